@@ -1,0 +1,45 @@
+"""Registers the commands, and turns an expected failure into one line and exit status 1.
+
+Command modules import heavy libraries inside their functions, so that `reelq --help` and the
+client commands start quickly and never load torch.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..spec.errors import ReelqError
+
+app = typer.Typer(
+    name="reelq",
+    no_args_is_help=True,
+    add_completion=False,
+    # Typer's own tracebacks can show local variables, among them keys and database URLs.
+    pretty_exceptions_enable=False,
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"reelq {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A job queue that generates video with NVIDIA Cosmos 3."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="reelq")
+    except ReelqError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Writing clips, and the gate that each must pass."""
