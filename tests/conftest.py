@@ -14,3 +14,30 @@ def pytest_runtest_setup(item):
         needed = marker.args[0] if marker.args else marker.kwargs.get("count", 1)
         if (found := torch.cuda.device_count()) < needed:
             pytest.skip(f"needs {needed} CUDA device(s); this machine has {found}")
+
+
+# The servers are shared by the whole run: a test that kills or freezes one brings it back.
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from support.servers import Postgres
+
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    from support.servers import Redis
+
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def seaweed():
+    from support.servers import Seaweed
+
+    with Seaweed() as server:
+        yield server

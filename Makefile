@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+MYPY_TARGET ?= -p reelq
+
+.PHONY: setup demo test lint types chaos pins
+
+setup: $(VENV)/.dev
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "reelq needs Python 3.11 or newer; name one with PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/.installed
+
+demo: $(VENV)/.installed
+	$(BIN)/reelq generate "a red ball moves left" --model random:tiny --output demo.mp4
+	@echo
+	@echo "demo.mp4 went through the API, the queue, a worker and the validity gate."
+	@echo "It shows coloured noise: random:tiny is the Cosmos 3 architecture, tiny and untrained."
+	@echo "For a real clip, on a GPU with 80 GB:"
+	@echo "    $(VENV)/bin/reelq generate \"a robot arm stacks boxes\" --output clip.mp4"
+
+test: lint types
+	$(BIN)/python tests/support/programs.py
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(call as_package,$(BIN)/lint-imports --no-cache --no-logo $(CURDIR)/pyproject.toml)
+
+types: setup
+	$(call as_package,$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml \
+		--cache-dir $(CURDIR)/.mypy_cache $(MYPY_TARGET))
+
+chaos: setup
+	$(BIN)/python tests/chaos.py $(CHAOS_ARGS)
+
+# Rewrites constraints.txt from what is installed. torch pins its own CUDA libraries.
+pins:
+	{ echo "# The tested versions. Written by \`make pins\`."; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | \
+	  grep -Ev '^(nvidia-|cuda-|triton=)'; } > constraints.txt
+
+# These tools name a package after its folder, so they run beside a link called reelq.
+as_package = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
+	ln -s $(CURDIR) "$$scratch/reelq" && cd "$$scratch" && $(1)
