@@ -43,7 +43,7 @@ types: setup
 		--cache-dir $(CURDIR)/.mypy_cache $(MYPY_TARGET))
 
 chaos: setup
-	$(BIN)/python tests/chaos.py $(CHAOS_ARGS)
+	REELQ_CHAOS_JOBS=500 $(BIN)/pytest -s tests/service/test_chaos.py
 
 # Rewrites constraints.txt from what is installed. torch pins its own CUDA libraries.
 pins:

@@ -1,0 +1,121 @@
+"""The validity gate: what a clip must pass before its job counts as succeeded.
+
+A damaged or misshapen file fails. A blank or frozen one is only flagged, since it may be just
+what the model drew.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.sidedata.encparams import VideoEncParams
+from av.sidedata.sidedata import Type as SideDataType
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from ..spec.errors import ReelqError
+
+# Both verdicts are read from the means of 8x8 cells, in 8-bit levels of Y, U and V. Averaging
+# removes grain and codec noise; taking the strongest cell keeps a small object visible.
+_CELL = 8
+_VISIBLE_LEVELS = 4
+_GRAIN_LEVELS_AT_MOST = 8
+
+
+class InvalidClip(ReelqError):
+    code = "invalid_clip"
+
+
+def check_clip(
+    path: str | os.PathLike[str], width: int, height: int, num_frames: int, fps: float
+) -> dict[str, Any]:
+    """Decodes the whole file and returns the job's `output.checks`, or raises InvalidClip."""
+    if not Path(path).is_file() or Path(path).stat().st_size == 0:
+        raise InvalidClip("the clip is empty")
+    picture = _Picture(width, height)
+    try:
+        with av.open(f"file:{path}", format="mp4") as container:
+            if not container.streams.video:
+                raise InvalidClip("the clip has no video stream")
+            stream = container.streams.video[0]
+            stream.thread_type = "AUTO"
+            stream.codec_context.options = {
+                "err_detect": "explode",  # By default the decoder paints over damage.
+                "export_side_data": "venc_params",
+            }
+            for packet in container.demux(stream):
+                if packet.is_corrupt:
+                    raise InvalidClip(f"the clip is cut short after {picture.frames} frames")
+                for frame in packet.decode():
+                    assert isinstance(frame, av.VideoFrame)
+                    picture.add(frame)
+            rate = float(stream.average_rate or 0)
+            duration = float((stream.duration or 0) * (stream.time_base or 0))
+    except av.FFmpegError as error:
+        raise InvalidClip(
+            f"the clip does not decode after {picture.frames} frames: {error.strerror}"
+        ) from error
+
+    if picture.frames != num_frames:
+        raise InvalidClip(f"the clip has {picture.frames} frames, not {num_frames}")
+    if abs(rate - fps) > 1e-4 * fps:
+        raise InvalidClip(f"the clip runs at {rate:g} fps, not {fps:g}")
+    if abs(duration * fps - num_frames) > 0.5:
+        raise InvalidClip(f"the clip lasts {duration:.3f} s, not {num_frames / fps:.3f} s")
+    return {"duration": round(duration, 6)} | picture.verdicts()
+
+
+class _Picture:
+    """Running extremes of each cell, so that memory does not grow with the clip's length."""
+
+    def __init__(self, width: int, height: int) -> None:
+        self.frames = 0
+        self._size = (width, height)
+        self._rows, self._columns = max(height // _CELL, 1), max(width // _CELL, 1)
+        self._shrink = VideoReformatter()
+        self._lowest = np.full((3, self._rows * self._columns), 255, np.uint8)
+        self._highest = np.zeros_like(self._lowest)
+        self._contrast = 0
+        self._quantiser_step = 0.0
+
+    def add(self, frame: av.VideoFrame) -> None:
+        if (frame.width, frame.height) != self._size:
+            wanted = "x".join(map(str, self._size))
+            raise InvalidClip(f"the clip is {frame.width}x{frame.height}, not {wanted}")
+        if frame.is_corrupt:
+            raise InvalidClip(f"frame {self.frames} of the clip is damaged")
+        if self.frames == 0:
+            params = frame.side_data.get(SideDataType.VIDEO_ENC_PARAMS)
+            if isinstance(params, VideoEncParams):
+                self._quantiser_step = 2 ** ((params.qp - 4) / 6)  # H.264's definition.
+        small = self._shrink.reformat(
+            frame,
+            self._columns,
+            self._rows,
+            "yuv444p",
+            dst_colorspace="ITU709",
+            interpolation=Interpolation.AREA,
+            threads=1,
+        )
+        cells = small.to_ndarray().reshape(3, -1)
+        np.minimum(self._lowest, cells, out=self._lowest)
+        np.maximum(self._highest, cells, out=self._highest)
+        self._contrast = max(self._contrast, int(np.ptp(cells, axis=1).max()))
+        self.frames += 1
+
+    def verdicts(self) -> dict[str, Any]:
+        change = (self._highest - self._lowest).max(axis=0)
+        # Grain stirs every cell about equally, so the typical cell tells how much to discount.
+        # The cap keeps a pan, which also changes every cell, from passing for grain.
+        grain = min(2 * float(np.median(change)), _GRAIN_LEVELS_AT_MOST)
+        # A coarse quantiser redraws a still picture differently from frame to frame. In a dim
+        # scene neither kind of noise can be large, and real motion is small too.
+        noise = min(grain + self._quantiser_step / 5, self._contrast / 4)
+        motion = max(round(int(change.max()) - noise), 0)
+        return {
+            "blank": self._contrast <= _VISIBLE_LEVELS,
+            "contrast": self._contrast,
+            "frozen": self.frames > 1 and motion <= _VISIBLE_LEVELS,
+            "motion": motion,
+        }
