@@ -1,0 +1,154 @@
+"""The shape of a Cosmos 3 model, under the names that its config files use.
+
+Defaults are those of diffusers' classes, which a config file may leave out.
+"""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+
+
+class _Config(BaseModel):
+    # Published files carry keys that nothing reads, such as `qk_norm` and `clip_output`.
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class TransformerConfig(_Config):
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 12288
+    num_hidden_layers: PositiveInt = 36
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt = 8
+    head_dim: PositiveInt = 128
+    hidden_act: Literal["silu", "relu2"] = "silu"
+    attention_bias: bool = False
+    rms_norm_eps: float = 1e-6
+    qk_norm_for_text: bool = True
+    use_und_k_norm_for_gen: bool = False
+    vocab_size: PositiveInt = 151936
+    latent_channel: PositiveInt = 48
+    latent_patch_size: PositiveInt = 2
+    patch_latent_dim: PositiveInt = 192
+    rope_theta: float = 5e6
+    rope_axes_dim: tuple[int, int, int] = (24, 20, 20)
+    base_fps: float = 24
+    enable_fps_modulation: bool = True
+    unified_3d_mrope_reset_spatial_ids: bool = True
+    unified_3d_mrope_temporal_modality_margin: int = 15000
+    timestep_scale: float = 0.001
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_older_rope_key(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("rope_axes_dim") is None:
+            axes = (values.get("rope_scaling") or {}).get("mrope_section", (24, 20, 20))
+            return {**values, "rope_axes_dim": axes}
+        return values
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.patch_latent_dim != self.latent_channel * self.latent_patch_size**2:
+            raise ValueError("patch_latent_dim is not latent_channel x latent_patch_size squared")
+        return self
+
+    @property
+    def gated(self) -> bool:
+        return self.hidden_act == "silu"
+
+    def block_parameters(self, tensor_parallel: int = 1) -> int:
+        """Matrix entries in one rank's share of one block, of either tower."""
+        queries = self.num_attention_heads // tensor_parallel
+        keys = max(1, self.num_key_value_heads // tensor_parallel)
+        mlp = (3 if self.gated else 2) * self.intermediate_size // tensor_parallel
+        return self.hidden_size * (2 * (queries + keys) * self.head_dim + mlp)
+
+
+class VaeConfig(_Config):
+    """Wan 2.2's autoencoder. Wan 2.1's, with `is_residual` false, is another network."""
+
+    is_residual: Literal[True]
+    base_dim: PositiveInt = 96
+    decoder_base_dim: PositiveInt | None = None
+    z_dim: PositiveInt = 16
+    dim_mult: tuple[int, ...] = (1, 2, 4, 4)
+    num_res_blocks: PositiveInt = 2
+    temperal_downsample: tuple[bool, ...] = (False, True, True)
+    in_channels: PositiveInt = 3
+    out_channels: PositiveInt = 3
+    patch_size: PositiveInt | None = None
+    scale_factor_spatial: PositiveInt = 8
+    scale_factor_temporal: PositiveInt = 4
+    latents_mean: tuple[float, ...]
+    latents_std: tuple[float, ...]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        levels = len(self.dim_mult) - 1
+        if self.scale_factor_spatial != (self.patch_size or 1) * 2**levels:
+            raise ValueError("scale_factor_spatial does not follow from patch_size and dim_mult")
+        if self.scale_factor_temporal != 2 ** sum(self.temperal_downsample):
+            raise ValueError("scale_factor_temporal does not follow from temperal_downsample")
+        if not len(self.latents_mean) == len(self.latents_std) == self.z_dim:
+            raise ValueError("latents_mean and latents_std must have z_dim values each")
+        return self
+
+    @property
+    def decoder_widths(self) -> list[int]:
+        """Channels entering the first up-block, then leaving each."""
+        base = self.decoder_base_dim or self.base_dim
+        return [base * factor for factor in (self.dim_mult[-1], *self.dim_mult[::-1])]
+
+
+class SchedulerConfig(_Config):
+    """UniPC on a flow. Options that would make it another solver are refused, not ignored."""
+
+    prediction_type: Literal["flow_prediction"]
+    use_flow_sigmas: Literal[True]
+    num_train_timesteps: PositiveInt = 1000
+    solver_order: Literal[1, 2, 3] = 2
+    solver_type: Literal["bh1", "bh2"] = "bh2"
+    disable_corrector: tuple[int, ...] = ()
+    flow_shift: float = 1.0
+    use_karras_sigmas: bool = False
+    sigma_min: float | None = None
+    sigma_max: float | None = None
+    use_native_flow_schedule: bool = False  # from model_index.json
+    final_sigmas_type: Literal["zero"] = "zero"
+    lower_order_final: Literal[True] = True
+    predict_x0: Literal[True] = True
+    thresholding: Literal[False] = False
+    use_dynamic_shifting: Literal[False] = False
+    use_exponential_sigmas: Literal[False] = False
+    use_beta_sigmas: Literal[False] = False
+    shift_terminal: None = None
+
+    @model_validator(mode="after")
+    def _karras_has_bounds(self) -> Self:
+        if self.use_karras_sigmas and not (self.sigma_min and self.sigma_max):
+            raise ValueError("use_karras_sigmas needs sigma_min and sigma_max")
+        return self
+
+
+class Architecture(_Config):
+    transformer: TransformerConfig
+    vae: VaeConfig
+    scheduler: SchedulerConfig
+
+    @model_validator(mode="after")
+    def _parts_match(self) -> Self:
+        if self.vae.z_dim != self.transformer.latent_channel:
+            raise ValueError("the VAE's z_dim is not the transformer's latent_channel")
+        return self
+
+    def latent_shape(self, width: int, height: int, num_frames: int) -> tuple[int, int, int]:
+        """Latent frames, rows and columns."""
+        time, space = self.vae.scale_factor_temporal, self.vae.scale_factor_spatial
+        return (num_frames - 1) // time + 1, height // space, width // space
+
+    def video_tokens(self, width: int, height: int, num_frames: int) -> int:
+        frames, rows, columns = self.latent_shape(width, height, num_frames)
+        patch = self.transformer.latent_patch_size
+        return frames * math.ceil(rows / patch) * math.ceil(columns / patch)

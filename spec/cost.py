@@ -1,0 +1,37 @@
+"""Floating-point operations that a generation takes, by stage."""
+
+from itertools import pairwise
+
+from .architecture import Architecture
+from .card import ModelCard
+from .recipe import Recipe
+
+
+def flops(recipe: Recipe, card: ModelCard) -> float:
+    """The whole job, less its text. Every step of a guided job counts as guided."""
+    shape = recipe.width, recipe.height, recipe.num_frames
+    passes = recipe.num_inference_steps * (2 if recipe.guided else 1)
+    model = card.architecture
+    return passes * pass_flops(model, model.video_tokens(*shape)) + decode_flops(model, *shape)
+
+
+def pass_flops(model: Architecture, tokens: int, text_tokens: int = 0) -> float:
+    """One guidance branch through the generation tower."""
+    config = model.transformer
+    attention = 4 * (tokens + text_tokens) * config.num_attention_heads * config.head_dim
+    return float(config.num_hidden_layers * tokens * (2 * config.block_parameters() + attention))
+
+
+def decode_flops(model: Architecture, width: int, height: int, num_frames: int) -> float:
+    """The 3x3 convolutions of the VAE decoder, which are nearly all of its work."""
+    frames, rows, columns = model.latent_shape(width, height, num_frames)
+    widths, doubles = model.vae.decoder_widths, model.vae.temperal_downsample[::-1]
+    pixels = rows * columns
+    products = frames * pixels * 4 * 27 * widths[0] ** 2
+    for level, (entering, leaving) in enumerate(pairwise(widths)):
+        convolutions = entering + (2 * model.vae.num_res_blocks + 1) * leaving
+        products += frames * pixels * 27 * leaving * convolutions
+        if level < len(doubles):
+            frames, pixels = 2 * frames - 1 if doubles[level] else frames, 4 * pixels
+            products += frames * pixels * 9 * leaving**2
+    return 2.0 * products

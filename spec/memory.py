@@ -1,0 +1,121 @@
+"""How much of a GPU one rank needs, in bytes, from shapes alone."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from .architecture import Architecture, VaeConfig
+from .card import ModelCard
+from .layout import Layout
+from .options import Dtype
+from .sizes import frame_size
+
+GIB = 1 << 30
+CUDA_CONTEXT = GIB
+"""Taken outside PyTorch's allocator: the context, loaded kernels and library handles."""
+TEXT_CACHE_TOKENS = 12_288
+"""Prompt tokens whose keys and values are kept across jobs: three prompts of the default limit."""
+
+_ITEM_BYTES = {"bfloat16": 2, "float32": 4}
+_FRAGMENTATION = 1.1
+
+
+@dataclass(frozen=True)
+class Residency:
+    """How many blocks of each tower stay on the device under offload."""
+
+    text: int
+    generation: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    card: ModelCard
+    layout: Layout
+    dtype: Dtype
+
+    @property
+    def weights(self) -> int:
+        """The least that must be on the device. Offload may keep more there."""
+        if self.layout.offload:
+            return self._unsplit + 2 * self.block
+        gathered = 3 * self.block if self.layout.hsdp > 1 else 0
+        shards = 2 * self._layers * self.block // self.layout.hsdp
+        return self._unsplit + self._embedding + shards + gathered
+
+    @property
+    def block(self) -> int:
+        return self._item * self._model.transformer.block_parameters(self.layout.tensor)
+
+    @property
+    def work(self) -> int:
+        """What the model's default request needs beside the weights, with a full text cache."""
+        width, height = frame_size(self.card.defaults.size)
+        tokens = self._model.video_tokens(width, height, self.card.defaults.num_frames)
+        peak = max(self._denoising(tokens), self._decoding(width, height))
+        return int(peak * _FRAGMENTATION) + self.text_cache
+
+    @property
+    def text_cache(self) -> int:
+        config = self._model.transformer
+        heads = max(1, config.num_key_value_heads // (self.layout.tensor * self.layout.ulysses))
+        return TEXT_CACHE_TOKENS * self._layers * 2 * heads * config.head_dim * self._item
+
+    def residency(self, available: int) -> Residency:
+        """The blocks that fit in `available`. Generation comes first: it runs at every step."""
+        spare = max(0, available - self.work - self.weights)
+        generation = min(self._layers, spare // self.block)
+        spare = max(0, spare - self._layers * self.block - self._embedding)
+        return Residency(text=min(self._layers, spare // self.block), generation=generation)
+
+    def host(self, resident: Residency) -> int:
+        """Host memory that offload takes, nearly all of it pinned."""
+        streamed = 2 * self._layers - resident.text - resident.generation
+        return streamed * self.block + (0 if resident.text else self._embedding)
+
+    @property
+    def _model(self) -> Architecture:
+        return self.card.architecture
+
+    @property
+    def _item(self) -> int:
+        return _ITEM_BYTES[self.dtype]
+
+    @property
+    def _layers(self) -> int:
+        return self._model.transformer.num_hidden_layers
+
+    @property
+    def _embedding(self) -> int:
+        return self._item * self._model.transformer.vocab_size * self._model.transformer.hidden_size
+
+    @property
+    def _unsplit(self) -> int:
+        time_embedder = 4 * self._model.transformer.hidden_size**2
+        return time_embedder + self._item * _decoder_parameters(self._model.vae)
+
+    def _denoising(self, tokens: int) -> int:
+        config, layout = self._model.transformer, self.layout
+        rows = 2 * tokens // (layout.cfg * layout.ulysses)
+        mlp = (3 if config.gated else 2) * config.intermediate_size
+        attended = config.num_attention_heads * config.head_dim
+        gathered = config.hidden_size if layout.tensor > 1 else 0
+        row = (4 * config.hidden_size + attended + mlp) // layout.tensor + gathered
+        return self._item * rows * row
+
+    def _decoding(self, width: int, height: int) -> int:
+        vae = self._model.vae
+        pixels = width * height // (vae.patch_size or 1) ** 2 // self.layout.gpus
+        # Measured: the convolutions' histories and one chunk, in frames of the last level.
+        return self._item * pixels * vae.decoder_widths[-1] * 72
+
+
+def _decoder_parameters(vae: VaeConfig) -> int:
+    widths = vae.decoder_widths
+    total = 4 * 27 * widths[0] ** 2
+    for entering, leaving in pairwise(widths):
+        total += 27 * leaving * (entering + (2 * vae.num_res_blocks + 1) * leaving)
+    return total + sum(22 * width**2 for width in widths[1:-1])
+
+
+def gib(count: float) -> str:
+    return f"{count / GIB:.3g} GiB" if count < 100 * GIB else f"{count / GIB:.0f} GiB"

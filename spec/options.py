@@ -1,0 +1,27 @@
+"""The engine flags of a command, as given."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .layout import Layout
+from .presets import DEFAULT_MODEL
+
+Device = Literal["cuda", "cpu"]
+Dtype = Literal["bfloat16", "float32"]
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    device: Device | None = None
+    """Detected if None."""
+    dtype: Dtype | None = None
+    """bfloat16 on a GPU and float32 on a CPU if None."""
+    replicas: int = 1
+    layout: Layout = field(default_factory=Layout)
+    max_gpu_memory: float | None = None
+    """GiB that a rank may use of its GPU; all that is free if None."""
+    init_timeout: float = 1800
+    guardrails: bool = True
+    """False turns them off for a model that has them."""

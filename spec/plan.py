@@ -1,0 +1,25 @@
+"""The engine options of one replica, once every choice has been made."""
+
+from dataclasses import dataclass, field
+
+from .card import ModelCard
+from .layout import Layout
+from .memory import Residency
+from .options import Device, Dtype
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    card: ModelCard
+    layout: Layout = field(default_factory=Layout)
+    device: Device = "cpu"
+    dtype: Dtype = "float32"
+    gpus: tuple[int, ...] = ()
+    """Each rank's index among the visible GPUs."""
+    threads: int = 1
+    """CPU threads for each rank."""
+    memory_limit: int | None = None
+    """Bytes that a rank may allocate on its GPU."""
+    resident: Residency | None = None
+    """Set under offload."""
+    init_timeout: float = 1800

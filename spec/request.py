@@ -1,0 +1,240 @@
+"""What a user asks for. A field left as None takes the model's default when it is resolved."""
+
+import difflib
+import json
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from .errors import InvalidRequest
+from .jsontext import brief, check_json
+from .sizes import AspectRatio, frame_size
+
+MAX_BODY_BYTES = 1 << 20
+MAX_PROMPT_CHARACTERS = 100_000
+MAX_METADATA_CHARACTERS = 65_536
+POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
+
+Priority = Literal["interactive", "normal", "bulk"]
+Schedule = Literal["shifted", "checkpoint"]
+Prompt = str | dict[str, Any]
+
+# What other servers and NVIDIA's sample files call our fields.
+_OTHER_NAMES = {
+    "true_cfg_scale": "guidance_scale",
+    "cfg_scale": "guidance_scale",
+    "guidance": "guidance_scale",
+    "steps": "num_inference_steps",
+    "num_steps": "num_inference_steps",
+    "shift": "flow_shift",
+    "width": "size",
+    "height": "size",
+    "resolution": "size",
+    "seconds": "num_frames",
+    "duration": "num_frames",
+}
+_NOT_BUILT = {"input", "condition_frame_indexes_vision", "condition_video_keep", "sound_duration"}
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("is not a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_no_boolean)
+Timestep = Annotated[float, Field(ge=0, le=1000), _NUMBER]
+
+
+class JobRequest(BaseModel):
+    """One clip to generate. Only `prompt` is required."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        json_schema_extra={"examples": [{"prompt": "A robot arm stacks three wooden blocks"}]},
+    )
+
+    prompt: Prompt
+    """Text, or a JSON object (Cosmos's structured prompts), which may also come as a string."""
+    negative_prompt: Prompt = ""
+    """What to steer away from: text or an object."""
+    size: str | None = None
+    """`WxH` in multiples of 16, or `256p`, `480p`, `720p`."""
+    aspect_ratio: AspectRatio | None = None
+    """The shape of a `256p`, `480p` or `720p` frame; 16:9 if left out."""
+    num_frames: Annotated[int, Field(ge=1, le=2001), _NUMBER] | None = None
+    """Rounded up to 4k+1."""
+    fps: Annotated[float, Field(ge=1, le=120), _NUMBER] | None = None
+    """Frames a second."""
+    num_inference_steps: Annotated[int, Field(ge=1, le=200), _NUMBER] | None = None
+    """Denoising steps."""
+    guidance_scale: Annotated[float, Field(ge=0, le=20), _NUMBER] | None = None
+    """1 or less turns guidance off, which halves the work."""
+    guidance_interval: tuple[Timestep, Timestep] | None = None
+    """Guide only at timesteps from the first value to the second, both included."""
+    flow_shift: Annotated[float, Field(ge=0.1, le=100), _NUMBER] | None = None
+    """How far the `shifted` schedule leans towards high noise."""
+    schedule: Schedule = "shifted"
+    """`shifted`, as vLLM-Omni, or `checkpoint`: the scheduler's own config, as diffusers."""
+    seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1), _NUMBER] | None = None
+    """Drawn at submission if left out."""
+    use_system_prompt: bool | None = None
+    """Put a system prompt before both prompts."""
+    system_prompt: str | None = None
+    """Replaces Cosmos's own system prompt, where one is used."""
+    use_resolution_template: bool = False
+    """Append a sentence that states the frame size."""
+    use_duration_template: bool = False
+    """Append a sentence that states the length and rate."""
+    negative_metadata_mode: Literal["inverse", "same", "none"] = "inverse"
+    """Whether the negative prompt gets those sentences denied, as they are, or not at all."""
+    max_sequence_length: Annotated[int, Field(ge=1, le=16384), _NUMBER] = 4096
+    """A prompt of more tokens is cut, with a warning."""
+    generate_sound: bool = False
+    """Only false is supported."""
+    guardrails: bool | None = None
+    """The pool's policy if left out."""
+    speedup: Literal["none"] = "none"
+    """Only `none`, the exact result, is supported."""
+    crf: Annotated[int, Field(ge=0, le=51), _NUMBER] = 18
+    """H.264 quality; lower is better and larger."""
+    lossless: bool = False
+    """RGB H.264 that decodes to the engine's exact pixels."""
+    model: Annotated[str, Field(min_length=1, max_length=512)] | None = None
+    """Picks a pool that serves this model."""
+    pool: Annotated[str, Field(pattern=POOL_PATTERN)] | None = None
+    """The pool to run in; `default` unless `model` picks another."""
+    priority: Priority = "normal"
+    """`interactive` runs first and `bulk` last."""
+    webhook_url: Annotated[str, Field(max_length=2048)] | None = None
+    """Gets a signed POST when the job ends."""
+    metadata: dict[str, Any] | None = None
+    """Any JSON object, returned untouched."""
+
+    @field_validator("prompt", "negative_prompt", mode="before")
+    @classmethod
+    def _text_or_object(cls, value: object) -> object:
+        if not isinstance(value, str | dict):
+            raise ValueError("is neither text nor a JSON object")
+        return value
+
+    @field_validator("prompt")
+    @classmethod
+    def _says_something(cls, value: Prompt) -> Prompt:
+        if not (value.strip() if isinstance(value, str) else value):
+            raise ValueError("is empty; describe the clip")
+        return value
+
+    @field_validator("prompt", "negative_prompt", "system_prompt")
+    @classmethod
+    def _prompt_fits(cls, value: Prompt | None) -> Prompt | None:
+        _check_length(value, MAX_PROMPT_CHARACTERS)
+        return value
+
+    @field_validator("metadata")
+    @classmethod
+    def _metadata_fits(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        _check_length(value, MAX_METADATA_CHARACTERS)
+        return value
+
+    @field_validator("guidance_interval")
+    @classmethod
+    def _ascends(cls, value: tuple[float, float] | None) -> tuple[float, float] | None:
+        if value and value[0] > value[1]:
+            raise ValueError("runs backwards; give the lower timestep first")
+        return value
+
+    @field_validator("generate_sound")
+    @classmethod
+    def _silent(cls, value: bool) -> bool:
+        if value:
+            raise ValueError("is not supported yet; leave it out")
+        return value
+
+    @field_validator("webhook_url")
+    @classmethod
+    def _is_http(cls, value: str | None) -> str | None:
+        if value is not None:
+            try:
+                url = urlsplit(value)
+                usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+            except ValueError:
+                usable = False
+            if not usable or " " in value or not value.isprintable():
+                raise ValueError("is not an http or https URL, such as https://example.com/hook")
+        return value
+
+    @model_validator(mode="after")
+    def _size_exists(self) -> Self:
+        if self.size is not None:
+            try:
+                frame_size(self.size, self.aspect_ratio)
+            except ValueError as error:
+                raise ValueError(f"size: {brief(self.size)} {error}") from None
+        return self
+
+    def with_seed(self) -> Self:
+        """The same request with a seed, so that every retry gives the same clip."""
+        if self.seed is not None:
+            return self
+        return self.model_copy(update={"seed": secrets.randbits(32)})
+
+
+def parse_request(data: object) -> JobRequest:
+    """Validate a request from outside. The error lists each bad field with value and remedy."""
+    if not isinstance(data, dict):
+        raise InvalidRequest(
+            f'A request is a JSON object such as {{"prompt": "..."}}, not {brief(data)}'
+        )
+    check_json(data)
+    try:
+        return JobRequest.model_validate(data)
+    except ValidationError as error:
+        problems = error.errors(include_url=False)[:8]
+        raise InvalidRequest(". ".join(_explain(problem) for problem in problems)) from None
+
+
+def nearest_field(name: str, cutoff: float = 0.0) -> str | None:
+    """The request field that `name` most likely means, if any is `cutoff` (0 to 1) alike."""
+    name = name[:60].lower()
+    close = difflib.get_close_matches(name, JobRequest.model_fields, n=1, cutoff=cutoff)
+    return _OTHER_NAMES.get(name) or next(iter(close), None)
+
+
+def _check_length(value: Prompt | None, limit: int) -> None:
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value or ""
+    if len(text) > limit:
+        raise ValueError(f"has {len(text):,} characters; the limit is {limit:,}")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    field = ".".join(str(part)[:60] for part in problem["loc"])
+    value = brief(problem["input"])
+    match problem["type"]:
+        case "missing":
+            return f"{field}: this is required"
+        case "extra_forbidden" if field in _NOT_BUILT:
+            return f"{field}: this field is not supported yet; leave it out"
+        case "extra_forbidden":
+            return f"{field}: unknown field; did you mean {nearest_field(field)}?"
+        case "value_error" if not field:
+            return str(problem["ctx"]["error"])
+        case "value_error":
+            return f"{field}: {value} {problem['ctx']['error']}"
+        case _:
+            rule = problem["msg"].split(" ", 1)[1]  # pydantic's "Input should be ..."
+            return f"{field}: {value} is not allowed; it {rule}"

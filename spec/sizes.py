@@ -1,0 +1,50 @@
+"""Frame sizes: NVIDIA's named tiers, and explicit `WxH`."""
+
+import re
+from typing import Literal
+
+AspectRatio = Literal["16:9", "4:3", "1:1", "3:4", "9:16"]
+
+GRID = 16
+MAX_SIDE = 4096
+
+_LANDSCAPE = {
+    "256p": {"16:9": (320, 192), "4:3": (320, 256), "1:1": (256, 256)},
+    "480p": {"16:9": (832, 480), "4:3": (736, 544), "1:1": (640, 640)},
+    "720p": {"16:9": (1280, 720), "4:3": (1104, 832), "1:1": (960, 960)},
+}
+TIERS = {
+    tier: {**sizes, "9:16": sizes["16:9"][::-1], "3:4": sizes["4:3"][::-1]}
+    for tier, sizes in _LANDSCAPE.items()
+}
+_RATIOS: dict[AspectRatio, float] = {
+    "16:9": 16 / 9,
+    "4:3": 4 / 3,
+    "1:1": 1,
+    "3:4": 3 / 4,
+    "9:16": 9 / 16,
+}
+
+
+def frame_size(size: str, aspect_ratio: AspectRatio | None = None) -> tuple[int, int]:
+    """Width and height in pixels. A ValueError says what is wrong with `size`."""
+    if size in TIERS:
+        return TIERS[size][aspect_ratio or "16:9"]
+    if not (match := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", size)):
+        raise ValueError(f"is not a size; use WIDTHxHEIGHT, as in 832x480, or {', '.join(TIERS)}")
+    width, height = int(match[1]), int(match[2])
+    if not (min(width, height) >= GRID and max(width, height) <= MAX_SIDE):
+        raise ValueError(f"is out of range; each side must be from {GRID} to {MAX_SIDE} pixels")
+    if width % GRID or height % GRID:
+        nearest = "x".join(str((side + GRID // 2) // GRID * GRID) for side in (width, height))
+        raise ValueError(f"is off the grid; sides must be multiples of {GRID}, such as {nearest}")
+    if aspect_ratio not in (None, nearest_ratio(width, height)):
+        raise ValueError(
+            f"does not have aspect_ratio {aspect_ratio}; leave aspect_ratio out, "
+            f"or use it with a size of {', '.join(TIERS)}"
+        )
+    return width, height
+
+
+def nearest_ratio(width: int, height: int) -> AspectRatio:
+    return min(_RATIOS, key=lambda name: abs(_RATIOS[name] - width / height))
