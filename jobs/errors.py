@@ -1,0 +1,41 @@
+"""What the job layer refuses, and what it cannot reach."""
+
+from ..spec.errors import ReelqError
+
+
+class NotFound(ReelqError):
+    code = "not_found"
+
+
+class Forbidden(ReelqError):
+    code = "forbidden"
+
+
+class Conflict(ReelqError):
+    code = "conflict"
+
+
+class IdempotencyConflict(Conflict):
+    code = "idempotency_conflict"
+
+
+class QueueFull(ReelqError):
+    code = "queue_full"
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Unavailable(ReelqError):
+    """A passing fault: the same call may work later."""
+
+    code = "unavailable"
+
+
+class DatabaseAway(Unavailable):
+    code = "database_unavailable"
+
+
+class StoreAway(Unavailable):
+    code = "storage_unavailable"

@@ -1,0 +1,148 @@
+"""What routes call. A `tenant` of None stands for an admin, who sees every tenant's jobs."""
+
+import asyncio
+import builtins
+from contextlib import suppress
+from pathlib import Path
+
+from ..spec.errors import CannotServe
+from ..spec.job import UNFINISHED, Job, JobPage, Pool, Status, Tenant
+from ..spec.request import JobRequest, Priority
+from . import installation, pools, replicas, schema, transitions, views
+from .database import open_database
+from .errors import Conflict, NotFound, StoreAway, Unavailable
+from .intake import Intake
+from .links import Links
+from .outlook import Outlook
+from .settings import Settings
+from .storage import FolderStore, open_store
+from .texts import Texts
+from .transitions import Row
+from .waiting import Waiters
+from .wakeups import Announcer
+
+
+class JobService:
+    """Safe to share between threads. `base_url` is the API's address as the caller reached it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.db = open_database(settings)
+        self.store = open_store(settings)
+        self.links = Links(settings, self.db, self.store)
+        self.waiters = Waiters(self.db)
+        self._texts = Texts(self.db)
+        self._intake = Intake(self.db, self._texts)
+        self._outlook = Outlook(self.db)
+        self._announcer = Announcer(settings, self.db)
+        self._prepared = False
+
+    def prepare(self) -> None:
+        """Check the schema and mark the store as the one that workers must share."""
+        if not self._prepared:
+            schema.require_current(self.db)
+            installation.adopt_store(self.db, self.store, force=not self.settings.database_url)
+            self._prepared = True
+
+    def close(self) -> None:
+        self._announcer.close()
+        self.db.close()
+
+    def submit(
+        self,
+        request: JobRequest,
+        tenant: Tenant,
+        *,
+        idempotency_key: str | None = None,
+        base_url: str | None = None,
+    ) -> Job:
+        job = self._intake.accept(request, tenant, idempotency_key)
+        if job.status == "queued":
+            self._announcer.announce(job.pool)
+        return self._show(job, base_url)
+
+    def get(self, job_id: str, tenant: str | None, *, base_url: str | None = None) -> Job:
+        return self._show(views.find(self.db, job_id, tenant), base_url)
+
+    async def wait(
+        self, job_id: str, tenant: str | None, seconds: float, *, base_url: str | None = None
+    ) -> Job:
+        """The job once it has ended, or after that long. Holds no thread or connection."""
+        job = await asyncio.to_thread(self.get, job_id, tenant, base_url=base_url)
+        if job.finished or seconds <= 0:
+            return job
+        await self.waiters.until_ended(job_id, seconds)
+        return await asyncio.to_thread(self.get, job_id, tenant, base_url=base_url)
+
+    def list(
+        self,
+        tenant: str | None,
+        *,
+        status: Status | None = None,
+        pool: str | None = None,
+        priority: Priority | None = None,
+        limit: int = 20,
+        cursor: str | None = None,
+        base_url: str | None = None,
+    ) -> JobPage:
+        rows, next_cursor = views.page(
+            self.db, status, limit, cursor, tenant=tenant, pool=pool, priority=priority
+        )
+        return JobPage(data=[self._show(row, base_url) for row in rows], next_cursor=next_cursor)
+
+    def cancel(self, job_id: str, tenant: str | None, *, base_url: str | None = None) -> Job:
+        job = views.find(self.db, job_id, tenant)
+        if job.status in UNFINISHED:
+            transitions.cancel(self.db, job_id)
+            self._outlook.forget(job.pool)
+            job = views.find(self.db, job_id, tenant)
+        if job.status != "cancelled":
+            raise Conflict(f"Job {job_id} has already {job.status}; DELETE removes it")
+        return self._show(job, base_url)
+
+    def delete(self, job_id: str, tenant: str | None) -> None:
+        job = views.find(self.db, job_id, tenant)
+        prefixes = transitions.delete(self.db, [job_id])
+        self._outlook.forget(job.pool)
+        with suppress(StoreAway):  # Upkeep deletes them when the store is back.
+            for prefix in prefixes:
+                self.store.delete_prefix(prefix)
+
+    def video(self, job_id: str, tenant: str | None) -> Path | str:
+        """The clip's file, or a presigned URL for it."""
+        job = views.find(self.db, job_id, tenant)
+        if job.status in UNFINISHED:
+            raise Conflict(f"Job {job_id} is {job.status}; wait with GET /jobs/{job_id}?wait=60")
+        if job.status != "succeeded":
+            raise Conflict(f"Job {job_id} has no video: its status is {job.status}")
+        if not isinstance(self.store, FolderStore):
+            return self.links.sign(job.output_key)[0]
+        if not self.store.exists(job.output_key):
+            raise NotFound(f"The video of job {job_id} is no longer in the storage folder")
+        return self.store.path(job.output_key)
+
+    def signed_file(self, key: str, expires: int, signature: str) -> Path:
+        return self.links.follow(key, expires, signature)
+
+    def check_health(self) -> None:
+        """Raise `Unavailable` unless database and store answer and a replica is ready."""
+        try:
+            self.prepare()
+        except CannotServe as error:
+            raise Unavailable(error.message) from None
+        if not installation.is_marked(self.db, self.store):
+            raise StoreAway(
+                f"The storage {self.store.location} has lost its contents; restore it, or restart "
+                "the API to use it as it is"
+            )
+        if cause := replicas.why_none_is_ready(self.db):
+            raise Unavailable(cause)
+
+    def pools(self) -> builtins.list[Pool]:
+        return pools.describe(self.db)
+
+    def unbind_pool(self, name: str) -> None:
+        pools.unbind(self.db, name)
+
+    def _show(self, job: Row, base_url: str | None) -> Job:
+        return views.show(job, self._texts, self._outlook, self.links, base_url)

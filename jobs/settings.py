@@ -1,0 +1,100 @@
+"""The `REELQ_*` environment variables of the API and the workers."""
+
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from ..spec.errors import CannotServe
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="REELQ_",
+        env_ignore_empty=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    data_dir: Path = Path(".reelq")
+    """Holds the database and the clips where no URL names another place."""
+    database_url: str | None = Field(None, repr=False)
+    """`postgresql://user:password@host/name`; SQLite in the data folder if unset."""
+    redis_url: str | None = Field(None, repr=False)
+    """`redis://host:6379/0`; wake-ups stay inside the process if unset."""
+    storage_url: str | None = None
+    """`s3://bucket/prefix` or a folder; `clips` in the data folder if unset."""
+    public_url: str | None = None
+    """The API's address as clients see it."""
+    storage_public_url: str | None = None
+    """The S3 endpoint as clients see it."""
+    url_seconds: int = Field(3600, ge=1, le=7 * 86400)
+    """How long an `output.url` plays."""
+    lease_seconds: float = Field(30, ge=0.5, le=86400)
+    """How long a silent worker keeps its jobs."""
+    max_attempts: int = Field(3, ge=1, le=100)
+    """How often a job may fail, or lose its worker, before it ends as failed."""
+    retry_seconds: float = Field(2, ge=0, le=3600)
+    """The wait before a second attempt. It doubles with each further one."""
+    grace_seconds: float = Field(25, ge=0, le=86400)
+    """How long a worker may go on after SIGTERM."""
+    bulk_share: float = Field(0.1, ge=0, le=0.9)
+    """The least share of a pool's GPU time that waiting `bulk` jobs get."""
+    min_free_disk_mb: int = Field(500, ge=0)
+    """A worker with less room for temporary files stops claiming."""
+    retention_days: float | None = Field(None, gt=0, le=36500)
+    """Delete jobs and their clips this long after they end; never if unset."""
+    webhook_allow: str = ""
+    """Private hosts and networks that webhooks may reach, separated by commas."""
+    admin_key: SecretStr | None = None
+    """An admin key to create when the API starts."""
+
+    @field_validator("database_url")
+    @classmethod
+    def _known_database(cls, url: str | None) -> str | None:
+        if url is None or url.startswith("sqlite:///"):
+            return url
+        scheme, _, rest = url.partition("://")
+        if scheme not in ("postgres", "postgresql", "postgresql+psycopg"):
+            raise ValueError("should look like postgresql://user:password@host/name")
+        return f"postgresql+psycopg://{rest}"
+
+    @field_validator("redis_url")
+    @classmethod
+    def _is_redis(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("redis://", "rediss://", "redis+socket://")):
+            raise ValueError("should look like redis://host:6379/0")
+        return url
+
+    @field_validator("storage_url")
+    @classmethod
+    def _known_store(cls, url: str | None) -> str | None:
+        if url and "://" in url:
+            parts = urlsplit(url)
+            if not (parts.scheme == "s3" and parts.netloc) and parts.scheme != "file":
+                raise ValueError("should be s3://bucket/prefix or a folder")
+        return url
+
+    @field_validator("public_url", "storage_public_url")
+    @classmethod
+    def _is_http(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("http://", "https://")):
+            raise ValueError("should start with http:// or https://")
+        return url and url.rstrip("/")
+
+
+def load_settings(**overrides: Any) -> Settings:
+    """The environment, under those overrides that are not None."""
+    try:
+        return Settings(**{name: value for name, value in overrides.items() if value is not None})
+    except ValidationError as error:
+        # Values stay out of the message, since URLs hold passwords.
+        problems = [
+            f"REELQ_{str(problem['loc'][0]).upper()} "
+            + problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            for problem in error.errors()
+        ]
+        raise CannotServe("; ".join(problems)) from None

@@ -1,0 +1,78 @@
+"""Housekeeping that every API and worker process does, safely beside the others."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from . import garbage, replicas, texts, transitions
+from .database import Database
+from .errors import Unavailable
+from .settings import Settings
+from .storage import Store
+from .transitions import RetryPolicy
+
+log = logging.getLogger(__name__)
+
+
+def retry_policy(settings: Settings) -> RetryPolicy:
+    return RetryPolicy(settings.max_attempts, settings.retry_seconds)
+
+
+def every(seconds: float, task: Callable[[], object], stop: threading.Event) -> None:
+    """Repeat a task in a thread of its own, through any failure, until `stop` is set."""
+
+    def run() -> None:
+        failing = False
+        while not stop.wait(seconds):
+            try:
+                task()
+            except Unavailable as error:
+                if not failing:
+                    log.warning("%s", error.message)
+                failing = True
+            except Exception:
+                log.exception("Upkeep failed")
+            else:
+                failing = False
+
+    threading.Thread(target=run, name=task.__name__, daemon=True).start()
+
+
+class Upkeep:
+    def __init__(self, settings: Settings, db: Database, store: Store) -> None:
+        self._settings, self._db, self._store = settings, db, store
+        self._tick = min(1.0, settings.lease_seconds / 8)
+        self._in_touch_since = self._last_touch = time.monotonic()
+
+    def start(self, stop: threading.Event) -> None:
+        # Apart, so that a slow store never holds up a dead worker's jobs.
+        every(self._tick, self.reap_once, stop)
+        every(1.0, self.tidy_once, stop)
+
+    def reap_once(self) -> int:
+        """Take back the jobs of silent workers, and return how many.
+
+        Nobody could renew a lease while the database was away. So leases only count as expired
+        once this process has been in unbroken touch with it for a whole lease.
+        """
+        lease = self._settings.lease_seconds
+        with self._db.connect() as connection:
+            connection.exec_driver_sql("SELECT 1")
+        moment = time.monotonic()
+        if moment - self._last_touch > lease / 2:
+            self._in_touch_since = moment
+        self._last_touch = moment
+        if moment - self._in_touch_since < lease:
+            return 0
+        expired = transitions.expire_leases(self._db, retry_policy(self._settings))
+        for job in expired:
+            log.warning("%s: replica %s went silent, and lost its lease", job.id, job.replica_id)
+        replicas.remove_dead(self._db)
+        return len(expired)
+
+    def tidy_once(self) -> int:
+        """Apply retention and delete garbage. Returns how many things were removed."""
+        days = self._settings.retention_days
+        retired = transitions.retire(self._db, days * 86400) if days else 0
+        return retired + texts.forget_unused(self._db) + garbage.sweep(self._db, self._store)

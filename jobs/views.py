@@ -1,0 +1,97 @@
+"""Reading jobs, one or a page, and shaping a row as its owner sees it."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from typing import Any, get_args
+
+import sqlalchemy as sa
+
+from ..spec.errors import InvalidRequest
+from ..spec.job import UNFINISHED, Job, Status
+from ..spec.jsontext import brief
+from .database import Database, Moment
+from .errors import NotFound
+from .links import Links
+from .outlook import Outlook
+from .tables import has_status, jobs
+from .texts import Texts
+from .transitions import Row
+
+_ID = r"job_[0-9a-f]{28}"
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_ONE = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
+
+
+def find(db: Database, job_id: str, tenant: str | None) -> Row:
+    """A tenant's job; anyone's if `tenant` is None."""
+    if re.fullmatch(_ID, job_id):
+        with db.connect() as connection:
+            job = connection.execute(_ONE, {"id": job_id}).first()
+        if job is not None and tenant in (None, job.tenant):
+            return job
+    raise NotFound(f"There is no job {brief(job_id)}; GET /jobs lists yours")
+
+
+def page(
+    db: Database, status: Status | None, limit: int, cursor: str | None, **equal: str | None
+) -> tuple[list[Row], str | None]:
+    """Jobs, newest first, whose columns have the values given, and the cursor that follows."""
+    values: dict[str, Any] = {name: value for name, value in equal.items() if value is not None}
+    if any("\0" in value for value in values.values()):
+        return [], None
+    query = _page_query(status, tuple(values), after=cursor is not None)
+    if cursor is not None:
+        if not (match := re.fullmatch(rf"([0-9]{{1,17}})-({_ID})", cursor)):
+            raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
+        values |= {"before": _EPOCH + int(match[1]) * _MICROSECOND, "before_id": match[2]}
+    with db.connect() as connection:
+        rows = list(connection.execute(query, {**values, "limit": limit + 1}))
+    if len(rows) <= limit:
+        return rows, None
+    last = rows[limit - 1]
+    return rows[:limit], f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}"
+
+
+@cache
+def _page_query(status: Status | None, filters: tuple[str, ...], after: bool) -> sa.Select[Any]:
+    """Each status is a range of an index; the newest few of each are merged."""
+    limit = sa.bindparam("limit", type_=sa.Integer)
+    newest = sa.select(jobs).where(*(jobs.c[name] == sa.bindparam(name) for name in filters))
+    if after:
+        before = sa.bindparam("before", type_=Moment), sa.bindparam("before_id", type_=sa.Text)
+        newest = newest.where(sa.tuple_(jobs.c.created_at, jobs.c.id) < sa.tuple_(*before))
+    newest = newest.order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit)
+    if status:
+        return newest.where(has_status(status))
+    parts = (sa.select(newest.where(has_status(each)).subquery()) for each in get_args(Status))
+    merged = sa.union_all(*parts).subquery()
+    return sa.select(merged).order_by(merged.c.created_at.desc(), merged.c.id.desc()).limit(limit)
+
+
+def show(job: Row, texts: Texts, outlook: Outlook, links: Links, base_url: str | None) -> Job:
+    row = job._asdict()
+    request = texts.unpack(job.request, job.request_negative)
+    position, eta = outlook.of(job) if job.status in UNFINISHED else (None, None)
+    timings = dict(job.timings or {})
+    for name, moment in (("queued", job.started_at), ("total", job.finished_at)):
+        if moment:
+            timings[name] = (moment - job.created_at).total_seconds()
+    row |= {
+        "request": request,
+        "metadata": request.get("metadata"),
+        "progress": {"step": job.step, "steps": job.steps},
+        "queue_position": position,
+        "eta_seconds": eta,
+        "warnings": job.warnings or [],
+        "timings": timings,
+        "gpu_seconds": round(job.gpu_seconds + job.attempt_gpu_seconds, 6),
+        "error": job.error_code and {"code": job.error_code, "message": job.error_message},
+        "provenance": job.recipe
+        and {**job.provenance, "request": texts.unpack(job.recipe, job.recipe_negative)},
+    }
+    if job.output_key:
+        url, expires_at = links.sign(job.output_key, base_url)
+        row["output"] = {**job.output, "url": url, "url_expires_at": expires_at}
+    return Job.model_validate(row)

@@ -1,0 +1,136 @@
+"""A job as its owner sees it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from .request import Priority
+
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+UNFINISHED: tuple[Status, ...] = ("queued", "running")
+PRIORITIES: tuple[Priority, ...] = ("interactive", "normal", "bulk")
+DEFAULT_POOL = "default"
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """Who submits, and within which limits."""
+
+    name: str = "default"
+    max_queued: int | None = None
+    max_priority: Priority = "interactive"
+
+
+class _View(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Progress(_View):
+    step: int
+    """Denoising steps done in the current attempt."""
+    steps: int | None
+    """Null while the pool has no model and the request leaves it to the model."""
+
+
+class Failure(_View):
+    code: str
+    message: str
+
+
+class Output(_View):
+    url: str
+    """Plays without a key until `url_expires_at`. Read the job again for a fresh one."""
+    url_expires_at: datetime
+    sha256: str
+    bytes: int
+    width: int
+    height: int
+    num_frames: int
+    fps: float
+    checks: dict[str, Any]
+    """The validity gate's verdicts and measured values."""
+
+
+class Timings(_View):
+    """Seconds. Stages are those of the attempt that succeeded; decode and encode overlap."""
+
+    queued: float | None = None
+    """From submission to the first claim."""
+    text: float | None = None
+    denoise: float | None = None
+    paused: float | None = None
+    """Set aside for interactive jobs."""
+    decode: float | None = None
+    encode: float | None = None
+    check: float | None = None
+    upload: float | None = None
+    total: float | None = None
+    """From submission to the result."""
+
+
+class Provenance(_View):
+    """All that it takes to make the same clip again."""
+
+    request: dict[str, Any]
+    """The resolved request: defaults, rounding and templates applied."""
+    model: str
+    revision: str | None
+    layout: str
+    gpus: int
+    device: str
+    dtype: str
+    approximations: list[str]
+    checks: list[str]
+    """The checks that ran on the prompt and the clip."""
+    versions: dict[str, str]
+
+
+class Job(_View):
+    id: str
+    status: Status
+    pool: str
+    priority: Priority
+    tenant: str
+    request: dict[str, Any]
+    """As submitted, with its seed."""
+    progress: Progress
+    queue_position: int | None
+    """1 is next. An estimate, since later jobs may go first; null unless queued."""
+    eta_seconds: float | None
+    """Until the result, from measured times; null before the pool has finished a job."""
+    attempts: int
+    """Attempts that count against the limit, the running one included."""
+    warnings: list[str]
+    error: Failure | None
+    output: Output | None
+    timings: Timings
+    gpu_seconds: float
+    """Busy seconds times GPUs, over all attempts."""
+    provenance: Provenance | None
+    metadata: dict[str, Any] | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in UNFINISHED
+
+
+class JobPage(_View):
+    data: list[Job]
+    """Newest first."""
+    next_cursor: str | None
+
+
+class Pool(_View):
+    name: str
+    model: str
+    revision: str | None
+    guardrails: bool
+    bound_at: datetime
+    replicas: int
+    """How many are ready for its jobs."""
