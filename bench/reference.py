@@ -1,0 +1,141 @@
+"""diffusers' Cosmos 3 pipeline, the reference that ours is compared with."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..engine.text_cache import TokenIds
+from ..engine.weights import Piece, open_weights
+from ..spec.architecture import Architecture
+from ..spec.recipe import Recipe
+
+
+class _Stop(Exception):
+    """Leaves the pipeline's loop early."""
+
+
+class _GivenTokens:
+    """Stands where the pipeline expects a tokenizer; it is handed ids, and never calls this."""
+
+    eos_token_id = 0
+
+    def convert_tokens_to_ids(self, token: str) -> int:
+        return 0
+
+
+class Reference:
+    """The pipeline as shipped, on the weights that our engine reads."""
+
+    def __init__(
+        self, model: Architecture, folder: Path | None, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        from accelerate import init_empty_weights
+
+        diffusers: Any = importlib.import_module("diffusers")  # Its stubs lack most methods.
+
+        with init_empty_weights(include_buffers=False):
+            transformer = diffusers.Cosmos3OmniTransformer(**model.transformer.model_dump())
+            vae = diffusers.AutoencoderKLWan(**model.vae.model_dump(mode="json"))
+        del transformer.lm_head  # never run
+        for module, component in ((transformer, "transformer"), (vae, "vae")):
+            weights, state = open_weights(folder, component), {}
+            for name, empty in module.state_dict().items():
+                kept = torch.float32 if name.startswith("time_embedder") else dtype
+                state[name] = weights.read(Piece(name, tuple(empty.shape)), device).to(device, kept)
+            module.load_state_dict(state, assign=True)
+            nn.Module.to(module, device).eval().requires_grad_(False)
+        self._model, self._device = model, device
+        self.pipeline: Any = diffusers.Cosmos3OmniPipeline(
+            transformer, _GivenTokens(), vae, None, enable_safety_checker=False
+        )
+        self.pipeline.set_progress_bar_config(disable=True)
+
+    def denoise(
+        self,
+        recipe: Recipe,
+        branches: list[TokenIds],
+        steps: int,
+        on_step: Callable[[Tensor], None],
+    ) -> None:
+        """Run the first `steps` steps. `on_step` gets the latents after each."""
+        self.pipeline.tokenize_prompt = lambda *_, **__: (list(branches[0]), list(branches[-1]))
+        # The pipeline encodes a black clip only to learn the latents' shape. Spare it that.
+        shape = self._model.latent_shape(recipe.width, recipe.height, recipe.num_frames)
+        blank = torch.zeros(1, self._model.vae.z_dim, *shape, device=self._device)
+        self.pipeline._encode_video = lambda _: blank
+        use_schedule(self.pipeline, self._model.scheduler.model_dump(), recipe)
+
+        def after_step(_: object, index: int, __: object, tensors: dict[str, Tensor]) -> object:
+            on_step(tensors["latents"][0])
+            if index + 1 == steps:
+                raise _Stop
+            return {}
+
+        with suppress(_Stop):
+            self.pipeline(recipe.prompt, callback_on_step_end=after_step, **call_arguments(recipe))
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        """Floats in [-1, 1], `[3, frames, height, width]`, still on the device."""
+        vae = self.pipeline.vae
+        mean, std = latents.new_tensor([vae.config.latents_mean, vae.config.latents_std])
+        raw = latents * std[:, None, None, None] + mean[:, None, None, None]
+        video: Tensor = vae.decode(raw[None].to(vae.dtype)).sample[0]
+        return video
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Compute in float32 on the same weights, widening one block at a time to save memory."""
+        transformer, vae = self.pipeline.transformer, self.pipeline.vae
+        dtype = vae.dtype
+        outer = [m for n, m in transformer.named_children() if n not in _KEPT_AS_THEY_ARE]
+
+        def cast(modules: list[nn.Module], to: torch.dtype) -> None:
+            for module in modules:
+                nn.Module.to(module, to)
+
+        hooks = []
+        for layer in transformer.layers:
+            hooks.append(layer.register_forward_pre_hook(lambda m, _: cast([m], torch.float32)))
+            hooks.append(layer.register_forward_hook(lambda m, *_: cast([m], dtype)))
+        cast([*outer, vae], torch.float32)
+        try:
+            yield
+        finally:
+            cast([*outer, vae], dtype)
+            for hook in hooks:
+                hook.remove()
+
+
+_KEPT_AS_THEY_ARE = ("layers", "time_embedder", "rotary_emb")
+
+
+def use_schedule(pipeline: Any, config: dict[str, Any], recipe: Recipe) -> None:
+    """Give a pipeline the scheduler for a recipe, from the checkpoint's scheduler `config`."""
+    from diffusers import UniPCMultistepScheduler
+
+    if recipe.schedule == "shifted":
+        shifted = {"use_karras_sigmas": False, "flow_shift": recipe.flow_shift}
+        config = config | shifted | {"use_native_flow_schedule": True}
+    config = dict(config)
+    pipeline.register_to_config(use_native_flow_schedule=config.pop("use_native_flow_schedule"))
+    pipeline.scheduler = UniPCMultistepScheduler.from_config(config)
+
+
+def call_arguments(recipe: Recipe) -> dict[str, Any]:
+    """The pipeline's arguments for a recipe, apart from the text."""
+    return {
+        "width": recipe.width,
+        "height": recipe.height,
+        "num_frames": recipe.num_frames,
+        "fps": recipe.fps,
+        "num_inference_steps": recipe.num_inference_steps,
+        "guidance_scale": recipe.guidance_scale if recipe.guided else 1.0,
+        "generator": torch.Generator().manual_seed(recipe.seed),
+        "output_type": "latent",
+    }

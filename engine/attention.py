@@ -1,0 +1,55 @@
+"""Grouped-query attention: FlashAttention-3 on Hopper, PyTorch's SDPA elsewhere."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) -> Tensor:
+    """Attend from `q` to the first `lengths[i]` tokens of sample i in `kv`.
+
+    All are `[batch, tokens, heads, head_dim]`; `kv` holds the key heads, then the value heads.
+    Samples of unequal length take separate calls, since a mask would rule out the fast kernels.
+    """
+    flash = backend(q.device, q.dtype) == "flash-attention-3" and not torch.is_grad_enabled()
+    kernel = _flash if flash else _sdpa
+    out = torch.empty_like(q)
+    start = 0
+    for length, run in groupby(lengths):
+        samples = slice(start, start := start + len(list(run)))
+        k, v = kv[samples, :length].chunk(2, dim=2)
+        kernel(q[samples], k, v, causal, out[samples])
+    return out
+
+
+@functools.cache
+def backend(device: torch.device, dtype: torch.dtype) -> str:
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    if hopper and dtype == torch.bfloat16:
+        try:
+            import fa3_fwd_interface  # noqa: F401 - registers torch.ops.fa3_fwd
+        except (ImportError, OSError) as error:
+            log.warning("FlashAttention-3 did not load, so attention is slower: %s", error)
+        else:
+            return "flash-attention-3"
+    return "sdpa"
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, out: Tensor) -> None:
+    torch.ops.fa3_fwd.fwd(q, k, v, out=out, is_causal=causal, num_splits=1)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, out: Tensor) -> None:
+    if q.is_cuda and q.dtype == torch.float32:
+        # With grouped heads, float32 falls back to a kernel that stores every score.
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    out.copy_(attended.transpose(1, 2))

@@ -1,0 +1,119 @@
+"""The element-wise work between matrix products, in plain PyTorch.
+
+These definitions run on a CPU and in training. At inference on a GPU each is replaced by the
+Triton kernel of the same name in `kernels`. Both compute in float32 and round once.
+"""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def _fused_in(module: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    def decorate(plain: Callable[P, R]) -> Callable[P, R]:
+        @functools.cache
+        def fused() -> Any:
+            return getattr(
+                importlib.import_module(f".kernels.{module}", __package__), plain.__name__
+            )
+
+        @functools.wraps(plain)
+        def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+            first: Any = args[0]
+            on_gpu = _HAS_TRITON and first.is_cuda and not torch.is_grad_enabled()
+            return (fused() if on_gpu else plain)(*args, **kwargs)
+
+        return dispatch
+
+    return decorate
+
+
+def _rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    x = x.float()
+    return x if gain is None else F.rms_norm(x, x.shape[-1:], gain.float(), eps)
+
+
+@_fused_in("transformer")
+def add_norm(x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The residual stream `[rows, hidden]` with `update` added, and its RMS norm."""
+    if update is not None:
+        x = x + update
+    return x, _rms_norm(x, gain, eps).to(x.dtype)
+
+
+@_fused_in("transformer")
+def activate(x: Tensor, gated: bool) -> Tensor:
+    """SwiGLU of rows that hold gate then value, or squared ReLU."""
+    if not gated:
+        return x.float().relu().square().to(x.dtype)
+    gate, value = x.float().chunk(2, dim=-1)
+    return (F.silu(gate) * value).to(x.dtype)
+
+
+@_fused_in("transformer")
+def norm_rotate(
+    qkv: Tensor,
+    key_heads: int,
+    gains: tuple[Tensor | None, Tensor | None],
+    eps: float,
+    rotation: Tensor,
+    text: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Normalise and rotate queries and keys, and lay out what attention reads.
+
+    `qkv` is `[batch, tokens, heads, head_dim]`: query heads, then key heads, then value heads.
+    `rotation` is `[batch, tokens, head_dim]`: cosines, then sines. Returns the queries, and the
+    key and value heads of these tokens followed by those of `text`.
+    """
+    q, k, v = qkv.split([qkv.shape[2] - 2 * key_heads, key_heads, key_heads], dim=2)
+    cos, sin = rotation[:, :, None].chunk(2, dim=-1)
+
+    def rotate(x: Tensor, gain: Tensor | None) -> Tensor:
+        a, b = _rms_norm(x, gain, eps).chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+    kv = torch.cat([rotate(k, gains[1]), v], dim=2)
+    return rotate(q, gains[0]), kv if text is None else torch.cat([kv, text], dim=1)
+
+
+@_fused_in("vae")
+def norm_silu(x: Tensor, bias: Tensor | None, gain: Tensor, out: Tensor) -> None:
+    """Write SiLU of the channel-wise RMS norm of `x + bias` into `out`; `[T, H, W, C]` both."""
+    y = x.float() if bias is None else x.float() + bias
+    out.copy_(F.silu(F.normalize(y, dim=-1) * (gain.flatten().float() * x.shape[-1] ** 0.5)))
+
+
+@_fused_in("vae")
+def add_bias(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    """`x + bias + skip`, for `[T, H, W, C]`."""
+    return (x.float() + bias + skip).to(x.dtype)
+
+
+@_fused_in("vae")
+def weave(phases: Tensor, bias: Tensor, skip: Tensor, time_factor: int) -> Tensor:
+    """Interleave an upsampling convolution's four phases and add the up-block's shortcut.
+
+    `phases` is `[T, H + 1, W + 1, 4 * C]`; phase (a, b) of pixel (i, j) stands at (i + a, j + b).
+    The shortcut deals `skip`'s channels out over the new pixels and frames.
+    """
+    frames, rows, columns = len(phases), skip.shape[1], skip.shape[2]
+    channels = len(bias)
+    spread = skip.repeat_interleave(channels * time_factor * 4 // skip.shape[-1], dim=-1)
+    spread = spread.unflatten(-1, (channels, time_factor, 2, 2))
+    # [t, h, w, c, dt, a, b] -> [t, dt, h, a, w, b, c]; a clip's first frame is not doubled.
+    out: Tensor = spread.permute(0, 4, 1, 5, 2, 6, 3).flatten(0, 1)[-frames:].float() + bias
+    for phase, part in enumerate(phases.chunk(4, dim=-1)):
+        a, b = divmod(phase, 2)
+        out[:, :, a, :, b] += part[:, a : a + rows, b : b + columns]
+    return out.reshape(frames, 2 * rows, 2 * columns, channels).to(phases.dtype)

@@ -1,0 +1,1 @@
+"""Ways to spread the model over ranks, one idea to a file."""

@@ -1,0 +1,28 @@
+"""HSDP: ranks share one copy of a tower's blocks, and gather each just before it runs.
+
+Ranks that share weights must run the same blocks in the same order, or they hang.
+"""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from .mesh import Axis
+
+
+def shard_tower(
+    tower: nn.Module, blocks: Iterable[nn.Module], axis: Axis, device: torch.device
+) -> None:
+    """Shard `blocks` as they are loaded, so that only one is ever whole."""
+    assert axis.group is not None
+    mesh = DeviceMesh.from_group(axis.group, device.type)
+    sharded = [fully_shard(block, mesh=mesh, reshard_after_forward=True) for block in blocks]
+    # FSDP2 wants a root. What lies outside the blocks is small, and stays whole.
+    whole = {p for name, p in tower.named_parameters() if not name.startswith("blocks.")}
+    fully_shard(tower, mesh=mesh, ignored_params=whole)
+    for block, following in pairwise(sharded):
+        block.set_modules_to_forward_prefetch([following])

@@ -1,0 +1,97 @@
+"""The ranks of a replica, grouped along named axes, and the collectives that they run."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...spec.layout import Layout
+from ...spec.plan import GroupPlan
+
+# Whoever starts the ranks keeps the deadlines.
+_NO_DEADLINE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one in one way. Alone, every collective is free."""
+
+    rank: int = 0
+    size: int = 1
+    group: dist.ProcessGroup | None = None
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, joined along the first dimension."""
+        if self.group is None:
+            return x
+        out = x.new_empty(self.size * len(x), *x.shape[1:])
+        dist.all_gather_into_tensor(out, x.contiguous(), self.group)
+        return out
+
+    def sum_and_scatter(self, x: Tensor) -> Tensor:
+        """This rank's rows of the sum of every rank's `x`."""
+        if self.group is None:
+            return x
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        dist.reduce_scatter_tensor(out, x, group=self.group)
+        return out
+
+    def exchange(self, x: Tensor) -> Tensor:
+        """Send `x[i]` to rank i; what rank i sent arrives at index i."""
+        if self.group is None:
+            return x
+        x = x.contiguous()
+        out = torch.empty_like(x)
+        dist.all_to_all_single(out, x, group=self.group)
+        return out
+
+
+@dataclass(frozen=True)
+class Mesh:
+    tensor: Axis = Axis()
+    ulysses: Axis = Axis()
+    cfg: Axis = Axis()
+    shard: Axis = Axis()
+    """The ranks that share one copy of the weights under HSDP."""
+    world: Axis = Axis()
+
+    @classmethod
+    def join(cls, layout: Layout) -> "Mesh":
+        """Form the groups. Every rank of an initialised default group must call this."""
+        # Tensor parallelism sends the most, so it gets neighbouring GPUs.
+        ranks = torch.arange(layout.gpus).view(layout.cfg, layout.ulysses, layout.tensor)
+        return cls(
+            tensor=_axis(ranks.flatten(0, 1)),
+            ulysses=_axis(ranks.movedim(1, -1).flatten(0, 1)),
+            cfg=_axis(ranks.movedim(0, -1).flatten(0, 1)),
+            shard=_axis(ranks.view(-1, layout.hsdp)),
+            world=Axis(dist.get_rank(), layout.gpus, dist.group.WORLD),
+        )
+
+
+def connect(plan: GroupPlan, rank: int, port: int, listener: int | None) -> None:
+    """Form the default group. Rank 0 hosts the rendezvous on `listener`, a loopback socket."""
+    size = plan.layout.gpus
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        "127.0.0.1", port, size, rank == 0, timeout=_NO_DEADLINE, master_listen_fd=listener
+    )
+    # NCCL refuses ranks that share a card.
+    nccl = plan.device == "cuda" and len(set(plan.gpus)) == size
+    dist.init_process_group(
+        "nccl" if nccl else "gloo",
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=_NO_DEADLINE,
+        device_id=torch.device("cuda", plan.gpus[rank]) if nccl else None,
+    )
+
+
+def _axis(groups: Tensor) -> Axis:
+    size = groups.shape[1]
+    if size == 1:
+        return Axis()
+    group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timeout=_NO_DEADLINE)
+    return Axis(dist.get_rank(group), size, group)

@@ -1,0 +1,108 @@
+"""Layerwise offload: blocks live in pinned host memory, and visit the device to run.
+
+Streamed blocks take turns in two slots on the device. While one runs, a side stream fills the
+other slot with the next. Their parameters are fixed views of those slots.
+"""
+
+import mmap
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import torch
+from torch import Tensor, nn
+
+from ...spec.errors import CannotServe
+from ...spec.memory import gib
+
+# As the allocator aligns, so that libraries pick the same kernels and give the same bits.
+_ALIGNMENT = 512
+
+
+class Slots:
+    """The two buffers on the device, which both towers share, and the stream that fills them."""
+
+    def __init__(
+        self, blocks: Iterable[nn.Module], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        size = max(sum(_room(p.numel() * dtype.itemsize) for p in b.parameters()) for b in blocks)
+        self.buffers = torch.empty(2, size, dtype=torch.uint8, device=device)
+        self._side = torch.Stream(device) if device.type == "cuda" else None
+
+    def start_copy(self, slot: int, host: Tensor) -> None:
+        """Fill a slot once the work queued so far, which may be using it, is done."""
+        side: AbstractContextManager[object] = nullcontext()
+        if self._side is not None:
+            self._side.wait_stream(torch.accelerator.current_stream())
+            side = self._side
+        with side:
+            self.buffers[slot, : len(host)].copy_(host, non_blocking=True)
+
+    def await_copy(self) -> None:
+        if self._side is not None:
+            torch.accelerator.current_stream().wait_stream(self._side)
+
+
+class StreamedBlocks(nn.ModuleList):
+    """A tower's blocks. Iterating brings each streamed one to the device just in time."""
+
+    def __init__(self, blocks: Iterable[nn.Module], streamed: set[int], slots: Slots) -> None:
+        """Move the `streamed` of `blocks` to the host as they are loaded."""
+        super().__init__()
+        self._slots = slots
+        self.host: dict[int, Tensor] = {}
+        for index, block in enumerate(blocks):
+            if index in streamed:
+                self.host[index] = _move_to_host(block, slots.buffers[len(self.host) % 2])
+            self.append(block)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        copies = enumerate(self.host.values())
+
+        def start_next_copy() -> None:
+            if upcoming := next(copies, None):
+                self._slots.start_copy(upcoming[0] % 2, upcoming[1])
+
+        start_next_copy()
+        for index, block in enumerate(super().__iter__()):
+            if index in self.host:
+                self._slots.await_copy()
+                start_next_copy()
+            yield block
+
+
+def spread(layers: int, resident: int) -> set[int]:
+    """The blocks to stream, evenly spaced, so that resident ones hide each copy."""
+    streamed = layers - resident
+    return {(turn + 1) * layers // streamed - 1 for turn in range(streamed)}
+
+
+def _move_to_host(block: nn.Module, slot: Tensor) -> Tensor:
+    used = 0
+    for parameter in block.parameters():
+        view = slot[used : used + parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+        parameter.data = view.copy_(parameter)
+        used += _room(parameter.nbytes)
+    return _host_buffer(used, pinned=slot.is_cuda).copy_(slot[:used])
+
+
+def _host_buffer(size: int, pinned: bool) -> Tensor:
+    """Exactly `size` bytes: PyTorch's own pinned allocator rounds up to a power of two."""
+    if not pinned:
+        return torch.empty(size, dtype=torch.uint8)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)  # Far fewer pages to pin, where the kernel has them.
+    buffer = torch.frombuffer(pages, dtype=torch.uint8).zero_()
+    runtime = torch.cuda.cudart()
+    if int(status := runtime.cudaHostRegister(buffer.data_ptr(), size, 0)):
+        raise CannotServe(
+            f"Could not pin another {gib(size)} of host memory for offload ({status}); "
+            "free some, or use more GPUs"
+        )
+    weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr())
+    return buffer
+
+
+def _room(size: int) -> int:
+    return size + -size % _ALIGNMENT

@@ -1,0 +1,72 @@
+"""UniPC (Zhao et al. 2023) for a flow, in its data-predicting form.
+
+Each update is a weighted sum of the latents and recent predictions of the clean video. The
+weights depend on the schedule alone, so they are worked out on the host and no step waits for
+the device.
+"""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from ..spec.architecture import SchedulerConfig
+
+
+class UniPC:
+    def __init__(self, config: SchedulerConfig, sigmas: list[float], noise: Tensor) -> None:
+        self.latents = noise
+        self.step = 0
+        self._config = config
+        self._sigmas = sigmas
+        self._previous = noise
+        self._predictions: list[Tensor] = []  # newest first
+
+    def advance(self, velocity: Tensor) -> None:
+        """Correct the present latents with `velocity`, then predict the next."""
+        step, x = self.step, self.latents
+        clean = x.add(velocity, alpha=-self._sigmas[step])
+        if step > 0 and step - 1 not in self._config.disable_corrector:
+            x = self._update(self._previous, step - 1, corrector=clean)
+        self._predictions = [clean, *self._predictions][: self._config.solver_order]
+        self._previous = x
+        self.latents = self._update(x, step) if self._sigmas[step + 1] else clean
+        self.step += 1
+
+    def _update(self, x: Tensor, step: int, corrector: Tensor | None = None) -> Tensor:
+        """Move `x` from the noise level of `step` to the next."""
+        order = min(self._config.solver_order, step + 1, len(self._sigmas) - 1 - step)
+        sigma, target = self._sigmas[step : step + 2]
+        h = _log_snr(target) - _log_snr(sigma)
+        # Where each other prediction was made, in units of this step.
+        nodes = [(_log_snr(self._sigmas[step - k]) - _log_snr(sigma)) / h for k in range(1, order)]
+        others = self._predictions[1:order]
+        if corrector is not None:
+            nodes, others = [*nodes, 1.0], [*others, corrector]
+
+        b = -h if self._config.solver_type == "bh1" else math.expm1(-h)
+        weights = [
+            -(1 - target) * b * rho / node
+            for rho, node in zip(_rhos(nodes, h, b), nodes, strict=True)
+        ]
+        latest = -(1 - target) * math.expm1(-h) - sum(weights)
+        out = (x * (target / sigma)).add_(self._predictions[0], alpha=latest)
+        for prediction, weight in zip(others, weights, strict=True):
+            out.add_(prediction, alpha=weight)
+        return out
+
+
+def _log_snr(sigma: float) -> float:
+    return math.log((1 - sigma) / sigma)
+
+
+def _rhos(nodes: list[float], h: float, b: float) -> list[float]:
+    """The weights of the differences at `nodes` that match the exact step's Taylor series."""
+    if len(nodes) < 2:
+        return [0.5] * len(nodes)
+    phi, moments = math.expm1(-h) / -h - 1, []
+    for k in range(1, len(nodes) + 1):
+        moments.append(phi * math.factorial(k) / b)
+        phi = phi / -h - 1 / math.factorial(k + 1)
+    rhos: list[float] = np.linalg.solve(np.vander(nodes, increasing=True).T, moments).tolist()
+    return rhos

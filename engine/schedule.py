@@ -1,0 +1,48 @@
+"""The noise levels that a generation passes through."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..spec.architecture import SchedulerConfig
+from ..spec.recipe import Recipe
+
+_KARRAS_RHO = 7.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    timesteps: list[int]
+    """What the model is told at each step."""
+    sigmas: list[float]
+    """The share of noise at each step, and a final zero."""
+
+
+def make_schedule(config: SchedulerConfig, recipe: Recipe) -> Schedule:
+    steps, top = recipe.num_inference_steps, config.num_train_timesteps
+    native = np.linspace(1 - 1 / top, 0, steps + 1)[:-1]
+    if recipe.schedule == "shifted":
+        sigmas = _shift(native, recipe.flow_shift)
+    elif config.use_karras_sigmas:
+        sigmas = _karras(config, steps)
+    elif config.use_native_flow_schedule:
+        sigmas = _shift(native, config.flow_shift)
+    else:
+        sigmas = _shift(np.linspace(1, 1 / top, steps + 1)[:-1], config.flow_shift)
+    # Truncated timesteps and float32 sigmas, as the reference has them.
+    return Schedule((sigmas * top).astype(int).tolist(), [*sigmas.astype(np.float32).tolist(), 0.0])
+
+
+def _shift(sigmas: NDArray[np.float64], shift: float) -> NDArray[np.float64]:
+    shifted = shift * sigmas / (1 + (shift - 1) * sigmas)
+    if shifted[0] > 1 - 1e-6:  # Pure noise has no finite log signal-to-noise ratio.
+        shifted[0] -= 1e-6
+    return shifted
+
+
+def _karras(config: SchedulerConfig, steps: int) -> NDArray[np.float64]:
+    assert config.sigma_max and config.sigma_min
+    high, low = config.sigma_max ** (1 / _KARRAS_RHO), config.sigma_min ** (1 / _KARRAS_RHO)
+    ratios: NDArray[np.float64] = (high + np.linspace(0, 1, steps) * (low - high)) ** _KARRAS_RHO
+    return ratios / (ratios + 1)

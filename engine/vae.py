@@ -1,0 +1,215 @@
+"""The Wan 2.2 decoder, channels-last, a few frames at a time.
+
+Activations are `[frames, rows, columns, channels]`. Convolutions are causal in time: each
+remembers its last two input frames. Modules bear the checkpoint's names.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..spec.architecture import VaeConfig
+from . import ops
+from .parallel.mesh import Axis
+from .parallel.strips import Strip
+
+# Latent pixels to a chunk: one 720p frame. Smaller frames go several at a time, to fill the GPU.
+CHUNK_PIXELS = 3600
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What one decode carries from chunk to chunk."""
+
+    strip: Strip
+    history: dict[nn.Module, Tensor] = field(default_factory=dict)
+
+
+class Norm(nn.Module):
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(shape))
+
+
+class CausalConv(nn.Conv3d):
+    bias: Tensor
+
+    def apply_to(
+        self, x: Tensor, state: Pass, norm: Norm | None = None, pending_bias: Tensor | None = None
+    ) -> Tensor:
+        """Convolve `x`, or SiLU of `norm(x + pending_bias)`. The caller adds this layer's bias.
+
+        The norm writes straight into the convolution's input, after the remembered frames.
+        """
+        frames, rows, columns, channels = x.shape
+        reach = self.kernel_size[1] // 2
+        halo = state.strip.halo * reach
+        window = x.new_empty(2 + frames, rows + 2 * halo, columns, channels)
+        window[:2] = state.history.pop(self, 0)
+        fresh = window[2:, halo : halo + rows]
+        if norm is None:
+            fresh.copy_(x)
+        else:
+            ops.norm_silu(x, pending_bias, norm.gamma, fresh)
+        if halo:
+            state.strip.fill_halo(window[2:])
+        state.history[self] = window[-2:].clone()
+        y = F.conv3d(window[None].movedim(-1, 1), self.weight, padding=(0, reach - halo, reach))
+        return y[0].movedim(0, -1).contiguous()
+
+
+def pointwise(x: Tensor, conv: nn.Conv2d | nn.Conv3d) -> Tensor:
+    return F.linear(x, conv.weight.flatten(1), conv.bias)
+
+
+class Residual(nn.Module):
+    def __init__(self, entering: int, leaving: int) -> None:
+        super().__init__()
+        self.norm1 = Norm(entering, 1, 1, 1)
+        self.conv1 = CausalConv(entering, leaving, 3)
+        self.norm2 = Norm(leaving, 1, 1, 1)
+        self.conv2 = CausalConv(leaving, leaving, 3)
+        self.conv_shortcut = nn.Conv3d(entering, leaving, 1) if entering != leaving else None
+
+    def forward(self, x: Tensor, state: Pass) -> Tensor:
+        y = self.conv1.apply_to(x, state, self.norm1)
+        y = self.conv2.apply_to(y, state, self.norm2, self.conv1.bias)
+        skip = x if self.conv_shortcut is None else pointwise(x, self.conv_shortcut)
+        return ops.add_bias(y, self.conv2.bias, skip)
+
+
+class FrameAttention(nn.Module):
+    """One head over all pixels of a frame."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = Norm(channels, 1, 1)
+        self.to_qkv = nn.Conv2d(channels, 3 * channels, 1)
+        self.proj = nn.Conv2d(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = self.norm.gamma.flatten().float() * x.shape[-1] ** 0.5
+        normed = (F.normalize(x.float(), dim=-1) * gain).to(x.dtype)
+        q, k, v = pointwise(normed, self.to_qkv).flatten(1, 2)[:, None].chunk(3, dim=-1)
+        return x + pointwise(F.scaled_dot_product_attention(q, k, v).reshape(x.shape), self.proj)
+
+
+class MidBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(Residual(channels, channels) for _ in range(2))
+        self.attentions = nn.ModuleList([FrameAttention(channels)])
+
+    def forward(self, x: Tensor, state: Pass) -> Tensor:
+        y: Tensor = self.resnets[1](self.attentions[0](self.resnets[0](x, state)), state)
+        return y
+
+
+class Upsampler(nn.Module):
+    """Doubles rows and columns, and frames too if it has a `time_conv`."""
+
+    def __init__(self, channels: int, doubles_frames: bool) -> None:
+        super().__init__()
+        self.time_conv = CausalConv(channels, 2 * channels, (3, 1, 1)) if doubles_frames else None
+        self.resample = nn.ModuleDict({"1": nn.Conv2d(channels, channels, 3)})
+
+    def fold(self) -> None:
+        """Fold the nearest-neighbour upsampling into the convolution, for 4/9 of the work.
+
+        A 3x3 window on a doubled image covers only 2x2 pixels of the original, with sums of taps
+        that depend on the parity of the output's row and column: four 2x2 kernels.
+        """
+        conv = self.resample["1"]
+        weight = conv.get_parameter("weight")
+        taps = torch.tensor(
+            [[[1.0, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], device=weight.device
+        )
+        folded = torch.einsum("aiy,bjx,ocyx->abocij", taps, taps, weight.float()).flatten(0, 2)
+        weight.data = folded.to(weight.dtype).contiguous(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor, skip: Tensor, state: Pass, first: bool) -> Tensor:
+        if self.time_conv is not None and not first:
+            pairs = self.time_conv.apply_to(x, state) + self.time_conv.bias
+            x = pairs.unflatten(-1, (2, -1)).movedim(-2, 1).flatten(0, 1).contiguous()
+        weight, bias = self.resample["1"].parameters()
+        padded = state.strip.with_halo(x).movedim(-1, 1)
+        phases = F.conv2d(padded, weight, padding=(1 - state.strip.halo, 1)).movedim(1, -1)
+        return ops.weave(phases.contiguous(), bias, skip, 1 if self.time_conv is None else 2)
+
+
+class UpBlock(nn.Module):
+    def __init__(
+        self, entering: int, leaving: int, depth: int, upsampler: Upsampler | None
+    ) -> None:
+        super().__init__()
+        widths = [entering] + [leaving] * depth
+        self.resnets = nn.ModuleList(Residual(*pair) for pair in pairwise(widths))
+        self.upsampler = upsampler
+
+    def forward(self, x: Tensor, state: Pass, first: bool) -> Tensor:
+        y = x
+        for resnet in self.resnets:
+            y = resnet(y, state)
+        return y if self.upsampler is None else self.upsampler(y, x, state, first)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: VaeConfig) -> None:
+        super().__init__()
+        self.config = config
+        widths, doubles = config.decoder_widths, config.temperal_downsample[::-1]
+        self.post_quant_conv = nn.Conv3d(config.z_dim, config.z_dim, 1)
+        self.conv_in = CausalConv(config.z_dim, widths[0], 3)
+        self.mid_block = MidBlock(widths[0])
+        self.up_blocks = nn.ModuleList(
+            UpBlock(
+                entering,
+                leaving,
+                config.num_res_blocks + 1,
+                Upsampler(leaving, doubles[level]) if level < len(widths) - 2 else None,
+            )
+            for level, (entering, leaving) in enumerate(pairwise(widths))
+        )
+        self.norm_out = Norm(widths[-1], 1, 1, 1)
+        self.conv_out = CausalConv(widths[-1], config.out_channels, 3)
+
+    def prepare(self) -> None:
+        """Rearrange the loaded weights for speed. Call once, before `forward`."""
+        # Tensor cores want output channels in eights.
+        spare = -self.config.out_channels % 8
+        self.conv_out.weight.data = F.pad(self.conv_out.weight, (0, 0) * 4 + (0, spare))
+        for module in self.modules():
+            if isinstance(module, Upsampler):
+                module.fold()
+            elif isinstance(module, CausalConv):
+                module.weight.data = module.weight.contiguous(memory_format=torch.channels_last_3d)
+
+    def forward(self, latents: Tensor, ranks: Axis) -> Iterator[Tensor]:
+        """From `[channels, frames, rows, columns]` to chunks of uint8 `[frames, H, W, 3]`."""
+        config = self.config
+        mean, std = latents.new_tensor([config.latents_mean, config.latents_std])
+        z = (latents.movedim(0, -1) * std + mean).to(self.conv_in.weight.dtype)
+        z = pointwise(z, self.post_quant_conv)
+        _, rows, columns, _ = z.shape
+        # The mid-block attends over the whole frame, so every rank runs all of it.
+        whole = Pass(Strip(rows))
+        split = replace(whole, strip=Strip(rows, ranks))
+        step = max(1, CHUNK_PIXELS // (rows * columns))
+        for start, end in pairwise([0, *range(1, len(z), step), len(z)]):
+            x = self.conv_in.apply_to(z[start:end], whole) + self.conv_in.bias
+            x = split.strip.cut(self.mid_block(x, whole))
+            for block in self.up_blocks:
+                x = block(x, split, first=start == 0)
+            x = self.conv_out.apply_to(x, split, self.norm_out)[..., : config.out_channels]
+            pixels = _to_pixels(x.float() + self.conv_out.bias, config.patch_size or 1)
+            yield split.strip.join(pixels, config.scale_factor_spatial)
+
+
+def _to_pixels(x: Tensor, patch: int) -> Tensor:
+    levels = ((x / 2 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8)
+    patches = levels.unflatten(-1, (-1, patch, patch))
+    return torch.einsum("thwcqp->thpwqc", patches).flatten(3, 4).flatten(1, 2)

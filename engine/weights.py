@@ -1,0 +1,99 @@
+"""Where tensors come from: safetensors files, or a generator seeded with their names."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..spec.errors import CannotServe
+from .source import read_json
+
+_STEM = "diffusion_pytorch_model"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A checkpoint tensor, or the part of it that one rank holds."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    part: tuple[slice, ...] = (slice(None),)
+
+
+class Weights(Protocol):
+    def require(self, pieces: Iterable[Piece]) -> None:
+        """Refuse, before anything is read, if a tensor is missing or misshapen."""
+
+    def read(self, piece: Piece, device: torch.device) -> Tensor:
+        """The piece, in its stored dtype, on `device` or on the host."""
+
+
+def open_weights(folder: Path | None, component: str) -> Weights:
+    return RandomWeights() if folder is None else FileWeights(folder / component)
+
+
+class FileWeights:
+    """One component's files, mapped into memory, so only the parts asked for are read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        index = folder / f"{_STEM}.safetensors.index.json"
+        if index.exists():
+            names = read_json(index).get("weight_map", {}).values()
+            files = [folder / name for name in sorted(set(names))]
+        else:
+            files = sorted(folder.glob(f"{_STEM}-*.safetensors")) or [
+                folder / f"{_STEM}.safetensors"
+            ]
+        self._tensors: dict[str, Any] = {}
+        for path in files:
+            try:
+                file = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise CannotServe(f"{path} cannot be read ({error}); download it again") from None
+            for name in file.keys():  # noqa: SIM118 - not a dict
+                self._tensors[name.removeprefix("model.")] = file.get_slice(name)
+
+    def require(self, pieces: Iterable[Piece]) -> None:
+        problems = []
+        for piece in pieces:
+            if (stored := self._tensors.get(piece.name)) is None:
+                problems.append(f"{piece.name} is missing")
+            elif (shape := stored.get_shape()) != list(piece.shape):
+                problems.append(f"{piece.name} has shape {shape}, not {list(piece.shape)}")
+            elif stored.get_dtype() not in ("BF16", "F16", "F32"):
+                problems.append(f"{piece.name} is {stored.get_dtype()}, not BF16, F16 or F32")
+        if problems:
+            more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
+            raise CannotServe(
+                f"The weights in {self._folder} do not match their config: "
+                f"{'; '.join(problems[:10])}{more}"
+            )
+
+    def read(self, piece: Piece, device: torch.device) -> Tensor:
+        tensor: Tensor = self._tensors[piece.name][piece.part]
+        return tensor
+
+
+class RandomWeights:
+    """Any tensor, drawn on the device. Its name is its seed, so every rank draws the same."""
+
+    def require(self, pieces: Iterable[Piece]) -> None:
+        pass
+
+    def read(self, piece: Piece, device: torch.device) -> Tensor:
+        generator = torch.Generator(device).manual_seed(zlib.crc32(piece.name.encode()))
+        noise = torch.randn(piece.shape, generator=generator, device=device)[piece.part]
+        fan_in = math.prod(piece.shape[1:])
+        if piece.name.endswith("bias"):
+            return noise.mul_(0.02)
+        if fan_in == 1:  # a norm's gain
+            return noise.mul_(0.1).add_(1)
+        return noise if piece.name.startswith("embed_tokens") else noise.mul_(fan_in**-0.5)

@@ -1,0 +1,161 @@
+"""From engine options to a plan for each replica, or a refusal that says what would work.
+
+All of it is arithmetic on shapes, so it is over before any weights are downloaded or loaded.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..engine.source import describe, is_on_hub
+from ..spec.card import ModelCard
+from ..spec.errors import CannotServe
+from ..spec.layout import Layout, layouts
+from ..spec.memory import CUDA_CONTEXT, GIB, Footprint, gib
+from ..spec.options import Device, Dtype, EngineOptions
+from ..spec.plan import GroupPlan
+from ..spec.presets import PUBLISHED_MODELS
+from .machine import Machine
+
+log = logging.getLogger(__name__)
+
+SMALL_MODEL = "random:tiny"
+# Larger models take hours a clip on a CPU, so they run there only when asked to.
+_SMALL_WEIGHTS = GIB
+
+
+@dataclass(frozen=True)
+class Placement:
+    card: ModelCard
+    replicas: list[GroupPlan]
+
+
+def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
+    machine = machine or Machine.detect(with_gpus=options.device != "cpu")
+    device: Device = options.device or ("cuda" if machine.gpus else "cpu")
+    dtype: Dtype = options.dtype or ("bfloat16" if device == "cuda" else "float32")
+    site = _Site(options, machine, device, dtype)
+    if not machine.gpus and options.device == "cuda":
+        raise CannotServe(
+            "--device cuda was given, but PyTorch sees no CUDA GPU here. "
+            f"{SMALL_MODEL} runs with --device cpu"
+        )
+    if is_on_hub(options.model):
+        site.require_gpu()
+        if published := PUBLISHED_MODELS.get(options.model):
+            site.check(published)
+    card = describe(options.model, options.revision)
+    if Footprint(card, Layout(), dtype).weights > _SMALL_WEIGHTS:
+        site.require_gpu()
+    site.check(card)
+    return Placement(card, site.plans(card))
+
+
+@dataclass(frozen=True)
+class _Site:
+    """The options, on this machine."""
+
+    options: EngineOptions
+    machine: Machine
+    device: Device
+    dtype: Dtype
+
+    def require_gpu(self) -> None:
+        if self.device == "cpu" and self.options.device is None:
+            raise CannotServe(
+                f"{self.options.model} needs an NVIDIA GPU, and PyTorch sees none here. The model "
+                f"{SMALL_MODEL} runs on this machine; --device cpu insists on this one"
+            )
+
+    def check(self, card: ModelCard) -> None:
+        if self.dtype == "bfloat16" and self.device == "cuda":
+            for gpu in self.machine.gpus[: self.options.layout.gpus * self.options.replicas]:
+                if not gpu.has_bfloat16:
+                    raise CannotServe(f"The {gpu.name} has no bfloat16; add --dtype float32")
+        if problem := self._problem(card, self.options.layout, self.options.replicas):
+            raise CannotServe(f"Cannot run {card.name}: {problem}. {self._way_out(card)}")
+
+    def plans(self, card: ModelCard) -> list[GroupPlan]:
+        layout, replicas = self.options.layout, self.options.replicas
+        footprint, room = Footprint(card, layout, self.dtype), self._room(layout, replicas)
+        if footprint.weights + footprint.work > room:
+            log.warning(
+                "%s loads, but its default clip needs about %s beside %s of weights and a rank has "
+                "%s, so only smaller ones may fit. %s",
+                card.name,
+                *map(gib, (footprint.work, footprint.weights, room)),
+                self._way_out(card),
+            )
+        cuda = self.device == "cuda"
+        return [
+            GroupPlan(
+                card=card,
+                layout=layout,
+                device=self.device,
+                dtype=self.dtype,
+                gpus=tuple(range(first, first + layout.gpus)) if cuda else (),
+                threads=max(1, min(8, self.machine.cores // (replicas * layout.gpus))),
+                memory_limit=room if cuda and self.options.max_gpu_memory else None,
+                resident=footprint.residency(room) if layout.offload else None,
+                init_timeout=self.options.init_timeout,
+            )
+            for first in range(0, replicas * layout.gpus, layout.gpus)
+        ]
+
+    def _room(self, layout: Layout, replicas: int) -> int:
+        """Bytes that each rank can allocate."""
+        ranks, cap = layout.gpus * replicas, self.options.max_gpu_memory
+        if self.device == "cpu":
+            memory, context = self.machine.memory // ranks, 0
+        else:
+            memory, context = min(gpu.memory for gpu in self.machine.gpus[:ranks]), CUDA_CONTEXT
+        return max(0, min(memory, int(cap * GIB) if cap else memory) - context)
+
+    def _problem(self, card: ModelCard, layout: Layout, replicas: int) -> str | None:
+        if misfit := layout.misfit(card.architecture.transformer):
+            return misfit
+        ranks = replicas * layout.gpus
+        if self.device == "cuda" and ranks > len(self.machine.gpus):
+            return (
+                f"replicas {replicas} x tensor {layout.tensor} x CFG {layout.cfg} x Ulysses "
+                f"{layout.ulysses} = {ranks} GPUs, and this machine shows {len(self.machine.gpus)}"
+            )
+        footprint, room = Footprint(card, layout, self.dtype), self._room(layout, replicas)
+        if footprint.weights > room:
+            where = self.machine.gpus[0].name if self.device == "cuda" else "host"
+            return (
+                f"each rank would hold {gib(footprint.weights)} of {self.dtype} weights, and has "
+                f"{gib(room)} of the {where}'s memory"
+            )
+        host = footprint.host(footprint.residency(room)) if layout.offload else 0
+        if ranks * host > self.machine.memory:
+            return (
+                f"offload would pin {ranks} x {gib(host)} of host memory, "
+                f"and there is {gib(self.machine.memory)}"
+            )
+        return None
+
+    def _way_out(self, card: ModelCard) -> str:
+        for candidate in (card, PUBLISHED_MODELS["nvidia/Cosmos3-Edge"]):
+            for layout, replicas in self._alternatives(candidate):
+                footprint = Footprint(candidate, layout, self.dtype)
+                roomy = footprint.weights + footprint.work <= self._room(layout, replicas)
+                if roomy and not self._problem(candidate, layout, replicas):
+                    model = "" if candidate is card else f"the model {candidate.name} with "
+                    flags = f"{layout.flags} --replicas {replicas}".strip()
+                    return f"This would work: {model}{flags}"
+            if self.device == "cpu":
+                break
+        return f"The model {SMALL_MODEL} runs on this machine"
+
+    def _alternatives(self, card: ModelCard) -> Iterator[tuple[Layout, int]]:
+        """Layouts with their replica counts, those nearest to what was asked first."""
+        asked = self.options.layout.gpus
+        most = len(self.machine.gpus) if self.device == "cuda" else asked * self.options.replicas
+        sizes = sorted(range(1, min(most, 64) + 1), key=lambda gpus: abs(gpus - asked))
+        for offload in (False, True):
+            for gpus in sizes:
+                for layout in layouts(gpus, card.architecture.transformer):
+                    if not (offload and layout.hsdp > 1):
+                        replicas = min(self.options.replicas, most // gpus)
+                        yield layout.model_copy(update={"offload": offload}), replicas

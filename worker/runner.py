@@ -1,0 +1,56 @@
+"""Inside a rank: carries out the worker's commands on the engine."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from .. import __version__
+from ..engine.attention import backend
+from ..engine.devices import device_name, peak_memory, take_device
+from ..engine.engine import Engine, Frames, Generation
+from ..engine.parallel.mesh import Mesh, connect
+from .messages import Begin, Begun, Decode, Decoded, Drop, Load, Ready, Step, Stepped
+
+
+class Runner:
+    def __init__(self, load: Load) -> None:
+        plan, mesh = load.plan, None
+        device = take_device(plan, load.rank)
+        if plan.layout.gpus > 1:
+            connect(plan, load.rank, load.port, load.listener)
+            mesh = Mesh.join(plan.layout)
+        self._dtype = getattr(torch, plan.dtype)
+        self._engine = Engine(plan, load.folder, device, mesh)
+        self._engine.warm_up()
+        self._generations: dict[str, Generation] = {}
+        self._decodes: dict[str, Iterator[Frames]] = {}
+
+    def ready(self) -> Ready:
+        device = self._engine.device
+        versions = {"reelq": __version__, "torch": str(torch.__version__)}
+        return Ready(versions | {"attention": backend(device, self._dtype)}, device_name(device))
+
+    def run(self, command: Begin | Step | Decode | Drop) -> Begun | Stepped | Decoded | None:
+        engine, started = self._engine, time.perf_counter()
+        match command:
+            case Begin(key, recipe):
+                generation = self._generations[key] = engine.begin(recipe)
+                engine.synchronize()
+                return Begun(generation.warnings, time.perf_counter() - started)
+            case Step(key):
+                generation = self._generations[key]
+                engine.step(generation)
+                engine.synchronize()
+                steps = len(generation.timesteps)
+                return Stepped(generation.sampler.step, steps, time.perf_counter() - started)
+            case Decode(key):
+                if key not in self._decodes:
+                    self._decodes[key] = engine.decode(self._generations.pop(key).sampler.latents)
+                frames = next(self._decodes[key], None)
+                leader = engine.mesh.world.rank == 0
+                return Decoded(frames if leader else None, peak_memory(engine.device))
+            case Drop(key):
+                self._generations.pop(key, None)
+                self._decodes.pop(key, None)
+                return None
