@@ -11,6 +11,7 @@ import typer
 
 from .. import __version__
 from ..spec.errors import ReelqError
+from . import service
 
 app = typer.Typer(
     name="reelq",
@@ -35,6 +36,10 @@ def _root(
     ] = False,
 ) -> None:
     """A job queue that generates video with NVIDIA Cosmos 3."""
+
+
+for command in (service.serve, service.api, service.worker, service.migrate):
+    app.command(rich_help_panel="Run the service")(command)
 
 
 def main() -> None:

@@ -152,8 +152,7 @@ def open_database(settings: Settings) -> Database:
         settings.data_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise CannotServe(f"The data folder cannot be made: {error}; name another") from None
-    path = settings.data_dir.resolve() / "reelq.db"
-    url = sa.URL.create("sqlite", database=str(path)).render_as_string()
+    url = sa.URL.create("sqlite", database=str(settings.sqlite_path)).render_as_string()
     return Database(url, settings.lease_seconds)
 
 

@@ -94,12 +94,9 @@ def why_none_is_ready(db: Database) -> str | None:
     return f"No worker is ready: replica {other.id} is {other.state}{detail}"
 
 
-def remove(db: Database, worker: str | None) -> None:
-    """Forget one worker's replicas, or all."""
+def remove(db: Database, worker: str) -> None:
     with db.connect() as connection:
-        connection.execute(
-            replicas.delete().where(replicas.c.worker == worker if worker else sa.true())
-        )
+        connection.execute(replicas.delete().where(replicas.c.worker == worker))
 
 
 def remove_dead(db: Database) -> int:

@@ -33,8 +33,6 @@ class Claim:
     """GPU seconds that the job was expected to take."""
     credit_rate: float
     """What each of its GPU seconds adds to the pool's bulk credit."""
-    by_share: bool
-    """Whether this bulk job went ahead of others, on that credit."""
 
     @property
     def ticket(self) -> Ticket:
@@ -98,9 +96,9 @@ def claim(
     for pool in member.pools if interactive_in is None else interactive_in:
         with db.connect() as connection:
             waiting = connection.execute(_WAITING, {"pool": pool, "binding": member.binding}).all()
-        if interactive_in is not None:
-            waiting = [lane for lane in waiting if lane.priority == "interactive"]
         for turn in _turns(waiting, member.gpus, bulk_share):
+            if interactive_in is not None and turn.lane.priority != "interactive":
+                continue
             if job := transitions.claim(db, member, turn.lane.id, provenance):
                 return _charge(db, job, turn, waiting, member.gpus, bulk_share)
     return None
@@ -166,9 +164,9 @@ def _charge(
 ) -> Claim:
     """Charge in advance, so that replicas which claim meanwhile see this job's share."""
     priorities = {lane.priority for lane in waiting}
-    contested = "bulk" in priorities and len(priorities) > 1
-    by_share = contested and job.priority == "bulk"
-    rate = -1 if by_share else bulk_share / (1 - bulk_share) if contested else 0
+    rate = 0.0
+    if "bulk" in priorities and len(priorities) > 1:
+        rate = -1 if job.priority == "bulk" else bulk_share / (1 - bulk_share)
     cost = _expected(turn.lane, job.work, gpus)
     # Apart from the claim, so that no lock on a shared row ever waits for this process. A charge
     # that is lost only makes one job free.
@@ -182,7 +180,7 @@ def _charge(
         elif turn.lane.bulk_credit and job.priority == "bulk":
             # Nothing held it back, so there is nothing left to make up for.
             _add_credit(connection, job.pool, -turn.lane.bulk_credit)
-    return Claim(job, cost, rate, by_share)
+    return Claim(job, cost, rate)
 
 
 def _expected(lane: Row, work: float | None, gpus: int) -> float:

@@ -52,6 +52,10 @@ class Settings(BaseSettings):
     admin_key: SecretStr | None = None
     """An admin key to create when the API starts."""
 
+    @property
+    def sqlite_path(self) -> Path:
+        return self.data_dir.resolve() / "reelq.db"
+
     @field_validator("database_url")
     @classmethod
     def _known_database(cls, url: str | None) -> str | None:

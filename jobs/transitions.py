@@ -149,9 +149,12 @@ def disown(db: Database, ticket: Ticket) -> None:
             garbage.add(db, connection, ticket.prefix)
 
 
-def expire_leases(db: Database, retry: RetryPolicy, *, every: bool = False) -> list[Row]:
-    """Fail the attempts whose leases have run out, or all if no worker can be alive."""
-    expired = sa.and_(has_status("running"), sa.true() if every else jobs.c.lease_until < now())
+def expire_leases(db: Database, retry: RetryPolicy, *, of_worker: str | None = None) -> list[Row]:
+    """Fail the attempts whose leases have run out, or all those of a worker known to be dead."""
+    lapsed = jobs.c.lease_until < now()
+    if of_worker:
+        lapsed = jobs.c.replica_id.startswith(f"{of_worker}.", autoescape=True)
+    expired = sa.and_(has_status("running"), lapsed)
     with db.connect() as connection:
         ids: Sequence[str] = connection.scalars(sa.select(jobs.c.id).where(expired)).all()
     found = []

@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from . import garbage, replicas, texts, transitions
 from .database import Database
@@ -19,22 +20,39 @@ def retry_policy(settings: Settings) -> RetryPolicy:
     return RetryPolicy(settings.max_attempts, settings.retry_seconds)
 
 
+class Outage:
+    """Logs a lasting fault once, and not at every try."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._noted = False
+
+    def note(self, error: Unavailable) -> None:
+        if not self._noted:
+            log.warning("%s: will try again. %s", self._subject, error.message)
+        self._noted = True
+
+    @contextmanager
+    def tolerated(self) -> Iterator[None]:
+        """For one pass of a background task, which must outlive any failure."""
+        try:
+            yield
+        except Unavailable as error:
+            self.note(error)
+        except Exception:
+            log.exception("%s: unexpected error", self._subject)
+        else:
+            self._noted = False
+
+
 def every(seconds: float, task: Callable[[], object], stop: threading.Event) -> None:
     """Repeat a task in a thread of its own, through any failure, until `stop` is set."""
 
     def run() -> None:
-        failing = False
+        outage = Outage("Upkeep")
         while not stop.wait(seconds):
-            try:
+            with outage.tolerated():
                 task()
-            except Unavailable as error:
-                if not failing:
-                    log.warning("%s", error.message)
-                failing = True
-            except Exception:
-                log.exception("Upkeep failed")
-            else:
-                failing = False
 
     threading.Thread(target=run, name=task.__name__, daemon=True).start()
 

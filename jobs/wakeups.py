@@ -25,7 +25,7 @@ _GATHER_SECONDS = 0.01
 
 
 def celery_app(settings: Settings) -> Celery:
-    app = Celery("reelq", broker=settings.redis_url or "memory://", set_as_current=False)
+    app = Celery("reelq", broker=settings.redis_url or "memory://here", set_as_current=False)
     # Without these limits, a frozen Redis blocks a publish for good.
     redis = {"socket_timeout": 2, "socket_connect_timeout": 2, "socket_keepalive": True}
     app.conf.update(

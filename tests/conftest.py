@@ -6,6 +6,8 @@ database drivers.
 
 import pytest
 
+pytest_plugins = ["support.service_fixtures"]
+
 
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):

@@ -1,0 +1,65 @@
+"""Serves the API from a thread, which leaves signals and the exit status to the command."""
+
+import errno
+import socket
+import threading
+import time
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ..spec.errors import CannotServe
+
+_LAST_REQUEST_SECONDS = 3
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port now, so that a clash is reported before a model has loaded."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise CannotServe(f"Port {port} is in use; choose another with --port") from None
+        raise CannotServe(f"Cannot listen on {host}:{port}: {error}") from None
+    # Connections inherit this. asyncio only sets it on sockets that it made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class HttpServer:
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="on",
+            log_config=None,
+            # uvicorn would announce a complete startup while the model is still loading.
+            log_level="warning",
+            access_log=False,  # Links carry signatures.
+            timeout_graceful_shutdown=_LAST_REQUEST_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(
+            target=self._server.run, args=([listener],), name="http", daemon=True
+        )
+
+    def start(self) -> None:
+        self._thread.start()
+        while not self._server.started:
+            self.require_running()
+            time.sleep(0.005)
+
+    def require_running(self) -> None:
+        if not self._thread.is_alive():
+            raise CannotServe("The HTTP server has stopped; the log above says why")
+
+    def close(self) -> None:
+        self._server.should_exit = True
+        if self._thread.is_alive():
+            self._thread.join(2 * _LAST_REQUEST_SECONDS)

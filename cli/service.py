@@ -1,0 +1,130 @@
+"""The commands that run the service: serve, api, worker and migrate."""
+
+import logging
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..spec.errors import CannotServe
+from ..spec.job import DEFAULT_POOL
+from ..spec.options import EngineOptions
+from ..spec.request import POOL_PATTERN
+from .engine_flags import with_engine_flags
+
+
+def _pool_names(names: list[str] | None) -> list[str] | None:
+    for name in names or ():
+        if not re.fullmatch(POOL_PATTERN, name):
+            raise typer.BadParameter(f"{name!r} should be up to 63 letters, digits and . _ -")
+    return names
+
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
+NoAuth = Annotated[
+    bool, typer.Option("--no-auth", help="Listen beyond loopback although no key exists.")
+]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="Holds the queue and the clips unless URLs are set; .reelq if left out."),
+]
+Pools = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--pool",
+        callback=_pool_names,
+        help="The pool to work for; default if left out. Repeat it to lend idle time to others.",
+    ),
+]
+Rebind = Annotated[
+    bool, typer.Option("--rebind", help="Move the pools and their queued jobs to this model.")
+]
+
+
+@with_engine_flags
+def serve(
+    engine: EngineOptions,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    no_auth: NoAuth = False,
+    data_dir: DataDir = None,
+    pools: Pools = None,
+    rebind: Rebind = False,
+) -> None:
+    """Run the API and a worker together."""
+    from ..jobs.settings import load_settings
+    from ..worker.placement import place
+    from .deployment import Deployment
+
+    _log_to_stderr()
+    settings, placement = load_settings(data_dir=data_dir), place(engine)
+    with Deployment(settings) as deployment:
+        deployment.add_api(host, port, no_auth=no_auth, alone=False)
+        deployment.add_worker(placement, pools or [DEFAULT_POOL], rebind=rebind)
+        deployment.run()
+
+
+def api(
+    host: Host = "127.0.0.1", port: Port = 8000, no_auth: NoAuth = False, data_dir: DataDir = None
+) -> None:
+    """Run the API alone. It needs no GPU."""
+    from ..jobs.settings import load_settings
+    from .deployment import Deployment
+
+    _log_to_stderr()
+    with Deployment(load_settings(data_dir=data_dir)) as deployment:
+        deployment.add_api(host, port, no_auth=no_auth, alone=True)
+        deployment.run()
+
+
+@with_engine_flags
+def worker(
+    engine: EngineOptions, data_dir: DataDir = None, pools: Pools = None, rebind: Rebind = False
+) -> None:
+    """Run a worker alone, with the API's REELQ_* settings."""
+    from ..jobs.settings import load_settings
+    from ..worker.placement import place
+    from .deployment import Deployment
+
+    _log_to_stderr()
+    settings, placement = load_settings(data_dir=data_dir), place(engine)
+    if settings.database_url is None and not settings.sqlite_path.exists():
+        raise CannotServe(
+            f"REELQ_DATABASE_URL is not set, and {settings.data_dir} holds no queue. Give this "
+            "worker the API's settings, or run both together with `reelq serve`"
+        )
+    with Deployment(settings) as deployment:
+        deployment.add_worker(placement, pools or [DEFAULT_POOL], rebind=rebind)
+        deployment.run()
+
+
+def migrate(
+    data_dir: DataDir = None,
+    adopt_store: Annotated[
+        bool,
+        typer.Option("--adopt-store", help="Record that the clips have moved to this storage."),
+    ] = False,
+) -> None:
+    """Create the database's tables, or bring them up to this version."""
+    from ..jobs import installation, schema
+    from ..jobs.database import open_database
+    from ..jobs.settings import load_settings
+    from ..jobs.storage import open_store
+    from .deployment import patiently
+
+    _log_to_stderr()
+    settings = load_settings(data_dir=data_dir)
+    with closing(open_database(settings)) as db:
+        patiently(lambda: print(f"The database is at schema {schema.upgrade(db)}."))
+        if adopt_store:
+            store = open_store(settings)
+            installation.adopt_store(db, store, force=True)
+            print(f"Its clips are in {store.location}.")
+
+
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%F %T")
+    logging.getLogger("reelq").setLevel(logging.INFO)

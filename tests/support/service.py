@@ -1,0 +1,236 @@
+"""The service as its users run it: real `reelq` processes, in either deployment."""
+
+import contextlib
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import sqlalchemy as sa
+
+from reelq.jobs.database import open_database
+from reelq.jobs.settings import Settings
+
+from .servers import free_port
+
+PATIENCE = 120
+READY = "Application startup complete."
+MODEL = "random:tiny"
+QUICK = dict(prompt="A robot stacks boxes.", size="32x32", num_frames=5, num_inference_steps=2)
+SLOW = QUICK | dict(size="128x128", num_frames=33, num_inference_steps=200)
+"""Runs for many seconds, in short steps."""
+
+
+def until(condition, what="a condition", seconds=PATIENCE):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Command:
+    """A running `reelq` command, whose output goes to a file."""
+
+    def __init__(self, arguments, env, folder, log):
+        self._log = log
+        with log.open("wb") as file:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "reelq", *map(str, arguments)],
+                env=env,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self.process.poll() is None
+
+    @property
+    def ranks(self):
+        return [
+            child for child in psutil.Process(self.process.pid).children() if not is_gone(child)
+        ]
+
+    def says(self, text):
+        until(lambda: text in self.log or not self.running, repr(text))
+        assert text in self.log, self.log
+        return self
+
+    def ready(self):
+        return self.says(READY)
+
+    def exit_status(self):
+        return self.process.wait(PATIENCE)
+
+    def refusal(self):
+        """The message with which it failed."""
+        assert self.exit_status() == 1, self.log
+        assert "Traceback" not in self.log and READY not in self.log, self.log
+        return self.log.rpartition("error: ")[2]
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.exit_status()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+
+class Site:
+    """One installation. Without `servers` it is the embedded deployment.
+
+    `servers` is (postgres, redis, seaweed). Settings are given by their lower-case names, such as
+    `lease_seconds=2`, and other variables in upper case.
+    """
+
+    def __init__(self, folder, servers=None, **settings):
+        self.folder, self.servers = Path(folder), servers
+        self.temporary = self.folder / "tmp"
+        self.temporary.mkdir(parents=True)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        self.commands = []
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("REELQ_", "AWS_"))}
+        self.env |= {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""}
+        self.env |= {"OMP_NUM_THREADS": "1", "REELQ_DATA_DIR": str(self.folder / "data")}
+        if servers:
+            postgres, redis, seaweed = servers
+            self.env |= seaweed.env | _variables(
+                database_url=postgres.create_database(),
+                redis_url=redis.new_url(),
+                storage_url=seaweed.new_url(),
+            )
+        self.env |= _variables(**{"retry_seconds": 0.1, "min_free_disk_mb": 1} | settings)
+
+    def run(self, *arguments, **settings):
+        """Start any command. It is killed when the site closes."""
+        log = self.folder / f"{len(self.commands)}-{arguments[0]}.log"
+        self.commands.append(
+            Command(arguments, self.env | _variables(**settings), self.folder, log)
+        )
+        return self.commands[-1]
+
+    def migrate(self):
+        from reelq.jobs import schema
+
+        schema.upgrade(self.db)
+
+    def api(self, *flags, **settings):
+        if self.servers:
+            self.migrate()
+        return self.run("api", "--port", self.port, *flags, **settings)
+
+    def worker(self, *flags, model=MODEL, **settings):
+        return self.run("worker", model, *flags, **settings)
+
+    def serve(self, *flags, model=MODEL, **settings):
+        return self.run("serve", model, "--port", self.port, *flags, **settings)
+
+    def start(self, *flags, model=MODEL):
+        """Start the deployment's usual processes, and return the one with the ranks once ready."""
+        if not self.servers:
+            return self.serve(*flags, model=model).ready()
+        api, worker = self.api(), self.worker(*flags, model=model)
+        api.ready(), worker.ready()
+        until(lambda: self.http.get("/health").is_success, "a healthy service")
+        return worker
+
+    def submit(self, request=QUICK, **fields):
+        answer = self.http.post("/jobs", json=request | fields)
+        assert answer.status_code == 202, answer.text
+        return answer.json()
+
+    def get(self, job, **params):
+        answer = self.http.get(f"/jobs/{job['id']}", params=params)
+        assert answer.status_code == 200, answer.text
+        return answer.json()
+
+    def when(self, job, condition):
+        """The job, once `condition(job)` holds."""
+        return until(lambda: condition(now := self.get(job)) and now, f"a change of {job['id']}")
+
+    def running(self, job, step=1):
+        job = self.when(job, lambda job: job["progress"]["step"] >= step or job["finished_at"])
+        assert job["status"] == "running", job
+        return job
+
+    def ended(self, job):
+        return until(lambda: (now := self.get(job, wait=10))["finished_at"] and now, "the result")
+
+    def succeeded(self, job):
+        job = self.ended(job)
+        assert job["status"] == "succeeded", job["error"]
+        return job
+
+    def download(self, job):
+        return self.http.get(self.get(job)["output"]["url"]).raise_for_status().content
+
+    def sql(self, statement, **values):
+        with self.db.connect() as connection:
+            result = connection.execute(sa.text(statement), values)
+            return result.all() if result.returns_rows else None
+
+    def outcomes(self, job):
+        """How each of the job's attempts ended."""
+        query = "SELECT outcome FROM attempts WHERE job_id = :id ORDER BY attempt"
+        return [outcome for (outcome,) in self.sql(query, id=job["id"])]
+
+    def stored(self):
+        """The keys of all jobs' files."""
+        if not self.servers:
+            root = self.folder / "data" / "clips"
+            return {str(f.relative_to(root)) for f in root.glob("jobs/*/*")}
+        bucket, prefix = self.env["REELQ_STORAGE_URL"].removeprefix("s3://").split("/", 1)
+        pages = self._s3.get_paginator("list_objects_v2").paginate(
+            Bucket=bucket, Prefix=f"{prefix}/jobs/"
+        )
+        keys = (entry["Key"] for page in pages for entry in page.get("Contents", ()))
+        return {key.removeprefix(f"{prefix}/") for key in keys}
+
+    @functools.cached_property
+    def db(self):
+        url, folder = self.env.get("REELQ_DATABASE_URL"), self.folder / "data"
+        return open_database(Settings(database_url=url, data_dir=folder))
+
+    @functools.cached_property
+    def _s3(self):
+        return self.servers[2].client()
+
+    def logs(self):
+        return "\n".join(f"--- {c.process.args[3:]}\n{c.log[-6000:]}" for c in self.commands)
+
+    def close(self):
+        for command in self.commands:
+            command.kill()
+        self.http.close()
+        self.db.close()
+
+
+def _variables(**settings):
+    return {k if k.isupper() else f"REELQ_{k.upper()}": str(v) for k, v in settings.items()}
