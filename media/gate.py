@@ -12,7 +12,7 @@ import av
 import numpy as np
 from av.sidedata.encparams import VideoEncParams
 from av.sidedata.sidedata import Type as SideDataType
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from ..spec.errors import ReelqError
 
@@ -94,7 +94,7 @@ class _Picture:
             self._columns,
             self._rows,
             "yuv444p",
-            dst_colorspace="ITU709",
+            dst_colorspace=Colorspace.ITU709,
             interpolation=Interpolation.AREA,
             threads=1,
         )

@@ -1,0 +1,48 @@
+"""Puts the API together."""
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+
+from .. import __version__
+from ..jobs.errors import Forbidden, Unavailable
+from ..jobs.keys import Unauthorized
+from ..jobs.service import JobService
+from ..jobs.webhook_sender import Sender
+from ..spec.errors import InvalidRequest
+from . import jobs, public, webhooks
+from .access import Access, OwnSiteOnly
+from .errors import documented, handle_errors
+
+_DESCRIPTION = """\
+Generates video with NVIDIA Cosmos 3. Submit with `POST /jobs`, wait with
+`GET /jobs/{job_id}?wait=60` or a webhook, then fetch the job's `output.url`.
+
+Every error is `{"error": {"code", "message"}}`. Times are RFC 3339, in UTC.
+"""
+
+
+def create_app(service: JobService, *, host: str = "127.0.0.1", no_auth: bool = False) -> FastAPI:
+    """The API of a prepared service, to be bound to `host`. It sends webhooks while it runs."""
+    access = Access(service, host, no_auth)
+    app = FastAPIOffline(  # Serves the scripts of /docs itself, for clusters with no internet.
+        title="reelq",
+        version=__version__,
+        description=_DESCRIPTION,
+        redoc_url=None,
+        static_url="/docs/static",
+        lifespan=lambda app: Sender(service, access.guard).running(),
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service, app.state.access = service, access
+    app.add_middleware(OwnSiteOnly, access)
+    handle_errors(app)
+
+    of_any_route = documented(Unauthorized, Forbidden, InvalidRequest, Unavailable)
+    for router in (
+        jobs.router,
+        webhooks.router,
+    ):
+        app.include_router(router, responses=of_any_route)
+    app.include_router(public.router)
+    app.webhooks.include_router(webhooks.events)
+    return app

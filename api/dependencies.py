@@ -1,0 +1,54 @@
+"""What a route may ask for. A route that takes `Caller` or `Admin` needs a key."""
+
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi.openapi.models import HTTPBearer
+from fastapi.security.base import SecurityBase
+from starlette.concurrency import run_in_threadpool
+
+from ..jobs.errors import Forbidden
+from ..jobs.keys import Identity
+from ..jobs.service import JobService
+from .access import Access
+
+
+class _Bearer(SecurityBase):
+    scheme_name = "key"
+    model = HTTPBearer(description="From `reelq keys create`. Needed once a key has ever existed.")
+
+    async def __call__(self, request: Request) -> Identity:
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        secret = secret.strip() if scheme.lower() == "bearer" else ""
+        keyring = access_of(request).keyring
+        return keyring.recall(secret) or await run_in_threadpool(keyring.identify, secret)
+
+
+Caller = Annotated[Identity, Depends(_Bearer())]
+
+
+async def _admin(caller: Caller) -> Identity:
+    if not caller.admin:
+        raise Forbidden("This needs an admin key; `reelq keys create --admin` makes one")
+    return caller
+
+
+async def _service(request: Request) -> JobService:
+    service: JobService = request.app.state.service
+    return service
+
+
+Admin = Annotated[Identity, Depends(_admin)]
+Service = Annotated[JobService, Depends(_service)]
+
+
+def access_of(request: Request) -> Access:
+    access: Access = request.app.state.access
+    return access
+
+
+def tenant_filter(caller: Identity, asked: str | None) -> str | None:
+    """The tenant whose things a list shows, given its `tenant` parameter; None stands for all."""
+    if asked is not None and caller.scope not in (None, asked):
+        raise Forbidden("tenant: only an admin key may look at another tenant")
+    return caller.scope or asked

@@ -1,0 +1,94 @@
+"""The one place where an error becomes an HTTP answer."""
+
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ..jobs.errors import Conflict, Forbidden, NotFound, QueueFull, Unavailable
+from ..jobs.keys import Unauthorized
+from ..spec.errors import CannotServe, InvalidRequest, ReelqError
+from ..spec.job import Failure
+from ..spec.jsontext import brief
+from .wire import TooLarge, json_response
+
+_ANSWERS: dict[type[ReelqError], tuple[int, str]] = {
+    Unauthorized: (401, "The key is missing, unknown or revoked"),
+    Forbidden: (403, "This caller may not do that"),
+    NotFound: (404, "There is no such thing, or it is another tenant's"),
+    Conflict: (409, "The present state does not allow it"),
+    TooLarge: (413, "The body is over its limit"),
+    InvalidRequest: (422, "The message names the field, the value and the remedy"),
+    QueueFull: (429, "The tenant's queue is full; see `Retry-After`"),
+    Unavailable: (503, "A passing fault; the message names it"),
+    CannotServe: (503, "The server is not set up for it"),
+}
+
+
+class ErrorBody(BaseModel):
+    error: Failure
+
+
+def documented(*errors: type[ReelqError]) -> dict[int | str, dict[str, Any]]:
+    """The `responses` of a route or router that may raise these."""
+    answers = (_ANSWERS[error] for error in errors)
+    return {status: {"model": ErrorBody, "description": text} for status, text in answers}
+
+
+def error_response(error: ReelqError) -> Response:
+    status = next((_ANSWERS[kind][0] for kind in type(error).mro() if kind in _ANSWERS), 500)
+    response = _answer(status, error.code, error.message)
+    if isinstance(error, QueueFull):
+        response.headers["Retry-After"] = str(error.retry_after)
+    elif isinstance(error, Unavailable):
+        response.headers["Retry-After"] = "1"
+    elif isinstance(error, Unauthorized):
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(ReelqError)
+    async def expected(request: Request, error: ReelqError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
+        return error_response(InvalidRequest(". ".join(map(_explain, error.errors()[:8]))))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        status = HTTPStatus(error.status_code)
+        asked = brief(f"{request.method} {request.scope['path']}")
+        message = f"{asked}: {error.detail}; /docs lists the routes"
+        response = _answer(status, status.name.lower(), message)
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=499)  # Nobody reads it, but it keeps a traceback from the log.
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> Response:
+        return _answer(500, "internal_error", "The server hit a bug; its log has the details")
+
+
+def _answer(status: int, code: str, message: str) -> Response:
+    text = message.encode(errors="backslashreplace").decode()
+    return json_response(ErrorBody(error=Failure(code=code, message=text)), status)
+
+
+def _explain(problem: dict[str, Any]) -> str:
+    place, *path = problem["loc"]
+    name = ".".join(str(part)[:60] for part in path) or place
+    if problem["type"] == "missing":
+        return f"{name}: this is required"
+    if problem["type"] == "extra_forbidden":
+        return f"{name}: this route has no such parameter; /docs lists those it has"
+    rule = problem["msg"].partition(" ")[2]  # pydantic's "Input should be ..."
+    return f"{name}: {brief(problem['input'])} is not allowed; it {rule}"

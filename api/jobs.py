@@ -1,0 +1,137 @@
+"""Submitting, following, fetching and removing jobs."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import FileResponse, RedirectResponse
+from starlette.concurrency import run_in_threadpool
+
+from ..jobs.errors import Conflict, NotFound, QueueFull
+from ..spec.job import Job, JobPage, Status
+from ..spec.jsontext import load_json
+from ..spec.request import MAX_BODY_BYTES, JobRequest, Priority, parse_request
+from .dependencies import Caller, Service, access_of, tenant_filter
+from .errors import documented
+from .wire import Name, PageQuery, TooLarge, json_response, read_body, while_connected
+
+router = APIRouter(prefix="/jobs", tags=["Jobs"])
+
+# The body is read by hand, so that its size is checked first and errors can name a remedy.
+_REQUEST_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": JobRequest.model_json_schema()}},
+    }
+}
+_MP4 = {"video/mp4": {"schema": {"type": "string", "format": "binary"}}}
+_VIDEO: dict[int | str, dict[str, Any]] = {
+    200: {"description": "The clip", "content": _MP4},
+    206: {"description": "The part of it that `Range` asked for", "content": _MP4},
+    307: {"description": "`Location` is a presigned URL of the clip"},
+}
+
+
+class JobQuery(PageQuery):
+    status: Status | None = None
+    pool: Name | None = None
+    priority: Priority | None = None
+    tenant: Name | None = None
+    """For an admin key, which otherwise sees every tenant's jobs."""
+
+
+@router.post(
+    "",
+    status_code=202,
+    response_model=Job,
+    response_description="The job is stored; `Location` is its address",
+    responses=documented(Conflict, TooLarge, QueueFull),
+    openapi_extra=_REQUEST_BODY,
+)
+async def submit_job(
+    http: Request,
+    caller: Caller,
+    service: Service,
+    idempotency_key: Annotated[
+        str | None,
+        Header(
+            alias="Idempotency-Key",
+            min_length=1,
+            max_length=255,
+            description="The same key and body give the same job; another body gives 409.",
+        ),
+    ] = None,
+) -> Response:
+    """Queue one clip. Fields that are left out take the model's defaults."""
+    body = await read_body(http, MAX_BODY_BYTES)
+
+    def submit() -> Job:
+        request = parse_request(load_json(body))
+        if request.webhook_url:
+            access_of(http).guard().check(request.webhook_url, "webhook_url")
+        return service.submit(
+            request, caller.tenant, idempotency_key=idempotency_key, base_url=str(http.base_url)
+        )
+
+    job = await run_in_threadpool(submit)
+    response = json_response(job, 202)
+    response.headers["Location"] = f"/jobs/{job.id}"
+    return response
+
+
+@router.get("", response_model=JobPage)
+def list_jobs(
+    http: Request, caller: Caller, service: Service, query: Annotated[JobQuery, Query()]
+) -> Response:
+    """Your jobs, newest first."""
+    tenant = tenant_filter(caller, query.tenant)
+    filters = query.model_dump(exclude={"tenant"})
+    return json_response(service.list(tenant, base_url=str(http.base_url), **filters))
+
+
+@router.get("/{job_id}", response_model=Job, responses=documented(NotFound))
+async def get_job(
+    job_id: str,
+    http: Request,
+    caller: Caller,
+    service: Service,
+    wait: Annotated[
+        float,
+        Query(
+            ge=0, le=3600, description="Hold the answer until the job ends, or this many seconds."
+        ),
+    ] = 0,
+) -> Response:
+    """The job as it is now, with a fresh `output.url` once it has succeeded."""
+    base_url = str(http.base_url)
+    if wait:
+        job = await while_connected(
+            http, service.wait(job_id, caller.scope, wait, base_url=base_url)
+        )
+    else:
+        job = await run_in_threadpool(service.get, job_id, caller.scope, base_url=base_url)
+    return json_response(job)
+
+
+@router.head("/{job_id}/video", include_in_schema=False)
+@router.get(
+    "/{job_id}/video", response_class=Response, responses=_VIDEO | documented(NotFound, Conflict)
+)
+def get_video(job_id: str, caller: Caller, service: Service) -> Response:
+    """The clip, with ranges, or a redirect to it. 409 unless the job has succeeded."""
+    clip = service.video(job_id, caller.scope)
+    if isinstance(clip, Path):
+        return FileResponse(clip, filename=job_id + clip.suffix, content_disposition_type="inline")
+    return RedirectResponse(clip, headers={"Cache-Control": "no-store"})
+
+
+@router.post("/{job_id}/cancel", response_model=Job, responses=documented(NotFound, Conflict))
+def cancel_job(job_id: str, http: Request, caller: Caller, service: Service) -> Response:
+    """Stop a queued or running job. Safe to repeat; 409 if it has succeeded or failed."""
+    return json_response(service.cancel(job_id, caller.scope, base_url=str(http.base_url)))
+
+
+@router.delete("/{job_id}", status_code=204, responses=documented(NotFound))
+def delete_job(job_id: str, caller: Caller, service: Service) -> None:
+    """Remove a job in any state, with its files and its webhook deliveries."""
+    service.delete(job_id, caller.scope)

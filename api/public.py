@@ -1,0 +1,45 @@
+"""The routes that need no key: health, and the signed links of a storage folder."""
+
+from typing import Literal
+
+import anyio
+from fastapi import APIRouter
+from fastapi.responses import FileResponse
+from pydantic import BaseModel
+
+from ..jobs.errors import Unavailable
+from .dependencies import Service
+from .errors import documented
+
+router = APIRouter(tags=["Health"])
+
+_HEALTH_SECONDS = 8
+
+
+class Health(BaseModel):
+    status: Literal["healthy"] = "healthy"
+
+
+class Liveness(BaseModel):
+    status: Literal["alive"] = "alive"
+
+
+@router.get("/v1/health", include_in_schema=False)
+@router.get("/health", responses=documented(Unavailable))
+async def health(service: Service) -> Health:
+    """200 once database and storage answer and a worker is ready. Also at `/v1/health`."""
+    with anyio.move_on_after(_HEALTH_SECONDS):  # A frozen database takes a query and never answers.
+        await anyio.to_thread.run_sync(service.check_health, abandon_on_cancel=True)
+        return Health()
+    raise Unavailable(f"The database or the storage gave no answer in {_HEALTH_SECONDS} seconds")
+
+
+@router.get("/health/live")
+async def liveness() -> Liveness:
+    """Says only that the API is up."""
+    return Liveness()
+
+
+@router.api_route("/files/{key:path}", methods=["GET", "HEAD"], include_in_schema=False)
+def signed_file(key: str, service: Service, expires: int = 0, signature: str = "") -> FileResponse:
+    return FileResponse(service.signed_file(key, expires, signature))

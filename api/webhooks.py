@@ -1,0 +1,72 @@
+"""A tenant's webhook secret and delivery log."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Response
+from pydantic import BaseModel
+
+from ..jobs import outbox, webhook_signing
+from ..jobs.errors import NotFound
+from ..spec.webhook import Delivery, DeliveryPage, DeliveryStatus, JobEvent
+from .dependencies import Caller, Service, tenant_filter
+from .errors import documented
+from .wire import Name, PageQuery
+
+router = APIRouter(prefix="/webhooks", tags=["Webhooks"])
+events = APIRouter()
+"""Describes, for the OpenAPI document, what receivers get."""
+
+
+class Secret(BaseModel):
+    secret: str
+
+
+class DeliveryQuery(PageQuery):
+    job_id: Name | None = None
+    status: DeliveryStatus | None = None
+    tenant: Name | None = None
+    """For an admin key, which otherwise sees every tenant's deliveries."""
+
+
+@router.get("/secret")
+def get_secret(caller: Caller, service: Service, response: Response) -> Secret:
+    """The secret that signs your tenant's webhooks."""
+    response.headers["Cache-Control"] = "no-store"
+    return Secret(secret=webhook_signing.current_secret(service.db, caller.tenant.name))
+
+
+@router.post("/secret/rotate")
+def rotate_secret(caller: Caller, service: Service) -> Secret:
+    """Make a new secret. For 24 hours, webhooks carry a signature by the old one too."""
+    return Secret(secret=webhook_signing.rotate_secret(service.db, caller.tenant.name))
+
+
+@router.get("/deliveries")
+def list_deliveries(
+    caller: Caller, service: Service, query: Annotated[DeliveryQuery, Query()]
+) -> DeliveryPage:
+    """Your webhooks and their attempts, newest first."""
+    filters = query.model_dump() | {"tenant": tenant_filter(caller, query.tenant)}
+    return outbox.page(service.db, **filters)
+
+
+@router.get("/deliveries/{delivery_id}", responses=documented(NotFound))
+def get_delivery(delivery_id: str, caller: Caller, service: Service) -> Delivery:
+    """One webhook, by the id that it carries as `webhook-id`."""
+    return outbox.find(service.db, delivery_id, caller.scope)
+
+
+@router.post("/deliveries/{delivery_id}/replay", status_code=202, responses=documented(NotFound))
+def replay_delivery(delivery_id: str, caller: Caller, service: Service) -> Delivery:
+    """Send a webhook again now, whatever its status, with the same id and a fresh link."""
+    return outbox.replay(service.db, delivery_id, caller.scope)
+
+
+@events.post("job", response_class=Response, responses={"4XX": {"description": "Retried"}})
+def job_ended(
+    event: JobEvent,
+    webhook_id: Annotated[str, Header()],
+    webhook_timestamp: Annotated[int, Header()],
+    webhook_signature: Annotated[str, Header()],
+) -> None:
+    """Sent to a job's `webhook_url`, signed as Standard Webhooks. Answer 2xx within 15 seconds."""

@@ -1,0 +1,50 @@
+"""A webhook as its receiver gets it, and as the delivery log shows it."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from .job import Job
+
+DeliveryStatus = Literal["pending", "delivered", "failed"]
+
+
+class _View(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class JobEvent(_View):
+    type: Literal["job.succeeded", "job.failed", "job.cancelled"]
+    timestamp: datetime
+    """When the job ended."""
+    data: Job
+
+
+class DeliveryAttempt(_View):
+    started_at: datetime
+    seconds: float
+    status_code: int | None
+    """Null if the receiver gave no answer."""
+    error: str | None
+    """Null if the receiver took the webhook."""
+
+
+class Delivery(_View):
+    id: str
+    """Sent as `webhook-id`: the same in every retry and replay."""
+    type: str
+    tenant: str
+    job_id: str | None
+    url: str
+    status: DeliveryStatus
+    attempts: list[DeliveryAttempt]
+    """The last 50, oldest first."""
+    next_attempt_at: datetime | None
+    created_at: datetime
+
+
+class DeliveryPage(_View):
+    data: list[Delivery]
+    """Newest first."""
+    next_cursor: str | None
