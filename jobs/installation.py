@@ -1,6 +1,7 @@
 """Proof that a process uses the same store as the API: a marker object that the database names."""
 
 import io
+import secrets
 
 import sqlalchemy as sa
 
@@ -14,11 +15,16 @@ def adopt_store(db: Database, store: Store, *, force: bool = False) -> None:
     """For the API: mark its store, unless the database's clips are known to lie elsewhere."""
     marker, location = _read(db)
     if force or location in (None, store.location):
+        changes = {"store": store.location}
+        if location not in (None, store.location):
+            # The old store keeps its marker, which must no longer let a worker in.
+            changes["id"] = secrets.token_hex(8)
+            marker = _marker(changes["id"])
         store.create()
         if not store.exists(marker):
             _write_marker(store, marker)
         with db.connect() as connection:
-            connection.execute(installation.update().values(store=store.location))
+            connection.execute(installation.update().values(changes))
     elif not store.exists(marker):
         raise CannotServe(
             f"This database's clips are in {location}, not in {store.location}. Set "
@@ -58,7 +64,11 @@ def url_secret(db: Database) -> bytes:
 def _read(db: Database) -> tuple[str, str | None]:
     with db.connect() as connection:
         row = connection.execute(sa.select(installation.c.id, installation.c.store)).one()
-    return f"installations/{row.id}", row.store
+    return _marker(row.id), row.store
+
+
+def _marker(installation_id: str) -> str:
+    return f"installations/{installation_id}"
 
 
 def _write_marker(store: Store, marker: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from ..spec.card import ModelCard
 from ..spec.cost import flops
 from ..spec.job import PRIORITIES, Tenant
 from ..spec.jsontext import brief
@@ -29,6 +30,29 @@ _RETRY_AFTER_SECONDS = 5
 def new_job_id() -> str:
     """Ids sort by age, which orders ties and keeps inserts at one end of the index."""
     return f"job_{time.time_ns() // 1000:014x}{secrets.token_hex(7)}"
+
+
+def forecast(request: JobRequest, card: ModelCard | None) -> dict[str, Any]:
+    """Refuse a request that cannot run, or give the columns that are known before its claim."""
+    if card is None:
+        check_without_card(request)
+        return {"steps": request.num_inference_steps, "work": None, "warnings": None}
+    recipe = resolve(request, card)
+    return {
+        "steps": recipe.num_inference_steps,
+        "work": flops(recipe, card),
+        "warnings": list(recipe.warnings) or None,
+    }
+
+
+def room(db: Database, connection: sa.Connection, tenant: Tenant) -> int | None:
+    """How many more jobs the tenant may queue in this transaction; None if it has no limit."""
+    if tenant.max_queued is None:
+        return None
+    db.lock(connection, f"tenant {tenant.name}")
+    queued = sa.select(jobs.c.id).where(jobs.c.tenant == tenant.name, has_status("queued"))
+    count = sa.select(sa.func.count()).select_from(queued.limit(tenant.max_queued).subquery())
+    return tenant.max_queued - connection.execute(count).scalar_one()
 
 
 class Intake:
@@ -72,16 +96,7 @@ class Intake:
                 f"use {brief(tenant.max_priority)}"
             )
         pool, card = self._router.route(request)
-        if card is None:
-            check_without_card(request)
-            known: dict[str, Any] = {"steps": request.num_inference_steps}
-        else:
-            recipe = resolve(request, card)
-            known = {
-                "steps": recipe.num_inference_steps,
-                "work": flops(recipe, card),
-                "warnings": list(recipe.warnings) or None,
-            }
+        known = forecast(request, card)
         document, negative = self._texts.pack(request.model_dump(mode="json", exclude_unset=True))
         lane = self._lane(pool, request.priority, tenant.name)
         return known | {
@@ -101,11 +116,8 @@ class Intake:
         if tenant.max_queued is None:
             with self._db.connect() as connection:
                 return connection.execute(self._insert, values).first()
-        queued = sa.select(jobs.c.id).where(jobs.c.tenant == tenant.name, has_status("queued"))
-        count = sa.select(sa.func.count()).select_from(queued.limit(tenant.max_queued).subquery())
         with self._db.transaction() as connection:
-            self._db.lock(connection, f"tenant {tenant.name}")
-            if connection.execute(count).scalar_one() >= tenant.max_queued:
+            if not room(self._db, connection, tenant):
                 return None
             return connection.execute(self._insert, values).first()
 

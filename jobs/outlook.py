@@ -77,9 +77,8 @@ class _Lane:
     def seconds(self, count: int, pace: Pace) -> float:
         if self.listed is None:
             return count * pace.seconds(self.work)
-        return pace.seconds(sum(work or pace.work for *_, work in self.listed[:count])) * (
-            count > 0
-        )
+        work = sum(work or pace.work for *_, work in self.listed[:count])
+        return pace.seconds(work) if count else 0
 
 
 @dataclass
@@ -106,7 +105,7 @@ class Outlook:
         picture = self._picture(job.pool)
         pace = picture.pace
         if job.status == "running":
-            return None, pace and round(_seconds_left(job, pace) + pace.finish_seconds, 3)
+            return None, round(_seconds_left(job, pace) + pace.finish_seconds, 3) if pace else None
         with self._lock:
             ahead = _ahead(picture, job)
             position = 1 + sum(count for _, count in ahead)
@@ -158,8 +157,13 @@ class Outlook:
 def _ahead(picture: _Picture, job: Row) -> list[tuple[_Lane, int]]:
     """How many jobs of each lane are expected to start before this one."""
     if job.lane_id not in picture.lanes:
-        rank, listed = PRIORITIES.index(job.priority), [] if picture.short else None
-        picture.lanes[job.lane_id] = _Lane(rank, job.place, job.place, job.work, listed)
+        picture.lanes[job.lane_id] = _Lane(
+            PRIORITIES.index(job.priority),
+            job.place,
+            job.place,
+            job.work,
+            [] if picture.short else None,
+        )
     own = picture.lanes[job.lane_id]
     before = own.ahead_of(job)
     ahead = [(own, before)]

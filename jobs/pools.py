@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -17,6 +16,7 @@ from .database import Database, now
 from .errors import NotFound
 from .replicas import IN_POOLS, IS_LIVE, IS_READY, Member
 from .tables import has_status, jobs, lanes, pools, replica_pools
+from .transitions import Row
 
 # The weight of the newest job in a pool's moving means.
 _NEWEST = 0.25
@@ -102,7 +102,7 @@ class Pace:
     """From leaving the GPU to the result."""
 
     @classmethod
-    def of(cls, row: sa.Row[Any]) -> "Pace | None":
+    def of(cls, row: Row) -> "Pace | None":
         if row.mean_work is None:
             return None
         return cls(row.mean_work, row.mean_busy_seconds, row.mean_finish_seconds)
@@ -141,7 +141,8 @@ class Router:
                 return _route(request, self._cards)
             except InvalidRequest:
                 pass  # The pool may have been bound this instant.
-        query = sa.select(pools.c.name, pools.c.card).order_by(READY_REPLICAS == 0, pools.c.name)
+        preferred = READY_REPLICAS == 0, pools.c.name != DEFAULT_POOL, pools.c.name
+        query = sa.select(pools.c.name, pools.c.card).order_by(*preferred)
         with self._db.connect() as connection:
             rows = connection.execute(query).all()
         self._cards = {name: ModelCard.model_validate_json(card) for name, card in rows}

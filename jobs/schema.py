@@ -9,10 +9,10 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from ..spec.errors import CannotServe
-from . import tables
+from . import keys, outbox, tables, webhook_signing  # noqa: F401
 from .database import Database
 
-# Import every module that declares a table, so that this is the whole schema.
+# Every module that declares a table is imported above, so that this is the whole schema.
 metadata = tables.metadata
 
 

@@ -31,10 +31,10 @@ class JobService:
         self.store = open_store(settings)
         self.links = Links(settings, self.db, self.store)
         self.waiters = Waiters(self.db)
-        self._texts = Texts(self.db)
-        self._intake = Intake(self.db, self._texts)
-        self._outlook = Outlook(self.db)
-        self._announcer = Announcer(settings, self.db)
+        self.texts = Texts(self.db)
+        self._intake = Intake(self.db, self.texts)
+        self.outlook = Outlook(self.db)
+        self.announcer = Announcer(settings, self.db)
         self._prepared = False
 
     def prepare(self) -> None:
@@ -45,7 +45,7 @@ class JobService:
             self._prepared = True
 
     def close(self) -> None:
-        self._announcer.close()
+        self.announcer.close()
         self.db.close()
 
     def submit(
@@ -58,11 +58,11 @@ class JobService:
     ) -> Job:
         job = self._intake.accept(request, tenant, idempotency_key)
         if job.status == "queued":
-            self._announcer.announce(job.pool)
-        return self._show(job, base_url)
+            self.announcer.announce(job.pool)
+        return self.show(job, base_url)
 
     def get(self, job_id: str, tenant: str | None, *, base_url: str | None = None) -> Job:
-        return self._show(views.find(self.db, job_id, tenant), base_url)
+        return self.show(views.find(self.db, job_id, tenant), base_url)
 
     async def wait(
         self, job_id: str, tenant: str | None, seconds: float, *, base_url: str | None = None
@@ -88,22 +88,22 @@ class JobService:
         rows, next_cursor = views.page(
             self.db, status, limit, cursor, tenant=tenant, pool=pool, priority=priority
         )
-        return JobPage(data=[self._show(row, base_url) for row in rows], next_cursor=next_cursor)
+        return JobPage(data=[self.show(row, base_url) for row in rows], next_cursor=next_cursor)
 
     def cancel(self, job_id: str, tenant: str | None, *, base_url: str | None = None) -> Job:
         job = views.find(self.db, job_id, tenant)
         if job.status in UNFINISHED:
             transitions.cancel(self.db, job_id)
-            self._outlook.forget(job.pool)
+            self.outlook.forget(job.pool)
             job = views.find(self.db, job_id, tenant)
         if job.status != "cancelled":
             raise Conflict(f"Job {job_id} has already {job.status}; DELETE removes it")
-        return self._show(job, base_url)
+        return self.show(job, base_url)
 
     def delete(self, job_id: str, tenant: str | None) -> None:
         job = views.find(self.db, job_id, tenant)
         prefixes = transitions.delete(self.db, [job_id])
-        self._outlook.forget(job.pool)
+        self.outlook.forget(job.pool)
         with suppress(StoreAway):  # Upkeep deletes them when the store is back.
             for prefix in prefixes:
                 self.store.delete_prefix(prefix)
@@ -144,5 +144,5 @@ class JobService:
     def unbind_pool(self, name: str) -> None:
         pools.unbind(self.db, name)
 
-    def _show(self, job: Row, base_url: str | None) -> Job:
-        return views.show(job, self._texts, self._outlook, self.links, base_url)
+    def show(self, job: Row, base_url: str | None) -> Job:
+        return views.show(job, self.texts, self.outlook, self.links, base_url)

@@ -17,7 +17,7 @@ from .replicas import Member
 from .storage import attempt_prefix
 from .tables import attempts, has_status, jobs, lanes
 
-Row = sa.Row[Any]
+Row = sa.Row[*tuple[Any, ...]]
 _Outcome = Literal["succeeded", "failed", "cancelled", "handed_back"]
 
 _LONGEST_BACKOFF_SECONDS = 3600
@@ -117,7 +117,7 @@ def complete(db: Database, ticket: Ticket, result: Result, gpu_seconds: float) -
     with db.transaction() as connection:
         if job := _lock(connection, _held(ticket)):
             ended = _end_attempt(db, connection, job, "succeeded", gpu_seconds)
-            ended |= {"output_key": result.key, "output": result.output, "step": jobs.c.steps}
+            ended |= {"output_key": result.key, "output": result.output, "step": job.steps or 0}
             ended |= {"timings": result.timings, "warnings": result.warnings}
             _finish(connection, job, "succeeded", ended)
             return True
@@ -176,6 +176,13 @@ def cancel(db: Database, job_id: str) -> bool:
         ended = _end_attempt(db, connection, job, "cancelled", None) if running else {}
         _finish(connection, job, "cancelled", ended)
         return True
+
+
+def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Sequence[str]:
+    """queued -> cancelled, for many jobs at once. It sends no webhook, so it is for batches."""
+    update = jobs.update().where(which, has_status("queued"))
+    update = update.values(status="cancelled", finished_at=now(), not_before=None)
+    return connection.scalars(update.returning(jobs.c.id)).all()
 
 
 def delete(db: Database, job_ids: Collection[str]) -> list[str]:

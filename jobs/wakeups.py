@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from celery import Celery
 from kombu import Exchange, Queue
@@ -55,10 +56,10 @@ class Announcer:
         self._thread: threading.Thread | None = None
         self._closed = self._failing = False
 
-    def announce(self, pool: str) -> None:
-        """Call after committing a job that is ready to run."""
+    def announce(self, pool: str, count: int = 1) -> None:
+        """Call after committing jobs that are ready to run."""
         with self._changed:
-            self._pending[pool] += 1
+            self._pending[pool] += count
             self._changed.notify()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="announcer", daemon=True)
@@ -78,9 +79,8 @@ class Announcer:
                 try:
                     for pool, count in pending.items():
                         for worker in replicas.wake(self._db, pool, count):
-                            self._app.send_task(
-                                _TASK, (pool,), queue=_queue(worker), connection=connection
-                            )
+                            route: dict[str, Any] = {"queue": _queue(worker)}
+                            self._app.send_task(_TASK, connection=connection, **route)
                             self._failing = False
                 except Exception as error:
                     if not self._failing:
@@ -106,7 +106,7 @@ def listen(settings: Settings, worker: str, on_wake: Callable[[], None]) -> thre
     consuming = threading.Event()
 
     @app.task(name=_TASK, shared=False)
-    def wake(pool: str) -> None:
+    def wake() -> None:
         on_wake()
 
     def run() -> None:

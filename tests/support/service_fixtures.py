@@ -1,4 +1,4 @@
-"""Fixtures that give a test a `support.service.Site`."""
+"""Fixtures that give a test the whole service, or its job layer alone."""
 
 import pytest
 
@@ -54,3 +54,31 @@ def live(request, deployment, _live_sites):
         _live_sites[deployment].start()
     yield _live_sites[deployment]
     print(_live_sites[deployment].logs())
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request):
+    return request.param
+
+
+@pytest.fixture
+def new_queue(request, database, tmp_path_factory):
+    """`new_queue(**settings)` makes a `support.queues.Queue` on an empty database of each kind."""
+    from .queues import Queue
+
+    queues = []
+
+    def make(**settings):
+        on_postgres = database == "postgres"
+        url = request.getfixturevalue("postgres").create_database() if on_postgres else None
+        queues.append(Queue(tmp_path_factory.mktemp("queue"), url, **settings))
+        return queues[-1]
+
+    yield make
+    for queue in queues:
+        queue.service.close()
+
+
+@pytest.fixture
+def queue(new_queue):
+    return new_queue()

@@ -1,0 +1,65 @@
+import pytest
+
+from reelq.jobs import installation, pools, replicas
+from reelq.jobs.storage import FolderStore
+from reelq.spec.errors import CannotServe, InvalidRequest
+from reelq.spec.presets import RANDOM_MODELS
+from support.queues import TINY
+
+EDGE = RANDOM_MODELS["random:edge"]
+
+
+def test_a_worker_that_differs_in_model_revision_or_guardrails_is_refused(queue):
+    queue.join()
+    for change in ({"name": "other"}, {"revision": "abc"}, {"guardrails": True}):
+        with pytest.raises(CannotServe, match=r"bound to random:tiny.*a live worker.*--rebind"):
+            queue.join("second", card=TINY.model_copy(update=change))
+
+
+def test_a_pool_rebinds_by_itself_only_without_workers_and_jobs(queue):
+    queue.join("old")
+    job = queue.submit()
+    replicas.remove(queue.db, "old")
+    with pytest.raises(CannotServe, match="unfinished jobs"):
+        queue.join("new", card=EDGE)
+    queue.service.cancel(job.id, None)
+    queue.join("new", card=EDGE)
+    assert [(pool.model, pool.replicas) for pool in queue.service.pools()] == [(EDGE.name, 1)]
+
+
+def test_after_a_rebinding_only_the_new_model_claims(queue):
+    old, job = queue.join("old"), queue.submit()
+    new = queue.join("new", card=EDGE, rebind=True)
+    assert pools.lost_pools(queue.db, old) == ["default"]
+    assert queue.claim(old) is None
+    assert queue.claim(new).job.id == job.id
+
+
+def test_requests_are_routed_by_model_or_pool(queue):
+    assert queue.submit().pool == "default"
+    queue.join("a", ("small",)), queue.join("b", ("large",), card=EDGE)
+    assert queue.submit(model=EDGE.name).pool == "large"
+    assert queue.submit(pool="small").progress.steps == TINY.defaults.num_inference_steps
+    with pytest.raises(InvalidRequest, match=r"random:edge \(pool large\), random:tiny \(pool sm"):
+        queue.submit(model="nvidia/Cosmos3-Nano")
+    with pytest.raises(InvalidRequest, match="not served in pool small"):
+        queue.submit(model=EDGE.name, pool="small")
+    with pytest.raises(InvalidRequest, match="use default, large, small"):
+        queue.submit(pool="medium")
+
+
+def test_a_model_in_several_pools_runs_in_the_default_one(queue):
+    queue.join("a", ("batch",)), queue.join("b")
+    assert queue.submit(model=TINY.name).pool == "default"
+
+
+def test_another_store_is_refused_until_it_is_adopted(queue, tmp_path):
+    other = FolderStore(tmp_path / "elsewhere")
+    with pytest.raises(CannotServe, match="REELQ_STORAGE_URL"):
+        installation.shares_store(queue.db, other)
+    with pytest.raises(CannotServe, match="--adopt-store"):
+        installation.adopt_store(queue.db, other)
+    installation.adopt_store(queue.db, other, force=True)
+    assert installation.shares_store(queue.db, other)
+    with pytest.raises(CannotServe, match="REELQ_STORAGE_URL"):
+        installation.shares_store(queue.db, queue.store)

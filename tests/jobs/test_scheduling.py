@@ -1,0 +1,147 @@
+from collections import Counter
+
+import pytest
+
+from reelq.jobs import outlook, pools, replicas, scheduling, transitions
+from reelq.jobs.pools import Pace
+from reelq.spec.cost import flops
+from reelq.spec.request import JobRequest
+from reelq.spec.resolve import resolve
+from support.queues import TINY
+from support.service import until
+
+
+def fill(queue, count, **fields):
+    return [queue.submit(**fields).id for _ in range(count)]
+
+
+def move_to_batch(queue, ids, batch):
+    lane = scheduling.open_lane(queue.db, "default", "normal", "default", batch)
+    for id in ids:
+        queue.sql("UPDATE jobs SET lane_id = :lane WHERE id = :id", lane=lane, id=id)
+    return lane
+
+
+def test_priority_comes_first_and_then_age(queue):
+    member = queue.join()
+    bulk, normal, urgent = (fill(queue, 2, priority=p) for p in ("bulk", "normal", "interactive"))
+    assert [queue.run_next(member).id for _ in range(6)] == urgent + normal + bulk
+
+
+def test_tenants_share_gpu_seconds_and_not_jobs(queue):
+    member, cost = queue.join(), {"long": 10.0, "short": 1.0}
+    fill(queue, 10, tenant="long"), fill(queue, 50, tenant="short")
+    turns = Counter(queue.run_next(member, lambda job: cost[job.tenant]).tenant for _ in range(44))
+    assert turns == {"long": 4, "short": 40}
+
+
+def test_replicas_that_claim_together_serve_different_tenants(queue):
+    fill(queue, 4, tenant="a"), fill(queue, 4, tenant="b")
+    claims = [queue.claim(queue.join(f"w{n}")) for n in range(4)]
+    assert Counter(claim.job.tenant for claim in claims) == {"a": 2, "b": 2}
+
+
+def test_a_tenant_banks_no_credit_while_it_is_away(queue):
+    member = queue.join()
+    queue.submit(tenant="away"), queue.run_next(member)
+    fill(queue, 30, tenant="steady")
+    for _ in range(20):
+        queue.run_next(member)
+    fill(queue, 10, tenant="away")
+    turns = Counter(queue.run_next(member).tenant for _ in range(10))
+    assert turns == {"away": 5, "steady": 5}
+
+
+def test_a_tenant_owes_nothing_for_time_that_nobody_wanted(queue):
+    member = queue.join()
+    queue.submit(tenant="early"), queue.submit(tenant="late")
+    fill(queue, 19, tenant="early")
+    for _ in range(21):
+        queue.run_next(member)
+    fill(queue, 10, tenant="late")
+    queue.run_next(member), queue.run_next(member)
+    fill(queue, 10, tenant="early")
+    turns = Counter(queue.run_next(member).tenant for _ in range(10))
+    assert turns["early"] in (4, 5)  # Its last job still counts.
+
+
+def test_batches_share_their_tenants_turns_and_win_it_no_more(queue):
+    member = queue.join()
+    first, second = (move_to_batch(queue, fill(queue, 10), name) for name in "ab")
+    fill(queue, 10, tenant="other")
+    turns = Counter(queue.run_next(member).lane_id for _ in range(16))
+    assert (turns.pop(first), turns.pop(second), *turns.values()) == (4, 4, 8)
+
+
+def test_a_closed_lane_waits(queue):
+    member, lane = queue.join(), move_to_batch(queue, fill(queue, 2), "paused")
+    queue.sql("UPDATE lanes SET open = false WHERE id = :lane", lane=lane)
+    assert queue.claim(member) is None
+
+
+@pytest.mark.parametrize(("share", "turns"), [(0, 0), (0.25, 10)])
+def test_bulk_jobs_get_their_minimum_share(queue, share, turns):
+    member = queue.join()
+    fill(queue, 15, priority="bulk"), fill(queue, 41)
+    ran = Counter(queue.run_next(member, bulk_share=share).priority for _ in range(41))
+    assert ran["bulk"] == turns
+
+
+def test_a_replica_lends_only_idle_time_to_its_later_pools(queue):
+    member = queue.join(pool_names=("own", "lent"))
+    lent, own = (
+        queue.submit(pool="lent", priority="interactive"),
+        queue.submit(pool="own", priority="bulk"),
+    )
+    assert [queue.run_next(member).id for _ in range(2)] == [own.id, lent.id]
+
+
+def test_a_pause_is_asked_for_only_while_no_replica_is_free(queue):
+    busy, other = queue.join("busy"), queue.join("other", state="idle")
+    queue.submit()
+    urgent = queue.submit(priority="interactive")
+    replicas.report(queue.db, other, "idle")
+    assert scheduling.unserved_pools(queue.db, busy) == set()
+    replicas.report(queue.db, other, "busy")
+    assert scheduling.unserved_pools(queue.db, busy) == {"default"}
+    assert queue.claim(busy, interactive_in=["default"]).job.id == urgent.id
+    assert queue.claim(other, interactive_in=["default"]) is None
+    assert scheduling.unserved_pools(queue.db, busy) == set()
+
+
+def test_wake_ups_go_to_idle_replicas_and_never_pile_up(queue):
+    queue.join("busy"), queue.join("elsewhere", ("other",), state="idle")
+    queue.join("idle", state="idle")
+    assert replicas.wake(queue.db, "default", 1000) == ["idle"]
+    assert replicas.wake(queue.db, "default", 1000) == []
+
+
+def test_queue_positions_foretell_the_order(queue):
+    member = queue.join()
+    ids = fill(queue, 2, priority="bulk") + fill(queue, 3, tenant="a") + fill(queue, 2, tenant="b")
+    ids += fill(queue, 1, priority="interactive")
+    queue.service.cancel(ids.pop(3), None)
+    positions = {id: queue.get(id).queue_position for id in ids}
+    assert [positions[queue.run_next(member).id] for _ in ids] == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_a_long_queue_still_gives_positions(queue, monkeypatch):
+    monkeypatch.setattr(outlook, "_SHORT", 5)
+    member, ids = queue.join(), fill(queue, 12)
+    queue.run_next(member), queue.run_next(member)
+    until(lambda: queue.get(ids[-1]).queue_position == 10, seconds=20)
+
+
+def test_eta_scales_measured_times_by_the_work_ahead(queue):
+    member = queue.join()
+    assert queue.submit().eta_seconds is None
+    usual, long = (
+        flops(resolve(JobRequest(prompt="a", num_frames=n), TINY), TINY) for n in (9, 33)
+    )
+    pools.record_pace(queue.db, member, "default", Pace(usual, busy_seconds=10, finish_seconds=1))
+    ticket = queue.claim(member).ticket
+    transitions.heartbeat(queue.db, ticket, 60, step=2, gpu_seconds=5)  # of 4
+    job = queue.submit(num_frames=33)
+    expected = pytest.approx(5 + 10 * long / usual + 1, abs=0.01)
+    until(lambda: queue.get(job.id).eta_seconds == expected, seconds=20)
+    assert queue.get(ticket.job_id).eta_seconds == 5 + 1

@@ -1,0 +1,85 @@
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from reelq.jobs import scheduling, transitions, upkeep
+from reelq.jobs.errors import DatabaseAway, NotFound
+from reelq.jobs.upkeep import Upkeep
+from support.queues import AT_ONCE
+from support.service import until
+
+
+def tidy(queue):
+    return Upkeep(queue.settings, queue.db, queue.store).tidy_once()
+
+
+def test_leases_expire_only_after_a_whole_lease_in_touch_with_the_database(queue, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(upkeep, "time", clock)
+    reaper = Upkeep(queue.settings, queue.db, queue.store)
+    queue.submit(), queue.claim(queue.join()), queue.lapse_leases()
+    reaped = {}
+    for clock.now in (10, 20, 80, 90, 100, 110):  # The lease is 30 s, and the outage 60.
+        reaped[clock.now] = reaper.reap_once()
+    assert reaped == {10: 0, 20: 0, 80: 0, 90: 0, 100: 0, 110: 1}
+
+
+def test_many_reapers_take_each_job_back_once(queue):
+    member = queue.join()
+    for _ in range(12):
+        queue.submit(), queue.claim(member)
+    queue.lapse_leases()
+    with ThreadPoolExecutor(4) as threads:
+        passes = threads.map(lambda _: transitions.expire_leases(queue.db, AT_ONCE), range(4))
+    assert sum(map(len, passes)) == 12
+    assert set(queue.sql("SELECT status, attempts FROM jobs")) == {("queued", 1)}
+
+
+@pytest.mark.parametrize("database", ["postgres"])
+def test_a_process_frozen_inside_a_transaction_hides_no_job_for_good(new_queue):
+    queue = new_queue(lease_seconds=1)
+    job = queue.submit()
+    queue.claim(queue.join())
+    with pytest.raises(DatabaseAway), queue.db.transaction() as frozen:
+        frozen.exec_driver_sql("SELECT 1 FROM jobs FOR UPDATE")
+        until(lambda: transitions.expire_leases(queue.db, AT_ONCE))
+    assert queue.get(job.id).status == "queued"
+
+
+def test_a_late_upload_of_a_lost_attempt_is_swept_too(queue):
+    job, ticket = queue.submit(), queue.claim(queue.join()).ticket
+    queue.service.cancel(job.id, None)
+    tidy(queue)
+    queue.upload(ticket)  # by a worker that then dies
+    queue.sql("UPDATE garbage SET due_at = '2000-01-01', forget_at = '2000-01-01'")  # a day on
+    tidy(queue)
+    assert queue.stored() == set()
+    assert queue.sql("SELECT * FROM garbage") == []
+
+
+def test_a_fresh_database_on_an_old_store_deletes_nothing(new_queue, tmp_path):
+    old = new_queue(storage_url=str(tmp_path))
+    old.submit(), old.complete(old.claim(old.join()).ticket)
+    fresh = new_queue(storage_url=str(tmp_path), retention_days=1e-9)
+    tidy(fresh)
+    assert len(fresh.stored()) == 1
+
+
+def test_retention_spares_what_is_recent_or_in_an_unfinished_batch(new_queue):
+    queue = new_queue(retention_days=1)
+    member = queue.join()
+    old, recent, of_batch = (queue.submit().id for _ in range(3))
+    for _ in range(3):
+        queue.complete(queue.claim(member).ticket)
+    waiting = queue.submit().id
+    lane = scheduling.open_lane(queue.db, "default", "normal", "default", "batch")
+    queue.sql("UPDATE jobs SET lane_id = :l WHERE id IN (:a, :b)", l=lane, a=of_batch, b=waiting)
+    queue.sql("UPDATE jobs SET finished_at = '2000-01-01' WHERE id IN (:a, :b)", a=old, b=of_batch)
+    tidy(queue)
+    with pytest.raises(NotFound):
+        queue.get(old)
+    assert {key.split("/")[2].split("-")[0] for key in queue.stored()} == {recent, of_batch}
+    queue.service.cancel(waiting, None)
+    tidy(queue)
+    assert len(queue.stored()) == 1

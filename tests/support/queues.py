@@ -1,0 +1,84 @@
+"""The job layer on a real database, with the test in the place of the workers."""
+
+import io
+
+import sqlalchemy as sa
+
+from reelq.jobs import pools, replicas, scheduling, schema, transitions
+from reelq.jobs.replicas import Member
+from reelq.jobs.service import JobService
+from reelq.jobs.settings import Settings
+from reelq.jobs.transitions import Result, RetryPolicy
+from reelq.spec.job import Failure, Tenant
+from reelq.spec.presets import RANDOM_MODELS
+from reelq.spec.request import parse_request
+
+TINY = RANDOM_MODELS["random:tiny"]
+PROVENANCE = dict(
+    model=TINY.name,
+    revision=None,
+    layout="single",
+    gpus=1,
+    device="cpu",
+    dtype="float32",
+    approximations=[],
+    checks=[],
+    versions={},
+)
+OUTPUT = dict(sha256="0" * 64, bytes=4, width=64, height=64, num_frames=9, fps=24, checks={})
+CRASH = Failure(code="ranks_lost", message="Rank 0 exited")
+AT_ONCE = RetryPolicy(max_attempts=3, first_wait_seconds=0)
+
+
+class Queue:
+    def __init__(self, folder, database_url=None, **settings):
+        self.settings = Settings(data_dir=folder, database_url=database_url, **settings)
+        self.service = JobService(self.settings)
+        self.db, self.store = self.service.db, self.service.store
+        schema.upgrade(self.db)
+        self.service.prepare()
+
+    def join(self, name="w", pool_names=("default",), card=TINY, state="busy", **options):
+        """Enrol a replica."""
+        lease = self.settings.lease_seconds
+        member = Member(f"{name}.0", name, pool_names, pools.binding_of(card), "single", 1, lease)
+        pools.join(self.db, card, [member], **options)
+        replicas.report(self.db, member, state)
+        return member
+
+    def submit(self, tenant="default", **fields):
+        return self.service.submit(parse_request({"prompt": "A robot"} | fields), Tenant(tenant))
+
+    def get(self, job_id):
+        return self.service.get(job_id, None)
+
+    def claim(self, member, bulk_share=0.0, **options):
+        return scheduling.claim(self.db, member, PROVENANCE, bulk_share, **options)
+
+    def upload(self, ticket):
+        key = f"{ticket.prefix}mp4"
+        self.store.put(key, io.BytesIO(b"clip"), "video/mp4")
+        return key
+
+    def complete(self, ticket, gpu_seconds=1.0):
+        result = Result(self.upload(ticket), OUTPUT, {}, [])
+        return transitions.complete(self.db, ticket, result, gpu_seconds)
+
+    def run_next(self, member, seconds=lambda job: 1.0, **options):
+        """Claim and complete a job, which takes `seconds(job)`, and return its row."""
+        claim = self.claim(member, **options)
+        scheduling.settle(self.db, claim, seconds(claim.job))
+        assert transitions.complete(self.db, claim.ticket, Result("key", OUTPUT, {}, []), 1.0)
+        return claim.job
+
+    def lapse_leases(self):
+        self.sql("UPDATE jobs SET lease_until = created_at WHERE status = 'running'")
+
+    def sql(self, statement, **values):
+        with self.db.connect() as connection:
+            result = connection.execute(sa.text(statement), values)
+            return result.all() if result.returns_rows else None
+
+    def stored(self):
+        root = self.store.path("")
+        return {str(path.relative_to(root)) for path in root.glob("jobs/*/*")}
