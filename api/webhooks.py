@@ -46,8 +46,8 @@ def list_deliveries(
     caller: Caller, service: Service, query: Annotated[DeliveryQuery, Query()]
 ) -> DeliveryPage:
     """Your webhooks and their attempts, newest first."""
-    filters = query.model_dump() | {"tenant": tenant_filter(caller, query.tenant)}
-    return outbox.page(service.db, **filters)
+    tenant = tenant_filter(caller, query.tenant)
+    return outbox.page(service.db, tenant=tenant, **query.model_dump(exclude={"tenant"}))
 
 
 @router.get("/deliveries/{delivery_id}", responses=documented(NotFound))

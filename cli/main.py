@@ -11,7 +11,8 @@ import typer
 
 from .. import __version__
 from ..spec.errors import ReelqError
-from . import service
+from . import generate, jobs, keys, service
+from .output import note
 
 app = typer.Typer(
     name="reelq",
@@ -38,6 +39,9 @@ def _root(
     """A job queue that generates video with NVIDIA Cosmos 3."""
 
 
+app.command(rich_help_panel="Make clips")(generate.generate)
+app.add_typer(jobs.app, name="jobs", rich_help_panel="Make clips")
+app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")
 for command in (service.serve, service.api, service.worker, service.migrate):
     app.command(rich_help_panel="Run the service")(command)
 
@@ -46,5 +50,5 @@ def main() -> None:
     try:
         app(prog_name="reelq")
     except ReelqError as error:
-        print(f"error: {error}", file=sys.stderr)
+        note(f"error: {error}")
         sys.exit(1)

@@ -1,0 +1,79 @@
+"""What the client commands share: where the server is, and how answers are printed."""
+
+import contextlib
+import json
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic_core import to_jsonable_python
+
+from ..spec.errors import ReelqError
+
+Url = Annotated[
+    str | None, typer.Option(envvar="REELQ_URL", help="The server; http://127.0.0.1:8000 if unset.")
+]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="REELQ_API_KEY", help="The key, where the server needs one.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for a failure too.")]
+
+
+@contextlib.contextmanager
+def reporting(as_json: bool) -> Iterator[None]:
+    """Under --json, a failure leaves its error on stdout, shaped as the API's are."""
+    try:
+        yield
+    except ReelqError as error:
+        if as_json:
+            print_json({"error": {"code": error.code, "message": error.message}})
+        raise
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ReelqError(f"Cannot write {path}: {error.strerror}") from None
+
+
+def writable(path: Path) -> Path:
+    """Finds out now, and not after minutes of GPU time, that a clip cannot be saved."""
+    with writing(path):
+        if path.exists() and not path.is_file():
+            raise ReelqError(f"{path} is not a plain file; name one, such as clip.mp4")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    return path
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(to_jsonable_python(value)))
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never cut or wrapped, so that an id can be copied or piped."""
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def note(text: str) -> None:
+    """For the person at the terminal: stdout is kept for the answer."""
+    print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Someone else's text, with nothing in it that a terminal would obey."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    return "-" if value is None else printable(str(value))

@@ -1,0 +1,157 @@
+"""Submits jobs, follows them and fetches their clips."""
+
+import functools
+import hashlib
+import json
+import math
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from ..spec.errors import InvalidRequest
+from ..spec.job import Job, JobPage, Status
+from ..spec.request import Priority, Prompt
+from .errors import ApiError, JobFailed
+from .session import TIMEOUT_SECONDS, Session
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+class Client:
+    """A reelq server. One client may be shared between threads.
+
+    `url` and `api_key` default to `REELQ_URL` and `REELQ_API_KEY`. A call that meets a lost
+    connection, an outage or a full queue is retried for up to `retry_seconds`.
+    """
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 60
+    ) -> None:
+        self._session = Session(
+            url or os.environ.get("REELQ_URL") or DEFAULT_URL,
+            os.environ.get("REELQ_API_KEY") if api_key is None else api_key,
+            retry_seconds,
+        )
+
+    def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **fields: Any) -> Job:
+        """Queues a clip. `fields` are those of the request, such as `size="480p"`.
+
+        Retries never make a second job. Give an `idempotency_key` to have that hold across
+        runs of your program too.
+        """
+        headers = {
+            "Content-Type": "application/json",
+            "Idempotency-Key": quote(idempotency_key or secrets.token_urlsafe(16), safe=":/@+="),
+        }
+        body = json.dumps({"prompt": prompt, **fields})
+        return self._session.ask(Job, "POST", "/jobs", content=body, headers=headers)
+
+    def get(self, job: Job | str) -> Job:
+        """The job as it is now."""
+        return self._session.ask(Job, "GET", _path(job))
+
+    def wait(
+        self,
+        job: Job | str,
+        *,
+        timeout: float = math.inf,
+        on_update: Callable[[Job], None] | None = None,
+    ) -> Job:
+        """The job once it has ended, in whichever way. Raises TimeoutError after `timeout` s."""
+        deadline = time.monotonic() + timeout
+        while True:
+            hold = max(min(0.5 if on_update else 25, deadline - time.monotonic()), 0)
+            job = self._session.ask(
+                Job, "GET", _path(job), params={"wait": hold}, timeout=TIMEOUT_SECONDS + hold
+            )
+            if on_update:
+                on_update(job)
+            if job.finished:
+                return job
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"Job {job.id} is still {job.status} after {timeout:g} s")
+
+    def download(self, job: Job | str, path: str | os.PathLike[str]) -> Path:
+        """Waits for the job and saves its clip, or raises JobFailed.
+
+        `path` appears only once the whole file has come and its checksum is right.
+        """
+        if isinstance(job, str) or not job.finished:
+            job = self.wait(job)
+        if job.output is None:
+            raise JobFailed(job)
+        target = Path(path)
+        partial = target.with_name(f".{secrets.token_hex(8)}.part")
+        try:
+            save = functools.partial(_save, path=partial, sha256=job.output.sha256)
+            self._session.call("GET", f"{_path(job)}/video", save)
+            return partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def jobs(
+        self,
+        *,
+        status: Status | None = None,
+        pool: str | None = None,
+        priority: Priority | None = None,
+    ) -> Iterator[Job]:
+        """Your jobs, newest first, fetched a page at a time."""
+        query = {"status": status, "pool": pool, "priority": priority, "limit": 100}
+        while True:
+            given = {name: value for name, value in query.items() if value is not None}
+            page = self._session.ask(JobPage, "GET", "/jobs", params=given)
+            yield from page.data
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
+
+    def cancel(self, job: Job | str) -> Job:
+        """Stops a job that is queued or running."""
+        return self._session.ask(Job, "POST", f"{_path(job)}/cancel")
+
+    def delete(self, job: Job | str) -> None:
+        """Removes a job with its files."""
+        # Once the job is known to exist, a 404 means that a try whose answer was lost worked.
+        job = self.get(job)
+        try:
+            self._session.call("DELETE", _path(job), httpx.Response.read)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _path(job: Job | str) -> str:
+    name = job if isinstance(job, str) else job.id
+    if not name.strip("."):
+        raise InvalidRequest(f"{name!r} is not a job's id")
+    return f"/jobs/{quote(name, safe='', errors='replace')}"
+
+
+def _save(response: httpx.Response, path: Path, sha256: str) -> None:
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for chunk in response.iter_bytes():
+            digest.update(chunk)
+            file.write(chunk)
+    if digest.hexdigest() != sha256:
+        raise ApiError(
+            response.status_code,
+            "checksum_mismatch",
+            f"The clip came with SHA-256 {digest.hexdigest()}, not the recorded {sha256}",
+        )

@@ -1,0 +1,106 @@
+"""One connection pool to a server, with the retry rules and the reading of its errors."""
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from .. import __version__
+from ..spec.errors import InvalidRequest
+from .errors import ApiError, Unreachable
+
+T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
+
+TIMEOUT_SECONDS = 30.0
+_PASSING = {429, 502, 503, 504}
+# A server that has never answered is more likely a wrong URL than a restart.
+_FIRST_CONTACT_SECONDS = 2.0
+
+
+class Session:
+    def __init__(self, url: str, api_key: str | None, retry_seconds: float) -> None:
+        try:
+            base = httpx.URL(url)
+        except httpx.InvalidURL:
+            base = httpx.URL()
+        if base.scheme not in ("http", "https") or not base.host:
+            raise InvalidRequest(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
+        headers = {"User-Agent": f"reelq/{__version__}"}
+        if api_key := (api_key or "").strip():
+            if not (api_key.isascii() and api_key.isprintable()):
+                raise InvalidRequest("The API key holds characters that no key has; copy it again")
+            headers["Authorization"] = f"Bearer {api_key}"
+        self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
+        self._retry_seconds = retry_seconds
+        self._has_answered = False
+        # httpx drops the key when a redirect leaves this server, as one to the store does.
+        self._http = httpx.Client(
+            base_url=base,
+            headers=headers,
+            timeout=TIMEOUT_SECONDS,
+            follow_redirects=True,
+            trust_env=base.host not in ("127.0.0.1", "localhost", "::1"),  # No proxy leads here.
+        )
+
+    def ask(self, model: type[Model], method: str, path: str, **more: Any) -> Model:
+        """`call`, for an answer in JSON."""
+        answer = self.call(method, path, httpx.Response.read, **more)
+        with contextlib.suppress(ValidationError):
+            return model.model_validate_json(answer)
+        message = f"{self.url} does not answer as reelq does; check the URL and its version"
+        raise ApiError(200, "unexpected_answer", message)
+
+    def call(self, method: str, path: str, read: Callable[[httpx.Response], T], **more: Any) -> T:
+        """Sends a request that is safe to repeat, and has `read` take the streamed answer.
+
+        Lost connections, outages and full queues are retried, also halfway through `read`.
+        """
+        failing_since = None
+        for attempt in itertools.count():
+            pause = min(0.1 * 2 ** min(attempt, 6), 5) * random.uniform(1, 1.5)
+            failure: ApiError | Unreachable
+            try:
+                with self._http.stream(method, path, **more) as response:
+                    self._has_answered = True
+                    if response.is_success:
+                        return read(response)
+                    failure = _refusal(response)
+                    if response.status_code not in _PASSING:
+                        raise failure
+                    with contextlib.suppress(KeyError, ValueError):
+                        pause = max(pause, int(response.headers["Retry-After"]))
+            except httpx.RequestError as error:
+                peer = error.request.url.copy_with(userinfo=b"", raw_path=b"")
+                failure = Unreachable(
+                    f"No answer from {peer} ({str(error) or type(error).__name__}). Check that "
+                    "the server runs, and that --url or REELQ_URL names it"
+                )
+            patience = self._retry_seconds
+            if not self._has_answered:
+                patience = min(patience, _FIRST_CONTACT_SECONDS)
+            failing_since = failing_since or time.monotonic()
+            if time.monotonic() + pause - failing_since > patience:
+                break
+            time.sleep(pause)
+        raise failure
+
+    def close(self) -> None:
+        self._http.close()
+
+
+def _refusal(response: httpx.Response) -> ApiError:
+    response.read()
+    try:
+        error = response.json()["error"]
+        return ApiError(response.status_code, error["code"], error["message"])
+    except (ValueError, KeyError, TypeError):
+        # From a proxy or the store. The query is left out: it may hold a signature.
+        place = response.url.copy_with(userinfo=b"", query=None)
+        message = f"{place} answered {response.status_code} {response.reason_phrase}"
+        return ApiError(response.status_code, "http_error", message)
