@@ -3,8 +3,7 @@
 Every rank of a replica makes the same calls in the same order, and holds the same latents.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,34 +14,26 @@ from torch import Tensor
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from ..spec.request import JobRequest
-from ..spec.resolve import resolve
 from . import rotary
+from .generation import Generation, Given
+from .graphs import Pass, Recorder
+from .linear import has_fp8
 from .loading import load_model
 from .parallel.mesh import Mesh
-from .parallel.tokens import TokenSplit, own_keys_and_values
-from .sampler import UniPC
+from .parallel.tokens import TokenSplit
+from .sampler import draw_noise, start_sampler
 from .schedule import make_schedule
+from .step_cache import StepCache
+from .text import TextEncoder
 from .text_cache import TextCache, TokenIds
 from .tokenizer import open_tokenizer
 from .transformer import Conditioning
 
 Frames = NDArray[np.uint8]
+"""`[frames, height, width, 3]`"""
 
-
-@dataclass
-class Generation:
-    """A clip in the making. It holds all of its state, so it can wait while others run."""
-
-    recipe: Recipe
-    timesteps: list[int]
-    conditioning: Conditioning
-    sampler: UniPC
-    warnings: list[str]
-
-    @property
-    def done(self) -> bool:
-        return self.sampler.step == len(self.timesteps)
+# With more tokens than this in a step, its kernels outlast their launches.
+GRAPH_TOKENS = 1024
 
 
 class Engine:
@@ -51,56 +42,62 @@ class Engine:
     ) -> None:
         self.card = plan.card
         self.architecture = plan.card.architecture
-        self.device = device
+        self.device, self.dtype = device, getattr(torch, plan.dtype)
         self.mesh = mesh or Mesh()
-        self.tokenizer = open_tokenizer(folder, self.architecture.transformer.vocab_size)
+        tokenizer = open_tokenizer(folder, self.architecture.transformer.vocab_size)
         self.model = load_model(plan, folder, self.mesh, device)
-        self.text_cache = TextCache(Footprint(plan.card, plan.layout, plan.dtype).text_cache)
+        cache = TextCache(Footprint(plan.card, plan.layout, plan.dtype).text_cache)
+        self.text = TextEncoder(tokenizer, self.model.text, cache, self.mesh, device)
+        plain_gpu = device.type == "cuda" and plan.layout.gpus == 1 and not plan.layout.offload
+        self._recorder = Recorder(device) if plain_gpu else None
 
     @torch.no_grad()
-    def begin(self, recipe: Recipe) -> Generation:
-        """Encode the prompts and draw the noise."""
-        branches, warnings = self.tokenize(recipe)
+    def begin(self, recipe: Recipe, frames: Frames | None = None) -> Generation:
+        """Encode the prompts and the input's `frames`, cropped to size, and draw the noise."""
+        model = self.architecture
+        branches, warnings = self.text.tokenize(recipe)
         if self.mesh.cfg.size > 1:
             # Without guidance both sides run the one branch, to stay in step.
             branches = [branches[self.mesh.cfg.rank % len(branches)]]
-        shape = self.architecture.latent_shape(recipe.width, recipe.height, recipe.num_frames)
-        conditioning = self._condition(branches, shape, recipe.fps)
-        # Drawn on the host, so that neither the card nor the layout changes it.
+        if recipe.speedup == "fp8" and not has_fp8(self.device, self.dtype):
+            warnings.append("speedup fp8 needs bfloat16 on an Ada GPU or newer; here it is slower")
+
+        video = model.latent_shape(recipe.width, recipe.height, recipe.num_frames)
+        sound = model.sound.tokens(recipe.sound_samples) if model.sound else 0
+        conditioning = self._condition(recipe, branches, video, sound)
+        given = self._encode_input(recipe, frames) if recipe.input_frames else None
+
+        shapes: list[tuple[int, ...]] = [(model.vae.z_dim, *video)]
+        if model.sound and sound:
+            shapes.append((model.sound.vocoder_input_dim, sound))
+        schedule = make_schedule(model.scheduler, recipe)
         generator = torch.Generator().manual_seed(recipe.seed)
-        noise = torch.randn(self.architecture.vae.z_dim, *shape, generator=generator)
-        schedule = make_schedule(self.architecture.scheduler, recipe)
-        sampler = UniPC(self.architecture.scheduler, schedule.sigmas, noise.to(self.device))
-        return Generation(recipe, schedule.timesteps, conditioning, sampler, warnings)
+        noises = [draw_noise(shape, generator, self.device) for shape in shapes]
+        samplers = [start_sampler(model.scheduler, schedule.sigmas, x, generator) for x in noises]
+        cache = StepCache() if recipe.speedup == "cache" else None
+        return Generation(recipe, schedule, conditioning, samplers, given, warnings, cache)
 
     @torch.no_grad()
     def step(self, generation: Generation) -> None:
         """Queue one denoising step on the device."""
-        generation.sampler.advance(self.velocity(generation))
-
-    @torch.no_grad()
-    def velocity(self, generation: Generation) -> Tensor:
-        """The guided velocity at a generation's present step, in float32."""
-        recipe, latents = generation.recipe, generation.sampler.latents
-        timestep = generation.timesteps[generation.sampler.step]
-        guided = recipe.guides_at(timestep)
-        conditioning = generation.conditioning if guided else generation.conditioning.first()
-        batch, tokens, _ = conditioning.rotation.shape
-        branches = self.model.generation(
-            latents.expand(batch, *latents.shape),
-            torch.full((batch,), timestep, device=self.device),
-            conditioning,
-            TokenSplit(
-                self.architecture.transformer, batch, tokens, self.mesh.tensor, self.mesh.ulysses
-            ),
-        )
-        branches = self.mesh.cfg.gather(branches).float()
-        positive, negative = branches[0], branches[-1]
-        return negative + recipe.guidance_scale * (positive - negative) if guided else positive
+        step, cache = generation.step, generation.cache
+        guided = generation.guided_at(step)
+        if cache is not None:
+            if step and guided != generation.guided_at(step - 1):
+                cache.forget()
+            cache.decide(step, generation.schedule.sigmas, generation.video, self.mesh.world)
+        timestep = torch.full((1,), float(generation.schedule.timesteps[step]), device=self.device)
+        inputs = [timestep, *(sampler.latents[None] for sampler in generation.samplers)]
+        velocities = []
+        for branches in self._forward(generation, guided, inputs)(inputs):
+            branches = self.mesh.cfg.gather(branches).float()
+            positive, negative, scale = branches[0], branches[-1], generation.recipe.guidance_scale
+            velocities.append(negative + scale * (positive - negative) if guided else positive)
+        generation.advance(velocities)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Iterator[Frames]:
-        """Chunks of `[frames, height, width, 3]`. The next is under way when one is handed out."""
+        """The frames, in chunks. The next is under way when one is handed out."""
         waiting: list[tuple[Tensor, torch.Event | None]] = []
         for chunk in self.model.decoder(latents, self.mesh.world):
             on_host = chunk.to("cpu", non_blocking=True)
@@ -110,68 +107,60 @@ class Engine:
                 yield _arrived(*waiting.pop(0))
         yield _arrived(*waiting.pop())
 
-    def warm_up(self) -> None:
-        """Make a tiny clip, which compiles and loads the kernels that any size will use."""
-        request = JobRequest(prompt="warm up", size="64x64", num_frames=5, num_inference_steps=3)
-        generation = self.begin(resolve(request, self.card))
-        while not generation.done:
-            self.step(generation)
-        list(self.decode(generation.sampler.latents))
+    @torch.no_grad()
+    def decode_sound(self, generation: Generation) -> NDArray[np.float32]:
+        """`[speakers, samples]` in [-1, 1]. No other rank need take part."""
+        assert self.model.sound is not None
+        waveform: Tensor = self.model.sound(generation.samplers[1].latents)
+        return waveform[:, : generation.recipe.sound_samples].cpu().numpy()
 
     def synchronize(self) -> None:
         """Wait for the work queued on the device."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def tokenize(self, recipe: Recipe) -> tuple[list[TokenIds], list[str]]:
-        """The token ids of each guidance branch, and a warning for each that was cut."""
-        texts = {"prompt": recipe.prompt}
-        if recipe.guided:
-            texts["negative_prompt"] = recipe.negative_prompt
-        branches, warnings, limit = [], [], recipe.max_sequence_length
-        for name, text in texts.items():
-            ids = self.tokenizer.encode(text, recipe.system_prompt)
-            if len(ids) > limit:
-                warnings.append(
-                    f"{name} was cut from {len(ids)} to {limit} tokens; "
-                    "raise max_sequence_length to keep it whole"
-                )
-            branches.append((*ids[:limit], *self.tokenizer.closing))
-        return branches, warnings
+    def _forward(self, generation: Generation, guided: bool, examples: Sequence[Tensor]) -> Pass:
+        """The generation tower for this step, as a function of the timestep and the latents."""
+        conditioning = generation.conditioning if guided else generation.conditioning.first()
+        batch, tokens, _ = conditioning.rotation.shape
+        config, fp8, cache = self.architecture.transformer, generation.fp8, generation.cache
+        split = TokenSplit(config, batch, tokens, self.mesh.tensor, self.mesh.ulysses)
+
+        def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+            timestep, *latents = inputs
+            return list(self.model.generation(latents, timestep, conditioning, split, fp8, cache))
+
+        if self._recorder is None or cache is not None or batch * tokens > GRAPH_TOKENS:
+            return run
+        graphs, kind = generation.graphs, (guided, fp8)
+        # The first such step runs plainly, since libraries cannot set themselves up in a graph.
+        if kind not in graphs:
+            graphs[kind] = None
+        elif graphs[kind] is None:
+            graphs[kind] = self._recorder.record(run, examples)
+        return graphs[kind] or run
 
     def _condition(
-        self, branches: list[TokenIds], shape: tuple[int, int, int], fps: float
+        self, recipe: Recipe, branches: list[TokenIds], video: tuple[int, int, int], sound: int
     ) -> Conditioning:
-        encoded = [self._keys_and_values(ids) for ids in branches]
-        lengths = tuple(map(len, branches))
-        layers, _, *heads = encoded[0].shape
-        text = encoded[0].new_zeros(layers, len(branches), max(lengths), *heads)
-        for sample, kv in enumerate(encoded):
-            text[:, sample, : lengths[sample]] = kv
-        positions = [rotary.video_positions(self.architecture, shape, fps, n) for n in lengths]
-        stacked = torch.stack(positions).to(self.device)
-        return Conditioning(text, lengths, rotary.rotation(self.architecture.transformer, stacked))
+        model, lengths = self.architecture, tuple(map(len, branches))
+        positions = [
+            rotary.generation_positions(model, video, recipe.fps, n, sound) for n in lengths
+        ]
+        rotation = rotary.rotation(model.transformer, torch.stack(positions).to(self.device))
+        noisy = None
+        if given := list(recipe.condition_frame_indexes_vision):
+            noisy = torch.ones(1, len(positions[0]), 1, dtype=torch.bool)
+            noisy[0, : len(positions[0]) - sound].view(video[0], -1)[given] = False
+            noisy = noisy.to(self.device)
+        return Conditioning(self.text.encode(branches), lengths, rotation, noisy)
 
-    def _keys_and_values(self, ids: TokenIds) -> Tensor:
-        """`[layers, tokens, heads, head_dim]`. Each prompt runs alone, so its bits never vary."""
-        kv = self.text_cache.get(ids)
-        if kv is None:
-            self._any_sharer_missed(True)
-            kv = self._run_text_tower(ids)
-            self.text_cache.put(ids, kv)
-        elif self._any_sharer_missed(False):
-            self._run_text_tower(ids[:1])  # That rank needs our shards of every block.
-        return kv
-
-    def _any_sharer_missed(self, missed: bool) -> bool:
-        if self.mesh.shard.size == 1:
-            return missed
-        return bool(self.mesh.shard.gather(torch.tensor([int(missed)], device=self.device)).any())
-
-    def _run_text_tower(self, ids: TokenIds) -> Tensor:
-        split = TokenSplit(self.architecture.transformer, 1, len(ids), self.mesh.tensor)
-        kv = self.model.text(torch.tensor([ids], device=self.device), split)
-        return own_keys_and_values(kv[:, 0], self.mesh.ulysses)
+    def _encode_input(self, recipe: Recipe, frames: Frames | None) -> Given:
+        expected = (recipe.input_frames, recipe.height, recipe.width, 3)
+        if frames is None or frames.shape != expected:
+            raise ValueError(f"This recipe takes input frames of shape {expected}")
+        indexes = torch.tensor(recipe.condition_frame_indexes_vision, device=self.device)
+        return Given(indexes, self.model.encoder(torch.tensor(frames))[:, indexes])
 
 
 def _arrived(frames: Tensor, copied: torch.Event | None) -> Frames:

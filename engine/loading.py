@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from ..spec.plan import GroupPlan
-from .names import Sources, block_sources, decoder_sources, tower_sources
+from .names import Sources, block_sources, codec_sources, tower_sources
 from .parallel.mesh import Axis, Mesh
 from .parallel.offload import Slots, StreamedBlocks, spread
 from .parallel.tensor import split_block
+from .sound import SoundDecoder
 from .transformer import Block, GenerationTower, TextTower
-from .vae import Decoder
+from .vae.decoder import Decoder
+from .vae.encoder import Encoder
 from .weights import Piece, Weights, open_weights
 
 Tower = TextTower | GenerationTower
@@ -24,27 +26,37 @@ Tower = TextTower | GenerationTower
 class Model:
     text: TextTower
     generation: GenerationTower
+    encoder: Encoder
     decoder: Decoder
+    sound: SoundDecoder | None
 
 
 @torch.no_grad()
 def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.device) -> Model:
     architecture, dtype = plan.card.architecture, getattr(torch, plan.dtype)
-    config = architecture.transformer
+    config, sound = architecture.transformer, architecture.sound
     with torch.device("meta"):
-        model = Model(TextTower(config), GenerationTower(config), Decoder(architecture.vae))
+        model = Model(
+            TextTower(config),
+            GenerationTower(config, sound.vocoder_input_dim if sound else None),
+            Encoder(architecture.vae),
+            Decoder(architecture.vae),
+            SoundDecoder(sound) if sound else None,
+        )
         towers: list[Tower] = [model.text, model.generation]
         if mesh.tensor.size > 1:
             for tower in towers:
                 for block in _blocks(tower):
                     split_block(block, mesh.tensor)
 
-    weights, vae_weights = open_weights(folder, "transformer"), open_weights(folder, "vae")
+    weights = open_weights(folder, "transformer")
     weights.require(piece for tower in towers for piece in _pieces(tower, mesh.tensor))
-    vae_weights.require(piece for (piece,) in decoder_sources(model.decoder).values())
-
-    _fill(model.decoder, decoder_sources(model.decoder), vae_weights, dtype, device)
+    _load_codec(model.encoder, "encoder", open_weights(folder, "vae"), dtype, device)
+    _load_codec(model.decoder, "decoder", open_weights(folder, "vae"), dtype, device)
+    model.encoder.prepare()
     model.decoder.prepare()
+    if model.sound is not None:
+        _load_codec(model.sound, "decoder", open_weights(folder, "sound_tokenizer"), dtype, device)
     for tower in towers:
         _fill(tower, tower_sources(tower), weights, dtype, device)
 
@@ -80,6 +92,14 @@ def _pieces(tower: Tower, tensor: Axis) -> Iterator[Piece]:
     for sources in (tower_sources(tower), *blocks):
         for pieces in sources.values():
             yield from pieces
+
+
+def _load_codec(
+    codec: nn.Module, prefix: str, weights: Weights, dtype: torch.dtype, device: torch.device
+) -> None:
+    sources = codec_sources(codec, prefix)
+    weights.require(piece for (piece,) in sources.values())
+    _fill(codec, sources, weights, dtype, device)
 
 
 def _fill(

@@ -26,12 +26,17 @@ _BLOCK = {
     "down": ("mlp.down_proj", "mlp_moe_gen.down_proj"),
 }
 _TOWER = {
-    "embedding": "embed_tokens",
-    "proj_in": "proj_in",
+    "embedding": "embed_tokens.weight",
+    "norm": "norm_moe_gen.weight",
     "time_in": "time_embedder.linear_1",
     "time_out": "time_embedder.linear_2",
-    "norm": "norm_moe_gen",
-    "proj_out": "proj_out",
+    "sound.proj_in": "audio_proj_in",
+    "sound.proj_out": "audio_proj_out",
+    "sound.modality": "audio_modality_embed",
+}
+_WEIGHT_NORM = {
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
 }
 
 
@@ -39,9 +44,10 @@ def tower_sources(tower: TextTower | GenerationTower) -> Sources:
     """For the parameters outside the blocks."""
     sources = {}
     for name, parameter in tower.named_parameters():
-        module, _, kind = name.partition(".")
-        if module != "blocks":
-            sources[name] = [Piece(f"{_TOWER[module]}.{kind or 'weight'}", tuple(parameter.shape))]
+        if not name.startswith("blocks."):
+            module, _, kind = name.rpartition(".")
+            stored = _TOWER.get(name) or f"{_TOWER.get(module, module)}.{kind}"
+            sources[name] = [Piece(stored, tuple(parameter.shape))]
     return sources
 
 
@@ -69,11 +75,15 @@ def block_sources(block: Block, layer: int, tensor: Axis) -> Sources:
     return sources
 
 
-def decoder_sources(decoder: nn.Module) -> Sources:
-    return {
-        name: [Piece(name if name.startswith("post_") else f"decoder.{name}", tuple(each.shape))]
-        for name, each in decoder.named_parameters()
-    }
+def codec_sources(codec: nn.Module, prefix: str) -> Sources:
+    """For the VAE's `encoder` or `decoder`, or the sound tokenizer's `decoder`."""
+    sources = {}
+    for name, parameter in codec.named_parameters():
+        stored = name if "quant_conv" in name else f"{prefix}.{name}"
+        for ours, theirs in _WEIGHT_NORM.items():
+            stored = stored.replace(ours, theirs)
+        sources[name] = [Piece(stored, tuple(parameter.shape))]
+    return sources
 
 
 def _splits(config: TransformerConfig, tensor: Axis) -> dict[str, tuple[int, slice]]:

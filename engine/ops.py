@@ -7,6 +7,7 @@ Triton kernel of the same name in `kernels`. Both compute in float32 and round o
 import functools
 import importlib
 import importlib.util
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,22 +22,28 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def _fused_in(module: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    def decorate(plain: Callable[P, R]) -> Callable[P, R]:
+    def decorate(definition: Callable[P, R]) -> Callable[P, R]:
         @functools.cache
         def fused() -> Any:
             return getattr(
-                importlib.import_module(f".kernels.{module}", __package__), plain.__name__
+                importlib.import_module(f".kernels.{module}", __package__), definition.__name__
             )
 
-        @functools.wraps(plain)
+        @functools.wraps(definition)
         def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
             first: Any = args[0]
             on_gpu = _HAS_TRITON and first.is_cuda and not torch.is_grad_enabled()
-            return (fused() if on_gpu else plain)(*args, **kwargs)
+            return (fused() if on_gpu else definition)(*args, **kwargs)
 
         return dispatch
 
     return decorate
+
+
+def plain(op: Callable[P, R]) -> Callable[P, R]:
+    """The PyTorch definition of one of these functions, for any device."""
+    definition: Callable[P, R] = inspect.unwrap(op)
+    return definition
 
 
 def _rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
@@ -85,6 +92,13 @@ def norm_rotate(
 
     kv = torch.cat([rotate(k, gains[1]), v], dim=2)
     return rotate(q, gains[0]), kv if text is None else torch.cat([kv, text], dim=1)
+
+
+@_fused_in("transformer")
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`[rows, columns]` in FP8 E4M3, and the `[rows, 1]` float32 scales that restore it."""
+    scale = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / 448
+    return (x / scale).to(torch.float8_e4m3fn), scale
 
 
 @_fused_in("vae")

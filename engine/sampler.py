@@ -1,19 +1,54 @@
-"""UniPC (Zhao et al. 2023) for a flow, in its data-predicting form.
-
-Each update is a weighted sum of the latents and recent predictions of the clean video. The
-weights depend on the schedule alone, so they are worked out on the host and no step waits for
-the device.
-"""
+"""From one noise level to the next, given the model's velocity. All state is float32."""
 
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..spec.architecture import SchedulerConfig
+from ..spec.architecture import DistilledConfig, SchedulerConfig
+
+
+def draw_noise(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
+    """Drawn on the host, so that neither the card nor the layout changes it."""
+    return torch.randn(shape, generator=generator).to(device, non_blocking=True)
+
+
+def start_sampler(
+    config: SchedulerConfig | DistilledConfig,
+    sigmas: list[float],
+    noise: Tensor,
+    generator: torch.Generator,
+) -> "Sampler":
+    if isinstance(config, DistilledConfig):
+        return Renoising(sigmas, noise, generator)
+    return UniPC(config, sigmas, noise)
+
+
+class Renoising:
+    """A distilled model's: go to the predicted clean latents, then add fresh noise."""
+
+    def __init__(self, sigmas: list[float], noise: Tensor, generator: torch.Generator) -> None:
+        self.latents = noise
+        self.step = 0
+        self._sigmas = sigmas
+        self._generator = generator
+
+    def advance(self, velocity: Tensor) -> None:
+        sigma, target = self._sigmas[self.step : self.step + 2]
+        clean = self.latents.add(velocity, alpha=-sigma)
+        self.latents = clean.lerp(draw_noise(clean.shape, self._generator, clean.device), target)
+        self.step += 1
 
 
 class UniPC:
+    """Zhao et al. 2023, for a flow, in its data-predicting form.
+
+    Each update is a weighted sum of the latents and recent predictions of the clean ones. The
+    weights depend on the schedule alone, so they are worked out on the host and no step waits for
+    the device.
+    """
+
     def __init__(self, config: SchedulerConfig, sigmas: list[float], noise: Tensor) -> None:
         self.latents = noise
         self.step = 0
@@ -54,6 +89,9 @@ class UniPC:
         for prediction, weight in zip(others, weights, strict=True):
             out.add_(prediction, alpha=weight)
         return out
+
+
+Sampler = UniPC | Renoising
 
 
 def _log_snr(sigma: float) -> float:

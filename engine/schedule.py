@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..spec.architecture import SchedulerConfig
+from ..spec.architecture import DistilledConfig, SchedulerConfig
 from ..spec.recipe import Recipe
 
 _KARRAS_RHO = 7.0
@@ -13,14 +13,18 @@ _KARRAS_RHO = 7.0
 
 @dataclass(frozen=True)
 class Schedule:
-    timesteps: list[int]
+    timesteps: list[float]
     """What the model is told at each step."""
     sigmas: list[float]
     """The share of noise at each step, and a final zero."""
 
 
-def make_schedule(config: SchedulerConfig, recipe: Recipe) -> Schedule:
+def make_schedule(config: SchedulerConfig | DistilledConfig, recipe: Recipe) -> Schedule:
     steps, top = recipe.num_inference_steps, config.num_train_timesteps
+    if isinstance(config, DistilledConfig):
+        fixed = np.array(config.t_list, dtype=np.float32)
+        fixed = config.shift * fixed / (1 + (config.shift - 1) * fixed)
+        return Schedule((fixed * top).tolist(), [*fixed.tolist(), 0.0])
     native = np.linspace(1 - 1 / top, 0, steps + 1)[:-1]
     if recipe.schedule == "shifted":
         sigmas = _shift(native, recipe.flow_shift)

@@ -1,51 +1,58 @@
-"""Finding a model by name: a hub id, a folder or `random:SHAPE`. Imports no torch."""
+"""Finding a model by name: a hub id, a folder, `demo` or `random:SHAPE`. Imports no torch."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from ..spec.architecture import Architecture
-from ..spec.card import Defaults, ModelCard
+from ..spec.architecture import DistilledConfig, SchedulerConfig
+from ..spec.card import ModelCard
 from ..spec.errors import CannotServe
 from ..spec.jsontext import brief
 from ..spec.presets import EDGE_DEFAULTS, RANDOM_MODELS
 
-_INDEX = "model_index.json"
-_CONFIGS = {
-    "transformer": "transformer/config.json",
-    "vae": "vae/config.json",
-    "scheduler": "scheduler/scheduler_config.json",
-}
-_PIPELINES = ("Cosmos3OmniPipeline", "Cosmos3OmniDiffusersPipeline")
-_SCHEDULERS = ("UniPCMultistepScheduler", "Cosmos3EdgeUniPCMultistepScheduler")
-_WEIGHTS = ["transformer/*.safetensors*", "vae/*.safetensors*", "text_tokenizer/*"]
+_SHIPPED = {"demo": Path(__file__).with_name("demo")}
+_INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+_TRANSFORMER, _VAE = "transformer/config.json", "vae/config.json"
+_SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.json"
+_OWN = "reelq.json"
+_CONFIGS = [_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND, _OWN]
+_WEIGHTS = [f"{part}/*.safetensors*" for part in ("transformer", "vae", "sound_tokenizer")]
+_PIPELINES = (
+    "Cosmos3OmniPipeline",
+    "Cosmos3OmniDiffusersPipeline",
+    "Cosmos3OmniModularPipeline",
+    "Cosmos3DistilledModularPipeline",
+)
+_DISTILLED = "FlowMatchEulerDiscreteScheduler"
+_SCHEDULERS = ("UniPCMultistepScheduler", "Cosmos3EdgeUniPCMultistepScheduler", _DISTILLED)
 
 
 def is_on_hub(model: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", model)) and not os.path.isdir(model)
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", model)) and not _is_folder(model)
 
 
 def describe(model: str, revision: str | None = None) -> ModelCard:
-    """A model's card. From the hub this downloads four small files and pins the commit."""
+    """A model's card. From the hub this downloads a few small files and pins the commit."""
     if is_on_hub(model):
-        folder = _download(model, revision, [_INDEX, *_CONFIGS.values()])
+        folder = _download(model, revision, _CONFIGS)
         return _read_card(folder, model, revision=folder.name)
     if revision is not None:
         raise CannotServe(f"--revision is for hub models, and {model} is not one; leave it out")
     if model in RANDOM_MODELS:
         return RANDOM_MODELS[model]
-    if os.path.isdir(model):
-        folder = Path(os.path.abspath(model))
+    if model in _SHIPPED:
+        return _read_card(_SHIPPED[model], model, revision=None)
+    if _is_folder(model):
+        folder = Path(model).resolve()
         return _read_card(folder, str(folder), revision=None)
     raise CannotServe(
         f"There is no model {model!r}. Give a hub id such as nvidia/Cosmos3-Nano, a folder in "
-        f"diffusers' layout, or one of {', '.join(RANDOM_MODELS)}"
+        f"diffusers' layout, or one of {', '.join([*_SHIPPED, *RANDOM_MODELS])}"
     )
 
 
@@ -54,8 +61,14 @@ def fetch(card: ModelCard) -> Path | None:
     if card.name in RANDOM_MODELS:
         return None
     if card.revision is None:
-        return Path(card.name)
-    return _download(card.name, card.revision, [_INDEX, *_CONFIGS.values(), *_WEIGHTS])
+        return _SHIPPED.get(card.name, Path(card.name))
+    return _download(card.name, card.revision, [*_CONFIGS, *_WEIGHTS, "text_tokenizer/*"])
+
+
+def _is_folder(name: str) -> bool:
+    with suppress(OSError):
+        return bool(name) and Path(name).is_dir()
+    return False
 
 
 def _download(model: str, revision: str | None, files: list[str]) -> Path:
@@ -74,21 +87,41 @@ def _download(model: str, revision: str | None, files: list[str]) -> Path:
 
 
 def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
-    index = read_json(folder / _INDEX)
-    configs = {part: read_json(folder / file) for part, file in _CONFIGS.items()}
-    for file, config, known in (
-        (_INDEX, index, _PIPELINES),
-        (_CONFIGS["scheduler"], configs["scheduler"], _SCHEDULERS),
-    ):
+    def optional(file: str) -> dict[str, Any]:
+        return read_json(folder / file) if (folder / file).exists() else {}
+
+    modular = optional(_MODULAR_INDEX)
+    index = modular | (optional(_INDEX) if modular else read_json(folder / _INDEX))
+    transformer, vae, scheduler = (read_json(folder / f) for f in (_TRANSFORMER, _VAE, _SCHEDULER))
+    for file, config, known in ((_INDEX, index, _PIPELINES), (_SCHEDULER, scheduler, _SCHEDULERS)):
         if (found := config.get("_class_name")) not in known:
             raise CannotServe(f"{name}: {file} is for {found}; reelq runs {' or '.join(known)}")
-    if configs["transformer"].get("quantization_config"):
-        raise CannotServe(f"{name} holds quantized weights; use the model's BF16 checkpoint")
-    configs["scheduler"]["use_native_flow_schedule"] = index.get("use_native_flow_schedule", False)
+    if transformer.get("quantization_config"):
+        raise CannotServe(
+            f"{name} holds quantized weights; serve the BF16 checkpoint, and ask for speedup fp8"
+        )
     with _explained(name):
-        architecture = Architecture.model_validate(configs)
-    defaults = Defaults() if architecture.transformer.gated else EDGE_DEFAULTS
-    return ModelCard(name=name, revision=revision, architecture=architecture, defaults=defaults)
+        architecture = {"transformer": transformer, "vae": vae}
+        sampler = _sampler(scheduler, index)
+        audible = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
+        sound = optional(_SOUND) if audible else None
+        card = EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {}
+        own = optional(_OWN)
+        return ModelCard.model_validate(
+            card
+            | {key: own[key] for key in ("defaults", "image_defaults", "vocabulary") if key in own}
+            | {"name": name, "revision": revision}
+            | {"architecture": architecture | {"scheduler": sampler, "sound": sound or None}}
+        )
+
+
+def _sampler(config: dict[str, Any], index: dict[str, Any]) -> SchedulerConfig | DistilledConfig:
+    if config["_class_name"] == _DISTILLED:
+        # vLLM-Omni reads the noise levels from the scheduler, and diffusers from the index.
+        fixed = config.get("fixed_step_sampler_config") or {"t_list": index.get("distilled_sigmas")}
+        return DistilledConfig.model_validate(config | fixed)
+    native = index.get("use_native_flow_schedule", False)
+    return SchedulerConfig.model_validate(config | {"use_native_flow_schedule": native})
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -111,7 +144,7 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except ValidationError as error:
         problems = [
-            ".".join(map(str, each["loc"]))
+            ".".join(map(str, each["loc"])).removeprefix("architecture.")
             + ("" if isinstance(each["input"], dict) else f" = {brief(each['input'])}")
             + f": {each['msg']}"
             for each in error.errors()

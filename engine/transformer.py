@@ -6,6 +6,7 @@ and values of the matching text block.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 from ..spec.architecture import TransformerConfig
 from . import ops, rotary
 from .attention import attend
+from .linear import Linear
 from .parallel.tokens import TokenSplit
+from .step_cache import StepCache
 
 TIME_FEATURES = 256
 
@@ -28,10 +31,12 @@ class Conditioning:
     """`[layers, batch, longest prompt, key and value heads, head_dim]`"""
     text_lengths: tuple[int, ...]
     rotation: Tensor
-    """`[batch, video tokens, head_dim]`"""
+    """`[batch, tokens, head_dim]`: the video's tokens, then the sound's."""
+    noisy: Tensor | None = None
+    """`[batch or 1, tokens, 1]`: false for the tokens of given frames. None if there are none."""
 
     def first(self) -> "Conditioning":
-        return Conditioning(self.text[:, :1], self.text_lengths[:1], self.rotation[:1])
+        return Conditioning(self.text[:, :1], self.text_lengths[:1], self.rotation[:1], self.noisy)
 
 
 class Block(nn.Module):
@@ -47,22 +52,26 @@ class Block(nn.Module):
         hidden, head, bias = config.hidden_size, config.head_dim, config.attention_bias
         queries, keys = config.num_attention_heads, config.num_key_value_heads
         self.attention_norm = _gain(hidden)
-        self.qkv = nn.Linear(hidden, (queries + 2 * keys) * head, bias)
+        self.qkv = Linear(hidden, (queries + 2 * keys) * head, bias)
         self.q_norm = _gain(head) if qk_norm else None
         self.k_norm = _gain(head) if qk_norm else None
-        self.out = nn.Linear(queries * head, hidden, bias)
+        self.out = Linear(queries * head, hidden, bias)
         self.mlp_norm = _gain(hidden)
-        self.up = nn.Linear(hidden, (2 if config.gated else 1) * config.intermediate_size, False)
-        self.down = nn.Linear(config.intermediate_size, hidden, False)
+        self.up = Linear(hidden, (2 if config.gated else 1) * config.intermediate_size, False)
+        self.down = Linear(config.intermediate_size, hidden, False)
 
-    def before_attention(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+    def before_attention(
+        self, x: Tensor, update: Tensor | None, fp8: bool = False
+    ) -> tuple[Tensor, Tensor]:
         x, normed = ops.add_norm(x, update, self.attention_norm, self.config.rms_norm_eps)
-        return x, self.qkv(normed).unflatten(-1, (-1, self.config.head_dim))
+        return x, self.qkv(normed, fp8).unflatten(-1, (-1, self.config.head_dim))
 
-    def after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+    def after_attention(
+        self, x: Tensor, attended: Tensor, fp8: bool = False
+    ) -> tuple[Tensor, Tensor]:
         eps = self.config.rms_norm_eps
-        x, normed = ops.add_norm(x, self.out(attended.flatten(-2)), self.mlp_norm, eps)
-        return x, self.down(ops.activate(self.up(normed), self.config.gated))
+        x, normed = ops.add_norm(x, self.out(attended.flatten(-2), fp8), self.mlp_norm, eps)
+        return x, self.down(ops.activate(self.up(normed, fp8), self.config.gated), fp8)
 
 
 class TextBlock(Block):
@@ -96,8 +105,9 @@ class GenerationBlock(Block):
         layer: int,
         conditioning: Conditioning,
         split: TokenSplit,
+        fp8: bool,
     ) -> tuple[Tensor, Tensor]:
-        x, qkv = self.before_attention(x, update)
+        x, qkv = self.before_attention(x, update, fp8)
         q, kv = ops.norm_rotate(
             split.by_head(qkv),
             split.key_heads,
@@ -108,7 +118,7 @@ class GenerationBlock(Block):
         )
         attended = attend(q, kv, [split.tokens + length for length in conditioning.text_lengths])
         del qkv, q, kv  # The MLP is the peak of memory.
-        return self.after_attention(x, split.by_token(attended))
+        return self.after_attention(x, split.by_token(attended), fp8)
 
 
 class TextTower(nn.Module):
@@ -120,8 +130,8 @@ class TextTower(nn.Module):
 
     def forward(self, ids: Tensor, split: TokenSplit) -> Tensor:
         """From `[batch, tokens]` to `[layers, batch, tokens, key and value heads, head_dim]`."""
-        positions = rotary.text_positions(split.tokens).repeat(split.batch, 1, 1)
-        rotation = rotary.rotation(self.config, positions.to(ids.device))
+        positions = rotary.text_positions(split.tokens, ids.device)
+        rotation = rotary.rotation(self.config, positions.repeat(split.batch, 1, 1))
         # Under offload the table stays on the host.
         embedded = F.embedding(ids.to(self.embedding.device), self.embedding).to(ids.device)
         x, update, layers = split.scatter(embedded), None, []
@@ -131,8 +141,16 @@ class TextTower(nn.Module):
         return torch.stack(layers)
 
 
+class SoundProjections(nn.Module):
+    def __init__(self, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.proj_in = nn.Linear(channels, hidden)
+        self.modality = nn.Parameter(torch.zeros(hidden))
+        self.proj_out = nn.Linear(hidden, channels)
+
+
 class GenerationTower(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, sound_channels: int | None = None) -> None:
         super().__init__()
         self.config = config
         hidden = config.hidden_size
@@ -144,20 +162,51 @@ class GenerationTower(nn.Module):
         )
         self.norm = _gain(hidden)
         self.proj_out = nn.Linear(hidden, config.patch_latent_dim)
+        self.sound = SoundProjections(sound_channels, hidden) if sound_channels else None
 
     def forward(
-        self, latents: Tensor, timesteps: Tensor, conditioning: Conditioning, split: TokenSplit
-    ) -> Tensor:
-        """The velocity of `[batch, channels, frames, rows, columns]` at `[batch]` timesteps."""
-        patch = self.config.latent_patch_size
-        patches = patchify(latents.to(self.proj_in.weight.dtype), patch)
-        x = self.proj_in(split.scatter(patches))
-        sample = torch.arange(split.batch, device=x.device)[:, None].expand(-1, split.tokens)
-        update = self.embed_time(timesteps).to(x.dtype)[split.scatter(sample)]
+        self,
+        latents: Sequence[Tensor],
+        timesteps: Tensor,
+        conditioning: Conditioning,
+        split: TokenSplit,
+        fp8: bool = False,
+        cache: StepCache | None = None,
+    ) -> list[Tensor]:
+        """The velocity of each of `latents` at `[batch]` timesteps.
+
+        They are the video, `[batch, channels, frames, rows, columns]`, then any sound, `[batch,
+        channels, tokens]`. A batch of one stands for all, as the guidance branches share theirs.
+        """
+        embedded = self.embed(latents, timesteps, conditioning.noisy)
+        x = split.scatter(embedded.expand(split.batch, -1, -1))
+        del embedded
+        if cache is not None and cache.skips:
+            return self.unembed(x + cache.extrapolate(), latents, split)
+        entering, update = None if cache is None else x, None
         for layer, block in enumerate(self.blocks):
-            x, update = block(x, update, layer, conditioning, split)
+            x, update = block(x, update, layer, conditioning, split, fp8)
         _, normed = ops.add_norm(x, update, self.norm, self.config.rms_norm_eps)
-        return unpatchify(split.gather(self.proj_out(normed)), latents.shape, patch)
+        if cache is not None:
+            cache.record(normed - entering)
+        return self.unembed(normed, latents, split)
+
+    def embed(self, latents: Sequence[Tensor], timesteps: Tensor, noisy: Tensor | None) -> Tensor:
+        video, *sound = (each.to(self.proj_in.weight.dtype) for each in latents)
+        x: Tensor = self.proj_in(patchify(video, self.config.latent_patch_size))
+        if sound and self.sound is not None:
+            x = torch.cat([x, self.sound.proj_in(sound[0].mT) + self.sound.modality], dim=1)
+        time = self.embed_time(timesteps).to(x.dtype)[:, None]
+        return x + (time if noisy is None else time * noisy)
+
+    def unembed(self, x: Tensor, latents: Sequence[Tensor], split: TokenSplit) -> list[Tensor]:
+        video, *sound = latents
+        patches, sound_tokens = split.gather(self.proj_out(x)), sound[0].shape[-1] if sound else 0
+        patches = patches[:, : split.tokens - sound_tokens]
+        velocities = [unpatchify(patches, video.shape, self.config.latent_patch_size)]
+        if sound and self.sound is not None:
+            velocities.append(split.gather(self.sound.proj_out(x))[:, -sound_tokens:].mT)
+        return velocities
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
         """In float32 whatever the model's dtype, as it was trained."""
@@ -178,8 +227,8 @@ def patchify(latents: Tensor, patch: int) -> Tensor:
 
 
 def unpatchify(patches: Tensor, shape: torch.Size, patch: int) -> Tensor:
-    batch, channels, frames, rows, columns = shape
-    x = patches.reshape(batch, frames, -(-rows // patch), -1, patch, patch, channels)
+    _, channels, frames, rows, columns = shape
+    x = patches.reshape(len(patches), frames, -(-rows // patch), -1, patch, patch, channels)
     x = torch.einsum("bthwpqc->bcthpwq", x).flatten(5, 6).flatten(3, 4)
     return x[..., :rows, :columns]
 

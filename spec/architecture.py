@@ -4,9 +4,9 @@ Defaults are those of diffusers' classes, which a config file may leave out.
 """
 
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 
 class _Config(BaseModel):
@@ -37,6 +37,9 @@ class TransformerConfig(_Config):
     unified_3d_mrope_reset_spatial_ids: bool = True
     unified_3d_mrope_temporal_modality_margin: int = 15000
     timestep_scale: float = 0.001
+    sound_gen: bool = False
+    sound_dim: PositiveInt | None = None
+    sound_latent_fps: float = 25
 
     @model_validator(mode="before")
     @classmethod
@@ -96,10 +99,54 @@ class VaeConfig(_Config):
         return self
 
     @property
+    def encoder_widths(self) -> list[int]:
+        """Channels entering the first down-block, then leaving each."""
+        return [self.base_dim * factor for factor in (1, *self.dim_mult)]
+
+    @property
     def decoder_widths(self) -> list[int]:
         """Channels entering the first up-block, then leaving each."""
         base = self.decoder_base_dim or self.base_dim
         return [base * factor for factor in (self.dim_mult[-1], *self.dim_mult[::-1])]
+
+
+class SoundConfig(_Config):
+    """The decoder of Cosmos 3's audio autoencoder. Variants that no release uses are refused."""
+
+    sampling_rate: PositiveInt = 48000
+    vocoder_input_dim: PositiveInt = 64
+    dec_dim: PositiveInt = 320
+    dec_c_mults: tuple[PositiveInt, ...] = (1, 2, 4, 8, 16)
+    dec_strides: tuple[PositiveInt, ...] = (2, 4, 5, 6, 8)
+    dec_out_channels: Literal[1, 2] = 2
+    dec_type: Literal["oobleck"] = "oobleck"
+    activation: Literal["snakebeta"] = "snakebeta"
+    snake_logscale: Literal[True] = True
+    dec_use_snake: Literal[True] = True
+    dec_final_tanh: Literal[False] = False
+    dec_use_tanh_at_final: Literal[False] = False
+    dec_anti_aliasing: Literal[False] = False
+    dec_use_nearest_upsample: Literal[False] = False
+    latent_mean: None = None
+    latent_std: None = None
+
+    def tokens(self, samples: int) -> int:
+        return math.ceil(samples / math.prod(self.dec_strides))
+
+
+class DistilledConfig(_Config):
+    """The stochastic sampler of a distilled checkpoint, whose few noise levels are fixed."""
+
+    t_list: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field(min_length=1)
+    sample_type: Literal["sde"] = "sde"
+    num_train_timesteps: PositiveInt = 1000
+    shift: float = 1.0
+    use_dynamic_shifting: Literal[False] = False
+    use_karras_sigmas: Literal[False] = False
+    use_exponential_sigmas: Literal[False] = False
+    use_beta_sigmas: Literal[False] = False
+    invert_sigmas: Literal[False] = False
+    shift_terminal: None = None
 
 
 class SchedulerConfig(_Config):
@@ -135,12 +182,15 @@ class SchedulerConfig(_Config):
 class Architecture(_Config):
     transformer: TransformerConfig
     vae: VaeConfig
-    scheduler: SchedulerConfig
+    scheduler: SchedulerConfig | DistilledConfig
+    sound: SoundConfig | None = None
 
     @model_validator(mode="after")
     def _parts_match(self) -> Self:
         if self.vae.z_dim != self.transformer.latent_channel:
             raise ValueError("the VAE's z_dim is not the transformer's latent_channel")
+        if self.sound and self.sound.vocoder_input_dim != self.transformer.sound_dim:
+            raise ValueError("the sound tokenizer's channels are not the transformer's sound_dim")
         return self
 
     def latent_shape(self, width: int, height: int, num_frames: int) -> tuple[int, int, int]:

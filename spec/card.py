@@ -8,24 +8,38 @@ from .architecture import Architecture
 class Defaults(BaseModel):
     """The values of request fields that are left out."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     size: str = "720p"
     num_frames: int = 189
     fps: float = 24
     num_inference_steps: int = 35
     guidance_scale: float = 6
+    guidance_interval: tuple[float, float] | None = None
     flow_shift: float = 10
+
+
+IMAGE_DEFAULTS = Defaults(
+    size="1024x1024",
+    num_frames=1,
+    num_inference_steps=50,
+    guidance_scale=7,
+    guidance_interval=(400, 1000),
+    flow_shift=3,
+)
 
 
 class ModelCard(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
-    """A hub id, a folder or `random:SHAPE`."""
+    """A hub id, a folder, `demo` or `random:SHAPE`."""
     revision: str | None = None
     """The hub commit that is served."""
     architecture: Architecture
     defaults: Defaults = Defaults()
+    image_defaults: Defaults = IMAGE_DEFAULTS
+    vocabulary: tuple[str, ...] = ()
+    """Every word that a miniature model knows. Empty for a real one."""
     guardrails: bool = False
     """Whether prompts and frames are checked."""

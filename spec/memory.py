@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from .architecture import Architecture, VaeConfig
+from .architecture import Architecture, SoundConfig, VaeConfig
 from .card import ModelCard
 from .layout import Layout
 from .options import Dtype
@@ -91,7 +91,8 @@ class Footprint:
     @property
     def _unsplit(self) -> int:
         time_embedder = 4 * self._model.transformer.hidden_size**2
-        return time_embedder + self._item * _decoder_parameters(self._model.vae)
+        codecs = _vae_parameters(self._model.vae) + _sound_parameters(self._model.sound)
+        return time_embedder + self._item * codecs
 
     def _denoising(self, tokens: int) -> int:
         config, layout = self._model.transformer, self.layout
@@ -109,12 +110,22 @@ class Footprint:
         return self._item * pixels * vae.decoder_widths[-1] * 72
 
 
-def _decoder_parameters(vae: VaeConfig) -> int:
-    widths = vae.decoder_widths
-    total = 4 * 27 * widths[0] ** 2
-    for entering, leaving in pairwise(widths):
-        total += 27 * leaving * (entering + (2 * vae.num_res_blocks + 1) * leaving)
-    return total + sum(22 * width**2 for width in widths[1:-1])
+def _vae_parameters(vae: VaeConfig) -> int:
+    def residuals(widths: list[int], blocks: int) -> int:
+        levels = sum(out * (into + (2 * blocks - 1) * out) for into, out in pairwise(widths))
+        return 27 * (levels + 4 * max(widths) ** 2)
+
+    resamplers = sum(22 * width**2 for width in vae.decoder_widths[1:-1])
+    encoder = residuals(vae.encoder_widths, vae.num_res_blocks)
+    return encoder + residuals(vae.decoder_widths, vae.num_res_blocks + 1) + resamplers
+
+
+def _sound_parameters(sound: SoundConfig | None) -> int:
+    if sound is None:
+        return 0
+    widths = pairwise(sound.dec_dim * factor for factor in (1, *sound.dec_c_mults))
+    levels = zip(widths, sound.dec_strides, strict=True)
+    return sum(out * (2 * stride * into + 24 * out) for (out, into), stride in levels)
 
 
 def gib(count: float) -> str:

@@ -1,10 +1,13 @@
 """The published Cosmos 3 shapes, for `random:` models and for arithmetic before a download."""
 
-from .architecture import Architecture, SchedulerConfig, TransformerConfig, VaeConfig
-from .card import Defaults, ModelCard
+from .architecture import Architecture, SchedulerConfig, SoundConfig, TransformerConfig, VaeConfig
+from .card import IMAGE_DEFAULTS, Defaults, ModelCard
 
 DEFAULT_MODEL = "nvidia/Cosmos3-Nano"
-EDGE_DEFAULTS = Defaults(size="480p", guidance_scale=5, flow_shift=3)
+EDGE_DEFAULTS = {
+    "defaults": Defaults(size="480p", guidance_scale=5, flow_shift=3),
+    "image_defaults": IMAGE_DEFAULTS.model_copy(update={"size": "640x640"}),
+}
 
 _SCHEDULER = SchedulerConfig(
     prediction_type="flow_prediction",
@@ -25,8 +28,14 @@ _VAE = VaeConfig(
     latents_mean=(0.0,) * 48,
     latents_std=(1.0,) * 48,
 )
+_NANO = TransformerConfig(sound_gen=True, sound_dim=64)
 _SUPER = TransformerConfig(
-    hidden_size=5120, intermediate_size=25600, num_hidden_layers=64, num_attention_heads=64
+    hidden_size=5120,
+    intermediate_size=25600,
+    num_hidden_layers=64,
+    num_attention_heads=64,
+    sound_gen=True,
+    sound_dim=64,
 )
 _EDGE = TransformerConfig(
     hidden_size=2048,
@@ -49,25 +58,26 @@ _TINY = TransformerConfig(
     head_dim=16,
     rope_axes_dim=(4, 2, 2),
     vocab_size=1024,
+    sound_gen=True,
+    sound_dim=64,
 )
 _TINY_VAE = _VAE.model_copy(update={"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1})
+_TINY_SOUND = SoundConfig(dec_dim=4, dec_c_mults=(1, 1, 2, 2, 4))
+_TINY_DEFAULTS = {
+    "defaults": Defaults(size="64x64", num_frames=9, num_inference_steps=4),
+    "image_defaults": IMAGE_DEFAULTS.model_copy(update={"size": "64x64", "num_inference_steps": 4}),
+}
 
 RANDOM_MODELS = {
     name: ModelCard(
         name=name,
-        architecture=Architecture(transformer=transformer, vae=vae, scheduler=_SCHEDULER),
-        defaults=defaults,
-    )
-    for name, transformer, vae, defaults in [
-        ("random:nano", TransformerConfig(), _VAE, Defaults()),
-        ("random:super", _SUPER, _VAE, Defaults()),
-        ("random:edge", _EDGE, _VAE, EDGE_DEFAULTS),
-        (
-            "random:tiny",
-            _TINY,
-            _TINY_VAE,
-            Defaults(size="64x64", num_frames=9, num_inference_steps=4),
-        ),
+        architecture=Architecture(transformer=shape, vae=vae, scheduler=_SCHEDULER, sound=sound),
+    ).model_copy(update=defaults)
+    for name, shape, vae, sound, defaults in [
+        ("random:nano", _NANO, _VAE, SoundConfig(), {}),
+        ("random:super", _SUPER, _VAE, SoundConfig(), {}),
+        ("random:edge", _EDGE, _VAE, None, EDGE_DEFAULTS),
+        ("random:tiny", _TINY, _TINY_VAE, _TINY_SOUND, _TINY_DEFAULTS),
     ]
 }
 

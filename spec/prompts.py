@@ -9,9 +9,6 @@ from .jsontext import check_json
 from .request import JobRequest, Prompt
 from .sizes import nearest_ratio
 
-# "a give prompt" is how the model learnt it.
-SYSTEM_PROMPT = "You are a helpful assistant who will generate videos from a give prompt."
-
 
 @dataclass(frozen=True)
 class Canvas:
@@ -19,6 +16,19 @@ class Canvas:
     height: int
     num_frames: int
     fps: float
+
+    @property
+    def medium(self) -> str:
+        return "image" if self.num_frames == 1 else "video"
+
+
+def system_text(request: JobRequest, canvas: Canvas) -> str | None:
+    wanted = request.use_system_prompt
+    if not (request.continues_video if wanted is None else wanted):
+        return None
+    # "a give prompt" is how the model learnt it.
+    own = f"You are a helpful assistant who will generate {canvas.medium}s from a give prompt."
+    return request.system_prompt or own
 
 
 def positive_text(request: JobRequest, canvas: Canvas) -> str:
@@ -31,7 +41,10 @@ def positive_text(request: JobRequest, canvas: Canvas) -> str:
     }
     if request.aspect_ratio or structured.get("aspect_ratio") is not None:
         stated["aspect_ratio"] = nearest_ratio(canvas.width, canvas.height).replace(":", ",")
-    return json.dumps(structured | stated)
+    timing = ("duration", "fps") if canvas.medium == "image" else ()
+    return json.dumps(
+        {key: each for key, each in (structured | stated).items() if key not in timing}
+    )
 
 
 def negative_text(request: JobRequest, canvas: Canvas) -> str:
@@ -42,13 +55,14 @@ def negative_text(request: JobRequest, canvas: Canvas) -> str:
 
 def _templates(request: JobRequest, canvas: Canvas, verb: str) -> list[str]:
     sentences = []
-    if request.use_duration_template:
+    if request.use_duration_template and canvas.medium == "video":
         seconds = canvas.num_frames / canvas.fps
         sentences.append(
             f"The video {verb} {seconds:.1f} seconds long and {verb} of {canvas.fps:.0f} FPS."
         )
     if request.use_resolution_template:
-        sentences.append(f"This video {verb} of {canvas.height}x{canvas.width} resolution.")
+        size = f"{canvas.height}x{canvas.width}"
+        sentences.append(f"This {canvas.medium} {verb} of {size} resolution.")
     return sentences
 
 

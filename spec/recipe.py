@@ -1,8 +1,10 @@
 """A resolved request: every value that decides the clip, and nothing left to default."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict
 
-from .request import Schedule
+from .request import Schedule, Speedup
 
 
 class Recipe(BaseModel):
@@ -23,9 +25,22 @@ class Recipe(BaseModel):
     schedule: Schedule
     flow_shift: float
     seed: int
+    input: str | None
+    condition_frame_indexes_vision: tuple[int, ...]
+    """The latent frames that are given, not generated."""
+    condition_video_keep: Literal["first", "last"]
+    input_frames: int
+    """How many frames of the input it takes to encode those."""
+    sound_samples: int
+    """0 for a silent clip."""
+    speedup: Speedup
     crf: int
     lossless: bool
     warnings: tuple[str, ...] = ()
+
+    @property
+    def is_image(self) -> bool:
+        return self.num_frames == 1
 
     @property
     def guided(self) -> bool:

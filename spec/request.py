@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -25,9 +26,12 @@ MAX_BODY_BYTES = 1 << 20
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_METADATA_CHARACTERS = 65_536
 POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
+# The prefix says what the file is, so that a request resolves without a database.
+UPLOAD_PATTERN = r"(image|video)_[0-9a-f]{32}"
 
 Priority = Literal["interactive", "normal", "bulk"]
 Schedule = Literal["shifted", "checkpoint"]
+Speedup = Literal["none", "fp8", "cache"]
 Prompt = str | dict[str, Any]
 
 # What other servers and NVIDIA's sample files call our fields.
@@ -43,8 +47,11 @@ _OTHER_NAMES = {
     "resolution": "size",
     "seconds": "num_frames",
     "duration": "num_frames",
+    "image": "input",
+    "video": "input",
+    "input_reference": "input",
+    "enable_sound": "generate_sound",
 }
-_NOT_BUILT = {"input", "condition_frame_indexes_vision", "condition_video_keep", "sound_duration"}
 
 
 def _no_boolean(value: object) -> object:
@@ -55,6 +62,7 @@ def _no_boolean(value: object) -> object:
 
 _NUMBER = BeforeValidator(_no_boolean)
 Timestep = Annotated[float, Field(ge=0, le=1000), _NUMBER]
+LatentFrame = Annotated[int, Field(ge=0, le=500), _NUMBER]
 
 
 class JobRequest(BaseModel):
@@ -77,7 +85,7 @@ class JobRequest(BaseModel):
     aspect_ratio: AspectRatio | None = None
     """The shape of a `256p`, `480p` or `720p` frame; 16:9 if left out."""
     num_frames: Annotated[int, Field(ge=1, le=2001), _NUMBER] | None = None
-    """Rounded up to 4k+1."""
+    """Rounded up to 4k+1. 1 makes a PNG image, with the model's defaults for images."""
     fps: Annotated[float, Field(ge=1, le=120), _NUMBER] | None = None
     """Frames a second."""
     num_inference_steps: Annotated[int, Field(ge=1, le=200), _NUMBER] | None = None
@@ -93,7 +101,7 @@ class JobRequest(BaseModel):
     seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1), _NUMBER] | None = None
     """Drawn at submission if left out."""
     use_system_prompt: bool | None = None
-    """Put a system prompt before both prompts."""
+    """Put a system prompt before both prompts. If left out, only for an input video."""
     system_prompt: str | None = None
     """Replaces Cosmos's own system prompt, where one is used."""
     use_resolution_template: bool = False
@@ -104,12 +112,22 @@ class JobRequest(BaseModel):
     """Whether the negative prompt gets those sentences denied, as they are, or not at all."""
     max_sequence_length: Annotated[int, Field(ge=1, le=16384), _NUMBER] = 4096
     """A prompt of more tokens is cut, with a warning."""
+    input: str | None = None
+    """An id from `POST /uploads`: an image that starts the clip, or a video to continue."""
+    condition_frame_indexes_vision: (
+        Annotated[tuple[LatentFrame, ...], Field(min_length=1, max_length=501)] | None
+    ) = None
+    """The latent frames that an input video fills; `[0, 1]`, five frames, if left out."""
+    condition_video_keep: Literal["first", "last"] = "first"
+    """The end of an input video that those frames come from."""
     generate_sound: bool = False
-    """Only false is supported."""
+    """Add a soundtrack, made together with the picture."""
+    sound_duration: Annotated[float, Field(gt=0, le=120), _NUMBER] | None = None
+    """Seconds of sound; the clip's length if left out."""
     guardrails: bool | None = None
     """The pool's policy if left out."""
-    speedup: Literal["none"] = "none"
-    """Only `none`, the exact result, is supported."""
+    speedup: Speedup = "none"
+    """An approximation: `fp8` linear layers, or a `cache` that skips steps. `none` is exact."""
     crf: Annotated[int, Field(ge=0, le=51), _NUMBER] = 18
     """H.264 quality; lower is better and larger."""
     lossless: bool = False
@@ -158,11 +176,11 @@ class JobRequest(BaseModel):
             raise ValueError("runs backwards; give the lower timestep first")
         return value
 
-    @field_validator("generate_sound")
+    @field_validator("input")
     @classmethod
-    def _silent(cls, value: bool) -> bool:
-        if value:
-            raise ValueError("is not supported yet; leave it out")
+    def _is_upload(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(UPLOAD_PATTERN, value):
+            raise ValueError("is not an upload's id; send the file to POST /uploads first")
         return value
 
     @field_validator("webhook_url")
@@ -186,6 +204,10 @@ class JobRequest(BaseModel):
             except ValueError as error:
                 raise ValueError(f"size: {brief(self.size)} {error}") from None
         return self
+
+    @property
+    def continues_video(self) -> bool:
+        return self.input is not None and self.input.startswith("video_")
 
     def with_seed(self) -> Self:
         """The same request with a seed, so that every retry gives the same clip."""
@@ -227,8 +249,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     match problem["type"]:
         case "missing":
             return f"{field}: this is required"
-        case "extra_forbidden" if field in _NOT_BUILT:
-            return f"{field}: this field is not supported yet; leave it out"
         case "extra_forbidden":
             return f"{field}: unknown field; did you mean {nearest_field(field)}?"
         case "value_error" if not field:

@@ -1,44 +1,32 @@
 """From a request and a model card to a recipe. Pure, so the API and every retry agree."""
 
-from .card import ModelCard
+import re
+from collections.abc import Iterator
+
+from .architecture import DistilledConfig
+from .card import Defaults, ModelCard
 from .errors import InvalidRequest
 from .jsontext import brief
 from .presets import DEFAULT_MODEL, PUBLISHED_MODELS
-from .prompts import SYSTEM_PROMPT, Canvas, negative_text, positive_text
+from .prompts import Canvas, negative_text, positive_text, system_text
 from .recipe import Recipe
 from .request import JobRequest
 from .sizes import frame_size
 
 # 720p for 561 frames. Attention costs the square of this.
 MAX_VIDEO_TOKENS = 130_000
+MAX_SOUND_SECONDS = 120
 
 
 def resolve(request: JobRequest, card: ModelCard) -> Recipe:
     """Apply the model's defaults, rounding and templates. A missing seed counts as 0."""
-    defaults = card.defaults.model_dump()
-    given = request.model_dump(include=set(defaults), exclude_none=True)
-    values = card.defaults.model_copy(update=given)
-    canvas = _canvas(request, card, values.size, values.num_frames, values.fps)
-
-    warnings = []
-    if canvas.num_frames != values.num_frames:
-        warnings.append(
-            f"num_frames was rounded up from {values.num_frames} to {canvas.num_frames}: the "
-            f"model makes {card.architecture.vae.scale_factor_temporal}k+1 frames"
-        )
-    if request.flow_shift is not None and request.schedule == "checkpoint":
-        warnings.append("flow_shift has no effect with schedule 'checkpoint'")
-    if request.system_prompt and not request.use_system_prompt:
-        warnings.append("system_prompt has no effect unless use_system_prompt is true")
-    if request.guardrails and not card.guardrails:
-        warnings.append("guardrails were asked for, but this pool has none: nothing was checked")
-
-    return Recipe(
+    values = _values(request, card)
+    canvas = _canvas(request, card, values)
+    given = _given_frames(request, card, canvas)
+    recipe = Recipe(
         prompt=positive_text(request, canvas),
         negative_prompt=negative_text(request, canvas),
-        system_prompt=(request.system_prompt or SYSTEM_PROMPT)
-        if request.use_system_prompt
-        else None,
+        system_prompt=system_text(request, canvas),
         max_sequence_length=request.max_sequence_length,
         width=canvas.width,
         height=canvas.height,
@@ -46,34 +34,114 @@ def resolve(request: JobRequest, card: ModelCard) -> Recipe:
         fps=canvas.fps,
         num_inference_steps=values.num_inference_steps,
         guidance_scale=values.guidance_scale,
-        guidance_interval=request.guidance_interval,
+        guidance_interval=values.guidance_interval,
         schedule=request.schedule,
         flow_shift=values.flow_shift,
         seed=request.seed or 0,
+        input=request.input,
+        condition_frame_indexes_vision=given,
+        condition_video_keep=request.condition_video_keep,
+        input_frames=given[-1] * card.architecture.vae.scale_factor_temporal + 1 if given else 0,
+        sound_samples=_sound_samples(request, card, canvas),
+        speedup=request.speedup,
         crf=request.crf,
         lossless=request.lossless,
-        warnings=tuple(warnings),
     )
+    return recipe.model_copy(update={"warnings": tuple(_warnings(request, card, recipe))})
 
 
 def check_without_card(request: JobRequest) -> None:
     """Refuse what no Cosmos 3 model could run, whatever its defaults turn out to be."""
-    smallest = {"size": request.size or "256p", "num_frames": request.num_frames or 5}
-    resolve(request.model_copy(update=smallest), PUBLISHED_MODELS[DEFAULT_MODEL])
+    smallest = request.model_copy(update={"size": request.size or "256p"})
+    resolve(smallest, PUBLISHED_MODELS[DEFAULT_MODEL])
 
 
-def _canvas(request: JobRequest, card: ModelCard, size: str, frames: int, fps: float) -> Canvas:
+def _values(request: JobRequest, card: ModelCard) -> Defaults:
+    defaults = card.image_defaults if request.num_frames == 1 else card.defaults
+    asked = request.model_dump(include=set(Defaults.model_fields), exclude_none=True)
+    if isinstance(scheduler := card.architecture.scheduler, DistilledConfig):
+        asked |= {"num_inference_steps": len(scheduler.t_list), "guidance_scale": 1.0}
+    if request.aspect_ratio not in (None, "1:1") and not request.size:
+        asked["size"] = card.defaults.size  # An image's own default is square.
+    return defaults.model_copy(update=asked)
+
+
+def _canvas(request: JobRequest, card: ModelCard, values: Defaults) -> Canvas:
     try:
-        width, height = frame_size(size, request.aspect_ratio)
+        width, height = frame_size(values.size, request.aspect_ratio)
     except ValueError as error:
-        raise InvalidRequest(f"size: the model's default, {brief(size)}, {error}") from None
-    if frames == 1:
-        raise InvalidRequest("num_frames: 1 would be an image, not supported yet; use 5 or more")
-    frames += -(frames - 1) % card.architecture.vae.scale_factor_temporal
+        raise InvalidRequest(f"size: the model's default, {brief(values.size)}, {error}") from None
+    stride = card.architecture.vae.scale_factor_temporal
+    frames = values.num_frames + -(values.num_frames - 1) % stride
     tokens = card.architecture.video_tokens(width, height, frames)
     if tokens > MAX_VIDEO_TOKENS:
         raise InvalidRequest(
             f"size {width}x{height} with num_frames {frames} is {tokens:,} video tokens, over "
             f"the limit of {MAX_VIDEO_TOKENS:,}; ask for a smaller size or fewer frames"
         )
-    return Canvas(width, height, frames, fps)
+    return Canvas(width, height, frames, values.fps)
+
+
+def _given_frames(request: JobRequest, card: ModelCard, canvas: Canvas) -> tuple[int, ...]:
+    if request.input is None:
+        return ()
+    if canvas.num_frames == 1:
+        raise InvalidRequest("input: an image (num_frames 1) takes none; ask for 5 frames or more")
+    if not request.continues_video:
+        return (0,)
+    given = sorted(set(request.condition_frame_indexes_vision or (0, 1)))
+    latent_frames = card.architecture.latent_shape(0, 0, canvas.num_frames)[0]
+    if given[-1] >= latent_frames or len(given) == latent_frames:
+        raise InvalidRequest(
+            f"condition_frame_indexes_vision: {brief(given)} must leave some of the latent frames "
+            f"0 to {latent_frames - 1} to generate, and name no others; raise num_frames from "
+            f"{canvas.num_frames}, or give fewer indexes"
+        )
+    return tuple(given)
+
+
+def _sound_samples(request: JobRequest, card: ModelCard, canvas: Canvas) -> int:
+    if not request.generate_sound:
+        return 0
+    if (sound := card.architecture.sound) is None:
+        raise InvalidRequest(f"generate_sound: {card.name} makes no sound; leave it out")
+    if canvas.num_frames == 1:
+        raise InvalidRequest("generate_sound: an image (num_frames 1) has no sound; leave it out")
+    seconds = max(request.sound_duration or canvas.num_frames / canvas.fps, 1 / canvas.fps)
+    if seconds > MAX_SOUND_SECONDS:
+        raise InvalidRequest(
+            f"generate_sound: the clip lasts {seconds:.0f} s, over the limit of "
+            f"{MAX_SOUND_SECONDS} s of sound; set sound_duration, or raise fps"
+        )
+    return round(seconds * sound.sampling_rate)
+
+
+def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[str]:
+    if request.num_frames not in (None, recipe.num_frames):
+        yield (
+            f"num_frames was rounded up from {request.num_frames} to {recipe.num_frames}: the "
+            f"model makes {card.architecture.vae.scale_factor_temporal}k+1 frames"
+        )
+    if isinstance(card.architecture.scheduler, DistilledConfig):
+        for field in ("num_inference_steps", "guidance_scale"):
+            if getattr(request, field) not in (None, fixed := getattr(recipe, field)):
+                yield f"{field} is {fixed:g}: a distilled model fixes it"
+        if request.flow_shift is not None:
+            yield "flow_shift has no effect: a distilled model fixes its noise levels"
+    elif request.flow_shift is not None and request.schedule == "checkpoint":
+        yield "flow_shift has no effect with schedule 'checkpoint'"
+    if request.system_prompt and recipe.system_prompt is None:
+        yield "system_prompt has no effect unless use_system_prompt is true"
+    if request.condition_frame_indexes_vision and not request.continues_video:
+        yield "condition_frame_indexes_vision has no effect unless input is a video"
+    if request.sound_duration and not request.generate_sound:
+        yield "sound_duration has no effect unless generate_sound is true"
+    if request.guardrails and not card.guardrails:
+        yield "guardrails were asked for, but this pool has none: nothing was checked"
+    if card.vocabulary and set(card.vocabulary).isdisjoint(
+        re.findall(r"\w+", recipe.prompt.lower())
+    ):
+        yield (
+            f"{card.name} is a miniature model, and knows no word of this prompt. "
+            f"It knows: {', '.join(card.vocabulary)}"
+        )

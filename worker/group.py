@@ -25,7 +25,20 @@ from ..spec import cost
 from ..spec.errors import CannotServe, ReelqError
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from .messages import Begin, Begun, Channel, Decode, Drop, Failed, Load, Ready, Step, Stepped
+from .messages import (
+    Begin,
+    Begun,
+    Channel,
+    Command,
+    Decode,
+    DecodeSound,
+    Drop,
+    Failed,
+    Load,
+    Ready,
+    Step,
+    Stepped,
+)
 
 # Far below any real device, so that only a hang misses a deadline set by them.
 _SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
@@ -51,6 +64,7 @@ class _Open:
     recipe: Recipe
     step_allowance: float
     decode_allowance: float
+    slowest_step: float = 0
 
 
 class RankGroup:
@@ -98,7 +112,8 @@ class RankGroup:
             raise CannotServe(f"{self.plan.card.name} did not start. {error.message}") from None
         return ready
 
-    def begin(self, key: str, recipe: Recipe) -> Begun:
+    def begin(self, key: str, recipe: Recipe, frames: NDArray[np.uint8] | None = None) -> Begun:
+        """`frames` are the input's: `[recipe.input_frames, recipe.height, recipe.width, 3]`."""
         model, rate = self.plan.card.architecture, _SLOWEST_FLOPS[self.plan.device]
         shape = recipe.width, recipe.height, recipe.num_frames
         text = min(recipe.max_sequence_length, max(len(recipe.prompt), len(recipe.negative_prompt)))
@@ -107,14 +122,24 @@ class RankGroup:
             step_allowance=2 * cost.pass_flops(model, model.video_tokens(*shape), text) / rate,
             decode_allowance=cost.decode_flops(model, *shape) / rate,
         )
-        begun: Begun = self._ask(Begin(key, recipe), 2 * cost.pass_flops(model, text) / rate)[0]
+        encoding = cost.decode_flops(model, *shape[:2], recipe.input_frames or 1)
+        allowance = (2 * cost.pass_flops(model, text) + encoding) / rate
+        begun: Begun = self._ask(Begin(key, recipe, frames), allowance)[0]
         return begun
 
     def step(self, key: str) -> Stepped:
         generation = self._generation(key)
         stepped: Stepped = self._ask(Step(key), generation.step_allowance)[0]
-        generation.step_allowance = 10 * stepped.seconds
+        # The slowest so far, since a step may be skipped or unguided.
+        generation.slowest_step = max(generation.slowest_step, stepped.seconds)
+        generation.step_allowance = 10 * generation.slowest_step
         return stepped
+
+    def decode_sound(self, key: str) -> NDArray[np.float32]:
+        """`[speakers, samples]` in [-1, 1]. Ask after the last step, and before `decode`."""
+        allowance = self._generation(key).decode_allowance
+        waveform: NDArray[np.float32] = self._ask(DecodeSound(key), allowance)[0]
+        return waveform
 
     def decode(self, key: str) -> Generator[NDArray[np.uint8], None, None]:
         """Chunks of `[frames, height, width, 3]`. Ends the generation, also if closed early."""
@@ -169,7 +194,7 @@ class RankGroup:
             raise RanksLost("The ranks that held this generation are gone")
         return self._open[key]
 
-    def _ask(self, command: Begin | Step | Decode | Drop, allowance: float) -> list[Any]:
+    def _ask(self, command: Command, allowance: float) -> list[Any]:
         if not self._channels:
             self._open.clear()
             raise RanksLost("The ranks are not running")

@@ -55,6 +55,7 @@ class Ready:
 class Begin:
     key: str
     recipe: Recipe
+    frames: NDArray[np.uint8] | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,15 @@ class Stepped:
     step: int
     steps: int
     seconds: float
+    computed: int
+    """Steps so far that `speedup: cache` did not skip."""
+
+
+@dataclass(frozen=True)
+class DecodeSound:
+    """Rank 0 answers with the waveform."""
+
+    key: str
 
 
 @dataclass(frozen=True)
@@ -100,3 +110,6 @@ class Failed:
 
     cause: str
     out_of_memory: bool
+
+
+Command = Begin | Step | DecodeSound | Decode | Drop

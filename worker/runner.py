@@ -8,9 +8,23 @@ import torch
 from .. import __version__
 from ..engine.attention import backend
 from ..engine.devices import device_name, peak_memory, take_device
-from ..engine.engine import Engine, Frames, Generation
+from ..engine.engine import Engine, Frames
+from ..engine.generation import Generation
 from ..engine.parallel.mesh import Mesh, connect
-from .messages import Begin, Begun, Decode, Decoded, Drop, Load, Ready, Step, Stepped
+from ..engine.warm_up import warm_up
+from .messages import (
+    Begin,
+    Begun,
+    Command,
+    Decode,
+    Decoded,
+    DecodeSound,
+    Drop,
+    Load,
+    Ready,
+    Step,
+    Stepped,
+)
 
 
 class Runner:
@@ -20,35 +34,41 @@ class Runner:
         if plan.layout.gpus > 1:
             connect(plan, load.rank, load.port, load.listener)
             mesh = Mesh.join(plan.layout)
-        self._dtype = getattr(torch, plan.dtype)
         self._engine = Engine(plan, load.folder, device, mesh)
-        self._engine.warm_up()
+        warm_up(self._engine)
         self._generations: dict[str, Generation] = {}
         self._decodes: dict[str, Iterator[Frames]] = {}
 
     def ready(self) -> Ready:
         device = self._engine.device
         versions = {"reelq": __version__, "torch": str(torch.__version__)}
-        return Ready(versions | {"attention": backend(device, self._dtype)}, device_name(device))
+        return Ready(
+            versions | {"attention": backend(device, self._engine.dtype)}, device_name(device)
+        )
 
-    def run(self, command: Begin | Step | Decode | Drop) -> Begun | Stepped | Decoded | None:
+    def run(self, command: Command) -> object:
         engine, started = self._engine, time.perf_counter()
+        leader = engine.mesh.world.rank == 0
         match command:
-            case Begin(key, recipe):
-                generation = self._generations[key] = engine.begin(recipe)
+            case Begin(key, recipe, given):
+                generation = self._generations[key] = engine.begin(recipe, given)
                 engine.synchronize()
                 return Begun(generation.warnings, time.perf_counter() - started)
             case Step(key):
                 generation = self._generations[key]
                 engine.step(generation)
                 engine.synchronize()
-                steps = len(generation.timesteps)
-                return Stepped(generation.sampler.step, steps, time.perf_counter() - started)
+                steps, seconds = (
+                    generation.recipe.num_inference_steps,
+                    time.perf_counter() - started,
+                )
+                return Stepped(generation.step, steps, seconds, generation.computed_steps)
+            case DecodeSound(key):
+                return engine.decode_sound(self._generations[key]) if leader else None
             case Decode(key):
                 if key not in self._decodes:
-                    self._decodes[key] = engine.decode(self._generations.pop(key).sampler.latents)
+                    self._decodes[key] = engine.decode(self._generations.pop(key).video)
                 frames = next(self._decodes[key], None)
-                leader = engine.mesh.world.rank == 0
                 return Decoded(frames if leader else None, peak_memory(engine.device))
             case Drop(key):
                 self._generations.pop(key, None)

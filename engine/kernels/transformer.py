@@ -161,3 +161,25 @@ def norm_rotate(
         *map(triton.next_power_of_2, sizes),
     )
     return q, kv
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, width: tl.constexpr, block: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    values = tl.load(x + row * width + column, column < width, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-12) / 448.0
+    tl.store(scales + row, scale)
+    tl.store(out + row * width + column, (values * (1.0 / scale)).to(tl.float8e4nv), column < width)
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(rows, 1, dtype=torch.float32)
+    block = triton.next_power_of_2(width)
+    _quantize[(rows,)](
+        x.contiguous(), out, scales, width, block, num_warps=16 if block > 4096 else 4
+    )
+    return out, scales

@@ -48,14 +48,17 @@ class Axis:
         return out
 
 
+ALONE = Axis()
+
+
 @dataclass(frozen=True)
 class Mesh:
-    tensor: Axis = Axis()
-    ulysses: Axis = Axis()
-    cfg: Axis = Axis()
-    shard: Axis = Axis()
+    tensor: Axis = ALONE
+    ulysses: Axis = ALONE
+    cfg: Axis = ALONE
+    shard: Axis = ALONE
     """The ranks that share one copy of the weights under HSDP."""
-    world: Axis = Axis()
+    world: Axis = ALONE
 
     @classmethod
     def join(cls, layout: Layout) -> "Mesh":
@@ -92,6 +95,6 @@ def connect(plan: GroupPlan, rank: int, port: int, listener: int | None) -> None
 def _axis(groups: Tensor) -> Axis:
     size = groups.shape[1]
     if size == 1:
-        return Axis()
+        return ALONE
     group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timeout=_NO_DEADLINE)
     return Axis(dist.get_rank(group), size, group)

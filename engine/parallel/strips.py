@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .mesh import Axis
+from .mesh import ALONE, Axis
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Strip:
     """
 
     total: int
-    axis: Axis = Axis()
+    axis: Axis = ALONE
 
     @property
     def heights(self) -> list[int]:

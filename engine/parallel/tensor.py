@@ -4,33 +4,33 @@ Between projections a rank keeps only its share of the rows, so norms and residu
 split too. Gathering and scattering rows sends the same bytes as the usual all-reduce.
 """
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..linear import Linear, project
 from ..transformer import Block
 from .mesh import Axis
 
 
-class ColumnLinear(nn.Linear):
+class ColumnLinear(Linear):
     """This rank's outputs, for every rank's rows."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, axis: Axis) -> None:
         super().__init__(inputs, outputs, bias)
         self.axis = axis
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return F.linear(self.axis.gather(rows), self.weight, self.bias)
+    def forward(self, rows: Tensor, fp8: bool = False) -> Tensor:
+        return project(self.axis.gather(rows), self.weight, self.bias, fp8)
 
 
-class RowLinear(nn.Linear):
+class RowLinear(Linear):
     """From this rank's inputs of all rows, to all outputs of its own rows."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, axis: Axis) -> None:
         super().__init__(inputs, outputs, bias)
         self.axis = axis
 
-    def forward(self, rows: Tensor) -> Tensor:
-        summed = self.axis.sum_and_scatter(F.linear(rows, self.weight))
+    def forward(self, rows: Tensor, fp8: bool = False) -> Tensor:
+        summed = self.axis.sum_and_scatter(project(rows, self.weight, None, fp8))
         return summed if self.bias is None else summed + self.bias
 
 

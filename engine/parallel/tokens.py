@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec.architecture import TransformerConfig
-from .mesh import Axis
+from .mesh import ALONE, Axis
 
 
 def own_heads(heads: int, axis: Axis) -> slice:
@@ -34,8 +34,8 @@ class TokenSplit:
     config: TransformerConfig
     batch: int
     tokens: int
-    tensor: Axis = Axis()
-    ulysses: Axis = Axis()
+    tensor: Axis = ALONE
+    ulysses: Axis = ALONE
 
     @property
     def key_heads(self) -> int:
@@ -45,7 +45,7 @@ class TokenSplit:
     def scatter(self, x: Tensor) -> Tensor:
         """This rank's rows of `[batch, tokens, ...]`."""
         mine = self._pad(x).chunk(self.ulysses.size, dim=1)[self.ulysses.rank]
-        return mine.flatten(0, 1).chunk(self.tensor.size)[self.tensor.rank]
+        return mine.flatten(0, 1).chunk(self.tensor.size)[self.tensor.rank].contiguous()
 
     def gather(self, rows: Tensor) -> Tensor:
         """The inverse of `scatter`, on every rank."""

@@ -1,6 +1,5 @@
 """Our engine against diffusers' `Cosmos3OmniPipeline`, in float32."""
 
-import functools
 import json
 
 import numpy as np
@@ -8,14 +7,14 @@ import pytest
 import torch
 from diffusers import UniPCMultistepScheduler
 
-from reelq.bench.reference import call_arguments, use_schedule
-from reelq.engine import vae
 from reelq.engine.sampler import UniPC
 from reelq.engine.schedule import make_schedule
+from reelq.engine.vae import decoder
 from reelq.spec.architecture import SchedulerConfig
 from reelq.spec.presets import RANDOM_MODELS
-from support.checkpoints import KARRAS, TRANSFORMERS, checkpoint, pipeline
-from support.engines import SMALL, Clip, assert_same_clip, load_engine, recipe_for, render
+from support.checkpoints import KARRAS, TRANSFORMERS, pipeline
+from support.engines import assert_same_clip, recipe_for, render
+from support.oracle import engine, reference
 
 TEMPLATES = dict(use_resolution_template=True, use_duration_template=True)
 REQUESTS = {
@@ -28,38 +27,6 @@ REQUESTS = {
     "one latent pixel, one step": dict(size="16x16", num_frames=5, num_inference_steps=1),
     "35 steps": dict(num_inference_steps=35, fps=10, use_resolution_template=True),
 }
-
-
-@functools.cache
-def engine(name):
-    return load_engine(checkpoint(name))
-
-
-def reference(name, fields, **overrides):
-    """What diffusers makes of the request. It applies its own templates and system prompt."""
-    pipe, request = pipeline(name), SMALL | fields
-    recipe = recipe_for(engine(name).card, **fields)
-    use_schedule(pipe, KARRAS | {"use_native_flow_schedule": False}, recipe)
-    seen = {}
-
-    def keep(_, index, timestep, tensors):
-        seen[index] = int(timestep), tensors["latents"][0].numpy()
-        if on_step:
-            on_step(pipe, index)
-        return {}
-
-    on_step = overrides.pop("on_step", None)
-    arguments = call_arguments(recipe) | dict(
-        prompt=request["prompt"],
-        negative_prompt=request.get("negative_prompt"),
-        use_system_prompt=request.get("use_system_prompt", False),
-        add_resolution_template=request.get("use_resolution_template", False),
-        add_duration_template=request.get("use_duration_template", False),
-        output_type="pil",
-        callback_on_step_end=keep,
-    )
-    frames = np.stack(pipe(**arguments | overrides).video)
-    return Clip([timestep for timestep, _ in seen.values()], seen[len(seen) - 1][1], frames)
 
 
 @pytest.mark.parametrize("case", REQUESTS)
@@ -85,15 +52,12 @@ def test_structured_prompt_and_rounded_frames_match_given_the_resolved_request()
 def test_guidance_stops_outside_its_interval():
     ours = render(engine("nano"), guidance_interval=[950, 1000])
     assert [timestep >= 950 for timestep in ours.timesteps] == [True, True, False, False, False]
-
-    def stop_guiding(pipe, index):
-        pipe._guidance_scale = 6.0 if index < 1 else 1.0
-
-    assert_same_clip(ours, reference("nano", {}, on_step=stop_guiding))
+    assert_same_clip(ours, reference("nano", dict(guidance_interval=[950, 1000])))
+    assert abs(ours.latents - render(engine("nano")).latents).max() > 0.01
 
 
 def test_decoding_in_chunks_of_one_frame_matches(monkeypatch):
-    monkeypatch.setattr(vae, "CHUNK_PIXELS", 1)
+    monkeypatch.setattr(decoder, "CHUNK_PIXELS", 1)
     fields = dict(num_frames=21)
     assert_same_clip(render(engine("nano"), **fields), reference("nano", fields))
 
@@ -106,7 +70,7 @@ def test_long_prompt_is_cut_before_the_closing_tokens_with_a_warning():
         add_duration_template=False,
         add_resolution_template=False,
     )
-    (positive, negative), warnings = engine("nano").tokenize(recipe)
+    (positive, negative), warnings = engine("nano").text.tokenize(recipe)
     assert list(positive) == whole[:30] + whole[-2:]
     assert len(negative) < 30
     assert warnings == [

@@ -21,7 +21,7 @@ _BASE = dict(
     rope_scaling={"mrope_section": [2, 1, 1]},
 )
 TRANSFORMERS = {
-    # With the sound and action tensors that text-to-video leaves unused.
+    # With sound, and the action tensors that we leave unused.
     "nano": _BASE | dict(sound_gen=True, sound_dim=4, action_gen=True, action_dim=4),
     # The query width is not the hidden size.
     "super": _BASE
@@ -34,6 +34,7 @@ TRANSFORMERS = {
     "unusual": _BASE
     | dict(attention_bias=True, base_fps=16, timestep_scale=0.01, rms_norm_eps=1e-2)
     | dict(unified_3d_mrope_reset_spatial_ids=False, unified_3d_mrope_temporal_modality_margin=7)
+    | dict(sound_gen=True, sound_dim=4, sound_latent_fps=20)
     | dict(latent_patch_size=1, patch_latent_dim=8, rope_axes_dim=[3, 0, 1]),
     "fixed_rate": _BASE | dict(enable_fps_modulation=False),
 }
@@ -75,16 +76,31 @@ def checkpoint(name):
         latents_mean=torch.randn(8).tolist(),
         latents_std=(0.5 + torch.rand(8)).tolist(),
     )
+    sound = _sound_tokenizer() if transformer.config.sound_gen else None
     with torch.no_grad():  # Norms start as ones, which would hide a skipped or swapped one.
-        for key, parameter in [*transformer.named_parameters(), *vae.named_parameters()]:
-            if "norm" in key or "modality" in key:
-                parameter += 0.3 * torch.randn_like(parameter)
+        for module in filter(None, (transformer, vae, sound)):
+            for key, parameter in module.named_parameters():
+                if any(kind in key for kind in ("norm", "modality", "snake", "weight_g")):
+                    parameter += 0.3 * torch.randn_like(parameter)
     scheduler = diffusers.UniPCMultistepScheduler(**KARRAS)
     pipeline = diffusers.Cosmos3OmniPipeline(
-        transformer, _tokenizer(), vae, scheduler, enable_safety_checker=False
+        transformer, _tokenizer(), vae, scheduler, sound, enable_safety_checker=False
     )
     folder = Path(_scratch().name, name)
     pipeline.save_pretrained(folder, max_shard_size="200KB" if name == "nano" else "1GB")
+    return folder
+
+
+@functools.cache
+def distilled():
+    """Super's weights, under the sampler of the four-step releases."""
+    folder = copy_of("super", Path(_scratch().name, "distilled"))
+    scheduler = {
+        "_class_name": "FlowMatchEulerDiscreteScheduler",
+        "stochastic_sampling": True,
+        "fixed_step_sampler_config": {"sample_type": "sde", "t_list": [1, 0.9375, 5 / 6, 0.625]},
+    }
+    (folder / "scheduler/scheduler_config.json").write_text(json.dumps(scheduler))
     return folder
 
 
@@ -103,6 +119,14 @@ def copy_of(name, parent):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def _sound_tokenizer():
+    import diffusers
+
+    return diffusers.Cosmos3AVAEAudioTokenizer(
+        vocoder_input_dim=4, dec_dim=4, dec_c_mults=(1, 1, 2, 2, 3), encoder_enabled=False
+    )
 
 
 def _tokenizer():

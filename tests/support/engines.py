@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
+from reelq.engine.devices import take_device
 from reelq.engine.engine import Engine
 from reelq.engine.source import describe, fetch
 from reelq.spec.plan import GroupPlan
@@ -12,31 +12,52 @@ from reelq.spec.request import parse_request
 from reelq.spec.resolve import resolve
 
 SMALL = dict(prompt="A robot stacks boxes.", size="64x32", num_frames=9, num_inference_steps=5)
+IMAGE, VIDEO = "image_" + "0" * 32, "video_" + "0" * 32
 
 
 @dataclass
 class Clip:
-    timesteps: list[int]
+    timesteps: list[float]
     latents: np.ndarray
     frames: np.ndarray
+    sound: np.ndarray | None = None
+    computed_steps: int | None = None
 
 
 def load_engine(model, device="cpu", **plan):
     card = describe(str(model))
-    return Engine(GroupPlan(card, device=device, **plan), fetch(card), torch.device(device))
+    plan = GroupPlan(card, device=device, gpus=(0,) if device == "cuda" else (), **plan)
+    return Engine(plan, fetch(card), take_device(plan))
 
 
 def recipe_for(card, **fields):
     return resolve(parse_request(SMALL | {"seed": 7} | fields), card)
 
 
-def render(engine, **fields):
-    generation = engine.begin(recipe_for(engine.card, **fields))
+def input_frames(recipe):
+    shape = (recipe.input_frames, recipe.height, recipe.width, 3)
+    return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+
+
+def begin(engine, **fields):
+    recipe = recipe_for(engine.card, **fields)
+    return engine.begin(recipe, input_frames(recipe))
+
+
+def finish(engine, generation):
     while not generation.done:
         engine.step(generation)
-    latents = generation.sampler.latents
-    frames = np.concatenate(list(engine.decode(latents)))
-    return Clip(generation.timesteps, latents.cpu().numpy(), frames)
+    return Clip(
+        generation.schedule.timesteps,
+        generation.video.cpu().numpy(),
+        np.concatenate(list(engine.decode(generation.video))),
+        engine.decode_sound(generation) if generation.recipe.sound_samples else None,
+        generation.computed_steps,
+    )
+
+
+def render(engine, **fields):
+    return finish(engine, begin(engine, **fields))
 
 
 def assert_same_clip(ours, expected):
@@ -45,3 +66,7 @@ def assert_same_clip(ours, expected):
     assert ours.frames.shape == expected.frames.shape
     assert np.abs(ours.frames.astype(int) - expected.frames).max() <= 1
     assert expected.frames.std() > 10, "flat frames would agree with anything"
+    assert (ours.sound is None) == (expected.sound is None)
+    if expected.sound is not None:
+        np.testing.assert_allclose(ours.sound, expected.sound, rtol=0, atol=1e-4, equal_nan=False)
+        assert 0.01 < expected.sound.std() < 0.9, "so would silence, or a clipped waveform"

@@ -1,112 +1,21 @@
-"""The Wan 2.2 decoder, channels-last, a few frames at a time.
-
-Activations are `[frames, rows, columns, channels]`. Convolutions are causal in time: each
-remembers its last two input frames. Modules bear the checkpoint's names.
-"""
+"""From latents to frames."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..spec.architecture import VaeConfig
-from . import ops
-from .parallel.mesh import Axis
-from .parallel.strips import Strip
+from ...spec.architecture import VaeConfig
+from .. import ops
+from ..parallel.mesh import Axis
+from ..parallel.strips import Strip
+from .layers import CausalConv, MidBlock, Norm, Pass, Residual, pointwise, to_channels_last
 
 # Latent pixels to a chunk: one 720p frame. Smaller frames go several at a time, to fill the GPU.
 CHUNK_PIXELS = 3600
-
-
-@dataclass(frozen=True)
-class Pass:
-    """What one decode carries from chunk to chunk."""
-
-    strip: Strip
-    history: dict[nn.Module, Tensor] = field(default_factory=dict)
-
-
-class Norm(nn.Module):
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.gamma = nn.Parameter(torch.ones(shape))
-
-
-class CausalConv(nn.Conv3d):
-    bias: Tensor
-
-    def apply_to(
-        self, x: Tensor, state: Pass, norm: Norm | None = None, pending_bias: Tensor | None = None
-    ) -> Tensor:
-        """Convolve `x`, or SiLU of `norm(x + pending_bias)`. The caller adds this layer's bias.
-
-        The norm writes straight into the convolution's input, after the remembered frames.
-        """
-        frames, rows, columns, channels = x.shape
-        reach = self.kernel_size[1] // 2
-        halo = state.strip.halo * reach
-        window = x.new_empty(2 + frames, rows + 2 * halo, columns, channels)
-        window[:2] = state.history.pop(self, 0)
-        fresh = window[2:, halo : halo + rows]
-        if norm is None:
-            fresh.copy_(x)
-        else:
-            ops.norm_silu(x, pending_bias, norm.gamma, fresh)
-        if halo:
-            state.strip.fill_halo(window[2:])
-        state.history[self] = window[-2:].clone()
-        y = F.conv3d(window[None].movedim(-1, 1), self.weight, padding=(0, reach - halo, reach))
-        return y[0].movedim(0, -1).contiguous()
-
-
-def pointwise(x: Tensor, conv: nn.Conv2d | nn.Conv3d) -> Tensor:
-    return F.linear(x, conv.weight.flatten(1), conv.bias)
-
-
-class Residual(nn.Module):
-    def __init__(self, entering: int, leaving: int) -> None:
-        super().__init__()
-        self.norm1 = Norm(entering, 1, 1, 1)
-        self.conv1 = CausalConv(entering, leaving, 3)
-        self.norm2 = Norm(leaving, 1, 1, 1)
-        self.conv2 = CausalConv(leaving, leaving, 3)
-        self.conv_shortcut = nn.Conv3d(entering, leaving, 1) if entering != leaving else None
-
-    def forward(self, x: Tensor, state: Pass) -> Tensor:
-        y = self.conv1.apply_to(x, state, self.norm1)
-        y = self.conv2.apply_to(y, state, self.norm2, self.conv1.bias)
-        skip = x if self.conv_shortcut is None else pointwise(x, self.conv_shortcut)
-        return ops.add_bias(y, self.conv2.bias, skip)
-
-
-class FrameAttention(nn.Module):
-    """One head over all pixels of a frame."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.norm = Norm(channels, 1, 1)
-        self.to_qkv = nn.Conv2d(channels, 3 * channels, 1)
-        self.proj = nn.Conv2d(channels, channels, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gain = self.norm.gamma.flatten().float() * x.shape[-1] ** 0.5
-        normed = (F.normalize(x.float(), dim=-1) * gain).to(x.dtype)
-        q, k, v = pointwise(normed, self.to_qkv).flatten(1, 2)[:, None].chunk(3, dim=-1)
-        return x + pointwise(F.scaled_dot_product_attention(q, k, v).reshape(x.shape), self.proj)
-
-
-class MidBlock(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.resnets = nn.ModuleList(Residual(channels, channels) for _ in range(2))
-        self.attentions = nn.ModuleList([FrameAttention(channels)])
-
-    def forward(self, x: Tensor, state: Pass) -> Tensor:
-        y: Tensor = self.resnets[1](self.attentions[0](self.resnets[0](x, state)), state)
-        return y
 
 
 class Upsampler(nn.Module):
@@ -129,7 +38,7 @@ class Upsampler(nn.Module):
             [[[1.0, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], device=weight.device
         )
         folded = torch.einsum("aiy,bjx,ocyx->abocij", taps, taps, weight.float()).flatten(0, 2)
-        weight.data = folded.to(weight.dtype).contiguous(memory_format=torch.channels_last)
+        weight.data = folded.to(weight.dtype)
 
     def forward(self, x: Tensor, skip: Tensor, state: Pass, first: bool) -> Tensor:
         if self.time_conv is not None and not first:
@@ -185,8 +94,7 @@ class Decoder(nn.Module):
         for module in self.modules():
             if isinstance(module, Upsampler):
                 module.fold()
-            elif isinstance(module, CausalConv):
-                module.weight.data = module.weight.contiguous(memory_format=torch.channels_last_3d)
+        to_channels_last(self)
 
     def forward(self, latents: Tensor, ranks: Axis) -> Iterator[Tensor]:
         """From `[channels, frames, rows, columns]` to chunks of uint8 `[frames, H, W, 3]`."""

@@ -1,0 +1,102 @@
+"""From the frames of an input to latents. Every rank encodes all of them."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...spec.architecture import VaeConfig
+from ..parallel.strips import Strip
+from .layers import CausalConv, MidBlock, Norm, Pass, Residual, pointwise, to_channels_last
+
+
+class Downsampler(nn.Module):
+    """Halves rows and columns, and frames too if it has a `time_conv`."""
+
+    def __init__(self, channels: int, halves_frames: bool) -> None:
+        super().__init__()
+        self.resample = nn.ModuleDict({"1": nn.Conv2d(channels, channels, 3, stride=2)})
+        halving = nn.Conv3d(channels, channels, (3, 1, 1), stride=(2, 1, 1))
+        self.time_conv = halving if halves_frames else None
+
+    def forward(self, x: Tensor, state: Pass) -> Tensor:
+        x = self.resample["1"](F.pad(x, (0, 0, 0, 1, 0, 1)).movedim(-1, 1)).movedim(1, -1)
+        if self.time_conv is not None:
+            before, state.history[self] = state.history.get(self), x[-1:]
+            if before is not None:  # A clip's first frame stands alone.
+                x = self.time_conv(torch.cat([before, x])[None].movedim(-1, 1))[0].movedim(0, -1)
+        return x.contiguous()
+
+
+class DownBlock(nn.Module):
+    def __init__(
+        self, entering: int, leaving: int, depth: int, downsampler: Downsampler | None
+    ) -> None:
+        super().__init__()
+        widths = [entering] + [leaving] * depth
+        self.resnets = nn.ModuleList(Residual(*pair) for pair in pairwise(widths))
+        self.downsampler = downsampler
+
+    def forward(self, x: Tensor, state: Pass) -> Tensor:
+        y = x
+        for resnet in self.resnets:
+            y = resnet(y, state)
+        if self.downsampler is None:
+            return y + _shrink(x, y.shape, 1)
+        y = self.downsampler(y, state)
+        return y + _shrink(x, y.shape, 1 if self.downsampler.time_conv is None else 2)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: VaeConfig) -> None:
+        super().__init__()
+        self.config = config
+        widths, halves = config.encoder_widths, config.temperal_downsample
+        self.conv_in = CausalConv(config.in_channels, widths[0], 3)
+        self.down_blocks = nn.ModuleList(
+            DownBlock(
+                entering,
+                leaving,
+                config.num_res_blocks,
+                Downsampler(leaving, halves[level]) if level < len(widths) - 2 else None,
+            )
+            for level, (entering, leaving) in enumerate(pairwise(widths))
+        )
+        self.mid_block = MidBlock(widths[-1])
+        self.norm_out = Norm(widths[-1], 1, 1, 1)
+        self.conv_out = CausalConv(widths[-1], 2 * config.z_dim, 3)
+        self.quant_conv = nn.Conv3d(2 * config.z_dim, 2 * config.z_dim, 1)
+
+    def prepare(self) -> None:
+        """Rearrange the loaded weights for speed. Call once, before `forward`."""
+        to_channels_last(self)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """From uint8 `[4k + 1 frames, H, W, 3]` to float32 `[channels, k + 1, rows, columns]`."""
+        config, weight = self.config, self.conv_in.weight
+        state, stride, means = Pass(Strip(frames.shape[1])), config.scale_factor_temporal, []
+        for start, end in pairwise([0, *range(1, len(frames) + 1, stride)]):
+            x = _from_pixels(frames[start:end].to(weight.device), config.patch_size or 1)
+            x = self.conv_in.apply_to(x.to(weight.dtype), state) + self.conv_in.bias
+            for block in self.down_blocks:
+                x = block(x, state)
+            x = self.conv_out.apply_to(self.mid_block(x, state), state, self.norm_out)
+            means.append(pointwise(x + self.conv_out.bias, self.quant_conv)[..., : config.z_dim])
+        z = torch.cat(means).float()
+        mean, std = z.new_tensor([config.latents_mean, config.latents_std])
+        return ((z - mean) / std).movedim(-1, 0)
+
+
+def _from_pixels(frames: Tensor, patch: int) -> Tensor:
+    count, height, width, _ = frames.shape
+    patches = (frames / 127.5 - 1).view(count, height // patch, patch, width // patch, patch, -1)
+    return torch.einsum("thpwqc->thwcqp", patches).flatten(3)
+
+
+def _shrink(x: Tensor, shape: torch.Size, time_factor: int) -> Tensor:
+    """The down-block's shortcut: pixels and frames fold into channels, averaged in groups."""
+    frames, rows, columns, _ = shape
+    x = F.pad(x, (0, 0, 0, 0, 0, 0, -len(x) % time_factor, 0))
+    x = x.view(frames, time_factor, rows, x.shape[1] // rows, columns, -1, x.shape[-1])
+    return torch.einsum("tdhawbc->thwcdab", x).reshape(*shape, -1).mean(dim=-1)

@@ -1,0 +1,105 @@
+"""What the encoder and the decoder are both built of."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import ops
+from ..parallel.strips import Strip
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What one run carries from chunk to chunk."""
+
+    strip: Strip
+    history: dict[nn.Module, Tensor] = field(default_factory=dict)
+
+
+class Norm(nn.Module):
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(shape))
+
+
+class CausalConv(nn.Conv3d):
+    bias: Tensor
+
+    def apply_to(
+        self, x: Tensor, state: Pass, norm: Norm | None = None, pending_bias: Tensor | None = None
+    ) -> Tensor:
+        """Convolve `x`, or SiLU of `norm(x + pending_bias)`. The caller adds this layer's bias.
+
+        The norm writes straight into the convolution's input, after the remembered frames.
+        """
+        frames, rows, columns, channels = x.shape
+        reach = self.kernel_size[1] // 2
+        halo = state.strip.halo * reach
+        window = x.new_empty(2 + frames, rows + 2 * halo, columns, channels)
+        window[:2] = state.history.pop(self, 0)
+        fresh = window[2:, halo : halo + rows]
+        if norm is None:
+            fresh.copy_(x)
+        else:
+            ops.norm_silu(x, pending_bias, norm.gamma, fresh)
+        if halo:
+            state.strip.fill_halo(window[2:])
+        state.history[self] = window[-2:].clone()
+        y = F.conv3d(window[None].movedim(-1, 1), self.weight, padding=(0, reach - halo, reach))
+        return y[0].movedim(0, -1).contiguous()
+
+
+def pointwise(x: Tensor, conv: nn.Conv2d | nn.Conv3d) -> Tensor:
+    return F.linear(x, conv.weight.flatten(1), conv.bias)
+
+
+class Residual(nn.Module):
+    def __init__(self, entering: int, leaving: int) -> None:
+        super().__init__()
+        self.norm1 = Norm(entering, 1, 1, 1)
+        self.conv1 = CausalConv(entering, leaving, 3)
+        self.norm2 = Norm(leaving, 1, 1, 1)
+        self.conv2 = CausalConv(leaving, leaving, 3)
+        self.conv_shortcut = nn.Conv3d(entering, leaving, 1) if entering != leaving else None
+
+    def forward(self, x: Tensor, state: Pass) -> Tensor:
+        y = self.conv1.apply_to(x, state, self.norm1)
+        y = self.conv2.apply_to(y, state, self.norm2, self.conv1.bias)
+        skip = x if self.conv_shortcut is None else pointwise(x, self.conv_shortcut)
+        return ops.add_bias(y, self.conv2.bias, skip)
+
+
+class FrameAttention(nn.Module):
+    """One head over all pixels of a frame."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = Norm(channels, 1, 1)
+        self.to_qkv = nn.Conv2d(channels, 3 * channels, 1)
+        self.proj = nn.Conv2d(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = self.norm.gamma.flatten().float() * x.shape[-1] ** 0.5
+        normed = (F.normalize(x.float(), dim=-1) * gain).to(x.dtype)
+        q, k, v = pointwise(normed, self.to_qkv).flatten(1, 2)[:, None].chunk(3, dim=-1)
+        return x + pointwise(F.scaled_dot_product_attention(q, k, v).reshape(x.shape), self.proj)
+
+
+class MidBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(Residual(channels, channels) for _ in range(2))
+        self.attentions = nn.ModuleList([FrameAttention(channels)])
+
+    def forward(self, x: Tensor, state: Pass) -> Tensor:
+        y: Tensor = self.resnets[1](self.attentions[0](self.resnets[0](x, state)), state)
+        return y
+
+
+def to_channels_last(module: nn.Module) -> None:
+    """Lay the loaded weights out as the activations are, so that no convolution transposes."""
+    for each in module.modules():
+        if isinstance(each, nn.Conv2d | nn.Conv3d):
+            each.weight.data = each.weight.movedim(1, -1).contiguous().movedim(-1, 1)

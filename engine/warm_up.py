@@ -1,0 +1,31 @@
+"""A tiny clip in each mode, which compiles and loads the kernels that any size will use."""
+
+import numpy as np
+
+from ..spec.request import JobRequest
+from ..spec.resolve import resolve
+from .engine import Engine
+from .linear import has_fp8
+
+
+def warm_up(engine: Engine) -> None:
+    requests = [JobRequest(prompt="warm up", size="64x64", num_frames=5, num_inference_steps=2)]
+    if engine.device.type == "cuda":
+        everything = {
+            "input": "video_" + "0" * 32,
+            "num_frames": 9,
+            "generate_sound": engine.architecture.sound is not None,
+        }
+        if has_fp8(engine.device, engine.dtype):
+            everything |= {"speedup": "fp8", "num_inference_steps": 7}
+        requests.append(requests[0].model_copy(update=everything))
+    for request in requests:
+        recipe = resolve(request, engine.card)
+        frames = np.zeros((recipe.input_frames, recipe.height, recipe.width, 3), np.uint8)
+        generation = engine.begin(recipe, frames)
+        # FP8 begins at the fourth step.
+        while not generation.done and generation.step < 4:
+            engine.step(generation)
+        list(engine.decode(generation.video))
+        if recipe.sound_samples:
+            engine.decode_sound(generation)
