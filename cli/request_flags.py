@@ -65,16 +65,15 @@ def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:
 def _parameters() -> Iterator[inspect.Parameter]:
     for name, field in JobRequest.model_fields.items():
         if name not in _NOT_FLAGS:
-            # A switch that starts off needs no `--no-` form.
-            names = [f"--{name.replace('_', '-')}"] if field.default is False else []
-            yield _flag(name, _flag_type(field.annotation), field.description or "", *names)
+            yield _flag(name, _flag_type(field.annotation), field.description or "")
         if name == "negative_prompt":
             yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
 
 
-def _flag(name: str, kind: Any, text: str, *names: str) -> inspect.Parameter:
-    """A flag that is None if left out."""
-    option = typer.Option(*names, help=text.replace("`", ""), rich_help_panel="Request")
+def _flag(name: str, kind: Any, text: str) -> inspect.Parameter:
+    """A flag that is None if left out. Spelling its name keeps a switch from a `--no-` twin."""
+    flag = f"--{name.replace('_', '-')}"
+    option = typer.Option(flag, help=text.replace("`", ""), rich_help_panel="Request")
     keyword = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, keyword, default=None, annotation=Annotated[kind | None, option])
 
