@@ -12,6 +12,7 @@ from ..spec.job import DEFAULT_POOL, Pool
 from ..spec.jsontext import brief
 from ..spec.request import JobRequest
 from . import replicas
+from .batches import tally
 from .database import Database, now
 from .errors import NotFound
 from .replicas import IN_POOLS, IS_LIVE, IS_READY, Member
@@ -41,12 +42,13 @@ def join(db: Database, card: ModelCard, members: Sequence[Member], *, rebind: bo
                     raise CannotServe(
                         f"Pool {name} is bound to {bound} and has {reason}; this worker has "
                         f"{binding}. Choose another pool with --pool, or pass --rebind to move "
-                        "the pool and its queued jobs to this model"
+                        "the pool and its queued single jobs to this model"
                     )
                 _unbind(connection, name)
             values = {"binding": binding, "card": card.model_dump_json()}
             insert = db.insert(pools).values(name=name, bound_at=now(), **values)
             connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=values))
+            tally.pin(connection, name, binding, card)
         for member in members:
             replicas.enrol(db, connection, member)
 

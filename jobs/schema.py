@@ -10,6 +10,7 @@ from alembic.script import ScriptDirectory
 
 from ..spec.errors import CannotServe
 from . import keys, outbox, tables, webhook_signing  # noqa: F401
+from .batches import tables as batch_tables  # noqa: F401
 from .database import Database
 
 # Every module that declares a table is imported above, so that this is the whole schema.

@@ -12,10 +12,12 @@ import sqlalchemy as sa
 
 from ..spec.job import UNFINISHED, Failure, Status
 from . import garbage, outbox
+from .batches import tally
+from .batches.tables import UNFINISHED_LANES
 from .database import Database, now
 from .replicas import Member
 from .storage import attempt_prefix
-from .tables import attempts, has_status, jobs, lanes
+from .tables import attempts, has_status, jobs
 
 Row = sa.Row[*tuple[Any, ...]]
 _Outcome = Literal["succeeded", "failed", "cancelled", "handed_back"]
@@ -194,19 +196,14 @@ def delete(db: Database, job_ids: Collection[str]) -> list[str]:
         prefixes = [attempt_prefix(row.id, row.attempt) for row in with_files]
         for prefix in prefixes:
             garbage.add(db, connection, prefix)
+        tally.record_deletion(connection, [row.id for row in rows])
     return prefixes
 
 
 def retire(db: Database, older_than_seconds: float, limit: int = 200) -> int:
-    """Delete jobs that ended long ago, but none of a batch that still has work."""
-    other = jobs.alias()
-    running = sa.exists().where(has_status("running", other), other.c.lane_id == lanes.c.id)
-    unfinished = running.correlate(lanes) | head_of(lanes.c.id, due=False).correlate(lanes).exists()
-    batches = sa.select(lanes.c.tenant, lanes.c.batch).where(lanes.c.batch != "", unfinished)
-    kin = lanes.alias()
-    spared = sa.select(kin.c.id).where(sa.tuple_(kin.c.tenant, kin.c.batch).in_(batches))
+    """Delete jobs that ended long ago, but none of a batch that has yet to complete."""
     old = sa.select(jobs.c.id).where(
-        jobs.c.finished_at < now(-older_than_seconds), jobs.c.lane_id.not_in(spared)
+        jobs.c.finished_at < now(-older_than_seconds), jobs.c.lane_id.not_in(UNFINISHED_LANES)
     )
     with db.connect() as connection:
         ids: Sequence[str] = connection.scalars(old.order_by(jobs.c.finished_at).limit(limit)).all()
@@ -301,3 +298,5 @@ def _finish(connection: sa.Connection, job: Row, status: Status, changes: dict[s
         outbox.record_result(
             connection, job_id=job.id, tenant=job.tenant, url=job.webhook_url, status=status
         )
+    if job.priority == "bulk":
+        tally.record_end(connection, [job.id], status, changes)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from . import garbage, replicas, texts, transitions
+from .batches.control import sweep_cancelled
 from .database import Database
 from .errors import Unavailable
 from .settings import Settings
@@ -90,7 +91,8 @@ class Upkeep:
         return len(expired)
 
     def tidy_once(self) -> int:
-        """Apply retention and delete garbage. Returns how many things were removed."""
+        """Cancel, retire and delete what is due. Returns how many things were removed."""
+        sweep_cancelled(self._db)
         days = self._settings.retention_days
         retired = transitions.retire(self._db, days * 86400) if days else 0
         return retired + texts.forget_unused(self._db) + garbage.sweep(self._db, self._store)

@@ -3,9 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from reelq.jobs import scheduling, transitions, upkeep
+from reelq.jobs import transitions, upkeep
+from reelq.jobs.batches.service import BatchService
 from reelq.jobs.errors import DatabaseAway, NotFound
 from reelq.jobs.upkeep import Upkeep
+from reelq.spec.batch import NewBatch, NewRows
+from reelq.spec.job import Tenant
 from support.queues import AT_ONCE
 from support.service import until
 
@@ -69,17 +72,18 @@ def test_a_fresh_database_on_an_old_store_deletes_nothing(new_queue, tmp_path):
 def test_retention_spares_what_is_recent_or_in_an_unfinished_batch(new_queue):
     queue = new_queue(retention_days=1)
     member = queue.join()
-    old, recent, of_batch = (queue.submit().id for _ in range(3))
+    old, recent = queue.submit().id, queue.submit().id
+    batches = BatchService(queue.service)
+    batches.open("default", NewBatch(name="night"))
+    batches.add_rows(Tenant(), "night", NewRows(rows=[{"id": 1, "prompt": "A robot"}]))
     for _ in range(3):
-        queue.complete(queue.claim(member).ticket)
-    waiting = queue.submit().id
-    lane = scheduling.open_lane(queue.db, "default", "normal", "default", "batch")
-    queue.sql("UPDATE jobs SET lane_id = :l WHERE id IN (:a, :b)", l=lane, a=of_batch, b=waiting)
+        queue.complete(ticket := queue.claim(member).ticket)
+    of_batch = ticket.job_id
     queue.sql("UPDATE jobs SET finished_at = '2000-01-01' WHERE id IN (:a, :b)", a=old, b=of_batch)
     tidy(queue)
     with pytest.raises(NotFound):
         queue.get(old)
     assert {key.split("/")[2].split("-")[0] for key in queue.stored()} == {recent, of_batch}
-    queue.service.cancel(waiting, None)
+    batches.close("default", "night")
     tidy(queue)
     assert len(queue.stored()) == 1

@@ -1,0 +1,1 @@
+"""Batches: named sets of rows, each row with one current job in the batch's own lane."""

@@ -1,0 +1,135 @@
+"""Making, closing, pausing and cancelling a batch. None of these waits for a million rows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+from ...spec.batch import NewBatch
+from ...spec.card import ModelCard
+from .. import transitions
+from ..database import Database, now
+from ..errors import Conflict
+from ..pools import binding_of
+from ..scheduling import open_lane
+from ..tables import has_status, jobs, pools
+from ..transitions import Row
+from . import tally
+from .tables import batches
+
+_SWEEP_JOBS = 2000
+
+
+def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
+    """Make the batch and pin it, unless it exists. True if it is new."""
+    lane_id = open_lane(db, pool, "bulk", tenant, new.name)
+    insert = db.insert(batches).values(
+        tenant=tenant,
+        name=new.name,
+        pool=pool,
+        lane_id=lane_id,
+        state="active",
+        webhook_url=new.webhook_url,
+        created_at=now(),
+        resumed_at=now(),
+    )
+    with db.transaction() as connection:
+        db.lock(connection, "pools")
+        made = connection.execute(insert.on_conflict_do_nothing().returning(batches.c.id)).first()
+        if made and (card := _card_of(connection, pool)):
+            tally.pin(connection, pool, binding_of(card), card)
+    return made is not None
+
+
+def pinned_card(db: Database, batch: Row) -> ModelCard | None:
+    """The card of the batch's model, if its pool has one. Refuses a pool that has moved on."""
+    with db.connect() as connection:
+        card = _card_of(connection, batch.pool)
+    if card and batch.binding not in (None, binding_of(card)):
+        raise Conflict(
+            f"Batch {batch.name} is pinned to {batch.binding}, and pool {batch.pool} now serves "
+            f"{binding_of(card)}; bring the first back, or use another name"
+        )
+    return card
+
+
+@contextmanager
+def changing(db: Database, batch_id: int) -> Iterator[tuple[sa.Connection, Row]]:
+    """A transaction that is alone in changing this batch, and the batch as it stands.
+
+    It takes no lock on the batch's row, which workers update whenever a job ends.
+    """
+    with db.transaction() as connection:
+        db.lock(connection, f"batch {batch_id}")
+        if not db.is_sqlite:  # Or a plan made for a small table is kept as it grows a thousandfold.
+            connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
+        yield connection, connection.execute(sa.select(batches).filter_by(id=batch_id)).one()
+
+
+def set_webhook(db: Database, batch_id: int, url: str) -> None:
+    with db.connect() as connection:
+        connection.execute(batches.update().filter_by(id=batch_id).values(webhook_url=url))
+
+
+def close(db: Database, batch_id: int) -> None:
+    with changing(db, batch_id) as (connection, _):
+        tally.count(connection, batch_id, {}, closed=True)
+
+
+def set_paused(db: Database, batch_id: int, paused: bool) -> None:
+    """Running jobs go on to their end."""
+    with changing(db, batch_id) as (connection, batch):
+        refuse_cancelled(batch)
+        set_state(db, connection, batch, "paused" if paused else "active")
+
+
+def cancel(db: Database, batch_id: int) -> None:
+    """Stop what runs and shut the lane. A long queue is left for upkeep to mark."""
+    with changing(db, batch_id) as (connection, batch):
+        if batch.completed_at and batch.state != "cancelled":
+            raise Conflict(f"Batch {batch.name} has completed, so there is nothing to cancel")
+        set_state(db, connection, batch, "cancelled")
+        tally.count(connection, batch_id, {}, closed=True)
+    _sweep(db, batch_id)
+
+
+def sweep_cancelled(db: Database) -> int:
+    """Cancel some more of the jobs of cancelled batches, and return how many."""
+    query = sa.select(batches.c.id).filter_by(state="cancelled", completed_at=None)
+    with db.connect() as connection:
+        ids: Sequence[int] = connection.scalars(query).all()
+    return sum(_sweep(db, batch_id) for batch_id in ids)
+
+
+def set_state(db: Database, connection: sa.Connection, batch: Row, state: str) -> None:
+    if state != batch.state:
+        db.lock(connection, "pools")
+        this = batches.c.id == batch.id
+        connection.execute(batches.update().where(this).values(state=state, resumed_at=now()))
+        tally.set_lanes(connection, this)
+
+
+def refuse_cancelled(batch: Row) -> None:
+    if batch.state == "cancelled":
+        raise Conflict(
+            f"Batch {batch.name} was cancelled; `reelq batch retry {batch.name}` takes it up "
+            "again, or use another name"
+        )
+
+
+def _sweep(db: Database, batch_id: int) -> int:
+    with changing(db, batch_id) as (connection, batch):
+        if batch.state != "cancelled":
+            return 0
+        ours = sa.select(jobs.c.id).where(jobs.c.lane_id == batch.lane_id)
+        running: Sequence[str] = connection.scalars(ours.where(has_status("running"))).all()
+        oldest = ours.where(has_status("queued")).order_by(jobs.c.place, jobs.c.id)
+        queued: Sequence[str] = connection.scalars(oldest.limit(_SWEEP_JOBS)).all()
+        cancelled = transitions.cancel_queued(connection, jobs.c.id.in_(queued))
+        tally.record_end(connection, cancelled, "cancelled", {})
+    return len(cancelled) + sum(transitions.cancel(db, job_id) for job_id in running)
+
+
+def _card_of(connection: sa.Connection, pool: str) -> ModelCard | None:
+    card = connection.scalar(sa.select(pools.c.card).where(pools.c.name == pool))
+    return ModelCard.model_validate_json(card) if card else None

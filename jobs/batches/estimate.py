@@ -1,0 +1,79 @@
+"""What requests would cost in GPU time and storage, and whether a pool can run them at all."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from ...spec.batch import Cost, Estimate
+from ...spec.card import ModelCard
+from ...spec.cost import flops
+from ...spec.errors import InvalidRequest
+from ...spec.job import Failure
+from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
+from ...spec.request import parse_request
+from ...spec.resolve import resolve
+from ..database import Database
+from ..intake import forecast
+from ..tables import has_status, jobs
+
+_RECENT_JOBS = 500
+# Until a pool has finished a job: about what an H100 sustains, and rough sizes for camera footage.
+_NOMINAL_FLOPS = 600e12
+_NOMINAL_BYTES_A_PIXEL = {False: 0.03, True: 1.5}
+
+
+@dataclass(frozen=True)
+class _Scale:
+    flops_a_second: float | None
+    bytes_a_pixel: dict[bool, float]
+    """By whether the file is lossless."""
+
+
+def estimate(
+    db: Database, pool: str, card: ModelCard | None, requests: list[dict[str, Any]]
+) -> Estimate:
+    """A pool that has no model yet is taken to serve the default one."""
+    model = card or PUBLISHED_MODELS[DEFAULT_MODEL]
+    scale = _measure(db, pool, model)
+    costs = []
+    for fields in requests:
+        try:
+            request = parse_request(fields)
+            forecast(request, card)
+            recipe = resolve(request, model)
+        except InvalidRequest as error:
+            costs.append(Cost(error=Failure(code=error.code, message=error.message)))
+            continue
+        pixels = recipe.width * recipe.height * recipe.num_frames
+        lossless = recipe.lossless or recipe.num_frames == 1
+        seconds = flops(recipe, model) / (scale.flops_a_second or _NOMINAL_FLOPS)
+        costs.append(Cost(gpu_seconds=seconds, bytes=round(pixels * scale.bytes_a_pixel[lossless])))
+    return Estimate(model=model.name, measured=scale.flops_a_second is not None, data=costs)
+
+
+def _measure(db: Database, pool: str, model: ModelCard) -> _Scale:
+    latest = (
+        sa.select(jobs.c.pool, jobs.c.work, jobs.c.gpu_seconds, jobs.c.output, jobs.c.provenance)
+        .add_columns(jobs.c.recipe.contains('"lossless":true').label("lossless"))
+        .where(has_status("succeeded"))
+        .order_by(jobs.c.created_at.desc())
+        .limit(_RECENT_JOBS)
+    )
+    with db.connect() as connection:
+        ours = [
+            job
+            for job in connection.execute(latest)
+            if job.pool == pool and job.provenance["model"] == model.name and job.work
+        ]
+    sizes = dict(_NOMINAL_BYTES_A_PIXEL)
+    for lossless in sizes:
+        files = [
+            job.output
+            for job in ours
+            if lossless == (job.lossless or job.output["num_frames"] == 1)
+        ]
+        if pixels := sum(file["width"] * file["height"] * file["num_frames"] for file in files):
+            sizes[lossless] = sum(file["bytes"] for file in files) / pixels
+    seconds = sum(job.gpu_seconds for job in ours)
+    return _Scale(sum(job.work for job in ours) / seconds if seconds else None, sizes)

@@ -1,0 +1,112 @@
+"""What the batch routes call. A batch is named within its tenant."""
+
+from collections.abc import Collection
+from functools import partial
+
+from ...spec.batch import (
+    Batch,
+    BatchPage,
+    Estimate,
+    EstimateRequest,
+    NewBatch,
+    NewRows,
+    Outcome,
+    Retried,
+    RowPage,
+    RowsTaken,
+)
+from ...spec.card import ModelCard
+from ...spec.job import Tenant
+from ...spec.jsontext import brief
+from ...spec.request import JobRequest
+from ..errors import Conflict, NotFound
+from ..pools import Router
+from ..service import JobService
+from ..transitions import Row
+from . import control, intake, views
+from .estimate import estimate
+
+# More than any pool has idle replicas.
+_WAKE_ALL = 1024
+
+
+class BatchService:
+    def __init__(self, jobs: JobService) -> None:
+        self._jobs, self._db = jobs, jobs.db
+
+    def open(self, tenant: str, new: NewBatch) -> tuple[Batch, bool]:
+        """The batch of that name, ready for rows, and whether it had to be made."""
+        try:
+            batch, made = views.find(self._db, tenant, new.name), False
+        except NotFound:
+            made = control.create(self._db, tenant, new, self._route(new.model, new.pool)[0])
+            batch = views.find(self._db, tenant, new.name)
+        for field in ("pool", "model"):
+            if (asked := getattr(new, field)) and asked != getattr(batch, field):
+                raise Conflict(
+                    f"{field}: batch {batch.name} has {brief(getattr(batch, field))}, not "
+                    f"{brief(asked)}; leave {field} out, or use another name"
+                )
+        control.refuse_cancelled(batch)
+        control.pinned_card(self._db, batch)
+        if new.webhook_url not in (None, batch.webhook_url):
+            control.set_webhook(self._db, batch.id, new.webhook_url)
+        return self.get(tenant, new.name), made
+
+    def add_rows(self, tenant: Tenant, name: str, new: NewRows) -> RowsTaken:
+        batch = views.find(self._db, tenant.name, name)
+        try:
+            return intake.add_rows(self._db, self._jobs.texts, tenant, batch, new)
+        finally:  # A full queue may have taken some.
+            self._changed(batch)
+
+    def retry(self, tenant: Tenant, name: str, reseed: bool) -> Retried:
+        batch = views.find(self._db, tenant.name, name)
+        retried = intake.retry(self._db, self._jobs.texts, tenant, batch, reseed)
+        self._changed(batch)
+        return retried
+
+    def close(self, tenant: str, name: str) -> Batch:
+        control.close(self._db, views.find(self._db, tenant, name).id)
+        return self.get(tenant, name)
+
+    def set_paused(self, tenant: str, name: str, paused: bool) -> Batch:
+        batch = views.find(self._db, tenant, name)
+        control.set_paused(self._db, batch.id, paused)
+        self._changed(batch)
+        return self.get(tenant, name)
+
+    def cancel(self, tenant: str, name: str) -> Batch:
+        batch = views.find(self._db, tenant, name)
+        control.cancel(self._db, batch.id)
+        self._jobs.outlook.forget(batch.pool)
+        return self.get(tenant, name)
+
+    def get(self, tenant: str, name: str) -> Batch:
+        return views.find_and_show(self._db, tenant, name)
+
+    def list(self, tenant: str | None, limit: int, cursor: str | None) -> BatchPage:
+        return views.page(self._db, tenant, limit, cursor)
+
+    def rows(
+        self,
+        tenant: str,
+        name: str,
+        outcomes: Collection[Outcome],
+        limit: int,
+        cursor: str | None,
+        base_url: str,
+    ) -> RowPage:
+        batch = views.find(self._db, tenant, name)
+        show_job = partial(self._jobs.show, base_url=base_url)
+        return views.row_page(self._db, batch, outcomes, limit, cursor, show_job)
+
+    def estimate(self, asked: EstimateRequest) -> Estimate:
+        return estimate(self._db, *self._route(asked.model, asked.pool), asked.requests)
+
+    def _route(self, model: str | None, pool: str | None) -> tuple[str, ModelCard | None]:
+        return Router(self._db).route(JobRequest(prompt="-", model=model, pool=pool))
+
+    def _changed(self, batch: Row) -> None:
+        self._jobs.outlook.forget(batch.pool)
+        self._jobs.announcer.announce(batch.pool, _WAKE_ALL)

@@ -1,0 +1,92 @@
+"""Reading batches and their rows."""
+
+import re
+from collections.abc import Callable, Collection
+
+import sqlalchemy as sa
+
+from ...spec.batch import NAME_PATTERN, Batch, BatchPage, BatchRow, Outcome, RowPage
+from ...spec.errors import InvalidRequest
+from ...spec.job import Failure, Job
+from ...spec.jsontext import brief
+from ..database import Database
+from ..errors import NotFound
+from ..tables import jobs
+from ..transitions import Row
+from .summary import REASONS, summarise
+from .tables import batch_rows, batches
+
+
+def find(db: Database, tenant: str, name: str) -> Row:
+    if re.fullmatch(NAME_PATTERN, name):
+        with db.connect() as connection:
+            query = sa.select(batches).filter_by(tenant=tenant, name=name)
+            if batch := connection.execute(query).first():
+                return batch
+    raise NotFound(f"There is no batch {brief(name)}; `reelq batch list` shows yours")
+
+
+def find_and_show(db: Database, tenant: str, name: str) -> Batch:
+    batch = find(db, tenant, name)
+    with db.connect() as connection:
+        return summarise(connection, batch)
+
+
+def page(db: Database, tenant: str | None, limit: int, cursor: str | None) -> BatchPage:
+    """A tenant's batches, or everyone's."""
+    query = sa.select(batches).order_by(batches.c.id.desc()).limit(limit + 1)
+    if tenant is not None:
+        query = query.where(batches.c.tenant == tenant)
+    if cursor is not None:
+        query = query.where(batches.c.id < _position(cursor))
+    with db.connect() as connection:
+        found = connection.execute(query).all()
+        return BatchPage(
+            data=[summarise(connection, batch) for batch in found[:limit]],
+            next_cursor=str(found[limit - 1].id) if len(found) > limit else None,
+        )
+
+
+def row_page(
+    db: Database,
+    batch: Row,
+    outcomes: Collection[Outcome],
+    limit: int,
+    cursor: str | None,
+    show_job: Callable[[Row], Job],
+) -> RowPage:
+    """Rows in the order of submission: those with one of `outcomes`, or all if there is none."""
+    query = sa.select(batch_rows).where(batch_rows.c.batch_id == batch.id)
+    if outcomes:
+        query = query.where(batch_rows.c.outcome.in_(outcomes))
+    if cursor is not None:
+        query = query.where(batch_rows.c.number > _position(cursor))
+    rows = query.order_by(batch_rows.c.number).limit(limit + 1).subquery()
+    # One statement, so that a row and its job are seen at the same moment.
+    both = sa.select(rows, jobs).outerjoin_from(rows, jobs, jobs.c.id == rows.c.job_id)
+    with db.connect() as connection:
+        found = connection.execute(both.order_by(rows.c.number)).all()
+    return RowPage(
+        data=[_show_row(batch, row, row.id and show_job(row)) for row in found[:limit]],
+        next_cursor=str(found[limit - 1].number) if len(found) > limit else None,
+    )
+
+
+def _show_row(batch: Row, row: Row, job: Job | None) -> BatchRow:
+    status = row.outcome or ("cancelled" if batch.state == "cancelled" else row.status)
+    code = row.cause or status
+    reason = Failure(code=code, message=REASONS[code]) if code in REASONS else job and job.error
+    return BatchRow(
+        id=row.row_id,
+        output_index=row.output_index,
+        number=row.number,
+        status=status,
+        reason=reason,
+        job=job,
+    )
+
+
+def _position(cursor: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", cursor):
+        raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
+    return int(cursor)

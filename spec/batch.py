@@ -1,0 +1,195 @@
+"""A batch as its owner sees it, and the rules for rows that client and server share."""
+
+import hashlib
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .errors import InvalidRequest
+from .job import Failure, Job
+from .jsontext import brief, check_json
+from .request import POOL_PATTERN, JobRequest
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
+NAME_RULE = "up to 100 letters, digits, dots, dashes and underscores, a letter or digit first"
+MAX_ID_CHARACTERS = 256
+MAX_OUTPUTS = 10_000
+MAX_ROWS_A_CALL = 1000
+MAX_BYTES_A_CALL = 4 << 20
+
+BatchStatus = Literal["running", "paused", "completed", "cancelled"]
+Outcome = Literal["succeeded", "flagged", "failed", "cancelled", "deleted"]
+RowStatus = Literal["queued", "running", Outcome]
+
+# Fields that bear neither on what a request costs nor on whether a model can run it.
+CONTENT_FIELDS = frozenset({"prompt", "negative_prompt", "seed", "metadata"})
+
+
+def row_id(value: object) -> str:
+    """A user's id as text: 7, 7.0 and "7" name the same row."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or value == "":
+        raise InvalidRequest(f"id: {brief(value)} cannot name a row; use text or a number")
+    check_json(value, ("id",))
+    if len(text := str(value)) > MAX_ID_CHARACTERS:
+        raise InvalidRequest(f"id: has {len(text):,} characters; the limit is {MAX_ID_CHARACTERS}")
+    return text
+
+
+def seed_from(name: str) -> int:
+    """A seed that every run and every version derives alike."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) >> 1
+
+
+def check_fits_batch(request: JobRequest) -> None:
+    """Refuse the fields that a batch decides for all of its rows."""
+    if "priority" in request.model_fields_set and request.priority != "bulk":
+        raise InvalidRequest(
+            f'priority: {brief(request.priority)} is not possible, a batch runs at "bulk"; '
+            "leave it out"
+        )
+    if request.webhook_url:
+        raise InvalidRequest(
+            "webhook_url: a batch has one webhook, not one a row; give it for the whole batch"
+        )
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class _Destination(_Body):
+    model: Annotated[str, Field(min_length=1, max_length=512)] | None = None
+    """Picks a pool that serves this model."""
+    pool: Annotated[str, Field(pattern=POOL_PATTERN)] | None = None
+    """The pool to run in; `default` unless `model` picks another."""
+
+
+class NewBatch(_Destination):
+    name: Annotated[str, Field(pattern=NAME_PATTERN)]
+    """Unique within the tenant."""
+    webhook_url: Annotated[str, Field(max_length=2048)] | None = None
+    """Gets one signed `batch.completed`."""
+
+
+class NewRows(_Body):
+    rows: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS_A_CALL)]
+    """Request fields and an `id`. Several clips of one id differ in `output_index`."""
+    defaults: dict[str, Any] = {}
+    """Request fields for the rows that leave them out."""
+
+
+class EstimateRequest(_Destination):
+    requests: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS_A_CALL)]
+
+
+class _View(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Counts(_View):
+    """Each row is counted once, so these add up to the batch's `rows`."""
+
+    queued: int
+    running: int
+    succeeded: int
+    flagged: int
+    """The job succeeded, but its clip is blank or frozen."""
+    failed: int
+    cancelled: int
+    deleted: int
+    """The job was deleted, by its owner or by retention."""
+
+
+class Cause(_View):
+    """Why some rows failed or were flagged."""
+
+    code: str
+    rows: int
+    example_id: str
+    message: str
+    """Of the example."""
+
+
+class Batch(_View):
+    name: str
+    tenant: str
+    status: BatchStatus
+    closed: bool
+    """Whether submission is over. Only a closed batch completes; a new row reopens it."""
+    pool: str
+    model: str | None
+    """Null until the pool's first worker has started."""
+    revision: str | None
+    rows: int
+    counts: Counts
+    superseded: int
+    """How often a row was submitted again with changes."""
+    failures: list[Cause]
+    """The commonest first."""
+    rows_per_hour: float | None
+    """Over the latest clips."""
+    eta_seconds: float | None
+    gpu_seconds: float
+    """Spent on the jobs that have ended."""
+    warnings: list[str]
+    """What keeps the batch from completing."""
+    created_at: datetime
+    completed_at: datetime | None
+
+    @property
+    def unfinished(self) -> int:
+        return self.counts.queued + self.counts.running
+
+
+class BatchPage(_View):
+    data: list[Batch]
+    """Newest first."""
+    next_cursor: str | None
+
+
+class BatchRow(_View):
+    id: str
+    output_index: int
+    number: int
+    """Counts from 0 in the order of submission. A changed row keeps its number."""
+    status: RowStatus
+    reason: Failure | None
+    """Why the row has no sound clip: the job's error, `blank`, `frozen`, or as `status` says."""
+    job: Job | None
+    """The row's latest job; null once that is deleted."""
+
+
+class RowPage(_View):
+    data: list[BatchRow]
+    next_cursor: str | None
+
+
+class RowsTaken(_View):
+    added: int
+    changed: int
+    unchanged: int
+
+
+class Retried(_View):
+    retried: int
+    left: int
+    """Rows that did not fit under the tenant's limit on queued jobs."""
+
+
+class Cost(_View):
+    """Of one request."""
+
+    gpu_seconds: float = 0
+    bytes: int = 0
+    error: Failure | None = None
+    """Why the pool cannot run it."""
+
+
+class Estimate(_View):
+    model: str
+    measured: bool
+    """Whether the pool's own recent jobs set the scale, and not nominal H100 figures."""
+    data: list[Cost]
