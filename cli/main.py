@@ -11,7 +11,7 @@ import typer
 
 from .. import __version__
 from ..spec.errors import ReelqError
-from . import generate, jobs, keys, service
+from . import batch, export, generate, jobs, keys, service, submit
 from .output import note
 
 app = typer.Typer(
@@ -41,6 +41,9 @@ def _root(
 
 app.command(rich_help_panel="Make clips")(generate.generate)
 app.add_typer(jobs.app, name="jobs", rich_help_panel="Make clips")
+app.command(rich_help_panel="Make datasets")(submit.submit)
+app.add_typer(batch.app, name="batch", rich_help_panel="Make datasets")
+app.command(rich_help_panel="Make datasets")(export.export)
 app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")
 for command in (service.serve, service.api, service.worker, service.migrate):
     app.command(rich_help_panel="Run the service")(command)

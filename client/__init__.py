@@ -1,8 +1,20 @@
 """The Python client. It speaks HTTP only, and imports neither torch nor a database driver."""
 
+from ..spec.batch import Batch
 from ..spec.errors import ReelqError
 from ..spec.job import Job
 from .client import Client
 from .errors import ApiError, JobFailed, Unreachable
+from .manifest import BadRows, Manifest
 
-__all__ = ["ApiError", "Client", "Job", "JobFailed", "ReelqError", "Unreachable"]
+__all__ = [
+    "ApiError",
+    "BadRows",
+    "Batch",
+    "Client",
+    "Job",
+    "JobFailed",
+    "Manifest",
+    "ReelqError",
+    "Unreachable",
+]

@@ -17,6 +17,7 @@ import httpx
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job, JobPage, Status
 from ..spec.request import Priority, Prompt
+from .batches import Batches
 from .errors import ApiError, JobFailed
 from .session import TIMEOUT_SECONDS, Session
 
@@ -38,6 +39,7 @@ class Client:
             os.environ.get("REELQ_API_KEY") if api_key is None else api_key,
             retry_seconds,
         )
+        self.batches = Batches(self._session, self.download)
 
     def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **fields: Any) -> Job:
         """Queues a clip. `fields` are those of the request, such as `size="480p"`.

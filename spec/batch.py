@@ -23,7 +23,8 @@ Outcome = Literal["succeeded", "flagged", "failed", "cancelled", "deleted"]
 RowStatus = Literal["queued", "running", Outcome]
 
 # Fields that bear neither on what a request costs nor on whether a model can run it.
-CONTENT_FIELDS = frozenset({"prompt", "negative_prompt", "seed", "metadata"})
+CONTENT_FIELDS = {"prompt", "negative_prompt", "seed", "metadata"}
+BATCH_WIDE = {"model", "pool", "priority", "webhook_url"}
 
 
 def row_id(value: object) -> str:

@@ -1,0 +1,1 @@
+"""Writing a batch's clips as a dataset."""

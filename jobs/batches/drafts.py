@@ -5,7 +5,15 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ...spec.batch import CONTENT_FIELDS, MAX_OUTPUTS, NewRows, check_fits_batch, row_id, seed_from
+from ...spec.batch import (
+    BATCH_WIDE,
+    CONTENT_FIELDS,
+    MAX_OUTPUTS,
+    NewRows,
+    check_fits_batch,
+    row_id,
+    seed_from,
+)
 from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
@@ -14,7 +22,6 @@ from ..intake import forecast
 from ..texts import Texts, to_json
 from ..transitions import Row
 
-_BATCH_WIDE = {"model", "pool", "priority", "webhook_url"}
 _PROBLEMS_SHOWN = 5
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
@@ -86,7 +93,7 @@ class Drafter:
         request = parse_request(row)
         self._check_destination(request)
 
-        fields = request.model_dump(mode="json", exclude_unset=True, exclude=_BATCH_WIDE)
+        fields = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
         columns = self._forecast(request, fields)
         if "negative_prompt" in fields:
             document, stored = self._texts.pack(fields | {"priority": "bulk"})

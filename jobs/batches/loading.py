@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import psycopg
 import sqlalchemy as sa
 
 from ..database import Database
@@ -26,7 +25,7 @@ def insert_many(
         with driver.cursor() as cursor, cursor.copy(statement) as copy:
             for row in rows:
                 copy.write_row([row[name] for name in names])
-    except psycopg.OperationalError as error:  # SQLAlchemy does not see this one.
+    except connection.dialect.loaded_dbapi.OperationalError as error:  # SQLAlchemy does not see this one.
         connection.invalidate()
         cause = str(error).strip().partition("\n")[0]
         raise DatabaseAway(f"The database does not answer: {cause}") from error

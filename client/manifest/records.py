@@ -1,0 +1,26 @@
+"""What every reader yields: a row as it was written, or why it cannot be read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...spec.errors import InvalidRequest
+
+# Several times the largest request, and the most of a file that is ever held in memory.
+MAX_RECORD_CHARACTERS = 2 << 20
+
+Warn = Callable[[str], None]
+
+
+@dataclass(slots=True)
+class Record:
+    place: str
+    """Such as "line 12"."""
+    cells: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+class Unreadable(InvalidRequest):
+    """The file as a whole cannot be read, so not even its good rows are known."""
+
+    code = "unreadable_manifest"

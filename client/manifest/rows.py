@@ -1,0 +1,193 @@
+"""From a record to a row of a batch: its id, its checked request, and the file that it needs."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ...spec.batch import BATCH_WIDE, CONTENT_FIELDS, MAX_OUTPUTS, check_fits_batch, row_id
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import brief
+from ...spec.request import JobRequest, parse_request
+from ...spec.resolve import check_without_card
+from .attachments import Attachments, stand_in
+from .columns import doubt_about, field_of
+from .records import Warn
+from .values import convert
+
+# A row with one of these and no `prompt` is itself one of Cosmos's structured prompts.
+_STRUCTURE = {
+    *("subjects", "background_setting", "aesthetics", "cinematography", "temporal_caption"),
+    *("scene_imagination", "comprehensive_t2i_caption"),
+}
+_PART_OF_A_STRUCTURE = {"resolution", "aspect_ratio", "fps"}
+_TRANSFER_CONTROLS = {"edge", "blur", "depth", "seg", "wsm"}
+_with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
+
+
+@dataclass(slots=True)
+class Row:
+    id: str
+    derived: bool
+    """Whether the id comes from the content, and so may repeat."""
+    outputs: int
+    request: dict[str, Any]
+    """Its `input` is a path or an upload's id."""
+    shape: str
+    """The request as JSON, less what does not bear on whether and how fast it runs."""
+
+
+class RowMaker:
+    def __init__(self, folder: Path, defaults: Mapping[str, Any], outputs: int, warn: Warn) -> None:
+        self._files, self._outputs, self._warn = Attachments(folder, warn), outputs, warn
+        self._check_shape = lru_cache(1024)(self._try_shape)
+        self._defaults = {
+            name: convert(name, value) for name, value in defaults.items() if value is not None
+        }
+        if "input" in self._defaults:  # As typed in a shell, and not as written in the file.
+            self._defaults["input"] = Attachments(Path(), warn).find_input(defaults["input"])
+        check_fits_batch(self._parse({"prompt": "-", **self._defaults}))
+        self.destination = self._take_defaults("model", "pool")
+        """Where the batch runs, by the defaults or else by the first row."""
+        self.shared = self._take_defaults("negative_prompt")
+        """Defaults that are sent once a call, as they may be a hundred times the size of a row."""
+        self._first = True
+
+    def make(self, cells: Mapping[str, Any]) -> Row:
+        own, metadata = self._sort(cells)
+        name = own.pop("id") if "id" in own else own.pop("name", None)
+        if "name" in own:
+            metadata["name"] = own.pop("name")
+        outputs = own.pop("num_outputs", self._outputs)
+        if type(outputs) is not int or not 1 <= outputs <= MAX_OUTPUTS:
+            raise InvalidRequest(f"num_outputs: {brief(outputs)} is not from 1 to {MAX_OUTPUTS:,}")
+        written_input = own.get("input")
+        self._attach(own)
+        if isinstance(own.get("metadata", {}), dict):
+            metadata = own.pop("metadata", {}) | metadata
+
+        fields = self._with_defaults(own, metadata)
+        request = self._parse(fields)
+        self._check_batch_wide(request)
+        if (request.seed or 0) + outputs > 2**63:
+            raise InvalidRequest(f"seed: {request.seed} leaves no room for {outputs} outputs")
+        checked = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
+        if "input" in fields:
+            checked["input"] = fields["input"]
+        shape = json.dumps({key: checked[key] for key in checked if key not in CONTENT_FIELDS})
+        if problem := self._check_shape(shape):
+            raise InvalidRequest(problem)
+        if name is not None:
+            return Row(row_id(name), False, outputs, checked, shape)
+        content = {key: checked[key] for key in own if key in checked} | {"input": written_input}
+        return Row(_id_from(content, metadata), True, outputs, checked, shape)
+
+    def _take_defaults(self, *fields: str) -> dict[str, Any]:
+        return {field: self._defaults.pop(field) for field in fields if field in self._defaults}
+
+    def _sort(self, cells: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The row's request fields, converted, and its other columns."""
+        fields: dict[str, Any] = {}
+        others = {}
+        structured = _is_structured(cells)
+        for column, value in cells.items():
+            field = field_of(column)
+            if field is None or (structured and column in _PART_OF_A_STRUCTURE):
+                others[column] = value
+            elif value is not None and (value != "" or field == "negative_prompt"):
+                value = convert(field, value)
+                if fields.setdefault(field, value) is not value and fields[field] != value:
+                    raise InvalidRequest(
+                        f"{field}: {brief(column)} gives it another value; keep one"
+                    )
+        if structured:
+            return fields | {"prompt": others}, {}
+        for column, value in others.items():
+            if column in _TRANSFER_CONTROLS and isinstance(value, dict) and "control_path" in value:
+                raise InvalidRequest(f"{column}: reelq does not make video from a control")
+            if doubt := doubt_about(column):
+                self._warn(doubt)
+        return fields, others
+
+    def _attach(self, own: dict[str, Any]) -> None:
+        """Replace the columns that name files, or a mode, with the fields that they stand for."""
+        for column, field in ("prompt_path", "prompt"), ("negative_prompt_file", "negative_prompt"):
+            if column in own:
+                if own.get(field):
+                    raise InvalidRequest(f"{field}: {column} gives it too; keep one")
+                own[field] = convert(field, self._files.read_prompt(column, own.pop(column)))
+        if "prompt" not in own:
+            raise InvalidRequest('prompt: is missing; give text, or an object, as "prompt"')
+        if "input" in own:
+            own["input"] = self._files.find_input(own["input"])
+        match mode := own.pop("model_mode", None):
+            case "text2image":
+                own.setdefault("num_frames", 1)
+            case "image2video" | "video2video" if "input" not in own | self._defaults:
+                raise InvalidRequest(f"model_mode: {mode} needs a file in `input` or `vision_path`")
+            case None | "text2video" | "image2video" | "video2video":
+                pass
+            case _:
+                raise InvalidRequest(
+                    f"model_mode: {brief(mode)} is not one that reelq has; use text2video, "
+                    "text2image, image2video or video2video"
+                )
+
+    def _with_defaults(self, own: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
+        fields = self._defaults | own
+        if "aspect_ratio" not in own and "x" in str(own.get("size")):
+            fields.pop("aspect_ratio", None)  # The row's own size has settled that.
+        if metadata and "metadata" not in own:
+            fields["metadata"] = self._defaults.get("metadata", {}) | metadata
+        return fields
+
+    def _check_batch_wide(self, request: JobRequest) -> None:
+        check_fits_batch(request)
+        for field, asked in ("model", request.model), ("pool", request.pool):
+            if asked and self._first:
+                self.destination.setdefault(field, asked)
+            if asked and asked != self.destination.get(field):
+                raise InvalidRequest(
+                    f"{field}: {brief(asked)} is not that of the whole batch; give it as "
+                    f"--{field}, and other rows a batch of their own"
+                )
+        self._first = False
+
+    def _parse(self, fields: dict[str, Any]) -> JobRequest:
+        if "input" in fields:
+            fields = fields | {"input": stand_in(fields["input"])}
+        return parse_request(fields)
+
+    def _try_shape(self, shape: str) -> str | None:
+        try:
+            check_without_card(self._parse({"prompt": "-", **json.loads(shape)}))
+        except InvalidRequest as error:
+            return error.message
+        return None
+
+
+def _is_structured(cells: Mapping[str, Any]) -> bool:
+
+    return not _STRUCTURE.isdisjoint(cells) and not any(
+        field_of(column) in ("prompt", "prompt_path") for column in cells
+    )
+
+
+def _id_from(content: dict[str, Any], metadata: dict[str, Any]) -> str:
+    """Stored batches depend on this: the same row must give the same id in every version."""
+    loose = {key: _loosely(value) for key, value in metadata.items() if value not in (None, "")}
+    return f"row-{hashlib.sha256(_with_sorted_keys([content, loose]).encode()).hexdigest()[:16]}"
+
+
+def _loosely(value: object) -> object:
+    """The same for 24, "24.0" and "24,0", since saving a file anew may turn one into another."""
+    if isinstance(value, dict | list):
+        return value
+    text = str(value).strip()
+    if number := re.fullmatch(r"(-?\d+)(?:[.,](\d*?)0*)?", text):
+        return f"{number[1]}.{number[2] or ''}"
+    return text.lower() if text.lower() in ("true", "false") else text

@@ -1,0 +1,103 @@
+"""Checked rows in a temporary database, so that a manifest's size does not matter."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from ...spec.batch import seed_from
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import brief
+from .attachments import is_upload
+from .rows import Row
+
+# A refusal is a server's, of an input file or of a shape of request, and spoils all rows with it.
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA cache_size = -40000;
+    CREATE TABLE rows (place, problem, id UNIQUE, outputs, shape, input, request);
+    CREATE TABLE repeats (id PRIMARY KEY, times);
+    CREATE TABLE uploads (input PRIMARY KEY, upload);
+    CREATE TABLE refusals (subject PRIMARY KEY, problem);
+    CREATE VIEW judged AS
+        SELECT rows.rowid AS position, place, id, outputs, shape, input, upload, request,
+            coalesce(rows.problem, of_file.problem, of_shape.problem) AS problem
+        FROM rows
+        LEFT JOIN uploads USING (input)
+        LEFT JOIN refusals AS of_file ON of_file.subject = input
+        LEFT JOIN refusals AS of_shape ON of_shape.subject = shape;
+    CREATE VIEW good AS SELECT * FROM judged WHERE problem IS NULL;
+"""
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")  # On disk once it outgrows its cache, and never left behind.
+        self._db.executescript(_SCHEMA)
+
+    def add(self, place: str, row: Row) -> None:
+        """Equal rows without an id are told apart by their occurrence."""
+        insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?)"
+        rest = row.outputs, row.shape, row.request.get("input"), to_json(row.request)
+        name = row.id
+        while not self._db.execute(insert, (_storable(place), name, *rest)).rowcount:
+            if not row.derived:
+                earlier = self._one("SELECT place FROM rows WHERE id = ?", name)
+                raise InvalidRequest(f"id: {brief(name)} is also that of {earlier}; change one")
+            again = "INSERT INTO repeats VALUES (?, 2) ON CONFLICT DO UPDATE SET times = times + 1"
+            name = f"{row.id}-{self._one(f'{again} RETURNING times', row.id)}"
+
+    def add_bad(self, place: str, problem: str) -> None:
+        insert = "INSERT INTO rows (place, problem) VALUES (?, ?)"
+        self._db.execute(insert, (_storable(place), _storable(problem)))
+
+    def count_clips(self) -> int:
+        return int(self._one("SELECT total(outputs) FROM good"))
+
+    def count_bad(self) -> int:
+        return int(self._one("SELECT count(problem) FROM judged"))
+
+    def problems(self) -> Iterable[tuple[str, str]]:
+        query = "SELECT place, problem FROM judged WHERE problem IS NOT NULL ORDER BY position"
+        return self._db.execute(query)
+
+    def clips(self) -> Iterator[dict[str, Any]]:
+        """The good rows as the server takes them, fanned out over consecutive seeds."""
+        query = "SELECT id, outputs, upload, request FROM good ORDER BY position"
+        for name, outputs, upload, document in self._db.execute(query):
+            request = from_json(document)
+            if upload:
+                request["input"] = upload
+            seed = request["seed"] if "seed" in request else seed_from(name)
+            for index in range(outputs):
+                yield {"id": name, "output_index": index, **request, "seed": seed + index}
+
+    def shapes(self) -> Iterator[tuple[str, dict[str, Any], int]]:
+        """Each distinct shape, a request of it, and its clips. A file yet to upload is omitted."""
+        query = "SELECT shape, upload, sum(outputs) FROM good GROUP BY shape"
+        for shape, upload, clips in self._db.execute(query):
+            request = {"prompt": "-", **from_json(shape)}
+            if (input := upload or request.pop("input", None)) and is_upload(input):
+                request["input"] = input
+            yield shape, request, clips
+
+    def files_to_upload(self) -> list[str]:
+        query = "SELECT DISTINCT input FROM good WHERE input IS NOT NULL"
+        return [input for (input,) in self._db.execute(query) if not is_upload(input)]
+
+    def note_upload(self, input: str, upload: str) -> None:
+        self._db.execute("REPLACE INTO uploads VALUES (?, ?)", (input, upload))
+
+    def note_refusal(self, subject: str, problem: str) -> None:
+        self._db.execute("REPLACE INTO refusals VALUES (?, ?)", (subject, problem))
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _one(self, query: str, *values: object) -> Any:
+        return self._db.execute(query, values).fetchall()[0][0]
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,127 @@
+"""Tables: finding the header, and reading CSV and TSV."""
+
+import csv
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+from ...spec.jsontext import brief
+from .columns import field_of
+from .encoding import lines
+from .records import MAX_RECORD_CHARACTERS, Record, Unreadable, Warn
+
+HEADER_WITHIN = 50
+NO_HEADER = (
+    f'has no column named "prompt" or "prompt_path" in its first {HEADER_WITHIN} rows; add a '
+    "header, or save the prompts as .txt, one a line"
+)
+# Parts no cells: in a table of one column, a spreadsheet may leave commas unquoted.
+_NO_SEPARATOR = "\x1f"
+
+
+@dataclass(slots=True)
+class Line:
+    number: int
+    cells: list[str]
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Header:
+    number: int
+    names: list[str]
+    """Lower case, with underscores for spaces; empty for a column that has none."""
+    known: int
+    """How many are request fields."""
+
+
+def find_header(head: Iterable[Line]) -> Header | None:
+    """The row that names a prompt column. If a title does too, the one that names most fields."""
+    headers = []
+    for line in head:
+        fields = [field_of(cell) for cell in line.cells if len(cell) < 100]
+        if "prompt" in fields or "prompt_path" in fields:
+            names = [_column_name(cell) for cell in line.cells]
+            headers.append(Header(line.number, names, sum(map(bool, fields))))
+    return max(headers, key=lambda header: (header.known, len(header.names)), default=None)
+
+
+def records(table: Iterable[Line], header: Header, unit: str, warn: Warn) -> Iterator[Record]:
+    """The rows below the header, without their empty cells."""
+    for name, times in Counter(header.names).items():
+        if name and times > 1:
+            raise Unreadable(f"{unit} {header.number}: two columns are named {brief(name)}")
+    for line in table:
+        place = f"{unit} {line.number}"
+        if line.number <= header.number:
+            if line.number < header.number and (line.problem or any(line.cells)):
+                warn(f"what stands above the header, {unit} {header.number}, is left out")
+        elif line.problem:
+            yield Record(place, problem=line.problem)
+        elif any(line.cells):
+            pairs = itertools.zip_longest(header.names, line.cells, fillvalue="")
+            cells = {name: cell for name, cell in pairs if cell}
+            if cells.pop("", None):
+                warn("a column without a name is left out")
+            # Without the key, a row might pass for a structured prompt.
+            yield Record(place, {"prompt": None} | cells)
+
+
+def find_dialect(file: TextIO) -> tuple[str, Header] | None:
+    """The separator under which the file has its best header, and that header."""
+    found = []
+    for separator in (_NO_SEPARATOR, ",", ";", "\t", "|"):
+        if header := find_header(itertools.islice(_split(file, separator), HEADER_WITHIN)):
+            found.append((separator, header))
+    return max(found, key=lambda each: (each[1].known, len(each[1].names)), default=None)
+
+
+def read_delimited(file: TextIO, separator: str, header: Header, warn: Warn) -> Iterator[Record]:
+    """A row of another width than the header is refused: its cells may have slipped."""
+    named = max(index for index, name in enumerate(header.names, 1) if name)
+    widths = set(range(named, len(header.names) + 1))
+    head = itertools.islice(_split(file, separator), 2 * HEADER_WITHIN)
+    sampled = {len(line.cells) for line in head if line.number > header.number and any(line.cells)}
+    if len(sampled) == 1 and min(sampled) > named:  # Every row ends in a separator.
+        widths |= sampled
+
+    def checked(line: Line) -> Line:
+        if any(line.cells) and (len(line.cells) not in widths or any(line.cells[named:])):
+            line.problem = (
+                f"has {len(line.cells)} cell(s) where the header has {named}; put quotes around "
+                f"a text that holds a line break or {brief(separator)}"
+            )
+        return line
+
+    return records(map(checked, _split(file, separator)), header, "line", warn)
+
+
+def _split(file: TextIO, separator: str) -> Iterator[Line]:
+    file.seek(0)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    source = map(_without_space_after_quote, lines(file))
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
+    while True:
+        number = reader.line_num + 1
+        try:
+            yield Line(number, [cell.strip() for cell in next(reader)])
+        except StopIteration:
+            return
+        except csv.Error:
+            taken = f", taking in all up to line {reader.line_num}" * (reader.line_num > number)
+            remedy = 'quote the whole cell, and write a quote inside it as ""'
+            yield Line(number, [], f"a quote opens a cell but does not end it{taken}; {remedy}")
+
+
+def _without_space_after_quote(line: str) -> str:
+    text = line.rstrip(" \n")
+    return text + "\n" if text.endswith('"') and not text.endswith('""') else line
+
+
+def _column_name(cell: str) -> str:
+    name = re.sub(r"\s+", "_", unicodedata.normalize("NFKC", cell).strip().lower())
+    return "" if re.fullmatch(r"unnamed:_\d+", name) else name  # pandas's index
