@@ -50,6 +50,7 @@ class Result:
     output: dict[str, Any]
     timings: dict[str, float]
     warnings: list[str]
+    provenance: dict[str, Any]
 
 
 def head_of(lane_id: Any, *, due: bool = True) -> sa.Select[Any]:
@@ -121,6 +122,7 @@ def complete(db: Database, ticket: Ticket, result: Result, gpu_seconds: float) -
             ended = _end_attempt(db, connection, job, "succeeded", gpu_seconds)
             ended |= {"output_key": result.key, "output": result.output, "step": job.steps or 0}
             ended |= {"timings": result.timings, "warnings": result.warnings}
+            ended |= {"provenance": result.provenance}
             _finish(connection, job, "succeeded", ended)
             return True
         return _succeeded(connection, ticket)

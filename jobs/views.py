@@ -88,10 +88,15 @@ def show(job: Row, texts: Texts, outlook: Outlook, links: Links, base_url: str |
         "timings": timings,
         "gpu_seconds": round(job.gpu_seconds + job.attempt_gpu_seconds, 6),
         "error": job.error_code and {"code": job.error_code, "message": job.error_message},
-        "provenance": job.recipe
-        and {**job.provenance, "request": texts.unpack(job.recipe, job.recipe_negative)},
+        "provenance": _provenance(job, texts) if job.recipe else None,
     }
     if job.output_key:
         url, expires_at = links.sign(job.output_key, base_url)
         row["output"] = {**job.output, "url": url, "url_expires_at": expires_at}
     return Job.model_validate(row)
+
+
+def _provenance(job: Row, texts: Texts) -> dict[str, Any]:
+    recipe = texts.unpack(job.recipe, job.recipe_negative)
+    approximations = [] if recipe["speedup"] == "none" else [recipe["speedup"]]
+    return {**job.provenance, "request": recipe, "approximations": approximations}

@@ -83,6 +83,8 @@ class Provenance(_View):
     device: str
     dtype: str
     approximations: list[str]
+    computed_steps: int | None = None
+    """Steps that ran the transformer: fewer than all under `speedup: cache`. Null until the end."""
     checks: list[str]
     """The checks that ran on the prompt and the clip."""
     versions: dict[str, str]

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..jobs.scheduling import Claim
 
@@ -25,6 +26,7 @@ class Attempt:
         """How long the last step took."""
         self.timings: defaultdict[str, float] = defaultdict(float)
         self.warnings: list[str] = []
+        self.provenance: dict[str, Any] = dict(claim.job.provenance)
         self.over = threading.Event()
         """Set once it has ended here, or its job was cancelled, deleted or given to another."""
         self._gpus = gpus

@@ -137,7 +137,7 @@ class Finisher:
         except Revoked:
             return self._leases.disown(attempt)  # A request that timed out may still have landed.
         timings = {stage: round(seconds, 6) for stage, seconds in attempt.timings.items()}
-        result = Result(key, output, timings, attempt.warnings)
+        result = Result(key, output, timings, attempt.warnings, attempt.provenance)
         pace = Pace(work, attempt.busy_seconds, time.perf_counter() - decoded_at)
         if self._leases.complete(attempt, result, pace):
             self._health.succeeded()

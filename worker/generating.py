@@ -105,6 +105,7 @@ class Generator:
             with attempt.timing("denoise"):
                 stepped = self._group.step(attempt.key)
             attempt.step, attempt.step_seconds, steps = stepped.step, stepped.seconds, stepped.steps
+            attempt.provenance["computed_steps"] = stepped.computed
             owed = max(owed - stepped.seconds, 0)
 
     def _claim_interactive(self, running: Attempt) -> Attempt | None:

@@ -194,7 +194,6 @@ def _provenance(plan: GroupPlan, ranks: Ready) -> dict[str, Any]:
         "gpus": plan.layout.gpus,
         "device": ranks.device_name,
         "dtype": plan.dtype,
-        "approximations": [],
         "checks": CHECKS,
         "versions": ranks.versions | {"av": version("av")},
     }

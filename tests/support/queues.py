@@ -21,7 +21,6 @@ PROVENANCE = dict(
     gpus=1,
     device="cpu",
     dtype="float32",
-    approximations=[],
     checks=[],
     versions={},
 )
@@ -61,14 +60,16 @@ class Queue:
         return key
 
     def complete(self, ticket, gpu_seconds=1.0):
-        result = Result(self.upload(ticket), OUTPUT, {}, [])
+        result = Result(self.upload(ticket), OUTPUT, {}, [], PROVENANCE)
         return transitions.complete(self.db, ticket, result, gpu_seconds)
 
     def run_next(self, member, seconds=lambda job: 1.0, **options):
         """Claim and complete a job, which takes `seconds(job)`, and return its row."""
         claim = self.claim(member, **options)
         scheduling.settle(self.db, claim, seconds(claim.job))
-        assert transitions.complete(self.db, claim.ticket, Result("key", OUTPUT, {}, []), 1.0)
+        assert transitions.complete(
+            self.db, claim.ticket, Result("key", OUTPUT, {}, [], PROVENANCE), 1.0
+        )
         return claim.job
 
     def lapse_leases(self):

@@ -114,11 +114,16 @@ class Site:
         self.temporary.mkdir(parents=True)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.url,
+            timeout=PATIENCE,
+            trust_env=False,
+            limits=httpx.Limits(keepalive_expiry=1),  # well before the server hangs up
+        )
         self.commands = []
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("REELQ_", "AWS_"))}
         self.env |= {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""}
-        self.env |= {"OMP_NUM_THREADS": "1", "REELQ_DATA_DIR": str(self.folder / "data")}
+        self.env |= _variables(data_dir=self.folder / "data")
         if servers:
             postgres, redis, seaweed = servers
             self.env |= seaweed.env | _variables(

@@ -5,7 +5,7 @@ import pytest
 DEPLOYMENTS = ("embedded", "cluster")
 
 
-def _make_site(request, deployment, **settings):
+def make_site(request, deployment, **settings):
     from .service import Site
 
     names = ("postgres", "redis_server", "seaweed") if deployment == "cluster" else ()
@@ -26,7 +26,7 @@ def new_site(request):
     sites = []
 
     def make(deployment, **settings):
-        sites.append(_make_site(request, deployment, **settings))
+        sites.append(make_site(request, deployment, **settings))
         return sites[-1]
 
     yield make
@@ -50,7 +50,7 @@ def live(request, deployment, _live_sites):
     Leave it as you found it: no key, no unfinished job, no stopped process.
     """
     if deployment not in _live_sites:
-        _live_sites[deployment] = _make_site(request, deployment)
+        _live_sites[deployment] = make_site(request, deployment)
         _live_sites[deployment].start()
     yield _live_sites[deployment]
     print(_live_sites[deployment].logs())

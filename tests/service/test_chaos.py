@@ -1,0 +1,270 @@
+"""Every fault, at seeded random moments, under a stream of jobs. `make chaos` is the long form."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import random
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from standardwebhooks import Webhook
+
+from reelq.jobs.errors import DatabaseAway
+from support.receiver import Receiver
+from support.relay import StoreRelay
+from support.service import QUICK, SLOW, until
+
+JOBS = int(os.environ.get("REELQ_CHAOS_JOBS", 48))
+SEED = int(os.environ.get("REELQ_CHAOS_SEED", 1))
+LONG_FORM = JOBS >= 500
+LEASE = 3
+
+
+class Chaos:
+    """Faults come in three series at once: of the workers, of the database, and of the rest."""
+
+    def __init__(self, site, store):
+        self.site, self.store = site, store
+        self.postgres, self.redis, self.seaweed = site.servers
+        self.api, self.workers = site.api(), [site.worker() for _ in range(3)]
+        self.done = Counter()
+        self.series = [
+            [self.kill_worker, self.kill_rank, self.terminate_worker, self.freeze_worker],
+            [self.freeze_worker_in_transaction, self.restart_postgres, self.kill_api],
+            [self.kill_redis, self.freeze_redis, self.flush_redis],
+        ]
+        self.series[2] += [self.store_down, self.store_slow, self.store_full]
+        # It takes no writes for 15 s after a restart.
+        self.series[2] += [self.kill_store] * LONG_FORM
+        self._choosing = threading.Lock()
+        self._victims = set()
+
+    def run(self, rounds):
+        def run_series(number):
+            chance = random.Random(f"{SEED} {number}")
+            for _ in range(rounds):
+                for fault in chance.sample(self.series[number], len(self.series[number])):
+                    time.sleep(chance.uniform(0, 1.5))
+                    fault(chance)
+                    self.done[fault.__name__] += 1
+
+        with ThreadPoolExecutor(len(self.series)) as threads:
+            list(threads.map(run_series, range(len(self.series))))
+
+    def kill_worker(self, chance):
+        with self._busy_worker() as number:
+            self.workers[number].kill()
+            self.workers[number] = self.site.worker()
+
+    def terminate_worker(self, chance):
+        with self._busy_worker() as number:
+            assert self.workers[number].stop() == 0
+            self.workers[number] = self.site.worker()
+
+    def kill_rank(self, chance):
+        with self._busy_worker() as number:
+            for rank in self.workers[number].ranks:
+                rank.kill()
+
+    def freeze_worker(self, chance):
+        with self._busy_worker() as number:
+            self.workers[number].freeze()
+            time.sleep(LEASE * chance.uniform(1.5, 2))
+            self.workers[number].thaw()
+
+    def freeze_worker_in_transaction(self, chance):
+        def frozen_while_it_waits():
+            """Whoever ends an attempt writes to this table, with the job's row locked."""
+            with contextlib.suppress(DatabaseAway), self.site.db.transaction() as blocker:
+                blocker.exec_driver_sql("LOCK TABLE attempts")
+                time.sleep(0.3)
+                waiting = "SELECT client_port FROM pg_stat_activity WHERE wait_event = 'relation'"
+                ports = {port for (port,) in self.site.sql(waiting)}
+                with self._choosing:
+                    for number in set(range(3)) - self._victims:
+                        process = psutil.Process(self.workers[number].process.pid)
+                        if ports & {each.laddr.port for each in process.net_connections()}:
+                            self._victims.add(number)
+                            self.workers[number].freeze()
+                            return [number]
+
+        [number] = until(frozen_while_it_waits, "a worker inside a transaction")
+        time.sleep(LEASE * chance.uniform(1.5, 2))
+        self.workers[number].thaw()
+        self._victims.remove(number)
+
+    def restart_postgres(self, chance):
+        self._outage(self.postgres.kill, self.postgres.start, chance)
+
+    def kill_api(self, chance):
+        self.api.kill()
+        self.api = self.site.api().ready()
+
+    def kill_redis(self, chance):
+        self._outage(self.redis.kill, self.redis.start, chance)
+
+    def freeze_redis(self, chance):
+        self._outage(self.redis.freeze, self.redis.thaw, chance)
+
+    def flush_redis(self, chance):
+        self.redis.flush()
+
+    def kill_store(self, chance):
+        self._outage(self.seaweed.kill, self.seaweed.start, chance)
+
+    def store_down(self, chance):
+        self._store_fault("down", chance)
+
+    def store_slow(self, chance):
+        self._store_fault("slow", chance)
+
+    def store_full(self, chance):
+        self._store_fault("full", chance)
+
+    def restart_what_could_not_start(self):
+        """As a supervisor would, for a worker that began in too long an outage."""
+        for number, worker in enumerate(self.workers):
+            if not worker.running:
+                assert "Starting: will try again" in worker.log, worker.log
+                self.workers[number] = self.site.worker()
+
+    def _store_fault(self, fault, chance):
+        set_fault = functools.partial(setattr, self.store, "fault")
+        self._outage(lambda: set_fault(fault), lambda: set_fault(None), chance)
+
+    def _outage(self, begin, end, chance):
+        begin()
+        try:
+            time.sleep(LEASE * chance.uniform(0.2, 1.4))
+        finally:
+            end()
+
+    @contextlib.contextmanager
+    def _busy_worker(self):
+        def choose():
+            with contextlib.suppress(DatabaseAway), self._choosing:
+                busy = self.site.sql("SELECT replica_id FROM jobs WHERE status = 'running'")
+                for number in set(range(3)) - self._victims:
+                    log = self.workers[number].log
+                    if any(f"on replica {replica}" in log for (replica,) in busy):
+                        self._victims.add(number)
+                        return [number]
+                self.restart_what_could_not_start()
+
+        [number] = until(choose, "a busy worker")
+        yield number
+        self._victims.remove(number)
+
+
+def insist(site, method, path, **options):
+    """The API's first answer that is no outage."""
+
+    def answer():
+        with contextlib.suppress(httpx.TransportError):
+            response = site.http.request(method, path, **options)
+            assert response.status_code != 500, response.text
+            return response.status_code != 503 and response
+
+    return until(answer, f"{method} {path}")
+
+
+def submit_all(site, webhook_url, faults):
+    """Submit for as long as faults come, and at least JOBS. Returns the ids by whether cancelled."""
+    chance, cancelled = random.Random(SEED), {}
+    while len(cancelled) < JOBS or not faults.done():
+        request = QUICK | {"num_inference_steps": 60, "seed": chance.randrange(10)}
+        request |= {"priority": chance.choice(["bulk", "bulk", "normal", "interactive"])}
+        key = {"Idempotency-Key": str(len(cancelled))}
+        answer = insist(
+            site, "POST", "/jobs", json=request | {"webhook_url": webhook_url}, headers=key
+        )
+        assert answer.status_code == 202, answer.text
+        id, cancel = answer.json()["id"], chance.random() < 0.1
+        time.sleep(chance.uniform(0, 0.3))
+        cancelled[id] = cancel and insist(site, "POST", f"/jobs/{id}/cancel").status_code == 200
+        until(lambda: len(insist(site, "GET", "/jobs?status=queued").json()["data"]) < 10)
+    return cancelled
+
+
+def test_nothing_is_lost_whatever_breaks(new_site, seaweed):
+    with StoreRelay(seaweed) as store, Receiver() as receiver, ThreadPoolExecutor(1) as thread:
+        # Enough attempts for the unluckiest job, so that any failure is a fault of ours.
+        site = new_site("cluster", lease_seconds=LEASE, max_attempts=10, AWS_ENDPOINT_URL=store.url)
+        chaos = Chaos(site, store)
+        for command in (chaos.api, *chaos.workers):
+            command.ready()
+        faults = thread.submit(chaos.run, rounds=max(JOBS // 125, 1))
+        cancelled = submit_all(site, receiver.url, faults)
+        faults.result()
+        chaos.restart_what_could_not_start()
+
+        jobs = {id: site.ended({"id": id}) for id in cancelled}
+        assert len(site.sql("SELECT id FROM jobs")) == len(jobs)
+        checksums = defaultdict(set)
+        for id, job in jobs.items():
+            assert job["status"] == ("cancelled" if cancelled[id] else "succeeded"), job
+            assert site.outcomes(job).count("succeeded") == (not cancelled[id])
+            if not cancelled[id]:
+                assert hashlib.sha256(site.download(job)).hexdigest() == job["output"]["sha256"]
+                checksums[job["request"]["seed"]].add(job["output"]["sha256"])
+        assert all(len(of_one_seed) == 1 for of_one_seed in checksums.values())
+
+        site.sql("UPDATE garbage SET due_at = now()")  # the second sweep, which is a day away
+        results = {key for (key,) in site.sql("SELECT output_key FROM jobs")} - {None}
+        until(lambda: site.stored() == results, "the store to hold just the results")
+
+        site.sql("UPDATE deliveries SET due_at = now() WHERE due_at IS NOT NULL")
+        until(lambda: not site.sql("SELECT 1 FROM deliveries WHERE status <> 'delivered'"))
+        verifier = Webhook(site.http.get("/webhooks/secret").json()["secret"])
+        events = defaultdict(set)
+        for received in receiver.received:
+            event = received.json
+            events[event["data"]["id"]].add((event["type"], received.headers["webhook-id"]))
+        assert verifier.verify(received.body, received.headers) == event
+        types = {id: [type for type, _ in seen] for id, seen in events.items()}
+        assert types == {id: [f"job.{job['status']}"] for id, job in jobs.items()}
+
+    assert not [command.log for command in site.commands if "nexpected error" in command.log]
+    endings = site.sql("SELECT outcome, error_code, count(*) FROM attempts GROUP BY 1, 2")
+    assert {"worker_lost"} <= {code for _, code, _ in endings}, "no fault met a job"
+    print(f"\n{len(jobs)} jobs, {sum(cancelled.values())} cancelled, seed {SEED}")
+    print(f"faults: {dict(chaos.done)}\nattempts: {endings}\nwebhooks: {len(receiver.received)}")
+
+
+def footprint(site):
+    commands = [command for command in site.commands if command.running]
+    processes = [psutil.Process(command.process.pid) for command in commands]
+    processes += [rank for command in commands for rank in command.ranks]
+    return {
+        "megabytes": round(sum(each.memory_info().rss for each in processes) / 1e6, 1),
+        "descriptors": sum(each.num_fds() for each in processes),
+        "threads": sum(each.num_threads() for each in processes),
+        "files": len(list(site.temporary.glob("reelq-*/*"))),
+    }
+
+
+@pytest.mark.parametrize("deployment", ["cluster", "embedded"][: 1 + LONG_FORM])
+def test_memory_descriptors_and_files_level_off(live):
+    """Half of the jobs are cancelled: while they denoise, or while they are decoded and encoded."""
+    victims = [SLOW | {"size": "32x32"}, QUICK | {"size": "64x64", "num_frames": 201}]
+    samples = []
+    for _ in range(4):
+        for number in range(JOBS // 4):
+            victim = live.submit(victims[number % 2], prompt=f"Victim {len(samples)} {number}")
+            survivor = live.submit(prompt=f"Survivor {len(samples)} {number}")
+            live.when(victim, lambda job: job["progress"]["step"])
+            assert live.http.post(f"/jobs/{victim['id']}/cancel").status_code == 200
+            live.succeeded(survivor)
+        samples.append(until(lambda: (now := footprint(live))["files"] == 0 and now))
+    print(f"\nafter each {JOBS // 2} jobs:", *samples, sep="\n")
+    halfway, end = samples[1], samples[3]
+    assert end["megabytes"] < halfway["megabytes"] * 1.03
+    # Pools of connections and threads may grow by a few.
+    assert end["descriptors"] <= halfway["descriptors"] + 8
+    assert end["threads"] <= halfway["threads"] + 8

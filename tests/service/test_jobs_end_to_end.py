@@ -1,0 +1,103 @@
+"""A healthy service, in both deployments."""
+
+import hashlib
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
+import av
+import numpy as np
+import psutil
+import pytest
+
+from support.engines import SMALL, load_engine, render
+from support.service import MODEL, READY, SLOW, until
+
+LONG = SLOW | {"size": "64x64", "num_frames": 9, "seed": 1}
+
+
+def moment(job, name):
+    return datetime.fromisoformat(job[name])
+
+
+def test_a_lossless_clip_holds_the_engines_own_pixels(live, tmp_path):
+    job = live.succeeded(live.submit(SMALL, seed=7, lossless=True, num_frames=8))
+    clip = live.download(job)
+    assert (hashlib.sha256(clip).hexdigest(), len(clip)) == (
+        job["output"]["sha256"],
+        job["output"]["bytes"],
+    )
+    (tmp_path / "clip.mp4").write_bytes(clip)
+    with av.open(tmp_path / "clip.mp4") as file:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+    # This process may split its sums over another number of threads.
+    assert np.abs(frames.astype(int) - render(load_engine(MODEL)).frames).max() <= 1
+
+    assert (job["attempts"], job["progress"]) == (1, {"step": 5, "steps": 5})
+    assert [warning[:31] for warning in job["warnings"]] == ["num_frames was rounded up from "]
+    stages = {name: seconds for name, seconds in job["timings"].items() if name != "paused"}
+    assert all(0 < seconds <= stages["total"] for seconds in stages.values())
+    on_ranks = stages["text"] + stages["denoise"] + stages["decode"]
+    assert job["gpu_seconds"] == pytest.approx(on_ranks, abs=1e-4)
+    origin = job["provenance"]
+    assert (origin["model"], origin["layout"], origin["request"]["seed"]) == (MODEL, "single", 7)
+
+
+def test_an_approximation_is_recorded_with_the_clip(live):
+    exact, cached = (
+        live.succeeded(live.submit(speedup=s))["provenance"] for s in ("none", "cache")
+    )
+    assert (exact["approximations"], exact["computed_steps"]) == ([], 2)
+    assert cached["approximations"] == ["cache"]
+
+
+def test_startup_is_announced_once(live):
+    assert live.commands[0].log.count(READY) == 1
+
+
+def test_cancelling_frees_the_ranks_within_a_step_and_leaves_no_file(live):
+    [worker] = [command for command in live.commands if command.running and command.ranks]
+    [rank] = worker.ranks
+    job = live.running(live.submit(SLOW, size="256x256"), step=2)
+    rank.suspend()  # This step now lasts as long as the test wants.
+    try:
+        until(lambda: live.get(job)["progress"] == live.get(job, wait=0.5)["progress"])
+        step = live.http.post(f"/jobs/{job['id']}/cancel").json()["progress"]["step"]
+        after = live.submit()
+        live.get(after, wait=1)
+    finally:
+        rank.send_signal(signal.SIGCONT)
+    live.succeeded(after)
+    assert f"{job['id']}: stopped after step {step + 1}," in worker.log
+    assert worker.ranks == [rank]
+    assert (live.get(job)["status"], live.outcomes(job)) == ("cancelled", ["cancelled"])
+    assert not any(job["id"] in key for key in live.stored())
+
+
+def test_an_interactive_job_pauses_a_bulk_one_which_then_gives_the_same_bytes(live):
+    undisturbed = live.succeeded(live.submit(LONG, priority="bulk"))
+    bulk = live.running(live.submit(LONG, priority="bulk"))
+    normal, urgent = live.submit(), live.submit(priority="interactive")
+    bulk, normal, urgent = map(live.succeeded, (bulk, normal, urgent))
+    assert moment(urgent, "finished_at") < moment(bulk, "finished_at")
+    assert moment(urgent, "started_at") < moment(normal, "started_at")
+    assert bulk["timings"]["paused"] > 0 and undisturbed["timings"]["paused"] is None
+    assert live.outcomes(bulk) == ["succeeded"]
+    assert bulk["output"]["sha256"] == undisturbed["output"]["sha256"]
+
+
+def test_waiting_clients_hold_no_thread_or_connection(new_site):
+    site = new_site("cluster")
+    api = psutil.Process(site.api().ready().process.pid)
+    job = site.submit()
+    with ThreadPoolExecutor(200) as threads:
+        answers = [threads.submit(site.get, job, wait=100) for _ in range(200)]
+        until(lambda: sum(each.laddr.port == site.port for each in api.net_connections()) > 200)
+        busy = (
+            "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND state <> 'idle'"
+        )
+        until(lambda: len(site.sql(busy)) == 1)
+        assert api.num_threads() < 40
+        assert not any(answer.done() for answer in answers)
+        site.http.post(f"/jobs/{job['id']}/cancel")
+    assert {answer.result()["status"] for answer in answers} == {"cancelled"}

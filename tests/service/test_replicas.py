@@ -1,0 +1,51 @@
+"""Several ranks to a replica, and several replicas to a worker, through the whole service."""
+
+import io
+
+import av
+import numpy as np
+
+from support.engines import SMALL, load_engine, render
+from support.service import MODEL, SLOW, is_gone, until
+
+
+def test_a_parallel_layout_makes_the_single_rank_clip_also_after_losing_a_rank(new_site):
+    site = new_site("embedded")
+    server = site.start("--tensor-parallel-size", 2)
+    cancelled, first_ranks = site.running(site.submit(SLOW)), server.ranks
+    site.http.post(f"/jobs/{cancelled['id']}/cancel")
+    jobs = [site.succeeded(site.submit(SMALL, seed=7, lossless=True))]
+    assert server.ranks == first_ranks and len(first_ranks) == 2
+
+    first_ranks[1].kill()  # while idle, which costs no job an attempt
+    until(lambda: all(map(is_gone, first_ranks)), "the whole group to go")
+    jobs.append(site.succeeded(site.submit(SMALL, seed=7, lossless=True)))
+
+    assert jobs[0]["output"]["sha256"] == jobs[1]["output"]["sha256"]
+    assert [(job["provenance"]["layout"], job["attempts"]) for job in jobs] == [("tp2", 1)] * 2
+    with av.open(io.BytesIO(site.download(jobs[0]))) as file:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+    assert np.abs(frames.astype(int) - render(load_engine(MODEL)).frames).max() <= 1
+    on_ranks = sum(jobs[0]["timings"][stage] for stage in ("text", "denoise", "decode"))
+    assert abs(jobs[0]["gpu_seconds"] - 2 * on_ranks) < 1e-4
+
+
+def test_two_replicas_share_a_queue_and_pause_only_when_neither_is_free(new_site):
+    site = new_site("cluster")
+    worker = site.start("--replicas", 2, "--pool", "default", "--pool", "lent")
+    endless = SLOW | {"size": "256x256", "priority": "bulk"}
+    first = site.running(site.submit(endless))
+    site.succeeded(site.submit(priority="interactive", pool="lent"))
+    site.succeeded(site.submit(priority="interactive"))
+    assert "paused" not in worker.log
+
+    second = site.running(site.submit(endless))
+    assert len(site.sql("SELECT DISTINCT replica_id FROM jobs WHERE status = 'running'")) == 2
+    borrower = site.submit(priority="interactive", pool="lent")
+    site.succeeded(site.submit(priority="interactive"))
+    assert worker.log.count("paused after step") == 1
+    assert [site.get(job)["status"] for job in (first, second, borrower)] == [
+        "running",
+        "running",
+        "queued",
+    ]
