@@ -18,7 +18,7 @@ from ..spec.options import EngineOptions
 from ..spec.request import parse_request
 from ..spec.resolve import check_without_card
 from .engine_flags import with_engine_flags
-from .output import ApiKey, AsJson, note, print_json, reporting, writable, writing
+from .output import ApiKey, AsJson, file_name, note, print_json, reporting, writable, writing
 from .request_flags import text_or_file, with_request_flags
 
 
@@ -51,7 +51,7 @@ def generate(
         server = _remote(url, engine, fields) if url else _temporary(engine, fields)
         with server as (address, request), Client(address, api_key if url else "") as client:
             job = _follow(client, client.submit(prompt, **request))
-            path = output or Path(f"{job.id}.mp4")
+            path = output or file_name(job)
             with writing(path):
                 client.download(job, path)
 

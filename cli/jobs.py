@@ -11,7 +11,17 @@ from ..client import Client, JobFailed
 from ..spec.errors import ReelqError
 from ..spec.job import Job, Status
 from ..spec.request import Priority
-from .output import ApiKey, AsJson, Url, print_json, print_table, reporting, writable, writing
+from .output import (
+    ApiKey,
+    AsJson,
+    Url,
+    file_name,
+    print_json,
+    print_table,
+    reporting,
+    writable,
+    writing,
+)
 
 app = typer.Typer(help="List, follow, cancel, download and delete jobs.")
 
@@ -29,9 +39,11 @@ def list_jobs(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first. `reelq jobs` alone does the same."""
-    if context.invoked_subcommand:
+    if command := context.invoked_subcommand:
         # `reelq jobs --url U show ID` must not quietly ask another server.
-        context.default_map = {context.invoked_subcommand: context.params}
+        sources = map(context.get_parameter_source, context.params)
+        if any(source and source.name == "COMMANDLINE" for source in sources):
+            context.fail(f"Put the options after {command}, as in: reelq jobs {command} --json")
         return
     with reporting(as_json), Client(url, api_key) as client:
         found = client.jobs(status=status, pool=pool, priority=priority)
@@ -84,8 +96,9 @@ def download(
 ) -> None:
     """Save a job's clip, waiting for it if need be."""
     with reporting(as_json), Client(url, api_key) as client:
-        job = client.get(job_id)
-        path = writable(output or Path(f"{job.id}.mp4"))
+        writable(output or Path("clip"))
+        job = client.wait(job_id)
+        path = output or file_name(job)
         with writing(path):
             client.download(job, path)
     print(json.dumps({"id": job.id, "path": str(path)}) if as_json else path)

@@ -6,13 +6,15 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 from pydantic_core import to_jsonable_python
 
 from ..spec.errors import ReelqError
+from ..spec.job import Job
 
 Url = Annotated[
     str | None, typer.Option(envvar="REELQ_URL", help="The server; http://127.0.0.1:8000 if unset.")
@@ -49,6 +51,12 @@ def writable(path: Path) -> Path:
             raise ReelqError(f"{path} is not a plain file; name one, such as clip.mp4")
         tempfile.TemporaryFile(dir=path.parent).close()
     return path
+
+
+def file_name(job: Job) -> Path:
+    """For a clip that the user has not named: the job's id, and .mp4 or .png as it is stored."""
+    stored = urlsplit(job.output.url).path if job.output else ""
+    return Path(job.id + PurePosixPath(stored).suffix)
 
 
 def print_json(value: object) -> None:

@@ -68,6 +68,8 @@ def _parameters() -> Iterator[inspect.Parameter]:
             yield _flag(name, _flag_type(field.annotation), field.description or "")
         if name == "negative_prompt":
             yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
+        if name == "use_system_prompt":
+            yield _flag("no_system_prompt", bool, "Use none, also where the default is to.")
 
 
 def _flag(name: str, kind: Any, text: str) -> inspect.Parameter:
@@ -82,6 +84,8 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
     flags["negative_prompt"] = text_or_file(
         "negative-prompt", flags["negative_prompt"], flags.pop("negative_prompt_file")
     )
+    if flags.pop("no_system_prompt"):
+        flags["use_system_prompt"] = False
     fields = {name: value for name, value in flags.items() if value is not None}
     if "metadata" in fields:
         try:
@@ -95,7 +99,7 @@ def _flag_type(annotation: Any) -> Any:
     """The plain type inside a field's annotation. Limits and choices are the request's to check."""
     origin, inner = get_origin(annotation), get_args(annotation)
     if origin is tuple:
-        return tuple[float, float]
+        return list[int] if inner[-1] is ... else tuple[float, float]
     if origin in (Literal, dict):
         return str
     return _flag_type(inner[0]) if inner else annotation

@@ -84,7 +84,7 @@ class Sender:
                 await asyncio.sleep(5)
 
     async def _nap(self) -> None:
-        """Shorter while webhooks are being answered, since a backlog may wait for their places."""
+        """Cut short once all in flight are answered, since a backlog may wait for their places."""
         if self._in_flight:
             await self.settle(_POLL_SECONDS)
         else:
