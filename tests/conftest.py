@@ -43,3 +43,20 @@ def seaweed():
 
     with Seaweed() as server:
         yield server
+
+
+@pytest.fixture
+def job_service(new_site, deployment):
+    """The job layer of a new site with no processes, in each deployment."""
+    from support.api import service_of
+
+    with service_of(new_site(deployment)) as service:
+        yield service
+
+
+@pytest.fixture
+def receiver():
+    from support.receiver import Receiver
+
+    with Receiver() as server:
+        yield server

@@ -1,0 +1,78 @@
+"""Every documented route, under generated requests. No worker runs."""
+
+import contextlib
+
+import httpx
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from schemathesis.specs.openapi import checks
+
+from reelq.api.app import create_app
+from reelq.jobs import keys, outbox
+from reelq.jobs.address_guard import GuardedTransport
+from reelq.spec.job import Tenant
+from reelq.spec.request import JobRequest
+from support.api import bearer
+from support.service import QUICK
+
+EXAMPLES = 20
+CHECKS = [
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_schema_conformance,
+]
+
+
+@pytest.fixture
+def headers(job_service):
+    return bearer(keys.create(job_service.db, "fuzz", admin=True)[1])
+
+
+@pytest.fixture
+def schema(job_service, headers, monkeypatch):
+    def dial_nothing(transport, request):
+        raise httpx.ConnectError("generated URLs are never dialled")
+
+    monkeypatch.setattr(GuardedTransport, "handle_async_request", dial_nothing)
+    job_service.waiters.dismiss()  # Or a generated ?wait would be waited out.
+    app = create_app(job_service)
+    app.router.lifespan_context = lambda app: contextlib.nullcontext()
+    return schemathesis.openapi.from_asgi("/openapi.json", app)
+
+
+def fuzz(operation, headers, real_ids):
+    """The statuses that came. Generated ids find nothing, so half the requests get real ones."""
+    statuses = set()
+    valid_or_not = st.one_of(*map(operation.as_strategy, schemathesis.GenerationMode))
+
+    @seed(0)
+    @settings(
+        max_examples=EXAMPLES * (3 if operation.body else 1),
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(valid_or_not, st.booleans())
+    def send(case, use_real_ids):
+        if use_real_ids:
+            case.path_parameters |= {k: v for k, v in real_ids.items() if k in case.path_parameters}
+        answer = case.call(headers=headers)
+        statuses.add(answer.status_code)
+        assert answer.status_code < 500 or case.path == "/health", answer.text
+        case.validate_response(answer, checks=CHECKS)
+
+    send()
+    return statuses
+
+
+def test_every_answer_is_documented_and_none_is_a_500(schema, headers, job_service, receiver):
+    request = JobRequest(**QUICK, webhook_url=receiver.url)
+    statuses = set()
+    for operation in schema.get_all_operations():
+        job = job_service.cancel(job_service.submit(request, Tenant("fuzz")).id, None)
+        delivery = outbox.page(job_service.db, 1, None, job_id=job.id).data[0]
+        statuses |= fuzz(operation.ok(), headers, {"job_id": job.id, "delivery_id": delivery.id})
+    assert statuses >= {200, 202, 204, 404, 409, 422}
