@@ -1,0 +1,26 @@
+# torch's wheels carry the CUDA libraries, so the host needs only NVIDIA's driver.
+FROM python:3.12-slim
+
+# Triton builds its kernel launchers with a C compiler, at run time.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+WORKDIR /src
+
+# Gigabytes that rarely change get a layer of their own.
+COPY constraints.txt .
+RUN pip install --constraint constraints.txt torch
+COPY . .
+RUN pip install --constraint constraints.txt .
+
+# A new volume takes the owner of the folder it is mounted on.
+RUN useradd --create-home reelq \
+    && install --directory --owner reelq /home/reelq/.cache /home/reelq/.cache/huggingface
+USER reelq
+WORKDIR /home/reelq
+
+EXPOSE 8000
+ENTRYPOINT ["reelq"]
+CMD ["--help"]
