@@ -11,7 +11,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from .. import __version__
-from ..spec.errors import InvalidRequest
+from ..spec.errors import InvalidRequest, ReelqError
 from .errors import ApiError, Unreachable
 
 T = TypeVar("T")
@@ -56,10 +56,18 @@ class Session:
         message = f"{self.url} does not answer as reelq does; check the URL and its version"
         raise ApiError(200, "unexpected_answer", message)
 
-    def call(self, method: str, path: str, read: Callable[[httpx.Response], T], **more: Any) -> T:
+    def call(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[httpx.Response], T],
+        on_wait: Callable[[ReelqError], None] | None = None,
+        **more: Any,
+    ) -> T:
         """Sends a request that is safe to repeat, and has `read` take the streamed answer.
 
         Lost connections, outages and full queues are retried, also halfway through `read`.
+        `on_wait` is told the cause of each pause.
         """
         failing_since = None
         for attempt in itertools.count():
@@ -87,6 +95,8 @@ class Session:
             failing_since = failing_since or time.monotonic()
             if time.monotonic() + pause - failing_since > patience:
                 break
+            if on_wait:
+                on_wait(failure)
             time.sleep(pause)
         raise failure
 
