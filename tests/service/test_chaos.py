@@ -175,7 +175,7 @@ def insist(site, method, path, **options):
 
 
 def submit_all(site, webhook_url, faults):
-    """Submit for as long as faults come, and at least JOBS. Returns the ids by whether cancelled."""
+    """Submit at least JOBS, and until the faults end. Returns whether each id was cancelled."""
     chance, cancelled = random.Random(SEED), {}
     while len(cancelled) < JOBS or not faults.done():
         request = QUICK | {"num_inference_steps": 60, "seed": chance.randrange(10)}

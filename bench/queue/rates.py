@@ -1,0 +1,80 @@
+"""Submissions and polls a second over HTTP, beside those of a bare route."""
+
+import asyncio
+import json
+import re
+import time
+from statistics import median
+from urllib.parse import urlsplit
+
+import httpx
+
+from ...jobs import pools
+from ...jobs.replicas import Member
+from ...jobs.settings import Settings
+from ...spec.errors import CannotServe
+from ...spec.job import DEFAULT_POOL
+from ...spec.presets import RANDOM_MODELS
+from .figures import Figure
+from .sandbox import sandbox
+
+_CONNECTIONS = 8
+_BODY = {"prompt": "A robot arm stacks three wooden blocks"}
+_TARGETS = {"submit": 0.35, "poll": 0.5}
+
+
+def measure(settings: Settings, rounds: int, seconds: float) -> list[Figure]:
+    with sandbox(settings) as box:
+        # A bound pool, so that each submission is resolved against a real card.
+        card = RANDOM_MODELS["random:nano"]
+        member = Member("bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(card), "", 1, 60)
+        pools.join(box.db, card, [member])
+        urls = box.serve("reelq", "api"), box.serve(f"{__package__}.bare")
+        requests = [_requests(url) for url in urls]
+        figures = []
+        for name, target in _TARGETS.items():
+            pairs = [
+                [
+                    asyncio.run(_rate(url, each[name], seconds))
+                    for url, each in zip(urls, requests, strict=True)
+                ]
+                for _ in range(1 + rounds)
+            ]
+            ours, bare = (median(rates) for rates in zip(*pairs[1:], strict=True))  # 0 warms up
+            detail = f"{ours:,.0f} a second, bare {bare:,.0f}"
+            figures.append(
+                Figure(f"{name} rate over bare", ours / bare, "x", detail, at_least=target)
+            )
+    return figures
+
+
+def _requests(url: str) -> dict[str, bytes]:
+    """As bytes, since an HTTP library would take more of the machine than the servers."""
+    job = httpx.post(f"{url}/jobs", json=_BODY, trust_env=False).raise_for_status().json()
+    body, host = json.dumps(_BODY), f"HTTP/1.1\r\nHost: {urlsplit(url).netloc}\r\n"
+    content = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    return {
+        "submit": f"POST /jobs {host}{content}".encode(),
+        "poll": f"GET /jobs/{job['id']} {host}\r\n".encode(),
+    }
+
+
+async def _rate(url: str, request: bytes, seconds: float) -> float:
+    started = time.perf_counter()
+    connections = (_repeat(url, request, started + seconds) for _ in range(_CONNECTIONS))
+    return sum(await asyncio.gather(*connections)) / (time.perf_counter() - started)
+
+
+async def _repeat(url: str, request: bytes, until: float) -> int:
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
+    answers = 0
+    while time.perf_counter() < until:
+        writer.write(request)
+        head = await reader.readuntil(b"\r\n\r\n")
+        length = re.match(rb"HTTP/1.1 20[02] .*?content-length: (\d+)", head, re.DOTALL)
+        if not length:
+            raise CannotServe(f"{url} answered {head.splitlines()[0].decode()}")
+        await reader.readexactly(int(length[1]))
+        answers += 1
+    writer.close()
+    return answers

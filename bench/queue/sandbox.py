@@ -1,0 +1,95 @@
+"""An installation in a schema of its own, so that a benchmark never meets real jobs."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import sqlalchemy as sa
+
+from ...jobs import schema
+from ...jobs.database import open_database
+from ...jobs.service import JobService
+from ...jobs.settings import Settings
+from ...spec.errors import CannotServe
+
+_START_SECONDS = 300
+
+
+class Sandbox:
+    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
+        self.service = cleanup.enter_context(closing(JobService(settings)))
+        self.db = self.service.db
+        self._settings, self._cleanup = settings, cleanup
+        self._processes: dict[subprocess.Popen[bytes], Path] = {}
+        schema.upgrade(self.db)
+        self.service.prepare()
+
+    def start(self, module: str, *arguments: str) -> "subprocess.Popen[bytes]":
+        """Run a Python module with this installation's settings, until the sandbox goes."""
+        settings = self._settings
+        env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
+        env["REELQ_DATABASE_URL"] = settings.database_url or ""
+        env["REELQ_REDIS_URL"] = settings.redis_url or ""
+        env["REELQ_DATA_DIR"] = str(settings.data_dir)
+        log = settings.data_dir / f"{len(self._processes)}.log"
+        with log.open("wb") as file:
+            command = [sys.executable, "-m", module, *arguments]
+            process = subprocess.Popen(command, env=env, stdout=file, stderr=file)
+        self._processes[process] = log
+        self._cleanup.callback(process.wait)
+        self._cleanup.callback(process.terminate)
+        return process
+
+    def serve(self, module: str, *arguments: str) -> str:
+        """Start a server that takes `--port`, and return its URL once it answers."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.start(module, *arguments, "--port", str(port))
+        url = f"http://127.0.0.1:{port}"
+        for _ in self.waiting():
+            with suppress(httpx.TransportError):
+                httpx.get(url, trust_env=False)
+                break
+        return url
+
+    def waiting(self) -> Iterator[None]:
+        """Turns of a loop that waits for the processes. Raises if one of them dies."""
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            for process, log in self._processes.items():
+                if process.poll() is not None:
+                    raise CannotServe(f"A benchmark process ended:\n{log.read_text()[-2000:]}")
+            yield
+            time.sleep(0.02)
+        raise CannotServe(f"The benchmark's processes made no progress in {_START_SECONDS} s")
+
+
+@contextmanager
+def sandbox(given: Settings) -> Iterator[Sandbox]:
+    """On the given Postgres and Redis, with clips in a temporary folder and all else default."""
+    assert given.database_url
+    name = f"reelq_bench_{secrets.token_hex(4)}"
+    url = sa.make_url(given.database_url).update_query_dict({"options": f"-csearch_path={name}"})
+    with ExitStack() as cleanup:
+        db = cleanup.enter_context(closing(open_database(given)))
+
+        def execute(statement: str) -> None:
+            with db.connect() as connection:
+                connection.exec_driver_sql(statement)
+
+        execute(f"CREATE SCHEMA {name}")
+        cleanup.callback(execute, f"DROP SCHEMA {name} CASCADE")
+        settings = Settings.model_construct(
+            database_url=url.render_as_string(hide_password=False),
+            redis_url=given.redis_url,
+            data_dir=Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="reelq-"))),
+        )
+        yield Sandbox(settings, cleanup)
