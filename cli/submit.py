@@ -86,7 +86,7 @@ def _dry_run(client: Client, manifest: Manifest, name: str | None, as_json: bool
         estimate = f"No estimate without a server. {error}"
     else:
         basis = "its pool's recent jobs" if cost.measured else "nominal figures for an H100"
-        hours = f"{cost.gpu_hours:,.0f}" if cost.gpu_hours >= 100 else f"{cost.gpu_hours:.2g}"
+        hours = f"{cost.gpu_hours:,.{0 if cost.gpu_hours >= 100 else 2}f}"
         estimate = f"About {hours} GPU hours and {decimal(cost.bytes)} on {cost.model}, by {basis}."
     summary = f"{len(manifest):,} clip(s) in the good rows. Nothing was queued.\n{estimate}"
     if as_json:

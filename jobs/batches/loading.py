@@ -25,7 +25,8 @@ def insert_many(
         with driver.cursor() as cursor, cursor.copy(statement) as copy:
             for row in rows:
                 copy.write_row([row[name] for name in names])
-    except connection.dialect.loaded_dbapi.OperationalError as error:  # SQLAlchemy does not see this one.
+    except connection.dialect.loaded_dbapi.OperationalError as error:
+        # SQLAlchemy has not seen it, and so has not dropped the connection.
         connection.invalidate()
         cause = str(error).strip().partition("\n")[0]
         raise DatabaseAway(f"The database does not answer: {cause}") from error
