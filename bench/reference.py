@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..engine.text_cache import TokenIds
 from ..engine.weights import Piece, open_weights
-from ..spec.architecture import Architecture
+from ..spec.architecture import Architecture, DistilledConfig
+from ..spec.errors import CannotServe
 from ..spec.recipe import Recipe
 
 
@@ -36,10 +37,16 @@ class Reference:
     ) -> None:
         from accelerate import init_empty_weights
 
+        if isinstance(model.scheduler, DistilledConfig):
+            raise CannotServe(
+                "This pipeline of diffusers runs no distilled model; add --no-reference"
+            )
+
         diffusers: Any = importlib.import_module("diffusers")  # Its stubs lack most methods.
 
+        silent = model.transformer.model_copy(update={"sound_gen": False})
         with init_empty_weights(include_buffers=False):
-            transformer = diffusers.Cosmos3OmniTransformer(**model.transformer.model_dump())
+            transformer = diffusers.Cosmos3OmniTransformer(**silent.model_dump())
             vae = diffusers.AutoencoderKLWan(**model.vae.model_dump(mode="json"))
         del transformer.lm_head  # never run
         for module, component in ((transformer, "transformer"), (vae, "vae")):
@@ -49,40 +56,37 @@ class Reference:
                 state[name] = weights.read(Piece(name, tuple(empty.shape)), device).to(device, kept)
             module.load_state_dict(state, assign=True)
             nn.Module.to(module, device).eval().requires_grad_(False)
-        self._model, self._device = model, device
+        self._model, self.device = model, device
         self.pipeline: Any = diffusers.Cosmos3OmniPipeline(
             transformer, _GivenTokens(), vae, None, enable_safety_checker=False
         )
         self.pipeline.set_progress_bar_config(disable=True)
 
-    def denoise(
-        self,
-        recipe: Recipe,
-        branches: list[TokenIds],
-        steps: int,
-        on_step: Callable[[Tensor], None],
-    ) -> None:
-        """Run the first `steps` steps. `on_step` gets the latents after each."""
+    def denoise(self, recipe: Recipe, branches: list[TokenIds], stop: Callable[[], bool]) -> Tensor:
+        """Run until `stop`, asked after each step, says so. Returns the latents after the first."""
         self.pipeline.tokenize_prompt = lambda *_, **__: (list(branches[0]), list(branches[-1]))
         # The pipeline encodes a black clip only to learn the latents' shape. Spare it that.
         shape = self._model.latent_shape(recipe.width, recipe.height, recipe.num_frames)
-        blank = torch.zeros(1, self._model.vae.z_dim, *shape, device=self._device)
+        blank = torch.zeros(1, self._model.vae.z_dim, *shape, device=self.device)
         self.pipeline._encode_video = lambda _: blank
         use_schedule(self.pipeline, self._model.scheduler.model_dump(), recipe)
 
-        def after_step(_: object, index: int, __: object, tensors: dict[str, Tensor]) -> object:
-            on_step(tensors["latents"][0])
-            if index + 1 == steps:
+        seen: list[Tensor] = []
+
+        def after_step(*arguments: Any) -> object:
+            seen.append(arguments[-1]["latents"][0])
+            if stop():
                 raise _Stop
             return {}
 
         with suppress(_Stop):
             self.pipeline(recipe.prompt, callback_on_step_end=after_step, **call_arguments(recipe))
+        return seen[0]
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """Floats in [-1, 1], `[3, frames, height, width]`, still on the device."""
-        vae = self.pipeline.vae
+        vae, latents = self.pipeline.vae, latents.to(self.device)
         mean, std = latents.new_tensor([vae.config.latents_mean, vae.config.latents_std])
         raw = latents * std[:, None, None, None] + mean[:, None, None, None]
         video: Tensor = vae.decode(raw[None].to(vae.dtype)).sample[0]

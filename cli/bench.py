@@ -2,7 +2,9 @@
 
 import typer
 
-from . import bench_queue
+from . import bench_engine, bench_queue
 
 app = typer.Typer(no_args_is_help=True, help="Measure the engine and the queue.")
+app.command("engine")(bench_engine.bench_engine)
+app.command("ranks")(bench_engine.bench_ranks)
 app.command()(bench_queue.queue)

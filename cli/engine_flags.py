@@ -20,7 +20,7 @@ def _engine_options(
     model: Annotated[
         str,
         typer.Argument(
-            help="A hub id, a folder in diffusers' layout, or random:nano|super|edge|tiny."
+            help="A hub id, a folder in diffusers' layout, demo, or random:nano|super|edge|tiny."
         ),
     ] = DEFAULT_MODEL,
     revision: Annotated[str | None, _flag("The hub branch, tag or commit to serve.")] = None,

@@ -5,11 +5,10 @@ Triton kernel of the same name in `kernels`. Both compute in float32 and round o
 """
 
 import functools
-import importlib
-import importlib.util
-import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -18,32 +17,35 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
+FP8_CAPABILITY = (8, 9)
 
 
-def _fused_in(module: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    def decorate(definition: Callable[P, R]) -> Callable[P, R]:
+class Scaled(NamedTuple):
+    """`[rows, columns]` in FP8 E4M3, and the `[rows, 1]` float32 scales that restore them."""
+
+    values: Tensor
+    scales: Tensor
+
+
+def _fused_in(
+    module: str, capability: tuple[int, int] = (8, 0)
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    def decorate(plain: Callable[P, R]) -> Callable[P, R]:
         @functools.cache
-        def fused() -> Any:
-            return getattr(
-                importlib.import_module(f".kernels.{module}", __package__), definition.__name__
-            )
+        def for_gpu(device: torch.device) -> Any:
+            if torch.cuda.get_device_capability(device) < capability or not find_spec("triton"):
+                return plain
+            return getattr(import_module(f".kernels.{module}", __package__), plain.__name__)
 
-        @functools.wraps(definition)
+        @functools.wraps(plain)
         def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
             first: Any = args[0]
-            on_gpu = _HAS_TRITON and first.is_cuda and not torch.is_grad_enabled()
-            return (fused() if on_gpu else definition)(*args, **kwargs)
+            fused = first.is_cuda and not torch.is_grad_enabled()
+            return (for_gpu(first.device) if fused else plain)(*args, **kwargs)
 
         return dispatch
 
     return decorate
-
-
-def plain(op: Callable[P, R]) -> Callable[P, R]:
-    """The PyTorch definition of one of these functions, for any device."""
-    definition: Callable[P, R] = inspect.unwrap(op)
-    return definition
 
 
 def _rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
@@ -94,11 +96,24 @@ def norm_rotate(
     return rotate(q, gains[0]), kv if text is None else torch.cat([kv, text], dim=1)
 
 
-@_fused_in("transformer")
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`[rows, columns]` in FP8 E4M3, and the `[rows, 1]` float32 scales that restore it."""
-    scale = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / 448
-    return (x / scale).to(torch.float8_e4m3fn), scale
+@_fused_in("transformer", FP8_CAPABILITY)
+def quantize(x: Tensor) -> Scaled:
+    """Round each row to FP8, on a scale of its own."""
+    scales = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / 448
+    return Scaled((x / scales).to(torch.float8_e4m3fn), scales)
+
+
+@_fused_in("transformer", FP8_CAPABILITY)
+def add_norm_fp8(
+    x: Tensor, update: Tensor | None, gain: Tensor, eps: float
+) -> tuple[Tensor, Scaled]:
+    x, normed = add_norm(x, update, gain, eps)
+    return x, quantize(normed)
+
+
+@_fused_in("transformer", FP8_CAPABILITY)
+def activate_fp8(x: Tensor, gated: bool) -> Scaled:
+    return quantize(activate(x, gated))
 
 
 @_fused_in("vae")

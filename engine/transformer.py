@@ -63,15 +63,18 @@ class Block(nn.Module):
     def before_attention(
         self, x: Tensor, update: Tensor | None, fp8: bool = False
     ) -> tuple[Tensor, Tensor]:
-        x, normed = ops.add_norm(x, update, self.attention_norm, self.config.rms_norm_eps)
-        return x, self.qkv(normed, fp8).unflatten(-1, (-1, self.config.head_dim))
+        add_norm = ops.add_norm_fp8 if fp8 else ops.add_norm
+        x, normed = add_norm(x, update, self.attention_norm, self.config.rms_norm_eps)
+        return x, self.qkv(normed).unflatten(-1, (-1, self.config.head_dim))
 
     def after_attention(
         self, x: Tensor, attended: Tensor, fp8: bool = False
     ) -> tuple[Tensor, Tensor]:
-        eps = self.config.rms_norm_eps
-        x, normed = ops.add_norm(x, self.out(attended.flatten(-2), fp8), self.mlp_norm, eps)
-        return x, self.down(ops.activate(self.up(normed, fp8), self.config.gated), fp8)
+        add_norm = ops.add_norm_fp8 if fp8 else ops.add_norm
+        activate = ops.activate_fp8 if fp8 else ops.activate
+        update = self.out(ops.quantize(attended.flatten(-2)) if fp8 else attended.flatten(-2))
+        x, normed = add_norm(x, update, self.mlp_norm, self.config.rms_norm_eps)
+        return x, self.down(activate(self.up(normed), self.config.gated))
 
 
 class TextBlock(Block):

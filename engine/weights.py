@@ -94,6 +94,8 @@ class RandomWeights:
         fan_in = math.prod(piece.shape[1:])
         if piece.name.endswith("bias"):
             return noise.mul_(0.02)
+        if piece.name.endswith("weight_g"):  # Larger ones would clip the waveform.
+            return noise.mul_(0.05).add_(0.5)
         if fan_in == 1:  # a norm's gain
             return noise.mul_(0.1).add_(1)
         return noise if piece.name.startswith("embed_tokens") else noise.mul_(fan_in**-0.5)

@@ -43,6 +43,8 @@ from .messages import (
 # Far below any real device, so that only a hang misses a deadline set by them.
 _SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
 _TICK = 0.5
+# Denoising and decoding use tensors of unlike sizes; this lets them share memory.
+ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 class RanksLost(ReelqError):
@@ -265,7 +267,8 @@ def _environment(plan: GroupPlan) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": str(plan.threads),
-        # Denoising and decoding use tensors of unlike sizes; this lets them share memory.
-        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+        # Threads that spin while idle starve the other ranks where cores are few.
+        "OMP_WAIT_POLICY": "PASSIVE",
+        **ALLOCATOR,
     }
     return defaults | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

@@ -5,6 +5,46 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..ops import Scaled
+
+
+@triton.jit
+def _store_row(
+    out: tl.tensor, scale: tl.tensor, values: tl.tensor, column: tl.tensor, inside: tl.tensor
+) -> None:
+    """As they are; or, given a place for their `scale`, in FP8."""
+    if scale is None:
+        tl.store(out + column, values, inside)
+    else:
+        unit = tl.maximum(tl.max(tl.where(inside, tl.abs(values), 0.0)), 1e-12) / 448.0
+        tl.store(scale, unit)
+        tl.store(out + column, (values * (1.0 / unit)).to(tl.float8e4nv), inside)
+
+
+def _scaled_like(x: Tensor, width: int) -> Scaled:
+    values = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn)
+    return Scaled(values, x.new_empty(len(x), 1, dtype=torch.float32))
+
+
+def _whole_row(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"width": width, "block": block, "num_warps": 16 if block > 8192 else 8}
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, width: tl.constexpr, block: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    values = tl.load(x + row * width + column, column < width).to(tl.float32)
+    _store_row(out + row * width, scales + row, values, column, column < width)
+
+
+def quantize(x: Tensor) -> Scaled:
+    out = _scaled_like(x, x.shape[1])
+    _quantize[(len(x),)](x.contiguous(), *out, **_whole_row(x.shape[1]))
+    return out
+
 
 @triton.jit
 def _add_norm(
@@ -13,40 +53,50 @@ def _add_norm(
     gain: tl.tensor,
     summed: tl.tensor,
     normed: tl.tensor,
+    scales: tl.tensor,
     eps: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, block)
-    inside = column < width
-    at = tl.program_id(0).to(tl.int64) * width + column
-    row = tl.load(x + at, inside, other=0.0)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    inside, at = column < width, row * width + column
+    stream = tl.load(x + at, inside, other=0.0)
     if update is not None:
-        added = row.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)
-        row = added.to(row.dtype)
-        tl.store(summed + at, row, inside)
-    wide = row.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(wide * wide) / width + eps)
-    tl.store(normed + at, wide * scale * tl.load(gain + column, inside).to(tl.float32), inside)
+        added = stream.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)
+        stream = added.to(stream.dtype)
+        tl.store(summed + at, stream, inside)
+    wide = stream.to(tl.float32)
+    wide *= tl.rsqrt(tl.sum(wide * wide) / width + eps)
+    wide *= tl.load(gain + column, inside).to(tl.float32)
+    _store_row(normed + row * width, None if scales is None else scales + row, wide, column, inside)
 
 
 def add_norm(x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    rows, width = x.shape
-    x = x.contiguous()
-    summed = x if update is None else torch.empty_like(x)
-    normed = torch.empty_like(x)
-    block = triton.next_power_of_2(width)
-    _add_norm[(rows,)](x, update, gain, summed, normed, eps, width, block, num_warps=8)
+    summed, normed = x if update is None else torch.empty_like(x), torch.empty_like(x)
+    _add_norm[(len(x),)](x, update, gain, summed, normed, None, eps, **_whole_row(len(gain)))
+    return summed, normed
+
+
+def add_norm_fp8(
+    x: Tensor, update: Tensor | None, gain: Tensor, eps: float
+) -> tuple[Tensor, Scaled]:
+    summed, normed = x if update is None else torch.empty_like(x), _scaled_like(x, len(gain))
+    _add_norm[(len(x),)](x, update, gain, summed, *normed, eps, **_whole_row(len(gain)))
     return summed, normed
 
 
 @triton.jit
 def _activate(
-    x: tl.tensor, out: tl.tensor, gated: tl.constexpr, width: tl.constexpr, block: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    gated: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     row = program // tl.cdiv(width, block)
-    column = program % tl.cdiv(width, block) * block + tl.arange(0, block)
+    column = (program % tl.cdiv(width, block)).to(tl.int32) * block + tl.arange(0, block)
     inside = column < width
     if gated:
         gate = tl.load(x + row * 2 * width + column, inside).to(tl.float32)
@@ -55,13 +105,20 @@ def _activate(
     else:
         positive = tl.maximum(tl.load(x + row * width + column, inside).to(tl.float32), 0.0)
         result = positive * positive
-    tl.store(out + row * width + column, result, inside)
+    _store_row(out + row * width, None if scales is None else scales + row, result, column, inside)
 
 
 def activate(x: Tensor, gated: bool) -> Tensor:
     rows, width = len(x), x.shape[1] // (2 if gated else 1)
     out = x.new_empty(rows, width)
-    _activate[(rows * triton.cdiv(width, 1024),)](x, out, gated, width, 1024)
+    _activate[(rows * triton.cdiv(width, 1024),)](x, out, None, gated, width, 1024)
+    return out
+
+
+def activate_fp8(x: Tensor, gated: bool) -> Scaled:
+    width = x.shape[1] // (2 if gated else 1)
+    out = _scaled_like(x, width)
+    _activate[(len(x),)](x, *out, gated, **_whole_row(width))
     return out
 
 
@@ -161,25 +218,3 @@ def norm_rotate(
         *map(triton.next_power_of_2, sizes),
     )
     return q, kv
-
-
-@triton.jit
-def _quantize(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, width: tl.constexpr, block: tl.constexpr
-) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, block)
-    values = tl.load(x + row * width + column, column < width, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), 1e-12) / 448.0
-    tl.store(scales + row, scale)
-    tl.store(out + row * width + column, (values * (1.0 / scale)).to(tl.float8e4nv), column < width)
-
-
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    rows, width = x.shape
-    out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(rows, 1, dtype=torch.float32)
-    block = triton.next_power_of_2(width)
-    _quantize[(rows,)](
-        x.contiguous(), out, scales, width, block, num_warps=16 if block > 4096 else 4
-    )
-    return out, scales

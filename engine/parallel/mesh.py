@@ -12,6 +12,9 @@ from ...spec.plan import GroupPlan
 
 # Whoever starts the ranks keeps the deadlines.
 _NO_DEADLINE = timedelta(days=7)
+# torch 2.13 has new names for these, and warns of the old.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Axis:
         if self.group is None:
             return x
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        dist.all_gather_into_tensor(out, x.contiguous(), self.group)
+        _all_gather(out, x.contiguous(), self.group)
         return out
 
     def sum_and_scatter(self, x: Tensor) -> Tensor:
@@ -35,7 +38,7 @@ class Axis:
         if self.group is None:
             return x
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        dist.reduce_scatter_tensor(out, x, group=self.group)
+        _reduce_scatter(out, x, group=self.group)
         return out
 
     def exchange(self, x: Tensor) -> Tensor:

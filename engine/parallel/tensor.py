@@ -4,9 +4,11 @@ Between projections a rank keeps only its share of the rows, so norms and residu
 split too. Gathering and scattering rows sends the same bytes as the usual all-reduce.
 """
 
+import torch
 from torch import Tensor
 
 from ..linear import Linear, project
+from ..ops import Scaled
 from ..transformer import Block
 from .mesh import Axis
 
@@ -18,8 +20,13 @@ class ColumnLinear(Linear):
         super().__init__(inputs, outputs, bias)
         self.axis = axis
 
-    def forward(self, rows: Tensor, fp8: bool = False) -> Tensor:
-        return project(self.axis.gather(rows), self.weight, self.bias, fp8)
+    def forward(self, rows: Tensor | Scaled) -> Tensor:
+        if isinstance(rows, Tensor):
+            return super().forward(self.axis.gather(rows))
+        values = self.axis.gather(rows.values.view(torch.uint8))  # gloo knows no FP8
+        return super().forward(
+            Scaled(values.view(rows.values.dtype), self.axis.gather(rows.scales))
+        )
 
 
 class RowLinear(Linear):
@@ -29,8 +36,8 @@ class RowLinear(Linear):
         super().__init__(inputs, outputs, bias)
         self.axis = axis
 
-    def forward(self, rows: Tensor, fp8: bool = False) -> Tensor:
-        summed = self.axis.sum_and_scatter(project(rows, self.weight, None, fp8))
+    def forward(self, rows: Tensor | Scaled) -> Tensor:
+        summed = self.axis.sum_and_scatter(project(rows, self.weight, None))
         return summed if self.bias is None else summed + self.bias
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from reelq.engine import linear, step_cache
+from reelq.engine import linear, ops, step_cache
 from support.checkpoints import checkpoint
 from support.engines import IMAGE, assert_same_clip, begin, render
 from support.oracle import engine, reference
@@ -42,8 +42,8 @@ def test_step_cache_runs_the_step_at_which_guidance_changes(monkeypatch):
 
 def test_fp8_leaves_the_first_and_last_three_steps_and_the_text_exact(monkeypatch):
     nano, rounded = engine("nano"), []
-    real = linear._rounded
-    monkeypatch.setattr(linear, "_rounded", lambda x: rounded.append(1) or real(x))
+    real = ops.quantize
+    monkeypatch.setattr(ops, "quantize", lambda x: rounded.append(1) or real(x))
     generation = begin(nano, speedup="fp8", num_inference_steps=9, prompt="never seen")
     counts = []
     while not generation.done:
@@ -67,6 +67,6 @@ def test_fp8_scales_each_row_on_its_own():
         torch.randn(4, 256) * torch.tensor([[1e-6], [1], [1e6], [0]]),
         torch.randn(64, 256),
     )
-    exact, rounded = (linear.project(rows, weight, None, fp8) for fp8 in (False, True))
+    exact, rounded = (linear.project(x, weight, None) for x in (rows, ops.quantize(rows)))
     assert ((rounded - exact).norm(dim=1)[:3] / exact.norm(dim=1)[:3]).max() < 0.05
     assert not rounded[3].any()

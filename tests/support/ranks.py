@@ -1,10 +1,9 @@
 """Running a function on every rank of a layout, in real processes."""
 
+import faulthandler
 import multiprocessing
 import socket
-from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
-
-import torch
+from multiprocessing.connection import wait
 
 from reelq.engine.devices import take_device
 from reelq.engine.engine import Engine
@@ -22,25 +21,30 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def on_ranks(plan, function, *arguments, timeout=240):
+def on_ranks(plan, function, *arguments):
     """Each rank's result of `function(engine, *arguments)`."""
-    size = plan.layout.gpus
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        pool = ProcessPoolExecutor(size, _CONTEXT, max_tasks_per_child=1)
-        runs = [pool.submit(_rank, plan, r, listener, function, arguments) for r in range(size)]
-        try:
-            for run in wait(runs, timeout, FIRST_EXCEPTION).done:
-                run.result()
-            return [run.result(0) for run in runs]
-        finally:
-            for process in list(pool._processes.values()):  # The others may wait for a failed one.
-                process.kill()
-            pool.shutdown()
+    ranks, results = {}, {}
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            for rank in range(plan.layout.gpus):
+                ours, theirs = _CONTEXT.Pipe()
+                task = plan, rank, listener, theirs, function, arguments
+                ranks[ours] = _CONTEXT.Process(target=_rank, args=task)
+                ranks[ours].start()
+                theirs.close()
+        while waiting := [pipe for pipe in ranks if pipe not in results]:
+            # EOFError: a rank failed or hung, and its traceback is in the captured output.
+            results |= {pipe: pipe.recv() for pipe in wait(waiting)}
+        return [results[pipe] for pipe in ranks]
+    finally:
+        for process in ranks.values():
+            process.kill()
+            process.join()
 
 
-def _rank(plan, rank, listener, function, arguments):
+def _rank(plan, rank, listener, pipe, function, arguments):
+    faulthandler.dump_traceback_later(200, exit=True)
     device, port = take_device(plan, rank), listener.getsockname()[1]
     connect(plan, rank, port, listener.detach() if rank == 0 else None)
-    result = function(Engine(plan, fetch(plan.card), device, Mesh.join(plan.layout)), *arguments)
-    torch.distributed.barrier()  # Rank 0 hosts the rendezvous, so it must not leave first.
-    return result
+    pipe.send(function(Engine(plan, fetch(plan.card), device, Mesh.join(plan.layout)), *arguments))
+    pipe.recv()  # The others may still need this rank's side of the rendezvous.

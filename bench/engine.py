@@ -1,0 +1,181 @@
+"""Our engine beside diffusers, on the same weights: time by stage, memory, and error.
+
+The two take the device in turn, since both would not fit.
+"""
+
+import gc
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.devices import peak_memory, take_device
+from ..engine.engine import Engine
+from ..engine.source import fetch
+from ..engine.text_cache import TokenIds
+from ..engine.warm_up import warm_up
+from ..spec.plan import GroupPlan
+from ..spec.recipe import Recipe
+from .reference import Reference
+from .timing import Clock, enough, header, step_seconds
+
+# Latent frames whose pixels are compared. Decoding them also sets the shape up.
+_COMPARED_FRAMES = 3
+
+
+@dataclass(frozen=True)
+class Stages:
+    text_seconds: float | None
+    """None for diffusers, which reads the prompt again at every step."""
+    step_seconds: float
+    steps_timed: int
+    decode_seconds: float
+    total_seconds: float
+    """From prompt to frames. Steps that were not run count at the median of those that were."""
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What an implementation makes of the seed's noise."""
+
+    change: Tensor
+    """Of the latents in the first step, which is proportional to the guided velocity."""
+    frames: Tensor
+    """The noise, decoded."""
+
+    def error(self, truth: "Sample") -> dict[str, float | None]:
+        squared = (self.frames.float() - truth.frames).square().mean().item()
+        return {
+            "velocity": ((self.change - truth.change).norm() / truth.change.norm()).item(),
+            "frames_psnr": 10 * math.log10(255**2 / squared) if squared else None,
+        }
+
+
+@dataclass(frozen=True)
+class _Case:
+    recipe: Recipe
+    branches: list[TokenIds]
+    noise: Tensor
+    stages: Stages
+    sample: Sample
+
+
+def compare(
+    plan: GroupPlan,
+    recipes: list[Recipe],
+    seconds: float,
+    with_reference: bool,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    """Steps are timed for `seconds`. The first recipe is also checked against float32."""
+    device, folder = take_device(plan), fetch(plan.card)
+    cases = _run_ours(plan, folder, device, recipes, seconds, say)
+    runs = [_describe(case) for case in cases]
+    if with_reference:
+        say("Loading diffusers")
+        _release(device)
+        reference = Reference(plan.card.architecture, folder, getattr(torch, plan.dtype), device)
+        for case, run in zip(cases, runs, strict=True):
+            say(f"diffusers at {run['size']}")
+            stages, sample = _time_theirs(reference, case, seconds)
+            run |= {"diffusers": asdict(stages), "against_diffusers": case.sample.error(sample)}
+            if case is cases[0] and plan.dtype != "float32":
+                with reference.in_float32():
+                    truth = _sample_theirs(reference, case, lambda: True)
+                errors = {"ours": case.sample.error(truth), "diffusers": sample.error(truth)}
+                run["against_float32"] = errors
+    resident = plan.resident and asdict(plan.resident)
+    return header("engine", plan, device) | {"resident_blocks": resident, "runs": runs}
+
+
+def _run_ours(
+    plan: GroupPlan,
+    folder: Path | None,
+    device: torch.device,
+    recipes: list[Recipe],
+    seconds: float,
+    say: Callable[[str], None],
+) -> list[_Case]:
+    say(f"Loading {plan.card.name}")
+    engine, cases = Engine(plan, folder, device), []
+    warm_up(engine)
+    for recipe in recipes:
+        say(f"reelq at {recipe.width}x{recipe.height}")
+        cases.append(_time_ours(engine, recipe, seconds))
+    return cases
+
+
+def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
+    _release(engine.device)
+    clock = Clock(engine.device)
+    generation = engine.begin(recipe)
+    text, noise = clock.lap(), generation.video
+    engine.step(generation)
+    laps, change = [clock.lap()], generation.video - noise
+    while not generation.done and not enough(laps, seconds):
+        engine.step(generation)
+        laps.append(clock.lap())
+    frames = np.concatenate(list(engine.decode(noise[:, :_COMPARED_FRAMES])))
+    clock.lap()
+    for _ in engine.decode(generation.video):
+        pass
+    stages = _stages(recipe, text, laps, clock.lap(), engine.device)
+    sample = Sample(change.cpu(), torch.from_numpy(frames))
+    return _Case(recipe, engine.text.tokenize(recipe)[0], noise.cpu(), stages, sample)
+
+
+def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Stages, Sample]:
+    _release(reference.device)
+    clock, laps = Clock(reference.device), list[float]()
+
+    def stop() -> bool:
+        laps.append(clock.lap())
+        return enough(laps, seconds)
+
+    sample = _sample_theirs(reference, case, stop)
+    clock.lap()
+    reference.decode(case.noise)
+    laps[0] = step_seconds(laps)  # It is spared its start-up, as ours is by the warm-up.
+    return _stages(case.recipe, None, laps, clock.lap(), reference.device), sample
+
+
+def _sample_theirs(reference: Reference, case: _Case, stop: Callable[[], bool]) -> Sample:
+    first = reference.denoise(case.recipe, case.branches, stop)
+    video = reference.decode(case.noise[:, :_COMPARED_FRAMES]).movedim(0, -1).float().cpu()
+    return Sample(first.cpu() - case.noise, ((video / 2 + 0.5) * 255).round())
+
+
+def _stages(
+    recipe: Recipe, text: float | None, laps: list[float], decode: float, device: torch.device
+) -> Stages:
+    step = step_seconds(laps)
+    denoise = sum(laps) + step * (recipe.num_inference_steps - len(laps))
+    total = (text or 0) + denoise + decode
+    return Stages(text, step, len(laps), decode, total, peak_memory(device))
+
+
+def _describe(case: _Case) -> dict[str, Any]:
+    recipe = case.recipe
+    return {
+        "size": f"{recipe.width}x{recipe.height}",
+        "num_frames": recipe.num_frames,
+        "num_inference_steps": recipe.num_inference_steps,
+        "speedup": recipe.speedup,
+        "text_tokens": [len(ids) for ids in case.branches],
+        "first_step_sha256": hashlib.sha256(case.sample.change.numpy().tobytes()).hexdigest(),
+        "ours": asdict(case.stages),
+    }
+
+
+def _release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)

@@ -1,0 +1,131 @@
+"""One rank's compute time in each layout, and the bytes that it sends: data for the planner.
+
+Rank 0 runs alone on one device, and stand-ins answer its collectives. So the times leave out the
+links, which the bytes let the planner add.
+"""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..engine.devices import take_device
+from ..engine.engine import Engine
+from ..engine.parallel.mesh import ALONE, Axis, Mesh
+from ..engine.source import fetch
+from ..spec.layout import Layout, layouts
+from ..spec.memory import Footprint
+from ..spec.plan import GroupPlan
+from ..spec.recipe import Recipe
+from .timing import Clock, header
+
+_STEP_SECONDS = 1.0
+
+
+@dataclass
+class Traffic:
+    sent: int = 0
+    received: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StandIn(Axis):
+    """Counts what a ring would send. Answers hold real values, since zeros would run faster."""
+
+    traffic: Traffic = field(default_factory=Traffic)
+
+    def gather(self, x: Tensor) -> Tensor:
+        self.traffic.sent += x.nbytes * (self.size - 1)
+        received, key = self.traffic.received, (torch.Size((self.size, *x.shape)), x.dtype)
+        if key not in received:
+            received[key] = torch.cat([x] * self.size)
+        return received[key]
+
+    def sum_and_scatter(self, x: Tensor) -> Tensor:
+        self.traffic.sent += x.nbytes * (self.size - 1) // self.size
+        return x[: len(x) // self.size]
+
+    def exchange(self, x: Tensor) -> Tensor:
+        self.traffic.sent += x.nbytes * (self.size - 1) // self.size
+        return x.contiguous()
+
+
+def measure(
+    plan: GroupPlan, recipes: list[Recipe], counts: list[int], say: Callable[[str], None]
+) -> dict[str, Any]:
+    """Every layout of each count of GPUs, and one GPU to hold them against."""
+    device, folder, runs = take_device(plan), fetch(plan.card), []
+    for gpus in sorted({1, *counts}):
+        decodes: dict[str, dict[str, float]] = {}  # They depend on the count alone.
+        for layout in layouts(gpus, plan.card.architecture.transformer):
+            say(layout.label)
+            with _mesh(layout) as (mesh, traffic):
+                runs += _time(
+                    replace(plan, layout=layout), folder, device, mesh, traffic, recipes, decodes
+                )
+            gc.collect()
+    alone = {run["size"]: run["step_seconds"] for run in runs if run["gpus"] == 1}
+    for run in runs:
+        run["over_perfect_split"] = run["step_seconds"] * run["gpus"] / alone[run["size"]] - 1
+    return header("ranks", plan, device) | {"runs": runs}
+
+
+@contextmanager
+def _mesh(layout: Layout) -> Iterator[tuple[Mesh, Traffic]]:
+    traffic = Traffic()
+
+    def axis(size: int) -> Axis:
+        return StandIn(0, size, None, traffic) if size > 1 else ALONE
+
+    mesh = Mesh(
+        axis(layout.tensor), axis(layout.ulysses), axis(layout.cfg), ALONE, axis(layout.gpus)
+    )
+    if layout.hsdp == 1:
+        yield mesh, traffic
+        return
+    # FSDP2 makes its own collectives, so it gets PyTorch's fake process group.
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.hsdp)
+    try:
+        yield replace(mesh, shard=StandIn(0, layout.hsdp, dist.group.WORLD, traffic)), traffic
+    finally:
+        dist.destroy_process_group()
+
+
+def _time(
+    plan: GroupPlan,
+    folder: Path | None,
+    device: torch.device,
+    mesh: Mesh,
+    traffic: Traffic,
+    recipes: list[Recipe],
+    decodes: dict[str, dict[str, float]],
+) -> Iterator[dict[str, Any]]:
+    engine, layout = Engine(plan, folder, device, mesh), plan.layout
+    layers = plan.card.architecture.transformer.num_hidden_layers
+    shard = layers * Footprint(plan.card, layout, plan.dtype).block // layout.hsdp
+    engine.step(engine.begin(recipes[0]))  # compiles
+    for recipe in recipes:
+        size = f"{recipe.width}x{recipe.height}"
+        generation = engine.begin(recipe)
+        clock, laps = Clock(device), list[float]()
+        while sum(laps) < _STEP_SECONDS and not generation.done:
+            traffic.sent = 0
+            engine.step(generation)
+            laps.append(clock.lap())
+        step = {"step_seconds": laps[-1], "step_bytes": traffic.sent + shard * (layout.hsdp - 1)}
+        if size not in decodes:
+            list(engine.decode(generation.video[:, :2]))
+            traffic.sent, _ = 0, clock.lap()
+            list(engine.decode(generation.video))
+            decodes[size] = {"decode_seconds": clock.lap(), "decode_bytes": traffic.sent}
+        traffic.received.clear()
+        which = {"label": layout.label, "layout": layout.model_dump(), "gpus": layout.gpus}
+        yield which | {"size": size, "num_frames": recipe.num_frames} | step | decodes[size]

@@ -1,0 +1,68 @@
+"""What the engine's benchmarks share: their clock, their requests, and where they ran."""
+
+import platform
+import statistics
+import time
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..engine.attention import backend
+from ..engine.devices import device_name
+from ..spec.card import ModelCard
+from ..spec.plan import GroupPlan
+from ..spec.recipe import Recipe
+from ..spec.request import parse_request
+from ..spec.resolve import resolve
+
+FORMAT = 1
+"""Of the files that benchmarks write."""
+
+
+class Clock:
+    """Laps of the work that a device has finished."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._last = device, 0.0
+        self.lap()
+
+    def lap(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        before, self._last = self._last, time.perf_counter()
+        return self._last - before
+
+
+def enough(laps: list[float], seconds: float) -> bool:
+    """Whether steps have run that long, not counting the first, which sets a shape up."""
+    return len(laps) > 1 and sum(laps[1:]) >= seconds
+
+
+def step_seconds(laps: list[float]) -> float:
+    return statistics.median(laps[1:] or laps)
+
+
+def recipes(card: ModelCard, sizes: Iterable[str | None], fields: dict[str, Any]) -> list[Recipe]:
+    """One for each size. Their prompts differ, so none is found in the text cache."""
+    asked = (
+        {"prompt": f"A robot arm stacks {n + 3} boxes in a warehouse.", "size": size, "seed": 1}
+        for n, size in enumerate(sizes)
+    )
+    return [resolve(parse_request(each | fields), card) for each in asked]
+
+
+def header(benchmark: str, plan: GroupPlan, device: torch.device) -> dict[str, Any]:
+    versions = {name: version(name) for name in ("torch", "diffusers")}
+    return {
+        "format": FORMAT,
+        "benchmark": benchmark,
+        "model": plan.card.name,
+        "revision": plan.card.revision,
+        "device": device_name(device),
+        "dtype": plan.dtype,
+        "attention": backend(device, getattr(torch, plan.dtype)),
+        "versions": {"reelq": __version__, "python": platform.python_version(), **versions},
+    }

@@ -1,0 +1,152 @@
+"""`reelq bench engine` and `reelq bench ranks`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..spec.errors import CannotServe
+from ..spec.memory import gib
+from ..spec.options import EngineOptions
+from ..spec.plan import GroupPlan
+from ..spec.request import Speedup
+from .engine_flags import with_engine_flags
+from .output import AsJson, note, print_json, print_table, reporting, writable, writing
+
+Sizes = Annotated[
+    list[str] | None, typer.Option("--size", help="May repeat. The model's if left out.")
+]
+NumFrames = Annotated[int | None, typer.Option(help="The model's if left out.")]
+Steps = Annotated[int | None, typer.Option(help="The model's if left out.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the results as JSON.")]
+
+
+@with_engine_flags
+def bench_engine(
+    engine: EngineOptions,
+    sizes: Sizes = None,
+    num_frames: NumFrames = None,
+    num_inference_steps: Steps = None,
+    speedup: Annotated[Speedup, typer.Option(help="Ours only; diffusers stays exact.")] = "none",
+    prompt_file: Annotated[
+        typer.FileText | None,
+        typer.Option(help="A short prompt if left out.", encoding="utf-8-sig"),
+    ] = None,
+    negative_prompt_file: Annotated[
+        typer.FileText | None, typer.Option(help="Empty if left out.", encoding="utf-8-sig")
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Time steps for this long, and infer the rest.")
+    ] = 5,
+    reference: Annotated[bool, typer.Option(help="Run diffusers too.")] = True,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time our engine beside diffusers on the same weights, and say how far they differ."""
+    with reporting(as_json):
+        plan = one_rank(engine, output)
+        from ..bench.engine import compare
+        from ..bench.timing import recipes
+
+        files = {"prompt": prompt_file, "negative_prompt": negative_prompt_file}
+        fields = {name: _read(file) for name, file in files.items() if file} | {
+            "num_frames": num_frames,
+            "num_inference_steps": num_inference_steps,
+            "speedup": speedup,
+        }
+        cases = recipes(plan.card, sizes or [None], fields)
+        results = compare(plan, cases, seconds, reference, note)
+        if not deliver(results, output, as_json):
+            for run in results["runs"]:
+                _print_comparison(run)
+
+
+@with_engine_flags
+def bench_ranks(
+    engine: EngineOptions,
+    sizes: Sizes = None,
+    num_frames: NumFrames = None,
+    gpus: Annotated[
+        list[int] | None, typer.Option(min=1, max=64, help="May repeat. 2, 4 and 8 if left out.")
+    ] = None,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time one rank of every layout on one GPU, and count the bytes that it would send."""
+    with reporting(as_json):
+        plan = one_rank(engine, output)
+        from ..bench.ranks import measure
+        from ..bench.timing import recipes
+
+        cases = recipes(plan.card, sizes or [None], {"num_frames": num_frames})
+        results = measure(plan, cases, gpus or [2, 4, 8], note)
+        if not deliver(results, output, as_json):
+            rows = [
+                (
+                    run["label"],
+                    run["size"],
+                    f"{run['step_seconds']:.3f}",
+                    f"{run['over_perfect_split']:+.1%}",
+                    gib(run["step_bytes"]),
+                    f"{run['decode_seconds']:.2f}",
+                )
+                for run in results["runs"]
+            ]
+            names = "LAYOUT", "SIZE", "STEP S", "OVER A PERFECT SPLIT", "SENT A STEP", "DECODE S"
+            print_table([names, *rows])
+
+
+def one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
+    """The plan for a benchmark that runs the engine in this process, as a rank would."""
+    from ..worker.group import ALLOCATOR
+    from ..worker.placement import place
+
+    if engine.layout.gpus * engine.replicas > 1:
+        raise CannotServe("This benchmark runs on one GPU; leave out --replicas and the degrees")
+    if output is not None:
+        writable(output)
+    os.environ.update(ALLOCATOR | dict(os.environ))
+    return place(engine).replicas[0]
+
+
+def deliver(results: dict[str, Any], output: Path | None, as_json: bool) -> bool:
+    """Write the file, and print the JSON if that was asked for. Says whether it printed."""
+    if output is not None:
+        with writing(output):
+            output.write_text(json.dumps(results, indent=1) + "\n")
+    if as_json:
+        print_json(results)
+    return as_json
+
+
+def _read(file: typer.FileText) -> str:
+    try:
+        return file.read()
+    except UnicodeDecodeError:
+        raise CannotServe(f"{file.name} is not UTF-8 text; save it as that") from None
+
+
+def _print_comparison(run: dict[str, Any]) -> None:
+    ours, theirs = run["ours"], run.get("diffusers", {})
+    rows = [("", "reelq", "diffusers", "")]
+    for stage in ("text", "step", "decode", "total"):
+        a, b = ours[f"{stage}_seconds"], theirs.get(f"{stage}_seconds")
+        rows.append(
+            (f"{stage}, s", f"{a:.3f}", f"{b:.3f}" if b else "-", f"{b / a:.2f}x" if b else "")
+        )
+    memory = [gib(side["peak_memory_bytes"]) if side else "-" for side in (ours, theirs)]
+    rows.append(("peak memory", memory[0], memory[1], ""))
+    if error := run.get("against_diffusers"):
+        rows.append(("against diffusers", _error(error), "", ""))
+    if errors := run.get("against_float32"):
+        rows.append(("against float32", _error(errors["ours"]), _error(errors["diffusers"]), ""))
+    print(f"{run['size']}, {run['num_frames']} frames, {run['num_inference_steps']} steps")
+    print_table(rows)
+    print()
+
+
+def _error(error: dict[str, Any]) -> str:
+    frames = "the same" if error["frames_psnr"] is None else f"{error['frames_psnr']:.1f} dB"
+    return f"velocity {error['velocity']:.2g}, frames {frames}"

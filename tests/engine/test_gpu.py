@@ -1,0 +1,160 @@
+"""What only a GPU runs: Triton kernels, FlashAttention-3, CUDA graphs and pinned offload."""
+
+import hashlib
+import inspect
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from reelq.engine import attention, ops
+from reelq.engine import engine as engine_module
+from reelq.engine.source import describe
+from reelq.spec.layout import Layout
+from reelq.spec.memory import Residency
+from reelq.spec.plan import GroupPlan
+from reelq.worker.group import OutOfMemory, RankGroup
+from support.checkpoints import checkpoint
+from support.engines import (
+    IMAGE,
+    VIDEO,
+    assert_same_clip,
+    begin,
+    finish,
+    load_engine,
+    recipe_for,
+    render,
+)
+from support.oracle import reference
+
+pytestmark = pytest.mark.gpu
+TINY = GroupPlan(describe("random:tiny"), device="cuda", dtype="bfloat16", gpus=(0,))
+
+
+def noise(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+CALLS = {
+    "add_norm": lambda: (noise(37, 5120), noise(37, 5120), noise(5120), 1e-6),
+    "add_norm_fp8": lambda: (noise(37, 5120), None, noise(5120), 1e-6),
+    "activate": lambda: (noise(37, 2 * 3200), True),
+    "activate_fp8": lambda: (noise(37, 9216), False),
+    "quantize": lambda: (noise(37, 12288),),
+    "norm_rotate": lambda: (
+        noise(2, 40, 48, 128)[:, :37],
+        8,
+        (noise(128), noise(128)),
+        1e-6,
+        noise(2, 37, 128, dtype=torch.float32),
+        noise(2, 11, 16, 128),
+    ),
+    "add_bias": lambda: (noise(3, 5, 7, 160), noise(160), noise(3, 5, 7, 160)),
+    "weave": lambda: (noise(4, 6, 8, 4 * 256), noise(256), noise(2, 5, 7, 512), 2),
+}
+
+
+def flat(result):
+    if isinstance(result, ops.Scaled):
+        return [(result.values.float() * result.scales, 1 / 8)]
+    if isinstance(result, tuple):
+        return [each for part in result for each in flat(part)]
+    return [(result.float(), 1 / 128)]
+
+
+@pytest.mark.parametrize("name", CALLS)
+@torch.no_grad()
+def test_kernel_is_within_one_rounding_of_its_definition(name):
+    torch.manual_seed(0)
+    op, arguments = getattr(ops, name), CALLS[name]()
+    pairs = zip(flat(op(*arguments)), flat(inspect.unwrap(op)(*arguments)), strict=True)
+    for (fused, rounding), (plain, _) in pairs:
+        torch.testing.assert_close(fused, plain, rtol=1.1 * rounding, atol=1e-3)
+
+
+@pytest.mark.parametrize("head", [64, 128])
+@pytest.mark.parametrize(("lengths", "causal"), [((311, 305), False), ((300, 300), True)])
+@torch.no_grad()
+def test_attention_in_bfloat16_follows_float32(head, lengths, causal):
+    torch.manual_seed(0)
+    q, kv = noise(2, 300, 8, head), noise(2, max(lengths), 4, head)
+    exact = attention.attend(q.cpu().float(), kv.cpu().float(), lengths, causal)
+    ours = attention.attend(q, kv, lengths, causal).cpu().float()
+    assert (ours - exact).norm() / exact.norm() < 1 / 128
+
+
+@pytest.mark.parametrize("name", ["nano", "super", "edge"])
+def test_float32_on_the_gpu_matches_diffusers(name):
+    engine = load_engine(checkpoint(name), "cuda")
+    video = dict(input=VIDEO, num_frames=13, use_system_prompt=True, generate_sound=name == "nano")
+    for fields in (dict(size="80x48", negative_prompt="dim"), video):
+        assert_same_clip(render(engine, **fields), reference(name, fields))
+
+
+@pytest.mark.parametrize("speedup", ["none", "fp8"])
+def test_graphs_and_offload_give_the_same_bits(monkeypatch, speedup):
+    fields = dict(num_inference_steps=12, speedup=speedup, input=IMAGE, generate_sound=True)
+    engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
+    paused = begin(engine, **fields)
+    for _ in range(6):
+        engine.step(paused)
+    render(engine, size="128x128")
+    replayed = finish(engine, paused)
+    assert all(paused.graphs.values()) and paused.graphs
+
+    monkeypatch.setattr(engine_module, "GRAPH_TOKENS", 0)
+    offload = dict(layout=Layout(offload=True), resident=Residency(0, 0))
+    for other in (engine, load_engine("random:tiny", "cuda", dtype="bfloat16", **offload)):
+        np.testing.assert_array_equal(render(other, **fields).frames, replayed.frames)
+
+
+def test_no_step_waits_for_the_device():
+    engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
+    generation = begin(engine, size="640x640", input=IMAGE)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        while not generation.done:
+            engine.step(generation)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert generation.video.isfinite().all()
+
+
+def digest(group, **fields):
+    recipe = recipe_for(group.plan.card, **fields)
+    group.begin("job", recipe)
+    for _ in range(recipe.num_inference_steps):
+        group.step("job")
+    return hashlib.sha256(np.concatenate(list(group.decode("job")))).hexdigest()
+
+
+def test_nothing_compiles_after_warm_up_and_history_changes_no_bit(monkeypatch, tmp_path):
+    jobs = [
+        dict(prompt="word " * 700, size="320x192", num_frames=33),
+        dict(prompt="word", size="80x48", guidance_scale=1, num_frames=1),
+        dict(speedup="fp8", num_inference_steps=9, size="16x16"),
+    ]
+    monkeypatch.setitem(os.environ, "TRITON_CACHE_DIR", str(tmp_path))
+    group, runs = RankGroup(TINY), []
+    try:
+        for order in (jobs, jobs[::-1]):  # The first starts with an empty cache.
+            group.start()
+            compiled = set(Path(tmp_path).rglob("*.cubin"))
+            runs.append([digest(group, **job) for job in order])
+            assert compiled and set(Path(tmp_path).rglob("*.cubin")) == compiled
+    finally:
+        group.close()
+    assert runs[0] == runs[1][::-1]
+
+
+def test_job_too_large_for_the_card_fails_with_advice():
+    group = RankGroup(replace(TINY, memory_limit=300 << 20))
+    try:
+        group.start()
+        with pytest.raises(OutOfMemory, match="smaller size"):
+            digest(group, size="4096x4096", num_frames=17, num_inference_steps=1)
+    finally:
+        group.close()

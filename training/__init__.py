@@ -1,0 +1,1 @@
+"""Trains the miniature model `demo`. Not part of the installed package."""

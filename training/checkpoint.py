@@ -1,0 +1,102 @@
+"""The miniature's shape and tokenizer, and writing it in diffusers' layout."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast
+
+from reelq.engine.names import Sources, block_sources, tower_sources
+from reelq.engine.parallel.mesh import ALONE
+from reelq.engine.transformer import Block, GenerationTower, TextTower
+from reelq.spec.architecture import SchedulerConfig, TransformerConfig
+
+from .scenes import FPS, FRAMES, SIZE, WORDS
+from .vae import CHANNELS, diffusers
+
+_START, _END, _VISION, _UNKNOWN = "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|unknown|>"
+_TOKENS = (_START, _END, _VISION, _UNKNOWN, *WORDS)
+
+TRANSFORMER = TransformerConfig(
+    hidden_size=192,
+    intermediate_size=384,
+    num_hidden_layers=6,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=64,
+    vocab_size=len(_TOKENS),
+    latent_channel=CHANNELS,
+    patch_latent_dim=4 * CHANNELS,
+    # Positions and timesteps turn fast enough to tell a few tokens apart, at any frame rate.
+    rope_theta=100,
+    rope_axes_dim=(12, 10, 10),
+    unified_3d_mrope_temporal_modality_margin=0,
+    enable_fps_modulation=False,
+    timestep_scale=0.01,
+)
+SCHEDULER = SchedulerConfig(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
+_DEFAULTS = {
+    "size": f"{SIZE}x{SIZE}",
+    "num_frames": FRAMES,
+    "fps": FPS,
+    "num_inference_steps": 20,
+    "guidance_scale": 2,
+    "flow_shift": SCHEDULER.flow_shift,
+}
+
+
+def token_ids(words: Sequence[str]) -> list[int]:
+    """What the tokenizer below, and the pipeline's closing tokens, make of these words."""
+    return [_TOKENS.index(token) for token in (_START, *words, _END, _VISION)]
+
+
+def write(folder: Path, text: TextTower, generation: GenerationTower, vae: Any) -> None:
+    transformer = diffusers.Cosmos3OmniTransformer(**TRANSFORMER.model_dump(mode="json"))
+    tensors = {name: value for tower in (text, generation) for name, value in _tensors(tower)}
+    transformer.load_state_dict(transformer.state_dict() | tensors)
+    scheduler = SCHEDULER.model_dump(mode="json", exclude={"use_native_flow_schedule"})
+    vae.register_to_config(_name_or_path="")
+    diffusers.Cosmos3OmniPipeline(
+        transformer.bfloat16(),
+        _tokenizer(),
+        vae.bfloat16(),
+        diffusers.UniPCMultistepScheduler(**scheduler),
+        enable_safety_checker=False,
+    ).save_pretrained(folder)
+    own = {
+        "defaults": _DEFAULTS,
+        "image_defaults": _DEFAULTS | {"num_frames": 1},
+        "vocabulary": WORDS,
+    }
+    (folder / "reelq.json").write_text(json.dumps(own, indent=2) + "\n")
+
+
+def _tensors(tower: TextTower | GenerationTower) -> Iterator[tuple[str, Tensor]]:
+    """Our parameters under the checkpoint's names: loading, backwards."""
+    modules: list[tuple[nn.Module, Sources]] = [(tower, tower_sources(tower))]
+    for layer, block in enumerate(tower.blocks):
+        assert isinstance(block, Block)
+        modules.append((block, block_sources(block, layer, ALONE)))
+    for module, sources in modules:
+        for name, pieces in sources.items():
+            parts = module.get_parameter(name).split([piece.shape[0] for piece in pieces])
+            yield from zip((piece.name for piece in pieces), parts, strict=True)
+
+
+def _tokenizer() -> Any:
+    """It drops every word that it does not know, so any sentence around the known ones will do."""
+    tokenizer = Tokenizer(models.WordLevel({t: i for i, t in enumerate(_TOKENS)}, _UNKNOWN))
+    unknown = Regex(rf"\b(?!(?:{'|'.join(WORDS)})\b)\w+|\W")
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Lowercase(), normalizers.Replace(unknown, " ")]
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens([_START, _END, _VISION])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token=_END,
+        chat_template=_START + "{{ messages[-1].content }}",
+    )

@@ -1,0 +1,35 @@
+"""What the miniature learns: one coloured shape that crosses a plain background."""
+
+from itertools import product
+
+SIZE, FRAMES, FPS = 128, 25, 16
+
+COLOURS = {
+    "red": (232, 48, 48),
+    "green": (40, 208, 72),
+    "blue": (48, 96, 248),
+    "yellow": (252, 220, 24),
+}
+SHAPES = ("ball", "square")
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+# The colours at the top and the bottom. A prompt that names none gets the first.
+BACKGROUNDS = {
+    None: ((44, 48, 62), (24, 26, 34)),
+    "sand": ((214, 192, 160), (186, 158, 122)),
+    "grass": ((52, 88, 52), (28, 58, 34)),
+    "snow": ((244, 247, 252), (208, 218, 234)),
+}
+WORDS = (*COLOURS, *SHAPES, *DIRECTIONS, *filter(None, BACKGROUNDS))
+
+# Never drawn, so that the check can tell understanding from memory.
+HELD_OUT = (
+    ("red", "square", "down"),
+    ("green", "ball", "right"),
+    ("blue", "ball", "up"),
+    ("yellow", "square", "left"),
+)
+SEEN = tuple(each for each in product(COLOURS, SHAPES, DIRECTIONS) if each not in HELD_OUT)
+
+
+def prompt(colour: str, shape: str, direction: str, background: str | None) -> str:
+    return f"a {colour} {shape} moves {direction}" + (f" on {background}" if background else "")

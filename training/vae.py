@@ -1,0 +1,75 @@
+"""Trains the miniature's autoencoder: the first of two commands."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .loop import parse_arguments, train
+from .painter import Painter
+
+diffusers: Any = importlib.import_module("diffusers")  # Its stubs lack most methods.
+wan: Any = importlib.import_module("diffusers.models.autoencoders.autoencoder_kl_wan")
+
+CHANNELS = 12
+_BATCH = 6
+_AXES = (0, 2, 3, 4)
+# Of a channel's spread. A decoder that has seen noisy latents forgives the transformer's errors.
+_MOST_NOISE = 0.3
+
+
+def encode(vae: Any, clips: Tensor) -> Tensor:
+    """As `vae.encode`, but all frames after the first go in one piece, for far fewer kernels."""
+    x = wan.patchify(clips, vae.config.patch_size)
+    vae.clear_cache()
+    pieces = [vae.encoder(piece, vae._enc_feat_map, [0]) for piece in x.tensor_split([1], dim=2)]
+    moments: Tensor = vae.quant_conv(torch.cat(pieces, dim=2))
+    vae.clear_cache()
+    return moments[:, :CHANNELS].float()
+
+
+def decode(vae: Any, latents: Tensor) -> Tensor:
+    first, rest = vae.post_quant_conv(latents).tensor_split([1], dim=2)
+    pieces = [vae.decoder(x, vae._feat_map, [0], first_chunk=x is first) for x in (first, rest)]
+    vae.clear_cache()
+    clips: Tensor = wan.unpatchify(torch.cat(pieces, dim=2), vae.config.patch_size)
+    return clips.float()
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, seconds=150)
+    painter, batch = Painter(torch.device(arguments.device)), max(1, int(_BATCH * arguments.batch))
+    vae = diffusers.AutoencoderKLWan(
+        base_dim=16,
+        decoder_base_dim=16,
+        z_dim=CHANNELS,
+        num_res_blocks=1,
+        is_residual=True,
+        in_channels=12,
+        out_channels=12,
+        patch_size=2,
+        scale_factor_spatial=16,
+    ).to(arguments.device)
+
+    def loss() -> Tensor:
+        clips, _ = painter.draw(batch)
+        z = encode(vae, clips)
+        noise = _MOST_NOISE * torch.rand_like(z[:, :1, :1, :1, :1]) * torch.randn_like(z)
+        error = decode(vae, z + noise * z.std(_AXES, keepdim=True)) - clips
+        return error.square().mean().sqrt() + error.abs().mean() + 1e-4 * z.square().mean()
+
+    train(vae, [loss], arguments.seconds, arguments.state / "vae.pt")
+    with torch.no_grad():
+        clips, _ = painter.draw(batch * batch * 4)
+        z = encode(vae, clips)
+        error = (decode(vae, z).clamp(-1, 1) - clips).square().mean()
+        print(f"PSNR on new clips: {10 * (4 / error).log10():.1f} dB")
+        # The posterior's variance was never trained: make it nil.
+        vae.quant_conv.weight[CHANNELS:], vae.quant_conv.bias[CHANNELS:] = 0, -30
+    vae.register_to_config(latents_mean=z.mean(_AXES).tolist(), latents_std=z.std(_AXES).tolist())
+    vae.bfloat16().save_pretrained(arguments.output / "vae")
+
+
+if __name__ == "__main__":
+    main()
