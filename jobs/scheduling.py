@@ -71,6 +71,25 @@ _UNSERVED = (
     .where(~one_is_free(lanes.c.pool))
 )
 
+# A job is charged to its tenant's share and to its lane.
+_ACCOUNTS = {
+    shares: sa.and_(*(key == sa.bindparam(f"job_{key.name}") for key in shares.primary_key)),
+    lanes: lanes.c.id == sa.bindparam("job_lane_id"),
+}
+_SECONDS, _CLOCK = (sa.bindparam(name, type_=sa.Double) for name in ("seconds", "clock"))
+_CHARGE = [
+    table.update()
+    .where(row)
+    .values(
+        started=greatest(table.c.served, _CLOCK), served=greatest(table.c.served, _CLOCK) + _SECONDS
+    )
+    for table, row in _ACCOUNTS.items()
+]
+_SETTLE = [
+    table.update().where(row).values(served=table.c.served + _SECONDS)
+    for table, row in _ACCOUNTS.items()
+]
+
 
 def open_lane(db: Database, pool: str, priority: str, tenant: str, batch: str = "") -> int:
     """The id of a lane, which is made if need be."""
@@ -108,8 +127,8 @@ def settle(db: Database, claim: Claim, gpu_seconds: float) -> None:
     """Replace a claim's estimate with what the attempt really took."""
     error = gpu_seconds - claim.charged
     with db.connect() as connection:
-        for table, row in _accounts(claim.job):
-            connection.execute(table.update().where(row).values(served=table.c.served + error))
+        for statement in _SETTLE:
+            connection.execute(statement, _accounts_of(claim.job) | {"seconds": error})
         if claim.credit_rate:
             _add_credit(connection, claim.job.pool, claim.credit_rate * error)
 
@@ -171,10 +190,8 @@ def _charge(
     # Apart from the claim, so that no lock on a shared row ever waits for this process. A charge
     # that is lost only makes one job free.
     with suppress(DatabaseAway), db.connect() as connection:
-        clocks = turn.tenant_clock, turn.lane_clock
-        for (table, row), clock in zip(_accounts(job), clocks, strict=True):
-            start = greatest(table.c.served, sa.literal(clock))
-            connection.execute(table.update().where(row).values(started=start, served=start + cost))
+        for statement, clock in zip(_CHARGE, (turn.tenant_clock, turn.lane_clock), strict=True):
+            connection.execute(statement, _accounts_of(job) | {"clock": clock, "seconds": cost})
         if rate:
             _add_credit(connection, job.pool, rate * cost)
         elif turn.lane.bulk_credit and job.priority == "bulk":
@@ -188,9 +205,8 @@ def _expected(lane: Row, work: float | None, gpus: int) -> float:
     return gpus * (pace.seconds(work) if pace else _GUESS_SECONDS)
 
 
-def _accounts(job: Row) -> list[tuple[sa.Table, sa.ColumnElement[bool]]]:
-    share = (column == getattr(job, column.name) for column in shares.primary_key)
-    return [(shares, sa.and_(*share)), (lanes, lanes.c.id == job.lane_id)]
+def _accounts_of(job: Row) -> dict[str, Any]:
+    return {f"job_{name}": getattr(job, name) for name in ("pool", "priority", "tenant", "lane_id")}
 
 
 def _add_credit(connection: sa.Connection, pool: str, seconds: float) -> None:

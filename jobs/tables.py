@@ -161,7 +161,15 @@ jobs = sa.Table(
     ),
     # No other index gives a claim's order, nor a list's, so the planner cannot walk a wrong one.
     _partial_index("jobs_ready", "lane_id", "place", "id", where="status = 'queued'"),
-    sa.Index("jobs_of_tenant", "tenant", "status", "created_at", "id"),
+    # `created_at` is never null: NULLS FIRST only makes this order differ from the next one's.
+    sa.Index(
+        "jobs_of_tenant",
+        "tenant",
+        "status",
+        "created_at",
+        "id",
+        postgresql_ops={"created_at": "NULLS FIRST"},
+    ),
     sa.Index("jobs_by_status", "status", "created_at", "id"),
     _partial_index("jobs_finished", "finished_at", where="finished_at IS NOT NULL"),
     _partial_index(

@@ -62,7 +62,9 @@ def _page_query(status: Status | None, filters: tuple[str, ...], after: bool) ->
     if after:
         before = sa.bindparam("before", type_=Moment), sa.bindparam("before_id", type_=sa.Text)
         newest = newest.where(sa.tuple_(jobs.c.created_at, jobs.c.id) < sa.tuple_(*before))
-    newest = newest.order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit)
+    # Only the tenant's index has this order. By the other, a page may lie behind a million rows.
+    age = jobs.c.created_at.desc().nulls_last() if "tenant" in filters else jobs.c.created_at.desc()
+    newest = newest.order_by(age, jobs.c.id.desc()).limit(limit)
     if status:
         return newest.where(has_status(status))
     parts = (sa.select(newest.where(has_status(each)).subquery()) for each in get_args(Status))

@@ -28,7 +28,8 @@ class Sandbox:
         self.service = cleanup.enter_context(closing(JobService(settings)))
         self.db = self.service.db
         self._settings, self._cleanup = settings, cleanup
-        self._processes: dict[subprocess.Popen[bytes], Path] = {}
+        self.processes: dict[subprocess.Popen[bytes], Path] = {}
+        """Each with its log."""
         schema.upgrade(self.db)
         self.service.prepare()
 
@@ -39,11 +40,11 @@ class Sandbox:
         env["REELQ_DATABASE_URL"] = settings.database_url or ""
         env["REELQ_REDIS_URL"] = settings.redis_url or ""
         env["REELQ_DATA_DIR"] = str(settings.data_dir)
-        log = settings.data_dir / f"{len(self._processes)}.log"
+        log = settings.data_dir / f"{len(self.processes)}.log"
         with log.open("wb") as file:
             command = [sys.executable, "-m", module, *arguments]
             process = subprocess.Popen(command, env=env, stdout=file, stderr=file)
-        self._processes[process] = log
+        self.processes[process] = log
         self._cleanup.callback(process.wait)
         self._cleanup.callback(process.terminate)
         return process
@@ -64,7 +65,7 @@ class Sandbox:
         """Turns of a loop that waits for the processes. Raises if one of them dies."""
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
-            for process, log in self._processes.items():
+            for process, log in self.processes.items():
                 if process.poll() is not None:
                     raise CannotServe(f"A benchmark process ended:\n{log.read_text()[-2000:]}")
             yield

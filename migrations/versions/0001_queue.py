@@ -156,7 +156,12 @@ def upgrade() -> None:
         postgresql_where=sa.text("idempotency_key IS NOT NULL"),
         sqlite_where=sa.text("idempotency_key IS NOT NULL"),
     )
-    op.create_index("jobs_of_tenant", "jobs", ["tenant", "status", "created_at", "id"])
+    op.create_index(
+        "jobs_of_tenant",
+        "jobs",
+        ["tenant", "status", "created_at", "id"],
+        postgresql_ops={"created_at": "NULLS FIRST"},
+    )
     op.create_index(
         "jobs_ready",
         "jobs",

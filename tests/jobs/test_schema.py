@@ -15,7 +15,8 @@ CATALOGUE = """
     SELECT indexdef FROM pg_indexes WHERE schemaname = 'public'
     UNION SELECT conrelid::regclass || ' ' || conname || ' ' || pg_get_constraintdef(oid)
         FROM pg_constraint WHERE connamespace = 'public'::regnamespace
-    UNION SELECT concat_ws(' ', table_name, column_name, data_type, collation_name, column_default)
+    UNION SELECT concat_ws(
+        ' ', table_name, column_name, data_type, is_nullable, collation_name, column_default)
         FROM information_schema.columns WHERE table_schema = 'public'
 """
 
@@ -26,13 +27,14 @@ def empty(postgres):
         yield db
 
 
-def test_migrations_make_the_declared_tables(queue):
+@pytest.mark.parametrize("database", ["sqlite"])
+def test_migrations_make_the_declared_tables_on_sqlite(queue):
     with queue.db.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
 
 
 @pytest.mark.parametrize("database", ["postgres"])
-def test_migrations_make_the_declared_constraints_and_partial_indexes(queue, empty):
+def test_migrations_make_the_declared_tables_on_postgres(queue, empty):
     with empty.connect() as connection:
         schema.metadata.create_all(connection)
         declared = set(connection.scalars(sa.text(CATALOGUE)))
