@@ -4,7 +4,7 @@ from typing import Literal
 
 import anyio
 from fastapi import APIRouter
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, RedirectResponse
 from pydantic import BaseModel
 
 from ..jobs.errors import Unavailable
@@ -24,7 +24,13 @@ class Liveness(BaseModel):
     status: Literal["alive"] = "alive"
 
 
-@router.get("/v1/health", include_in_schema=False)
+@router.get("/", include_in_schema=False)
+async def front_door() -> RedirectResponse:
+    return RedirectResponse("docs")
+
+
+@router.api_route("/v1/health", methods=["GET", "HEAD"], include_in_schema=False)
+@router.head("/health", include_in_schema=False)
 @router.get("/health", responses=documented(Unavailable))
 async def health(service: Service) -> Health:
     """200 once database and storage answer and a worker is ready. Also at `/v1/health`."""
@@ -34,6 +40,7 @@ async def health(service: Service) -> Health:
     raise Unavailable(f"The database or the storage gave no answer in {_HEALTH_SECONDS} seconds")
 
 
+@router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
 async def liveness() -> Liveness:
     """Says only that the API is up."""

@@ -7,6 +7,8 @@ from unittest import mock
 import httpx
 import pytest
 
+from reelq.api import public
+from reelq.api.server import HttpServer, listen, url_of
 from support.api import http_to, refusal
 from support.service import QUICK, until
 
@@ -33,9 +35,20 @@ def test_a_job_is_accepted_before_any_worker_has_started(http):
 
 
 def test_health_names_what_is_missing_while_the_api_is_live(http):
-    assert http.get("/health/live").status_code == 200
+    assert http.get("/health/live").status_code == http.head("/health/live").status_code == 200
     for path in ("/health", "/v1/health"):
         assert "worker" in refusal(http.get(path), 503)
+
+
+@pytest.mark.parametrize("deployment", ["cluster"])
+def test_health_answers_while_the_database_is_frozen(http, postgres, monkeypatch):
+    monkeypatch.setattr(public, "_HEALTH_SECONDS", 0.2)
+    postgres.freeze()
+    try:
+        assert "no answer" in refusal(http.get("/health"), 503)
+        assert http.get("/health/live").status_code == 200
+    finally:
+        postgres.thaw()
 
 
 def test_a_list_pages_through_every_job_and_filters(http):
@@ -116,8 +129,6 @@ def test_a_folders_link_expires_and_cannot_be_prolonged(job_service, http):
 
 @pytest.mark.parametrize("deployment", ["embedded"])
 def test_a_client_that_hangs_up_is_waited_for_no_longer(job_service):
-    from reelq.api.server import HttpServer, listen, url_of
-
     http = http_to(job_service)
     with listen("127.0.0.1", 0) as listener:
         server = HttpServer(http.app, listener)
@@ -135,7 +146,7 @@ def test_a_client_that_hangs_up_is_waited_for_no_longer(job_service):
 
 @pytest.mark.parametrize("deployment", ["embedded"])
 def test_the_reference_page_needs_nothing_from_elsewhere(http):
-    needed = re.findall(r'(?:src|href)="([^"]+)"', http.get("/docs").text)
+    needed = re.findall(r'(?:src|href)="([^"]+)"', http.get("/").text)
     assert len(needed) >= 2
     for path in needed:
         assert path.startswith("/docs/") and http.get(path).status_code == 200
