@@ -44,7 +44,7 @@ def _read_member(path: Path, encoding: str | None, warn: Warn) -> Iterator[Recor
         yield Record(path.name, problem=error.message.removeprefix(f"{path}: "))
     else:
         if empty:
-            yield Record(path.name, problem="is empty")
+            yield Record(path.name, problem="has no rows")
 
 
 def _read_file(path: Path, encoding: str | None, sheet: str | None, warn: Warn) -> Iterator[Record]:
@@ -53,6 +53,8 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None, warn: Warn) 
     suffix = path.suffix.lower()
     with path.open("rb") as raw:
         magic = raw.read(4)
+    if not magic:
+        raise Unreadable("is empty")
     if magic == b"PK\x03\x04":
         from .workbook import read_workbook  # openpyxl is slow to import.
 

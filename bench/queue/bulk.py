@@ -1,0 +1,196 @@
+"""Bulk submission: `reelq submit` from a file into Postgres, and what it costs everyone else."""
+
+import itertools
+import json
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from statistics import median, quantiles
+
+import sqlalchemy as sa
+
+from ...client import Client
+from ...jobs import pools, scheduling, transitions
+from ...jobs.replicas import Member
+from ...jobs.settings import Settings
+from ...jobs.tables import jobs
+from ...spec.batch import MAX_ROWS_A_CALL
+from ...spec.errors import CannotServe
+from ...spec.job import DEFAULT_POOL, Tenant
+from ...spec.presets import RANDOM_MODELS
+from ...spec.request import JobRequest
+from .figures import Figure
+from .sandbox import Sandbox, sandbox
+
+_CARD = RANDOM_MODELS["random:nano"]
+_MEMBER = Member("bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(_CARD), "", 1, 60)
+_PROMPT = "A robot arm stacks three wooden blocks"
+_SHORT_ROWS_A_LONG_ROW = 20
+_CLAIMS = 200
+_MEGABYTES = 300
+_COLUMNS = "id status lane_id place pool priority tenant request work steps created_at"
+
+
+def measure(settings: Settings, rows: int) -> list[Figure]:
+    with (
+        tempfile.TemporaryDirectory(prefix="reelq-") as folder,
+        sandbox(settings) as box,
+        sandbox(settings) as yardstick,
+    ):
+        for each in box, yardstick:
+            pools.join(each.db, _CARD, [_MEMBER])
+        url = box.serve("reelq", "api")
+        [api] = box.processes
+        with Client(url, api_key="") as client:
+            short = _Run(box, url, client, _write_short(Path(folder), rows))
+            with sandbox(settings) as empty:
+                bare = _bare_rate(box, empty)
+            queued = client.batches.get("short").rows
+            figures = [_single_jobs(short), *_memory(short, api, f"{queued:,} short rows")]
+            for verb, call in ("pause", client.batches.pause), ("cancel", client.batches.cancel):
+                figures += _steering(verb, call, box, yardstick, queued)
+            figures = _rate(short, queued, bare) + figures
+
+            file = _write_long(Path(folder), rows // _SHORT_ROWS_A_LONG_ROW)
+            long = _Run(box, url, client, file)
+            what = f"a JSON array of {file.stat().st_size / 1e6:,.0f} MB, in {long.seconds:.0f} s"
+            return figures + _memory(long, api, what)
+
+
+class _Run:
+    """One `reelq submit`, from its start to its exit, with single jobs submitted meanwhile."""
+
+    def __init__(self, box: Sandbox, url: str, client: Client, file: Path) -> None:
+        started = time.perf_counter()
+        process = box.start("reelq", "submit", str(file), "--name", file.stem, "--url", url)
+        self.megabytes = 0.0
+        self.latencies: list[float] = []
+        sending = False
+        while process.poll() is None:
+            self.megabytes = max(self.megabytes, _peak_megabytes(process))
+            # While the file is only being read, the server is idle, and that would flatter it.
+            sending = sending or any(batch.name == file.stem for batch in client.batches.list())
+            if sending:
+                self.latencies.append(_timed(lambda: client.submit(_PROMPT)))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
+        self.seconds = time.perf_counter() - started
+        if process.returncode:
+            raise CannotServe(f"reelq submit failed:\n{box.processes[process].read_text()[-2000:]}")
+
+
+def _rate(run: _Run, rows: int, bare: float) -> list[Figure]:
+    rate = rows / run.seconds
+    detail = f"{rows:,} rows in {run.seconds:.0f} s, reading and checking the file included"
+    return [
+        Figure("bulk submission", rate, "rows/s", detail, at_least=5000),
+        Figure(
+            "bulk rate over executemany",
+            rate / bare,
+            "x",
+            f"bare {bare:,.0f} rows/s",
+            at_least=0.25,
+        ),
+    ]
+
+
+def _bare_rate(source: Sandbox, target: Sandbox) -> float:
+    """The batch's jobs, inserted into an empty table of the same kind. Only inserting is timed."""
+    names = _COLUMNS.split()
+    lane = scheduling.open_lane(target.db, DEFAULT_POOL, "bulk", "default", "short")
+    columns = [sa.literal(lane) if name == "lane_id" else jobs.c[name] for name in names]
+    page = sa.select(*columns).where(jobs.c.priority == "bulk").order_by(jobs.c.id)
+    insert = f"INSERT INTO jobs ({', '.join(names)}) VALUES ({', '.join(['%s'] * len(names))})"
+    count, seconds, after = 0, 0.0, ""
+    while True:
+        with source.db.connect() as connection:
+            found = connection.execute(page.where(jobs.c.id > after).limit(MAX_ROWS_A_CALL))
+            if not (rows := [tuple(row) for row in found]):
+                return count / seconds
+        started = time.perf_counter()
+        with target.db.transaction() as connection:
+            connection.exec_driver_sql(insert, rows)
+        count, seconds, after = (
+            count + len(rows),
+            seconds + time.perf_counter() - started,
+            rows[-1][0],
+        )
+
+
+def _single_jobs(run: _Run) -> Figure:
+    times = [1000 * seconds for seconds in run.latencies or [0]]
+    p95 = quantiles(times, n=20, method="inclusive")[-1] if len(times) > 1 else times[0]
+    detail = f"{len(run.latencies):,} jobs; median {median(times):.0f} ms, longest {max(times):.0f}"
+    return Figure("single submission meanwhile, p95", p95, "ms", detail, at_most=250)
+
+
+def _memory(run: _Run, api: "subprocess.Popen[bytes]", what: str) -> list[Figure]:
+    return [
+        Figure("peak memory of submit", run.megabytes, "MB", what, at_most=_MEGABYTES),
+        Figure("peak memory of the API", _peak_megabytes(api), "MB", what, at_most=_MEGABYTES),
+    ]
+
+
+def _steering(
+    verb: str, call: Callable[[str], object], box: Sandbox, yardstick: Sandbox, rows: int
+) -> list[Figure]:
+    answer = 1000 * _timed(lambda: call("short"))
+    pairs = [(_claim_seconds(box), _claim_seconds(yardstick)) for _ in range(_CLAIMS)]
+    behind, alone = (1000 * median(times) for times in zip(*pairs, strict=True))
+    detail = f"{behind:.2f} ms, and {alone:.2f} ms with no batch"
+    return [
+        Figure(f"{verb} of the batch", answer, "ms", f"{rows:,} rows queued", at_most=1000),
+        Figure(f"claim after the {verb}", behind / alone, "x", detail, at_most=2),
+    ]
+
+
+def _claim_seconds(box: Sandbox) -> float:
+    box.service.submit(JobRequest(prompt=_PROMPT), Tenant())
+    started = time.perf_counter()
+    claim = scheduling.claim(box.db, _MEMBER, {"layout": ""}, bulk_share=0.1)
+    seconds = time.perf_counter() - started
+    assert claim and claim.job.priority != "bulk"
+    transitions.cancel(box.db, claim.job.id)
+    return seconds
+
+
+def _write_short(folder: Path, rows: int) -> Path:
+    """Without ids, which is the slower case: those derived from content come in no order."""
+    lines = (json.dumps({"prompt": f"{_PROMPT}, take {number}"}) for number in range(rows))
+    return _write(folder / "short.jsonl", (f"{line}\n" for line in lines))
+
+
+def _write_long(folder: Path, rows: int) -> Path:
+    """Structured prompts of 10 kB, as NVIDIA's are."""
+
+    def item(number: int) -> str:
+        subject = {
+            f"detail_{part}": f"{_PROMPT}, take {number}, part {part}." for part in range(19)
+        }
+        prompt = {"subjects": [subject] * 7, "background_setting": _PROMPT}
+        return f"{',' if number else '['}\n{json.dumps({'id': number, 'prompt': prompt})}"
+
+    return _write(folder / "long.json", itertools.chain(map(item, range(rows)), ["]"]))
+
+
+def _write(path: Path, pieces: Iterable[str]) -> Path:
+    with path.open("w") as file:
+        file.writelines(pieces)
+    return path
+
+
+def _peak_megabytes(process: "subprocess.Popen[bytes]") -> float:
+    """Resident, as Linux records it. 0 for a process that is ending."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    found = re.search(r"VmHWM:\s*(\d+) kB", status)
+    return int(found[1]) * 1024 / 1e6 if found else 0
+
+
+def _timed(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started

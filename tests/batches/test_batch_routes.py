@@ -1,0 +1,67 @@
+"""The /batches routes as a script uses them."""
+
+import pytest
+
+from reelq.jobs import keys
+from support.api import bearer, http_to, refusal
+from support.batches import rows
+
+pytestmark = pytest.mark.parametrize("database", ["postgres"])
+
+
+@pytest.fixture
+def http(queue):
+    queue.join()
+    return http_to(queue.service)
+
+
+def test_a_script_can_open_fill_close_and_page(http):
+    assert [http.post("/batches", json={"name": "b"}).status_code for _ in range(2)] == [201, 200]
+    taken = http.post("/batches/b/rows", json={"rows": rows(5), "defaults": {"fps": 12}})
+    assert taken.json() == {"added": 5, "changed": 0, "unchanged": 0}
+    assert http.post("/batches/b/close").json()["closed"]
+    first = http.get("/batches/b/rows", params={"limit": 3}).json()
+    rest = http.get("/batches/b/rows", params={"cursor": first["next_cursor"]}).json()
+    assert [row["id"] for row in first["data"] + rest["data"]] == list("01234")
+    assert rest["next_cursor"] is None and rest["data"][0]["job"]["request"]["fps"] == 12
+    http.post(f"/jobs/{rest['data'][0]['job']['id']}/cancel")
+    ended = http.get("/batches/b/rows?status=failed&status=cancelled").json()["data"]
+    assert [(row["id"], row["reason"]["code"]) for row in ended] == [("3", "cancelled")]
+
+    http.post("/batches", json={"name": "c"})
+    page = http.get("/batches", params={"limit": 1}).json()
+    older = http.get("/batches", params={"cursor": page["next_cursor"]}).json()
+    assert [batch["name"] for batch in page["data"] + older["data"]] == ["c", "b"]
+
+
+def test_bad_calls_say_what_is_wrong(http):
+    http.post("/batches", json={"name": "b"})
+    assert "name" in refusal(http.post("/batches", json={"name": "../b"}), 422)
+    assert "not served" in refusal(http.post("/batches", json={"name": "c", "model": "x"}), 422)
+    assert "another name" in refusal(http.post("/batches", json={"name": "b", "model": "x"}), 409)
+    hook = {"name": "c", "webhook_url": "ftp://example.com"}
+    assert "webhook_url" in refusal(http.post("/batches", json=hook), 422)
+    assert "line 1" in refusal(http.post("/batches/b/rows", content=b'{"rows": ['), 422)
+    assert "1000" in refusal(http.post("/batches/b/rows", json={"rows": rows(1001)}), 422)
+    refusal(http.post("/batches/b/rows", content=b" " * (5 << 20)), 413)
+    refusal(http.post("/batches/c/rows", json={"rows": []}), 404)
+    refusal(http.get("/batches/b/rows", params={"cursor": "x"}), 422)
+    refusal(http.get("/batches/b%00"), 404)
+
+
+def test_a_tenant_has_its_own_names_and_an_admin_reaches_them(queue):
+    alice, bob = (bearer(keys.create(queue.db, name)[1]) for name in ("alice", "bob"))
+    admin = bearer(keys.create(queue.db, "root", admin=True)[1])
+    http = http_to(queue.service)
+    http.post("/batches", json={"name": "b"}, headers=alice)
+    http.post("/batches/b/rows", json={"rows": rows(2)}, headers=alice)
+    refusal(http.get("/batches"), 401)
+    assert http.get("/batches", headers=bob).json()["data"] == []
+    for method, path in [("GET", ""), ("GET", "/rows"), ("POST", "/cancel"), ("POST", "/retry")]:
+        refusal(http.request(method, f"/batches/b{path}", headers=bob), 404)
+        refusal(http.request(method, f"/batches/b{path}?tenant=alice", headers=bob), 403)
+    http.post("/batches", json={"name": "b"}, headers=bob)
+    assert http.post("/batches/b/rows", json={"rows": rows(1)}, headers=bob).json()["added"] == 1
+    paused = http.post("/batches/b/pause?tenant=alice", headers=admin).json()
+    assert (paused["tenant"], paused["status"], paused["rows"]) == ("alice", "paused", 2)
+    assert len(http.get("/batches", headers=admin).json()["data"]) == 2

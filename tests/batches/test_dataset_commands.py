@@ -1,0 +1,157 @@
+"""`reelq submit`, `batch` and `export` as processes."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from reelq.client import Client
+from reelq.jobs import keys
+from reelq.media.gate import check_clip
+from reelq.spec.job import Tenant
+from reelq.spec.presets import RANDOM_MODELS
+from support.batches import Bench, rows, serving
+from support.readers import read_back
+from support.receiver import Receiver
+from support.service import PATIENCE, until
+
+QUICK = "--size", "32x32", "--num-frames", "5", "--num-inference-steps", "2"
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"])
+
+
+def command(url, *arguments):
+    return [sys.executable, "-m", "reelq", *map(str, arguments), "--url", url]
+
+
+def reelq(url, *arguments, status=0):
+    done = subprocess.run(
+        command(url, *arguments), capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def url(queue):
+    with serving(queue) as url:
+        yield url
+
+
+def test_a_dry_run_needs_no_server_and_lists_every_bad_row(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [*rows(30, fps=0), *rows(32, 30, seed=4, sede=1)])
+    (tmp_path / "negative.txt").write_text("blur")
+    flags = "--dry-run", "--json", "--negative-prompt-file", tmp_path / "negative.txt"
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        failed = reelq(url, "submit", file, *flags, status=1)
+        skipped = reelq(url, "submit", file, *flags, "--skip-invalid")
+    assert all(f"line {line}: fps: 0" in failed.stderr for line in range(1, 31))
+    assert "did you mean seed?" in failed.stderr
+    assert [json.loads(line) for line in skipped.stdout.splitlines()] == [
+        {"prompt": f"A robot, take {n}", "seed": 4, "metadata": {"sede": 1}}
+        | {"negative_prompt": "blur"}
+        for n in (30, 31)
+    ]
+
+
+@on_sqlite
+def test_a_row_that_only_the_server_can_refuse_stops_all_before_any_is_queued(queue, url, tmp_path):
+    queue.join(card=RANDOM_MODELS["random:edge"])
+    file = write_jsonl(tmp_path / "a.jsonl", [*rows(1500), *rows(1501, 1500, enable_sound=True)])
+    dry = reelq(url, "submit", file, "--dry-run", status=1)
+    assert "GPU hours" in dry.stdout and "line 1501: generate_sound" in dry.stderr
+    failed = reelq(url, "submit", file, "--name", "b", "--json", status=1)
+    assert json.loads(failed.stdout)["error"]["code"] == "bad_rows" and "line 1501" in failed.stderr
+    assert queue.sql("SELECT count(*) FROM batches") == [(0,)]
+    done = json.loads(reelq(url, "submit", file, "--name", "b", "--json", "--skip-invalid").stdout)
+    assert (done["added"], done["skipped"], done["batch"]["closed"]) == (1500, 1, True)
+
+
+@pytest.mark.parametrize("database", ["postgres"])
+def test_submit_killed_halfway_resumes_and_waits_out_a_full_queue(queue, tmp_path, monkeypatch):
+    # Rows without ids, each of them twice. The limit keeps the first run from ever finishing.
+    prompts = [f"A robot, take {number // 2}" for number in range(6000)]
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt} for prompt in prompts])
+    monkeypatch.setenv("REELQ_API_KEY", keys.create(queue.db, "alice", max_queued=3500)[1])
+    with serving(queue) as url, Client(url) as client:
+        submit = command(url, "submit", file, "--name", "b", "--json")
+        with subprocess.Popen(submit) as process:
+            try:
+                until(lambda: any(batch.rows for batch in client.batches.list()))
+            finally:
+                process.kill()
+        assert not client.batches.get("b").closed
+
+        write_jsonl(file, [{"prompt": prompt} for prompt in reversed(prompts)])
+        with subprocess.Popen(submit, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                assert any("Waiting for room" in line for line in process.stderr)
+                assert client.batches.get("b").rows == 3500
+                keys.set_limits(queue.db, Tenant("alice"))
+                assert process.wait(PATIENCE) == 0
+            finally:
+                process.kill()
+        batch = client.batches.get("b")
+    assert (batch.rows, batch.superseded, batch.closed) == (6000, 0, True)
+    requests = [json.loads(request) for (request,) in queue.sql("SELECT request FROM jobs")]
+    assert sorted(request["prompt"] for request in requests) == sorted(prompts)
+    assert len({(request["prompt"], request["seed"]) for request in requests}) == 6000
+
+
+@on_sqlite
+def test_a_batch_is_followed_and_steered(queue, url):
+    bench = Bench(queue)
+    bench.add([{"id": "[bold]\x1b[2J", "prompt": "A robot"}, *rows(3)])
+    bench.do("close")
+    bench.run("out_of_memory", "frozen", "ok")
+    status = reelq(url, "batch", "status", "b").stdout
+    assert "3/4" in status and "rows an hour" in status and "to go" in status
+    assert "out_of_memory  1     [bold] [2J: It was out_of_memory" in status
+    for verb, expected in ("pause", "paused"), ("resume", "running"), ("cancel", "cancelled"):
+        assert json.loads(reelq(url, "batch", verb, "b", "--json").stdout)["status"] == expected
+    watched = reelq(url, "batch", "watch", "b", "--json", status=1)
+    assert json.loads(watched.stdout)["counts"]["cancelled"] == 1
+    assert "3 row(s) queued again" in reelq(url, "batch", "retry", "b", "--reseed").stdout
+    assert "1/4" in reelq(url, "batch", "list").stdout
+    missing = reelq(url, "batch", "status", "c", "--json", status=1)
+    assert json.loads(missing.stdout)["error"]["code"] == "not_found"
+
+
+def test_a_prompt_file_becomes_datasets_that_the_real_readers_load(live, tmp_path):
+    structured = {"subjects": [{"description": "A crane"}], "background_setting": "A dock"}
+    table = [{"id": "test_1", "prompt": "A robot", "scene": "lab"}, {"id": "b", **structured}]
+    file = write_jsonl(tmp_path / "a.jsonl", table)
+    with Receiver() as receiver:
+        flags = "--name", "readers", "--num-outputs", 2, "--webhook-url", receiver.url, *QUICK
+        reelq(live.url, "submit", file, *flags)
+        reelq(live.url, "batch", "watch", "readers")
+        event = receiver.wait_for(1).json
+    assert (event["type"], event["data"]["rows"]) == ("batch.completed", 4)
+
+    for format in "videofolder", "webdataset":
+        reelq(
+            live.url,
+            "export",
+            "readers",
+            tmp_path / format,
+            "--format",
+            format,
+            "--include-flagged",
+        )
+        samples = read_back(tmp_path / format, format)
+        keys = [(record["id"], record["output_index"]) for record, _ in samples]
+        assert keys == [("test_1", 0), ("test_1", 1), ("b", 0), ("b", 1)]
+        assert json.loads(samples[2][0]["prompt"]) == structured
+        for record, clip in samples:
+            assert json.loads(record["provenance"])["request"]["seed"] == record["seed"]
+            (tmp_path / "clip.mp4").write_bytes(clip)
+            assert check_clip(tmp_path / "clip.mp4", 32, 32, 5, 24)
+        assert len({clip for _, clip in samples}) == 4

@@ -1,0 +1,259 @@
+"""Files as people save them give the same jobs as clean ones, or a message."""
+
+import datetime
+import io
+import json
+import tracemalloc
+
+import openpyxl
+import pytest
+
+from reelq.client import Manifest
+from reelq.client.manifest import json_rows
+from reelq.spec.errors import InvalidRequest
+
+CLEAN = [
+    dict(prompt="A café robot, slowly", size="1280x720", fps=24, guidance_scale=6.5, scene="a"),
+    dict(prompt='A sign says "stop"\nat dusk', size="480p", num_frames=49, scene="b"),
+]
+CSV = (
+    "prompt,size,fps,guidance_scale,num_frames,scene\n"
+    '"A café robot, slowly",1280x720,24,6.5,,a\n'
+    '"A sign says ""stop""\nat dusk",480p,,,49,b\n'
+)
+GERMAN = (
+    "sep=;\nLauf 7; Entwurf\n;;;;;\n Prompt ;SIZE;Fps;Guidance Scale;num-frames;Scene;\n"
+    "A café robot, slowly;1280 \N{MULTIPLICATION SIGN} 720;24,0;6,5;;a;\n;;;;;;\n\n"
+    '"A sign says ""stop""\nat dusk"; 480P;;;49,0;b ;\n'
+)
+TSV = (
+    "scene\tnum_frames\tprompt\tguidance\tfps\tresolution\n"
+    "a\t\tA café robot, slowly\t6.50\t24.0\t1280X720\n"
+    'b\t49.0\t"A sign says ""stop""\nat dusk"\t\t\t480\n'
+)
+PANDAS = (
+    CSV.replace("prompt,", ",prompt,").replace('\n"A c', '\n0,"A c').replace('\n"A s', '\n1,"A s')
+)
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CLEAN)
+
+
+def workbook(*sheets, merge=None):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for table in sheets:
+        sheet = book.create_sheet()
+        for row in table:
+            sheet.append(row)
+    if merge:
+        sheet.merge_cells(merge)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+SHEET = [
+    ["Prompts for run 7"],
+    [],
+    [None, "Prompt", "Size", "FPS", "Guidance scale", "num_frames", "scene"],
+    [None, CLEAN[0]["prompt"], "1280x720", 24.0, 6.5, None, "a"],
+    [],
+    [None, CLEAN[1]["prompt"], 480, None, None, "49", "b"],
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Manifest(tmp_path / name, **options)
+
+    return read
+
+
+SAME = {
+    "clean.csv": CSV,
+    "bom.CSV": CSV.encode("utf-8-sig"),
+    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "old-mac.csv": CSV.replace("\n", "\r"),
+    "german.csv": GERMAN.encode("cp1252"),
+    "pandas.csv": PANDAS,
+    "spaced.csv": CSV.replace(",a\n", ', "a" \n'),
+    "trailing.csv": CSV.replace(",a\n", ",a,\n").replace(",b\n", ",b,\n"),
+    "clean.tsv": TSV,
+    "excel-unicode.txt": TSV.encode("utf-16"),
+    "unmarked.tsv": TSV.encode("utf-16-be"),
+    "clean.jsonl": JSONL,
+    "powershell.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in JSONL.splitlines(True)),
+    "lines.json": JSONL,
+    "lines.txt": JSONL,
+    "array.json": json.dumps(CLEAN, indent=2).replace("}\n]", "},\n]"),
+    "array.jsonl": json.dumps(CLEAN),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in CLEAN),
+    "nulls.json": json.dumps([dict(seed=None, id=None, fps="") | row for row in CLEAN]),
+    "book.xlsx": workbook([["Notes"]], SHEET),
+    "misnamed.csv": workbook(SHEET),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_way_of_saving_gives_the_same_requests_and_seeds(read, name):
+    manifest = read(name, SAME[name])
+    assert list(manifest.problems()) == []
+    # Stored batches depend on these seeds, and on the ids that they come from.
+    assert list(manifest.requests()) == [
+        {"prompt": CLEAN[0]["prompt"], "size": "1280x720", "fps": 24, "guidance_scale": 6.5}
+        | {"metadata": {"scene": "a"}, "seed": 1059187577},
+        {"prompt": CLEAN[1]["prompt"], "size": "480p", "num_frames": 49}
+        | {"metadata": {"scene": "b"}, "seed": 337867410},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1252", "Ein Roboter fährt über die Straße \N{EN DASH} “schnell”"),
+        ("cp1251", "Робот складывает коробки на полку"),
+        ("cp932", "ロボットが箱を棚に積む"),
+        ("gbk", "机器人把箱子放在架子上"),
+        ("cp949", "로봇이 상자를 선반에 쌓는다"),
+    ],
+)
+def test_a_code_page_is_detected_and_the_guess_is_shown(read, encoding, prompt):
+    manifest = read("a.txt", f"A ball\n{prompt}\n".encode(encoding))
+    assert [request["prompt"] for request in manifest.requests()] == ["A ball", prompt]
+    [warning] = manifest.warnings
+    assert "line 2" in warning and prompt[:10] in warning and "--encoding" in warning
+
+
+def test_an_unclear_code_page_must_be_named(read):
+    content = "Robot układa pudełka".encode("cp1250")
+    with pytest.raises(InvalidRequest, match=r"line 1: .* unclear.*--encoding"):
+        read("a.txt", content)
+    [request] = read("a.txt", content, encoding="cp1250").requests()
+    assert request["prompt"] == "Robot układa pudełka"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        (
+            "a.txt",
+            'A fast, prompt, tidy robot\n\n  "Quoted"; too \n',
+            ["A fast, prompt, tidy robot", '"Quoted"; too'],
+        ),
+        ("a.txt", "[Wide shot] A ball\nA \u2028 cube", ["[Wide shot] A ball", "A \u2028 cube"]),
+        ("a.txt", "Prompt\nA ball\n", ["A ball"]),
+        ("a.csv", 'prompt\nA ball, red\n"A cube, blue"\n', ["A ball, red", "A cube, blue"]),
+        ("a.json", '["A ball", "A cube"]', ["A ball", "A cube"]),
+    ],
+)
+def test_a_bare_list_of_prompts_keeps_its_punctuation(read, name, content, prompts):
+    assert [request["prompt"] for request in read(name, content).requests()] == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", 'prompt,seed\n"Two\nlines",1\nA ball, red,2\n', "line 4: has 3 cell(s)"),
+        ("a.csv", "prompt,note\nA cube,\nA ball, red,\n", "line 3: has 3 cell(s)"),
+        ("a.csv", "id,prompt,seed\n1,A cube,1\n2,Cut short\n", "line 3: has 2 cell(s)"),
+        ("a.csv", 'prompt,seed\nA cube,1\n"A ball,2\nA car,3\n', "line 3: a quote opens a cell"),
+        ("a.csv", "prompt,seed\nA cube,1\nA ball,1.234\n", 'line 3: seed: "1.234" may have'),
+        ("a.csv", "prompt,seed\nA cube,1\nA ball,1.23457E+11\n", "rounded by a spreadsheet"),
+        ("a.csv", "prompt,seed\nA cube,1\nA ball,2.5\n", 'line 3: seed: "2.5"'),
+        ("a.csv", "prompt,fps\nA cube,1\n#REF!,2\n", 'line 3: prompt: "#REF!" marks a missing'),
+        ("a.csv", "prompt,fps\nA cube,1\nTotal,1\n", 'line 3: prompt: "Total" does not describe'),
+        ("a.csv", "prompt,subjects\nA cube,1\n,2\n", "line 3: prompt: is missing"),
+        ("a.csv", 'prompt\nA cube\n"{""subjects"": [1"\n', "starts as a structured prompt"),
+        ("a.txt", "# Kitchen\nA cube\n", "line 1: looks like a comment"),
+        ("a.jsonl", '{"prompt": "Cut\n{"prompt": "A cube"}\n', "line 1: the JSON is broken"),
+        ("a.jsonl", '"A cube"\n\n{"prompt": "a", "prompt": "b"}', 'line 3: the key "prompt" is'),
+        ("a.jsonl", '"A cube"\n{"prompt": "A ball", "fps": NaN}', "line 2: fps: NaN"),
+        (
+            "a.jsonl",
+            '"A cube"\n{"prompt": "A \\ud800", "\\udc00": 1}',
+            "line 2: prompt: character 3",
+        ),
+        ("a.jsonl", '"A cube"\n' + "[" * 100_000, "line 2: the JSON nests too deeply"),
+        ("a.json", '[\n"A cube",\n\n7]', "line 4 (item 2): a row is an object"),
+        (
+            "a.xlsx",
+            workbook([["prompt", "seed"], ["A cube"], ["A ball", "=1+1"]]),
+            "row 3: the formula in B3",
+        ),
+        ("a.xlsx", workbook([["prompt", "seed"], ["A cube"], ["A ball", 2**60]]), "row 3: seed: "),
+    ],
+    ids=lambda value: str(value)[:30] if isinstance(value, str) else "",
+)
+def test_a_doubtful_row_is_named_and_spoils_no_other(read, name, content, expected):
+    manifest = read(name, content)
+    [problem] = manifest.problems()
+    assert expected in problem
+    assert len(manifest) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.xlsx", "", "is empty"),
+        ("a.csv", "text,seed\nA ball,1\n", 'no column named "prompt"'),
+        ("a.csv", "prompt,seed\n", "no rows"),
+        ("a.csv", "prompt,Seed,seed\nA ball,1,2\n", 'line 1: two columns are named "seed"'),
+        ("a.txt", "A café\n".encode() + "A café\n".encode("cp1252"), "line 2: is not UTF-8"),
+        ("a.txt", "a" * 3_000_000, "line 1: is over"),
+        ("a.json", '[\n{"prompt": "A ball"},\n{"prompt": "A', "line 3: the JSON is broken"),
+        ("a.json", '[\n{"prompt": "A ball"}', "line 2: after item 1, the file ends"),
+        ("a.xlsx", workbook(SHEET)[:2000], "not a sound .xlsx"),
+        ("a.xlsx", workbook(SHEET, SHEET), "choose one with --sheet"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "binary"),
+        ("a.yaml", "- A ball", "use .jsonl"),
+    ],
+    ids=lambda value: str(value)[:30] if isinstance(value, str) else "",
+)
+def test_a_file_whose_rows_cannot_be_known_is_refused_whole(read, name, content, expected):
+    with pytest.raises(InvalidRequest) as refusal:
+        read(name, content)
+    assert expected in refusal.value.message
+
+
+def test_a_workbook_is_read_as_it_looks(read):
+    table = [
+        ["id", "prompt", "aspect_ratio", "size", "day", "scene"],
+        [7.0, "A ball", datetime.time(16, 9), 256, datetime.datetime(2026, 3, 1), "dock"],
+        [8, "A cube", 9.16, 256, 0.1 + 0.2, None],
+    ]
+    manifest = read("a.xlsx", workbook(SHEET, table, merge="F2:F3"), sheet="Sheet1")
+    assert [(each["aspect_ratio"], each["metadata"]) for each in manifest.requests()] == [
+        ("16:9", {"day": "2026-03-01", "scene": "dock"}),
+        ("9:16", {"day": "0.3", "scene": "dock"}),
+    ]
+
+
+def test_a_folder_is_its_json_files_in_order(tmp_path):
+    (tmp_path / "b.JSON").write_text(json.dumps({"subjects": ["A cube"]}, indent=2))
+    (tmp_path / "a.json").write_text('{"prompt_path": "prompts/ball.json"}')
+    (tmp_path / "c.json").write_text('{\n"prompt":')
+    (tmp_path / "._a.json").write_bytes(b"\0\5\x16\7")
+    (tmp_path / "notes.txt").write_text("Not a row")
+    (tmp_path / "prompts").mkdir()
+    (tmp_path / "prompts/ball.json").write_text('{"subjects": ["A ball"]}', "utf-16")
+    manifest = Manifest(tmp_path)
+    prompts = [request["prompt"] for request in manifest.requests()]
+    assert prompts == [{"subjects": ["A ball"]}, {"subjects": ["A cube"]}]
+    assert list(manifest.problems()) == ["c.json: line 2: the JSON is broken: Expecting value"]
+    assert "subfolder prompts" in manifest.warnings[0]
+
+
+def test_an_array_streams_in_a_fraction_of_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_RECORD_CHARACTERS", 10_000)
+    prompts = [f"{number} " + "balls " * (number % 1000) + "roll" for number in range(7000)]
+    file = tmp_path / "a.json"
+    file.write_text(json.dumps(prompts, indent=1))
+    tracemalloc.start()
+    try:
+        manifest = Manifest(file)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert [request["prompt"] for request in manifest.requests()] == prompts
+    assert peak < file.stat().st_size / 4

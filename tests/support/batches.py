@@ -1,0 +1,83 @@
+"""A batch on a real database, with the test in the place of the workers."""
+
+import contextlib
+import hashlib
+import io
+import json
+
+from reelq.api.app import create_app
+from reelq.api.server import HttpServer, listen, url_of
+from reelq.jobs import transitions
+from reelq.jobs.batches.service import BatchService
+from reelq.jobs.recipes import recipe_of
+from reelq.jobs.transitions import Result
+from reelq.spec.batch import NewBatch, NewRows
+from reelq.spec.job import Failure, Tenant
+
+from .queues import OUTPUT, PROVENANCE, TINY
+
+
+def rows(count, start=0, **fields):
+    return [{"id": n, "prompt": f"A robot, take {n}", **fields} for n in range(start, count)]
+
+
+class Bench:
+    """The batch called "b", and a replica."""
+
+    def __init__(self, queue, tenant=None, with_replica=True, **new):
+        self.queue, self.service = queue, BatchService(queue.service)
+        self.tenant = tenant or Tenant()
+        self.member = queue.join() if with_replica else None
+        self.service.open(self.tenant.name, NewBatch(name="b", **new))
+
+    def add(self, rows, **defaults):
+        taken = self.service.add_rows(self.tenant, "b", NewRows(rows=rows, defaults=defaults))
+        return taken.added, taken.changed, taken.unchanged
+
+    def do(self, verb, *arguments):
+        return getattr(self.service, verb)(self.tenant.name, "b", *arguments)
+
+    def retry(self, reseed=False):
+        return self.service.retry(self.tenant, "b", reseed)
+
+    def rows(self):
+        return self.do("rows", (), 10_000, None, "http://127.0.0.1").data
+
+    def counts(self):
+        """Those that are not 0, once they are found to agree with the rows themselves."""
+        counts = {status: count for status, count in self.do("get").counts if count}
+        statuses = [row.status for row in self.rows()]
+        assert counts == {status: statuses.count(status) for status in statuses}
+        return counts
+
+    def run(self, *endings):
+        """End the next jobs: each "ok", "blank", "frozen", or the code of a failure."""
+        for ending in endings:
+            self.end(self.queue.claim(self.member), ending)
+
+    def end(self, claim, ending="ok"):
+        db, job = self.queue.db, claim.job
+        if ending not in ("ok", "blank", "frozen"):
+            failure = Failure(code=ending, message=f"It was {ending}")
+            return transitions.fail(db, claim.ticket, failure, 1.0, None)
+        recipe_of(db, self.queue.service.texts, claim, TINY)
+        key, clip = f"{claim.ticket.prefix}mp4", clip_of(json.loads(job.request))
+        self.queue.store.put(key, io.BytesIO(clip), "video/mp4")
+        output = OUTPUT | {"sha256": hashlib.sha256(clip).hexdigest(), "bytes": len(clip)}
+        output["checks"] = {"blank": ending == "blank", "frozen": ending != "ok"}
+        return transitions.complete(db, claim.ticket, Result(key, output, {}, [], PROVENANCE), 1.0)
+
+
+def clip_of(request):
+    """Bytes that tell which request they were made for."""
+    return f"clip of {request['prompt']} with seed {request['seed']}".encode()
+
+
+@contextlib.contextmanager
+def serving(queue):
+    """The queue's API on loopback, in this process. Yields its URL."""
+    with listen("127.0.0.1", 0) as listener:
+        url = url_of(listener)
+        with contextlib.closing(HttpServer(create_app(queue.service), listener)) as server:
+            server.start()
+            yield url
