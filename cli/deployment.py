@@ -1,6 +1,7 @@
 """Puts a process together from the API, a worker or both, and takes it apart again."""
 
 import logging
+import os
 import signal
 import threading
 import time
@@ -32,10 +33,11 @@ log = logging.getLogger(__name__)
 _START_PATIENCE_SECONDS = 15
 # The lock on the data folder proves that an earlier worker of this name is dead.
 _EMBEDDED_WORKER = "embedded"
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Terminated(SystemExit):
-    """SIGTERM, raised in the main thread as Ctrl-C is."""
+    """SIGTERM or SIGHUP, raised in the main thread as Ctrl-C is."""
 
 
 class Deployment:
@@ -59,7 +61,7 @@ class Deployment:
                 signal.signal(number, _interrupt)
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         # Stopping takes a few seconds at most, and cutting it short would cost jobs an attempt.
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
@@ -68,6 +70,8 @@ class Deployment:
         finally:
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
+        if self._worker and self._worker.running and not (kind and issubclass(kind, Exception)):
+            os._exit(1 if kind else 0)  # Python would wait for the threads of a download.
 
     def add_api(self, host: str, port: int, *, no_auth: bool, alone: bool) -> None:
         """An API that runs `alone` leaves a shared database's migrations to `reelq migrate`."""
@@ -154,9 +158,6 @@ class Deployment:
                 raise
             # Jobs can be accepted and read without it; /health reports the cause.
             every(1.0, self._service.prepare, self._stopped)
-
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

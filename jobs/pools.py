@@ -14,7 +14,6 @@ from ..spec.request import JobRequest
 from . import replicas
 from .batches import tally
 from .database import Database, now
-from .errors import NotFound
 from .replicas import IN_POOLS, IS_LIVE, IS_READY, Member
 from .tables import has_status, jobs, lanes, pools, replica_pools
 from .transitions import Row
@@ -51,14 +50,6 @@ def join(db: Database, card: ModelCard, members: Sequence[Member], *, rebind: bo
             tally.pin(connection, name, binding, card)
         for member in members:
             replicas.enrol(db, connection, member)
-
-
-def unbind(db: Database, name: str) -> None:
-    """Leave the pool for the next worker to bind. Its present workers stop."""
-    with db.transaction() as connection:
-        db.lock(connection, "pools")
-        if not _unbind(connection, name):
-            raise NotFound(f"There is no pool {brief(name)}")
 
 
 def lost_pools(db: Database, member: Member) -> list[str]:
@@ -182,5 +173,7 @@ def _in_use(connection: sa.Connection, name: str) -> str | None:
     return "unfinished jobs" if connection.scalar(sa.select(queued | running)) else None
 
 
-def _unbind(connection: sa.Connection, name: str) -> bool:
-    return bool(connection.execute(pools.delete().where(pools.c.name == name)).rowcount)
+def _unbind(connection: sa.Connection, name: str) -> None:
+    # A worker that has other pools lives on, and must no longer count as one of this pool's.
+    connection.execute(replica_pools.delete().where(replica_pools.c.pool == name))
+    connection.execute(pools.delete().where(pools.c.name == name))

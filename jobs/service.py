@@ -141,8 +141,5 @@ class JobService:
     def pools(self) -> builtins.list[Pool]:
         return pools.describe(self.db)
 
-    def unbind_pool(self, name: str) -> None:
-        pools.unbind(self.db, name)
-
     def show(self, job: Row, base_url: str | None) -> Job:
         return views.show(job, self.texts, self.outlook, self.links, base_url)

@@ -65,6 +65,11 @@ class Worker:
             )
             self._replicas.append(Replica(settings, db, store, plan, member, scratch, self._die))
 
+    @property
+    def running(self) -> bool:
+        """Still true after `close` if a loop is stuck in a download or a hung database."""
+        return any(replica.running for replica in self._replicas)
+
     def join(self, *, rebind: bool = False) -> None:
         """Enter the pools, or be refused before anything is downloaded."""
         members = [replica.member for replica in self._replicas]

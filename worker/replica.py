@@ -64,6 +64,10 @@ class Replica:
     def holds_jobs(self) -> bool:
         return bool(self._leases.attempts) or not self._finisher.is_empty()
 
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
     def start(self) -> None:
         self._leases.start()
         self._thread.start()
@@ -105,7 +109,7 @@ class Replica:
 
     def _take_turn(self) -> None:
         if not self._prove_store():
-            self._leases.report("starting", "It waits for the API to mark the store")
+            self._leases.report("starting", "It has yet to find the API's mark in the store")
             self._stopping.wait(POLL_SECONDS / 4)
         elif trouble := self._health.trouble():
             self._recover(trouble)

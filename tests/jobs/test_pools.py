@@ -31,6 +31,7 @@ def test_after_a_rebinding_only_the_new_model_claims(queue):
     old, job = queue.join("old"), queue.submit()
     new = queue.join("new", card=EDGE, rebind=True)
     assert pools.lost_pools(queue.db, old) == ["default"]
+    assert [pool.replicas for pool in queue.service.pools()] == [1]
     assert queue.claim(old) is None
     assert queue.claim(new).job.id == job.id
 

@@ -169,13 +169,14 @@ def test_a_finished_clip_waits_for_the_database_beyond_its_lease(site, store, po
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "flush"])
-def test_jobs_run_without_redis(site, redis_server, fault):
+def test_jobs_run_without_redis_and_wake_ups_resume_with_it(site, redis_server, fault):
     getattr(redis_server, fault)()
     try:
         assert site.succeeded(site.submit())["attempts"] == 1
     finally:
         redis_server.thaw()
         redis_server.start()
+    site.wait_for_wake_ups()
 
 
 def test_the_api_may_die_while_a_job_runs(site):

@@ -1,8 +1,9 @@
 """A healthy service, in both deployments."""
 
 import hashlib
-import signal
+import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import datetime
 
 import av
@@ -51,27 +52,48 @@ def test_an_approximation_is_recorded_with_the_clip(live):
     assert cached["approximations"] == ["cache"]
 
 
+def test_an_idle_replica_is_woken(live):
+    live.wait_for_wake_ups()
+
+
 def test_startup_is_announced_once(live):
     assert live.commands[0].log.count(READY) == 1
 
 
-def test_cancelling_frees_the_ranks_within_a_step_and_leaves_no_file(live):
-    [worker] = [command for command in live.commands if command.running and command.ranks]
+@contextmanager
+def step_held_up(site):
+    """The running step lasts until the block ends. Gives the command that has the ranks."""
+    [worker] = [command for command in site.commands if command.running and command.ranks]
     [rank] = worker.ranks
-    job = live.running(live.submit(SLOW, size="256x256"), step=2)
-    rank.suspend()  # This step now lasts as long as the test wants.
+    rank.suspend()
     try:
-        until(lambda: live.get(job)["progress"] == live.get(job, wait=0.5)["progress"])
-        step = live.http.post(f"/jobs/{job['id']}/cancel").json()["progress"]["step"]
-        after = live.submit()
-        live.get(after, wait=1)
+        yield worker
     finally:
-        rank.send_signal(signal.SIGCONT)
+        rank.resume()
+
+
+def test_cancelling_frees_the_ranks_within_a_step_and_leaves_no_file(live):
+    job = live.running(live.submit(SLOW))
+    with step_held_up(live) as worker:
+        ranks = worker.ranks
+        until(lambda: live.get(job)["progress"] == live.get(job, wait=0.7)["progress"])
+        step = live.http.post(f"/jobs/{job['id']}/cancel").json()["progress"]["step"]
+        after = live.get(live.submit(), wait=0.7)
     live.succeeded(after)
     assert f"{job['id']}: stopped after step {step + 1}," in worker.log
-    assert worker.ranks == [rank]
+    assert worker.ranks == ranks
     assert (live.get(job)["status"], live.outcomes(job)) == ("cancelled", ["cancelled"])
     assert not any(job["id"] in key for key in live.stored())
+
+
+def test_a_flood_of_interactive_jobs_does_not_starve_a_paused_one(live):
+    bulk = live.running(live.submit(SLOW, priority="bulk"))
+    with step_held_up(live) as worker:
+        flood = [live.submit(priority="interactive", num_inference_steps=100) for _ in range(4)]
+    live.succeeded(flood[-1])
+    live.http.post(f"/jobs/{bulk['id']}/cancel")
+    pauses = re.findall(rf"{bulk['id']}: paused after step (\d+)", worker.log)
+    assert len(pauses) > 1 and int(pauses[-1]) > int(pauses[0])
 
 
 def test_an_interactive_job_pauses_a_bulk_one_which_then_gives_the_same_bytes(live):

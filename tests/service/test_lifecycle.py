@@ -10,6 +10,19 @@ import pytest
 
 from support.service import MODEL, QUICK, READY, SLOW, is_gone, until
 
+# The hub's client downloads on a pool of threads, as this does.
+ENDLESS_DOWNLOAD = """
+import time
+from concurrent.futures import ThreadPoolExecutor
+from reelq.worker import group
+
+def fetch(card):
+    print("Downloading", flush=True)
+    ThreadPoolExecutor().submit(time.sleep, 3600).result()
+
+group.fetch = fetch
+"""
+
 
 def test_the_embedded_queue_survives_every_kind_of_stop(new_site):
     # So long a lease that only a restart can take the job back.
@@ -69,6 +82,12 @@ def test_serve_fails_if_its_ranks_cannot_start(new_site):
     assert "raise --init-timeout" in site.serve("--init-timeout", 0.01).refusal()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", site.port))
+
+
+def test_ctrl_c_does_not_wait_for_a_download(new_site, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(ENDLESS_DOWNLOAD)
+    site = new_site("embedded", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
+    assert site.serve().says("Listening on").says("Downloading").stop(signal.SIGINT) == 0
 
 
 def test_a_worker_with_a_forgotten_setting_is_refused(new_site):

@@ -193,6 +193,15 @@ class Site:
         assert job["status"] == "succeeded", job["error"]
         return job
 
+    def wait_for_wake_ups(self):
+        """Until jobs start well before the next poll, which comes a second after the last job."""
+
+        def starts_at_once():
+            until(lambda: self.sql("SELECT 1 FROM replicas WHERE state = 'idle'"))
+            return self.succeeded(self.submit())["timings"]["queued"] < 0.2
+
+        until(lambda: starts_at_once() and starts_at_once(), "wake-ups")
+
     def download(self, job):
         return self.http.get(self.get(job)["output"]["url"]).raise_for_status().content
 
