@@ -12,7 +12,7 @@ import pytest
 from reelq.media.gate import check_clip
 
 ROOT = Path(__file__).parents[2]
-NOT_SHIPPED = {"build", "dist", "docs", "examples", "tests"}
+NOT_SHIPPED = {"tests", "training"}
 
 
 @pytest.fixture(scope="module")
