@@ -4,6 +4,7 @@ import random
 import time
 from itertools import pairwise
 from statistics import median
+from typing import Any
 
 from ...client import Client
 from ...jobs.settings import Settings
@@ -11,7 +12,7 @@ from ...spec.job import Job
 from .figures import Figure
 from .sandbox import Sandbox, sandbox
 
-_TINY = {"size": "32x32", "num_frames": 5}
+_TINY: dict[str, Any] = {"size": "32x32", "num_frames": 5}
 # 1% of the shortest usual job: 256p on an H100.
 _GAP_MILLISECONDS = 58
 
