@@ -23,9 +23,9 @@ from ..spec.layout import Layout, layouts
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from .timing import Clock, header
+from .timing import Clock, enough, header, step_seconds
 
-_STEP_SECONDS = 1.0
+_STEP_SECONDS = 0.3
 
 
 @dataclass
@@ -116,11 +116,14 @@ def _time(
         size = f"{recipe.width}x{recipe.height}"
         generation = engine.begin(recipe)
         clock, laps = Clock(device), list[float]()
-        while sum(laps) < _STEP_SECONDS and not generation.done:
+        while not generation.done and not enough(laps, _STEP_SECONDS):
             traffic.sent = 0
             engine.step(generation)
             laps.append(clock.lap())
-        step = {"step_seconds": laps[-1], "step_bytes": traffic.sent + shard * (layout.hsdp - 1)}
+        step = {
+            "step_seconds": step_seconds(laps),
+            "step_bytes": traffic.sent + shard * (layout.hsdp - 1),
+        }
         if size not in decodes:
             list(engine.decode(generation.video[:, :2]))
             traffic.sent, _ = 0, clock.lap()

@@ -48,8 +48,8 @@ def step_seconds(laps: list[float]) -> float:
 def recipes(card: ModelCard, sizes: Iterable[str | None], fields: dict[str, Any]) -> list[Recipe]:
     """One for each size. Their prompts differ, so none is found in the text cache."""
     asked = (
-        {"prompt": f"A robot arm stacks {n + 3} boxes in a warehouse.", "size": size, "seed": 1}
-        for n, size in enumerate(sizes)
+        {"prompt": f"A robot arm stacks boxes in a warehouse, in {size}.", "size": size, "seed": 1}
+        for size in sizes
     )
     return [resolve(parse_request(each | fields), card) for each in asked]
 

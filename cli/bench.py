@@ -2,9 +2,11 @@
 
 import typer
 
-from . import bench_engine, bench_queue
+from . import bench_engine, bench_jobs, bench_queue
 
 app = typer.Typer(no_args_is_help=True, help="Measure the engine and the queue.")
 app.command("engine")(bench_engine.bench_engine)
 app.command("ranks")(bench_engine.bench_ranks)
+app.command("quality")(bench_engine.bench_quality)
+app.command("jobs")(bench_jobs.bench_jobs)
 app.command()(bench_queue.queue)

@@ -1,6 +1,5 @@
-"""`reelq bench engine` and `reelq bench ranks`."""
+"""`reelq bench engine`, `ranks` and `quality`, which run the engine in this process."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,15 +11,19 @@ from ..spec.memory import gib
 from ..spec.options import EngineOptions
 from ..spec.plan import GroupPlan
 from ..spec.request import Speedup
+from .bench_files import Output, Sizes, deliver
 from .engine_flags import with_engine_flags
-from .output import AsJson, note, print_json, print_table, reporting, writable, writing
+from .output import AsJson, note, print_table, reporting, writable
 
-Sizes = Annotated[
-    list[str] | None, typer.Option("--size", help="May repeat. The model's if left out.")
-]
+# In words that `demo` knows too.
+_PROMPTS = (
+    "A red ball moves left",
+    "A blue square moves up on sand",
+    "A yellow ball moves down on grass",
+)
+
 NumFrames = Annotated[int | None, typer.Option(help="The model's if left out.")]
 Steps = Annotated[int | None, typer.Option(help="The model's if left out.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the results as JSON.")]
 
 
 @with_engine_flags
@@ -46,7 +49,7 @@ def bench_engine(
 ) -> None:
     """Time our engine beside diffusers on the same weights, and say how far they differ."""
     with reporting(as_json):
-        plan = one_rank(engine, output)
+        plan = _one_rank(engine, output)
         from ..bench.engine import compare
         from ..bench.timing import recipes
 
@@ -76,7 +79,7 @@ def bench_ranks(
 ) -> None:
     """Time one rank of every layout on one GPU, and count the bytes that it would send."""
     with reporting(as_json):
-        plan = one_rank(engine, output)
+        plan = _one_rank(engine, output)
         from ..bench.ranks import measure
         from ..bench.timing import recipes
 
@@ -98,7 +101,52 @@ def bench_ranks(
             print_table([names, *rows])
 
 
-def one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
+@with_engine_flags
+def bench_quality(
+    engine: EngineOptions,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option("--prompt", help="May repeat. Three simple ones if left out."),
+    ] = None,
+    size: Annotated[str | None, typer.Option(help="The model's if left out.")] = None,
+    num_frames: NumFrames = None,
+    num_inference_steps: Steps = None,
+    picture: Annotated[Path, typer.Option(help="The frames side by side, as PNG.")] = Path(
+        "quality.png"
+    ),
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Render prompts exactly and with each approximation, and say what each costs and saves."""
+    with reporting(as_json):
+        plan = _one_rank(engine, output)
+        from ..bench.quality import compare
+        from ..bench.timing import recipes
+
+        fields = {"num_frames": num_frames, "num_inference_steps": num_inference_steps}
+        asked = [fields | {"prompt": prompt} for prompt in prompts or _PROMPTS]
+        cases = [recipes(plan.card, [size], each)[0] for each in asked]
+        results = compare(plan, cases, writable(picture), note)
+        if not deliver(results, output, as_json):
+            rows = [
+                (
+                    run["prompt"][:40],
+                    run["speedup"],
+                    f"{run['computed_steps']} of {run['num_inference_steps']}",
+                    f"{run['seconds']:.2f}",
+                    run["psnr"] and f"{run['psnr']:.1f}",
+                    f"{run['ssim']:.4f}",
+                    f"{run['flicker']:.2f}",
+                )
+                for run in results["runs"]
+            ]
+            print_table(
+                [("PROMPT", "SPEEDUP", "STEPS", "SECONDS", "PSNR", "SSIM", "FLICKER"), *rows]
+            )
+            note(f"The frames are in {picture}")
+
+
+def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
     """The plan for a benchmark that runs the engine in this process, as a rank would."""
     from ..worker.group import ALLOCATOR
     from ..worker.placement import place
@@ -109,16 +157,6 @@ def one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
         writable(output)
     os.environ.update(ALLOCATOR | dict(os.environ))
     return place(engine).replicas[0]
-
-
-def deliver(results: dict[str, Any], output: Path | None, as_json: bool) -> bool:
-    """Write the file, and print the JSON if that was asked for. Says whether it printed."""
-    if output is not None:
-        with writing(output):
-            output.write_text(json.dumps(results, indent=1) + "\n")
-    if as_json:
-        print_json(results)
-    return as_json
 
 
 def _read(file: typer.FileText) -> str:

@@ -1,6 +1,7 @@
 """The projections of a block: exact, or in FP8 for rows that come rounded to it."""
 
 import functools
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,22 @@ from torch import Tensor, nn
 from . import ops
 from .ops import Scaled
 
+Rows = TypeVar("Rows", Tensor, Scaled)
+
 
 class Linear(nn.Linear):
-    def forward(self, rows: Tensor | Scaled) -> Tensor:
-        return project(rows, self.weight, self.bias)
+    def forward(self, rows: Rows) -> Tensor:
+        return project(self.all_of(rows), self.weight, self.bias)
+
+    def activated(self, rows: Tensor | Scaled, gated: bool) -> Tensor | Scaled:
+        """The MLP's activation of this projection, which has no bias. FP8 rows stay FP8."""
+        if isinstance(rows, Scaled):
+            return ops.activate_fp8(self(rows), gated)
+        return ops.project_activate(self.all_of(rows), self.weight, gated)
+
+    def all_of(self, rows: Rows) -> Rows:
+        """The rows to project, given this rank's."""
+        return rows
 
 
 def project(rows: Tensor | Scaled, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -70,6 +70,11 @@ def activate(x: Tensor, gated: bool) -> Tensor:
     return (F.silu(gate) * value).to(x.dtype)
 
 
+@_fused_in("matmul", (9, 0))
+def project_activate(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
+    return activate(F.linear(x, weight), gated)
+
+
 @_fused_in("transformer")
 def norm_rotate(
     qkv: Tensor,

@@ -71,10 +71,9 @@ class Block(nn.Module):
         self, x: Tensor, attended: Tensor, fp8: bool = False
     ) -> tuple[Tensor, Tensor]:
         add_norm = ops.add_norm_fp8 if fp8 else ops.add_norm
-        activate = ops.activate_fp8 if fp8 else ops.activate
         update = self.out(ops.quantize(attended.flatten(-2)) if fp8 else attended.flatten(-2))
         x, normed = add_norm(x, update, self.mlp_norm, self.config.rms_norm_eps)
-        return x, self.down(activate(self.up(normed), self.config.gated))
+        return x, self.down(self.up.activated(normed, self.config.gated))
 
 
 class TextBlock(Block):

@@ -106,8 +106,8 @@ class Footprint:
     def _decoding(self, width: int, height: int) -> int:
         vae = self._model.vae
         pixels = width * height // (vae.patch_size or 1) ** 2 // self.layout.gpus
-        # Measured: the convolutions' histories and one chunk, in frames of the last level.
-        return self._item * pixels * vae.decoder_widths[-1] * 72
+        # The convolutions' histories and one chunk: 54 frames of the last level, measured at 720p.
+        return self._item * pixels * vae.decoder_widths[-1] * 56
 
 
 def _vae_parameters(vae: VaeConfig) -> int:

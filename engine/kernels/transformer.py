@@ -150,7 +150,7 @@ def _rotate_heads(
     tl.store(target + at + half, b * cos + a * sin, inside)
 
 
-@triton.jit(do_not_specialize=["tokens", "stored_tokens", "text_tokens"])
+@triton.jit(do_not_specialize=["tokens", "text_tokens", "sample_stride", "token_stride"])
 def _norm_rotate(
     qkv: tl.tensor,
     q_gain: tl.tensor,
@@ -160,8 +160,9 @@ def _norm_rotate(
     q: tl.tensor,
     kv: tl.tensor,
     tokens: int,
-    stored_tokens: int,
     text_tokens: int,
+    sample_stride: int,
+    token_stride: int,
     eps: tl.constexpr,
     q_heads: tl.constexpr,
     k_heads: tl.constexpr,
@@ -177,7 +178,7 @@ def _norm_rotate(
     column = tl.arange(0, k_block * 2 * half_block)
     inside = column < k_width
     if token < tokens:
-        row = qkv + (sample * stored_tokens + token) * (q_width + 2 * k_width)
+        row = qkv + (sample * sample_stride + token * token_stride) * (q_width + 2 * k_width)
         angles = rotation + (sample * tokens + token) * 2 * half
         queries = q + (sample * tokens + token) * q_width
         _rotate_heads(row, queries, q_gain, angles, eps, q_heads, half, q_block, half_block)
@@ -201,7 +202,8 @@ def norm_rotate(
     query_heads, text_tokens = heads - 2 * key_heads, 0 if text is None else text.shape[1]
     q = qkv.new_empty(batch, tokens, query_heads, head_dim)
     kv = qkv.new_empty(batch, tokens + text_tokens, 2 * key_heads, head_dim)
-    stored_tokens = qkv.stride(0) // (heads * head_dim)  # more than `tokens` if padding was cut
+    # In whole rows. Ulysses hands over views: with padding cut off, or transposed.
+    strides = (qkv.stride(axis) // (heads * head_dim) for axis in (0, 1))
     sizes = query_heads, key_heads, head_dim // 2
     _norm_rotate[(tokens + text_tokens, batch)](
         qkv,
@@ -211,8 +213,8 @@ def norm_rotate(
         q,
         kv,
         tokens,
-        stored_tokens,
         text_tokens,
+        *strides,
         eps,
         *sizes,
         *map(triton.next_power_of_2, sizes),

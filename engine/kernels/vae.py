@@ -39,6 +39,7 @@ def _norm_silu(
 
 
 def norm_silu(x: Tensor, bias: Tensor | None, gain: Tensor, out: Tensor) -> None:
+    x = x.contiguous()
     frames, rows, columns, channels = x.shape
     tile, block = _tile(channels)
     _norm_silu[(triton.cdiv(rows * columns, tile), frames)](
@@ -66,7 +67,7 @@ def _add_bias(
 
 
 def add_bias(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
-    channels = len(bias)
+    x, skip, channels = x.contiguous(), skip.contiguous(), len(bias)
     pixels, (tile, block) = x.numel() // channels, _tile(channels)
     out = torch.empty_like(x)
     _add_bias[(triton.cdiv(pixels, tile),)](x, bias, skip, out, pixels, channels, tile, block)
@@ -114,9 +115,9 @@ def weave(phases: Tensor, bias: Tensor, skip: Tensor, time_factor: int) -> Tenso
     out = phases.new_empty(frames, 2 * rows, 2 * columns, channels)
     tile, block = _tile(channels)
     _weave[(triton.cdiv(4 * rows * columns, tile), frames)](
-        phases,
+        phases.contiguous(),
         bias,
-        skip,
+        skip.contiguous(),
         out,
         rows,
         columns,

@@ -7,7 +7,7 @@ split too. Gathering and scattering rows sends the same bytes as the usual all-r
 import torch
 from torch import Tensor
 
-from ..linear import Linear, project
+from ..linear import Linear, Rows, project
 from ..ops import Scaled
 from ..transformer import Block
 from .mesh import Axis
@@ -20,13 +20,11 @@ class ColumnLinear(Linear):
         super().__init__(inputs, outputs, bias)
         self.axis = axis
 
-    def forward(self, rows: Tensor | Scaled) -> Tensor:
-        if isinstance(rows, Tensor):
-            return super().forward(self.axis.gather(rows))
-        values = self.axis.gather(rows.values.view(torch.uint8))  # gloo knows no FP8
-        return super().forward(
-            Scaled(values.view(rows.values.dtype), self.axis.gather(rows.scales))
-        )
+    def all_of(self, rows: Rows) -> Rows:
+        if isinstance(rows, Scaled):
+            values = self.axis.gather(rows.values.view(torch.uint8))  # gloo knows no FP8
+            return Scaled(values.view(rows.values.dtype), self.axis.gather(rows.scales))
+        return self.axis.gather(rows)
 
 
 class RowLinear(Linear):
@@ -36,7 +34,7 @@ class RowLinear(Linear):
         super().__init__(inputs, outputs, bias)
         self.axis = axis
 
-    def forward(self, rows: Tensor | Scaled) -> Tensor:
+    def forward(self, rows: Rows) -> Tensor:
         summed = self.axis.sum_and_scatter(project(rows, self.weight, None))
         return summed if self.bias is None else summed + self.bias
 

@@ -47,7 +47,7 @@ class Upsampler(nn.Module):
         weight, bias = self.resample["1"].parameters()
         padded = state.strip.with_halo(x).movedim(-1, 1)
         phases = F.conv2d(padded, weight, padding=(1 - state.strip.halo, 1)).movedim(1, -1)
-        return ops.weave(phases.contiguous(), bias, skip, 1 if self.time_conv is None else 2)
+        return ops.weave(phases, bias, skip, 1 if self.time_conv is None else 2)
 
 
 class UpBlock(nn.Module):

@@ -52,6 +52,13 @@ CALLS = {
         noise(2, 37, 128, dtype=torch.float32),
         noise(2, 11, 16, 128),
     ),
+    "norm_rotate, transposed": lambda: (
+        noise(3, 2, 12, 64).transpose(0, 1),
+        2,
+        (None, noise(64)),
+        1e-6,
+        noise(2, 3, 64, dtype=torch.float32),
+    ),
     "add_bias": lambda: (noise(3, 5, 7, 160), noise(160), noise(3, 5, 7, 160)),
     "weave": lambda: (noise(4, 6, 8, 4 * 256), noise(256), noise(2, 5, 7, 512), 2),
 }
@@ -69,10 +76,20 @@ def flat(result):
 @torch.no_grad()
 def test_kernel_is_within_one_rounding_of_its_definition(name):
     torch.manual_seed(0)
-    op, arguments = getattr(ops, name), CALLS[name]()
+    op, arguments = getattr(ops, name.split(",")[0]), CALLS[name]()
     pairs = zip(flat(op(*arguments)), flat(inspect.unwrap(op)(*arguments)), strict=True)
     for (fused, rounding), (plain, _) in pairs:
         torch.testing.assert_close(fused, plain, rtol=1.1 * rounding, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 129, 2200])
+@torch.no_grad()
+def test_fused_projection_takes_any_number_of_rows(rows):
+    torch.manual_seed(0)
+    x, weight = noise(rows, 512), noise(2 * 1536, 512) / 512**0.5
+    exact = ops.project_activate(x.cpu().float(), weight.cpu().float(), True)
+    ours = ops.project_activate(x, weight, True).cpu().float()
+    assert ((ours - exact).norm(dim=1) / exact.norm(dim=1)).max() < 1 / 128
 
 
 @pytest.mark.parametrize("head", [64, 128])

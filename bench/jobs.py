@@ -1,0 +1,72 @@
+"""Whole jobs through a running server, one at a time and then as a backlog."""
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from ..client import Client
+from ..spec.errors import ReelqError
+from ..spec.job import Job
+
+
+def measure(
+    client: Client,
+    sizes: Sequence[str | None],
+    speedups: Sequence[str],
+    backlog: int,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    """One job for each size and speedup; then `backlog` jobs at once, at the first size."""
+    runs = []
+    for speedup in speedups:
+        for size in sizes:
+            run = _alone(client, size=size, speedup=speedup)
+            say(f"{run['size']}, speedup {speedup}: {run['post_to_mp4_seconds']:.2f} s")
+            runs.append(run)
+    idle = _backlog(client, backlog, size=sizes[0]) if backlog > 1 else None
+    return {"format": 1, "benchmark": "jobs", "runs": runs, "backlog": idle}
+
+
+def _alone(client: Client, **fields: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        job = _result(client, _submit(client, fields))
+        client.download(job, Path(folder, "clip.mp4"))
+        seconds = time.perf_counter() - started
+    assert job.output is not None
+    return {
+        "size": f"{job.output.width}x{job.output.height}",
+        "speedup": fields["speedup"],
+        "prompt_to_frames_seconds": _busy(job),
+        "post_to_mp4_seconds": seconds,
+        "output": job.output.model_dump(exclude={"url", "url_expires_at"}),
+        **job.model_dump(mode="json", include={"timings", "provenance"}),
+    }
+
+
+def _backlog(client: Client, count: int, **fields: Any) -> dict[str, Any]:
+    """The share of the time from the first start to the last in which the ranks had no work."""
+    jobs = [_result(client, job) for job in [_submit(client, fields) for _ in range(count)]]
+    starts = [job.started_at.timestamp() for job in jobs if job.started_at]
+    span, busy = starts[-1] - starts[0], sum(map(_busy, jobs[:-1]))
+    return {"jobs": count, "seconds": span, "busy_seconds": busy, "idle_share": 1 - busy / span}
+
+
+def _submit(client: Client, fields: dict[str, Any]) -> Job:
+    # A new prompt, which no text cache holds.
+    prompt = f"A robot arm stacks boxes in warehouse {uuid4().hex[:6]}."
+    return client.submit(prompt, seed=1, guardrails=False, **fields)
+
+
+def _result(client: Client, job: Job) -> Job:
+    job = client.wait(job)
+    if job.status != "succeeded":
+        raise ReelqError(f"Job {job.id} {job.status}: {job.error.message if job.error else ''}")
+    return job
+
+
+def _busy(job: Job) -> float:
+    return sum(each or 0 for each in (job.timings.text, job.timings.denoise, job.timings.decode))
