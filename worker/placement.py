@@ -19,7 +19,7 @@ from .machine import Machine
 
 log = logging.getLogger(__name__)
 
-SMALL_MODEL = "random:tiny"
+SMALL_MODEL = "demo"
 # Larger models take hours a clip on a CPU, so they run there only when asked to.
 _SMALL_WEIGHTS = GIB
 
