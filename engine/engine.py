@@ -16,7 +16,7 @@ from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
 from . import rotary
 from .generation import Generation, Given
-from .graphs import Pass, Recorder
+from .graphs import Recorder
 from .linear import has_fp8
 from .loading import load_model
 from .parallel.mesh import Mesh
@@ -32,8 +32,8 @@ from .transformer import Conditioning
 Frames = NDArray[np.uint8]
 """`[frames, height, width, 3]`"""
 
-# With more tokens than this in a step, its kernels outlast their launches.
-GRAPH_TOKENS = 1024
+# With more tokens than this in a step, launching its kernels costs nothing worth saving.
+GRAPH_TOKENS = 8192
 
 
 class Engine:
@@ -89,7 +89,7 @@ class Engine:
         timestep = torch.full((1,), float(generation.schedule.timesteps[step]), device=self.device)
         inputs = [timestep, *(sampler.latents[None] for sampler in generation.samplers)]
         velocities = []
-        for branches in self._forward(generation, guided, inputs)(inputs):
+        for branches in self._forward(generation, guided, inputs):
             branches = self.mesh.cfg.gather(branches).float()
             positive, negative, scale = branches[0], branches[-1], generation.recipe.guidance_scale
             velocities.append(negative + scale * (positive - negative) if guided else positive)
@@ -119,8 +119,8 @@ class Engine:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _forward(self, generation: Generation, guided: bool, examples: Sequence[Tensor]) -> Pass:
-        """The generation tower for this step, as a function of the timestep and the latents."""
+    def _forward(self, generation: Generation, guided: bool, inputs: list[Tensor]) -> list[Tensor]:
+        """Each branch's velocities, from the timestep and the latents."""
         conditioning = generation.conditioning if guided else generation.conditioning.first()
         batch, tokens, _ = conditioning.rotation.shape
         config, fp8, cache = self.architecture.transformer, generation.fp8, generation.cache
@@ -130,15 +130,13 @@ class Engine:
             timestep, *latents = inputs
             return list(self.model.generation(latents, timestep, conditioning, split, fp8, cache))
 
-        if self._recorder is None or cache is not None or batch * tokens > GRAPH_TOKENS:
-            return run
-        graphs, kind = generation.graphs, (guided, fp8)
-        # The first such step runs plainly, since libraries cannot set themselves up in a graph.
-        if kind not in graphs:
-            graphs[kind] = None
-        elif graphs[kind] is None:
-            graphs[kind] = self._recorder.record(run, examples)
-        return graphs[kind] or run
+        if replay := generation.graphs.get((guided, fp8)):
+            return replay(inputs)
+        velocities = run(inputs)
+        if self._recorder is not None and cache is None and batch * tokens <= GRAPH_TOKENS:
+            # The device is busy with this step meanwhile, and libraries have set themselves up.
+            generation.graphs[guided, fp8] = self._recorder.record(run, inputs)
+        return velocities
 
     def _condition(
         self, recipe: Recipe, branches: list[TokenIds], video: tuple[int, int, int], sound: int

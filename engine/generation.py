@@ -38,8 +38,8 @@ class Generation:
     cache: StepCache | None = None
     computed_steps: int = 0
     """Steps so far that the cache did not skip."""
-    graphs: dict[tuple[bool, bool], Pass | None] = field(default_factory=dict)
-    """By `guided` and `fp8`. None where such a step has run once, and the next is recorded."""
+    graphs: dict[tuple[bool, bool], Pass] = field(default_factory=dict)
+    """Recorded steps, by whether they are guided and in FP8."""
 
     def __post_init__(self) -> None:
         self._restore_given()

@@ -1,4 +1,4 @@
-"""CUDA graphs, for clips so small that launching a step's kernels takes longer than they run."""
+"""CUDA graphs, for clips small enough that launching a step's kernels is part of its time."""
 
 from collections.abc import Callable, Sequence
 

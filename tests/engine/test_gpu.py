@@ -120,7 +120,7 @@ def test_graphs_and_offload_give_the_same_bits(monkeypatch, speedup):
         engine.step(paused)
     render(engine, size="128x128")
     replayed = finish(engine, paused)
-    assert all(paused.graphs.values()) and paused.graphs
+    assert len(paused.graphs) == (2 if speedup == "fp8" else 1)
 
     monkeypatch.setattr(engine_module, "GRAPH_TOKENS", 0)
     offload = dict(layout=Layout(offload=True), resident=Residency(0, 0))
@@ -130,7 +130,7 @@ def test_graphs_and_offload_give_the_same_bits(monkeypatch, speedup):
 
 def test_no_step_waits_for_the_device():
     engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
-    generation = begin(engine, size="640x640", input=IMAGE)
+    generation = begin(engine, size="1280x1280", input=IMAGE)
     torch.cuda.set_sync_debug_mode("error")
     try:
         while not generation.done:
