@@ -1,0 +1,53 @@
+"""Where a run took place."""
+
+import platform
+import subprocess
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ... import __version__
+from .record import Environment, Gpu
+from .server import Exchange, Server
+
+_GPU_QUERY = "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits"
+
+
+class Origin(BaseModel):
+    """From reelq's `X-Provenance` header. vLLM-Omni names only its model."""
+
+    model: str | None = None
+    revision: str | None = None
+    layout: str | None = None
+    gpus: int | None = None
+    device: str | None = None
+    dtype: str | None = None
+    versions: dict[str, str] = {}
+
+
+async def origin_of(exchanges: list[Exchange], server: Server) -> Origin:
+    answers = [each.headers for each in exchanges if each.status == 200]
+    with suppress(KeyError, ValidationError):
+        if origins := [Origin.model_validate_json(each["X-Provenance"]) for each in answers]:
+            mixed = len({each.layout for each in origins}) > 1
+            return origins[0].model_copy(update={"layout": None, "gpus": None} if mixed else {})
+    vllm = await server.vllm_version()
+    model = answers[0].get("X-Model") if answers else None
+    return Origin(model=model, versions={"vllm": vllm} if vllm else {})
+
+
+def describe(origin: Origin, *, on_this_node: bool) -> Environment:
+    client = {"reelq": __version__, "python": platform.python_version(), "av": version("av")}
+    hardware = _hardware() if on_this_node and origin.device != "cpu" else {}
+    return Environment(**origin.model_dump(exclude={"layout", "gpus"}), **hardware, client=client)
+
+
+def _hardware() -> dict[str, Any]:
+    with suppress(OSError, subprocess.SubprocessError, ValueError, IndexError):
+        listing = subprocess.check_output(["nvidia-smi", *_GPU_QUERY], text=True, timeout=30)
+        rows = [line.rsplit(", ", 2) for line in listing.splitlines()]
+        gpus = [Gpu(name=name, memory_mb=int(memory)) for name, memory, _ in rows]
+        return {"gpus": gpus, "driver": rows[0][2]}
+    return {}

@@ -1,0 +1,84 @@
+"""A run's figures, from its attempts alone."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .record import Record, Run, Workload
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Latencies are those of the valid clips, so that a quick failure cannot flatter them."""
+
+    label: str
+    model: str | None
+    device: str | None
+    size: str
+    num_frames: int
+    replicas: int
+    layout: str | None
+    concurrency: int
+    rerun: bool
+    attempts: int
+    valid: int
+    failures: dict[str, int]
+    window_seconds: float
+    video_seconds: float
+    mean_latency_seconds: float | None
+    p50_latency_seconds: float | None
+    p95_latency_seconds: float | None
+    video_seconds_per_node_hour: float
+    cost_per_video_second: float | None
+    peak_memory_mb: float | None
+    drift: float | None = None
+    """Of a rerun: the change of throughput since the first run, as a share of that."""
+
+    @property
+    def name(self) -> str:
+        crowded = f", concurrency {self.concurrency}" if self.concurrency > 1 else ""
+        return self.label + crowded + (", rerun" if self.rerun else "")
+
+
+def derive(record: Record, node_price: float | None = None) -> list[Figures]:
+    """`node_price` is for an hour."""
+    found, first = [], dict[tuple[str, int], float]()
+    for run in record.runs:
+        figures = _figures(run, record.workload, node_price)
+        throughput = figures.video_seconds_per_node_hour
+        before = first.setdefault((run.label, run.concurrency), throughput)
+        drift = throughput / before - 1 if run.rerun and before else None
+        found.append(replace(figures, drift=drift))
+    return found
+
+
+def _figures(run: Run, work: Workload, node_price: float | None) -> Figures:
+    attempts = run.attempts
+    latencies = [each.finished - each.sent for each in attempts if each.verdict == "valid"]
+    window = max(each.finished for each in attempts) - min(each.sent for each in attempts)
+    video_seconds = len(latencies) * work.num_frames / work.fps
+    throughput = video_seconds / window * 3600 if window > 0 else 0.0
+    priced = node_price is not None and throughput
+    return Figures(
+        label=run.label,
+        model=run.environment.model,
+        device=run.environment.device or next((g.name for g in run.environment.gpus or ()), None),
+        size=f"{work.width}x{work.height}",
+        num_frames=work.num_frames,
+        replicas=run.replicas,
+        layout=run.layout,
+        concurrency=run.concurrency,
+        rerun=run.rerun,
+        attempts=len(attempts),
+        valid=len(latencies),
+        failures=dict(Counter(each.verdict for each in attempts if each.verdict != "valid")),
+        window_seconds=window,
+        video_seconds=video_seconds,
+        mean_latency_seconds=float(np.mean(latencies)) if latencies else None,
+        p50_latency_seconds=float(np.percentile(latencies, 50)) if latencies else None,
+        p95_latency_seconds=float(np.percentile(latencies, 95)) if latencies else None,
+        video_seconds_per_node_hour=throughput,
+        cost_per_video_second=(node_price or 0) / throughput if priced else None,
+        peak_memory_mb=max(filter(None, (each.peak_memory_mb for each in attempts)), default=None),
+    )

@@ -1,0 +1,111 @@
+"""The file that `reelq bench serve` writes: what happened, and no figure derived from it.
+
+Every later version must read these, so a field is only ever added, and with a default.
+"""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ...spec.errors import InvalidRequest
+
+FORMAT = 1
+
+Verdict = Literal["valid", "blank", "frozen", "invalid", "http_error", "no_answer"]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Workload(_Part):
+    width: int = Field(gt=0)
+    height: int = Field(gt=0)
+    num_frames: int = Field(gt=0)
+    fps: float = Field(gt=0)
+    num_inference_steps: int = Field(gt=0)
+    fields: dict[str, Any]
+    """The other request fields that were sent."""
+    prompt_sha256: str
+    negative_prompt_sha256: str
+    seeds: list[int]
+
+
+class Gpu(_Part):
+    name: str
+    memory_mb: int
+
+
+class Environment(_Part):
+    """What is not known is null: only reelq describes itself, and only this node can be asked."""
+
+    model: str | None = None
+    revision: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    versions: dict[str, str] = {}
+    driver: str | None = None
+    gpus: list[Gpu] | None = None
+    client: dict[str, str] = {}
+
+
+class Attempt(_Part):
+    url: str
+    seed: int
+    sent: float
+    """Seconds since the run's `started_at`, as is `finished`."""
+    finished: float
+    status: int | None
+    bytes: int
+    sha256: str | None
+    peak_memory_mb: float | None
+    verdict: Verdict
+    detail: str | None
+
+
+class Run(_Part):
+    label: str
+    replicas: int = Field(gt=0)
+    layout: str | None
+    gpus_per_replica: int | None
+    concurrency: int = Field(gt=0)
+    """Requests in flight for each replica."""
+    rerun: bool
+    """Whether it repeats an earlier run of the file, to show drift."""
+    started_at: datetime
+    environment: Environment
+    warm_ups: list[Attempt]
+    attempts: list[Attempt] = Field(min_length=1)
+
+
+class _Header(_Part):
+    format: int = FORMAT
+    benchmark: Literal["serve"]
+
+
+class Record(_Header):
+    workload: Workload
+    runs: list[Run] = Field(min_length=1)
+
+
+def read(path: Path) -> Record:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvalidRequest(f"Cannot read {path}: {error.strerror}") from None
+    try:
+        text = data.decode(json.detect_encoding(data))
+        if (found := _Header.model_validate_json(text).format) > FORMAT:
+            raise InvalidRequest(
+                f"{path} has format {found}, and this reelq reads up to {FORMAT}; upgrade reelq"
+            )
+        return Record.model_validate_json(text)
+    except UnicodeDecodeError:
+        cause = "it is not text"
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
+    raise InvalidRequest(f"{path} is not a whole file of `reelq bench serve` ({cause})")
