@@ -22,12 +22,11 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@ $(VENV)/.installed
 
 demo: $(VENV)/.installed
-	$(BIN)/reelq generate "a red ball moves left" --model random:tiny --output demo.mp4
+	$(BIN)/reelq generate "a red ball moves left" --model demo --output demo.mp4
 	@echo
-	@echo "demo.mp4 went through the API, the queue, a worker and the validity gate."
-	@echo "It shows coloured noise: random:tiny is the Cosmos 3 architecture, tiny and untrained."
-	@echo "For a real clip, on a GPU with 80 GB:"
-	@echo "    $(VENV)/bin/reelq generate \"a robot arm stacks boxes\" --output clip.mp4"
+	@echo "Your clip is $(CURDIR)/demo.mp4. It went through the API, the queue and a worker."
+	@echo "The model demo is a miniature Cosmos 3 that knows only coloured balls and squares."
+	@echo "For NVIDIA's Cosmos3-Nano you need a GPU with 48 GB or more; README.md has the steps."
 
 test: lint types
 	$(BIN)/python tests/support/programs.py

@@ -139,7 +139,7 @@ services:
   worker-cpu:
     <<: *worker
     profiles: [cpu]
-    command: [worker, "${REELQ_MODEL:-random:tiny}", --device, cpu]
+    command: [worker, "${REELQ_MODEL:-demo}", --device, cpu]
 
 volumes:
   postgres:

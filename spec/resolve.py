@@ -52,8 +52,10 @@ def resolve(request: JobRequest, card: ModelCard) -> Recipe:
 
 def check_without_card(request: JobRequest) -> None:
     """Refuse what no Cosmos 3 model could run, whatever its defaults turn out to be."""
-    smallest = request.model_copy(update={"size": request.size or "256p"})
-    resolve(smallest, PUBLISHED_MODELS[DEFAULT_MODEL])
+    # The shortest clip that leaves a frame to generate after those that an input gives.
+    frames = 4 * max(request.condition_frame_indexes_vision or (1,)) + 5 if request.input else 5
+    least = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
+    resolve(request.model_copy(update=least), PUBLISHED_MODELS[DEFAULT_MODEL])
 
 
 def _values(request: JobRequest, card: ModelCard) -> Defaults:
