@@ -178,7 +178,7 @@ def submit_all(site, webhook_url, faults):
     """Submit at least JOBS, and until the faults end. Returns whether each id was cancelled."""
     chance, cancelled = random.Random(SEED), {}
     while len(cancelled) < JOBS or not faults.done():
-        request = QUICK | {"num_inference_steps": 60, "seed": chance.randrange(10)}
+        request = QUICK | {"num_inference_steps": 20, "seed": chance.randrange(10)}
         request |= {"priority": chance.choice(["bulk", "bulk", "normal", "interactive"])}
         key = {"Idempotency-Key": str(len(cancelled))}
         answer = insist(
