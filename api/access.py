@@ -78,7 +78,7 @@ class OwnSiteOnly:
             try:
                 await self._check(Headers(scope=scope))
             except ReelqError as error:
-                return await error_response(error)(scope, receive, send)
+                return await error_response(scope, error)(scope, receive, send)
         await self._app(scope, receive, send)
 
     async def _check(self, headers: Headers) -> None:

@@ -9,7 +9,7 @@ from ..jobs.keys import Unauthorized
 from ..jobs.service import JobService
 from ..jobs.webhook_sender import Sender
 from ..spec.errors import InvalidRequest
-from . import batches, jobs, public, webhooks
+from . import batches, jobs, public, uploads, v1, webhooks
 from .access import Access, OwnSiteOnly
 from .errors import documented, handle_errors
 
@@ -40,10 +40,13 @@ def create_app(service: JobService, *, host: str = "127.0.0.1", no_auth: bool = 
     of_any_route = documented(Unauthorized, Forbidden, InvalidRequest, Unavailable)
     for router in (
         jobs.router,
+        uploads.router,
         batches.router,
         webhooks.router,
     ):
         app.include_router(router, responses=of_any_route)
+    # There, as in vLLM-Omni, a bad request is a 400.
+    app.include_router(v1.router, responses=of_any_route | {400: of_any_route[422]})
     app.include_router(public.router)
     app.webhooks.include_router(webhooks.events)
     return app

@@ -5,9 +5,11 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from ..jobs.errors import Conflict, Forbidden, NotFound, QueueFull, Unavailable
 from ..jobs.keys import Unauthorized
@@ -16,6 +18,27 @@ from ..spec.job import Failure
 from ..spec.jsontext import brief
 from .wire import TooLarge, json_response
 
+
+class NoClip(ReelqError):
+    code = "no_clip"
+
+
+class JobFailed(ReelqError):
+    """The job that a caller has waited for ended without a clip."""
+
+    def __init__(self, job_id: str, failure: Failure) -> None:
+        super().__init__(f"{failure.message} (job {job_id})")
+        self.code = failure.code
+        self.status = _FAILED_JOB_STATUSES.get(failure.code, 500)
+
+
+_FAILED_JOB_STATUSES = {
+    "invalid_request": 400,
+    "invalid_input": 400,
+    "out_of_memory": 400,
+    "guardrail_blocked": 400,
+    "cancelled": 409,
+}
 _ANSWERS: dict[type[ReelqError], tuple[int, str]] = {
     Unauthorized: (401, "The key is missing, unknown or revoked"),
     Forbidden: (403, "This caller may not do that"),
@@ -23,6 +46,7 @@ _ANSWERS: dict[type[ReelqError], tuple[int, str]] = {
     Conflict: (409, "The present state does not allow it"),
     TooLarge: (413, "The body is over its limit"),
     InvalidRequest: (422, "The message names the field, the value and the remedy"),
+    NoClip: (422, "The job failed, or was cancelled"),
     QueueFull: (429, "The tenant's queue is full; see `Retry-After`"),
     Unavailable: (503, "A passing fault; the message names it"),
     CannotServe: (503, "The server is not set up for it"),
@@ -39,9 +63,13 @@ def documented(*errors: type[ReelqError]) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": ErrorBody, "description": text} for status, text in answers}
 
 
-def error_response(error: ReelqError) -> Response:
+def error_response(scope: Scope, error: ReelqError) -> Response:
     status = next((_ANSWERS[kind][0] for kind in type(error).mro() if kind in _ANSWERS), 500)
-    response = _answer(status, error.code, error.message)
+    if isinstance(error, JobFailed):
+        status = error.status
+    elif isinstance(error, InvalidRequest) and _is_v1(scope):
+        status = 400
+    response = _answer(scope, status, error.code, error.message)
     if isinstance(error, QueueFull):
         response.headers["Retry-After"] = str(error.retry_after)
     elif isinstance(error, Unavailable):
@@ -54,18 +82,19 @@ def error_response(error: ReelqError) -> Response:
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ReelqError)
     async def expected(request: Request, error: ReelqError) -> Response:
-        return error_response(error)
+        return error_response(request.scope, error)
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
-        return error_response(InvalidRequest(". ".join(map(_explain, error.errors()[:8]))))
+        problems = ". ".join(map(_explain, error.errors()[:8]))
+        return error_response(request.scope, InvalidRequest(problems))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         status = HTTPStatus(error.status_code)
         asked = brief(f"{request.method} {request.scope['path']}")
         message = f"{asked}: {error.detail}; /docs lists the routes"
-        response = _answer(status, status.name.lower(), message)
+        response = _answer(request.scope, status, status.name.lower(), message)
         response.headers.update(error.headers or {})
         return response
 
@@ -75,12 +104,23 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
-        return _answer(500, "internal_error", "The server hit a bug; its log has the details")
+        message = "The server hit a bug; its log has the details"
+        return _answer(request.scope, 500, "internal_error", message)
 
 
-def _answer(status: int, code: str, message: str) -> Response:
+def _is_v1(scope: Scope) -> bool:
+    return bool(scope["path"].startswith("/v1/")) and scope["path"] != "/v1/health"
+
+
+def _answer(scope: Scope, status: int, code: str, message: str) -> Response:
     text = message.encode(errors="backslashreplace").decode()
-    return json_response(ErrorBody(error=Failure(code=code, message=text)), status)
+    if not _is_v1(scope):
+        return json_response(ErrorBody(error=Failure(code=code, message=text)), status)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    body = {"error": {"code": code, "message": text, "type": kind, "param": None}}
+    # The OpenAI SDK repeats these with no idempotency key, and a job may have been made.
+    repeats = scope["method"] == "POST" and (status == 409 or status >= 500)
+    return JSONResponse(body, status, {"x-should-retry": "false"} if repeats else None)
 
 
 def _explain(problem: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from ..spec.jsontext import load_json
 from ..spec.request import MAX_BODY_BYTES, JobRequest, Priority, parse_request
 from .dependencies import Caller, Service, access_of, tenant_filter
 from .errors import documented
-from .wire import Name, PageQuery, TooLarge, json_response, read_body, while_connected
+from .wire import BINARY, Name, PageQuery, TooLarge, json_response, read_body, while_connected
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 
@@ -24,10 +24,10 @@ _REQUEST_BODY = {
         "content": {"application/json": {"schema": JobRequest.model_json_schema()}},
     }
 }
-_MP4 = {"video/mp4": {"schema": {"type": "string", "format": "binary"}}}
+_CLIP = {kind: {"schema": BINARY} for kind in ("video/mp4", "image/png")}
 _VIDEO: dict[int | str, dict[str, Any]] = {
-    200: {"description": "The clip", "content": _MP4},
-    206: {"description": "The part of it that `Range` asked for", "content": _MP4},
+    200: {"description": "The clip", "content": _CLIP},
+    206: {"description": "The part of it that `Range` asked for", "content": _CLIP},
     307: {"description": "`Location` is a presigned URL of the clip"},
 }
 

@@ -1,7 +1,7 @@
 """Reading requests and writing answers, with no more work than each needs."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Annotated, TypeVar
 
 from fastapi import Request, Response
@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 Name = Annotated[str, Field(max_length=128, pattern=r"^[^\x00]*$")]
 """A name or id in a query."""
+BINARY = {"type": "string", "format": "binary"}
+"""A file, in OpenAPI."""
 
 
 class TooLarge(ReelqError):
@@ -32,16 +34,19 @@ class PageQuery(BaseModel):
 
 
 async def read_body(request: Request, limit: int) -> bytes:
+    return b"".join([chunk async for chunk in stream_body(request, limit)])
+
+
+async def stream_body(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     """The body, refused as soon as it is known to be over `limit` bytes."""
-    declared = int(request.headers.get("content-length", 0))
-    body = bytearray()
+    declared, received = int(request.headers.get("content-length", 0)), 0
     if declared <= limit:
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
+            if (received := received + len(chunk)) > limit:
                 break
+            yield chunk
         else:
-            return bytes(body)
+            return
     size = f"is {declared:,} bytes," if declared else "is"
     raise TooLarge(f"The body {size} over the limit of {limit:,} bytes; send less")
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 
 from filelock import FileLock, Timeout
 
-from ..jobs import installation, replicas, schema, transitions
+from ..jobs import awaited, installation, replicas, schema, transitions
 from ..jobs.errors import StoreAway, Unavailable
 from ..jobs.service import JobService
 from ..jobs.settings import Settings
@@ -85,6 +85,8 @@ class Deployment:
         if embedded or not alone:
             patiently(lambda: schema.upgrade(service.db))
         patiently(lambda: self._prepare(store_may_wait=alone))
+        if self._owns_data:
+            awaited.cancel_abandoned(service.db, no_api_runs=True)
         self.url = service.links.own_url = url_of(listener)
         self._http = HttpServer(create_app(service, host=host, no_auth=no_auth), listener)
         self._parts.callback(self._http.close)

@@ -1,6 +1,7 @@
 """`reelq generate`: one clip, on a server or on a temporary one."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ..client import Client
+from ..client.manifest.attachments import is_upload, stand_in
 from ..spec.errors import InvalidRequest, ReelqError
 from ..spec.job import Job
 from ..spec.options import EngineOptions
@@ -30,7 +32,8 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="Text, or a JSON object.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from a file.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The file to write; ID.mp4 if unset.")
+        Path | None,
+        typer.Option("--output", "-o", help="The file to write; ID.mp4 or .png if unset."),
     ] = None,
     url: Annotated[
         str | None, typer.Option(envvar="REELQ_URL", help="The server; a temporary one if unset.")
@@ -45,11 +48,15 @@ def generate(
     with reporting(as_json):
         # Whatever can be refused is refused now, before a model has loaded.
         prompt = _prompt(prompt, prompt_file)
-        check_without_card(parse_request({"prompt": prompt, **fields}))
-        writable(output or Path("clip"))
+        file = _input_file(fields.get("input"))
+        stand_ins = {"input": stand_in(str(file))} if file else {}
+        check_without_card(parse_request({"prompt": prompt, **fields, **stand_ins}))
+        _check_output(output, fields.get("num_frames") == 1)
 
         server = _remote(url, engine, fields) if url else _temporary(engine, fields)
         with server as (address, request), Client(address, api_key if url else "") as client:
+            if file:
+                request = request | {"input": client.upload(file)}
             job = _follow(client, client.submit(prompt, **request))
             path = output or file_name(job)
             with writing(path):
@@ -68,6 +75,23 @@ def _prompt(text: str | None, file: Path | None) -> str:
     if (prompt := text_or_file("prompt", text, file)) is None:
         raise InvalidRequest('Describe the clip, as in: reelq generate "a robot stacks boxes"')
     return prompt
+
+
+def _input_file(given: str | None) -> Path | None:
+    if given is None or is_upload(given):
+        return None
+    if not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113, as it never raises
+        raise InvalidRequest(f"--input: {given} is neither a readable file nor an upload's id")
+    return Path(given)
+
+
+def _check_output(output: Path | None, is_image: bool) -> None:
+    writable(output or Path("clip"))
+    suffix = output.suffix.lower() if output else ""
+    if is_image and suffix in (".mp4", ".jpg", ".jpeg"):
+        raise InvalidRequest(f"--num-frames 1 makes a PNG image, so {output} should end in .png")
+    if not is_image and suffix in (".png", ".jpg", ".jpeg"):
+        raise InvalidRequest(f"{output} would hold a video; for a PNG image, add --num-frames 1")
 
 
 @contextlib.contextmanager

@@ -16,6 +16,9 @@ from .output import reporting
 
 # The prompt is an argument, and --no-guardrails is among the engine's flags.
 _NOT_FLAGS = ("prompt", "guardrails")
+_HELP = {
+    "input": "A file or an upload's id: an image that starts the clip, or a video to continue."
+}
 
 
 def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -65,7 +68,9 @@ def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:
 def _parameters() -> Iterator[inspect.Parameter]:
     for name, field in JobRequest.model_fields.items():
         if name not in _NOT_FLAGS:
-            yield _flag(name, _flag_type(field.annotation), field.description or "")
+            yield _flag(
+                name, _flag_type(field.annotation), _HELP.get(name, field.description or "")
+            )
         if name == "negative_prompt":
             yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
         if name == "use_system_prompt":

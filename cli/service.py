@@ -31,6 +31,12 @@ DataDir = Annotated[
     Path | None,
     typer.Option(help="Holds the queue and the clips unless URLs are set; .reelq if left out."),
 ]
+MediaPath = Annotated[
+    Path | None,
+    typer.Option(
+        exists=True, file_okay=False, help="The folder whose files a request to /v1 may name."
+    ),
+]
 Pools = Annotated[
     list[str] | None,
     typer.Option(
@@ -51,6 +57,7 @@ def serve(
     port: Port = 8000,
     no_auth: NoAuth = False,
     data_dir: DataDir = None,
+    allowed_local_media_path: MediaPath = None,
     pools: Pools = None,
     rebind: Rebind = False,
 ) -> None:
@@ -60,7 +67,8 @@ def serve(
     from .deployment import Deployment
 
     _log_to_stderr()
-    settings, placement = load_settings(data_dir=data_dir), place(engine)
+    settings = load_settings(data_dir=data_dir, allowed_local_media_path=allowed_local_media_path)
+    placement = place(engine)
     with Deployment(settings) as deployment:
         deployment.add_api(host, port, no_auth=no_auth, alone=False)
         deployment.add_worker(placement, pools or [DEFAULT_POOL], rebind=rebind)
@@ -68,14 +76,19 @@ def serve(
 
 
 def api(
-    host: Host = "127.0.0.1", port: Port = 8000, no_auth: NoAuth = False, data_dir: DataDir = None
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    no_auth: NoAuth = False,
+    data_dir: DataDir = None,
+    allowed_local_media_path: MediaPath = None,
 ) -> None:
     """Run the API alone. It needs no GPU."""
     from ..jobs.settings import load_settings
     from .deployment import Deployment
 
     _log_to_stderr()
-    with Deployment(load_settings(data_dir=data_dir)) as deployment:
+    settings = load_settings(data_dir=data_dir, allowed_local_media_path=allowed_local_media_path)
+    with Deployment(settings) as deployment:
         deployment.add_api(host, port, no_auth=no_auth, alone=True)
         deployment.run()
 

@@ -17,6 +17,7 @@ import httpx
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job, JobPage, Status
 from ..spec.request import Priority, Prompt
+from ..spec.upload import Upload
 from .batches import Batches
 from .errors import ApiError, JobFailed
 from .session import TIMEOUT_SECONDS, Session
@@ -53,6 +54,12 @@ class Client:
         }
         body = json.dumps({"prompt": prompt, **fields})
         return self._session.ask(Job, "POST", "/jobs", content=body, headers=headers)
+
+    def upload(self, path: str | os.PathLike[str]) -> str:
+        """Stores an image or video, and returns the id to give as `input`. Safe to repeat."""
+        with Path(path).open("rb") as file:
+            files = {"file": ("input", file)}
+            return self._session.ask(Upload, "POST", "/uploads", files=files, timeout=300).id
 
     def get(self, job: Job | str) -> Job:
         """The job as it is now."""

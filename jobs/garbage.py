@@ -12,10 +12,14 @@ _SECOND_SWEEP_SECONDS = 86400
 _RETRY_SECONDS = 10
 
 
-def add(db: Database, connection: sa.Connection, prefix: str) -> None:
-    times = {"due_at": now(), "forget_at": now(_SECOND_SWEEP_SECONDS)}
+def add(db: Database, connection: sa.Connection, prefix: str, after_seconds: float = 0) -> None:
+    times = {"due_at": now(after_seconds), "forget_at": now(_SECOND_SWEEP_SECONDS)}
     insert = db.insert(garbage).values(prefix=prefix, **times)
     connection.execute(insert.on_conflict_do_update(index_elements=["prefix"], set_=times))
+
+
+def spare(connection: sa.Connection, prefix: str) -> None:
+    connection.execute(garbage.delete().where(garbage.c.prefix == prefix))
 
 
 def sweep(db: Database, store: Store, limit: int = 200) -> int:

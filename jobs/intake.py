@@ -4,6 +4,7 @@ import hashlib
 import secrets
 import threading
 import time
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..spec.job import PRIORITIES, Tenant
 from ..spec.jsontext import brief
 from ..spec.request import JobRequest
 from ..spec.resolve import check_without_card, resolve
+from . import uploads
 from .database import Database, greatest, now
 from .errors import Forbidden, IdempotencyConflict, QueueFull
 from .outlook import end_of_lane
@@ -36,9 +38,11 @@ def forecast(request: JobRequest, card: ModelCard | None) -> dict[str, Any]:
     """Refuse a request that cannot run, or give the columns that are known before its claim."""
     if card is None:
         check_without_card(request)
-        return {"steps": request.num_inference_steps, "work": None, "warnings": None}
+        steps = request.num_inference_steps
+        return {"input": request.input, "steps": steps, "work": None, "warnings": None}
     recipe = resolve(request, card)
     return {
+        "input": request.input,
         "steps": recipe.num_inference_steps,
         "work": flops(recipe, card),
         "warnings": list(recipe.warnings) or None,
@@ -58,7 +62,7 @@ def room(db: Database, connection: sa.Connection, tenant: Tenant) -> int | None:
 class Intake:
     def __init__(self, db: Database, texts: Texts) -> None:
         self._db, self._texts = db, texts
-        self._router = Router(db)
+        self.router = Router(db)
         self._lane = lru_cache(4096)(partial(open_lane, db))
         self._places: dict[int, int] = {}
         self._places_lock = threading.Lock()
@@ -67,7 +71,14 @@ class Intake:
         insert = db.insert(jobs).values(status="queued", created_at=now(), place=place)
         self._insert = insert.on_conflict_do_nothing().returning(jobs)
 
-    def accept(self, request: JobRequest, tenant: Tenant, key: str | None = None) -> Row:
+    def accept(
+        self,
+        request: JobRequest,
+        tenant: Tenant,
+        key: str | None = None,
+        warnings: Sequence[str] = (),
+        awaited_seconds: float | None = None,
+    ) -> Row:
         """Commit a new job, or find the one that this idempotency key has made."""
         digest = None
         if key is not None:
@@ -77,7 +88,11 @@ class Intake:
                 return earlier
         values = self._values(request.with_seed(), tenant)
         values |= {"idempotency_key": key, "request_digest": digest}
-        job = self._insert_within_limit(values, tenant)
+        values["warnings"] = [*warnings, *(values["warnings"] or ())] or None
+        insert = self._insert
+        if awaited_seconds is not None:
+            insert = insert.values(awaited_until=now(awaited_seconds))
+        job = self._insert_within_limit(insert, values, tenant)
         if job is not None:
             self._note_place(job.lane_id, job.place)
             return job
@@ -95,8 +110,10 @@ class Intake:
                 f"priority: {brief(request.priority)} is above the limit of tenant {tenant.name}; "
                 f"use {brief(tenant.max_priority)}"
             )
-        pool, card = self._router.route(request)
+        pool, card = self.router.route(request)
         known = forecast(request, card)
+        if request.input:
+            uploads.require(self._db, tenant.name, [request.input])
         document, negative = self._texts.pack(request.model_dump(mode="json", exclude_unset=True))
         lane = self._lane(pool, request.priority, tenant.name)
         return known | {
@@ -112,14 +129,16 @@ class Intake:
             "webhook_url": request.webhook_url,
         }
 
-    def _insert_within_limit(self, values: dict[str, Any], tenant: Tenant) -> Row | None:
+    def _insert_within_limit(
+        self, insert: sa.Insert, values: dict[str, Any], tenant: Tenant
+    ) -> Row | None:
         if tenant.max_queued is None:
             with self._db.connect() as connection:
-                return connection.execute(self._insert, values).first()
+                return connection.execute(insert, values).first()
         with self._db.transaction() as connection:
             if not room(self._db, connection, tenant):
                 return None
-            return connection.execute(self._insert, values).first()
+            return connection.execute(insert, values).first()
 
     def _replay(self, tenant: Tenant, key: str, digest: str | None) -> Row | None:
         query = sa.select(jobs).where(jobs.c.tenant == tenant.name, jobs.c.idempotency_key == key)

@@ -56,6 +56,15 @@ class S3Store:
                 Bucket=self._bucket, Key=self._prefix + key, Body=source, ContentType=content_type
             )
 
+    def get(self, key: str, target: BinaryIO) -> bool:
+        with self._reporting():
+            try:
+                found = self._uploads.get_object(Bucket=self._bucket, Key=self._prefix + key)
+            except self._uploads.exceptions.NoSuchKey:
+                return False
+            target.writelines(found["Body"].iter_chunks(1 << 20))
+        return True
+
     def exists(self, key: str) -> bool:
         with self._reporting():
             try:

@@ -9,7 +9,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from ..spec.errors import CannotServe
-from . import keys, outbox, tables, webhook_signing  # noqa: F401
+from . import keys, outbox, tables, uploads, webhook_signing  # noqa: F401
 from .batches import tables as batch_tables  # noqa: F401
 from .database import Database
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import builtins
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ..spec.errors import CannotServe
 from ..spec.job import UNFINISHED, Job, JobPage, Pool, Status, Tenant
 from ..spec.request import JobRequest, Priority
-from . import installation, pools, replicas, schema, transitions, views
+from . import awaited, installation, pools, replicas, schema, transitions, views
 from .database import open_database
-from .errors import Conflict, NotFound, StoreAway, Unavailable
+from .errors import Conflict, DatabaseAway, NotFound, StoreAway, Unavailable
 from .intake import Intake
 from .links import Links
 from .outlook import Outlook
@@ -33,6 +34,7 @@ class JobService:
         self.waiters = Waiters(self.db)
         self.texts = Texts(self.db)
         self._intake = Intake(self.db, self.texts)
+        self.router = self._intake.router
         self.outlook = Outlook(self.db)
         self.announcer = Announcer(settings, self.db)
         self._prepared = False
@@ -55,8 +57,12 @@ class JobService:
         *,
         idempotency_key: str | None = None,
         base_url: str | None = None,
+        warnings: Sequence[str] = (),
+        while_awaited: bool = False,
     ) -> Job:
-        job = self._intake.accept(request, tenant, idempotency_key)
+        """`while_awaited` has the job cancelled unless the caller goes on to `attend` it."""
+        lease = self.settings.lease_seconds if while_awaited else None
+        job = self._intake.accept(request, tenant, idempotency_key, warnings, lease)
         if job.status == "queued":
             self.announcer.announce(job.pool)
         return self.show(job, base_url)
@@ -73,6 +79,15 @@ class JobService:
             return job
         await self.waiters.until_ended(job_id, seconds)
         return await asyncio.to_thread(self.get, job_id, tenant, base_url=base_url)
+
+    async def attend(self, job_ids: Sequence[str]) -> None:
+        """Keep awaited jobs alive until all have ended, or the API stops. Outlasts an outage."""
+        lease = self.settings.lease_seconds
+        while not self.waiters.dismissed:
+            with suppress(DatabaseAway):
+                if not (job_ids := await asyncio.to_thread(awaited.renew, self.db, job_ids, lease)):
+                    return
+            await self.waiters.until_ended(job_ids[0], lease / 4)
 
     def list(
         self,

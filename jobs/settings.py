@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import DirectoryPath, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ..spec.errors import CannotServe
@@ -47,6 +47,12 @@ class Settings(BaseSettings):
     """A worker with less room for temporary files stops claiming."""
     retention_days: float | None = Field(None, gt=0, le=36500)
     """Delete jobs and their clips this long after they end; never if unset."""
+    max_upload_mb: float = Field(500, gt=0, le=4000)
+    """The largest image or video that the API takes."""
+    upload_hours: float = Field(24, gt=0, le=876000)
+    """How long an upload that no job names is kept."""
+    allowed_local_media_path: DirectoryPath | None = None
+    """The folder whose files a request to `/v1` may name."""
     webhook_allow: str = ""
     """Private hosts and networks that webhooks may reach, separated by commas."""
     admin_key: SecretStr | None = None
@@ -55,6 +61,10 @@ class Settings(BaseSettings):
     @property
     def sqlite_path(self) -> Path:
         return self.data_dir.resolve() / "reelq.db"
+
+    @property
+    def max_upload_bytes(self) -> int:
+        return round(self.max_upload_mb * 10**6)
 
     @field_validator("database_url")
     @classmethod

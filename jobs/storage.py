@@ -52,6 +52,16 @@ class FolderStore:
             finally:
                 os.close(descriptor)
 
+    def get(self, key: str, target: BinaryIO) -> bool:
+        """Copy an object into a file. False if there is none."""
+        with self._reporting():
+            self._root.stat()  # A lost mount is an outage, and no proof that the object is gone.
+            if not self.path(key).is_file():
+                return False
+            with self.path(key).open("rb") as file:
+                shutil.copyfileobj(file, target)
+        return True
+
     def exists(self, key: str) -> bool:
         with self._reporting():
             return self.path(key).is_file()

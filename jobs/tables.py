@@ -150,6 +150,8 @@ jobs = sa.Table(
     Column("created_at", Moment, nullable=False),
     Column("started_at", Moment),
     Column("finished_at", Moment),
+    Column("input", Text),  # the request's upload, which is kept as long as this row
+    Column("awaited_until", Moment),  # see awaited.py
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
     ),
@@ -183,6 +185,10 @@ jobs = sa.Table(
         "jobs_request_negative", "request_negative", where="request_negative IS NOT NULL"
     ),
     _partial_index("jobs_recipe_negative", "recipe_negative", where="recipe_negative IS NOT NULL"),
+    _partial_index("jobs_input", "input", where="input IS NOT NULL"),
+    _partial_index(
+        "jobs_awaited", "awaited_until", where="awaited_until IS NOT NULL AND finished_at IS NULL"
+    ),
 )
 
 # Written when an attempt ends. The running one is on its job.

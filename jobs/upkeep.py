@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from . import garbage, replicas, texts, transitions
+from . import awaited, garbage, replicas, texts, transitions, uploads
 from .batches.control import sweep_cancelled
 from .database import Database
 from .errors import Unavailable
@@ -84,6 +84,8 @@ class Upkeep:
         self._last_touch = moment
         if moment - self._in_touch_since < lease:
             return 0
+        for job_id in awaited.cancel_abandoned(self._db):
+            log.warning("%s: cancelled, since the API that held its caller went silent", job_id)
         expired = transitions.expire_leases(self._db, retry_policy(self._settings))
         for job in expired:
             log.warning("%s: replica %s went silent, and lost its lease", job.id, job.replica_id)
@@ -95,4 +97,5 @@ class Upkeep:
         sweep_cancelled(self._db)
         days = self._settings.retention_days
         retired = transitions.retire(self._db, days * 86400) if days else 0
+        retired += uploads.expire(self._db, self._settings.upload_hours * 3600)
         return retired + texts.forget_unused(self._db) + garbage.sweep(self._db, self._store)

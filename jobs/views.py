@@ -1,5 +1,6 @@
 """Reading jobs, one or a page, and shaping a row as its owner sees it."""
 
+import operator
 import re
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -45,7 +46,7 @@ def page(
     if cursor is not None:
         if not (match := re.fullmatch(rf"([0-9]{{1,17}})-({_ID})", cursor)):
             raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
-        values |= {"before": _EPOCH + int(match[1]) * _MICROSECOND, "before_id": match[2]}
+        values |= {"last_at": _EPOCH + int(match[1]) * _MICROSECOND, "last_id": match[2]}
     with db.connect() as connection:
         rows = list(connection.execute(query, {**values, "limit": limit + 1}))
     if len(rows) <= limit:
@@ -54,22 +55,47 @@ def page(
     return rows[:limit], f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}"
 
 
+def following(
+    db: Database, tenant: str | None, job_id: str | None, limit: int, *, oldest_first: bool
+) -> list[Row]:
+    """The jobs that come after that one, which may have been deleted since it was listed."""
+    values: dict[str, Any] = {} if tenant is None else {"tenant": tenant}
+    filters, last = tuple(values), None
+    with db.connect() as connection:
+        if job_id is not None:
+            if not re.fullmatch(_ID, job_id):
+                raise InvalidRequest(f"after: {brief(job_id)} is not a job's id")
+            # Ids sort by age, so the nearest one that was listed earlier can stand in for it.
+            listed = jobs.c.id <= job_id if oldest_first else jobs.c.id >= job_id
+            nearest = jobs.c.id.desc() if oldest_first else jobs.c.id.asc()
+            place = sa.select(jobs.c.created_at, jobs.c.id).where(listed).order_by(nearest)
+            if last := connection.execute(place.limit(1)).first():
+                values |= {"last_at": last.created_at, "last_id": last.id}
+        query = _page_query(None, filters, last is not None, oldest_first)
+        return list(connection.execute(query, {**values, "limit": limit}))
+
+
 @cache
-def _page_query(status: Status | None, filters: tuple[str, ...], after: bool) -> sa.Select[Any]:
-    """Each status is a range of an index; the newest few of each are merged."""
+def _page_query(
+    status: Status | None, filters: tuple[str, ...], after: bool, oldest_first: bool = False
+) -> sa.Select[Any]:
+    """Each status is a range of an index; the first few of each are merged."""
+    order, beyond = (sa.asc, operator.gt) if oldest_first else (sa.desc, operator.lt)
     limit = sa.bindparam("limit", type_=sa.Integer)
-    newest = sa.select(jobs).where(*(jobs.c[name] == sa.bindparam(name) for name in filters))
+    first = sa.select(jobs).where(*(jobs.c[name] == sa.bindparam(name) for name in filters))
     if after:
-        before = sa.bindparam("before", type_=Moment), sa.bindparam("before_id", type_=sa.Text)
-        newest = newest.where(sa.tuple_(jobs.c.created_at, jobs.c.id) < sa.tuple_(*before))
+        last = sa.bindparam("last_at", type_=Moment), sa.bindparam("last_id", type_=sa.Text)
+        first = first.where(beyond(sa.tuple_(jobs.c.created_at, jobs.c.id), sa.tuple_(*last)))
     # Only the tenant's index has this order. By the other, a page may lie behind a million rows.
-    age = jobs.c.created_at.desc().nulls_last() if "tenant" in filters else jobs.c.created_at.desc()
-    newest = newest.order_by(age, jobs.c.id.desc()).limit(limit)
+    age = order(jobs.c.created_at)
+    if "tenant" in filters:
+        age = age.nulls_first() if oldest_first else age.nulls_last()
+    first = first.order_by(age, order(jobs.c.id)).limit(limit)
     if status:
-        return newest.where(has_status(status))
-    parts = (sa.select(newest.where(has_status(each)).subquery()) for each in get_args(Status))
+        return first.where(has_status(status))
+    parts = (sa.select(first.where(has_status(each)).subquery()) for each in get_args(Status))
     merged = sa.union_all(*parts).subquery()
-    return sa.select(merged).order_by(merged.c.created_at.desc(), merged.c.id.desc()).limit(limit)
+    return sa.select(merged).order_by(order(merged.c.created_at), order(merged.c.id)).limit(limit)
 
 
 def show(job: Row, texts: Texts, outlook: Outlook, links: Links, base_url: str | None) -> Job:

@@ -24,7 +24,7 @@ class Waiters:
         self._db = db
         self._waiting: dict[str, set[asyncio.Event]] = defaultdict(set)
         self._watcher: asyncio.Task[None] | None = None
-        self._dismissed = False
+        self.dismissed = False
 
     async def until_ended(self, job_id: str, seconds: float) -> None:
         """Return when the job has ended or is gone, or after that long."""
@@ -42,13 +42,13 @@ class Waiters:
 
     def dismiss(self) -> None:
         """End all waits, now and from now on, so that the API can stop. Any thread may call."""
-        self._dismissed = True
+        self.dismissed = True
 
     async def _watch(self) -> None:
         while self._waiting:
             ids = list(self._waiting)
             with suppress(DatabaseAway):
-                still = set() if self._dismissed else await asyncio.to_thread(self._unfinished, ids)
+                still = set() if self.dismissed else await asyncio.to_thread(self._unfinished, ids)
                 for job_id in set(ids) - still:
                     for ended in self._waiting.get(job_id, ()):
                         ended.set()

@@ -1,1 +1,1 @@
-"""Writing clips, and the gate that each must pass."""
+"""Reading inputs, writing clips, and the gate that each clip must pass."""

@@ -13,6 +13,7 @@ import numpy as np
 from av.sidedata.encparams import VideoEncParams
 from av.sidedata.sidedata import Type as SideDataType
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from PIL import Image
 
 from ..spec.errors import ReelqError
 
@@ -21,6 +22,8 @@ from ..spec.errors import ReelqError
 _CELL = 8
 _VISIBLE_LEVELS = 4
 _GRAIN_LEVELS_AT_MOST = 8
+# AAC comes in blocks of 1024 samples, and the last is filled up.
+_AAC_PADDING_SECONDS = 0.15
 
 
 class InvalidClip(ReelqError):
@@ -64,6 +67,31 @@ def check_clip(
     if abs(duration * fps - num_frames) > 0.5:
         raise InvalidClip(f"the clip lasts {duration:.3f} s, not {num_frames / fps:.3f} s")
     return {"duration": round(duration, 6)} | picture.verdicts()
+
+
+def check_sound(path: Path, seconds: float) -> dict[str, Any]:
+    """The same for a clip's soundtrack."""
+    try:
+        with av.open(f"file:{path}", format="mp4") as container:
+            if not container.streams.audio:
+                raise InvalidClip("the clip has no sound")
+            heard = sum(frame.samples / frame.sample_rate for frame in container.decode(audio=0))
+    except av.FFmpegError as error:
+        raise InvalidClip(f"the clip's sound does not decode: {error.strerror}") from error
+    if abs(heard - seconds) > _AAC_PADDING_SECONDS:
+        raise InvalidClip(f"the clip's sound lasts {heard:.3f} s, not {seconds:.3f} s")
+    return {"sound_duration": round(seconds, 6)}
+
+
+def check_image(path: Path, width: int, height: int) -> dict[str, Any]:
+    """The same for a PNG."""
+    picture = _Picture(width, height)
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            picture.add(av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24"))
+    except OSError as error:
+        raise InvalidClip(f"the image does not decode: {error}") from error
+    return {"duration": 0.0} | picture.verdicts()
 
 
 class _Picture:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from types import TracebackType
@@ -9,14 +10,23 @@ from typing import Self
 
 import av
 import numpy as np
+from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
 # x264's output depends on its thread count, so that is fixed and not taken from the machine.
 _THREADS = 16
+_AAC_BITS_A_SPEAKER = 96_000
 _BT709 = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709"}
 # Without these flags swscale rounds differently on each CPU, and darkens the picture.
 _EXACT = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: NDArray[np.float32]
+    """`[speakers, samples]` in [-1, 1]. The first is heard with the first frame."""
+    rate: int
 
 
 def frame_rate(fps: float) -> Fraction:
@@ -38,6 +48,7 @@ class Mp4Writer:
         fps: float,
         crf: float = 18,
         lossless: bool = False,
+        sound: Sound | None = None,
     ) -> None:
         self._path = Path(path)
         self._shape = (height, width, 3)
@@ -63,6 +74,8 @@ class Mp4Writer:
         stream.pix_fmt = "rgb24" if lossless else "yuv420p"
         stream.thread_type, stream.thread_count = "FRAME", _THREADS
         self._stream = stream
+        self._fps = frame_rate(fps)
+        self._track = sound and _SoundTrack(self._container, sound)
 
     def write(self, frames: NDArray[np.uint8]) -> None:
         """Appends RGB frames, [n, height, width, 3]. The array may be reused afterwards."""
@@ -85,6 +98,8 @@ class Mp4Writer:
             frame.pts = self._count
             self._count += 1
             self._container.mux(self._stream.encode(frame))
+            if self._track:
+                self._track.write_until(self._count / self._fps)
 
     def __enter__(self) -> Self:
         return self
@@ -99,6 +114,8 @@ class Mp4Writer:
             return self._discard()
         try:
             self._container.mux(self._stream.encode(None))
+            if self._track:
+                self._track.finish()
             self._container.close()
         except BaseException:
             self._discard()
@@ -108,3 +125,28 @@ class Mp4Writer:
         with contextlib.suppress(av.FFmpegError, OSError):
             self._container.close()
         self._path.unlink(missing_ok=True)
+
+
+class _SoundTrack:
+    """AAC, written abreast of the picture so that the file plays while it downloads."""
+
+    def __init__(self, container: OutputContainer, sound: Sound) -> None:
+        self._container, self._sound, self._written = container, sound, 0
+        speakers = len(sound.samples)
+        self._layout = "mono" if speakers == 1 else "stereo"
+        self._stream = container.add_stream("aac", sound.rate, layout=self._layout)
+        self._stream.bit_rate = speakers * _AAC_BITS_A_SPEAKER
+
+    def write_until(self, seconds: Fraction) -> None:
+        self._write(self._sound.samples[:, self._written : int(seconds * self._sound.rate)])
+
+    def finish(self) -> None:
+        self._write(self._sound.samples[:, self._written :])
+        self._container.mux(self._stream.encode(None))
+
+    def _write(self, samples: NDArray[np.float32]) -> None:
+        if samples.size:
+            frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", self._layout)
+            frame.sample_rate, frame.pts = self._sound.rate, self._written
+            self._written += frame.samples
+            self._container.mux(self._stream.encode(frame))

@@ -59,6 +59,8 @@ class Timings(_View):
 
     queued: float | None = None
     """From submission to the first claim."""
+    input: float | None = None
+    """Fetching and cropping the image or video."""
     text: float | None = None
     denoise: float | None = None
     paused: float | None = None
@@ -85,6 +87,8 @@ class Provenance(_View):
     approximations: list[str]
     computed_steps: int | None = None
     """Steps that ran the transformer: fewer than all under `speedup: cache`. Null until the end."""
+    peak_memory_mb: float | None = None
+    """The most, in MiB, that any of the replica's ranks has held so far. Null until the end."""
     checks: list[str]
     """The checks that ran on the prompt and the clip."""
     versions: dict[str, str]

@@ -44,6 +44,13 @@ class Attempt:
     def gpu_seconds(self) -> float:
         return self.busy_seconds * self._gpus
 
+    def warn(self, *warnings: str) -> None:
+        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+
+    def checked(self, name: str) -> None:
+        """Record in the provenance that a check has run."""
+        self.provenance["checks"] = [*self.provenance["checks"], name]
+
     def require_held(self) -> None:
         if self.over.is_set():
             raise Revoked

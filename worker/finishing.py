@@ -6,51 +6,37 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ..jobs.errors import StoreAway
 from ..jobs.pools import Pace
 from ..jobs.storage import Store
 from ..jobs.transitions import Result
-from ..media.gate import check_clip
-from ..media.mp4 import Mp4Writer
+from ..media.mp4 import Sound
 from ..spec.recipe import Recipe
+from . import clips
 from .attempt import Attempt, Revoked
+from .clips import Frames
 from .health import Health, failure_of
 from .leases import Leases, persist
 
 log = logging.getLogger(__name__)
 
-Frames = NDArray[np.uint8]
-
-CHECKS = ["validity"]
-"""What every clip passes, by the names that its provenance gives."""
-
 # No job is claimed while this many clips are unfinished. That bounds memory and temporary files,
 # and how many jobs a slow store can hold up.
 _MOST_CLIPS = 2
 # After this long the fault may be ours alone, so another worker gets the job.
-_STORE_PATIENCE_SECONDS = 600
-
-
-def writer_for(recipe: Recipe, path: Path) -> Mp4Writer:
-    return Mp4Writer(path, recipe.width, recipe.height, recipe.fps, recipe.crf, recipe.lossless)
-
-
-def check(recipe: Recipe, path: Path) -> dict[str, Any]:
-    return check_clip(path, recipe.width, recipe.height, recipe.num_frames, recipe.fps)
+STORE_PATIENCE_SECONDS = 600
 
 
 class _Stream:
     """Chunks on their way to the encoder. It may hold a whole clip, so the GPU never waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, attempt: Attempt, sound: Sound | None) -> None:
+        self.sound, self._attempt = sound, attempt
         self._chunks: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
         self.put: Callable[[Frames], None] = self._chunks.put
         self.whole = False
@@ -62,6 +48,7 @@ class _Stream:
 
     def __iter__(self) -> Iterator[Frames]:
         while (chunk := self._chunks.get()) is not None:
+            self._attempt.require_held()
             yield chunk
         if not self.whole:
             raise Revoked
@@ -85,10 +72,10 @@ class Finisher:
 
     @contextmanager
     def receiving(
-        self, attempt: Attempt, recipe: Recipe, work: float
+        self, attempt: Attempt, recipe: Recipe, work: float, sound: Sound | None = None
     ) -> Iterator[Callable[[Frames], None]]:
         """Takes frames and later ends the attempt, unless the block raises."""
-        stream = _Stream()
+        stream = _Stream(attempt, sound)
         arguments = attempt, recipe, work, stream
         threading.Thread(target=self._run, args=arguments, name=attempt.key, daemon=True).start()
         self._count(+1)
@@ -104,14 +91,15 @@ class Finisher:
             self._changed.notify_all()
 
     def _run(self, attempt: Attempt, recipe: Recipe, work: float, stream: _Stream) -> None:
-        path = self._scratch / f"{attempt.key}.mp4"
+        extension, media_type = clips.format_of(recipe)
+        path = self._scratch / f"{attempt.key}.{extension}"
         try:
             output = _make_clip(attempt, recipe, stream, path)
-            self._deliver(attempt, path, output, work, stream.ended_at)
+            self._deliver(attempt, path, media_type, output, work, stream.ended_at)
         except Revoked:
             pass
         except Exception as error:
-            if cause := _no_fault_of_the_job(error):
+            if cause := no_fault_of_the_job(error):
                 self._health.doubt(cause)
                 self._leases.hand_back(attempt, cause)
             else:
@@ -122,18 +110,24 @@ class Finisher:
             self._count(-1)
 
     def _deliver(
-        self, attempt: Attempt, path: Path, output: dict[str, Any], work: float, decoded_at: float
+        self,
+        attempt: Attempt,
+        path: Path,
+        media_type: str,
+        output: dict[str, Any],
+        work: float,
+        decoded_at: float,
     ) -> None:
-        key = f"{attempt.ticket.prefix}mp4"
+        key = attempt.ticket.prefix + path.suffix.lstrip(".")
 
         def upload() -> None:
             with path.open("rb") as file:
-                self._store.put(key, file, "video/mp4")
+                self._store.put(key, file, media_type)
 
         attempt.require_held()
         try:
             with attempt.timing("upload"):
-                persist(attempt, upload, _STORE_PATIENCE_SECONDS)
+                persist(attempt, upload, STORE_PATIENCE_SECONDS)
         except Revoked:
             return self._leases.disown(attempt)  # A request that timed out may still have landed.
         timings = {stage: round(seconds, 6) for stage, seconds in attempt.timings.items()}
@@ -146,22 +140,19 @@ class Finisher:
             self._leases.disown(attempt)
 
 
-def _make_clip(
-    attempt: Attempt, recipe: Recipe, chunks: Iterable[Frames], path: Path
-) -> dict[str, Any]:
+def _make_clip(attempt: Attempt, recipe: Recipe, stream: _Stream, path: Path) -> dict[str, Any]:
     """Write and check the file, and return the job's `output`."""
-    with attempt.timing("encode"), writer_for(recipe, path) as writer:
-        for chunk in chunks:
-            attempt.require_held()
-            writer.write(chunk)
+    with attempt.timing("encode"):
+        clips.write(recipe, path, stream, stream.sound)
     with attempt.timing("check"), path.open("rb") as file:
-        checks = check(recipe, path)
+        checks = clips.check(recipe, path, stream.sound)
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    attempt.checked("validity")
     shape = recipe.model_dump(include={"width", "height", "num_frames", "fps"})
     return {"sha256": sha256, "bytes": path.stat().st_size, **shape, "checks": checks}
 
 
-def _no_fault_of_the_job(error: Exception) -> str | None:
+def no_fault_of_the_job(error: Exception) -> str | None:
     if isinstance(error, StoreAway):
         return error.message
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

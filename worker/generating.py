@@ -4,17 +4,23 @@ import logging
 import math
 import time
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ..jobs.database import Database
 from ..jobs.recipes import recipe_of
 from ..jobs.settings import Settings
+from ..jobs.storage import Store
 from ..jobs.texts import Texts
+from ..media.mp4 import Sound
 from ..spec.cost import flops
 from ..spec.errors import InvalidRequest
 from ..spec.recipe import Recipe
 from .attempt import Attempt, Revoked
-from .finishing import Finisher
+from .clips import Frames, read_input
+from .finishing import STORE_PATIENCE_SECONDS, Finisher, no_fault_of_the_job
 from .group import OutOfMemory, RankGroup, RanksLost
 from .health import Health, failure_of
 from .leases import Leases, persist
@@ -31,6 +37,7 @@ class Generator:
         self,
         settings: Settings,
         db: Database,
+        store: Store,
         group: RankGroup,
         leases: Leases,
         finisher: Finisher,
@@ -40,7 +47,7 @@ class Generator:
         """What each job records of this replica."""
         self.deadline = math.inf
         """When the worker stops, on the monotonic clock."""
-        self._db, self._group, self._leases = db, group, leases
+        self._db, self._store, self._group, self._leases = db, store, group, leases
         self._finisher, self._health = finisher, health
         self._texts = Texts(db)
         self._bulk_rate = settings.bulk_share / (1 - settings.bulk_share)
@@ -64,6 +71,9 @@ class Generator:
         except Exception as error:
             if self.stopping and isinstance(error, RanksLost):
                 leases.hand_back(attempt, "This worker is stopping")
+            elif cause := no_fault_of_the_job(error):
+                self._health.doubt(cause)
+                leases.hand_back(attempt, cause)
             else:
                 self._health.failed(job.id)
                 leases.fail(attempt, failure_of(error), retry=not isinstance(error, OutOfMemory))
@@ -75,20 +85,40 @@ class Generator:
     def _generate(self, attempt: Attempt) -> None:
         card = self._group.plan.card
         recipe = persist(attempt, lambda: recipe_of(self._db, self._texts, attempt.claim, card))
+        attempt.warn(*(attempt.job.warnings or ()), *recipe.warnings)
+        frames = self._input(attempt, recipe, recipe.input) if recipe.input else None
         with attempt.timing("text"):
-            begun = self._group.begin(attempt.key, recipe)
-        warnings = *(attempt.job.warnings or ()), *recipe.warnings, *begun.warnings
-        attempt.warnings = list(dict.fromkeys(warnings))
+            attempt.warn(*self._group.begin(attempt.key, recipe, frames).warnings)
         self._denoise(attempt, recipe)
         attempt.require_held()
+        sound = self._sound(attempt, recipe)
         with (
-            self._finisher.receiving(attempt, recipe, flops(recipe, card)) as send,
+            self._finisher.receiving(attempt, recipe, flops(recipe, card), sound) as send,
             attempt.timing("decode"),
             closing(self._group.decode(attempt.key)) as chunks,
         ):
             for chunk in chunks:
                 attempt.require_held()
                 send(chunk)
+            attempt.provenance["peak_memory_mb"] = round(self._group.peak_memory_bytes / 2**20, 3)
+
+    def _input(self, attempt: Attempt, recipe: Recipe, upload_id: str) -> Frames:
+        read = partial(read_input, self._db, self._store, upload_id, recipe)
+        with attempt.timing("input"):
+            frames = persist(attempt, read, STORE_PATIENCE_SECONDS)
+        if missing := recipe.input_frames - len(frames):
+            attempt.warn(
+                f"input has {len(frames)} of the {recipe.input_frames} frames that condition the "
+                "clip, so its last one is repeated"
+            )
+        return np.concatenate([frames, frames[-1:].repeat(missing, axis=0)])
+
+    def _sound(self, attempt: Attempt, recipe: Recipe) -> Sound | None:
+        config = self._group.plan.card.architecture.sound
+        if not (config and recipe.sound_samples):
+            return None
+        with attempt.timing("decode"):
+            return Sound(self._group.decode_sound(attempt.key), config.sampling_rate)
 
     def _denoise(self, attempt: Attempt, recipe: Recipe) -> None:
         steps = recipe.num_inference_steps

@@ -18,8 +18,9 @@ from ..spec.errors import CannotServe, ReelqError
 from ..spec.plan import GroupPlan
 from ..spec.request import JobRequest
 from ..spec.resolve import resolve
+from . import clips
 from .attempt import Attempt
-from .finishing import CHECKS, Finisher, check, writer_for
+from .finishing import Finisher
 from .generating import Generator
 from .group import RankGroup
 from .health import Health, failure_of
@@ -54,7 +55,7 @@ class Replica:
         self._health = Health(settings, scratch)
         self._finisher = Finisher(store, self._leases, self._health, scratch)
         self._generator = Generator(
-            settings, db, self._group, self._leases, self._finisher, self._health
+            settings, db, store, self._group, self._leases, self._finisher, self._health
         )
         self._store_proven = False
         self._woken, self._stopping = threading.Event(), threading.Event()
@@ -181,11 +182,8 @@ class Replica:
             self._group.begin(key, recipe)
             while (stepped := self._group.step(key)).step < stepped.steps:
                 pass
-            chunks = list(self._group.decode(key))
-            with writer_for(recipe, path) as writer:
-                for chunk in chunks:
-                    writer.write(chunk)
-            check(recipe, path)
+            clips.write(recipe, path, list(self._group.decode(key)))
+            clips.check(recipe, path)
         finally:
             path.unlink(missing_ok=True)
 
@@ -198,6 +196,6 @@ def _provenance(plan: GroupPlan, ranks: Ready) -> dict[str, Any]:
         "gpus": plan.layout.gpus,
         "device": ranks.device_name,
         "dtype": plan.dtype,
-        "checks": CHECKS,
+        "checks": [],
         "versions": ranks.versions | {"av": version("av")},
     }

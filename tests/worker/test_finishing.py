@@ -63,7 +63,7 @@ def test_a_full_disk_costs_no_attempt(queue, replica, tmp_path):
 
 
 def test_a_store_that_stays_away_costs_no_attempt(queue, replica, monkeypatch):
-    monkeypatch.setattr(finishing, "_STORE_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(finishing, "STORE_PATIENCE_SECONDS", 0.1)
     root = queue.store.path("")
     root.rename(root.with_name("unmounted"))
     queue.submit()

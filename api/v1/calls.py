@@ -1,0 +1,100 @@
+"""What the routes share: queueing a translated request, and answering while the caller waits."""
+
+import asyncio
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import BinaryIO, cast
+
+from fastapi import Request
+from starlette.concurrency import run_in_threadpool
+
+from ...jobs import transitions, views
+from ...jobs.errors import DatabaseAway, NotFound, Unavailable
+from ...jobs.keys import Identity
+from ...jobs.service import JobService
+from ...spec.card import ModelCard
+from ...spec.job import Failure, Job
+from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
+from ...spec.request import JobRequest
+from ..dependencies import access_of
+from ..errors import JobFailed
+from ..wire import while_connected
+from .fields import Fields, Translation
+from .references import take_reference
+
+_CANCELLED = Failure(code="cancelled", message="The job was cancelled")
+
+
+async def translate(
+    http: Request, caller: Identity, service: JobService, fields: Fields, *, image: bool
+) -> Translation:
+    reference, guard = take_reference(fields), access_of(http).guard()
+    translation = Translation(fields, image=image)
+    if url := translation.request.webhook_url:
+        guard.check(url, "webhook_url")
+    card = await run_in_threadpool(_card, service, translation.request)
+    source = await reference.upload(service, caller.tenant.name, guard) if reference else None
+    translation.complete(card, source)
+    return translation
+
+
+def _card(service: JobService, request: JobRequest) -> ModelCard:
+    return service.router.route(request)[1] or PUBLISHED_MODELS[DEFAULT_MODEL]
+
+
+async def run_while_connected(
+    http: Request,
+    caller: Identity,
+    service: JobService,
+    requests: Sequence[JobRequest],
+    warnings: Sequence[str],
+) -> list[Job]:
+    """The jobs, once all have succeeded. Whatever else ends the call cancels them."""
+    ids: list[str] = []
+
+    def submit() -> None:
+        for request in requests:
+            job = service.submit(request, caller.tenant, warnings=warnings, while_awaited=True)
+            ids.append(job.id)
+
+    def results() -> list[Job]:
+        return [service.get(each, None, base_url=str(http.base_url)) for each in ids]
+
+    try:
+        await run_in_threadpool(submit)
+        await while_connected(http, service.attend(ids))
+        jobs = await run_in_threadpool(results)
+        for job in jobs:
+            if not job.finished:
+                raise Unavailable(f"The server is stopping, so job {job.id} was cancelled")
+            if failure := failure_of(job):
+                raise JobFailed(job.id, failure)
+        return jobs
+    except BaseException:
+        await asyncio.shield(asyncio.to_thread(_cancel, service, ids))
+        raise
+
+
+def _cancel(service: JobService, ids: Sequence[str]) -> None:
+    with suppress(DatabaseAway):  # Then upkeep does it.
+        for job_id in ids:
+            transitions.cancel(service.db, job_id)
+
+
+def failure_of(job: Job) -> Failure | None:
+    """These routes have no status for a cancelled job, so it counts as failed."""
+    return _CANCELLED if job.status == "cancelled" else job.error
+
+
+def open_clip(service: JobService, job: Job) -> BinaryIO:
+    """A temporary copy. A redirect would not do: `curl -o` does not follow one."""
+    file = cast(BinaryIO, tempfile.TemporaryFile())  # noqa: SIM115, as the caller closes it
+    if not service.store.get(views.find(service.db, job.id, None).output_key, file):
+        raise NotFound(f"The clip of job {job.id} is no longer in the storage")
+    file.seek(0)
+    return file
+
+
+def stage_durations(job: Job) -> dict[str, float]:
+    return job.timings.model_dump(exclude={"total"}, exclude_none=True)

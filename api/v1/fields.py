@@ -1,0 +1,207 @@
+"""From vLLM-Omni's fields to a request. What has no meaning here becomes a warning on the job."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, get_args
+
+from starlette.datastructures import UploadFile
+
+from ...spec.card import ModelCard
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import MAX_DEPTH, brief, check_json, load_json
+from ...spec.request import JobRequest, nearest_field, parse_request
+from ...spec.sizes import GRID, MAX_SIDE, TIERS, AspectRatio, frame_size, nearest_ratio
+from ...spec.upload import Upload
+
+Fields = dict[str, Any]
+
+_EXTRAS = ("extra_args", "extra_params")
+_ALIASES = {"sound_gen": "generate_sound", "audio_duration": "sound_duration", "frame_rate": "fps"}
+_LISTS = ("guidance_interval", "condition_frame_indexes_vision")
+_NOT_BUILT = {
+    "action generation": r"action(_\w+)?|domain_(name|id)|raw_action_dim|robot_obs|observation",
+    "transfer control": r"edge|blur|depth|seg|wsm|control_\w+",
+    "LoRA": r"lora(_\w+)?",
+}
+_MOST_NAMED = 20
+_SHORTEST_VIDEO = 5
+
+
+def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
+    """Nests `a[b]` and gathers `a[]`, as the OpenAI SDK means them. Empty values are left out."""
+    fields: Fields = {}
+    for name, value in items:
+        if value == "" or (isinstance(value, UploadFile) and not value.filename and not value.size):
+            continue
+        is_item = name.endswith("[]")
+        *parents, last = name.removesuffix("[]").replace("]", "").split("[", MAX_DEPTH)
+        place = fields
+        for parent in parents:
+            place[parent] = as_object(parent, place.get(parent, {}))
+            place = place[parent]
+        if is_item:
+            place[last] = [*_as_list(place.get(last, [])), value]
+        elif isinstance(place.get(last), UploadFile):
+            raise InvalidRequest(f"{name[:60]}: Cosmos 3 starts from one file, and this has more")
+        else:
+            place[last] = value
+    return fields
+
+
+def as_object(name: str, value: object) -> Fields:
+    """A field that holds a JSON object, which a form can only send as text."""
+    if isinstance(value, str):
+        try:
+            value = load_json(value)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{name[:60]}: this takes a JSON object. {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"{name[:60]}: {brief(value)} is not a JSON object")
+    return value
+
+
+class Translation:
+    """Refuses what it can on construction, which is before any input is fetched."""
+
+    def __init__(self, given: Fields, *, image: bool) -> None:
+        self.warnings: list[str] = []
+        self._rest = _merged(given)
+        _refuse_unbuilt(self._rest)
+        self._fields = {
+            name: self._rest.pop(name) for name in JobRequest.model_fields.keys() & self._rest
+        }
+        self._seconds = None if image else self._number("seconds")
+        self._read_size()
+        self._read_structured()
+        self._read_hints()
+        self._warn_of(list(self._rest))
+        if image:
+            self._fields["num_frames"] = 1
+        self.request = parse_request(self._fields)
+        if self.request.num_frames == 1 and not image:
+            self.warnings.append(f"num_frames was raised to {_SHORTEST_VIDEO}, the shortest video")
+            self._change(num_frames=_SHORTEST_VIDEO)
+
+    def complete(self, card: ModelCard, source: Upload | None) -> None:
+        """Add what depends on the model's defaults and on the input."""
+        request = self.request
+        if self._seconds and request.num_frames is None:
+            frames = int(self._seconds * (request.fps or card.defaults.fps))
+            self._change(num_frames=max(frames, _SHORTEST_VIDEO))
+        if source:
+            self._change(input=source.id)
+            # vLLM-Omni holds Edge, the one model without a gated MLP, to its default size.
+            if not (request.size or request.aspect_ratio) and card.architecture.transformer.gated:
+                self._change(size=_shaped_like(source, math.prod(frame_size(card.defaults.size))))
+
+    def _change(self, **fields: Any) -> None:
+        self._fields |= fields
+        self.request = parse_request(self._fields)
+
+    def _number(self, name: str) -> float | None:
+        if (value := self._rest.pop(name, None)) is None:
+            return None
+        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", str(value)) or not float(value):
+            raise InvalidRequest(f"{name}: {brief(value)} is not a number above 0")
+        return float(value)
+
+    def _read_size(self) -> None:
+        width, height = self._number("width"), self._number("height")
+        size = self._fields.pop("size", "auto")
+        if size == "auto" and width and height:
+            size = f"{int(width)}x{int(height)}"
+        elif size == "auto" and (width or height):
+            self.warnings.append("width and height have no effect unless both are given")
+        shapes = list(get_args(AspectRatio))
+        if match := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", str(size)):
+            sides = [side - side % GRID or side for side in map(int, match.groups())]
+            if sides != [*map(int, match.groups())]:
+                size = "{}x{}".format(*sides)
+                self.warnings.append(f"size was rounded down from {match[0]} to {size}")
+            shapes = [nearest_ratio(sides[0], sides[1] or 1)]
+        if size != "auto":
+            self._fields["size"] = size
+        if (asked := self._fields.pop("aspect_ratio", None)) is None:
+            return
+        if (ratio := str(asked).replace(",", ":")) in shapes:
+            self._fields["aspect_ratio"] = ratio
+        else:
+            self.warnings.append(
+                f"aspect_ratio {brief(asked)} has no effect: it shapes a size of "
+                f"{', '.join(TIERS)}, and is one of {', '.join(get_args(AspectRatio))}"
+            )
+
+    def _read_structured(self) -> None:
+        fields = self._fields
+        for name in fields.keys() & _LISTS:
+            fields[name] = _as_list(fields[name])
+        if "metadata" in fields:
+            fields["metadata"] = as_object("metadata", fields["metadata"])
+        if user := self._rest.pop("user", None):
+            fields["metadata"] = {"user": user} | fields.get("metadata", {})
+
+    def _read_hints(self) -> None:
+        codec = as_object("video_codec_options", self._rest.pop("video_codec_options", {}))
+        if "crf" in codec:
+            self._fields["crf"] = codec.pop("crf")
+        self._warn_of([f"video_codec_options.{name}" for name in codec])
+        if self._rest.pop("generator_device", "cpu") != "cpu":
+            self.warnings.append("generator_device has no effect: noise is drawn on the CPU")
+
+    def _warn_of(self, unknown: list[str]) -> None:
+        for name in unknown[:_MOST_NAMED]:
+            meant = nearest_field(name, cutoff=0.8)
+            hint = f"; did you mean {meant}?" if meant else ""
+            self.warnings.append(f"{name[:60]} is not a field of reelq, and was ignored{hint}")
+        if more := len(unknown[_MOST_NAMED:]):
+            self.warnings.append(f"{more} more unknown fields were ignored")
+
+
+def _merged(given: Fields) -> Fields:
+    """One flat set, in which the extras win."""
+    extras = [as_object(name, given[name]) for name in _EXTRAS if given.get(name) is not None]
+    fields = {
+        _ALIASES.get(name, name): value
+        for part in (given, *extras)
+        for name, value in part.items()
+        if value is not None and name not in _EXTRAS
+    }
+    check_json(fields)
+    _refuse_files(fields)
+    return fields
+
+
+def _refuse_files(value: object, name: str = "") -> None:
+    if isinstance(value, UploadFile):
+        raise InvalidRequest(
+            f"{name[:60]}: this is a file; send text with --form-string, and an image or video "
+            "as input_reference"
+        )
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_files(item, name or str(key))
+
+
+def _refuse_unbuilt(fields: Fields) -> None:
+    asked = [name for name, value in fields.items() if value not in (False, "false")]
+    refusals = [
+        f"{', '.join(name[:60] for name in names[:_MOST_NAMED])}: reelq has no {feature}"
+        for feature, pattern in _NOT_BUILT.items()
+        if (names := [name for name in asked if re.fullmatch(pattern, name)])
+    ]
+    if refusals:
+        raise InvalidRequest(f"{'. '.join(refusals)}. Use vLLM-Omni for this request")
+
+
+def _as_list(value: object) -> list[Any]:
+    """From a list, one value, `0,1` or `[0, 1]`."""
+    if isinstance(value, str):
+        return re.findall(r"[^\s,\[\]()]+", value)
+    return value if isinstance(value, list) else [value]
+
+
+def _shaped_like(source: Upload, area: int) -> str:
+    ratio = source.width / source.height
+    sides = (round(math.sqrt(area * each)) // GRID * GRID for each in (ratio, 1 / ratio))
+    return "x".join(str(min(max(side, GRID), MAX_SIDE)) for side in sides)

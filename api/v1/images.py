@@ -1,0 +1,156 @@
+"""Making images. Each is a job of one frame."""
+
+import base64
+import io
+import time
+import zipfile
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.concurrency import run_in_threadpool
+
+from ...jobs.errors import QueueFull
+from ...jobs.service import JobService
+from ...media.png import converted
+from ...spec.errors import InvalidRequest
+from ...spec.job import Job
+from ...spec.jsontext import load_json
+from ...spec.request import MAX_BODY_BYTES, JobRequest, Prompt
+from ..dependencies import Caller, Service
+from ..errors import documented
+from ..wire import TooLarge, json_response, read_body
+from .calls import open_clip, run_while_connected, stage_durations, translate
+from .fields import as_object
+
+router = APIRouter()
+
+
+class Delivery(BaseModel):
+    """How many images to make and how to send them. All other fields are the request's."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    n: int = Field(1, ge=1, le=10)
+    """Their seeds count up from `seed`."""
+    response_format: Literal["b64_json", "url", "file"] = "b64_json"
+    """`file` answers with the image itself, or with a zip of several."""
+    output_format: Literal["png", "jpeg", "jpg", "webp"] = "png"
+    output_compression: int = Field(100, ge=0, le=100)
+    """The quality of a JPEG or WebP."""
+
+    @property
+    def format(self) -> str:
+        return self.output_format.replace("jpg", "jpeg")
+
+
+class _Body(Delivery):
+    prompt: Prompt = Field(examples=["A robot arm above three wooden blocks"])
+
+
+class Picture(BaseModel):
+    b64_json: str | None = None
+    url: str | None = None
+    job_id: str
+
+
+class Pictures(BaseModel):
+    created: int
+    data: list[Picture]
+    output_format: str
+    size: str
+    metrics: dict[str, Any]
+    warnings: list[str]
+
+
+_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": _Body.model_json_schema()}},
+    }
+}
+
+
+@router.post(
+    "/images/generations",
+    response_model=Pictures,
+    responses=documented(TooLarge, QueueFull),
+    openapi_extra=_BODY,
+)
+async def generate_images(http: Request, caller: Caller, service: Service) -> Response:
+    """Answers with the images, however long that takes. Hanging up cancels their jobs."""
+    body = as_object("The body", load_json(await read_body(http, MAX_BODY_BYTES)))
+    fields = {name: value for name, value in body.items() if value is not None}
+    delivery = _take_delivery(fields)
+    asked = await translate(http, caller, service, fields, image=True)
+    first = asked.request.with_seed()
+    requests = [_later(first, index) for index in range(delivery.n)]
+    jobs = await run_while_connected(http, caller, service, requests, asked.warnings)
+    response = await run_in_threadpool(_answer, service, jobs, delivery)
+    response.headers["X-Request-Id"] = jobs[0].id
+    return response
+
+
+def _take_delivery(fields: dict[str, Any]) -> Delivery:
+    own = {name: fields.pop(name) for name in Delivery.model_fields.keys() & fields}
+    try:
+        delivery = Delivery.model_validate(own)
+    except ValidationError as error:
+        problems = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
+        raise RequestValidationError(problems) from None
+    if delivery.response_format == "url" and delivery.format != "png":
+        raise InvalidRequest("output_format: a url leads to a PNG; ask for b64_json or file")
+    return delivery
+
+
+def _later(request: JobRequest, index: int) -> JobRequest:
+    seed = ((request.seed or 0) + index + 2**63) % 2**64 - 2**63
+    return request.model_copy(update={"seed": seed})
+
+
+def _answer(service: JobService, jobs: list[Job], delivery: Delivery) -> Response:
+    def content(job: Job) -> bytes:
+        with open_clip(service, job) as file:
+            return converted(file.read(), delivery.format, delivery.output_compression)
+
+    def picture(job: Job) -> Picture:
+        if delivery.response_format == "url" and job.output:
+            return Picture(job_id=job.id, url=job.output.url)
+        return Picture(job_id=job.id, b64_json=base64.b64encode(content(job)).decode())
+
+    first = jobs[0]
+    if delivery.response_format == "file":
+        files = {f"{job.id}.{delivery.format}": content(job) for job in jobs}
+        if len(files) > 1:
+            return _attachment(f"{first.id}.zip", _zipped(files), "application/zip")
+        return _attachment(*files.popitem(), f"image/{delivery.format}")
+    assert first.output and first.provenance
+    metrics = {
+        "stage_durations": stage_durations(first),
+        "peak_memory_mb": first.provenance.peak_memory_mb,
+    }
+    return json_response(
+        Pictures(
+            created=int(time.time()),
+            data=[picture(job) for job in jobs],
+            output_format=delivery.format,
+            size=f"{first.output.width}x{first.output.height}",
+            metrics=metrics,
+            warnings=first.warnings,
+        )
+    )
+
+
+def _attachment(name: str, content: bytes, media_type: str) -> Response:
+    return Response(
+        content, 200, {"Content-Disposition": f'attachment; filename="{name}"'}, media_type
+    )
+
+
+def _zipped(files: dict[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()

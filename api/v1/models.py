@@ -1,0 +1,32 @@
+"""The models that the pools serve."""
+
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from ..dependencies import Caller, Service
+
+router = APIRouter()
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "reelq"
+    root: str
+    permission: list[Any] = []
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+@router.get("/models")
+def list_models(caller: Caller, service: Service) -> ModelList:
+    """Each model once, those with the most ready replicas first."""
+    pools = sorted(service.pools(), key=lambda pool: -pool.replicas)
+    since = {pool.model: int(pool.bound_at.timestamp()) for pool in pools}
+    return ModelList(data=[Model(id=name, root=name, created=at) for name, at in since.items()])

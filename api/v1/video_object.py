@@ -1,0 +1,97 @@
+"""A job as vLLM-Omni and the OpenAI SDK show one."""
+
+import json
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from ...spec.job import Failure, Job, Status
+from .calls import failure_of, stage_durations
+
+VideoStatus = Literal["queued", "in_progress", "completed", "failed"]
+
+_STATUSES: dict[Status, VideoStatus] = {
+    "queued": "queued",
+    "running": "in_progress",
+    "succeeded": "completed",
+    "failed": "failed",
+    "cancelled": "failed",
+}
+
+
+class Video(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    id: str
+    """The job's id, which works under `/jobs` too."""
+    object: Literal["video"] = "video"
+    model: str
+    prompt: str
+    status: VideoStatus
+    progress: int
+    """0 to 100."""
+    size: str | None
+    seconds: str | None
+    """The clip's length, rounded. Null, like its size and rate, while no model can tell."""
+    fps: float | None
+    num_frames: int | None
+    duration_s: float | None
+    quality: str = "default"
+    media_type: str
+    file_name: str | None
+    created_at: int
+    completed_at: int | None
+    expires_at: int | None
+    error: Failure | None
+    warnings: list[str]
+    inference_time_s: float | None
+    stage_durations: dict[str, float]
+    peak_memory_mb: float
+    metrics: dict[str, Any]
+    remixed_from_video_id: None = None
+    action: None = None
+
+    @classmethod
+    def of(cls, job: Job, model: str, recipe: dict[str, Any], retention_days: float | None) -> Self:
+        """`recipe` is the resolved request, or empty where it cannot be resolved yet."""
+        prompt, frames, fps = job.request["prompt"], recipe.get("num_frames"), recipe.get("fps")
+        duration = frames / fps if frames and fps else None
+        ended = int(job.finished_at.timestamp()) if job.finished_at else None
+        media_type = "image/png" if job.request.get("num_frames") == 1 else "video/mp4"
+        return cls(
+            id=job.id,
+            model=model,
+            prompt=prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
+            status=_STATUSES[job.status],
+            progress=100 if job.output else 99 * job.progress.step // (job.progress.steps or 1),
+            size="{width}x{height}".format(**recipe) if recipe else None,
+            seconds=str(max(round(duration), 1)) if duration else None,
+            fps=fps,
+            num_frames=frames,
+            duration_s=duration,
+            media_type=media_type,
+            file_name=f"{job.id}.{media_type.partition('/')[2]}" if job.output else None,
+            created_at=int(job.created_at.timestamp()),
+            completed_at=ended,
+            expires_at=ended + int(retention_days * 86400) if ended and retention_days else None,
+            error=failure_of(job),
+            warnings=job.warnings,
+            inference_time_s=job.timings.total,
+            stage_durations=stage_durations(job),
+            peak_memory_mb=(job.provenance and job.provenance.peak_memory_mb) or 0,
+            metrics=job.model_dump(include={"queue_position", "eta_seconds", "gpu_seconds"}),
+        )
+
+
+class VideoList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Video]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class VideoDeleted(BaseModel):
+    id: str
+    object: Literal["video.deleted"] = "video.deleted"
+    deleted: bool = True

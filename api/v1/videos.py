@@ -1,0 +1,154 @@
+"""Making, following, fetching and removing videos."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+from starlette.concurrency import run_in_threadpool
+
+from ...jobs import views
+from ...jobs.errors import NotFound, QueueFull
+from ...jobs.keys import Identity
+from ...jobs.service import JobService
+from ...spec.errors import InvalidRequest
+from ...spec.job import Job
+from ...spec.request import JobRequest, parse_request
+from ...spec.resolve import resolve
+from ..dependencies import Caller, Service
+from ..errors import NoClip, documented
+from ..forms import form_body, read_form
+from ..wire import BINARY, Name, TooLarge
+from .calls import failure_of, open_clip, run_while_connected, translate
+from .fields import Translation, from_form
+from .video_object import Video, VideoDeleted, VideoList
+
+router = APIRouter(prefix="/videos")
+
+_TEXT_FIELDS = (
+    *("prompt", "negative_prompt", "model", "size", "seconds", "num_frames", "fps", "seed"),
+    *("num_inference_steps", "guidance_scale", "flow_shift", "generate_sound", "sound_duration"),
+    *("image_reference", "video_reference", "extra_params", "webhook_url"),
+)
+_FORM = form_body(
+    {name: {"type": "string"} for name in _TEXT_FIELDS} | {"input_reference": BINARY}, "prompt"
+)
+_CLIP: dict[int | str, dict[str, Any]] = {
+    200: {"description": "The clip", "content": {"video/mp4": {"schema": BINARY}}}
+}
+
+
+@router.post(
+    "/sync",
+    response_class=Response,
+    responses=_CLIP | documented(TooLarge, QueueFull),
+    openapi_extra=_FORM,
+)
+async def create_video_and_wait(http: Request, caller: Caller, service: Service) -> Response:
+    """Answers with the MP4, however long that takes. Hanging up cancels the job."""
+    asked = await _read(http, caller, service)
+    (job,) = await run_while_connected(http, caller, service, [asked.request], asked.warnings)
+    assert job.provenance
+    video = await run_in_threadpool(_show, service, job)
+    response = await run_in_threadpool(_clip, service, job, video)
+    response.headers.update(
+        {
+            "X-Request-Id": job.id,
+            "X-Model": quote(video.model, safe="/: "),
+            "X-Inference-Time-S": f"{video.inference_time_s:.3f}",
+            "X-Peak-Memory-MB": f"{video.peak_memory_mb:.3f}",
+            "X-Stage-Durations": json.dumps(video.stage_durations),
+            "X-Provenance": json.dumps(job.provenance.model_dump(exclude={"request"})),
+        }
+    )
+    return response
+
+
+@router.post("", responses=documented(TooLarge, QueueFull), openapi_extra=_FORM)
+async def create_video(http: Request, caller: Caller, service: Service) -> Video:
+    """Queue one clip, and answer at once."""
+    asked = await _read(http, caller, service)
+
+    def submit() -> Video:
+        return _show(service, service.submit(asked.request, caller.tenant, warnings=asked.warnings))
+
+    return await run_in_threadpool(submit)
+
+
+@router.get("")
+def list_videos(
+    caller: Caller,
+    service: Service,
+    after: Annotated[Name | None, Query(description="The `last_id` of the page before.")] = None,
+    limit: Annotated[int, Query(ge=0, le=100)] = 100,
+    order: Literal["desc", "asc"] = "desc",
+) -> VideoList:
+    """Your jobs, whichever route made them."""
+    rows = views.following(service.db, caller.scope, after, limit + 1, oldest_first=order == "asc")
+    videos = [_show(service, service.show(row, None)) for row in rows[:limit]]
+    first, last = (videos[0].id, videos[-1].id) if videos else (None, None)
+    return VideoList(data=videos, first_id=first, last_id=last, has_more=len(rows) > limit)
+
+
+@router.get("/{job_id}", responses=documented(NotFound))
+def get_video_job(job_id: str, caller: Caller, service: Service) -> Video:
+    """A failed job is a 200 with `error` set."""
+    return _show(service, service.get(job_id, caller.scope))
+
+
+@router.get(
+    "/{job_id}/content", response_class=Response, responses=_CLIP | documented(NotFound, NoClip)
+)
+def get_video_content(
+    job_id: str, caller: Caller, service: Service, variant: Literal["video"] = "video"
+) -> Response:
+    """The clip. 404 until the job has ended, and 422 if it failed."""
+    job = service.get(job_id, caller.scope)
+    if not job.finished:
+        raise NotFound(f"Job {job_id} is {job.status}; ask again once it is completed")
+    if failure := failure_of(job):
+        raise NoClip(f"Job {job_id} has no clip. {failure.message}")
+    return _clip(service, job, _show(service, job))
+
+
+@router.delete("/{job_id}", responses=documented(NotFound))
+def delete_video(job_id: str, caller: Caller, service: Service) -> VideoDeleted:
+    """Remove a job in any state, with its clip. A running one stops."""
+    service.delete(job_id, caller.scope)
+    return VideoDeleted(id=job_id)
+
+
+async def _read(http: Request, caller: Identity, service: JobService) -> Translation:
+    async with read_form(http, service.settings.max_upload_bytes) as form:
+        return await translate(http, caller, service, from_form(form.multi_items()), image=False)
+
+
+def _show(service: JobService, job: Job) -> Video:
+    model, recipe = "", {}
+    if job.provenance:
+        model, recipe = job.provenance.model, job.provenance.request
+    else:
+        with suppress(InvalidRequest):  # The pool has moved to a model that will fail it.
+            if card := service.router.route(JobRequest(prompt="-", pool=job.pool))[1]:
+                model = card.name
+                recipe = resolve(parse_request(job.request), card).model_dump()
+    return Video.of(job, model, recipe, service.settings.retention_days)
+
+
+def _clip(service: JobService, job: Job, video: Video) -> Response:
+    assert job.output
+    headers = {"Content-Disposition": f'attachment; filename="{video.file_name}"'}
+    if isinstance(path := service.video(job.id, None), Path):
+        return FileResponse(path, headers=headers, media_type=video.media_type)
+    headers["Content-Length"] = str(job.output.bytes)
+    return StreamingResponse(_chunks(open_clip(service, job)), 200, headers, video.media_type)
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(1 << 20):
+            yield chunk

@@ -1,0 +1,71 @@
+"""The child process of `inputs`. The file is its standard input.
+
+`SECONDS` alone writes a probe as JSON; `SECONDS WIDTH HEIGHT COUNT KEEP` writes RGB frames.
+"""
+
+import json
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+from PIL import Image, ImageOps
+
+from .inputs import MEMORY_BYTES, REFUSED, BadInput
+from .stills import read_still
+
+
+def main(seconds: str, *task: str) -> None:
+    # This also ends a child whose server has died.
+    _limit(resource.RLIMIT_CPU, 4 * int(seconds))
+    _limit(resource.RLIMIT_AS, MEMORY_BYTES)
+    _limit(resource.RLIMIT_CORE, 0)
+    file = sys.stdin.buffer
+    try:
+        sys.stdout.buffer.write(_frames(file, *task) if task else _probe(file))
+    except ImportError:
+        raise  # The installation's fault, not the file's.
+    except Exception as error:
+        print(_explain(error), end="")
+        sys.exit(REFUSED)
+
+
+def _probe(file: BinaryIO) -> bytes:
+    kind, picture = "image", read_still(file)
+    if picture is None:
+        kind, (picture,) = "video", _video(file, 1, "first")
+        list(_video(file, 1, "last"))
+    return json.dumps({"kind": kind, "width": picture.width, "height": picture.height}).encode()
+
+
+def _frames(file: BinaryIO, width: str, height: str, count: str, keep: str) -> bytearray:
+    still, pixels = read_still(file), bytearray()
+    for picture in [still] if still else _video(file, int(count), keep):
+        size = int(width), int(height)
+        pixels += ImageOps.fit(picture, size, Image.Resampling.LANCZOS).tobytes()
+    return pixels
+
+
+def _video(file: BinaryIO, count: int, keep: str) -> Iterator[Image.Image]:
+    from .movies import read_movie  # FFmpeg takes longer to load than an image to decode.
+
+    return read_movie(file, count, from_end=keep == "last")
+
+
+def _limit(kind: int, most: int) -> None:
+    with suppress(ValueError):  # A lower limit is in force already.
+        resource.setrlimit(kind, (most, most))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, BadInput):
+        return error.message
+    if isinstance(error, MemoryError):
+        return f"The file takes over {MEMORY_BYTES >> 30} GiB to decode; send a smaller one"
+    cause = getattr(error, "strerror", None) or str(error)
+    return f"The file is damaged ({cause[:200]}); copy or export it again"
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
