@@ -1,0 +1,92 @@
+"""The engine's benchmarks, on the CPU: their arithmetic and wiring, never their times."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from reelq.bench.quality import differences
+from reelq.cli.main import app
+from reelq.spec.errors import CannotServe
+from support.checkpoints import checkpoint
+
+SMALL = "--device cpu --size 64x64 --num-frames 9"
+
+
+def bench(words, *more):
+    result = CliRunner().invoke(
+        app, ["bench", *words.split(), *map(str, more)], catch_exceptions=False
+    )
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def results(words, *more):
+    return json.loads(bench(words, *more, "--json"))
+
+
+@pytest.mark.parametrize("model", ["random:tiny", "nano"])
+def test_engine_and_diffusers_run_on_the_same_weights(model):
+    model = model if ":" in model else checkpoint(model)
+    (run,) = results(f"engine {model} {SMALL} --seconds 0")["runs"]
+    assert run["against_diffusers"]["velocity"] < 1e-3
+    assert (run["against_diffusers"]["frames_psnr"] or 99) > 70
+    assert run["ours"]["steps_timed"] == run["diffusers"]["steps_timed"] == 2
+
+
+def test_bfloat16_is_held_against_float32(tmp_path):
+    file = tmp_path / "engine.json"
+    assert "against float32" in bench(
+        f"engine random:tiny {SMALL} --seconds 0 --dtype bfloat16 -o", file
+    )
+    errors = json.loads(file.read_text())["runs"][0]["against_float32"]
+    assert 1e-3 < errors["ours"]["velocity"] < 1.5 * errors["diffusers"]["velocity"] < 0.1
+
+
+def test_engine_benchmark_takes_one_gpu():
+    with pytest.raises(CannotServe, match="runs on one GPU"):
+        bench("engine random:tiny --ulysses-degree 2")
+
+
+def test_ranks_count_the_bytes_that_each_axis_sends():
+    runs = results(f"ranks random:tiny {SMALL} --gpus 2")["runs"]
+    sent = {run["label"]: run["step_bytes"] // 4 for run in runs}
+    # 12 tokens in each of 2 branches; 2 layers, 64 wide, with 8 + 2 + 2 heads of 16.
+    half, output = 12, 12 * 192
+    assert sent == {
+        "single": 0,
+        "cfg2": 48 * 3 * 4 * 4,
+        "ulysses2": 2 * half * (12 + 8) * 16 // 2 + output,
+        "tp2": 2 * 4 * half * 64 + output,
+        "cfg2-hsdp2": sent["cfg2"] + 64 * (2 * 10 * 16 + 3 * 128),
+        "ulysses2-hsdp2": sent["ulysses2"] + 64 * (2 * 10 * 16 + 3 * 128),
+    }
+
+
+def test_quality_compares_each_approximation_with_the_exact_clip(tmp_path):
+    picture = tmp_path / "quality.png"
+    words = f"quality random:tiny {SMALL} --num-inference-steps 12 --prompt a --picture"
+    exact, fp8, cache = results(words, picture)["runs"]
+    assert (exact["psnr"], exact["ssim"], exact["flicker"]) == (None, pytest.approx(1), 0)
+    assert fp8["computed_steps"] == 12 > cache["computed_steps"]
+    assert all(20 < run["psnr"] < 80 and run["flicker"] > 0 for run in (fp8, cache))
+    assert Image.open(picture).size == (5 * 66, 16 + 66)
+
+
+def test_steady_error_is_not_flicker():
+    exact = np.full((4, 16, 16, 3), 100, np.uint8)
+    blinking = exact + np.array([0, 10, 0, 10], np.uint8)[:, None, None, None]
+    steady = differences(exact + 10, exact, torch.device("cpu"))
+    assert steady == pytest.approx({"psnr": 28.1308, "ssim": 0.995476, "flicker": 0}, rel=1e-5)
+    assert differences(blinking, exact, torch.device("cpu"))["flicker"] == 10
+
+
+def test_jobs_are_timed_through_a_server(live):
+    found = results("jobs --size 64x64 --speedup none --speedup cache --backlog 3 --url", live.url)
+    assert [run["provenance"]["approximations"] for run in found["runs"]] == [[], ["cache"]]
+    for run in found["runs"]:
+        assert 0 < run["prompt_to_frames_seconds"] < run["post_to_mp4_seconds"]
+    assert found["backlog"]["busy_seconds"] > 0 and found["backlog"]["jobs"] == 3

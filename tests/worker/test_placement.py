@@ -1,0 +1,115 @@
+"""Which layouts a machine takes, and what a refusal says. Nothing here loads weights."""
+
+import re
+import shlex
+
+import pytest
+
+from reelq.engine import source
+from reelq.spec.errors import CannotServe
+from reelq.spec.layout import Layout
+from reelq.spec.memory import GIB, Footprint, Residency
+from reelq.spec.options import EngineOptions
+from reelq.spec.presets import RANDOM_MODELS
+from reelq.worker.machine import Gpu, Machine
+from reelq.worker.placement import place
+
+
+def node(count, gib=79.6, host=1000):
+    return Machine((Gpu("H100", int(gib * GIB)),) * count, host * GIB, cores=64)
+
+
+def options(model="random:nano", replicas=1, **flags):
+    return EngineOptions(model=model, replicas=replicas, layout=Layout.from_flags(**flags))
+
+
+@pytest.fixture(autouse=True)
+def no_download(monkeypatch):
+    monkeypatch.setattr(source, "_download", lambda *_: pytest.fail("It tried to download"))
+
+
+def test_replicas_get_disjoint_gpus():
+    plans = place(options(replicas=2, cfg=2, ulysses=2), node(8)).replicas
+    assert [plan.gpus for plan in plans] == [(0, 1, 2, 3), (4, 5, 6, 7)]
+    assert {(plan.device, plan.dtype) for plan in plans} == {("cuda", "bfloat16")}
+
+
+def test_hsdp_shards_across_the_ranks_or_else_makes_them():
+    assert Layout.from_flags(cfg=2, ulysses=4, use_hsdp=True).label == "cfg2-ulysses4-hsdp8"
+    assert Layout.from_flags(use_hsdp=True, hsdp_shard_size=4).label == "ulysses4-hsdp4"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (dict(cfg=3), "use 1 or 2"),
+        (dict(use_hsdp=True), "--hsdp-shard-size N"),
+        (dict(use_hsdp=True, tensor=2), "HSDP and --tensor-parallel-size"),
+        (dict(hsdp_shard_size=2, offload=True), "HSDP and --enable-layerwise-offload"),
+        (dict(hsdp_shard_size=8, ulysses=4), "use --hsdp-shard-size 4"),
+    ],
+)
+def test_flags_that_contradict_are_refused(flags, words):
+    with pytest.raises(CannotServe, match=words):
+        Layout.from_flags(**flags)
+
+
+def suggested(message, asked):
+    """The options that a refusal says would work."""
+    model, flags = re.search(r"This would work: (?:the model (\S+) with )?(.*)", message).groups()
+    words = shlex.split(flags)
+
+    def number(flag):
+        return int(words[words.index(flag) + 1]) if flag in words else None
+
+    return options(
+        f"random:{(model or asked).lower().replace(':', '-').rpartition('-')[2]}",
+        number("--replicas"),
+        tensor=number("--tensor-parallel-size") or 1,
+        cfg=number("--cfg-parallel-size") or 1,
+        ulysses=number("--ulysses-degree") or 1,
+        hsdp_shard_size=number("--hsdp-shard-size"),
+        offload="--enable-layerwise-offload" in words,
+    )
+
+
+@pytest.mark.parametrize(
+    ("asked", "machine", "arithmetic"),
+    [
+        (options(replicas=2, tensor=4), node(4), "= 8 GPUs, and this machine shows 4"),
+        (options(tensor=3), node(8), "tensor 3 does not divide the model's 32 attention heads"),
+        (options(tensor=2, ulysses=3), node(8), "tensor 2 x Ulysses 3 = 6 does not divide"),
+        (options("nvidia/Cosmos3-Super"), node(8), "would hold 120 GiB of bfloat16 weights"),
+        (options("nvidia/Cosmos3-Super"), node(1), "has 78.6 GiB of the H100's memory"),
+        (options("nvidia/Cosmos3-Nano"), node(1, gib=24), "has 23 GiB"),
+        (options("random:super", offload=True), node(1, host=32), "offload would pin"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_refusal_gives_the_arithmetic_and_a_layout_that_works(asked, machine, arithmetic, caplog):
+    with pytest.raises(CannotServe) as refusal:
+        place(asked, machine)
+    assert arithmetic in refusal.value.message
+    assert place(suggested(refusal.value.message, asked.model), machine).replicas
+    assert "only smaller ones may fit" not in caplog.text
+
+
+@pytest.mark.parametrize("model", ["nvidia/Cosmos3-Nano", "someone/finetune", "random:nano"])
+def test_without_a_gpu_a_large_model_is_refused_and_one_that_runs_is_named(model):
+    with pytest.raises(CannotServe, match=r"needs an NVIDIA GPU.*The model demo runs"):
+        place(options(model), node(0))
+    assert place(options("demo"), node(0)).replicas[0].device == "cpu"
+
+
+def test_offload_gives_up_the_text_tower_first():
+    footprint = Footprint(RANDOM_MODELS["random:nano"], Layout(offload=True), "bfloat16")
+    kept = [footprint.residency(gib * GIB) for gib in range(10, 50)]
+    assert kept[0] == Residency(0, 0) and kept[-1] == Residency(36, 36)
+    assert all(each.generation == 36 for each in kept if each.text)
+    assert footprint.host(kept[-1]) == 0
+
+
+@pytest.mark.parametrize(("name", "billions"), [("nano", 6.95), ("super", 31.21), ("edge", 1.41)])
+def test_generation_layers_have_the_published_parameter_counts(name, billions):
+    config = RANDOM_MODELS[f"random:{name}"].architecture.transformer
+    assert round(config.num_hidden_layers * config.block_parameters() / 1e9, 2) == billions
