@@ -60,7 +60,8 @@ def measure(
     plan: GroupPlan, recipes: list[Recipe], counts: list[int], say: Callable[[str], None]
 ) -> dict[str, Any]:
     """Every layout of each count of GPUs, and one GPU to hold them against."""
-    device, folder, runs = take_device(plan), fetch(plan.card), []
+    device, folder = take_device(plan), fetch(plan.card)
+    runs: list[dict[str, Any]] = []
     for gpus in sorted({1, *counts}):
         decodes: dict[str, dict[str, float]] = {}  # They depend on the count alone.
         for layout in layouts(gpus, plan.card.architecture.transformer):

@@ -20,7 +20,7 @@ class Recorder:
         graph, inputs = torch.cuda.CUDAGraph(), [each.clone() for each in examples]
         # Not torch.cuda.graph(), which would wait for the device and empty the allocator's cache.
         with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._latest and self._latest.pool(), "thread_local")
+            graph.capture_begin(self._latest.pool() if self._latest else None, "thread_local")
             outputs = run(inputs)
             graph.capture_end()
         self._latest = graph

@@ -42,8 +42,11 @@ class StepCache:
         """Make the next step run, as when a guidance branch joins or leaves."""
         self._residuals.clear()
 
-    def record(self, residual: Tensor) -> None:
-        self._residuals = [*self._residuals[-1:], (self._step, residual)]
+    def note_input(self, rows: Tensor) -> None:
+        self._residuals = [*self._residuals[-1:], (self._step, -rows)]
+
+    def note_output(self, rows: Tensor) -> None:
+        self._residuals[-1][1].add_(rows)
 
     def extrapolate(self) -> Tensor:
         (then, earlier), (last, latest) = self._residuals[0], self._residuals[-1]

@@ -185,12 +185,14 @@ class GenerationTower(nn.Module):
         del embedded
         if cache is not None and cache.skips:
             return self.unembed(x + cache.extrapolate(), latents, split)
-        entering, update = None if cache is None else x, None
+        if cache is not None:
+            cache.note_input(x)
+        update = None
         for layer, block in enumerate(self.blocks):
             x, update = block(x, update, layer, conditioning, split, fp8)
         _, normed = ops.add_norm(x, update, self.norm, self.config.rms_norm_eps)
         if cache is not None:
-            cache.record(normed - entering)
+            cache.note_output(normed)
         return self.unembed(normed, latents, split)
 
     def embed(self, latents: Sequence[Tensor], timesteps: Tensor, noisy: Tensor | None) -> Tensor:

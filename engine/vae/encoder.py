@@ -21,12 +21,13 @@ class Downsampler(nn.Module):
         self.time_conv = halving if halves_frames else None
 
     def forward(self, x: Tensor, state: Pass) -> Tensor:
-        x = self.resample["1"](F.pad(x, (0, 0, 0, 1, 0, 1)).movedim(-1, 1)).movedim(1, -1)
+        padded = F.pad(x, (0, 0, 0, 1, 0, 1)).movedim(-1, 1)
+        y: Tensor = self.resample["1"](padded).movedim(1, -1)
         if self.time_conv is not None:
-            before, state.history[self] = state.history.get(self), x[-1:]
+            before, state.history[self] = state.history.get(self), y[-1:]
             if before is not None:  # A clip's first frame stands alone.
-                x = self.time_conv(torch.cat([before, x])[None].movedim(-1, 1))[0].movedim(0, -1)
-        return x.contiguous()
+                y = self.time_conv(torch.cat([before, y])[None].movedim(-1, 1))[0].movedim(0, -1)
+        return y.contiguous()
 
 
 class DownBlock(nn.Module):
@@ -44,8 +45,8 @@ class DownBlock(nn.Module):
             y = resnet(y, state)
         if self.downsampler is None:
             return y + _shrink(x, y.shape, 1)
-        y = self.downsampler(y, state)
-        return y + _shrink(x, y.shape, 1 if self.downsampler.time_conv is None else 2)
+        halved: Tensor = self.downsampler(y, state)
+        return halved + _shrink(x, halved.shape, 1 if self.downsampler.time_conv is None else 2)
 
 
 class Encoder(nn.Module):
@@ -85,7 +86,7 @@ class Encoder(nn.Module):
             means.append(pointwise(x + self.conv_out.bias, self.quant_conv)[..., : config.z_dim])
         z = torch.cat(means).float()
         mean, std = z.new_tensor([config.latents_mean, config.latents_std])
-        return ((z - mean) / std).movedim(-1, 0)
+        return torch.movedim((z - mean) / std, -1, 0)
 
 
 def _from_pixels(frames: Tensor, patch: int) -> Tensor:
