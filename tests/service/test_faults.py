@@ -9,7 +9,7 @@ import pytest
 
 from support.relay import StoreRelay
 from support.service import QUICK, SLOW, until
-from support.service_fixtures import make_site
+from support.service_fixtures import logs_on_failure, make_site
 
 LEASE = 3
 LONG = SLOW | {"size": "64x64", "num_frames": 9, "seed": 1}
@@ -33,13 +33,13 @@ def cluster(request, store):
 
 
 @pytest.fixture
-def site(cluster, store):
+def site(request, cluster, store):
     site, worker = cluster
     until(lambda: site.http.get("/health").is_success, "a healthy service")
-    yield site
+    with logs_on_failure(request, [site]):
+        yield site
     store.fault = None
     worker.thaw()
-    print(site.logs())
 
 
 @pytest.fixture

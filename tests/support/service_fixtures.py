@@ -1,5 +1,7 @@
 """Fixtures that give a test the whole service, or its job layer alone."""
 
+import contextlib
+
 import pytest
 
 DEPLOYMENTS = ("embedded", "cluster")
@@ -12,6 +14,14 @@ def make_site(request, deployment, **settings):
     servers = tuple(map(request.getfixturevalue, names))
     folder = request.getfixturevalue("tmp_path_factory").mktemp(deployment)
     return Site(folder, servers, **settings)
+
+
+@contextlib.contextmanager
+def logs_on_failure(request, sites):
+    failures = request.session.testsfailed
+    yield
+    if request.session.testsfailed > failures:
+        print(*(site.logs() for site in sites), sep="\n")
 
 
 @pytest.fixture(params=DEPLOYMENTS)
@@ -29,9 +39,9 @@ def new_site(request):
         sites.append(make_site(request, deployment, **settings))
         return sites[-1]
 
-    yield make
+    with logs_on_failure(request, sites):
+        yield make
     for site in sites:
-        print(site.logs())  # pytest shows it only for a failure.
         site.close()
 
 
@@ -52,8 +62,8 @@ def live(request, deployment, _live_sites):
     if deployment not in _live_sites:
         _live_sites[deployment] = make_site(request, deployment)
         _live_sites[deployment].start()
-    yield _live_sites[deployment]
-    print(_live_sites[deployment].logs())
+    with logs_on_failure(request, [_live_sites[deployment]]):
+        yield _live_sites[deployment]
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
