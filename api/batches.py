@@ -97,7 +97,8 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
 @router.post("/estimate", responses=documented(TooLarge), openapi_extra=_body_of(EstimateRequest))
 async def estimate_cost(http: Request, caller: Caller, batches: Batches) -> Estimate:
     """GPU seconds and bytes for each request, or why it cannot run. Queues nothing."""
-    return await run_in_threadpool(batches.estimate, await _read(http, EstimateRequest))
+    asked = await _read(http, EstimateRequest)
+    return await run_in_threadpool(batches.estimate, caller.tenant.name, asked)
 
 
 @router.get("")

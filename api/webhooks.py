@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from ..jobs import outbox, webhook_signing
 from ..jobs.errors import NotFound
-from ..spec.webhook import Delivery, DeliveryPage, DeliveryStatus, JobEvent
+from ..spec.webhook import BatchEvent, Delivery, DeliveryPage, DeliveryStatus, JobEvent
 from .dependencies import Caller, Service, tenant_filter
 from .errors import documented
 from .wire import Name, PageQuery
@@ -62,11 +62,11 @@ def replay_delivery(delivery_id: str, caller: Caller, service: Service) -> Deliv
     return outbox.replay(service.db, delivery_id, caller.scope)
 
 
-@events.post("job", response_class=Response, responses={"4XX": {"description": "Retried"}})
-def job_ended(
-    event: JobEvent,
+@events.post("ended", response_class=Response, responses={"4XX": {"description": "Retried"}})
+def job_or_batch_ended(
+    event: JobEvent | BatchEvent,
     webhook_id: Annotated[str, Header()],
     webhook_timestamp: Annotated[int, Header()],
     webhook_signature: Annotated[str, Header()],
 ) -> None:
-    """Sent to a job's `webhook_url`, signed as Standard Webhooks. Answer 2xx within 15 seconds."""
+    """Sent to a `webhook_url`, signed as Standard Webhooks. Answer 2xx within 15 seconds."""

@@ -19,13 +19,12 @@ from ..spec.batch import (
     RowPage,
 )
 from ..spec.errors import InvalidRequest
-from ..spec.job import Job
 from ..spec.jsontext import brief
 from .errors import ApiError
-from .export.exporter import Exported, export
+from .export.exporter import Download, Exported, export
 from .export.folder import Format
 from .manifest import Manifest
-from .manifest.submission import Forecast, OnProgress, Submission, Submitted
+from .manifest.submission import Forecast, OnProgress, Submission, Submitted, Upload
 from .session import Session
 
 _POLL_SECONDS = 0.5
@@ -36,8 +35,8 @@ _RETRY_TIMEOUT_SECONDS = 3600
 class Batches:
     """`client.batches`. A batch is known by its name."""
 
-    def __init__(self, session: Session, download: Callable[[Job, Path], Path]) -> None:
-        self._session, self._download = session, download
+    def __init__(self, session: Session, upload: Upload, download: Download) -> None:
+        self._session, self._upload, self._download = session, upload, download
 
     def submit(
         self,
@@ -55,12 +54,14 @@ class Batches:
         """
         if not skip_invalid:
             manifest.check()
-        submission = Submission(self._session, manifest, self._find(name))
+        submission = Submission(self._session, self._upload, manifest, self._find(name))
         return submission.send(name, webhook_url, skip_invalid, on_progress)
 
     def estimate(self, manifest: Manifest, name: str | None = None) -> Forecast:
         """What all good rows would cost. Adds those that the model cannot run to the problems."""
-        return Submission(self._session, manifest, self._find(name) if name else None).forecast()
+        return Submission(
+            self._session, self._upload, manifest, self._find(name) if name else None
+        ).forecast()
 
     def get(self, name: str) -> Batch:
         return self._session.ask(Batch, "GET", _path(name))

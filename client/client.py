@@ -40,7 +40,7 @@ class Client:
             os.environ.get("REELQ_API_KEY") if api_key is None else api_key,
             retry_seconds,
         )
-        self.batches = Batches(self._session, self.download)
+        self.batches = Batches(self._session, self.upload, self.download)
 
     def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **fields: Any) -> Job:
         """Queues a clip. `fields` are those of the request, such as `size="480p"`.

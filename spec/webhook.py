@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from .batch import Batch
 from .job import Job
 
 DeliveryStatus = Literal["pending", "delivered", "failed"]
@@ -19,6 +20,12 @@ class JobEvent(_View):
     timestamp: datetime
     """When the job ended."""
     data: Job
+
+
+class BatchEvent(_View):
+    type: Literal["batch.completed"]
+    timestamp: datetime
+    data: Batch
 
 
 class DeliveryAttempt(_View):

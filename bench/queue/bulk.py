@@ -30,7 +30,7 @@ _CARD = RANDOM_MODELS["random:nano"]
 _MEMBER = Member("bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(_CARD), "", 1, 60)
 _PROMPT = "A robot arm stacks three wooden blocks"
 _SHORT_ROWS_A_LONG_ROW = 20
-_CLAIMS = 200
+_CLAIMS = 100
 _MEGABYTES = 300
 _COLUMNS = "id status lane_id place pool priority tenant request work steps created_at"
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
 from pydantic_core import to_json
 
 from ...spec.batch import MAX_BYTES_A_CALL, MAX_ROWS_A_CALL, Batch, Estimate, RowsTaken
@@ -22,6 +21,7 @@ _SHAPES_A_CALL = 200
 _UPLOADS_AT_ONCE = 4
 _FILES_IN_HAND = 32
 
+Upload = Callable[[str], str]
 OnProgress = Callable[[str, int, int], None]
 """Is told what is going on, how much of it is done, and of how much."""
 
@@ -47,12 +47,11 @@ class Submitted:
     """Rows of the batch that this manifest does not have. They stay."""
 
 
-class _Upload(BaseModel):
-    id: str
-
-
 class Submission:
-    def __init__(self, session: Session, manifest: Manifest, existing: Batch | None) -> None:
+    def __init__(
+        self, session: Session, upload: Upload, manifest: Manifest, existing: Batch | None
+    ) -> None:
+        self._upload = upload
         self._session, self._manifest, self._spool = session, manifest, manifest._spool
         self._destination = manifest._destination
         if existing:
@@ -111,20 +110,19 @@ class Submission:
             for start in range(0, len(files), _FILES_IN_HAND):
                 some = files[start : start + _FILES_IN_HAND]
                 report("Uploading", start, len(files))
-                for file, result in zip(some, threads.map(self._upload, some), strict=True):
+                for file, result in zip(some, threads.map(self._try_upload, some), strict=True):
                     if isinstance(result, str):
                         self._spool.note_upload(file, result)
                     else:
                         self._spool.note_refusal(file, f"input: {Path(file).name}: {result}")
 
-    def _upload(self, file: str) -> str | ReelqError:
+    def _try_upload(self, file: str) -> str | ReelqError:
         try:
-            with Path(file).open("rb") as content:
-                return self._session.ask(_Upload, "POST", "/uploads", files={"file": content}).id
+            return self._upload(file)
         except OSError as error:
             return ReelqError(f"cannot be read: {error.strerror}")
         except ApiError as error:
-            if error.status not in (413, 415, 422):
+            if error.status not in (413, 422):
                 raise
             return error
 

@@ -17,7 +17,7 @@ from ..transitions import Row
 from . import tally
 from .tables import batches
 
-_SWEEP_JOBS = 2000
+_SWEEP_JOBS = 1000
 
 
 def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from ..texts import Texts, to_json
 from ..transitions import Row
 
 _PROBLEMS_SHOWN = 5
+_ROWS_A_TURN = 50
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -48,6 +50,8 @@ class Drafter:
         drafts: dict[str, Draft] = {}
         problems = []
         for index, row in enumerate(new.rows):
+            if index % _ROWS_A_TURN == 0:
+                time.sleep(0)  # Or another request waits 5 ms for the interpreter at every query.
             try:
                 draft = self._draft(defaults | row, *negative)
                 if drafts.setdefault(draft.identity, draft) is not draft:

@@ -13,6 +13,7 @@ from ...spec.job import Failure
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
+from .. import uploads
 from ..database import Database
 from ..intake import forecast
 from ..tables import has_status, jobs
@@ -31,7 +32,7 @@ class _Scale:
 
 
 def estimate(
-    db: Database, pool: str, card: ModelCard | None, requests: list[dict[str, Any]]
+    db: Database, tenant: str, pool: str, card: ModelCard | None, requests: list[dict[str, Any]]
 ) -> Estimate:
     """A pool that has no model yet is taken to serve the default one."""
     model = card or PUBLISHED_MODELS[DEFAULT_MODEL]
@@ -41,6 +42,7 @@ def estimate(
         try:
             request = parse_request(fields)
             forecast(request, card)
+            uploads.require(db, tenant, [request.input] if request.input else [])
             recipe = resolve(request, model)
         except InvalidRequest as error:
             costs.append(Cost(error=Failure(code=error.code, message=error.message)))

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Retried, RowsTaken
 from ...spec.errors import InvalidRequest
 from ...spec.job import Tenant
-from .. import transitions
+from .. import transitions, uploads
 from ..database import Database, now
 from ..errors import QueueFull
 from ..intake import new_job_id, room
@@ -20,7 +20,7 @@ from ..texts import Texts
 from ..transitions import Row
 from . import control, tally
 from .drafts import Draft, Drafter
-from .loading import insert_many
+from .loading import among, insert_many
 from .tables import WITH_JOBS, batch_rows
 
 _RETRY_AFTER_SECONDS = 2
@@ -38,11 +38,12 @@ class _Plan:
 def add_rows(db: Database, texts: Texts, tenant: Tenant, batch: Row, new: NewRows) -> RowsTaken:
     """Queue the rows that are missing or changed. Safe to repeat."""
     drafts = Drafter(texts, batch, control.pinned_card(db, batch)).draft_all(new)
+    uploads.require(db, tenant.name, {draft.columns["input"] for draft in drafts} - {None})
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
         wanted = [
             (draft, row)
-            for draft, row in _with_rows(connection, drafts)
+            for draft, row in _with_rows(db, connection, drafts)
             if row is None or row.digest != draft.digest or row.outcome == "deleted"
         ]
         plan = _plan(wanted, room(db, connection, tenant))
@@ -98,7 +99,7 @@ def _retry_rows(
         control.refuse_cancelled(batch)
         untouched = [
             (draft, row)
-            for draft, row in _with_rows(connection, drafts)
+            for draft, row in _with_rows(db, connection, drafts)
             if row and row.job_id in their_jobs
         ]
         plan = _plan(untouched, room(db, connection, tenant))
@@ -106,8 +107,10 @@ def _retry_rows(
     return plan
 
 
-def _with_rows(connection: sa.Connection, drafts: list[Draft]) -> list[tuple[Draft, Row | None]]:
-    these = batch_rows.c.identity.in_([draft.identity for draft in drafts])
+def _with_rows(
+    db: Database, connection: sa.Connection, drafts: list[Draft]
+) -> list[tuple[Draft, Row | None]]:
+    these = among(db, batch_rows.c.identity, [draft.identity for draft in drafts])
     known = {row.identity: row for row in connection.execute(sa.select(batch_rows).where(these))}
     return [(draft, known.get(draft.identity)) for draft in drafts]
 

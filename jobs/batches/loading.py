@@ -1,12 +1,20 @@
-"""Inserting many rows at once."""
+"""Finding and inserting a thousand rows at once, by the quickest way that each database has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
 
 from ..database import Database
 from ..errors import DatabaseAway
+
+
+def among(db: Database, column: sa.Column[str], values: Collection[str]) -> sa.ColumnElement[bool]:
+    """For Postgres, one array and not a thousand parameters to number and parse."""
+    if db.is_sqlite:
+        return column.in_(values)
+    return column == sa.any_(sa.literal(list(values), sa.ARRAY(sa.Text)))
 
 
 def insert_many(
@@ -23,8 +31,8 @@ def insert_many(
     statement = f"COPY {table.name} ({', '.join(names)}) FROM STDIN"
     try:
         with driver.cursor() as cursor, cursor.copy(statement) as copy:
-            for row in rows:
-                copy.write_row([row[name] for name in names])
+            for values in map(itemgetter(*names), rows):
+                copy.write_row(values)
     except connection.dialect.loaded_dbapi.OperationalError as error:
         # SQLAlchemy has not seen it, and so has not dropped the connection.
         connection.invalidate()

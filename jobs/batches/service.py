@@ -101,8 +101,8 @@ class BatchService:
         show_job = partial(self._jobs.show, base_url=base_url)
         return views.row_page(self._db, batch, outcomes, limit, cursor, show_job)
 
-    def estimate(self, asked: EstimateRequest) -> Estimate:
-        return estimate(self._db, *self._route(asked.model, asked.pool), asked.requests)
+    def estimate(self, tenant: str, asked: EstimateRequest) -> Estimate:
+        return estimate(self._db, tenant, *self._route(asked.model, asked.pool), asked.requests)
 
     def _route(self, model: str | None, pool: str | None) -> tuple[str, ModelCard | None]:
         return Router(self._db).route(JobRequest(prompt="-", model=model, pool=pool))

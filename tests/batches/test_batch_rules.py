@@ -62,6 +62,12 @@ def test_one_bad_row_queues_none(bench):
     assert bench.counts() == {}
 
 
+def test_an_upload_that_is_not_the_tenants_queues_nothing(bench):
+    with pytest.raises(InvalidRequest, match="image_0000"):
+        bench.add([*rows(1), *rows(2, 1, input=f"image_{'0' * 32}")])
+    assert bench.counts() == {}
+
+
 def test_a_shared_negative_prompt_is_stored_once(bench):
     negative = {"avoid": "blur " * 1000}
     bench.add(rows(2), negative_prompt=negative)
@@ -225,10 +231,10 @@ def test_rate_and_time_to_go_come_from_the_latest_clips(bench):
 def test_an_estimate_scales_what_the_pool_has_measured(bench):
     shape = {"size": "64x64", "num_frames": 9}
     requests = [{"prompt": "-", **shape}, {"prompt": "-", "size": "720p", "num_frames": 2001}]
-    assert not bench.service.estimate(EstimateRequest(requests=requests)).measured
+    assert not bench.service.estimate("default", EstimateRequest(requests=requests)).measured
     bench.add(rows(1, **shape))
     bench.run("ok")
-    estimate = bench.service.estimate(EstimateRequest(requests=requests))
+    estimate = bench.service.estimate("default", EstimateRequest(requests=requests))
     same, too_long = estimate.data
     assert estimate.measured and same.gpu_seconds == pytest.approx(1)
     assert same.bytes == bench.rows()[0].job.output.bytes

@@ -1,14 +1,20 @@
 """`reelq submit`, `batch` and `export` as processes."""
 
+import io
 import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import av
 import pytest
+from PIL import Image
 
-from reelq.client import Client
+from reelq.bench.queue import bulk
+from reelq.client import Client, Manifest
 from reelq.jobs import keys
+from reelq.jobs.settings import Settings
 from reelq.media.gate import check_clip
 from reelq.spec.job import Tenant
 from reelq.spec.presets import RANDOM_MODELS
@@ -155,3 +161,55 @@ def test_a_prompt_file_becomes_datasets_that_the_real_readers_load(live, tmp_pat
             (tmp_path / "clip.mp4").write_bytes(clip)
             assert check_clip(tmp_path / "clip.mp4", 32, 32, 5, 24)
         assert len({clip for _, clip in samples}) == 4
+
+
+@pytest.mark.parametrize("deployment", ["embedded"])
+def test_the_example_makes_a_dataset(live, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", rows(2, size="32x32", num_frames=5, num_steps=2))
+    script = Path(__file__).parents[2] / "examples" / "make_dataset.py"
+    env = live.env | {"REELQ_URL": live.url}
+    subprocess.run([sys.executable, script, file, "example"], cwd=tmp_path, env=env, check=True)
+    assert [record["id"] for record, _ in read_back(tmp_path / "example", "videofolder")] == [
+        "0",
+        "1",
+    ]
+
+
+@pytest.mark.parametrize("deployment", ["embedded"])
+def test_rows_may_start_from_an_image_have_sound_or_be_stills(live, tmp_path, monkeypatch):
+    Image.linear_gradient("L").save(tmp_path / "first.png")
+    (tmp_path / "broken.png").write_bytes(b"not an image")
+    (tmp_path / "a.csv").write_text(
+        "name,prompt,vision_path,enable_sound,num_frames\n"
+        "a,A robot,first.png,,\n"
+        "b,A crane,./first.png,TRUE,\n"
+        "c,A lab,,,1\n"
+        "d,A car,broken.png,,\n"
+        f"e,A van,image_{'0' * 32},,\n"
+    )
+    uploaded, upload = [], Client.upload
+    monkeypatch.setattr(Client, "upload", lambda *call: uploaded.append(call[1]) or upload(*call))
+    quick = {"size": "32x32", "num_frames": 5, "num_inference_steps": 2}
+    with Client(live.url) as client, Manifest(tmp_path / "a.csv", **quick) as manifest:
+        assert client.batches.submit("modes", manifest, skip_invalid=True).added == 3
+        assert sorted(Path(file).name for file in uploaded) == ["broken.png", "first.png"]
+        broken, unknown = manifest.problems()
+        assert broken.startswith("line 5: input: broken.png") and unknown.startswith(
+            "line 6: input"
+        )
+        assert client.batches.wait("modes", timeout=PATIENCE).failures == []
+        again = Manifest(tmp_path / "a.csv", **quick)
+        assert client.batches.submit("modes", again, skip_invalid=True).unchanged == 3
+        client.batches.export("modes", tmp_path / "out", format="webdataset")
+    (first, _), (second, with_sound), (_, still) = read_back(tmp_path / "out", "webdataset")
+    inputs = {json.loads(each["provenance"])["request"]["input"] for each in (first, second)}
+    assert len(inputs) == 1 and inputs.pop().startswith("image_")
+    with av.open(io.BytesIO(with_sound)) as clip:
+        assert clip.streams.audio
+    assert Image.open(io.BytesIO(still), formats=["PNG"]).size == (32, 32)
+
+
+def test_the_bulk_benchmark_measures_every_target(postgres):
+    figures = bulk.measure(Settings(database_url=postgres.create_database()), rows=3000)
+    assert len(figures) == 11 and all(figure.value > 0 for figure in figures)
+    assert figures[0].detail.startswith("3,000 rows")
