@@ -17,7 +17,7 @@ Format = Literal["videofolder", "webdataset"]
 
 # About a gigabyte at 720p.
 DEFAULT_SHARD_SIZE = 200
-_WRITTEN = ("clips", "metadata.jsonl", "left_out.csv", "SHA256SUMS", "shard-*.tar")
+_WRITTEN = ("clips", "metadata.jsonl", "left_out.csv", "SHA256SUMS", "train-*.tar")
 
 
 class _Marker(BaseModel):

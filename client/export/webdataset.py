@@ -44,11 +44,12 @@ class WebDataset:
         return {shard.name: digest} if (digest := sha256_of(shard)) else {}
 
     def groups_on_disk(self) -> set[int]:
-        numbers = (path.stem.removeprefix("shard-") for path in self._folder.glob("shard-*.tar"))
+        numbers = (path.stem.removeprefix("train-") for path in self._folder.glob("train-*.tar"))
         return {int(number) for number in numbers if number.isdecimal()}
 
     def _shard(self, group: int) -> Path:
-        return self._folder / f"shard-{group:06d}.tar"
+        # By this name `datasets` tells the shards from the lists beside them.
+        return self._folder / f"train-{group:06d}.tar"
 
     def _read_intact(self, group: int) -> tuple[dict[str, Sample], bool]:
         """A shard's samples whose files agree with their record, and whether that is all of it."""

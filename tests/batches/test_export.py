@@ -12,7 +12,7 @@ import pytest
 
 from reelq.client import Client, ReelqError
 from support.batches import Bench, clip_of, rows, serving
-from support.readers import read_back
+from support.readers import datasets, read_back
 from support.service import until
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
@@ -144,6 +144,16 @@ def test_a_clip_that_is_lost_or_wrong_in_the_store_is_listed(bench, export, fold
     files[2].write_bytes(b"bit rot")
     assert export().left_out == {"download_failed": 2}
     assert ids_in(folder, format) == ["1"]
+
+
+@pytest.mark.parametrize("format", ["webdataset"])
+def test_datasets_reads_the_shards_too(bench, export, folder, tmp_path):
+    bench.add([row | {"metadata": {f"key{row['id']}": row["id"]}} for row in rows(9)])
+    bench.run(*["ok"] * 9)
+    export()
+    cache = str(tmp_path / "cache")
+    table = datasets.load_dataset("webdataset", data_dir=str(folder), cache_dir=cache)["train"]
+    assert [record["id"] for record in table["json"]] == list("012345678")
 
 
 @pytest.mark.parametrize("format", ["videofolder"])
