@@ -1,9 +1,10 @@
 # torch's wheels carry the CUDA libraries, so the host needs only NVIDIA's driver.
 FROM python:3.12-slim
 
-# Triton builds its kernel launchers with a C compiler, at run time.
+# Triton builds its kernel launchers with a C compiler, at run time. The guardrails' OpenCV needs
+# the two libraries.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ \
+    && apt-get install --yes --no-install-recommends g++ libgl1 libglib2.0-0 \
     && rm -rf /var/lib/apt/lists/*
 
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
@@ -13,7 +14,7 @@ WORKDIR /src
 COPY constraints.txt .
 RUN pip install --constraint constraints.txt torch
 COPY . .
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt '.[guardrails]'
 
 # A new volume takes the owner of the folder it is mounted on.
 RUN useradd --create-home reelq \

@@ -17,8 +17,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
 	@touch $@
 
+# The tests run NVIDIA's guardrail code on stand-ins for its models, so without their libraries.
+# It lies apart, since diffusers imports it wherever it can be found.
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/guardrail cosmos-guardrail
 	@touch $@ $(VENV)/.installed
 
 demo: $(VENV)/.installed
@@ -47,7 +50,7 @@ chaos: setup
 # Rewrites constraints.txt from what is installed. torch pins its own CUDA libraries.
 pins:
 	{ echo "# The tested versions. Written by \`make pins\`."; \
-	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | \
+	  PYTHONPATH=$(VENV)/guardrail $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | \
 	  grep -Ev '^(nvidia-|cuda-|triton=)'; } > constraints.txt
 
 # These tools name a package after its folder, so they run beside a link called reelq.

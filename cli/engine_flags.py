@@ -3,13 +3,18 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
+from ..spec.errors import CannotServe
 from ..spec.layout import Layout
 from ..spec.options import Device, Dtype, EngineOptions
 from ..spec.presets import DEFAULT_MODEL
+from .deploy_config import leaves_guardrails_on
+
+_Pipeline = Literal["Cosmos3OmniDiffusersPipeline", "Cosmos3OmniPipeline"]
 
 
 def _flag(text: str, *names: str, **limits: Any) -> Any:
@@ -45,8 +50,22 @@ def _engine_options(
     init_timeout: Annotated[
         float, _flag("Seconds for ranks to load and warm up, downloads apart.", min=0.001, max=1e6)
     ] = 1800,
-    no_guardrails: Annotated[bool, _flag("Check no prompts or frames.", "--no-guardrails")] = False,
+    no_guardrails: Annotated[
+        bool, _flag("Check no prompts or frames.", "--no-guardrails", "--cosmos3-no-guardrails")
+    ] = False,
+    require_guardrails: Annotated[
+        bool, _flag("Check them for any model, and let no request opt out.", "--require-guardrails")
+    ] = False,
+    deploy_config: Annotated[
+        Path | None, _flag("vLLM-Omni's YAML file, read for `guardrails: false`.")
+    ] = None,
+    # Taken so that vLLM-Omni's launch lines work. They choose what reelq always runs.
+    omni: Annotated[bool, _flag("", "--omni", hidden=True)] = False,
+    model_class_name: Annotated[_Pipeline | None, _flag("", hidden=True)] = None,
 ) -> EngineOptions:
+    guardrails = (not deploy_config or leaves_guardrails_on(deploy_config)) and not no_guardrails
+    if require_guardrails and not guardrails:
+        raise CannotServe("Guardrails are both required and turned off; choose one")
     layout = Layout.from_flags(
         tensor_parallel_size,
         cfg_parallel_size,
@@ -64,7 +83,8 @@ def _engine_options(
         layout=layout,
         max_gpu_memory=max_gpu_memory,
         init_timeout=init_timeout,
-        guardrails=not no_guardrails,
+        guardrails=guardrails,
+        require_guardrails=require_guardrails,
     )
 
 

@@ -26,7 +26,8 @@ _CARDS_FRESH_SECONDS = 0.5
 def binding_of(card: ModelCard) -> str:
     """What the workers of a pool must agree on."""
     revision = f" at revision {card.revision}" if card.revision else ""
-    return f"{card.name}{revision} with guardrails {'on' if card.guardrails else 'off'}"
+    policy = "required" if card.guardrails_required else "on" if card.guardrails else "off"
+    return f"{card.name}{revision} with guardrails {policy}"
 
 
 def join(db: Database, card: ModelCard, members: Sequence[Member], *, rebind: bool = False) -> None:

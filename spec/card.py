@@ -43,3 +43,5 @@ class ModelCard(BaseModel):
     """Every word that a miniature model knows. Empty for a real one."""
     guardrails: bool = False
     """Whether prompts and frames are checked."""
+    guardrails_required: bool = False
+    """Whether a request may not opt out."""

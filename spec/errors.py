@@ -19,3 +19,15 @@ class CannotServe(ReelqError):
     """This model cannot be served on this machine with these options."""
 
     code = "cannot_serve"
+
+
+class GuardrailBlocked(ReelqError):
+    """The guardrails rejected the prompt or the frames, so the job is not retried."""
+
+    code = "guardrail_blocked"
+
+
+class GuardrailError(ReelqError):
+    """The guardrails reached no verdict."""
+
+    code = "guardrail_error"

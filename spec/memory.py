@@ -14,6 +14,10 @@ CUDA_CONTEXT = GIB
 """Taken outside PyTorch's allocator: the context, loaded kernels and library handles."""
 TEXT_CACHE_TOKENS = 12_288
 """Prompt tokens whose keys and values are kept across jobs: three prompts of the default limit."""
+GUARDRAIL_WEIGHTS = 3 * GIB // 2
+"""Qwen3Guard's 0.75B parameters in bfloat16, and RetinaFace. Only rank 0 holds them."""
+GUARDRAIL_WORK = GIB
+"""An allowance for the face detector on one frame, while the decoder holds its state."""
 
 _ITEM_BYTES = {"bfloat16": 2, "float32": 4}
 _FRAGMENTATION = 1.1
@@ -51,7 +55,8 @@ class Footprint:
         """What the model's default request needs beside the weights, with a full text cache."""
         width, height = frame_size(self.card.defaults.size)
         tokens = self._model.video_tokens(width, height, self.card.defaults.num_frames)
-        peak = max(self._denoising(tokens), self._decoding(width, height))
+        checking = GUARDRAIL_WORK if self.card.guardrails else 0
+        peak = max(self._denoising(tokens), self._decoding(width, height) + checking)
         return int(peak * _FRAGMENTATION) + self.text_cache
 
     @property
@@ -92,7 +97,8 @@ class Footprint:
     def _unsplit(self) -> int:
         time_embedder = 4 * self._model.transformer.hidden_size**2
         codecs = _vae_parameters(self._model.vae) + _sound_parameters(self._model.sound)
-        return time_embedder + self._item * codecs
+        guardrails = GUARDRAIL_WEIGHTS if self.card.guardrails else 0
+        return time_embedder + self._item * codecs + guardrails
 
     def _denoising(self, tokens: int) -> int:
         config, layout = self._model.transformer, self.layout

@@ -25,3 +25,5 @@ class EngineOptions:
     init_timeout: float = 1800
     guardrails: bool = True
     """False turns them off for a model that has them."""
+    require_guardrails: bool = False
+    """True turns them on for any model, and lets no request opt out."""

@@ -33,6 +33,7 @@ class Recipe(BaseModel):
     """How many frames of the input it takes to encode those."""
     sound_samples: int
     """0 for a silent clip."""
+    guardrails: bool
     speedup: Speedup
     crf: int
     lossless: bool

@@ -43,6 +43,7 @@ def resolve(request: JobRequest, card: ModelCard) -> Recipe:
         condition_video_keep=request.condition_video_keep,
         input_frames=given[-1] * card.architecture.vae.scale_factor_temporal + 1 if given else 0,
         sound_samples=_sound_samples(request, card, canvas),
+        guardrails=_guardrails(request, card),
         speedup=request.speedup,
         crf=request.crf,
         lossless=request.lossless,
@@ -116,6 +117,12 @@ def _sound_samples(request: JobRequest, card: ModelCard, canvas: Canvas) -> int:
             f"{MAX_SOUND_SECONDS} s of sound; set sound_duration, or raise fps"
         )
     return round(seconds * sound.sampling_rate)
+
+
+def _guardrails(request: JobRequest, card: ModelCard) -> bool:
+    if request.guardrails is False and card.guardrails_required:
+        raise InvalidRequest("guardrails: this pool's operator requires them; leave the field out")
+    return card.guardrails and request.guardrails is not False
 
 
 def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[str]:

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..jobs.storage import Store
 from ..jobs.texts import Texts
 from ..media.mp4 import Sound
 from ..spec.cost import flops
-from ..spec.errors import InvalidRequest
+from ..spec.errors import GuardrailBlocked, InvalidRequest
 from ..spec.recipe import Recipe
 from .attempt import Attempt, Revoked
 from .clips import Frames, read_input
@@ -66,8 +67,8 @@ class Generator:
             log.info("%s: stopped after step %d, being no longer ours", job.id, attempt.step)
         except _HandBack as reason:
             leases.hand_back(attempt, str(reason))
-        except InvalidRequest as error:
-            leases.fail(attempt, failure_of(error), retry=False)
+        except (InvalidRequest, GuardrailBlocked) as error:
+            leases.fail(attempt, failure_of(error, job.id), retry=False)
         except Exception as error:
             if self.stopping and isinstance(error, RanksLost):
                 leases.hand_back(attempt, "This worker is stopping")
@@ -76,7 +77,9 @@ class Generator:
                 leases.hand_back(attempt, cause)
             else:
                 self._health.failed(job.id)
-                leases.fail(attempt, failure_of(error), retry=not isinstance(error, OutOfMemory))
+                leases.fail(
+                    attempt, failure_of(error, job.id), retry=not isinstance(error, OutOfMemory)
+                )
         finally:
             with suppress(RanksLost, OutOfMemory):  # The loop restarts them.
                 self._group.drop(attempt.key)
@@ -87,7 +90,7 @@ class Generator:
         recipe = persist(attempt, lambda: recipe_of(self._db, self._texts, attempt.claim, card))
         attempt.warn(*(attempt.job.warnings or ()), *recipe.warnings)
         frames = self._input(attempt, recipe, recipe.input) if recipe.input else None
-        with attempt.timing("text"):
+        with attempt.timing("text"), self._screening(attempt, recipe, "prompt_guardrail"):
             attempt.warn(*self._group.begin(attempt.key, recipe, frames).warnings)
         self._denoise(attempt, recipe)
         attempt.require_held()
@@ -95,12 +98,24 @@ class Generator:
         with (
             self._finisher.receiving(attempt, recipe, flops(recipe, card), sound) as send,
             attempt.timing("decode"),
+            self._screening(attempt, recipe, "frames_guardrail"),
             closing(self._group.decode(attempt.key)) as chunks,
         ):
             for chunk in chunks:
                 attempt.require_held()
                 send(chunk)
             attempt.provenance["peak_memory_mb"] = round(self._group.peak_memory_bytes / 2**20, 3)
+
+    @contextmanager
+    def _screening(self, attempt: Attempt, recipe: Recipe, check: str) -> Iterator[None]:
+        """Records a guardrail that runs inside the block, once it has given its verdict."""
+        try:
+            yield
+        except GuardrailBlocked:
+            attempt.checked(check)
+            raise
+        if self._group.screens(recipe):
+            attempt.checked(check)
 
     def _input(self, attempt: Attempt, recipe: Recipe, upload_id: str) -> Frames:
         read = partial(read_input, self._db, self._store, upload_id, recipe)

@@ -25,6 +25,7 @@ from ..spec import cost
 from ..spec.errors import CannotServe, ReelqError
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
+from .guardrail_policy import require_guardrails_load
 from .messages import (
     Begin,
     Begun,
@@ -36,12 +37,15 @@ from .messages import (
     Failed,
     Load,
     Ready,
+    Screen,
     Step,
     Stepped,
+    Withheld,
 )
 
 # Far below any real device, so that only a hang misses a deadline set by them.
 _SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
+_SLOWEST_SCREENING = 100  # characters a second: the blocklist matches fuzzily, in Python
 _TICK = 0.5
 # Denoising and decoding use tensors of unlike sizes; this lets them share memory.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -97,6 +101,8 @@ class RankGroup:
         """Download the model if need be, then start fresh ranks and wait until they are warm."""
         self.close()
         self._killed.clear()
+        if self.plan.card.guardrails:
+            require_guardrails_load()
         folder = fetch(self.plan.card)
         with socket.create_server(("127.0.0.1", 0)) as rendezvous:
             port, loads = rendezvous.getsockname()[1], []
@@ -114,8 +120,16 @@ class RankGroup:
             raise CannotServe(f"{self.plan.card.name} did not start. {error.message}") from None
         return ready
 
+    def screens(self, recipe: Recipe) -> bool:
+        """Whether `begin` and `decode` use guardrails. The recipe may be from an earlier model."""
+        card = self.plan.card
+        return card.guardrails_required or (card.guardrails and recipe.guardrails)
+
     def begin(self, key: str, recipe: Recipe, frames: NDArray[np.uint8] | None = None) -> Begun:
         """`frames` are the input's: `[recipe.input_frames, recipe.height, recipe.width, 3]`."""
+        if self.screens(recipe):
+            texts = tuple(filter(None, (recipe.system_prompt, recipe.prompt)))
+            self._ask(Screen(key, texts), sum(map(len, texts)) / _SLOWEST_SCREENING)
         model, rate = self.plan.card.architecture, _SLOWEST_FLOPS[self.plan.device]
         shape = recipe.width, recipe.height, recipe.num_frames
         text = min(recipe.max_sequence_length, max(len(recipe.prompt), len(recipe.negative_prompt)))
@@ -145,10 +159,11 @@ class RankGroup:
 
     def decode(self, key: str) -> Generator[NDArray[np.uint8], None, None]:
         """Chunks of `[frames, height, width, 3]`. Ends the generation, also if closed early."""
-        allowance = self._generation(key).decode_allowance
+        generation = self._generation(key)
+        command = Decode(key, self.screens(generation.recipe))
         try:
             while True:
-                answers = self._ask(Decode(key), allowance)
+                answers = self._ask(command, generation.decode_allowance)
                 self.peak_memory_bytes = max(each.peak_memory_bytes for each in answers)
                 if answers[0].frames is None:
                     return
@@ -203,7 +218,7 @@ class RankGroup:
         seconds, generation = self._patience + allowance, self._open.get(command.key)
         late = f"made no progress in {seconds:.0f} s"
         try:
-            return self._exchange([command] * len(self._channels), seconds, late)
+            answers = self._exchange([command] * len(self._channels), seconds, late)
         except OutOfMemory as error:
             if generation is None:
                 raise
@@ -212,6 +227,9 @@ class RankGroup:
                 f"{recipe.width}x{recipe.height} with {recipe.num_frames} frames does not fit: ask "
                 f"for a smaller size or fewer frames. {error.message}"
             ) from None
+        if isinstance(answers[0], Withheld):
+            raise answers[0].error
+        return answers
 
     def _exchange(self, commands: Sequence[object], seconds: float, late: str) -> list[Any]:
         answers: dict[int, Any] = {}

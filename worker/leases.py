@@ -128,9 +128,8 @@ class Leases:
     def fail(self, attempt: Attempt, failure: Failure, *, retry: bool) -> None:
         ticket, spent = attempt.ticket, attempt.gpu_seconds
         policy = retry_policy(self._settings) if retry else None
-        status = self._end(
-            attempt, lambda: transitions.fail(self._db, ticket, failure, spent, policy)
-        )
+        ending = ticket, failure, spent, policy, attempt.provenance
+        status = self._end(attempt, lambda: transitions.fail(self._db, *ending))
         if status:
             fate = "will be retried" if status == "queued" else "failed"
             log.warning("%s: %s: %s", ticket.job_id, fate, failure.message)

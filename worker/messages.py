@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..spec.errors import ReelqError
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
 
@@ -52,6 +53,14 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Screen:
+    """Rank 0 shows these to the guardrails."""
+
+    key: str
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Begin:
     key: str
     recipe: Recipe
@@ -90,6 +99,8 @@ class Decode:
     """Asks for the next chunk of frames."""
 
     key: str
+    screened: bool
+    """Whether rank 0 passes it through the guardrails."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +116,13 @@ class Drop:
 
 
 @dataclass(frozen=True)
+class Withheld:
+    """Rank 0's answer when the guardrails let nothing through. The ranks are still in step."""
+
+    error: ReelqError
+
+
+@dataclass(frozen=True)
 class Failed:
     """A rank's last word. The others may be stuck waiting for it."""
 
@@ -112,4 +130,4 @@ class Failed:
     out_of_memory: bool
 
 
-Command = Begin | Step | DecodeSound | Decode | Drop
+Command = Screen | Begin | Step | DecodeSound | Decode | Drop

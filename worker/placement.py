@@ -15,6 +15,7 @@ from ..spec.memory import CUDA_CONTEXT, GIB, Footprint, gib
 from ..spec.options import Device, Dtype, EngineOptions
 from ..spec.plan import GroupPlan
 from ..spec.presets import PUBLISHED_MODELS
+from .guardrail_policy import with_policy
 from .machine import Machine
 
 log = logging.getLogger(__name__)
@@ -43,10 +44,11 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
     if is_on_hub(options.model):
         site.require_gpu()
         if published := PUBLISHED_MODELS.get(options.model):
-            site.check(published)
+            site.check(with_policy(published, options))
     card = describe(options.model, options.revision)
     if Footprint(card, Layout(), dtype).weights > _SMALL_WEIGHTS:
         site.require_gpu()
+    card = with_policy(card, options)
     site.check(card)
     return Placement(card, site.plans(card))
 
@@ -136,7 +138,7 @@ class _Site:
         return None
 
     def _way_out(self, card: ModelCard) -> str:
-        for candidate in (card, PUBLISHED_MODELS["nvidia/Cosmos3-Edge"]):
+        for candidate in (card, with_policy(PUBLISHED_MODELS["nvidia/Cosmos3-Edge"], self.options)):
             for layout, replicas in self._alternatives(candidate):
                 footprint = Footprint(candidate, layout, self.dtype)
                 roomy = footprint.weights + footprint.work <= self._room(layout, replicas)

@@ -12,6 +12,8 @@ from ..engine.engine import Engine, Frames
 from ..engine.generation import Generation
 from ..engine.parallel.mesh import Mesh, connect
 from ..engine.warm_up import warm_up
+from ..spec.errors import GuardrailBlocked, GuardrailError
+from .guardrails import Guardrails
 from .messages import (
     Begin,
     Begun,
@@ -22,8 +24,10 @@ from .messages import (
     Drop,
     Load,
     Ready,
+    Screen,
     Step,
     Stepped,
+    Withheld,
 )
 
 
@@ -34,6 +38,8 @@ class Runner:
         if plan.layout.gpus > 1:
             connect(plan, load.rank, load.port, load.listener)
             mesh = Mesh.join(plan.layout)
+        if plan.card.guardrails and load.rank == 0:
+            self._guardrails = Guardrails(device)
         self._engine = Engine(plan, load.folder, device, mesh)
         warm_up(self._engine)
         self._generations: dict[str, Generation] = {}
@@ -47,9 +53,19 @@ class Runner:
         )
 
     def run(self, command: Command) -> object:
+        try:
+            return self._run(command)
+        except (GuardrailBlocked, GuardrailError) as error:
+            return Withheld(error)
+
+    def _run(self, command: Command) -> object:
         engine, started = self._engine, time.perf_counter()
         leader = engine.mesh.world.rank == 0
         match command:
+            case Screen(_, texts):
+                if leader:
+                    self._guardrails.check_texts(texts)
+                return None
             case Begin(key, recipe, given):
                 generation = self._generations[key] = engine.begin(recipe, given)
                 engine.synchronize()
@@ -65,10 +81,12 @@ class Runner:
                 return Stepped(generation.step, steps, seconds, generation.computed_steps)
             case DecodeSound(key):
                 return engine.decode_sound(self._generations[key]) if leader else None
-            case Decode(key):
+            case Decode(key, screened):
                 if key not in self._decodes:
                     self._decodes[key] = engine.decode(self._generations.pop(key).video)
                 frames = next(self._decodes[key], None)
+                if leader and screened and frames is not None:
+                    frames = self._guardrails.check_frames(frames)
                 return Decoded(frames if leader else None, peak_memory(engine.device))
             case Drop(key):
                 self._generations.pop(key, None)

@@ -79,7 +79,7 @@ def suggested(message, asked):
         (options(replicas=2, tensor=4), node(4), "= 8 GPUs, and this machine shows 4"),
         (options(tensor=3), node(8), "tensor 3 does not divide the model's 32 attention heads"),
         (options(tensor=2, ulysses=3), node(8), "tensor 2 x Ulysses 3 = 6 does not divide"),
-        (options("nvidia/Cosmos3-Super"), node(8), "would hold 120 GiB of bfloat16 weights"),
+        (options("nvidia/Cosmos3-Super"), node(8), "would hold 121 GiB of bfloat16 weights"),
         (options("nvidia/Cosmos3-Super"), node(1), "has 78.6 GiB of the H100's memory"),
         (options("nvidia/Cosmos3-Nano"), node(1, gib=24), "has 23 GiB"),
         (options("random:super", offload=True), node(1, host=32), "offload would pin"),

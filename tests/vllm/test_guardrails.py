@@ -1,0 +1,148 @@
+"""NVIDIA's package on stand-ins for its models, behind vLLM-Omni's own launch line."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from reelq.engine.source import describe
+from reelq.spec.errors import GuardrailBlocked, InvalidRequest
+from reelq.spec.layout import Layout
+from reelq.spec.memory import GIB, Footprint
+from reelq.spec.options import EngineOptions
+from reelq.spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
+from reelq.worker.guardrail_policy import with_policy
+from reelq.worker.guardrails import Guardrails
+from support import guardrail_models
+from support.checkpoints import checkpoint
+from support.guardrail_models import BAFFLING, BREAKING_WIDTH, FACE, LISTED, UNSAFE
+from support.queues import TINY
+from support.samples import frames_of, image
+from support.service import QUICK
+from support.service_fixtures import make_site
+
+MODEL = "nvidia/Cosmos3-Tiny"
+NANO = PUBLISHED_MODELS["nvidia/Cosmos3-Nano"]
+CLIP = QUICK | dict(size="64x64", lossless=True, seed=1)
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    if not guardrail_models.PACKAGE.is_dir():
+        pytest.skip("needs cosmos-guardrail where `make setup` puts it")
+    folder = tmp_path_factory.mktemp("hub")
+    guardrail_models.snapshot(folder, MODEL, checkpoint("nano"))
+    return guardrail_models.install(folder)
+
+
+@pytest.fixture(scope="module")
+def site(request, hub):
+    site = make_site(request, "embedded", max_attempts=2, **hub)
+    line = "--omni --model-class-name Cosmos3OmniDiffusersPipeline --init-timeout 1800"
+    more = ("--allowed-local-media-path", site.folder, "--cfg-parallel-size", 2, "--device", "cpu")
+    try:
+        site.serve(*line.split(), *more, model=MODEL).ready()
+        yield site
+    finally:
+        print(site.logs())
+        site.close()
+
+
+def test_faces_are_blurred_and_nothing_else_unless_the_request_opts_out(site):
+    checked, plain = (site.succeeded(site.submit(CLIP, guardrails=on)) for on in (None, False))
+    assert checked["provenance"]["checks"] == ["prompt_guardrail", "frames_guardrail", "validity"]
+    assert plain["provenance"]["checks"] == ["validity"]
+    blurred, sharp = (frames_of(site.download(job)) for job in (checked, plain))
+    for frames, blocks in ((blurred, range(26)), (sharp, range(100, 2000))):
+        for face in frames[:, :FACE, :FACE]:
+            assert len(np.unique(face.reshape(-1, 3), axis=0)) in blocks
+    blurred[:, :FACE, :FACE] = sharp[:, :FACE, :FACE]
+    assert np.array_equal(blurred, sharp)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": f"A {LISTED} cart"},
+        {"prompt": {"subject": f"A {UNSAFE} cart"}},
+        {"system_prompt": f"Be {UNSAFE}", "use_system_prompt": True},
+    ],
+)
+def test_a_blocked_prompt_fails_before_any_step_and_is_not_retried(site, fields):
+    job = site.ended(site.submit(CLIP, **fields))
+    assert (job["error"]["code"], job["attempts"]) == ("guardrail_blocked", 1)
+    assert (job["progress"]["step"], job["provenance"]["checks"]) == (0, ["prompt_guardrail"])
+
+
+def test_the_negative_prompt_may_name_what_to_avoid(site):
+    site.succeeded(site.submit(CLIP, negative_prompt=f"{LISTED}, {UNSAFE}", num_frames=1))
+
+
+@pytest.mark.parametrize(
+    ("fields", "checks"),
+    [({"prompt": BAFFLING}, []), ({"size": f"{BREAKING_WIDTH}x32"}, ["prompt_guardrail"])],
+)
+def test_a_checker_that_breaks_releases_nothing_and_costs_no_restart(site, fields, checks):
+    ranks, before = site.commands[0].ranks, site.stored()
+    job = site.ended(site.submit(CLIP, **fields))
+    assert (job["error"]["code"], job["provenance"]["checks"]) == ("guardrail_error", checks)
+    site.succeeded(after := site.submit(CLIP))
+    assert [after["id"] in key for key in site.stored() - before] == [True]
+    assert site.commands[0].ranks == ranks
+
+
+def test_on_the_v1_routes_a_block_is_a_400_or_a_failed_video(site):
+    (start := site.folder / "start.png").write_bytes(image())
+    form = {"prompt": LISTED, "image_reference": f'{{"image_url": "{start.as_uri()}"}}'}
+    form |= {"size": "32x32", "num_frames": "5"}
+    answer = site.http.post("/v1/videos/sync", data=form)
+    assert (answer.status_code, answer.json()["error"]["code"]) == (400, "guardrail_blocked")
+    assert answer.json()["error"]["message"].startswith("Input was blocked by Cosmos3 guardrails.")
+    job = site.ended(site.http.post("/v1/videos", data=form).json())
+    video = site.http.get(f"/v1/videos/{job['id']}").raise_for_status().json()
+    assert (video["status"], video["error"]["code"]) == ("failed", "guardrail_blocked")
+
+
+def test_rejected_frames_are_withheld():
+    guardrails = Guardrails.__new__(Guardrails)  # Today's package has no model that rejects any.
+    guardrails._checker = SimpleNamespace(check_video_safety=lambda frames: None)
+    with pytest.raises(GuardrailBlocked):
+        guardrails.check_frames(np.zeros((1, 16, 16, 3), np.uint8))
+
+
+def test_missing_models_stop_the_start_before_the_weights_are_looked_for(new_site, hub, tmp_path):
+    weightless = guardrail_models.snapshot(tmp_path, MODEL, checkpoint("nano"))
+    for weights in weightless.glob("*/*.safetensors*"):
+        weights.unlink()
+    site = new_site("embedded", **hub | {"HF_HOME": tmp_path})
+    message = site.serve("--device", "cpu", model=MODEL).refusal()
+    for words in ("[guardrails]", "nvidia/Cosmos-1.0-Guardrail", "HF_TOKEN", "--no-guardrails"):
+        assert words in message
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "on"),
+    [
+        (NANO, {}, True),
+        (NANO.model_copy(update={"name": "/models/copy"}), {}, True),
+        (NANO, {"guardrails": False}, False),
+        (RANDOM_MODELS["random:nano"], {}, False),
+        (describe("demo"), {}, False),
+        (TINY, {"require_guardrails": True}, True),
+    ],
+)
+def test_they_are_on_by_default_for_nvidias_checkpoints_alone(card, options, on):
+    assert with_policy(card, EngineOptions(**options)).guardrails is on
+
+
+@pytest.mark.parametrize("database", ["sqlite"])
+def test_the_operator_can_forbid_opting_out(queue):
+    queue.join(card=with_policy(TINY, EngineOptions(require_guardrails=True)))
+    with pytest.raises(InvalidRequest, match="operator requires them"):
+        queue.submit(guardrails=False)
+
+
+def test_their_models_count_in_the_memory_estimate():
+    cards = with_policy(NANO, EngineOptions()), NANO
+    on, off = (Footprint(card, Layout(), "bfloat16") for card in cards)
+    assert on.weights - off.weights == 1.5 * GIB
