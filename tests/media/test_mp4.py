@@ -7,8 +7,8 @@ import av
 import numpy as np
 import pytest
 
-from reelq.media.gate import check_clip
-from reelq.media.mp4 import Mp4Writer
+from reelq.media.gate import InvalidClip, check_clip, check_sound
+from reelq.media.mp4 import Mp4Writer, Sound
 
 NOISE = np.random.default_rng(0).integers(0, 256, (21, 48, 80, 3), dtype=np.uint8)
 
@@ -83,7 +83,8 @@ def test_bytes_depend_on_neither_chunking_nor_core_count(tmp_path):
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import numpy
-from reelq.media.mp4 import Mp4Writer
+from reelq.media.gate import InvalidClip, check_sound
+from reelq.media.mp4 import Mp4Writer, Sound
 with Mp4Writer("one.mp4", 320, 384, 24) as writer:
     writer.write(numpy.load("frames.npy"))
 """
@@ -101,3 +102,27 @@ def test_a_failed_write_leaves_no_file(tmp_path):
         assert (tmp_path / "a.mp4").exists()
         writer.write(NOISE.astype(np.float32))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("fps", "seconds"), [(24, 49 / 24), (29.97, 1.2), (10, 6)])
+def test_a_click_is_heard_with_its_flash(tmp_path, fps, seconds):
+    path, flash = tmp_path / "clip.mp4", 10
+    frames = np.zeros((49, 32, 32, 3), np.uint8)
+    frames[flash] = 255
+    samples = np.zeros((2, round(seconds * 48000)), np.float32)
+    samples[1, round(flash / fps * 48000)] = 1
+    with Mp4Writer(path, 32, 32, fps, sound=Sound(samples, 48000)) as writer:
+        writer.write(frames[:1]), writer.write(frames[1:])
+
+    with av.open(path) as container:
+        sound = container.streams.audio[0]
+        assert float(sound.duration * sound.time_base) == pytest.approx(seconds, abs=1e-3)
+        decoded = [(frame, frame.to_ndarray()) for frame in container.decode(video=0, audio=0)]
+    seen = max((each for each in decoded if each[1].dtype == np.uint8), key=lambda e: e[1].mean())
+    heard = max((each for each in decoded if each[1].dtype != np.uint8), key=lambda e: e[1].max())
+    speaker, sample = np.unravel_index(heard[1].argmax(), heard[1].shape)
+    assert speaker == 1
+    assert heard[0].time + sample / 48000 == pytest.approx(seen[0].time, abs=1 / 48000)
+    assert check_sound(path, seconds) == {"sound_duration": round(seconds, 6)}
+    with pytest.raises(InvalidClip, match="sound lasts"):
+        check_sound(path, seconds + 1)

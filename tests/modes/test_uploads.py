@@ -1,0 +1,86 @@
+import io
+
+import pytest
+
+from reelq.jobs import garbage, keys, uploads
+from reelq.jobs.errors import StoreAway
+from reelq.spec.errors import InvalidRequest
+from support.api import http_to, refusal, service_of
+from support.samples import image
+from support.service import QUICK
+
+
+def send(http, content):
+    return http.post("/uploads", files={"file": ("any name.bin", content)})
+
+
+def test_a_file_is_stored_once_a_tenant_and_is_that_tenants_alone(job_service):
+    alice, bob = (http_to(job_service, keys.create(job_service.db, name)[1]) for name in "ab")
+    hers, again, his = (send(http, image()).json() for http in (alice, alice, bob))
+    assert hers == again == {"id": hers["id"], "bytes": len(image()), "width": 64, "height": 48}
+    assert hers["id"].startswith("image_") and his["id"] != hers["id"]
+    with job_service.db.connect() as connection:
+        assert len(connection.execute(uploads.uploads.select()).all()) == 2
+    assert alice.post("/jobs", json=QUICK | {"input": hers["id"]}).status_code == 202
+    assert "no upload" in refusal(bob.post("/jobs", json=QUICK | {"input": hers["id"]}), 422)
+
+
+def test_what_is_no_usable_file_is_refused_and_not_stored(new_site):
+    def endless():
+        yield b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
+        yield from [bytes(1 << 16)] * 64
+
+    with service_of(new_site("embedded", max_upload_mb=0.01)) as service:
+        http, form = http_to(service), {"Content-Type": "multipart/form-data; boundary=x"}
+        assert "empty" in refusal(send(http, b""), 422, "invalid_input")
+        assert "no image or video" in refusal(send(http, b"text"), 422, "invalid_input")
+        assert "10,000 bytes" in refusal(send(http, bytes(10_001)), 413)
+        assert "limit" in refusal(http.post("/uploads", content=endless(), headers=form), 413)
+        assert "-F file=@" in refusal(http.post("/uploads", files={"image": image()}), 422)
+        assert "takes a form" in refusal(http.post("/uploads", content=image()), 422)
+        assert "cannot be read" in refusal(http.post("/uploads", content=b"?", headers=form), 422)
+        assert not service.store.path("uploads").exists()
+
+
+def add(queue, content):
+    file = uploads.Content.of("default", io.BytesIO(content))
+    return uploads.add(queue.db, queue.store, file, "image", 64, 48).id
+
+
+def stored(queue):
+    garbage.sweep(queue.db, queue.store)
+    return {path.read_bytes() for path in queue.store.path("uploads").glob("*/*")}
+
+
+def test_an_upload_expires_only_once_no_job_names_it(queue):
+    used, unused = add(queue, b"used"), add(queue, b"unused")
+    job = queue.submit(input=used)
+    queue.service.cancel(job.id, None)
+    assert uploads.expire(queue.db, 3600) == 0
+    assert (uploads.expire(queue.db, -1), stored(queue)) == (1, {b"used"})
+    with pytest.raises(InvalidRequest, match="may have expired"):
+        queue.submit(input=unused)
+    queue.service.delete(job.id, None)
+    assert (uploads.expire(queue.db, -1), stored(queue)) == (1, set())
+
+
+def test_a_file_sent_again_has_its_old_id_and_outlives_the_second_sweep(queue):
+    first = add(queue, b"file")
+    uploads.expire(queue.db, -1)
+    assert stored(queue) == set()
+    assert add(queue, b"file") == first
+    queue.sql("UPDATE garbage SET due_at = '2000-01-01 00:00:00'")
+    assert stored(queue) == {b"file"}
+
+
+def test_a_file_whose_row_was_never_written_is_swept(queue, monkeypatch):
+    def put_and_time_out(*arguments, put=queue.store.put):
+        put(*arguments)
+        raise StoreAway("The answer was lost")
+
+    monkeypatch.setattr(queue.store, "put", put_and_time_out)
+    with pytest.raises(StoreAway):
+        add(queue, b"file")
+    assert stored(queue) == {b"file"}
+    queue.sql("UPDATE garbage SET due_at = '2000-01-01 00:00:00'")
+    assert stored(queue) == set()

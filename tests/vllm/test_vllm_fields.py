@@ -1,0 +1,186 @@
+"""How fields and references become a request. No worker runs."""
+
+import base64
+import json
+import os
+
+import pytest
+
+from reelq.jobs import keys
+from reelq.spec.presets import PUBLISHED_MODELS
+from support.api import http_to
+from support.receiver import reply
+from support.samples import image, quarters, video
+
+pytestmark = pytest.mark.parametrize("database", ["sqlite"])
+
+NANO, EDGE = (PUBLISHED_MODELS[f"nvidia/Cosmos3-{name}"] for name in ("Nano", "Edge"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "media").mkdir()
+    return tmp_path / "media"
+
+
+@pytest.fixture
+def queue(new_queue, folder):
+    return new_queue(allowed_local_media_path=folder, max_upload_mb=0.1)
+
+
+def send(queue, form, card=NANO, key=None, **options):
+    queue.join(card=card)
+    return http_to(queue.service, key).post(
+        "/v1/videos", data={"prompt": "A cart"} | form, **options
+    )
+
+
+def job_of(queue, form, **options):
+    answer = send(queue, form, **options)
+    assert answer.status_code == 200, answer.text
+    return queue.get(answer.json()["id"])
+
+
+def refused(queue, form, status=400, **options):
+    answer = send(queue, form, **options)
+    assert answer.status_code == status, answer.text
+    assert answer.json()["error"].keys() == {"code", "message", "type", "param"}
+    assert queue.sql("SELECT id FROM jobs") == []
+    return answer.json()["error"]["message"]
+
+
+def extra(**fields):
+    return {"extra_params": json.dumps(fields)}
+
+
+PASSED_ON = dict(
+    use_system_prompt=True,
+    system_prompt="Be brief",
+    use_resolution_template=True,
+    use_duration_template=True,
+    negative_metadata_mode="same",
+    max_sequence_length=512,
+    guidance_interval=[1, 2],
+)
+TRANSLATIONS = [
+    ({"size": "", "fps": ""}, {}, None),
+    (extra(**PASSED_ON), PASSED_ON, None),
+    ({"width": "832", "height": "480"}, {"size": "832x480"}, None),
+    ({"width": "832", "height": "480", "size": "320x192"}, {"size": "320x192"}, None),
+    ({"width": "832"}, {}, "unless both"),
+    ({"size": "1920x1080", "num_frames": "5"}, {"size": "1920x1072", "num_frames": 5}, "down"),
+    ({"seconds": "4"}, {"num_frames": 96}, "up from 96 to 97"),
+    ({"seconds": "3", "fps": "7"}, {"num_frames": 21, "fps": 7}, None),
+    ({"seconds": "4", "num_frames": "9"}, {"num_frames": 9}, None),
+    ({"num_frames": "1"}, {"num_frames": 5}, "shortest video"),
+    ({"flow_shift": "5"} | extra(flow_shift=3), {"flow_shift": 3}, None),
+    (extra(sound_gen=True, audio_duration=2), {"generate_sound": True, "sound_duration": 2}, None),
+    ({"extra_params[guidance_interval]": "[1, 2]"}, {"guidance_interval": [1, 2]}, None),
+    (extra(video_codec_options={"crf": "30", "preset": "slow"}), {"crf": 30}, "options.preset"),
+    (extra(aspect_ratio="9,16"), {"aspect_ratio": "9:16"}, None),
+    ({"size": "832x480", "aspect_ratio": "1:1"}, {"size": "832x480"}, "has no effect"),
+    ({"user": "ada", "metadata": '{"a": 1}'}, {"metadata": {"user": "ada", "a": 1}}, None),
+    ({"priority": "bulk", "model": NANO.name}, {"priority": "bulk", "model": NANO.name}, None),
+    ({"true_cfg_scale": "4"}, {}, "did you mean guidance_scale?"),
+    (extra(depth=None, edge=False), {}, "edge is not a field"),
+]
+
+
+def test_fields_are_translated(queue):
+    for form, fields, warning in TRANSLATIONS:
+        job = job_of(queue, form | {"seed": "-1"})
+        assert job.request == {"prompt": "A cart", "seed": -1} | fields
+        assert [warning in each for each in job.warnings] == [True] * bool(warning), form
+
+
+def test_bad_fields_get_a_400_that_names_them(queue):
+    for form, words in [
+        ({"prompt": ""}, "prompt: this is required"),
+        ({"prompt": "a\0"}, "NUL"),
+        ({"model": "sora-2"}, "use one of nvidia/Cosmos3-Nano"),
+        ({"size": "8x8"}, "out of range"),
+        ({"size": "0x0"}, "out of range"),
+        ({"seconds": "soon"}, "seconds: "),
+        ({"seconds": "999999999"}, "num_frames: "),
+        ({"num_inference_steps": "201"}, "num_inference_steps: "),
+        ({"extra_params": "{"}, "extra_params: this takes a JSON object"),
+        ({"extra_params": "[]"}, "not a JSON object"),
+        ({"a" + "[a]" * 5000: "1"}, "nests deeper"),
+        (extra(action_mode="policy", domain_name="av"), "action_mode, domain_name: "),
+        ({"extra_params[edge]": "true"}, "edge: reelq has no transfer"),
+        ({"lora": '{"name": "x"}'}, "lora: reelq has no LoRA"),
+        ({"image_reference": '{"file_id": "file-1"}'}, "file_id takes only"),
+        ({"image_reference": "[]"}, "send one file"),
+        ({"image_reference": "a", "video_reference": "b"}, "starts from one input"),
+    ]:
+        assert words in refused(queue, form)
+    assert "--form-string" in refused(queue, {}, files={"negative_prompt": b"text"})
+    assert "makes no sound" in refused(
+        queue, {"generate_sound": "true"}, card=EDGE.model_copy(update={"name": NANO.name})
+    )
+
+
+def test_unescaped_utf8_survives_an_urlencoded_form(queue):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    answer = http_to(queue.service).post("/v1/videos", content="prompt=café+%C3%A9", headers=form)
+    assert answer.json()["prompt"] == "café é"
+
+
+@pytest.mark.parametrize(("card", "size"), [(NANO, "672x1344"), (EDGE, "832x480")])
+def test_an_input_shapes_the_size_that_is_left_out(queue, card, size):
+    tall = {"input_reference": image(quarters(40, 80))}
+    assert send(queue, {}, card, files=tall).json()["size"] == size
+
+
+def url(address, kind="image"):
+    return {f"{kind}_reference": json.dumps({f"{kind}_url": str(address)})}
+
+
+def test_a_reference_becomes_the_same_upload_however_it_comes(queue, folder, receiver):
+    (path := folder / "a b.png").write_bytes(image())
+    (folder / "link.png").symlink_to(path)
+    receiver.answer = lambda got: (
+        reply(200, image()) if got.path == "/b" else reply(302, location="/b")
+    )
+    sent = job_of(queue, {}, files={"input_reference": image()}).request["input"]
+    for form in (
+        url(f"data:image/png;base64,{base64.b64encode(image()).decode()}"),
+        url(path.as_uri()),
+        url(folder / "link.png"),
+        url(f"{receiver.url}/a"),
+        {"input_reference[file_id]": sent},
+    ):
+        assert job_of(queue, form).request["input"] == sent
+    (folder / "lead.mp4").write_bytes(video())
+    assert job_of(queue, url(folder / "lead.mp4", "video")).request["input"].startswith("video_")
+
+
+def test_local_paths_resolve_only_inside_the_folder(queue, new_queue, folder, tmp_path):
+    (outside := tmp_path / "media-other.png").write_bytes(image())
+    (folder / "link.png").symlink_to(outside)
+    (folder / "up").symlink_to(tmp_path)
+    (folder / "loop").symlink_to("loop")
+    os.mkfifo(folder / "pipe")
+    names = ("link.png", f"up/{outside.name}", f"../{outside.name}", "loop", "pipe", "none", ".")
+    for path in (outside, f"file://{folder}/%2e%2e/{outside.name}", *(folder / n for n in names)):
+        assert "is not a file inside" in refused(queue, url(path))
+    assert "start the server with" in refused(new_queue(), url(outside))
+
+
+def test_a_url_is_fetched_under_the_guard_and_the_limit(new_queue, receiver):
+    queue = new_queue(max_upload_mb=0.1, webhook_allow=f"127.0.0.1:{receiver.port}")
+    key = keys.create(queue.db, "alice")[1]
+    with type(receiver)() as other:
+        answers = {
+            "/large": (reply(200, bytes(100_001)), 413, "over the limit"),
+            "/gone": (reply(404), 400, "answered 404"),
+            "/page": (reply(200, b"<html>"), 400, "image_reference: The file is"),
+            "/round": (reply(302, location="/round"), 400, "without end"),
+            "/aside": (reply(302, location=other.url), 400, "REELQ_WEBHOOK_ALLOW"),
+        }
+        receiver.answer = lambda got: answers[got.path][0]
+        for path, (_, status, words) in answers.items():
+            assert words in refused(queue, url(receiver.url + path), status, key=key)
+        assert "REELQ_WEBHOOK_ALLOW" in refused(queue, url(other.url), key=key)
+        assert "REELQ_WEBHOOK_ALLOW" in refused(queue, {"webhook_url": other.url}, key=key)
+        assert other.received == []
