@@ -82,6 +82,7 @@ def bench_serve(
             targets = _running(urls, layouts, engine, api_key, label)
         else:
             fields.pop("model", None)
+            guardrails |= engine.require_guardrails
             targets = _started(layouts, replace(engine, guardrails=guardrails))
         request, levels = Request.of(fields | {"guardrails": guardrails}), _levels(concurrency)
         if output is not None:
@@ -144,10 +145,10 @@ def _running(
 
 def _started(layouts: str | None, engine: EngineOptions) -> "Generator[Target, None, None]":
     """Each server lives until the next is asked for."""
+    from ..bench.serving.launch import launched
     from ..bench.serving.layouts import parse_layouts
     from ..bench.serving.run import Target
     from ..worker.placement import place
-    from .deployment import temporary
 
     if layouts and (engine.replicas, engine.layout.label) != (1, "single"):
         raise InvalidRequest("--layouts names replicas and degrees itself; write 2xcfg2-ulysses2")
@@ -157,7 +158,7 @@ def _started(layouts: str | None, engine: EngineOptions) -> "Generator[Target, N
         place(options)  # Refuses now what would otherwise fail hours into the sweep.
     for index, options in enumerate(sweep + sweep[:1] if layouts else sweep):
         note(f"Starting {options.replicas} x {options.layout.label} of {options.model}")
-        with temporary(options) as url:
+        with launched(options) as url:
             yield Target([url], replicas=options.replicas, rerun=index == len(sweep))
 
 

@@ -118,7 +118,7 @@ def omni(clips):
 def reelq(*arguments, status=0):
     env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
     command = [sys.executable, "-m", "reelq", "bench", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=400)
     assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
     return done.stdout if status == 0 else done.stderr
 

@@ -1,0 +1,58 @@
+"""A server on this node, in a process of its own as an operator would run it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ...spec.errors import CannotServe
+from ...spec.options import EngineOptions
+from ...worker.scratch import scratch_folder
+
+
+@contextmanager
+def launched(options: EngineOptions) -> Iterator[str]:
+    """Its URL, once every replica is ready. Afterwards its GPUs are free and its files gone."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # The environment's settings describe some other deployment.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
+    with ExitStack() as cleanup:
+        before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        cleanup.callback(signal.signal, signal.SIGTERM, before)
+        folder = cleanup.enter_context(scratch_folder())
+        log = folder / "server.log"
+        place = f"--port={port}", f"--data-dir={folder}"
+        with log.open("wb") as file:
+            command = [sys.executable, "-m", "reelq", "serve", *place, *_flags(options)]
+            server = subprocess.Popen(command, env=env, stdout=file, stderr=file)
+        cleanup.callback(server.wait)
+        cleanup.callback(server.send_signal, signal.SIGINT)
+        _wait_until_ready(server, log)
+        yield f"http://127.0.0.1:{port}"
+
+
+def _flags(options: EngineOptions) -> list[str]:
+    names = "revision", "device", "dtype", "replicas", "max_gpu_memory", "init_timeout"
+    values = {name.replace("_", "-"): getattr(options, name) for name in names}
+    return [
+        *(f"--{name}={value}" for name, value in values.items() if value is not None),
+        *options.layout.flags.split(),
+        *["--no-guardrails"] * (not options.guardrails),
+        *["--require-guardrails"] * options.require_guardrails,
+        options.model,
+    ]
+
+
+def _wait_until_ready(server: "subprocess.Popen[bytes]", log: Path) -> None:
+    """`/health` answers as soon as one replica is ready; the log tells when all are."""
+    while b"Application startup complete." not in log.read_bytes():
+        if server.poll() is not None:
+            last = log.read_bytes()[-2000:].decode(errors="replace")
+            raise CannotServe(f"The server did not start. Its log ends:\n{last}")
+        time.sleep(0.1)
