@@ -9,7 +9,7 @@ from ..jobs.keys import Unauthorized
 from ..jobs.service import JobService
 from ..jobs.webhook_sender import Sender
 from ..spec.errors import InvalidRequest
-from . import batches, jobs, public, uploads, v1, webhooks
+from . import admin, batches, dashboard, jobs, metrics, public, uploads, v1, webhooks
 from .access import Access, OwnSiteOnly
 from .errors import documented, handle_errors
 
@@ -43,10 +43,13 @@ def create_app(service: JobService, *, host: str = "127.0.0.1", no_auth: bool = 
         uploads.router,
         batches.router,
         webhooks.router,
+        admin.router,
+        metrics.router,
     ):
         app.include_router(router, responses=of_any_route)
     # There, as in vLLM-Omni, a bad request is a 400.
     app.include_router(v1.router, responses=of_any_route | {400: of_any_route[422]})
     app.include_router(public.router)
+    app.include_router(dashboard.router)
     app.webhooks.include_router(webhooks.events)
     return app

@@ -33,6 +33,11 @@ async def _admin(caller: Caller) -> Identity:
     return caller
 
 
+async def require_admin(request: Request) -> Identity:
+    """For a route that answers a refusal in its own way."""
+    return await _admin(await _Bearer()(request))
+
+
 async def _service(request: Request) -> JobService:
     service: JobService = request.app.state.service
     return service

@@ -26,7 +26,7 @@ class Liveness(BaseModel):
 
 @router.get("/", include_in_schema=False)
 async def front_door() -> RedirectResponse:
-    return RedirectResponse("docs")
+    return RedirectResponse("dashboard")
 
 
 @router.api_route("/v1/health", methods=["GET", "HEAD"], include_in_schema=False)

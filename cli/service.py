@@ -1,6 +1,5 @@
 """The commands that run the service: serve, api, worker and migrate."""
 
-import logging
 import re
 from contextlib import closing
 from pathlib import Path
@@ -13,6 +12,7 @@ from ..spec.job import DEFAULT_POOL
 from ..spec.options import EngineOptions
 from ..spec.request import POOL_PATTERN
 from .engine_flags import with_engine_flags
+from .logs import log_to_stderr
 
 
 def _pool_names(names: list[str] | None) -> list[str] | None:
@@ -66,7 +66,7 @@ def serve(
     from ..worker.placement import place
     from .deployment import Deployment
 
-    _log_to_stderr()
+    log_to_stderr()
     settings = load_settings(data_dir=data_dir, allowed_local_media_path=allowed_local_media_path)
     placement = place(engine)
     with Deployment(settings) as deployment:
@@ -86,7 +86,7 @@ def api(
     from ..jobs.settings import load_settings
     from .deployment import Deployment
 
-    _log_to_stderr()
+    log_to_stderr()
     settings = load_settings(data_dir=data_dir, allowed_local_media_path=allowed_local_media_path)
     with Deployment(settings) as deployment:
         deployment.add_api(host, port, no_auth=no_auth, alone=True)
@@ -102,7 +102,7 @@ def worker(
     from ..worker.placement import place
     from .deployment import Deployment
 
-    _log_to_stderr()
+    log_to_stderr()
     settings, placement = load_settings(data_dir=data_dir), place(engine)
     if settings.database_url is None and not settings.sqlite_path.exists():
         raise CannotServe(
@@ -128,7 +128,7 @@ def migrate(
     from ..jobs.storage import open_store
     from .deployment import patiently
 
-    _log_to_stderr()
+    log_to_stderr()
     settings = load_settings(data_dir=data_dir)
     with closing(open_database(settings)) as db:
         patiently(lambda: print(f"The database is at schema {schema.upgrade(db)}."))
@@ -136,8 +136,3 @@ def migrate(
             store = open_store(settings)
             installation.adopt_store(db, store, force=True)
             print(f"Its clips are in {store.location}.")
-
-
-def _log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%F %T")
-    logging.getLogger("reelq").setLevel(logging.INFO)

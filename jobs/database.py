@@ -114,6 +114,10 @@ class Database:
             yield connection
             connection.commit()
 
+    def time(self) -> datetime:
+        with self.connect() as connection:
+            return connection.execute(sa.select(now())).scalar_one()
+
     def lock(self, connection: sa.Connection, name: str) -> None:
         """Run alone among the transactions that lock this name. SQLite's always do."""
         if not self.is_sqlite:

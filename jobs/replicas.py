@@ -15,8 +15,8 @@ POLL_SECONDS = 1.0
 
 IN_POOLS = replicas.join(replica_pools)
 IS_LIVE = replicas.c.live_until > now()
-IS_READY = sa.and_(IS_LIVE, replicas.c.state.in_(("idle", "woken", "busy")))
-_STILL_POLLS = replicas.c.seen_at > now(-3 * POLL_SECONDS)
+IS_READY = sa.and_(IS_LIVE, ~replicas.c.drained, replicas.c.state.in_(("idle", "woken", "busy")))
+_STILL_POLLS = sa.and_(replicas.c.seen_at > now(-3 * POLL_SECONDS), ~replicas.c.drained)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ def enrol(db: Database, connection: sa.Connection, member: Member) -> None:
         worker=member.worker,
         layout=member.layout,
         gpus=member.gpus,
+        home=member.pools[0],
         state="starting",
         started_at=now(),
         **_signs_of_life(member),
@@ -91,7 +92,8 @@ def why_none_is_ready(db: Database) -> str | None:
     if other is None:
         return "No worker is ready: none is running. Start one with `reelq worker MODEL`"
     detail = f" ({other.trouble})" if other.trouble else ""
-    return f"No worker is ready: replica {other.id} is {other.state}{detail}"
+    state = "drained" if other.drained else other.state
+    return f"No worker is ready: replica {other.id} is {state}{detail}"
 
 
 def remove(db: Database, worker: str) -> None:

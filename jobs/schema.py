@@ -12,6 +12,7 @@ from ..spec.errors import CannotServe
 from . import keys, outbox, tables, uploads, webhook_signing  # noqa: F401
 from .batches import tables as batch_tables  # noqa: F401
 from .database import Database
+from .stats import tables as stats_tables  # noqa: F401
 
 # Every module that declares a table is imported above, so that this is the whole schema.
 metadata = tables.metadata

@@ -1,7 +1,7 @@
 """The `REELQ_*` environment variables of the API and the workers."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import DirectoryPath, Field, SecretStr, ValidationError, field_validator
@@ -53,6 +53,9 @@ class Settings(BaseSettings):
     """How long an upload that no job names is kept."""
     allowed_local_media_path: DirectoryPath | None = None
     """The folder whose files a request to `/v1` may name."""
+    node_price: float | None = Field(None, ge=0, le=1e12)
+    """What the GPUs of one worker cost an hour, for the costs in `/admin/stats`."""
+    log_format: Literal["text", "json"] = "text"
     webhook_allow: str = ""
     """Private hosts and networks that webhooks may reach, separated by commas."""
     admin_key: SecretStr | None = None

@@ -59,6 +59,8 @@ replicas = sa.Table(
     Column("started_at", Moment, nullable=False),
     Column("seen_at", Moment, nullable=False),
     Column("live_until", Moment, nullable=False),
+    Column("home", Text),  # its first pool, which pays for its idle time
+    Column("drained", Boolean, nullable=False, server_default=sa.false()),
     sa.CheckConstraint(
         "state IN ('starting', 'idle', 'woken', 'busy', 'unwell', 'stopping')",
         name="replicas_state",

@@ -16,8 +16,9 @@ from .batches import tally
 from .batches.tables import UNFINISHED_LANES
 from .database import Database, now
 from .replicas import Member
+from .stats import ledger
 from .storage import attempt_prefix
-from .tables import attempts, has_status, jobs
+from .tables import attempts, has_status, jobs, replicas
 
 Row = sa.Row[*tuple[Any, ...]]
 _Outcome = Literal["succeeded", "failed", "cancelled", "handed_back"]
@@ -66,7 +67,8 @@ _CLAIM = (
     jobs.update()
     .where(
         jobs.c.id
-        == head_of(sa.bindparam("lane")).with_for_update(skip_locked=True).scalar_subquery()
+        == head_of(sa.bindparam("lane")).with_for_update(skip_locked=True).scalar_subquery(),
+        ~sa.exists().where(replicas.c.id == sa.bindparam("replica"), replicas.c.drained),
     )
     .values(
         status="running",
@@ -193,13 +195,16 @@ def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> S
     """queued -> cancelled, for many jobs at once. It sends no webhook, so it is for batches."""
     update = jobs.update().where(which, has_status("queued"))
     update = update.values(status="cancelled", finished_at=now(), not_before=None)
-    return connection.scalars(update.returning(jobs.c.id)).all()
+    cancelled: Sequence[str] = connection.scalars(update.returning(jobs.c.id)).all()
+    ledger.record_cancelled(connection, cancelled)
+    return cancelled
 
 
 def delete(db: Database, job_ids: Collection[str]) -> list[str]:
     """Remove jobs in any state, and return the prefixes that are garbage now."""
     gone = jobs.delete().where(jobs.c.id.in_(job_ids))
     with db.transaction() as connection:
+        ledger.record_deletion(connection, job_ids)
         rows = connection.execute(gone.returning(jobs.c.id, jobs.c.attempt, jobs.c.status)).all()
         with_files = [row for row in rows if row.status in ("running", "succeeded")]
         prefixes = [attempt_prefix(row.id, row.attempt) for row in with_files]
@@ -284,6 +289,7 @@ def _end_attempt(
             **error,
         )
     )
+    ledger.record_attempt(connection, job.id, outcome, spent, error.get("error_code"))
     if outcome != "succeeded":
         garbage.add(db, connection, attempt_prefix(job.id, job.attempt))
     return {"lease_until": None, "attempt_gpu_seconds": 0, "gpu_seconds": job.gpu_seconds + spent}
@@ -303,6 +309,7 @@ def _requeue(connection: sa.Connection, job: Row, changes: dict[str, Any]) -> No
 def _finish(connection: sa.Connection, job: Row, status: Status, changes: dict[str, Any]) -> None:
     update = jobs.update().where(jobs.c.id == job.id)
     connection.execute(update.values(status=status, finished_at=now(), **changes))
+    ledger.record_end(connection, job, status, changes)
     if job.webhook_url:
         outbox.record_result(
             connection, job_id=job.id, tenant=job.tenant, url=job.webhook_url, status=status

@@ -11,6 +11,7 @@ from .batches.control import sweep_cancelled
 from .database import Database
 from .errors import Unavailable
 from .settings import Settings
+from .stats import rollups
 from .storage import Store
 from .transitions import RetryPolicy
 
@@ -68,6 +69,7 @@ class Upkeep:
         # Apart, so that a slow store never holds up a dead worker's jobs.
         every(self._tick, self.reap_once, stop)
         every(1.0, self.tidy_once, stop)
+        every(rollups.FOLD_SECONDS, self.fold_once, stop)
 
     def reap_once(self) -> int:
         """Take back the jobs of silent workers, and return how many.
@@ -91,6 +93,9 @@ class Upkeep:
             log.warning("%s: replica %s went silent, and lost its lease", job.id, job.replica_id)
         replicas.remove_dead(self._db)
         return len(expired)
+
+    def fold_once(self) -> int:
+        return rollups.fold(self._db)
 
     def tidy_once(self) -> int:
         """Cancel, retire and delete what is due. Returns how many things were removed."""

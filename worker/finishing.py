@@ -104,7 +104,7 @@ class Finisher:
                 self._leases.hand_back(attempt, cause)
             else:
                 self._health.failed(attempt.job.id)
-                self._leases.fail(attempt, failure_of(error), retry=True)
+                self._leases.fail(attempt, failure_of(error, attempt.job.id), retry=True)
         finally:
             path.unlink(missing_ok=True)
             self._count(-1)

@@ -68,7 +68,7 @@ class Generator:
         except _HandBack as reason:
             leases.hand_back(attempt, str(reason))
         except (InvalidRequest, GuardrailBlocked) as error:
-            leases.fail(attempt, failure_of(error), retry=False)
+            leases.fail(attempt, failure_of(error, job.id), retry=False)
         except Exception as error:
             if self.stopping and isinstance(error, RanksLost):
                 leases.hand_back(attempt, "This worker is stopping")
@@ -77,7 +77,9 @@ class Generator:
                 leases.hand_back(attempt, cause)
             else:
                 self._health.failed(job.id)
-                leases.fail(attempt, failure_of(error), retry=not isinstance(error, OutOfMemory))
+                leases.fail(
+                    attempt, failure_of(error, job.id), retry=not isinstance(error, OutOfMemory)
+                )
         finally:
             with suppress(RanksLost, OutOfMemory):  # The loop restarts them.
                 self._group.drop(attempt.key)

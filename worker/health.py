@@ -15,11 +15,11 @@ _FAILED_JOBS_IN_A_ROW = 3
 _LONGEST_REST_SECONDS = 60
 
 
-def failure_of(error: Exception) -> Failure:
+def failure_of(error: Exception, subject: str) -> Failure:
     """What a job's owner is told. The details of a surprise are for the operator's log."""
     if isinstance(error, ReelqError):
         return Failure(code=error.code, message=error.message)
-    log.error("Unexpected error", exc_info=error)
+    log.error("%s: unexpected error", subject, exc_info=error)
     message = f"The worker met an unexpected {type(error).__name__}; its log has the details"
     return Failure(code="internal_error", message=message)
 

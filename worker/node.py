@@ -15,6 +15,7 @@ from ..jobs.database import Database
 from ..jobs.errors import DatabaseAway
 from ..jobs.replicas import POLL_SECONDS, Member
 from ..jobs.settings import Settings
+from ..jobs.stats.ledger import UPTIME_SECONDS, Meter
 from ..jobs.storage import Store
 from ..jobs.upkeep import every
 from ..spec.errors import CannotServe
@@ -64,6 +65,7 @@ class Worker:
                 lease_seconds=settings.lease_seconds,
             )
             self._replicas.append(Replica(settings, db, store, plan, member, scratch, self._die))
+        self._meter = Meter(db, [replica.member for replica in self._replicas])
 
     @property
     def running(self) -> bool:
@@ -80,6 +82,7 @@ class Worker:
             replica.start()
         self._consuming = wakeups.listen(self._settings, self.name, self._wake)
         every(POLL_SECONDS, self._check_pools, self._ended)
+        every(UPTIME_SECONDS, self._meter.record_uptime, self._ended)
 
     def wait_until_ready(self) -> None:
         for replica in self._replicas:
@@ -114,6 +117,8 @@ class Worker:
             thread.join()
         with suppress(DatabaseAway):
             replicas.remove(self._db, self.name)
+            if self._replicas[0].ready.is_set():  # One that was refused has joined no pool.
+                self._meter.record_uptime()
 
     def _wake(self) -> None:
         for replica in self._replicas:

@@ -164,7 +164,9 @@ class Replica:
             self._self_test()
         except Exception as error:
             cause = (
-                str(error) if isinstance(error, ReelqError | OSError) else failure_of(error).message
+                str(error)
+                if isinstance(error, ReelqError | OSError)
+                else failure_of(error, "Self-test").message
             )
             self._health.doubt(f"Its self-test failed: {cause}")
         else:

@@ -1,0 +1,104 @@
+"""What operators ask: usage, workers, and a job's attempts."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..jobs import fleet, history
+from ..jobs.errors import Conflict, NotFound
+from ..jobs.stats.query import Question, stats
+from ..jobs.stats.steps import Window
+from ..jobs.stats.tables import KEY
+from ..spec.admin import Attempts, Dimension, Stats, Worker, Workers
+from ..spec.errors import InvalidRequest
+from ..spec.job import Job
+from .dependencies import Admin, Service
+from .errors import documented
+from .wire import Name, json_response
+
+router = APIRouter(prefix="/admin", tags=["Admin"])
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+
+
+class StatsQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    window: Annotated[str, Field(pattern="^[1-9][0-9]{0,7}[smhd]?$")] | None = None
+    """How far back from `until`, such as `15m`, `24h` or `30d`; 24 hours if left out."""
+    since: datetime | None = None
+    """In place of `window`. A date, or a time without an offset, is in UTC."""
+    until: datetime | None = None
+    """Now if left out."""
+    group_by: Dimension | None = None
+    limit: int = Field(100, ge=1, le=10_000)
+    """The most groups in the answer."""
+    pool: Name | None = None
+    layout: Name | None = None
+    tenant: Name | None = None
+    batch: Name | None = None
+    node_price: Annotated[float, Field(ge=0, le=1e12)] | None = None
+    """What a node costs an hour; `REELQ_NODE_PRICE` if left out."""
+
+    def period(self, now: datetime) -> tuple[datetime, datetime]:
+        until = min(_in_utc(self.until), now) if self.until else now
+        if self.since and self.window:
+            raise InvalidRequest("window: give this or since, not both")
+        if self.since:
+            return _in_utc(self.since), until
+        window = self.window or "24h"
+        length = timedelta(**{_UNITS.get(window[-1], "seconds"): int(window.rstrip("smhd"))})
+        try:
+            return until - length, until
+        except OverflowError:
+            raise InvalidRequest(f"window: {window} reaches too far back") from None
+
+
+def _in_utc(moment: datetime) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+@router.get("/stats", response_model=Stats)
+def get_stats(admin: Admin, service: Service, query: Annotated[StatsQuery, Query()]) -> Response:
+    """Depth, latency, throughput, failures, GPU seconds and cost. Deleted jobs still count."""
+    now = service.db.time()
+    question = Question(
+        window=Window.covering(*query.period(now), now),
+        only=query.model_dump(include=set(KEY), exclude_none=True),
+        group_by=query.group_by,
+        most_groups=query.limit,
+        node_price=service.settings.node_price if query.node_price is None else query.node_price,
+    )
+    return json_response(stats(service.db, question))
+
+
+@router.get("/workers")
+def list_workers(admin: Admin, service: Service) -> Workers:
+    """The live workers, with their replicas and the jobs that those hold."""
+    return Workers(data=fleet.workers(service.db))
+
+
+@router.post("/workers/{name}/drain", responses=documented(NotFound))
+def drain_worker(name: str, admin: Admin, service: Service) -> Worker:
+    """It finishes its jobs and claims no more, but keeps running."""
+    return fleet.set_drained(service.db, name, True)
+
+
+@router.post("/workers/{name}/resume", responses=documented(NotFound))
+def resume_worker(name: str, admin: Admin, service: Service) -> Worker:
+    """End a drain."""
+    return fleet.set_drained(service.db, name, False)
+
+
+@router.get("/jobs/{job_id}/attempts", responses=documented(NotFound))
+def list_attempts(job_id: str, admin: Admin, service: Service) -> Attempts:
+    """Where a job ran, and how each attempt ended."""
+    return history.attempts_of(service, job_id)
+
+
+@router.post("/jobs/{job_id}/retry", status_code=202, responses=documented(NotFound, Conflict))
+def retry_job(job_id: str, http: Request, admin: Admin, service: Service) -> Job:
+    """Queue a failed or cancelled job's request again, as a new job. Safe to repeat."""
+    return history.retry(service, job_id, str(http.base_url))

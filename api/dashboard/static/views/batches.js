@@ -1,0 +1,128 @@
+// Batches with their progress, and one batch with its clips.
+import { path, query, usePolled } from "../api.js";
+import { Gallery } from "../clips.js";
+import { ago, amount, count, duration, moment, percent, plural, words } from "../format.js";
+import { html } from "../html.js";
+import { Action, Badge, Bar, Card, Empty, Loaded, Notice, Page, Pager, Table, Tabs, Tile, link } from "../parts.js";
+
+const OUTCOMES = { succeeded: "Succeeded", flagged: "Flagged", failed: "Failed", cancelled: "Cancelled" };
+
+const ended = ({ rows, counts }) => rows - counts.queued - counts.running;
+
+function Progress({ batch }) {
+  const { succeeded, flagged, failed, cancelled, deleted, running } = batch.counts;
+  const parts = { succeeded, flagged, failed, cancelled: cancelled + deleted, running };
+  return html`<${Bar} parts=${parts} total=${batch.rows} label="${ended(batch)} of ${batch.rows} rows" />`;
+}
+
+export function Batches({ params }) {
+  const page = usePolled(`batches${query({ cursor: params.cursor })}`);
+  const empty = html`
+    <${Empty} title="No batches yet">
+      Turn a file of prompts into a dataset with <code>reelq submit prompts.csv --name NAME</code>.
+    <//>
+  `;
+  return html`
+    <${Page} title="Batches">
+      <${Loaded} from=${page}>
+        ${({ data, next_cursor }) => html`
+          <${Card} flush>${data.length ? data.map((batch) => html`<${Row} batch=${batch} />`) : empty}<//>
+          <${Pager} place="batches" params=${params} next=${next_cursor} />
+        `}
+      <//>
+    <//>
+  `;
+}
+
+const Row = ({ batch }) => html`
+  <a class="row" href=${link(path`batches/${batch.name}`, { tenant: batch.tenant })}>
+    <div class="grows">
+      <span class="line">${batch.name}</span>
+      <small class="line">${[batch.tenant, batch.pool, batch.model].filter(Boolean).join(" · ")}</small>
+    </div>
+    <div class="grows steps">
+      <${Progress} batch=${batch} />
+      <small>
+        ${count(ended(batch))} of ${plural(batch.rows, "row")}
+        ${batch.eta_seconds > 0 && ` · ${duration(Math.ceil(batch.eta_seconds))} to go`}
+      </small>
+    </div>
+    <div class="state"><${Badge} status=${batch.status} /></div>
+    <time title=${moment(batch.created_at)}>${ago(batch.created_at)}</time>
+  </a>
+`;
+
+export function Batch({ id, params }) {
+  const { tenant, cursor, status = "succeeded" } = params;
+  const place = path`batches/${id}`;
+  const polled = usePolled(place + query({ tenant }));
+  const rows = usePolled(`${place}/rows${query({ tenant, cursor, status, limit: 24 })}`, 3);
+  const tools = polled.data && html`<${Steering} batch=${polled.data} />`;
+  const tabs = html`<${Tabs} place=${place} params=${params} name="status" options=${OUTCOMES} chosen=${status} />`;
+  return html`
+    <${Page} title=${id} back="batches" tools=${tools}>
+      <${Loaded} from=${polled}>
+        ${(batch) => html`
+          ${batch.warnings.map((warning) => html`<${Notice} kind="flagged">${warning}<//>`)}
+          <${Summary} batch=${batch} />
+          ${batch.failures.length > 0 && html`<${Causes} causes=${batch.failures} />`}
+          <${Card} title="Clips" aside=${tabs}>
+            <${Loaded} from=${rows}>${({ data }) => html`<${Clips} rows=${data} status=${status} />`}<//>
+          <//>
+          <${Pager} place=${place} params=${params} next=${rows.data?.next_cursor} />
+        `}
+      <//>
+    <//>
+  `;
+}
+
+function Steering({ batch }) {
+  const action = (verb, question) => {
+    const url = path`batches/${batch.name}/${verb}?tenant=${batch.tenant}`;
+    return html`<${Action} key=${verb} url=${url} question=${question}>${words(verb)}<//>`;
+  };
+  const { status, counts } = batch;
+  const left = plural(batch.rows - ended(batch), "row");
+  return html`
+    <${Badge} status=${status} />
+    ${status === "running" && action("pause")} ${status === "paused" && action("resume")}
+    ${counts.failed + counts.cancelled > 0 && action("retry")}
+    ${["running", "paused"].includes(status) && action("cancel", `Cancel the ${left} left of ${batch.name}?`)}
+  `;
+}
+
+const Summary = ({ batch }) => html`
+  <div class="tiles">
+    <${Tile} label="Done" value=${percent(batch.rows ? Math.floor((100 * ended(batch)) / batch.rows) / 100 : null)}>
+      of ${plural(batch.rows, "row")}
+    <//>
+    <${Tile} label="Rate" value=${amount(batch.rows_per_hour)}>rows an hour<//>
+    <${Tile} label="Time left" value=${duration(batch.eta_seconds && Math.ceil(batch.eta_seconds))}>at that rate<//>
+    <${Tile} label="GPU time" value=${duration(batch.gpu_seconds)}>for ${batch.tenant}, in pool ${batch.pool}<//>
+  </div>
+  <${Card}>
+    <div class="stack">
+      <${Progress} batch=${batch} />
+      <div class="legend">
+        ${Object.entries(batch.counts).map(
+          ([kind, rows]) => rows > 0 && html`<span class=${kind}>${count(rows)} ${kind}</span>`,
+        )}
+      </div>
+    </div>
+  <//>
+`;
+
+function Causes({ causes }) {
+  const columns = {
+    Cause: ({ code }) => html`<code>${code}</code>`,
+    "For example": (cause) => html`<span class="wraps">${cause.example_id}: ${cause.message}</span>`,
+    Rows: ({ rows }) => count(rows),
+  };
+  return html`<${Card} title="Failures" flush><${Table} columns=${columns} rows=${causes} figures=${2} /><//>`;
+}
+
+function Clips({ rows, status }) {
+  const kept = rows.filter((row) => row.job);
+  if (!kept.length) return html`<${Empty}>No ${status} rows.<//>`;
+  return html`<${Gallery} jobs=${kept.map((row) => row.job)} names=${kept.map((row) => row.id)} />`;
+}

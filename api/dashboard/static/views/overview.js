@@ -1,0 +1,144 @@
+// The window's figures: tiles, charts, and who used what.
+import { query, usePolled } from "../api.js";
+import { Chart } from "../chart.js";
+import { Gallery } from "../clips.js";
+import { amount, compact, count, duration, money, percent, plural, words } from "../format.js";
+import { html } from "../html.js";
+import { Card, Empty, Loaded, Notice, Page, Table, Tabs, Tile, link } from "../parts.js";
+
+const WINDOWS = { "15m": "15 min", "1h": "1 h", "24h": "24 h", "7d": "7 d", "30d": "30 d" };
+const DIMENSIONS = { tenant: "Tenant", pool: "Pool", layout: "Layout", batch: "Batch" };
+const NAMELESS = { tenant: "Idle", layout: "Not started", batch: "Single jobs and idle" };
+
+const seriesOf = (field, kinds) =>
+  kinds.map((kind) => ({ kind, label: words(kind), value: (point) => point[field][kind] }));
+const JOBS = seriesOf("jobs", ["succeeded", "flagged", "failed", "cancelled"]);
+const GPU = seriesOf("gpu_seconds", ["succeeded", "running", "failed", "cancelled", "handed_back", "idle"]);
+const LATENCY = [
+  { kind: "running", label: "p50", value: (point) => point.latency.total?.p50 },
+  { kind: "tail", label: "p95", value: (point) => point.latency.total?.p95 },
+  { kind: "queued", label: "Wait, p50", value: (point) => point.latency.queued?.p50 },
+];
+const THROUGHPUT = [
+  { kind: "succeeded", label: "Per node-hour", value: (point) => point.video_seconds_per_node_hour },
+];
+
+const timeUnit = (most) => (most < 1 ? 0.001 : most < 500 ? 1 : most < 6000 ? 60 : 3600);
+const busyShare = ({ idle, total }) => (total ? 1 - idle / total : null);
+
+export function Overview({ params }) {
+  const window = Object.hasOwn(WINDOWS, params.window) ? params.window : "1h";
+  const by = Object.hasOwn(DIMENSIONS, params.by) ? params.by : "tenant";
+  const stats = usePolled(`admin/stats${query({ window, group_by: by })}`, 3);
+  const workers = usePolled("admin/workers", 3).data?.data;
+  const clips = usePolled("jobs?status=succeeded&limit=8", 5).data?.data;
+  const tabs = (name, options, chosen) =>
+    html`<${Tabs} place="overview" ...${{ params, name, options, chosen }} />`;
+  return html`
+    <${Page} title="Overview" tools=${tabs("window", WINDOWS, window)}>
+      ${workers?.length === 0 &&
+      html`<${Notice} kind="flagged">
+        No worker is running, so jobs wait. Start one with <code>reelq worker MODEL</code>.
+      <//>`}
+      <${Loaded} from=${stats}>
+        ${(stats) => html`
+          <${Tiles} stats=${stats} />
+          ${clips && html`<${Latest} clips=${clips} />`}
+          <div class="columns">
+            <${Chart} title="Jobs" stats=${stats} series=${JOBS} show=${compact} />
+            <${Chart} title="GPU time" stats=${stats} series=${GPU} show=${duration} unit=${timeUnit} />
+            <${Chart} title="Latency" stats=${stats} series=${LATENCY} show=${duration} unit=${timeUnit} lines />
+            <${Chart} title="Video-seconds per node-hour" stats=${stats} series=${THROUGHPUT} show=${compact} />
+          </div>
+          <${Card} title="Usage" aside=${tabs("by", DIMENSIONS, by)} flush>
+            <${Usage} stats=${stats} by=${by} />
+          <//>
+          <div class="columns">
+            <${Card} title="Latency by stage" flush><${Stages} latency=${stats.latency} /><//>
+            <${Card} title="Failures" flush><${Failures} failures=${stats.failures} /><//>
+          </div>
+        `}
+      <//>
+    <//>
+  `;
+}
+
+function Tiles({ stats }) {
+  const { depth, latency, gpu_seconds: gpu } = stats;
+  const queue = [
+    `${count(depth.running)} running`,
+    depth.queued > 0 && `oldest ${duration(Math.ceil(depth.oldest_wait_seconds))}`,
+    depth.paused > 0 && `${count(depth.paused)} paused`,
+  ];
+  return html`
+    <div class="tiles">
+      <${Tile} label="Queued now" value=${count(depth.queued)}>${queue.filter(Boolean).join(" · ")}<//>
+      <${Tile} label="Median latency" value=${duration(latency.total?.p50)}>
+        ${latency.total ? `p95 ${duration(latency.total.p95)}` : "From submission to result"}
+      <//>
+      <${Tile} label="Throughput" value=${amount(stats.video_seconds_per_node_hour)}>
+        video-s per node-hour
+      <//>
+      <${Tile} label="GPUs busy" value=${percent(busyShare(gpu))}>
+        of ${duration(gpu.total)} of GPU time
+      <//>
+      <${Tile} label="Cost" value=${money(stats.cost)}>
+        ${stats.cost === null ? "Set REELQ_NODE_PRICE" : `${money(stats.cost_per_video_second)} a video-second`}
+      <//>
+    </div>
+  `;
+}
+
+function Latest({ clips }) {
+  if (!clips.length) {
+    return html`
+      <${Card}>
+        <${Empty} title="No clips yet">
+          <a href=${link("try")}>Try a prompt</a>, or queue a file of them with <code>reelq submit</code>.
+        <//>
+      <//>
+    `;
+  }
+  const all = html`<a href=${link("jobs", { status: "succeeded" })}>See all</a>`;
+  return html`<${Card} title="Latest clips" aside=${all}><${Gallery} jobs=${clips} strip /><//>`;
+}
+
+function Usage({ stats, by }) {
+  if (!stats.groups.length) return html`<${Empty}>Nothing ran in this window.<//>`;
+  const wasted = ({ failed, cancelled, handed_back }) => failed + cancelled + handed_back;
+  const columns = {
+    [DIMENSIONS[by]]: ({ name, tenant }) =>
+      name ? html`${name} <small>${tenant}</small>` : html`<span class="quiet">${NAMELESS[by]}</span>`,
+    Queued: (group) => count(group.depth.queued),
+    Succeeded: (group) => count(group.jobs.succeeded),
+    Failed: (group) => count(group.jobs.failed),
+    p50: (group) => duration(group.latency.total?.p50),
+    p95: (group) => duration(group.latency.total?.p95),
+    Video: (group) => duration(group.video_seconds),
+    "GPU time": (group) => duration(group.gpu_seconds.total),
+    "Of it wasted": (group) => duration(wasted(group.gpu_seconds)),
+    Cost: (group) => money(group.cost),
+  };
+  const more = stats.groups_left_out;
+  return html`
+    <${Table} columns=${columns} rows=${stats.groups} />
+    ${more > 0 && html`<${Empty}>And ${plural(more, "smaller group")}.<//>`}
+  `;
+}
+
+function Stages({ latency }) {
+  if (!latency.total) return html`<${Empty}>No job succeeded in this window.<//>`;
+  const at = (percentile) => (stage) => duration(latency[stage][percentile]);
+  const columns = { Stage: words, p50: at("p50"), p95: at("p95"), p99: at("p99") };
+  return html`<${Table} columns=${columns} rows=${Object.keys(latency)} />`;
+}
+
+function Failures({ failures }) {
+  if (!failures.length) return html`<${Empty}>Nothing failed in this window.<//>`;
+  const columns = {
+    Code: ({ code }) => html`<code>${code}</code>`,
+    Attempts: ({ attempts }) => count(attempts),
+    Jobs: ({ jobs }) => html`<a href=${link("jobs", { status: "failed" })}>${count(jobs)}</a>`,
+  };
+  return html`<${Table} columns=${columns} rows=${failures} />`;
+}

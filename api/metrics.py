@@ -1,0 +1,123 @@
+"""`GET /metrics`. Every figure is the whole cluster's, so any API process gives the same."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import product
+from typing import get_args
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from ..jobs import fleet, pools
+from ..jobs.database import Database
+from ..jobs.stats import depth, latencies, rollups
+from ..jobs.stats.tally import Tally
+from ..spec.admin import Ended, ReplicaState
+from ..spec.job import DEFAULT_POOL, PRIORITIES
+from .dependencies import Admin, Service
+
+router = APIRouter(tags=["Admin"])
+
+_EVER = datetime(2000, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
+_BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 3600, 21600, 86400)
+_ENDINGS = ("succeeded", "failed", "cancelled", "handed_back")
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+def get_metrics(admin: Admin, service: Service) -> Response:
+    """For Prometheus."""
+    return Response(generate_latest(_Cluster(service.db)), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Cluster(Collector):
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        # An autoscaler must read 0, and not nothing, of a pool with no job or no worker.
+        self._pools = sorted({DEFAULT_POOL, *(pool.name for pool in pools.describe(db))})
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._queue()
+        yield self._replicas()
+        totals = defaultdict[str, Tally](Tally, {pool: Tally() for pool in self._pools})
+        for _, key, sums, packed in rollups.read(self._db, "month", *_EVER, only={}):
+            totals[key.pool].add(sums, *packed)
+        yield from _counters(totals)
+        yield _stages(totals)
+
+    def _queue(self) -> Iterator[Metric]:
+        by_pool = defaultdict[str, list[depth.Pile]](list, {pool: [] for pool in self._pools})
+        for pile in depth.piles(self._db):
+            by_pool[pile.key.pool].append(pile)
+        for state, text in (
+            ("queued", "Jobs that wait for a replica"),
+            ("paused", "Jobs of batches that are held"),
+            ("running", "Jobs that a replica holds"),
+        ):
+            jobs = GaugeMetricFamily(f"reelq_jobs_{state}", text, labels=["pool", "priority"])
+            for (pool, piles), priority in product(by_pool.items(), PRIORITIES):
+                these = (p.jobs for p in piles if (p.state, p.priority) == (state, priority))
+                jobs.add_metric([pool, priority], sum(these))
+            yield jobs
+        wait = GaugeMetricFamily("reelq_oldest_wait_seconds", "Of a queued job", labels=["pool"])
+        backlog = GaugeMetricFamily(
+            "reelq_backlog_seconds", "One replica's time for all queued jobs", labels=["pool"]
+        )
+        for pool, piles in by_pool.items():
+            wait.add_metric([pool], max((p.oldest_wait_seconds or 0 for p in piles), default=0))
+            backlog.add_metric([pool], sum(pile.work_seconds for pile in piles))
+        yield from (wait, backlog)
+
+    def _replicas(self) -> Metric:
+        states = *get_args(ReplicaState), "draining", "drained"
+        counts = defaultdict[tuple[str, str], int](int)
+        counts.update(dict.fromkeys(product(self._pools, states), 0))
+        for worker in fleet.workers(self._db):
+            for replica in worker.replicas:
+                counts[worker.pools[0], worker.drain or replica.state] += 1
+        gauge = GaugeMetricFamily("reelq_replicas", "By their own pool", labels=["pool", "state"])
+        for labels, count in counts.items():
+            gauge.add_metric(labels, count)
+        return gauge
+
+
+def _counters(totals: dict[str, Tally]) -> Iterator[Metric]:
+    def counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+        return CounterMetricFamily(f"reelq_{name}", text, labels=["pool", *labels])
+
+    ended = counter("jobs_ended", "Flagged ones have a blank or frozen clip", "outcome")
+    failed = counter("failed_attempts", "Retried ones too", "code")
+    video = counter("video_seconds", "Of clips that are neither blank nor frozen")
+    used = counter("gpu_used_seconds", "By attempts that have ended", "outcome")
+    held = counter("gpu_held_seconds", "By the pool's own workers, busy or idle")
+    for pool, total in totals.items():
+        # Rounded: a sum taken in another order may be a hair less, which would pass for a reset.
+        sums = defaultdict(float, {name: round(amount, 3) for name, amount in total.sums.items()})
+        for outcome in Ended.model_fields:
+            ended.add_metric([pool, outcome], sums[f"jobs.{outcome}"])
+        for code, count in total.under("failed_attempts").items():
+            failed.add_metric([pool, code], count)
+        for outcome in _ENDINGS:
+            used.add_metric([pool, outcome], sums[f"gpu.{outcome}"])
+        video.add_metric([pool], sums["video_seconds"])
+        held.add_metric([pool], sums["up.gpu"])
+    yield from (ended, failed, video, used, held)
+
+
+def _stages(totals: dict[str, Tally]) -> Metric:
+    family = HistogramMetricFamily(
+        "reelq_stage_seconds", "Of jobs that succeeded", labels=["pool", "stage"]
+    )
+    for pool, total in totals.items():
+        for stage, jobs in zip(latencies.STAGES, latencies.counts(total.latencies), strict=True):
+            buckets = [(str(float(le)), jobs[le >= latencies.SECONDS].sum()) for le in _BOUNDS]
+            seconds = float(jobs @ latencies.SECONDS)
+            family.add_metric([pool, stage], [*buckets, ("+Inf", jobs.sum())], seconds)
+    return family

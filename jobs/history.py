@@ -1,0 +1,54 @@
+"""A job's attempts, and giving its request another go."""
+
+import sqlalchemy as sa
+
+from ..spec.admin import Attempt, Attempts
+from ..spec.job import UNFINISHED, Failure, Job, Tenant
+from ..spec.request import parse_request
+from . import views
+from .errors import Conflict
+from .service import JobService
+from .tables import attempts, lanes
+
+
+def attempts_of(service: JobService, job_id: str) -> Attempts:
+    job = views.find(service.db, job_id, None)
+    query = sa.select(attempts).filter_by(job_id=job.id).order_by(attempts.c.attempt)
+    with service.db.connect() as connection:
+        found = [
+            Attempt(
+                **row._asdict(),
+                number=row.attempt,
+                replica=row.replica_id,
+                error=row.error_code and Failure(code=row.error_code, message=row.error_message),
+            )
+            for row in connection.execute(query)
+        ]
+    if job.status == "running" and all(each.number < job.attempt for each in found):
+        running = Attempt(
+            number=job.attempt,
+            replica=job.replica_id,
+            layout=job.provenance["layout"],
+            outcome="running",
+            error=None,
+            gpu_seconds=job.attempt_gpu_seconds,
+            started_at=job.claimed_at,
+            ended_at=None,
+        )
+        found.append(running)
+    return Attempts(data=found)
+
+
+def retry(service: JobService, job_id: str, base_url: str | None) -> Job:
+    """A new job for the same tenant, since one that has ended keeps its one result."""
+    job = views.find(service.db, job_id, None)
+    if job.status in (*UNFINISHED, "succeeded"):
+        raise Conflict(f"Job {job_id} is {job.status}; only a failed or cancelled one is retried")
+    with service.db.connect() as connection:
+        batch = connection.scalar(sa.select(lanes.c.batch).filter_by(id=job.lane_id))
+    if batch:
+        raise Conflict(f"Job {job_id} is a row of batch {batch}; retry the batch")
+    request = parse_request(service.texts.unpack(job.request, job.request_negative))
+    # The key makes a second click harmless.
+    key = f"retry of {job_id}"
+    return service.submit(request, Tenant(job.tenant), idempotency_key=key, base_url=base_url)

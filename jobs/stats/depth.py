@@ -1,0 +1,95 @@
+"""What waits and runs right now, in a time that does not grow with the queue."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from ..batches.tables import OUTCOMES, batches
+from ..database import Database, now
+from ..outlook import end_of_lane
+from ..pools import Pace
+from ..tables import has_status, jobs, lanes, pools
+from .tally import Key
+
+Row = sa.Row[*tuple[Any, ...]]
+
+# Single jobs are counted up to this many in all. Longer lanes are judged by the places at their
+# ends, which also counts the jobs cancelled in between. A batch keeps its own exact counts.
+_MOST_COUNTED = 100_000
+
+_LANES = (
+    sa.select(
+        lanes,
+        pools.c.mean_work,
+        pools.c.mean_busy_seconds,
+        pools.c.mean_finish_seconds,
+        (batches.c.total - sum(batches.c[outcome] for outcome in OUTCOMES)).label("unfinished"),
+        end_of_lane("place", lanes.c.id, last=False).label("first"),
+        end_of_lane("place", lanes.c.id, last=True).label("last"),
+        end_of_lane("work", lanes.c.id, last=False).label("work"),
+        end_of_lane("created_at", lanes.c.id, last=False).label("oldest"),
+        now().label("now"),
+    )
+    .select_from(lanes.outerjoin(batches).outerjoin(pools, pools.c.name == lanes.c.pool))
+    .where(batches.c.completed_at.is_(None), batches.c.state.is_distinct_from("cancelled"))
+)
+_COUNTS = sa.select(
+    lanes.c.id,
+    sa.select(sa.func.count())
+    .where(has_status("queued"), jobs.c.lane_id == lanes.c.id)
+    .scalar_subquery(),
+).where(lanes.c.id.in_(sa.bindparam("lanes", expanding=True)))
+_RUNNING = (
+    sa.select(lanes, jobs.c.provenance["layout"].as_string().label("layout"))
+    .join_from(jobs, lanes)
+    .where(has_status("running"))
+)
+
+
+@dataclass(frozen=True)
+class Pile:
+    """Some jobs of one lane."""
+
+    key: Key
+    priority: str
+    state: Literal["queued", "paused", "running"]
+    jobs: int
+    oldest_wait_seconds: float | None = None
+    work_seconds: float = 0
+    """What one replica would need for them; 0 until the pool has finished a job."""
+
+
+def piles(db: Database) -> list[Pile]:
+    with db.connect() as connection:
+        waiting = [lane for lane in connection.execute(_LANES) if lane.oldest]
+        running = connection.execute(_RUNNING).all()
+        counted = dict(connection.execute(_COUNTS, {"lanes": _short(waiting)}).all())
+    found = [Pile(_key(job, job.layout), job.priority, "running", 1) for job in running]
+    for lane in waiting:
+        count = counted.get(lane.id, _span(lane))
+        if lane.unfinished is not None:
+            count = max(lane.unfinished - sum(job.id == lane.id for job in running), 0)
+        if not lane.open:
+            found.append(Pile(_key(lane), lane.priority, "paused", count))
+            continue
+        wait, pace = (lane.now - lane.oldest).total_seconds(), Pace.of(lane)
+        work = count * pace.seconds(lane.work) if pace else 0
+        found.append(Pile(_key(lane), lane.priority, "queued", count, wait, work))
+    return found
+
+
+def _short(waiting: list[Row]) -> list[int]:
+    ids, room = [], _MOST_COUNTED
+    for lane in sorted((lane for lane in waiting if lane.unfinished is None), key=_span):
+        if (room := room - _span(lane)) >= 0:
+            ids.append(lane.id)
+    return ids
+
+
+def _span(lane: Row) -> int:
+    return int(lane.last - lane.first + 1)
+
+
+def _key(lane: Row, layout: str = "") -> Key:
+    return Key(lane.pool, layout, lane.tenant, lane.batch)
