@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from fastapi import Request
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 
@@ -14,7 +15,7 @@ from ..spec.request import MAX_BODY_BYTES
 from .wire import read_body, stream_body
 
 # Text is held in memory and files are not. This leaves room for a `data:` URL.
-MAX_TEXT_BYTES = 64 << 20
+_MAX_TEXT_BYTES = 64 << 20
 _MOST_FIELDS = 1000
 
 
@@ -26,7 +27,8 @@ async def read_form(request: Request, file_bytes: int) -> AsyncIterator[FormData
         case "multipart/form-data":
             form = await _multipart(request, limit)
         case "application/x-www-form-urlencoded":
-            form = _urlencoded(await read_body(request, min(limit, MAX_TEXT_BYTES)))
+            body = await read_body(request, min(limit, _MAX_TEXT_BYTES))
+            form = await run_in_threadpool(_urlencoded, body)
         case _:
             raise InvalidRequest(
                 "This route takes a form, as curl sends with -F or --form-string. "
@@ -51,7 +53,7 @@ async def _multipart(request: Request, limit: int) -> FormData:
         stream_body(request, limit),
         max_files=8,
         max_fields=_MOST_FIELDS,
-        max_part_size=MAX_TEXT_BYTES,
+        max_part_size=_MAX_TEXT_BYTES,
     )
     try:
         return await parser.parse()

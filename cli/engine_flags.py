@@ -50,20 +50,22 @@ def _engine_options(
     init_timeout: Annotated[
         float, _flag("Seconds for ranks to load and warm up, downloads apart.", min=0.001, max=1e6)
     ] = 1800,
-    no_guardrails: Annotated[
-        bool, _flag("Check no prompts or frames.", "--no-guardrails", "--cosmos3-no-guardrails")
-    ] = False,
+    no_guardrails: Annotated[bool, _flag("Check no prompts or frames.", "--no-guardrails")] = False,
     require_guardrails: Annotated[
         bool, _flag("Check them for any model, and let no request opt out.", "--require-guardrails")
     ] = False,
     deploy_config: Annotated[
         Path | None, _flag("vLLM-Omni's YAML file, read for `guardrails: false`.")
     ] = None,
-    # Taken so that vLLM-Omni's launch lines work. They choose what reelq always runs.
+    # Taken so that vLLM-Omni's launch lines work. The last two choose what reelq always runs.
+    cosmos3_no_guardrails: Annotated[
+        bool, _flag("", "--cosmos3-no-guardrails", hidden=True)
+    ] = False,
     omni: Annotated[bool, _flag("", "--omni", hidden=True)] = False,
     model_class_name: Annotated[_Pipeline | None, _flag("", hidden=True)] = None,
 ) -> EngineOptions:
-    guardrails = (not deploy_config or leaves_guardrails_on(deploy_config)) and not no_guardrails
+    configured = leaves_guardrails_on(deploy_config) if deploy_config else True
+    guardrails = configured and not (no_guardrails or cosmos3_no_guardrails)
     if require_guardrails and not guardrails:
         raise CannotServe("Guardrails are both required and turned off; choose one")
     layout = Layout.from_flags(

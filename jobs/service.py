@@ -84,10 +84,11 @@ class JobService:
         """Keep awaited jobs alive until all have ended, or the API stops. Outlasts an outage."""
         lease = self.settings.lease_seconds
         while not self.waiters.dismissed:
+            # Waiting comes first: a claim would skip the new row while a renewal has it locked.
+            await self.waiters.until_ended(job_ids[0], lease / 4)
             with suppress(DatabaseAway):
                 if not (job_ids := await asyncio.to_thread(awaited.renew, self.db, job_ids, lease)):
                     return
-            await self.waiters.until_ended(job_ids[0], lease / 4)
 
     def list(
         self,

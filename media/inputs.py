@@ -6,6 +6,7 @@ memory, and is given the open file and no path.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ PROBE_SECONDS = 60
 READ_SECONDS = 600
 REFUSED = 3
 """The child's exit status when it has written why it will not take the file."""
+# Other signals come from outside, as when the node shuts down, and say nothing of the file.
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 Keep = Literal["first", "last"]
 
@@ -68,10 +71,11 @@ def _in_child(file: IO[bytes], seconds: int, *task: object) -> bytes:
         ) from None
     if child.returncode == REFUSED:
         raise BadInput(child.stdout.decode())
-    if child.returncode < 0:
+    if -child.returncode in _CRASHES:
         raise BadInput("The file crashed its decoder; save it again as PNG, JPEG or H.264 MP4")
     if child.returncode:
-        raise RuntimeError(f"The decoder did not run: {child.stderr.decode(errors='replace')}")
+        log = child.stderr.decode(errors="replace")
+        raise RuntimeError(f"The decoder ended with status {child.returncode}: {log}")
     return child.stdout
 
 

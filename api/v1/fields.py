@@ -10,9 +10,10 @@ from starlette.datastructures import UploadFile
 from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import MAX_DEPTH, brief, check_json, load_json
-from ...spec.request import JobRequest, nearest_field, parse_request
+from ...spec.request import MAX_BODY_BYTES, JobRequest, nearest_field, parse_request
 from ...spec.sizes import GRID, MAX_SIDE, TIERS, AspectRatio, frame_size, nearest_ratio
 from ...spec.upload import Upload
+from ..wire import TooLarge
 
 Fields = dict[str, Any]
 
@@ -31,9 +32,14 @@ _SHORTEST_VIDEO = 5
 def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
     """Nests `a[b]` and gathers `a[]`, as the OpenAI SDK means them. Empty values are left out."""
     fields: Fields = {}
+    text = 0  # but for a reference, which may be a whole file
     for name, value in items:
         if value == "" or (isinstance(value, UploadFile) and not value.filename and not value.size):
             continue
+        if isinstance(value, str) and "_reference" not in name:
+            text += len(name) + len(value)
+            if text > MAX_BODY_BYTES:
+                raise TooLarge(f"The form has over {MAX_BODY_BYTES:,} characters; send less")
         is_item = name.endswith("[]")
         *parents, last = name.removesuffix("[]").replace("]", "").split("[", MAX_DEPTH)
         place = fields
