@@ -1,6 +1,6 @@
-"""Finds the server programs that the tests run, and installs the missing ones.
+"""Finds the programs that the tests run, and installs the missing ones.
 
-They come from conda-forge through py-rattler, so pip is the only package manager needed.
+Servers come from conda-forge through py-rattler, and Chromium, which that lacks, through apt.
 `python tests/support/programs.py` installs them ahead of time and prints where each one is.
 """
 
@@ -8,6 +8,7 @@ import asyncio
 import functools
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 PACKAGES = {
@@ -61,6 +62,26 @@ def _install(program):
     return prefix / "bin" / program
 
 
+@functools.cache
+def chromium():
+    """The system's own build, which plays H.264. `CHROMIUM` may name one."""
+    mac = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
+    names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome", mac
+    if not any(map(shutil.which, names)):
+        sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
+        apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        try:
+            for verb in (["update"], ["install", "--yes", "--no-install-recommends", "chromium"]):
+                subprocess.run([*apt, *verb], check=True, stdout=subprocess.DEVNULL)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise RuntimeError(
+                f"Chromium is not on PATH, and installing it with apt failed ({error}). Install "
+                "it or Chrome by other means, or set CHROMIUM to its path."
+            ) from error
+    return next(filter(None, map(shutil.which, names)))
+
+
 if __name__ == "__main__":
     for name in PACKAGES:
         print(f"{name}: {find(name)}")
+    print(f"chromium: {chromium()}")

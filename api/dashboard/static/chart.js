@@ -19,7 +19,7 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
   const [frame, width] = useWidth();
   const [hovered, setHovered] = useState(null);
   const points = stats.series;
-  const values = points.map((point) => series.map((each) => each.value(point)));
+  const values = points.map((point) => series.map((each) => each.value(point) ?? 0));
   const most = Math.max(...values.map((own) => (lines ? Math.max(...own) : sum(own))));
   const ticks = most ? roundTicks(most / unit(most)).map((tick) => tick * unit(most)) : [0];
   const slot = (width - LEFT) / points.length;
@@ -96,7 +96,7 @@ function roundTicks(most) {
   return Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
 }
 
-const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 function useWidth() {
   const element = useRef();

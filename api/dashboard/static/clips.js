@@ -27,9 +27,12 @@ export const Player = ({ job }) => html`
   <${Media} key=${job.id} output=${job.output} controls autoplay muted=${!job.request.generate_sound} />
 `;
 
+/** A gallery shows a clip whole, unless it is upright. */
+const shapeOf = (output) => output && { "--shape": Math.max(1, output.width / output.height) };
+
 /** Plays while the pointer is over it. Without the fragment, Safari draws no first frame. */
 export const Poster = ({ job }) => html`
-  <div class="poster ${job.status}">
+  <div class="poster ${job.status}" style=${shapeOf(job.output)}>
     ${job.output &&
     html`<${Media}
       key=${job.id}

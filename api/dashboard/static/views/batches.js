@@ -96,8 +96,7 @@ const Summary = ({ batch }) => html`
     <${Tile} label="Done" value=${percent(batch.rows ? Math.floor((100 * ended(batch)) / batch.rows) / 100 : null)}>
       of ${plural(batch.rows, "row")}
     <//>
-    <${Tile} label="Rate" value=${amount(batch.rows_per_hour)}>rows an hour<//>
-    <${Tile} label="Time left" value=${duration(batch.eta_seconds && Math.ceil(batch.eta_seconds))}>at that rate<//>
+    <${batch.completed_at ? Took : Pace} batch=${batch} />
     <${Tile} label="GPU time" value=${duration(batch.gpu_seconds)}>for ${batch.tenant}, in pool ${batch.pool}<//>
   </div>
   <${Card}>
@@ -109,6 +108,17 @@ const Summary = ({ batch }) => html`
         )}
       </div>
     </div>
+  <//>
+`;
+
+const Pace = ({ batch: { rows_per_hour, eta_seconds } }) => html`
+  <${Tile} label="Rate" value=${amount(rows_per_hour)}>rows an hour<//>
+  <${Tile} label="Time left" value=${duration(eta_seconds && Math.ceil(eta_seconds))}>at that rate<//>
+`;
+
+const Took = ({ batch: { created_at, completed_at } }) => html`
+  <${Tile} label="Took" value=${duration((new Date(completed_at) - new Date(created_at)) / 1000)}>
+    until ${moment(completed_at)}
   <//>
 `;
 

@@ -31,7 +31,7 @@ export function Overview({ params }) {
   const by = Object.hasOwn(DIMENSIONS, params.by) ? params.by : "tenant";
   const stats = usePolled(`admin/stats${query({ window, group_by: by })}`, 3);
   const workers = usePolled("admin/workers", 3).data?.data;
-  const clips = usePolled("jobs?status=succeeded&limit=8", 5).data?.data;
+  const clips = usePolled("jobs?status=succeeded&limit=10", 5).data?.data;
   const tabs = (name, options, chosen) =>
     html`<${Tabs} place="overview" ...${{ params, name, options, chosen }} />`;
   return html`
@@ -119,9 +119,10 @@ function Usage({ stats, by }) {
     "Of it wasted": (group) => duration(wasted(group.gpu_seconds)),
     Cost: (group) => money(group.cost),
   };
+  const rows = stats.groups.toSorted((a, b) => !a.name - !b.name);
   const more = stats.groups_left_out;
   return html`
-    <${Table} columns=${columns} rows=${stats.groups} />
+    <${Table} columns=${columns} rows=${rows} />
     ${more > 0 && html`<${Empty}>And ${plural(more, "smaller group")}.<//>`}
   `;
 }

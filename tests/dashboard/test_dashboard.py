@@ -1,0 +1,203 @@
+"""The dashboard in real Chromium, on real servers."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from reelq.jobs import keys
+from support import programs
+from support.service import PATIENCE, QUICK, SLOW
+
+MARKUP = (
+    "<img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script>"
+    "</pre></textarea><b id=injected>&amp; ${1+1}"
+)
+PLAYS = "document.querySelector('.screen video')?.currentTime > 0"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=programs.chromium(), args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails its test if a script throws, or the page tries what its content policy forbids."""
+    faults = []
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
+        yield page
+    assert faults == []
+
+
+embedded = pytest.mark.parametrize("deployment", ["embedded"])
+
+
+def visit(page, site, place):
+    page.goto(f"{site.url}/dashboard#/{place}")
+
+
+def click(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def status(page):
+    return page.locator(".tools .badge").first
+
+
+def comes_true(page, condition):
+    """`wait_for_function` would need eval, which the page forbids."""
+    for _ in range(PATIENCE * 10):
+        if page.evaluate(condition):
+            return
+        page.wait_for_timeout(100)
+    pytest.fail(condition)
+
+
+def generate(page, request):
+    for name, value in request.items():
+        page.locator(f"form [name={name}]").fill(str(value))
+    click(page, "Generate")
+
+
+def test_a_prompt_from_the_form_becomes_a_clip_that_plays(page, live):
+    scripts = []
+    page.on("request", lambda r: r.resource_type != "media" and scripts.append(r.url))
+    page.goto(live.url)
+    page.get_by_role("link", name="Try a prompt").first.click()
+    generate(page, QUICK | dict(size="33x33"))
+    expect(page.get_by_role("alert")).to_contain_text("multiples of 16")
+    generate(page, dict(size="64x64", num_frames=25, seed=2**63 - 1))
+    comes_true(page, PLAYS)
+
+    page.get_by_role("link", name="Details").click()
+    expect(page.locator("dl")).to_contain_text(str(2**63 - 1))
+    expect(page.locator(".stages")).to_contain_text("Denoise")
+    expect(page.locator("td .badge")).to_have_text("Succeeded")
+    comes_true(page, PLAYS)
+    source = page.locator(".screen video").get_attribute("src")
+    for _ in range(3):
+        with page.expect_response(lambda answer: "/jobs/job_" in answer.url):
+            pass
+    assert page.locator(".screen video").get_attribute("src") == source  # Polls do not restart it.
+
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("svg[aria-label=Jobs] rect.succeeded").first).to_be_visible()
+    expect(page.locator("svg[aria-label=Latency] path.running").first).to_have_attribute(
+        "d", re.compile(r"^M[0-9.]+ [0-9.]+h0")
+    )
+    comes_true(page, "document.querySelector('.poster video')?.readyState >= 2")
+    assert all(url.startswith((live.url, "data:")) for url in scripts)
+
+
+@embedded
+def test_a_job_is_watched_cancelled_and_retried(page, live):
+    visit(page, live, "try")
+    generate(page, SLOW | dict(size="256x256"))
+    expect(page.locator(".screen")).to_contain_text(re.compile(r"Step [1-9]\d* of 200"))
+    seen = page.locator(".screen .steps").inner_text()
+    expect(page.locator(".screen .steps")).not_to_have_text(seen)
+
+    page.get_by_role("link", name="Workers").click()
+    expect(page.locator(".replica")).to_contain_text(re.compile(r"Step \d+ of 200"))
+    click(page, "Drain")
+    try:
+        expect(status(page)).to_have_text("Draining")
+        page.locator(".replica a").click()
+        click(page, "Cancel")
+        expect(status(page)).to_have_text("Cancelled")
+        first = page.locator("h1").inner_text()
+        assert live.get({"id": first})["status"] == "cancelled"
+        click(page, "Retry")
+        expect(page.locator(".screen")).to_contain_text("Position 1 in the queue")
+        assert page.locator("h1").inner_text() != first
+        click(page, "Cancel")
+        expect(status(page)).to_have_text("Cancelled")
+        page.get_by_role("link", name="Workers").click()
+        click(page, "Resume")
+        expect(page.get_by_role("button", name="Drain")).to_be_visible()
+    finally:
+        live.http.post("/admin/workers/embedded/resume")
+
+
+@embedded
+def test_users_text_stays_text_everywhere(page, live, receiver):
+    texts = dict(prompt=MARKUP, negative_prompt=MARKUP, metadata={MARKUP: MARKUP})
+    job = live.succeeded(live.submit(**texts, webhook_url=f"{receiver.url}?<b/id=injected>"))
+    live.http.post("/batches", json={"name": "markup"})
+    live.http.post("/batches/markup/rows", json={"rows": [QUICK | texts | {"id": MARKUP}]})
+    live.http.post("/batches/markup/close")
+    for place in (
+        f"jobs/{job['id']}",
+        "jobs",
+        "batches/markup",
+        "overview",
+        f"try?job={job['id']}",
+    ):
+        visit(page, live, place)
+        expect(page.locator("main")).to_contain_text("Details" if "try" in place else MARKUP)
+        assert page.locator("#injected, main script, img[src=x]").count() == 0
+        assert page.title() != "taken"
+    visit(page, live, f"jobs/{job['id']}")
+    expect(page.locator("pre").first).to_have_text(MARKUP)
+    expect(page.get_by_role("row").last).to_contain_text("Delivered")
+    expect(page.get_by_role("row").last).to_contain_text("<b/id=injected>")
+
+
+@embedded
+def test_filters_narrow_the_list_and_an_image_shows(page, live):
+    live.succeeded(live.submit(prompt="A still life", num_frames=1, priority="interactive"))
+    live.succeeded(live.submit(prompt="A later clip"))
+    visit(page, live, "jobs")
+    expect(page.locator(".row").first).to_contain_text("A later clip")
+    page.get_by_label("Priority").select_option("interactive")
+    expect(page.locator(".row").first).to_contain_text("A still life")
+    comes_true(page, "document.querySelector('.row img')?.naturalWidth === 32")
+    page.get_by_label("Tenant").press_sequentially("nobody", delay=400)  # through several polls
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("No job matches")).to_be_visible()
+    assert page.url.endswith("tenant=nobody&priority=interactive")
+
+
+def test_signing_in_to_an_empty_service_steering_a_batch_and_an_outage(page, new_site):
+    site = new_site("embedded")
+    site.migrate()
+    admin, user = (keys.create(site.db, name, admin=name == "ops")[1] for name in ("ops", "ann"))
+    api = site.api().ready()
+    page.set_viewport_size({"width": 360, "height": 700})
+    visit(page, site, "overview")
+    for key, answer in (("wrong", "key"), (user, "needs an admin key"), (admin, None)):
+        page.get_by_label("Admin key").fill(key)
+        click(page, "Sign in")
+        if answer:
+            expect(page.get_by_role("alert")).to_contain_text(answer)
+    empty = dict(overview="No clips yet", jobs="No jobs yet", batches="No batches yet")
+    for place, text in (empty | {"workers": "No worker is running", "try": "will wait"}).items():
+        visit(page, site, place)
+        expect(page.locator("main")).to_contain_text(text)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, place
+
+    site.http.headers["Authorization"] = f"Bearer {user}"
+    site.http.post("/batches", json={"name": "drive"})
+    site.http.post("/batches/drive/rows", json={"rows": [QUICK | {"id": n} for n in range(3)]})
+    page.reload()
+    visit(page, site, "batches")
+    page.get_by_role("link", name="drive").click()
+    page.on("dialog", lambda dialog: dialog.accept())
+    for action, after in dict(Pause="Paused", Resume="Running", Cancel="Cancelled").items():
+        click(page, action)
+        expect(status(page)).to_have_text(after)
+    click(page, "Retry")
+    expect(page.locator(".legend")).to_have_text("3 queued")
+
+    api.stop()
+    expect(page.get_by_role("alert").first).to_contain_text("does not answer")
+    site.api().ready()
+    expect(page.get_by_role("alert")).to_have_count(0)
