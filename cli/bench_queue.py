@@ -9,7 +9,7 @@ import typer
 from ..spec.errors import CannotServe
 from .output import AsJson, note, print_json, print_table, reporting
 
-Part = Literal["depth", "rates", "handover", "bulk"]
+Part = Literal["depth", "rates", "handover", "bulk", "admin"]
 
 
 def queue(
@@ -20,7 +20,7 @@ def queue(
     as_json: AsJson = False,
 ) -> None:
     """Time the queue on REELQ_DATABASE_URL and REELQ_REDIS_URL, in schemas that it then drops."""
-    from ..bench.queue import bulk, depth, handover, rates
+    from ..bench.queue import admin, bulk, depth, handover, rates
     from ..bench.queue.figures import Figure
     from ..jobs.settings import load_settings
 
@@ -35,6 +35,7 @@ def queue(
             "rates": lambda: rates.measure(settings, rounds, seconds),
             "handover": lambda: handover.measure(settings, jobs=6 * rounds),
             "bulk": lambda: bulk.measure(settings, jobs),
+            "admin": lambda: admin.measure(settings, jobs, rounds),
         }
         figures = []
         for part in [only] if only else parts:

@@ -1,5 +1,6 @@
 """Puts a process together from the API, a worker or both, and takes it apart again."""
 
+import gc
 import logging
 import os
 import signal
@@ -127,6 +128,7 @@ class Deployment:
             if self.url:
                 log.info("Listening on %s, with the API's reference at /docs", self.url)
             self.wait_until_ready()
+            gc.freeze()  # Or a full collection would stall some request for 100 ms.
             log.info("Application startup complete.")
             while True:
                 (self._worker.wait if self._worker else time.sleep)(0.5)

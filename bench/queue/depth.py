@@ -26,7 +26,7 @@ _TENANTS = [f"tenant-{number}" for number in range(20)]
 _REQUEST = JobRequest(prompt="A robot arm stacks three wooden blocks", seed=1)
 
 # Copies of the lane's first job. One tenant owns 95% of them, the case that misleads a planner.
-_FILL = sa.text("""
+FILL = sa.text("""
     INSERT INTO jobs (id, status, lane_id, place, pool, priority, tenant, request, work, steps,
                       created_at)
     SELECT left(id, 18) || lpad(to_hex(n), 14, '0'), status, lane_id, place + n, pool, priority,
@@ -65,7 +65,7 @@ class _Backlog:
             for tenant in _TENANTS:
                 count = jobs - few * (len(_TENANTS) - 1) if tenant == _TENANTS[0] else few
                 first = self._service.submit(_REQUEST, Tenant(tenant))
-                connection.execute(_FILL, {"id": first.id, "copies": count - 1})
+                connection.execute(FILL, {"id": first.id, "copies": count - 1})
             connection.exec_driver_sql("ANALYZE jobs")  # as autovacuum does within a minute
             sample = sa.text("SELECT id FROM jobs ORDER BY random() LIMIT 900")
             self._ids = connection.scalars(sample).all()

@@ -16,7 +16,7 @@ Row = sa.Row[*tuple[Any, ...]]
 
 # Single jobs are counted up to this many in all. Longer lanes are judged by the places at their
 # ends, which also counts the jobs cancelled in between. A batch keeps its own exact counts.
-_MOST_COUNTED = 100_000
+_MOST_COUNTED = 25_000
 
 _LANES = (
     sa.select(

@@ -16,7 +16,7 @@ LENGTHS: dict[Step, timedelta] = {
 KEPT: dict[Step, timedelta] = {"minute": timedelta(days=3), "hour": timedelta(days=100)}
 """Days and months are kept for ever."""
 
-_MOST_STEPS = 100
+_MOST_STEPS = 62
 _LONGEST_WINDOW = timedelta(days=3660)
 
 

@@ -1,0 +1,119 @@
+"""What the admin routes cost over HTTP, with a long queue and with a long history."""
+
+import random
+import time
+from collections import defaultdict
+from datetime import datetime, timedelta
+from statistics import median
+
+import httpx
+
+from ...jobs import pools, scheduling
+from ...jobs.replicas import Member
+from ...jobs.settings import Settings
+from ...jobs.stats import latencies, rollups
+from ...jobs.stats.steps import KEPT, LENGTHS, floor
+from ...jobs.stats.tally import Key, Tally
+from ...spec.job import Tenant
+from ...spec.presets import RANDOM_MODELS
+from ...spec.request import JobRequest
+from .depth import FILL
+from .figures import Figure
+from .sandbox import Sandbox, sandbox
+
+_POOLS, _LAYOUTS = ("default", "preview"), ("single", "tp2")
+_TENANTS = [f"tenant-{number}" for number in range(20)]
+_HISTORY = timedelta(days=30)
+_QUERIES = (
+    "/admin/stats?window=1h&group_by=pool",
+    "/admin/stats?window=24h&group_by=layout",
+    "/admin/stats?window=62h&group_by=tenant",
+    "/admin/stats?window=30d&group_by=batch",
+    "/admin/stats?window=365d&tenant=tenant-0",
+    "/admin/workers",
+    "/metrics",
+    "/jobs?limit=25",
+    "/jobs?limit=25&pool=preview",
+    "/jobs?limit=25&priority=interactive",
+)
+
+
+def measure(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
+    with sandbox(settings) as box:
+        members = _join(box)
+        _queue(box, jobs)
+        _remember(box, jobs)
+        for member in members:
+            scheduling.claim(box.db, member, {"layout": member.layout}, bulk_share=0.1)
+        with httpx.Client(base_url=box.serve("reelq", "api"), trust_env=False, timeout=60) as http:
+            return [_time(http, query, rounds, jobs) for query in _QUERIES]
+
+
+def _time(http: httpx.Client, query: str, rounds: int, jobs: int) -> Figure:
+    laps = []
+    for _ in range(2 * rounds):
+        started = time.perf_counter()
+        http.get(query).raise_for_status()
+        laps.append(1000 * (time.perf_counter() - started))
+    detail = f"slowest of {len(laps)}; median {median(laps):.0f} ms, with {jobs:,} jobs"
+    return Figure(f"GET {query}", max(laps), "ms", detail, at_most=300)
+
+
+def _join(box: Sandbox) -> list[Member]:
+    """Eight workers of eight replicas."""
+    card = RANDOM_MODELS["random:nano"]
+    members = [
+        Member(
+            f"w{n // 8}.{n % 8}", f"w{n // 8}", _POOLS, pools.binding_of(card), "single", 1, 3600
+        )
+        for n in range(64)
+    ]
+    pools.join(box.db, card, members)
+    return members
+
+
+def _queue(box: Sandbox, jobs: int) -> None:
+    """Single jobs, which no batch counts for us. Those that two filters ask for are the oldest."""
+    box.service.submit(JobRequest(prompt="A robot", pool="preview"), Tenant(_TENANTS[0]))
+    box.service.submit(JobRequest(prompt="A robot", priority="interactive"), Tenant(_TENANTS[0]))
+    with box.db.connect() as connection:
+        for tenant in _TENANTS:
+            first = box.service.submit(JobRequest(prompt="A robot"), Tenant(tenant))
+            connection.execute(FILL, {"id": first.id, "copies": jobs // len(_TENANTS) - 1})
+        connection.exec_driver_sql("ANALYZE jobs")  # as autovacuum does within a minute
+
+
+def _remember(box: Sandbox, jobs: int) -> None:
+    """The rollups that as many jobs again leave, spread evenly over tenants, pools and layouts."""
+    chance, now = random.Random(1), box.db.time()
+    samples = [latencies.of_job(_timings(chance)) for _ in range(5000)]
+    keys = [Key(p, layout, tenant) for p in _POOLS for layout in _LAYOUTS for tenant in _TENANTS]
+    sums = {"jobs.succeeded": 1, "video_seconds": 7.875, "gpu.succeeded": 60, "node.busy": 7.5}
+    minutes = _HISTORY // LENGTHS["minute"]
+    tallies = {step: defaultdict[tuple[datetime, Key], Tally](Tally) for step in LENGTHS}
+    for number in range(minutes):
+        age = number * LENGTHS["minute"]
+        kept = [step for step in LENGTHS if age <= KEPT.get(step, age)]
+        starts = [(tallies[step], floor(now - age, step)) for step in kept]
+        for key in chance.choices(keys, k=len(range(number, jobs, minutes))):
+            if key.tenant == _TENANTS[0]:
+                key = key._replace(batch=f"day-{age.days}")
+            sample = chance.choice(samples)
+            for own, start in starts:
+                own[start, key].add(sums, sample)
+    with box.db.transaction() as connection:
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        for step, own in tallies.items():
+            rollups.add(box.db, connection, step, own)
+        connection.exec_driver_sql("ANALYZE rollups")
+
+
+def _timings(chance: random.Random) -> dict[str, float]:
+    """One of three sizes, after a wait of anything from a moment to hours."""
+    denoise = chance.choice((5, 50, 185)) * chance.uniform(0.9, 1.1)
+    shares = {"text": 0.002, "decode": 0.04, "encode": 0.04, "check": 0.005, "upload": 0.002}
+    stages = {
+        name: denoise * share * chance.lognormvariate(0, 0.2) for name, share in shares.items()
+    }
+    stages |= {"denoise": denoise, "queued": chance.lognormvariate(3, 2.5)}
+    return stages | {"total": sum(stages.values())}
