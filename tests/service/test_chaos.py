@@ -239,10 +239,12 @@ def test_nothing_is_lost_whatever_breaks(new_site, seaweed):
 
 def footprint(site):
     commands = [command for command in site.commands if command.running]
-    processes = [psutil.Process(command.process.pid) for command in commands]
-    processes += [rank for command in commands for rank in command.ranks]
+    service = [psutil.Process(command.process.pid) for command in commands]
+    ranks = [rank for command in commands for rank in command.ranks]
+    processes = service + ranks
     return {
-        "megabytes": round(sum(each.memory_info().rss for each in processes) / 1e6, 1),
+        "service MB": round(sum(each.memory_info().rss for each in service) / 1e6),
+        "ranks MB": round(sum(each.memory_info().rss for each in ranks) / 1e6),
         "descriptors": sum(each.num_fds() for each in processes),
         "threads": sum(each.num_threads() for each in processes),
         "files": len(list(site.temporary.glob("reelq-*/*"))),
@@ -264,7 +266,10 @@ def test_memory_descriptors_and_files_level_off(live):
         samples.append(until(lambda: (now := footprint(live))["files"] == 0 and now))
     print(f"\nafter each {JOBS // 2} jobs:", *samples, sep="\n")
     halfway, end = samples[1], samples[3]
-    assert end["megabytes"] < halfway["megabytes"] * 1.03
+    # Halfway through the short form, the processes may still be warming up.
+    assert end["service MB"] < halfway["service MB"] * (1.03 if LONG_FORM else 1.08)
+    # CPU tensors come from malloc, whose heap swings by tens of megabytes from one job to the next.
+    assert end["ranks MB"] < halfway["ranks MB"] + 75
     # Pools of connections and threads may grow by a few.
     assert end["descriptors"] <= halfway["descriptors"] + 8
     assert end["threads"] <= halfway["threads"] + 8

@@ -36,7 +36,8 @@ def test_a_lossless_clip_holds_the_engines_own_pixels(live, tmp_path):
 
     assert (job["attempts"], job["progress"]) == (1, {"step": 5, "steps": 5})
     assert [warning[:31] for warning in job["warnings"]] == ["num_frames was rounded up from "]
-    stages = {name: seconds for name, seconds in job["timings"].items() if name != "paused"}
+    names = "queued", "text", "denoise", "decode", "encode", "check", "upload", "total"
+    stages = {name: job["timings"][name] for name in names}
     assert all(0 < seconds <= stages["total"] for seconds in stages.values())
     on_ranks = stages["text"] + stages["denoise"] + stages["decode"]
     assert job["gpu_seconds"] == pytest.approx(on_ranks, abs=1e-4)
