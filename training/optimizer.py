@@ -50,8 +50,8 @@ class Optimizer:
             stacked = torch.stack([each.grad.flatten(1) for each in group if each.grad is not None])
             momentum.lerp_(stacked, 1 - _MOMENTUM)
             updates = _orthogonal(stacked.lerp(momentum, _MOMENTUM)) * rate
-            for parameter, update in zip(group, updates, strict=True):
-                parameter.mul_(1 - _DECAY * rate).sub_(update.reshape(parameter.shape))
+            for matrix, update in zip(group, updates, strict=True):
+                matrix.mul_(1 - _DECAY * rate).sub_(update.reshape(matrix.shape))
 
     def state_dict(self) -> dict[str, object]:
         return {"adam": self._adam.state_dict(), "momenta": self._momenta}

@@ -115,7 +115,7 @@ class Flow(nn.Module):
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, seconds=120)
+    arguments = parse_arguments(__doc__, seconds=80)
     random.seed(arguments.seed)
     if not (arguments.output / "vae").is_dir():
         raise SystemExit(f"{arguments.output} has no VAE yet; run python -m training.vae first")

@@ -38,7 +38,7 @@ def decode(vae: Any, latents: Tensor) -> Tensor:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, seconds=150)
+    arguments = parse_arguments(__doc__, seconds=140)
     painter, batch = Painter(torch.device(arguments.device)), max(1, int(_BATCH * arguments.batch))
     vae = diffusers.AutoencoderKLWan(
         base_dim=16,
