@@ -11,7 +11,7 @@ import typer
 
 from .. import __version__
 from ..spec.errors import ReelqError
-from . import batch, bench, export, generate, jobs, keys, service, submit
+from . import batch, bench, export, generate, jobs, keys, plan, service, submit
 from .output import note
 
 app = typer.Typer(
@@ -46,6 +46,7 @@ app.add_typer(batch.app, name="batch", rich_help_panel="Make datasets")
 app.command(rich_help_panel="Make datasets")(export.export)
 app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")
 app.add_typer(bench.app, name="bench", rich_help_panel="Measure")
+app.command(rich_help_panel="Measure")(plan.plan)
 for command in (service.serve, service.api, service.worker, service.migrate):
     app.command(rich_help_panel="Run the service")(command)
 

@@ -1,0 +1,1 @@
+"""Choosing a layout from arithmetic and measurements, with no GPU and no download."""

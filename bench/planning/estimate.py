@@ -1,0 +1,137 @@
+"""How long one request takes in a layout.
+
+A rank's arithmetic runs at the rate that `reelq bench ranks` measured for Nano on an H100, in the
+same layout and at a like number of tokens. What it sends is added, with no overlap.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...spec.card import ModelCard
+from ...spec.cost import decode_flops, pass_flops
+from ...spec.layout import Layout
+from ...spec.memory import CUDA_CONTEXT, Footprint
+from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
+from ...spec.recipe import Recipe
+from ...spec.sizes import frame_size
+from .hardware import COLLECTIVE_SECONDS, HOST_BANDWIDTH, LINK_EFFICIENCY, Gpu
+
+DATA = Path(__file__).parents[1] / "data"
+
+_NANO = PUBLISHED_MODELS[DEFAULT_MODEL].architecture
+_BFLOAT16_BYTES = 2
+# On the host, for 189 frames of 720p: 1 s in x264, and half of that to check and deliver the file.
+_ENCODE_SECONDS_A_PIXEL = 1.0 / (189 * 1280 * 720)
+_DELIVER_SECONDS_A_PIXEL = _ENCODE_SECONDS_A_PIXEL / 2
+
+
+@dataclass(frozen=True)
+class Estimate:
+    card: ModelCard
+    recipe: Recipe
+    layout: Layout
+    gpu: Gpu
+
+    @property
+    def latency(self) -> float:
+        """From dispatch to the complete file. The encoder works while the rest is decoded."""
+        pixels = math.prod(self._shape)
+        frames_out = max(self.decode_seconds, pixels * _ENCODE_SECONDS_A_PIXEL)
+        return self.denoise_seconds + frames_out + pixels * _DELIVER_SECONDS_A_PIXEL
+
+    @property
+    def denoise_seconds(self) -> float:
+        layout, layers = self.layout, self.card.architecture.transformer.num_hidden_layers
+        collectives = layers * (4 * (layout.tensor > 1) + 2 * (layout.ulysses > 1))
+        sending = self.activation_bytes / self._link + collectives * COLLECTIVE_SECONDS
+        # Blocks are fetched ahead, so they only hold a step up if they take longer than it does.
+        step = max(self._computing, self._fetching) + sending
+        return self.recipe.num_inference_steps * step
+
+    @property
+    def decode_seconds(self) -> float:
+        work = decode_flops(self.card.architecture, *self._shape) / self.layout.gpus
+        rate, bytes_a_flop = (self._measured(name) for name in ("decode_rate", "decode_traffic"))
+        return work / (rate * self.gpu.speed) + work * bytes_a_flop / self._link
+
+    @property
+    def activation_bytes(self) -> float:
+        """What a rank sends in a step, as engine/parallel does it."""
+        config = self.card.architecture.transformer
+        tensor, ulysses = self.layout.tensor, self.layout.ulysses
+        keys = max(config.num_key_value_heads // tensor, ulysses)
+        heads = 2 * (config.num_attention_heads // tensor + keys)
+        row = 4 * config.hidden_size * (1 - 1 / tensor)
+        row += heads * config.head_dim * (1 - 1 / ulysses)
+        rows = self._branches * self._tokens / ulysses
+        return config.num_hidden_layers * rows * row * _BFLOAT16_BYTES
+
+    @property
+    def _computing(self) -> float:
+        work = self._branches * pass_flops(self.card.architecture, self._tokens)
+        work /= self.layout.tensor * self.layout.ulysses
+        arithmetic = work / (self._measured("step_rate") * self.gpu.speed)
+        return max(arithmetic, self._tower_bytes / self.gpu.memory_bandwidth)
+
+    @property
+    def _fetching(self) -> float:
+        if not self.layout.offload:
+            return self._tower_bytes * (1 - 1 / self.layout.hsdp) / self._link
+        footprint = Footprint(self.card, self.layout, "bfloat16")
+        resident = footprint.residency(self.gpu.memory - CUDA_CONTEXT).generation
+        return (self._tower_bytes - resident * footprint.block) / HOST_BANDWIDTH
+
+    @property
+    def _tower_bytes(self) -> int:
+        layers = self.card.architecture.transformer.num_hidden_layers
+        return layers * Footprint(self.card, self.layout, "bfloat16").block
+
+    @property
+    def _branches(self) -> int:
+        """Of guidance, on one rank."""
+        return 2 // self.layout.cfg if self.recipe.guided else 1
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return self.recipe.width, self.recipe.height, self.recipe.num_frames
+
+    @property
+    def _tokens(self) -> int:
+        return self.card.architecture.video_tokens(*self._shape)
+
+    @property
+    def _link(self) -> float:
+        return self.gpu.link * LINK_EFFICIENCY
+
+    def _measured(self, name: str) -> float:
+        """In the nearest layout, interpolated between the sizes."""
+        runs = _runs()[min(_runs(), key=lambda other: _distance(self.layout, other))]
+        sizes, values = zip(*sorted((run["tokens"], run[name]) for run in runs), strict=True)
+        return float(np.interp(math.log(self._tokens), np.log(sizes), values))
+
+
+def _distance(a: Layout, b: Layout) -> float:
+    pairs = (a.gpus, b.gpus), (a.tensor, b.tensor), (a.cfg, b.cfg), (a.hsdp, b.hsdp)
+    return sum(abs(math.log(one / other)) for one, other in pairs)
+
+
+@cache
+def _runs() -> dict[Layout, list[dict[str, Any]]]:
+    runs: dict[Layout, list[dict[str, Any]]] = {}
+    for run in json.loads((DATA / "ranks-nano-h100.json").read_text())["runs"]:
+        shape = *frame_size(run["size"]), run["num_frames"]
+        tokens, decode = _NANO.video_tokens(*shape), decode_flops(_NANO, *shape) / run["gpus"]
+        rates = {
+            "tokens": tokens,
+            "step_rate": 2 * pass_flops(_NANO, tokens) / run["gpus"] / run["step_seconds"],
+            "decode_rate": decode / run["decode_seconds"],
+            "decode_traffic": run["decode_bytes"] / decode,
+        }
+        runs.setdefault(Layout(**run["layout"]), []).append(rates)
+    return runs

@@ -1,0 +1,171 @@
+"""The ways to split a node, best first."""
+
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from ...spec.card import ModelCard
+from ...spec.errors import CannotServe, InvalidRequest
+from ...spec.jsontext import brief
+from ...spec.layout import Layout, layouts
+from ...spec.memory import CUDA_CONTEXT, GIB, Footprint, gib
+from ...spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
+from ...spec.recipe import Recipe
+from ..serving.figures import Figures, derive
+from ..serving.record import Record, read
+from .estimate import DATA, Estimate
+from .hardware import Gpu
+
+_MODELS = PUBLISHED_MODELS | RANDOM_MODELS
+# Request fields that change what a clip costs, with the values that the planner assumes.
+_PLAIN = {"speedup": "none", "generate_sound": False, "guidance_interval": None, "input": None}
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    source: Literal["measured", "estimated"] = "estimated"
+
+
+@dataclass(frozen=True)
+class Choice:
+    replicas: int
+    layout: str
+    gpus_per_replica: int
+    latency_seconds: Figure
+    video_seconds_per_node_hour: Figure
+    """With one request at a time for each replica, as `reelq bench serve` measures it."""
+    cost_per_video_second: Figure | None
+    memory_gib: Figure
+    """The most that PyTorch holds of a GPU. The CUDA context comes on top."""
+    meets_latency: bool
+    launch: str
+
+
+def card_named(model: str, *, guardrails: bool) -> ModelCard:
+    """A published shape, or the model in a folder. Only those from the hub bring guardrails."""
+    if Path(model).is_dir():
+        from ...engine.source import describe
+
+        card = describe(model, None)
+        return card.model_copy(update={"guardrails": card.guardrails and guardrails})
+    for name, card in _MODELS.items():
+        if name.lower() in (model.lower(), f"nvidia/cosmos3-{model.lower()}"):
+            return card.model_copy(update={"guardrails": guardrails and name in PUBLISHED_MODELS})
+    raise InvalidRequest(
+        f"--model: the shape of {brief(model)} is not known without a download; name its folder, "
+        f"or the model that it was tuned from: {', '.join(PUBLISHED_MODELS)}"
+    )
+
+
+@dataclass(frozen=True)
+class Planner:
+    card: ModelCard
+    recipe: Recipe
+    gpu: Gpu
+    gpus: int
+    max_latency: float = math.inf
+    node_price: float | None = None
+
+    def rank(self, records: Sequence[Record] = ()) -> list[Choice]:
+        """Those within the latency by throughput, then the others by latency."""
+        shipped = [read(path) for path in sorted(DATA.glob("serve-*.json"))]
+        runs = [run for record in (*shipped, *records) for run in self.like_runs(record)]
+        choices = [self._choice(layout, runs) for layout in self._fitting()]
+        return sorted(
+            choices,
+            key=lambda each: (
+                -each.video_seconds_per_node_hour.value
+                if each.meets_latency
+                else each.latency_seconds.value
+            ),
+        )
+
+    def like_runs(self, record: Record) -> list[Figures]:
+        """Its runs of reelq that measure what is being planned."""
+        work, ours = record.workload, self.recipe
+        shape = "width", "height", "num_frames", "fps", "num_inference_steps"
+        guidance = work.fields.get("guidance_scale", self.card.defaults.guidance_scale)
+        if (
+            any(getattr(work, name) != getattr(ours, name) for name in shape)
+            or any(work.fields.get(name, value) != value for name, value in _PLAIN.items())
+            or (guidance > 1) != ours.guided
+        ):
+            return []
+        return [
+            figures
+            for figures, run in zip(derive(record), record.runs, strict=True)
+            if figures.valid and figures.layout and figures.concurrency == 1
+            if self.gpu.name in (figures.device or "").split() and self._is_ours(figures.model)
+            if run.environment.dtype == "bfloat16"
+        ]
+
+    def _is_ours(self, model: str | None) -> bool:
+        """Random weights take as long as trained ones."""
+        known = _MODELS.get(model or "")
+        return model == self.card.name or bool(
+            known and known.architecture == self.card.architecture
+        )
+
+    def _fitting(self) -> list[Layout]:
+        every, room = list(self._layouts()), self.gpu.memory - CUDA_CONTEXT
+        offloaded = [each.model_copy(update={"offload": True}) for each in every if each.hsdp == 1]
+        for candidates in (every, offloaded):  # Offload is for when nothing else fits.
+            if found := [each for each in candidates if self._memory(each) <= room]:
+                return found
+        raise CannotServe(
+            f"No layout of {self.card.name} fits {self.gpus} x {self.gpu.name}: the leanest needs "
+            f"{gib(min(map(self._memory, every + offloaded)))} of each. Plan for a smaller clip"
+        )
+
+    def _layouts(self) -> Iterator[Layout]:
+        for gpus in range(1, self.gpus + 1):
+            yield from layouts(gpus, self.card.architecture.transformer)
+
+    @property
+    def _sized_card(self) -> ModelCard:
+        """A footprint is that of the card's default clip."""
+        recipe = self.recipe
+        clip = {"size": f"{recipe.width}x{recipe.height}", "num_frames": recipe.num_frames}
+        return self.card.model_copy(update={"defaults": self.card.defaults.model_copy(update=clip)})
+
+    def _memory(self, layout: Layout) -> int:
+        footprint = Footprint(self._sized_card, layout, "bfloat16")
+        return footprint.weights + footprint.work
+
+    def _choice(self, layout: Layout, runs: list[Figures]) -> Choice:
+        replicas, clip = self.gpus // layout.gpus, self.recipe.num_frames / self.recipe.fps
+        latency = Figure(Estimate(self._sized_card, self.recipe, layout, self.gpu).latency)
+        throughput = Figure(replicas * clip * 3600 / latency.value)
+        memory = Figure(self._memory(layout) / GIB)
+        # The last one, of those with the right number of replicas if there are any.
+        own = [run for run in runs if run.layout == layout.label]
+        for run in sorted(own, key=lambda run: run.replicas == replicas)[-1:]:
+            latency = Figure(run.mean_latency_seconds or 0, "measured")
+            throughput = Figure(run.video_seconds_per_node_hour * replicas / run.replicas)
+            if run.replicas == replicas:
+                throughput = replace(throughput, source="measured")
+            if run.peak_memory_mb and not self.card.guardrails:  # Runs leave them off.
+                memory = Figure(run.peak_memory_mb / 1024, "measured")
+        price = self.node_price
+        return Choice(
+            replicas=replicas,
+            layout=layout.label,
+            gpus_per_replica=layout.gpus,
+            latency_seconds=latency,
+            video_seconds_per_node_hour=throughput,
+            cost_per_video_second=(
+                None if price is None else replace(throughput, value=price / throughput.value)
+            ),
+            memory_gib=memory,
+            meets_latency=latency.value <= self.max_latency,
+            launch=self._launch(replicas, layout),
+        )
+
+    def _launch(self, replicas: int, layout: Layout) -> str:
+        words = ["reelq", "serve", self.card.name, *["--replicas", str(replicas)] * (replicas > 1)]
+        unguarded = self.card.name in PUBLISHED_MODELS and not self.card.guardrails
+        return shlex.join([*words, *layout.flags.split(), *["--no-guardrails"] * unguarded])

@@ -1,0 +1,125 @@
+"""`reelq plan`: what it offers, and how its estimates stand beside measured times."""
+
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import groupby
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from reelq.bench.planning.estimate import DATA, Estimate
+from reelq.bench.planning.hardware import GPUS
+from reelq.bench.planning.planner import Planner, card_named
+from reelq.bench.planning.published import compare
+from reelq.bench.serving.record import read
+from reelq.cli.engine_flags import with_engine_flags
+from reelq.cli.main import app
+from reelq.spec.layout import Layout
+from reelq.spec.options import EngineOptions
+from reelq.spec.request import JobRequest
+from reelq.spec.resolve import resolve
+from reelq.worker.machine import Gpu, Machine
+from reelq.worker.placement import _Site
+
+H100_RUN = DATA / "serve-nano-h100-256p.json"
+
+
+def planner(model="nano", gpu="h100", gpus=8, guardrails=False, **request):
+    card = card_named(model, guardrails=guardrails)
+    return Planner(card, resolve(JobRequest(prompt="A clip", **request), card), GPUS[gpu], gpus)
+
+
+def plan(*flags):
+    return CliRunner().invoke(app, ["plan", *flags])
+
+
+def test_the_best_is_the_highest_throughput_within_the_latency():
+    assert (
+        planner().rank()[0].launch == "reelq serve nvidia/Cosmos3-Nano --replicas 8 --no-guardrails"
+    )
+    answer = json.loads(plan("--max-latency", "60", "--node-price", "24", "--json").stdout)
+    best, *others = answer["layouts"]
+    assert answer["launch"] == best["launch"] and best["latency_seconds"]["value"] <= 60
+    throughput = best["video_seconds_per_node_hour"]["value"]
+    better = [o for o in others if o["video_seconds_per_node_hour"]["value"] > throughput]
+    assert better and all(each["latency_seconds"]["value"] > 60 for each in better)
+    assert best["cost_per_video_second"] == {"value": 24 / throughput, "source": "estimated"}
+
+
+def test_a_latency_that_nothing_meets_gets_the_quickest_and_no_launch_line():
+    result = plan("--max-latency", "1")
+    assert "the quickest takes" in result.exception.message and "reelq serve" not in result.stdout
+
+
+def test_only_what_fits_is_offered():
+    assert min(each.gpus_per_replica for each in planner("super").rank()) == 2
+    assert [each.layout for each in planner("super", gpus=1).rank()] == ["offload"]
+    assert planner("super", "b200").rank()[0].layout == "single"
+    assert "name its folder" in plan("--model", "someone/else").exception.message
+
+
+@pytest.mark.parametrize(("model", "gpu", "gpus"), [("super", "h100", 8), ("edge", "h200", 6)])
+def test_every_launch_line_starts_its_layout_on_that_node(model, gpu, gpus):
+    parser, parsed = typer.Typer(), []
+
+    @parser.command()
+    @with_engine_flags
+    def serve(engine: EngineOptions):
+        parsed.append(engine)
+
+    node = Machine((Gpu(gpu, GPUS[gpu].memory),) * gpus, memory=1 << 40, cores=96)
+    planned = planner(model, gpu, gpus, guardrails=True)
+    for choice in planned.rank():
+        assert CliRunner().invoke(parser, shlex.split(choice.launch)[2:]).exit_code == 0
+        options = parsed.pop()
+        assert (options.replicas, options.layout.label) == (choice.replicas, choice.layout)
+        _Site(options, node, "cuda", "bfloat16").check(planned.card)
+
+
+def test_a_benchmark_replaces_the_estimates_of_what_it_measured_and_no_others():
+    def sources(choices):
+        figures = "latency_seconds", "video_seconds_per_node_hour", "memory_gib"
+        return {c.layout: [getattr(c, name).source[0] for name in figures] for c in choices}
+
+    assert sources(planner(gpus=1, size="256p").rank()) == {"single": list("mmm")}
+    record = read(H100_RUN)
+    run = record.runs[0].model_copy(update=dict(layout="tp2", replicas=1))
+    mine = [record.model_copy(update={"runs": [run]})]
+    found = sources(planner(gpus=2, size="256p").rank(mine))
+    assert [found[each] for each in ("tp2", "single", "cfg2")] == [
+        *map(list, ["mmm", "mem", "eee"])
+    ]
+    for other in (dict(gpu="h200"), dict(model="edge"), dict(num_inference_steps=20)):
+        assert sources(planner(gpus=2, size="256p", **other).rank(mine))["tp2"] == list("eee")
+
+
+def test_the_arithmetic_of_traffic_agrees_with_what_ranks_sent():
+    for run in json.loads((DATA / "ranks-nano-h100.json").read_text())["runs"]:
+        if (layout := Layout(**run["layout"])).hsdp == 1 and layout.gpus > layout.cfg:
+            planned = planner(size=run["size"])
+            estimate = Estimate(planned.card, planned.recipe, layout, planned.gpu)
+            assert estimate.activation_bytes == pytest.approx(run["step_bytes"], rel=0.01)
+
+
+def test_the_estimate_for_one_gpu_is_near_the_run_that_it_never_saw():
+    planned = planner(gpus=1, size="256p")
+    estimate = Estimate(planned.card, planned.recipe, Layout(), planned.gpu)
+    assert estimate.latency == pytest.approx(planned.rank()[0].latency_seconds.value, rel=0.1)
+    assert replace(estimate, gpu=GPUS["b200"]).latency < estimate.latency
+
+
+def test_layouts_come_in_the_published_order_from_480p():
+    large = [each for each in compare() if each.size != "256p"]
+    for _, case in groupby(large, key=lambda each: (each.source, each.model, each.gpu, each.size)):
+        case = sorted(case, key=lambda each: each.published_seconds)
+        assert case == sorted(case, key=lambda each: each.estimated_seconds)
+
+
+def test_planning_needs_no_torch():
+    script = "import sys; sys.modules['torch'] = None; from reelq.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "plan"], capture_output=True, text=True)
+    assert done.stdout.endswith("\nreelq serve nvidia/Cosmos3-Nano --replicas 8\n"), done.stderr
