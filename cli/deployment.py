@@ -126,7 +126,7 @@ class Deployment:
         """Until a signal comes, or a part fails. SIGTERM gives running jobs their grace period."""
         try:
             if self.url:
-                log.info("Listening on %s, with the API's reference at /docs", self.url)
+                log.info("Listening on %s, with /dashboard and the reference at /docs", self.url)
             self.wait_until_ready()
             gc.freeze()  # Or a full collection would stall some request for 100 ms.
             log.info("Application startup complete.")

@@ -66,7 +66,7 @@ def _install(program):
 def chromium():
     """The system's own build, which plays H.264. `CHROMIUM` may name one."""
     mac = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
-    names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome", mac
+    names = os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome", mac
     if not any(map(shutil.which, names)):
         sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
         apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]

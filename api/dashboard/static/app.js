@@ -14,10 +14,15 @@ const PLACES = {
   jobs: { name: "Jobs", All: Jobs, One: Job, icon: "M3 5h18v14H3zM10 9.5v5l4.5-2.5z" },
   batches: { name: "Batches", All: Batches, One: Batch, icon: "m12 4 9 5-9 5-9-5zM3 14.5l9 5 9-5" },
   workers: { name: "Workers", All: Workers, icon: "M3 4h18v6H3zM3 14h18v6H3zM7 7h.01M7 17h.01" },
-  try: { name: "Try a prompt", All: Try, icon: "m12 3 2.3 6.7L21 12l-6.7 2.3L12 21l-2.3-6.7L3 12l6.7-2.3z" },
+  try: {
+    name: "Try a prompt",
+    All: Try,
+    icon: "m12 3 2.3 6.7L21 12l-6.7 2.3L12 21l-2.3-6.7L3 12l6.7-2.3z",
+  },
 };
 
-const Logo = () => html`<span class="logo"><img src="dashboard/static/logo.svg" alt="" />reelq</span>`;
+const Logo = () =>
+  html`<span class="logo"><img src="dashboard/static/logo.svg" alt="" />reelq</span>`;
 
 /** Of an address such as `#/jobs/ID?status=failed`. Ids and names need no escaping. */
 function route() {

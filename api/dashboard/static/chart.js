@@ -21,7 +21,9 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
   const points = stats.series;
   const values = points.map((point) => series.map((each) => each.value(point) ?? 0));
   const most = Math.max(...values.map((own) => (lines ? Math.max(...own) : sum(own))));
-  const ticks = most ? roundTicks(most / unit(most)).map((tick) => tick * unit(most)) : [0];
+  const ticks = most
+    ? roundTicks((0.99 * most) / unit(most)).map((tick) => tick * unit(most))
+    : [0];
   const slot = (width - LEFT) / points.length;
   const x = (index) => LEFT + slot * (index + 0.5);
   const y = (value) => TOP + (HEIGHT - TOP - BOTTOM) * (1 - value / (ticks.at(-1) || 1));
@@ -34,8 +36,10 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
   const legend = shown.map((each) => html`<span class=${each.kind}>${each.label}</span>`);
   const plot = () => html`
     <svg width=${width} height=${HEIGHT} role="img" aria-label=${title}>
-      ${values[hovered] &&
-      html`<rect class="hover" x=${x(hovered - 0.5)} width=${slot} y=${TOP} height=${y(0) - TOP} />`}
+      ${
+        values[hovered] &&
+        html`<rect class="hover" x=${x(hovered - 0.5)} width=${slot} y=${TOP} height=${y(0) - TOP} />`
+      }
       ${ticks.map(
         (tick) => html`
           <line x1=${LEFT} x2=${width} y1=${y(tick)} y2=${y(tick)} />
@@ -43,7 +47,9 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
         `,
       )}
       ${points.map(
-        (_, i) => labelled(i) && html`<text x=${x(i)} y=${HEIGHT - 4} text-anchor="middle">${time(i)}</text>`,
+        (_, i) =>
+          labelled(i) &&
+          html`<text x=${x(i)} y=${HEIGHT - 4} text-anchor="middle">${time(i)}</text>`,
       )}
       ${(lines ? drawLines : drawBars)({ series, values, x, y, slot })}
     </svg>
@@ -52,16 +58,19 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
     <${Card} title=${title} aside=${series.length > 1 && html`<div class="legend">${legend}</div>`}>
       <div class="chart" ref=${frame} onPointerMove=${hover} onPointerLeave=${() => setHovered(null)}>
         ${width > LEFT && plot()} ${!most && html`<p class="nothing">Nothing in this window</p>`}
-        ${most > 0 &&
-        values[hovered] &&
-        html`
+        ${
+          most > 0 &&
+          values[hovered] &&
+          html`
           <div class="tip ${x(hovered) > width / 2 ? "left" : ""}" style=${{ left: x(hovered) }}>
             <strong>${time(hovered)}</strong>
             ${shown.map(
-              (each) => html`<span class=${each.kind}>${each.label}<b>${show(each.value(points[hovered]))}</b></span>`,
+              (each) =>
+                html`<span class=${each.kind}>${each.label}<b>${show(each.value(points[hovered]))}</b></span>`,
             )}
           </div>
-        `}
+        `
+        }
       </div>
     <//>
   `;

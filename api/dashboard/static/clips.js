@@ -33,8 +33,9 @@ const shapeOf = (output) => output && { "--shape": Math.max(1, output.width / ou
 /** Plays while the pointer is over it. Without the fragment, Safari draws no first frame. */
 export const Poster = ({ job }) => html`
   <div class="poster ${job.status}" style=${shapeOf(job.output)}>
-    ${job.output &&
-    html`<${Media}
+    ${
+      job.output &&
+      html`<${Media}
       key=${job.id}
       output=${job.output}
       fragment="#t=0.001"
@@ -42,7 +43,8 @@ export const Poster = ({ job }) => html`
       muted
       onPointerEnter=${(event) => event.target.play().catch(() => {})}
       onPointerLeave=${(event) => event.target.pause()}
-    />`}
+    />`
+    }
   </div>
 `;
 

@@ -18,8 +18,8 @@ export const money = orDash((value) =>
 
 export const duration = orDash((seconds) => {
   if (seconds > 0 && seconds < 1) return `${digits(seconds * 1000, seconds < 0.1 ? 2 : 3)} ms`;
-  if (seconds < 600) return `${amount(seconds)} s`;
-  if (seconds < 7200) return `${amount(seconds / 60)} min`;
+  if (seconds < 300) return `${amount(seconds)} s`;
+  if (seconds < 3600) return `${amount(seconds / 60)} min`;
   return `${amount(seconds / 3600)} h`;
 });
 
@@ -27,7 +27,12 @@ export const secondsSince = (time) => Math.max(0, (Date.now() - new Date(time)) 
 
 export const ago = orDash((time) => {
   const seconds = secondsSince(time);
-  const units = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
+  const units = [
+    ["d", 86400],
+    ["h", 3600],
+    ["min", 60],
+    ["s", 1],
+  ];
   const [unit, length] = units.find(([, length]) => seconds >= length) ?? [];
   return unit ? `${Math.floor(seconds / length)} ${unit} ago` : "just now";
 });

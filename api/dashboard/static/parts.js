@@ -46,7 +46,8 @@ export const Tile = ({ label, value, children }) => html`
 export const Bar = ({ parts, total, label }) => html`
   <div class="bar" role="img" aria-label=${label}>
     ${Object.entries(parts).map(
-      ([kind, size]) => html`<i class=${kind} style=${{ width: `${(100 * size) / total || 0}%` }} />`,
+      ([kind, size]) =>
+        html`<i class=${kind} style=${{ width: `${(100 * size) / total || 0}%` }} />`,
     )}
   </div>
 `;
@@ -101,7 +102,8 @@ export const Facts = ({ of }) => html`
 export function Pager({ place, params, next }) {
   const to = (cursor, label) =>
     html`<a class="button" href=${link(place, { ...params, cursor })}>${label}</a>`;
-  return html`<div class="pager">${params.cursor && to(null, "First page")}${next && to(next, "Next page")}</div>`;
+  const links = [params.cursor && to(null, "First page"), next && to(next, "Next page")];
+  return html`<div class="pager">${links}</div>`;
 }
 
 /** A button that posts to `url`, after asking `question` if there is one. */

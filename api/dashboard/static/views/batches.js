@@ -3,11 +3,33 @@ import { path, query, usePolled } from "../api.js";
 import { Gallery } from "../clips.js";
 import { ago, amount, count, duration, moment, percent, plural, words } from "../format.js";
 import { html } from "../html.js";
-import { Action, Badge, Bar, Card, Empty, Loaded, Notice, Page, Pager, Table, Tabs, Tile, link } from "../parts.js";
+import {
+  Action,
+  Badge,
+  Bar,
+  Card,
+  Empty,
+  Loaded,
+  Notice,
+  Page,
+  Pager,
+  Table,
+  Tabs,
+  Tile,
+  link,
+} from "../parts.js";
 
-const OUTCOMES = { succeeded: "Succeeded", flagged: "Flagged", failed: "Failed", cancelled: "Cancelled" };
+const OUTCOMES = {
+  succeeded: "Succeeded",
+  flagged: "Flagged",
+  failed: "Failed",
+  cancelled: "Cancelled",
+};
 
 const ended = ({ rows, counts }) => rows - counts.queued - counts.running;
+
+/** Rounded down, so that 100% means all. */
+const done = (batch) => (batch.rows ? Math.floor((100 * ended(batch)) / batch.rows) / 100 : null);
 
 function Progress({ batch }) {
   const { succeeded, flagged, failed, cancelled, deleted, running } = batch.counts;
@@ -93,11 +115,11 @@ function Steering({ batch }) {
 
 const Summary = ({ batch }) => html`
   <div class="tiles">
-    <${Tile} label="Done" value=${percent(batch.rows ? Math.floor((100 * ended(batch)) / batch.rows) / 100 : null)}>
-      of ${plural(batch.rows, "row")}
-    <//>
+    <${Tile} label="Done" value=${percent(done(batch))}>of ${plural(batch.rows, "row")}<//>
     <${batch.completed_at ? Took : Pace} batch=${batch} />
-    <${Tile} label="GPU time" value=${duration(batch.gpu_seconds)}>for ${batch.tenant}, in pool ${batch.pool}<//>
+    <${Tile} label="GPU time" value=${duration(batch.gpu_seconds)}>
+      for ${batch.tenant}, in pool ${batch.pool}
+    <//>
   </div>
   <${Card}>
     <div class="stack">
@@ -125,7 +147,8 @@ const Took = ({ batch: { created_at, completed_at } }) => html`
 function Causes({ causes }) {
   const columns = {
     Cause: ({ code }) => html`<code>${code}</code>`,
-    "For example": (cause) => html`<span class="wraps">${cause.example_id}: ${cause.message}</span>`,
+    "For example": (cause) =>
+      html`<span class="wraps">${cause.example_id}: ${cause.message}</span>`,
     Rows: ({ rows }) => count(rows),
   };
   return html`<${Card} title="Failures" flush><${Table} columns=${columns} rows=${causes} figures=${2} /><//>`;

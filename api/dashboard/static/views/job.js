@@ -45,9 +45,11 @@ export function Screen({ job }) {
   const inside = {
     succeeded: () => html`<${Player} job=${job} />`,
     running: () => html`<${Steps} progress=${job.progress} /><small>${left}</small>`,
-    queued: () => html`<span>Position ${count(job.queue_position)} in the queue</span><small>${left}</small>`,
+    queued: () =>
+      html`<span>Position ${count(job.queue_position)} in the queue</span><small>${left}</small>`,
   }[job.status];
-  return html`<div class="screen ${job.output ? "lit" : ""}">${inside?.() ?? html`<small>No clip</small>`}</div>`;
+  const shown = inside?.() ?? html`<small>No clip</small>`;
+  return html`<div class="screen ${job.output ? "lit" : ""}">${shown}</div>`;
 }
 
 export const Remarks = ({ job: { error, warnings } }) => html`
@@ -58,9 +60,10 @@ export const Remarks = ({ job: { error, warnings } }) => html`
 function Timings({ timings: { total, ...stages } }) {
   const timed = Object.entries(stages).filter(([, seconds]) => seconds !== null);
   const longest = Math.max(...timed.map(([, seconds]) => seconds));
+  const kind = (name) => (["queued", "paused"].includes(name) ? "queued" : "running");
   const stage = ([name, seconds]) => html`
     <span>${words(name)}</span>
-    <${Bar} parts=${{ [["queued", "paused"].includes(name) ? "queued" : "running"]: seconds }} total=${longest} label=${name} />
+    <${Bar} parts=${{ [kind(name)]: seconds }} total=${longest} label=${name} />
     <span class="figure">${duration(seconds)}</span>
   `;
   return (
@@ -74,11 +77,14 @@ function Timings({ timings: { total, ...stages } }) {
 }
 
 function Texts({ job: { request, metadata } }) {
-  const texts = { Prompt: request.prompt, "Negative prompt": request.negative_prompt, Metadata: metadata };
+  const texts = {
+    Prompt: request.prompt,
+    "Negative prompt": request.negative_prompt,
+    Metadata: metadata,
+  };
   return Object.entries(texts).map(
     ([title, value]) =>
-      value &&
-      html`<${Card} title=${title}><pre class=${typeof value}>${text(value, 2)}</pre><//>`,
+      value && html`<${Card} title=${title}><pre class=${typeof value}>${text(value, 2)}</pre><//>`,
   );
 }
 
@@ -92,7 +98,9 @@ function Details({ job }) {
     Output: output && `${shape(job)}, ${bytes(output.bytes)}`,
     Model: made && [made.model, made.revision].filter(Boolean).join(" at "),
     "Ran on": made && `${made.gpus} × ${made.device}, ${made.layout}, ${made.dtype}`,
-    Sampling: made && `${plural(made.request.num_inference_steps, "step")}, guidance ${made.request.guidance_scale}`,
+    Sampling:
+      made &&
+      `${plural(made.request.num_inference_steps, "step")}, guidance ${made.request.guidance_scale}`,
     Approximations: made?.approximations.join(", "),
     "GPU time": duration(job.gpu_seconds),
     "SHA-256": output && html`<code>${output.sha256}</code>`,
@@ -113,7 +121,8 @@ function Attempts({ id }) {
   const columns = {
     Attempt: (each) => html`${each.number} <${Badge} status=${each.outcome} />`,
     Replica: (each) => html`${each.replica} <small>${each.layout}</small>`,
-    Error: ({ error }) => error && html`<span class="wraps"><code>${error.code}</code> ${error.message}</span>`,
+    Error: ({ error }) =>
+      error && html`<span class="wraps"><code>${error.code}</code> ${error.message}</span>`,
     Started: (each) => moment(each.started_at),
     "GPU time": (each) => duration(each.gpu_seconds),
   };
@@ -132,7 +141,8 @@ function Deliveries({ id }) {
     "Last answer": (each) => html`<span class="wraps">${answer(each.attempts.at(-1))}</span>`,
     Tries: (each) => count(each.attempts.length),
     "Last try": (each) => ago(each.attempts.at(-1)?.started_at),
-    "": (each) => html`<${Action} url=${path`webhooks/deliveries/${each.id}/replay`}>Send again<//>`,
+    "": (each) =>
+      html`<${Action} url=${path`webhooks/deliveries/${each.id}/replay`}>Send again<//>`,
   };
   return (
     deliveries?.length > 0 &&

@@ -6,7 +6,10 @@ import { html } from "../html.js";
 import { Badge, Card, Empty, Loaded, Page, Pager, Steps, Tabs, go, link } from "../parts.js";
 
 const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
-const STATUS_TABS = { "": "All", ...Object.fromEntries(STATUSES.map((each) => [each, words(each)])) };
+const STATUS_TABS = {
+  "": "All",
+  ...Object.fromEntries(STATUSES.map((each) => [each, words(each)])),
+};
 
 export function Jobs({ params }) {
   const { status, tenant, pool, priority, cursor } = params;
@@ -20,7 +23,9 @@ export function Jobs({ params }) {
       <${Filters} key=${query(filters)} filters=${filters} />
       <${Loaded} from=${page}>
         ${({ data, next_cursor }) => html`
-          <${Card} flush>${data.length ? data.map((job) => html`<${Row} key=${job.id} job=${job} />`) : empty}<//>
+          <${Card} flush>
+            ${data.length ? data.map((job) => html`<${Row} key=${job.id} job=${job} />`) : empty}
+          <//>
           <${Pager} place="jobs" params=${params} next=${next_cursor} />
         `}
       <//>

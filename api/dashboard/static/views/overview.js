@@ -13,17 +13,28 @@ const NAMELESS = { tenant: "Idle", layout: "Not started", batch: "Single jobs an
 const seriesOf = (field, kinds) =>
   kinds.map((kind) => ({ kind, label: words(kind), value: (point) => point[field][kind] }));
 const JOBS = seriesOf("jobs", ["succeeded", "flagged", "failed", "cancelled"]);
-const GPU = seriesOf("gpu_seconds", ["succeeded", "running", "failed", "cancelled", "handed_back", "idle"]);
+const GPU = seriesOf("gpu_seconds", [
+  "succeeded",
+  "running",
+  "failed",
+  "cancelled",
+  "handed_back",
+  "idle",
+]);
 const LATENCY = [
   { kind: "running", label: "p50", value: (point) => point.latency.total?.p50 },
   { kind: "tail", label: "p95", value: (point) => point.latency.total?.p95 },
   { kind: "queued", label: "Wait, p50", value: (point) => point.latency.queued?.p50 },
 ];
 const THROUGHPUT = [
-  { kind: "succeeded", label: "Per node-hour", value: (point) => point.video_seconds_per_node_hour },
+  {
+    kind: "succeeded",
+    label: "Per node-hour",
+    value: (point) => point.video_seconds_per_node_hour,
+  },
 ];
 
-const timeUnit = (most) => (most < 1 ? 0.001 : most < 500 ? 1 : most < 6000 ? 60 : 3600);
+const timeUnit = (most) => (most < 1 ? 0.001 : most < 500 ? 1 : most < 3600 ? 60 : 3600);
 const busyShare = ({ idle, total }) => (total ? 1 - idle / total : null);
 
 export function Overview({ params }) {
@@ -36,10 +47,12 @@ export function Overview({ params }) {
     html`<${Tabs} place="overview" ...${{ params, name, options, chosen }} />`;
   return html`
     <${Page} title="Overview" tools=${tabs("window", WINDOWS, window)}>
-      ${workers?.length === 0 &&
-      html`<${Notice} kind="flagged">
+      ${
+        workers?.length === 0 &&
+        html`<${Notice} kind="flagged">
         No worker is running, so jobs wait. Start one with <code>reelq worker MODEL</code>.
-      <//>`}
+      <//>`
+      }
       <${Loaded} from=${stats}>
         ${(stats) => html`
           <${Tiles} stats=${stats} />
@@ -108,7 +121,9 @@ function Usage({ stats, by }) {
   const wasted = ({ failed, cancelled, handed_back }) => failed + cancelled + handed_back;
   const columns = {
     [DIMENSIONS[by]]: ({ name, tenant }) =>
-      name ? html`${name} <small>${tenant}</small>` : html`<span class="quiet">${NAMELESS[by]}</span>`,
+      name
+        ? html`${name} <small>${tenant}</small>`
+        : html`<span class="quiet">${NAMELESS[by]}</span>`,
     Queued: (group) => count(group.depth.queued),
     Succeeded: (group) => count(group.jobs.succeeded),
     Failed: (group) => count(group.jobs.failed),

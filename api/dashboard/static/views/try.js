@@ -19,9 +19,11 @@ export function Try({ params }) {
       <div class="columns">
         <${Form} />
         <div class="stack">
-          ${params.job
-            ? html`<${Loaded} from=${polled}>${show}<//>`
-            : html`<div class="screen"><small>Your clip plays here</small></div>`}
+          ${
+            params.job
+              ? html`<${Loaded} from=${polled}>${show}<//>`
+              : html`<div class="screen"><small>Your clip plays here</small></div>`
+          }
         </div>
       </div>
     <//>
@@ -65,13 +67,18 @@ function Form() {
         </label>
       </div>
       <datalist id="sizes">${["256p", "480p", "720p"].map((size) => html`<option value=${size} />`)}</datalist>
-      ${pools.size > 0 &&
-      html`<label>
+      ${
+        pools.size > 0 &&
+        html`<label>
         Model
         <select name="pool">
-          ${[...pools].map(([pool, model]) => html`<option key=${pool} value=${pool}>${model}, in pool ${pool}</option>`)}
+          ${[...pools].map(
+            ([pool, model]) =>
+              html`<option key=${pool} value=${pool}>${model}, in pool ${pool}</option>`,
+          )}
         </select>
-      </label>`}
+      </label>`
+      }
       <label class="check"><input type="checkbox" name="generate_sound" value="true" />With sound</label>
       ${workers?.length === 0 && html`<${Notice} kind="flagged">No worker is running, so the job will wait.<//>`}
       ${state.error && html`<${Notice} kind="failed">${state.error.message}<//>`}

@@ -7,6 +7,7 @@ import { Action, Badge, Card, Empty, Loaded, Page, Steps } from "../parts.js";
 
 export function Workers() {
   const workers = usePolled("admin/workers", 0.7);
+  const card = (worker) => html`<${Worker} key=${worker.name} worker=${worker} />`;
   const empty = html`
     <${Card}>
       <${Empty} title="No worker is running">
@@ -17,7 +18,7 @@ export function Workers() {
   return html`
     <${Page} title="Workers">
       <${Loaded} from=${workers}>
-        ${({ data }) => (data.length ? data.map((each) => html`<${Worker} key=${each.name} worker=${each} />`) : empty)}
+        ${({ data }) => (data.length ? data.map(card) : empty)}
       <//>
     <//>
   `;
