@@ -111,6 +111,7 @@ services:
       <<: *settings
       REELQ_ADMIN_KEY: ${REELQ_ADMIN_KEY:?set it to a long random text}
       REELQ_WEBHOOK_ALLOW: ${REELQ_WEBHOOK_ALLOW:-}
+      REELQ_NODE_PRICE: ${REELQ_NODE_PRICE:-}
     ports:
       - 127.0.0.1:8000:8000
     depends_on:
