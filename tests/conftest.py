@@ -4,9 +4,16 @@ Imports stay inside the functions: the engine's tests also run on GPU machines t
 database drivers.
 """
 
+import signal
+
 import pytest
 
 pytest_plugins = ["support.service_fixtures"]
+
+
+def pytest_configure():
+    # A shell's `&` makes children ignore Ctrl-C, and the commands that we start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -146,7 +146,7 @@ def test_a_client_that_hangs_up_is_waited_for_no_longer(job_service):
 
 @pytest.mark.parametrize("deployment", ["embedded"])
 def test_the_reference_page_needs_nothing_from_elsewhere(http):
-    needed = re.findall(r'(?:src|href)="([^"]+)"', http.get("/").text)
+    needed = re.findall(r'(?:src|href)="([^"]+)"', http.get("/docs").text)
     assert len(needed) >= 2
     for path in needed:
         assert path.startswith("/docs/") and http.get(path).status_code == 200
