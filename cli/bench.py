@@ -4,7 +4,7 @@ import typer
 
 from . import bench_engine, bench_jobs, bench_queue, bench_serve
 
-app = typer.Typer(no_args_is_help=True, help="Measure the engine and the queue.")
+app = typer.Typer(no_args_is_help=True, help="Measure the engine, the queue or a whole server.")
 app.command("engine")(bench_engine.bench_engine)
 app.command("ranks")(bench_engine.bench_ranks)
 app.command("quality")(bench_engine.bench_quality)

@@ -14,6 +14,7 @@ from ..spec.request import Speedup
 from .bench_files import Output, Sizes, deliver
 from .engine_flags import with_engine_flags
 from .output import AsJson, note, print_table, reporting, writable
+from .request_flags import text_or_file
 
 # In words that `demo` knows too.
 _PROMPTS = (
@@ -33,13 +34,8 @@ def bench_engine(
     num_frames: NumFrames = None,
     num_inference_steps: Steps = None,
     speedup: Annotated[Speedup, typer.Option(help="Ours only; diffusers stays exact.")] = "none",
-    prompt_file: Annotated[
-        typer.FileText | None,
-        typer.Option(help="A short prompt if left out.", encoding="utf-8-sig"),
-    ] = None,
-    negative_prompt_file: Annotated[
-        typer.FileText | None, typer.Option(help="Empty if left out.", encoding="utf-8-sig")
-    ] = None,
+    prompt_file: Annotated[Path | None, typer.Option(help="A short prompt if left out.")] = None,
+    negative_prompt_file: Annotated[Path | None, typer.Option(help="Empty if left out.")] = None,
     seconds: Annotated[
         float, typer.Option(min=0, help="Time steps for this long, and infer the rest.")
     ] = 5,
@@ -53,8 +49,9 @@ def bench_engine(
         from ..bench.engine import compare
         from ..bench.timing import recipes
 
-        files = {"prompt": prompt_file, "negative_prompt": negative_prompt_file}
-        fields = {name: _read(file) for name, file in files.items() if file} | {
+        prompt = text_or_file("prompt", None, prompt_file)
+        fields = ({} if prompt is None else {"prompt": prompt}) | {
+            "negative_prompt": text_or_file("negative-prompt", None, negative_prompt_file) or "",
             "num_frames": num_frames,
             "num_inference_steps": num_inference_steps,
             "speedup": speedup,
@@ -157,13 +154,6 @@ def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
         writable(output)
     os.environ.update(ALLOCATOR | dict(os.environ))
     return place(engine).replicas[0]
-
-
-def _read(file: typer.FileText) -> str:
-    try:
-        return file.read()
-    except UnicodeDecodeError:
-        raise CannotServe(f"{file.name} is not UTF-8 text; save it as that") from None
 
 
 def _print_comparison(run: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ _Pipeline = Literal["Cosmos3OmniDiffusersPipeline", "Cosmos3OmniPipeline"]
 
 
 def _flag(text: str, *names: str, **limits: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Engine", **limits)
+    return typer.Option(*names, help=text, **limits)
 
 
 def _engine_options(
@@ -94,7 +94,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the flags above in place of its parameter `engine: EngineOptions`."""
     flags = inspect.signature(_engine_options).parameters
     own = inspect.signature(command, eval_str=True).parameters
-    parameters = [*flags.values(), *(each for name, each in own.items() if name != "engine")]
+    parameters = [*(each for name, each in own.items() if name != "engine"), *flags.values()]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:

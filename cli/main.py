@@ -18,6 +18,7 @@ app = typer.Typer(
     name="reelq",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # Rich's tables cut the names of long flags short.
     # Typer's own tracebacks can show local variables, among them keys and database URLs.
     pretty_exceptions_enable=False,
 )
@@ -39,16 +40,16 @@ def _root(
     """A job queue that generates video with NVIDIA Cosmos 3."""
 
 
-app.command(rich_help_panel="Make clips")(generate.generate)
-app.add_typer(jobs.app, name="jobs", rich_help_panel="Make clips")
-app.command(rich_help_panel="Make datasets")(submit.submit)
-app.add_typer(batch.app, name="batch", rich_help_panel="Make datasets")
-app.command(rich_help_panel="Make datasets")(export.export)
-app.add_typer(keys.app, name="keys", rich_help_panel="Run the service")
-app.add_typer(bench.app, name="bench", rich_help_panel="Measure")
-app.command(rich_help_panel="Measure")(plan.plan)
+app.command()(generate.generate)
+app.add_typer(jobs.app, name="jobs")
+app.command()(submit.submit)
+app.add_typer(batch.app, name="batch")
+app.command()(export.export)
+app.add_typer(keys.app, name="keys")
+app.add_typer(bench.app, name="bench")
+app.command()(plan.plan)
 for command in (service.serve, service.api, service.worker, service.migrate):
-    app.command(rich_help_panel="Run the service")(command)
+    app.command()(command)
 
 
 def main() -> None:

@@ -80,7 +80,7 @@ def _parameters() -> Iterator[inspect.Parameter]:
 def _flag(name: str, kind: Any, text: str) -> inspect.Parameter:
     """A flag that is None if left out. Spelling its name keeps a switch from a `--no-` twin."""
     flag = f"--{name.replace('_', '-')}"
-    option = typer.Option(flag, help=text.replace("`", ""), rich_help_panel="Request")
+    option = typer.Option(flag, help=text.replace("`", ""))
     keyword = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, keyword, default=None, annotation=Annotated[kind | None, option])
 

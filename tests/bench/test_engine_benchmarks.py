@@ -46,6 +46,13 @@ def test_bfloat16_is_held_against_float32(tmp_path):
     assert 1e-3 < errors["ours"]["velocity"] < 1.5 * errors["diffusers"]["velocity"] < 0.1
 
 
+def test_prompts_come_from_files(tmp_path):
+    (tmp_path / "long.txt").write_text("word " * 50, encoding="utf-16")
+    words = f"engine random:tiny {SMALL} --seconds 0 --no-reference --negative-prompt-file"
+    (run,) = results(words, tmp_path / "long.txt")["runs"]
+    assert run["text_tokens"][1] == 56 and "diffusers" not in run
+
+
 def test_engine_benchmark_takes_one_gpu():
     with pytest.raises(CannotServe, match="runs on one GPU"):
         bench("engine random:tiny --ulysses-degree 2")

@@ -130,3 +130,9 @@ def test_keys_can_be_made_before_a_server_first_starts(reelq, tmp_path):
     assert (key["label"], key["max_priority"], bool(key["revoked_at"])) == ("laptop", "bulk", True)
     table = reelq("keys", "list").out
     assert key["id"] in table and secret not in table
+
+
+def test_help_shows_long_flags_whole(reelq, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "--enable-layerwise-offload" in reelq("serve", "--help").out
+    assert "--condition-frame-indexes-vision" in reelq("generate", "--help").out
