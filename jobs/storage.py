@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
@@ -68,9 +68,11 @@ class FolderStore:
 
     def delete_prefix(self, prefix: str) -> None:
         start = self.path(prefix)
-        with self._reporting():
-            for path in start.parent.glob(f"{start.name}*"):
-                path.unlink(missing_ok=True)
+        # Not glob, which would keep a compiled pattern for every prefix.
+        with self._reporting(), suppress(FileNotFoundError):
+            for path in start.parent.iterdir():
+                if path.name.startswith(start.name):
+                    path.unlink(missing_ok=True)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ from .attempt import Attempt, Revoked
 from .clips import Frames
 from .health import Health, failure_of
 from .leases import Leases, persist
+from .machine import return_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +109,7 @@ class Finisher:
         finally:
             path.unlink(missing_ok=True)
             self._count(-1)
+            return_freed_memory()
 
     def _deliver(
         self,

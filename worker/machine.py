@@ -1,10 +1,12 @@
-"""What this machine has to run ranks on."""
+"""What this machine has to run ranks on, and giving memory back to it."""
 
 import ctypes
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+_LIBC = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Machine:
         affinity = getattr(os, "sched_getaffinity", None)
         cores = len(affinity(0)) if affinity else os.cpu_count() or 1
         return cls(_gpus() if with_gpus else (), memory, cores)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what encoders and CPU tensors have freed, so a process grows clip by clip."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)
 
 
 def _gpus() -> tuple[Gpu, ...]:

@@ -14,6 +14,7 @@ from ..engine.parallel.mesh import Mesh, connect
 from ..engine.warm_up import warm_up
 from ..spec.errors import GuardrailBlocked, GuardrailError
 from .guardrails import Guardrails
+from .machine import return_freed_memory
 from .messages import (
     Begin,
     Begun,
@@ -91,4 +92,6 @@ class Runner:
             case Drop(key):
                 self._generations.pop(key, None)
                 self._decodes.pop(key, None)
+                if engine.device.type == "cpu":
+                    return_freed_memory()
                 return None

@@ -130,7 +130,7 @@ class Chaos:
     def restart_what_could_not_start(self):
         """As a supervisor would, for a worker that began in too long an outage."""
         for number, worker in enumerate(self.workers):
-            if not worker.running:
+            if number not in self._victims and not worker.running:
                 assert "Starting: will try again" in worker.log, worker.log
                 self.workers[number] = self.site.worker()
 
@@ -251,6 +251,15 @@ def footprint(site):
     }
 
 
+def at_rest(site):
+    """The least of a few looks, since one may come before a clip's memory has been returned."""
+    looks = []
+    for _ in range(4):
+        site.succeeded(site.submit())
+        looks.append(until(lambda: (now := footprint(site))["files"] == 0 and now))
+    return {name: min(look[name] for look in looks) for name in looks[0]}
+
+
 @pytest.mark.parametrize("deployment", ["cluster", "embedded"][: 1 + LONG_FORM])
 def test_memory_descriptors_and_files_level_off(live):
     """Half of the jobs are cancelled: while they denoise, or while they are decoded and encoded."""
@@ -263,13 +272,11 @@ def test_memory_descriptors_and_files_level_off(live):
             live.when(victim, lambda job: job["progress"]["step"])
             assert live.http.post(f"/jobs/{victim['id']}/cancel").status_code == 200
             live.succeeded(survivor)
-        samples.append(until(lambda: (now := footprint(live))["files"] == 0 and now))
+        samples.append(at_rest(live))
     print(f"\nafter each {JOBS // 2} jobs:", *samples, sep="\n")
     halfway, end = samples[1], samples[3]
-    # Halfway through the short form, the processes may still be warming up.
-    assert end["service MB"] < halfway["service MB"] * (1.03 if LONG_FORM else 1.08)
-    # CPU tensors come from malloc, whose heap swings by tens of megabytes from one job to the next.
-    assert end["ranks MB"] < halfway["ranks MB"] + 75
+    assert end["service MB"] < halfway["service MB"] * 1.03
+    assert end["ranks MB"] < halfway["ranks MB"] * 1.03
     # Pools of connections and threads may grow by a few.
     assert end["descriptors"] <= halfway["descriptors"] + 8
     assert end["threads"] <= halfway["threads"] + 8
