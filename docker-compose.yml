@@ -68,7 +68,7 @@ services:
       retries: 30
 
   store:
-    image: chrislusf/seaweedfs:4.18
+    image: chrislusf/seaweedfs:4.21
     restart: unless-stopped
     command:
       - server

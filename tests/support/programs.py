@@ -14,7 +14,8 @@ from pathlib import Path
 PACKAGES = {
     "postgres": "postgresql=18.6",
     "redis-server": "redis-server=8.8",
-    "weed": "seaweedfs=4.18",
+    # Versions 4.12 to 4.20 keep a core busy while idle, and conda-forge has no later one.
+    "weed": "seaweedfs=4.09",
     "docker-compose": "docker-compose=5.5",
 }
 
