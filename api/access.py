@@ -8,8 +8,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..jobs import keys
-from ..jobs.address_guard import AddressGuard, is_loopback
+from ..jobs.auth import keys
+from ..jobs.auth.address_guard import AddressGuard, is_loopback
 from ..jobs.errors import Forbidden
 from ..jobs.service import JobService
 from ..spec.errors import CannotServe, ReelqError

@@ -6,11 +6,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..jobs import fleet, history
+from ..jobs import history
+from ..jobs.db.tables.stats import KEY
 from ..jobs.errors import Conflict, NotFound
+from ..jobs.fleet import workers
+from ..jobs.stats.buckets import Window
 from ..jobs.stats.query import Question, stats
-from ..jobs.stats.steps import Window
-from ..jobs.stats.tables import KEY
 from ..spec.admin import Attempts, Dimension, Stats, Worker, Workers
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job
@@ -77,19 +78,19 @@ def get_stats(admin: Admin, service: Service, query: Annotated[StatsQuery, Query
 @router.get("/workers")
 def list_workers(admin: Admin, service: Service) -> Workers:
     """The live workers, with their replicas and the jobs that those hold."""
-    return Workers(data=fleet.workers(service.db))
+    return Workers(data=workers.workers(service.db))
 
 
 @router.post("/workers/{name}/drain", responses=documented(NotFound))
 def drain_worker(name: str, admin: Admin, service: Service) -> Worker:
     """It finishes its jobs and claims no more, but keeps running."""
-    return fleet.set_drained(service.db, name, True)
+    return workers.set_drained(service.db, name, True)
 
 
 @router.post("/workers/{name}/resume", responses=documented(NotFound))
 def resume_worker(name: str, admin: Admin, service: Service) -> Worker:
     """End a drain."""
-    return fleet.set_drained(service.db, name, False)
+    return workers.set_drained(service.db, name, False)
 
 
 @router.get("/jobs/{job_id}/attempts", responses=documented(NotFound))

@@ -4,10 +4,10 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from .. import __version__
+from ..jobs.auth.keys import Unauthorized
 from ..jobs.errors import Forbidden, Unavailable
-from ..jobs.keys import Unauthorized
 from ..jobs.service import JobService
-from ..jobs.webhook_sender import Sender
+from ..jobs.webhooks.sender import Sender
 from ..spec.errors import InvalidRequest
 from . import admin, batches, dashboard, jobs, metrics, public, uploads, v1, webhooks
 from .access import Access, OwnSiteOnly

@@ -7,9 +7,9 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.concurrency import run_in_threadpool
 
+from ..jobs.auth.keys import Identity
 from ..jobs.batches.service import BatchService
 from ..jobs.errors import Conflict, NotFound, QueueFull
-from ..jobs.keys import Identity
 from ..spec.batch import (
     MAX_BYTES_A_CALL,
     Batch,

@@ -7,8 +7,8 @@ from fastapi.openapi.models import HTTPBearer
 from fastapi.security.base import SecurityBase
 from starlette.concurrency import run_in_threadpool
 
+from ..jobs.auth.keys import Identity
 from ..jobs.errors import Forbidden
-from ..jobs.keys import Identity
 from ..jobs.service import JobService
 from .access import Access
 

@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
+from ..jobs.auth.keys import Unauthorized
 from ..jobs.errors import Conflict, Forbidden, NotFound, QueueFull, Unavailable
-from ..jobs.keys import Unauthorized
 from ..spec.errors import CannotServe, InvalidRequest, ReelqError
 from ..spec.job import Failure
 from ..spec.jsontext import brief

@@ -16,10 +16,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ..jobs import fleet, pools
-from ..jobs.database import Database
+from ..jobs.db.database import Database
+from ..jobs.fleet import pools, workers
 from ..jobs.stats import depth, latencies, rollups
-from ..jobs.stats.tally import Tally
+from ..jobs.stats.sums import Tally
 from ..spec.admin import Ended, ReplicaState
 from ..spec.job import DEFAULT_POOL, PRIORITIES
 from .dependencies import Admin, Service
@@ -79,7 +79,7 @@ class _Cluster(Collector):
         states = *get_args(ReplicaState), "draining", "drained"
         counts = defaultdict[tuple[str, str], int](int)
         counts.update(dict.fromkeys(product(self._pools, states), 0))
-        for worker in fleet.workers(self._db):
+        for worker in workers.workers(self._db):
             for replica in worker.replicas:
                 counts[worker.pools[0], worker.drain or replica.state] += 1
         gauge = GaugeMetricFamily("reelq_replicas", "By their own pool", labels=["pool", "state"])

@@ -6,8 +6,8 @@ import anyio
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import UploadFile
 
-from ..jobs import uploads
 from ..jobs.service import JobService
+from ..jobs.storage import uploads
 from ..media.inputs import BadInput, probe
 from ..spec.errors import InvalidRequest
 from ..spec.upload import Upload

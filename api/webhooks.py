@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel
 
-from ..jobs import outbox, webhook_signing
 from ..jobs.errors import NotFound
+from ..jobs.webhooks import outbox, signing
 from ..spec.webhook import BatchEvent, Delivery, DeliveryPage, DeliveryStatus, JobEvent
 from .dependencies import Caller, Service, tenant_filter
 from .errors import documented
@@ -32,13 +32,13 @@ class DeliveryQuery(PageQuery):
 def get_secret(caller: Caller, service: Service, response: Response) -> Secret:
     """The secret that signs your tenant's webhooks."""
     response.headers["Cache-Control"] = "no-store"
-    return Secret(secret=webhook_signing.current_secret(service.db, caller.tenant.name))
+    return Secret(secret=signing.current_secret(service.db, caller.tenant.name))
 
 
 @router.post("/secret/rotate")
 def rotate_secret(caller: Caller, service: Service) -> Secret:
     """Make a new secret. For 24 hours, webhooks carry a signature by the old one too."""
-    return Secret(secret=webhook_signing.rotate_secret(service.db, caller.tenant.name))
+    return Secret(secret=signing.rotate_secret(service.db, caller.tenant.name))
 
 
 @router.get("/deliveries")

@@ -11,8 +11,10 @@ import typer
 
 from .. import __version__
 from ..spec.errors import ReelqError
-from . import batch, bench, export, generate, jobs, keys, plan, service, submit
+from .bench import commands, plan
+from .client import batch, export, generate, jobs, submit
 from .output import note
+from .server import keys, service
 
 app = typer.Typer(
     name="reelq",
@@ -46,7 +48,7 @@ app.command()(submit.submit)
 app.add_typer(batch.app, name="batch")
 app.command()(export.export)
 app.add_typer(keys.app, name="keys")
-app.add_typer(bench.app, name="bench")
+app.add_typer(commands.app, name="bench")
 app.command()(plan.plan)
 for command in (service.serve, service.api, service.worker, service.migrate):
     app.command()(command)

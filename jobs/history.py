@@ -5,10 +5,10 @@ import sqlalchemy as sa
 from ..spec.admin import Attempt, Attempts
 from ..spec.job import UNFINISHED, Failure, Job, Tenant
 from ..spec.request import parse_request
-from . import views
+from .db.tables.queue import attempts, lanes
 from .errors import Conflict
+from .queue import views
 from .service import JobService
-from .tables import attempts, lanes
 
 
 def attempts_of(service: JobService, job_id: str) -> Attempts:

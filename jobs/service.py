@@ -9,18 +9,21 @@ from pathlib import Path
 from ..spec.errors import CannotServe
 from ..spec.job import UNFINISHED, Job, JobPage, Pool, Status, Tenant
 from ..spec.request import JobRequest, Priority
-from . import awaited, installation, pools, replicas, schema, transitions, views
-from .database import open_database
+from .db import schema
+from .db.database import open_database
+from .db.texts import Texts
 from .errors import Conflict, DatabaseAway, NotFound, StoreAway, Unavailable
-from .intake import Intake
-from .links import Links
-from .outlook import Outlook
+from .fleet import pools, replicas
+from .fleet.wakeups import Announcer
+from .queue import hang_ups, transitions, views
+from .queue.eta import Outlook
+from .queue.intake import Intake
+from .queue.long_polls import Waiters
+from .queue.transitions import Row
 from .settings import Settings
-from .storage import FolderStore, open_store
-from .texts import Texts
-from .transitions import Row
-from .waiting import Waiters
-from .wakeups import Announcer
+from .storage import marker
+from .storage.links import Links
+from .storage.store import FolderStore, open_store
 
 
 class JobService:
@@ -43,7 +46,7 @@ class JobService:
         """Check the schema and mark the store as the one that workers must share."""
         if not self._prepared:
             schema.require_current(self.db)
-            installation.adopt_store(self.db, self.store, force=not self.settings.database_url)
+            marker.adopt_store(self.db, self.store, force=not self.settings.database_url)
             self._prepared = True
 
     def close(self) -> None:
@@ -87,7 +90,9 @@ class JobService:
             # Waiting comes first: a claim would skip the new row while a renewal has it locked.
             await self.waiters.until_ended(job_ids[0], lease / 4)
             with suppress(DatabaseAway):
-                if not (job_ids := await asyncio.to_thread(awaited.renew, self.db, job_ids, lease)):
+                if not (
+                    job_ids := await asyncio.to_thread(hang_ups.renew, self.db, job_ids, lease)
+                ):
                     return
 
     def list(
@@ -146,7 +151,7 @@ class JobService:
             self.prepare()
         except CannotServe as error:
             raise Unavailable(error.message) from None
-        if not installation.is_marked(self.db, self.store):
+        if not marker.is_marked(self.db, self.store):
             raise StoreAway(
                 f"The storage {self.store.location} has lost its contents; restore it, or restart "
                 "the API to use it as it is"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..jobs.scheduling import Claim
+from ..jobs.queue.scheduling import Claim
 
 _GPU_STAGES = ("text", "denoise", "decode")
 

@@ -12,14 +12,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ..jobs import replicas, scheduling, transitions
-from ..jobs.database import Database
+from ..jobs.db.database import Database
 from ..jobs.errors import DatabaseAway, Unavailable
-from ..jobs.pools import Pace, record_pace
-from ..jobs.replicas import Member, State
+from ..jobs.fleet import replicas
+from ..jobs.fleet.pools import Pace, record_pace
+from ..jobs.fleet.replicas import Member, State
+from ..jobs.queue import scheduling, transitions
+from ..jobs.queue.transitions import Result, Ticket
 from ..jobs.settings import Settings
-from ..jobs.transitions import Result, Ticket
-from ..jobs.upkeep import Outage, retry_policy
+from ..jobs.upkeep.upkeep import Outage, retry_policy
 from ..spec.job import Failure
 from .attempt import Attempt, Revoked
 

@@ -15,8 +15,8 @@ from ..spec.memory import CUDA_CONTEXT, GIB, Footprint, gib
 from ..spec.options import Device, Dtype, EngineOptions
 from ..spec.plan import GroupPlan
 from ..spec.presets import PUBLISHED_MODELS
-from .guardrail_policy import with_policy
-from .machine import Machine
+from .guardrails.policy import with_policy
+from .hardware import Machine
 
 log = logging.getLogger(__name__)
 

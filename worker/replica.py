@@ -8,24 +8,24 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ..jobs import installation
-from ..jobs.database import Database
+from ..jobs.db.database import Database
 from ..jobs.errors import Unavailable
-from ..jobs.replicas import POLL_SECONDS, Member
+from ..jobs.fleet.replicas import POLL_SECONDS, Member
 from ..jobs.settings import Settings
-from ..jobs.storage import Store
+from ..jobs.storage import marker
+from ..jobs.storage.store import Store
 from ..spec.errors import CannotServe, ReelqError
 from ..spec.plan import GroupPlan
 from ..spec.request import JobRequest
 from ..spec.resolve import resolve
-from . import clips
 from .attempt import Attempt
-from .finishing import Finisher
-from .generating import Generator
-from .group import RankGroup
 from .health import Health, failure_of
 from .leases import Leases
-from .messages import Ready
+from .ranks.group import RankGroup
+from .ranks.messages import Ready
+from .stages import clips
+from .stages.finish import Finisher
+from .stages.generate import Generator
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ class Replica:
     def _prove_store(self) -> bool:
         if not self._store_proven:
             try:
-                self._store_proven = installation.shares_store(self._db, self._store)
+                self._store_proven = marker.shares_store(self._db, self._store)
             except Unavailable:
                 return False
         return self._store_proven
@@ -175,7 +175,7 @@ class Replica:
 
     def _self_test(self) -> None:
         """A small clip through the ranks, the encoder and the gate, and a write to the store."""
-        installation.prove_writable(self._db, self._store)
+        marker.prove_writable(self._db, self._store)
         if not self._group.alive:
             self._start_ranks()
         recipe, key = resolve(_SELF_TEST, self._group.plan.card), "self-test"

@@ -5,8 +5,8 @@ from pathlib import Path
 from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, Response
 
+from ...jobs.auth.keys import Unauthorized
 from ...jobs.errors import Forbidden, NotFound
-from ...jobs.keys import Unauthorized
 from ..dependencies import require_admin
 from ..errors import error_response
 

@@ -9,9 +9,9 @@ from typing import BinaryIO, cast
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
-from ...jobs import transitions, views
+from ...jobs.auth.keys import Identity
 from ...jobs.errors import DatabaseAway, NotFound, Unavailable
-from ...jobs.keys import Identity
+from ...jobs.queue import transitions, views
 from ...jobs.service import JobService
 from ...spec.card import ModelCard
 from ...spec.job import Failure, Job

@@ -18,9 +18,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 
 from ... import __version__
-from ...jobs import uploads
-from ...jobs.address_guard import AddressGuard, GuardedTransport
+from ...jobs.auth.address_guard import AddressGuard, GuardedTransport
 from ...jobs.service import JobService
+from ...jobs.storage import uploads
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, check_json
 from ...spec.upload import Upload

@@ -11,9 +11,9 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from ...jobs import views
+from ...jobs.auth.keys import Identity
 from ...jobs.errors import NotFound, QueueFull
-from ...jobs.keys import Identity
+from ...jobs.queue import views
 from ...jobs.service import JobService
 from ...spec.errors import InvalidRequest
 from ...spec.job import Job

@@ -8,12 +8,13 @@ from statistics import median
 
 import httpx
 
-from ...jobs import pools, scheduling
-from ...jobs.replicas import Member
+from ...jobs.fleet import pools
+from ...jobs.fleet.replicas import Member
+from ...jobs.queue import scheduling
 from ...jobs.settings import Settings
 from ...jobs.stats import latencies, rollups
-from ...jobs.stats.steps import KEPT, LENGTHS, floor
-from ...jobs.stats.tally import Key, Tally
+from ...jobs.stats.buckets import KEPT, LENGTHS, floor
+from ...jobs.stats.sums import Key, Tally
 from ...spec.job import Tenant
 from ...spec.presets import RANDOM_MODELS
 from ...spec.request import JobRequest

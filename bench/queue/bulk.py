@@ -14,10 +14,11 @@ from statistics import median, quantiles
 import sqlalchemy as sa
 
 from ...client import Client
-from ...jobs import pools, scheduling, transitions
-from ...jobs.replicas import Member
+from ...jobs.db.tables.queue import jobs
+from ...jobs.fleet import pools
+from ...jobs.fleet.replicas import Member
+from ...jobs.queue import scheduling, transitions
 from ...jobs.settings import Settings
-from ...jobs.tables import jobs
 from ...spec.batch import MAX_ROWS_A_CALL
 from ...spec.errors import CannotServe
 from ...spec.job import DEFAULT_POOL, Tenant

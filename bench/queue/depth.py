@@ -11,8 +11,9 @@ from statistics import median
 
 import sqlalchemy as sa
 
-from ...jobs import pools, scheduling, transitions
-from ...jobs.replicas import Member
+from ...jobs.fleet import pools
+from ...jobs.fleet.replicas import Member
+from ...jobs.queue import scheduling, transitions
 from ...jobs.settings import Settings
 from ...spec.job import DEFAULT_POOL, Tenant
 from ...spec.presets import RANDOM_MODELS

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from ...jobs import pools
-from ...jobs.replicas import Member
+from ...jobs.fleet import pools
+from ...jobs.fleet.replicas import Member
 from ...jobs.settings import Settings
 from ...spec.errors import CannotServe
 from ...spec.job import DEFAULT_POOL

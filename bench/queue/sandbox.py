@@ -14,8 +14,8 @@ from pathlib import Path
 import httpx
 import sqlalchemy as sa
 
-from ...jobs import schema
-from ...jobs.database import open_database
+from ...jobs.db import schema
+from ...jobs.db.database import open_database
 from ...jobs.service import JobService
 from ...jobs.settings import Settings
 from ...spec.errors import CannotServe

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from ...jobs.address_guard import is_loopback
+from ...jobs.auth.address_guard import is_loopback
 from ...spec.errors import InvalidRequest
 
 _ROUTE = "/v1/videos/sync"

@@ -7,15 +7,14 @@ import sqlalchemy as sa
 
 from ...spec.batch import NewBatch
 from ...spec.card import ModelCard
-from .. import transitions
-from ..database import Database, now
+from ..db.database import Database, now
+from ..db.tables.batches import batches
+from ..db.tables.queue import has_status, jobs, pools
 from ..errors import Conflict
-from ..pools import binding_of
-from ..scheduling import open_lane
-from ..tables import has_status, jobs, pools
-from ..transitions import Row
-from . import tally
-from .tables import batches
+from ..fleet.pools import binding_of
+from ..queue import batch_counts, transitions
+from ..queue.scheduling import open_lane
+from ..queue.transitions import Row
 
 _SWEEP_JOBS = 1000
 
@@ -37,7 +36,7 @@ def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
         db.lock(connection, "pools")
         made = connection.execute(insert.on_conflict_do_nothing().returning(batches.c.id)).first()
         if made and (card := _card_of(connection, pool)):
-            tally.pin(connection, pool, binding_of(card), card)
+            batch_counts.pin(connection, pool, binding_of(card), card)
     return made is not None
 
 
@@ -73,7 +72,7 @@ def set_webhook(db: Database, batch_id: int, url: str) -> None:
 
 def close(db: Database, batch_id: int) -> None:
     with changing(db, batch_id) as (connection, _):
-        tally.count(connection, batch_id, {}, closed=True)
+        batch_counts.count(connection, batch_id, {}, closed=True)
 
 
 def set_paused(db: Database, batch_id: int, paused: bool) -> None:
@@ -89,7 +88,7 @@ def cancel(db: Database, batch_id: int) -> None:
         if batch.completed_at and batch.state != "cancelled":
             raise Conflict(f"Batch {batch.name} has completed, so there is nothing to cancel")
         set_state(db, connection, batch, "cancelled")
-        tally.count(connection, batch_id, {}, closed=True)
+        batch_counts.count(connection, batch_id, {}, closed=True)
     _sweep(db, batch_id)
 
 
@@ -106,7 +105,7 @@ def set_state(db: Database, connection: sa.Connection, batch: Row, state: str) -
         db.lock(connection, "pools")
         this = batches.c.id == batch.id
         connection.execute(batches.update().where(this).values(state=state, resumed_at=now()))
-        tally.set_lanes(connection, this)
+        batch_counts.set_lanes(connection, this)
 
 
 def refuse_cancelled(batch: Row) -> None:
@@ -126,7 +125,7 @@ def _sweep(db: Database, batch_id: int) -> int:
         oldest = ours.where(has_status("queued")).order_by(jobs.c.place, jobs.c.id)
         queued: Sequence[str] = connection.scalars(oldest.limit(_SWEEP_JOBS)).all()
         cancelled = transitions.cancel_queued(connection, jobs.c.id.in_(queued))
-        tally.record_end(connection, cancelled, "cancelled", {})
+        batch_counts.record_end(connection, cancelled, "cancelled", {})
     return len(cancelled) + sum(transitions.cancel(db, job_id) for job_id in running)
 
 

@@ -13,10 +13,10 @@ from ...spec.job import Failure
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
-from .. import uploads
-from ..database import Database
-from ..intake import forecast
-from ..tables import has_status, jobs
+from ..db.database import Database
+from ..db.tables.queue import has_status, jobs
+from ..queue.intake import forecast
+from ..storage import uploads
 
 _RECENT_JOBS = 500
 # Until a pool has finished a job: about what an H100 sustains, and rough sizes for camera footage.

@@ -10,18 +10,19 @@ import sqlalchemy as sa
 from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Retried, RowsTaken
 from ...spec.errors import InvalidRequest
 from ...spec.job import Tenant
-from .. import transitions, uploads
-from ..database import Database, now
+from ..db.bulk import among, insert_many
+from ..db.database import Database, now
+from ..db.tables.batches import WITH_JOBS, batch_rows
+from ..db.tables.queue import jobs
+from ..db.texts import Texts
 from ..errors import QueueFull
-from ..intake import new_job_id, room
-from ..outlook import end_of_lane
-from ..tables import jobs
-from ..texts import Texts
-from ..transitions import Row
-from . import control, tally
-from .drafts import Draft, Drafter
-from .loading import among, insert_many
-from .tables import WITH_JOBS, batch_rows
+from ..queue import batch_counts, transitions
+from ..queue.eta import end_of_lane
+from ..queue.intake import new_job_id, room
+from ..queue.transitions import Row
+from ..storage import uploads
+from . import control
+from .row_checks import Draft, Drafter
 
 _RETRY_AFTER_SECONDS = 2
 _REPLACE = batch_rows.update().where(batch_rows.c.identity == sa.bindparam("row"))
@@ -163,7 +164,7 @@ def _carry_out(
     if batch.completed_at:
         columns |= {"completed_at": None, "resumed_at": now()}
     counts |= {"total": len(plan.new), "superseded": superseded}
-    tally.count(connection, batch.id, counts, **columns)
+    batch_counts.count(connection, batch.id, counts, **columns)
     return running
 
 
@@ -192,7 +193,7 @@ def _replace(
     # Read again, under lock: a job may have ended since.
     these = batch_rows.c.identity.in_([row.identity for _, row in replacing])
     outcomes = connection.scalars(sa.select(batch_rows.c.outcome).where(these).with_for_update())
-    counts = tally.taking_back(outcomes.all())
+    counts = batch_counts.taking_back(outcomes.all())
     connection.execute(
         _REPLACE.values(outcome=None, cause=None, ended_at=None),
         [

@@ -20,9 +20,9 @@ from ...spec.job import Tenant
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest
 from ..errors import Conflict, NotFound
-from ..pools import Router
+from ..fleet.pools import Router
+from ..queue.transitions import Row
 from ..service import JobService
-from ..transitions import Row
 from . import control, intake, views
 from .estimate import estimate
 

@@ -9,12 +9,12 @@ from ...spec.batch import NAME_PATTERN, Batch, BatchPage, BatchRow, Outcome, Row
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure, Job
 from ...spec.jsontext import brief
-from ..database import Database
+from ..db.database import Database
+from ..db.tables.batches import batch_rows, batches
+from ..db.tables.queue import jobs
 from ..errors import NotFound
-from ..tables import jobs
-from ..transitions import Row
-from .summary import REASONS, summarise
-from .tables import batch_rows, batches
+from ..queue.batch_summary import REASONS, summarise
+from ..queue.transitions import Row
 
 
 def find(db: Database, tenant: str, name: str) -> Row:

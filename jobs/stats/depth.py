@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from ..batches.tables import OUTCOMES, batches
-from ..database import Database, now
-from ..outlook import end_of_lane
-from ..pools import Pace
-from ..tables import has_status, jobs, lanes, pools
-from .tally import Key
+from ..db.database import Database, now
+from ..db.tables.batches import OUTCOMES, batches
+from ..db.tables.queue import has_status, jobs, lanes, pools
+from ..fleet.pools import Pace
+from ..queue.eta import end_of_lane
+from .sums import Key
 
 Row = sa.Row[*tuple[Any, ...]]
 

@@ -8,10 +8,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...spec.job import Status
-from ..database import Database, now
-from ..replicas import Member
-from ..tables import has_status, jobs, lanes, replicas
-from .tables import ledger
+from ..db.database import Database, now
+from ..db.tables.queue import has_status, jobs, lanes, replicas
+from ..db.tables.stats import ledger
+from ..fleet.replicas import Member
 
 Row = sa.Row[*tuple[Any, ...]]
 

@@ -7,11 +7,11 @@ from datetime import datetime
 from typing import Any
 
 from ...spec.admin import Depth, Dimension, Failures, Group, Point, Stats
-from ..database import Database
+from ..db.database import Database
 from . import depth, latencies, rollups
+from .buckets import Window
 from .depth import Pile
-from .steps import Window
-from .tally import Key, Tally, with_idle_time
+from .sums import Key, Tally, with_idle_time
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from ...spec.admin import Step
-from ..database import Database, now
-from ..tables import jobs
+from ..db.database import Database, now
+from ..db.tables.queue import jobs
+from ..db.tables.stats import KEY, ledger, rollups
 from . import latencies
+from .buckets import KEPT, LENGTHS
 from .ledger import RUNNING
-from .steps import KEPT, LENGTHS
-from .tables import KEY, ledger, rollups
-from .tally import Entry, Key, Tally, tally
+from .sums import Entry, Key, Tally, tally
 
 FOLD_SECONDS = 2.0
 

@@ -3,7 +3,7 @@ import re
 import pytest
 import sqlalchemy as sa
 
-from reelq.jobs import keys
+from reelq.jobs.auth import keys
 from reelq.spec.errors import CannotServe
 from reelq.spec.job import Tenant
 from support.api import bearer, http_to, refusal, service_of

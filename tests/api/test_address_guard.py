@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 
-from reelq.jobs.address_guard import AddressGuard, ForbiddenAddress, GuardedTransport
+from reelq.jobs.auth.address_guard import AddressGuard, ForbiddenAddress, GuardedTransport
 from reelq.spec.errors import CannotServe
 from support.receiver import reply
 

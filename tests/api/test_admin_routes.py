@@ -6,7 +6,7 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from reelq.jobs import keys
+from reelq.jobs.auth import keys
 from support.api import bearer, http_to, refusal
 from support.service import QUICK, SLOW, until
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from schemathesis.specs.openapi import checks
 
 from reelq.api.app import create_app
-from reelq.jobs import keys, outbox
-from reelq.jobs.address_guard import GuardedTransport
+from reelq.jobs.auth import keys
+from reelq.jobs.auth.address_guard import GuardedTransport
 from reelq.jobs.batches.service import BatchService
+from reelq.jobs.webhooks import outbox
 from reelq.spec.batch import NewBatch
 from reelq.spec.job import Tenant
 from reelq.spec.request import JobRequest

@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from reelq.jobs import keys, outbox, webhook_sender, webhook_signing
-from reelq.jobs.address_guard import AddressGuard
-from reelq.jobs.database import now
-from reelq.jobs.webhook_sender import Sender
+from reelq.jobs.auth import keys
+from reelq.jobs.auth.address_guard import AddressGuard
+from reelq.jobs.db.database import now
+from reelq.jobs.webhooks import outbox, sender, signing
+from reelq.jobs.webhooks.sender import Sender
 from reelq.spec.job import Tenant
 from reelq.spec.request import JobRequest
 from support.api import http_to, refusal
@@ -32,9 +33,9 @@ def send_due(service, guard=OPEN, senders=1):
     """With new senders each time, as after a restart."""
 
     async def one_pass():
-        sender = Sender(service, lambda: guard)
-        started = await sender.start_due()
-        await sender.settle()
+        one = Sender(service, lambda: guard)
+        started = await one.start_due()
+        await one.settle()
         return started
 
     async def together():
@@ -132,7 +133,7 @@ def test_what_is_not_2xx_is_a_failure(job_service, receiver, answer, status, err
 def test_a_receiver_that_never_answers_or_speaks_no_tls_is_a_failure(
     job_service, receiver, monkeypatch
 ):
-    monkeypatch.setattr(webhook_sender, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(sender, "TIMEOUT_SECONDS", 0.2)
     receiver.answer = receiver.hang
     end_job(job_service, receiver.url)
     send_due(job_service)
@@ -181,9 +182,9 @@ def test_racing_senders_send_each_webhook_once(job_service, receiver):
 
 
 def test_a_hung_receivers_backlog_delays_no_other(job_service, receiver, monkeypatch):
-    monkeypatch.setattr(webhook_sender, "TIMEOUT_SECONDS", 3600)
-    monkeypatch.setattr(webhook_sender, "_CLAIM_SECONDS", 3600)
-    monkeypatch.setattr(webhook_sender, "_STOP_SECONDS", 0.5)
+    monkeypatch.setattr(sender, "TIMEOUT_SECONDS", 3600)
+    monkeypatch.setattr(sender, "_CLAIM_SECONDS", 3600)
+    monkeypatch.setattr(sender, "_STOP_SECONDS", 0.5)
     receiver.answer = lambda sent: reply() if sent.path == "/well" else receiver.hang(sent)
     with job_service.db.transaction() as connection:
         for n in range(600):
@@ -233,7 +234,7 @@ def test_the_old_secret_signs_too_for_a_while_after_a_rotation(job_service, rece
 
     assert list(verifies_with()) == [old, new]
     with job_service.db.connect() as connection:
-        connection.execute(webhook_signing.webhook_secrets.update().values(previous_until=now()))
+        connection.execute(signing.webhook_secrets.update().values(previous_until=now()))
     assert list(verifies_with()) == [new]
 
 

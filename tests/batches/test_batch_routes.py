@@ -2,7 +2,7 @@
 
 import pytest
 
-from reelq.jobs import keys
+from reelq.jobs.auth import keys
 from support.api import bearer, http_to, refusal
 from support.batches import rows
 

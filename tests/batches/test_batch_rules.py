@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from reelq.jobs.batches import control, intake
+from reelq.jobs.db.tables.queue import jobs
 from reelq.jobs.errors import Conflict, QueueFull
-from reelq.jobs.tables import jobs
 from reelq.spec.batch import EstimateRequest
 from reelq.spec.errors import InvalidRequest
 from reelq.spec.job import Tenant

@@ -13,7 +13,7 @@ from PIL import Image
 
 from reelq.bench.queue import bulk
 from reelq.client import Client, Manifest
-from reelq.jobs import keys
+from reelq.jobs.auth import keys
 from reelq.jobs.settings import Settings
 from reelq.media.gate import check_clip
 from reelq.spec.job import Tenant

@@ -16,13 +16,13 @@ from reelq.bench.planning.hardware import GPUS
 from reelq.bench.planning.planner import Planner, card_named
 from reelq.bench.planning.published import compare
 from reelq.bench.serving.record import read
-from reelq.cli.engine_flags import with_engine_flags
+from reelq.cli.flags.engine import with_engine_flags
 from reelq.cli.main import app
 from reelq.spec.layout import Layout
 from reelq.spec.options import EngineOptions
 from reelq.spec.request import JobRequest
 from reelq.spec.resolve import resolve
-from reelq.worker.machine import Gpu, Machine
+from reelq.worker.hardware import Gpu, Machine
 from reelq.worker.placement import _Site
 
 H100_RUN = DATA / "serve-nano-h100-256p.json"

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from reelq.jobs import keys
+from reelq.jobs.auth import keys
 from support import programs
 from support.service import PATIENCE, QUICK, SLOW
 

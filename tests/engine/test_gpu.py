@@ -16,7 +16,7 @@ from reelq.engine.source import describe
 from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
-from reelq.worker.group import OutOfMemory, RankGroup
+from reelq.worker.ranks.group import OutOfMemory, RankGroup
 from support.checkpoints import checkpoint
 from support.engines import (
     IMAGE,

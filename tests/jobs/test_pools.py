@@ -1,7 +1,8 @@
 import pytest
 
-from reelq.jobs import installation, pools, replicas
-from reelq.jobs.storage import FolderStore
+from reelq.jobs.fleet import pools, replicas
+from reelq.jobs.storage import marker
+from reelq.jobs.storage.store import FolderStore
 from reelq.spec.errors import CannotServe, InvalidRequest
 from reelq.spec.presets import RANDOM_MODELS
 from support.queues import TINY
@@ -57,10 +58,10 @@ def test_a_model_in_several_pools_runs_in_the_default_one(queue):
 def test_another_store_is_refused_until_it_is_adopted(queue, tmp_path):
     other = FolderStore(tmp_path / "elsewhere")
     with pytest.raises(CannotServe, match="REELQ_STORAGE_URL"):
-        installation.shares_store(queue.db, other)
+        marker.shares_store(queue.db, other)
     with pytest.raises(CannotServe, match="--adopt-store"):
-        installation.adopt_store(queue.db, other)
-    installation.adopt_store(queue.db, other, force=True)
-    assert installation.shares_store(queue.db, other)
+        marker.adopt_store(queue.db, other)
+    marker.adopt_store(queue.db, other, force=True)
+    assert marker.shares_store(queue.db, other)
     with pytest.raises(CannotServe, match="REELQ_STORAGE_URL"):
-        installation.shares_store(queue.db, queue.store)
+        marker.shares_store(queue.db, queue.store)

@@ -2,8 +2,9 @@ from collections import Counter
 
 import pytest
 
-from reelq.jobs import outlook, pools, replicas, scheduling, transitions
-from reelq.jobs.pools import Pace
+from reelq.jobs.fleet import pools, replicas
+from reelq.jobs.fleet.pools import Pace
+from reelq.jobs.queue import eta, scheduling, transitions
 from reelq.spec.cost import flops
 from reelq.spec.request import JobRequest
 from reelq.spec.resolve import resolve
@@ -126,7 +127,7 @@ def test_queue_positions_foretell_the_order(queue):
 
 
 def test_a_long_queue_still_gives_positions(queue, monkeypatch):
-    monkeypatch.setattr(outlook, "_SHORT", 5)
+    monkeypatch.setattr(eta, "_SHORT", 5)
     member, ids = queue.join(), fill(queue, 12)
     queue.run_next(member), queue.run_next(member)
     until(lambda: queue.get(ids[-1]).queue_position == 10, seconds=20)

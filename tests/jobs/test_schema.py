@@ -6,8 +6,8 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
-from reelq.jobs import schema
-from reelq.jobs.database import Database
+from reelq.jobs.db import schema
+from reelq.jobs.db.database import Database
 from reelq.spec.errors import CannotServe
 
 # Alembic's own comparison overlooks checks, the conditions of indexes and collations.

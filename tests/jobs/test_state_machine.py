@@ -14,8 +14,9 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from reelq.jobs import garbage, transitions
-from reelq.jobs.transitions import RetryPolicy, Ticket
+from reelq.jobs.queue import transitions
+from reelq.jobs.queue.transitions import RetryPolicy, Ticket
+from reelq.jobs.storage import garbage
 from support.queues import CRASH
 
 TWICE = RetryPolicy(max_attempts=2, first_wait_seconds=0)

@@ -7,12 +7,12 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from reelq.jobs import transitions
+from reelq.jobs.db.tables.stats import ledger
+from reelq.jobs.queue import transitions
+from reelq.jobs.queue.transitions import Result
 from reelq.jobs.stats import depth, latencies, rollups
+from reelq.jobs.stats.buckets import Window
 from reelq.jobs.stats.query import Question, stats
-from reelq.jobs.stats.steps import Window
-from reelq.jobs.stats.tables import ledger
-from reelq.jobs.transitions import Result
 from reelq.spec.job import Timings
 from support.queues import AT_ONCE, CRASH, OUTPUT, PROVENANCE
 

@@ -2,12 +2,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reelq.jobs import transitions
+from reelq.jobs.db.tables.queue import jobs
+from reelq.jobs.db.texts import Texts, forget_unused
 from reelq.jobs.errors import Forbidden, IdempotencyConflict, QueueFull
-from reelq.jobs.recipes import recipe_of
-from reelq.jobs.tables import jobs
-from reelq.jobs.texts import Texts, forget_unused
-from reelq.jobs.transitions import RetryPolicy
+from reelq.jobs.queue import transitions
+from reelq.jobs.queue.recipes import recipe_of
+from reelq.jobs.queue.transitions import RetryPolicy
 from reelq.spec.card import Defaults
 from reelq.spec.job import Failure, Tenant
 from reelq.spec.request import JobRequest

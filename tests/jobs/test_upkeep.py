@@ -3,10 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from reelq.jobs import transitions, upkeep
 from reelq.jobs.batches.service import BatchService
 from reelq.jobs.errors import DatabaseAway, NotFound
-from reelq.jobs.upkeep import Upkeep
+from reelq.jobs.queue import transitions
+from reelq.jobs.upkeep import upkeep
+from reelq.jobs.upkeep.upkeep import Upkeep
 from reelq.spec.batch import NewBatch, NewRows
 from reelq.spec.job import Tenant
 from support.queues import AT_ONCE

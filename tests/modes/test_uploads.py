@@ -2,8 +2,9 @@ import io
 
 import pytest
 
-from reelq.jobs import garbage, keys, uploads
+from reelq.jobs.auth import keys
 from reelq.jobs.errors import StoreAway
+from reelq.jobs.storage import garbage, uploads
 from reelq.spec.errors import InvalidRequest
 from support.api import http_to, refusal, service_of
 from support.samples import image

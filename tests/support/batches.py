@@ -7,10 +7,10 @@ import json
 
 from reelq.api.app import create_app
 from reelq.api.server import HttpServer, listen, url_of
-from reelq.jobs import transitions
 from reelq.jobs.batches.service import BatchService
-from reelq.jobs.recipes import recipe_of
-from reelq.jobs.transitions import Result
+from reelq.jobs.queue import transitions
+from reelq.jobs.queue.recipes import recipe_of
+from reelq.jobs.queue.transitions import Result
 from reelq.spec.batch import NewBatch, NewRows
 from reelq.spec.job import Failure, Tenant
 

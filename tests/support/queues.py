@@ -4,11 +4,13 @@ import io
 
 import sqlalchemy as sa
 
-from reelq.jobs import pools, replicas, scheduling, schema, transitions
-from reelq.jobs.replicas import Member
+from reelq.jobs.db import schema
+from reelq.jobs.fleet import pools, replicas
+from reelq.jobs.fleet.replicas import Member
+from reelq.jobs.queue import scheduling, transitions
+from reelq.jobs.queue.transitions import Result, RetryPolicy
 from reelq.jobs.service import JobService
 from reelq.jobs.settings import Settings
-from reelq.jobs.transitions import Result, RetryPolicy
 from reelq.spec.job import Failure, Tenant
 from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.request import parse_request

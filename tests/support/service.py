@@ -13,7 +13,7 @@ import httpx
 import psutil
 import sqlalchemy as sa
 
-from reelq.jobs.database import open_database
+from reelq.jobs.db.database import open_database
 from reelq.jobs.settings import Settings
 
 from .servers import free_port
@@ -142,7 +142,7 @@ class Site:
         return self.commands[-1]
 
     def migrate(self):
-        from reelq.jobs import schema
+        from reelq.jobs.db import schema
 
         schema.upgrade(self.db)
 

@@ -11,8 +11,8 @@ from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint
 from reelq.spec.options import EngineOptions
 from reelq.spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
-from reelq.worker.guardrail_policy import with_policy
-from reelq.worker.guardrails import Guardrails
+from reelq.worker.guardrails.checker import Guardrails
+from reelq.worker.guardrails.policy import with_policy
 from support import guardrail_models
 from support.checkpoints import checkpoint
 from support.guardrail_models import BAFFLING, BREAKING_WIDTH, FACE, LISTED, UNSAFE

@@ -11,7 +11,7 @@ from reelq.spec.errors import CannotServe
 from reelq.spec.memory import GIB
 from reelq.spec.presets import PUBLISHED_MODELS
 from reelq.worker import placement
-from reelq.worker.machine import Gpu, Machine
+from reelq.worker.hardware import Gpu, Machine
 
 LINE = (
     "serve nvidia/Cosmos3-{} --omni --model-class-name Cosmos3OmniDiffusersPipeline "

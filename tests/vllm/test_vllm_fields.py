@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from reelq.jobs import keys
+from reelq.jobs.auth import keys
 from reelq.spec.presets import PUBLISHED_MODELS
 from support.api import http_to
 from support.receiver import reply

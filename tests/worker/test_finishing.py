@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from reelq.jobs import transitions
 from reelq.jobs.errors import DatabaseAway
-from reelq.jobs.recipes import recipe_of
-from reelq.worker import finishing
-from reelq.worker.finishing import Finisher
+from reelq.jobs.queue import transitions
+from reelq.jobs.queue.recipes import recipe_of
 from reelq.worker.health import Health
 from reelq.worker.leases import Leases
 from reelq.worker.scratch import scratch_folder
+from reelq.worker.stages import finish
+from reelq.worker.stages.finish import Finisher
 from support.queues import PROVENANCE, TINY
 from support.service import PATIENCE
 
@@ -63,7 +63,7 @@ def test_a_full_disk_costs_no_attempt(queue, replica, tmp_path):
 
 
 def test_a_store_that_stays_away_costs_no_attempt(queue, replica, monkeypatch):
-    monkeypatch.setattr(finishing, "STORE_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(finish, "STORE_PATIENCE_SECONDS", 0.1)
     root = queue.store.path("")
     root.rename(root.with_name("unmounted"))
     queue.submit()

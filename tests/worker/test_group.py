@@ -15,7 +15,7 @@ from reelq.spec.plan import GroupPlan
 from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.request import JobRequest
 from reelq.spec.resolve import resolve
-from reelq.worker.group import OutOfMemory, RankGroup, RanksLost
+from reelq.worker.ranks.group import OutOfMemory, RankGroup, RanksLost
 
 PLAN = GroupPlan(RANDOM_MODELS["random:tiny"], Layout(ulysses=2))
 

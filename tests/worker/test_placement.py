@@ -11,7 +11,7 @@ from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint, Residency
 from reelq.spec.options import EngineOptions
 from reelq.spec.presets import RANDOM_MODELS
-from reelq.worker.machine import Gpu, Machine
+from reelq.worker.hardware import Gpu, Machine
 from reelq.worker.placement import place
 
 

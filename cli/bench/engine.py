@@ -1,0 +1,180 @@
+"""`reelq bench engine`, `ranks` and `quality`, which run the engine in this process."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...spec.errors import CannotServe
+from ...spec.memory import gib
+from ...spec.options import EngineOptions
+from ...spec.plan import GroupPlan
+from ...spec.request import Speedup
+from ..flags.engine import with_engine_flags
+from ..flags.request import text_or_file
+from ..output import AsJson, note, print_table, reporting, writable
+from .files import Output, Sizes, deliver
+
+# In words that `demo` knows too.
+_PROMPTS = (
+    "A red ball moves left",
+    "A blue square moves up on sand",
+    "A yellow ball moves down on grass",
+)
+
+NumFrames = Annotated[int | None, typer.Option(help="The model's if left out.")]
+Steps = Annotated[int | None, typer.Option(help="The model's if left out.")]
+
+
+@with_engine_flags
+def bench_engine(
+    engine: EngineOptions,
+    sizes: Sizes = None,
+    num_frames: NumFrames = None,
+    num_inference_steps: Steps = None,
+    speedup: Annotated[Speedup, typer.Option(help="Ours only; diffusers stays exact.")] = "none",
+    prompt_file: Annotated[Path | None, typer.Option(help="A short prompt if left out.")] = None,
+    negative_prompt_file: Annotated[Path | None, typer.Option(help="Empty if left out.")] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Time steps for this long, and infer the rest.")
+    ] = 5,
+    reference: Annotated[bool, typer.Option(help="Run diffusers too.")] = True,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time our engine beside diffusers on the same weights, and say how far they differ."""
+    with reporting(as_json):
+        plan = _one_rank(engine, output)
+        from ...bench.engine import compare
+        from ...bench.timing import recipes
+
+        prompt = text_or_file("prompt", None, prompt_file)
+        fields = ({} if prompt is None else {"prompt": prompt}) | {
+            "negative_prompt": text_or_file("negative-prompt", None, negative_prompt_file) or "",
+            "num_frames": num_frames,
+            "num_inference_steps": num_inference_steps,
+            "speedup": speedup,
+        }
+        cases = recipes(plan.card, sizes or [None], fields)
+        results = compare(plan, cases, seconds, reference, note)
+        if not deliver(results, output, as_json):
+            for run in results["runs"]:
+                _print_comparison(run)
+
+
+@with_engine_flags
+def bench_ranks(
+    engine: EngineOptions,
+    sizes: Sizes = None,
+    num_frames: NumFrames = None,
+    gpus: Annotated[
+        list[int] | None, typer.Option(min=1, max=64, help="May repeat. 2, 4 and 8 if left out.")
+    ] = None,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time one rank of every layout on one GPU, and count the bytes that it would send."""
+    with reporting(as_json):
+        plan = _one_rank(engine, output)
+        from ...bench.ranks import measure
+        from ...bench.timing import recipes
+
+        cases = recipes(plan.card, sizes or [None], {"num_frames": num_frames})
+        results = measure(plan, cases, gpus or [2, 4, 8], note)
+        if not deliver(results, output, as_json):
+            rows = [
+                (
+                    run["label"],
+                    run["size"],
+                    f"{run['step_seconds']:.3f}",
+                    f"{run['over_perfect_split']:+.1%}",
+                    gib(run["step_bytes"]),
+                    f"{run['decode_seconds']:.2f}",
+                )
+                for run in results["runs"]
+            ]
+            names = "LAYOUT", "SIZE", "STEP S", "OVER A PERFECT SPLIT", "SENT A STEP", "DECODE S"
+            print_table([names, *rows])
+
+
+@with_engine_flags
+def bench_quality(
+    engine: EngineOptions,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option("--prompt", help="May repeat. Three simple ones if left out."),
+    ] = None,
+    size: Annotated[str | None, typer.Option(help="The model's if left out.")] = None,
+    num_frames: NumFrames = None,
+    num_inference_steps: Steps = None,
+    picture: Annotated[Path, typer.Option(help="The frames side by side, as PNG.")] = Path(
+        "quality.png"
+    ),
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Render prompts exactly and with each approximation, and say what each costs and saves."""
+    with reporting(as_json):
+        plan = _one_rank(engine, output)
+        from ...bench.quality import compare
+        from ...bench.timing import recipes
+
+        fields = {"num_frames": num_frames, "num_inference_steps": num_inference_steps}
+        asked = [fields | {"prompt": prompt} for prompt in prompts or _PROMPTS]
+        cases = [recipes(plan.card, [size], each)[0] for each in asked]
+        results = compare(plan, cases, writable(picture), note)
+        if not deliver(results, output, as_json):
+            rows = [
+                (
+                    run["prompt"][:40],
+                    run["speedup"],
+                    f"{run['computed_steps']} of {run['num_inference_steps']}",
+                    f"{run['seconds']:.2f}",
+                    run["psnr"] and f"{run['psnr']:.1f}",
+                    f"{run['ssim']:.4f}",
+                    f"{run['flicker']:.2f}",
+                )
+                for run in results["runs"]
+            ]
+            print_table(
+                [("PROMPT", "SPEEDUP", "STEPS", "SECONDS", "PSNR", "SSIM", "FLICKER"), *rows]
+            )
+            note(f"The frames are in {picture}")
+
+
+def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
+    """The plan for a benchmark that runs the engine in this process, as a rank would."""
+    from ...worker.placement import place
+    from ...worker.ranks.group import ALLOCATOR
+
+    if engine.layout.gpus * engine.replicas > 1:
+        raise CannotServe("This benchmark runs on one GPU; leave out --replicas and the degrees")
+    if output is not None:
+        writable(output)
+    os.environ.update(ALLOCATOR | dict(os.environ))
+    return place(engine).replicas[0]
+
+
+def _print_comparison(run: dict[str, Any]) -> None:
+    ours, theirs = run["ours"], run.get("diffusers", {})
+    rows = [("", "reelq", "diffusers", "")]
+    for stage in ("text", "step", "decode", "total"):
+        a, b = ours[f"{stage}_seconds"], theirs.get(f"{stage}_seconds")
+        rows.append(
+            (f"{stage}, s", f"{a:.3f}", f"{b:.3f}" if b else "-", f"{b / a:.2f}x" if b else "")
+        )
+    memory = [gib(side["peak_memory_bytes"]) if side else "-" for side in (ours, theirs)]
+    rows.append(("peak memory", memory[0], memory[1], ""))
+    if error := run.get("against_diffusers"):
+        rows.append(("against diffusers", _error(error), "", ""))
+    if errors := run.get("against_float32"):
+        rows.append(("against float32", _error(errors["ours"]), _error(errors["diffusers"]), ""))
+    print(f"{run['size']}, {run['num_frames']} frames, {run['num_inference_steps']} steps")
+    print_table(rows)
+    print()
+
+
+def _error(error: dict[str, Any]) -> str:
+    frames = "the same" if error["frames_psnr"] is None else f"{error['frames_psnr']:.1f} dB"
+    return f"velocity {error['velocity']:.2g}, frames {frames}"

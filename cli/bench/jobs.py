@@ -1,0 +1,42 @@
+"""`reelq bench jobs`."""
+
+from typing import Annotated
+
+import typer
+
+from ..output import ApiKey, AsJson, Url, note, print_table, reporting, writable
+from .files import Output, Sizes, deliver
+
+
+def bench_jobs(
+    sizes: Sizes = None,
+    speedups: Annotated[
+        list[str] | None, typer.Option("--speedup", help="May repeat. none if left out.")
+    ] = None,
+    backlog: Annotated[
+        int, typer.Option(min=0, max=1000, help="Jobs to queue at once, at the first size.")
+    ] = 0,
+    url: Url = None,
+    api_key: ApiKey = None,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time whole jobs, by stage, on a server that has one replica and nothing else to do."""
+    from ...bench.jobs import measure
+    from ...client import Client
+
+    with reporting(as_json), Client(url, api_key) as client:
+        if output is not None:
+            writable(output)
+        results = measure(client, sizes or [None], speedups or ["none"], backlog, note)
+        if deliver(results, output, as_json):
+            return
+    names = "SIZE", "SPEEDUP", "PROMPT TO FRAMES, S", "POST TO MP4, S"
+    times = "prompt_to_frames_seconds", "post_to_mp4_seconds"
+    rows = [
+        (run["size"], run["speedup"], *(f"{run[key]:.2f}" for key in times))
+        for run in results["runs"]
+    ]
+    print_table([names, *rows])
+    if results["backlog"]:
+        print(f"Idle between the jobs of a backlog: {results['backlog']['idle_share']:.2%}")

@@ -1,0 +1,126 @@
+"""`reelq plan`."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from ...spec.errors import CannotServe, InvalidRequest
+from ...spec.presets import DEFAULT_MODEL
+from ...spec.request import parse_request
+from ...spec.resolve import resolve
+from ..output import AsJson, note, print_json, print_table, reporting
+from .serve import NodePrice, finite
+
+if TYPE_CHECKING:
+    from ...bench.planning.planner import Choice, Figure
+
+_MODELS_OWN = "The model's if left out."
+
+
+def plan(
+    model: Annotated[
+        str, typer.Option(help="A Cosmos 3 hub id, nano, super, edge, or a folder.")
+    ] = DEFAULT_MODEL,
+    gpu: Annotated[
+        Literal["h100", "h200", "b200"], typer.Option(case_sensitive=False, help="Their kind.")
+    ] = "h100",
+    gpus: Annotated[int, typer.Option(min=1, max=72, help="How many the node has.")] = 8,
+    size: Annotated[str | None, typer.Option(help=_MODELS_OWN)] = None,
+    num_frames: Annotated[int | None, typer.Option(help=_MODELS_OWN)] = None,
+    num_inference_steps: Annotated[int | None, typer.Option(help=_MODELS_OWN)] = None,
+    max_latency: Annotated[
+        float | None, typer.Option(min=0, callback=finite, help="Seconds that a request may take.")
+    ] = None,
+    node_price: NodePrice = None,
+    no_guardrails: Annotated[
+        bool, typer.Option("--no-guardrails", help="Leave no room for their models.")
+    ] = False,
+    benchmarks: Annotated[
+        list[Path] | None,
+        typer.Option("--benchmark", help="A file of `reelq bench serve`, to replace estimates."),
+    ] = None,
+    published: Annotated[
+        bool, typer.Option("--published", help="Show the estimates' error on published times.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the layouts that fit a node, with no GPU and no download."""
+    from ...bench.planning.hardware import GPUS
+    from ...bench.planning.planner import Planner, card_named
+    from ...bench.serving.record import read
+
+    if published:
+        return _show_published(as_json)
+    with reporting(as_json):
+        card = card_named(model, guardrails=not no_guardrails)
+        clip = {"size": size, "num_frames": num_frames, "num_inference_steps": num_inference_steps}
+        recipe = resolve(parse_request({"prompt": "A clip", **clip}), card)
+        if recipe.is_image:
+            raise InvalidRequest("num_frames: 1 is an image; this plans for clips of 5 or more")
+        limit = math.inf if max_latency is None else max_latency
+        planner = Planner(card, recipe, GPUS[gpu], gpus, limit, node_price)
+        records = {path: read(path) for path in benchmarks or ()}
+        for path, record in records.items():
+            if not planner.like_runs(record):
+                note(f"warning: {path} has no run of reelq with this model, GPU and clip")
+        choices = planner.rank(list(records.values()))
+    best = choices[0]
+    if as_json:
+        launch = best.launch if best.meets_latency else None
+        print_json({"launch": launch, "layouts": [asdict(each) for each in choices]})
+    else:
+        shape = f"{recipe.width}x{recipe.height}, {recipe.num_frames} frames"
+        print(f"{card.name} on {gpus} x {gpu.upper()}: {shape}, {recipe.num_inference_steps} steps")
+        _show(choices)
+    if not best.meets_latency:
+        raise CannotServe(
+            f"No layout answers within {limit:g} s; the quickest takes "
+            f"{best.latency_seconds.value:.1f} s. Allow that, or plan a smaller clip or more GPUs"
+        )
+
+
+def _show(choices: "list[Choice]") -> None:
+    def cell(figure: "Figure | None", form: str) -> str | None:
+        if figure is None:
+            return None
+        return ("~" if figure.source == "estimated" else "") + format(figure.value, form)
+
+    names = "REPLICAS", "LAYOUT", "LATENCY, S", "VIDEO-S/NODE-HOUR", "COST/VIDEO-S", "GiB/GPU", ""
+    rows = [
+        (
+            *(each.replicas, each.layout, cell(each.latency_seconds, ".1f")),
+            cell(each.video_seconds_per_node_hour, ",.0f"),
+            cell(each.cost_per_video_second, ".3g"),
+            cell(each.memory_gib, ".0f"),
+            "too slow" if not each.meets_latency else "best" * (each is choices[0]),
+        )
+        for each in choices
+    ]
+    print()
+    print_table([names, *rows])
+    print("\nFigures with ~ are estimated, and the others measured.")
+    if choices[0].meets_latency:
+        print(f"\n{choices[0].launch}")
+
+
+def _show_published(as_json: bool) -> None:
+    from ...bench.planning.published import compare
+
+    if as_json:
+        return print_json([asdict(each) for each in compare()])
+    names = "SOURCE", "MODEL", "GPU", "SIZE", "LAYOUT", "PUBLISHED, S", "REELQ", "LIKE FOR LIKE"
+    rows = [
+        (
+            *(each.source, each.model, each.gpu.upper(), each.size, each.layout),
+            each.published_seconds,
+            *(
+                f"{seconds:.1f} ({seconds / each.published_seconds - 1:+.0%})"
+                for seconds in (each.estimated_seconds, each.like_for_like_seconds)
+            ),
+        )
+        for each in compare()
+    ]
+    print_table([names, *rows])

@@ -1,0 +1,56 @@
+"""`reelq bench queue`."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+import typer
+
+from ...spec.errors import CannotServe
+from ..output import AsJson, note, print_json, print_table, reporting
+
+Part = Literal["depth", "rates", "handover", "bulk", "admin"]
+
+
+def queue(
+    jobs: Annotated[int, typer.Option(min=1000, help="The length of the long queue.")] = 1_000_000,
+    rounds: Annotated[int, typer.Option(min=1, help="Interleaved rounds of each timing.")] = 5,
+    seconds: Annotated[float, typer.Option(min=0.01, max=600, help="Of load in each round.")] = 2,
+    only: Annotated[Part | None, typer.Option(help="Run one part alone.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time the queue on REELQ_DATABASE_URL and REELQ_REDIS_URL, in schemas that it then drops."""
+    from ...bench.queue import admin, bulk, depth, handover, rates
+    from ...bench.queue.figures import Figure
+    from ...jobs.settings import load_settings
+
+    with reporting(as_json):
+        settings = load_settings()
+        if not (settings.database_url or "").startswith("postgres") or not settings.redis_url:
+            raise CannotServe(
+                "This measures Postgres and Redis; set REELQ_DATABASE_URL and REELQ_REDIS_URL"
+            )
+        parts: dict[Part, Callable[[], list[Figure]]] = {
+            "depth": lambda: depth.measure(settings, jobs, rounds),
+            "rates": lambda: rates.measure(settings, rounds, seconds),
+            "handover": lambda: handover.measure(settings, jobs=6 * rounds),
+            "bulk": lambda: bulk.measure(settings, jobs),
+            "admin": lambda: admin.measure(settings, jobs, rounds),
+        }
+        figures = []
+        for part in [only] if only else parts:
+            note(f"Measuring {part}")
+            figures += parts[part]()
+    if as_json:
+        return print_json([asdict(figure) | {"met": figure.met} for figure in figures])
+    rows = [
+        (
+            each.name,
+            f"{each.value:.2f} {each.unit}",
+            each.target,
+            "met" if each.met else "MISSED",
+            each.detail,
+        )
+        for each in figures
+    ]
+    print_table([("MEASURE", "RESULT", "TARGET", "", "FROM"), *rows])

@@ -1,0 +1,160 @@
+"""`reelq batch`: follow and steer batches."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from ...client import Batch, Client
+from ...client.batches import Batches
+from ...spec.errors import ReelqError
+from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting
+from .progress import progress
+
+app = typer.Typer(
+    help="List, watch, pause, resume, cancel and retry batches.", no_args_is_help=True
+)
+
+Name = Annotated[str, typer.Argument(help="The batch.")]
+
+
+@app.command("list")
+def list_batches(url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """List batches, newest first."""
+    with reporting(as_json), Client(url, api_key) as client:
+        batches = list(client.batches.list())
+    if as_json:
+        return print_json(batches)
+    rows = [
+        (
+            batch.name,
+            batch.status,
+            f"{batch.rows - batch.unfinished:,}/{batch.rows:,}",
+            f"{batch.counts.failed:,}",
+            _duration(batch.eta_seconds),
+            batch.created_at,
+        )
+        for batch in batches
+    ]
+    print_table([("NAME", "STATUS", "ENDED", "FAILED", "TO GO", "CREATED"), *rows])
+
+
+@app.command()
+def status(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Show counts, rate, time to go, and failures by cause."""
+    _ask_and_print(Batches.get, name, url, api_key, as_json)
+
+
+@app.command()
+def watch(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Follow a batch to its end. Exits with 1 if a row failed or was cancelled."""
+    said: set[str] = set()
+    # A batch runs for weeks, and its server may be away for a while.
+    with (
+        reporting(as_json),
+        Client(url, api_key, retry_seconds=3600) as client,
+        progress() as report,
+    ):
+
+        def show(batch: Batch) -> None:
+            for warning in set(batch.warnings) - said:
+                said.add(warning)
+                note(f"warning: {warning}")
+            failed = f"{batch.counts.failed:,} failed" if batch.counts.failed else None
+            detail = ", ".join(filter(None, (failed, _pace(batch))))
+            report(batch.status.capitalize(), batch.rows - batch.unfinished, batch.rows, detail)
+
+        batch = client.batches.wait(name, on_update=show)
+    _print_batch(batch, as_json)
+    if lost := batch.counts.failed + batch.counts.cancelled:
+        raise ReelqError(
+            f"{lost:,} row(s) have no clip; `reelq batch retry {name}` queues them again"
+        )
+
+
+@app.command()
+def pause(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Start none of its jobs for now. Those that run go on to their end."""
+    _ask_and_print(Batches.pause, name, url, api_key, as_json)
+
+
+@app.command()
+def resume(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """End a pause."""
+    _ask_and_print(Batches.resume, name, url, api_key, as_json)
+
+
+@app.command()
+def cancel(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Cancel every row that has not ended. Finished clips stay."""
+    _ask_and_print(Batches.cancel, name, url, api_key, as_json)
+
+
+@app.command()
+def retry(
+    name: Name,
+    reseed: Annotated[
+        bool, typer.Option("--reseed", help="Also give blank and frozen rows another seed.")
+    ] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Queue failed and cancelled rows again."""
+    with reporting(as_json), Client(url, api_key) as client:
+        result = client.batches.retry(name, reseed=reseed)
+    if as_json:
+        print_json(result)
+    else:
+        print(f"Batch {name}: {result.retried:,} row(s) queued again.")
+    if result.left:
+        raise ReelqError(f"{result.left:,} more did not fit in the queue; retry again later")
+
+
+def _ask_and_print(
+    ask: Callable[[Batches, str], Batch], name: str, url: Url, api_key: ApiKey, as_json: bool
+) -> None:
+    with reporting(as_json), Client(url, api_key) as client:
+        _print_batch(ask(client.batches, name), as_json)
+
+
+def _print_batch(batch: Batch, as_json: bool) -> None:
+    if as_json:
+        return print_json(batch)
+    ended = batch.rows - batch.unfinished
+    filled = 24 * ended // max(batch.rows, 1)
+    counts = (f"{rows:,} {state}" for state, rows in batch.counts if rows)
+    lines = [
+        ("batch", batch.name),
+        ("status", batch.status),
+        ("model", " at ".join(filter(None, (batch.model, batch.revision)))),
+        ("progress", f"[{'#' * filled:.<24}] {ended:,}/{batch.rows:,}"),
+        ("rows", ", ".join(counts)),
+        ("rate", _pace(batch)),
+        ("GPU time", batch.gpu_seconds and _duration(batch.gpu_seconds)),
+        *(("warning", warning) for warning in batch.warnings),
+    ]
+    print_table(line for line in lines if line[1])
+    if batch.failures:
+        causes = [
+            (cause.code, f"{cause.rows:,}", f"{cause.example_id}: {cause.message[:200]}")
+            for cause in batch.failures
+        ]
+        print()
+        print_table([("CAUSE", "ROWS", "FOR EXAMPLE"), *causes])
+
+
+def _pace(batch: Batch) -> str | None:
+    if not (batch.rows_per_hour and batch.unfinished):
+        return None
+    digits = 0 if batch.rows_per_hour >= 10 else 1
+    return f"{batch.rows_per_hour:,.{digits}f} rows an hour, {_duration(batch.eta_seconds)} to go"
+
+
+def _duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    for unit, length in ("days", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,171 @@
+"""`reelq generate`: one clip, on a server or on a temporary one."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from ...client import Client
+from ...client.manifest.attachments import is_upload, stand_in
+from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.job import Job
+from ...spec.options import EngineOptions
+from ...spec.request import parse_request
+from ...spec.resolve import check_without_card
+from ..flags.engine import with_engine_flags
+from ..flags.request import text_or_file, with_request_flags
+from ..output import ApiKey, AsJson, file_name, note, print_json, reporting, writable, writing
+
+
+@with_request_flags
+@with_engine_flags
+def generate(
+    fields: dict[str, Any],
+    engine: EngineOptions,
+    prompt: Annotated[str | None, typer.Argument(help="Text, or a JSON object.")] = None,
+    prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from a file.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The file to write; ID.mp4 or .png if unset."),
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(envvar="REELQ_URL", help="The server; a temporary one if unset.")
+    ] = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make one clip, on the server at --url or on a temporary one.
+
+    A temporary server takes the engine flags, and runs --model as `reelq serve` runs MODEL.
+    """
+    with reporting(as_json):
+        # Whatever can be refused is refused now, before a model has loaded.
+        prompt = _prompt(prompt, prompt_file)
+        file = _input_file(fields.get("input"))
+        stand_ins = {"input": stand_in(str(file))} if file else {}
+        check_without_card(parse_request({"prompt": prompt, **fields, **stand_ins}))
+        _check_output(output, fields.get("num_frames") == 1)
+
+        server = _remote(url, engine, fields) if url else _temporary(engine, fields)
+        with server as (address, request), Client(address, api_key if url else "") as client:
+            if file:
+                request = request | {"input": client.upload(file)}
+            job = _follow(client, client.submit(prompt, **request))
+            path = output or file_name(job)
+            with writing(path):
+                client.download(job, path)
+
+    for warning in _warnings(job):
+        note(f"warning: {warning}")
+    if as_json:
+        return print_json({**job.model_dump(), "path": path})
+    print(path)
+
+
+def _prompt(text: str | None, file: Path | None) -> str:
+    if text and re.fullmatch(r"\S+\.(json|txt)", text):
+        raise InvalidRequest(f"That prompt is a file's name; read it with --prompt-file {text}")
+    if (prompt := text_or_file("prompt", text, file)) is None:
+        raise InvalidRequest('Describe the clip, as in: reelq generate "a robot stacks boxes"')
+    return prompt
+
+
+def _input_file(given: str | None) -> Path | None:
+    if given is None or is_upload(given):
+        return None
+    if not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113, as it never raises
+        raise InvalidRequest(f"--input: {given} is neither a readable file nor an upload's id")
+    return Path(given)
+
+
+def _check_output(output: Path | None, is_image: bool) -> None:
+    writable(output or Path("clip"))
+    suffix = output.suffix.lower() if output else ""
+    if is_image and suffix in (".mp4", ".jpg", ".jpeg"):
+        raise InvalidRequest(f"--num-frames 1 makes a PNG image, so {output} should end in .png")
+    if not is_image and suffix in (".png", ".jpg", ".jpeg"):
+        raise InvalidRequest(f"{output} would hold a video; for a PNG image, add --num-frames 1")
+
+
+@contextlib.contextmanager
+def _remote(
+    url: str, engine: EngineOptions, fields: dict[str, Any]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    if engine != EngineOptions(model=engine.model, guardrails=engine.guardrails):
+        raise InvalidRequest(
+            "Engine flags have no effect on a running server. Leave them out, or leave out --url "
+            "and REELQ_URL to start a temporary server"
+        )
+    yield url, fields if engine.guardrails else {**fields, "guardrails": False}
+
+
+@contextlib.contextmanager
+def _temporary(
+    engine: EngineOptions, fields: dict[str, Any]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    from ...deployment import temporary
+
+    note(f"Starting a temporary server with {engine.model}")
+    with temporary(engine) as url:
+        yield url, {name: value for name, value in fields.items() if name != "model"}
+
+
+def _follow(client: Client, job: Job) -> Job:
+    """Wait for the job to end. Ctrl-C cancels it, since nobody would fetch its clip."""
+    try:
+        with _progress_bar() as show:
+            return client.wait(job, on_update=show)
+    except KeyboardInterrupt:
+        with contextlib.suppress(ReelqError):
+            note(f"Job {job.id} is {client.cancel(job).status}")
+        raise
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[Job], None]]:
+    """On a terminal a bar; in a log, a line for each change."""
+    if not sys.stderr.isatty():
+        seen = set()
+
+        def log(job: Job) -> None:
+            if (stage := _stage(job)) not in seen:
+                seen.add(stage)
+                note(f"{job.id}: {stage}")
+
+        yield log
+        return
+    text = TextColumn("{task.description}", markup=False)
+    with Progress(BarColumn(), TimeElapsedColumn(), text, console=Console(stderr=True)) as bar:
+        task = bar.add_task("queued", total=None)
+
+        def draw(job: Job) -> None:
+            left = f", about {job.eta_seconds:.0f} s to go" if job.eta_seconds else ""
+            # One more unit stands for decoding, so that a full bar means a finished clip.
+            done = job.progress.step + (job.status == "succeeded")
+            total = job.progress.steps + 1 if job.started_at and job.progress.steps else None
+            bar.update(task, description=_stage(job) + left, completed=done, total=total)
+
+        yield draw
+
+
+def _stage(job: Job) -> str:
+    if job.status == "queued":
+        return f"queued at position {job.queue_position}"
+    if job.status != "running":
+        return job.status
+    if job.progress.step == job.progress.steps:
+        return "decoding"
+    return f"step {job.progress.step} of {job.progress.steps or '?'}"
+
+
+def _warnings(job: Job) -> list[str]:
+    checks = job.output.checks if job.output else {}
+    flags = [flag for flag in ("blank", "frozen") if checks.get(flag)]
+    return [*job.warnings, *(f"the clip is {flag}; try another --seed" for flag in flags[:1])]

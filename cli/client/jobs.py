@@ -1,0 +1,149 @@
+"""`reelq jobs`: look at, stop, fetch and remove jobs on a server."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...client import Client, JobFailed
+from ...spec.errors import ReelqError
+from ...spec.job import Job, Status
+from ...spec.request import Priority
+from ..output import (
+    ApiKey,
+    AsJson,
+    Url,
+    file_name,
+    print_json,
+    print_table,
+    reporting,
+    writable,
+    writing,
+)
+
+app = typer.Typer(help="List, follow, cancel, download and delete jobs.")
+
+JobId = Annotated[str, typer.Argument(metavar="ID")]
+
+
+def list_jobs(
+    context: typer.Context,
+    status: Annotated[Status | None, typer.Option(help="Only jobs in this state.")] = None,
+    pool: Annotated[str | None, typer.Option(help="Only jobs of this pool.")] = None,
+    priority: Annotated[Priority | None, typer.Option(help="Only this priority.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**6, help="The most jobs to show.")] = 20,
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, newest first. `reelq jobs` alone does the same."""
+    if command := context.invoked_subcommand:
+        # `reelq jobs --url U show ID` must not quietly ask another server.
+        sources = map(context.get_parameter_source, context.params)
+        if any(source and source.name == "COMMANDLINE" for source in sources):
+            context.fail(f"Put the options after {command}, as in: reelq jobs {command} --json")
+        return
+    with reporting(as_json), Client(url, api_key) as client:
+        found = client.jobs(status=status, pool=pool, priority=priority)
+        jobs = list(itertools.islice(found, limit))
+    if as_json:
+        return print_json(jobs)
+    rows = [(job.id, _state(job), job.created_at, _prompt(job)) for job in jobs]
+    print_table([("ID", "STATUS", "CREATED", "PROMPT"), *rows])
+
+
+app.callback(invoke_without_command=True)(list_jobs)
+app.command("list")(list_jobs)
+
+
+@app.command()
+def show(job_id: JobId, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Show one job."""
+    with reporting(as_json), Client(url, api_key) as client:
+        _print_job(client.get(job_id), as_json)
+
+
+@app.command()
+def wait(
+    job_id: JobId,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait.")] = float("inf"),
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait until a job ends. Exits with 1 unless it succeeded."""
+    with reporting(as_json), Client(url, api_key) as client:
+        try:
+            job = client.wait(job_id, timeout=timeout)
+        except TimeoutError as error:
+            raise ReelqError(str(error)) from None
+    _print_job(job, as_json)
+    if job.status != "succeeded":
+        raise JobFailed(job)
+
+
+@app.command()
+def download(
+    job_id: JobId,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write; ID.mp4 if unset.")
+    ] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save a job's clip, waiting for it if need be."""
+    with reporting(as_json), Client(url, api_key) as client:
+        writable(output or Path("clip"))
+        job = client.wait(job_id)
+        path = output or file_name(job)
+        with writing(path):
+            client.download(job, path)
+    print(json.dumps({"id": job.id, "path": str(path)}) if as_json else path)
+
+
+@app.command()
+def cancel(job_id: JobId, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Stop a job that is queued or running."""
+    with reporting(as_json), Client(url, api_key) as client:
+        _print_job(client.cancel(job_id), as_json)
+
+
+@app.command()
+def delete(job_id: JobId, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Remove a job and its clip."""
+    with reporting(as_json), Client(url, api_key) as client:
+        client.delete(job_id)
+    print(json.dumps({"id": job_id, "deleted": True}) if as_json else f"Deleted {job_id}")
+
+
+def _state(job: Job) -> str:
+    if job.status == "running":
+        return f"running {job.progress.step}/{job.progress.steps}"
+    return job.status
+
+
+def _prompt(job: Job) -> str:
+    prompt = job.request["prompt"]
+    text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+    return text if len(text) <= 50 else f"{text[:47]}..."
+
+
+def _print_job(job: Job, as_json: bool) -> None:
+    if as_json:
+        return print_json(job)
+    rows = [
+        ("id", job.id),
+        ("status", _state(job)),
+        ("prompt", _prompt(job)),
+        ("created", job.created_at),
+        ("attempts", job.attempts),
+        ("queue position", job.queue_position),
+        ("seconds to go", job.eta_seconds),
+        *(("warning", warning) for warning in job.warnings),
+        ("error", job.error and f"{job.error.code}: {job.error.message}"),
+        ("url", job.output and job.output.url),
+    ]
+    print_table(row for row in rows if row[1] is not None)

@@ -1,0 +1,40 @@
+"""vLLM-Omni's `--deploy-config`, of which reelq takes the one switch for guardrails."""
+
+from pathlib import Path
+from typing import Any
+
+from ...spec.errors import CannotServe
+from ..output import note
+
+# Those of NVIDIA's own files. They set what reelq does anyway, or has no use for.
+_HARMLESS = {
+    *("pipeline", "async_chunk", "distributed_executor_backend", "stages", "stage_id"),
+    *("max_num_seqs", "enforce_eager", "trust_remote_code", "model_class_name", "model_config"),
+    *("guardrails", "offload_guardrail_models"),
+}
+
+
+def leaves_guardrails_on(path: Path) -> bool:
+    config = _read(path)
+    match config:
+        case {"stages": [dict() as stage]} if isinstance(stage.get("model_config") or {}, dict):
+            model_config = stage.get("model_config") or {}
+        case _:
+            raise CannotServe(f"--deploy-config: {path} should have `stages`, a list of one stage")
+    if ignored := [str(key) for key in (*config, *stage, *model_config) if key not in _HARMLESS]:
+        note(f"warning: --deploy-config: {', '.join(ignored)} has no effect; use reelq's flags")
+    if not isinstance(wanted := model_config.get("guardrails", True), bool):
+        raise CannotServe(f"--deploy-config: guardrails is {wanted!r}; write true or false")
+    return wanted
+
+
+def _read(path: Path) -> Any:
+    import yaml
+
+    try:
+        return yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise CannotServe(f"--deploy-config: cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).split())
+        raise CannotServe(f"--deploy-config: {path} is not YAML: {cause}") from None

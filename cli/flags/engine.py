@@ -1,0 +1,109 @@
+"""The MODEL argument and the engine flags, declared once for every command that runs a model."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from ...spec.errors import CannotServe
+from ...spec.layout import Layout
+from ...spec.options import Device, Dtype, EngineOptions
+from ...spec.presets import DEFAULT_MODEL
+from .deploy_config import leaves_guardrails_on
+
+_Pipeline = Literal["Cosmos3OmniDiffusersPipeline", "Cosmos3OmniPipeline"]
+
+
+def _flag(text: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, help=text, **limits)
+
+
+def _engine_options(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A hub id, a folder in diffusers' layout, demo, or random:nano|super|edge|tiny."
+        ),
+    ] = DEFAULT_MODEL,
+    revision: Annotated[str | None, _flag("The hub branch, tag or commit to serve.")] = None,
+    device: Annotated[Device | None, _flag("Detected if left out.")] = None,
+    dtype: Annotated[Dtype | None, _flag("bfloat16 on a GPU, float32 on a CPU.")] = None,
+    replicas: Annotated[int, _flag("Groups of ranks, each on its own GPUs.", min=1)] = 1,
+    tensor_parallel_size: Annotated[int, _flag("Split weights by head and column.", min=1)] = 1,
+    cfg_parallel_size: Annotated[int, _flag("2 runs the guidance branches apart.", min=1)] = 1,
+    ulysses_degree: Annotated[int, _flag("Split video tokens across ranks.", min=1)] = 1,
+    use_hsdp: Annotated[
+        bool, _flag("Shard weights across the CFG x Ulysses ranks.", "--use-hsdp")
+    ] = False,
+    hsdp_shard_size: Annotated[
+        int | None, _flag("Ranks that share one copy of the weights.", min=1)
+    ] = None,
+    enable_layerwise_offload: Annotated[
+        bool, _flag("Stream blocks that do not fit from the host.", "--enable-layerwise-offload")
+    ] = False,
+    max_gpu_memory: Annotated[
+        float | None, _flag("GiB that a rank may use of its GPU.", min=0.001, max=1e6)
+    ] = None,
+    init_timeout: Annotated[
+        float, _flag("Seconds for ranks to load and warm up, downloads apart.", min=0.001, max=1e6)
+    ] = 1800,
+    no_guardrails: Annotated[bool, _flag("Check no prompts or frames.", "--no-guardrails")] = False,
+    require_guardrails: Annotated[
+        bool, _flag("Check them for any model, and let no request opt out.", "--require-guardrails")
+    ] = False,
+    deploy_config: Annotated[
+        Path | None, _flag("vLLM-Omni's YAML file, read for `guardrails: false`.")
+    ] = None,
+    # Taken so that vLLM-Omni's launch lines work. The last two choose what reelq always runs.
+    cosmos3_no_guardrails: Annotated[
+        bool, _flag("", "--cosmos3-no-guardrails", hidden=True)
+    ] = False,
+    omni: Annotated[bool, _flag("", "--omni", hidden=True)] = False,
+    model_class_name: Annotated[_Pipeline | None, _flag("", hidden=True)] = None,
+) -> EngineOptions:
+    configured = leaves_guardrails_on(deploy_config) if deploy_config else True
+    guardrails = configured and not (no_guardrails or cosmos3_no_guardrails)
+    if require_guardrails and not guardrails:
+        raise CannotServe("Guardrails are both required and turned off; choose one")
+    layout = Layout.from_flags(
+        tensor_parallel_size,
+        cfg_parallel_size,
+        ulysses_degree,
+        use_hsdp,
+        hsdp_shard_size,
+        enable_layerwise_offload,
+    )
+    return EngineOptions(
+        model=model,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        replicas=replicas,
+        layout=layout,
+        max_gpu_memory=max_gpu_memory,
+        init_timeout=init_timeout,
+        guardrails=guardrails,
+        require_guardrails=require_guardrails,
+    )
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags above in place of its parameter `engine: EngineOptions`."""
+    flags = inspect.signature(_engine_options).parameters
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [*(each for name, each in own.items() if name != "engine"), *flags.values()]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        engine = _engine_options(**{name: values.pop(name) for name in flags})
+        command(engine=engine, **values)
+
+    # Typer reads a command's options from these two.
+    run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    )
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run

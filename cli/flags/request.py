@@ -1,0 +1,110 @@
+"""The request's fields as flags, taken from the request itself so that none is forgotten."""
+
+import codecs
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import load_json
+from ...spec.request import MAX_BODY_BYTES, JobRequest
+from ..output import reporting
+
+# The prompt is an argument, and --no-guardrails is among the engine's flags.
+_NOT_FLAGS = ("prompt", "guardrails")
+_HELP = {
+    "input": "A file or an upload's id: an image that starts the clip, or a video to continue."
+}
+
+
+def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags in place of its parameter `fields`, a dict of those given.
+
+    A parameter of its own that is named after a field, as the engine's `model` is, takes that
+    flag's value too.
+    """
+    flags = {each.name: each for each in _parameters()}
+    own = inspect.signature(command, eval_str=True).parameters
+    kept = [each for name, each in own.items() if name not in ("fields", *flags)]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        with reporting(values.get("as_json", False)):
+            fields = _fields({name: values.pop(name) for name in flags})
+        shared = {name: fields.get(name, own[name].default) for name in own.keys() & flags}
+        command(fields=fields, **shared, **values)
+
+    # Typer reads a command's options from these two.
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*flags.values(), *kept)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:
+    """A prompt that may be given on the command line or as `--NAME-file`."""
+    if path is None:
+        return text
+    if text is not None:
+        raise InvalidRequest(f"Give the {name.replace('-', ' ')} or --{name}-file, not both")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BODY_BYTES + 1)
+        if len(data) > MAX_BODY_BYTES:
+            raise InvalidRequest(f"--{name}-file: {path} is over {MAX_BODY_BYTES:,} bytes")
+        # PowerShell's `>` and Notepad's "Unicode" write UTF-16.
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").strip()
+    except OSError as error:
+        raise InvalidRequest(f"--{name}-file: cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"--{name}-file: {path} is not UTF-8 text; save it as such") from None
+
+
+def _parameters() -> Iterator[inspect.Parameter]:
+    for name, field in JobRequest.model_fields.items():
+        if name not in _NOT_FLAGS:
+            yield _flag(
+                name, _flag_type(field.annotation), _HELP.get(name, field.description or "")
+            )
+        if name == "negative_prompt":
+            yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
+        if name == "use_system_prompt":
+            yield _flag("no_system_prompt", bool, "Use none, also where the default is to.")
+
+
+def _flag(name: str, kind: Any, text: str) -> inspect.Parameter:
+    """A flag that is None if left out. Spelling its name keeps a switch from a `--no-` twin."""
+    flag = f"--{name.replace('_', '-')}"
+    option = typer.Option(flag, help=text.replace("`", ""))
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, keyword, default=None, annotation=Annotated[kind | None, option])
+
+
+def _fields(flags: dict[str, Any]) -> dict[str, Any]:
+    flags["negative_prompt"] = text_or_file(
+        "negative-prompt", flags["negative_prompt"], flags.pop("negative_prompt_file")
+    )
+    if flags.pop("no_system_prompt"):
+        flags["use_system_prompt"] = False
+    fields = {name: value for name, value in flags.items() if value is not None}
+    if "metadata" in fields:
+        try:
+            fields["metadata"] = load_json(fields["metadata"])
+        except InvalidRequest as error:
+            raise InvalidRequest(f"--metadata takes a JSON object. {error}") from None
+    return fields
+
+
+def _flag_type(annotation: Any) -> Any:
+    """The plain type inside a field's annotation. Limits and choices are the request's to check."""
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if origin is tuple:
+        return list[int] if inner[-1] is ... else tuple[float, float]
+    if origin in (Literal, dict):
+        return str
+    return _flag_type(inner[0]) if inner else annotation

@@ -1,0 +1,139 @@
+"""The commands that run the service: serve, api, worker and migrate."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...spec.errors import CannotServe
+from ...spec.job import DEFAULT_POOL
+from ...spec.options import EngineOptions
+from ...spec.request import POOL_PATTERN
+from ..flags.engine import with_engine_flags
+from .logs import log_to_stderr
+
+
+def _pool_names(names: list[str] | None) -> list[str] | None:
+    for name in names or ():
+        if not re.fullmatch(POOL_PATTERN, name):
+            raise typer.BadParameter(f"{name!r} should be up to 63 letters, digits and . _ -")
+    return names
+
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
+NoAuth = Annotated[
+    bool, typer.Option("--no-auth", help="Listen beyond loopback although no key exists.")
+]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="Holds the queue and the clips unless URLs are set; .reelq if left out."),
+]
+MediaPath = Annotated[
+    Path | None,
+    typer.Option(
+        exists=True, file_okay=False, help="The folder whose files a request to /v1 may name."
+    ),
+]
+Pools = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--pool",
+        callback=_pool_names,
+        help="The pool to work for; default if left out. Repeat it to lend idle time to others.",
+    ),
+]
+Rebind = Annotated[
+    bool, typer.Option("--rebind", help="Move the pools and their queued jobs to this model.")
+]
+
+
+@with_engine_flags
+def serve(
+    engine: EngineOptions,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    no_auth: NoAuth = False,
+    data_dir: DataDir = None,
+    allowed_local_media_path: MediaPath = None,
+    pools: Pools = None,
+    rebind: Rebind = False,
+) -> None:
+    """Run the API and a worker together."""
+    from ...deployment import Deployment
+    from ...jobs.settings import load_settings
+    from ...worker.placement import place
+
+    log_to_stderr()
+    settings = load_settings(data_dir=data_dir, allowed_local_media_path=allowed_local_media_path)
+    placement = place(engine)
+    with Deployment(settings) as deployment:
+        deployment.add_api(host, port, no_auth=no_auth, alone=False)
+        deployment.add_worker(placement, pools or [DEFAULT_POOL], rebind=rebind)
+        deployment.run()
+
+
+def api(
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    no_auth: NoAuth = False,
+    data_dir: DataDir = None,
+    allowed_local_media_path: MediaPath = None,
+) -> None:
+    """Run the API alone. It needs no GPU."""
+    from ...deployment import Deployment
+    from ...jobs.settings import load_settings
+
+    log_to_stderr()
+    settings = load_settings(data_dir=data_dir, allowed_local_media_path=allowed_local_media_path)
+    with Deployment(settings) as deployment:
+        deployment.add_api(host, port, no_auth=no_auth, alone=True)
+        deployment.run()
+
+
+@with_engine_flags
+def worker(
+    engine: EngineOptions, data_dir: DataDir = None, pools: Pools = None, rebind: Rebind = False
+) -> None:
+    """Run a worker alone, with the API's REELQ_* settings."""
+    from ...deployment import Deployment
+    from ...jobs.settings import load_settings
+    from ...worker.placement import place
+
+    log_to_stderr()
+    settings, placement = load_settings(data_dir=data_dir), place(engine)
+    if settings.database_url is None and not settings.sqlite_path.exists():
+        raise CannotServe(
+            f"REELQ_DATABASE_URL is not set, and {settings.data_dir} holds no queue. Give this "
+            "worker the API's settings, or run both together with `reelq serve`"
+        )
+    with Deployment(settings) as deployment:
+        deployment.add_worker(placement, pools or [DEFAULT_POOL], rebind=rebind)
+        deployment.run()
+
+
+def migrate(
+    data_dir: DataDir = None,
+    adopt_store: Annotated[
+        bool,
+        typer.Option("--adopt-store", help="Record that the clips have moved to this storage."),
+    ] = False,
+) -> None:
+    """Create the database's tables, or bring them up to this version."""
+    from ...deployment import patiently
+    from ...jobs.db import schema
+    from ...jobs.db.database import open_database
+    from ...jobs.settings import load_settings
+    from ...jobs.storage import marker
+    from ...jobs.storage.store import open_store
+
+    log_to_stderr()
+    settings = load_settings(data_dir=data_dir)
+    with closing(open_database(settings)) as db:
+        patiently(lambda: print(f"The database is at schema {schema.upgrade(db)}."))
+        if adopt_store:
+            store = open_store(settings)
+            marker.adopt_store(db, store, force=True)
+            print(f"Its clips are in {store.location}.")

@@ -1,0 +1,205 @@
+"""Puts a process together from the API, a worker or both, and takes it apart again."""
+
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Self
+
+from filelock import FileLock, Timeout
+
+from .jobs.db import schema
+from .jobs.errors import StoreAway, Unavailable
+from .jobs.fleet import replicas
+from .jobs.queue import hang_ups, transitions
+from .jobs.service import JobService
+from .jobs.settings import Settings
+from .jobs.storage import marker
+from .jobs.upkeep.upkeep import Outage, Upkeep, every, retry_policy
+from .spec.errors import CannotServe
+from .spec.job import DEFAULT_POOL
+from .spec.options import EngineOptions
+
+if TYPE_CHECKING:
+    from .api.server import HttpServer
+    from .worker.placement import Placement
+    from .worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# Long enough for servers that start beside us, short enough that a wrong URL is soon reported.
+_START_PATIENCE_SECONDS = 15
+# The lock on the data folder proves that an earlier worker of this name is dead.
+_EMBEDDED_WORKER = "embedded"
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Terminated(SystemExit):
+    """SIGTERM or SIGHUP, raised in the main thread as Ctrl-C is."""
+
+
+class Deployment:
+    """Parts are added inside its `with` block, on the main thread, and stop in reverse order."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.url: str | None = None
+        self._settings = settings
+        self._parts = ExitStack()
+        self._http: HttpServer | None = None
+        self._worker: Worker | None = None
+        self._owns_data = False
+
+    def __enter__(self) -> Self:
+        self._service = self._parts.enter_context(closing(JobService(self._settings)))
+        self._stopped = threading.Event()
+        self._parts.callback(self._stopped.set)
+        self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+        for number in _SIGNALS:
+            if number != signal.SIGHUP or self._handlers[number] != signal.SIG_IGN:  # nohup
+                signal.signal(number, _interrupt)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # Stopping takes a few seconds at most, and cutting it short would cost jobs an attempt.
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        try:
+            self._parts.close()
+        finally:
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+        if self._worker and self._worker.running and not (kind and issubclass(kind, Exception)):
+            os._exit(1 if kind else 0)  # Python would wait for the threads of a download.
+
+    def add_api(self, host: str, port: int, *, no_auth: bool, alone: bool) -> None:
+        """An API that runs `alone` leaves a shared database's migrations to `reelq migrate`."""
+        from .api.app import create_app
+        from .api.server import HttpServer, listen, url_of
+
+        service, embedded = self._service, self._settings.database_url is None
+        if embedded:
+            self._lock_data_folder()
+        listener = self._parts.enter_context(listen(host, port))
+        if embedded or not alone:
+            patiently(lambda: schema.upgrade(service.db))
+        patiently(lambda: self._prepare(store_may_wait=alone))
+        if self._owns_data:
+            hang_ups.cancel_abandoned(service.db, no_api_runs=True)
+        self.url = service.links.own_url = url_of(listener)
+        self._http = HttpServer(create_app(service, host=host, no_auth=no_auth), listener)
+        self._parts.callback(self._http.close)
+        self._parts.callback(service.waiters.dismiss)
+        self._http.start()
+
+    def add_worker(self, placement: "Placement", pools: Sequence[str], *, rebind: bool) -> None:
+        from .worker.scratch import scratch_folder
+        from .worker.worker import Worker, new_worker_name
+
+        settings, db, store = self._settings, self._service.db, self._service.store
+        patiently(lambda: schema.require_current(db))
+        patiently(lambda: marker.shares_store(db, store))
+        name = _EMBEDDED_WORKER if self._owns_data else new_worker_name()
+        scratch = self._parts.enter_context(scratch_folder())
+        worker = self._worker = Worker(settings, db, store, placement, pools, name, scratch)
+        self._parts.callback(worker.close)
+        if self._owns_data:
+            transitions.expire_leases(db, retry_policy(settings), of_worker=name)
+            replicas.remove(db, name)
+        patiently(lambda: worker.join(rebind=rebind))
+        plans = placement.replicas
+        log.info(
+            "Loading %s for pool %s: %d x %s on %s",
+            *(placement.card.name, ", ".join(pools), len(plans)),
+            *(plans[0].layout.label, plans[0].device),
+        )
+        worker.start()
+
+    def wait_until_ready(self) -> None:
+        Upkeep(self._settings, self._service.db, self._service.store).start(self._stopped)
+        if self._worker:
+            self._worker.wait_until_ready()
+
+    def run(self) -> None:
+        """Until a signal comes, or a part fails. SIGTERM gives running jobs their grace period."""
+        try:
+            if self.url:
+                log.info("Listening on %s, with /dashboard and the reference at /docs", self.url)
+            self.wait_until_ready()
+            gc.freeze()  # Or a full collection would stall some request for 100 ms.
+            log.info("Application startup complete.")
+            while True:
+                (self._worker.wait if self._worker else time.sleep)(0.5)
+                if self._http:
+                    self._http.require_running()
+        except Terminated:
+            if self._worker:
+                log.info("Stopping; running jobs have %g s", self._settings.grace_seconds)
+                with suppress(Terminated, KeyboardInterrupt):
+                    self._worker.drain()
+        except KeyboardInterrupt:
+            log.info("Stopping")
+
+    def _lock_data_folder(self) -> None:
+        folder = self._settings.data_dir
+        try:
+            self._parts.enter_context(FileLock(folder / "server.lock", blocking=False))
+        except Timeout:
+            raise CannotServe(
+                f"Another reelq server is using {folder}; stop it, or name another --data-dir"
+            ) from None
+        except OSError as error:
+            raise CannotServe(f"{folder} cannot be written: {error}; name another") from None
+        self._owns_data = True
+
+    def _prepare(self, *, store_may_wait: bool) -> None:
+        try:
+            self._service.prepare()
+        except StoreAway:
+            if not store_may_wait:
+                raise
+            # Jobs can be accepted and read without it; /health reports the cause.
+            every(1.0, self._service.prepare, self._stopped)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
+
+
+def patiently(step: Callable[[], object]) -> None:
+    """Do a step of starting up, waiting a little for a database or store that is not up yet."""
+    deadline, outage = time.monotonic() + _START_PATIENCE_SECONDS, Outage("Starting")
+    while True:
+        try:
+            step()
+            return
+        except Unavailable as error:
+            if time.monotonic() > deadline:
+                raise
+            outage.note(error)
+        time.sleep(0.25)
+
+
+@contextmanager
+def temporary(engine: EngineOptions) -> Iterator[str]:
+    """The URL of an embedded deployment that is ready, and gone afterwards with all its files."""
+    from .worker.placement import place
+    from .worker.scratch import scratch_folder
+
+    placement = place(engine)
+    with scratch_folder() as folder, Deployment(_settings_apart(folder)) as deployment:
+        deployment.add_api("127.0.0.1", 0, no_auth=False, alone=False)
+        deployment.add_worker(placement, [DEFAULT_POOL], rebind=False)
+        deployment.wait_until_ready()
+        assert deployment.url
+        yield deployment.url
+
+
+def _settings_apart(folder: Path) -> Settings:
+    """The defaults alone: the environment's settings describe some other deployment."""
+    return Settings.model_construct(data_dir=folder, min_free_disk_mb=0)

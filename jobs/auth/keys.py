@@ -1,0 +1,227 @@
+"""Bearer keys, the tenants that they belong to, and those tenants' limits."""
+
+import hashlib
+import logging
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Boolean, Column, Integer, Text
+
+from ...spec.errors import CannotServe, InvalidRequest, ReelqError
+from ...spec.job import Tenant
+from ...spec.jsontext import brief
+from ...spec.request import Priority
+from ..db.database import Database, Moment, now
+from ..db.tables.queue import metadata
+from ..errors import NotFound
+
+log = logging.getLogger(__name__)
+
+# How long an API trusts what it has read. Each change waits this out before it returns, so it
+# holds on every API from then on.
+_TRUST_SECONDS = 0.25
+_FROM_SETTINGS = "REELQ_ADMIN_KEY"
+
+tenants = sa.Table(
+    "tenants",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("max_queued", Integer),
+    Column("max_priority", Text, nullable=False, server_default="interactive"),
+)
+
+# Rows are never deleted: a revoked key is the proof that a key has existed.
+api_keys = sa.Table(
+    "api_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("tenant", sa.ForeignKey("tenants.name"), nullable=False),
+    Column("admin", Boolean, nullable=False),
+    Column("label", Text, nullable=False),
+    Column("created_at", Moment, nullable=False),
+    Column("revoked_at", Moment),
+)
+
+_KEYS = sa.select(
+    *(column for column in api_keys.c if column.name != "digest"),
+    tenants.c.max_queued,
+    tenants.c.max_priority,
+).join_from(api_keys, tenants)
+_BY_DIGEST = _KEYS.where(api_keys.c.digest == sa.bindparam("digest"))
+_ANY = sa.select(api_keys.c.id).limit(1)
+
+
+class Unauthorized(ReelqError):
+    code = "unauthorized"
+
+
+@dataclass(frozen=True)
+class Key:
+    """All that is kept of a key. The secret is not."""
+
+    id: str
+    tenant: str
+    admin: bool
+    label: str
+    max_queued: int | None
+    max_priority: Priority
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Identity:
+    tenant: Tenant
+    admin: bool
+
+    @property
+    def scope(self) -> str | None:
+        """The tenant whose things this caller may see; None stands for all."""
+        return None if self.admin else self.tenant.name
+
+
+ANYONE = Identity(Tenant(), admin=True)
+"""The caller of a server that has never had a key."""
+
+
+def create(
+    db: Database, tenant: str, *, admin: bool = False, label: str = "", **limits: Any
+) -> tuple[Key, str]:
+    """A new key and its secret. `limits` change those of the tenant."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,62}", tenant):
+        raise InvalidRequest(
+            f"tenant: {brief(tenant)} is not a name; use up to 63 letters, digits and _.@-"
+        )
+    if len(label) > 200 or not label.isprintable() or label == _FROM_SETTINGS:
+        raise InvalidRequest(f"label: {brief(label)} is not usable; give one short line of text")
+    secret = f"rq_{secrets.token_hex(24)}"
+    with db.transaction() as connection:
+        key = _insert(db, connection, secret, tenant, admin, label, **limits)
+    time.sleep(_TRUST_SECONDS)
+    return key, secret
+
+
+def adopt_admin_key(db: Database, secret: str) -> None:
+    """Make this the key from the settings, and revoke the one that was there before."""
+    secret = secret.strip()
+    if not (secret and secret.isascii() and secret.isprintable()):
+        raise CannotServe(f"{_FROM_SETTINGS} must be plain ASCII text, to fit in an HTTP header")
+    earlier = api_keys.update().where(
+        api_keys.c.label == _FROM_SETTINGS, api_keys.c.revoked_at.is_(None)
+    )
+    with db.transaction() as connection:
+        db.lock(connection, "keys")
+        known = connection.execute(_BY_DIGEST, {"digest": _digest(secret)}).first()
+        if known is None:
+            connection.execute(earlier.values(revoked_at=now()))
+            _insert(db, connection, secret, Tenant().name, True, _FROM_SETTINGS)
+    if known and known.revoked_at:
+        log.warning("%s is key %s, which was revoked; set another", _FROM_SETTINGS, known.id)
+
+
+def describe(db: Database) -> list[Key]:
+    with db.connect() as connection:
+        rows = connection.execute(_KEYS.order_by(api_keys.c.created_at, api_keys.c.id))
+        return [Key(**row._asdict()) for row in rows]
+
+
+def revoke(db: Database, id_or_secret: str) -> Key:
+    # The secret serves too, since whoever finds a leaked one does not know its id.
+    this = (api_keys.c.id == _ascii(id_or_secret)) | (api_keys.c.digest == _digest(id_or_secret))
+    with db.connect() as connection:
+        first_time = sa.func.coalesce(api_keys.c.revoked_at, now())
+        connection.execute(api_keys.update().where(this).values(revoked_at=first_time))
+        row = connection.execute(_KEYS.where(this)).first()
+    if row is None:
+        raise NotFound("There is no such key; `reelq keys list` shows their ids")
+    time.sleep(_TRUST_SECONDS)
+    return Key(**row._asdict())
+
+
+def set_limits(db: Database, tenant: Tenant) -> None:
+    update = tenants.update().where(tenants.c.name == _ascii(tenant.name))
+    limits = {"max_queued": tenant.max_queued, "max_priority": tenant.max_priority}
+    with db.connect() as connection:
+        if not connection.execute(update.values(limits)).rowcount:
+            raise NotFound(f"There is no tenant {brief(tenant.name)}; create a key for it first")
+    time.sleep(_TRUST_SECONDS)
+
+
+class Keyring:
+    """Tells who is calling. Safe to share between threads."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self.known_to_be_required = False
+        self._keyless_until = 0.0
+        self._recent: dict[str, tuple[Identity, float]] = {}
+
+    def is_required(self) -> bool:
+        """Whether a key has ever existed."""
+        moment = time.monotonic()
+        if not self.known_to_be_required and moment >= self._keyless_until:
+            with self._db.connect() as connection:
+                if connection.execute(_ANY).first():
+                    self.known_to_be_required = True
+                else:
+                    self._keyless_until = moment + _TRUST_SECONDS
+        return self.known_to_be_required
+
+    def recall(self, secret: str) -> Identity | None:
+        """What `identify` would say, if that is known without asking the database."""
+        if not self.known_to_be_required:
+            return ANYONE if time.monotonic() < self._keyless_until else None
+        identity, until = self._recent.get(_digest(secret), (None, 0.0))
+        return identity if time.monotonic() < until else None
+
+    def identify(self, secret: str) -> Identity:
+        if not self.is_required():
+            return ANYONE
+        if not secret:
+            raise Unauthorized(
+                "This server needs a key: send `Authorization: Bearer KEY`, or set REELQ_API_KEY. "
+                "Its operator makes one with `reelq keys create`"
+            )
+        digest, moment = _digest(secret), time.monotonic()
+        with self._db.connect() as connection:
+            key = connection.execute(_BY_DIGEST, {"digest": digest}).first()
+        if key is None:
+            raise Unauthorized("This server does not know that key; check that it is whole")
+        if key.revoked_at:
+            raise Unauthorized(f"Key {key.id} has been revoked; ask the operator for a new one")
+        identity = Identity(Tenant(key.tenant, key.max_queued, key.max_priority), key.admin)
+        self._recent[digest] = identity, moment + _TRUST_SECONDS
+        return identity
+
+
+def _insert(
+    db: Database,
+    connection: sa.Connection,
+    secret: str,
+    tenant: str,
+    admin: bool,
+    label: str,
+    **limits: Any,
+) -> Key:
+    named = {"name": tenant, **limits}
+    upsert = db.insert(tenants).values(named)
+    connection.execute(upsert.on_conflict_do_update(index_elements=["name"], set_=named))
+    digest = _digest(secret)
+    key = {"id": f"key_{secrets.token_hex(6)}", "tenant": tenant, "admin": admin, "label": label}
+    connection.execute(api_keys.insert().values(digest=digest, created_at=now(), **key))
+    return Key(**connection.execute(_BY_DIGEST, {"digest": digest}).one()._asdict())
+
+
+def _digest(secret: str) -> str:
+    # A key is 192 random bits, so a slow or salted hash would add nothing.
+    return hashlib.sha256(_ascii(secret).encode()).hexdigest()
+
+
+def _ascii(text: str) -> str:
+    return text.encode("ascii", "backslashreplace").decode()

@@ -1,0 +1,132 @@
+"""From rows to jobs that are ready to insert. All of this is done before any lock is taken."""
+
+import hashlib
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from ...spec.batch import (
+    BATCH_WIDE,
+    CONTENT_FIELDS,
+    MAX_OUTPUTS,
+    NewRows,
+    check_fits_batch,
+    row_id,
+    seed_from,
+)
+from ...spec.card import ModelCard
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import brief
+from ...spec.request import JobRequest, parse_request
+from ..db.texts import Texts, to_json
+from ..queue.intake import forecast
+from ..queue.transitions import Row
+
+_PROBLEMS_SHOWN = 5
+_ROWS_A_TURN = 50
+_with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
+
+
+@dataclass(slots=True)
+class Draft:
+    identity: str
+    row_id: str
+    output_index: int
+    digest: str
+    columns: dict[str, Any]
+    """Those of the job that follow from its request."""
+
+
+class Drafter:
+    def __init__(self, texts: Texts, batch: Row, card: ModelCard | None) -> None:
+        self._texts, self._batch, self._card = texts, batch, card
+        self._forecasts: dict[str, dict[str, Any]] = {}
+
+    def draft_all(self, new: NewRows) -> list[Draft]:
+        """A draft of every row, or an error that names the bad ones."""
+        defaults = dict(new.defaults)
+        negative = self._store_negative(defaults.pop("negative_prompt", ""))
+        drafts: dict[str, Draft] = {}
+        problems = []
+        for index, row in enumerate(new.rows):
+            if index % _ROWS_A_TURN == 0:
+                time.sleep(0)  # Or another request waits 5 ms for the interpreter at every query.
+            try:
+                draft = self._draft(defaults | row, *negative)
+                if drafts.setdefault(draft.identity, draft) is not draft:
+                    raise InvalidRequest(f"id: {brief(draft.row_id)} is also an earlier row's")
+            except InvalidRequest as error:
+                problems.append(f"rows[{index}]: {error}")
+        if problems:
+            raise InvalidRequest(
+                f"Nothing was queued, as {len(problems)} of {len(new.rows)} rows cannot run. "
+                + ". ".join(problems[:_PROBLEMS_SHOWN])
+            )
+        return list(drafts.values())
+
+    def draft_again(self, row: Row) -> Draft:
+        """A row's request once more; with another seed if its clip was flagged."""
+        fields = json.loads(row.request)
+        if row.outcome == "flagged":
+            fields["seed"] = seed_from(f"{fields['seed']} {row.row_id}")
+        request = parse_request({key: value for key, value in fields.items() if value is not None})
+        stored = {"request": to_json(fields), "request_negative": row.request_negative}
+        columns = self._forecast(request, fields) | stored
+        return Draft(row.identity, row.row_id, row.output_index, row.digest, columns)
+
+    def _store_negative(self, prompt: object) -> tuple[dict[str, Any], str | None]:
+        """What stands for a shared negative prompt, which may be a hundred times a row's size."""
+        if prompt == "":
+            return {}, None
+        try:
+            parse_request({"prompt": "-", "negative_prompt": prompt})
+        except InvalidRequest as error:
+            raise InvalidRequest(f"defaults: {error}") from None
+        document, digest = self._texts.pack({"negative_prompt": prompt})
+        return json.loads(document), digest
+
+    def _draft(self, row: dict[str, Any], negative: dict[str, Any], stored: str | None) -> Draft:
+        if "id" not in row:
+            raise InvalidRequest("id: this is required, so that sending a row twice is safe")
+        name, index = row_id(row.pop("id")), row.pop("output_index", 0)
+        if type(index) is not int or not 0 <= index < MAX_OUTPUTS:
+            raise InvalidRequest(f"output_index: {brief(index)} is not from 0 to {MAX_OUTPUTS - 1}")
+        if row.get("seed") is None:
+            row["seed"] = seed_from(name) + index
+        request = parse_request(row)
+        self._check_destination(request)
+
+        fields = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
+        columns = self._forecast(request, fields)
+        if "negative_prompt" in fields:
+            document, stored = self._texts.pack(fields | {"priority": "bulk"})
+        else:
+            document = to_json((fields := fields | negative) | {"priority": "bulk"})
+        columns = columns | {"request": document, "request_negative": stored}
+        identity = f"{self._batch.id}/{index}/{name}"
+        return Draft(identity, name, index, _digest(fields, stored), columns)
+
+    def _forecast(self, request: JobRequest, fields: dict[str, Any]) -> dict[str, Any]:
+        """What the model makes of a request, worked out once for all rows of one shape."""
+        shape = repr([item for item in fields.items() if item[0] not in CONTENT_FIELDS])
+        if shape not in self._forecasts:
+            self._forecasts[shape] = forecast(request, self._card)
+            # They may be about this row's prompt. The worker adds each job's own.
+            self._forecasts[shape].pop("warnings", None)
+        return self._forecasts[shape]
+
+    def _check_destination(self, request: JobRequest) -> None:
+        check_fits_batch(request)
+        for field in ("model", "pool"):
+            if (asked := getattr(request, field)) and asked != getattr(self._batch, field):
+                raise InvalidRequest(f"{field}: {brief(asked)} is not the batch's; leave it out")
+
+
+def _digest(fields: dict[str, Any], stored_negative: str | None) -> str:
+    """The same for the same clip and metadata. Only within a prompt does key order count."""
+    prompts = {
+        "prompt": json.dumps(fields["prompt"]),
+        "negative_prompt": stored_negative or json.dumps(fields.get("negative_prompt", "")),
+    }
+    return hashlib.sha256(_with_sorted_keys(fields | prompts).encode()).hexdigest()[:32]

@@ -1,0 +1,229 @@
+"""The queue's tables. A test holds the migrations to this."""
+
+import sqlalchemy as sa
+from sqlalchemy import Boolean, Column, Double, Integer, Text
+
+from ....spec.job import Status
+from ..database import Moment
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pkey",
+        "fk": "%(table_name)s_%(column_0_name)s_fkey",
+        "uq": "%(table_name)s_%(column_0_N_name)s_key",
+    }
+)
+
+# Byte order, so that ids sort by age under every locale.
+_Id = Text().with_variant(Text(collation="C"), "postgresql")
+_Json = sa.JSON(none_as_null=True)
+
+
+def _partial_index(name: str, *columns: str, where: str, unique: bool = False) -> sa.Index:
+    rows = sa.text(where)
+    return sa.Index(name, *columns, postgresql_where=rows, sqlite_where=rows, unique=unique)
+
+
+installation = sa.Table(
+    "installation",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("url_secret", Text, nullable=False),
+    Column("store", Text),  # where the API keeps clips; null until one has started
+)
+
+pools = sa.Table(
+    "pools",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("binding", Text, nullable=False),  # model, revision and guardrail policy
+    Column("card", Text, nullable=False),
+    Column("bound_at", Moment, nullable=False),
+    # GPU seconds that bulk jobs have earned by waiting.
+    Column("bulk_credit", Double, nullable=False, server_default="0"),
+    # Moving means over the jobs that succeeded.
+    Column("mean_work", Double),
+    Column("mean_busy_seconds", Double),
+    Column("mean_finish_seconds", Double),
+)
+
+replicas = sa.Table(
+    "replicas",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("worker", Text, nullable=False),
+    Column("layout", Text, nullable=False),
+    Column("gpus", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("trouble", Text),
+    Column("started_at", Moment, nullable=False),
+    Column("seen_at", Moment, nullable=False),
+    Column("live_until", Moment, nullable=False),
+    Column("home", Text),  # its first pool, which pays for its idle time
+    Column("drained", Boolean, nullable=False, server_default=sa.false()),
+    sa.CheckConstraint(
+        "state IN ('starting', 'idle', 'woken', 'busy', 'unwell', 'stopping')",
+        name="replicas_state",
+    ),
+)
+
+replica_pools = sa.Table(
+    "replica_pools",
+    metadata,
+    Column("replica_id", sa.ForeignKey("replicas.id", ondelete="CASCADE"), primary_key=True),
+    Column("pool", Text, primary_key=True),
+)
+
+# `started` and `served` are the virtual times, in GPU seconds, at which the last job began and
+# ended: of a tenant among tenants here, and of a lane among its tenant's lanes below.
+shares = sa.Table(
+    "shares",
+    metadata,
+    Column("pool", Text, primary_key=True),
+    Column("priority", Text, primary_key=True),
+    Column("tenant", Text, primary_key=True),
+    Column("started", Double, nullable=False, server_default="0"),
+    Column("served", Double, nullable=False, server_default="0"),
+)
+
+lanes = sa.Table(
+    "lanes",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("pool", Text, nullable=False),
+    Column("priority", Text, nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("batch", Text, nullable=False),  # empty for single jobs
+    Column("open", Boolean, nullable=False, server_default=sa.true()),  # claims skip the others
+    Column("started", Double, nullable=False, server_default="0"),
+    Column("served", Double, nullable=False, server_default="0"),
+    sa.UniqueConstraint("pool", "priority", "tenant", "batch"),
+    sa.CheckConstraint("priority IN ('interactive', 'normal', 'bulk')", name="lanes_priority"),
+)
+
+texts = sa.Table(
+    "texts",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("body", Text, nullable=False),
+    Column("used_at", Moment, nullable=False),
+    sa.Index("texts_by_use", "used_at"),
+)
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    Column("status", Text, nullable=False),
+    Column("lane_id", sa.ForeignKey("lanes.id"), nullable=False),
+    Column("place", sa.BigInteger, nullable=False),  # counts up along the lane
+    # The lane's own, repeated for lists.
+    Column("pool", Text, nullable=False),
+    Column("priority", Text, nullable=False),
+    Column("tenant", Text, nullable=False),
+    # JSON kept as text, since the order of a prompt's keys changes the video. A long negative
+    # prompt is in `texts`, under the digest beside it.
+    Column("request", Text, nullable=False),
+    Column("request_negative", Text),
+    Column("recipe", Text),
+    Column("recipe_negative", Text),
+    Column("idempotency_key", Text),
+    Column("request_digest", Text),
+    Column("webhook_url", Text),
+    Column("work", Double),  # floating-point operations, to scale measured times
+    Column("step", Integer, nullable=False, server_default="0"),
+    Column("steps", Integer),
+    # `attempt` only ever rises, and fences every write. `attempts` leaves out those handed back.
+    Column("attempt", Integer, nullable=False, server_default="0"),
+    Column("attempts", Integer, nullable=False, server_default="0"),
+    Column("not_before", Moment),
+    Column("replica_id", Text),
+    Column("claimed_at", Moment),
+    Column("lease_until", Moment),
+    Column("attempt_gpu_seconds", Double, nullable=False, server_default="0"),
+    Column("gpu_seconds", Double, nullable=False, server_default="0"),  # of ended attempts
+    Column("provenance", _Json),
+    Column("warnings", _Json),
+    Column("timings", _Json),
+    Column("output_key", Text),
+    Column("output", _Json),
+    Column("error_code", Text),
+    Column("error_message", Text),
+    Column("created_at", Moment, nullable=False),
+    Column("started_at", Moment),
+    Column("finished_at", Moment),
+    Column("input", Text),  # the request's upload, which is kept as long as this row
+    Column("awaited_until", Moment),  # see awaited.py
+    sa.CheckConstraint(
+        "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
+    ),
+    sa.CheckConstraint("(status = 'running') = (lease_until IS NOT NULL)", name="jobs_lease"),
+    sa.CheckConstraint("(status = 'succeeded') = (output_key IS NOT NULL)", name="jobs_output"),
+    sa.CheckConstraint("(status = 'failed') = (error_code IS NOT NULL)", name="jobs_error"),
+    sa.CheckConstraint(
+        "(status IN ('queued', 'running')) = (finished_at IS NULL)", name="jobs_finish"
+    ),
+    # No other index gives a claim's order, nor a list's, so the planner cannot walk a wrong one.
+    _partial_index("jobs_ready", "lane_id", "place", "id", where="status = 'queued'"),
+    # `created_at` is never null: NULLS FIRST only makes this order differ from the next one's.
+    sa.Index(
+        "jobs_of_tenant",
+        "tenant",
+        "status",
+        "created_at",
+        "id",
+        postgresql_ops={"created_at": "NULLS FIRST"},
+    ),
+    sa.Index("jobs_by_status", "status", "created_at", "id"),
+    _partial_index("jobs_finished", "finished_at", where="finished_at IS NOT NULL"),
+    _partial_index(
+        "jobs_idempotency",
+        "tenant",
+        "idempotency_key",
+        where="idempotency_key IS NOT NULL",
+        unique=True,
+    ),
+    _partial_index(
+        "jobs_request_negative", "request_negative", where="request_negative IS NOT NULL"
+    ),
+    _partial_index("jobs_recipe_negative", "recipe_negative", where="recipe_negative IS NOT NULL"),
+    _partial_index("jobs_input", "input", where="input IS NOT NULL"),
+    _partial_index(
+        "jobs_awaited", "awaited_until", where="awaited_until IS NOT NULL AND finished_at IS NULL"
+    ),
+)
+
+# Written when an attempt ends. The running one is on its job.
+attempts = sa.Table(
+    "attempts",
+    metadata,
+    Column("job_id", sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    Column("replica_id", Text, nullable=False),
+    Column("layout", Text, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("error_code", Text),
+    Column("error_message", Text),
+    Column("gpu_seconds", Double, nullable=False),
+    Column("started_at", Moment, nullable=False),
+    Column("ended_at", Moment, nullable=False),
+    sa.CheckConstraint(
+        "outcome IN ('succeeded', 'failed', 'cancelled', 'handed_back')", name="attempts_outcome"
+    ),
+    sa.Index("attempts_by_end", "ended_at"),
+)
+
+# The only objects that are ever deleted from the store.
+garbage = sa.Table(
+    "garbage",
+    metadata,
+    Column("prefix", Text, primary_key=True),
+    Column("due_at", Moment, nullable=False),
+    Column("forget_at", Moment, nullable=False),
+    sa.Index("garbage_due", "due_at"),
+)
+
+
+def has_status(status: Status, table: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
+    """Spelt out in the SQL: with a bound value, a prepared plan cannot use a partial index."""
+    return table.c.status == sa.literal_column(f"'{status}'")

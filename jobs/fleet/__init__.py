@@ -1,0 +1,1 @@
+"""Workers, their replicas, and the pools that they serve."""

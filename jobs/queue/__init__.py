@@ -1,0 +1,1 @@
+"""A job from submission to result. Start at `transitions.py`, which has every state change."""

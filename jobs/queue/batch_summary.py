@@ -1,0 +1,106 @@
+"""How a batch stands: counts, rate, failures by cause, and what holds it up."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from ...spec.batch import Batch, Cause
+from ..db.database import now
+from ..db.tables.batches import OUTCOMES, WITH_JOBS, batch_rows
+from ..db.tables.queue import has_status, jobs, pools, replica_pools
+from ..fleet.replicas import IN_POOLS, IS_READY
+
+Row = sa.Row[*tuple[Any, ...]]
+
+REASONS = {
+    "blank": "The clip is one flat colour",
+    "frozen": "Nothing moves in the clip",
+    "cancelled": "The job was cancelled",
+    "deleted": "The job was deleted, by its owner or by retention",
+}
+_RATE_OVER_ROWS = 100
+
+
+def summarise(connection: sa.Connection, batch: Row) -> Batch:
+    fields = batch._asdict()
+    counts = {"queued": 0, "running": 0} | {outcome: fields[outcome] for outcome in OUTCOMES}
+    unfinished = batch.total - sum(counts.values())
+    if batch.state == "cancelled":  # Upkeep may still be marking its jobs.
+        status = "cancelled"
+        counts["cancelled"] += unfinished
+    else:
+        status = "completed" if batch.completed_at else batch.state.replace("active", "running")
+        held = sa.select(sa.func.count()).where(
+            has_status("running"), jobs.c.lane_id == batch.lane_id
+        )
+        running = min(connection.execute(held).scalar_one(), unfinished)
+        counts |= {"queued": unfinished - running, "running": running}
+    rate = _rows_per_second(connection, batch) if status == "running" else None
+    return Batch.model_validate(
+        fields
+        | {
+            "status": status,
+            "rows": batch.total,
+            "counts": counts,
+            "failures": _causes(connection, batch) if batch.failed or batch.flagged else [],
+            "rows_per_hour": rate and round(rate * 3600, 2),
+            "eta_seconds": rate and round(unfinished / rate, 1),
+            "warnings": _obstacles(connection, batch, unfinished) if status == "running" else [],
+        }
+    )
+
+
+def _rows_per_second(connection: sa.Connection, batch: Row) -> float | None:
+    """Up to now, so that the rate falls when the workers stop."""
+    clips: list[Row] = []
+    for outcome in ("succeeded", "flagged"):
+        latest = (
+            sa.select(batch_rows.c.ended_at, jobs.c.claimed_at, now().label("now"))
+            .select_from(WITH_JOBS)
+            .where(batch_rows.c.batch_id == batch.id, batch_rows.c.outcome == outcome)
+            .where(batch_rows.c.ended_at > batch.resumed_at)
+            .order_by(batch_rows.c.ended_at.desc())
+        )
+        clips += connection.execute(latest.limit(_RATE_OVER_ROWS)).all()
+    if not (recent := sorted(clips)[-_RATE_OVER_ROWS:]):
+        return None
+    seconds: float = (recent[-1].now - min(row.claimed_at for row in recent)).total_seconds()
+    return len(recent) / seconds
+
+
+def _causes(connection: sa.Connection, batch: Row) -> list[Cause]:
+    groups = (
+        sa.select(
+            batch_rows.c.cause,
+            sa.func.count().label("rows"),
+            sa.func.min(batch_rows.c.job_id).label("example"),
+        )
+        .where(batch_rows.c.batch_id == batch.id, batch_rows.c.outcome.in_(("failed", "flagged")))
+        .group_by(batch_rows.c.cause)
+        .subquery()
+    )
+    query = (
+        sa.select(groups.c.cause, groups.c.rows, batch_rows.c.row_id, jobs.c.error_message)
+        .join_from(groups, WITH_JOBS, batch_rows.c.job_id == groups.c.example)
+        .order_by(groups.c.rows.desc(), groups.c.cause)
+    )
+    return [
+        Cause(code=code, rows=rows, example_id=example, message=message or REASONS.get(code, ""))
+        for code, rows, example, message in connection.execute(query)
+    ]
+
+
+def _obstacles(connection: sa.Connection, batch: Row, unfinished: int) -> list[str]:
+    serves = connection.scalar(sa.select(pools.c.binding).filter_by(name=batch.pool))
+    ready = sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == batch.pool, IS_READY)
+    found = []
+    if not batch.closed:
+        found.append("Submission is still open; if `reelq submit` was cut short, run it again")
+    if serves not in (None, batch.binding):
+        found.append(
+            f"The batch is pinned to {batch.binding}, and waits while pool {batch.pool} serves "
+            f"{serves}"
+        )
+    elif unfinished and not connection.scalar(sa.select(ready)):
+        found.append(f"No worker is ready in pool {batch.pool}")
+    return found

@@ -1,0 +1,33 @@
+"""Jobs that are wanted only while a caller holds its connection open.
+
+The API that has the connection keeps renewing `awaited_until`. If it dies, upkeep in any other
+process cancels the job, since nobody could receive the clip.
+"""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from ..db.database import Database, now
+from ..db.tables.queue import jobs
+from . import transitions
+
+_AWAITED = sa.select(jobs.c.id).where(
+    jobs.c.awaited_until.is_not(None), jobs.c.finished_at.is_(None)
+)
+
+
+def renew(db: Database, job_ids: Sequence[str], seconds: float) -> Sequence[str]:
+    """Returns those that have yet to end."""
+    update = jobs.update().where(jobs.c.id.in_(job_ids), jobs.c.finished_at.is_(None))
+    update = update.values(awaited_until=now(seconds))
+    with db.connect() as connection:
+        return connection.scalars(update.returning(jobs.c.id)).all()
+
+
+def cancel_abandoned(db: Database, *, no_api_runs: bool = False) -> list[str]:
+    """Cancel the jobs that nobody waits for any more, and return their ids."""
+    abandoned = _AWAITED if no_api_runs else _AWAITED.where(jobs.c.awaited_until < now())
+    with db.connect() as connection:
+        ids = connection.scalars(abandoned).all()
+    return [job_id for job_id in ids if transitions.cancel(db, job_id)]

@@ -1,0 +1,63 @@
+"""Clients that wait for jobs to end. One task asks the database on behalf of all of them."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+
+import sqlalchemy as sa
+
+from ..db.database import Database
+from ..db.tables.queue import jobs
+from ..errors import DatabaseAway
+
+_POLL_SECONDS = 0.04
+_IDS_A_QUERY = 1000
+_UNFINISHED = sa.select(jobs.c.id).where(
+    jobs.c.id.in_(sa.bindparam("ids", expanding=True)), jobs.c.finished_at.is_(None)
+)
+
+
+class Waiters:
+    """For use on one event loop."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._waiting: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._watcher: asyncio.Task[None] | None = None
+        self.dismissed = False
+
+    async def until_ended(self, job_id: str, seconds: float) -> None:
+        """Return when the job has ended or is gone, or after that long."""
+        ended = asyncio.Event()
+        self._waiting[job_id].add(ended)
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), seconds)
+        finally:
+            self._waiting[job_id].discard(ended)
+            if not self._waiting[job_id]:
+                del self._waiting[job_id]
+
+    def dismiss(self) -> None:
+        """End all waits, now and from now on, so that the API can stop. Any thread may call."""
+        self.dismissed = True
+
+    async def _watch(self) -> None:
+        while self._waiting:
+            ids = list(self._waiting)
+            with suppress(DatabaseAway):
+                still = set() if self.dismissed else await asyncio.to_thread(self._unfinished, ids)
+                for job_id in set(ids) - still:
+                    for ended in self._waiting.get(job_id, ()):
+                        ended.set()
+            await asyncio.sleep(_POLL_SECONDS * (1 + len(ids) / _IDS_A_QUERY))
+
+    def _unfinished(self, ids: list[str]) -> set[str]:
+        found: set[str] = set()
+        with self._db.connect() as connection:
+            for start in range(0, len(ids), _IDS_A_QUERY):
+                some = ids[start : start + _IDS_A_QUERY]
+                found.update(connection.scalars(_UNFINISHED, {"ids": some}))
+        return found

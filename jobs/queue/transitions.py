@@ -1,0 +1,319 @@
+"""Every change of a job's state after its submission.
+
+Each change is guarded by the state and attempt that its caller expects, and tells the caller
+whether it won. A worker may therefore repeat any call whose answer it never got.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from ...spec.job import UNFINISHED, Failure, Status
+from ..db.database import Database, now
+from ..db.tables.batches import UNFINISHED_LANES
+from ..db.tables.queue import attempts, has_status, jobs, replicas
+from ..fleet.replicas import Member
+from ..stats import ledger
+from ..storage import garbage
+from ..storage.store import attempt_prefix
+from ..webhooks import outbox
+from . import batch_counts
+
+Row = sa.Row[*tuple[Any, ...]]
+_Outcome = Literal["succeeded", "failed", "cancelled", "handed_back"]
+
+_LONGEST_BACKOFF_SECONDS = 3600
+WORKER_LOST = Failure(code="worker_lost", message="Its worker died or stopped answering")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """The right to write to a job. The next claim makes it worthless."""
+
+    job_id: str
+    attempt: int
+
+    @property
+    def prefix(self) -> str:
+        return attempt_prefix(self.job_id, self.attempt)
+
+
+@dataclass(frozen=True)
+class RetryPolicy:
+    max_attempts: int
+    first_wait_seconds: float
+
+
+@dataclass(frozen=True)
+class Result:
+    key: str
+    output: dict[str, Any]
+    timings: dict[str, float]
+    warnings: list[str]
+    provenance: dict[str, Any]
+
+
+def head_of(lane_id: Any, *, due: bool = True) -> sa.Select[Any]:
+    """The id of a lane's oldest job, passing over those that wait out a backoff."""
+    head = jobs.alias()
+    query = sa.select(head.c.id).where(head.c.lane_id == lane_id, has_status("queued", head))
+    if due:
+        query = query.where(head.c.not_before.is_(None) | (head.c.not_before <= now()))
+    return query.order_by(head.c.place, head.c.id).limit(1)
+
+
+_CLAIM = (
+    jobs.update()
+    .where(
+        jobs.c.id
+        == head_of(sa.bindparam("lane")).with_for_update(skip_locked=True).scalar_subquery(),
+        ~sa.exists().where(replicas.c.id == sa.bindparam("replica"), replicas.c.drained),
+    )
+    .values(
+        status="running",
+        attempt=jobs.c.attempt + 1,
+        attempts=jobs.c.attempts + 1,
+        replica_id=sa.bindparam("replica"),
+        provenance=sa.bindparam("origin"),
+        not_before=None,
+        claimed_at=now(),
+        started_at=sa.func.coalesce(jobs.c.started_at, now()),
+        lease_until=now(sa.bindparam("lease", type_=sa.Double)),
+    )
+    .returning(jobs)
+)
+
+
+def claim(db: Database, member: Member, lane_id: int, provenance: dict[str, Any]) -> Row | None:
+    """queued -> running, for the lane's oldest job. One statement, so it leaves nothing locked."""
+    values = {"lane": lane_id, "replica": member.id, "origin": provenance}
+    with db.connect() as connection:
+        return connection.execute(_CLAIM, {**values, "lease": member.lease_seconds}).first()
+
+
+def record_recipe(db: Database, ticket: Ticket, **columns: Any) -> bool:
+    with db.connect() as connection:
+        return bool(connection.execute(jobs.update().where(_held(ticket)).values(columns)).rowcount)
+
+
+def heartbeat(db: Database, ticket: Ticket, lease: float, step: int, gpu_seconds: float) -> None:
+    """Renew a lease and record progress. A row that someone has locked waits for the next one."""
+    unlocked = sa.select(jobs.c.id).where(_held(ticket)).with_for_update(skip_locked=True)
+    update = jobs.update().where(jobs.c.id == unlocked.scalar_subquery())
+    with db.connect() as connection:
+        connection.execute(
+            update.values(lease_until=now(lease), step=step, attempt_gpu_seconds=gpu_seconds)
+        )
+
+
+_HELD_BY = sa.select(jobs.c.id, jobs.c.attempt).where(
+    has_status("running"), jobs.c.replica_id == sa.bindparam("replica")
+)
+
+
+def held_by(db: Database, replica_id: str) -> set[Ticket]:
+    with db.connect() as connection:
+        return {Ticket(*row) for row in connection.execute(_HELD_BY, {"replica": replica_id})}
+
+
+def complete(db: Database, ticket: Ticket, result: Result, gpu_seconds: float) -> bool:
+    """running -> succeeded. True also if this very attempt has succeeded already."""
+    with db.transaction() as connection:
+        if job := _lock(connection, _held(ticket)):
+            ended = _end_attempt(db, connection, job, "succeeded", gpu_seconds)
+            ended |= {"output_key": result.key, "output": result.output, "step": job.steps or 0}
+            ended |= {"timings": result.timings, "warnings": result.warnings}
+            ended |= {"provenance": result.provenance}
+            _finish(connection, job, "succeeded", ended)
+            return True
+        return _succeeded(connection, ticket)
+
+
+def fail(
+    db: Database,
+    ticket: Ticket,
+    failure: Failure,
+    gpu_seconds: float,
+    retry: RetryPolicy | None,
+    provenance: dict[str, Any] | None = None,
+) -> Status | None:
+    """running -> queued while `retry` allows, else -> failed. None if the job was not held."""
+    with db.transaction() as connection:
+        job = _lock(connection, _held(ticket))
+        if job and provenance:
+            connection.execute(jobs.update().where(_held(ticket)).values(provenance=provenance))
+        return _fail(db, connection, job, failure, gpu_seconds, retry) if job else None
+
+
+def hand_back(db: Database, ticket: Ticket, gpu_seconds: float) -> bool:
+    """running -> queued, at no cost in attempts."""
+    with db.transaction() as connection:
+        if job := _lock(connection, _held(ticket)):
+            ended = _end_attempt(db, connection, job, "handed_back", gpu_seconds)
+            _requeue(connection, job, {**ended, "attempts": job.attempts - 1})
+        return job is not None
+
+
+def disown(db: Database, ticket: Ticket) -> None:
+    """Give up whatever an attempt that lost its job may have uploaded since."""
+    with db.transaction() as connection:
+        if not _lock(connection, _held(ticket)) and not _succeeded(connection, ticket):
+            garbage.add(db, connection, ticket.prefix)
+
+
+def expire_leases(db: Database, retry: RetryPolicy, *, of_worker: str | None = None) -> list[Row]:
+    """Fail the attempts whose leases have run out, or all those of a worker known to be dead."""
+    lapsed = jobs.c.lease_until < now()
+    if of_worker:
+        lapsed = jobs.c.replica_id.startswith(f"{of_worker}.", autoescape=True)
+    expired = sa.and_(has_status("running"), lapsed)
+    with db.connect() as connection:
+        ids: Sequence[str] = connection.scalars(sa.select(jobs.c.id).where(expired)).all()
+    found = []
+    for job_id in ids:
+        with db.transaction() as connection:
+            if job := _lock(connection, expired & (jobs.c.id == job_id), skip_locked=True):
+                _fail(db, connection, job, WORKER_LOST, None, retry)
+                found.append(job)
+    return found
+
+
+def cancel(db: Database, job_id: str) -> bool:
+    """queued or running -> cancelled. That fences the worker, which sees it and stops."""
+    with db.transaction() as connection:
+        job = _lock(connection, jobs.c.id == job_id)
+        if job is None or job.status not in UNFINISHED:
+            return False
+        running = job.status == "running"
+        ended = _end_attempt(db, connection, job, "cancelled", None) if running else {}
+        _finish(connection, job, "cancelled", ended)
+        return True
+
+
+def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Sequence[str]:
+    """queued -> cancelled, for many jobs at once. It sends no webhook, so it is for batches."""
+    update = jobs.update().where(which, has_status("queued"))
+    update = update.values(status="cancelled", finished_at=now(), not_before=None)
+    cancelled: Sequence[str] = connection.scalars(update.returning(jobs.c.id)).all()
+    ledger.record_cancelled(connection, cancelled)
+    return cancelled
+
+
+def delete(db: Database, job_ids: Collection[str]) -> list[str]:
+    """Remove jobs in any state, and return the prefixes that are garbage now."""
+    gone = jobs.delete().where(jobs.c.id.in_(job_ids))
+    with db.transaction() as connection:
+        ledger.record_deletion(connection, job_ids)
+        rows = connection.execute(gone.returning(jobs.c.id, jobs.c.attempt, jobs.c.status)).all()
+        with_files = [row for row in rows if row.status in ("running", "succeeded")]
+        prefixes = [attempt_prefix(row.id, row.attempt) for row in with_files]
+        for prefix in prefixes:
+            garbage.add(db, connection, prefix)
+        batch_counts.record_deletion(connection, [row.id for row in rows])
+    return prefixes
+
+
+def retire(db: Database, older_than_seconds: float, limit: int = 200) -> int:
+    """Delete jobs that ended long ago, but none of a batch that has yet to complete."""
+    old = sa.select(jobs.c.id).where(
+        jobs.c.finished_at < now(-older_than_seconds), jobs.c.lane_id.not_in(UNFINISHED_LANES)
+    )
+    with db.connect() as connection:
+        ids: Sequence[str] = connection.scalars(old.order_by(jobs.c.finished_at).limit(limit)).all()
+    if ids:
+        delete(db, ids)
+    return len(ids)
+
+
+def _held(ticket: Ticket) -> sa.ColumnElement[bool]:
+    return _attempt_is(ticket, "running")
+
+
+def _attempt_is(ticket: Ticket, status: Status) -> sa.ColumnElement[bool]:
+    return sa.and_(jobs.c.id == ticket.job_id, jobs.c.attempt == ticket.attempt, has_status(status))
+
+
+def _succeeded(connection: sa.Connection, ticket: Ticket) -> bool:
+    return bool(connection.scalar(sa.select(jobs.c.id).where(_attempt_is(ticket, "succeeded"))))
+
+
+def _lock(
+    connection: sa.Connection, guard: sa.ColumnElement[bool], *, skip_locked: bool = False
+) -> Row | None:
+    query = sa.select(jobs).where(guard).with_for_update(skip_locked=skip_locked)
+    return connection.execute(query).first()
+
+
+def _fail(
+    db: Database,
+    connection: sa.Connection,
+    job: Row,
+    failure: Failure,
+    gpu_seconds: float | None,
+    retry: RetryPolicy | None,
+) -> Status:
+    message = failure.message.replace("\0", "").encode(errors="replace").decode()[:4000]
+    error = {"error_code": failure.code, "error_message": message}
+    ended = _end_attempt(db, connection, job, "failed", gpu_seconds, **error)
+    if retry and job.attempts < retry.max_attempts:
+        wait = min(retry.first_wait_seconds * 2 ** (job.attempts - 1), _LONGEST_BACKOFF_SECONDS)
+        _requeue(connection, job, {**ended, "not_before": now(wait)})
+        return "queued"
+    if retry:
+        error["error_message"] = f"Gave up after attempt {job.attempts}. {message}"
+    _finish(connection, job, "failed", ended | error)
+    return "failed"
+
+
+def _end_attempt(
+    db: Database,
+    connection: sa.Connection,
+    job: Row,
+    outcome: _Outcome,
+    gpu_seconds: float | None,
+    **error: str,
+) -> dict[str, Any]:
+    """Record the running attempt, and return what that changes on the job."""
+    spent = job.attempt_gpu_seconds if gpu_seconds is None else gpu_seconds
+    connection.execute(
+        attempts.insert().values(
+            job_id=job.id,
+            attempt=job.attempt,
+            replica_id=job.replica_id,
+            layout=job.provenance["layout"],
+            outcome=outcome,
+            gpu_seconds=spent,
+            started_at=job.claimed_at,
+            ended_at=now(),
+            **error,
+        )
+    )
+    ledger.record_attempt(connection, job.id, outcome, spent, error.get("error_code"))
+    if outcome != "succeeded":
+        garbage.add(db, connection, attempt_prefix(job.id, job.attempt))
+    return {"lease_until": None, "attempt_gpu_seconds": 0, "gpu_seconds": job.gpu_seconds + spent}
+
+
+def _requeue(connection: sa.Connection, job: Row, changes: dict[str, Any]) -> None:
+    # Level with the lane's head, where its older id puts it first.
+    others = jobs.alias()
+    head = sa.select(others.c.place).where(
+        others.c.id == head_of(job.lane_id, due=False).scalar_subquery()
+    )
+    place = sa.func.coalesce(head.scalar_subquery(), job.place)
+    update = jobs.update().where(jobs.c.id == job.id)
+    connection.execute(update.values(status="queued", step=0, place=place, **changes))
+
+
+def _finish(connection: sa.Connection, job: Row, status: Status, changes: dict[str, Any]) -> None:
+    update = jobs.update().where(jobs.c.id == job.id)
+    connection.execute(update.values(status=status, finished_at=now(), **changes))
+    ledger.record_end(connection, job, status, changes)
+    if job.webhook_url:
+        outbox.record_result(
+            connection, job_id=job.id, tenant=job.tenant, url=job.webhook_url, status=status
+        )
+    if job.priority == "bulk":
+        batch_counts.record_end(connection, [job.id], status, changes)

@@ -1,0 +1,1 @@
+"""The store that holds clips and uploads, and the links to them."""

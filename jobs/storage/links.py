@@ -1,0 +1,51 @@
+"""URLs that play without a key: presigned by S3, or signed by us for a folder."""
+
+import hmac
+import time
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+
+from ..db.database import Database
+from ..errors import Forbidden, NotFound
+from ..settings import Settings
+from .marker import url_secret
+from .s3 import S3Store
+from .store import Store
+
+
+class Links:
+    def __init__(self, settings: Settings, db: Database, store: Store) -> None:
+        self._settings, self._db, self._store = settings, db, store
+        self.own_url = "http://127.0.0.1:8000"
+        """Where this API listens, for links that no request asked for."""
+
+    def sign(self, key: str, base_url: str | None = None) -> tuple[str, datetime]:
+        """An absolute URL and the time at which it expires."""
+        seconds = self._settings.url_seconds
+        expires = int(time.time()) + seconds
+        if isinstance(self._store, S3Store):
+            url = self._store.presign(key, seconds)
+        else:
+            base = (self._settings.public_url or base_url or self.own_url).rstrip("/")
+            url = f"{base}/files/{key}?expires={expires}&signature={self._signature(key, expires)}"
+        return url, datetime.fromtimestamp(expires, UTC)
+
+    def follow(self, key: str, expires: int, signature: str) -> Path:
+        """The file behind one of our own links."""
+        expected = self._signature(key, expires).encode()
+        if not hmac.compare_digest(signature.encode(errors="replace"), expected):
+            raise Forbidden("This link's signature is wrong; use the job's output.url as it is")
+        if expires < time.time():
+            raise Forbidden("This link has expired; read the job again for a fresh one")
+        if isinstance(self._store, S3Store) or not self._store.exists(key):
+            raise NotFound("This clip has been deleted")
+        return self._store.path(key)
+
+    def _signature(self, key: str, expires: int) -> str:
+        message = f"{expires}:{key}".encode(errors="replace")
+        return hmac.digest(self._secret, message, "sha256").hex()
+
+    @cached_property
+    def _secret(self) -> bytes:
+        return url_secret(self._db)

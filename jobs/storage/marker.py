@@ -1,0 +1,76 @@
+"""Proof that a process uses the same store as the API: a marker object that the database names."""
+
+import io
+import secrets
+
+import sqlalchemy as sa
+
+from ...spec.errors import CannotServe
+from ..db.database import Database
+from ..db.tables.queue import installation
+from .store import Store
+
+
+def adopt_store(db: Database, store: Store, *, force: bool = False) -> None:
+    """For the API: mark its store, unless the database's clips are known to lie elsewhere."""
+    marker, location = _read(db)
+    if force or location in (None, store.location):
+        changes = {"store": store.location}
+        if location not in (None, store.location):
+            # The old store keeps its marker, which must no longer let a worker in.
+            changes["id"] = secrets.token_hex(8)
+            marker = _marker(changes["id"])
+        store.create()
+        if not store.exists(marker):
+            _write_marker(store, marker)
+        with db.connect() as connection:
+            connection.execute(installation.update().values(changes))
+    elif not store.exists(marker):
+        raise CannotServe(
+            f"This database's clips are in {location}, not in {store.location}. Set "
+            "REELQ_STORAGE_URL and the AWS_* variables to match or, if the clips have moved, run "
+            "`reelq migrate --adopt-store`"
+        )
+
+
+def shares_store(db: Database, store: Store) -> bool:
+    """For a worker: refuse a store other than the API's. False while no API has ever started."""
+    marker, location = _read(db)
+    if location is None:
+        return False
+    if not store.exists(marker):
+        raise CannotServe(
+            f"The API reads clips from {location}, and this worker's store, {store.location}, is "
+            "not the same one. Give it the API's REELQ_STORAGE_URL and AWS_* variables"
+        )
+    return True
+
+
+def is_marked(db: Database, store: Store) -> bool:
+    return store.exists(_read(db)[0])
+
+
+def prove_writable(db: Database, store: Store) -> None:
+    if shares_store(db, store):
+        _write_marker(store, _read(db)[0])
+
+
+def url_secret(db: Database) -> bytes:
+    with db.connect() as connection:
+        secret: str = connection.execute(sa.select(installation.c.url_secret)).scalar_one()
+    return secret.encode()
+
+
+def _read(db: Database) -> tuple[str, str | None]:
+    with db.connect() as connection:
+        row = connection.execute(sa.select(installation.c.id, installation.c.store)).one()
+    return _marker(row.id), row.store
+
+
+def _marker(installation_id: str) -> str:
+    return f"installations/{installation_id}"
+
+
+def _write_marker(store: Store, marker: str) -> None:
+    note = b"reelq's workers look for this file to know that they share the API's store.\n"
+    store.put(marker, io.BytesIO(note), "text/plain")

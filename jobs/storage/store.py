@@ -1,0 +1,94 @@
+"""Where clips are kept: an S3 bucket or a folder. Every fault of theirs is a `StoreAway`."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import unquote, urlsplit
+
+from ..errors import StoreAway
+from ..settings import Settings
+from .s3 import S3Store
+
+
+def attempt_prefix(job_id: str, attempt: int) -> str:
+    """Starts the key of each file of an attempt, so that no attempt can overwrite another's."""
+    return f"jobs/{job_id[-2:]}/{job_id}-{attempt}."
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root.expanduser().resolve()
+        self.location = str(self._root)
+
+    def path(self, key: str) -> Path:
+        return self._root / key
+
+    def create(self) -> None:
+        with self._reporting():
+            self._root.mkdir(parents=True, exist_ok=True)
+
+    def put(self, key: str, source: BinaryIO, content_type: str) -> None:
+        """On disk when it returns, and never visible in part."""
+        target = self.path(key)
+        partial = target.with_name(f"{target.name}.{os.getpid()}.part")
+        with self._reporting():
+            # A missing root may be a lost mount: a new one would hold clips that nobody sees.
+            for folder in reversed(Path(key).parents[:-1]):
+                (self._root / folder).mkdir(exist_ok=True)
+            try:
+                with partial.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+            descriptor = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def get(self, key: str, target: BinaryIO) -> bool:
+        """Copy an object into a file. False if there is none."""
+        with self._reporting():
+            self._root.stat()  # A lost mount is an outage, and no proof that the object is gone.
+            if not self.path(key).is_file():
+                return False
+            with self.path(key).open("rb") as file:
+                shutil.copyfileobj(file, target)
+        return True
+
+    def exists(self, key: str) -> bool:
+        with self._reporting():
+            return self.path(key).is_file()
+
+    def delete_prefix(self, prefix: str) -> None:
+        start = self.path(prefix)
+        # Not glob, which would keep a compiled pattern for every prefix.
+        with self._reporting(), suppress(FileNotFoundError):
+            for path in start.parent.iterdir():
+                if path.name.startswith(start.name):
+                    path.unlink(missing_ok=True)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreAway(f"The storage folder {self.location} fails: {error}") from error
+
+
+Store = FolderStore | S3Store
+
+
+def open_store(settings: Settings) -> Store:
+    url = settings.storage_url
+    if url is None:
+        return FolderStore(settings.data_dir / "clips")
+    if url.startswith("s3://"):
+        return S3Store(url, settings.storage_public_url)
+    return FolderStore(Path(unquote(urlsplit(url).path) if url.startswith("file://") else url))

@@ -1,0 +1,135 @@
+"""Images and videos that jobs start from. Each is kept while any job names it."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import BinaryIO, Self
+
+import sqlalchemy as sa
+from sqlalchemy import Column, Integer, Text
+
+from ...spec.errors import InvalidRequest
+from ...spec.request import UPLOAD_PATTERN
+from ...spec.upload import Upload
+from ..db.database import Database, Moment, now
+from ..db.tables.queue import jobs, metadata
+from . import garbage
+from .store import Store
+
+uploads = sa.Table(
+    "uploads",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    # New each time the file is stored, since an old key may yet be swept as garbage.
+    Column("key", Text, nullable=False),
+    Column("bytes", sa.BigInteger, nullable=False),
+    Column("width", Integer, nullable=False),
+    Column("height", Integer, nullable=False),
+    Column("used_at", Moment, nullable=False),
+    sa.Index("uploads_by_use", "used_at"),
+)
+
+_SHOWN = [uploads.c[name] for name in Upload.model_fields]
+# Longer than any write to the store.
+_ORPHAN_SECONDS = 86400
+
+
+@dataclass(frozen=True)
+class Content:
+    """A tenant's file. The same bytes get the same id, also after they have expired."""
+
+    tenant: str
+    file: BinaryIO
+    digest: str
+    bytes: int
+
+    @classmethod
+    def of(cls, tenant: str, file: BinaryIO) -> Self:
+        digest = hashlib.sha256(f"{tenant}\0".encode())
+        file.seek(0)
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+        return cls(tenant, file, digest.hexdigest()[:32], file.tell())
+
+
+def is_id(text: str) -> bool:
+    return bool(re.fullmatch(UPLOAD_PATTERN, text))
+
+
+def find(db: Database, store: Store, content: Content) -> Upload | None:
+    """The upload that holds this very file, with its life renewed."""
+    either = uploads.c.id.in_([f"{kind}_{content.digest}" for kind in ("image", "video")])
+    renew = uploads.update().where(either).values(used_at=now())
+    with db.connect() as connection:
+        row = connection.execute(renew.returning(uploads.c.key, *_SHOWN)).first()
+    return Upload.model_validate(row._asdict()) if row and store.exists(row.key) else None
+
+
+def add(db: Database, store: Store, content: Content, kind: str, width: int, height: int) -> Upload:
+    upload = Upload(id=f"{kind}_{content.digest}", bytes=content.bytes, width=width, height=height)
+    key = f"uploads/{content.digest[-2:]}/{upload.id}-{secrets.token_hex(4)}"
+    with db.connect() as connection:  # It is garbage until a row owns it, in case we die.
+        garbage.add(db, connection, key, after_seconds=_ORPHAN_SECONDS)
+    content.file.seek(0)
+    store.put(key, content.file, "application/octet-stream")
+    with db.transaction() as connection:
+        db.lock(connection, upload.id)
+        gone = uploads.delete().where(uploads.c.id == upload.id).returning(uploads.c.key)
+        if replaced := connection.scalar(gone):  # A worker may be reading it just now.
+            garbage.add(db, connection, replaced, after_seconds=_ORPHAN_SECONDS)
+        row = upload.model_dump() | {"tenant": content.tenant, "key": key, "used_at": now()}
+        connection.execute(uploads.insert().values(row))
+        garbage.spare(connection, key)
+    return upload
+
+
+def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
+    """Refuse ids that are not this tenant's, and renew the rest so that their jobs find them."""
+    if not ids:
+        return []
+    renew = uploads.update().where(uploads.c.id.in_(_locked(ids)), uploads.c.tenant == tenant)
+    with db.connect() as connection:
+        rows = connection.execute(renew.values(used_at=now()).returning(*_SHOWN)).all()
+    if missing := set(ids) - {row.id for row in rows}:
+        raise _missing(min(missing))
+    return [Upload.model_validate(row._asdict()) for row in rows]
+
+
+def fetch(db: Database, store: Store, upload_id: str, target: BinaryIO) -> None:
+    with db.connect() as connection:
+        key = connection.scalar(sa.select(uploads.c.key).where(uploads.c.id == upload_id))
+    if key is None or not store.get(key, target):
+        raise _missing(upload_id)
+
+
+def expire(db: Database, unused_seconds: float, limit: int = 200) -> int:
+    """Delete old uploads that no job names, and return how many."""
+    old = uploads.c.used_at < now(-unused_seconds)
+    oldest = sa.select(uploads.c.id).where(old).order_by(uploads.c.used_at).limit(limit)
+    with db.connect() as connection:
+        if not connection.scalar(oldest):
+            return 0
+    with db.transaction() as connection:
+        these = uploads.c.id.in_(connection.scalars(oldest.with_for_update(skip_locked=True)).all())
+        unused = uploads.delete().where(these, ~sa.exists().where(jobs.c.input == uploads.c.id))
+        keys = connection.scalars(unused.returning(uploads.c.key)).all()
+        for key in keys:
+            garbage.add(db, connection, key)
+        connection.execute(uploads.update().where(these).values(used_at=now()))
+    return len(keys)
+
+
+def _locked(ids: Collection[str]) -> sa.Select[str]:
+    """In one order, so that two batches with the same inputs cannot deadlock."""
+    these = sa.select(uploads.c.id).where(uploads.c.id.in_(ids))
+    return these.order_by(uploads.c.id).with_for_update()
+
+
+def _missing(upload_id: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"input: there is no upload {upload_id}; it may have expired. Send the file to "
+        "POST /uploads again"
+    )

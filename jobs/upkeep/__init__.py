@@ -1,0 +1,1 @@
+"""Maintenance tasks, which every API and worker process runs in the background."""

@@ -1,0 +1,1 @@
+"""Webhooks: the outbox table, signatures and the sender."""

@@ -1,0 +1,191 @@
+"""Webhooks in the database: written with what they announce, claimed, logged and replayed."""
+
+import hashlib
+import json
+import random
+import re
+import secrets
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import sqlalchemy as sa
+from sqlalchemy import Column, Integer, Text
+
+from ...spec.errors import InvalidRequest
+from ...spec.job import Status
+from ...spec.jsontext import brief
+from ...spec.webhook import Delivery, DeliveryAttempt, DeliveryPage
+from ..db.database import Database, Moment, now
+from ..db.tables.queue import metadata
+from ..errors import NotFound
+
+Row = sa.Row[Any]
+
+# The Standard Webhooks schedule: the seconds to wait after each failure in a row.
+RETRY_SECONDS = (5, 300, 1800, *(hours * 3600 for hours in (2, 5, 10, 14, 20, 24)))
+_JITTER = 0.1
+_ATTEMPTS_KEPT = 50
+_GONE = 410
+_ID = r"msg_[0-9a-f]{28}"
+_Id = Text().with_variant(Text(collation="C"), "postgresql")
+_WAITING = sa.text("due_at IS NOT NULL")
+
+deliveries = sa.Table(
+    "deliveries",
+    metadata,
+    Column("id", _Id, primary_key=True),  # sorts by age
+    Column("type", Text, nullable=False),
+    Column("tenant", Text, nullable=False),
+    # A job is read at each attempt, for a fresh link. Any other event carries its data, as JSON.
+    Column("job_id", _Id, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+    Column("data", Text),
+    Column("url", Text, nullable=False),
+    # Short digests of the URL up to its query, and of its host and port, to share out senders.
+    Column("receiver", Text, nullable=False),
+    Column("host", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("failures", Integer, nullable=False, server_default="0"),  # since the last replay
+    Column("attempts", sa.JSON, nullable=False),
+    # A claim moves this ahead, so a sender that dies needs no cleaning up after. The moved value
+    # also fences that sender's write.
+    Column("due_at", Moment),
+    Column("created_at", Moment, nullable=False),
+    sa.CheckConstraint("status IN ('pending', 'delivered', 'failed')", name="deliveries_status"),
+    sa.CheckConstraint("(status = 'pending') = (due_at IS NOT NULL)", name="deliveries_pending"),
+    sa.CheckConstraint("(job_id IS NULL) <> (data IS NULL)", name="deliveries_subject"),
+    sa.Index("deliveries_due", "due_at", postgresql_where=_WAITING, sqlite_where=_WAITING),
+    sa.Index("deliveries_of_job", "job_id"),
+    sa.Index("deliveries_of_tenant", "tenant", "id"),
+)
+
+
+def record_result(
+    connection: sa.Connection, *, job_id: str, tenant: str, url: str, status: Status
+) -> None:
+    """Call inside the transaction that ends the job."""
+    _record(connection, f"job.{status}", tenant, url, job_id=job_id)
+
+
+def record_event(
+    connection: sa.Connection, *, type: str, tenant: str, url: str, data: Mapping[str, Any]
+) -> None:
+    """Announce something other than a job's end, inside the transaction that makes it so."""
+    _record(connection, type, tenant, url, data=json.dumps(data))
+
+
+def due(db: Database, but: Mapping[str, Collection[str]], limit: int = 100) -> Sequence[Row]:
+    """The longest due, passing over those with one of the values listed for a column."""
+    query = sa.select(deliveries.c.id, *(deliveries.c[column] for column in but)).where(
+        deliveries.c.due_at <= now(),
+        *(deliveries.c[column].not_in(values) for column, values in but.items() if values),
+    )
+    with db.connect() as connection:
+        return connection.execute(query.order_by(deliveries.c.due_at).limit(limit)).all()
+
+
+def claim(db: Database, ids: Collection[str], seconds: float) -> Sequence[Row]:
+    """Keep other senders from these for that long. Returns the ones that nobody else took."""
+    free = sa.select(deliveries.c.id).where(deliveries.c.id.in_(ids), deliveries.c.due_at <= now())
+    update = deliveries.update().where(deliveries.c.id.in_(free.with_for_update(skip_locked=True)))
+    with db.connect() as connection:
+        return connection.execute(update.values(due_at=now(seconds)).returning(deliveries)).all()
+
+
+def release(db: Database, claims: Collection[Row]) -> None:
+    """Give claims back, at no cost in attempts."""
+    with db.connect() as connection:
+        for claimed in claims:
+            held = (deliveries.c.id == claimed.id) & (deliveries.c.due_at == claimed.due_at)
+            connection.execute(deliveries.update().where(held).values(due_at=now()))
+
+
+def record_attempt(db: Database, claimed: Row, attempt: DeliveryAttempt) -> None:
+    """Log an attempt and decide what follows, unless a replay or another sender has taken over."""
+    this = deliveries.c.id == claimed.id
+    with db.transaction() as connection:
+        row = connection.execute(sa.select(deliveries).where(this).with_for_update()).first()
+        if row is None:
+            return
+        attempts = [*row.attempts, attempt.model_dump(mode="json")][-_ATTEMPTS_KEPT:]
+        changes = _after(attempt, row.failures) if row.due_at == claimed.due_at else {}
+        connection.execute(deliveries.update().where(this).values(attempts=attempts, **changes))
+
+
+def replay(db: Database, delivery_id: str, tenant: str | None) -> Delivery:
+    """Send it again now, under the same id and with the whole schedule of retries ahead."""
+    update = deliveries.update().values(status="pending", failures=0, due_at=now())
+    return _one(db, update.returning(deliveries), delivery_id, tenant)
+
+
+def find(db: Database, delivery_id: str, tenant: str | None) -> Delivery:
+    """A tenant's delivery; anyone's if `tenant` is None."""
+    return _one(db, sa.select(deliveries), delivery_id, tenant)
+
+
+def page(db: Database, limit: int, cursor: str | None, **equal: str | None) -> DeliveryPage:
+    """Deliveries, newest first, whose columns have the values given."""
+    query = sa.select(deliveries).where(
+        *(deliveries.c[column] == value for column, value in equal.items() if value is not None)
+    )
+    if cursor is not None:
+        if not re.fullmatch(_ID, cursor):
+            raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
+        query = query.where(deliveries.c.id < cursor)
+    with db.connect() as connection:
+        rows = connection.execute(query.order_by(deliveries.c.id.desc()).limit(limit + 1)).all()
+    next_cursor = rows[limit - 1].id if len(rows) > limit else None
+    return DeliveryPage(data=[_show(row) for row in rows[:limit]], next_cursor=next_cursor)
+
+
+def _record(connection: sa.Connection, type: str, tenant: str, url: str, **subject: str) -> None:
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition("@")[2].lower()
+    connection.execute(
+        deliveries.insert().values(
+            id=f"msg_{time.time_ns() // 1000:014x}{secrets.token_hex(7)}",
+            type=type,
+            tenant=tenant,
+            url=url,
+            receiver=_short_digest(host + parts.path),
+            host=_short_digest(host),
+            status="pending",
+            attempts=[],
+            due_at=now(),
+            created_at=now(),
+            **subject,
+        )
+    )
+
+
+def _short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _after(attempt: DeliveryAttempt, failures: int) -> dict[str, Any]:
+    if attempt.error is None:
+        return {"status": "delivered", "due_at": None}
+    if attempt.status_code == _GONE or failures == len(RETRY_SECONDS):
+        return {"status": "failed", "due_at": None}
+    wait = RETRY_SECONDS[failures] * random.uniform(1, 1 + _JITTER)
+    return {"failures": failures + 1, "due_at": now(wait)}
+
+
+def _one(
+    db: Database, statement: sa.Select[Any] | sa.Update, delivery_id: str, tenant: str | None
+) -> Delivery:
+    if re.fullmatch(_ID, delivery_id):
+        visible = sa.true() if tenant is None else deliveries.c.tenant == tenant
+        with db.connect() as connection:
+            for row in connection.execute(
+                statement.where(deliveries.c.id == delivery_id, visible)
+            ).all():
+                return _show(row)
+    raise NotFound(
+        f"There is no delivery {brief(delivery_id)}; GET /webhooks/deliveries lists yours"
+    )
+
+
+def _show(row: Row) -> Delivery:
+    return Delivery.model_validate({**row._asdict(), "next_attempt_at": row.due_at})

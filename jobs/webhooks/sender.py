@@ -1,0 +1,177 @@
+"""Delivers the outbox. Every API process runs one sender, safely beside the others."""
+
+import asyncio
+import json
+import logging
+import ssl
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import anyio
+import httpx
+from pydantic_core import to_json
+
+from ... import __version__
+from ...spec.webhook import DeliveryAttempt
+from ..auth.address_guard import AddressGuard, ForbiddenAddress, GuardedTransport
+from ..errors import NotFound, Unavailable
+from ..service import JobService
+from . import outbox, signing
+from .outbox import Row
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 15
+_CONNECT_SECONDS = 5
+_CLAIM_SECONDS = 25
+_POLL_SECONDS = 0.1
+_STOP_SECONDS = 2
+# The most in flight at once. A receiver that hangs fills its own share, and nobody else's.
+_MOST = 512
+_SHARES = {"receiver": 16, "host": 64, "tenant": 256}
+
+
+class Sender:
+    def __init__(self, service: JobService, guard: Callable[[], AddressGuard]) -> None:
+        self._service, self._db, self._guard = service, service.db, guard
+        self._in_flight: dict[asyncio.Task[None], Row] = {}
+        self._threads = anyio.CapacityLimiter(3)  # Leaves most connections to the routes.
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Send in the background. On leaving, unanswered webhooks are handed back."""
+        polling = asyncio.create_task(self._poll())
+        try:
+            yield
+        finally:
+            polling.cancel()
+            await self.settle(_STOP_SECONDS)
+            unanswered = dict(self._in_flight)
+            for task in unanswered:
+                task.cancel()
+            if unanswered:
+                with suppress(Unavailable), anyio.move_on_after(_STOP_SECONDS):
+                    await self._in_thread(outbox.release, self._db, unanswered.values())
+
+    async def start_due(self) -> int:
+        """Start sending what is due and has room, and return how many that was."""
+        claims = await self._in_thread(self._claim, list(self._in_flight.values()))
+        for claimed in claims:
+            task = asyncio.create_task(self._deliver(claimed))
+            self._in_flight[task] = claimed
+            task.add_done_callback(self._in_flight.pop)
+        return len(claims)
+
+    async def settle(self, seconds: float | None = None) -> None:
+        """Wait for the webhooks that are in flight."""
+        if self._in_flight:
+            await asyncio.wait(self._in_flight, timeout=seconds)
+
+    async def _poll(self) -> None:
+        while True:
+            try:
+                if not await self.start_due():
+                    await self._nap()
+            except Unavailable:
+                await asyncio.sleep(1)  # Upkeep reports the outage.
+            except Exception:
+                log.exception("Looking for webhooks to send failed")
+                await asyncio.sleep(5)
+
+    async def _nap(self) -> None:
+        """Cut short once all in flight are answered, since a backlog may wait for their places."""
+        if self._in_flight:
+            await self.settle(_POLL_SECONDS)
+        else:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _claim(self, in_flight: list[Row]) -> list[Row]:
+        used = Counter(share for row in in_flight for share in _shares_of(row))
+        full: dict[str, list[str]] = {column: [] for column in _SHARES}
+        for (column, value), count in used.items():
+            if count >= _SHARES[column]:
+                full[column].append(value)
+        chosen = []
+        for row in outbox.due(self._db, but=full)[: _MOST - len(in_flight)]:
+            if all(used[column, value] < _SHARES[column] for column, value in _shares_of(row)):
+                used.update(_shares_of(row))
+                chosen.append(row.id)
+        return list(outbox.claim(self._db, chosen, _CLAIM_SECONDS)) if chosen else []
+
+    async def _deliver(self, claimed: Row) -> None:
+        try:
+            body, headers, guard = await self._in_thread(self._prepare, claimed)
+            attempt = await _post(claimed.url, body, headers, guard)
+            await self._in_thread(outbox.record_attempt, self._db, claimed, attempt)
+        except (NotFound, Unavailable):
+            return  # The job is gone with its webhooks, or the claim runs out and we try again.
+        except Exception:
+            return log.exception("%s: the webhook could not be sent", claimed.id)
+        if attempt.error:  # The URL stays out of the log: it may hold a token.
+            log.warning(
+                "%s: webhook %s: %s", claimed.job_id or claimed.type, claimed.id, attempt.error
+            )
+
+    def _prepare(self, claimed: Row) -> tuple[bytes, dict[str, str], AddressGuard]:
+        data = (
+            self._service.get(claimed.job_id, None) if claimed.job_id else json.loads(claimed.data)
+        )
+        body = to_json({"type": claimed.type, "timestamp": claimed.created_at, "data": data})
+        headers = signing.signed_headers(self._db, claimed.tenant, claimed.id, body.decode())
+        return body, headers, self._guard()
+
+    async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await anyio.to_thread.run_sync(
+            function, *arguments, abandon_on_cancel=True, limiter=self._threads
+        )
+
+
+def _shares_of(row: Row) -> Iterable[tuple[str, str]]:
+    return [(column, getattr(row, column)) for column in _SHARES]
+
+
+async def _post(
+    url: str, body: bytes, headers: dict[str, str], guard: AddressGuard
+) -> DeliveryAttempt:
+    started_at, start = datetime.now(UTC), time.monotonic()
+    status = None
+    try:
+        # Straight on the transport: a client would add redirects, cookies, proxies and URL logs.
+        async with asyncio.timeout(TIMEOUT_SECONDS), GuardedTransport(guard) as transport:
+            response = await transport.handle_async_request(_request(url, body, headers))
+            status = response.status_code
+            await response.aclose()
+        error = None if response.is_success else f"The receiver answered {status}"
+        if response.is_redirect:
+            error = f"{error}; redirects are not followed"
+    except ForbiddenAddress as refusal:
+        error = refusal.message
+    except TimeoutError:
+        error = f"The receiver did not answer within {TIMEOUT_SECONDS} seconds"
+    except (httpx.ConnectError, httpx.ConnectTimeout, ssl.SSLError) as fault:
+        error = f"No connection to the receiver: {str(fault) or 'it timed out'}"
+    except (httpx.InvalidURL, UnicodeError):
+        error = "The URL is not usable"
+    except httpx.TransportError:  # Its text may quote what the receiver sent.
+        error = "The receiver hung up, or did not answer in HTTP"
+    seconds = round(time.monotonic() - start, 3)
+    return DeliveryAttempt(started_at=started_at, seconds=seconds, status_code=status, error=error)
+
+
+def _request(url: str, body: bytes, headers: dict[str, str]) -> httpx.Request:
+    request = httpx.Request(
+        "POST",
+        url,
+        content=body,
+        headers={"content-type": "application/json", "user-agent": f"reelq/{__version__}"}
+        | headers,
+        extensions={"timeout": {"connect": _CONNECT_SECONDS}},
+    )
+    if request.url.userinfo:
+        return next(httpx.BasicAuth(request.url.username, request.url.password).auth_flow(request))
+    return request

@@ -1,0 +1,1 @@
+"""NVIDIA's safety checks: which models get them, and running them."""

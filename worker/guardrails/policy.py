@@ -1,0 +1,63 @@
+"""Which models get guardrails, and the proof, before a model is downloaded, that they load."""
+
+import functools
+import logging
+import os
+import subprocess
+import sys
+import threading
+
+from ...spec.card import ModelCard
+from ...spec.errors import CannotServe
+from ...spec.options import EngineOptions
+from ...spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
+
+log = logging.getLogger(__name__)
+
+_one_replica_at_a_time = threading.Lock()
+
+
+def with_policy(card: ModelCard, options: EngineOptions) -> ModelCard:
+    required = options.require_guardrails
+    on = required or (options.guardrails and _is_nvidias(card))
+    return card.model_copy(update={"guardrails": on, "guardrails_required": required})
+
+
+def _is_nvidias(card: ModelCard) -> bool:
+    """By its name on the hub or, for a copy or a fine-tune, by its shape."""
+    published = map(_shape, PUBLISHED_MODELS.values())
+    trained = card.name not in RANDOM_MODELS
+    return card.name.lower().startswith("nvidia/") or (trained and _shape(card) in published)
+
+
+def _shape(card: ModelCard) -> tuple[int, int]:
+    config = card.architecture.transformer
+    return config.hidden_size, config.num_hidden_layers
+
+
+def require_guardrails_load() -> None:
+    with _one_replica_at_a_time:
+        cause = _why_they_do_not_load()
+    if cause:
+        raise CannotServe(
+            "The guardrails are on, and do not load. Install reelq with its extra "
+            "`[guardrails]`, request access to https://huggingface.co/nvidia/Cosmos-1.0-Guardrail "
+            "and set HF_TOKEN; or pass --no-guardrails, where the model's licence allows. "
+            f"({cause})"
+        )
+
+
+@functools.cache
+def _why_they_do_not_load() -> str | None:
+    """Asks a child, so that this process is spared torch and gigabytes of models."""
+    log.info("Trying the guardrails, whose models are downloaded on first use")
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", f"{__package__}.checker"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+    )
+    if child.returncode == 0:
+        return None
+    said = " ".join(child.stdout.decode(errors="replace").split())
+    return said[:400] or f"The attempt ended with status {child.returncode}"

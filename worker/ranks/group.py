@@ -1,0 +1,292 @@
+"""A replica's rank processes, and their supervision.
+
+Every command goes to all ranks and waits for all answers, so they stop, pause and resume at the
+same step. After any fault the whole group is killed: the others may be stuck in a collective,
+and only fresh processes are sure to give the same bits as before.
+"""
+
+import os
+import pickle
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...engine.source import fetch
+from ...spec import cost
+from ...spec.errors import CannotServe, ReelqError
+from ...spec.plan import GroupPlan
+from ...spec.recipe import Recipe
+from ..guardrails.policy import require_guardrails_load
+from .messages import (
+    Begin,
+    Begun,
+    Channel,
+    Command,
+    Decode,
+    DecodeSound,
+    Drop,
+    Failed,
+    Load,
+    Ready,
+    Screen,
+    Step,
+    Stepped,
+    Withheld,
+)
+
+# Far below any real device, so that only a hang misses a deadline set by them.
+_SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
+_SLOWEST_SCREENING = 100  # characters a second: the blocklist matches fuzzily, in Python
+_TICK = 0.5
+# Denoising and decoding use tensors of unlike sizes; this lets them share memory.
+ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+class RanksLost(ReelqError):
+    """A rank died, raised or hung. The job may well run on a fresh group."""
+
+    code = "ranks_lost"
+
+
+class OutOfMemory(ReelqError):
+    """The job does not fit, so another attempt would not either."""
+
+    code = "out_of_memory"
+
+
+@dataclass
+class _Open:
+    """A generation, and the seconds that its next step and its decode may take."""
+
+    recipe: Recipe
+    step_allowance: float
+    decode_allowance: float
+    slowest_step: float = 0
+
+
+class RankGroup:
+    """Used by one thread at a time, but for `kill`.
+
+    `patience` is the seconds that a command may take beyond the allowance for its work.
+    """
+
+    def __init__(self, plan: GroupPlan, patience: float = 60) -> None:
+        self.plan = plan
+        self.peak_memory_bytes = 0
+        self._patience = patience
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._channels: list[Channel] = []
+        self._open: dict[str, _Open] = {}
+        self._killed = threading.Event()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    @property
+    def alive(self) -> bool:
+        processes = self._processes
+        return bool(processes) and all(process.poll() is None for process in processes)
+
+    def start(self) -> Ready:
+        """Download the model if need be, then start fresh ranks and wait until they are warm."""
+        self.close()
+        self._killed.clear()
+        if self.plan.card.guardrails:
+            require_guardrails_load()
+        folder = fetch(self.plan.card)
+        with socket.create_server(("127.0.0.1", 0)) as rendezvous:
+            port, loads = rendezvous.getsockname()[1], []
+            for rank in range(self.plan.layout.gpus):
+                listener = rendezvous.fileno() if rank == 0 < self.plan.layout.gpus - 1 else None
+                self._spawn(listener)
+                loads.append(Load(self.plan, folder, rank, port, listener))
+        if self._killed.is_set():  # while there was nothing to kill yet
+            self.kill()
+        timeout = self.plan.init_timeout
+        late = f"was not ready within {timeout:g} s; raise --init-timeout if the disk is slow"
+        try:
+            ready: Ready = self._exchange(loads, timeout, late)[0]
+        except (RanksLost, OutOfMemory) as error:
+            raise CannotServe(f"{self.plan.card.name} did not start. {error.message}") from None
+        return ready
+
+    def screens(self, recipe: Recipe) -> bool:
+        """Whether `begin` and `decode` use guardrails. The recipe may be from an earlier model."""
+        card = self.plan.card
+        return card.guardrails_required or (card.guardrails and recipe.guardrails)
+
+    def begin(self, key: str, recipe: Recipe, frames: NDArray[np.uint8] | None = None) -> Begun:
+        """`frames` are the input's: `[recipe.input_frames, recipe.height, recipe.width, 3]`."""
+        if self.screens(recipe):
+            texts = tuple(filter(None, (recipe.system_prompt, recipe.prompt)))
+            self._ask(Screen(key, texts), sum(map(len, texts)) / _SLOWEST_SCREENING)
+        model, rate = self.plan.card.architecture, _SLOWEST_FLOPS[self.plan.device]
+        shape = recipe.width, recipe.height, recipe.num_frames
+        text = min(recipe.max_sequence_length, max(len(recipe.prompt), len(recipe.negative_prompt)))
+        self._open[key] = _Open(
+            recipe,
+            step_allowance=2 * cost.pass_flops(model, model.video_tokens(*shape), text) / rate,
+            decode_allowance=cost.decode_flops(model, *shape) / rate,
+        )
+        encoding = cost.decode_flops(model, *shape[:2], recipe.input_frames or 1)
+        allowance = (2 * cost.pass_flops(model, text) + encoding) / rate
+        begun: Begun = self._ask(Begin(key, recipe, frames), allowance)[0]
+        return begun
+
+    def step(self, key: str) -> Stepped:
+        generation = self._generation(key)
+        stepped: Stepped = self._ask(Step(key), generation.step_allowance)[0]
+        # The slowest so far, since a step may be skipped or unguided.
+        generation.slowest_step = max(generation.slowest_step, stepped.seconds)
+        generation.step_allowance = 10 * generation.slowest_step
+        return stepped
+
+    def decode_sound(self, key: str) -> NDArray[np.float32]:
+        """`[speakers, samples]` in [-1, 1]. Ask after the last step, and before `decode`."""
+        allowance = self._generation(key).decode_allowance
+        waveform: NDArray[np.float32] = self._ask(DecodeSound(key), allowance)[0]
+        return waveform
+
+    def decode(self, key: str) -> Generator[NDArray[np.uint8], None, None]:
+        """Chunks of `[frames, height, width, 3]`. Ends the generation, also if closed early."""
+        generation = self._generation(key)
+        command = Decode(key, self.screens(generation.recipe))
+        try:
+            while True:
+                answers = self._ask(command, generation.decode_allowance)
+                self.peak_memory_bytes = max(each.peak_memory_bytes for each in answers)
+                if answers[0].frames is None:
+                    return
+                yield answers[0].frames
+        finally:
+            self.drop(key)
+
+    def drop(self, key: str) -> None:
+        if self._open.pop(key, None):
+            self._ask(Drop(key), 0)
+
+    def kill(self) -> None:
+        """Stop the ranks now. A call that is waiting for them raises."""
+        self._killed.set()
+        for process in self._processes:
+            process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        for process in self._processes:
+            process.wait()
+        for channel in self._channels:
+            channel.close()
+        self._processes, self._channels, self._open = [], [], {}
+
+    def _spawn(self, listener: int | None) -> None:
+        ours, theirs = socket.socketpair()
+        ours.settimeout(self._patience)  # for a rank that freezes halfway through a message
+        with theirs:
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)
+            self._channels.append(Channel(ours))
+            self._processes.append(
+                subprocess.Popen(
+                    [sys.executable, "-P", "-m", f"{__package__}.main", str(theirs.fileno())],
+                    pass_fds=[each for each in (theirs.fileno(), listener) if each is not None],
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # A command's own output may be JSON.
+                    env=_environment(self.plan),
+                    start_new_session=True,
+                )
+            )
+
+    def _generation(self, key: str) -> _Open:
+        if key not in self._open:
+            raise RanksLost("The ranks that held this generation are gone")
+        return self._open[key]
+
+    def _ask(self, command: Command, allowance: float) -> list[Any]:
+        if not self._channels:
+            self._open.clear()
+            raise RanksLost("The ranks are not running")
+        seconds, generation = self._patience + allowance, self._open.get(command.key)
+        late = f"made no progress in {seconds:.0f} s"
+        try:
+            answers = self._exchange([command] * len(self._channels), seconds, late)
+        except OutOfMemory as error:
+            if generation is None:
+                raise
+            recipe = generation.recipe
+            raise OutOfMemory(
+                f"{recipe.width}x{recipe.height} with {recipe.num_frames} frames does not fit: ask "
+                f"for a smaller size or fewer frames. {error.message}"
+            ) from None
+        if isinstance(answers[0], Withheld):
+            raise answers[0].error
+        return answers
+
+    def _exchange(self, commands: Sequence[object], seconds: float, late: str) -> list[Any]:
+        answers: dict[int, Any] = {}
+        rank = 0
+        try:
+            with selectors.DefaultSelector() as waiting:
+                for rank, channel in enumerate(self._channels):
+                    channel.send(commands[rank])
+                    waiting.register(channel, selectors.EVENT_READ, rank)
+                while len(answers) < len(commands):
+                    events = waiting.select(min(_TICK, seconds))
+                    # Counting ticks, not the clock, spares ranks that were frozen along with us.
+                    seconds -= 0 if events else _TICK
+                    if seconds <= 0:
+                        silent = [str(each) for each in range(len(commands)) if each not in answers]
+                        raise RanksLost(f"Rank {', '.join(silent)} {late}")
+                    # A rank that has answered becomes readable again only by dying.
+                    for rank in (event.data for event, _ in events):
+                        answers[rank] = _accepted(rank, self._channels[rank].receive())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            lost = RanksLost(f"Rank {rank} {self._fate(rank)}")
+            self.close()
+            raise lost from None
+        except BaseException:
+            self.close()
+            raise
+        return [answers[rank] for rank in range(len(commands))]
+
+    def _fate(self, rank: int) -> str:
+        try:
+            status = self._processes[rank].wait(2)
+        except subprocess.TimeoutExpired:
+            return "stopped answering"
+        if status < 0:
+            return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
+
+
+def _accepted(rank: int, answer: object) -> object:
+    if not isinstance(answer, Failed):
+        return answer
+    if answer.out_of_memory:
+        raise OutOfMemory(
+            f"Rank {rank} ran out of memory; the operator can make room with more GPUs to a "
+            "replica, or with --enable-layerwise-offload"
+        )
+    raise RanksLost(f"Rank {rank} failed: {answer.cause}")
+
+
+def _environment(plan: GroupPlan) -> dict[str, str]:
+    loopback = socket.if_indextoname(1)
+    defaults = {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": str(plan.threads),
+        # Threads that spin while idle starve the other ranks where cores are few.
+        "OMP_WAIT_POLICY": "PASSIVE",
+        **ALLOCATOR,
+    }
+    return defaults | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

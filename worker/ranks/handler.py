@@ -1,0 +1,97 @@
+"""Inside a rank: carries out the worker's commands on the engine."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from ... import __version__
+from ...engine.attention import backend
+from ...engine.devices import device_name, peak_memory, take_device
+from ...engine.engine import Engine, Frames
+from ...engine.generation import Generation
+from ...engine.parallel.mesh import Mesh, connect
+from ...engine.warm_up import warm_up
+from ...spec.errors import GuardrailBlocked, GuardrailError
+from ..guardrails.checker import Guardrails
+from ..hardware import return_freed_memory
+from .messages import (
+    Begin,
+    Begun,
+    Command,
+    Decode,
+    Decoded,
+    DecodeSound,
+    Drop,
+    Load,
+    Ready,
+    Screen,
+    Step,
+    Stepped,
+    Withheld,
+)
+
+
+class Runner:
+    def __init__(self, load: Load) -> None:
+        plan, mesh = load.plan, None
+        device = take_device(plan, load.rank)
+        if plan.layout.gpus > 1:
+            connect(plan, load.rank, load.port, load.listener)
+            mesh = Mesh.join(plan.layout)
+        if plan.card.guardrails and load.rank == 0:
+            self._guardrails = Guardrails(device)
+        self._engine = Engine(plan, load.folder, device, mesh)
+        warm_up(self._engine)
+        self._generations: dict[str, Generation] = {}
+        self._decodes: dict[str, Iterator[Frames]] = {}
+
+    def ready(self) -> Ready:
+        device = self._engine.device
+        versions = {"reelq": __version__, "torch": str(torch.__version__)}
+        return Ready(
+            versions | {"attention": backend(device, self._engine.dtype)}, device_name(device)
+        )
+
+    def run(self, command: Command) -> object:
+        try:
+            return self._run(command)
+        except (GuardrailBlocked, GuardrailError) as error:
+            return Withheld(error)
+
+    def _run(self, command: Command) -> object:
+        engine, started = self._engine, time.perf_counter()
+        leader = engine.mesh.world.rank == 0
+        match command:
+            case Screen(_, texts):
+                if leader:
+                    self._guardrails.check_texts(texts)
+                return None
+            case Begin(key, recipe, given):
+                generation = self._generations[key] = engine.begin(recipe, given)
+                engine.synchronize()
+                return Begun(generation.warnings, time.perf_counter() - started)
+            case Step(key):
+                generation = self._generations[key]
+                engine.step(generation)
+                engine.synchronize()
+                steps, seconds = (
+                    generation.recipe.num_inference_steps,
+                    time.perf_counter() - started,
+                )
+                return Stepped(generation.step, steps, seconds, generation.computed_steps)
+            case DecodeSound(key):
+                return engine.decode_sound(self._generations[key]) if leader else None
+            case Decode(key, screened):
+                if key not in self._decodes:
+                    self._decodes[key] = engine.decode(self._generations.pop(key).video)
+                frames = next(self._decodes[key], None)
+                if leader and screened and frames is not None:
+                    frames = self._guardrails.check_frames(frames)
+                return Decoded(frames if leader else None, peak_memory(engine.device))
+            case Drop(key):
+                self._generations.pop(key, None)
+                self._decodes.pop(key, None)
+                if engine.device.type == "cpu":
+                    return_freed_memory()
+                return None

@@ -1,0 +1,56 @@
+"""The main function of a rank process, which `group.RankGroup` starts with a socket to itself."""
+
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+
+from ...spec.errors import ReelqError
+from .messages import Channel, Failed
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "alloc_failed", "bad_alloc")
+
+
+def main(descriptor: int) -> None:
+    # The worker decides when ranks stop: it may want to finish the clip first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    watchdog = threading.Thread(target=_die_with_worker, args=(descriptor,), daemon=True)
+    watchdog.start()
+    channel = Channel(socket.socket(fileno=descriptor))
+    try:
+        from .handler import Runner  # Only now: torch takes seconds to import.
+
+        runner = Runner(channel.receive())
+        channel.send(runner.ready())
+        while True:
+            channel.send(runner.run(channel.receive()))
+    except Exception as error:
+        # The worker hanging up looks like an error too; then the watchdog ends us quietly.
+        watchdog.join(0.1)
+        channel.send(_report(error))
+    watchdog.join()  # Exiting would break the others' collectives and blur who failed first.
+
+
+def _die_with_worker(descriptor: int) -> None:
+    """The socket hangs up however the worker ends, also while this rank is in a collective."""
+    hang_up = select.poll()
+    hang_up.register(descriptor, select.POLLHUP)
+    hang_up.poll()
+    os._exit(0)
+
+
+def _report(error: Exception) -> Failed:
+    if isinstance(error, ReelqError):
+        return Failed(error.message, out_of_memory=False)
+    traceback.print_exception(error)
+    cause = f"{type(error).__name__}: {error}"
+    exhausted = isinstance(error, MemoryError) or any(s in cause.lower() for s in _OUT_OF_MEMORY)
+    return Failed(cause[:500], exhausted)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,133 @@
+"""What a worker and its ranks say to each other. Every rank answers every command once."""
+
+import pickle
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...spec.errors import ReelqError
+from ...spec.plan import GroupPlan
+from ...spec.recipe import Recipe
+
+
+class Channel:
+    """Pickled messages over one end of a socket pair, which no other process can reach."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self.socket = end
+        self._reader = end.makefile("rb")
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(pickle.dumps(message, protocol=5))
+
+    def receive(self) -> Any:
+        return pickle.load(self._reader)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def close(self) -> None:
+        self._reader.close()
+        self.socket.close()
+
+
+@dataclass(frozen=True)
+class Load:
+    plan: GroupPlan
+    folder: Path | None
+    rank: int
+    port: int
+    """Of the group's rendezvous, on loopback."""
+    listener: int | None
+    """The descriptor that listens on that port; rank 0 inherits it."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    versions: dict[str, str]
+    device_name: str
+
+
+@dataclass(frozen=True)
+class Screen:
+    """Rank 0 shows these to the guardrails."""
+
+    key: str
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Begin:
+    key: str
+    recipe: Recipe
+    frames: NDArray[np.uint8] | None
+
+
+@dataclass(frozen=True)
+class Begun:
+    warnings: list[str]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Step:
+    key: str
+
+
+@dataclass(frozen=True)
+class Stepped:
+    step: int
+    steps: int
+    seconds: float
+    computed: int
+    """Steps so far that `speedup: cache` did not skip."""
+
+
+@dataclass(frozen=True)
+class DecodeSound:
+    """Rank 0 answers with the waveform."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Decode:
+    """Asks for the next chunk of frames."""
+
+    key: str
+    screened: bool
+    """Whether rank 0 passes it through the guardrails."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    frames: NDArray[np.uint8] | None
+    """From rank 0, until there are no more."""
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Drop:
+    key: str
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """Rank 0's answer when the guardrails let nothing through. The ranks are still in step."""
+
+    error: ReelqError
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A rank's last word. The others may be stuck waiting for it."""
+
+    cause: str
+    out_of_memory: bool
+
+
+Command = Screen | Begin | Step | DecodeSound | Decode | Drop

@@ -1,0 +1,139 @@
+"""A worker process: one Celery worker for its wake-ups, and a loop for each of its replicas."""
+
+import logging
+import re
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..jobs.db.database import Database
+from ..jobs.errors import DatabaseAway
+from ..jobs.fleet import pools, replicas, wakeups
+from ..jobs.fleet.replicas import POLL_SECONDS, Member
+from ..jobs.settings import Settings
+from ..jobs.stats.ledger import UPTIME_SECONDS, Meter
+from ..jobs.storage.store import Store
+from ..jobs.upkeep.upkeep import every
+from ..spec.errors import CannotServe
+from .placement import Placement
+from .replica import Replica
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.02
+_BROKER_PATIENCE_SECONDS = 2
+# A database that hangs must not keep a stopped worker alive. Its leases expire by themselves.
+_CLOSE_SECONDS = 4.5
+
+
+def new_worker_name() -> str:
+    host = re.sub(r"[^\w.-]", "-", socket.gethostname())
+    return f"{host}-{secrets.token_hex(3)}"
+
+
+class Worker:
+    """The methods that wait raise whatever has made the worker unable to go on."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        db: Database,
+        store: Store,
+        placement: Placement,
+        pool_names: Sequence[str],
+        name: str,
+        scratch: Path,
+    ) -> None:
+        self.name = name
+        self._settings, self._db, self._card = settings, db, placement.card
+        self._fatal: Exception | None = None
+        self._ended = threading.Event()
+        self._consuming = threading.Event()
+        self._replicas = []
+        for index, plan in enumerate(placement.replicas):
+            member = Member(
+                id=f"{name}.{index}",
+                worker=name,
+                pools=tuple(dict.fromkeys(pool_names)),
+                binding=pools.binding_of(plan.card),
+                layout=plan.layout.label,
+                gpus=plan.layout.gpus,
+                lease_seconds=settings.lease_seconds,
+            )
+            self._replicas.append(Replica(settings, db, store, plan, member, scratch, self._die))
+        self._meter = Meter(db, [replica.member for replica in self._replicas])
+
+    @property
+    def running(self) -> bool:
+        """Still true after `close` if a loop is stuck in a download or a hung database."""
+        return any(replica.running for replica in self._replicas)
+
+    def join(self, *, rebind: bool = False) -> None:
+        """Enter the pools, or be refused before anything is downloaded."""
+        members = [replica.member for replica in self._replicas]
+        pools.join(self._db, self._card, members, rebind=rebind)
+
+    def start(self) -> None:
+        for replica in self._replicas:
+            replica.start()
+        self._consuming = wakeups.listen(self._settings, self.name, self._wake)
+        every(POLL_SECONDS, self._check_pools, self._ended)
+        every(UPTIME_SECONDS, self._meter.record_uptime, self._ended)
+
+    def wait_until_ready(self) -> None:
+        for replica in self._replicas:
+            while not replica.ready.wait(_TICK_SECONDS):
+                self._raise_if_dead()
+        if not self._consuming.wait(_BROKER_PATIENCE_SECONDS):
+            log.warning("Redis does not answer yet, so jobs may wait a second for the next poll")
+
+    def wait(self, seconds: float) -> None:
+        self._ended.wait(seconds)
+        self._raise_if_dead()
+
+    def drain(self) -> None:
+        """Claim no more, and wait out the grace period for the jobs that can finish in it."""
+        deadline = time.monotonic() + self._settings.grace_seconds
+        for replica in self._replicas:
+            replica.drain(deadline)
+        while time.monotonic() < deadline and any(each.holds_jobs for each in self._replicas):
+            time.sleep(_TICK_SECONDS)
+
+    def close(self) -> None:
+        self._ended.set()
+        leaving = threading.Thread(target=self._leave, daemon=True)
+        leaving.start()
+        leaving.join(_CLOSE_SECONDS)
+
+    def _leave(self) -> None:
+        closing = [threading.Thread(target=each.close, daemon=True) for each in self._replicas]
+        for thread in closing:
+            thread.start()
+        for thread in closing:
+            thread.join()
+        with suppress(DatabaseAway):
+            replicas.remove(self._db, self.name)
+            if self._replicas[0].ready.is_set():  # One that was refused has joined no pool.
+                self._meter.record_uptime()
+
+    def _wake(self) -> None:
+        for replica in self._replicas:
+            replica.wake()
+
+    def _check_pools(self) -> None:
+        member = self._replicas[0].member
+        if pools.lost_pools(self._db, member) == sorted(member.pools):
+            names = ", ".join(member.pools)
+            self._die(CannotServe(f"Pool {names} is no longer bound to {member.binding}"))
+
+    def _die(self, error: Exception) -> None:
+        self._fatal = self._fatal or error
+        self._ended.set()
+
+    def _raise_if_dead(self) -> None:
+        if self._fatal:
+            raise self._fatal
