@@ -17,11 +17,13 @@ from filelock import FileLock, Timeout
 from .jobs.db import schema
 from .jobs.errors import StoreAway, Unavailable
 from .jobs.fleet import replicas
+from .jobs.outages import Outage, every
 from .jobs.queue import hang_ups, transitions
+from .jobs.queue.transitions import retry_policy
 from .jobs.service import JobService
 from .jobs.settings import Settings
 from .jobs.storage import marker
-from .jobs.upkeep.upkeep import Outage, Upkeep, every, retry_policy
+from .jobs.upkeep.upkeep import Upkeep
 from .spec.errors import CannotServe
 from .spec.job import DEFAULT_POOL
 from .spec.options import EngineOptions

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..jobs import history
-from ..jobs.db.tables.stats import KEY
+from ..jobs.db.tables import KEY
 from ..jobs.errors import Conflict, NotFound
 from ..jobs.fleet import workers
 from ..jobs.stats.buckets import Window
-from ..jobs.stats.query import Question, stats
+from ..jobs.stats.query import StatsRequest, stats
 from ..spec.admin import Attempts, Dimension, Stats, Worker, Workers
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job
@@ -65,7 +65,7 @@ def _in_utc(moment: datetime) -> datetime:
 def get_stats(admin: Admin, service: Service, query: Annotated[StatsQuery, Query()]) -> Response:
     """Depth, latency, throughput, failures, GPU seconds and cost. Deleted jobs still count."""
     now = service.db.time()
-    question = Question(
+    question = StatsRequest(
         window=Window.covering(*query.period(now), now),
         only=query.model_dump(include=set(KEY), exclude_none=True),
         group_by=query.group_by,

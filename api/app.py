@@ -1,5 +1,7 @@
 """Puts the API together."""
 
+from functools import partial
+
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
@@ -24,13 +26,14 @@ Every error is `{"error": {"code", "message"}}`. Times are RFC 3339, in UTC.
 def create_app(service: JobService, *, host: str = "127.0.0.1", no_auth: bool = False) -> FastAPI:
     """The API of a prepared service, to be bound to `host`. It sends webhooks while it runs."""
     access = Access(service, host, no_auth)
+    sender = Sender(service.db, partial(service.get, tenant=None), access.guard)
     app = FastAPIOffline(  # Serves the scripts of /docs itself, for clusters with no internet.
         title="reelq",
         version=__version__,
         description=_DESCRIPTION,
         redoc_url=None,
         static_url="/docs/static",
-        lifespan=lambda app: Sender(service, access.guard).running(),
+        lifespan=lambda app: sender.running(),
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service, app.state.access = service, access

@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from ..jobs.db.database import Database
 from ..jobs.fleet import pools, workers
 from ..jobs.stats import depth, latencies, rollups
-from ..jobs.stats.sums import Tally
+from ..jobs.stats.totals import Totals
 from ..spec.admin import Ended, ReplicaState
 from ..spec.job import DEFAULT_POOL, PRIORITIES
 from .dependencies import Admin, Service
@@ -46,14 +46,14 @@ class _Cluster(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._queue()
         yield self._replicas()
-        totals = defaultdict[str, Tally](Tally, {pool: Tally() for pool in self._pools})
+        totals = defaultdict[str, Totals](Totals, {pool: Totals() for pool in self._pools})
         for _, key, sums, packed in rollups.read(self._db, "month", *_EVER, only={}):
             totals[key.pool].add(sums, *packed)
         yield from _counters(totals)
         yield _stages(totals)
 
     def _queue(self) -> Iterator[Metric]:
-        by_pool = defaultdict[str, list[depth.Pile]](list, {pool: [] for pool in self._pools})
+        by_pool = defaultdict[str, list[depth.LaneDepth]](list, {pool: [] for pool in self._pools})
         for pile in depth.piles(self._db):
             by_pool[pile.key.pool].append(pile)
         for state, text in (
@@ -88,7 +88,7 @@ class _Cluster(Collector):
         return gauge
 
 
-def _counters(totals: dict[str, Tally]) -> Iterator[Metric]:
+def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
     def counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
         return CounterMetricFamily(f"reelq_{name}", text, labels=["pool", *labels])
 
@@ -111,7 +111,7 @@ def _counters(totals: dict[str, Tally]) -> Iterator[Metric]:
     yield from (ended, failed, video, used, held)
 
 
-def _stages(totals: dict[str, Tally]) -> Metric:
+def _stages(totals: dict[str, Totals]) -> Metric:
     family = HistogramMetricFamily(
         "reelq_stage_seconds", "Of jobs that succeeded", labels=["pool", "stage"]
     )

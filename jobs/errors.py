@@ -39,3 +39,21 @@ class DatabaseAway(Unavailable):
 
 class StoreAway(Unavailable):
     code = "storage_unavailable"
+
+
+class Broken(ReelqError):
+    """A fault that waiting does not cure, so the operator has to act."""
+
+    code = "unavailable"
+
+
+class DatabaseBroken(Broken):
+    """The database answers with a permanent error, such as a missing table or permission."""
+
+    code = "database_unavailable"
+
+
+class StoreBroken(Broken):
+    """The store answers with a permanent error, such as a 403 or a missing bucket."""
+
+    code = "storage_unavailable"

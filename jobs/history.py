@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from ..spec.admin import Attempt, Attempts
 from ..spec.job import UNFINISHED, Failure, Job, Tenant
 from ..spec.request import parse_request
-from .db.tables.queue import attempts, lanes
+from .db.tables import attempts, lanes
 from .errors import Conflict
 from .queue import views
 from .service import JobService

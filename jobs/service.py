@@ -10,16 +10,15 @@ from ..spec.errors import CannotServe
 from ..spec.job import UNFINISHED, Job, JobPage, Pool, Status, Tenant
 from ..spec.request import JobRequest, Priority
 from .db import schema
-from .db.database import open_database
+from .db.database import Row, open_database
 from .db.texts import Texts
 from .errors import Conflict, DatabaseAway, NotFound, StoreAway, Unavailable
 from .fleet import pools, replicas
 from .fleet.wakeups import Announcer
 from .queue import hang_ups, transitions, views
-from .queue.eta import Outlook
+from .queue.eta import EtaEstimator
 from .queue.intake import Intake
 from .queue.long_polls import Waiters
-from .queue.transitions import Row
 from .settings import Settings
 from .storage import marker
 from .storage.links import Links
@@ -38,7 +37,7 @@ class JobService:
         self.texts = Texts(self.db)
         self._intake = Intake(self.db, self.texts)
         self.router = self._intake.router
-        self.outlook = Outlook(self.db)
+        self.etas = EtaEstimator(self.db)
         self.announcer = Announcer(settings, self.db)
         self._prepared = False
 
@@ -115,7 +114,7 @@ class JobService:
         job = views.find(self.db, job_id, tenant)
         if job.status in UNFINISHED:
             transitions.cancel(self.db, job_id)
-            self.outlook.forget(job.pool)
+            self.etas.forget(job.pool)
             job = views.find(self.db, job_id, tenant)
         if job.status != "cancelled":
             raise Conflict(f"Job {job_id} has already {job.status}; DELETE removes it")
@@ -124,7 +123,7 @@ class JobService:
     def delete(self, job_id: str, tenant: str | None) -> None:
         job = views.find(self.db, job_id, tenant)
         prefixes = transitions.delete(self.db, [job_id])
-        self.outlook.forget(job.pool)
+        self.etas.forget(job.pool)
         with suppress(StoreAway):  # Upkeep deletes them when the store is back.
             for prefix in prefixes:
                 self.store.delete_prefix(prefix)
@@ -163,4 +162,4 @@ class JobService:
         return pools.describe(self.db)
 
     def show(self, job: Row, base_url: str | None) -> Job:
-        return views.show(job, self.texts, self.outlook, self.links, base_url)
+        return views.show(job, self.texts, self.etas, self.links, base_url)

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 from ..jobs.db.database import Database
 from ..jobs.errors import DatabaseAway, Unavailable
 from ..jobs.fleet import replicas
-from ..jobs.fleet.pools import Pace, record_pace
-from ..jobs.fleet.replicas import Member, State
+from ..jobs.fleet.pace import Pace, record_pace
+from ..jobs.fleet.replicas import ReplicaInfo, State
+from ..jobs.outages import Outage
 from ..jobs.queue import scheduling, transitions
-from ..jobs.queue.transitions import Result, Ticket
+from ..jobs.queue.transitions import Result, Ticket, retry_policy
 from ..jobs.settings import Settings
-from ..jobs.upkeep.upkeep import Outage, retry_policy
 from ..spec.job import Failure
 from .attempt import Attempt, Revoked
 
@@ -49,8 +49,8 @@ def persist(attempt: Attempt, call: Callable[[], T], seconds: float = math.inf) 
 
 
 class Leases:
-    def __init__(self, settings: Settings, db: Database, member: Member) -> None:
-        self.member = member
+    def __init__(self, settings: Settings, db: Database, replica: ReplicaInfo) -> None:
+        self.replica = replica
         self.unserved: set[str] = set()
         """Pools in which an interactive job waits for a bulk job to pause."""
         self._settings, self._db = settings, db
@@ -58,7 +58,7 @@ class Leases:
         self._claim_in_doubt = False
         self._state: tuple[State, str | None] = ("starting", None)
         self._state_lock = threading.Lock()
-        self._renew_seconds = min(member.lease_seconds / 5, 5.0)
+        self._renew_seconds = min(replica.lease_seconds / 5, 5.0)
         self._renewed_at = 0.0
         self._steps_recorded: list[int] = []
         self._claimed = threading.Event()
@@ -69,7 +69,7 @@ class Leases:
         return list(self._held.values())
 
     def start(self) -> None:
-        threading.Thread(target=self._keep, name=f"leases {self.member.id}", daemon=True).start()
+        threading.Thread(target=self._keep, name=f"leases {self.replica.id}", daemon=True).start()
 
     def close(self) -> None:
         """Hand back whatever is still held, and leave. What fails here expires by itself."""
@@ -81,7 +81,7 @@ class Leases:
             attempt.over.set()
         with suppress(DatabaseAway):
             spent = {attempt.ticket: attempt.gpu_seconds for attempt in attempts}
-            for ticket in transitions.held_by(self._db, self.member.id):
+            for ticket in transitions.held_by(self._db, self.replica.id):
                 transitions.hand_back(self._db, ticket, spent.get(ticket, 0))
                 log.info("%s: handed back, since this worker is stopping", ticket.job_id)
 
@@ -91,7 +91,7 @@ class Leases:
             changed, self._state = (state, trouble) != self._state, (state, trouble)
             if (changed or state == "idle") and not self._closed:
                 with suppress(DatabaseAway):
-                    replicas.report(self._db, self.member, state, trouble)
+                    replicas.report(self._db, self.replica, state, trouble)
 
     def claim(
         self, provenance: dict[str, Any], interactive_in: Sequence[str] | None = None
@@ -99,17 +99,17 @@ class Leases:
         try:
             if self._claim_in_doubt:
                 # Its answer was lost, but it may have been committed.
-                for ticket in transitions.held_by(self._db, self.member.id) - set(self._held):
+                for ticket in transitions.held_by(self._db, self.replica.id) - set(self._held):
                     transitions.hand_back(self._db, ticket, 0)
                 self._claim_in_doubt = False
             share = self._settings.bulk_share
-            claim = scheduling.claim(self._db, self.member, provenance, share, interactive_in)
+            claim = scheduling.claim(self._db, self.replica, provenance, share, interactive_in)
         except DatabaseAway:
             self._claim_in_doubt = True
             return None
         if claim is None:
             return None
-        attempt = self._held[claim.ticket] = Attempt(claim, self.member.gpus)
+        attempt = self._held[claim.ticket] = Attempt(claim, self.replica.gpus)
         self._claimed.set()
         return attempt
 
@@ -123,7 +123,7 @@ class Leases:
         won = self._end(attempt, lambda: transitions.complete(self._db, ticket, result, spent))
         if won:
             with suppress(DatabaseAway):
-                record_pace(self._db, self.member, attempt.job.pool, pace)
+                record_pace(self._db, self.replica, attempt.job.pool, pace)
         return bool(won)
 
     def fail(self, attempt: Attempt, failure: Failure, *, retry: bool) -> None:
@@ -162,7 +162,7 @@ class Leases:
         self._held.pop(attempt.ticket, None)
 
     def _keep(self) -> None:
-        outage = Outage(f"Replica {self.member.id}")
+        outage = Outage(f"Replica {self.replica.id}")
         while not self._closed:
             with outage.tolerated():
                 self._keep_once()
@@ -176,12 +176,12 @@ class Leases:
     def _keep_once(self) -> None:
         attempts = self.attempts
         if attempts:
-            held = transitions.held_by(self._db, self.member.id)
+            held = transitions.held_by(self._db, self.replica.id)
             for attempt in attempts:
                 if attempt.ticket not in held:
                     self._release(attempt)
         pausable = any(attempt.job.priority == "bulk" for attempt in attempts)
-        self.unserved = scheduling.unserved_pools(self._db, self.member) if pausable else set()
+        self.unserved = scheduling.unserved_pools(self._db, self.replica) if pausable else set()
         self._renew(attempts)
 
     def _renew(self, attempts: list[Attempt]) -> None:
@@ -190,12 +190,12 @@ class Leases:
         moment = time.monotonic()
         if moment - self._renewed_at < (_PROGRESS_SECONDS if progressed else self._renew_seconds):
             return
-        lease = self.member.lease_seconds
+        lease = self.replica.lease_seconds
         for attempt in attempts:
             transitions.heartbeat(
                 self._db, attempt.ticket, lease, attempt.step, attempt.gpu_seconds
             )
         with self._state_lock:
             if self._state[0] != "idle" and not self._closed:  # The loop says that itself.
-                replicas.report(self._db, self.member, *self._state)
+                replicas.report(self._db, self.replica, *self._state)
         self._renewed_at, self._steps_recorded = moment, steps

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..jobs.db.database import Database
 from ..jobs.errors import Unavailable
-from ..jobs.fleet.replicas import POLL_SECONDS, Member
+from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo
 from ..jobs.settings import Settings
 from ..jobs.storage import marker
 from ..jobs.storage.store import Store
@@ -43,15 +43,15 @@ class Replica:
         db: Database,
         store: Store,
         plan: GroupPlan,
-        member: Member,
+        info: ReplicaInfo,
         scratch: Path,
         on_fatal: Callable[[Exception], None],
     ) -> None:
-        self.member = member
+        self.info = info
         self.ready = threading.Event()
         self._db, self._store, self._scratch, self._on_fatal = db, store, scratch, on_fatal
         self._group = RankGroup(plan, max(2 * settings.lease_seconds, _LEAST_STALL_SECONDS))
-        self._leases = Leases(settings, db, member)
+        self._leases = Leases(settings, db, info)
         self._health = Health(settings, scratch)
         self._finisher = Finisher(store, self._leases, self._health, scratch)
         self._generator = Generator(
@@ -59,7 +59,7 @@ class Replica:
         )
         self._store_proven = False
         self._woken, self._stopping = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name=member.id, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=info.id, daemon=True)
 
     @property
     def holds_jobs(self) -> bool:
@@ -146,7 +146,7 @@ class Replica:
         self._generator.provenance = _provenance(self._group.plan, self._group.start())
 
     def _restart_ranks(self) -> None:
-        log.warning("Replica %s has lost a rank, and restarts them all", self.member.id)
+        log.warning("Replica %s has lost a rank, and restarts them all", self.info.id)
         self._leases.report("starting")
         try:
             self._start_ranks()
@@ -155,7 +155,7 @@ class Replica:
 
     def _recover(self, trouble: str) -> None:
         log.warning(
-            "Replica %s claims nothing until it passes a self-test. %s", self.member.id, trouble
+            "Replica %s claims nothing until it passes a self-test. %s", self.info.id, trouble
         )
         self._leases.report("unwell", trouble)
         if self._stopping.wait(self._health.rest_seconds()) or self._health.disk_shortage():
@@ -170,7 +170,7 @@ class Replica:
             )
             self._health.doubt(f"Its self-test failed: {cause}")
         else:
-            log.info("Replica %s has passed its self-test", self.member.id)
+            log.info("Replica %s has passed its self-test", self.info.id)
             self._health.passed_self_test()
 
     def _self_test(self) -> None:
@@ -179,7 +179,7 @@ class Replica:
         if not self._group.alive:
             self._start_ranks()
         recipe, key = resolve(_SELF_TEST, self._group.plan.card), "self-test"
-        path = self._scratch / f"{self.member.id}.mp4"
+        path = self._scratch / f"{self.info.id}.mp4"
         try:
             self._group.begin(key, recipe)
             while (stepped := self._group.step(key)).step < stepped.steps:

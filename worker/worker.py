@@ -13,11 +13,11 @@ from pathlib import Path
 from ..jobs.db.database import Database
 from ..jobs.errors import DatabaseAway
 from ..jobs.fleet import pools, replicas, wakeups
-from ..jobs.fleet.replicas import POLL_SECONDS, Member
+from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo
+from ..jobs.outages import every
 from ..jobs.settings import Settings
 from ..jobs.stats.ledger import UPTIME_SECONDS, Meter
 from ..jobs.storage.store import Store
-from ..jobs.upkeep.upkeep import every
 from ..spec.errors import CannotServe
 from .placement import Placement
 from .replica import Replica
@@ -55,7 +55,7 @@ class Worker:
         self._consuming = threading.Event()
         self._replicas = []
         for index, plan in enumerate(placement.replicas):
-            member = Member(
+            info = ReplicaInfo(
                 id=f"{name}.{index}",
                 worker=name,
                 pools=tuple(dict.fromkeys(pool_names)),
@@ -64,8 +64,8 @@ class Worker:
                 gpus=plan.layout.gpus,
                 lease_seconds=settings.lease_seconds,
             )
-            self._replicas.append(Replica(settings, db, store, plan, member, scratch, self._die))
-        self._meter = Meter(db, [replica.member for replica in self._replicas])
+            self._replicas.append(Replica(settings, db, store, plan, info, scratch, self._die))
+        self._meter = Meter(db, [replica.info for replica in self._replicas])
 
     @property
     def running(self) -> bool:
@@ -74,8 +74,8 @@ class Worker:
 
     def join(self, *, rebind: bool = False) -> None:
         """Enter the pools, or be refused before anything is downloaded."""
-        members = [replica.member for replica in self._replicas]
-        pools.join(self._db, self._card, members, rebind=rebind)
+        infos = [replica.info for replica in self._replicas]
+        pools.join(self._db, self._card, infos, rebind=rebind)
 
     def start(self) -> None:
         for replica in self._replicas:
@@ -125,10 +125,10 @@ class Worker:
             replica.wake()
 
     def _check_pools(self) -> None:
-        member = self._replicas[0].member
-        if pools.lost_pools(self._db, member) == sorted(member.pools):
-            names = ", ".join(member.pools)
-            self._die(CannotServe(f"Pool {names} is no longer bound to {member.binding}"))
+        info = self._replicas[0].info
+        if pools.lost_pools(self._db, info) == sorted(info.pools):
+            names = ", ".join(info.pools)
+            self._die(CannotServe(f"Pool {names} is no longer bound to {info.binding}"))
 
     def _die(self, error: Exception) -> None:
         self._fatal = self._fatal or error

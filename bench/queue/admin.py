@@ -9,12 +9,12 @@ from statistics import median
 import httpx
 
 from ...jobs.fleet import pools
-from ...jobs.fleet.replicas import Member
+from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.queue import scheduling
 from ...jobs.settings import Settings
 from ...jobs.stats import latencies, rollups
 from ...jobs.stats.buckets import KEPT, LENGTHS, floor
-from ...jobs.stats.sums import Key, Tally
+from ...jobs.stats.totals import Key, Totals
 from ...spec.job import Tenant
 from ...spec.presets import RANDOM_MODELS
 from ...spec.request import JobRequest
@@ -41,11 +41,11 @@ _QUERIES = (
 
 def measure(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
     with sandbox(settings) as box:
-        members = _join(box)
+        joining = _join(box)
         _queue(box, jobs)
         _remember(box, jobs)
-        for member in members:
-            scheduling.claim(box.db, member, {"layout": member.layout}, bulk_share=0.1)
+        for replica in joining:
+            scheduling.claim(box.db, replica, {"layout": replica.layout}, bulk_share=0.1)
         with httpx.Client(base_url=box.serve("reelq", "api"), trust_env=False, timeout=60) as http:
             return [_time(http, query, rounds, jobs) for query in _QUERIES]
 
@@ -60,17 +60,17 @@ def _time(http: httpx.Client, query: str, rounds: int, jobs: int) -> Figure:
     return Figure(f"GET {query}", max(laps), "ms", detail, at_most=300)
 
 
-def _join(box: Sandbox) -> list[Member]:
+def _join(box: Sandbox) -> list[ReplicaInfo]:
     """Eight workers of eight replicas."""
     card = RANDOM_MODELS["random:nano"]
-    members = [
-        Member(
+    joining = [
+        ReplicaInfo(
             f"w{n // 8}.{n % 8}", f"w{n // 8}", _POOLS, pools.binding_of(card), "single", 1, 3600
         )
         for n in range(64)
     ]
-    pools.join(box.db, card, members)
-    return members
+    pools.join(box.db, card, joining)
+    return joining
 
 
 def _queue(box: Sandbox, jobs: int) -> None:
@@ -91,7 +91,7 @@ def _remember(box: Sandbox, jobs: int) -> None:
     keys = [Key(p, layout, tenant) for p in _POOLS for layout in _LAYOUTS for tenant in _TENANTS]
     sums = {"jobs.succeeded": 1, "video_seconds": 7.875, "gpu.succeeded": 60, "node.busy": 7.5}
     minutes = _HISTORY // LENGTHS["minute"]
-    tallies = {step: defaultdict[tuple[datetime, Key], Tally](Tally) for step in LENGTHS}
+    tallies = {step: defaultdict[tuple[datetime, Key], Totals](Totals) for step in LENGTHS}
     for number in range(minutes):
         age = number * LENGTHS["minute"]
         kept = [step for step in LENGTHS if age <= KEPT.get(step, age)]

@@ -14,9 +14,9 @@ from statistics import median, quantiles
 import sqlalchemy as sa
 
 from ...client import Client
-from ...jobs.db.tables.queue import jobs
+from ...jobs.db.tables import jobs
 from ...jobs.fleet import pools
-from ...jobs.fleet.replicas import Member
+from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.queue import scheduling, transitions
 from ...jobs.settings import Settings
 from ...spec.batch import MAX_ROWS_A_CALL
@@ -28,7 +28,7 @@ from .figures import Figure
 from .sandbox import Sandbox, sandbox
 
 _CARD = RANDOM_MODELS["random:nano"]
-_MEMBER = Member("bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(_CARD), "", 1, 60)
+_MEMBER = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(_CARD), "", 1, 60)
 _PROMPT = "A robot arm stacks three wooden blocks"
 _SHORT_ROWS_A_LONG_ROW = 20
 _CLAIMS = 100

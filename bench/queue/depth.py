@@ -12,7 +12,7 @@ from statistics import median
 import sqlalchemy as sa
 
 from ...jobs.fleet import pools
-from ...jobs.fleet.replicas import Member
+from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.queue import scheduling, transitions
 from ...jobs.settings import Settings
 from ...spec.job import DEFAULT_POOL, Tenant
@@ -57,7 +57,7 @@ class _Backlog:
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         self._service, self._db = box.service, box.db
         card = RANDOM_MODELS["random:nano"]
-        self._member = Member(
+        self._member = ReplicaInfo(
             "bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(card), "", 1, 60
         )
         pools.join(self._db, card, [self._member])

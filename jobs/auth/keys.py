@@ -10,14 +10,13 @@ from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import Boolean, Column, Integer, Text
 
 from ...spec.errors import CannotServe, InvalidRequest, ReelqError
 from ...spec.job import Tenant
 from ...spec.jsontext import brief
 from ...spec.request import Priority
-from ..db.database import Database, Moment, now
-from ..db.tables.queue import metadata
+from ..db.database import Database, now
+from ..db.tables import api_keys, tenants
 from ..errors import NotFound
 
 log = logging.getLogger(__name__)
@@ -27,26 +26,6 @@ log = logging.getLogger(__name__)
 _TRUST_SECONDS = 0.25
 _FROM_SETTINGS = "REELQ_ADMIN_KEY"
 
-tenants = sa.Table(
-    "tenants",
-    metadata,
-    Column("name", Text, primary_key=True),
-    Column("max_queued", Integer),
-    Column("max_priority", Text, nullable=False, server_default="interactive"),
-)
-
-# Rows are never deleted: a revoked key is the proof that a key has existed.
-api_keys = sa.Table(
-    "api_keys",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("digest", Text, nullable=False, unique=True),
-    Column("tenant", sa.ForeignKey("tenants.name"), nullable=False),
-    Column("admin", Boolean, nullable=False),
-    Column("label", Text, nullable=False),
-    Column("created_at", Moment, nullable=False),
-    Column("revoked_at", Moment),
-)
 
 _KEYS = sa.select(
     *(column for column in api_keys.c if column.name != "digest"),

@@ -7,14 +7,13 @@ import sqlalchemy as sa
 
 from ...spec.batch import NewBatch
 from ...spec.card import ModelCard
-from ..db.database import Database, now
-from ..db.tables.batches import batches
-from ..db.tables.queue import has_status, jobs, pools
+from ..db.database import Database, Row, now
+from ..db.tables import batches, has_status, jobs, pools
 from ..errors import Conflict
+from ..fleet import pins
 from ..fleet.pools import binding_of
 from ..queue import batch_counts, transitions
 from ..queue.scheduling import open_lane
-from ..queue.transitions import Row
 
 _SWEEP_JOBS = 1000
 
@@ -36,7 +35,7 @@ def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
         db.lock(connection, "pools")
         made = connection.execute(insert.on_conflict_do_nothing().returning(batches.c.id)).first()
         if made and (card := _card_of(connection, pool)):
-            batch_counts.pin(connection, pool, binding_of(card), card)
+            pins.pin(connection, pool, binding_of(card), card)
     return made is not None
 
 
@@ -105,7 +104,7 @@ def set_state(db: Database, connection: sa.Connection, batch: Row, state: str) -
         db.lock(connection, "pools")
         this = batches.c.id == batch.id
         connection.execute(batches.update().where(this).values(state=state, resumed_at=now()))
-        batch_counts.set_lanes(connection, this)
+        pins.set_lanes(connection, this)
 
 
 def refuse_cancelled(batch: Row) -> None:

@@ -14,7 +14,7 @@ from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
 from ..db.database import Database
-from ..db.tables.queue import has_status, jobs
+from ..db.tables import has_status, jobs
 from ..queue.intake import forecast
 from ..storage import uploads
 

@@ -11,15 +11,13 @@ from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Retried, RowsTaken
 from ...spec.errors import InvalidRequest
 from ...spec.job import Tenant
 from ..db.bulk import among, insert_many
-from ..db.database import Database, now
-from ..db.tables.batches import WITH_JOBS, batch_rows
-from ..db.tables.queue import jobs
+from ..db.database import Database, Row, now
+from ..db.lanes import end_of_lane
+from ..db.tables import WITH_JOBS, batch_rows, jobs
 from ..db.texts import Texts
 from ..errors import QueueFull
 from ..queue import batch_counts, transitions
-from ..queue.eta import end_of_lane
 from ..queue.intake import new_job_id, room
-from ..queue.transitions import Row
 from ..storage import uploads
 from . import control
 from .row_checks import Draft, Drafter

@@ -19,9 +19,9 @@ from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest, parse_request
+from ..db.database import Row
 from ..db.texts import Texts, to_json
 from ..queue.intake import forecast
-from ..queue.transitions import Row
 
 _PROBLEMS_SHOWN = 5
 _ROWS_A_TURN = 50

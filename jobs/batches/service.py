@@ -19,9 +19,9 @@ from ...spec.card import ModelCard
 from ...spec.job import Tenant
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest
+from ..db.database import Row
 from ..errors import Conflict, NotFound
-from ..fleet.pools import Router
-from ..queue.transitions import Row
+from ..fleet.routing import Router
 from ..service import JobService
 from . import control, intake, views
 from .estimate import estimate
@@ -79,7 +79,7 @@ class BatchService:
     def cancel(self, tenant: str, name: str) -> Batch:
         batch = views.find(self._db, tenant, name)
         control.cancel(self._db, batch.id)
-        self._jobs.outlook.forget(batch.pool)
+        self._jobs.etas.forget(batch.pool)
         return self.get(tenant, name)
 
     def get(self, tenant: str, name: str) -> Batch:
@@ -108,5 +108,5 @@ class BatchService:
         return Router(self._db).route(JobRequest(prompt="-", model=model, pool=pool))
 
     def _changed(self, batch: Row) -> None:
-        self._jobs.outlook.forget(batch.pool)
+        self._jobs.etas.forget(batch.pool)
         self._jobs.announcer.announce(batch.pool, _WAKE_ALL)

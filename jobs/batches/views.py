@@ -9,12 +9,10 @@ from ...spec.batch import NAME_PATTERN, Batch, BatchPage, BatchRow, Outcome, Row
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure, Job
 from ...spec.jsontext import brief
-from ..db.database import Database
-from ..db.tables.batches import batch_rows, batches
-from ..db.tables.queue import jobs
+from ..db.database import Database, Row
+from ..db.tables import batch_rows, batches, jobs
 from ..errors import NotFound
 from ..queue.batch_summary import REASONS, summarise
-from ..queue.transitions import Row
 
 
 def find(db: Database, tenant: str, name: str) -> Row:

@@ -169,3 +169,6 @@ def _prepare_sqlite(connection: sqlite3.Connection, record: Any) -> None:
 def _now_plus(seconds: float) -> str:
     """In SQLAlchemy's format for SQLite, whose own clock stops at milliseconds."""
     return f"{datetime.now(UTC) + timedelta(seconds=seconds):%Y-%m-%d %H:%M:%S.%f}"
+
+
+Row = sa.Row[*tuple[Any, ...]]

@@ -9,16 +9,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from ...spec.errors import CannotServe
-from ..auth import keys  # noqa: F401
-from ..storage import uploads  # noqa: F401
-from ..webhooks import outbox, signing  # noqa: F401
 from .database import Database
-from .tables import batches as batch_tables  # noqa: F401
-from .tables import queue
-from .tables import stats as stats_tables  # noqa: F401
-
-# Every module that declares a table is imported above, so that this is the whole schema.
-metadata = queue.metadata
 
 
 def upgrade(db: Database) -> str:

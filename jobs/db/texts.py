@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from .database import Database, now
-from .tables.queue import jobs, texts
+from .tables import jobs, texts
 
 _LONG = 256
 # A text is only forgotten a day after its last use was noted, so noting it hourly is enough.

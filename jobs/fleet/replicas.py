@@ -6,7 +6,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from ..db.database import Database, now
-from ..db.tables.queue import replica_pools, replicas
+from ..db.tables import replica_pools, replicas
 
 State = Literal["starting", "idle", "woken", "busy", "unwell", "stopping"]
 
@@ -20,7 +20,7 @@ _STILL_POLLS = sa.and_(replicas.c.seen_at > now(-3 * POLL_SECONDS), ~replicas.c.
 
 
 @dataclass(frozen=True)
-class Member:
+class ReplicaInfo:
     """One replica of one worker process."""
 
     id: str
@@ -33,33 +33,33 @@ class Member:
     lease_seconds: float
 
 
-def enrol(db: Database, connection: sa.Connection, member: Member) -> None:
+def enrol(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> None:
     row = db.insert(replicas).values(
-        id=member.id,
-        worker=member.worker,
-        layout=member.layout,
-        gpus=member.gpus,
-        home=member.pools[0],
+        id=replica.id,
+        worker=replica.worker,
+        layout=replica.layout,
+        gpus=replica.gpus,
+        home=replica.pools[0],
         state="starting",
         started_at=now(),
-        **_signs_of_life(member),
+        **_signs_of_life(replica),
     )
     connection.execute(row.on_conflict_do_nothing())
     connection.execute(
         db.insert(replica_pools).on_conflict_do_nothing(),
-        [{"replica_id": member.id, "pool": pool} for pool in member.pools],
+        [{"replica_id": replica.id, "pool": pool} for pool in replica.pools],
     )
 
 
-def report(db: Database, member: Member, state: State, trouble: str | None = None) -> None:
+def report(db: Database, replica: ReplicaInfo, state: State, trouble: str | None = None) -> None:
     """Record a replica's state, enrolling it again if upkeep had taken it for dead."""
-    update = replicas.update().where(replicas.c.id == member.id)
-    update = update.values(state=state, trouble=trouble, **_signs_of_life(member))
+    update = replicas.update().where(replicas.c.id == replica.id)
+    update = update.values(state=state, trouble=trouble, **_signs_of_life(replica))
     with db.connect() as connection:
         if connection.execute(update).rowcount:
             return
     with db.transaction() as connection:
-        enrol(db, connection, member)
+        enrol(db, connection, replica)
         connection.execute(update)
 
 
@@ -106,5 +106,5 @@ def remove_dead(db: Database) -> int:
         return connection.execute(replicas.delete().where(replicas.c.live_until < now())).rowcount
 
 
-def _signs_of_life(member: Member) -> dict[str, Any]:
-    return {"seen_at": now(), "live_until": now(max(member.lease_seconds, 3 * POLL_SECONDS))}
+def _signs_of_life(replica: ReplicaInfo) -> dict[str, Any]:
+    return {"seen_at": now(), "live_until": now(max(replica.lease_seconds, 3 * POLL_SECONDS))}

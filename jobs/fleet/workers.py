@@ -8,10 +8,9 @@ import sqlalchemy as sa
 from ...spec.admin import HeldJob, Replica, Worker
 from ...spec.job import Progress
 from ...spec.jsontext import brief
-from ..db.database import Database
-from ..db.tables.queue import has_status, jobs, replica_pools, replicas
+from ..db.database import Database, Row
+from ..db.tables import has_status, jobs, replica_pools, replicas
 from ..errors import NotFound
-from ..queue.transitions import Row
 from . import pools
 from .replicas import IN_POOLS, IS_LIVE
 

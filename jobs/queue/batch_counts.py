@@ -10,11 +10,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...spec.batch import Outcome
-from ...spec.card import ModelCard
 from ...spec.job import Status
 from ..db.database import now
-from ..db.tables.batches import OUTCOMES, batch_rows, batches
-from ..db.tables.queue import lanes, pools
+from ..db.tables import OUTCOMES, batch_rows, batches
 from ..webhooks import outbox
 from .batch_summary import summarise
 
@@ -78,22 +76,3 @@ def count(
             url=batch.webhook_url,
             data=data,
         )
-
-
-def pin(connection: sa.Connection, pool: str, binding: str, card: ModelCard) -> None:
-    """Pin a pool's new batches to its model, and hold those that are pinned to another."""
-    unpinned = batches.update().where(batches.c.pool == pool, batches.c.binding.is_(None))
-    connection.execute(unpinned.values(binding=binding, model=card.name, revision=card.revision))
-    set_lanes(connection, batches.c.pool == pool)
-
-
-def set_lanes(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-    """Open the lanes of those batches that may run, and shut the others. Hold the pools' lock."""
-    rebound = sa.exists().where(
-        pools.c.name == batches.c.pool, pools.c.binding != batches.c.binding
-    )
-    may_run = sa.exists().where(
-        batches.c.lane_id == lanes.c.id, batches.c.state == "active", ~rebound
-    )
-    theirs = lanes.c.id.in_(sa.select(batches.c.lane_id).where(which))
-    connection.execute(lanes.update().where(theirs).values(open=may_run))

@@ -6,8 +6,7 @@ import sqlalchemy as sa
 
 from ...spec.batch import Batch, Cause
 from ..db.database import now
-from ..db.tables.batches import OUTCOMES, WITH_JOBS, batch_rows
-from ..db.tables.queue import has_status, jobs, pools, replica_pools
+from ..db.tables import OUTCOMES, WITH_JOBS, batch_rows, has_status, jobs, pools, replica_pools
 from ..fleet.replicas import IN_POOLS, IS_READY
 
 Row = sa.Row[*tuple[Any, ...]]

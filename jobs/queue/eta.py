@@ -8,25 +8,17 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from ...spec.job import PRIORITIES
-from ..db.database import Database
-from ..db.tables.queue import has_status, jobs, lanes, pools
-from ..fleet.pools import READY_REPLICAS, Pace
-from .transitions import Row
+from ..db.database import Database, Row
+from ..db.lanes import end_of_lane
+from ..db.tables import has_status, jobs, lanes, pools
+from ..fleet.pace import Pace
+from ..fleet.pools import READY_REPLICAS
 
 # A queue up to this length is read whole. A longer one is judged by the places at its lanes' ends,
 # which takes the same time at any length but still counts jobs cancelled in between.
 _SHORT = 500
 _SHORT_FRESH_SECONDS = 0.1
 _LONG_FRESH_SECONDS = 1.0
-
-
-def end_of_lane(column: str, lane_id: sa.ColumnElement[int], *, last: bool) -> sa.ScalarSelect[int]:
-    other = jobs.alias()
-    order = (other.c.place.desc(), other.c.id.desc()) if last else (other.c.place, other.c.id)
-    query = sa.select(other.c[column]).where(
-        other.c.lane_id == lane_id, has_status("queued", other)
-    )
-    return query.order_by(*order).limit(1).correlate(lanes).scalar_subquery()
 
 
 _POOL = sa.bindparam("pool", type_=sa.Text)
@@ -91,7 +83,7 @@ class _Picture:
     lanes: dict[int, _Lane] = field(default_factory=dict)
 
 
-class Outlook:
+class EtaEstimator:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._pictures: dict[str, _Picture] = {}

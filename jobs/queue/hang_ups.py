@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from ..db.database import Database, now
-from ..db.tables.queue import jobs
+from ..db.tables import jobs
 from . import transitions
 
 _AWAITED = sa.select(jobs.c.id).where(

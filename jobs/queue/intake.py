@@ -16,15 +16,14 @@ from ...spec.job import PRIORITIES, Tenant
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest
 from ...spec.resolve import check_without_card, resolve
-from ..db.database import Database, greatest, now
-from ..db.tables.queue import has_status, jobs
+from ..db.database import Database, Row, greatest, now
+from ..db.lanes import end_of_lane
+from ..db.tables import has_status, jobs
 from ..db.texts import Texts, to_json
 from ..errors import Forbidden, IdempotencyConflict, QueueFull
-from ..fleet.pools import Router
+from ..fleet.routing import Router
 from ..storage import uploads
-from .eta import end_of_lane
 from .scheduling import open_lane
-from .transitions import Row
 
 _RETRY_AFTER_SECONDS = 5
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from ..db.database import Database
-from ..db.tables.queue import jobs
+from ..db.tables import jobs
 from ..errors import DatabaseAway
 
 _POLL_SECONDS = 0.04

@@ -14,13 +14,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...spec.job import PRIORITIES
-from ..db.database import Database, greatest
-from ..db.tables.queue import jobs, lanes, pools, shares
+from ..db.database import Database, Row, greatest
+from ..db.lanes import head_of
+from ..db.tables import jobs, lanes, pools, shares
 from ..errors import DatabaseAway
-from ..fleet.pools import Pace
-from ..fleet.replicas import Member, one_is_free
+from ..fleet.pace import Pace
+from ..fleet.replicas import ReplicaInfo, one_is_free
 from . import transitions
-from .transitions import Row, Ticket, head_of
+from .transitions import Ticket
 
 # Charged for a job until its pool has measured one. Every charge is settled afterwards.
 _GUESS_SECONDS = 1.0
@@ -106,20 +107,20 @@ def open_lane(db: Database, pool: str, priority: str, tenant: str, batch: str = 
 
 def claim(
     db: Database,
-    member: Member,
+    replica: ReplicaInfo,
     provenance: dict[str, Any],
     bulk_share: float,
     interactive_in: Sequence[str] | None = None,
 ) -> Claim | None:
     """Take the next job of the replica's first pool that has one, or only an interactive job."""
-    for pool in member.pools if interactive_in is None else interactive_in:
+    for pool in replica.pools if interactive_in is None else interactive_in:
         with db.connect() as connection:
-            waiting = connection.execute(_WAITING, {"pool": pool, "binding": member.binding}).all()
-        for turn in _turns(waiting, member.gpus, bulk_share):
+            waiting = connection.execute(_WAITING, {"pool": pool, "binding": replica.binding}).all()
+        for turn in _turns(waiting, replica.gpus, bulk_share):
             if interactive_in is not None and turn.lane.priority != "interactive":
                 continue
-            if job := transitions.claim(db, member, turn.lane.id, provenance):
-                return _charge(db, job, turn, waiting, member.gpus, bulk_share)
+            if job := transitions.claim(db, replica, turn.lane.id, provenance):
+                return _charge(db, job, turn, waiting, replica.gpus, bulk_share)
     return None
 
 
@@ -133,10 +134,10 @@ def settle(db: Database, claim: Claim, gpu_seconds: float) -> None:
             _add_credit(connection, claim.job.pool, claim.credit_rate * error)
 
 
-def unserved_pools(db: Database, member: Member) -> set[str]:
+def unserved_pools(db: Database, replica: ReplicaInfo) -> set[str]:
     """Pools of this model in which an interactive job waits while no replica is free."""
     with db.connect() as connection:
-        return set(connection.scalars(_UNSERVED, {"binding": member.binding}))
+        return set(connection.scalars(_UNSERVED, {"binding": replica.binding}))
 
 
 @dataclass(frozen=True)

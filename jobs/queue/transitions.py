@@ -11,17 +11,17 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from ...spec.job import UNFINISHED, Failure, Status
-from ..db.database import Database, now
-from ..db.tables.batches import UNFINISHED_LANES
-from ..db.tables.queue import attempts, has_status, jobs, replicas
-from ..fleet.replicas import Member
+from ..db.database import Database, Row, now
+from ..db.lanes import head_of
+from ..db.tables import attempts, has_status, jobs, replicas
+from ..fleet.replicas import ReplicaInfo
+from ..settings import Settings
 from ..stats import ledger
 from ..storage import garbage
 from ..storage.store import attempt_prefix
 from ..webhooks import outbox
 from . import batch_counts
 
-Row = sa.Row[*tuple[Any, ...]]
 _Outcome = Literal["succeeded", "failed", "cancelled", "handed_back"]
 
 _LONGEST_BACKOFF_SECONDS = 3600
@@ -55,15 +55,6 @@ class Result:
     provenance: dict[str, Any]
 
 
-def head_of(lane_id: Any, *, due: bool = True) -> sa.Select[Any]:
-    """The id of a lane's oldest job, passing over those that wait out a backoff."""
-    head = jobs.alias()
-    query = sa.select(head.c.id).where(head.c.lane_id == lane_id, has_status("queued", head))
-    if due:
-        query = query.where(head.c.not_before.is_(None) | (head.c.not_before <= now()))
-    return query.order_by(head.c.place, head.c.id).limit(1)
-
-
 _CLAIM = (
     jobs.update()
     .where(
@@ -86,11 +77,13 @@ _CLAIM = (
 )
 
 
-def claim(db: Database, member: Member, lane_id: int, provenance: dict[str, Any]) -> Row | None:
+def claim(
+    db: Database, replica: ReplicaInfo, lane_id: int, provenance: dict[str, Any]
+) -> Row | None:
     """queued -> running, for the lane's oldest job. One statement, so it leaves nothing locked."""
-    values = {"lane": lane_id, "replica": member.id, "origin": provenance}
+    values = {"lane": lane_id, "replica": replica.id, "origin": provenance}
     with db.connect() as connection:
-        return connection.execute(_CLAIM, {**values, "lease": member.lease_seconds}).first()
+        return connection.execute(_CLAIM, {**values, "lease": replica.lease_seconds}).first()
 
 
 def record_recipe(db: Database, ticket: Ticket, **columns: Any) -> bool:
@@ -215,18 +208,6 @@ def delete(db: Database, job_ids: Collection[str]) -> list[str]:
     return prefixes
 
 
-def retire(db: Database, older_than_seconds: float, limit: int = 200) -> int:
-    """Delete jobs that ended long ago, but none of a batch that has yet to complete."""
-    old = sa.select(jobs.c.id).where(
-        jobs.c.finished_at < now(-older_than_seconds), jobs.c.lane_id.not_in(UNFINISHED_LANES)
-    )
-    with db.connect() as connection:
-        ids: Sequence[str] = connection.scalars(old.order_by(jobs.c.finished_at).limit(limit)).all()
-    if ids:
-        delete(db, ids)
-    return len(ids)
-
-
 def _held(ticket: Ticket) -> sa.ColumnElement[bool]:
     return _attempt_is(ticket, "running")
 
@@ -317,3 +298,7 @@ def _finish(connection: sa.Connection, job: Row, status: Status, changes: dict[s
         )
     if job.priority == "bulk":
         batch_counts.record_end(connection, [job.id], status, changes)
+
+
+def retry_policy(settings: Settings) -> RetryPolicy:
+    return RetryPolicy(settings.max_attempts, settings.retry_seconds)

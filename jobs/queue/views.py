@@ -11,13 +11,12 @@ import sqlalchemy as sa
 from ...spec.errors import InvalidRequest
 from ...spec.job import UNFINISHED, Job, Status
 from ...spec.jsontext import brief
-from ..db.database import Database, Moment
-from ..db.tables.queue import has_status, jobs
+from ..db.database import Database, Moment, Row
+from ..db.tables import has_status, jobs
 from ..db.texts import Texts
 from ..errors import NotFound
 from ..storage.links import Links
-from .eta import Outlook
-from .transitions import Row
+from .eta import EtaEstimator
 
 _ID = r"job_[0-9a-f]{28}"
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -98,10 +97,10 @@ def _page_query(
     return sa.select(merged).order_by(order(merged.c.created_at), order(merged.c.id)).limit(limit)
 
 
-def show(job: Row, texts: Texts, outlook: Outlook, links: Links, base_url: str | None) -> Job:
+def show(job: Row, texts: Texts, etas: EtaEstimator, links: Links, base_url: str | None) -> Job:
     row = job._asdict()
     request = texts.unpack(job.request, job.request_negative)
-    position, eta = outlook.of(job) if job.status in UNFINISHED else (None, None)
+    position, eta = etas.of(job) if job.status in UNFINISHED else (None, None)
     timings = dict(job.timings or {})
     for name, moment in (("queued", job.started_at), ("total", job.finished_at)):
         if moment:

@@ -6,11 +6,10 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from ..db.database import Database, now
-from ..db.tables.batches import OUTCOMES, batches
-from ..db.tables.queue import has_status, jobs, lanes, pools
-from ..fleet.pools import Pace
-from ..queue.eta import end_of_lane
-from .sums import Key
+from ..db.lanes import end_of_lane
+from ..db.tables import OUTCOMES, batches, has_status, jobs, lanes, pools
+from ..fleet.pace import Pace
+from .totals import Key
 
 Row = sa.Row[*tuple[Any, ...]]
 
@@ -48,7 +47,7 @@ _RUNNING = (
 
 
 @dataclass(frozen=True)
-class Pile:
+class LaneDepth:
     """Some jobs of one lane."""
 
     key: Key
@@ -60,22 +59,22 @@ class Pile:
     """What one replica would need for them; 0 until the pool has finished a job."""
 
 
-def piles(db: Database) -> list[Pile]:
+def piles(db: Database) -> list[LaneDepth]:
     with db.connect() as connection:
         waiting = [lane for lane in connection.execute(_LANES) if lane.oldest]
         running = connection.execute(_RUNNING).all()
         counted = dict(connection.execute(_COUNTS, {"lanes": _short(waiting)}).all())
-    found = [Pile(_key(job, job.layout), job.priority, "running", 1) for job in running]
+    found = [LaneDepth(_key(job, job.layout), job.priority, "running", 1) for job in running]
     for lane in waiting:
         count = counted.get(lane.id, _span(lane))
         if lane.unfinished is not None:
             count = max(lane.unfinished - sum(job.id == lane.id for job in running), 0)
         if not lane.open:
-            found.append(Pile(_key(lane), lane.priority, "paused", count))
+            found.append(LaneDepth(_key(lane), lane.priority, "paused", count))
             continue
         wait, pace = (lane.now - lane.oldest).total_seconds(), Pace.of(lane)
         work = count * pace.seconds(lane.work) if pace else 0
-        found.append(Pile(_key(lane), lane.priority, "queued", count, wait, work))
+        found.append(LaneDepth(_key(lane), lane.priority, "queued", count, wait, work))
     return found
 
 

@@ -9,9 +9,8 @@ import sqlalchemy as sa
 
 from ...spec.job import Status
 from ..db.database import Database, now
-from ..db.tables.queue import has_status, jobs, lanes, replicas
-from ..db.tables.stats import ledger
-from ..fleet.replicas import Member
+from ..db.tables import has_status, jobs, lanes, ledger, replicas
+from ..fleet.replicas import ReplicaInfo
 
 Row = sa.Row[*tuple[Any, ...]]
 
@@ -107,9 +106,9 @@ def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None
 class Meter:
     """Enters the time for which a worker holds its GPUs, loading and draining included."""
 
-    def __init__(self, db: Database, members: Sequence[Member]) -> None:
-        self._db, self._first = db, members[0]
-        self._gpus = sum(member.gpus for member in members)
+    def __init__(self, db: Database, joining: Sequence[ReplicaInfo]) -> None:
+        self._db, self._first = db, joining[0]
+        self._gpus = sum(replica.gpus for replica in joining)
         self._since, self._lock = time.monotonic(), threading.Lock()
 
     def record_uptime(self) -> None:

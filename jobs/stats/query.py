@@ -10,12 +10,12 @@ from ...spec.admin import Depth, Dimension, Failures, Group, Point, Stats
 from ..db.database import Database
 from . import depth, latencies, rollups
 from .buckets import Window
-from .depth import Pile
-from .sums import Key, Tally, with_idle_time
+from .depth import LaneDepth
+from .totals import Key, Totals, with_idle_time
 
 
 @dataclass(frozen=True)
-class Question:
+class StatsRequest:
     window: Window
     only: Mapping[str, str] = field(default_factory=dict)
     """The values that dimensions must have."""
@@ -24,16 +24,16 @@ class Question:
     node_price: float | None = None
 
 
-def stats(db: Database, question: Question) -> Stats:
+def stats(db: Database, question: StatsRequest) -> Stats:
     window, only, price = question.window, question.only, question.node_price
-    by_key = defaultdict[Key, Tally](Tally)
-    by_start: dict[datetime, Tally] = {start: Tally() for start in window.starts}
+    by_key = defaultdict[Key, Totals](Totals)
+    by_start: dict[datetime, Totals] = {start: Totals() for start in window.starts}
     for start, key, sums, packed in rollups.read(
         db, window.step, window.starts[0], window.until, only
     ):
         by_key[key].add(sums, *packed)
         by_start[start].add(sums if key.tenant else with_idle_time(sums), *packed)
-    total = Tally()
+    total = Totals()
     for each in by_key.values():
         total.add(with_idle_time(each.sums), *each.latencies)
     piles = [pile for pile in depth.piles(db) if only.items() <= pile.key._asdict().items()]
@@ -58,22 +58,22 @@ _Name = tuple[str, str | None]
 
 
 def _grouped(
-    by_key: Mapping[Key, Tally], piles: list[Pile], dimension: Dimension
-) -> list[tuple[_Name, Tally, list[Pile]]]:
+    by_key: Mapping[Key, Totals], piles: list[LaneDepth], dimension: Dimension
+) -> list[tuple[_Name, Totals, list[LaneDepth]]]:
     def name_of(key: Key) -> _Name:
         # Two tenants may each have a batch of one name.
         return getattr(key, dimension), key.tenant if dimension == "batch" and key.batch else None
 
-    tallies, own = defaultdict[_Name, Tally](Tally), defaultdict[_Name, list[Pile]](list)
+    by_name, own = defaultdict[_Name, Totals](Totals), defaultdict[_Name, list[LaneDepth]](list)
     for key, each in by_key.items():
-        tallies[name_of(key)].add(with_idle_time(each.sums), *each.latencies)
+        by_name[name_of(key)].add(with_idle_time(each.sums), *each.latencies)
     for pile in piles:
         own[name_of(pile.key)].append(pile)
-    groups = [(name, tallies[name], own[name]) for name in {*tallies, *own}]
+    groups = [(name, by_name[name], own[name]) for name in {*by_name, *own}]
     return sorted(groups, key=lambda group: (-sum(group[1].under("gpu").values()), str(group[0])))
 
 
-def _depth(piles: list[Pile]) -> Depth:
+def _depth(piles: list[LaneDepth]) -> Depth:
     queued, paused, running = (
         sum(pile.jobs for pile in piles if pile.state == state)
         for state in ("queued", "paused", "running")
@@ -82,18 +82,18 @@ def _depth(piles: list[Pile]) -> Depth:
     return Depth(queued=queued, paused=paused, running=running, oldest_wait_seconds=oldest)
 
 
-def _usage(tally: Tally, node_price: float | None) -> dict[str, Any]:
-    gpu = {use: round(seconds, 6) for use, seconds in tally.under("gpu").items()}
-    hours, video = sum(tally.under("node").values()) / 3600, tally.sums["video_seconds"]
+def _usage(totals: Totals, node_price: float | None) -> dict[str, Any]:
+    gpu = {use: round(seconds, 6) for use, seconds in totals.under("gpu").items()}
+    hours, video = sum(totals.under("node").values()) / 3600, totals.sums["video_seconds"]
     cost = None if node_price is None else hours * node_price
-    jobs, attempts = tally.under("failed_jobs"), tally.under("failed_attempts")
+    jobs, attempts = totals.under("failed_jobs"), totals.under("failed_attempts")
     failures = [
         Failures(code=code, jobs=int(jobs.get(code, 0)), attempts=int(attempts.get(code, 0)))
         for code in sorted(jobs | attempts)
     ]
     return {
-        "jobs": tally.under("jobs"),
-        "latency": latencies.percentiles(tally.latencies),
+        "jobs": totals.under("jobs"),
+        "latency": latencies.percentiles(totals.latencies),
         "failures": sorted(failures, key=lambda each: -each.attempts),
         "video_seconds": round(video, 6),
         "gpu_seconds": gpu | {"total": round(sum(gpu.values()), 6)},

@@ -7,12 +7,11 @@ import sqlalchemy as sa
 
 from ...spec.admin import Step
 from ..db.database import Database, now
-from ..db.tables.queue import jobs
-from ..db.tables.stats import KEY, ledger, rollups
+from ..db.tables import KEY, jobs, ledger, rollups
 from . import latencies
 from .buckets import KEPT, LENGTHS
 from .ledger import RUNNING
-from .sums import Entry, Key, Tally, tally
+from .totals import Entry, Key, Totals, add_up
 
 FOLD_SECONDS = 2.0
 
@@ -40,7 +39,7 @@ def fold(db: Database) -> int:
             taking = ledger.delete().where(ledger.c.id.in_(some)).returning(ledger)
             if entries := connection.execute(taking).all():
                 for step in LENGTHS:
-                    add(db, connection, step, tally(entries, step))
+                    add(db, connection, step, add_up(entries, step))
                 _forget_old(connection)
         folded += len(entries)
         if len(entries) < _ENTRIES_A_FOLD:
@@ -48,7 +47,7 @@ def fold(db: Database) -> int:
 
 
 def add(
-    db: Database, connection: sa.Connection, step: Step, new: dict[tuple[datetime, Key], Tally]
+    db: Database, connection: sa.Connection, step: Step, new: dict[tuple[datetime, Key], Totals]
 ) -> None:
     """Hold the rollups' lock."""
     starts = {start for start, _ in new}
@@ -87,6 +86,6 @@ def read(
         entries += connection.execute(_SO_FAR)
     for start, pool, layout, tenant, batch, sums, packed in rows:
         yield start, Key(pool, layout, tenant, batch), sums, (packed,)
-    for (start, key), each in tally(entries, step).items():
+    for (start, key), each in add_up(entries, step).items():
         if since <= start < until and only.items() <= key._asdict().items():
             yield start, key, each.sums, each.latencies

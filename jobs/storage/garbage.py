@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from ..db.database import Database, now
-from ..db.tables.queue import garbage
+from ..db.tables import garbage
 from .store import Store
 
 # A worker that was frozen may upload after the first sweep, and die before it can say so. A

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from ...spec.errors import CannotServe
 from ..db.database import Database
-from ..db.tables.queue import installation
+from ..db.tables import installation
 from .store import Store
 
 

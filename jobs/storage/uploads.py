@@ -8,29 +8,14 @@ from dataclasses import dataclass
 from typing import BinaryIO, Self
 
 import sqlalchemy as sa
-from sqlalchemy import Column, Integer, Text
 
 from ...spec.errors import InvalidRequest
 from ...spec.request import UPLOAD_PATTERN
 from ...spec.upload import Upload
-from ..db.database import Database, Moment, now
-from ..db.tables.queue import jobs, metadata
+from ..db.database import Database, now
+from ..db.tables import jobs, uploads
 from . import garbage
 from .store import Store
-
-uploads = sa.Table(
-    "uploads",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("tenant", Text, nullable=False),
-    # New each time the file is stored, since an old key may yet be swept as garbage.
-    Column("key", Text, nullable=False),
-    Column("bytes", sa.BigInteger, nullable=False),
-    Column("width", Integer, nullable=False),
-    Column("height", Integer, nullable=False),
-    Column("used_at", Moment, nullable=False),
-    sa.Index("uploads_by_use", "used_at"),
-)
 
 _SHOWN = [uploads.c[name] for name in Upload.model_fields]
 # Longer than any write to the store.

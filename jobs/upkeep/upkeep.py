@@ -3,63 +3,21 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from ..batches.control import sweep_cancelled
 from ..db import texts
 from ..db.database import Database
-from ..errors import Unavailable
 from ..fleet import replicas
+from ..outages import every
 from ..queue import hang_ups, transitions
-from ..queue.transitions import RetryPolicy
+from ..queue.transitions import retry_policy
 from ..settings import Settings
 from ..stats import rollups
 from ..storage import garbage, uploads
 from ..storage.store import Store
+from . import retention
 
 log = logging.getLogger(__name__)
-
-
-def retry_policy(settings: Settings) -> RetryPolicy:
-    return RetryPolicy(settings.max_attempts, settings.retry_seconds)
-
-
-class Outage:
-    """Logs a lasting fault once, and not at every try."""
-
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
-        self._noted = False
-
-    def note(self, error: Unavailable) -> None:
-        if not self._noted:
-            log.warning("%s: will try again. %s", self._subject, error.message)
-        self._noted = True
-
-    @contextmanager
-    def tolerated(self) -> Iterator[None]:
-        """For one pass of a background task, which must outlive any failure."""
-        try:
-            yield
-        except Unavailable as error:
-            self.note(error)
-        except Exception:
-            log.exception("%s: unexpected error", self._subject)
-        else:
-            self._noted = False
-
-
-def every(seconds: float, task: Callable[[], object], stop: threading.Event) -> None:
-    """Repeat a task in a thread of its own, through any failure, until `stop` is set."""
-
-    def run() -> None:
-        outage = Outage("Upkeep")
-        while not stop.wait(seconds):
-            with outage.tolerated():
-                task()
-
-    threading.Thread(target=run, name=task.__name__, daemon=True).start()
 
 
 class Upkeep:
@@ -104,6 +62,6 @@ class Upkeep:
         """Cancel, retire and delete what is due. Returns how many things were removed."""
         sweep_cancelled(self._db)
         days = self._settings.retention_days
-        retired = transitions.retire(self._db, days * 86400) if days else 0
+        retired = retention.retire(self._db, days * 86400) if days else 0
         retired += uploads.expire(self._db, self._settings.upload_hours * 3600)
         return retired + texts.forget_unused(self._db) + garbage.sweep(self._db, self._store)

@@ -11,14 +11,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import sqlalchemy as sa
-from sqlalchemy import Column, Integer, Text
 
 from ...spec.errors import InvalidRequest
 from ...spec.job import Status
 from ...spec.jsontext import brief
 from ...spec.webhook import Delivery, DeliveryAttempt, DeliveryPage
-from ..db.database import Database, Moment, now
-from ..db.tables.queue import metadata
+from ..db.database import Database, now
+from ..db.tables import deliveries
 from ..errors import NotFound
 
 Row = sa.Row[Any]
@@ -29,36 +28,6 @@ _JITTER = 0.1
 _ATTEMPTS_KEPT = 50
 _GONE = 410
 _ID = r"msg_[0-9a-f]{28}"
-_Id = Text().with_variant(Text(collation="C"), "postgresql")
-_WAITING = sa.text("due_at IS NOT NULL")
-
-deliveries = sa.Table(
-    "deliveries",
-    metadata,
-    Column("id", _Id, primary_key=True),  # sorts by age
-    Column("type", Text, nullable=False),
-    Column("tenant", Text, nullable=False),
-    # A job is read at each attempt, for a fresh link. Any other event carries its data, as JSON.
-    Column("job_id", _Id, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
-    Column("data", Text),
-    Column("url", Text, nullable=False),
-    # Short digests of the URL up to its query, and of its host and port, to share out senders.
-    Column("receiver", Text, nullable=False),
-    Column("host", Text, nullable=False),
-    Column("status", Text, nullable=False),
-    Column("failures", Integer, nullable=False, server_default="0"),  # since the last replay
-    Column("attempts", sa.JSON, nullable=False),
-    # A claim moves this ahead, so a sender that dies needs no cleaning up after. The moved value
-    # also fences that sender's write.
-    Column("due_at", Moment),
-    Column("created_at", Moment, nullable=False),
-    sa.CheckConstraint("status IN ('pending', 'delivered', 'failed')", name="deliveries_status"),
-    sa.CheckConstraint("(status = 'pending') = (due_at IS NOT NULL)", name="deliveries_pending"),
-    sa.CheckConstraint("(job_id IS NULL) <> (data IS NULL)", name="deliveries_subject"),
-    sa.Index("deliveries_due", "due_at", postgresql_where=_WAITING, sqlite_where=_WAITING),
-    sa.Index("deliveries_of_job", "job_id"),
-    sa.Index("deliveries_of_tenant", "tenant", "id"),
-)
 
 
 def record_result(

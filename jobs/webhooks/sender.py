@@ -16,10 +16,11 @@ import httpx
 from pydantic_core import to_json
 
 from ... import __version__
+from ...spec.job import Job
 from ...spec.webhook import DeliveryAttempt
 from ..auth.address_guard import AddressGuard, ForbiddenAddress, GuardedTransport
+from ..db.database import Database
 from ..errors import NotFound, Unavailable
-from ..service import JobService
 from . import outbox, signing
 from .outbox import Row
 
@@ -37,8 +38,10 @@ _SHARES = {"receiver": 16, "host": 64, "tenant": 256}
 
 
 class Sender:
-    def __init__(self, service: JobService, guard: Callable[[], AddressGuard]) -> None:
-        self._service, self._db, self._guard = service, service.db, guard
+    def __init__(
+        self, db: Database, read_job: Callable[[str], Job], guard: Callable[[], AddressGuard]
+    ) -> None:
+        self._db, self._read_job, self._guard = db, read_job, guard
         self._in_flight: dict[asyncio.Task[None], Row] = {}
         self._threads = anyio.CapacityLimiter(3)  # Leaves most connections to the routes.
 
@@ -118,9 +121,7 @@ class Sender:
             )
 
     def _prepare(self, claimed: Row) -> tuple[bytes, dict[str, str], AddressGuard]:
-        data = (
-            self._service.get(claimed.job_id, None) if claimed.job_id else json.loads(claimed.data)
-        )
+        data = self._read_job(claimed.job_id) if claimed.job_id else json.loads(claimed.data)
         body = to_json({"type": claimed.type, "timestamp": claimed.created_at, "data": data})
         headers = signing.signed_headers(self._db, claimed.tenant, claimed.id, body.decode())
         return body, headers, self._guard()

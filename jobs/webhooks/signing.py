@@ -5,23 +5,14 @@ import secrets
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
-from sqlalchemy import Column, Text
 from standardwebhooks.webhooks import Webhook
 
-from ..db.database import Database, Moment, now
-from ..db.tables.queue import metadata
+from ..db.database import Database, now
+from ..db.tables import webhook_secrets
 
 # After a rotation the old secret signs too for this long, so that receivers can change over.
 _OVERLAP_SECONDS = 86400
 
-webhook_secrets = sa.Table(
-    "webhook_secrets",
-    metadata,
-    Column("tenant", Text, primary_key=True),
-    Column("secret", Text, nullable=False),
-    Column("previous", Text),
-    Column("previous_until", Moment),
-)
 _columns = webhook_secrets.c
 
 

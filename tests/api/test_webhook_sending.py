@@ -11,8 +11,8 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from reelq.jobs.auth import keys
 from reelq.jobs.auth.address_guard import AddressGuard
 from reelq.jobs.db.database import now
+from reelq.jobs.db.tables import deliveries
 from reelq.jobs.webhooks import outbox, sender, signing
-from reelq.jobs.webhooks.sender import Sender
 from reelq.spec.job import Tenant
 from reelq.spec.request import JobRequest
 from support.api import http_to, refusal
@@ -29,11 +29,15 @@ def end_job(service, url, tenant="default"):
     return service.cancel(job.id, tenant)
 
 
+def sender_of(service, guard=OPEN):
+    return sender.Sender(service.db, lambda job_id: service.get(job_id, None), lambda: guard)
+
+
 def send_due(service, guard=OPEN, senders=1):
     """With new senders each time, as after a restart."""
 
     async def one_pass():
-        one = Sender(service, lambda: guard)
+        one = sender_of(service, guard)
         started = await one.start_due()
         await one.settle()
         return started
@@ -49,7 +53,7 @@ def newest(service):
 
 
 def hurry(service):
-    pending = outbox.deliveries.update().where(outbox.deliveries.c.status == "pending")
+    pending = deliveries.update().where(deliveries.c.status == "pending")
     with service.db.connect() as connection:
         connection.execute(pending.values(due_at=now()))
 
@@ -193,7 +197,7 @@ def test_a_hung_receivers_backlog_delays_no_other(job_service, receiver, monkeyp
     end_job(job_service, f"{receiver.url}/well")
 
     async def run():
-        async with Sender(job_service, lambda: OPEN).running():
+        async with sender_of(job_service).running():
             await asyncio.to_thread(until, lambda: newest(job_service).status == "delivered")
             await asyncio.to_thread(receiver.wait_for, 17)
 

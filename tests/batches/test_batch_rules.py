@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from reelq.jobs.batches import control, intake
-from reelq.jobs.db.tables.queue import jobs
+from reelq.jobs.db.tables import jobs
 from reelq.jobs.errors import Conflict, QueueFull
 from reelq.spec.batch import EstimateRequest
 from reelq.spec.errors import InvalidRequest
@@ -33,7 +33,7 @@ def test_sending_rows_again_adds_only_what_is_missing_or_changed(bench):
     first = rows(4, metadata={"a": 1, "b": 2})
     assert bench.add(first) == (4, 0, 0)
     bench.run("ok")
-    running = bench.queue.claim(bench.member)
+    running = bench.queue.claim(bench.replica)
     old = [row.job for row in bench.rows()]
     assert {job.priority for job in old} == {"bulk"}
 
@@ -86,7 +86,7 @@ def test_racing_submitters_and_workers_leave_one_job_a_row(bench):
 
     def work():
         for _ in range(40):
-            if claim := bench.queue.claim(bench.member):
+            if claim := bench.queue.claim(bench.replica):
                 bench.end(claim)
 
     with ThreadPoolExecutor() as threads:
@@ -119,12 +119,12 @@ def test_one_webhook_comes_once_closed_and_ended(bench):
 
 def test_a_paused_batch_starts_nothing_and_holds_up_nobody(bench):
     bench.add(rows(3))
-    running = bench.queue.claim(bench.member)
+    running = bench.queue.claim(bench.replica)
     assert bench.do("set_paused", True).status == "paused"
     bench.add(rows(4))
-    assert bench.end(running) and bench.queue.claim(bench.member) is None
+    assert bench.end(running) and bench.queue.claim(bench.replica) is None
     single = bench.queue.submit(priority="bulk")
-    assert bench.queue.run_next(bench.member).id == single.id
+    assert bench.queue.run_next(bench.replica).id == single.id
     bench.do("set_paused", False)
     bench.run("ok")
     assert bench.counts() == {"succeeded": 2, "queued": 2}
@@ -134,10 +134,10 @@ def test_cancelling_holds_at_once_and_upkeep_marks_the_rest(bench, monkeypatch):
     monkeypatch.setattr(control, "_SWEEP_JOBS", 2)
     bench.add(rows(7))
     bench.run("ok")
-    running = bench.queue.claim(bench.member)
+    running = bench.queue.claim(bench.replica)
     assert bench.do("cancel").status == "cancelled"
     assert bench.counts() == {"succeeded": 1, "cancelled": 6}
-    assert not bench.end(running) and bench.queue.claim(bench.member) is None
+    assert not bench.end(running) and bench.queue.claim(bench.replica) is None
     with pytest.raises(Conflict, match="batch retry b"):
         bench.add(rows(9))
     assert events(bench) == []

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from reelq.jobs.fleet import pools, replicas
-from reelq.jobs.fleet.pools import Pace
+from reelq.jobs.fleet import replicas
+from reelq.jobs.fleet.pace import Pace, record_pace
 from reelq.jobs.queue import eta, scheduling, transitions
 from reelq.spec.cost import flops
 from reelq.spec.request import JobRequest
@@ -24,15 +24,15 @@ def move_to_batch(queue, ids, batch):
 
 
 def test_priority_comes_first_and_then_age(queue):
-    member = queue.join()
+    replica = queue.join()
     bulk, normal, urgent = (fill(queue, 2, priority=p) for p in ("bulk", "normal", "interactive"))
-    assert [queue.run_next(member).id for _ in range(6)] == urgent + normal + bulk
+    assert [queue.run_next(replica).id for _ in range(6)] == urgent + normal + bulk
 
 
 def test_tenants_share_gpu_seconds_and_not_jobs(queue):
-    member, cost = queue.join(), {"long": 10.0, "short": 1.0}
+    replica, cost = queue.join(), {"long": 10.0, "short": 1.0}
     fill(queue, 10, tenant="long"), fill(queue, 50, tenant="short")
-    turns = Counter(queue.run_next(member, lambda job: cost[job.tenant]).tenant for _ in range(44))
+    turns = Counter(queue.run_next(replica, lambda job: cost[job.tenant]).tenant for _ in range(44))
     assert turns == {"long": 4, "short": 40}
 
 
@@ -43,58 +43,58 @@ def test_replicas_that_claim_together_serve_different_tenants(queue):
 
 
 def test_a_tenant_banks_no_credit_while_it_is_away(queue):
-    member = queue.join()
-    queue.submit(tenant="away"), queue.run_next(member)
+    replica = queue.join()
+    queue.submit(tenant="away"), queue.run_next(replica)
     fill(queue, 30, tenant="steady")
     for _ in range(20):
-        queue.run_next(member)
+        queue.run_next(replica)
     fill(queue, 10, tenant="away")
-    turns = Counter(queue.run_next(member).tenant for _ in range(10))
+    turns = Counter(queue.run_next(replica).tenant for _ in range(10))
     assert turns == {"away": 5, "steady": 5}
 
 
 def test_a_tenant_owes_nothing_for_time_that_nobody_wanted(queue):
-    member = queue.join()
+    replica = queue.join()
     queue.submit(tenant="early"), queue.submit(tenant="late")
     fill(queue, 19, tenant="early")
     for _ in range(21):
-        queue.run_next(member)
+        queue.run_next(replica)
     fill(queue, 10, tenant="late")
-    queue.run_next(member), queue.run_next(member)
+    queue.run_next(replica), queue.run_next(replica)
     fill(queue, 10, tenant="early")
-    turns = Counter(queue.run_next(member).tenant for _ in range(10))
+    turns = Counter(queue.run_next(replica).tenant for _ in range(10))
     assert turns["early"] in (4, 5)  # Its last job still counts.
 
 
 def test_batches_share_their_tenants_turns_and_win_it_no_more(queue):
-    member = queue.join()
+    replica = queue.join()
     first, second = (move_to_batch(queue, fill(queue, 10), name) for name in "ab")
     fill(queue, 10, tenant="other")
-    turns = Counter(queue.run_next(member).lane_id for _ in range(16))
+    turns = Counter(queue.run_next(replica).lane_id for _ in range(16))
     assert (turns.pop(first), turns.pop(second), *turns.values()) == (4, 4, 8)
 
 
 def test_a_closed_lane_waits(queue):
-    member, lane = queue.join(), move_to_batch(queue, fill(queue, 2), "paused")
+    replica, lane = queue.join(), move_to_batch(queue, fill(queue, 2), "paused")
     queue.sql("UPDATE lanes SET open = false WHERE id = :lane", lane=lane)
-    assert queue.claim(member) is None
+    assert queue.claim(replica) is None
 
 
 @pytest.mark.parametrize(("share", "turns"), [(0, 0), (0.25, 10)])
 def test_bulk_jobs_get_their_minimum_share(queue, share, turns):
-    member = queue.join()
+    replica = queue.join()
     fill(queue, 15, priority="bulk"), fill(queue, 41)
-    ran = Counter(queue.run_next(member, bulk_share=share).priority for _ in range(41))
+    ran = Counter(queue.run_next(replica, bulk_share=share).priority for _ in range(41))
     assert ran["bulk"] == turns
 
 
 def test_a_replica_lends_only_idle_time_to_its_later_pools(queue):
-    member = queue.join(pool_names=("own", "lent"))
+    replica = queue.join(pool_names=("own", "lent"))
     lent, own = (
         queue.submit(pool="lent", priority="interactive"),
         queue.submit(pool="own", priority="bulk"),
     )
-    assert [queue.run_next(member).id for _ in range(2)] == [own.id, lent.id]
+    assert [queue.run_next(replica).id for _ in range(2)] == [own.id, lent.id]
 
 
 def test_a_pause_is_asked_for_only_while_no_replica_is_free(queue):
@@ -118,29 +118,29 @@ def test_wake_ups_go_to_idle_replicas_and_never_pile_up(queue):
 
 
 def test_queue_positions_foretell_the_order(queue):
-    member = queue.join()
+    replica = queue.join()
     ids = fill(queue, 2, priority="bulk") + fill(queue, 3, tenant="a") + fill(queue, 2, tenant="b")
     ids += fill(queue, 1, priority="interactive")
     queue.service.cancel(ids.pop(3), None)
     positions = {id: queue.get(id).queue_position for id in ids}
-    assert [positions[queue.run_next(member).id] for _ in ids] == [1, 2, 3, 4, 5, 6, 7]
+    assert [positions[queue.run_next(replica).id] for _ in ids] == [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_a_long_queue_still_gives_positions(queue, monkeypatch):
     monkeypatch.setattr(eta, "_SHORT", 5)
-    member, ids = queue.join(), fill(queue, 12)
-    queue.run_next(member), queue.run_next(member)
+    replica, ids = queue.join(), fill(queue, 12)
+    queue.run_next(replica), queue.run_next(replica)
     until(lambda: queue.get(ids[-1]).queue_position == 10, seconds=20)
 
 
 def test_eta_scales_measured_times_by_the_work_ahead(queue):
-    member = queue.join()
+    replica = queue.join()
     assert queue.submit().eta_seconds is None
     usual, long = (
         flops(resolve(JobRequest(prompt="a", num_frames=n), TINY), TINY) for n in (9, 33)
     )
-    pools.record_pace(queue.db, member, "default", Pace(usual, busy_seconds=10, finish_seconds=1))
-    ticket = queue.claim(member).ticket
+    record_pace(queue.db, replica, "default", Pace(usual, busy_seconds=10, finish_seconds=1))
+    ticket = queue.claim(replica).ticket
     transitions.heartbeat(queue.db, ticket, 60, step=2, gpu_seconds=5)  # of 4
     job = queue.submit(num_frames=33)
     expected = pytest.approx(5 + 10 * long / usual + 1, abs=0.01)

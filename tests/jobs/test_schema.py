@@ -8,6 +8,7 @@ from alembic.runtime.migration import MigrationContext
 
 from reelq.jobs.db import schema
 from reelq.jobs.db.database import Database
+from reelq.jobs.db.tables import metadata
 from reelq.spec.errors import CannotServe
 
 # Alembic's own comparison overlooks checks, the conditions of indexes and collations.
@@ -30,13 +31,13 @@ def empty(postgres):
 @pytest.mark.parametrize("database", ["sqlite"])
 def test_migrations_make_the_declared_tables_on_sqlite(queue):
     with queue.db.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
 @pytest.mark.parametrize("database", ["postgres"])
 def test_migrations_make_the_declared_tables_on_postgres(queue, empty):
     with empty.connect() as connection:
-        schema.metadata.create_all(connection)
+        metadata.create_all(connection)
         declared = set(connection.scalars(sa.text(CATALOGUE)))
     assert {line for (line,) in queue.sql(CATALOGUE) if "alembic_version" not in line} == declared
 

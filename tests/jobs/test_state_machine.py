@@ -33,9 +33,9 @@ class Expected:
 class Jobs(RuleBasedStateMachine):
     ids, tickets = Bundle("ids"), Bundle("tickets")
 
-    def __init__(self, queue, member):
+    def __init__(self, queue, replica):
         super().__init__()
-        self.queue, self.db, self.member = queue, queue.db, member
+        self.queue, self.db, self.replica = queue, queue.db, replica
         self.jobs = {}
 
     def teardown(self):
@@ -58,7 +58,7 @@ class Jobs(RuleBasedStateMachine):
 
     @rule(target=tickets)
     def claim(self):
-        claim = self.queue.claim(self.member)
+        claim = self.queue.claim(self.replica)
         oldest = next((id for id, job in self.jobs.items() if job.status == "queued"), None)
         if oldest is None:
             assert claim is None
@@ -135,9 +135,9 @@ class Jobs(RuleBasedStateMachine):
 
 
 def test_state_changes_keep_their_promises_in_any_order(queue):
-    member = queue.join()
+    replica = queue.join()
     run_state_machine_as_test(
-        lambda: Jobs(queue, member),
+        lambda: Jobs(queue, replica),
         settings=settings(
             max_examples=30,
             stateful_step_count=40,

@@ -7,12 +7,12 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from reelq.jobs.db.tables.stats import ledger
+from reelq.jobs.db.tables import ledger
 from reelq.jobs.queue import transitions
 from reelq.jobs.queue.transitions import Result
 from reelq.jobs.stats import depth, latencies, rollups
 from reelq.jobs.stats.buckets import Window
-from reelq.jobs.stats.query import Question, stats
+from reelq.jobs.stats.query import StatsRequest, stats
 from reelq.spec.job import Timings
 from support.queues import AT_ONCE, CRASH, OUTPUT, PROVENANCE
 
@@ -22,7 +22,9 @@ CLIP_SECONDS = OUTPUT["num_frames"] / OUTPUT["fps"]
 
 def ask(queue, back=HOUR, only=None, **options):
     now = queue.db.time()
-    return stats(queue.db, Question(Window.covering(now - back, now, now), only or {}, **options))
+    return stats(
+        queue.db, StatsRequest(Window.covering(now - back, now, now), only or {}, **options)
+    )
 
 
 def enter(queue, kind, began_at, ended_at, **columns):
@@ -37,27 +39,27 @@ def was_up(queue, gpu_seconds, **columns):
     enter(queue, "uptime", now - timedelta(seconds=100), now, gpu_seconds=gpu_seconds, **columns)
 
 
-def succeed(queue, member, gpu_seconds, output=OUTPUT, **timings):
-    ticket = queue.claim(member).ticket
+def succeed(queue, replica, gpu_seconds, output=OUTPUT, **timings):
+    ticket = queue.claim(replica).ticket
     result = Result("key", output, timings, [], PROVENANCE)
     assert transitions.complete(queue.db, ticket, result, gpu_seconds)
     return ticket
 
 
 def test_every_gpu_second_is_accounted_for_also_once_the_jobs_are_gone(queue):
-    member = queue.join()
+    replica = queue.join()
     was_up(queue, 100)
     ids = [queue.submit("ann").id]
-    transitions.fail(queue.db, queue.claim(member).ticket, CRASH, 7, AT_ONCE)
-    transitions.hand_back(queue.db, queue.claim(member).ticket, 3)
-    ticket = succeed(queue, member, 20, denoise=18)
+    transitions.fail(queue.db, queue.claim(replica).ticket, CRASH, 7, AT_ONCE)
+    transitions.hand_back(queue.db, queue.claim(replica).ticket, 3)
+    ticket = succeed(queue, replica, 20, denoise=18)
     transitions.complete(queue.db, ticket, Result("key", OUTPUT, {}, [], PROVENANCE), 20)  # again
     ids.append(queue.submit("bob").id)
-    succeed(queue, member, 10, OUTPUT | {"checks": {"frozen": True}}, denoise=9)
+    succeed(queue, replica, 10, OUTPUT | {"checks": {"frozen": True}}, denoise=9)
     ids.append(queue.submit("bob").id)
-    transitions.fail(queue.db, queue.claim(member).ticket, CRASH, 5, None)
+    transitions.fail(queue.db, queue.claim(replica).ticket, CRASH, 5, None)
     ids.append(queue.submit("bob").id)
-    transitions.heartbeat(queue.db, queue.claim(member).ticket, 30, 1, 4)
+    transitions.heartbeat(queue.db, queue.claim(replica).ticket, 30, 1, 4)
     assert ask(queue).gpu_seconds.running == pytest.approx(4)
     transitions.delete(queue.db, ids)
 
@@ -82,10 +84,10 @@ def test_every_gpu_second_is_accounted_for_also_once_the_jobs_are_gone(queue):
 
 
 def test_lent_time_is_not_idle_time_of_the_lender(queue):
-    member = queue.join(pool_names=("own", "default"))
+    replica = queue.join(pool_names=("own", "default"))
     was_up(queue, 100, pool="own")
     queue.submit()
-    succeed(queue, member, 30)
+    succeed(queue, replica, 30)
     groups = ask(queue, group_by="pool").groups
     assert [(g.name, g.gpu_seconds.idle, g.gpu_seconds.total) for g in groups] == [
         ("own", pytest.approx(70), pytest.approx(70)),
@@ -127,7 +129,7 @@ def test_old_minutes_and_hours_go_and_days_stay(queue):
     enter(queue, "uptime", then, then, gpu_seconds=5)
     rollups.fold(queue.db)
     assert sorted(queue.sql("SELECT step FROM rollups")) == [("day",), ("month",)]
-    found = stats(queue.db, Question(Window.covering(then, then + HOUR, queue.db.time())))
+    found = stats(queue.db, StatsRequest(Window.covering(then, then + HOUR, queue.db.time())))
     assert (found.step, found.gpu_seconds.idle) == ("day", 5)
 
 

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reelq.jobs.db.tables.queue import jobs
+from reelq.jobs.db.tables import jobs
 from reelq.jobs.db.texts import Texts, forget_unused
 from reelq.jobs.errors import Forbidden, IdempotencyConflict, QueueFull
 from reelq.jobs.queue import transitions
@@ -16,21 +16,21 @@ from support.queues import AT_ONCE, CRASH, TINY
 
 def test_racing_replicas_never_share_a_job(queue):
     ids = [queue.submit(tenant=f"t{n % 3}").id for n in range(60)]
-    members = [queue.join(f"w{n}") for n in range(6)]
+    joining = [queue.join(f"w{n}") for n in range(6)]
 
-    def drain(member):
-        return [claim.job.id for claim in iter(lambda: queue.claim(member), None)]
+    def drain(replica):
+        return [claim.job.id for claim in iter(lambda: queue.claim(replica), None)]
 
-    with ThreadPoolExecutor(len(members)) as threads:
-        claimed = [id for some in threads.map(drain, members) for id in some]
+    with ThreadPoolExecutor(len(joining)) as threads:
+        claimed = [id for some in threads.map(drain, joining) for id in some]
     assert sorted(claimed) == ids
 
 
 def test_a_race_of_cancel_and_complete_has_one_winner(queue):
-    member = queue.join()
+    replica = queue.join()
     with ThreadPoolExecutor(2) as threads:
         for _ in range(20):
-            job, claim = queue.submit(), queue.claim(member)
+            job, claim = queue.submit(), queue.claim(replica)
             completed = threads.submit(queue.complete, claim.ticket)
             cancelled = threads.submit(transitions.cancel, queue.db, job.id)
             assert completed.result() != cancelled.result()
@@ -38,18 +38,18 @@ def test_a_race_of_cancel_and_complete_has_one_winner(queue):
 
 
 def test_retries_back_off_and_hold_up_no_other_job(queue):
-    member, retry = queue.join(), RetryPolicy(max_attempts=3, first_wait_seconds=100)
+    replica, retry = queue.join(), RetryPolicy(max_attempts=3, first_wait_seconds=100)
     job = queue.submit()
     for wait in (100, 200):
-        transitions.fail(queue.db, queue.claim(member).ticket, CRASH, 0, retry)
+        transitions.fail(queue.db, queue.claim(replica).ticket, CRASH, 0, retry)
         with queue.db.connect() as connection:
             row = connection.execute(jobs.select().where(jobs.c.id == job.id)).one()
         assert (row.not_before - row.claimed_at).total_seconds() == pytest.approx(wait, abs=30)
         later = queue.submit()
-        assert queue.claim(member).job.id == later.id
-        assert queue.claim(member) is None
+        assert queue.claim(replica).job.id == later.id
+        assert queue.claim(replica) is None
         queue.sql("UPDATE jobs SET not_before = created_at")
-    assert transitions.fail(queue.db, queue.claim(member).ticket, CRASH, 0, retry) == "failed"
+    assert transitions.fail(queue.db, queue.claim(replica).ticket, CRASH, 0, retry) == "failed"
     assert queue.get(job.id).error.message == "Gave up after attempt 3. Rank 0 exited"
 
 
@@ -61,16 +61,16 @@ def test_any_text_can_be_a_failure(queue):
 
 def test_a_retry_gets_the_recipe_of_the_first_claim(queue):
     prompt, negative = {"z": 1, "a": 2}, "blurry " * 100
-    job, member, texts = (
+    job, replica, texts = (
         queue.submit(prompt=prompt, negative_prompt=negative),
         queue.join(),
         Texts(queue.db),
     )
-    claim = queue.claim(member)
+    claim = queue.claim(replica)
     first = recipe_of(queue.db, texts, claim, TINY)
     transitions.fail(queue.db, claim.ticket, CRASH, 0, AT_ONCE)
     changed = TINY.model_copy(update={"defaults": Defaults(size="32x32")})
-    assert recipe_of(queue.db, Texts(queue.db), queue.claim(member), changed) == first
+    assert recipe_of(queue.db, Texts(queue.db), queue.claim(replica), changed) == first
     assert first.prompt.index('"z"') < first.prompt.index('"a"')
     assert queue.get(job.id).provenance.request["negative_prompt"] == first.negative_prompt
 
@@ -116,9 +116,9 @@ def test_a_tenants_limits_hold_in_a_race(queue):
 
 
 def test_pages_list_every_job_once_whatever_its_status(queue):
-    member, ids = queue.join(), [queue.submit().id for _ in range(11)]
+    replica, ids = queue.join(), [queue.submit().id for _ in range(11)]
     queue.submit(tenant="other")
-    queue.run_next(member), queue.claim(member), queue.service.cancel(ids[5], None)
+    queue.run_next(replica), queue.claim(replica), queue.service.cancel(ids[5], None)
     listed, cursor = [], None
     for _ in range(3):
         page = queue.service.list("default", limit=4, cursor=cursor)

@@ -30,9 +30,9 @@ def test_leases_expire_only_after_a_whole_lease_in_touch_with_the_database(queue
 
 
 def test_many_reapers_take_each_job_back_once(queue):
-    member = queue.join()
+    replica = queue.join()
     for _ in range(12):
-        queue.submit(), queue.claim(member)
+        queue.submit(), queue.claim(replica)
     queue.lapse_leases()
     with ThreadPoolExecutor(4) as threads:
         passes = threads.map(lambda _: transitions.expire_leases(queue.db, AT_ONCE), range(4))
@@ -72,13 +72,13 @@ def test_a_fresh_database_on_an_old_store_deletes_nothing(new_queue, tmp_path):
 
 def test_retention_spares_what_is_recent_or_in_an_unfinished_batch(new_queue):
     queue = new_queue(retention_days=1)
-    member = queue.join()
+    replica = queue.join()
     old, recent = queue.submit().id, queue.submit().id
     batches = BatchService(queue.service)
     batches.open("default", NewBatch(name="night"))
     batches.add_rows(Tenant(), "night", NewRows(rows=[{"id": 1, "prompt": "A robot"}]))
     for _ in range(3):
-        queue.complete(ticket := queue.claim(member).ticket)
+        queue.complete(ticket := queue.claim(replica).ticket)
     of_batch = ticket.job_id
     queue.sql("UPDATE jobs SET finished_at = '2000-01-01' WHERE id IN (:a, :b)", a=old, b=of_batch)
     tidy(queue)

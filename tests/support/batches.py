@@ -27,7 +27,7 @@ class Bench:
     def __init__(self, queue, tenant=None, with_replica=True, **new):
         self.queue, self.service = queue, BatchService(queue.service)
         self.tenant = tenant or Tenant()
-        self.member = queue.join() if with_replica else None
+        self.replica = queue.join() if with_replica else None
         self.service.open(self.tenant.name, NewBatch(name="b", **new))
 
     def add(self, rows, **defaults):
@@ -53,7 +53,7 @@ class Bench:
     def run(self, *endings):
         """End the next jobs: each "ok", "blank", "frozen", or the code of a failure."""
         for ending in endings:
-            self.end(self.queue.claim(self.member), ending)
+            self.end(self.queue.claim(self.replica), ending)
 
     def end(self, claim, ending="ok"):
         db, job = self.queue.db, claim.job

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from reelq.jobs.db import schema
 from reelq.jobs.fleet import pools, replicas
-from reelq.jobs.fleet.replicas import Member
+from reelq.jobs.fleet.replicas import ReplicaInfo
 from reelq.jobs.queue import scheduling, transitions
 from reelq.jobs.queue.transitions import Result, RetryPolicy
 from reelq.jobs.service import JobService
@@ -42,10 +42,12 @@ class Queue:
     def join(self, name="w", pool_names=("default",), card=TINY, state="busy", **options):
         """Enrol a replica."""
         lease = self.settings.lease_seconds
-        member = Member(f"{name}.0", name, pool_names, pools.binding_of(card), "single", 1, lease)
-        pools.join(self.db, card, [member], **options)
-        replicas.report(self.db, member, state)
-        return member
+        replica = ReplicaInfo(
+            f"{name}.0", name, pool_names, pools.binding_of(card), "single", 1, lease
+        )
+        pools.join(self.db, card, [replica], **options)
+        replicas.report(self.db, replica, state)
+        return replica
 
     def submit(self, tenant="default", **fields):
         return self.service.submit(parse_request({"prompt": "A robot"} | fields), Tenant(tenant))
@@ -53,8 +55,8 @@ class Queue:
     def get(self, job_id):
         return self.service.get(job_id, None)
 
-    def claim(self, member, bulk_share=0.0, **options):
-        return scheduling.claim(self.db, member, PROVENANCE, bulk_share, **options)
+    def claim(self, replica, bulk_share=0.0, **options):
+        return scheduling.claim(self.db, replica, PROVENANCE, bulk_share, **options)
 
     def upload(self, ticket):
         key = f"{ticket.prefix}mp4"
@@ -65,9 +67,9 @@ class Queue:
         result = Result(self.upload(ticket), OUTPUT, {}, [], PROVENANCE)
         return transitions.complete(self.db, ticket, result, gpu_seconds)
 
-    def run_next(self, member, seconds=lambda job: 1.0, **options):
+    def run_next(self, replica, seconds=lambda job: 1.0, **options):
         """Claim and complete a job, which takes `seconds(job)`, and return its row."""
-        claim = self.claim(member, **options)
+        claim = self.claim(replica, **options)
         scheduling.settle(self.db, claim, seconds(claim.job))
         assert transitions.complete(
             self.db, claim.ticket, Result("key", OUTPUT, {}, [], PROVENANCE), 1.0

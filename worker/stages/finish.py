@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...jobs.errors import StoreAway
-from ...jobs.fleet.pools import Pace
+from ...jobs.fleet.pace import Pace
 from ...jobs.queue.transitions import Result
 from ...jobs.storage.store import Store
 from ...media.mp4 import Sound

@@ -60,7 +60,7 @@ class Generator:
     def run(self, attempt: Attempt) -> None:
         """Pass the attempt's frames to the finishing stage, or else end it."""
         job, leases = attempt.job, self._leases
-        log.info("%s: attempt %d on replica %s", job.id, job.attempts, leases.member.id)
+        log.info("%s: attempt %d on replica %s", job.id, job.attempts, leases.replica.id)
         try:
             self._generate(attempt)
         except Revoked:
@@ -157,7 +157,7 @@ class Generator:
         """A job to pause this one for. A pool that only borrows idle time cannot pause it."""
         if running.job.priority != "bulk" or not self._leases.unserved or self.stopping:
             return None
-        ours = self._leases.member.pools
+        ours = self._leases.replica.pools
         pools = [p for p in ours[: ours.index(running.job.pool) + 1] if p in self._leases.unserved]
         if not pools or not self._finisher.has_room() or self._health.trouble():
             return None

@@ -1,0 +1,38 @@
+"""The whole schema. A test checks that the migrations produce exactly these tables."""
+
+from .auth import api_keys, tenants
+from .base import metadata
+from .batches import OUTCOMES, UNFINISHED_LANES, WITH_JOBS, batch_rows, batches
+from .fleet import pools, replica_pools, replicas
+from .queue import attempts, has_status, jobs, lanes, shares, texts
+from .stats import KEY, ledger, rollups
+from .storage import garbage, installation, uploads
+from .webhooks import deliveries, webhook_secrets
+
+__all__ = [
+    "KEY",
+    "OUTCOMES",
+    "UNFINISHED_LANES",
+    "WITH_JOBS",
+    "api_keys",
+    "attempts",
+    "batch_rows",
+    "batches",
+    "deliveries",
+    "garbage",
+    "has_status",
+    "installation",
+    "jobs",
+    "lanes",
+    "ledger",
+    "metadata",
+    "pools",
+    "replica_pools",
+    "replicas",
+    "rollups",
+    "shares",
+    "tenants",
+    "texts",
+    "uploads",
+    "webhook_secrets",
+]

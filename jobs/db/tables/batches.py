@@ -7,12 +7,11 @@ from sqlalchemy import Boolean, Column, Double, Integer, Text
 
 from ....spec.batch import Outcome
 from ..database import Moment
-from .queue import jobs, metadata
+from .base import Id, metadata, partial_index
+from .queue import jobs
 
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
-_Name = Text().with_variant(Text(collation="C"), "postgresql")
-_ENDED = sa.text("outcome IS NOT NULL")
 
 batches = sa.Table(
     "batches",
@@ -50,21 +49,16 @@ batch_rows = sa.Table(
     Column("number", Integer, primary_key=True),
     # Batch, output index and id in one. Asked for them apart, the planner takes a batch that is
     # newer than its statistics for empty, and reads all of it for every thousand rows.
-    Column("identity", _Name, nullable=False, unique=True),
+    Column("identity", Id, nullable=False, unique=True),
     Column("row_id", Text, nullable=False),
     Column("output_index", Integer, nullable=False),
     Column("digest", Text, nullable=False),  # of the request as submitted, so reseeding keeps it
-    Column("job_id", _Name, nullable=False, unique=True),
+    Column("job_id", Id, nullable=False, unique=True),
     Column("outcome", Text),
     Column("cause", Text),
     Column("ended_at", Moment),
-    sa.Index(
-        "batch_rows_ended",
-        "batch_id",
-        "outcome",
-        "ended_at",
-        postgresql_where=_ENDED,
-        sqlite_where=_ENDED,
+    partial_index(
+        "batch_rows_ended", "batch_id", "outcome", "ended_at", where="outcome IS NOT NULL"
     ),
 )
 

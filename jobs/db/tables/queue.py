@@ -1,78 +1,11 @@
-"""The queue's tables. A test holds the migrations to this."""
+"""The tables of jobs, their attempts, and the lanes in which they wait."""
 
 import sqlalchemy as sa
 from sqlalchemy import Boolean, Column, Double, Integer, Text
 
 from ....spec.job import Status
 from ..database import Moment
-
-metadata = sa.MetaData(
-    naming_convention={
-        "pk": "%(table_name)s_pkey",
-        "fk": "%(table_name)s_%(column_0_name)s_fkey",
-        "uq": "%(table_name)s_%(column_0_N_name)s_key",
-    }
-)
-
-# Byte order, so that ids sort by age under every locale.
-_Id = Text().with_variant(Text(collation="C"), "postgresql")
-_Json = sa.JSON(none_as_null=True)
-
-
-def _partial_index(name: str, *columns: str, where: str, unique: bool = False) -> sa.Index:
-    rows = sa.text(where)
-    return sa.Index(name, *columns, postgresql_where=rows, sqlite_where=rows, unique=unique)
-
-
-installation = sa.Table(
-    "installation",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("url_secret", Text, nullable=False),
-    Column("store", Text),  # where the API keeps clips; null until one has started
-)
-
-pools = sa.Table(
-    "pools",
-    metadata,
-    Column("name", Text, primary_key=True),
-    Column("binding", Text, nullable=False),  # model, revision and guardrail policy
-    Column("card", Text, nullable=False),
-    Column("bound_at", Moment, nullable=False),
-    # GPU seconds that bulk jobs have earned by waiting.
-    Column("bulk_credit", Double, nullable=False, server_default="0"),
-    # Moving means over the jobs that succeeded.
-    Column("mean_work", Double),
-    Column("mean_busy_seconds", Double),
-    Column("mean_finish_seconds", Double),
-)
-
-replicas = sa.Table(
-    "replicas",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("worker", Text, nullable=False),
-    Column("layout", Text, nullable=False),
-    Column("gpus", Integer, nullable=False),
-    Column("state", Text, nullable=False),
-    Column("trouble", Text),
-    Column("started_at", Moment, nullable=False),
-    Column("seen_at", Moment, nullable=False),
-    Column("live_until", Moment, nullable=False),
-    Column("home", Text),  # its first pool, which pays for its idle time
-    Column("drained", Boolean, nullable=False, server_default=sa.false()),
-    sa.CheckConstraint(
-        "state IN ('starting', 'idle', 'woken', 'busy', 'unwell', 'stopping')",
-        name="replicas_state",
-    ),
-)
-
-replica_pools = sa.Table(
-    "replica_pools",
-    metadata,
-    Column("replica_id", sa.ForeignKey("replicas.id", ondelete="CASCADE"), primary_key=True),
-    Column("pool", Text, primary_key=True),
-)
+from .base import Id, Json, metadata, partial_index
 
 # `started` and `served` are the virtual times, in GPU seconds, at which the last job began and
 # ended: of a tenant among tenants here, and of a lane among its tenant's lanes below.
@@ -113,7 +46,7 @@ texts = sa.Table(
 jobs = sa.Table(
     "jobs",
     metadata,
-    Column("id", _Id, primary_key=True),
+    Column("id", Id, primary_key=True),
     Column("status", Text, nullable=False),
     Column("lane_id", sa.ForeignKey("lanes.id"), nullable=False),
     Column("place", sa.BigInteger, nullable=False),  # counts up along the lane
@@ -142,11 +75,11 @@ jobs = sa.Table(
     Column("lease_until", Moment),
     Column("attempt_gpu_seconds", Double, nullable=False, server_default="0"),
     Column("gpu_seconds", Double, nullable=False, server_default="0"),  # of ended attempts
-    Column("provenance", _Json),
-    Column("warnings", _Json),
-    Column("timings", _Json),
+    Column("provenance", Json),
+    Column("warnings", Json),
+    Column("timings", Json),
     Column("output_key", Text),
-    Column("output", _Json),
+    Column("output", Json),
     Column("error_code", Text),
     Column("error_message", Text),
     Column("created_at", Moment, nullable=False),
@@ -164,7 +97,7 @@ jobs = sa.Table(
         "(status IN ('queued', 'running')) = (finished_at IS NULL)", name="jobs_finish"
     ),
     # No other index gives a claim's order, nor a list's, so the planner cannot walk a wrong one.
-    _partial_index("jobs_ready", "lane_id", "place", "id", where="status = 'queued'"),
+    partial_index("jobs_ready", "lane_id", "place", "id", where="status = 'queued'"),
     # `created_at` is never null: NULLS FIRST only makes this order differ from the next one's.
     sa.Index(
         "jobs_of_tenant",
@@ -175,20 +108,20 @@ jobs = sa.Table(
         postgresql_ops={"created_at": "NULLS FIRST"},
     ),
     sa.Index("jobs_by_status", "status", "created_at", "id"),
-    _partial_index("jobs_finished", "finished_at", where="finished_at IS NOT NULL"),
-    _partial_index(
+    partial_index("jobs_finished", "finished_at", where="finished_at IS NOT NULL"),
+    partial_index(
         "jobs_idempotency",
         "tenant",
         "idempotency_key",
         where="idempotency_key IS NOT NULL",
         unique=True,
     ),
-    _partial_index(
+    partial_index(
         "jobs_request_negative", "request_negative", where="request_negative IS NOT NULL"
     ),
-    _partial_index("jobs_recipe_negative", "recipe_negative", where="recipe_negative IS NOT NULL"),
-    _partial_index("jobs_input", "input", where="input IS NOT NULL"),
-    _partial_index(
+    partial_index("jobs_recipe_negative", "recipe_negative", where="recipe_negative IS NOT NULL"),
+    partial_index("jobs_input", "input", where="input IS NOT NULL"),
+    partial_index(
         "jobs_awaited", "awaited_until", where="awaited_until IS NOT NULL AND finished_at IS NULL"
     ),
 )
@@ -211,16 +144,6 @@ attempts = sa.Table(
         "outcome IN ('succeeded', 'failed', 'cancelled', 'handed_back')", name="attempts_outcome"
     ),
     sa.Index("attempts_by_end", "ended_at"),
-)
-
-# The only objects that are ever deleted from the store.
-garbage = sa.Table(
-    "garbage",
-    metadata,
-    Column("prefix", Text, primary_key=True),
-    Column("due_at", Moment, nullable=False),
-    Column("forget_at", Moment, nullable=False),
-    sa.Index("garbage_due", "due_at"),
 )
 
 

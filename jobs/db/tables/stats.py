@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from sqlalchemy import Column, Double, Integer, Text
 
 from ..database import Moment
-from .queue import metadata
+from .base import metadata
 
 KEY = ("pool", "layout", "tenant", "batch")
 

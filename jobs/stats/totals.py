@@ -28,7 +28,7 @@ class Key(NamedTuple):
 
 
 @dataclass
-class Tally:
+class Totals:
     sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By names such as `jobs.failed`, `gpu.succeeded` or `failed_attempts.worker_lost`."""
     latencies: list[bytes] = field(default_factory=list)
@@ -52,27 +52,27 @@ def with_idle_time(sums: Mapping[str, float]) -> Mapping[str, float]:
 _UNITS = ("gpu", "node")
 
 
-def tally(entries: Iterable[Entry], step: Step) -> dict[tuple[datetime, Key], Tally]:
+def add_up(entries: Iterable[Entry], step: Step) -> dict[tuple[datetime, Key], Totals]:
     """GPU time is spread evenly over the time that it spans; the rest counts at its end."""
-    tallies = defaultdict[tuple[datetime, Key], Tally](Tally)
+    totals = defaultdict[tuple[datetime, Key], Totals](Totals)
     for entry in entries:
         key = Key(entry.pool, entry.layout, entry.tenant, entry.batch)
         last = floor(entry.ended_at, step), key
         if entry.kind == "job":
-            tallies[last].add(*_of_job(entry))
+            totals[last].add(*_of_job(entry))
             continue
         if entry.error_code:
-            tallies[last].add({f"failed_attempts.{entry.error_code}": 1})
+            totals[last].add({f"failed_attempts.{entry.error_code}": 1})
         for start, share in _shares(entry, step):
             gpu = entry.gpu_seconds * share
             node = gpu / entry.node_gpus
             if entry.kind == "uptime":
-                tallies[start, key].add({"up.gpu": gpu, "up.node": node})
+                totals[start, key].add({"up.gpu": gpu, "up.node": node})
             else:
-                tallies[start, key].add({f"gpu.{entry.outcome}": gpu, "node.busy": node})
+                totals[start, key].add({f"gpu.{entry.outcome}": gpu, "node.busy": node})
                 giver = Key(entry.home, entry.layout)
-                tallies[start, giver].add({"taken.gpu": gpu, "taken.node": node})
-    return tallies
+                totals[start, giver].add({"taken.gpu": gpu, "taken.node": node})
+    return totals
 
 
 def _of_job(entry: Entry) -> tuple[dict[str, float], bytes]:

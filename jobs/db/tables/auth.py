@@ -1,0 +1,28 @@
+"""The tables of tenants and their keys."""
+
+import sqlalchemy as sa
+from sqlalchemy import Boolean, Column, Integer, Text
+
+from ..database import Moment
+from .base import metadata
+
+tenants = sa.Table(
+    "tenants",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("max_queued", Integer),
+    Column("max_priority", Text, nullable=False, server_default="interactive"),
+)
+
+# Rows are never deleted: a revoked key is the proof that a key has existed.
+api_keys = sa.Table(
+    "api_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("tenant", sa.ForeignKey("tenants.name"), nullable=False),
+    Column("admin", Boolean, nullable=False),
+    Column("label", Text, nullable=False),
+    Column("created_at", Moment, nullable=False),
+    Column("revoked_at", Moment),
+)

@@ -1,0 +1,49 @@
+"""The tables of pools and replicas."""
+
+import sqlalchemy as sa
+from sqlalchemy import Boolean, Column, Double, Integer, Text
+
+from ..database import Moment
+from .base import metadata
+
+pools = sa.Table(
+    "pools",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("binding", Text, nullable=False),  # model, revision and guardrail policy
+    Column("card", Text, nullable=False),
+    Column("bound_at", Moment, nullable=False),
+    # GPU seconds that bulk jobs have earned by waiting.
+    Column("bulk_credit", Double, nullable=False, server_default="0"),
+    # Moving means over the jobs that succeeded.
+    Column("mean_work", Double),
+    Column("mean_busy_seconds", Double),
+    Column("mean_finish_seconds", Double),
+)
+
+replicas = sa.Table(
+    "replicas",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("worker", Text, nullable=False),
+    Column("layout", Text, nullable=False),
+    Column("gpus", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("trouble", Text),
+    Column("started_at", Moment, nullable=False),
+    Column("seen_at", Moment, nullable=False),
+    Column("live_until", Moment, nullable=False),
+    Column("home", Text),  # its first pool, which pays for its idle time
+    Column("drained", Boolean, nullable=False, server_default=sa.false()),
+    sa.CheckConstraint(
+        "state IN ('starting', 'idle', 'woken', 'busy', 'unwell', 'stopping')",
+        name="replicas_state",
+    ),
+)
+
+replica_pools = sa.Table(
+    "replica_pools",
+    metadata,
+    Column("replica_id", sa.ForeignKey("replicas.id", ondelete="CASCADE"), primary_key=True),
+    Column("pool", Text, primary_key=True),
+)

@@ -1,0 +1,40 @@
+"""The tables that know what is in the store."""
+
+import sqlalchemy as sa
+from sqlalchemy import Column, Integer, Text
+
+from ..database import Moment
+from .base import metadata
+
+installation = sa.Table(
+    "installation",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("url_secret", Text, nullable=False),
+    Column("store", Text),  # where the API keeps clips; null until one has started
+)
+
+# The only objects that are ever deleted from the store.
+garbage = sa.Table(
+    "garbage",
+    metadata,
+    Column("prefix", Text, primary_key=True),
+    Column("due_at", Moment, nullable=False),
+    Column("forget_at", Moment, nullable=False),
+    sa.Index("garbage_due", "due_at"),
+)
+
+
+uploads = sa.Table(
+    "uploads",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    # New each time the file is stored, since an old key may yet be swept as garbage.
+    Column("key", Text, nullable=False),
+    Column("bytes", sa.BigInteger, nullable=False),
+    Column("width", Integer, nullable=False),
+    Column("height", Integer, nullable=False),
+    Column("used_at", Moment, nullable=False),
+    sa.Index("uploads_by_use", "used_at"),
+)

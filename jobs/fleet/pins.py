@@ -1,0 +1,25 @@
+"""A batch is pinned to one model, and its lane is open only while its pool serves that model."""
+
+import sqlalchemy as sa
+
+from ...spec.card import ModelCard
+from ..db.tables import batches, lanes, pools
+
+
+def pin(connection: sa.Connection, pool: str, binding: str, card: ModelCard) -> None:
+    """Pin a pool's new batches to its model, and hold those that are pinned to another."""
+    unpinned = batches.update().where(batches.c.pool == pool, batches.c.binding.is_(None))
+    connection.execute(unpinned.values(binding=binding, model=card.name, revision=card.revision))
+    set_lanes(connection, batches.c.pool == pool)
+
+
+def set_lanes(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    """Open the lanes of those batches that may run, and shut the others. Hold the pools' lock."""
+    rebound = sa.exists().where(
+        pools.c.name == batches.c.pool, pools.c.binding != batches.c.binding
+    )
+    may_run = sa.exists().where(
+        batches.c.lane_id == lanes.c.id, batches.c.state == "active", ~rebound
+    )
+    theirs = lanes.c.id.in_(sa.select(batches.c.lane_id).where(which))
+    connection.execute(lanes.update().where(theirs).values(open=may_run))

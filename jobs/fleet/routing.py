@@ -1,0 +1,58 @@
+"""Finds the pool that a request should run in."""
+
+import time
+
+import sqlalchemy as sa
+
+from ...spec.card import ModelCard
+from ...spec.errors import InvalidRequest
+from ...spec.job import DEFAULT_POOL
+from ...spec.jsontext import brief
+from ...spec.request import JobRequest
+from ..db.database import Database
+from ..db.tables import pools
+from .pools import READY_REPLICAS
+
+_CARDS_FRESH_SECONDS = 0.5
+
+
+class Router:
+    """Finds a request's pool and that pool's card, from a copy that is briefly kept."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._cards: dict[str, ModelCard] = {}
+        self._fresh_until = 0.0
+
+    def route(self, request: JobRequest) -> tuple[str, ModelCard | None]:
+        if time.monotonic() < self._fresh_until:
+            try:
+                return _route(request, self._cards)
+            except InvalidRequest:
+                pass  # The pool may have been bound this instant.
+        preferred = READY_REPLICAS == 0, pools.c.name != DEFAULT_POOL, pools.c.name
+        query = sa.select(pools.c.name, pools.c.card).order_by(*preferred)
+        with self._db.connect() as connection:
+            rows = connection.execute(query).all()
+        self._cards = {name: ModelCard.model_validate_json(card) for name, card in rows}
+        self._fresh_until = time.monotonic() + _CARDS_FRESH_SECONDS
+        return _route(request, self._cards)
+
+
+def _route(request: JobRequest, cards: dict[str, ModelCard]) -> tuple[str, ModelCard | None]:
+    pool, model = request.pool, request.model
+    if pool not in (None, DEFAULT_POOL, *cards):
+        raise InvalidRequest(
+            f"pool: {brief(pool)} does not exist; use {', '.join(sorted({DEFAULT_POOL, *cards}))}, "
+            f"or start a worker with --pool {pool}"
+        )
+    if model is None:
+        return pool or DEFAULT_POOL, cards.get(pool or DEFAULT_POOL)
+    for name, card in cards.items():
+        if card.name == model and pool in (None, name):
+            return name, card
+    served = ", ".join(f"{card.name} (pool {name})" for name, card in cards.items())
+    raise InvalidRequest(
+        f"model: {brief(model)} is not served{f' in pool {pool}' if pool else ''}; "
+        + (f"use one of {served}" if served else "no worker has started yet, so leave it out")
+    )
