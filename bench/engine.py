@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..engine.checkpoint.source import fetch
 from ..engine.devices import peak_memory, take_device
 from ..engine.engine import Engine
-from ..engine.source import fetch
-from ..engine.text_cache import TokenIds
+from ..engine.text.cache import TokenIds
 from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe

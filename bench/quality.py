@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from ..engine.checkpoint.source import fetch
 from ..engine.devices import take_device
 from ..engine.engine import Engine, Frames
-from ..engine.source import fetch
 from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..engine.checkpoint.source import fetch
 from ..engine.devices import take_device
 from ..engine.engine import Engine
 from ..engine.parallel.mesh import ALONE, Axis, Mesh
-from ..engine.source import fetch
 from ..spec.layout import Layout, layouts
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan

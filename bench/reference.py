@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..engine.text_cache import TokenIds
-from ..engine.weights import Piece, open_weights
+from ..engine.checkpoint.weights import Piece, open_weights
+from ..engine.text.cache import TokenIds
 from ..spec.architecture import Architecture, DistilledConfig
 from ..spec.errors import CannotServe
 from ..spec.recipe import Recipe

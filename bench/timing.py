@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..engine.attention import backend
 from ..engine.devices import device_name
+from ..engine.model.attention import backend
 from ..spec.card import ModelCard
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe

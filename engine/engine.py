@@ -14,20 +14,20 @@ from torch import Tensor
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from . import rotary
+from .checkpoint.loading import load_model
 from .generation import Generation, Given
 from .graphs import Recorder
-from .linear import has_fp8
-from .loading import load_model
+from .model import rotary
+from .model.linear import has_fp8
+from .model.transformer import Conditioning
 from .parallel.mesh import Mesh
 from .parallel.tokens import TokenSplit
-from .sampler import draw_noise, start_sampler
-from .schedule import make_schedule
-from .step_cache import StepCache
-from .text import TextEncoder
-from .text_cache import TextCache, TokenIds
-from .tokenizer import open_tokenizer
-from .transformer import Conditioning
+from .sampling.sampler import draw_noise, start_sampler
+from .sampling.schedule import make_schedule
+from .sampling.step_cache import StepCache
+from .text.cache import TextCache, TokenIds
+from .text.encoder import TextEncoder
+from .text.tokenizer import open_tokenizer
 
 Frames = NDArray[np.uint8]
 """`[frames, height, width, 3]`"""

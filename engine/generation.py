@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..spec.recipe import Recipe
 from .graphs import Pass
-from .sampler import Sampler
-from .schedule import Schedule
-from .step_cache import StepCache
-from .transformer import Conditioning
+from .model.transformer import Conditioning
+from .sampling.sampler import Sampler
+from .sampling.schedule import Schedule
+from .sampling.step_cache import StepCache
 
 # NVIDIA's FP8 recipe keeps this many steps exact at each end.
 _EXACT_STEPS = 3

@@ -5,7 +5,7 @@ import numpy as np
 from ..spec.request import JobRequest
 from ..spec.resolve import resolve
 from .engine import Engine
-from .linear import has_fp8
+from .model.linear import has_fp8
 
 
 def warm_up(engine: Engine) -> None:

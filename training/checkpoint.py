@@ -9,9 +9,9 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
 
-from reelq.engine.names import Sources, block_sources, tower_sources
+from reelq.engine.checkpoint.names import Sources, block_sources, tower_sources
+from reelq.engine.model.transformer import Block, GenerationTower, TextTower
 from reelq.engine.parallel.mesh import ALONE
-from reelq.engine.transformer import Block, GenerationTower, TextTower
 from reelq.spec.architecture import SchedulerConfig, TransformerConfig
 
 from .scenes import FPS, FRAMES, SIZE, WORDS

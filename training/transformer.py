@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reelq.engine import rotary
+from reelq.engine.model import rotary
+from reelq.engine.model.transformer import Conditioning, GenerationTower, TextTower
 from reelq.engine.parallel.tokens import TokenSplit
-from reelq.engine.transformer import Conditioning, GenerationTower, TextTower
 from reelq.spec.architecture import Architecture, VaeConfig
 
 from . import checkpoint

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..engine.source import describe, is_on_hub
+from ..engine.checkpoint.source import describe, is_on_hub
 from ..spec.card import ModelCard
 from ..spec.errors import CannotServe
 from ..spec.layout import Layout, layouts

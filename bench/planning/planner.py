@@ -48,7 +48,7 @@ class Choice:
 def card_named(model: str, *, guardrails: bool) -> ModelCard:
     """A published shape, or the model in a folder. Only those from the hub bring guardrails."""
     if Path(model).is_dir():
-        from ...engine.source import describe
+        from ...engine.checkpoint.source import describe
 
         card = describe(model, None)
         return card.model_copy(update={"guardrails": card.guardrails and guardrails})

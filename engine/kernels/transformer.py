@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops import Scaled
+from .ops import Scaled
 
 
 @triton.jit

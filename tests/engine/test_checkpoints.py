@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from reelq.engine.source import describe, fetch
-from reelq.engine.text_cache import TextCache
+from reelq.engine.checkpoint.source import describe, fetch
+from reelq.engine.text.cache import TextCache
 from reelq.spec.errors import CannotServe
 from support.checkpoints import checkpoint, copy_of, edit_json
 from support.engines import load_engine, render

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from reelq.bench.reference import call_arguments, use_schedule
-from reelq.engine.source import describe, fetch
+from reelq.engine.checkpoint.source import describe, fetch
 from reelq.spec.layout import Layout
 from reelq.spec.request import JobRequest
 from reelq.spec.resolve import resolve

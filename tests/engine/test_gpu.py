@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from reelq.engine import attention, ops
 from reelq.engine import engine as engine_module
-from reelq.engine.source import describe
+from reelq.engine.checkpoint.source import describe
+from reelq.engine.kernels import ops
+from reelq.engine.model import attention
 from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from reelq.engine import step_cache
-from reelq.engine.source import describe
+from reelq.engine.checkpoint.source import describe
+from reelq.engine.sampling import step_cache
 from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan

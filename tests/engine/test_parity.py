@@ -7,9 +7,9 @@ import pytest
 import torch
 from diffusers import UniPCMultistepScheduler
 
-from reelq.engine.sampler import UniPC
-from reelq.engine.schedule import make_schedule
-from reelq.engine.vae import decoder
+from reelq.engine.codecs.vae import decoder
+from reelq.engine.sampling.sampler import UniPC
+from reelq.engine.sampling.schedule import make_schedule
 from reelq.spec.architecture import SchedulerConfig
 from reelq.spec.presets import RANDOM_MODELS
 from support.checkpoints import KARRAS, TRANSFORMERS, pipeline

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from reelq.engine import linear, ops, step_cache
+from reelq.engine.kernels import ops
+from reelq.engine.model import linear
+from reelq.engine.sampling import step_cache
 from support.checkpoints import checkpoint
 from support.engines import IMAGE, assert_same_clip, begin, render
 from support.oracle import engine, reference

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reelq.engine.checkpoint.source import describe, fetch
 from reelq.engine.devices import take_device
 from reelq.engine.engine import Engine
-from reelq.engine.source import describe, fetch
 from reelq.spec.plan import GroupPlan
 from reelq.spec.request import parse_request
 from reelq.spec.resolve import resolve

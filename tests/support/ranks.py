@@ -5,10 +5,10 @@ import multiprocessing
 import socket
 from multiprocessing.connection import wait
 
+from reelq.engine.checkpoint.source import fetch
 from reelq.engine.devices import take_device
 from reelq.engine.engine import Engine
 from reelq.engine.parallel.mesh import Mesh, connect
-from reelq.engine.source import fetch
 
 # Forked from a process that has done the imports, a rank starts in a blink.
 _CONTEXT = multiprocessing.get_context("forkserver")

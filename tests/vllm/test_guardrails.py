@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from reelq.engine.source import describe
+from reelq.engine.checkpoint.source import describe
 from reelq.spec.errors import GuardrailBlocked, InvalidRequest
 from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from reelq.engine import source
+from reelq.engine.checkpoint import source
 from reelq.spec.errors import CannotServe
 from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint, Residency

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...engine.source import fetch
+from ...engine.checkpoint.source import fetch
 from ...spec import cost
 from ...spec.errors import CannotServe, ReelqError
 from ...spec.plan import GroupPlan

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from ... import __version__
-from ...engine.attention import backend
 from ...engine.devices import device_name, peak_memory, take_device
 from ...engine.engine import Engine, Frames
 from ...engine.generation import Generation
+from ...engine.model.attention import backend
 from ...engine.parallel.mesh import Mesh, connect
 from ...engine.warm_up import warm_up
 from ...spec.errors import GuardrailBlocked, GuardrailError

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...spec.architecture import VaeConfig
-from .. import ops
-from ..parallel.mesh import Axis
-from ..parallel.strips import Strip
+from ....spec.architecture import VaeConfig
+from ...kernels import ops
+from ...parallel.mesh import Axis
+from ...parallel.strips import Strip
 from .layers import CausalConv, MidBlock, Norm, Pass, Residual, pointwise, to_channels_last
 
 # Latent pixels to a chunk: one 720p frame. Smaller frames go several at a time, to fill the GPU.

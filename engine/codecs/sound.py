@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from ..spec.architecture import SoundConfig
+from ...spec.architecture import SoundConfig
 
 
 class Snake(nn.Module):

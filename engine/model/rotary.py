@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..spec.architecture import Architecture, TransformerConfig
+from ...spec.architecture import Architecture, TransformerConfig
 
 
 def text_positions(tokens: int, device: torch.device) -> Tensor:

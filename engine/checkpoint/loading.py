@@ -8,15 +8,15 @@ from typing import cast
 import torch
 from torch import nn
 
-from ..spec.plan import GroupPlan
+from ...spec.plan import GroupPlan
+from ..codecs.sound import SoundDecoder
+from ..codecs.vae.decoder import Decoder
+from ..codecs.vae.encoder import Encoder
+from ..model.tensor_parallel import split_block
+from ..model.transformer import Block, GenerationTower, TextTower
+from ..parallel.mesh import Axis, Mesh
+from ..parallel.offload import Slots, StreamedBlocks, spread
 from .names import Sources, block_sources, codec_sources, tower_sources
-from .parallel.mesh import Axis, Mesh
-from .parallel.offload import Slots, StreamedBlocks, spread
-from .parallel.tensor import split_block
-from .sound import SoundDecoder
-from .transformer import Block, GenerationTower, TextTower
-from .vae.decoder import Decoder
-from .vae.encoder import Encoder
 from .weights import Piece, Weights, open_weights
 
 Tower = TextTower | GenerationTower
@@ -66,7 +66,7 @@ def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.d
             yield block
 
     if mesh.shard.group is not None:
-        from .parallel.hsdp import shard_tower  # FSDP takes a second to import.
+        from ..parallel.hsdp import shard_tower  # FSDP takes a second to import.
 
         for tower in towers:
             shard_tower(tower, loaded_blocks(tower), mesh.shard, device)

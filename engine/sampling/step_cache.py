@@ -8,7 +8,7 @@ The settings are those that NVIDIA publishes for Cosmos 3.
 import torch
 from torch import Tensor
 
-from .parallel.mesh import Axis
+from ..parallel.mesh import Axis
 
 THRESHOLD = 0.25
 MAX_SKIPS_IN_A_ROW = 2

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...spec.architecture import VaeConfig
-from ..parallel.strips import Strip
+from ....spec.architecture import VaeConfig
+from ...parallel.strips import Strip
 from .layers import CausalConv, MidBlock, Norm, Pass, Residual, pointwise, to_channels_last
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..spec.architecture import DistilledConfig, SchedulerConfig
+from ...spec.architecture import DistilledConfig, SchedulerConfig
 
 
 def draw_noise(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:

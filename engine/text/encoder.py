@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..spec.recipe import Recipe
-from .parallel.mesh import Mesh
-from .parallel.tokens import TokenSplit, own_keys_and_values
-from .text_cache import TextCache, TokenIds
+from ...spec.recipe import Recipe
+from ..model.transformer import TextTower
+from ..parallel.mesh import Mesh
+from ..parallel.tokens import TokenSplit, own_keys_and_values
+from .cache import TextCache, TokenIds
 from .tokenizer import Tokenizer
-from .transformer import TextTower
 
 
 class TextEncoder:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..spec.architecture import DistilledConfig, SchedulerConfig
-from ..spec.recipe import Recipe
+from ...spec.architecture import DistilledConfig, SchedulerConfig
+from ...spec.recipe import Recipe
 
 _KARRAS_RHO = 7.0
 

@@ -13,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..spec.architecture import TransformerConfig
-from . import ops, rotary
+from ...spec.architecture import TransformerConfig
+from ..kernels import ops
+from ..parallel.tokens import TokenSplit
+from ..sampling.step_cache import StepCache
+from . import rotary
 from .attention import attend
 from .linear import Linear
-from .parallel.tokens import TokenSplit
-from .step_cache import StepCache
 
 TIME_FEATURES = 256
 

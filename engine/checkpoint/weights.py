@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..spec.errors import CannotServe
+from ...spec.errors import CannotServe
 from .source import read_json
 
 _STEM = "diffusion_pytorch_model"

@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..spec.architecture import DistilledConfig, SchedulerConfig
-from ..spec.card import ModelCard
-from ..spec.errors import CannotServe
-from ..spec.jsontext import brief
-from ..spec.presets import EDGE_DEFAULTS, RANDOM_MODELS
+from ...spec.architecture import DistilledConfig, SchedulerConfig
+from ...spec.card import ModelCard
+from ...spec.errors import CannotServe
+from ...spec.jsontext import brief
+from ...spec.presets import EDGE_DEFAULTS, RANDOM_MODELS
 
-_SHIPPED = {"demo": Path(__file__).with_name("demo")}
+_SHIPPED = {"demo": Path(__file__).parents[1] / "demo"}
 _INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 _TRANSFORMER, _VAE = "transformer/config.json", "vae/config.json"
 _SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.json"

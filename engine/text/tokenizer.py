@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..spec.errors import CannotServe
+from ...spec.errors import CannotServe
 
 
 class Tokenizer(Protocol):

@@ -7,10 +7,10 @@ split too. Gathering and scattering rows sends the same bytes as the usual all-r
 import torch
 from torch import Tensor
 
-from ..linear import Linear, Rows, project
-from ..ops import Scaled
-from ..transformer import Block
-from .mesh import Axis
+from ..kernels.ops import Scaled
+from ..parallel.mesh import Axis
+from .linear import Linear, Rows, project
+from .transformer import Block
 
 
 class ColumnLinear(Linear):

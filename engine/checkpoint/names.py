@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from ..spec.architecture import TransformerConfig
-from .parallel.mesh import Axis
-from .parallel.tokens import own_heads
-from .transformer import Block, GenerationTower, TextBlock, TextTower
+from ...spec.architecture import TransformerConfig
+from ..model.transformer import Block, GenerationTower, TextBlock, TextTower
+from ..parallel.mesh import Axis
+from ..parallel.tokens import own_heads
 from .weights import Piece
 
 Sources = dict[str, list[Piece]]

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
-from ..parallel.strips import Strip
+from ...kernels import ops
+from ...parallel.strips import Strip
 
 
 @dataclass(frozen=True)

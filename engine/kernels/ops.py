@@ -35,7 +35,7 @@ def _fused_in(
         def for_gpu(device: torch.device) -> Any:
             if torch.cuda.get_device_capability(device) < capability or not find_spec("triton"):
                 return plain
-            return getattr(import_module(f".kernels.{module}", __package__), plain.__name__)
+            return getattr(import_module(f".{module}", __package__), plain.__name__)
 
         @functools.wraps(plain)
         def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:

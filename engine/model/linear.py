@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import ops
-from .ops import Scaled
+from ..kernels import ops
+from ..kernels.ops import Scaled
 
 Rows = TypeVar("Rows", Tensor, Scaled)
 

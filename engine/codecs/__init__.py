@@ -1,0 +1,1 @@
+"""The autoencoders that turn frames and sound into latents and back."""
