@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Self
 from filelock import FileLock, Timeout
 
 from .jobs.db import schema
-from .jobs.errors import StoreAway, Unavailable
+from .jobs.errors import StoreAway, StoreBroken, Unavailable
 from .jobs.fleet import replicas
 from .jobs.outages import Outage, every
 from .jobs.queue import hang_ups, transitions
@@ -162,7 +162,7 @@ class Deployment:
     def _prepare(self, *, store_may_wait: bool) -> None:
         try:
             self._service.prepare()
-        except StoreAway:
+        except (StoreAway, StoreBroken):
             if not store_may_wait:
                 raise
             # Jobs can be accepted and read without it; /health reports the cause.

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from ..jobs.auth.keys import Unauthorized
-from ..jobs.errors import Conflict, Forbidden, NotFound, QueueFull, Unavailable
+from ..jobs.errors import Broken, Conflict, Forbidden, NotFound, QueueFull, Unavailable
 from ..spec.errors import CannotServe, InvalidRequest, ReelqError
 from ..spec.job import Failure
 from ..spec.jsontext import brief
@@ -48,7 +48,8 @@ _ANSWERS: dict[type[ReelqError], tuple[int, str]] = {
     InvalidRequest: (422, "The message names the field, the value and the remedy"),
     NoClip: (422, "The job failed, or was cancelled"),
     QueueFull: (429, "The tenant's queue is full; see `Retry-After`"),
-    Unavailable: (503, "A passing fault; the message names it"),
+    Unavailable: (503, "The message names the fault. `Retry-After` is set if it should pass"),
+    Broken: (503, "The operator has to mend the fault that the message names"),
     CannotServe: (503, "The server is not set up for it"),
 }
 

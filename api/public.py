@@ -33,11 +33,18 @@ async def front_door() -> RedirectResponse:
 @router.head("/health", include_in_schema=False)
 @router.get("/health", responses=documented(Unavailable))
 async def health(service: Service) -> Health:
-    """200 once database and storage answer and a worker is ready. Also at `/v1/health`."""
-    with anyio.move_on_after(_HEALTH_SECONDS):  # A frozen database takes a query and never answers.
-        await anyio.to_thread.run_sync(service.check_health, abandon_on_cancel=True)
-        return Health()
-    raise Unavailable(f"The database or the storage gave no answer in {_HEALTH_SECONDS} seconds")
+    """200 if the database and the storage work and a worker is ready. Also at `/v1/health`."""
+    deadline = anyio.current_time() + _HEALTH_SECONDS
+    for subject, check in (
+        ("database", service.check_database),
+        ("storage", service.check_store),
+        ("database", service.check_workers),
+    ):
+        with anyio.CancelScope(deadline=deadline) as waiting:
+            await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
+        if waiting.cancelled_caught:
+            raise Unavailable(f"The {subject} gave no answer in {_HEALTH_SECONDS} seconds")
+    return Health()
 
 
 @router.head("/health/live", include_in_schema=False)

@@ -37,6 +37,10 @@ class DatabaseAway(Unavailable):
     code = "database_unavailable"
 
 
+class DatabaseFull(DatabaseAway):
+    """The database's disk has no room for a write."""
+
+
 class StoreAway(Unavailable):
     code = "storage_unavailable"
 

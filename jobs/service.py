@@ -12,7 +12,7 @@ from ..spec.request import JobRequest, Priority
 from .db import schema
 from .db.database import Row, open_database
 from .db.texts import Texts
-from .errors import Conflict, DatabaseAway, NotFound, StoreAway, Unavailable
+from .errors import Conflict, DatabaseAway, NotFound, StoreAway, StoreBroken, Unavailable
 from .fleet import pools, replicas
 from .fleet.wakeups import Announcer
 from .queue import hang_ups, transitions, views
@@ -124,7 +124,7 @@ class JobService:
         job = views.find(self.db, job_id, tenant)
         prefixes = transitions.delete(self.db, [job_id])
         self.etas.forget(job.pool)
-        with suppress(StoreAway):  # Upkeep deletes them when the store is back.
+        with suppress(StoreAway, StoreBroken):  # Upkeep deletes them when the store is back.
             for prefix in prefixes:
                 self.store.delete_prefix(prefix)
 
@@ -144,8 +144,13 @@ class JobService:
     def signed_file(self, key: str, expires: int, signature: str) -> Path:
         return self.links.follow(key, expires, signature)
 
-    def check_health(self) -> None:
-        """Raise `Unavailable` unless database and store answer and a replica is ready."""
+    def check_database(self) -> None:
+        """Raise `Unavailable` or `Broken` unless the database can be read and written."""
+        schema.require_usable(self.db)
+        self.db.require_writable()
+
+    def check_store(self) -> None:
+        """Raise `Unavailable` or `Broken` unless the store answers and holds our clips."""
         try:
             self.prepare()
         except CannotServe as error:
@@ -155,6 +160,9 @@ class JobService:
                 f"The storage {self.store.location} has lost its contents; restore it, or restart "
                 "the API to use it as it is"
             )
+
+    def check_workers(self) -> None:
+        """Raise `Unavailable` unless a replica is ready."""
         if cause := replicas.why_none_is_ready(self.db):
             raise Unavailable(cause)
 

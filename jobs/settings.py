@@ -9,6 +9,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ..spec.errors import CannotServe
 
+DATABASE_TIMEOUT_SECONDS = 10
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -23,6 +25,8 @@ class Settings(BaseSettings):
     """Holds the database and the clips where no URL names another place."""
     database_url: str | None = Field(None, repr=False)
     """`postgresql://user:password@host/name`; SQLite in the data folder if unset."""
+    database_timeout_seconds: float = Field(DATABASE_TIMEOUT_SECONDS, ge=0.1, le=86400)
+    """How long to wait for the database's answer to one statement."""
     redis_url: str | None = Field(None, repr=False)
     """`redis://host:6379/0`; wake-ups stay inside the process if unset."""
     storage_url: str | None = None

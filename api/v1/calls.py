@@ -10,7 +10,7 @@ from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
 from ...jobs.auth.keys import Identity
-from ...jobs.errors import DatabaseAway, NotFound, Unavailable
+from ...jobs.errors import DatabaseAway, DatabaseBroken, NotFound, Unavailable
 from ...jobs.queue import transitions, views
 from ...jobs.service import JobService
 from ...spec.card import ModelCard
@@ -77,7 +77,7 @@ async def run_while_connected(
 
 
 def _cancel(service: JobService, ids: Sequence[str]) -> None:
-    with suppress(DatabaseAway):  # Then upkeep does it.
+    with suppress(DatabaseAway, DatabaseBroken):  # Upkeep cancels them later.
         for job_id in ids:
             transitions.cancel(service.db, job_id)
 

@@ -21,6 +21,8 @@ from ...jobs.settings import Settings
 from ...spec.errors import CannotServe
 
 _START_SECONDS = 300
+# Filling a table with a million jobs takes longer than the usual deadline.
+_STATEMENT_SECONDS = 3600
 
 
 class Sandbox:
@@ -83,13 +85,14 @@ def sandbox(given: Settings) -> Iterator[Sandbox]:
         db = cleanup.enter_context(closing(open_database(given)))
 
         def execute(statement: str) -> None:
-            with db.connect() as connection:
+            with db.transaction(deadline=False) as connection:
                 connection.exec_driver_sql(statement)
 
         execute(f"CREATE SCHEMA {name}")
         cleanup.callback(execute, f"DROP SCHEMA {name} CASCADE")
         settings = Settings.model_construct(
             database_url=url.render_as_string(hide_password=False),
+            database_timeout_seconds=_STATEMENT_SECONDS,
             redis_url=given.redis_url,
             data_dir=Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="reelq-"))),
         )

@@ -1,4 +1,4 @@
-"""Finding and inserting a thousand rows at once, by the quickest way that each database has."""
+"""Finds and inserts a thousand rows at once, in the quickest way that each database has."""
 
 from collections.abc import Collection, Mapping, Sequence
 from operator import itemgetter
@@ -6,12 +6,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..errors import DatabaseAway
 from .database import Database
 
 
 def among(db: Database, column: sa.Column[str], values: Collection[str]) -> sa.ColumnElement[bool]:
-    """For Postgres, one array and not a thousand parameters to number and parse."""
+    """`column IN values`. Postgres gets one array, which is quicker than many parameters."""
     if db.is_sqlite:
         return column.in_(values)
     return column == sa.any_(sa.literal(list(values), sa.ARRAY(sa.Text)))
@@ -20,7 +19,7 @@ def among(db: Database, column: sa.Column[str], values: Collection[str]) -> sa.C
 def insert_many(
     db: Database, connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]
 ) -> None:
-    """Rows have the same keys and plain values. Postgres takes them by COPY."""
+    """Insert rows that have the same keys and hold no SQL expressions. Postgres uses COPY."""
     if not rows:
         return
     if db.is_sqlite:
@@ -33,8 +32,7 @@ def insert_many(
         with driver.cursor() as cursor, cursor.copy(statement) as copy:
             for values in map(itemgetter(*names), rows):
                 copy.write_row(values)
-    except connection.dialect.loaded_dbapi.OperationalError as error:
-        # SQLAlchemy has not seen it, and so has not dropped the connection.
+    except connection.dialect.loaded_dbapi.Error:
+        # COPY bypasses SQLAlchemy, which would otherwise go on using a dead connection.
         connection.invalidate()
-        cause = str(error).strip().partition("\n")[0]
-        raise DatabaseAway(f"The database does not answer: {cause}") from error
+        raise

@@ -1,12 +1,12 @@
-"""Connections to Postgres or SQLite, and the little SQL in which the two differ."""
+"""The pool of connections to Postgres or SQLite, and the little SQL in which the two differ."""
 
-import sqlite3
+import threading
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -15,11 +15,17 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 from ...spec.errors import CannotServe
-from ..errors import DatabaseAway
-from ..settings import Settings
+from ..errors import DatabaseAway, DatabaseFull
+from ..settings import DATABASE_TIMEOUT_SECONDS, Settings
+from .sqlite import Sqlite
 
-# A connection that has rested this long is tried before use, so a restart fails no request.
-_PING_AFTER_SECONDS = 1.0
+if TYPE_CHECKING:
+    from .postgres import Postgres
+
+# No query shows that Postgres's disk is full, so a failed write counts as proof for this long.
+_FULL_SECONDS = 5.0
+# An attempt to connect that fails only after this long has hung, and was not refused.
+_HANG_SECONDS = 1.0
 
 
 class Moment(sa.TypeDecorator[datetime]):
@@ -54,7 +60,7 @@ def _sqlite_now(element: _Now, compiler: SQLCompiler, **options: Any) -> str:
 
 
 def now(plus_seconds: float | sa.ColumnElement[float] = 0.0) -> sa.ColumnElement[datetime]:
-    """The database's clock, the only one that leases go by."""
+    """The time by the database's clock, so that the clocks of the nodes need not agree."""
     return _Now(plus_seconds)
 
 
@@ -63,9 +69,15 @@ def greatest(a: Any, b: Any) -> sa.ColumnElement[Any]:
 
 
 class Database:
-    """A connection pool whose every fault of reach is a `DatabaseAway`."""
+    """A connection pool in which every statement has a deadline.
 
-    def __init__(self, url: str, lease_seconds: float) -> None:
+    A passing fault raises `DatabaseAway`, and a permanent one `DatabaseBroken`. A write that
+    raised `DatabaseAway` may still have been committed.
+    """
+
+    def __init__(
+        self, url: str, lease_seconds: float, timeout_seconds: float = DATABASE_TIMEOUT_SECONDS
+    ) -> None:
         try:
             address = sa.make_url(url)
         except (sa.exc.ArgumentError, ValueError):
@@ -73,53 +85,69 @@ class Database:
                 "REELQ_DATABASE_URL should look like postgresql://user:password@host/name"
             ) from None
         self.is_sqlite = address.get_backend_name() == "sqlite"
-        self._lease_seconds = lease_seconds
-        patience = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 20_000}
         self._engine = sa.create_engine(
             address,
             isolation_level="AUTOCOMMIT",
             skip_autocommit_rollback=False,
-            connect_args={"timeout": 30} if self.is_sqlite else patience,
             pool_size=10,
             max_overflow=5,
-            pool_timeout=10,
+            pool_timeout=timeout_seconds,
             pool_use_lifo=True,
             hide_parameters=True,
         )
+        self._backend: Sqlite | Postgres
         if self.is_sqlite:
-            sa.event.listen(self._engine, "connect", _prepare_sqlite)
+            self._backend = Sqlite(self._engine, timeout_seconds)
         else:
-            sa.event.listen(self._engine, "connect", self._prepare_postgres)
-            sa.event.listen(self._engine, "checkout", self._ping_if_rested)
+            from . import postgres  # The embedded deployment need not load the driver.
+
+            self._backend = postgres.Postgres(self._engine, lease_seconds, timeout_seconds)
+        sa.event.listen(self._engine, "handle_error", self._drop_useless_connections)
+        self._connecting_hangs = False
+        self._trying_again = threading.Lock()
+        self._full: tuple[str, float] = ("", 0.0)
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
         """A connection on which each statement commits by itself, so it never holds a lock."""
         try:
-            with self._engine.connect() as connection:
+            with self._take_connection() as connection:
                 yield connection
         except sa.exc.TimeoutError as error:
             raise DatabaseAway("The database is too slow: every connection is busy") from error
-        except sa.exc.DBAPIError as error:
-            if error.connection_invalidated or isinstance(error, sa.exc.OperationalError):
-                cause = str(error.orig).strip().partition("\n")[0]
-                raise DatabaseAway(f"The database does not answer: {cause}") from error
-            raise
+        except (sa.exc.DBAPIError, self._backend.driver_error) as error:
+            if (fault := self._backend.explain(getattr(error, "orig", error))) is None:
+                raise
+            if isinstance(fault, DatabaseFull):
+                self._full = fault.message, time.monotonic() + _FULL_SECONDS
+            raise fault from error
 
     @contextmanager
-    def transaction(self) -> Iterator[sa.Connection]:
-        """All or nothing. Keep storage and HTTP calls outside."""
+    def transaction(self, *, deadline: bool = True) -> Iterator[sa.Connection]:
+        """Commits if the block ends without an error. Keep storage and HTTP calls outside it.
+
+        Without `deadline` its statements may take any time, as those of a migration do.
+        """
         with self.connect() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
-            yield connection
-            connection.commit()
+            connection.exec_driver_sql(self._backend.begin)
+            with nullcontext() if deadline else self._backend.without_deadline(connection):
+                yield connection
+                connection.commit()
+
+    def require_writable(self) -> None:
+        """Raise `DatabaseAway` unless the database answers and would take a write."""
+        with self.connect() as connection:
+            self._backend.require_writable(connection)
+        message, until = self._full
+        if time.monotonic() < until:
+            raise DatabaseFull(message)
 
     def time(self) -> datetime:
         with self.connect() as connection:
             return connection.execute(sa.select(now())).scalar_one()
 
     def lock(self, connection: sa.Connection, name: str) -> None:
-        """Run alone among the transactions that lock this name. SQLite's always do."""
+        """Wait for other transactions that have locked this name. SQLite runs one at a time."""
         if not self.is_sqlite:
             key = sa.cast(zlib.crc32(name.encode()), sa.BigInteger)
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(key)))
@@ -131,44 +159,38 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
-    def _prepare_postgres(self, connection: Any, record: Any) -> None:
-        # A process frozen inside a transaction would otherwise hide its rows for good.
-        milliseconds = round(self._lease_seconds * 1000)
-        connection.execute(f"SET idle_in_transaction_session_timeout = {milliseconds}")
-        connection.execute("SET jit = off")
-        connection.commit()
+    def _take_connection(self) -> sa.Connection:
+        """While connecting hangs, one thread tries again and the others fail at once.
 
-    def _ping_if_rested(self, connection: Any, record: Any, proxy: Any) -> None:
-        moment = time.monotonic()
-        rested = moment - record.info.get("used_at", moment)
-        record.info["used_at"] = moment
-        if rested > _PING_AFTER_SECONDS:
-            try:
-                self._engine.dialect.do_ping(connection)
-            except self._engine.dialect.loaded_dbapi.Error as error:
-                raise sa.exc.InvalidatePoolError from error
+        Otherwise requests would queue for their turn to time out, far beyond any deadline.
+        """
+        is_retry, started = self._connecting_hangs, time.monotonic()
+        if is_retry and not self._trying_again.acquire(blocking=False):
+            raise DatabaseAway("The database does not answer: new connections time out")
+        try:
+            connection = self._engine.connect()
+        except sa.exc.DBAPIError:
+            self._connecting_hangs = time.monotonic() - started > _HANG_SECONDS
+            raise
+        finally:
+            if is_retry:
+                self._trying_again.release()
+        self._connecting_hangs = False
+        return connection
+
+    def _drop_useless_connections(self, context: sa.engine.ExceptionContext) -> None:
+        if self._backend.needs_new_connections(context.original_exception):
+            context.is_disconnect = True
 
 
 def open_database(settings: Settings) -> Database:
-    if settings.database_url:
-        return Database(settings.database_url, settings.lease_seconds)
-    try:
-        settings.data_dir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise CannotServe(f"The data folder cannot be made: {error}; name another") from None
-    url = sa.URL.create("sqlite", database=str(settings.sqlite_path)).render_as_string()
-    return Database(url, settings.lease_seconds)
-
-
-def _prepare_sqlite(connection: sqlite3.Connection, record: Any) -> None:
-    connection.execute("PRAGMA journal_mode = WAL")
-    connection.execute("PRAGMA foreign_keys = ON")
-    connection.create_function("now_plus", 1, _now_plus)
-
-
-def _now_plus(seconds: float) -> str:
-    """In SQLAlchemy's format for SQLite, whose own clock stops at milliseconds."""
-    return f"{datetime.now(UTC) + timedelta(seconds=seconds):%Y-%m-%d %H:%M:%S.%f}"
+    if not (url := settings.database_url):
+        try:
+            settings.data_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CannotServe(f"The data folder cannot be made: {error}; name another") from None
+        url = sa.URL.create("sqlite", database=str(settings.sqlite_path)).render_as_string()
+    return Database(url, settings.lease_seconds, settings.database_timeout_seconds)
 
 
 Row = sa.Row[*tuple[Any, ...]]

@@ -1,5 +1,6 @@
-"""Bringing a database to this version's schema, and checking that it is there."""
+"""Migrates a database to this version's schema, and checks that the schema can be used."""
 
+from functools import cache
 from importlib.resources import files
 
 import sqlalchemy as sa
@@ -9,30 +10,68 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from ...spec.errors import CannotServe
+from ..errors import DatabaseBroken
 from .database import Database
+from .tables import metadata
+
+_DENIED = sa.text(
+    "SELECT privilege || ' on ' || name FROM unnest(CAST(:tables AS text[])) AS name, "
+    "unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege "
+    "WHERE NOT has_table_privilege(name, privilege)"
+)
+_MOST_NAMED = 5
 
 
 def upgrade(db: Database) -> str:
-    """Apply the missing migrations, all or none, and return the revision. Safe to run at once."""
-    config = _config()
-    with db.transaction() as connection:
-        if not db.is_sqlite:
-            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+    """Apply the missing migrations in one transaction, and return the revision.
+
+    Several processes may call this at the same time.
+    """
+    config, head = _config(), _revisions()[0]
+    with db.connect() as connection:
+        if _known_revision(connection) == head:
+            return head
+    with db.transaction(deadline=False) as connection:
         db.lock(connection, "schema")
         _known_revision(connection)
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
-    return _revisions()[0]
+    return head
 
 
 def require_current(db: Database) -> None:
+    """Refuse to start on the schema of any other version."""
     with db.connect() as connection:
-        found = _known_revision(connection)
-    if found != (head := _revisions()[0]):
-        state = f"is at schema {found}" if found else "has no reelq tables"
-        raise CannotServe(
-            f"The database {state}, and this reelq needs schema {head}; run `reelq migrate`"
+        if (found := _known_revision(connection)) != _revisions()[0]:
+            raise CannotServe(_outdated(found))
+
+
+def require_usable(db: Database) -> None:
+    """Raise `DatabaseBroken` if a table or a permission is missing, as after a bad restore.
+
+    A newer schema passes, since old processes go on running during an upgrade.
+    """
+    with db.connect() as connection:
+        found = MigrationContext.configure(connection).get_current_revision()
+        if found is None or found in _revisions()[1:]:
+            raise DatabaseBroken(_outdated(found))
+        tables = list(metadata.tables)
+        present = sa.inspect(connection).get_table_names()
+        lacking = [f"the table {name}" for name in tables if name not in present]
+        if not (lacking or db.is_sqlite):
+            denied = connection.scalars(_DENIED, {"tables": tables})
+            lacking = [f"the permission {each}" for each in denied]
+    if lacking:
+        raise DatabaseBroken(
+            f"The database cannot be used: reelq lacks {', '.join(lacking[:_MOST_NAMED])}"
         )
+
+
+def _outdated(found: str | None) -> str:
+    state = f"is at schema {found}" if found else "has no reelq tables"
+    return (
+        f"The database {state}, and this reelq needs schema {_revisions()[0]}; run `reelq migrate`"
+    )
 
 
 def _known_revision(connection: sa.Connection) -> str | None:
@@ -45,8 +84,9 @@ def _known_revision(connection: sa.Connection) -> str | None:
     return found
 
 
+@cache
 def _revisions() -> list[str]:
-    """Newest first."""
+    """The revisions that this version knows, newest first."""
     return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
 
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from ..db.database import Database
 from ..db.tables import jobs
-from ..errors import DatabaseAway
+from ..errors import DatabaseAway, DatabaseBroken
 
 _POLL_SECONDS = 0.04
 _IDS_A_QUERY = 1000
@@ -56,7 +56,8 @@ class Waiters:
 
     def _unfinished(self, ids: list[str]) -> set[str]:
         found: set[str] = set()
-        with self._db.connect() as connection:
+        # If the database is broken, every wait ends, and its caller then meets the error itself.
+        with suppress(DatabaseBroken), self._db.connect() as connection:
             for start in range(0, len(ids), _IDS_A_QUERY):
                 some = ids[start : start + _IDS_A_QUERY]
                 found.update(connection.scalars(_UNFINISHED, {"ids": some}))

@@ -39,8 +39,7 @@ class Upkeep:
         once this process has been in unbroken touch with it for a whole lease.
         """
         lease = self._settings.lease_seconds
-        with self._db.connect() as connection:
-            connection.exec_driver_sql("SELECT 1")
+        self._db.require_writable()
         moment = time.monotonic()
         if moment - self._last_touch > lease / 2:
             self._in_touch_since = moment

@@ -20,7 +20,7 @@ from ...spec.job import Job
 from ...spec.webhook import DeliveryAttempt
 from ..auth.address_guard import AddressGuard, ForbiddenAddress, GuardedTransport
 from ..db.database import Database
-from ..errors import NotFound, Unavailable
+from ..errors import Broken, NotFound, Unavailable
 from . import outbox, signing
 from .outbox import Row
 
@@ -58,7 +58,7 @@ class Sender:
             for task in unanswered:
                 task.cancel()
             if unanswered:
-                with suppress(Unavailable), anyio.move_on_after(_STOP_SECONDS):
+                with suppress(Unavailable, Broken), anyio.move_on_after(_STOP_SECONDS):
                     await self._in_thread(outbox.release, self._db, unanswered.values())
 
     async def start_due(self) -> int:
@@ -80,7 +80,7 @@ class Sender:
             try:
                 if not await self.start_due():
                     await self._nap()
-            except Unavailable:
+            except (Unavailable, Broken):
                 await asyncio.sleep(1)  # Upkeep reports the outage.
             except Exception:
                 log.exception("Looking for webhooks to send failed")
@@ -111,7 +111,7 @@ class Sender:
             body, headers, guard = await self._in_thread(self._prepare, claimed)
             attempt = await _post(claimed.url, body, headers, guard)
             await self._in_thread(outbox.record_attempt, self._db, claimed, attempt)
-        except (NotFound, Unavailable):
+        except (NotFound, Unavailable, Broken):
             return  # The job is gone with its webhooks, or the claim runs out and we try again.
         except Exception:
             return log.exception("%s: the webhook could not be sent", claimed.id)

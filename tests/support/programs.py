@@ -1,6 +1,7 @@
 """Finds the programs that the tests run, and installs the missing ones.
 
-Servers come from conda-forge through py-rattler, and Chromium, which that lacks, through apt.
+Servers come from conda-forge through py-rattler. It lacks Chromium and PgBouncer, so those come
+through apt.
 `python tests/support/programs.py` installs them ahead of time and prints where each one is.
 """
 
@@ -68,16 +69,25 @@ def chromium():
     """The system's own build, which plays H.264. `CHROMIUM` may name one."""
     mac = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
     names = os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome", mac
+    return _find_or_apt_install("chromium", names)
+
+
+@functools.cache
+def pgbouncer():
+    return _find_or_apt_install("pgbouncer", ("pgbouncer", "/usr/sbin/pgbouncer"))
+
+
+def _find_or_apt_install(package, names):
     if not any(map(shutil.which, names)):
         sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
         apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
         try:
-            for verb in (["update"], ["install", "--yes", "--no-install-recommends", "chromium"]):
+            for verb in (["update"], ["install", "--yes", "--no-install-recommends", package]):
                 subprocess.run([*apt, *verb], check=True, stdout=subprocess.DEVNULL)
         except (OSError, subprocess.CalledProcessError) as error:
             raise RuntimeError(
-                f"Chromium is not on PATH, and installing it with apt failed ({error}). Install "
-                "it or Chrome by other means, or set CHROMIUM to its path."
+                f"{package} is not on PATH, and installing it with apt failed ({error}). Install "
+                "it by other means, onto PATH."
             ) from error
     return next(filter(None, map(shutil.which, names)))
 
@@ -86,3 +96,4 @@ if __name__ == "__main__":
     for name in PACKAGES:
         print(f"{name}: {find(name)}")
     print(f"chromium: {chromium()}")
+    print(f"pgbouncer: {pgbouncer()}")

@@ -1,4 +1,4 @@
-"""Real Postgres, Redis and SeaweedFS on loopback, each of which a test may kill or freeze.
+"""Real Postgres, PgBouncer, Redis and SeaweedFS on loopback. A test may kill or freeze each.
 
 A server keeps its ports and its data across `kill()` and `start()`.
 """
@@ -16,6 +16,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import boto3
 import botocore.config
@@ -86,6 +87,13 @@ class Server:
                     raise RuntimeError(f"{self.name} did not start:\n{tail}") from error
                 time.sleep(0.05)
 
+    def _give_up_root(self):
+        """For a server that refuses to run as root."""
+        if os.geteuid() == 0:
+            nobody = pwd.getpwnam("nobody")
+            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+            self.popen_options = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
     def _signal(self, number):
         """Signals the server and its children, which under Postgres leave the process group."""
         if self.process is None or self.process.poll() is not None:
@@ -139,10 +147,7 @@ class Postgres(Server):
         self.fsync = fsync
         self.program = programs.find("postgres")
         self._names = (f"reelq_{n}" for n in itertools.count())
-        if os.geteuid() == 0:
-            nobody = pwd.getpwnam("nobody")
-            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-            self.popen_options = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        self._give_up_root()
         options = ["-U", "reelq", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run(
             [self.program.with_name("initdb"), "-D", "data", *options],
@@ -177,6 +182,26 @@ class Postgres(Server):
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)
 
+    @contextlib.contextmanager
+    def read_only(self, url):
+        """Makes the database of this URL read-only for a spell, and leaves the others alone.
+
+        Its sessions are ended at the start, as in a failover. Those that begin during the spell
+        stay read-only after it, as they would on a standby.
+        """
+        name = urlsplit(url).path[1:]
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+            connection.execute(
+                "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = %s",
+                [name],
+            )
+        try:
+            yield
+        finally:
+            with psycopg.connect(self.url(), autocommit=True) as connection:
+                connection.execute(f"ALTER DATABASE {name} RESET default_transaction_read_only")
+
     def close(self):
         # An immediate shutdown, unlike a kill, gives back the System V segment.
         self.thaw()
@@ -185,6 +210,31 @@ class Postgres(Server):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(10)
         super().close()
+
+
+class PgBouncer(Server):
+    """Pools the connections to every database of a Postgres, in transaction mode."""
+
+    def __init__(self, postgres, pool_size=2):
+        super().__init__()
+        self._give_up_root()
+        self._postgres = postgres
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=reelq\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
+            "unix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            f"default_pool_size = {pool_size}\nserver_round_robin = 1\n"
+        )
+
+    def command(self):
+        return [programs.pgbouncer(), "pgbouncer.ini"]
+
+    def url_for(self, url):
+        """The pooled URL of a database."""
+        return url.replace(f":{self._postgres.port}/", f":{self.port}/")
+
+    def probe(self):
+        psycopg.connect(self.url_for(self._postgres.url()), connect_timeout=5).close()
 
 
 class Redis(Server):

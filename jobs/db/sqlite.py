@@ -1,0 +1,83 @@
+"""What is particular to SQLite: its clock, its disk, and what its errors mean."""
+
+import shutil
+import sqlite3
+from contextlib import AbstractContextManager, nullcontext
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from ...spec.errors import ReelqError
+from ..errors import DatabaseAway, DatabaseBroken, DatabaseFull
+
+_LEAST_FREE_BYTES = 256 << 10
+_PASSING = ("BUSY", "LOCKED", "PROTOCOL", "IOERR", "CANTOPEN", "NOMEM")
+_PERMANENT = ("CORRUPT", "NOTADB", "PERM")
+_MISSING = ("no such table", "no such column", "has no column named")
+
+
+class Sqlite:
+    driver_error = sqlite3.Error
+    begin = "BEGIN IMMEDIATE"
+
+    def __init__(self, engine: sa.Engine, timeout_seconds: float) -> None:
+        self.folder = Path(engine.url.database or "").resolve().parent
+        self._timeout_seconds = timeout_seconds
+        sa.event.listen(engine, "connect", self._prepare_session)
+
+    def explain(self, error: BaseException) -> ReelqError | None:
+        """The fault that a driver's error stands for, or None if it is a bug of the caller."""
+        kind = _kind_of(error)
+        # A full disk gives an I/O error where SQLite fails to make one of its other files.
+        if kind == "FULL" or (kind in ("IOERR", "CANTOPEN") and self._disk_is_full()):
+            return self._full()
+        if kind == "READONLY":
+            return DatabaseAway(f"The database in {self.folder} is read-only")
+        if kind in _PERMANENT or any(words in str(error) for words in _MISSING):
+            return DatabaseBroken(f"The database cannot be used: {error}")
+        return DatabaseAway(f"The database does not answer: {error}") if kind in _PASSING else None
+
+    def needs_new_connections(self, error: BaseException) -> bool:
+        """A connection that was opened read-only stays so."""
+        return _kind_of(error) == "READONLY"
+
+    def without_deadline(self, connection: sa.Connection) -> AbstractContextManager[None]:
+        """The only deadline is on waiting for the write lock, which a transaction holds already."""
+        return nullcontext()
+
+    def require_writable(self, connection: sa.Connection) -> None:
+        if self._disk_is_full():
+            raise self._full()
+        connection.exec_driver_sql("UPDATE installation SET id = id WHERE false")
+
+    def _disk_is_full(self) -> bool:
+        try:
+            return shutil.disk_usage(self.folder).free < _LEAST_FREE_BYTES
+        except OSError:
+            return False
+
+    def _full(self) -> DatabaseFull:
+        return DatabaseFull(
+            f"The disk of the data folder {self.folder} is full; delete jobs, set "
+            "REELQ_RETENTION_DAYS, or make room on it"
+        )
+
+    def _prepare_session(self, connection: sqlite3.Connection, record: Any) -> None:
+        connection.execute(f"PRAGMA busy_timeout = {round(self._timeout_seconds * 1000)}")
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA foreign_keys = ON")
+        # Some builds overwrite all that is deleted, which takes room in the write-ahead log.
+        connection.execute("PRAGMA secure_delete = FAST")
+        connection.create_function("now_plus", 1, _now_plus)
+
+
+def _kind_of(error: BaseException) -> str:
+    """Such as IOERR, for the error SQLITE_IOERR_WRITE."""
+    return getattr(error, "sqlite_errorname", "_").split("_")[1]
+
+
+def _now_plus(seconds: float) -> str:
+    """The time in SQLAlchemy's format for SQLite, whose own clock has only milliseconds."""
+    return f"{datetime.now(UTC) + timedelta(seconds=seconds):%Y-%m-%d %H:%M:%S.%f}"
