@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from ..client import Client
-from ..spec.errors import ReelqError
+from ..client import Client, JobFailed
 from ..spec.job import Job
 
 
@@ -64,7 +63,7 @@ def _submit(client: Client, fields: dict[str, Any]) -> Job:
 def _result(client: Client, job: Job) -> Job:
     job = client.wait(job)
     if job.status != "succeeded":
-        raise ReelqError(f"Job {job.id} {job.status}: {job.error.message if job.error else ''}")
+        raise JobFailed(job)
     return job
 
 

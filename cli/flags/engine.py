@@ -1,6 +1,5 @@
 """The MODEL argument and the engine flags, declared once for every command that runs a model."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ from ...spec.layout import Layout
 from ...spec.options import Device, Dtype, EngineOptions
 from ...spec.presets import DEFAULT_MODEL
 from .deploy_config import leaves_guardrails_on
+from .signature import with_parameters
 
 _Pipeline = Literal["Cosmos3OmniDiffusersPipeline", "Cosmos3OmniPipeline"]
 
@@ -94,16 +94,10 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the flags above in place of its parameter `engine: EngineOptions`."""
     flags = inspect.signature(_engine_options).parameters
     own = inspect.signature(command, eval_str=True).parameters
-    parameters = [*(each for name, each in own.items() if name != "engine"), *flags.values()]
 
-    @functools.wraps(command)
     def run(**values: Any) -> None:
         engine = _engine_options(**{name: values.pop(name) for name in flags})
         command(engine=engine, **values)
 
-    # Typer reads a command's options from these two.
-    run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
-    )
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
+    kept = [each for name, each in own.items() if name != "engine"]
+    return with_parameters(run, command, [*kept, *flags.values()])

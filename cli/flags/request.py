@@ -1,7 +1,6 @@
 """The request's fields as flags, taken from the request itself so that none is forgotten."""
 
 import codecs
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest
 from ..output import reporting
+from .signature import with_parameters
 
 # The prompt is an argument, and --no-guardrails is among the engine's flags.
 _NOT_FLAGS = ("prompt", "guardrails")
@@ -31,18 +31,13 @@ def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
     own = inspect.signature(command, eval_str=True).parameters
     kept = [each for name, each in own.items() if name not in ("fields", *flags)]
 
-    @functools.wraps(command)
     def run(**values: Any) -> None:
         with reporting(values.get("as_json", False)):
             fields = _fields({name: values.pop(name) for name in flags})
         shared = {name: fields.get(name, own[name].default) for name in own.keys() & flags}
         command(fields=fields, **shared, **values)
 
-    # Typer reads a command's options from these two.
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*flags.values(), *kept)]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
+    return with_parameters(run, command, [*flags.values(), *kept])
 
 
 def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:
