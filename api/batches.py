@@ -25,7 +25,7 @@ from ..spec.batch import (
 )
 from ..spec.job import Tenant
 from ..spec.jsontext import load_json
-from ..spec.request import parse_request
+from ..spec.request import parse_fields
 from .dependencies import Caller, Service, access_of, tenant_filter
 from .errors import documented
 from .wire import Name, PageQuery, TooLarge, json_response, read_body
@@ -86,7 +86,7 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
     """Make a batch, or find the one of that name. Then add its rows, and close it."""
     new = await _read(http, NewBatch)
     if (url := new.webhook_url) is not None:
-        parse_request({"prompt": "-", "webhook_url": url})
+        parse_fields({"webhook_url": url})
         await run_in_threadpool(lambda: access_of(http).guard().check(url, "webhook_url"))
     batch, made = await run_in_threadpool(batches.open, caller.tenant.name, new)
     response = json_response(batch, 201 if made else 200)

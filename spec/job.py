@@ -1,18 +1,25 @@
 """A job as its owner sees it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict
 
 from .request import Priority
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Flag = Literal["blank", "frozen"]
 
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
 PRIORITIES: tuple[Priority, ...] = ("interactive", "normal", "bulk")
 DEFAULT_POOL = "default"
+
+
+def flag_of(checks: Mapping[str, Any]) -> Flag | None:
+    """Why a valid clip is probably useless, going by its `checks`. A blank clip is frozen too."""
+    return next((flag for flag in get_args(Flag) if checks.get(flag)), None)
 
 
 @dataclass(frozen=True)

@@ -216,15 +216,28 @@ class JobRequest(BaseModel):
         return self.model_copy(update={"seed": secrets.randbits(32)})
 
 
+class _PartialRequest(JobRequest):
+    prompt: Prompt = ""
+
+
 def parse_request(data: object) -> JobRequest:
     """Validate a request from outside. The error lists each bad field with value and remedy."""
+    return _parse(JobRequest, data)
+
+
+def parse_fields(fields: dict[str, Any]) -> JobRequest:
+    """Validate some fields of a request, such as a batch's defaults, which need have no prompt."""
+    return _parse(_PartialRequest, fields)
+
+
+def _parse(model: type[JobRequest], data: object) -> JobRequest:
     if not isinstance(data, dict):
         raise InvalidRequest(
             f'A request is a JSON object such as {{"prompt": "..."}}, not {brief(data)}'
         )
     check_json(data)
     try:
-        return JobRequest.model_validate(data)
+        return model.model_validate(data)
     except ValidationError as error:
         problems = error.errors(include_url=False)[:8]
         raise InvalidRequest(". ".join(_explain(problem) for problem in problems)) from None

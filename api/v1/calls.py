@@ -40,7 +40,7 @@ async def translate(
 
 
 def _card(service: JobService, request: JobRequest) -> ModelCard:
-    return service.router.route(request)[1] or PUBLISHED_MODELS[DEFAULT_MODEL]
+    return service.router.route(request.model, request.pool)[1] or PUBLISHED_MODELS[DEFAULT_MODEL]
 
 
 async def run_while_connected(

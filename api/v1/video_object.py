@@ -1,6 +1,7 @@
 """A job as vLLM-Omni and the OpenAI SDK show one."""
 
 import json
+from datetime import datetime
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -42,6 +43,7 @@ class Video(BaseModel):
     created_at: int
     completed_at: int | None
     expires_at: int | None
+    """When retention may delete it. For a batch's job, null until the batch has completed."""
     error: Failure | None
     warnings: list[str]
     inference_time_s: float | None
@@ -52,7 +54,7 @@ class Video(BaseModel):
     action: None = None
 
     @classmethod
-    def of(cls, job: Job, model: str, recipe: dict[str, Any], retention_days: float | None) -> Self:
+    def of(cls, job: Job, model: str, recipe: dict[str, Any], expires_at: datetime | None) -> Self:
         """`recipe` is the resolved request, or empty where it cannot be resolved yet."""
         prompt, frames, fps = job.request["prompt"], recipe.get("num_frames"), recipe.get("fps")
         duration = frames / fps if frames and fps else None
@@ -73,7 +75,7 @@ class Video(BaseModel):
             file_name=f"{job.id}.{media_type.partition('/')[2]}" if job.output else None,
             created_at=int(job.created_at.timestamp()),
             completed_at=ended,
-            expires_at=ended + int(retention_days * 86400) if ended and retention_days else None,
+            expires_at=int(expires_at.timestamp()) if expires_at else None,
             error=failure_of(job),
             warnings=job.warnings,
             inference_time_s=job.timings.total,

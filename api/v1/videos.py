@@ -15,9 +15,10 @@ from ...jobs.auth.keys import Identity
 from ...jobs.errors import NotFound, QueueFull
 from ...jobs.queue import views
 from ...jobs.service import JobService
+from ...jobs.upkeep import retention
 from ...spec.errors import InvalidRequest
 from ...spec.job import Job
-from ...spec.request import JobRequest, parse_request
+from ...spec.request import parse_request
 from ...spec.resolve import resolve
 from ..dependencies import Caller, Service
 from ..errors import NoClip, documented
@@ -133,10 +134,11 @@ def _show(service: JobService, job: Job) -> Video:
         model, recipe = job.provenance.model, job.provenance.request
     else:
         with suppress(InvalidRequest):  # The pool has moved to a model that will fail it.
-            if card := service.router.route(JobRequest(prompt="-", pool=job.pool))[1]:
+            if card := service.router.route(None, job.pool)[1]:
                 model = card.name
                 recipe = resolve(parse_request(job.request), card).model_dump()
-    return Video.of(job, model, recipe, service.settings.retention_days)
+    expires_at = retention.expires_at(service.db, job, service.settings.retention_days)
+    return Video.of(job, model, recipe, expires_at)
 
 
 def _clip(service: JobService, job: Job, video: Video) -> Response:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...media.gate import InvalidClip, check_clip
 from ...spec.errors import InvalidRequest, ReelqError
-from ...spec.job import DEFAULT_POOL
+from ...spec.job import DEFAULT_POOL, flag_of
 from .environment import describe, origin_of
 from .record import Attempt, Run, Verdict, Workload
 from .request import Request
@@ -137,7 +137,7 @@ def _verdict(exchange: Exchange, work: Workload) -> tuple[Verdict, str | None]:
         checks = check_clip(exchange.path, work.width, work.height, work.num_frames, work.fps)
     except InvalidClip as error:
         return "invalid", error.message
-    return "blank" if checks["blank"] else "frozen" if checks["frozen"] else "valid", None
+    return flag_of(checks) or "valid", None
 
 
 def _refusal(exchange: Exchange) -> str:

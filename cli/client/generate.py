@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from ...client import Client
 from ...client.manifest.attachments import is_upload, stand_in
 from ...spec.errors import InvalidRequest, ReelqError
-from ...spec.job import Job
+from ...spec.job import Job, flag_of
 from ...spec.options import EngineOptions
 from ...spec.request import parse_request
 from ...spec.resolve import check_without_card
@@ -166,6 +166,5 @@ def _stage(job: Job) -> str:
 
 
 def _warnings(job: Job) -> list[str]:
-    checks = job.output.checks if job.output else {}
-    flags = [flag for flag in ("blank", "frozen") if checks.get(flag)]
-    return [*job.warnings, *(f"the clip is {flag}; try another --seed" for flag in flags[:1])]
+    flag = flag_of(job.output.checks) if job.output else None
+    return [*job.warnings, f"the clip is {flag}; try another --seed"] if flag else job.warnings

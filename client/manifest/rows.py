@@ -12,7 +12,7 @@ from typing import Any
 from ...spec.batch import BATCH_WIDE, CONTENT_FIELDS, MAX_OUTPUTS, check_fits_batch, row_id
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from ...spec.request import JobRequest, parse_request
+from ...spec.request import JobRequest, parse_fields
 from ...spec.resolve import check_without_card
 from .attachments import Attachments, stand_in
 from .columns import doubt_about, field_of
@@ -50,7 +50,7 @@ class RowMaker:
         }
         if "input" in self._defaults:  # As typed in a shell, and not as written in the file.
             self._defaults["input"] = Attachments(Path(), warn).find_input(defaults["input"])
-        check_fits_batch(self._parse({"prompt": "-", **self._defaults}))
+        check_fits_batch(self._parse(self._defaults))
         self.destination = self._take_defaults("model", "pool")
         """Where the batch runs, by the defaults or else by the first row."""
         self.shared = self._take_defaults("negative_prompt")
@@ -160,11 +160,11 @@ class RowMaker:
     def _parse(self, fields: dict[str, Any]) -> JobRequest:
         if "input" in fields:
             fields = fields | {"input": stand_in(fields["input"])}
-        return parse_request(fields)
+        return parse_fields(fields)
 
     def _try_shape(self, shape: str) -> str | None:
         try:
-            check_without_card(self._parse({"prompt": "-", **json.loads(shape)}))
+            check_without_card(self._parse(json.loads(shape)))
         except InvalidRequest as error:
             return error.message
         return None

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from ...spec.batch import NewBatch
 from ...spec.card import ModelCard
-from ..db.database import Database, Row, now
-from ..db.tables import batches, has_status, jobs, pools
+from ..db.database import Database, now
+from ..db.tables import BatchRecord, BatchState, batches, has_status, jobs, pools
 from ..errors import Conflict
 from ..fleet import pins
 from ..fleet.pools import binding_of
@@ -39,7 +39,7 @@ def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
     return made is not None
 
 
-def pinned_card(db: Database, batch: Row) -> ModelCard | None:
+def pinned_card(db: Database, batch: BatchRecord) -> ModelCard | None:
     """The card of the batch's model, if its pool has one. Refuses a pool that has moved on."""
     with db.connect() as connection:
         card = _card_of(connection, batch.pool)
@@ -52,7 +52,7 @@ def pinned_card(db: Database, batch: Row) -> ModelCard | None:
 
 
 @contextmanager
-def changing(db: Database, batch_id: int) -> Iterator[tuple[sa.Connection, Row]]:
+def changing(db: Database, batch_id: int) -> Iterator[tuple[sa.Connection, BatchRecord]]:
     """A transaction that is alone in changing this batch, and the batch as it stands.
 
     It takes no lock on the batch's row, which workers update whenever a job ends.
@@ -61,7 +61,8 @@ def changing(db: Database, batch_id: int) -> Iterator[tuple[sa.Connection, Row]]
         db.lock(connection, f"batch {batch_id}")
         if not db.is_sqlite:  # Or a plan made for a small table is kept as it grows a thousandfold.
             connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
-        yield connection, connection.execute(sa.select(batches).filter_by(id=batch_id)).one()
+        query = sa.select(batches).filter_by(id=batch_id)
+        yield connection, BatchRecord.of(connection.execute(query).one())
 
 
 def set_webhook(db: Database, batch_id: int, url: str) -> None:
@@ -99,7 +100,9 @@ def sweep_cancelled(db: Database) -> int:
     return sum(_sweep(db, batch_id) for batch_id in ids)
 
 
-def set_state(db: Database, connection: sa.Connection, batch: Row, state: str) -> None:
+def set_state(
+    db: Database, connection: sa.Connection, batch: BatchRecord, state: BatchState
+) -> None:
     if state != batch.state:
         db.lock(connection, "pools")
         this = batches.c.id == batch.id
@@ -107,7 +110,7 @@ def set_state(db: Database, connection: sa.Connection, batch: Row, state: str) -
         pins.set_lanes(connection, this)
 
 
-def refuse_cancelled(batch: Row) -> None:
+def refuse_cancelled(batch: BatchRecord) -> None:
     if batch.state == "cancelled":
         raise Conflict(
             f"Batch {batch.name} was cancelled; `reelq batch retry {batch.name}` takes it up "

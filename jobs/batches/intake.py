@@ -13,7 +13,7 @@ from ...spec.job import Tenant
 from ..db.bulk import among, insert_many
 from ..db.database import Database, Row, now
 from ..db.lanes import end_of_lane
-from ..db.tables import WITH_JOBS, batch_rows, jobs
+from ..db.tables import WITH_JOBS, BatchRecord, batch_rows, jobs
 from ..db.texts import Texts
 from ..errors import QueueFull
 from ..queue import batch_counts, transitions
@@ -34,7 +34,9 @@ class _Plan:
     """Drafts that do not fit under the tenant's limit."""
 
 
-def add_rows(db: Database, texts: Texts, tenant: Tenant, batch: Row, new: NewRows) -> RowsTaken:
+def add_rows(
+    db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, new: NewRows
+) -> RowsTaken:
     """Queue the rows that are missing or changed. Safe to repeat."""
     drafts = Drafter(texts, batch, control.pinned_card(db, batch)).draft_all(new)
     uploads.require(db, tenant.name, {draft.columns["input"] for draft in drafts} - {None})
@@ -57,7 +59,7 @@ def add_rows(db: Database, texts: Texts, tenant: Tenant, batch: Row, new: NewRow
     )
 
 
-def retry(db: Database, texts: Texts, tenant: Tenant, batch: Row, reseed: bool) -> Retried:
+def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed: bool) -> Retried:
     """Queue failed and cancelled rows again as they are, and flagged ones with another seed."""
     drafter = Drafter(texts, batch, control.pinned_card(db, batch))
     with control.changing(db, batch.id) as (connection, batch):
@@ -87,7 +89,7 @@ def retry(db: Database, texts: Texts, tenant: Tenant, batch: Row, reseed: bool) 
 
 
 def _retry_rows(
-    db: Database, drafter: Drafter, tenant: Tenant, batch: Row, rows: Sequence[Row]
+    db: Database, drafter: Drafter, tenant: Tenant, batch: BatchRecord, rows: Sequence[Row]
 ) -> _Plan:
     drafts = []
     for row in rows:
@@ -133,7 +135,7 @@ def _plan(wanted: Sequence[tuple[Draft, Row | None]], room: int | None) -> _Plan
 def _carry_out(
     db: Database,
     connection: sa.Connection,
-    batch: Row,
+    batch: BatchRecord,
     plan: _Plan,
     superseded: int = 0,
     **columns: Any,
@@ -159,15 +161,14 @@ def _carry_out(
     counts, running = (
         _replace(connection, plan.replacing, job_ids) if plan.replacing else ({}, set())
     )
-    if batch.completed_at:
-        columns |= {"completed_at": None, "resumed_at": now()}
+    db.lock(connection, "pools")
     counts |= {"total": len(plan.new), "superseded": superseded}
     batch_counts.count(connection, batch.id, counts, **columns)
     return running
 
 
 def _insert_jobs(
-    db: Database, connection: sa.Connection, batch: Row, drafts: list[Draft]
+    db: Database, connection: sa.Connection, batch: BatchRecord, drafts: list[Draft]
 ) -> dict[str, str]:
     last = end_of_lane("place", sa.literal(batch.lane_id), last=True)
     moment, last_place = connection.execute(sa.select(now(), sa.func.coalesce(last, 0))).one()
@@ -191,7 +192,7 @@ def _replace(
     # Read again, under lock: a job may have ended since.
     these = batch_rows.c.identity.in_([row.identity for _, row in replacing])
     outcomes = connection.scalars(sa.select(batch_rows.c.outcome).where(these).with_for_update())
-    counts = batch_counts.taking_back(outcomes.all())
+    counts = batch_counts.difference(outcomes.all(), [])
     connection.execute(
         _REPLACE.values(outcome=None, cause=None, ended_at=None),
         [

@@ -18,8 +18,9 @@ from ...spec.batch import (
 from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from ...spec.request import JobRequest, parse_request
+from ...spec.request import JobRequest, parse_fields, parse_request
 from ..db.database import Row
+from ..db.tables import BatchRecord
 from ..db.texts import Texts, to_json
 from ..queue.intake import forecast
 
@@ -39,7 +40,7 @@ class Draft:
 
 
 class Drafter:
-    def __init__(self, texts: Texts, batch: Row, card: ModelCard | None) -> None:
+    def __init__(self, texts: Texts, batch: BatchRecord, card: ModelCard | None) -> None:
         self._texts, self._batch, self._card = texts, batch, card
         self._forecasts: dict[str, dict[str, Any]] = {}
 
@@ -80,7 +81,7 @@ class Drafter:
         if prompt == "":
             return {}, None
         try:
-            parse_request({"prompt": "-", "negative_prompt": prompt})
+            parse_fields({"negative_prompt": prompt})
         except InvalidRequest as error:
             raise InvalidRequest(f"defaults: {error}") from None
         document, digest = self._texts.pack({"negative_prompt": prompt})

@@ -18,8 +18,7 @@ from ...spec.batch import (
 from ...spec.card import ModelCard
 from ...spec.job import Tenant
 from ...spec.jsontext import brief
-from ...spec.request import JobRequest
-from ..db.database import Row
+from ..db.tables import BatchRecord
 from ..errors import Conflict, NotFound
 from ..fleet.routing import Router
 from ..service import JobService
@@ -105,8 +104,8 @@ class BatchService:
         return estimate(self._db, tenant, *self._route(asked.model, asked.pool), asked.requests)
 
     def _route(self, model: str | None, pool: str | None) -> tuple[str, ModelCard | None]:
-        return Router(self._db).route(JobRequest(prompt="-", model=model, pool=pool))
+        return Router(self._db).route(model, pool)
 
-    def _changed(self, batch: Row) -> None:
+    def _changed(self, batch: BatchRecord) -> None:
         self._jobs.etas.forget(batch.pool)
         self._jobs.announcer.announce(batch.pool, _WAKE_ALL)

@@ -10,17 +10,17 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Failure, Job
 from ...spec.jsontext import brief
 from ..db.database import Database, Row
-from ..db.tables import batch_rows, batches, jobs
+from ..db.tables import BatchRecord, batch_rows, batches, jobs
 from ..errors import NotFound
 from ..queue.batch_summary import REASONS, summarise
 
 
-def find(db: Database, tenant: str, name: str) -> Row:
+def find(db: Database, tenant: str, name: str) -> BatchRecord:
     if re.fullmatch(NAME_PATTERN, name):
         with db.connect() as connection:
             query = sa.select(batches).filter_by(tenant=tenant, name=name)
             if batch := connection.execute(query).first():
-                return batch
+                return BatchRecord.of(batch)
     raise NotFound(f"There is no batch {brief(name)}; `reelq batch list` shows yours")
 
 
@@ -38,7 +38,7 @@ def page(db: Database, tenant: str | None, limit: int, cursor: str | None) -> Ba
     if cursor is not None:
         query = query.where(batches.c.id < _position(cursor))
     with db.connect() as connection:
-        found = connection.execute(query).all()
+        found = [BatchRecord.of(batch) for batch in connection.execute(query)]
         return BatchPage(
             data=[summarise(connection, batch) for batch in found[:limit]],
             next_cursor=str(found[limit - 1].id) if len(found) > limit else None,
@@ -47,7 +47,7 @@ def page(db: Database, tenant: str | None, limit: int, cursor: str | None) -> Ba
 
 def row_page(
     db: Database,
-    batch: Row,
+    batch: BatchRecord,
     outcomes: Collection[Outcome],
     limit: int,
     cursor: str | None,
@@ -70,7 +70,7 @@ def row_page(
     )
 
 
-def _show_row(batch: Row, row: Row, job: Job | None) -> BatchRow:
+def _show_row(batch: BatchRecord, row: Row, job: Job | None) -> BatchRow:
     status = row.outcome or ("cancelled" if batch.state == "cancelled" else row.status)
     code = row.cause or status
     reason = Failure(code=code, message=REASONS[code]) if code in REASONS else job and job.error

@@ -14,12 +14,19 @@ def pin(connection: sa.Connection, pool: str, binding: str, card: ModelCard) -> 
 
 
 def set_lanes(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-    """Open the lanes of those batches that may run, and shut the others. Hold the pools' lock."""
+    """Open the lanes of those batches that may run, and close the others.
+
+    Claims look at every open lane, so a completed batch's is closed too. Hold the pools' lock if
+    a lane may open.
+    """
     rebound = sa.exists().where(
         pools.c.name == batches.c.pool, pools.c.binding != batches.c.binding
     )
     may_run = sa.exists().where(
-        batches.c.lane_id == lanes.c.id, batches.c.state == "active", ~rebound
+        batches.c.lane_id == lanes.c.id,
+        batches.c.state == "active",
+        batches.c.completed_at.is_(None),
+        ~rebound,
     )
     theirs = lanes.c.id.in_(sa.select(batches.c.lane_id).where(which))
-    connection.execute(lanes.update().where(theirs).values(open=may_run))
+    connection.execute(lanes.update().where(theirs, lanes.c.open != may_run).values(open=may_run))

@@ -8,7 +8,6 @@ from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.job import DEFAULT_POOL
 from ...spec.jsontext import brief
-from ...spec.request import JobRequest
 from ..db.database import Database
 from ..db.tables import pools
 from .pools import READY_REPLICAS
@@ -24,10 +23,10 @@ class Router:
         self._cards: dict[str, ModelCard] = {}
         self._fresh_until = 0.0
 
-    def route(self, request: JobRequest) -> tuple[str, ModelCard | None]:
+    def route(self, model: str | None, pool: str | None) -> tuple[str, ModelCard | None]:
         if time.monotonic() < self._fresh_until:
             try:
-                return _route(request, self._cards)
+                return _route(model, pool, self._cards)
             except InvalidRequest:
                 pass  # The pool may have been bound this instant.
         preferred = READY_REPLICAS == 0, pools.c.name != DEFAULT_POOL, pools.c.name
@@ -36,11 +35,12 @@ class Router:
             rows = connection.execute(query).all()
         self._cards = {name: ModelCard.model_validate_json(card) for name, card in rows}
         self._fresh_until = time.monotonic() + _CARDS_FRESH_SECONDS
-        return _route(request, self._cards)
+        return _route(model, pool, self._cards)
 
 
-def _route(request: JobRequest, cards: dict[str, ModelCard]) -> tuple[str, ModelCard | None]:
-    pool, model = request.pool, request.model
+def _route(
+    model: str | None, pool: str | None, cards: dict[str, ModelCard]
+) -> tuple[str, ModelCard | None]:
     if pool not in (None, DEFAULT_POOL, *cards):
         raise InvalidRequest(
             f"pool: {brief(pool)} does not exist; use {', '.join(sorted({DEFAULT_POOL, *cards}))}, "

@@ -1,6 +1,6 @@
-"""Keeping rows, counts and lanes in step with jobs and pools, inside the callers' transactions.
+"""Keeps a batch's rows, counters and lane in step with its jobs, inside the caller's transaction.
 
-Every writer locks jobs first, then rows, and the batch last.
+To avoid deadlocks, every writer locks jobs first, then rows, then the batch, and its lane last.
 """
 
 from collections import Counter, defaultdict
@@ -10,9 +10,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...spec.batch import Outcome
-from ...spec.job import Status
+from ...spec.job import Status, flag_of
 from ..db.database import now
-from ..db.tables import OUTCOMES, batch_rows, batches
+from ..db.tables import BatchRecord, batch_rows, batches
+from ..fleet import pins
 from ..webhooks import outbox
 from .batch_summary import summarise
 
@@ -20,12 +21,11 @@ from .batch_summary import summarise
 def record_end(
     connection: sa.Connection, job_ids: Collection[str], status: Status, changes: Mapping[str, Any]
 ) -> None:
-    """Note that jobs of one lane have ended, with `changes` made to their columns."""
+    """Note that jobs of one lane have ended. `changes` are the new values of their columns."""
     outcome: str = status
     cause = changes.get("error_code")
     if status == "succeeded":
-        checks = changes["output"]["checks"]
-        cause = next((flag for flag in ("blank", "frozen") if checks.get(flag)), None)
+        cause = flag_of(changes["output"]["checks"])
         outcome = "flagged" if cause else status
     update = batch_rows.update().where(batch_rows.c.job_id.in_(job_ids))
     update = update.values(outcome=outcome, cause=cause, ended_at=now())
@@ -38,7 +38,7 @@ def record_end(
 
 
 def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None:
-    """Note that jobs are gone. Their rows stay, so that the batch still accounts for them."""
+    """Note that jobs were deleted. Their rows stay, so that the batch still accounts for them."""
     these = batch_rows.c.job_id.in_(job_ids)
     query = sa.select(batch_rows.c.batch_id, batch_rows.c.outcome).where(these).with_for_update()
     before: defaultdict[int, list[Outcome | None]] = defaultdict(list)
@@ -48,26 +48,39 @@ def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None
         gone = {"outcome": "deleted", "cause": None, "ended_at": now()}
         connection.execute(batch_rows.update().where(these).values(gone))
     for batch_id, outcomes in sorted(before.items()):
-        count(connection, batch_id, {**taking_back(outcomes), "deleted": len(outcomes)})
+        count(connection, batch_id, difference(outcomes, ["deleted"] * len(outcomes)))
 
 
-def taking_back(outcomes: Collection[Outcome | None]) -> dict[str, float]:
-    """What happens to the counts when rows lose these outcomes."""
-    return {outcome: -rows for outcome, rows in Counter(outcomes).items() if outcome}
+def difference(
+    before: Collection[Outcome | None], after: Collection[Outcome | None]
+) -> dict[str, float]:
+    """What to add to a batch's counters when some rows' outcomes go from `before` to `after`."""
+    change = Counter(after)
+    change.subtract(before)
+    return {outcome: rows for outcome, rows in change.items() if outcome}
 
 
 def count(
     connection: sa.Connection, batch_id: int, additions: Mapping[str, float], **columns: Any
 ) -> None:
-    """Add to a batch's counts and set its other `columns`. Completes it if nothing is left."""
-    this = batches.update().where(batches.c.id == batch_id)
-    sums = {name: batches.c[name] + amount for name, amount in additions.items()}
-    batch = connection.execute(this.values(sums | columns).returning(batches)).one()
-    ended = sum(getattr(batch, outcome) for outcome in OUTCOMES)
-    if batch.completed_at or not batch.closed or ended < batch.total:
+    """Add to a batch's counters and set its other `columns`, then complete or reopen it as needed.
+
+    A caller that gives the batch work must hold the pools' lock, because the lane may open.
+    """
+    this = batches.c.id == batch_id
+
+    def update(values: Mapping[str, Any]) -> BatchRecord:
+        statement = batches.update().where(this).values(dict(values)).returning(batches)
+        return BatchRecord.of(connection.execute(statement).one())
+
+    batch = update({name: batches.c[name] + amount for name, amount in additions.items()} | columns)
+    complete = batch.closed and not batch.unfinished
+    if complete == (batch.completed_at is not None):
         return
-    batch = connection.execute(this.values(completed_at=now()).returning(batches)).one()
-    if batch.webhook_url:
+    reopened = {"completed_at": None, "expired": False, "resumed_at": now()}
+    batch = update({"completed_at": now()} if complete else reopened)
+    pins.set_lanes(connection, this)
+    if complete and batch.webhook_url:
         data = summarise(connection, batch).model_dump(mode="json")
         outbox.record_event(
             connection,

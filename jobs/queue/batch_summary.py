@@ -1,15 +1,11 @@
-"""How a batch stands: counts, rate, failures by cause, and what holds it up."""
-
-from typing import Any
+"""Builds the `Batch` that users see: counts, rate, failures by cause, and what holds it up."""
 
 import sqlalchemy as sa
 
 from ...spec.batch import Batch, Cause
-from ..db.database import now
-from ..db.tables import OUTCOMES, WITH_JOBS, batch_rows, has_status, jobs, pools, replica_pools
+from ..db.database import Row, now
+from ..db.tables import WITH_JOBS, BatchRecord, batch_rows, has_status, jobs, pools, replica_pools
 from ..fleet.replicas import IN_POOLS, IS_READY
-
-Row = sa.Row[*tuple[Any, ...]]
 
 REASONS = {
     "blank": "The clip is one flat colour",
@@ -20,11 +16,9 @@ REASONS = {
 _RATE_OVER_ROWS = 100
 
 
-def summarise(connection: sa.Connection, batch: Row) -> Batch:
-    fields = batch._asdict()
-    counts = {"queued": 0, "running": 0} | {outcome: fields[outcome] for outcome in OUTCOMES}
-    unfinished = batch.total - sum(counts.values())
-    if batch.state == "cancelled":  # Upkeep may still be marking its jobs.
+def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
+    counts, unfinished = {"queued": 0, "running": 0} | batch.ended, batch.unfinished
+    if batch.state == "cancelled":  # Upkeep may not have cancelled all of its jobs yet.
         status = "cancelled"
         counts["cancelled"] += unfinished
     else:
@@ -36,7 +30,7 @@ def summarise(connection: sa.Connection, batch: Row) -> Batch:
         counts |= {"queued": unfinished - running, "running": running}
     rate = _rows_per_second(connection, batch) if status == "running" else None
     return Batch.model_validate(
-        fields
+        vars(batch)
         | {
             "status": status,
             "rows": batch.total,
@@ -44,13 +38,13 @@ def summarise(connection: sa.Connection, batch: Row) -> Batch:
             "failures": _causes(connection, batch) if batch.failed or batch.flagged else [],
             "rows_per_hour": rate and round(rate * 3600, 2),
             "eta_seconds": rate and round(unfinished / rate, 1),
-            "warnings": _obstacles(connection, batch, unfinished) if status == "running" else [],
+            "warnings": _obstacles(connection, batch) if status == "running" else [],
         }
     )
 
 
-def _rows_per_second(connection: sa.Connection, batch: Row) -> float | None:
-    """Up to now, so that the rate falls when the workers stop."""
+def _rows_per_second(connection: sa.Connection, batch: BatchRecord) -> float | None:
+    """Measured over the latest clips and up to now, so that it falls when the workers stop."""
     clips: list[Row] = []
     for outcome in ("succeeded", "flagged"):
         latest = (
@@ -67,7 +61,7 @@ def _rows_per_second(connection: sa.Connection, batch: Row) -> float | None:
     return len(recent) / seconds
 
 
-def _causes(connection: sa.Connection, batch: Row) -> list[Cause]:
+def _causes(connection: sa.Connection, batch: BatchRecord) -> list[Cause]:
     groups = (
         sa.select(
             batch_rows.c.cause,
@@ -89,7 +83,7 @@ def _causes(connection: sa.Connection, batch: Row) -> list[Cause]:
     ]
 
 
-def _obstacles(connection: sa.Connection, batch: Row, unfinished: int) -> list[str]:
+def _obstacles(connection: sa.Connection, batch: BatchRecord) -> list[str]:
     serves = connection.scalar(sa.select(pools.c.binding).filter_by(name=batch.pool))
     ready = sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == batch.pool, IS_READY)
     found = []
@@ -100,6 +94,6 @@ def _obstacles(connection: sa.Connection, batch: Row, unfinished: int) -> list[s
             f"The batch is pinned to {batch.binding}, and waits while pool {batch.pool} serves "
             f"{serves}"
         )
-    elif unfinished and not connection.scalar(sa.select(ready)):
+    elif batch.unfinished and not connection.scalar(sa.select(ready)):
         found.append(f"No worker is ready in pool {batch.pool}")
     return found

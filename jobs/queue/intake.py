@@ -109,7 +109,7 @@ class Intake:
                 f"priority: {brief(request.priority)} is above the limit of tenant {tenant.name}; "
                 f"use {brief(tenant.max_priority)}"
             )
-        pool, card = self.router.route(request)
+        pool, card = self.router.route(request.model, request.pool)
         known = forecast(request, card)
         if request.input:
             uploads.require(self._db, tenant.name, [request.input])

@@ -196,15 +196,20 @@ def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> S
 
 def delete(db: Database, job_ids: Collection[str]) -> list[str]:
     """Remove jobs in any state, and return the prefixes that are garbage now."""
-    gone = jobs.delete().where(jobs.c.id.in_(job_ids))
     with db.transaction() as connection:
-        ledger.record_deletion(connection, job_ids)
-        rows = connection.execute(gone.returning(jobs.c.id, jobs.c.attempt, jobs.c.status)).all()
-        with_files = [row for row in rows if row.status in ("running", "succeeded")]
-        prefixes = [attempt_prefix(row.id, row.attempt) for row in with_files]
-        for prefix in prefixes:
-            garbage.add(db, connection, prefix)
-        batch_counts.record_deletion(connection, [row.id for row in rows])
+        return delete_within(db, connection, job_ids)
+
+
+def delete_within(db: Database, connection: sa.Connection, job_ids: Collection[str]) -> list[str]:
+    """`delete`, inside the caller's transaction."""
+    ledger.record_deletion(connection, job_ids)
+    gone = jobs.delete().where(jobs.c.id.in_(job_ids))
+    rows = connection.execute(gone.returning(jobs.c.id, jobs.c.attempt, jobs.c.status)).all()
+    with_files = [row for row in rows if row.status in ("running", "succeeded")]
+    prefixes = [attempt_prefix(row.id, row.attempt) for row in with_files]
+    for prefix in prefixes:
+        garbage.add(db, connection, prefix)
+    batch_counts.record_deletion(connection, [row.id for row in rows])
     return prefixes
 
 

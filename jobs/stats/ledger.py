@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.job import Status
+from ...spec.job import Status, flag_of
 from ..db.database import Database, now
 from ..db.tables import has_status, jobs, lanes, ledger, replicas
 from ..fleet.replicas import ReplicaInfo
@@ -75,7 +75,7 @@ def record_end(
     if output := changes.get("output"):
         queued = (job.started_at - job.created_at).total_seconds()
         entry["timings"] = {**changes["timings"], "queued": queued}
-        if output["checks"].get("blank") or output["checks"].get("frozen"):
+        if flag_of(output["checks"]):
             entry["outcome"] = "flagged"
         elif output["num_frames"] > 1:
             entry["video_seconds"] = output["num_frames"] / output["fps"]

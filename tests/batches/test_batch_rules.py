@@ -130,6 +130,38 @@ def test_a_paused_batch_starts_nothing_and_holds_up_nobody(bench):
     assert bench.counts() == {"succeeded": 2, "queued": 2}
 
 
+def test_a_completed_batch_has_a_closed_lane_until_it_gets_work(bench):
+    def is_open():
+        return bench.queue.sql("SELECT open FROM lanes") == [(True,)]
+
+    bench.add(rows(1))
+    bench.run("ranks_lost")
+    assert is_open()
+    bench.do("close")
+    bench.queue.join("another")
+    bench.do("set_paused", True), bench.do("set_paused", False)
+    assert not is_open()
+    bench.retry()
+    bench.run("ok")
+    assert not is_open()
+    bench.do("set_paused", True)
+    bench.add(rows(2))
+    assert not is_open()
+    bench.do("set_paused", False)
+    bench.run("ok")
+
+
+@pytest.mark.parametrize("database", ["postgres"])
+def test_a_batch_that_completes_while_it_gets_a_row_runs_that_row(bench, monkeypatch):
+    bench.add(rows(1))
+    bench.do("close")
+    last, room = bench.queue.claim(bench.replica), intake.room
+    monkeypatch.setattr(intake, "room", lambda *call: bench.end(last) and room(*call))
+    bench.add(rows(2))
+    assert bench.do("get").status == "running"
+    bench.run("ok")
+
+
 def test_cancelling_holds_at_once_and_upkeep_marks_the_rest(bench, monkeypatch):
     monkeypatch.setattr(control, "_SWEEP_JOBS", 2)
     bench.add(rows(7))
@@ -230,7 +262,7 @@ def test_rate_and_time_to_go_come_from_the_latest_clips(bench):
 
 def test_an_estimate_scales_what_the_pool_has_measured(bench):
     shape = {"size": "64x64", "num_frames": 9}
-    requests = [{"prompt": "-", **shape}, {"prompt": "-", "size": "720p", "num_frames": 2001}]
+    requests = [{"prompt": "A", **shape}, {"prompt": "B", "size": "720p", "num_frames": 2001}]
     assert not bench.service.estimate("default", EstimateRequest(requests=requests)).measured
     bench.add(rows(1, **shape))
     bench.run("ok")

@@ -3,13 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from reelq.jobs.batches.service import BatchService
 from reelq.jobs.errors import DatabaseAway, NotFound
 from reelq.jobs.queue import transitions
 from reelq.jobs.upkeep import upkeep
 from reelq.jobs.upkeep.upkeep import Upkeep
-from reelq.spec.batch import NewBatch, NewRows
-from reelq.spec.job import Tenant
 from support.queues import AT_ONCE
 from support.service import until
 
@@ -70,21 +67,14 @@ def test_a_fresh_database_on_an_old_store_deletes_nothing(new_queue, tmp_path):
     assert len(fresh.stored()) == 1
 
 
-def test_retention_spares_what_is_recent_or_in_an_unfinished_batch(new_queue):
+def test_retention_deletes_old_jobs_with_their_files(new_queue):
     queue = new_queue(retention_days=1)
     replica = queue.join()
     old, recent = queue.submit().id, queue.submit().id
-    batches = BatchService(queue.service)
-    batches.open("default", NewBatch(name="night"))
-    batches.add_rows(Tenant(), "night", NewRows(rows=[{"id": 1, "prompt": "A robot"}]))
-    for _ in range(3):
-        queue.complete(ticket := queue.claim(replica).ticket)
-    of_batch = ticket.job_id
-    queue.sql("UPDATE jobs SET finished_at = '2000-01-01' WHERE id IN (:a, :b)", a=old, b=of_batch)
+    for _ in range(2):
+        queue.complete(queue.claim(replica).ticket)
+    queue.sql("UPDATE jobs SET finished_at = '2000-01-01' WHERE id = :id", id=old)
     tidy(queue)
     with pytest.raises(NotFound):
         queue.get(old)
-    assert {key.split("/")[2].split("-")[0] for key in queue.stored()} == {recent, of_batch}
-    batches.close("default", "night")
-    tidy(queue)
-    assert len(queue.stored()) == 1
+    assert {key.split("/")[2].split("-")[0] for key in queue.stored()} == {recent}

@@ -11,10 +11,13 @@ from reelq.jobs.batches.service import BatchService
 from reelq.jobs.queue import transitions
 from reelq.jobs.queue.recipes import recipe_of
 from reelq.jobs.queue.transitions import Result
+from reelq.jobs.upkeep import retention
 from reelq.spec.batch import NewBatch, NewRows
 from reelq.spec.job import Failure, Tenant
 
 from .queues import OUTPUT, PROVENANCE, TINY
+
+DAY = 86400
 
 
 def rows(count, start=0, **fields):
@@ -49,6 +52,15 @@ class Bench:
         statuses = [row.status for row in self.rows()]
         assert counts == {status: statuses.count(status) for status in statuses}
         return counts
+
+    def age(self):
+        """Make the batch's completion lie far back."""
+        self.queue.sql("UPDATE batches SET completed_at = '2000-01-01 00:00:00'")
+
+    def expire(self):
+        """Let retention have the batch, and return how many jobs it deleted."""
+        self.age()
+        return retention.retire(self.queue.db, DAY)
 
     def run(self, *endings):
         """End the next jobs: each "ok", "blank", "frozen", or the code of a failure."""

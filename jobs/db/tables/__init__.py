@@ -2,7 +2,7 @@
 
 from .auth import api_keys, tenants
 from .base import metadata
-from .batches import OUTCOMES, UNFINISHED_LANES, WITH_JOBS, batch_rows, batches
+from .batches import OUTCOMES, WITH_JOBS, BatchRecord, BatchState, batch_rows, batches
 from .fleet import pools, replica_pools, replicas
 from .queue import attempts, has_status, jobs, lanes, shares, texts
 from .stats import KEY, ledger, rollups
@@ -12,8 +12,9 @@ from .webhooks import deliveries, webhook_secrets
 __all__ = [
     "KEY",
     "OUTCOMES",
-    "UNFINISHED_LANES",
     "WITH_JOBS",
+    "BatchRecord",
+    "BatchState",
     "api_keys",
     "attempts",
     "batch_rows",

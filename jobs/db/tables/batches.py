@@ -1,16 +1,19 @@
-"""The tables of batches."""
+"""The tables of batches and their rows, and the typed records that are read from them."""
 
-from typing import get_args
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, Self, get_args
 
 import sqlalchemy as sa
 from sqlalchemy import Boolean, Column, Double, Integer, Text
 
 from ....spec.batch import Outcome
-from ..database import Moment
+from ..database import Moment, Row
 from .base import Id, metadata, partial_index
 from .queue import jobs
 
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+BatchState = Literal["active", "paused", "cancelled"]
 
 
 batches = sa.Table(
@@ -23,36 +26,41 @@ batches = sa.Table(
     Column("lane_id", sa.ForeignKey("lanes.id"), nullable=False, unique=True),
     Column("state", Text, nullable=False),
     Column("closed", Boolean, nullable=False, server_default=sa.false()),
-    # What the batch is pinned to; null until its pool is first bound.
+    # The model that the batch is pinned to. Null until its pool has had a worker.
     Column("binding", Text),
     Column("model", Text),
     Column("revision", Text),
     Column("webhook_url", Text),
-    # Kept in step with `batch_rows`, so that no answer counts a million rows.
+    # Counters that follow `batch_rows`, so that no request has to count a million rows.
     *(
         Column(name, Integer, nullable=False, server_default="0")
         for name in ("total", "superseded", *OUTCOMES)
     ),
     Column("gpu_seconds", Double, nullable=False, server_default="0"),
     Column("created_at", Moment, nullable=False),
-    Column("resumed_at", Moment, nullable=False),  # the rate leaves out the time before
+    Column("resumed_at", Moment, nullable=False),  # The rate is measured from here.
     Column("completed_at", Moment),
+    Column("held_until", Moment),  # Retention waits for this, which a running export renews.
+    # Whether retention has deleted all of its jobs, and so need not look at it again.
+    Column("expired", Boolean, nullable=False, server_default=sa.false()),
+    partial_index("batches_to_expire", "completed_at", where="expired = false"),
     sa.UniqueConstraint("tenant", "name"),
     sa.CheckConstraint("state IN ('active', 'paused', 'cancelled')", name="batches_state"),
 )
 
-# Neither id has a foreign key: a row outlives its job, and each check slows a bulk insert.
+# Neither id has a foreign key, because a row outlives its job and the checks slow bulk inserts.
 batch_rows = sa.Table(
     "batch_rows",
     metadata,
     Column("batch_id", Integer, primary_key=True),
     Column("number", Integer, primary_key=True),
-    # Batch, output index and id in one. Asked for them apart, the planner takes a batch that is
-    # newer than its statistics for empty, and reads all of it for every thousand rows.
+    # The batch, output index and row id in one column. With separate columns, the query planner
+    # takes a batch that is newer than its statistics for empty, and scans it for every lookup.
     Column("identity", Id, nullable=False, unique=True),
     Column("row_id", Text, nullable=False),
     Column("output_index", Integer, nullable=False),
-    Column("digest", Text, nullable=False),  # of the request as submitted, so reseeding keeps it
+    # A hash of the request as it was submitted, metadata included. Reseeding does not change it.
+    Column("digest", Text, nullable=False),
     Column("job_id", Id, nullable=False, unique=True),
     Column("outcome", Text),
     Column("cause", Text),
@@ -63,4 +71,46 @@ batch_rows = sa.Table(
 )
 
 WITH_JOBS = batch_rows.join(jobs, jobs.c.id == batch_rows.c.job_id)
-UNFINISHED_LANES = sa.select(batches.c.lane_id).where(batches.c.completed_at.is_(None))
+
+
+@dataclass(frozen=True)
+class BatchRecord:
+    """One entry of `batches`."""
+
+    id: int
+    tenant: str
+    name: str
+    pool: str
+    lane_id: int
+    state: BatchState
+    closed: bool
+    binding: str | None
+    model: str | None
+    revision: str | None
+    webhook_url: str | None
+    total: int
+    superseded: int
+    succeeded: int
+    flagged: int
+    failed: int
+    cancelled: int
+    deleted: int
+    gpu_seconds: float
+    created_at: datetime
+    resumed_at: datetime
+    completed_at: datetime | None
+    held_until: datetime | None
+    expired: bool
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        return cls(**row._asdict())
+
+    @property
+    def ended(self) -> dict[str, int]:
+        """How many rows have each outcome."""
+        return {outcome: getattr(self, outcome) for outcome in OUTCOMES}
+
+    @property
+    def unfinished(self) -> int:
+        return self.total - sum(self.ended.values())

@@ -32,6 +32,7 @@ lanes = sa.Table(
     Column("served", Double, nullable=False, server_default="0"),
     sa.UniqueConstraint("pool", "priority", "tenant", "batch"),
     sa.CheckConstraint("priority IN ('interactive', 'normal', 'bulk')", name="lanes_priority"),
+    partial_index("lanes_of_single_jobs", "id", where="batch = ''"),
 )
 
 texts = sa.Table(
@@ -108,7 +109,7 @@ jobs = sa.Table(
         postgresql_ops={"created_at": "NULLS FIRST"},
     ),
     sa.Index("jobs_by_status", "status", "created_at", "id"),
-    partial_index("jobs_finished", "finished_at", where="finished_at IS NOT NULL"),
+    partial_index("jobs_finished", "lane_id", "finished_at", where="finished_at IS NOT NULL"),
     partial_index(
         "jobs_idempotency",
         "tenant",
