@@ -23,7 +23,7 @@ from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
 from .reference import Reference
-from .timing import Clock, enough, header, step_seconds
+from .timing import Clock, decode_latents, enough, header, step_seconds
 
 # Latent frames whose pixels are compared. Decoding them also sets the shape up.
 _COMPARED_FRAMES = 3
@@ -61,7 +61,7 @@ class Sample:
 @dataclass(frozen=True)
 class _Case:
     recipe: Recipe
-    branches: list[TokenIds]
+    prompts: list[TokenIds]
     noise: Tensor
     stages: Stages
     sample: Sample
@@ -105,9 +105,12 @@ def _run_ours(
 ) -> list[_Case]:
     say(f"Loading {plan.card.name}")
     engine, cases = Engine(plan, folder, device), []
-    warm_up(engine)
     for recipe in recipes:
         say(f"reelq at {recipe.width}x{recipe.height}")
+        # Every size starts like a new worker. Otherwise it would find the prompts of the size
+        # before it in the text cache.
+        engine.text.cache.clear()
+        warm_up(engine)
         cases.append(_time_ours(engine, recipe, seconds))
     return cases
 
@@ -115,16 +118,17 @@ def _run_ours(
 def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
     _release(engine.device)
     clock = Clock(engine.device)
-    generation = engine.begin(recipe)
-    text, noise = clock.lap(), generation.video
+    generation = engine.begin(recipe, {})
+    text, video = clock.lap(), generation.streams["video"]
+    noise = video.latents
     engine.step(generation)
-    laps, change = [clock.lap()], generation.video - noise
+    laps, change = [clock.lap()], video.latents - noise
     while not generation.done and not enough(laps, seconds):
         engine.step(generation)
         laps.append(clock.lap())
-    frames = np.concatenate(list(engine.decode(noise[:, :_COMPARED_FRAMES])))
+    frames = np.concatenate(decode_latents(engine, generation, noise[:, :_COMPARED_FRAMES]))
     clock.lap()
-    for _ in engine.decode(generation.video):
+    for _ in engine.decode(generation, "video"):
         pass
     stages = _stages(recipe, text, laps, clock.lap(), engine.device)
     sample = Sample(change.cpu(), torch.from_numpy(frames))
@@ -147,7 +151,7 @@ def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Sta
 
 
 def _sample_theirs(reference: Reference, case: _Case, stop: Callable[[], bool]) -> Sample:
-    first = reference.denoise(case.recipe, case.branches, stop)
+    first = reference.denoise(case.recipe, case.prompts, stop)
     video = reference.decode(case.noise[:, :_COMPARED_FRAMES]).movedim(0, -1).float().cpu()
     return Sample(first.cpu() - case.noise, ((video / 2 + 0.5) * 255).round())
 
@@ -168,7 +172,7 @@ def _describe(case: _Case) -> dict[str, Any]:
         "num_frames": recipe.num_frames,
         "num_inference_steps": recipe.num_inference_steps,
         "speedup": recipe.speedup,
-        "text_tokens": [len(ids) for ids in case.branches],
+        "text_tokens": [len(ids) for ids in case.prompts],
         "first_step_sha256": hashlib.sha256(case.sample.change.numpy().tobytes()).hexdigest(),
         "ours": asdict(case.stages),
     }

@@ -9,17 +9,20 @@ from typing import Any, get_args
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from torch import Tensor
 
 from ..engine.checkpoint.source import fetch
 from ..engine.devices import take_device
-from ..engine.engine import Engine, Frames
+from ..engine.engine import Engine
 from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
 from ..spec.request import Speedup
 from .timing import Clock, header
+
+Frames = NDArray[np.uint8]
 
 _LABEL_HEIGHT, _TILE_WIDTH = 16, 480
 _GAIN = 8
@@ -35,7 +38,7 @@ def compare(
     _render(engine, recipes[0].model_copy(update={"num_inference_steps": 1}))  # sets the shape up
     for recipe in recipes:
         say(recipe.prompt[:80])
-        engine.begin(recipe)  # Its text is cached from here on, for all ways alike.
+        engine.begin(recipe, {})  # Its text is cached from here on, for all ways alike.
         clips = {}
         for speedup in get_args(Speedup):
             clips[speedup], run = _render(engine, recipe.model_copy(update={"speedup": speedup}))
@@ -79,10 +82,10 @@ def _ssim(a: Tensor, b: Tensor) -> float:
 
 def _render(engine: Engine, recipe: Recipe) -> tuple[Frames, dict[str, Any]]:
     clock = Clock(engine.device)
-    generation = engine.begin(recipe)
+    generation = engine.begin(recipe, {})
     while not generation.done:
         engine.step(generation)
-    frames = np.concatenate(list(engine.decode(generation.video)))
+    frames = np.concatenate(list(engine.decode(generation, "video")))
     run = recipe.model_dump(include={"prompt", "speedup", "num_inference_steps"})
     return frames, run | {"computed_steps": generation.computed_steps, "seconds": clock.lap()}
 

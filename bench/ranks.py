@@ -23,7 +23,7 @@ from ..spec.layout import Layout, layouts
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from .timing import Clock, enough, header, step_seconds
+from .timing import Clock, decode_latents, enough, header, step_seconds
 
 _STEP_SECONDS = 0.3
 
@@ -47,11 +47,11 @@ class StandIn(Axis):
             received[key] = torch.cat([x] * self.size)
         return received[key]
 
-    def sum_and_scatter(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         self.traffic.sent += x.nbytes * (self.size - 1) // self.size
         return x[: len(x) // self.size]
 
-    def exchange(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Tensor:
         self.traffic.sent += x.nbytes * (self.size - 1) // self.size
         return x.contiguous()
 
@@ -112,10 +112,10 @@ def _time(
     engine, layout = Engine(plan, folder, device, mesh), plan.layout
     layers = plan.card.architecture.transformer.num_hidden_layers
     shard = layers * Footprint(plan.card, layout, plan.dtype).block // layout.hsdp
-    engine.step(engine.begin(recipes[0]))  # compiles
+    engine.step(engine.begin(recipes[0], {}))  # compiles
     for recipe in recipes:
         size = f"{recipe.width}x{recipe.height}"
-        generation = engine.begin(recipe)
+        generation = engine.begin(recipe, {})
         clock, laps = Clock(device), list[float]()
         while not generation.done and not enough(laps, _STEP_SECONDS):
             traffic.sent = 0
@@ -126,9 +126,9 @@ def _time(
             "step_bytes": traffic.sent + shard * (layout.hsdp - 1),
         }
         if size not in decodes:
-            list(engine.decode(generation.video[:, :2]))
+            decode_latents(engine, generation, generation.streams["video"].latents[:, :2])
             traffic.sent, _ = 0, clock.lap()
-            list(engine.decode(generation.video))
+            list(engine.decode(generation, "video"))
             decodes[size] = {"decode_seconds": clock.lap(), "decode_bytes": traffic.sent}
         traffic.received.clear()
         which = {"label": layout.label, "layout": layout.model_dump(), "gpus": layout.gpus}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..engine.checkpoint.weights import Piece, open_weights
+from ..engine.checkpoint.weights import TensorSlice, open_weights
 from ..engine.text.cache import TokenIds
 from ..spec.architecture import Architecture, DistilledConfig
 from ..spec.errors import CannotServe
@@ -53,7 +53,9 @@ class Reference:
             weights, state = open_weights(folder, component), {}
             for name, empty in module.state_dict().items():
                 kept = torch.float32 if name.startswith("time_embedder") else dtype
-                state[name] = weights.read(Piece(name, tuple(empty.shape)), device).to(device, kept)
+                state[name] = weights.read(TensorSlice(name, tuple(empty.shape)), device).to(
+                    device, kept
+                )
             module.load_state_dict(state, assign=True)
             nn.Module.to(module, device).eval().requires_grad_(False)
         self._model, self.device = model, device
@@ -62,9 +64,9 @@ class Reference:
         )
         self.pipeline.set_progress_bar_config(disable=True)
 
-    def denoise(self, recipe: Recipe, branches: list[TokenIds], stop: Callable[[], bool]) -> Tensor:
+    def denoise(self, recipe: Recipe, prompts: list[TokenIds], stop: Callable[[], bool]) -> Tensor:
         """Run until `stop`, asked after each step, says so. Returns the latents after the first."""
-        self.pipeline.tokenize_prompt = lambda *_, **__: (list(branches[0]), list(branches[-1]))
+        self.pipeline.tokenize_prompt = lambda *_, **__: (list(prompts[0]), list(prompts[-1]))
         # The pipeline encodes a black clip only to learn the latents' shape. Spare it that.
         shape = self._model.latent_shape(recipe.width, recipe.height, recipe.num_frames)
         blank = torch.zeros(1, self._model.vae.z_dim, *shape, device=self.device)

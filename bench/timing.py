@@ -4,13 +4,18 @@ import platform
 import statistics
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from .. import __version__
 from ..engine.devices import device_name
+from ..engine.engine import Engine
+from ..engine.generation import Generation
 from ..engine.model.attention import backend
 from ..spec.card import ModelCard
 from ..spec.plan import GroupPlan
@@ -45,8 +50,14 @@ def step_seconds(laps: list[float]) -> float:
     return statistics.median(laps[1:] or laps)
 
 
+def decode_latents(engine: Engine, generation: Generation, latents: Tensor) -> list[NDArray[Any]]:
+    """Decode `latents` in place of the generation's own video."""
+    video = replace(generation.streams["video"], latents=latents)
+    return list(engine.decode(replace(generation, streams={"video": video}), "video"))
+
+
 def recipes(card: ModelCard, sizes: Iterable[str | None], fields: dict[str, Any]) -> list[Recipe]:
-    """One for each size. Their prompts differ, so none is found in the text cache."""
+    """One recipe for each size, with the request fields in `fields`."""
     asked = (
         {"prompt": f"A robot arm stacks boxes in a warehouse, in {size}.", "size": size, "seed": 1}
         for size in sizes

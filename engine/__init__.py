@@ -1,1 +1,1 @@
-"""Cosmos 3 in PyTorch. Start at `engine.py`; the model itself is `model/transformer.py`."""
+"""Cosmos 3 in PyTorch. Start reading at `engine.py`; the network is in `model/transformer.py`."""

@@ -1,77 +1,71 @@
-"""A clip in the making. It holds all of its state, so it can wait while others run."""
+"""A generation in progress. It holds all of its own state, so it can wait while others run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from ..spec.recipe import Recipe
-from .graphs import Pass
+from .graphs import TensorFunction
+from .guidance import Branch
+from .model import linear
 from .model.transformer import Conditioning
-from .sampling.sampler import Sampler
 from .sampling.schedule import Schedule
 from .sampling.step_cache import StepCache
+from .streams import Stream
 
-# NVIDIA's FP8 recipe keeps this many steps exact at each end.
+# NVIDIA's FP8 recipe keeps this many steps in 16 bits at each end of the schedule.
 _EXACT_STEPS = 3
 
+StepKind = tuple[tuple[float, ...], linear.Strategy]
+"""The branches' weights and the linear strategy. Steps that share them run the same kernels."""
 
-@dataclass(frozen=True)
-class Given:
-    """The latent frames that an input fixes."""
 
-    frames: Tensor
-    """Their indexes."""
-    latents: Tensor
-    """`[channels, those frames, rows, columns]`"""
+@dataclass(frozen=True, eq=False)
+class BranchGroup:
+    """Branches that see the same streams, and so go through the transformer as one batch."""
+
+    branches: list[Branch]
+    conditioning: Conditioning
+    """For all of the branches, or under CFG parallelism for this rank's share of them."""
 
 
 @dataclass
 class Generation:
     recipe: Recipe
     schedule: Schedule
-    conditioning: Conditioning
-    samplers: list[Sampler]
-    """The video's, then the sound's if there is any."""
-    given: Given | None
+    streams: dict[str, Stream]
+    branches: list[Branch]
+    groups: list[BranchGroup]
     warnings: list[str]
-    cache: StepCache | None = None
+    cache: StepCache | None
+    step: int = 0
+    """How many steps have been taken."""
     computed_steps: int = 0
-    """Steps so far that the cache did not skip."""
-    graphs: dict[tuple[bool, bool], Pass] = field(default_factory=dict)
-    """Recorded steps, by whether they are guided and in FP8."""
-
-    def __post_init__(self) -> None:
-        self._restore_given()
-
-    @property
-    def step(self) -> int:
-        return self.samplers[0].step
+    """How many of those the step cache did not skip."""
+    graphs: dict[StepKind, TensorFunction] = field(default_factory=dict)
+    """The CUDA graph of each kind of step that has run so far."""
 
     @property
     def done(self) -> bool:
         return self.step == len(self.schedule.timesteps)
 
     @property
-    def video(self) -> Tensor:
-        """`[channels, frames, rows, columns]`"""
-        return self.samplers[0].latents
+    def denoised(self) -> dict[str, Stream]:
+        """The streams that are not wholly given."""
+        return {name: stream for name, stream in self.streams.items() if stream.sampler}
 
     @property
-    def fp8(self) -> bool:
+    def linear_strategy(self) -> linear.Strategy:
+        """How the blocks' linear layers compute at the current step."""
         inner = _EXACT_STEPS <= self.step < len(self.schedule.timesteps) - _EXACT_STEPS
-        return inner and self.recipe.speedup == "fp8"
+        return linear.FP8 if inner and self.recipe.speedup == "fp8" else linear.PLAIN
 
-    def guided_at(self, step: int) -> bool:
-        return self.recipe.guides_at(self.schedule.timesteps[step])
+    def active_branches(self, step: int) -> list[Branch]:
+        return [branch for branch in self.branches if branch.weights[step]]
 
-    def advance(self, velocities: list[Tensor]) -> None:
-        for sampler, velocity in zip(self.samplers, velocities, strict=True):
-            sampler.advance(velocity)
-        self._restore_given()
+    def advance(self, velocities: Mapping[str, Tensor]) -> None:
+        for name, velocity in velocities.items():
+            self.streams[name].advance(self.step, velocity)
+        self.step += 1
         self.computed_steps += self.cache is None or not self.cache.skips
-
-    def _restore_given(self) -> None:
-        if self.given is not None:
-            restored = torch.index_copy(self.video, 1, self.given.frames, self.given.latents)
-            self.samplers[0].latents = restored

@@ -1,24 +1,29 @@
-"""CUDA graphs, for clips small enough that launching a step's kernels is part of its time."""
+"""CUDA graphs, for clips so small that launching kernels is a large part of a step's time."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-Pass = Callable[[Sequence[Tensor]], list[Tensor]]
+TensorFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-class Recorder:
-    """An engine's graphs never run at once, so they share a stream and their scratch memory."""
+class GraphRecorder:
+    """An engine's graphs never run at the same time, so they share one memory pool."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
-        self._latest: torch.cuda.CUDAGraph | None = None  # keeps that memory allocated
+        # Holding on to the latest graph keeps the pool alive between generations.
+        self._latest: torch.cuda.CUDAGraph | None = None
 
-    def record(self, run: Pass, examples: Sequence[Tensor]) -> Pass:
-        """`run` as one launch, with the same bits. Its results last until any graph next runs."""
+    def record(self, run: TensorFunction, examples: Sequence[Tensor]) -> TensorFunction:
+        """A function that replays `run` in one launch, on inputs shaped like `examples`.
+
+        Its results have the same bits as those of `run`. The next replay of any graph may
+        overwrite them.
+        """
         graph, inputs = torch.cuda.CUDAGraph(), [each.clone() for each in examples]
-        # Not torch.cuda.graph(), which would wait for the device and empty the allocator's cache.
+        # torch.cuda.graph() would wait for the device and empty the allocator's cache.
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._latest.pool() if self._latest else None, "thread_local")
             outputs = run(inputs)

@@ -1,4 +1,4 @@
-"""A tiny clip in each mode, which compiles and loads the kernels that any size will use."""
+"""Makes tiny clips at start-up, which compiles and loads every kernel that a real job will use."""
 
 import numpy as np
 
@@ -22,10 +22,9 @@ def warm_up(engine: Engine) -> None:
     for request in requests:
         recipe = resolve(request, engine.card)
         frames = np.zeros((recipe.input_frames, recipe.height, recipe.width, 3), np.uint8)
-        generation = engine.begin(recipe, frames)
-        # FP8 begins at the fourth step.
+        generation = engine.begin(recipe, {"input": frames})
+        # Four steps are enough, since the fourth is the first to run in FP8.
         while not generation.done and generation.step < 4:
             engine.step(generation)
-        list(engine.decode(generation.video))
-        if recipe.sound_samples:
-            engine.decode_sound(generation)
+        for name in generation.streams:
+            list(engine.decode(generation, name))

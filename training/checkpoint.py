@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
 
 from reelq.engine.checkpoint.names import Sources, block_sources, tower_sources
-from reelq.engine.model.transformer import Block, GenerationTower, TextTower
+from reelq.engine.model.transformer import GenerationTower, TextTower, Tower, blocks_of
 from reelq.engine.parallel.mesh import ALONE
 from reelq.spec.architecture import SchedulerConfig, TransformerConfig
 
@@ -74,16 +74,15 @@ def write(folder: Path, text: TextTower, generation: GenerationTower, vae: Any) 
     (folder / "reelq.json").write_text(json.dumps(own, indent=2) + "\n")
 
 
-def _tensors(tower: TextTower | GenerationTower) -> Iterator[tuple[str, Tensor]]:
+def _tensors(tower: Tower) -> Iterator[tuple[str, Tensor]]:
     """Our parameters under the checkpoint's names: loading, backwards."""
     modules: list[tuple[nn.Module, Sources]] = [(tower, tower_sources(tower))]
-    for layer, block in enumerate(tower.blocks):
-        assert isinstance(block, Block)
+    for layer, block in enumerate(blocks_of(tower)):
         modules.append((block, block_sources(block, layer, ALONE)))
     for module, sources in modules:
-        for name, pieces in sources.items():
-            parts = module.get_parameter(name).split([piece.shape[0] for piece in pieces])
-            yield from zip((piece.name for piece in pieces), parts, strict=True)
+        for name, slices in sources.items():
+            parts = module.get_parameter(name).split([each.shape[0] for each in slices])
+            yield from zip((each.name for each in slices), parts, strict=True)
 
 
 def _tokenizer() -> Any:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from reelq.engine.model import rotary
 from reelq.engine.model.transformer import Conditioning, GenerationTower, TextTower
-from reelq.engine.parallel.tokens import TokenSplit
 from reelq.spec.architecture import Architecture, VaeConfig
 
 from . import checkpoint
@@ -79,10 +78,9 @@ class Flow(nn.Module):
         self.text = TextTower(model.transformer)
         self.generation = GenerationTower(model.transformer)
         self._rotations: dict[tuple[int, int, int], Tensor] = {}
-        nn.init.zeros_(self.generation.proj_out.weight)
+        nn.init.zeros_(self.generation.modalities.video.proj_out.weight)
 
     def loss(self, frames: int) -> Tensor:
-        config, lengths = self.model.transformer, self.examples.text_lengths
         clean, ids = self.examples.batch()
         clean, batch = clean[:, :, :frames], len(ids)
         level, chance = torch.rand(2, batch, 1, 1, 1, 1, device=ids.device)
@@ -94,23 +92,24 @@ class Flow(nn.Module):
         rotation = self._rotation((frames, clean.shape[3], clean.shape[4]), ids.device)
         tokens = rotation.shape[1]
         noisy_tokens = noisy.view(batch, frames, 1).expand(-1, -1, tokens // frames)
-        text = self.text(ids, TokenSplit(config, *ids.shape))
-        (velocity,) = self.generation(
-            [clean.lerp(noise, sigma * noisy)],
-            1000 * sigma.flatten(),
-            Conditioning(text, lengths, rotation, noisy_tokens.reshape(batch, tokens, 1)),
-            TokenSplit(config, batch, tokens),
+        conditioning = Conditioning(
+            streams=(("video", tokens),),
+            noisy=noisy_tokens.reshape(batch, tokens, 1),
+            rotation=rotation,
+            text=self.text(ids),
+            text_lengths=self.examples.text_lengths,
         )
+        tower, latents = self.generation, [clean.lerp(noise, sigma * noisy)]
+        x = tower.embed(latents, 1000 * sigma.flatten(), conditioning)
+        (velocity,) = tower.unembed(tower(x, conditioning), latents, conditioning)
         error: Tensor = (velocity.float() - (noise - clean)) * noisy
         return error.square().mean()
 
     def _rotation(self, shape: tuple[int, int, int], device: torch.device) -> Tensor:
         if shape not in self._rotations:
-            lengths = self.examples.text_lengths
-            each = [rotary.generation_positions(self.model, shape, FPS, n) for n in lengths]
-            self._rotations[shape] = rotary.rotation(
-                self.model.transformer, torch.stack(each).to(device)
-            )
+            config, video = self.model.transformer, rotary.video_positions(self.model, shape, FPS)
+            each = [rotary.after_text(config, video, n) for n in self.examples.text_lengths]
+            self._rotations[shape] = rotary.rotation(config, torch.stack(each).to(device))
         return self._rotations[shape]
 
 

@@ -1,67 +1,50 @@
-"""Building one rank's modules and filling them, a tensor at a time, where they will live."""
+"""Builds one rank's modules, and loads their weights onto the device one tensor at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import nn
 
+from ...spec.architecture import Architecture
 from ...spec.plan import GroupPlan
 from ..codecs.sound import SoundDecoder
 from ..codecs.vae.decoder import Decoder
 from ..codecs.vae.encoder import Encoder
-from ..model.tensor_parallel import split_block
-from ..model.transformer import Block, GenerationTower, TextTower
+from ..model.sharding import split_tower
+from ..model.transformer import Block, GenerationTower, TextTower, Tower, blocks_of
 from ..parallel.mesh import Axis, Mesh
-from ..parallel.offload import Slots, StreamedBlocks, spread
+from ..parallel.offload import Slots, StreamedBlocks, blocks_to_stream
+from ..parallel.tokens import TokenSplit
 from .names import Sources, block_sources, codec_sources, tower_sources
-from .weights import Piece, Weights, open_weights
-
-Tower = TextTower | GenerationTower
+from .weights import TensorSlice, Weights, open_weights
 
 
 @dataclass(frozen=True)
 class Model:
+    architecture: Architecture
+    device: torch.device
     text: TextTower
     generation: GenerationTower
-    encoder: Encoder
-    decoder: Decoder
-    sound: SoundDecoder | None
+    video_encoder: Encoder
+    video_decoder: Decoder
+    sound_decoder: SoundDecoder | None
 
 
 @torch.no_grad()
 def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.device) -> Model:
-    architecture, dtype = plan.card.architecture, getattr(torch, plan.dtype)
-    config, sound = architecture.transformer, architecture.sound
-    with torch.device("meta"):
-        model = Model(
-            TextTower(config),
-            GenerationTower(config, sound.vocoder_input_dim if sound else None),
-            Encoder(architecture.vae),
-            Decoder(architecture.vae),
-            SoundDecoder(sound) if sound else None,
-        )
-        towers: list[Tower] = [model.text, model.generation]
-        if mesh.tensor.size > 1:
-            for tower in towers:
-                for block in _blocks(tower):
-                    split_block(block, mesh.tensor)
-
+    model, dtype = _empty_model(plan.card.architecture, mesh, device), getattr(torch, plan.dtype)
+    towers: list[Tower] = [model.text, model.generation]
     weights = open_weights(folder, "transformer")
-    weights.require(piece for tower in towers for piece in _pieces(tower, mesh.tensor))
-    _load_codec(model.encoder, "encoder", open_weights(folder, "vae"), dtype, device)
-    _load_codec(model.decoder, "decoder", open_weights(folder, "vae"), dtype, device)
-    model.encoder.prepare()
-    model.decoder.prepare()
-    if model.sound is not None:
-        _load_codec(model.sound, "decoder", open_weights(folder, "sound_tokenizer"), dtype, device)
+    weights.require(each for tower in towers for each in _all_slices(tower, mesh.tensor))
+    _load_codecs(model, folder, dtype)
     for tower in towers:
         _fill(tower, tower_sources(tower), weights, dtype, device)
 
     def loaded_blocks(tower: Tower) -> Iterator[Block]:
-        for layer, block in enumerate(_blocks(tower)):
+        """Load lazily, so that each block is sharded or offloaded before the next one arrives."""
+        for layer, block in enumerate(blocks_of(tower)):
             _fill(block, block_sources(block, layer, mesh.tensor), weights, dtype, device)
             yield block
 
@@ -75,7 +58,7 @@ def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.d
             model.text.embedding = nn.Parameter(model.text.embedding.cpu(), requires_grad=False)
         slots = Slots([tower.blocks[0] for tower in towers], dtype, device)
         for tower, kept in zip(towers, (plan.resident.text, plan.resident.generation), strict=True):
-            streamed = spread(config.num_hidden_layers, kept)
+            streamed = blocks_to_stream(len(tower.blocks), kept)
             tower.blocks = StreamedBlocks(loaded_blocks(tower), streamed, slots)
     else:
         for tower in towers:
@@ -83,35 +66,58 @@ def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.d
     return model
 
 
-def _blocks(tower: Tower) -> list[Block]:
-    return cast(list[Block], list(tower.blocks))
+def _empty_model(architecture: Architecture, mesh: Mesh, device: torch.device) -> Model:
+    """This rank's modules on the meta device, where they have shapes but take no memory."""
+    config, sound = architecture.transformer, architecture.sound
+    with torch.device("meta"):
+        model = Model(
+            architecture,
+            device,
+            TextTower(config),
+            GenerationTower(config, sound.vocoder_input_dim if sound else None),
+            Encoder(architecture.vae),
+            Decoder(architecture.vae, mesh.world),
+            SoundDecoder(sound) if sound else None,
+        )
+        # The text tower runs only once for a prompt, so Ulysses does not split it.
+        split_tower(model.text, TokenSplit(config, mesh.tensor))
+        split_tower(model.generation, TokenSplit(config, mesh.tensor, mesh.ulysses))
+    return model
 
 
-def _pieces(tower: Tower, tensor: Axis) -> Iterator[Piece]:
-    blocks = (block_sources(block, layer, tensor) for layer, block in enumerate(_blocks(tower)))
+def _all_slices(tower: Tower, tensor: Axis) -> Iterator[TensorSlice]:
+    blocks = (block_sources(block, layer, tensor) for layer, block in enumerate(blocks_of(tower)))
     for sources in (tower_sources(tower), *blocks):
-        for pieces in sources.values():
-            yield from pieces
+        for slices in sources.values():
+            yield from slices
 
 
-def _load_codec(
-    codec: nn.Module, prefix: str, weights: Weights, dtype: torch.dtype, device: torch.device
-) -> None:
-    sources = codec_sources(codec, prefix)
-    weights.require(piece for (piece,) in sources.values())
-    _fill(codec, sources, weights, dtype, device)
+def _load_codecs(model: Model, folder: Path | None, dtype: torch.dtype) -> None:
+    def load(codec: nn.Module, prefix: str, weights: Weights) -> None:
+        sources = codec_sources(codec, prefix)
+        weights.require(only for (only,) in sources.values())
+        _fill(codec, sources, weights, dtype, model.device)
+
+    vae = open_weights(folder, "vae")
+    load(model.video_encoder, "encoder", vae)
+    load(model.video_decoder, "decoder", vae)
+    model.video_encoder.prepare()
+    model.video_decoder.prepare()
+    if model.sound_decoder is not None:
+        load(model.sound_decoder, "decoder", open_weights(folder, "sound_tokenizer"))
 
 
 def _fill(
     module: nn.Module, sources: Sources, weights: Weights, dtype: torch.dtype, device: torch.device
 ) -> None:
-    for name, pieces in sources.items():
-        stays_wide = name.startswith(("time_in.", "time_out."))
+    """Replace each meta parameter in `sources` with its checkpoint tensors, joined by rows."""
+    for name, slices in sources.items():
+        in_float32 = name.startswith(("time_in.", "time_out."))
         shape = module.get_parameter(name).shape
-        value = torch.empty(shape, dtype=torch.float32 if stays_wide else dtype, device=device)
+        value = torch.empty(shape, dtype=torch.float32 if in_float32 else dtype, device=device)
         row = 0
-        for piece in pieces:
-            part = weights.read(piece, device)
+        for each in slices:
+            part = weights.read(each, device)
             value[row : (row := row + len(part))] = part
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, nn.Parameter(value, requires_grad=False))

@@ -1,16 +1,20 @@
-"""Which checkpoint tensors make up each of our parameters. Several are joined row after row."""
+"""Maps each of our parameters to the checkpoint tensors that it is made of.
+
+Random weights are seeded by the checkpoint's names, so renaming one of ours changes no result.
+"""
 
 from torch import nn
 
 from ...spec.architecture import TransformerConfig
-from ..model.transformer import Block, GenerationTower, TextBlock, TextTower
+from ..model.transformer import Block, TextBlock, Tower
 from ..parallel.mesh import Axis
 from ..parallel.tokens import own_heads
-from .weights import Piece
+from .weights import TensorSlice
 
-Sources = dict[str, list[Piece]]
+Sources = dict[str, list[TensorSlice]]
+"""The tensors of each parameter. A fused parameter has several, which are joined by rows."""
 
-# Ours: the text tower's, the generation tower's.
+# The checkpoint's names for each part of a block: in the text tower, and in the generation tower.
 _BLOCK = {
     "attention_norm": ("input_layernorm", "input_layernorm_moe_gen"),
     "q": ("self_attn.to_q", "self_attn.add_q_proj"),
@@ -18,21 +22,24 @@ _BLOCK = {
     "v": ("self_attn.to_v", "self_attn.add_v_proj"),
     "q_norm": ("self_attn.norm_q", "self_attn.norm_added_q"),
     "k_norm": ("self_attn.norm_k", "self_attn.norm_added_k"),
-    "k_norm_for_video": ("self_attn.k_norm_und_for_gen", ""),
+    "k_norm_for_generation": ("self_attn.k_norm_und_for_gen", ""),
     "out": ("self_attn.to_out", "self_attn.to_add_out"),
     "mlp_norm": ("post_attention_layernorm", "post_attention_layernorm_moe_gen"),
     "gate": ("mlp.gate_proj", "mlp_moe_gen.gate_proj"),
     "up": ("mlp.up_proj", "mlp_moe_gen.up_proj"),
     "down": ("mlp.down_proj", "mlp_moe_gen.down_proj"),
 }
+# The checkpoint's name for each parameter or module outside the blocks.
 _TOWER = {
     "embedding": "embed_tokens.weight",
     "norm": "norm_moe_gen.weight",
     "time_in": "time_embedder.linear_1",
     "time_out": "time_embedder.linear_2",
-    "sound.proj_in": "audio_proj_in",
-    "sound.proj_out": "audio_proj_out",
-    "sound.modality": "audio_modality_embed",
+    "modalities.video.proj_in": "proj_in",
+    "modalities.video.proj_out": "proj_out",
+    "modalities.sound.proj_in": "audio_proj_in",
+    "modalities.sound.proj_out": "audio_proj_out",
+    "modalities.sound.modality": "audio_modality_embed",
 }
 _WEIGHT_NORM = {
     "parametrizations.weight.original0": "weight_g",
@@ -40,49 +47,49 @@ _WEIGHT_NORM = {
 }
 
 
-def tower_sources(tower: TextTower | GenerationTower) -> Sources:
-    """For the parameters outside the blocks."""
+def tower_sources(tower: Tower) -> Sources:
+    """The sources of a tower's parameters outside its blocks."""
     sources = {}
     for name, parameter in tower.named_parameters():
         if not name.startswith("blocks."):
             module, _, kind = name.rpartition(".")
-            stored = _TOWER.get(name) or f"{_TOWER.get(module, module)}.{kind}"
-            sources[name] = [Piece(stored, tuple(parameter.shape))]
+            stored = _TOWER.get(name) or f"{_TOWER[module]}.{kind}"
+            sources[name] = [TensorSlice(stored, tuple(parameter.shape))]
     return sources
 
 
 def block_sources(block: Block, layer: int, tensor: Axis) -> Sources:
-    """For one block, as far as this rank of the tensor axis holds it."""
+    """The sources of one block, cut down to this rank's share under tensor parallelism."""
     config, tower = block.config, 0 if isinstance(block, TextBlock) else 1
-    joined = {"qkv": ["q", "k", "v"], "up": ["gate", "up"] if config.gated else ["up"]}
+    fused = {"qkv": ["q", "k", "v"], "up": ["gate", "up"] if config.gated else ["up"]}
     splits = _splits(config, tensor)
 
-    def piece(module: str, kind: str, shape: tuple[int, ...]) -> Piece:
-        name = f"layers.{layer}.{_BLOCK[module][tower]}.{kind}"
-        if module in ("out", "down") and kind == "weight":
-            whole, mine = splits[module]
-            return Piece(name, (shape[0], whole), (slice(None), mine))
-        if module in ("q", "k", "v", "gate", "up"):
-            whole, mine = splits[module]
-            return Piece(name, (whole, *shape[1:]), (mine,))
-        return Piece(name, shape)
+    def source(part: str, kind: str, shape: tuple[int, ...]) -> TensorSlice:
+        name = f"layers.{layer}.{_BLOCK[part][tower]}.{kind}"
+        if part in ("out", "down") and kind == "weight":
+            whole, mine = splits[part]
+            return TensorSlice(name, (shape[0], whole), (slice(None), mine))
+        if part in ("q", "k", "v", "gate", "up"):
+            whole, mine = splits[part]
+            return TensorSlice(name, (whole, *shape[1:]), (mine,))
+        return TensorSlice(name, shape)
 
     sources = {}
     for name, parameter in block.named_parameters():
-        module, _, kind = name.partition(".")
-        parts = joined.get(module, [module])
-        sources[name] = [piece(part, kind or "weight", tuple(parameter.shape)) for part in parts]
+        module, _, kind = name.removeprefix("attention.").removeprefix("mlp.").partition(".")
+        parts = fused.get(module, [module])
+        sources[name] = [source(part, kind or "weight", tuple(parameter.shape)) for part in parts]
     return sources
 
 
 def codec_sources(codec: nn.Module, prefix: str) -> Sources:
-    """For the VAE's `encoder` or `decoder`, or the sound tokenizer's `decoder`."""
+    """The sources of the VAE's `encoder` or `decoder`, or of the sound tokenizer's `decoder`."""
     sources = {}
     for name, parameter in codec.named_parameters():
         stored = name if "quant_conv" in name else f"{prefix}.{name}"
         for ours, theirs in _WEIGHT_NORM.items():
             stored = stored.replace(ours, theirs)
-        sources[name] = [Piece(stored, tuple(parameter.shape))]
+        sources[name] = [TensorSlice(stored, tuple(parameter.shape))]
     return sources
 
 

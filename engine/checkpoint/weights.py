@@ -18,7 +18,7 @@ _STEM = "diffusion_pytorch_model"
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorSlice:
     """A checkpoint tensor, or the part of it that one rank holds."""
 
     name: str
@@ -28,11 +28,11 @@ class Piece:
 
 
 class Weights(Protocol):
-    def require(self, pieces: Iterable[Piece]) -> None:
+    def require(self, slices: Iterable[TensorSlice]) -> None:
         """Refuse, before anything is read, if a tensor is missing or misshapen."""
 
-    def read(self, piece: Piece, device: torch.device) -> Tensor:
-        """The piece, in its stored dtype, on `device` or on the host."""
+    def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
+        """The wanted, in its stored dtype, on `device` or on the host."""
 
 
 def open_weights(folder: Path | None, component: str) -> Weights:
@@ -61,15 +61,15 @@ class FileWeights:
             for name in file.keys():  # noqa: SIM118 - not a dict
                 self._tensors[name.removeprefix("model.")] = file.get_slice(name)
 
-    def require(self, pieces: Iterable[Piece]) -> None:
+    def require(self, slices: Iterable[TensorSlice]) -> None:
         problems = []
-        for piece in pieces:
-            if (stored := self._tensors.get(piece.name)) is None:
-                problems.append(f"{piece.name} is missing")
-            elif (shape := stored.get_shape()) != list(piece.shape):
-                problems.append(f"{piece.name} has shape {shape}, not {list(piece.shape)}")
+        for wanted in slices:
+            if (stored := self._tensors.get(wanted.name)) is None:
+                problems.append(f"{wanted.name} is missing")
+            elif (shape := stored.get_shape()) != list(wanted.shape):
+                problems.append(f"{wanted.name} has shape {shape}, not {list(wanted.shape)}")
             elif stored.get_dtype() not in ("BF16", "F16", "F32"):
-                problems.append(f"{piece.name} is {stored.get_dtype()}, not BF16, F16 or F32")
+                problems.append(f"{wanted.name} is {stored.get_dtype()}, not BF16, F16 or F32")
         if problems:
             more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
             raise CannotServe(
@@ -77,25 +77,25 @@ class FileWeights:
                 f"{'; '.join(problems[:10])}{more}"
             )
 
-    def read(self, piece: Piece, device: torch.device) -> Tensor:
-        tensor: Tensor = self._tensors[piece.name][piece.part]
+    def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
+        tensor: Tensor = self._tensors[wanted.name][wanted.part]
         return tensor
 
 
 class RandomWeights:
     """Any tensor, drawn on the device. Its name is its seed, so every rank draws the same."""
 
-    def require(self, pieces: Iterable[Piece]) -> None:
+    def require(self, slices: Iterable[TensorSlice]) -> None:
         pass
 
-    def read(self, piece: Piece, device: torch.device) -> Tensor:
-        generator = torch.Generator(device).manual_seed(zlib.crc32(piece.name.encode()))
-        noise = torch.randn(piece.shape, generator=generator, device=device)[piece.part]
-        fan_in = math.prod(piece.shape[1:])
-        if piece.name.endswith("bias"):
+    def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
+        generator = torch.Generator(device).manual_seed(zlib.crc32(wanted.name.encode()))
+        noise = torch.randn(wanted.shape, generator=generator, device=device)[wanted.part]
+        fan_in = math.prod(wanted.shape[1:])
+        if wanted.name.endswith("bias"):
             return noise.mul_(0.02)
-        if piece.name.endswith("weight_g"):  # Larger ones would clip the waveform.
+        if wanted.name.endswith("weight_g"):  # Larger ones would clip the waveform.
             return noise.mul_(0.05).add_(0.5)
         if fan_in == 1:  # a norm's gain
             return noise.mul_(0.1).add_(1)
-        return noise if piece.name.startswith("embed_tokens") else noise.mul_(fan_in**-0.5)
+        return noise if wanted.name.startswith("embed_tokens") else noise.mul_(fan_in**-0.5)

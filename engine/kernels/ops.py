@@ -20,7 +20,7 @@ R = TypeVar("R")
 FP8_CAPABILITY = (8, 9)
 
 
-class Scaled(NamedTuple):
+class Fp8Rows(NamedTuple):
     """`[rows, columns]` in FP8 E4M3, and the `[rows, 1]` float32 scales that restore them."""
 
     values: Tensor
@@ -102,22 +102,22 @@ def norm_rotate(
 
 
 @_fused_in("transformer", FP8_CAPABILITY)
-def quantize(x: Tensor) -> Scaled:
+def quantize(x: Tensor) -> Fp8Rows:
     """Round each row to FP8, on a scale of its own."""
     scales = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / 448
-    return Scaled((x / scales).to(torch.float8_e4m3fn), scales)
+    return Fp8Rows((x / scales).to(torch.float8_e4m3fn), scales)
 
 
 @_fused_in("transformer", FP8_CAPABILITY)
 def add_norm_fp8(
     x: Tensor, update: Tensor | None, gain: Tensor, eps: float
-) -> tuple[Tensor, Scaled]:
+) -> tuple[Tensor, Fp8Rows]:
     x, normed = add_norm(x, update, gain, eps)
     return x, quantize(normed)
 
 
 @_fused_in("transformer", FP8_CAPABILITY)
-def activate_fp8(x: Tensor, gated: bool) -> Scaled:
+def activate_fp8(x: Tensor, gated: bool) -> Fp8Rows:
     return quantize(activate(x, gated))
 
 
@@ -135,7 +135,7 @@ def add_bias(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
 
 
 @_fused_in("vae")
-def weave(phases: Tensor, bias: Tensor, skip: Tensor, time_factor: int) -> Tensor:
+def interleave_phases(phases: Tensor, bias: Tensor, skip: Tensor, time_factor: int) -> Tensor:
     """Interleave an upsampling convolution's four phases and add the up-block's shortcut.
 
     `phases` is `[T, H + 1, W + 1, 4 * C]`; phase (a, b) of pixel (i, j) stands at (i + a, j + b).

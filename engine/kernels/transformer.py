@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .ops import Scaled
+from .ops import Fp8Rows
 
 
 @triton.jit
@@ -21,9 +21,9 @@ def _store_row(
         tl.store(out + column, (values * (1.0 / unit)).to(tl.float8e4nv), inside)
 
 
-def _scaled_like(x: Tensor, width: int) -> Scaled:
+def _empty_fp8(x: Tensor, width: int) -> Fp8Rows:
     values = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn)
-    return Scaled(values, x.new_empty(len(x), 1, dtype=torch.float32))
+    return Fp8Rows(values, x.new_empty(len(x), 1, dtype=torch.float32))
 
 
 def _whole_row(width: int) -> dict[str, int]:
@@ -40,8 +40,8 @@ def _quantize(
     _store_row(out + row * width, scales + row, values, column, column < width)
 
 
-def quantize(x: Tensor) -> Scaled:
-    out = _scaled_like(x, x.shape[1])
+def quantize(x: Tensor) -> Fp8Rows:
+    out = _empty_fp8(x, x.shape[1])
     _quantize[(len(x),)](x.contiguous(), *out, **_whole_row(x.shape[1]))
     return out
 
@@ -79,8 +79,8 @@ def add_norm(x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tupl
 
 def add_norm_fp8(
     x: Tensor, update: Tensor | None, gain: Tensor, eps: float
-) -> tuple[Tensor, Scaled]:
-    summed, normed = x if update is None else torch.empty_like(x), _scaled_like(x, len(gain))
+) -> tuple[Tensor, Fp8Rows]:
+    summed, normed = x if update is None else torch.empty_like(x), _empty_fp8(x, len(gain))
     _add_norm[(len(x),)](x, update, gain, summed, *normed, eps, **_whole_row(len(gain)))
     return summed, normed
 
@@ -115,9 +115,9 @@ def activate(x: Tensor, gated: bool) -> Tensor:
     return out
 
 
-def activate_fp8(x: Tensor, gated: bool) -> Scaled:
+def activate_fp8(x: Tensor, gated: bool) -> Fp8Rows:
     width = x.shape[1] // (2 if gated else 1)
-    out = _scaled_like(x, width)
+    out = _empty_fp8(x, width)
     _activate[(len(x),)](x, *out, gated, **_whole_row(width))
     return out
 

@@ -75,7 +75,7 @@ def add_bias(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "dropped"])
-def _weave(
+def _interleave_phases(
     phases: tl.tensor,
     bias: tl.tensor,
     skip: tl.tensor,
@@ -109,12 +109,12 @@ def _weave(
     tl.store(out + (frame * 4 * rows * columns + pixel) * channels + channel, value, inside)
 
 
-def weave(phases: Tensor, bias: Tensor, skip: Tensor, time_factor: int) -> Tensor:
+def interleave_phases(phases: Tensor, bias: Tensor, skip: Tensor, time_factor: int) -> Tensor:
     frames, channels = len(phases), len(bias)
     skip_frames, rows, columns, skip_channels = skip.shape
     out = phases.new_empty(frames, 2 * rows, 2 * columns, channels)
     tile, block = _tile(channels)
-    _weave[(triton.cdiv(4 * rows * columns, tile), frames)](
+    _interleave_phases[(triton.cdiv(4 * rows * columns, tile), frames)](
         phases.contiguous(),
         bias,
         skip.contiguous(),

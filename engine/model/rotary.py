@@ -1,4 +1,4 @@
-"""Positions on three axes (time, row, column) and the rotations that encode them."""
+"""Token positions on three axes (time, row, column), and their rotary embeddings (3D mRoPE)."""
 
 import functools
 
@@ -9,32 +9,27 @@ from ...spec.architecture import Architecture, TransformerConfig
 
 
 def text_positions(tokens: int, device: torch.device) -> Tensor:
-    """`[tokens, 3]`: text counts up on all three axes."""
+    """`[tokens, 3]`. A text token has its index as its position on all three axes."""
     return torch.arange(tokens, dtype=torch.float32, device=device)[:, None].expand(-1, 3)
 
 
-def generation_positions(
-    model: Architecture,
-    latent_shape: tuple[int, int, int],
-    fps: float,
-    text_tokens: int,
-    sound_tokens: int = 0,
-) -> Tensor:
-    """`[tokens, 3]`, video then sound. Time starts a margin after the text, whose length varies."""
+def video_positions(model: Architecture, latent_shape: tuple[int, int, int], fps: float) -> Tensor:
+    """`[tokens, 3]` for latent frames, rows and columns, counted from the start of the clip."""
     config, stride = model.transformer, model.vae.scale_factor_temporal
+    rows, columns = (-(-side // config.latent_patch_size) for side in latent_shape[1:])
+    return _grid(config, (latent_shape[0], rows, columns), fps / stride, config.base_fps / stride)
+
+
+def sound_positions(config: TransformerConfig, tokens: int) -> Tensor:
+    """`[tokens, 3]`, counted from the start of the clip."""
+    return _grid(config, (tokens, 1, 1), config.sound_latent_fps, config.base_fps)
+
+
+def after_text(config: TransformerConfig, positions: Tensor, text_tokens: int) -> Tensor:
+    """Shift a clip's positions so that they begin a fixed margin after the prompt's."""
     start = text_tokens + config.unified_3d_mrope_temporal_modality_margin
     corner = 0 if config.unified_3d_mrope_reset_spatial_ids else start
-
-    def grid(frames: int, rows: int, columns: int, rate: float, base_rate: float) -> Tensor:
-        time, row, column = (torch.arange(n, dtype=torch.float32) for n in (frames, rows, columns))
-        if config.enable_fps_modulation:
-            # The order of these float32 operations matters: near 15,000 one rounding is 0.001 rad.
-            time = time / rate * base_rate
-        return torch.cartesian_prod(time + start, row + corner, column + corner)
-
-    rows, columns = (-(-side // config.latent_patch_size) for side in latent_shape[1:])
-    video = grid(latent_shape[0], rows, columns, fps / stride, config.base_fps / stride)
-    return torch.cat([video, grid(sound_tokens, 1, 1, config.sound_latent_fps, config.base_fps)])
+    return positions + positions.new_tensor([start, corner, corner])
 
 
 def rotation(config: TransformerConfig, positions: Tensor) -> Tensor:
@@ -44,11 +39,23 @@ def rotation(config: TransformerConfig, positions: Tensor) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
+def _grid(
+    config: TransformerConfig, sizes: tuple[int, int, int], rate: float, base_rate: float
+) -> Tensor:
+    time, row, column = (torch.arange(size, dtype=torch.float32) for size in sizes)
+    if config.enable_fps_modulation:
+        # Keep diffusers' order of operations. Positions end up near 15,000, where one float32
+        # rounding already changes an angle by 0.001 rad.
+        time = time / rate * base_rate
+    return torch.cartesian_prod(time, row, column)
+
+
 @functools.cache
 def _frequencies(config: TransformerConfig, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each rotary frequency, and the axis whose position it encodes."""
     exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
     frequencies = 1.0 / config.rope_theta**exponents
-    # Frequencies are dealt to time, row and column in turn; time takes what is left.
+    # The frequencies go to time, row and column in turn. Time gets those that are left over.
     axes = torch.zeros(len(frequencies), dtype=torch.long)
     for axis in (1, 2):
         axes[axis : 3 * config.rope_axes_dim[axis] : 3] = axis

@@ -33,7 +33,7 @@ class Axis:
         _all_gather(out, x.contiguous(), self.group)
         return out
 
-    def sum_and_scatter(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         """This rank's rows of the sum of every rank's `x`."""
         if self.group is None:
             return x
@@ -41,7 +41,7 @@ class Axis:
         _reduce_scatter(out, x, group=self.group)
         return out
 
-    def exchange(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Tensor:
         """Send `x[i]` to rank i; what rank i sent arrives at index i."""
         if self.group is None:
             return x

@@ -71,7 +71,7 @@ class StreamedBlocks(nn.ModuleList):
             yield block
 
 
-def spread(layers: int, resident: int) -> set[int]:
+def blocks_to_stream(layers: int, resident: int) -> set[int]:
     """The blocks to stream, evenly spaced, so that resident ones hide each copy."""
     streamed = layers - resident
     return {(turn + 1) * layers // streamed - 1 for turn in range(streamed)}

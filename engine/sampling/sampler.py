@@ -14,31 +14,25 @@ def draw_noise(shape: tuple[int, ...], generator: torch.Generator, device: torch
     return torch.randn(shape, generator=generator).to(device, non_blocking=True)
 
 
-def start_sampler(
-    config: SchedulerConfig | DistilledConfig,
-    sigmas: list[float],
-    noise: Tensor,
-    generator: torch.Generator,
+def make_sampler(
+    config: SchedulerConfig | DistilledConfig, sigmas: list[float], generator: torch.Generator
 ) -> "Sampler":
     if isinstance(config, DistilledConfig):
-        return Renoising(sigmas, noise, generator)
-    return UniPC(config, sigmas, noise)
+        return Renoising(sigmas, generator)
+    return UniPC(config, sigmas)
 
 
 class Renoising:
     """A distilled model's: go to the predicted clean latents, then add fresh noise."""
 
-    def __init__(self, sigmas: list[float], noise: Tensor, generator: torch.Generator) -> None:
-        self.latents = noise
-        self.step = 0
+    def __init__(self, sigmas: list[float], generator: torch.Generator) -> None:
         self._sigmas = sigmas
         self._generator = generator
 
-    def advance(self, velocity: Tensor) -> None:
-        sigma, target = self._sigmas[self.step : self.step + 2]
-        clean = self.latents.add(velocity, alpha=-sigma)
-        self.latents = clean.lerp(draw_noise(clean.shape, self._generator, clean.device), target)
-        self.step += 1
+    def advance(self, step: int, x: Tensor, velocity: Tensor) -> Tensor:
+        sigma, target = self._sigmas[step : step + 2]
+        clean = x.add(velocity, alpha=-sigma)
+        return clean.lerp(draw_noise(clean.shape, self._generator, clean.device), target)
 
 
 class UniPC:
@@ -49,24 +43,20 @@ class UniPC:
     the device.
     """
 
-    def __init__(self, config: SchedulerConfig, sigmas: list[float], noise: Tensor) -> None:
-        self.latents = noise
-        self.step = 0
+    def __init__(self, config: SchedulerConfig, sigmas: list[float]) -> None:
         self._config = config
         self._sigmas = sigmas
-        self._previous = noise
+        self._previous: Tensor | None = None
         self._predictions: list[Tensor] = []  # newest first
 
-    def advance(self, velocity: Tensor) -> None:
-        """Correct the present latents with `velocity`, then predict the next."""
-        step, x = self.step, self.latents
+    def advance(self, step: int, x: Tensor, velocity: Tensor) -> Tensor:
+        """Correct the latents `x` with their `velocity`, then predict those of the next step."""
         clean = x.add(velocity, alpha=-self._sigmas[step])
-        if step > 0 and step - 1 not in self._config.disable_corrector:
+        if self._previous is not None and step - 1 not in self._config.disable_corrector:
             x = self._update(self._previous, step - 1, corrector=clean)
         self._predictions = [clean, *self._predictions][: self._config.solver_order]
         self._previous = x
-        self.latents = self._update(x, step) if self._sigmas[step + 1] else clean
-        self.step += 1
+        return self._update(x, step) if self._sigmas[step + 1] else clean
 
     def _update(self, x: Tensor, step: int, corrector: Tensor | None = None) -> Tensor:
         """Move `x` from the noise level of `step` to the next."""

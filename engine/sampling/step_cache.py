@@ -1,9 +1,12 @@
-"""SeaCache, the approximation `cache`: skip the blocks at steps where the picture barely changes.
+"""SeaCache, which is `speedup: cache`: skip the blocks at steps where the picture barely changes.
 
-A filter keeps what is signal at the present noise level. While the filtered latents have moved
-little since the blocks last ran, what the blocks would add is extrapolated from earlier steps.
-The settings are those that NVIDIA publishes for Cosmos 3.
+A filter removes from the latents the frequencies that are still mostly noise. While the filtered
+latents have changed little since the blocks last ran, the blocks are skipped, and the residual
+that they would add is extrapolated from their last two runs. The settings are those that NVIDIA
+publishes for Cosmos 3.
 """
+
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -16,52 +19,56 @@ SPECTRUM_POWER = 3
 
 
 class StepCache:
-    """One generation's. Each rank remembers its own rows."""
+    """The cache of one generation. Each rank keeps the residuals of its own tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, sigmas: list[float], ranks: Axis) -> None:
         self.skips = False
-        """Whether the present step is skipped."""
+        """Whether the current step is skipped."""
+        self._sigmas, self._ranks = sigmas, ranks
         self._step = 0
-        self._moved = 0.0
+        self._last_computed = 0
+        self._change = 0.0
         self._signal: Tensor | None = None
-        self._residuals: list[tuple[int, Tensor]] = []
+        self._residuals: dict[Hashable, list[tuple[int, Tensor]]] = {}
 
-    def decide(self, step: int, sigmas: list[float], video: Tensor, ranks: Axis) -> None:
-        """Set `skips`, the same on every rank. The first and the last step always run."""
-        before, signal = self._signal, _signal(video, sigmas[step])
+    def decide(self, step: int, latents: Tensor) -> None:
+        """Set `skips` for `step`. The first and the last step always run."""
+        before, signal = self._signal, _filter(latents, self._sigmas[step])
         self._step, self._signal, self.skips = step, signal, False
-        if before is not None and self._residuals and step < len(sigmas) - 2:
+        if before is not None and self._residuals and step < len(self._sigmas) - 2:
             change = (signal - before).abs().mean() / (before.abs().mean() + 1e-16)
-            self._moved += ranks.gather(change[None])[0].item()
-            recent = step - self._residuals[-1][0] <= MAX_SKIPS_IN_A_ROW
-            self.skips = recent and self._moved < THRESHOLD
+            # All ranks go by rank 0's figure, since ranks that decided differently would hang.
+            self._change += self._ranks.gather(change[None])[0].item()
+            recent = step - self._last_computed <= MAX_SKIPS_IN_A_ROW
+            self.skips = recent and self._change < THRESHOLD
         if not self.skips:
-            self._moved = 0.0
+            self._change, self._last_computed = 0.0, step
 
     def forget(self) -> None:
-        """Make the next step run, as when a guidance branch joins or leaves."""
+        """Drop the residuals, which makes the next step run. Call it when the branches change."""
         self._residuals.clear()
 
-    def note_input(self, rows: Tensor) -> None:
-        self._residuals = [*self._residuals[-1:], (self._step, -rows)]
+    def run(self, blocks: Callable[[Tensor], Tensor], x: Tensor, key: Hashable) -> Tensor:
+        """`blocks(x)`, or at a skipped step an estimate of it from earlier calls with `key`."""
+        history = self._residuals.setdefault(key, [])
+        if self.skips:
+            (then, earlier), (last, latest) = history[0], history[-1]
+            return x + (latest + (latest - earlier) * ((self._step - last) / max(1, last - then)))
+        del history[:-1]
+        out = blocks(x)
+        history.append((self._step, out - x))
+        return out
 
-    def note_output(self, rows: Tensor) -> None:
-        self._residuals[-1][1].add_(rows)
 
-    def extrapolate(self) -> Tensor:
-        (then, earlier), (last, latest) = self._residuals[0], self._residuals[-1]
-        return latest + (latest - earlier) * ((self._step - last) / max(1, last - then))
-
-
-def _signal(video: Tensor, sigma: float) -> Tensor:
-    """A Wiener filter over the frames, rows and columns of `video`, with a mean gain of one."""
-    noise = min(max(sigma, 1e-6), 1 - 1e-6)
-    gain = video.new_ones(())
-    for size in video.shape[1:]:
-        power = 1 / (torch.fft.fftfreq(size, device=video.device).abs() ** SPECTRUM_POWER + 1e-16)
+def _filter(latents: Tensor, sigma: float) -> Tensor:
+    """A Wiener filter with a mean gain of one, over every axis of `latents` but the channels."""
+    noise, axes = min(max(sigma, 1e-6), 1 - 1e-6), tuple(range(1, latents.dim()))
+    gain = latents.new_ones(())
+    for size in latents.shape[1:]:
+        power = 1 / (torch.fft.fftfreq(size, device=latents.device).abs() ** SPECTRUM_POWER + 1e-16)
         gain = gain[..., None] * (
             (1 - noise) * power / ((1 - noise) ** 2 * power + noise**2 + 1e-16)
         )
-    spectrum = torch.fft.fftn(video, dim=(1, 2, 3)) * (gain / gain.mean())
-    filtered: Tensor = torch.fft.ifftn(spectrum, dim=(1, 2, 3)).real
+    spectrum = torch.fft.fftn(latents, dim=axes) * (gain / gain.mean())
+    filtered: Tensor = torch.fft.ifftn(spectrum, dim=axes).real
     return filtered

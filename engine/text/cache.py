@@ -27,3 +27,7 @@ class TextCache:
             self.bytes -= self._entries.popitem(last=False)[1].nbytes
         self._entries[ids] = kv
         self.bytes += kv.nbytes
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.bytes = 0

@@ -63,7 +63,7 @@ def test_it_carries_on_from_an_image(demo):
     clips, (index,) = painted(1)
     colour, _, direction, _ = SCENES[index]
     recipe = resolve(JobRequest(prompt=f"It moves {direction}", input=IMAGE), demo.card)
-    frames = finish(demo, demo.begin(recipe, clips[0, :1])).frames
+    frames = finish(demo, demo.begin(recipe, {"input": clips[0, :1]})).frames
     assert np.abs(frames[0].astype(int) - clips[0, 0]).mean() < 4
     assert check.observe(frames) == (colour, direction)
 
@@ -83,7 +83,8 @@ def test_diffusers_loads_it_and_agrees(demo):
     recipe = resolve(request, demo.card)
     use_schedule(pipe, demo.architecture.scheduler.model_dump(), recipe)
     theirs = pipe(recipe.prompt, **call_arguments(recipe)).video[0].numpy()
-    np.testing.assert_allclose(finish(demo, demo.begin(recipe)).latents, theirs, rtol=0, atol=1e-4)
+    ours = finish(demo, demo.begin(recipe, {})).latents
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
 
 
 def test_it_is_small_and_splits_four_ways():

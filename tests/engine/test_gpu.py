@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from reelq.engine import engine as engine_module
+from reelq.engine import denoiser
 from reelq.engine.checkpoint.source import describe
 from reelq.engine.kernels import ops
 from reelq.engine.model import attention
@@ -61,12 +61,12 @@ CALLS = {
         noise(2, 3, 64, dtype=torch.float32),
     ),
     "add_bias": lambda: (noise(3, 5, 7, 160), noise(160), noise(3, 5, 7, 160)),
-    "weave": lambda: (noise(4, 6, 8, 4 * 256), noise(256), noise(2, 5, 7, 512), 2),
+    "interleave_phases": lambda: (noise(4, 6, 8, 4 * 256), noise(256), noise(2, 5, 7, 512), 2),
 }
 
 
 def flat(result):
-    if isinstance(result, ops.Scaled):
+    if isinstance(result, ops.Fp8Rows):
         return [(result.values.float() * result.scales, 1 / 8)]
     if isinstance(result, tuple):
         return [each for part in result for each in flat(part)]
@@ -123,7 +123,7 @@ def test_graphs_and_offload_give_the_same_bits(monkeypatch, speedup):
     replayed = finish(engine, paused)
     assert len(paused.graphs) == (2 if speedup == "fp8" else 1)
 
-    monkeypatch.setattr(engine_module, "GRAPH_TOKENS", 0)
+    monkeypatch.setattr(denoiser, "GRAPH_TOKENS", 0)
     offload = dict(layout=Layout(offload=True), resident=Residency(0, 0))
     for other in (engine, load_engine("random:tiny", "cuda", dtype="bfloat16", **offload)):
         np.testing.assert_array_equal(render(other, **fields).frames, replayed.frames)
@@ -138,7 +138,7 @@ def test_no_step_waits_for_the_device():
             engine.step(generation)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert generation.video.isfinite().all()
+    assert generation.streams["video"].latents.isfinite().all()
 
 
 def digest(group, **fields):

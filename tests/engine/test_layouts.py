@@ -74,7 +74,7 @@ def work(engine, jobs):
 
     hooks = [
         model.generation.blocks[0].register_forward_pre_hook(count_rows),
-        model.decoder.up_blocks[0].register_forward_pre_hook(count_decode_rows),
+        model.video_decoder.up_blocks[0].register_forward_pre_hook(count_decode_rows),
     ]
     share.clips = [render(engine, **job) for job in jobs]
     step_cache.THRESHOLD = threshold
@@ -198,7 +198,7 @@ def test_ranks_that_share_a_card_over_gloo(layout):
 
 def collectives(engine):
     world, x = engine.mesh.world, torch.arange(4.0, device=engine.device)[None]
-    results = [world.gather(x), world.sum_and_scatter(x), world.exchange(x)]
+    results = [world.gather(x), world.reduce_scatter(x), world.all_to_all(x)]
     return torch.distributed.get_backend(), [each.tolist() for each in results]
 
 

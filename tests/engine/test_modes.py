@@ -53,7 +53,7 @@ def test_sound_duration_sets_the_samples():
 
 def test_input_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match=r"\(1, 32, 64, 3\)"):
-        engine("nano").begin(recipe_for(engine("nano").card, input=IMAGE))
+        engine("nano").begin(recipe_for(engine("nano").card, input=IMAGE), {})
 
 
 @pytest.mark.parametrize("fields", [dict(num_frames=1), dict(input=IMAGE), {}], ids=str)

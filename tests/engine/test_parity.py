@@ -111,9 +111,9 @@ def test_sampler_follows_the_checkpoints_scheduler_config(changes):
     assert schedule.timesteps == theirs.timesteps.tolist()
 
     x = torch.randn(1, 4, 50, generator=torch.Generator().manual_seed(0))
-    ours = UniPC(config, schedule.sigmas, x)
+    sampler, ours = UniPC(config, schedule.sigmas), x
     # Not the last step: diffusers' bh1 makes NaN of it. Whole clips cover it above.
-    for timestep in theirs.timesteps[:-1]:
+    for step, timestep in enumerate(theirs.timesteps[:-1]):
         x = theirs.step(torch.sin(3 * x), timestep, x).prev_sample
-        ours.advance(torch.sin(3 * ours.latents))
-        torch.testing.assert_close(ours.latents, x, rtol=0, atol=1e-5)
+        ours = sampler.advance(step, ours, torch.sin(3 * ours))
+        torch.testing.assert_close(ours, x, rtol=0, atol=1e-5)

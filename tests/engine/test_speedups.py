@@ -38,7 +38,7 @@ def test_step_cache_runs_the_step_at_which_guidance_changes(monkeypatch):
     while not generation.done:
         nano.step(generation)
         skipped.append(generation.cache.skips)
-    assert "".join("g" if generation.guided_at(step) else "-" for step in range(9)) == "-gggg----"
+    assert "".join(str(len(generation.active_branches(step))) for step in range(9)) == "122221111"
     assert "".join("s" if skip else "-" for skip in skipped) == "--ss--ss-"
 
 
@@ -69,6 +69,6 @@ def test_fp8_scales_each_row_on_its_own():
         torch.randn(4, 256) * torch.tensor([[1e-6], [1], [1e6], [0]]),
         torch.randn(64, 256),
     )
-    exact, rounded = (linear.project(x, weight, None) for x in (rows, ops.quantize(rows)))
+    exact, rounded = (each.project(rows, weight, None) for each in (linear.PLAIN, linear.FP8))
     assert ((rounded - exact).norm(dim=1)[:3] / exact.norm(dim=1)[:3]).max() < 0.05
     assert not rounded[3].any()

@@ -41,17 +41,20 @@ def input_frames(recipe):
 
 def begin(engine, **fields):
     recipe = recipe_for(engine.card, **fields)
-    return engine.begin(recipe, input_frames(recipe))
+    return engine.begin(recipe, {"input": input_frames(recipe)} if recipe.input else {})
 
 
 def finish(engine, generation):
     while not generation.done:
         engine.step(generation)
+    decoded = {
+        name: np.concatenate(list(engine.decode(generation, name))) for name in generation.denoised
+    }
     return Clip(
         generation.schedule.timesteps,
-        generation.video.cpu().numpy(),
-        np.concatenate(list(engine.decode(generation.video))),
-        engine.decode_sound(generation) if generation.recipe.sound_samples else None,
+        generation.streams["video"].latents.cpu().numpy(),
+        decoded["video"],
+        decoded.get("sound"),
         generation.computed_steps,
     )
 

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from ... import __version__
 from ...engine.devices import device_name, peak_memory, take_device
-from ...engine.engine import Engine, Frames
+from ...engine.engine import Engine
 from ...engine.generation import Generation
 from ...engine.model.attention import backend
 from ...engine.parallel.mesh import Mesh, connect
@@ -44,7 +46,7 @@ class Runner:
         self._engine = Engine(plan, load.folder, device, mesh)
         warm_up(self._engine)
         self._generations: dict[str, Generation] = {}
-        self._decodes: dict[str, Iterator[Frames]] = {}
+        self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
 
     def ready(self) -> Ready:
         device = self._engine.device
@@ -67,8 +69,9 @@ class Runner:
                 if leader:
                     self._guardrails.check_texts(texts)
                 return None
-            case Begin(key, recipe, given):
-                generation = self._generations[key] = engine.begin(recipe, given)
+            case Begin(key, recipe, input_frames):
+                inputs = {} if input_frames is None else {"input": input_frames}
+                generation = self._generations[key] = engine.begin(recipe, inputs)
                 engine.synchronize()
                 return Begun(generation.warnings, time.perf_counter() - started)
             case Step(key):
@@ -81,10 +84,10 @@ class Runner:
                 )
                 return Stepped(generation.step, steps, seconds, generation.computed_steps)
             case DecodeSound(key):
-                return engine.decode_sound(self._generations[key]) if leader else None
+                return next(engine.decode(self._generations[key], "sound")) if leader else None
             case Decode(key, screened):
                 if key not in self._decodes:
-                    self._decodes[key] = engine.decode(self._generations.pop(key).video)
+                    self._decodes[key] = engine.decode(self._generations.pop(key), "video")
                 frames = next(self._decodes[key], None)
                 if leader and screened and frames is not None:
                     frames = self._guardrails.check_frames(frames)

@@ -12,7 +12,7 @@ from ....spec.architecture import VaeConfig
 from ...kernels import ops
 from ...parallel.mesh import Axis
 from ...parallel.strips import Strip
-from .layers import CausalConv, MidBlock, Norm, Pass, Residual, pointwise, to_channels_last
+from .layers import CausalConv, ChunkState, MidBlock, Norm, Residual, pointwise, to_channels_last
 
 # Latent pixels to a chunk: one 720p frame. Smaller frames go several at a time, to fill the GPU.
 CHUNK_PIXELS = 3600
@@ -40,14 +40,14 @@ class Upsampler(nn.Module):
         folded = torch.einsum("aiy,bjx,ocyx->abocij", taps, taps, weight.float()).flatten(0, 2)
         weight.data = folded.to(weight.dtype)
 
-    def forward(self, x: Tensor, skip: Tensor, state: Pass, first: bool) -> Tensor:
+    def forward(self, x: Tensor, skip: Tensor, state: ChunkState, first: bool) -> Tensor:
         if self.time_conv is not None and not first:
             pairs = self.time_conv.apply_to(x, state) + self.time_conv.bias
             x = pairs.unflatten(-1, (2, -1)).movedim(-2, 1).flatten(0, 1).contiguous()
         weight, bias = self.resample["1"].parameters()
         padded = state.strip.with_halo(x).movedim(-1, 1)
         phases = F.conv2d(padded, weight, padding=(1 - state.strip.halo, 1)).movedim(1, -1)
-        return ops.weave(phases, bias, skip, 1 if self.time_conv is None else 2)
+        return ops.interleave_phases(phases, bias, skip, 1 if self.time_conv is None else 2)
 
 
 class UpBlock(nn.Module):
@@ -59,7 +59,7 @@ class UpBlock(nn.Module):
         self.resnets = nn.ModuleList(Residual(*pair) for pair in pairwise(widths))
         self.upsampler = upsampler
 
-    def forward(self, x: Tensor, state: Pass, first: bool) -> Tensor:
+    def forward(self, x: Tensor, state: ChunkState, first: bool) -> Tensor:
         y = x
         for resnet in self.resnets:
             y = resnet(y, state)
@@ -67,9 +67,10 @@ class UpBlock(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: VaeConfig) -> None:
+    def __init__(self, config: VaeConfig, ranks: Axis) -> None:
+        """Each of `ranks` decodes one strip of rows."""
         super().__init__()
-        self.config = config
+        self.config, self.ranks = config, ranks
         widths, doubles = config.decoder_widths, config.temperal_downsample[::-1]
         self.post_quant_conv = nn.Conv3d(config.z_dim, config.z_dim, 1)
         self.conv_in = CausalConv(config.z_dim, widths[0], 3)
@@ -96,7 +97,7 @@ class Decoder(nn.Module):
                 module.fold()
         to_channels_last(self)
 
-    def forward(self, latents: Tensor, ranks: Axis) -> Iterator[Tensor]:
+    def forward(self, latents: Tensor) -> Iterator[Tensor]:
         """From `[channels, frames, rows, columns]` to chunks of uint8 `[frames, H, W, 3]`."""
         config = self.config
         mean, std = latents.new_tensor([config.latents_mean, config.latents_std])
@@ -104,8 +105,8 @@ class Decoder(nn.Module):
         z = pointwise(z, self.post_quant_conv)
         _, rows, columns, _ = z.shape
         # The mid-block attends over the whole frame, so every rank runs all of it.
-        whole = Pass(Strip(rows))
-        split = replace(whole, strip=Strip(rows, ranks))
+        whole = ChunkState(Strip(rows))
+        split = replace(whole, strip=Strip(rows, self.ranks))
         step = max(1, CHUNK_PIXELS // (rows * columns))
         for start, end in pairwise([0, *range(1, len(z), step), len(z)]):
             x = self.conv_in.apply_to(z[start:end], whole) + self.conv_in.bias

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ....spec.architecture import VaeConfig
 from ...parallel.strips import Strip
-from .layers import CausalConv, MidBlock, Norm, Pass, Residual, pointwise, to_channels_last
+from .layers import CausalConv, ChunkState, MidBlock, Norm, Residual, pointwise, to_channels_last
 
 
 class Downsampler(nn.Module):
@@ -20,7 +20,7 @@ class Downsampler(nn.Module):
         halving = nn.Conv3d(channels, channels, (3, 1, 1), stride=(2, 1, 1))
         self.time_conv = halving if halves_frames else None
 
-    def forward(self, x: Tensor, state: Pass) -> Tensor:
+    def forward(self, x: Tensor, state: ChunkState) -> Tensor:
         padded = F.pad(x, (0, 0, 0, 1, 0, 1)).movedim(-1, 1)
         y: Tensor = self.resample["1"](padded).movedim(1, -1)
         if self.time_conv is not None:
@@ -39,7 +39,7 @@ class DownBlock(nn.Module):
         self.resnets = nn.ModuleList(Residual(*pair) for pair in pairwise(widths))
         self.downsampler = downsampler
 
-    def forward(self, x: Tensor, state: Pass) -> Tensor:
+    def forward(self, x: Tensor, state: ChunkState) -> Tensor:
         y = x
         for resnet in self.resnets:
             y = resnet(y, state)
@@ -76,7 +76,7 @@ class Encoder(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         """From uint8 `[4k + 1 frames, H, W, 3]` to float32 `[channels, k + 1, rows, columns]`."""
         config, weight = self.config, self.conv_in.weight
-        state, stride, means = Pass(Strip(frames.shape[1])), config.scale_factor_temporal, []
+        state, stride, means = ChunkState(Strip(frames.shape[1])), config.scale_factor_temporal, []
         for start, end in pairwise([0, *range(1, len(frames) + 1, stride)]):
             x = _from_pixels(frames[start:end].to(weight.device), config.patch_size or 1)
             x = self.conv_in.apply_to(x.to(weight.dtype), state) + self.conv_in.bias

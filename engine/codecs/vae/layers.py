@@ -11,7 +11,7 @@ from ...parallel.strips import Strip
 
 
 @dataclass(frozen=True)
-class Pass:
+class ChunkState:
     """What one run carries from chunk to chunk."""
 
     strip: Strip
@@ -28,7 +28,11 @@ class CausalConv(nn.Conv3d):
     bias: Tensor
 
     def apply_to(
-        self, x: Tensor, state: Pass, norm: Norm | None = None, pending_bias: Tensor | None = None
+        self,
+        x: Tensor,
+        state: ChunkState,
+        norm: Norm | None = None,
+        pending_bias: Tensor | None = None,
     ) -> Tensor:
         """Convolve `x`, or SiLU of `norm(x + pending_bias)`. The caller adds this layer's bias.
 
@@ -64,7 +68,7 @@ class Residual(nn.Module):
         self.conv2 = CausalConv(leaving, leaving, 3)
         self.conv_shortcut = nn.Conv3d(entering, leaving, 1) if entering != leaving else None
 
-    def forward(self, x: Tensor, state: Pass) -> Tensor:
+    def forward(self, x: Tensor, state: ChunkState) -> Tensor:
         y = self.conv1.apply_to(x, state, self.norm1)
         y = self.conv2.apply_to(y, state, self.norm2, self.conv1.bias)
         skip = x if self.conv_shortcut is None else pointwise(x, self.conv_shortcut)
@@ -93,7 +97,7 @@ class MidBlock(nn.Module):
         self.resnets = nn.ModuleList(Residual(channels, channels) for _ in range(2))
         self.attentions = nn.ModuleList([FrameAttention(channels)])
 
-    def forward(self, x: Tensor, state: Pass) -> Tensor:
+    def forward(self, x: Tensor, state: ChunkState) -> Tensor:
         y: Tensor = self.resnets[1](self.attentions[0](self.resnets[0](x, state)), state)
         return y
 

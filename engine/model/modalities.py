@@ -1,0 +1,68 @@
+"""How each kind of latents enters the generation tower as tokens, and how its velocity leaves."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...spec.architecture import TransformerConfig
+
+Modality = Literal["video", "sound"]
+
+
+class VideoProjections(nn.Module):
+    """Latents are `[batch, channels, frames, rows, columns]`. A token is a patch of one frame."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.patch = config.latent_patch_size
+        self.proj_in = nn.Linear(config.patch_latent_dim, config.hidden_size)
+        self.proj_out = nn.Linear(config.hidden_size, config.patch_latent_dim)
+
+    def to_tokens(self, latents: Tensor) -> Tensor:
+        """A side that the patch size does not divide is padded with zeros."""
+        (batch, channels, frames, rows, columns), p = latents.shape, self.patch
+        x = F.pad(latents.to(self.proj_in.weight.dtype), (0, -columns % p, 0, -rows % p))
+        x = x.reshape(batch, channels, frames, x.shape[3] // p, p, x.shape[4] // p, p)
+        patches = torch.einsum("bcthpwq->bthwpqc", x).reshape(batch, -1, p * p * channels)
+        tokens: Tensor = self.proj_in(patches)
+        return tokens
+
+    def to_latents(self, outputs: Tensor, shape: torch.Size) -> Tensor:
+        """Arrange the outputs of `proj_out` like latents of `shape`."""
+        (_, channels, frames, rows, columns), p = shape, self.patch
+        x = outputs.reshape(len(outputs), frames, -(-rows // p), -1, p, p, channels)
+        x = torch.einsum("bthwpqc->bcthpwq", x).flatten(5, 6).flatten(3, 4)
+        return x[..., :rows, :columns]
+
+
+class SoundProjections(nn.Module):
+    """Latents are `[batch, channels, frames]`. A token is one frame."""
+
+    def __init__(self, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.proj_in = nn.Linear(channels, hidden)
+        self.modality = nn.Parameter(torch.zeros(hidden))
+        self.proj_out = nn.Linear(hidden, channels)
+
+    def to_tokens(self, latents: Tensor) -> Tensor:
+        tokens: Tensor = self.proj_in(latents.to(self.proj_in.weight.dtype).mT)
+        return tokens + self.modality
+
+    def to_latents(self, outputs: Tensor, shape: torch.Size) -> Tensor:
+        return outputs.mT
+
+
+class Modalities(nn.Module):
+    """The projections of every modality that a model has."""
+
+    def __init__(self, config: TransformerConfig, sound_channels: int | None) -> None:
+        super().__init__()
+        self.video = VideoProjections(config)
+        if sound_channels:
+            self.sound = SoundProjections(sound_channels, config.hidden_size)
+
+    def __getitem__(self, modality: Modality) -> VideoProjections | SoundProjections:
+        projections: VideoProjections | SoundProjections = getattr(self, modality)
+        return projections

@@ -1,0 +1,44 @@
+"""A stream is one sequence of latents in a generation, such as its video or its sound."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .model.modalities import Modality
+from .sampling.sampler import Sampler
+
+
+@dataclass
+class Stream:
+    modality: Modality
+    """Selects the projections through which the stream enters and leaves the transformer."""
+    latents: Tensor
+    """`[channels, frames, ...]` in float32, at the current step."""
+    positions: Tensor
+    """`[tokens, 3]`, counted from the start of the clip. Tokens are in the order of the frames."""
+    given: Tensor
+    """`[frames]`: true for a frame that comes from an input, and so is never denoised."""
+    sampler: Sampler | None
+    """None if every frame is given."""
+    decoder: Callable[[Tensor], Iterator[Tensor]]
+    """Turns the finished latents into chunks of output, lazily."""
+
+    @property
+    def noisy_tokens(self) -> Tensor:
+        """`[tokens]`: true for the tokens of the frames that are being denoised."""
+        return (~self.given).repeat_interleave(len(self.positions) // len(self.given))
+
+    def condition_on(self, clean: Tensor, frames: Sequence[int]) -> None:
+        """Make `frames` given, with the values that they have in the latents `clean`."""
+        indexes = torch.tensor(frames, device=clean.device)
+        self.latents = self.latents.index_copy(1, indexes, clean[:, indexes])
+        self.given = self.given.index_fill(0, indexes, True)
+
+    def advance(self, step: int, velocity: Tensor) -> None:
+        """Take one denoising step, which leaves the given frames as they are."""
+        assert self.sampler is not None
+        given = self.given.view(-1, *[1] * (self.latents.dim() - 2))
+        denoised = self.sampler.advance(step, self.latents, velocity)
+        self.latents = torch.where(given, self.latents, denoised)
