@@ -23,9 +23,8 @@ _PRIVATE_DOMAINS = (".local", ".internal", ".home.arpa")
 class Access:
     def __init__(self, service: JobService, host: str, no_auth: bool) -> None:
         settings = service.settings
-        if settings.admin_key:
-            keys.adopt_admin_key(service.db, settings.admin_key.get_secret_value())
-        self.keyring = keys.Keyring(service.db)
+        admin_secret = settings.admin_key.get_secret_value() if settings.admin_key else None
+        self.keyring = keys.Keyring(service.db, admin_secret)
         self._loopback_only = is_loopback(host)
         if not (self.keyring.is_required() or self._loopback_only or no_auth):
             raise CannotServe(

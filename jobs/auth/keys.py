@@ -15,7 +15,7 @@ from ...spec.errors import CannotServe, InvalidRequest, ReelqError
 from ...spec.job import Tenant
 from ...spec.jsontext import brief
 from ...spec.request import Priority
-from ..db.database import Database, now
+from ..db.database import Database, Row, now
 from ..db.tables import api_keys, tenants
 from ..errors import NotFound
 
@@ -135,8 +135,13 @@ def set_limits(db: Database, tenant: Tenant) -> None:
 class Keyring:
     """Tells who is calling. Safe to share between threads."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, admin_secret: str | None = None) -> None:
+        """`admin_secret` is the key from the settings, which is stored now."""
         self._db = db
+        self._admin_digest = admin_secret and _digest(admin_secret.strip())
+        if admin_secret:
+            adopt_admin_key(db, admin_secret)
+        # This never turns false again, so restoring a keyless backup lets nobody in.
         self.known_to_be_required = False
         self._keyless_until = 0.0
         self._recent: dict[str, tuple[Identity, float]] = {}
@@ -168,8 +173,10 @@ class Keyring:
                 "Its operator makes one with `reelq keys create`"
             )
         digest, moment = _digest(secret), time.monotonic()
-        with self._db.connect() as connection:
-            key = connection.execute(_BY_DIGEST, {"digest": digest}).first()
+        key = self._find(digest)
+        if key is None and digest == self._admin_digest:  # An older backup has been restored.
+            adopt_admin_key(self._db, secret)
+            key = self._find(digest)
         if key is None:
             raise Unauthorized("This server does not know that key; check that it is whole")
         if key.revoked_at:
@@ -177,6 +184,10 @@ class Keyring:
         identity = Identity(Tenant(key.tenant, key.max_queued, key.max_priority), key.admin)
         self._recent[digest] = identity, moment + _TRUST_SECONDS
         return identity
+
+    def _find(self, digest: str) -> Row | None:
+        with self._db.connect() as connection:
+            return connection.execute(_BY_DIGEST, {"digest": digest}).first()
 
 
 def _insert(

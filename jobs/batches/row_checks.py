@@ -41,7 +41,7 @@ class Draft:
 
 class Drafter:
     def __init__(self, texts: Texts, batch: BatchRecord, card: ModelCard | None) -> None:
-        self._texts, self._batch, self._card = texts, batch, card
+        self._texts, self._batch, self._card = texts.for_one_call(), batch, card
         self._forecasts: dict[str, dict[str, Any]] = {}
 
     def draft_all(self, new: NewRows) -> list[Draft]:

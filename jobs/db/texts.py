@@ -1,20 +1,24 @@
-"""Requests and recipes as text, with a long negative prompt stored once for all that share it."""
+"""Stores requests and recipes as JSON text. A long negative prompt is stored once for all jobs."""
 
 import hashlib
 import json
-import time
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 import sqlalchemy as sa
 
+from ...spec.errors import InvalidRequest
 from .database import Database, now
 from .tables import jobs, texts
 
 _LONG = 256
-# A text is only forgotten a day after its last use was noted, so noting it hourly is enough.
-_NOTE_USE_SECONDS = 3600
 _KEEP_SECONDS = 86400
+# A text is kept for a day after its last recorded use, so recording that once an hour is enough.
+_RECORD_USE_SECONDS = 3600
+_RECENTLY_USED = sa.select(texts.c.digest).where(
+    texts.c.digest == sa.bindparam("digest"), texts.c.used_at > now(-_RECORD_USE_SECONDS)
+)
 
 
 def to_json(value: object) -> str:
@@ -24,37 +28,56 @@ def to_json(value: object) -> str:
 class Texts:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._save = lru_cache(64)(self._insert)
+        # That a text is stored must not be remembered: restoring a backup may remove it.
+        self._save: Callable[[str], str] = self._insert
+        # Its content may be, since a digest always stands for the same text.
         self._load = lru_cache(64)(self._select)
 
+    def for_one_call(self) -> "Texts":
+        """A copy that saves each text only once, for packing the many rows of one request."""
+        copy = Texts(self._db)
+        copy._save = cache(self._insert)
+        return copy
+
     def pack(self, fields: dict[str, Any]) -> tuple[str, str | None]:
-        """JSON, and the digest of the negative prompt if that was taken out of it."""
+        """The fields as JSON, and the digest of the negative prompt if that is stored apart."""
         negative = to_json(fields.get("negative_prompt"))
         if len(negative) < _LONG:
             return to_json(fields), None
-        digest = self._save(negative, time.time() // _NOTE_USE_SECONDS)
-        return to_json({**fields, "negative_prompt": None}), digest
+        return to_json({**fields, "negative_prompt": None}), self._save(negative)
 
     def unpack(self, document: str, digest: str | None) -> dict[str, Any]:
+        """The fields that were packed. Raises `InvalidRequest` if the negative prompt is lost."""
         fields: dict[str, Any] = json.loads(document)
         if digest:
             fields["negative_prompt"] = json.loads(self._load(digest))
         return fields
 
-    def _insert(self, body: str, hour: float) -> str:
+    def unpack_to_show(self, document: str, digest: str | None) -> dict[str, Any]:
+        """Gives null for a lost negative prompt, so that one damaged job cannot break a list."""
+        try:
+            return self.unpack(document, digest)
+        except InvalidRequest:
+            return self.unpack(document, None)
+
+    def _insert(self, body: str) -> str:
         digest = hashlib.sha256(body.encode()).hexdigest()[:32]
-        insert = self._db.insert(texts).values(digest=digest, body=body, used_at=now())
         with self._db.connect() as connection:
-            connection.execute(
-                insert.on_conflict_do_update(index_elements=["digest"], set_={"used_at": now()})
-            )
+            if not connection.scalar(_RECENTLY_USED, {"digest": digest}):
+                insert = self._db.insert(texts).values(digest=digest, body=body, used_at=now())
+                connection.execute(
+                    insert.on_conflict_do_update(index_elements=["digest"], set_={"used_at": now()})
+                )
         return digest
 
     def _select(self, digest: str) -> str:
         with self._db.connect() as connection:
-            query = sa.select(texts.c.body).where(texts.c.digest == digest)
-            body: str = connection.execute(query).scalar_one()
-        return body
+            body = connection.scalar(sa.select(texts.c.body).where(texts.c.digest == digest))
+        if body is None:
+            raise InvalidRequest(
+                "negative_prompt: the database no longer holds this job's; submit the job again"
+            )
+        return str(body)
 
 
 def forget_unused(db: Database, unused_seconds: float = _KEEP_SECONDS) -> int:

@@ -5,8 +5,9 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
@@ -18,7 +19,7 @@ from ...spec.request import JobRequest
 from ...spec.resolve import check_without_card, resolve
 from ..db.database import Database, Row, greatest, now
 from ..db.lanes import end_of_lane
-from ..db.tables import has_status, jobs
+from ..db.tables import has_status, jobs, lanes
 from ..db.texts import Texts, to_json
 from ..errors import Forbidden, IdempotencyConflict, QueueFull
 from ..fleet.routing import Router
@@ -26,6 +27,35 @@ from ..storage import uploads
 from .scheduling import open_lane
 
 _RETRY_AFTER_SECONDS = 5
+# A queue up to this length is counted at every submission. The count of a longer one is reused
+# for a while, with the jobs added since. That can only err towards refusing.
+_ALWAYS_COUNTED = 1000
+_COUNT_SECONDS = 1.0
+
+_OF_TENANT = sa.select(jobs.c.created_at).where(
+    jobs.c.tenant == sa.bindparam("tenant"), has_status("queued")
+)
+_QUEUED = sa.select(sa.func.count(), now()).select_from(
+    _OF_TENANT.limit(sa.bindparam("most", type_=sa.Integer)).subquery()
+)
+_QUEUED_SINCE = sa.select(sa.func.count()).select_from(
+    _OF_TENANT.where(jobs.c.created_at >= sa.bindparam("since")).subquery()
+)
+
+
+class _Count(NamedTuple):
+    jobs: int
+    taken_at: datetime
+    good_until: float
+
+
+_COUNTS = WeakKeyDictionary[Database, dict[Tenant, _Count]]()
+
+
+class _LaneName(NamedTuple):
+    pool: str
+    priority: str
+    tenant: str
 
 
 def new_job_id() -> str:
@@ -53,21 +83,41 @@ def room(db: Database, connection: sa.Connection, tenant: Tenant) -> int | None:
     if tenant.max_queued is None:
         return None
     db.lock(connection, f"tenant {tenant.name}")
-    queued = sa.select(jobs.c.id).where(jobs.c.tenant == tenant.name, has_status("queued"))
-    count = sa.select(sa.func.count()).select_from(queued.limit(tenant.max_queued).subquery())
-    return tenant.max_queued - connection.execute(count).scalar_one()
+    counts, started = _COUNTS.setdefault(db, {}), time.monotonic()
+    if (earlier := counts.get(tenant)) and started < earlier.good_until:
+        since = {"tenant": tenant.name, "since": earlier.taken_at}
+        newer: int = connection.execute(_QUEUED_SINCE, since).scalar_one()
+        return max(tenant.max_queued - earlier.jobs - newer, 0)
+    queued: int
+    queued, moment = connection.execute(
+        _QUEUED, {"tenant": tenant.name, "most": tenant.max_queued}
+    ).one()
+    if queued > _ALWAYS_COUNTED:
+        # Counting never takes more than a twentieth of the time.
+        good_for = max(_COUNT_SECONDS, 20 * (time.monotonic() - started))
+        counts[tenant] = _Count(queued, moment, time.monotonic() + good_for)
+    return tenant.max_queued - queued
 
 
 class Intake:
     def __init__(self, db: Database, texts: Texts) -> None:
         self._db, self._texts = db, texts
         self.router = Router(db)
-        self._lane = lru_cache(4096)(partial(open_lane, db))
-        self._places: dict[int, int] = {}
+        self._places: dict[_LaneName, int] = {}
         self._places_lock = threading.Lock()
-        last = end_of_lane("place", sa.bindparam("lane", type_=sa.Integer), last=True)
+        # The insert looks up its own lane. After a restore, a remembered id could be another's.
+        own = lanes.alias()
+        lane_id = (
+            sa.select(own.c.id)
+            .where(*(own.c[name] == sa.bindparam(f"lane_{name}") for name in _LaneName._fields))
+            .where(own.c.batch == sa.literal_column("''"))
+            .scalar_subquery()
+        )
+        last = end_of_lane("place", lane_id, last=True)
         place = greatest(sa.func.coalesce(last, 0) + 1, sa.bindparam("least", type_=sa.BigInteger))
-        insert = db.insert(jobs).values(status="queued", created_at=now(), place=place)
+        insert = db.insert(jobs).values(
+            status="queued", created_at=now(), lane_id=lane_id, place=place
+        )
         self._insert = insert.on_conflict_do_nothing().returning(jobs)
 
     def accept(
@@ -91,9 +141,7 @@ class Intake:
         insert = self._insert
         if awaited_seconds is not None:
             insert = insert.values(awaited_until=now(awaited_seconds))
-        job = self._insert_within_limit(insert, values, tenant)
-        if job is not None:
-            self._note_place(job.lane_id, job.place)
+        if job := self._insert_in_lane(insert, values, tenant):
             return job
         if key is not None and (earlier := self._replay(tenant, key, digest)):
             return earlier
@@ -114,12 +162,8 @@ class Intake:
         if request.input:
             uploads.require(self._db, tenant.name, [request.input])
         document, negative = self._texts.pack(request.model_dump(mode="json", exclude_unset=True))
-        lane = self._lane(pool, request.priority, tenant.name)
         return known | {
             "id": new_job_id(),
-            "lane_id": lane,
-            "lane": lane,
-            "least": self._next_place(lane),
             "pool": pool,
             "priority": request.priority,
             "tenant": tenant.name,
@@ -128,16 +172,31 @@ class Intake:
             "webhook_url": request.webhook_url,
         }
 
-    def _insert_within_limit(
+    def _insert_in_lane(
         self, insert: sa.Insert, values: dict[str, Any], tenant: Tenant
     ) -> Row | None:
-        if tenant.max_queued is None:
-            with self._db.connect() as connection:
-                return connection.execute(insert, values).first()
-        with self._db.transaction() as connection:
-            if not room(self._db, connection, tenant):
+        lane = _LaneName(*(values[name] for name in _LaneName._fields))
+        if lane not in self._places:
+            open_lane(self._db, *lane)
+        values = values | {f"lane_{name}": value for name, value in lane._asdict().items()}
+        try:
+            job = self._insert_within_limit(insert, values, tenant, lane)
+        except sa.exc.IntegrityError:  # A backup from before the lane was made has been restored.
+            open_lane(self._db, *lane)
+            job = self._insert_within_limit(insert, values, tenant, lane)
+        if job is not None:
+            with self._places_lock:
+                self._places[lane] = max(self._places[lane], job.place)
+        return job
+
+    def _insert_within_limit(
+        self, insert: sa.Insert, values: dict[str, Any], tenant: Tenant, lane: _LaneName
+    ) -> Row | None:
+        opening = self._db.connect if tenant.max_queued is None else self._db.transaction
+        with opening() as connection:
+            if room(self._db, connection, tenant) == 0:
                 return None
-            return connection.execute(insert, values).first()
+            return connection.execute(insert, values | {"least": self._next_place(lane)}).first()
 
     def _replay(self, tenant: Tenant, key: str, digest: str | None) -> Row | None:
         query = sa.select(jobs).where(jobs.c.tenant == tenant.name, jobs.c.idempotency_key == key)
@@ -150,12 +209,8 @@ class Intake:
             )
         return job
 
-    def _next_place(self, lane: int) -> int:
-        """Inserts that overlap cannot see each other, so this process counts its own."""
+    def _next_place(self, lane: _LaneName) -> int:
+        """Concurrent inserts cannot see each other's places, so this process numbers its own."""
         with self._places_lock:
             place = self._places[lane] = self._places.get(lane, 0) + 1
         return place
-
-    def _note_place(self, lane: int, place: int) -> None:
-        with self._places_lock:
-            self._places[lane] = max(self._places[lane], place)

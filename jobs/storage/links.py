@@ -2,23 +2,28 @@
 
 import hmac
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cached_property
 from pathlib import Path
 
 from ..db.database import Database
-from ..errors import Forbidden, NotFound
+from ..errors import DatabaseAway, DatabaseBroken, Forbidden, NotFound
 from ..settings import Settings
 from .marker import url_secret
 from .s3 import S3Store
 from .store import Store
+
+# The secret is read again after this long, in case another database has been restored.
+_SECRET_SECONDS = 1.0
 
 
 class Links:
     def __init__(self, settings: Settings, db: Database, store: Store) -> None:
         self._settings, self._db, self._store = settings, db, store
         self.own_url = "http://127.0.0.1:8000"
-        """Where this API listens, for links that no request asked for."""
+        """The address of this API, for links that are made outside a request, as in webhooks."""
+        self._secret: bytes | None = None
+        self._secret_read_at = 0.0
 
     def sign(self, key: str, base_url: str | None = None) -> tuple[str, datetime]:
         """An absolute URL and the time at which it expires."""
@@ -44,8 +49,17 @@ class Links:
 
     def _signature(self, key: str, expires: int) -> str:
         message = f"{expires}:{key}".encode(errors="replace")
-        return hmac.digest(self._secret, message, "sha256").hex()
+        return hmac.digest(self._current_secret(), message, "sha256").hex()
 
-    @cached_property
-    def _secret(self) -> bytes:
-        return url_secret(self._db)
+    def _current_secret(self) -> bytes:
+        moment = time.monotonic()
+        if self._secret is None:
+            self._secret, self._secret_read_at = url_secret(self._db), moment
+        elif moment - self._secret_read_at > _SECRET_SECONDS:
+            self._secret_read_at = float("inf")  # Other threads use the old one meanwhile.
+            try:
+                with suppress(DatabaseAway, DatabaseBroken):  # Links play during an outage too.
+                    self._secret = url_secret(self._db)
+            finally:
+                self._secret_read_at = time.monotonic()
+        return self._secret

@@ -6,8 +6,9 @@ import secrets
 import sqlalchemy as sa
 
 from ...spec.errors import CannotServe
-from ..db.database import Database
+from ..db.database import Database, Row
 from ..db.tables import installation
+from ..errors import DatabaseBroken
 from .store import Store
 
 
@@ -56,15 +57,21 @@ def prove_writable(db: Database, store: Store) -> None:
 
 
 def url_secret(db: Database) -> bytes:
-    with db.connect() as connection:
-        secret: str = connection.execute(sa.select(installation.c.url_secret)).scalar_one()
+    secret: str = _installation(db).url_secret
     return secret.encode()
 
 
 def _read(db: Database) -> tuple[str, str | None]:
-    with db.connect() as connection:
-        row = connection.execute(sa.select(installation.c.id, installation.c.store)).one()
+    """The marker's key, and the store's location if an API has recorded one."""
+    row = _installation(db)
     return _marker(row.id), row.store
+
+
+def _installation(db: Database) -> Row:
+    with db.connect() as connection:
+        if row := connection.execute(sa.select(installation)).first():
+            return row
+    raise DatabaseBroken("The database's table installation is empty; finish restoring it")
 
 
 def _marker(installation_id: str) -> str:
