@@ -89,10 +89,12 @@ def list_videos(
     order: Literal["desc", "asc"] = "desc",
 ) -> VideoList:
     """Your jobs, whichever route made them."""
-    rows = views.following(service.db, caller.scope, after, limit + 1, oldest_first=order == "asc")
-    videos = [_show(service, service.show(row, None)) for row in rows[:limit]]
+    rows, more = views.following(
+        service.db, caller.scope, after, limit, oldest_first=order == "asc"
+    )
+    videos = [_show(service, service.show(row, None)) for row in rows]
     first, last = (videos[0].id, videos[-1].id) if videos else (None, None)
-    return VideoList(data=videos, first_id=first, last_id=last, has_more=len(rows) > limit)
+    return VideoList(data=videos, first_id=first, last_id=last, has_more=more)
 
 
 @router.get("/{job_id}", responses=documented(NotFound))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -10,6 +11,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Failure, Job
 from ...spec.jsontext import brief
 from ..db.database import Database, Row
+from ..db.pages import JOB_BYTES, fitting
 from ..db.tables import BatchRecord, batch_rows, batches, jobs
 from ..errors import NotFound
 from ..queue.batch_summary import REASONS, summarise
@@ -59,11 +61,16 @@ def row_page(
         query = query.where(batch_rows.c.outcome.in_(outcomes))
     if cursor is not None:
         query = query.where(batch_rows.c.number > _position(cursor))
-    rows = query.order_by(batch_rows.c.number).limit(limit + 1).subquery()
-    # One statement, so that a row and its job are seen at the same moment.
-    both = sa.select(rows, jobs).outerjoin_from(rows, jobs, jobs.c.id == rows.c.job_id)
+
+    def with_jobs(count: int, *columns: Any) -> sa.Select[Any]:
+        rows = query.order_by(batch_rows.c.number).limit(count).subquery()
+        # One statement, so that a row and its job are seen at the same moment.
+        both = rows.outerjoin(jobs, jobs.c.id == rows.c.job_id)
+        return sa.select(*columns or (rows, jobs)).select_from(both).order_by(rows.c.number)
+
     with db.connect() as connection:
-        found = connection.execute(both.order_by(rows.c.number)).all()
+        limit = fitting(connection.scalars(with_jobs(limit, JOB_BYTES)), limit)
+        found = connection.execute(with_jobs(limit + 1)).all()
     return RowPage(
         data=[_show_row(batch, row, row.id and show_job(row)) for row in found[:limit]],
         next_cursor=str(found[limit - 1].number) if len(found) > limit else None,

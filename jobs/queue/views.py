@@ -12,6 +12,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import UNFINISHED, Job, Status
 from ...spec.jsontext import brief
 from ..db.database import Database, Moment, Row
+from ..db.pages import JOB_BYTES, fitting
 from ..db.tables import has_status, jobs
 from ..db.texts import Texts
 from ..errors import NotFound
@@ -41,23 +42,23 @@ def page(
     values: dict[str, Any] = {name: value for name, value in equal.items() if value is not None}
     if any("\0" in value for value in values.values()):
         return [], None
-    query = _page_query(status, tuple(values), after=cursor is not None)
+    shape = status, tuple(values), cursor is not None, False
     if cursor is not None:
         if not (match := re.fullmatch(rf"([0-9]{{1,17}})-({_ID})", cursor)):
             raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
         values |= {"last_at": _EPOCH + int(match[1]) * _MICROSECOND, "last_id": match[2]}
     with db.connect() as connection:
-        rows = list(connection.execute(query, {**values, "limit": limit + 1}))
-    if len(rows) <= limit:
+        rows, more = _read_page(connection, shape, values, limit)
+    if not more:
         return rows, None
-    last = rows[limit - 1]
-    return rows[:limit], f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}"
+    last = rows[-1]
+    return rows, f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}"
 
 
 def following(
     db: Database, tenant: str | None, job_id: str | None, limit: int, *, oldest_first: bool
-) -> list[Row]:
-    """The jobs that come after that one, which may have been deleted since it was listed."""
+) -> tuple[list[Row], bool]:
+    """The jobs after that one, which may since have been deleted, and whether more follow."""
     values: dict[str, Any] = {} if tenant is None else {"tenant": tenant}
     filters, last = tuple(values), None
     with db.connect() as connection:
@@ -70,18 +71,33 @@ def following(
             place = sa.select(jobs.c.created_at, jobs.c.id).where(listed).order_by(nearest)
             if last := connection.execute(place.limit(1)).first():
                 values |= {"last_at": last.created_at, "last_id": last.id}
-        query = _page_query(None, filters, last is not None, oldest_first)
-        return list(connection.execute(query, {**values, "limit": limit}))
+        shape = None, filters, last is not None, oldest_first
+        return _read_page(connection, shape, values, limit)
+
+
+def _read_page(
+    connection: sa.Connection, shape: tuple[Any, ...], values: dict[str, Any], limit: int
+) -> tuple[list[Row], bool]:
+    """Up to `limit` jobs, or fewer if they are large, and whether more follow."""
+    sizes = connection.scalars(_page_query(*shape, sizes=True), {**values, "limit": limit})
+    limit = fitting(sizes, limit)
+    rows = list(connection.execute(_page_query(*shape), {**values, "limit": limit + 1}))
+    return rows[:limit], len(rows) > limit
 
 
 @cache
 def _page_query(
-    status: Status | None, filters: tuple[str, ...], after: bool, oldest_first: bool = False
+    status: Status | None,
+    filters: tuple[str, ...],
+    after: bool,
+    oldest_first: bool,
+    sizes: bool = False,
 ) -> sa.Select[Any]:
     """Each status is a range of an index; the first few of each are merged."""
     order, beyond = (sa.asc, operator.gt) if oldest_first else (sa.desc, operator.lt)
     limit = sa.bindparam("limit", type_=sa.Integer)
-    first = sa.select(jobs).where(*(jobs.c[name] == sa.bindparam(name) for name in filters))
+    columns = (JOB_BYTES.label("bytes"), jobs.c.created_at, jobs.c.id) if sizes else (jobs,)
+    first = sa.select(*columns).where(*(jobs.c[name] == sa.bindparam(name) for name in filters))
     if after:
         last = sa.bindparam("last_at", type_=Moment), sa.bindparam("last_id", type_=sa.Text)
         first = first.where(beyond(sa.tuple_(jobs.c.created_at, jobs.c.id), sa.tuple_(*last)))
@@ -99,7 +115,7 @@ def _page_query(
 
 def show(job: Row, texts: Texts, etas: EtaEstimator, links: Links, base_url: str | None) -> Job:
     row = job._asdict()
-    request = texts.unpack(job.request, job.request_negative)
+    request = texts.unpack_to_show(job.request, job.request_negative)
     position, eta = etas.of(job) if job.status in UNFINISHED else (None, None)
     timings = dict(job.timings or {})
     for name, moment in (("queued", job.started_at), ("total", job.finished_at)):
@@ -124,6 +140,6 @@ def show(job: Row, texts: Texts, etas: EtaEstimator, links: Links, base_url: str
 
 
 def _provenance(job: Row, texts: Texts) -> dict[str, Any]:
-    recipe = texts.unpack(job.recipe, job.recipe_negative)
+    recipe = texts.unpack_to_show(job.recipe, job.recipe_negative)
     approximations = [] if recipe["speedup"] == "none" else [recipe["speedup"]]
     return {**job.provenance, "request": recipe, "approximations": approximations}

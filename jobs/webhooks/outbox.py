@@ -17,6 +17,7 @@ from ...spec.job import Status
 from ...spec.jsontext import brief
 from ...spec.webhook import Delivery, DeliveryAttempt, DeliveryPage
 from ..db.database import Database, now
+from ..db.pages import bytes_of, fitting
 from ..db.tables import deliveries
 from ..errors import NotFound
 
@@ -102,8 +103,11 @@ def page(db: Database, limit: int, cursor: str | None, **equal: str | None) -> D
         if not re.fullmatch(_ID, cursor):
             raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
         query = query.where(deliveries.c.id < cursor)
+    query = query.order_by(deliveries.c.id.desc())
+    size = bytes_of(deliveries.c.url, deliveries.c.attempts, deliveries.c.data)
     with db.connect() as connection:
-        rows = connection.execute(query.order_by(deliveries.c.id.desc()).limit(limit + 1)).all()
+        limit = fitting(connection.scalars(query.with_only_columns(size).limit(limit)), limit)
+        rows = connection.execute(query.limit(limit + 1)).all()
     next_cursor = rows[limit - 1].id if len(rows) > limit else None
     return DeliveryPage(data=[_show(row) for row in rows[:limit]], next_cursor=next_cursor)
 
