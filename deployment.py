@@ -59,6 +59,7 @@ class Deployment:
 
     def __enter__(self) -> Self:
         self._service = self._parts.enter_context(closing(JobService(self._settings)))
+        self._service.db.reserve.release()  # Starting must work on a full disk too.
         self._stopped = threading.Event()
         self._parts.callback(self._stopped.set)
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
@@ -123,6 +124,7 @@ class Deployment:
         worker.start()
 
     def wait_until_ready(self) -> None:
+        self._service.db.reserve.fill()
         Upkeep(self._settings, self._service.db, self._service.store).start(self._stopped)
         if self._worker:
             self._worker.wait_until_ready()

@@ -122,11 +122,15 @@ class JobService:
 
     def delete(self, job_id: str, tenant: str | None) -> None:
         job = views.find(self.db, job_id, tenant)
-        prefixes = transitions.delete(self.db, [job_id])
+
+        def delete_with_files() -> None:
+            prefixes = transitions.delete(self.db, [job_id])
+            with suppress(StoreAway, StoreBroken):  # Upkeep deletes them when the store is back.
+                for prefix in prefixes:
+                    self.store.delete_prefix(prefix)
+
+        self.db.reserve.lend_to(delete_with_files)
         self.etas.forget(job.pool)
-        with suppress(StoreAway, StoreBroken):  # Upkeep deletes them when the store is back.
-            for prefix in prefixes:
-                self.store.delete_prefix(prefix)
 
     def video(self, job_id: str, tenant: str | None) -> Path | str:
         """The clip's file, or a presigned URL for it."""

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -15,15 +16,14 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 from ...spec.errors import CannotServe
-from ..errors import DatabaseAway, DatabaseFull
+from ..errors import DatabaseAway
 from ..settings import DATABASE_TIMEOUT_SECONDS, Settings
+from .reserve import Reserve
 from .sqlite import Sqlite
 
 if TYPE_CHECKING:
     from .postgres import Postgres
 
-# No query shows that Postgres's disk is full, so a failed write counts as proof for this long.
-_FULL_SECONDS = 5.0
 # An attempt to connect that fails only after this long has hung, and was not refused.
 _HANG_SECONDS = 1.0
 
@@ -85,6 +85,7 @@ class Database:
                 "REELQ_DATABASE_URL should look like postgresql://user:password@host/name"
             ) from None
         self.is_sqlite = address.get_backend_name() == "sqlite"
+        sqlite_file = Path(address.database or "").resolve() if self.is_sqlite else None
         self._engine = sa.create_engine(
             address,
             isolation_level="AUTOCOMMIT",
@@ -96,16 +97,16 @@ class Database:
             hide_parameters=True,
         )
         self._backend: Sqlite | Postgres
-        if self.is_sqlite:
-            self._backend = Sqlite(self._engine, timeout_seconds)
+        if sqlite_file:
+            self._backend = Sqlite(self._engine, sqlite_file.parent, timeout_seconds)
         else:
             from . import postgres  # The embedded deployment need not load the driver.
 
             self._backend = postgres.Postgres(self._engine, lease_seconds, timeout_seconds)
         sa.event.listen(self._engine, "handle_error", self._drop_useless_connections)
+        self.reserve = Reserve(sqlite_file, self._empty_sqlite_log)
         self._connecting_hangs = False
         self._trying_again = threading.Lock()
-        self._full: tuple[str, float] = ("", 0.0)
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
@@ -118,8 +119,6 @@ class Database:
         except (sa.exc.DBAPIError, self._backend.driver_error) as error:
             if (fault := self._backend.explain(getattr(error, "orig", error))) is None:
                 raise
-            if isinstance(fault, DatabaseFull):
-                self._full = fault.message, time.monotonic() + _FULL_SECONDS
             raise fault from error
 
     @contextmanager
@@ -138,9 +137,6 @@ class Database:
         """Raise `DatabaseAway` unless the database answers and would take a write."""
         with self.connect() as connection:
             self._backend.require_writable(connection)
-        message, until = self._full
-        if time.monotonic() < until:
-            raise DatabaseFull(message)
 
     def time(self) -> datetime:
         with self.connect() as connection:
@@ -177,6 +173,10 @@ class Database:
                 self._trying_again.release()
         self._connecting_hangs = False
         return connection
+
+    def _empty_sqlite_log(self) -> None:
+        with self.connect() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _drop_useless_connections(self, context: sa.engine.ExceptionContext) -> None:
         if self._backend.needs_new_connections(context.original_exception):

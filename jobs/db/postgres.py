@@ -24,6 +24,8 @@ _DEFAULT_PARAMETERS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_ti
 _PING_AFTER_SECONDS = 1.0
 _PING_SECONDS = 2.0
 _CANCEL_SECONDS = 1.0
+# No query shows that the disk is full, so a failed write counts as proof for this long.
+_FULL_SECONDS = 5.0
 
 # Postgres's error codes, or the classes that they start with.
 _READ_ONLY, _DISK_FULL = "25006", "53100"
@@ -85,6 +87,7 @@ class Postgres:
 
     def __init__(self, engine: sa.Engine, lease_seconds: float, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
+        self._full_until = 0.0
         # Without this limit, a process frozen inside a transaction would lock its rows for ever.
         # The settings are local, since a pooler may run each transaction in another session.
         self.begin = (
@@ -101,6 +104,7 @@ class Postgres:
         if code == _READ_ONLY:
             return DatabaseAway(f"The database is read-only: {cause}")
         if code == _DISK_FULL:
+            self._full_until = time.monotonic() + _FULL_SECONDS
             return DatabaseFull(f"The database's disk is full: {cause}")
         if code.startswith(_PERMANENT) or (not code and _REFUSED_LOGIN.search(cause)):
             return DatabaseBroken(f"The database cannot be used: {cause}")
@@ -124,6 +128,8 @@ class Postgres:
         if connection.exec_driver_sql("SHOW transaction_read_only").scalar_one() == "on":
             connection.invalidate()
             raise DatabaseAway("The database is read-only, as a standby is")
+        if time.monotonic() < self._full_until:
+            raise DatabaseFull("The database's disk is full: it has just refused a write")
 
     def _connect(self, dialect: Any, record: Any, args: Any, parameters: Any) -> _Connection:
         def log_in() -> _Connection:

@@ -22,9 +22,8 @@ class Sqlite:
     driver_error = sqlite3.Error
     begin = "BEGIN IMMEDIATE"
 
-    def __init__(self, engine: sa.Engine, timeout_seconds: float) -> None:
-        self.folder = Path(engine.url.database or "").resolve().parent
-        self._timeout_seconds = timeout_seconds
+    def __init__(self, engine: sa.Engine, folder: Path, timeout_seconds: float) -> None:
+        self._folder, self._timeout_seconds = folder, timeout_seconds
         sa.event.listen(engine, "connect", self._prepare_session)
 
     def explain(self, error: BaseException) -> ReelqError | None:
@@ -34,7 +33,7 @@ class Sqlite:
         if kind == "FULL" or (kind in ("IOERR", "CANTOPEN") and self._disk_is_full()):
             return self._full()
         if kind == "READONLY":
-            return DatabaseAway(f"The database in {self.folder} is read-only")
+            return DatabaseAway(f"The database in {self._folder} is read-only")
         if kind in _PERMANENT or any(words in str(error) for words in _MISSING):
             return DatabaseBroken(f"The database cannot be used: {error}")
         return DatabaseAway(f"The database does not answer: {error}") if kind in _PASSING else None
@@ -54,13 +53,13 @@ class Sqlite:
 
     def _disk_is_full(self) -> bool:
         try:
-            return shutil.disk_usage(self.folder).free < _LEAST_FREE_BYTES
+            return shutil.disk_usage(self._folder).free < _LEAST_FREE_BYTES
         except OSError:
             return False
 
     def _full(self) -> DatabaseFull:
         return DatabaseFull(
-            f"The disk of the data folder {self.folder} is full; delete jobs, set "
+            f"The disk of the data folder {self._folder} is full; delete jobs, set "
             "REELQ_RETENTION_DAYS, or make room on it"
         )
 

@@ -59,6 +59,10 @@ class Upkeep:
 
     def tidy_once(self) -> int:
         """Cancel, retire and delete what is due. Returns how many things were removed."""
+        self._db.reserve.fill()
+        return self._db.reserve.lend_to(self._tidy)
+
+    def _tidy(self) -> int:
         sweep_cancelled(self._db)
         days = self._settings.retention_days
         retired = retention.retire(self._db, days * 86400) if days else 0

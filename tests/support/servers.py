@@ -47,11 +47,19 @@ def free_port():
             return port
 
 
+def _memory_folder():
+    """Making and deleting hundreds of databases is much quicker in memory, if there is room."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage("/dev/shm").free > 8 << 30:
+            return "/dev/shm"
+    return None
+
+
 class Server:
-    def __init__(self):
+    def __init__(self, parent_folder=None):
         self.name = type(self).__name__.lower()
         # Not under pytest's own folder, which only its owner can enter.
-        self.folder = Path(tempfile.mkdtemp(prefix=f"reelq-{self.name}-"))
+        self.folder = Path(tempfile.mkdtemp(prefix=f"reelq-{self.name}-", dir=parent_folder))
         self.log = self.folder / "log"
         self.port = free_port()
         self.process = None
@@ -143,7 +151,7 @@ class Server:
 class Postgres(Server):
     def __init__(self, fsync=False):
         """Without fsync a killed server still loses nothing; benchmarks want it on."""
-        super().__init__()
+        super().__init__(None if fsync else _memory_folder())
         self.fsync = fsync
         self.program = programs.find("postgres")
         self._names = (f"reelq_{n}" for n in itertools.count())

@@ -1,0 +1,84 @@
+"""The embedded deployment on a disk that is really full."""
+
+import shutil
+from contextlib import closing
+
+import pytest
+
+from reelq.jobs.upkeep.upkeep import Upkeep
+from support.api import http_to, refusal
+from support.disks import fill, small_disk
+from support.queues import Queue
+from support.service import QUICK, until
+
+CLIP_BYTES = 1 << 20
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with small_disk(tmp_path / "disk", 24) as folder:
+        yield folder
+
+
+def with_clips(queue, count):
+    replica, ids = queue.join(), []
+    for _ in range(count):
+        ids.append(queue.submit().id)
+        queue.complete(queue.claim(replica).ticket)
+    for key in queue.stored():
+        queue.store.path(key).write_bytes(bytes(CLIP_BYTES))
+    return ids
+
+
+def submit_until_refused(http, disk):
+    fill(disk)
+    answer = until(lambda: (answer := http.post("/jobs", json=QUICK)).is_error and answer)
+    assert f"data folder {disk} is full" in refusal(answer, 503, "database_unavailable")
+    assert f"data folder {disk} is full" in refusal(http.get("/health"), 503)
+
+
+@pytest.fixture
+def full(disk):
+    queue = Queue(disk, retention_days=1)
+    with closing(queue.service):
+        upkeep, http = Upkeep(queue.settings, queue.db, queue.store), http_to(queue.service)
+        upkeep.tidy_once()
+        yield queue, upkeep, http, with_clips(queue, 6)
+
+
+def test_deleting_frees_room_each_time_the_disk_is_full(full, disk):
+    _, _, http, ids = full
+    for job_id in ids:
+        submit_until_refused(http, disk)
+        assert http.get(f"/jobs/{job_id}").status_code == 200
+        assert http.delete(f"/jobs/{job_id}").status_code == 204
+        assert http.post("/jobs", json=QUICK).status_code == 202
+        assert http.get("/health").status_code == 200
+
+
+def test_retention_frees_room(full, disk):
+    queue, upkeep, http, _ = full
+    queue.sql("UPDATE jobs SET finished_at = '2000-01-01'")
+    submit_until_refused(http, disk)
+    upkeep.tidy_once()
+    assert queue.stored() == set()
+    assert shutil.disk_usage(disk).free > 5 * CLIP_BYTES
+
+
+@pytest.mark.slow
+def test_the_server_restarts_and_finishes_its_queue_once_a_job_is_deleted(new_site, disk):
+    site = new_site("embedded", data_dir=disk)
+    server = site.start()
+    job = site.succeeded(site.submit())
+    next(disk.glob("clips/jobs/*/*")).write_bytes(bytes(8 * CLIP_BYTES))
+    server.kill()
+    server = site.api().ready()
+    waiting = site.submit()
+    server.stop()
+    fill(disk)
+    server = site.api().ready()
+    server.kill()
+    fill(disk)
+    site.serve().ready()
+    assert site.http.delete(f"/jobs/{job['id']}").status_code == 204
+    site.succeeded(waiting)
