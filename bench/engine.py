@@ -1,6 +1,6 @@
-"""Our engine beside diffusers, on the same weights: time by stage, memory, and error.
+"""Compares our engine with diffusers on the same weights: time by stage, memory and error.
 
-The two take the device in turn, since both would not fit.
+The two run one after the other, since they would not fit on the GPU together.
 """
 
 import gc
@@ -25,7 +25,7 @@ from ..spec.recipe import Recipe
 from .reference import Reference
 from .timing import Clock, decode_latents, enough, header, step_seconds
 
-# Latent frames whose pixels are compared. Decoding them also sets the shape up.
+# The pixels of this many latent frames are compared. Decoding them also warms up the decoder.
 _COMPARED_FRAMES = 3
 
 
@@ -37,18 +37,18 @@ class Stages:
     steps_timed: int
     decode_seconds: float
     total_seconds: float
-    """From prompt to frames. Steps that were not run count at the median of those that were."""
+    """From prompt to frames. Each step that was not run is counted at the median step time."""
     peak_memory_bytes: int
 
 
 @dataclass(frozen=True)
 class Sample:
-    """What an implementation makes of the seed's noise."""
+    """One implementation's outputs for the seed's noise, to compare with another's."""
 
     change: Tensor
-    """Of the latents in the first step, which is proportional to the guided velocity."""
+    """How the first step changes the latents, which is proportional to the guided velocity."""
     frames: Tensor
-    """The noise, decoded."""
+    """The initial noise, decoded by the VAE."""
 
     def error(self, truth: "Sample") -> dict[str, float | None]:
         squared = (self.frames.float() - truth.frames).square().mean().item()
@@ -74,7 +74,7 @@ def compare(
     with_reference: bool,
     say: Callable[[str], None],
 ) -> dict[str, Any]:
-    """Steps are timed for `seconds`. The first recipe is also checked against float32."""
+    """Time each recipe's steps for `seconds`, and check the first recipe against float32 too."""
     device, folder = take_device(plan), fetch(plan.card)
     cases = _run_ours(plan, folder, device, recipes, seconds, say)
     runs = [_describe(case) for case in cases]
@@ -146,7 +146,8 @@ def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Sta
     sample = _sample_theirs(reference, case, stop)
     clock.lap()
     reference.decode(case.noise)
-    laps[0] = step_seconds(laps)  # It is spared its start-up, as ours is by the warm-up.
+    # diffusers' first step includes its start-up, which our warm-up keeps out of our times.
+    laps[0] = step_seconds(laps)
     return _stages(case.recipe, None, laps, clock.lap(), reference.device), sample
 
 

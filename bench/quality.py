@@ -1,4 +1,4 @@
-"""What each approximation costs in quality and saves in time, against the exact clip."""
+"""Measures what each approximation costs in quality and saves in time, against the exact clip."""
 
 import math
 import statistics
@@ -31,14 +31,15 @@ _GAIN = 8
 def compare(
     plan: GroupPlan, recipes: list[Recipe], picture: Path, say: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Renders each recipe in each way, and saves their middle frames side by side."""
+    """Render each recipe with each `speedup`, and save the middle frames side by side."""
     device = take_device(plan)
     engine, runs, rows = Engine(plan, fetch(plan.card), device), [], []
     warm_up(engine)
-    _render(engine, recipes[0].model_copy(update={"num_inference_steps": 1}))  # sets the shape up
+    # The first clip of a size is slower than later ones, so keep it out of the times.
+    _render(engine, recipes[0].model_copy(update={"num_inference_steps": 1}))
     for recipe in recipes:
         say(recipe.prompt[:80])
-        engine.begin(recipe, {})  # Its text is cached from here on, for all ways alike.
+        engine.begin(recipe, {})  # Cache the prompt, so that no speedup's time includes it.
         clips = {}
         for speedup in get_args(Speedup):
             clips[speedup], run = _render(engine, recipe.model_copy(update={"speedup": speedup}))
@@ -52,7 +53,7 @@ def differences(clip: Frames, exact: Frames, device: torch.device) -> dict[str, 
     """PSNR in dB (None for no difference), SSIM, and flicker.
 
     Flicker is how much the error changes from frame to frame, in 8-bit levels. A steady error,
-    such as a slightly other colour, has none.
+    such as a slightly different colour, has no flicker.
     """
     squares, likeness, flicker, before = [], [], [], None
     for pair in zip(clip, exact, strict=True):
@@ -71,7 +72,7 @@ def differences(clip: Frames, exact: Frames, device: torch.device) -> dict[str, 
 
 
 def _ssim(a: Tensor, b: Tensor) -> float:
-    """Wang et al. 2004, over each colour of `[3, height, width]`, with a flat window of 7x7."""
+    """SSIM (Wang et al. 2004) over each colour of `[3, height, width]`, with a flat 7x7 window."""
     a, b = a.double(), b.double()
     mean_a, mean_b, aa, bb, ab = (F.avg_pool2d(x, 7, 1) for x in (a, b, a * a, b * b, a * b))
     squares, product = mean_a**2 + mean_b**2, mean_a * mean_b

@@ -1,7 +1,7 @@
-"""One rank's compute time in each layout, and the bytes that it sends: data for the planner.
+"""Measures one rank's compute time in each layout, and the bytes that it sends, for the planner.
 
-Rank 0 runs alone on one device, and stand-ins answer its collectives. So the times leave out the
-links, which the bytes let the planner add.
+Rank 0 runs alone on one device, and its collectives are faked. So the times leave out
+communication, which the planner estimates from the bytes.
 """
 
 import gc
@@ -35,8 +35,11 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class StandIn(Axis):
-    """Counts what a ring would send. Answers hold real values, since zeros would run faster."""
+class FakeAxis(Axis):
+    """Counts the bytes that ring collectives would send.
+
+    Its results hold real values, since a GPU multiplies zeros faster.
+    """
 
     traffic: Traffic = field(default_factory=Traffic)
 
@@ -59,11 +62,11 @@ class StandIn(Axis):
 def measure(
     plan: GroupPlan, recipes: list[Recipe], counts: list[int], say: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Every layout of each count of GPUs, and one GPU to hold them against."""
+    """Time every layout for each number of GPUs in `counts`, and one GPU as the baseline."""
     device, folder = take_device(plan), fetch(plan.card)
     runs: list[dict[str, Any]] = []
     for gpus in sorted({1, *counts}):
-        decodes: dict[str, dict[str, float]] = {}  # They depend on the count alone.
+        decodes: dict[str, dict[str, float]] = {}  # A decode's time depends only on the GPU count.
         for layout in layouts(gpus, plan.card.architecture.transformer):
             say(layout.label)
             with _mesh(layout) as (mesh, traffic):
@@ -82,7 +85,7 @@ def _mesh(layout: Layout) -> Iterator[tuple[Mesh, Traffic]]:
     traffic = Traffic()
 
     def axis(size: int) -> Axis:
-        return StandIn(0, size, None, traffic) if size > 1 else ALONE
+        return FakeAxis(0, size, None, traffic) if size > 1 else ALONE
 
     mesh = Mesh(
         axis(layout.tensor), axis(layout.ulysses), axis(layout.cfg), ALONE, axis(layout.gpus)
@@ -95,7 +98,7 @@ def _mesh(layout: Layout) -> Iterator[tuple[Mesh, Traffic]]:
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.hsdp)
     try:
-        yield replace(mesh, shard=StandIn(0, layout.hsdp, dist.group.WORLD, traffic)), traffic
+        yield replace(mesh, shard=FakeAxis(0, layout.hsdp, dist.group.WORLD, traffic)), traffic
     finally:
         dist.destroy_process_group()
 
@@ -112,7 +115,7 @@ def _time(
     engine, layout = Engine(plan, folder, device, mesh), plan.layout
     layers = plan.card.architecture.transformer.num_hidden_layers
     shard = layers * Footprint(plan.card, layout, plan.dtype).block // layout.hsdp
-    engine.step(engine.begin(recipes[0], {}))  # compiles
+    engine.step(engine.begin(recipes[0], {}))  # This compiles the kernels.
     for recipe in recipes:
         size = f"{recipe.width}x{recipe.height}"
         generation = engine.begin(recipe, {})

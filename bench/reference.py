@@ -20,8 +20,8 @@ class _Stop(Exception):
     """Leaves the pipeline's loop early."""
 
 
-class _GivenTokens:
-    """Stands where the pipeline expects a tokenizer; it is handed ids, and never calls this."""
+class _UnusedTokenizer:
+    """The pipeline requires a tokenizer, though it is given our token ids and encodes no text."""
 
     eos_token_id = 0
 
@@ -30,7 +30,7 @@ class _GivenTokens:
 
 
 class Reference:
-    """The pipeline as shipped, on the weights that our engine reads."""
+    """diffusers' unmodified pipeline, loaded with the same weights as our engine."""
 
     def __init__(
         self, model: Architecture, folder: Path | None, dtype: torch.dtype, device: torch.device
@@ -42,13 +42,13 @@ class Reference:
                 "This pipeline of diffusers runs no distilled model; add --no-reference"
             )
 
-        diffusers: Any = importlib.import_module("diffusers")  # Its stubs lack most methods.
+        diffusers: Any = importlib.import_module("diffusers")  # Its type stubs lack most methods.
 
         silent = model.transformer.model_copy(update={"sound_gen": False})
         with init_empty_weights(include_buffers=False):
             transformer = diffusers.Cosmos3OmniTransformer(**silent.model_dump())
             vae = diffusers.AutoencoderKLWan(**model.vae.model_dump(mode="json"))
-        del transformer.lm_head  # never run
+        del transformer.lm_head  # Generating video never uses it.
         for module, component in ((transformer, "transformer"), (vae, "vae")):
             weights, state = open_weights(folder, component), {}
             for name, empty in module.state_dict().items():
@@ -60,14 +60,14 @@ class Reference:
             nn.Module.to(module, device).eval().requires_grad_(False)
         self._model, self.device = model, device
         self.pipeline: Any = diffusers.Cosmos3OmniPipeline(
-            transformer, _GivenTokens(), vae, None, enable_safety_checker=False
+            transformer, _UnusedTokenizer(), vae, None, enable_safety_checker=False
         )
         self.pipeline.set_progress_bar_config(disable=True)
 
     def denoise(self, recipe: Recipe, prompts: list[TokenIds], stop: Callable[[], bool]) -> Tensor:
-        """Run until `stop`, asked after each step, says so. Returns the latents after the first."""
+        """Take steps until `stop()` is true. Returns the latents after the first step."""
         self.pipeline.tokenize_prompt = lambda *_, **__: (list(prompts[0]), list(prompts[-1]))
-        # The pipeline encodes a black clip only to learn the latents' shape. Spare it that.
+        # The pipeline encodes a black clip only to learn the latents' shape. Skip that.
         shape = self._model.latent_shape(recipe.width, recipe.height, recipe.num_frames)
         blank = torch.zeros(1, self._model.vae.z_dim, *shape, device=self.device)
         self.pipeline._encode_video = lambda _: blank
@@ -87,7 +87,7 @@ class Reference:
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        """Floats in [-1, 1], `[3, frames, height, width]`, still on the device."""
+        """Returns `[3, frames, height, width]` floats in [-1, 1], still on the device."""
         vae, latents = self.pipeline.vae, latents.to(self.device)
         mean, std = latents.new_tensor([vae.config.latents_mean, vae.config.latents_std])
         raw = latents * std[:, None, None, None] + mean[:, None, None, None]
@@ -96,7 +96,7 @@ class Reference:
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
-        """Compute in float32 on the same weights, widening one block at a time to save memory."""
+        """Compute in float32 on the same weights, casting one block at a time to save memory."""
         transformer, vae = self.pipeline.transformer, self.pipeline.vae
         dtype = vae.dtype
         outer = [m for n, m in transformer.named_children() if n not in _KEPT_AS_THEY_ARE]

@@ -1,4 +1,4 @@
-"""What the engine's benchmarks share: their clock, their requests, and where they ran."""
+"""What the engine's benchmarks share: a clock, their requests, and the header of their results."""
 
 import platform
 import statistics
@@ -24,11 +24,11 @@ from ..spec.request import parse_request
 from ..spec.resolve import resolve
 
 FORMAT = 1
-"""Of the files that benchmarks write."""
+"""The version of the files that these benchmarks write."""
 
 
 class Clock:
-    """Laps of the work that a device has finished."""
+    """A stopwatch. Each lap first waits for the device to finish its queued work."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._last = device, 0.0
@@ -42,7 +42,7 @@ class Clock:
 
 
 def enough(laps: list[float], seconds: float) -> bool:
-    """Whether steps have run that long, not counting the first, which sets a shape up."""
+    """Whether the steps have run for `seconds`, leaving out the first, which is slower."""
     return len(laps) > 1 and sum(laps[1:]) >= seconds
 
 

@@ -1,4 +1,4 @@
-"""Setting a process up for the device that it computes on."""
+"""Sets a process up for its device, and reports the device's name and peak memory."""
 
 import resource
 import sys
@@ -14,7 +14,7 @@ def take_device(plan: GroupPlan, rank: int = 0) -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", plan.gpus[rank])
     torch.cuda.set_device(device)
-    torch.backends.cudnn.allow_tf32 = False  # float32 means float32
+    torch.backends.cudnn.allow_tf32 = False  # Otherwise cuDNN rounds float32 inputs to TF32.
     if plan.memory_limit is not None:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, plan.memory_limit / total), device)
@@ -26,7 +26,7 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most that PyTorch has held of a GPU; on a CPU, the process's peak resident size."""
+    """In bytes: the most GPU memory that PyTorch has reserved, or on a CPU the peak RSS."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (

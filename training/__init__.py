@@ -1,1 +1,1 @@
-"""Trains the miniature model `demo`. Not part of the installed package."""
+"""Trains the miniature model `demo`. This folder is not part of the installed package."""

@@ -1,4 +1,4 @@
-"""Reads colour and direction off the clips that a running server makes, from their pixels alone."""
+"""Checks that a server's clips have the colour and direction asked for, from their pixels alone."""
 
 import argparse
 import random
@@ -18,7 +18,7 @@ Scene = tuple[str, str, str, str | None]
 
 
 def scenes(count: int) -> list[Scene]:
-    """The combinations that training never drew, on every background; then others at random."""
+    """First the combinations that training left out, on every background, then random others."""
     unseen = [(*each, background) for background in BACKGROUNDS for each in HELD_OUT]
     others = [
         each for each in product(COLOURS, SHAPES, DIRECTIONS, BACKGROUNDS) if each not in unseen
@@ -32,7 +32,7 @@ def read_frames(path: Path) -> NDArray[np.uint8]:
 
 
 def observe(frames: NDArray[np.uint8]) -> tuple[str, str] | None:
-    """The colour and direction of the one thing that moves; None if there is no such thing."""
+    """The colour and direction of the moving shape, or None if the clip shows no such shape."""
     # Backgrounds vary only from top to bottom, and the shape never covers most of a row.
     background = np.median(frames, axis=(0, 2), keepdims=True)
     shape = np.linalg.norm(frames - background, axis=-1) > 50
@@ -50,8 +50,8 @@ def observe(frames: NDArray[np.uint8]) -> tuple[str, str] | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", help="of a server that runs the model; REELQ_URL if left out")
-    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--url", help="a server that runs the model (default: REELQ_URL)")
+    parser.add_argument("--count", type=int, default=100, help="how many prompts to submit")
     arguments = parser.parse_args()
     asked, right = scenes(arguments.count), []
     with Client(arguments.url) as client, tempfile.TemporaryDirectory() as folder:

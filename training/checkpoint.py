@@ -1,4 +1,4 @@
-"""The miniature's shape and tokenizer, and writing it in diffusers' layout."""
+"""Defines the miniature's shape and tokenizer, and writes its checkpoint in diffusers' layout."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,8 @@ TRANSFORMER = TransformerConfig(
     vocab_size=len(_TOKENS),
     latent_channel=CHANNELS,
     patch_latent_dim=4 * CHANNELS,
-    # Positions and timesteps turn fast enough to tell a few tokens apart, at any frame rate.
+    # These make the rotary and time embeddings change fast enough to tell a few tokens apart, and
+    # keep them independent of the frame rate.
     rope_theta=100,
     rope_axes_dim=(12, 10, 10),
     unified_3d_mrope_temporal_modality_margin=0,
@@ -49,7 +50,7 @@ _DEFAULTS = {
 
 
 def token_ids(words: Sequence[str]) -> list[int]:
-    """What the tokenizer below, and the pipeline's closing tokens, make of these words."""
+    """The ids that the engine gets for these words from `_tokenizer`, closing tokens included."""
     return [_TOKENS.index(token) for token in (_START, *words, _END, _VISION)]
 
 
@@ -75,7 +76,7 @@ def write(folder: Path, text: TextTower, generation: GenerationTower, vae: Any) 
 
 
 def _tensors(tower: Tower) -> Iterator[tuple[str, Tensor]]:
-    """Our parameters under the checkpoint's names: loading, backwards."""
+    """Our parameters under the checkpoint's names. This is the inverse of loading."""
     modules: list[tuple[nn.Module, Sources]] = [(tower, tower_sources(tower))]
     for layer, block in enumerate(blocks_of(tower)):
         modules.append((block, block_sources(block, layer, ALONE)))
@@ -86,7 +87,7 @@ def _tensors(tower: Tower) -> Iterator[tuple[str, Tensor]]:
 
 
 def _tokenizer() -> Any:
-    """It drops every word that it does not know, so any sentence around the known ones will do."""
+    """A tokenizer that drops unknown words, so that any sentence around the known ones works."""
     tokenizer = Tokenizer(models.WordLevel({t: i for i, t in enumerate(_TOKENS)}, _UNKNOWN))
     unknown = Regex(rf"\b(?!(?:{'|'.join(WORDS)})\b)\w+|\W")
     tokenizer.normalizer = normalizers.Sequence(

@@ -1,4 +1,7 @@
-"""Training for a set time, resumably. The models are so small that a step needs a CUDA graph."""
+"""A training loop that runs for a set time, and can resume.
+
+The models are so small that launching kernels would dominate, so each step is a CUDA graph.
+"""
 
 import argparse
 import time
@@ -18,10 +21,14 @@ _SAVE_SECONDS = 15
 
 def parse_arguments(description: str | None, seconds: float) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--output", type=Path, default=Path("engine/demo"), help="the checkpoint")
-    parser.add_argument("--state", type=Path, default=Path("build/training"), help="to resume from")
-    parser.add_argument("--seconds", type=float, default=seconds, help="to train for in all")
-    parser.add_argument("--batch", type=float, default=1, help="times the usual batch size")
+    parser.add_argument(
+        "--output", type=Path, default=Path("engine/demo"), help="the checkpoint's folder"
+    )
+    parser.add_argument(
+        "--state", type=Path, default=Path("build/training"), help="where progress is saved"
+    )
+    parser.add_argument("--seconds", type=float, default=seconds, help="total training time")
+    parser.add_argument("--batch", type=float, default=1, help="a factor on the batch size")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
@@ -32,7 +39,7 @@ def parse_arguments(description: str | None, seconds: float) -> argparse.Namespa
 
 
 def train(model: nn.Module, losses: Sequence[Loss], seconds: float, state: Path) -> None:
-    """Minimise `losses` in turn until `seconds` are spent, counting those that `state` holds."""
+    """Minimise `losses` in turn for `seconds` in total, resuming from `state` if it exists."""
     optimizer, device = Optimizer(model), next(model.parameters()).device
     spent, count = 0.0, 0
     if state.exists():
@@ -40,7 +47,7 @@ def train(model: nn.Module, losses: Sequence[Loss], seconds: float, state: Path)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         spent, count = saved["seconds"], saved["steps"]
-        torch.manual_seed(torch.initial_seed() + count)  # or the first batches would come again
+        torch.manual_seed(torch.initial_seed() + count)  # Do not repeat the first batches.
         print(f"Resuming after {count} steps and {spent:.0f} s")
     optimizer.set_progress(0)
     steps = {loss: _step(loss, optimizer, device) for loss in dict.fromkeys(losses)}
@@ -72,7 +79,7 @@ def _step(loss: Loss, optimizer: Optimizer, device: torch.device) -> Loss:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        step()  # Libraries set themselves up, which they cannot in a graph.
+        step()  # Libraries initialise on first use, which they cannot do during graph capture.
     with torch.cuda.graph(graph, stream=stream):
         value = step()
 

@@ -1,6 +1,6 @@
-"""Muon for the inner matrices and Adam for the rest, in a form that a CUDA graph can hold.
+"""Muon for the inner matrices and Adam for the rest, in a form that a CUDA graph can capture.
 
-PyTorch's own Muon takes no convolutions and reads its learning rate on the host.
+PyTorch's own Muon does not accept convolutions, and reads its learning rate on the CPU.
 """
 
 import math
@@ -35,7 +35,7 @@ class Optimizer:
         ]
 
     def set_progress(self, done: float) -> None:
-        """The rate climbs over the first 2% of a run, and falls to zero over the last 80%."""
+        """The learning rate rises over the first 2% of a run, and falls to 0 over the last 80%."""
         self._rate.fill_(_ADAM_RATE * min(done / 0.02, 1, (1 - done) / 0.8))
 
     @torch.no_grad()
@@ -63,7 +63,7 @@ class Optimizer:
 
 
 def _orthogonal(matrices: Tensor) -> Tensor:
-    """Each matrix with its singular values near one, by Muon's Newton-Schulz iteration."""
+    """Bring each matrix's singular values close to one, by Muon's Newton-Schulz iteration."""
     rows, columns = matrices.shape[1:]
     if rows > columns:
         return _orthogonal(matrices.mT).mT * math.sqrt(rows / columns)

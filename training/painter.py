@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .scenes import BACKGROUNDS, COLOURS, DIRECTIONS, FRAMES, SEEN, SIZE
 
-# The unnamed background comes up as often as the others together.
+# The default background, None, is drawn as often as all the others together.
 SCENES = [(*each, background) for each in SEEN for background in (None, None, *BACKGROUNDS)]
 
 
@@ -21,7 +21,7 @@ class Painter:
         self._background = ends[:, 0, :, None].lerp(ends[:, 1, :, None], depth)
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """Clips `[count, 3, frames, height, width]` in [-1, 1], and their indexes in `SCENES`."""
+        """Returns `[count, 3, frames, height, width]` in [-1, 1], and the indexes in `SCENES`."""
         device = self._device
         scenes = torch.randint(len(SCENES), (count,), device=device)
         radius = 15 + 5 * torch.rand(count, 1, 1, device=device)

@@ -12,7 +12,7 @@ COLOURS = {
 }
 SHAPES = ("ball", "square")
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
-# The colours at the top and the bottom. A prompt that names none gets the first.
+# Each background's colours at the top and at the bottom. None is for a prompt that names none.
 BACKGROUNDS = {
     None: ((44, 48, 62), (24, 26, 34)),
     "sand": ((214, 192, 160), (186, 158, 122)),
@@ -21,7 +21,7 @@ BACKGROUNDS = {
 }
 WORDS = (*COLOURS, *SHAPES, *DIRECTIONS, *filter(None, BACKGROUNDS))
 
-# Never drawn, so that the check can tell understanding from memory.
+# Training never draws these, so the check can tell generalising from memorising.
 HELD_OUT = (
     ("red", "square", "down"),
     ("green", "ball", "right"),

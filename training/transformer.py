@@ -19,15 +19,15 @@ from .scenes import FPS
 from .vae import diffusers, encode
 
 _CLIPS = 12_000
-# Samples in a batch, by the words in their prompt. Those without any make guidance work.
+# How many samples of a batch have a prompt of each word count. Guidance needs the empty ones.
 _MIX = {0: 16, 1: 6, 2: 10, 3: 48, 4: 48}
-# Latent frames of successive batches: mostly whole clips, but also images and short ones.
+# The latent frames in successive batches: mostly whole clips, but also images and short clips.
 _LENGTHS = (7, 7, 1, 7, 7, 7, 3, 7)
 _SHIFT = 2.5
 
 
 class Examples:
-    """Encoded clips, and prompts for them sorted by length, so that every batch has one shape."""
+    """Encoded clips and their prompts, grouped by length so that all batches have one shape."""
 
     def __init__(self, vae: Any, count: int, scale: float) -> None:
         latents, scenes = _encode_clips(vae, count)
@@ -43,7 +43,7 @@ class Examples:
         self.text_lengths = tuple(n + marks for n, size in self._mix.items() for _ in range(size))
 
     def batch(self) -> tuple[Tensor, Tensor]:
-        """Latents, and token ids padded at the end, where causal attention never sees it."""
+        """Returns latents and token ids. Padding comes last, where causal attention ignores it."""
         picks = []
         for words, size in self._mix.items():
             rows = self._prompts[words]
@@ -64,7 +64,7 @@ def _encode_clips(vae: Any, count: int) -> tuple[Tensor, list[int]]:
 
 
 def _wordings(colour: str, shape: str, direction: str, background: str | None) -> list[list[str]]:
-    """No words; all in the usual order, twice; all in any order; and only some."""
+    """Five prompts for a scene: an empty one, the usual one twice, a shuffled and a partial one."""
     subject, place = [colour, shape, direction], [background] if background else []
     whole = subject + place
     some = random.sample(subject, random.randint(0 if place else 1, 2)) + place
@@ -85,7 +85,7 @@ class Flow(nn.Module):
         clean, batch = clean[:, :, :frames], len(ids)
         level, chance = torch.rand(2, batch, 1, 1, 1, 1, device=ids.device)
         sigma, noise = _SHIFT * level / (1 + (_SHIFT - 1) * level), torch.randn_like(clean)
-        # Some samples are given their first latent frame, as by an image; a few get two.
+        # Some samples keep their first latent frame clean, as in image-to-video. A few keep two.
         given = ((chance < 0.2).int() + (chance < 0.05).int()).clamp(max=frames - 1)
         noisy = torch.arange(frames, device=ids.device)[:, None, None] >= given
 

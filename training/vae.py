@@ -1,4 +1,4 @@
-"""Trains the miniature's autoencoder: the first of two commands."""
+"""Trains the miniature's autoencoder. Run this before `training.transformer`."""
 
 import importlib
 from typing import Any
@@ -9,18 +9,19 @@ from torch import Tensor
 from .loop import parse_arguments, train
 from .painter import Painter
 
-diffusers: Any = importlib.import_module("diffusers")  # Its stubs lack most methods.
+diffusers: Any = importlib.import_module("diffusers")  # Its type stubs lack most methods.
 wan: Any = importlib.import_module("diffusers.models.autoencoders.autoencoder_kl_wan")
 
 CHANNELS = 12
 _BATCH = 6
 _AXES = (0, 2, 3, 4)
-# Of a channel's spread. A decoder that has seen noisy latents forgives the transformer's errors.
+# The most noise added to latents, relative to a channel's standard deviation. A decoder that was
+# trained on noisy latents tolerates the transformer's errors.
 _MOST_NOISE = 0.3
 
 
 def encode(vae: Any, clips: Tensor) -> Tensor:
-    """As `vae.encode`, but all frames after the first go in one piece, for far fewer kernels."""
+    """Like `vae.encode`, but all frames after the first are one chunk, for far fewer kernels."""
     x = wan.patchify(clips, vae.config.patch_size)
     vae.clear_cache()
     pieces = [vae.encoder(piece, vae._enc_feat_map, [0]) for piece in x.tensor_split([1], dim=2)]
@@ -65,7 +66,7 @@ def main() -> None:
         z = encode(vae, clips)
         error = (decode(vae, z).clamp(-1, 1) - clips).square().mean()
         print(f"PSNR on new clips: {10 * (4 / error).log10():.1f} dB")
-        # The posterior's variance was never trained: make it nil.
+        # The posterior's variance was never trained, so set it to almost zero.
         vae.quant_conv.weight[CHANNELS:], vae.quant_conv.bias[CHANNELS:] = 0, -30
     vae.register_to_config(latents_mean=z.mean(_AXES).tolist(), latents_std=z.std(_AXES).tolist())
     vae.bfloat16().save_pretrained(arguments.output / "vae")

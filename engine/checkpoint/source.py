@@ -1,4 +1,7 @@
-"""Finding a model by name: a hub id, a folder, `demo` or `random:SHAPE`. Imports no torch."""
+"""Finds a model by its name, which is a hub id, a folder, `demo` or `random:SHAPE`.
+
+The worker's own process uses this, so it must not import torch.
+"""
 
 import json
 import re
@@ -19,8 +22,8 @@ _SHIPPED = {"demo": Path(__file__).parents[1] / "demo"}
 _INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 _TRANSFORMER, _VAE = "transformer/config.json", "vae/config.json"
 _SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.json"
-_OWN = "reelq.json"
-_CONFIGS = [_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND, _OWN]
+_REELQ = "reelq.json"
+_CONFIGS = [_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND, _REELQ]
 _WEIGHTS = [f"{part}/*.safetensors*" for part in ("transformer", "vae", "sound_tokenizer")]
 _PIPELINES = (
     "Cosmos3OmniPipeline",
@@ -37,7 +40,7 @@ def is_on_hub(model: str) -> bool:
 
 
 def describe(model: str, revision: str | None = None) -> ModelCard:
-    """A model's card. From the hub this downloads a few small files and pins the commit."""
+    """Read a model's card. For a hub model, this downloads its configs and pins the commit."""
     if is_on_hub(model):
         folder = _download(model, revision, _CONFIGS)
         return _read_card(folder, model, revision=folder.name)
@@ -57,7 +60,7 @@ def describe(model: str, revision: str | None = None) -> ModelCard:
 
 
 def fetch(card: ModelCard) -> Path | None:
-    """The folder that holds the weights, downloaded if need be. None for random weights."""
+    """Return the folder of the weights, downloading them if needed; None for random weights."""
     if card.name in RANDOM_MODELS:
         return None
     if card.revision is None:
@@ -76,9 +79,8 @@ def _download(model: str, revision: str | None, files: list[str]) -> Path:
 
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=files))
-    except (
-        Exception
-    ) as error:  # The hub client raises its HTTP library's errors as well as its own.
+    # The hub client raises its HTTP library's errors as well as its own.
+    except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise CannotServe(
             f"Could not download {model} at revision {revision or 'main'}. Check the name and "
@@ -100,13 +102,13 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
         raise CannotServe(
             f"{name} holds quantized weights; serve the BF16 checkpoint, and ask for speedup fp8"
         )
-    with _explained(name):
+    with _explaining_bad_config(name):
         architecture = {"transformer": transformer, "vae": vae}
         sampler = _sampler(scheduler, index)
-        audible = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
-        sound = optional(_SOUND) if audible else None
+        has_sound = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
+        sound = optional(_SOUND) if has_sound else None
         card = EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {}
-        own = optional(_OWN)
+        own = optional(_REELQ)
         return ModelCard.model_validate(
             card
             | {key: own[key] for key in ("defaults", "image_defaults", "vocabulary") if key in own}
@@ -139,7 +141,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explaining_bad_config(name: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:

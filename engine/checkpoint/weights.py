@@ -1,4 +1,4 @@
-"""Where tensors come from: safetensors files, or a generator seeded with their names."""
+"""Reads a checkpoint's tensors from safetensors files, or makes them up for a `random:` model."""
 
 import math
 import zlib
@@ -23,16 +23,16 @@ class TensorSlice:
 
     name: str
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     part: tuple[slice, ...] = (slice(None),)
 
 
 class Weights(Protocol):
     def require(self, slices: Iterable[TensorSlice]) -> None:
-        """Refuse, before anything is read, if a tensor is missing or misshapen."""
+        """Raise `CannotServe` if a tensor is missing or has the wrong shape. Reads no data."""
 
     def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
-        """The wanted, in its stored dtype, on `device` or on the host."""
+        """The slice in its stored dtype, either on `device` or in host memory."""
 
 
 def open_weights(folder: Path | None, component: str) -> Weights:
@@ -40,7 +40,7 @@ def open_weights(folder: Path | None, component: str) -> Weights:
 
 
 class FileWeights:
-    """One component's files, mapped into memory, so only the parts asked for are read."""
+    """One component's files. They are memory-mapped, so only the slices asked for are read."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -83,7 +83,7 @@ class FileWeights:
 
 
 class RandomWeights:
-    """Any tensor, drawn on the device. Its name is its seed, so every rank draws the same."""
+    """Draws any tensor on the device. The seed is its name, so every rank draws the same values."""
 
     def require(self, slices: Iterable[TensorSlice]) -> None:
         pass
@@ -94,8 +94,8 @@ class RandomWeights:
         fan_in = math.prod(wanted.shape[1:])
         if wanted.name.endswith("bias"):
             return noise.mul_(0.02)
-        if wanted.name.endswith("weight_g"):  # Larger ones would clip the waveform.
+        if wanted.name.endswith("weight_g"):  # Larger gains would clip the sound's waveform.
             return noise.mul_(0.05).add_(0.5)
-        if fan_in == 1:  # a norm's gain
+        if fan_in == 1:  # This is a norm's gain.
             return noise.mul_(0.1).add_(1)
         return noise if wanted.name.startswith("embed_tokens") else noise.mul_(fan_in**-0.5)

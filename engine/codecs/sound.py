@@ -1,4 +1,4 @@
-"""From sound latents to a waveform: an Oobleck decoder. Modules bear the checkpoint's names."""
+"""The Oobleck decoder from sound latents to a waveform. Modules have the checkpoint's names."""
 
 import math
 from collections import OrderedDict
@@ -49,7 +49,7 @@ class SoundDecoder(nn.Module):
         )
 
     def forward(self, latents: Tensor) -> Tensor:
-        """From `[channels, tokens]` to float32 `[speakers, samples]` in [-1, 1]."""
+        """From `[latent channels, frames]` to float32 `[audio channels, samples]` in [-1, 1]."""
         x = self.block(self.conv1(latents[None].to(self.snake1.alpha.dtype)))
         waveform: Tensor = self.conv2(self.snake1(x))
         return waveform[0].float().clamp(-1, 1)

@@ -1,5 +1,5 @@
-"""Triton versions of the functions in `engine.ops`, imported only on a GPU.
+"""Fused operations. `ops.py` defines them in PyTorch; the other files hold their Triton kernels.
 
-Sizes that vary by request are never specialised on, so no prompt or shape recompiles, and
-nothing is autotuned, so timing never decides the bits.
+The kernels are imported only on a GPU. None is specialised on a size that varies by request, so
+a new prompt or shape compiles nothing. None is autotuned, so results never depend on timing.
 """

@@ -1,6 +1,6 @@
-"""The MLP's first projection with its activation, for Hopper. `engine.ops` defines it.
+"""The MLP's first projection fused with SwiGLU, for Hopper GPUs. `ops.py` has its definition.
 
-Gate and value meet in registers, so the widest tensor of a block is never written to memory.
+Gate and value are combined in registers, so a block's widest tensor is never written to memory.
 """
 
 import functools
@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .transformer import activate
 
 _TILE, _DEPTH = 128, 64
-# Tiles of rows that go through the weights together, while those are in the L2 cache.
+# This many row tiles are multiplied by the same weights while those are in the L2 cache.
 _GROUP = 16
 
 
@@ -74,6 +74,6 @@ def project_activate(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
 
 @functools.cache
 def _hopper_processors(device: torch.device) -> int:
-    """0 on any other card: the kernel is tuned for Hopper's tensor cores and shared memory."""
+    """The number of SMs on a Hopper GPU. It is 0 on others, for which the kernel is not tuned."""
     card = torch.cuda.get_device_properties(device)
     return int(card.multi_processor_count) if card.major == 9 else 0

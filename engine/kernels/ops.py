@@ -1,7 +1,7 @@
 """The element-wise work between matrix products, in plain PyTorch.
 
-These definitions run on a CPU and in training. At inference on a GPU each is replaced by the
-Triton kernel of the same name in `kernels`. Both compute in float32 and round once.
+These definitions run on a CPU and in training. For inference on a GPU, each is replaced by the
+Triton kernel of the same name in this folder. Both versions compute in float32 and round once.
 """
 
 import functools
@@ -30,6 +30,8 @@ class Fp8Rows(NamedTuple):
 def _fused_in(
     module: str, capability: tuple[int, int] = (8, 0)
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Use the function's namesake in `module` on GPUs of at least this compute capability."""
+
     def decorate(plain: Callable[P, R]) -> Callable[P, R]:
         @functools.cache
         def for_gpu(device: torch.device) -> Any:
@@ -55,7 +57,7 @@ def _rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 
 @_fused_in("transformer")
 def add_norm(x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The residual stream `[rows, hidden]` with `update` added, and its RMS norm."""
+    """Returns `x + update`, and the RMS norm of that sum. All are `[rows, hidden]`."""
     if update is not None:
         x = x + update
     return x, _rms_norm(x, gain, eps).to(x.dtype)
@@ -63,7 +65,7 @@ def add_norm(x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tupl
 
 @_fused_in("transformer")
 def activate(x: Tensor, gated: bool) -> Tensor:
-    """SwiGLU of rows that hold gate then value, or squared ReLU."""
+    """If `gated`, SwiGLU of rows that hold the gate and then the value; else squared ReLU."""
     if not gated:
         return x.float().relu().square().to(x.dtype)
     gate, value = x.float().chunk(2, dim=-1)
@@ -84,7 +86,7 @@ def norm_rotate(
     rotation: Tensor,
     text: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Normalise and rotate queries and keys, and lay out what attention reads.
+    """Apply the RMS norm and rotary embedding to queries and keys, ready for attention.
 
     `qkv` is `[batch, tokens, heads, head_dim]`: query heads, then key heads, then value heads.
     `rotation` is `[batch, tokens, head_dim]`: cosines, then sines. Returns the queries, and the
@@ -103,7 +105,7 @@ def norm_rotate(
 
 @_fused_in("transformer", FP8_CAPABILITY)
 def quantize(x: Tensor) -> Fp8Rows:
-    """Round each row to FP8, on a scale of its own."""
+    """Round to FP8, with one scale for each row. The largest E4M3 value is 448."""
     scales = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / 448
     return Fp8Rows((x / scales).to(torch.float8_e4m3fn), scales)
 
@@ -123,7 +125,7 @@ def activate_fp8(x: Tensor, gated: bool) -> Fp8Rows:
 
 @_fused_in("vae")
 def norm_silu(x: Tensor, bias: Tensor | None, gain: Tensor, out: Tensor) -> None:
-    """Write SiLU of the channel-wise RMS norm of `x + bias` into `out`; `[T, H, W, C]` both."""
+    """Write SiLU of the channel-wise RMS norm of `x + bias` to `out`. Both are `[T, H, W, C]`."""
     y = x.float() if bias is None else x.float() + bias
     out.copy_(F.silu(F.normalize(y, dim=-1) * (gain.flatten().float() * x.shape[-1] ** 0.5)))
 
@@ -138,8 +140,9 @@ def add_bias(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
 def interleave_phases(phases: Tensor, bias: Tensor, skip: Tensor, time_factor: int) -> Tensor:
     """Interleave an upsampling convolution's four phases and add the up-block's shortcut.
 
-    `phases` is `[T, H + 1, W + 1, 4 * C]`; phase (a, b) of pixel (i, j) stands at (i + a, j + b).
-    The shortcut deals `skip`'s channels out over the new pixels and frames.
+    Each input pixel (i, j) becomes four output pixels, one for each phase (a, b). `phases` is
+    `[T, H + 1, W + 1, 4 * C]`, and holds that pixel's phase (a, b) at (i + a, j + b). The shortcut
+    spreads the channels of `skip` over the new pixels and frames, as a pixel shuffle does.
     """
     frames, rows, columns = len(phases), skip.shape[1], skip.shape[2]
     channels = len(bias)

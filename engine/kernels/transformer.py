@@ -1,4 +1,4 @@
-"""The transformer's element-wise work, one pass over memory each. `engine.ops` defines them."""
+"""Triton kernels for the transformer's operations in `ops.py`, each one pass over memory."""
 
 import torch
 import triton
@@ -12,7 +12,7 @@ from .ops import Fp8Rows
 def _store_row(
     out: tl.tensor, scale: tl.tensor, values: tl.tensor, column: tl.tensor, inside: tl.tensor
 ) -> None:
-    """As they are; or, given a place for their `scale`, in FP8."""
+    """Store `values` unchanged, or in FP8 if `scale` points to where their scale should go."""
     if scale is None:
         tl.store(out + column, values, inside)
     else:
@@ -202,7 +202,7 @@ def norm_rotate(
     query_heads, text_tokens = heads - 2 * key_heads, 0 if text is None else text.shape[1]
     q = qkv.new_empty(batch, tokens, query_heads, head_dim)
     kv = qkv.new_empty(batch, tokens + text_tokens, 2 * key_heads, head_dim)
-    # In whole rows. Ulysses hands over views: with padding cut off, or transposed.
+    # Under Ulysses, `qkv` can be a sliced or transposed view, so pass its strides, in rows.
     strides = (qkv.stride(axis) // (heads * head_dim) for axis in (0, 1))
     sizes = query_heads, key_heads, head_dim // 2
     _norm_rotate[(tokens + text_tokens, batch)](

@@ -1,4 +1,4 @@
-"""The decoder's element-wise work, one pass over memory each. `engine.ops` defines them."""
+"""Triton kernels for the VAE's operations in `ops.py`, each one pass over memory."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ _TILE = 4096
 
 
 def _tile(channels: int) -> tuple[int, int]:
-    """Pixels and channels that one program takes."""
+    """How many pixels and channels one Triton program handles."""
     block = triton.next_power_of_2(channels)
     return max(1, _TILE // block), block
 

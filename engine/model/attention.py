@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) -> Tensor:
     """Attend from `q` to the first `lengths[i]` tokens of sample i in `kv`.
 
-    All are `[batch, tokens, heads, head_dim]`; `kv` holds the key heads, then the value heads.
-    Samples of unequal length take separate calls, since a mask would rule out the fast kernels.
+    Both are `[batch, tokens, heads, head_dim]`; `kv` holds the key heads, then the value heads.
+    Samples of different lengths get separate calls, since a mask would rule out the fast kernels.
     """
     flash = backend(q.device, q.dtype) == "flash-attention-3" and not torch.is_grad_enabled()
     kernel = _flash if flash else _sdpa

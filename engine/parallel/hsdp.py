@@ -1,4 +1,4 @@
-"""HSDP: ranks share one copy of a tower's blocks, and gather each just before it runs.
+"""HSDP: each rank stores a shard of every block, and FSDP2 gathers a block just before it runs.
 
 Ranks that share weights must run the same blocks in the same order, or they hang.
 """
@@ -17,11 +17,11 @@ from .mesh import Axis
 def shard_tower(
     tower: nn.Module, blocks: Iterable[nn.Module], axis: Axis, device: torch.device
 ) -> None:
-    """Shard `blocks` as they are loaded, so that only one is ever whole."""
+    """Shard `blocks` as they are loaded, so that only one is ever whole in memory."""
     assert axis.group is not None
     mesh = DeviceMesh.from_group(axis.group, device.type)
     sharded = [fully_shard(block, mesh=mesh, reshard_after_forward=True) for block in blocks]
-    # FSDP2 wants a root. What lies outside the blocks is small, and stays whole.
+    # FSDP2 needs a root module. The parameters outside the blocks are small, and stay unsharded.
     whole = {p for name, p in tower.named_parameters() if not name.startswith("blocks.")}
     fully_shard(tower, mesh=mesh, ignored_params=whole)
     for block, following in pairwise(sharded):

@@ -10,23 +10,23 @@ from torch import Tensor
 from ...spec.layout import Layout
 from ...spec.plan import GroupPlan
 
-# Whoever starts the ranks keeps the deadlines.
+# The worker that starts the ranks detects hangs, so torch's own timeout should never fire.
 _NO_DEADLINE = timedelta(days=7)
-# torch 2.13 has new names for these, and warns of the old.
+# torch 2.13 has new names for these, and warns about the old ones.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
 class Axis:
-    """The ranks that differ from this one in one way. Alone, every collective is free."""
+    """The ranks along one axis of the mesh. With only one, each collective returns its input."""
 
     rank: int = 0
     size: int = 1
     group: dist.ProcessGroup | None = None
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, joined along the first dimension."""
+        """All-gather: every rank's `x`, joined along the first dimension."""
         if self.group is None:
             return x
         out = x.new_empty(self.size * len(x), *x.shape[1:])
@@ -34,7 +34,7 @@ class Axis:
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """This rank's rows of the sum of every rank's `x`."""
+        """Sum every rank's `x`, and return this rank's share of the first dimension."""
         if self.group is None:
             return x
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
@@ -66,7 +66,7 @@ class Mesh:
     @classmethod
     def join(cls, layout: Layout) -> "Mesh":
         """Form the groups. Every rank of an initialised default group must call this."""
-        # Tensor parallelism sends the most, so it gets neighbouring GPUs.
+        # Tensor parallelism sends the most data, so it gets neighbouring GPUs.
         ranks = torch.arange(layout.gpus).view(layout.cfg, layout.ulysses, layout.tensor)
         return cls(
             tensor=_axis(ranks.flatten(0, 1)),
@@ -83,7 +83,7 @@ def connect(plan: GroupPlan, rank: int, port: int, listener: int | None) -> None
     store = dist.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1", port, size, rank == 0, timeout=_NO_DEADLINE, master_listen_fd=listener
     )
-    # NCCL refuses ranks that share a card.
+    # NCCL refuses ranks that share a GPU.
     nccl = plan.device == "cuda" and len(set(plan.gpus)) == size
     dist.init_process_group(
         "nccl" if nccl else "gloo",

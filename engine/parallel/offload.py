@@ -1,7 +1,8 @@
-"""Layerwise offload: blocks live in pinned host memory, and visit the device to run.
+"""Layerwise offload: blocks are kept in pinned host memory, and copied to the device to run.
 
-Streamed blocks take turns in two slots on the device. While one runs, a side stream fills the
-other slot with the next. Their parameters are fixed views of those slots.
+These streamed blocks alternate between two buffers on the device, called slots. While one block
+runs, a second CUDA stream copies the next into the other slot. A block's parameters are permanent
+views of its slot.
 """
 
 import mmap
@@ -15,22 +16,25 @@ from torch import Tensor, nn
 from ...spec.errors import CannotServe
 from ...spec.memory import gib
 
-# As the allocator aligns, so that libraries pick the same kernels and give the same bits.
+# This is the alignment of PyTorch's allocator. With it, libraries pick the same kernels as they do
+# without offload, and so give the same bits.
 _ALIGNMENT = 512
 
 
 class Slots:
-    """The two buffers on the device, which both towers share, and the stream that fills them."""
+    """The two buffers on the device, which both towers share, and the CUDA stream for copies."""
 
     def __init__(
         self, blocks: Iterable[nn.Module], dtype: torch.dtype, device: torch.device
     ) -> None:
-        size = max(sum(_room(p.numel() * dtype.itemsize) for p in b.parameters()) for b in blocks)
+        size = max(
+            sum(_aligned(p.numel() * dtype.itemsize) for p in b.parameters()) for b in blocks
+        )
         self.buffers = torch.empty(2, size, dtype=torch.uint8, device=device)
         self._side = torch.Stream(device) if device.type == "cuda" else None
 
     def start_copy(self, slot: int, host: Tensor) -> None:
-        """Fill a slot once the work queued so far, which may be using it, is done."""
+        """Copy `host` into a slot, after the work queued so far, which may still be reading it."""
         side: AbstractContextManager[object] = nullcontext()
         if self._side is not None:
             self._side.wait_stream(torch.accelerator.current_stream())
@@ -47,7 +51,7 @@ class StreamedBlocks(nn.ModuleList):
     """A tower's blocks. Iterating brings each streamed one to the device just in time."""
 
     def __init__(self, blocks: Iterable[nn.Module], streamed: set[int], slots: Slots) -> None:
-        """Move the `streamed` of `blocks` to the host as they are loaded."""
+        """Move each block whose index is in `streamed` to the host, as soon as it is loaded."""
         super().__init__()
         self._slots = slots
         self.host: dict[int, Tensor] = {}
@@ -72,7 +76,7 @@ class StreamedBlocks(nn.ModuleList):
 
 
 def blocks_to_stream(layers: int, resident: int) -> set[int]:
-    """The blocks to stream, evenly spaced, so that resident ones hide each copy."""
+    """Space the streamed blocks evenly, so that each copy overlaps with resident blocks' work."""
     streamed = layers - resident
     return {(turn + 1) * layers // streamed - 1 for turn in range(streamed)}
 
@@ -82,17 +86,17 @@ def _move_to_host(block: nn.Module, slot: Tensor) -> Tensor:
     for parameter in block.parameters():
         view = slot[used : used + parameter.nbytes].view(parameter.dtype).view(parameter.shape)
         parameter.data = view.copy_(parameter)
-        used += _room(parameter.nbytes)
+        used += _aligned(parameter.nbytes)
     return _host_buffer(used, pinned=slot.is_cuda).copy_(slot[:used])
 
 
 def _host_buffer(size: int, pinned: bool) -> Tensor:
-    """Exactly `size` bytes: PyTorch's own pinned allocator rounds up to a power of two."""
+    """Allocate exactly `size` bytes. PyTorch's pinned allocator rounds up to a power of two."""
     if not pinned:
         return torch.empty(size, dtype=torch.uint8)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)  # Far fewer pages to pin, where the kernel has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)  # Huge pages are much quicker to pin.
     buffer = torch.frombuffer(pages, dtype=torch.uint8).zero_()
     runtime = torch.cuda.cudart()
     if int(status := runtime.cudaHostRegister(buffer.data_ptr(), size, 0)):
@@ -104,5 +108,5 @@ def _host_buffer(size: int, pinned: bool) -> Tensor:
     return buffer
 
 
-def _room(size: int) -> int:
+def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT

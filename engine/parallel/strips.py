@@ -1,4 +1,4 @@
-"""Splitting the decode by rows: each rank takes a strip of the frame, `[T, H, W, C]`."""
+"""Splits the VAE's decode: each rank takes a strip of rows of the `[T, H, W, C]` activations."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,9 @@ from .mesh import ALONE, Axis
 class Strip:
     """A rank's share of a frame of `total` latent rows.
 
-    With more ranks than rows the last strips are empty. Such a rank still joins every exchange:
-    it decodes one row that nobody uses, and sends the zeros that lie beyond a frame's edge.
+    With more ranks than rows, the last strips are empty. Such a rank must still join every
+    collective. It decodes one row that is thrown away, and sends zeros, which is the padding that
+    its neighbour expects at the edge of the frame.
     """
 
     total: int
@@ -27,7 +28,7 @@ class Strip:
 
     @property
     def halo(self) -> int:
-        """Rows above and below the strip that a convolution reads from its neighbours."""
+        """How many rows a convolution reads from the neighbouring strip on each side."""
         return 1 if self.axis.size > 1 else 0
 
     def cut(self, frames: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ class Strip:
         return strip
 
     def join(self, strip: Tensor, scale: int) -> Tensor:
-        """The whole frames, from strips of `scale` rows to a latent row."""
+        """Gather the strips into whole frames. Each latent row has become `scale` pixel rows."""
         tallest = self.heights[0] * scale
         strips = self.axis.gather(F.pad(strip, (0, 0, 0, 0, 0, tallest - strip.shape[1]))[None])
         parts = [each[:, : rows * scale] for each, rows in zip(strips, self.heights, strict=True)]

@@ -1,4 +1,4 @@
-"""From one noise level to the next, given the model's velocity. All state is float32."""
+"""Samplers move latents from one noise level to the next, given their velocity, in float32."""
 
 import math
 
@@ -10,7 +10,7 @@ from ...spec.architecture import DistilledConfig, SchedulerConfig
 
 
 def draw_noise(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
-    """Drawn on the host, so that neither the card nor the layout changes it."""
+    """Noise is drawn on the CPU, so that it is the same on every GPU and in every layout."""
     return torch.randn(shape, generator=generator).to(device, non_blocking=True)
 
 
@@ -23,7 +23,7 @@ def make_sampler(
 
 
 class Renoising:
-    """A distilled model's: go to the predicted clean latents, then add fresh noise."""
+    """The sampler of distilled models: jump to the predicted clean latents, then add new noise."""
 
     def __init__(self, sigmas: list[float], generator: torch.Generator) -> None:
         self._sigmas = sigmas
@@ -36,11 +36,11 @@ class Renoising:
 
 
 class UniPC:
-    """Zhao et al. 2023, for a flow, in its data-predicting form.
+    """The UniPC solver (Zhao et al. 2023) for flow matching, in its data-prediction form.
 
     Each update is a weighted sum of the latents and recent predictions of the clean ones. The
-    weights depend on the schedule alone, so they are worked out on the host and no step waits for
-    the device.
+    weights depend only on the schedule, so they are computed on the CPU and no step has to wait
+    for the device.
     """
 
     def __init__(self, config: SchedulerConfig, sigmas: list[float]) -> None:
@@ -63,7 +63,7 @@ class UniPC:
         order = min(self._config.solver_order, step + 1, len(self._sigmas) - 1 - step)
         sigma, target = self._sigmas[step : step + 2]
         h = _log_snr(target) - _log_snr(sigma)
-        # Where each other prediction was made, in units of this step.
+        # The log-SNR of each earlier prediction, relative to this step's and in units of `h`.
         nodes = [(_log_snr(self._sigmas[step - k]) - _log_snr(sigma)) / h for k in range(1, order)]
         others = self._predictions[1:order]
         if corrector is not None:

@@ -14,9 +14,9 @@ _KARRAS_RHO = 7.0
 @dataclass(frozen=True)
 class Schedule:
     timesteps: list[float]
-    """What the model is told at each step."""
+    """The timestep that the transformer is given at each step."""
     sigmas: list[float]
-    """The share of noise at each step, and a final zero."""
+    """The noise level at each step, from 0 to 1, followed by a final zero."""
 
 
 def make_schedule(config: SchedulerConfig | DistilledConfig, recipe: Recipe) -> Schedule:
@@ -34,7 +34,7 @@ def make_schedule(config: SchedulerConfig | DistilledConfig, recipe: Recipe) -> 
         sigmas = _shift(native, config.flow_shift)
     else:
         sigmas = _shift(np.linspace(1, 1 / top, steps + 1)[:-1], config.flow_shift)
-    # Truncated timesteps and float32 sigmas, as the reference has them.
+    # diffusers truncates the timesteps and rounds the sigmas to float32, so we do too.
     return Schedule((sigmas * top).astype(int).tolist(), [*sigmas.astype(np.float32).tolist(), 0.0])
 
 

@@ -1,4 +1,4 @@
-"""The keys and values of recent prompts. A dataset's jobs mostly share one long negative prompt."""
+"""A KV cache of recent prompts, since a dataset's jobs mostly share one long negative prompt."""
 
 from collections import OrderedDict
 
@@ -8,7 +8,7 @@ TokenIds = tuple[int, ...]
 
 
 class TextCache:
-    """Keeps what was used most recently, up to `limit` bytes."""
+    """Holds up to `limit` bytes, and evicts the least recently used prompt first."""
 
     def __init__(self, limit: int) -> None:
         self.bytes = 0

@@ -10,7 +10,7 @@ from ...spec.errors import CannotServe
 
 class Tokenizer(Protocol):
     closing: tuple[int, int]
-    """End of text and start of vision, which follow every prompt, also one that was cut."""
+    """The end-of-text and start-of-vision tokens. They follow every prompt, even a cut one."""
 
     def encode(self, text: str, system_prompt: str | None) -> list[int]: ...
 
@@ -47,7 +47,7 @@ class ChatTokenizer:
 
 
 class HashTokenizer:
-    """For random weights: a token for each word or mark, about as many as a real one gives."""
+    """Used with random weights. One token for each word or mark is close to a real count."""
 
     closing = (0, 1)
 

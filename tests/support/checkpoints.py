@@ -21,16 +21,16 @@ _BASE = dict(
     rope_scaling={"mrope_section": [2, 1, 1]},
 )
 TRANSFORMERS = {
-    # With sound, and the action tensors that we leave unused.
+    # This one has sound, and the action tensors that we leave unused.
     "nano": _BASE | dict(sound_gen=True, sound_dim=4, action_gen=True, action_dim=4),
-    # The query width is not the hidden size.
+    # In this one, the query width differs from the hidden size.
     "super": _BASE
     | dict(hidden_size=48, head_dim=16, num_key_value_heads=2)
     | dict(rope_scaling={"mrope_section": [4, 2, 2]}),
     "edge": _BASE
     | dict(hidden_act="relu2", rms_norm_eps=1e-5, rope_theta=1e8)
     | dict(qk_norm_for_text=False, use_und_k_norm_for_gen=True),
-    # No published model: every other value that a config can change.
+    # This is no published model. It changes every remaining value that a config can set.
     "unusual": _BASE
     | dict(attention_bias=True, base_fps=16, timestep_scale=0.01, rms_norm_eps=1e-2)
     | dict(unified_3d_mrope_reset_spatial_ids=False, unified_3d_mrope_temporal_modality_margin=7)
@@ -58,7 +58,7 @@ def _scratch():
 
 @functools.cache
 def checkpoint(name):
-    """The folder of a checkpoint, made once a run. Use `copy_of` to change one."""
+    """The folder of a checkpoint, which is made once in a test run. Use `copy_of` to change one."""
     import diffusers
 
     torch.manual_seed(sorted(TRANSFORMERS).index(name))
@@ -130,7 +130,7 @@ def _sound_tokenizer():
 
 
 def _tokenizer():
-    """One token a byte, so that any change to the text changes the video."""
+    """One token for each byte, so that any change to the text changes the video."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

@@ -1,4 +1,4 @@
-"""Running the engine directly, without the service."""
+"""Runs the engine directly, without the service."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What diffusers makes of a request, in float32."""
+"""Runs a request through diffusers in float32, as the reference for our engine."""
 
 import functools
 
@@ -24,7 +24,7 @@ def reference(name, fields, pipe=None, **overrides):
 
     def keep(_, index, timestep, tensors):
         seen.append((int(timestep), tensors["latents"][0].numpy()))
-        if index + 1 < recipe.num_inference_steps:  # It has no guidance interval of its own.
+        if index + 1 < recipe.num_inference_steps:  # diffusers has no guidance interval.
             guided = recipe.guides_at(pipe.scheduler.timesteps[index + 1])
             pipe._guidance_scale = recipe.guidance_scale if guided else 1.0
         return {}

@@ -1,4 +1,4 @@
-"""Running a function on every rank of a layout, in real processes."""
+"""Runs a function on every rank of a layout, in real processes."""
 
 import faulthandler
 import multiprocessing
@@ -10,7 +10,7 @@ from reelq.engine.devices import take_device
 from reelq.engine.engine import Engine
 from reelq.engine.parallel.mesh import Mesh, connect
 
-# Forked from a process that has done the imports, a rank starts in a blink.
+# Ranks start quickly because they are forked from a process that has already done the imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -33,7 +33,7 @@ def on_ranks(plan, function, *arguments):
                 ranks[ours].start()
                 theirs.close()
         while waiting := [pipe for pipe in ranks if pipe not in results]:
-            # EOFError: a rank failed or hung, and its traceback is in the captured output.
+            # An EOFError means that a rank failed or hung; the captured output has its traceback.
             results |= {pipe: pipe.recv() for pipe in wait(waiting)}
         return [results[pipe] for pipe in ranks]
     finally:
@@ -47,4 +47,4 @@ def _rank(plan, rank, listener, pipe, function, arguments):
     device, port = take_device(plan, rank), listener.getsockname()[1]
     connect(plan, rank, port, listener.detach() if rank == 0 else None)
     pipe.send(function(Engine(plan, fetch(plan.card), device, Mesh.join(plan.layout)), *arguments))
-    pipe.recv()  # The others may still need this rank's side of the rendezvous.
+    pipe.recv()  # Stay alive, since the other ranks may still need this one's connections.

@@ -1,4 +1,4 @@
-"""From latents to frames."""
+"""The VAE's decoder, from latents to frames."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ from ...parallel.mesh import Axis
 from ...parallel.strips import Strip
 from .layers import CausalConv, ChunkState, MidBlock, Norm, Residual, pointwise, to_channels_last
 
-# Latent pixels to a chunk: one 720p frame. Smaller frames go several at a time, to fill the GPU.
+# The latent pixels in a chunk: one 720p frame, or several smaller ones so as to fill the GPU.
 CHUNK_PIXELS = 3600
 
 
@@ -27,10 +27,11 @@ class Upsampler(nn.Module):
         self.resample = nn.ModuleDict({"1": nn.Conv2d(channels, channels, 3)})
 
     def fold(self) -> None:
-        """Fold the nearest-neighbour upsampling into the convolution, for 4/9 of the work.
+        """Fold the nearest-neighbour upsampling into the convolution, which saves 5/9 of its work.
 
         A 3x3 window on a doubled image covers only 2x2 pixels of the original, with sums of taps
-        that depend on the parity of the output's row and column: four 2x2 kernels.
+        that depend on the parity of the output's row and column. That gives four 2x2 kernels, which
+        are the phases of `ops.interleave_phases`.
         """
         conv = self.resample["1"]
         weight = conv.get_parameter("weight")
@@ -89,7 +90,7 @@ class Decoder(nn.Module):
 
     def prepare(self) -> None:
         """Rearrange the loaded weights for speed. Call once, before `forward`."""
-        # Tensor cores want output channels in eights.
+        # Tensor cores need the output channels to be a multiple of eight.
         spare = -self.config.out_channels % 8
         self.conv_out.weight.data = F.pad(self.conv_out.weight, (0, 0) * 4 + (0, spare))
         for module in self.modules():

@@ -1,4 +1,4 @@
-"""From the frames of an input to latents. Every rank encodes all of them."""
+"""The VAE's encoder, from an input's frames to latents. It is not split over ranks."""
 
 from itertools import pairwise
 
@@ -25,7 +25,7 @@ class Downsampler(nn.Module):
         y: Tensor = self.resample["1"](padded).movedim(1, -1)
         if self.time_conv is not None:
             before, state.history[self] = state.history.get(self), y[-1:]
-            if before is not None:  # A clip's first frame stands alone.
+            if before is not None:  # A clip's first frame is not merged with another.
                 y = self.time_conv(torch.cat([before, y])[None].movedim(-1, 1))[0].movedim(0, -1)
         return y.contiguous()
 
@@ -96,7 +96,7 @@ def _from_pixels(frames: Tensor, patch: int) -> Tensor:
 
 
 def _shrink(x: Tensor, shape: torch.Size, time_factor: int) -> Tensor:
-    """The down-block's shortcut: pixels and frames fold into channels, averaged in groups."""
+    """A down-block's shortcut: fold pixels and frames into channels, and average them in groups."""
     frames, rows, columns, _ = shape
     x = F.pad(x, (0, 0, 0, 0, 0, 0, -len(x) % time_factor, 0))
     x = x.view(frames, time_factor, rows, x.shape[1] // rows, columns, -1, x.shape[-1])

@@ -1,4 +1,4 @@
-"""What the encoder and the decoder are both built of."""
+"""The layers that the encoder and the decoder share."""
 
 from dataclasses import dataclass, field
 
@@ -12,10 +12,11 @@ from ...parallel.strips import Strip
 
 @dataclass(frozen=True)
 class ChunkState:
-    """What one run carries from chunk to chunk."""
+    """What one encode or decode carries from chunk to chunk."""
 
     strip: Strip
     history: dict[nn.Module, Tensor] = field(default_factory=dict)
+    """The last input frames of each causal convolution."""
 
 
 class Norm(nn.Module):
@@ -36,7 +37,8 @@ class CausalConv(nn.Conv3d):
     ) -> Tensor:
         """Convolve `x`, or SiLU of `norm(x + pending_bias)`. The caller adds this layer's bias.
 
-        The norm writes straight into the convolution's input, after the remembered frames.
+        The norm writes straight into the convolution's input, after the two frames kept from the
+        previous chunk. Leaving the bias to the caller lets the next kernel add it for free.
         """
         frames, rows, columns, channels = x.shape
         reach = self.kernel_size[1] // 2
@@ -76,7 +78,7 @@ class Residual(nn.Module):
 
 
 class FrameAttention(nn.Module):
-    """One head over all pixels of a frame."""
+    """Single-head attention among the pixels of each frame."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -103,7 +105,7 @@ class MidBlock(nn.Module):
 
 
 def to_channels_last(module: nn.Module) -> None:
-    """Lay the loaded weights out as the activations are, so that no convolution transposes."""
+    """Store the weights channels-last like the activations, so that cuDNN need not transpose."""
     for each in module.modules():
         if isinstance(each, nn.Conv2d | nn.Conv3d):
             each.weight.data = each.weight.movedim(1, -1).contiguous().movedim(-1, 1)
