@@ -10,10 +10,19 @@ from typer.testing import CliRunner
 
 from reelq.bench.quality import differences
 from reelq.cli.main import app
+from reelq.engine.model.transformer import TextTower
 from reelq.spec.errors import CannotServe
 from support.checkpoints import checkpoint
+from support.engines import slow
 
 SMALL = "--device cpu --size 64x64 --num-frames 9"
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """The benchmarks take every core, and on a busy machine their threads then spin for seconds."""
+    torch.set_num_threads(1)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 
 
 def bench(words, *more):
@@ -28,7 +37,7 @@ def results(words, *more):
     return json.loads(bench(words, *more, "--json"))
 
 
-@pytest.mark.parametrize("model", ["random:tiny", "nano"])
+@pytest.mark.parametrize("model", ["random:tiny", slow("nano")])
 def test_engine_and_diffusers_run_on_the_same_weights(model):
     model = model if ":" in model else checkpoint(model)
     (run,) = results(f"engine {model} {SMALL} --seconds 0")["runs"]
@@ -37,6 +46,7 @@ def test_engine_and_diffusers_run_on_the_same_weights(model):
     assert run["ours"]["steps_timed"] == run["diffusers"]["steps_timed"] == 2
 
 
+@pytest.mark.slow
 def test_bfloat16_is_held_against_float32(tmp_path):
     file = tmp_path / "engine.json"
     assert "against float32" in bench(
@@ -46,11 +56,21 @@ def test_bfloat16_is_held_against_float32(tmp_path):
     assert 1e-3 < errors["ours"]["velocity"] < 1.5 * errors["diffusers"]["velocity"] < 0.1
 
 
-def test_prompts_come_from_files(tmp_path):
-    (tmp_path / "long.txt").write_text("word " * 50, encoding="utf-16")
-    words = f"engine random:tiny {SMALL} --seconds 0 --no-reference --negative-prompt-file"
-    (run,) = results(words, tmp_path / "long.txt")["runs"]
-    assert run["text_tokens"][1] == 56 and "diffusers" not in run
+def test_prompts_from_files_are_encoded_again_at_each_size(tmp_path, monkeypatch):
+    (tmp_path / "prompt.txt").write_text("word " * 30)
+    (tmp_path / "negative.txt").write_text("word " * 50, encoding="utf-16")
+    encoded, forward = [], TextTower.forward
+    monkeypatch.setattr(
+        TextTower, "forward", lambda tower, ids: encoded.append(ids.shape[1]) or forward(tower, ids)
+    )
+    runs = results(
+        f"engine random:tiny {SMALL} --size 32x32 --seconds 0 --no-reference",
+        *("--prompt-file", tmp_path / "prompt.txt"),
+        *("--negative-prompt-file", tmp_path / "negative.txt"),
+    )["runs"]
+    assert [run["text_tokens"] for run in runs] == [[36, 56]] * 2
+    assert encoded.count(36) == encoded.count(56) == 2
+    assert "diffusers" not in runs[0]
 
 
 def test_engine_benchmark_takes_one_gpu():
@@ -91,6 +111,7 @@ def test_steady_error_is_not_flicker():
     assert differences(blinking, exact, torch.device("cpu"))["flicker"] == 10
 
 
+@pytest.mark.parametrize("deployment", ["embedded", slow("cluster")])
 def test_jobs_are_timed_through_a_server(live):
     found = results("jobs --size 64x64 --speedup none --speedup cache --backlog 3 --url", live.url)
     assert [run["provenance"]["approximations"] for run in found["runs"]] == [[], ["cache"]]

@@ -34,6 +34,7 @@ def painted(count):
     return ((clips.movedim(1, -1) + 1) * 127.5).round().byte().numpy(), drawn.tolist()
 
 
+@pytest.mark.slow
 def test_pixel_check_reads_drawn_clips_and_rejects_others():
     clips, drawn = painted(12)
     for clip, index in zip(clips, drawn, strict=True):
@@ -44,6 +45,7 @@ def test_pixel_check_reads_drawn_clips_and_rejects_others():
     assert not {scene[:3] for scene in SCENES} & set(scenes.HELD_OUT)
 
 
+@pytest.mark.slow
 def test_service_draws_combinations_that_training_left_out(new_site, tmp_path):
     site = new_site("embedded")
     site.start(model="demo")
@@ -94,6 +96,7 @@ def test_it_is_small_and_splits_four_ways():
     assert not card.guardrails
 
 
+@pytest.mark.slow
 def test_training_resumes_and_writes_a_checkpoint_that_loads(tmp_path):
     def train(part, seconds):
         flags = f"--output {tmp_path}/model --state {tmp_path} --device cpu --batch 0.01 --seconds"

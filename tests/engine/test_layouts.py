@@ -14,15 +14,12 @@ from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
 from support.checkpoints import checkpoint, distilled
-from support.engines import IMAGE, VIDEO, assert_same_clip, begin, finish, load_engine, render
+from support.engines import IMAGE, VIDEO, assert_same_clip, begin, finish, load_engine, render, slow
 from support.ranks import on_ranks
 
-LAYOUTS = [
-    Layout(tensor=2),
-    Layout(cfg=2),
+EACH_AXIS = [Layout(tensor=2), Layout(cfg=2), Layout(ulysses=2, hsdp=2), Layout(offload=True)]
+MORE_LAYOUTS = [
     Layout(ulysses=2),
-    Layout(ulysses=2, hsdp=2),
-    Layout(offload=True),
     Layout(tensor=2, cfg=2),
     Layout(tensor=2, ulysses=2),
     Layout(cfg=2, ulysses=2),
@@ -108,7 +105,9 @@ def assert_as_alone(plan):
     return shares
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.label)
+@pytest.mark.parametrize(
+    "layout", [*EACH_AXIS, *map(slow, MORE_LAYOUTS)], ids=lambda layout: layout.label
+)
 def test_layout_gives_one_ranks_clips_from_its_share_of_the_work(layout):
     model = str(checkpoint("nano"))
     shares, whole = assert_as_alone(plan_for(model, layout)), alone(model)
@@ -126,6 +125,7 @@ def test_layout_gives_one_ranks_clips_from_its_share_of_the_work(layout):
     assert sum(share.decode_rows for share in shares) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
@@ -139,10 +139,12 @@ def test_other_architectures_split_too(name, layout):
     assert_as_alone(plan_for(checkpoint(name), layout))
 
 
+@pytest.mark.slow
 def test_distilled_noise_is_the_same_on_every_rank():
     assert_as_alone(plan_for(distilled(), Layout(cfg=2, ulysses=2)))
 
 
+@pytest.mark.slow
 def test_random_weights_are_the_same_however_they_are_split():
     assert_as_alone(plan_for("random:tiny", Layout(tensor=2)))
 
@@ -153,7 +155,7 @@ def fp8_clip(engine):
 
 @pytest.mark.parametrize(
     "layout",
-    [Layout(tensor=2, offload=True), Layout(cfg=2, ulysses=2, hsdp=4)],
+    [Layout(tensor=2, offload=True), slow(Layout(cfg=2, ulysses=2, hsdp=4))],
     ids=lambda layout: layout.label,
 )
 def test_fp8_rounds_about_as_much_in_any_layout(layout):
@@ -210,7 +212,11 @@ def test_nccl_group_of_one():
 
 @pytest.mark.parametrize(
     "layout",
-    [pytest.param(each, marks=pytest.mark.gpu(each.gpus)) for each in LAYOUTS if each.gpus > 1],
+    [
+        pytest.param(each, marks=pytest.mark.gpu(each.gpus))
+        for each in EACH_AXIS + MORE_LAYOUTS
+        if each.gpus > 1
+    ],
     ids=lambda layout: layout.label,
 )
 def test_layout_over_nccl(layout):

@@ -8,7 +8,16 @@ import pytest
 import torch
 
 from support.checkpoints import distilled, pipeline
-from support.engines import IMAGE, VIDEO, Clip, assert_same_clip, load_engine, recipe_for, render
+from support.engines import (
+    IMAGE,
+    VIDEO,
+    Clip,
+    assert_same_clip,
+    load_engine,
+    recipe_for,
+    render,
+    sweep,
+)
 from support.oracle import engine, input_arguments, reference
 
 TEMPLATES = dict(use_resolution_template=True, use_duration_template=True, use_system_prompt=True)
@@ -27,8 +36,9 @@ SOUNDS = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", ["nano", "super", "edge"])
+@pytest.mark.parametrize(
+    ("name", "mode"), sweep(["nano", "super", "edge"], MODES, quick="image to video")
+)
 def test_mode_matches_diffusers(name, mode):
     assert_same_clip(render(engine(name), **MODES[mode]), reference(name, MODES[mode]))
 
@@ -39,8 +49,7 @@ def test_images_are_guided_only_in_their_interval():
     assert guided == [True] * 8 + [False]
 
 
-@pytest.mark.parametrize("case", SOUNDS)
-@pytest.mark.parametrize("name", ["nano", "unusual"])
+@pytest.mark.parametrize(("name", "case"), sweep(["nano", "unusual"], SOUNDS, quick="text"))
 def test_sound_matches_diffusers(name, case):
     ours = render(engine(name), **SOUNDS[case])
     assert_same_clip(ours, reference(name, SOUNDS[case]))

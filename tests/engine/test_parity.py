@@ -13,7 +13,7 @@ from reelq.engine.sampling.schedule import make_schedule
 from reelq.spec.architecture import SchedulerConfig
 from reelq.spec.presets import RANDOM_MODELS
 from support.checkpoints import KARRAS, TRANSFORMERS, pipeline
-from support.engines import assert_same_clip, recipe_for, render
+from support.engines import assert_same_clip, recipe_for, render, sweep
 from support.oracle import engine, reference
 
 TEMPLATES = dict(use_resolution_template=True, use_duration_template=True)
@@ -29,8 +29,9 @@ REQUESTS = {
 }
 
 
-@pytest.mark.parametrize("case", REQUESTS)
-@pytest.mark.parametrize("name", ["nano", "super", "edge"])
+@pytest.mark.parametrize(
+    ("name", "case"), sweep(["nano", "super", "edge"], REQUESTS, quick="odd latent sides")
+)
 def test_clip_matches_diffusers(name, case):
     assert_same_clip(render(engine(name), **REQUESTS[case]), reference(name, REQUESTS[case]))
 

@@ -9,12 +9,14 @@ from reelq.engine.kernels import ops
 from reelq.engine.model import linear
 from reelq.engine.sampling import step_cache
 from support.checkpoints import checkpoint
-from support.engines import IMAGE, assert_same_clip, begin, render
+from support.engines import IMAGE, assert_same_clip, begin, render, slow
 from support.oracle import engine, reference
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, dict(input=IMAGE, generate_sound=True), dict(guidance_scale=1)], ids=str
+    "fields",
+    [dict(input=IMAGE, generate_sound=True), slow({}), slow(dict(guidance_scale=1))],
+    ids=str,
 )
 @pytest.mark.parametrize("threshold", [step_cache.THRESHOLD, 2.0])
 def test_step_cache_matches_diffusers(monkeypatch, threshold, fields):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from reelq.engine.checkpoint.source import describe, fetch
 from reelq.engine.devices import take_device
@@ -22,6 +23,20 @@ class Clip:
     frames: np.ndarray
     sound: np.ndarray | None = None
     computed_steps: int | None = None
+
+
+def slow(*values):
+    """A case for `parametrize` that only the slow tests run."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def sweep(models, cases, quick):
+    """Every model with every case. The first model's cases and `quick` are not marked slow."""
+    return [
+        (model, case) if model == models[0] or case == quick else slow(model, case)
+        for model in models
+        for case in cases
+    ]
 
 
 def load_engine(model, device="cpu", **plan):

@@ -14,8 +14,10 @@ from reelq.engine.parallel.mesh import Mesh, connect
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
+        "pytest",
         "reelq.engine.engine",
         "reelq.engine.parallel.hsdp",
+        "torch._dynamo",  # Building the sound decoder on the meta device imports it.
         "transformers.models.auto.tokenization_auto",
     ]
 )
