@@ -1,10 +1,10 @@
-"""Submitting, following and steering batches."""
+"""The routes that submit, follow and control batches."""
 
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 
 from ..jobs.auth.keys import Identity
@@ -16,6 +16,7 @@ from ..spec.batch import (
     BatchPage,
     Estimate,
     EstimateRequest,
+    Flags,
     NewBatch,
     NewRows,
     Outcome,
@@ -40,7 +41,7 @@ class OwnerQuery(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     tenant: Name | None = None
-    """For an admin key: whose batches."""
+    """With an admin key, the tenant whose batches are meant."""
 
 
 class BatchQuery(PageQuery, OwnerQuery):
@@ -49,12 +50,17 @@ class BatchQuery(PageQuery, OwnerQuery):
 
 class RowQuery(BatchQuery):
     status: list[Outcome] = []
-    """Only rows that have ended in one of these ways. May repeat."""
+    """List only the rows that ended in this way. Repeat it to name several ways."""
 
 
 class RetryQuery(OwnerQuery):
     reseed: bool = False
     """Also give blank and frozen rows another seed."""
+
+
+class HoldQuery(OwnerQuery):
+    seconds: Annotated[float, Field(ge=0, le=600)] = 60
+    """How long the hold lasts from now. 0 ends it."""
 
 
 async def _batches(service: Service) -> BatchService:
@@ -70,7 +76,7 @@ Owner = Annotated[str, Depends(_named_owner)]
 
 
 def _body_of(model: type[BaseModel]) -> dict[str, Any]:
-    """Describes a body that is read by hand, so that its size is checked first."""
+    """The OpenAPI entry of a body that `_read` reads, which FastAPI therefore does not see."""
     content = {"application/json": {"schema": model.model_json_schema()}}
     return {"requestBody": {"required": True, "content": content}}
 
@@ -79,12 +85,14 @@ def _body_of(model: type[BaseModel]) -> dict[str, Any]:
     "",
     status_code=201,
     response_model=Batch,
-    responses={200: {"model": Batch, "description": "It exists"}} | documented(Conflict, TooLarge),
+    responses={200: {"model": Batch, "description": "It existed"}} | documented(Conflict, TooLarge),
     openapi_extra=_body_of(NewBatch),
 )
 async def open_batch(http: Request, caller: Caller, batches: Batches) -> Response:
-    """Make a batch, or find the one of that name. Then add its rows, and close it."""
+    """Create a batch, or return the one that has this name. Add its rows next, then close it."""
     new = await _read(http, NewBatch)
+    if new.flags:
+        await run_in_threadpool(parse_fields, new.flags.defaults)
     if (url := new.webhook_url) is not None:
         parse_fields({"webhook_url": url})
         await run_in_threadpool(lambda: access_of(http).guard().check(url, "webhook_url"))
@@ -96,7 +104,7 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
 
 @router.post("/estimate", responses=documented(TooLarge), openapi_extra=_body_of(EstimateRequest))
 async def estimate_cost(http: Request, caller: Caller, batches: Batches) -> Estimate:
-    """GPU seconds and bytes for each request, or why it cannot run. Queues nothing."""
+    """Estimate each request's GPU seconds and bytes, or say why it cannot run. Queues nothing."""
     asked = await _read(http, EstimateRequest)
     return await run_in_threadpool(batches.estimate, caller.tenant.name, asked)
 
@@ -105,25 +113,33 @@ async def estimate_cost(http: Request, caller: Caller, batches: Batches) -> Esti
 def list_batches(
     caller: Caller, batches: Batches, query: Annotated[BatchQuery, Query()]
 ) -> BatchPage:
-    """Your batches, newest first; with an admin key, everyone's."""
+    """List your batches, newest first. An admin key lists those of all tenants."""
     return batches.list(tenant_filter(caller, query.tenant), query.limit, query.cursor)
 
 
 @router.get("/{name}", responses=documented(NotFound))
 def get_batch(name: str, owner: Owner, batches: Batches) -> Batch:
-    """Counts, rate, expected time, and failures by cause."""
+    """Show a batch's counts, rate, remaining time, and failures by cause."""
     return batches.get(owner, name)
+
+
+@router.get("/{name}/flags", responses=documented(NotFound))
+def get_flags(name: str, owner: Owner, batches: Batches) -> Flags | None:
+    """Show the flags that the batch remembers, or null if it was never given any."""
+    return batches.flags(owner, name)
 
 
 @router.post(
     "/{name}/rows",
+    response_model_exclude_defaults=True,
     responses=_STEERING | documented(TooLarge, QueueFull),
     openapi_extra=_body_of(NewRows),
 )
 async def add_rows(name: str, http: Request, caller: Caller, batches: Batches) -> RowsTaken:
-    """Queue the rows that are missing or changed. A changed row supersedes its old job.
+    """Queue the rows that are missing or changed. No clip that a row has had is rendered again.
 
-    Safe to repeat. One bad row refuses them all. A 429 comes once as many as fit are queued.
+    The call is safe to repeat. If one row is invalid, none is queued. A 429 means that the rows
+    that fit under your limit are queued, and that you should send the same call again later.
     """
     return await run_in_threadpool(
         batches.add_rows, caller.tenant, name, await _read(http, NewRows)
@@ -134,7 +150,7 @@ async def add_rows(name: str, http: Request, caller: Caller, batches: Batches) -
 def list_rows(
     name: str, http: Request, caller: Caller, batches: Batches, query: Annotated[RowQuery, Query()]
 ) -> Response:
-    """Rows in the order of submission, each with its job."""
+    """List the rows in the order of submission, each with its current job."""
     page = query.status, query.limit, query.cursor
     return json_response(batches.rows(_owner(caller, query).name, name, *page, str(http.base_url)))
 
@@ -147,13 +163,13 @@ def close_batch(name: str, owner: Owner, batches: Batches) -> Batch:
 
 @router.post("/{name}/pause", responses=_STEERING)
 def pause_batch(name: str, owner: Owner, batches: Batches) -> Batch:
-    """Start none of its jobs for now. Those that run go on to their end."""
+    """Start no more of the batch's jobs until it is resumed. Running jobs finish."""
     return batches.set_paused(owner, name, True)
 
 
 @router.post("/{name}/resume", responses=_STEERING)
 def resume_batch(name: str, owner: Owner, batches: Batches) -> Batch:
-    """End a pause."""
+    """Let a paused batch run again."""
     return batches.set_paused(owner, name, False)
 
 
@@ -167,12 +183,20 @@ def cancel_batch(name: str, owner: Owner, batches: Batches) -> Batch:
 def retry_batch(
     name: str, caller: Caller, batches: Batches, query: Annotated[RetryQuery, Query()]
 ) -> Retried:
-    """Give failed and cancelled rows new jobs. This also takes up a cancelled batch again."""
+    """Give failed and cancelled rows new jobs. A cancelled batch runs again."""
     return batches.retry(_owner(caller, query), name, query.reseed)
 
 
+@router.post("/{name}/hold", status_code=204, responses=documented(NotFound))
+def hold_batch(
+    name: str, caller: Caller, batches: Batches, query: Annotated[HoldQuery, Query()]
+) -> None:
+    """Keep retention from deleting the batch's clips while you download them. Repeat to renew."""
+    batches.hold(_owner(caller, query).name, name, query.seconds)
+
+
 def _owner(caller: Identity, query: OwnerQuery) -> Tenant:
-    """The caller, or the tenant that an admin names, whose limits do not bind the admin."""
+    """The caller's tenant, or the one that an admin names. That one's limits do not apply."""
     name = tenant_filter(caller, query.tenant)
     return caller.tenant if name is None or name == caller.tenant.name else Tenant(name)
 
@@ -182,6 +206,6 @@ async def _read(http: Request, model: type[Body]) -> Body:
     try:
         return await run_in_threadpool(model.model_validate_json, body)
     except ValidationError as error:
-        await run_in_threadpool(load_json, body)  # Says better what is wrong with broken JSON.
+        await run_in_threadpool(load_json, body)  # It explains broken JSON better.
         problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
         raise RequestValidationError(problems) from None

@@ -1,4 +1,4 @@
-"""A batch as its owner sees it, and the rules for rows that client and server share."""
+"""The bodies and answers of the batch routes, and the rules that client and server share."""
 
 import hashlib
 from datetime import datetime
@@ -22,8 +22,9 @@ BatchStatus = Literal["running", "paused", "completed", "cancelled"]
 Outcome = Literal["succeeded", "flagged", "failed", "cancelled", "deleted"]
 RowStatus = Literal["queued", "running", Outcome]
 
-# Fields that bear neither on what a request costs nor on whether a model can run it.
+# These fields change neither what a request costs nor whether a model can run it.
 CONTENT_FIELDS = {"prompt", "negative_prompt", "seed", "metadata"}
+# The batch decides these fields for all of its rows.
 BATCH_WIDE = {"model", "pool", "priority", "webhook_url"}
 
 
@@ -40,8 +41,13 @@ def row_id(value: object) -> str:
 
 
 def seed_from(name: str) -> int:
-    """A seed that every run and every version derives alike."""
+    """The seed of a row that gives none. Stored batches depend on it, so it must never change."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) >> 1
+
+
+def next_seed(seed: int, name: str) -> int:
+    """The seed that reseeding gives to the row `name` after `seed`."""
+    return seed_from(f"{seed} {name}")
 
 
 def check_fits_batch(request: JobRequest) -> None:
@@ -68,18 +74,31 @@ class _Destination(_Body):
     """The pool to run in; `default` unless `model` picks another."""
 
 
+class Flags(_Body):
+    """What `reelq submit` applied to a batch's rows, and applies again if it is left out."""
+
+    defaults: dict[str, Any] = {}
+    """Request fields for the rows that leave them out."""
+    num_outputs: Annotated[int, Field(ge=1, le=MAX_OUTPUTS)] = 1
+    """How many clips each row gets."""
+
+
 class NewBatch(_Destination):
     name: Annotated[str, Field(pattern=NAME_PATTERN)]
-    """Unique within the tenant."""
+    """The batch's name, which is unique within its tenant."""
     webhook_url: Annotated[str, Field(max_length=2048)] | None = None
-    """Gets one signed `batch.completed`."""
+    """Receives one signed `batch.completed` webhook."""
+    flags: Flags | None = None
+    """Replaces the flags that the batch remembers. The server only stores them for clients."""
 
 
 class NewRows(_Body):
     rows: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS_A_CALL)]
-    """Request fields and an `id`. Several clips of one id differ in `output_index`."""
+    """Each is a request with an `id`, and with an `output_index` if that id has several clips."""
     defaults: dict[str, Any] = {}
     """Request fields for the rows that leave them out."""
+    dry_run: bool = False
+    """Answer what the call would do, and change nothing."""
 
 
 class EstimateRequest(_Destination):
@@ -111,7 +130,7 @@ class Cause(_View):
     rows: int
     example_id: str
     message: str
-    """Of the example."""
+    """The message of the example row."""
 
 
 class Batch(_View):
@@ -127,14 +146,14 @@ class Batch(_View):
     rows: int
     counts: Counts
     superseded: int
-    """How often a row was submitted again with changes."""
+    """How many times a row was submitted again with a request for another clip."""
     failures: list[Cause]
-    """The commonest first."""
+    """Why rows failed or were flagged, the most common cause first."""
     rows_per_hour: float | None
-    """Over the latest clips."""
+    """Measured over the latest 100 clips. Null unless the batch is running and has made one."""
     eta_seconds: float | None
     gpu_seconds: float
-    """Spent on the jobs that have ended."""
+    """The GPU time of the jobs that have ended, superseded ones included."""
     warnings: list[str]
     """What keeps the batch from completing."""
     created_at: datetime
@@ -147,7 +166,7 @@ class Batch(_View):
 
 class BatchPage(_View):
     data: list[Batch]
-    """Newest first."""
+    """The batches, newest first."""
     next_cursor: str | None
 
 
@@ -158,9 +177,10 @@ class BatchRow(_View):
     """Counts from 0 in the order of submission. A changed row keeps its number."""
     status: RowStatus
     reason: Failure | None
-    """Why the row has no sound clip: the job's error, `blank`, `frozen`, or as `status` says."""
+    """Why the row has no usable clip: its job's error, `blank`, `frozen`, `cancelled` or
+    `deleted`."""
     job: Job | None
-    """The row's latest job; null once that is deleted."""
+    """The row's current job, or null if that was deleted."""
 
 
 class RowPage(_View):
@@ -169,19 +189,34 @@ class RowPage(_View):
 
 
 class RowsTaken(_View):
+    """What a submission does. The first three add up to its rows; the rest appear unless 0."""
+
     added: int
+    """Rows that are new, or whose job had been deleted."""
     changed: int
+    """Rows that now ask for another clip."""
     unchanged: int
+    """Rows that keep their job."""
+    updated: int = 0
+    """Unchanged rows whose job was updated in place, for example with new metadata."""
+    restored: int = 0
+    """Changed rows that get back a clip that they had earlier, and so need no new job."""
+    redone: int = 0
+    """Added rows that are rendered again because their job had been deleted."""
+    superseded_clips: int = 0
+    """Finished clips that changed rows give up. They stay on the server, and can be restored."""
+    superseded_gpu_seconds: float = 0
+    """The GPU time that those clips took."""
 
 
 class Retried(_View):
     retried: int
     left: int
-    """Rows that did not fit under the tenant's limit on queued jobs."""
+    """How many rows did not fit under the tenant's limit on queued jobs."""
 
 
 class Cost(_View):
-    """Of one request."""
+    """The estimate for one request."""
 
     gpu_seconds: float = 0
     bytes: int = 0
@@ -192,5 +227,5 @@ class Cost(_View):
 class Estimate(_View):
     model: str
     measured: bool
-    """Whether the pool's own recent jobs set the scale, and not nominal H100 figures."""
+    """True if the estimate rests on the pool's recent jobs, false if on figures for an H100."""
     data: list[Cost]

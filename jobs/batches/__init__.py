@@ -1,1 +1,1 @@
-"""Batches: named sets of rows, each row with one current job in the batch's own lane."""
+"""A batch is a named set of rows. Each row has one current job, in the batch's own lane."""

@@ -1,14 +1,14 @@
-"""Making, closing, pausing and cancelling a batch. None of these waits for a million rows."""
+"""Creates, closes, pauses and cancels a batch, in a time that does not grow with its rows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from ...spec.batch import NewBatch
+from ...spec.batch import Flags, NewBatch
 from ...spec.card import ModelCard
 from ..db.database import Database, now
-from ..db.tables import BatchRecord, BatchState, batches, has_status, jobs, pools
+from ..db.tables import BatchRecord, BatchState, batch_flags, batches, has_status, jobs, pools
 from ..errors import Conflict
 from ..fleet import pins
 from ..fleet.pools import binding_of
@@ -19,7 +19,7 @@ _SWEEP_JOBS = 1000
 
 
 def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
-    """Make the batch and pin it, unless it exists. True if it is new."""
+    """Create the batch and pin it to its pool's model. Returns False if it exists already."""
     lane_id = open_lane(db, pool, "bulk", tenant, new.name)
     insert = db.insert(batches).values(
         tenant=tenant,
@@ -40,7 +40,7 @@ def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
 
 
 def pinned_card(db: Database, batch: BatchRecord) -> ModelCard | None:
-    """The card of the batch's model, if its pool has one. Refuses a pool that has moved on."""
+    """The card of the batch's model, if known. Raises Conflict if the pool serves another."""
     with db.connect() as connection:
         card = _card_of(connection, batch.pool)
     if card and batch.binding not in (None, binding_of(card)):
@@ -53,13 +53,14 @@ def pinned_card(db: Database, batch: BatchRecord) -> ModelCard | None:
 
 @contextmanager
 def changing(db: Database, batch_id: int) -> Iterator[tuple[sa.Connection, BatchRecord]]:
-    """A transaction that is alone in changing this batch, and the batch as it stands.
+    """Yields a transaction that excludes other changes to this batch, and the batch's record.
 
-    It takes no lock on the batch's row, which workers update whenever a job ends.
+    It uses an advisory lock and not a row lock, so that workers can go on counting ended jobs.
     """
     with db.transaction() as connection:
         db.lock(connection, f"batch {batch_id}")
-        if not db.is_sqlite:  # Or a plan made for a small table is kept as it grows a thousandfold.
+        if not db.is_sqlite:
+            # Postgres would keep a plan made for a small table while we grow that a thousandfold.
             connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
         query = sa.select(batches).filter_by(id=batch_id)
         yield connection, BatchRecord.of(connection.execute(query).one())
@@ -70,20 +71,33 @@ def set_webhook(db: Database, batch_id: int, url: str) -> None:
         connection.execute(batches.update().filter_by(id=batch_id).values(webhook_url=url))
 
 
+def set_flags(db: Database, batch_id: int, flags: Flags) -> None:
+    values = {"flags": flags.model_dump_json()}
+    insert = db.insert(batch_flags).values(batch_id=batch_id, **values)
+    with db.connect() as connection:
+        connection.execute(insert.on_conflict_do_update(index_elements=["batch_id"], set_=values))
+
+
+def hold(db: Database, batch_id: int, seconds: float) -> None:
+    """Keep retention from the batch's jobs for this long from now."""
+    with changing(db, batch_id) as (connection, _):
+        connection.execute(batches.update().filter_by(id=batch_id).values(held_until=now(seconds)))
+
+
 def close(db: Database, batch_id: int) -> None:
     with changing(db, batch_id) as (connection, _):
         batch_counts.count(connection, batch_id, {}, closed=True)
 
 
 def set_paused(db: Database, batch_id: int, paused: bool) -> None:
-    """Running jobs go on to their end."""
+    """A pause lets the running jobs finish."""
     with changing(db, batch_id) as (connection, batch):
         refuse_cancelled(batch)
         set_state(db, connection, batch, "paused" if paused else "active")
 
 
 def cancel(db: Database, batch_id: int) -> None:
-    """Stop what runs and shut the lane. A long queue is left for upkeep to mark."""
+    """Close the lane and cancel the jobs. Upkeep cancels the rest of a long queue later."""
     with changing(db, batch_id) as (connection, batch):
         if batch.completed_at and batch.state != "cancelled":
             raise Conflict(f"Batch {batch.name} has completed, so there is nothing to cancel")

@@ -1,4 +1,4 @@
-"""What requests would cost in GPU time and storage, and whether a pool can run them at all."""
+"""Estimates the GPU time and storage of requests, and finds those that a pool cannot run."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,16 +19,16 @@ from ..queue.intake import forecast
 from ..storage import uploads
 
 _RECENT_JOBS = 500
-# Until a pool has finished a job: about what an H100 sustains, and rough sizes for camera footage.
+# Used until a pool has finished a job: what an H100 sustains, and rough sizes of camera footage.
 _NOMINAL_FLOPS = 600e12
-_NOMINAL_BYTES_A_PIXEL = {False: 0.03, True: 1.5}
+_NOMINAL_BYTES_PER_PIXEL = {False: 0.03, True: 1.5}
 
 
 @dataclass(frozen=True)
 class _Scale:
-    flops_a_second: float | None
-    bytes_a_pixel: dict[bool, float]
-    """By whether the file is lossless."""
+    flops_per_second: float | None
+    bytes_per_pixel: dict[bool, float]
+    """For lossless files (True) and for the others (False)."""
 
 
 def estimate(
@@ -49,9 +49,11 @@ def estimate(
             continue
         pixels = recipe.width * recipe.height * recipe.num_frames
         lossless = recipe.lossless or recipe.num_frames == 1
-        seconds = flops(recipe, model) / (scale.flops_a_second or _NOMINAL_FLOPS)
-        costs.append(Cost(gpu_seconds=seconds, bytes=round(pixels * scale.bytes_a_pixel[lossless])))
-    return Estimate(model=model.name, measured=scale.flops_a_second is not None, data=costs)
+        seconds = flops(recipe, model) / (scale.flops_per_second or _NOMINAL_FLOPS)
+        costs.append(
+            Cost(gpu_seconds=seconds, bytes=round(pixels * scale.bytes_per_pixel[lossless]))
+        )
+    return Estimate(model=model.name, measured=scale.flops_per_second is not None, data=costs)
 
 
 def _measure(db: Database, pool: str, model: ModelCard) -> _Scale:
@@ -68,7 +70,7 @@ def _measure(db: Database, pool: str, model: ModelCard) -> _Scale:
             for job in connection.execute(latest)
             if job.pool == pool and job.provenance["model"] == model.name and job.work
         ]
-    sizes = dict(_NOMINAL_BYTES_A_PIXEL)
+    sizes = dict(_NOMINAL_BYTES_PER_PIXEL)
     for lossless in sizes:
         files = [
             job.output

@@ -1,62 +1,68 @@
-"""Giving rows their jobs: new rows, changed rows and retries, a bounded number at a time."""
+"""Gives jobs to a batch's new, changed and retried rows, a bounded number at a time."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Retried, RowsTaken
+from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Outcome, Retried, RowsTaken
 from ...spec.errors import InvalidRequest
-from ...spec.job import Tenant
+from ...spec.job import Tenant, flag_of
 from ..db.bulk import among, insert_many
 from ..db.database import Database, Row, now
 from ..db.lanes import end_of_lane
-from ..db.tables import WITH_JOBS, BatchRecord, batch_rows, jobs
-from ..db.texts import Texts
+from ..db.tables import (
+    WITH_JOBS,
+    BatchRecord,
+    RowRecord,
+    batch_rows,
+    jobs,
+    superseded_jobs,
+    uploads,
+)
+from ..db.texts import Texts, to_json
 from ..errors import QueueFull
 from ..queue import batch_counts, transitions
 from ..queue.intake import new_job_id, room
-from ..storage import uploads
+from ..storage.uploads import require as require_uploads
 from . import control
+from .changes import Change, compare, find_jobs, find_rows, tally
 from .row_checks import Draft, Drafter
 
 _RETRY_AFTER_SECONDS = 2
-_REPLACE = batch_rows.update().where(batch_rows.c.identity == sa.bindparam("row"))
-
-
-@dataclass
-class _Plan:
-    new: list[Draft] = field(default_factory=list)
-    replacing: list[tuple[Draft, Row]] = field(default_factory=list)
-    left: int = 0
-    """Drafts that do not fit under the tenant's limit."""
+_UPDATE_ROW = batch_rows.update().where(batch_rows.c.identity == sa.bindparam("row"))
+_UPDATE_JOB = jobs.update().where(jobs.c.id == sa.bindparam("job"))
+_END_OF_JOB = sa.select(jobs.c.finished_at).where(jobs.c.id == sa.bindparam("job"))
 
 
 def add_rows(
     db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, new: NewRows
 ) -> RowsTaken:
-    """Queue the rows that are missing or changed. Safe to repeat."""
-    drafts = Drafter(texts, batch, control.pinned_card(db, batch)).draft_all(new)
-    uploads.require(db, tenant.name, {draft.columns["input"] for draft in drafts} - {None})
+    """Bring the batch in line with these rows, rendering only the clips that it has not made."""
+    card = control.pinned_card(db, batch)
+    drafts = Drafter(texts, batch, card).draft_all(new)
+    require_uploads(db, tenant.name, {draft.columns["input"] for draft in drafts} - {None})
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
-        wanted = [
-            (draft, row)
-            for draft, row in _with_rows(db, connection, drafts)
-            if row is None or row.digest != draft.digest or row.outcome == "deleted"
-        ]
-        plan = _plan(wanted, room(db, connection, tenant))
-        changed = sum(row.digest != draft.digest for draft, row in plan.replacing)
-        running = _carry_out(db, connection, batch, plan, superseded=changed, closed=False)
+        changes = compare(db, connection, card, drafts, lock=True)
+        fitting = _fitting(changes, room(db, connection, tenant))
+        running = _apply(db, connection, batch, fitting, closed=False)
     for job_id in running:
         transitions.cancel(db, job_id)
-    if plan.left:
-        raise _full(tenant, f"{plan.left} of these rows did not fit; send all of them again later")
-    return RowsTaken(
-        added=len(wanted) - changed, changed=changed, unchanged=len(drafts) - len(wanted)
-    )
+    if left := len(changes) - len(fitting):
+        raise _full(tenant, f"{left} of these rows did not fit; send all of them again later")
+    return tally(changes, len(drafts))
+
+
+def preview_rows(db: Database, texts: Texts, batch: BatchRecord, new: NewRows) -> RowsTaken:
+    """What `add_rows` would answer. The rows' inputs need not have been uploaded yet."""
+    control.refuse_cancelled(batch)
+    card = control.pinned_card(db, batch)
+    drafts = Drafter(texts, batch, card).draft_all(_with_true_input_kinds(db, batch, new))
+    with db.connect() as connection:
+        return tally(compare(db, connection, card, drafts, lock=False), len(drafts))
 
 
 def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed: bool) -> Retried:
@@ -78,8 +84,8 @@ def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed
         with db.connect() as connection:
             if not (rows := connection.execute(page, {"after": after}).all()):
                 return Retried(retried=retried, left=0)
-        plan = _retry_rows(db, drafter, tenant, batch, rows)
-        retried, left, after = retried + len(plan.replacing), plan.left, rows[-1].number
+        done = _retry_rows(db, drafter, tenant, batch, rows)
+        retried, left, after = retried + done.retried, done.left, rows[-1].number
     if not retried:
         raise _full(tenant, "retry when some have started")
     with db.connect() as connection:
@@ -89,87 +95,87 @@ def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed
 
 
 def _retry_rows(
-    db: Database, drafter: Drafter, tenant: Tenant, batch: BatchRecord, rows: Sequence[Row]
-) -> _Plan:
+    db: Database, drafter: Drafter, tenant: Tenant, batch: BatchRecord, found: Sequence[Row]
+) -> Retried:
     drafts = []
-    for row in rows:
-        with suppress(InvalidRequest):  # It can never run, so it stays failed, with that cause.
-            drafts.append(drafter.draft_again(row))
-    their_jobs = {row.job_id for row in rows}
+    for each in found:
+        with suppress(InvalidRequest):  # The row can never run, so it stays failed.
+            row = RowRecord.of(each)
+            drafts.append(drafter.draft_again(row, each.request, each.request_negative))
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
-        untouched = [
-            (draft, row)
-            for draft, row in _with_rows(db, connection, drafts)
-            if row and row.job_id in their_jobs
+        ended = find_jobs(db, connection, [each.job_id for each in found], lock=True)
+        rows = find_rows(db, connection, drafts)
+        # A submission may have changed some of the rows since they were read.
+        changes = [
+            Change(draft, row, ended[row.job_id])
+            for draft in drafts
+            if (row := rows[draft.identity]).job_id in ended and row.digest == draft.digest
         ]
-        plan = _plan(untouched, room(db, connection, tenant))
-        _carry_out(db, connection, batch, plan)
-    return plan
+        fitting = _fitting(changes, room(db, connection, tenant))
+        _apply(db, connection, batch, fitting)
+    return Retried(retried=len(fitting), left=len(changes) - len(fitting))
 
 
-def _with_rows(
-    db: Database, connection: sa.Connection, drafts: list[Draft]
-) -> list[tuple[Draft, Row | None]]:
-    these = among(db, batch_rows.c.identity, [draft.identity for draft in drafts])
-    known = {row.identity: row for row in connection.execute(sa.select(batch_rows).where(these))}
-    return [(draft, known.get(draft.identity)) for draft in drafts]
-
-
-def _plan(wanted: Sequence[tuple[Draft, Row | None]], room: int | None) -> _Plan:
-    plan = _Plan()
-    for draft, row in wanted:
-        # A row that has not ended hands its place on to its new job.
-        if room is not None and (row is None or row.outcome):
+def _fitting(changes: list[Change], room: int | None) -> list[Change]:
+    """Those of the changes that keep the tenant within its limit on queued jobs."""
+    if room is None:
+        return changes
+    fitting = []
+    for change in changes:
+        # A new job that replaces an unfinished one takes over its place.
+        if not change.reused and (change.row is None or change.row.outcome):
             if room <= 0:
-                plan.left += 1
                 continue
             room -= 1
-        if row is None:
-            plan.new.append(draft)
-        else:
-            plan.replacing.append((draft, row))
-    return plan
+        fitting.append(change)
+    return fitting
 
 
-def _carry_out(
+def _apply(
     db: Database,
     connection: sa.Connection,
     batch: BatchRecord,
-    plan: _Plan,
-    superseded: int = 0,
+    changes: list[Change],
     **columns: Any,
-) -> set[str]:
-    """Make the plan's jobs. Returns replaced jobs that may be running, to cancel afterwards."""
-    if not (plan.new or plan.replacing):
-        return set()
-    drafts = [*(draft for draft, _ in plan.replacing), *plan.new]
-    job_ids = _insert_jobs(db, connection, batch, drafts)
-    rows = [
-        {
-            "batch_id": batch.id,
-            "number": number,
-            "identity": draft.identity,
-            "row_id": draft.row_id,
-            "output_index": draft.output_index,
-            "digest": draft.digest,
-            "job_id": job_ids[draft.identity],
-        }
-        for number, draft in enumerate(plan.new, batch.total)
-    ]
-    insert_many(db, connection, batch_rows, rows)
-    counts, running = (
-        _replace(connection, plan.replacing, job_ids) if plan.replacing else ({}, set())
-    )
+) -> list[str]:
+    """Write the changes. Returns the superseded jobs that are running, for the caller to cancel."""
+    _update_reused_jobs(connection, changes)
+    if kept := [change.draft for change in changes if change.keeps_job]:
+        connection.execute(_UPDATE_ROW, [{"row": d.identity, "digest": d.digest} for d in kept])
+    if len(kept) == len(changes):
+        return []
+    new = [change.draft for change in changes if not change.row]
+    moved = [change for change in changes if change.row and not change.keeps_job]
+    rendered_again = [change.draft for change in moved if not change.reused]
+    job_ids = _insert_jobs(db, connection, batch, rendered_again + new)
+    _insert_rows(db, connection, batch, new, job_ids)
+    counts: dict[str, float] = {"total": len(new)}
+    if moved:
+        _set_jobs_aside(db, connection, moved)
+        counts |= _move_rows(db, connection, moved, job_ids)
+        counts["superseded"] = sum(change.supersedes for change in moved)
     db.lock(connection, "pools")
-    counts |= {"total": len(plan.new), "superseded": superseded}
     batch_counts.count(connection, batch.id, counts, **columns)
-    return running
+    return [job.id for change in moved if (job := change.current) and job.status == "running"]
+
+
+def _update_reused_jobs(connection: sa.Connection, changes: list[Change]) -> None:
+    """Give them the request as it now reads. Each keeps its seed, which may be from reseeding."""
+    updates = []
+    for change in changes:
+        if job := change.reused:
+            fields = json.loads(change.draft.columns["request"])
+            fields["seed"] = json.loads(job.request)["seed"]
+            updates.append({"job": job.id, "request": to_json(fields)})
+    if updates:
+        connection.execute(_UPDATE_JOB, updates)
 
 
 def _insert_jobs(
     db: Database, connection: sa.Connection, batch: BatchRecord, drafts: list[Draft]
 ) -> dict[str, str]:
+    """Returns the new jobs' ids by the identity of their rows."""
     last = end_of_lane("place", sa.literal(batch.lane_id), last=True)
     moment, last_place = connection.execute(sa.select(now(), sa.func.coalesce(last, 0))).one()
     shared = {"status": "queued", "priority": "bulk", "created_at": moment}
@@ -183,24 +189,79 @@ def _insert_jobs(
     return job_ids
 
 
-def _replace(
-    connection: sa.Connection, replacing: list[tuple[Draft, Row]], job_ids: dict[str, str]
-) -> tuple[dict[str, float], set[str]]:
-    """Move rows to their new jobs. Returns the change in counts, and old jobs still to cancel."""
-    unfinished = {row.job_id for _, row in replacing if row.outcome is None}
-    unfinished -= set(transitions.cancel_queued(connection, jobs.c.id.in_(unfinished)))
-    # Read again, under lock: a job may have ended since.
-    these = batch_rows.c.identity.in_([row.identity for _, row in replacing])
-    outcomes = connection.scalars(sa.select(batch_rows.c.outcome).where(these).with_for_update())
-    counts = batch_counts.difference(outcomes.all(), [])
-    connection.execute(
-        _REPLACE.values(outcome=None, cause=None, ended_at=None),
-        [
-            {"row": draft.identity, "digest": draft.digest, "job_id": job_ids[draft.identity]}
-            for draft, _ in replacing
-        ],
-    )
-    return counts, unfinished
+def _insert_rows(
+    db: Database,
+    connection: sa.Connection,
+    batch: BatchRecord,
+    drafts: list[Draft],
+    job_ids: dict[str, str],
+) -> None:
+    rows = [
+        {
+            "batch_id": batch.id,
+            "number": number,
+            "identity": draft.identity,
+            "row_id": draft.row_id,
+            "output_index": draft.output_index,
+            "digest": draft.digest,
+            "job_id": job_ids[draft.identity],
+        }
+        for number, draft in enumerate(drafts, batch.total)
+    ]
+    insert_many(db, connection, batch_rows, rows)
+
+
+def _set_jobs_aside(db: Database, connection: sa.Connection, moved: list[Change]) -> None:
+    """Cancel the rows' queued jobs, and remember those that have a clip or may yet get one."""
+    old = {job.id: (job, change.draft) for change in moved if (job := change.current)}
+    transitions.cancel_queued(connection, among(db, jobs.c.id, list(old)))
+    restored = [change.reused.id for change in moved if change.reused]
+    back_in_use = among(db, superseded_jobs.c.job_id, restored)
+    connection.execute(superseded_jobs.delete().where(back_in_use))
+    links = [
+        {"job_id": job.id, "identity": draft.identity}
+        for job, draft in old.values()
+        if job.status in ("running", "succeeded")
+    ]
+    insert_many(db, connection, superseded_jobs, links)
+
+
+def _move_rows(
+    db: Database, connection: sa.Connection, moved: list[Change], job_ids: dict[str, str]
+) -> dict[str, float]:
+    """Point the rows at their new or restored jobs. Returns what that adds to the counters."""
+    # Read again, since a job may have ended between the reading of its row and its locking.
+    before = find_rows(db, connection, [change.draft for change in moved]).values()
+    updates, after = [], []
+    for change in moved:
+        draft, job = change.draft, change.reused
+        outcome: Outcome | None = None
+        cause = None
+        if job and job.output:
+            cause = flag_of(job.output["checks"])
+            outcome = "flagged" if cause else "succeeded"
+        job_id = job.id if job else job_ids[draft.identity]
+        updates.append(
+            {"row": draft.identity, "job": job_id, "job_id": job_id, "digest": draft.digest}
+            | {"outcome": outcome, "cause": cause}
+        )
+        after.append(outcome)
+    connection.execute(_UPDATE_ROW.values(ended_at=_END_OF_JOB.scalar_subquery()), updates)
+    return batch_counts.difference([row.outcome for row in before], after)
+
+
+def _with_true_input_kinds(db: Database, batch: BatchRecord, new: NewRows) -> NewRows:
+    """A client can compute the hash in an upload's id, but only guess its `image_` or `video_`."""
+    hashes = [str(row["input"])[-32:] for row in new.rows if row.get("input")]
+    if not hashes:
+        return new
+    either = [f"{kind}_{each}" for each in hashes for kind in ("image", "video")]
+    query = sa.select(uploads.c.id).where(among(db, uploads.c.id, either))
+    with db.connect() as connection:
+        ids: Sequence[str] = connection.scalars(query.filter_by(tenant=batch.tenant)).all()
+    stored = {upload[-32:]: {"input": upload} for upload in ids}
+    rows = [row | stored.get(str(row.get("input"))[-32:], {}) for row in new.rows]
+    return new.model_copy(update={"rows": rows})
 
 
 def _full(tenant: Tenant, remedy: str) -> QueueFull:

@@ -1,4 +1,4 @@
-"""From rows to jobs that are ready to insert. All of this is done before any lock is taken."""
+"""Checks submitted rows and prepares their jobs for insertion, before any lock is taken."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from ...spec.batch import (
     MAX_OUTPUTS,
     NewRows,
     check_fits_batch,
+    next_seed,
     row_id,
     seed_from,
 )
@@ -19,24 +20,25 @@ from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest, parse_fields, parse_request
-from ..db.database import Row
-from ..db.tables import BatchRecord
+from ..db.tables import BatchRecord, RowRecord
 from ..db.texts import Texts, to_json
 from ..queue.intake import forecast
 
 _PROBLEMS_SHOWN = 5
-_ROWS_A_TURN = 50
+_ROWS_BETWEEN_YIELDS = 50
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
 
 @dataclass(slots=True)
 class Draft:
+    """A checked row, with the job that it would get."""
+
     identity: str
     row_id: str
     output_index: int
     digest: str
     columns: dict[str, Any]
-    """Those of the job that follow from its request."""
+    """The columns of the job that follow from its request."""
 
 
 class Drafter:
@@ -45,14 +47,14 @@ class Drafter:
         self._forecasts: dict[str, dict[str, Any]] = {}
 
     def draft_all(self, new: NewRows) -> list[Draft]:
-        """A draft of every row, or an error that names the bad ones."""
+        """Draft every row, or raise an error that names the bad ones."""
         defaults = dict(new.defaults)
         negative = self._store_negative(defaults.pop("negative_prompt", ""))
         drafts: dict[str, Draft] = {}
         problems = []
         for index, row in enumerate(new.rows):
-            if index % _ROWS_A_TURN == 0:
-                time.sleep(0)  # Or another request waits 5 ms for the interpreter at every query.
+            if index % _ROWS_BETWEEN_YIELDS == 0:
+                time.sleep(0)  # Yield the GIL, so that other requests are not delayed.
             try:
                 draft = self._draft(defaults | row, *negative)
                 if drafts.setdefault(draft.identity, draft) is not draft:
@@ -66,18 +68,21 @@ class Drafter:
             )
         return list(drafts.values())
 
-    def draft_again(self, row: Row) -> Draft:
-        """A row's request once more; with another seed if its clip was flagged."""
-        fields = json.loads(row.request)
+    def draft_again(self, row: RowRecord, document: str, negative_digest: str | None) -> Draft:
+        """Draft a row from its job's stored request, with another seed if its clip was flagged."""
+        fields = json.loads(document)
         if row.outcome == "flagged":
-            fields["seed"] = seed_from(f"{fields['seed']} {row.row_id}")
+            fields["seed"] = next_seed(fields["seed"], row.row_id)
         request = parse_request({key: value for key, value in fields.items() if value is not None})
-        stored = {"request": to_json(fields), "request_negative": row.request_negative}
+        stored = {"request": to_json(fields), "request_negative": negative_digest}
         columns = self._forecast(request, fields) | stored
         return Draft(row.identity, row.row_id, row.output_index, row.digest, columns)
 
     def _store_negative(self, prompt: object) -> tuple[dict[str, Any], str | None]:
-        """What stands for a shared negative prompt, which may be a hundred times a row's size."""
+        """Store the rows' shared negative prompt once, since it may be far larger than a row.
+
+        Returns the fields to put in each request, and the prompt's digest if it is stored apart.
+        """
         if prompt == "":
             return {}, None
         try:
@@ -109,11 +114,11 @@ class Drafter:
         return Draft(identity, name, index, _digest(fields, stored), columns)
 
     def _forecast(self, request: JobRequest, fields: dict[str, Any]) -> dict[str, Any]:
-        """What the model makes of a request, worked out once for all rows of one shape."""
+        """The job's steps and work, computed once for all rows that differ only in content."""
         shape = repr([item for item in fields.items() if item[0] not in CONTENT_FIELDS])
         if shape not in self._forecasts:
             self._forecasts[shape] = forecast(request, self._card)
-            # They may be about this row's prompt. The worker adds each job's own.
+            # A warning may be about this row's prompt. The worker adds each job's own later.
             self._forecasts[shape].pop("warnings", None)
         return self._forecasts[shape]
 
@@ -125,7 +130,7 @@ class Drafter:
 
 
 def _digest(fields: dict[str, Any], stored_negative: str | None) -> str:
-    """The same for the same clip and metadata. Only within a prompt does key order count."""
+    """A hash of a request, in which only a prompt's keys have an order. Batches store it."""
     prompts = {
         "prompt": json.dumps(fields["prompt"]),
         "negative_prompt": stored_negative or json.dumps(fields.get("negative_prompt", "")),

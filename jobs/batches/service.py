@@ -1,4 +1,4 @@
-"""What the batch routes call. A batch is named within its tenant."""
+"""The operations behind the batch routes. Each finds its batch by tenant and name."""
 
 from collections.abc import Collection
 from functools import partial
@@ -8,6 +8,7 @@ from ...spec.batch import (
     BatchPage,
     Estimate,
     EstimateRequest,
+    Flags,
     NewBatch,
     NewRows,
     Outcome,
@@ -25,7 +26,7 @@ from ..service import JobService
 from . import control, intake, views
 from .estimate import estimate
 
-# More than any pool has idle replicas.
+# More replicas than any pool has, so that every idle one is woken.
 _WAKE_ALL = 1024
 
 
@@ -34,7 +35,7 @@ class BatchService:
         self._jobs, self._db = jobs, jobs.db
 
     def open(self, tenant: str, new: NewBatch) -> tuple[Batch, bool]:
-        """The batch of that name, ready for rows, and whether it had to be made."""
+        """Find or create the batch, ready for rows. Also returns whether it was created."""
         try:
             batch, made = views.find(self._db, tenant, new.name), False
         except NotFound:
@@ -50,13 +51,17 @@ class BatchService:
         control.pinned_card(self._db, batch)
         if new.webhook_url not in (None, batch.webhook_url):
             control.set_webhook(self._db, batch.id, new.webhook_url)
+        if new.flags:
+            control.set_flags(self._db, batch.id, new.flags)
         return self.get(tenant, new.name), made
 
     def add_rows(self, tenant: Tenant, name: str, new: NewRows) -> RowsTaken:
         batch = views.find(self._db, tenant.name, name)
+        if new.dry_run:
+            return intake.preview_rows(self._db, self._jobs.texts, batch, new)
         try:
             return intake.add_rows(self._db, self._jobs.texts, tenant, batch, new)
-        finally:  # A full queue may have taken some.
+        finally:  # Some rows may have been queued even if the call fails.
             self._changed(batch)
 
     def retry(self, tenant: Tenant, name: str, reseed: bool) -> Retried:
@@ -80,6 +85,12 @@ class BatchService:
         control.cancel(self._db, batch.id)
         self._jobs.etas.forget(batch.pool)
         return self.get(tenant, name)
+
+    def hold(self, tenant: str, name: str, seconds: float) -> None:
+        control.hold(self._db, views.find(self._db, tenant, name).id, seconds)
+
+    def flags(self, tenant: str, name: str) -> Flags | None:
+        return views.flags_of(self._db, views.find(self._db, tenant, name))
 
     def get(self, tenant: str, name: str) -> Batch:
         return views.find_and_show(self._db, tenant, name)

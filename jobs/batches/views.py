@@ -1,4 +1,4 @@
-"""Reading batches and their rows."""
+"""Reads batches and their rows, in the form that users see."""
 
 import re
 from collections.abc import Callable, Collection
@@ -6,13 +6,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.batch import NAME_PATTERN, Batch, BatchPage, BatchRow, Outcome, RowPage
+from ...spec.batch import NAME_PATTERN, Batch, BatchPage, BatchRow, Flags, Outcome, RowPage
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure, Job
 from ...spec.jsontext import brief
 from ..db.database import Database, Row
 from ..db.pages import JOB_BYTES, fitting
-from ..db.tables import BatchRecord, batch_rows, batches, jobs
+from ..db.tables import BatchRecord, RowRecord, batch_flags, batch_rows, batches, jobs
 from ..errors import NotFound
 from ..queue.batch_summary import REASONS, summarise
 
@@ -32,8 +32,14 @@ def find_and_show(db: Database, tenant: str, name: str) -> Batch:
         return summarise(connection, batch)
 
 
+def flags_of(db: Database, batch: BatchRecord) -> Flags | None:
+    with db.connect() as connection:
+        stored = connection.scalar(sa.select(batch_flags.c.flags).filter_by(batch_id=batch.id))
+    return Flags.model_validate_json(stored) if stored else None
+
+
 def page(db: Database, tenant: str | None, limit: int, cursor: str | None) -> BatchPage:
-    """A tenant's batches, or everyone's."""
+    """A page of one tenant's batches, or of all tenants' if `tenant` is None."""
     query = sa.select(batches).order_by(batches.c.id.desc()).limit(limit + 1)
     if tenant is not None:
         query = query.where(batches.c.tenant == tenant)
@@ -55,7 +61,7 @@ def row_page(
     cursor: str | None,
     show_job: Callable[[Row], Job],
 ) -> RowPage:
-    """Rows in the order of submission: those with one of `outcomes`, or all if there is none."""
+    """A page of rows in the order of submission. If `outcomes` are given, only rows with one."""
     query = sa.select(batch_rows).where(batch_rows.c.batch_id == batch.id)
     if outcomes:
         query = query.where(batch_rows.c.outcome.in_(outcomes))
@@ -72,15 +78,19 @@ def row_page(
         limit = fitting(connection.scalars(with_jobs(limit, JOB_BYTES)), limit)
         found = connection.execute(with_jobs(limit + 1)).all()
     return RowPage(
-        data=[_show_row(batch, row, row.id and show_job(row)) for row in found[:limit]],
+        data=[
+            _show_row(batch, RowRecord.of(row), row.id and show_job(row)) for row in found[:limit]
+        ],
         next_cursor=str(found[limit - 1].number) if len(found) > limit else None,
     )
 
 
-def _show_row(batch: BatchRecord, row: Row, job: Job | None) -> BatchRow:
-    status = row.outcome or ("cancelled" if batch.state == "cancelled" else row.status)
+def _show_row(batch: BatchRecord, row: RowRecord, job: Job | None) -> BatchRow:
+    status = row.outcome or (job.status if job and batch.state != "cancelled" else "cancelled")
     code = row.cause or status
-    reason = Failure(code=code, message=REASONS[code]) if code in REASONS else job and job.error
+    reason = (
+        Failure(code=code, message=REASONS[code]) if code in REASONS else job.error if job else None
+    )
     return BatchRow(
         id=row.row_id,
         output_index=row.output_index,

@@ -1,6 +1,5 @@
 """Images and videos that jobs start from. Each is kept while any job names it."""
 
-import hashlib
 import re
 import secrets
 from collections.abc import Collection
@@ -11,7 +10,7 @@ import sqlalchemy as sa
 
 from ...spec.errors import InvalidRequest
 from ...spec.request import UPLOAD_PATTERN
-from ...spec.upload import Upload
+from ...spec.upload import Upload, content_hash
 from ..db.database import Database, now
 from ..db.tables import jobs, uploads
 from . import garbage
@@ -33,11 +32,7 @@ class Content:
 
     @classmethod
     def of(cls, tenant: str, file: BinaryIO) -> Self:
-        digest = hashlib.sha256(f"{tenant}\0".encode())
-        file.seek(0)
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-        return cls(tenant, file, digest.hexdigest()[:32], file.tell())
+        return cls(tenant, file, content_hash(tenant, file), file.tell())
 
 
 def is_id(text: str) -> bool:

@@ -47,6 +47,9 @@ def test_bad_calls_say_what_is_wrong(http):
     refusal(http.post("/batches/c/rows", json={"rows": []}), 404)
     refusal(http.get("/batches/b/rows", params={"cursor": "x"}), 422)
     refusal(http.get("/batches/b%00"), 404)
+    flags = {"name": "b", "flags": {"defaults": {"fps": 0}}}
+    assert "fps" in refusal(http.post("/batches", json=flags), 422)
+    assert "600" in refusal(http.post("/batches/b/hold?seconds=601"), 422)
 
 
 def test_a_tenant_has_its_own_names_and_an_admin_reaches_them(queue):
@@ -57,7 +60,8 @@ def test_a_tenant_has_its_own_names_and_an_admin_reaches_them(queue):
     http.post("/batches/b/rows", json={"rows": rows(2)}, headers=alice)
     refusal(http.get("/batches"), 401)
     assert http.get("/batches", headers=bob).json()["data"] == []
-    for method, path in [("GET", ""), ("GET", "/rows"), ("POST", "/cancel"), ("POST", "/retry")]:
+    reading = [("GET", path) for path in ("", "/rows", "/flags")]
+    for method, path in [*reading, *(("POST", path) for path in ("/cancel", "/retry", "/hold"))]:
         refusal(http.request(method, f"/batches/b{path}", headers=bob), 404)
         refusal(http.request(method, f"/batches/b{path}?tenant=alice", headers=bob), 403)
     http.post("/batches", json={"name": "b"}, headers=bob)

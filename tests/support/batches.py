@@ -33,9 +33,16 @@ class Bench:
         self.replica = queue.join() if with_replica else None
         self.service.open(self.tenant.name, NewBatch(name="b", **new))
 
+    def take(self, rows, dry_run=False, **defaults):
+        """Send rows, and return those of the answer's figures that are not 0."""
+        new = NewRows(rows=rows, defaults=defaults, dry_run=dry_run)
+        return {
+            name: value for name, value in self.service.add_rows(self.tenant, "b", new) if value
+        }
+
     def add(self, rows, **defaults):
-        taken = self.service.add_rows(self.tenant, "b", NewRows(rows=rows, defaults=defaults))
-        return taken.added, taken.changed, taken.unchanged
+        taken = self.take(rows, **defaults)
+        return tuple(taken.get(name, 0) for name in ("added", "changed", "unchanged"))
 
     def do(self, verb, *arguments):
         return getattr(self.service, verb)(self.tenant.name, "b", *arguments)
@@ -76,6 +83,7 @@ class Bench:
         key, clip = f"{claim.ticket.prefix}mp4", clip_of(json.loads(job.request))
         self.queue.store.put(key, io.BytesIO(clip), "video/mp4")
         output = OUTPUT | {"sha256": hashlib.sha256(clip).hexdigest(), "bytes": len(clip)}
+        output["num_frames"] = json.loads(job.request).get("num_frames", 9)
         output["checks"] = {"blank": ending == "blank", "frozen": ending != "ok"}
         return transitions.complete(db, claim.ticket, Result(key, output, {}, [], PROVENANCE), 1.0)
 

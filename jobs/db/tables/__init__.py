@@ -2,7 +2,17 @@
 
 from .auth import api_keys, tenants
 from .base import metadata
-from .batches import OUTCOMES, WITH_JOBS, BatchRecord, BatchState, batch_rows, batches
+from .batches import (
+    OUTCOMES,
+    WITH_JOBS,
+    BatchRecord,
+    BatchState,
+    RowRecord,
+    batch_flags,
+    batch_rows,
+    batches,
+    superseded_jobs,
+)
 from .fleet import pools, replica_pools, replicas
 from .queue import attempts, has_status, jobs, lanes, shares, texts
 from .stats import KEY, ledger, rollups
@@ -15,8 +25,10 @@ __all__ = [
     "WITH_JOBS",
     "BatchRecord",
     "BatchState",
+    "RowRecord",
     "api_keys",
     "attempts",
+    "batch_flags",
     "batch_rows",
     "batches",
     "deliveries",
@@ -32,6 +44,7 @@ __all__ = [
     "replicas",
     "rollups",
     "shares",
+    "superseded_jobs",
     "tenants",
     "texts",
     "uploads",

@@ -70,6 +70,24 @@ batch_rows = sa.Table(
     ),
 )
 
+# The jobs that a row had before its current one. If the row returns to the request of one of
+# them, it gets that job back.
+superseded_jobs = sa.Table(
+    "superseded_jobs",
+    metadata,
+    Column("job_id", sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("identity", Id, nullable=False),
+    sa.Index("superseded_jobs_of_row", "identity"),
+)
+
+# Not a column of `batches`, which is read at every job's end: a negative prompt can be large.
+batch_flags = sa.Table(
+    "batch_flags",
+    metadata,
+    Column("batch_id", sa.ForeignKey("batches.id", ondelete="CASCADE"), primary_key=True),
+    Column("flags", Text, nullable=False),
+)
+
 WITH_JOBS = batch_rows.join(jobs, jobs.c.id == batch_rows.c.job_id)
 
 
@@ -114,3 +132,25 @@ class BatchRecord:
     @property
     def unfinished(self) -> int:
         return self.total - sum(self.ended.values())
+
+
+@dataclass(frozen=True, slots=True)
+class RowRecord:
+    """One entry of `batch_rows`."""
+
+    batch_id: int
+    number: int
+    identity: str
+    row_id: str
+    output_index: int
+    digest: str
+    job_id: str
+    outcome: Outcome | None
+    """None until the row's job has ended."""
+    cause: str | None
+    ended_at: datetime | None
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        """From a result that starts with the table's columns. Those of a job may follow."""
+        return cls(*row[: len(batch_rows.c)])
