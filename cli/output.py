@@ -76,6 +76,12 @@ def note(text: str) -> None:
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 
+def say(lines: Iterable[str], as_json: bool) -> None:
+    """Print sentences of the answer. Under --json they go to stderr, since stdout is for JSON."""
+    for line in lines:
+        print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+
 def printable(text: str) -> str:
     """Someone else's text, with nothing in it that a terminal would obey."""
     return "".join(char if char.isprintable() else " " for char in text)

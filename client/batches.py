@@ -1,4 +1,4 @@
-"""Batches: submitting a manifest, following and steering the batch, and exporting its clips."""
+"""Submits a manifest as a batch, follows and controls the batch, and exports its clips."""
 
 import math
 import os
@@ -19,23 +19,31 @@ from ..spec.batch import (
     RowPage,
 )
 from ..spec.errors import InvalidRequest
+from ..spec.job import Failure, Job
 from ..spec.jsontext import brief
-from .errors import ApiError
-from .export.exporter import Download, Exported, export
-from .export.folder import Format
+from .errors import ApiError, Unreachable
+from .export.exporter import DELETED, DOWNLOAD_FAILED, Exported, export
+from .export.folder import Format, local_folder
+from .export.hold import holding
 from .manifest import Manifest
-from .manifest.submission import Forecast, OnProgress, Submission, Submitted, Upload
-from .session import Session
+from .manifest.submission import Changes, Forecast, OnProgress, Submission, Submitted, Upload
+from .session import Model, Session
 
 _POLL_SECONDS = 0.5
-_ROWS_A_PAGE = 200
+_ROWS_PER_PAGE = 200
 _RETRY_TIMEOUT_SECONDS = 3600
 
 
-class Batches:
-    """`client.batches`. A batch is known by its name."""
+def _no_progress(stage: str, done: int, total: int) -> None:
+    pass
 
-    def __init__(self, session: Session, upload: Upload, download: Download) -> None:
+
+class Batches:
+    """The methods of `client.batches`. Each finds its batch by name."""
+
+    def __init__(
+        self, session: Session, upload: Upload, download: Callable[[Job, Path], Path]
+    ) -> None:
         self._session, self._upload, self._download = session, upload, download
 
     def submit(
@@ -44,26 +52,48 @@ class Batches:
         manifest: Manifest,
         *,
         skip_invalid: bool = False,
+        reset_flags: bool = False,
         webhook_url: str | None = None,
-        on_progress: OnProgress = lambda doing, done, total: None,
+        on_progress: OnProgress = _no_progress,
     ) -> Submitted:
-        """Queues the rows that the batch lacks or has in another form, and closes it.
+        """Queues the manifest's new and changed rows, and closes the batch.
 
-        Raises BadRows before anything is queued, unless told to skip them. Waits for as long as
-        the tenant's queue is full. Safe to run again after any failure.
+        The batch remembers the manifest's defaults and `num_outputs`, and applies those that a
+        later manifest leaves out. `reset_flags` makes it forget the earlier ones.
+
+        If a row is bad, this raises BadRows and queues nothing, unless `skip_invalid` is set. It
+        waits for as long as the tenant's queue is full, and is safe to repeat after any failure.
         """
-        if not skip_invalid:
-            manifest.check()
-        submission = Submission(self._session, self._upload, manifest, self._find(name))
-        return submission.send(name, webhook_url, skip_invalid, on_progress)
+        try:
+            submission = self._submission(name, manifest, reset_flags, on_progress)
+        except (ApiError, Unreachable):
+            if not skip_invalid:
+                manifest.check()  # Bad rows can be reported without a server.
+            raise
+        return submission.send(name, self._upload, webhook_url, skip_invalid)
 
-    def estimate(self, manifest: Manifest, name: str | None = None) -> Forecast:
-        """What all good rows would cost. Adds those that the model cannot run to the problems."""
-        return Submission(
-            self._session, self._upload, manifest, self._find(name) if name else None
-        ).forecast()
+    def compare(
+        self,
+        name: str,
+        manifest: Manifest,
+        *,
+        reset_flags: bool = False,
+        on_progress: OnProgress = _no_progress,
+    ) -> Changes:
+        """What `submit` would do with the manifest's good rows. It changes nothing."""
+        return self._submission(name, manifest, reset_flags, on_progress).compare()
+
+    def estimate(
+        self, manifest: Manifest, name: str | None = None, *, reset_flags: bool = False
+    ) -> Forecast:
+        """What all good rows would cost, in the pool and with the flags of the batch `name`.
+
+        Rows that the model cannot run are added to the manifest's problems.
+        """
+        return self._submission(name, manifest, reset_flags, _no_progress).forecast()
 
     def get(self, name: str) -> Batch:
+        """The batch as it is now."""
         return self._session.ask(Batch, "GET", _path(name))
 
     def list(self) -> Iterator[Batch]:
@@ -71,7 +101,7 @@ class Batches:
         return self._pages(BatchPage, "/batches", {})
 
     def rows(self, name: str, *, status: Collection[Outcome] = ()) -> Iterator[BatchRow]:
-        """Its rows in the order of submission, or just those that ended in one of these ways."""
+        """The batch's rows in the order of submission. `status` picks ended rows by outcome."""
         return self._pages(RowPage, f"{_path(name)}/rows", {"status": [*status]})
 
     def wait(
@@ -92,10 +122,11 @@ class Batches:
             time.sleep(_POLL_SECONDS)
 
     def pause(self, name: str) -> Batch:
-        """Starts none of its jobs until `resume`. Those that run go on to their end."""
+        """Starts no more of the batch's jobs until `resume`. Running jobs finish."""
         return self._session.ask(Batch, "POST", f"{_path(name)}/pause")
 
     def resume(self, name: str) -> Batch:
+        """Lets a paused batch run again."""
         return self._session.ask(Batch, "POST", f"{_path(name)}/resume")
 
     def cancel(self, name: str) -> Batch:
@@ -115,26 +146,48 @@ class Batches:
         folder: str | os.PathLike[str],
         *,
         format: Format = "videofolder",
-        include_flagged: bool = False,
+        include_flagged: bool | None = None,
         shard_size: int | None = None,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Exported:
         """Brings `folder` up to date with the rows that have ended, fetching only what it lacks.
 
-        `shard_size` is the most rows in a shard of a webdataset.
+        A clip stays in the folder until its row's new clip has arrived, even if the server has
+        deleted it. Blank and frozen clips are added if `include_flagged` is True, removed if it
+        is False, and otherwise left as they are. `shard_size` is the most rows in one shard of a
+        webdataset.
         """
-        batch, rows = self.get(name), self.rows(name, status=get_args(Outcome))
+        path = local_folder(folder)
+        with holding(self._session, _path(name)):
+            batch, rows = self.get(name), self.rows(name, status=get_args(Outcome))
 
-        def report(done: int) -> None:
-            on_progress(done, max(done, batch.rows - batch.unfinished))
+            def report(done: int) -> None:
+                on_progress(done, max(done, batch.rows - batch.unfinished))
 
-        return export(
-            batch, rows, self._download, Path(folder), format, shard_size, include_flagged, report
-        )
+            return export(
+                batch, rows, self._try_download, path, format, shard_size, include_flagged, report
+            )
 
-    def _find(self, name: str) -> Batch | None:
+    def _try_download(self, job: Job, path: Path) -> Failure | None:
         try:
-            return self.get(name)
+            self._download(job, path)
+        except ApiError as error:
+            if error.status != 404 and error.code != "checksum_mismatch":
+                raise  # The other clips would fail in the same way.
+            if self._find(Job, f"/jobs/{job.id}") is None:
+                return DELETED
+            return Failure(code=DOWNLOAD_FAILED, message=error.message)
+        return None
+
+    def _submission(
+        self, name: str | None, manifest: Manifest, reset_flags: bool, report: OnProgress
+    ) -> Submission:
+        existing = None if name is None else self._find(Batch, _path(name))
+        return Submission(self._session, manifest, existing, reset_flags, report)
+
+    def _find(self, model: type[Model], path: str) -> Model | None:
+        try:
+            return self._session.ask(model, "GET", path)
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -143,7 +196,7 @@ class Batches:
     def _pages(
         self, kind: type[BatchPage | RowPage], path: str, query: dict[str, Any]
     ) -> Iterator[Any]:
-        query["limit"] = _ROWS_A_PAGE
+        query["limit"] = _ROWS_PER_PAGE
         while True:
             page = self._session.ask(kind, "GET", path, params=query)
             yield from page.data

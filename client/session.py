@@ -1,4 +1,4 @@
-"""One connection pool to a server, with the retry rules and the reading of its errors."""
+"""The connection pool to one server. It retries failed calls, and turns refusals into errors."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
 TIMEOUT_SECONDS = 30.0
-_PASSING = {429, 502, 503, 504}
+_TEMPORARY_STATUSES = {429, 502, 503, 504}
 # A server that has never answered is more likely a wrong URL than a restart.
 _FIRST_CONTACT_SECONDS = 2.0
 
@@ -39,17 +39,17 @@ class Session:
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         self._retry_seconds = retry_seconds
         self._has_answered = False
-        # httpx drops the key when a redirect leaves this server, as one to the store does.
+        # httpx does not send the key along when a redirect leads to another host, such as S3.
         self._http = httpx.Client(
             base_url=base,
             headers=headers,
             timeout=TIMEOUT_SECONDS,
             follow_redirects=True,
-            trust_env=base.host not in ("127.0.0.1", "localhost", "::1"),  # No proxy leads here.
+            trust_env=base.host not in ("127.0.0.1", "localhost", "::1"),  # Bypass proxies.
         )
 
     def ask(self, model: type[Model], method: str, path: str, **more: Any) -> Model:
-        """`call`, for an answer in JSON."""
+        """Make a `call` whose answer is JSON, and parse that as `model`."""
         answer = self.call(method, path, httpx.Response.read, **more)
         with contextlib.suppress(ValidationError):
             return model.model_validate_json(answer)
@@ -62,12 +62,13 @@ class Session:
         path: str,
         read: Callable[[httpx.Response], T],
         on_wait: Callable[[ReelqError], None] | None = None,
+        retry: bool = True,
         **more: Any,
     ) -> T:
-        """Sends a request that is safe to repeat, and has `read` take the streamed answer.
+        """Send a request that is safe to repeat, and pass its streamed answer to `read`.
 
-        Lost connections, outages and full queues are retried, also halfway through `read`.
-        `on_wait` is told the cause of each pause.
+        Lost connections, outages and full queues are retried, even halfway through `read`.
+        `on_wait` is called with the cause before each pause.
         """
         failing_since = None
         for attempt in itertools.count():
@@ -79,7 +80,7 @@ class Session:
                     if response.is_success:
                         return read(response)
                     failure = _refusal(response)
-                    if response.status_code not in _PASSING:
+                    if response.status_code not in _TEMPORARY_STATUSES:
                         raise failure
                     with contextlib.suppress(KeyError, ValueError):
                         pause = max(pause, int(response.headers["Retry-After"]))
@@ -89,7 +90,7 @@ class Session:
                     f"No answer from {peer} ({str(error) or type(error).__name__}). Check that "
                     "the server runs, and that --url or REELQ_URL names it"
                 )
-            patience = self._retry_seconds
+            patience = self._retry_seconds if retry else 0
             if not self._has_answered:
                 patience = min(patience, _FIRST_CONTACT_SECONDS)
             failing_since = failing_since or time.monotonic()
@@ -110,7 +111,7 @@ def _refusal(response: httpx.Response) -> ApiError:
         error = response.json()["error"]
         return ApiError(response.status_code, error["code"], error["message"])
     except (ValueError, KeyError, TypeError):
-        # From a proxy or the store. The query is left out: it may hold a signature.
+        # A proxy or the store has answered. The query is left out, since it may hold a signature.
         place = response.url.copy_with(userinfo=b"", query=None)
         message = f"{place} answered {response.status_code} {response.reason_phrase}"
         return ApiError(response.status_code, "http_error", message)

@@ -1,6 +1,7 @@
-"""`reelq submit`: a file of prompts becomes a batch."""
+"""`reelq submit` queues a file of prompts as a batch."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +10,11 @@ from rich.filesize import decimal
 
 from ...client import ApiError, BadRows, Client, Manifest, Unreachable
 from ...client.batches import check_name
+from ...client.manifest.submission import Changes
 from ...spec.batch import MAX_OUTPUTS
 from ...spec.errors import InvalidRequest
-from ..flags.request import with_request_flags
-from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting
+from ..flags.request import as_flags, with_request_flags
+from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting, say
 from .progress import progress
 
 
@@ -21,35 +23,54 @@ def submit(
     fields: dict[str, Any],
     file: Annotated[
         Path,
-        typer.Argument(help="JSONL, JSON, CSV, TSV, xlsx, text, or a folder of JSON files."),
+        typer.Argument(
+            help="A JSONL, JSON, CSV, TSV, xlsx or text file, or a folder of JSON files."
+        ),
     ],
     name: Annotated[
-        str | None, typer.Option(help="The batch. Use it again to add missing or changed rows.")
+        str | None,
+        typer.Option(help="The batch's name. Use it again to add missing or changed rows."),
     ] = None,
     num_outputs: Annotated[
-        int, typer.Option(min=1, max=MAX_OUTPUTS, help="Clips a row, over consecutive seeds.")
-    ] = 1,
+        int | None,
+        typer.Option(
+            min=1,
+            max=MAX_OUTPUTS,
+            help="How many clips each row gets, with consecutive seeds. Default: 1.",
+        ),
+    ] = None,
+    reset_flags: Annotated[
+        bool,
+        typer.Option("--reset-flags", help="Forget the flags of the batch's earlier submissions."),
+    ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check every row, and queue nothing.")
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Check every row and, with --name, show what would change. Queue nothing.",
+        ),
     ] = False,
     skip_invalid: Annotated[
-        bool, typer.Option("--skip-invalid", help="Go on without the bad rows.")
+        bool, typer.Option("--skip-invalid", help="Submit the good rows even if others are bad.")
     ] = False,
     encoding: Annotated[
-        str | None, typer.Option(help="The file's code page, such as cp1250; detected if unset.")
+        str | None, typer.Option(help="The file's encoding, such as cp1250. Default: detected.")
     ] = None,
     sheet: Annotated[
-        str | None, typer.Option(help="The sheet to read, where several have prompts.")
+        str | None, typer.Option(help="The sheet to read, if several in the workbook have prompts.")
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a file of prompts as a batch. Request flags are defaults for its rows.
+    """Queue a file of prompts as a batch.
 
-    --webhook-url gets one batch.completed, and --dry-run --json prints the requests.
+    A request flag, such as --size, applies to the rows that do not set that field. The batch
+    remembers these flags and --num-outputs, so you can leave them out the next time.
+
+    --webhook-url is called once, when the batch completes. --dry-run --json prints each request.
     """
-    # The requests of a dry run have stdout to themselves.
+    # A dry run prints its requests on stdout, so its error must not go there.
     with reporting(as_json and not dry_run):
         if name is None and not dry_run:
             raise InvalidRequest("Name the batch with --name, or only check it with --dry-run")
@@ -70,31 +91,42 @@ def submit(
                 note(f"warning: {printable(warning)}")
             if name is None or dry_run:
                 with Client(url, api_key, retry_seconds=0) as client:
-                    _dry_run(client, manifest, name, as_json)
-                _judge(manifest, skip_invalid)
+                    _dry_run(client, manifest, name, reset_flags, as_json)
+                _report_bad_rows(manifest, skip_invalid)
             else:
                 with Client(url, api_key) as client:
-                    _submit(client, manifest, name, webhook_url, skip_invalid, as_json)
+                    _submit(client, manifest, name, webhook_url, skip_invalid, reset_flags, as_json)
 
 
-def _dry_run(client: Client, manifest: Manifest, name: str | None, as_json: bool) -> None:
+def _dry_run(
+    client: Client, manifest: Manifest, name: str | None, reset_flags: bool, as_json: bool
+) -> None:
+    lines = []
     try:
-        cost = client.batches.estimate(manifest, name)
-    except (Unreachable, ApiError) as error:
-        if error.code == "invalid_request":  # Such as a model that is not served.
-            raise
-        estimate = f"No estimate without a server. {error}"
-    else:
+        cost = client.batches.estimate(manifest, name, reset_flags=reset_flags)
         basis = "its pool's recent jobs" if cost.measured else "nominal figures for an H100"
-        hours = f"{cost.gpu_hours:,.{0 if cost.gpu_hours >= 100 else 2}f}"
-        estimate = f"About {hours} GPU hours and {decimal(cost.bytes)} on {cost.model}, by {basis}."
-    summary = f"{len(manifest):,} clip(s) in the good rows. Nothing was queued.\n{estimate}"
+        lines.append(
+            f"All of them come to about {_hours(cost.gpu_hours)} and {decimal(cost.bytes)} on "
+            f"{cost.model}, going by {basis}."
+        )
+        if name:
+            with progress() as report:
+                changes = client.batches.compare(
+                    name, manifest, reset_flags=reset_flags, on_progress=report
+                )
+            lines += [
+                f"Batch {name} would get: {_counts(changes)}.",
+                *_details(changes, "would be"),
+            ]
+    except (Unreachable, ApiError) as error:
+        if error.code in ("invalid_request", "conflict"):  # The real run would be refused too.
+            raise
+        lacking = "estimate, and no comparison with the batch," if name else "estimate"
+        lines.append(f"There is no {lacking} without a server. {error}")
     if as_json:
         for request in manifest.requests():
             print(json.dumps(request))
-        note(summary)
-    else:
-        print("\n".join(map(printable, summary.split("\n"))), flush=True)
+    say([f"{len(manifest):,} clip(s) in the good rows. Nothing was queued.", *lines], as_json)
 
 
 def _submit(
@@ -103,6 +135,7 @@ def _submit(
     name: str,
     webhook_url: str | None,
     skip_invalid: bool,
+    reset_flags: bool,
     as_json: bool,
 ) -> None:
     try:
@@ -111,26 +144,65 @@ def _submit(
                 name,
                 manifest,
                 skip_invalid=skip_invalid,
+                reset_flags=reset_flags,
                 webhook_url=webhook_url,
                 on_progress=report,
             )
     except BadRows:
-        _judge(manifest, skip_invalid)
+        _report_bad_rows(manifest, skip_invalid)
         raise
-    _judge(manifest, skip_invalid)
+    _report_bad_rows(manifest, skip_invalid)
     if as_json:
-        return print_json(done)
-    skipped = f", {done.skipped:,} skipped" if done.skipped else ""
-    print(
-        f"Batch {name}: {done.added:,} added, {done.changed:,} changed, "
-        f"{done.unchanged:,} unchanged{skipped}."
+        print_json(done)
+    else:
+        print(f"Batch {name}: {_counts(done)}.")
+    say(_details(done, "are"), as_json)
+    if done.superseded_clips:
+        flags = (
+            "and the flags of that time"
+            if done.earlier_flags is None
+            else as_flags(done.earlier_flags)
+        )
+        undo = f"submit the earlier file again with --reset-flags {flags}".rstrip()
+        say([f"They stay on the server. To undo this and get them back, {undo}"], as_json)
+    if done.batch.unfinished and not as_json:
+        note(f"Follow it with: reelq batch watch {name}")
+
+
+def _counts(changes: Changes) -> str:
+    skipped = f", {changes.skipped:,} skipped" if changes.skipped else ""
+    return (
+        f"{changes.added:,} added, {changes.changed:,} changed, "
+        f"{changes.unchanged:,} unchanged{skipped}"
     )
-    if done.others > 0:
-        note(f"It also has {done.others:,} row(s) that this file lacks. They stay.")
-    note(f"Follow it with: reelq batch watch {name}")
 
 
-def _judge(manifest: Manifest, skip_invalid: bool) -> None:
+def _details(changes: Changes, are: str) -> Iterator[str]:
+    if changes.inherited_flags:
+        yield f"The batch remembers these flags: {as_flags(changes.inherited_flags)}"
+    if changes.updated:
+        yield f"{changes.updated:,} row(s) {are} updated in place, with no need to render again."
+    if changes.restored:
+        yield f"{changes.restored:,} row(s) {are} given back a clip that they had earlier."
+    if changes.redone:
+        yield f"{changes.redone:,} row(s) {are} rendered again, as their jobs were deleted."
+    if changes.others:
+        yield f"The batch also has {changes.others:,} row(s) that this file lacks. They stay."
+        if changes.added > changes.redone:
+            yield "Note that a row without an id becomes a new row when any of its columns changes."
+    if changes.superseded_clips:
+        yield (
+            f"{changes.superseded_clips:,} finished clip(s), which took "
+            f"{_hours(changes.superseded_gpu_hours)}, {are} superseded."
+        )
+
+
+def _hours(hours: float) -> str:
+    digits = 0 if hours >= 100 else 2 if hours >= 0.1 else 4
+    return f"{hours:,.{digits}f} GPU hours"
+
+
+def _report_bad_rows(manifest: Manifest, skip_invalid: bool) -> None:
     """List every bad row, and fail if they stop the submission."""
     bad = 0
     for problem in manifest.problems():
@@ -140,5 +212,5 @@ def _judge(manifest: Manifest, skip_invalid: bool) -> None:
         raise BadRows(f"All {bad:,} row(s) are bad, so nothing was queued")
     if bad and not skip_invalid:
         raise BadRows(
-            f"{bad:,} row(s) are bad, so nothing was queued; mend them, or pass --skip-invalid"
+            f"{bad:,} row(s) are bad, so nothing was queued; correct them, or pass --skip-invalid"
         )

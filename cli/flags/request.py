@@ -1,7 +1,9 @@
-"""The request's fields as flags, taken from the request itself so that none is forgotten."""
+"""Makes a flag of each request field. They come from the model, so that none is forgotten."""
 
 import codecs
 import inspect
+import json
+import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -22,10 +24,10 @@ _HELP = {
 
 
 def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags in place of its parameter `fields`, a dict of those given.
+    """Give a command the request flags. It receives those that were given as the dict `fields`.
 
-    A parameter of its own that is named after a field, as the engine's `model` is, takes that
-    flag's value too.
+    If the command has a parameter with a field's name, such as the engine's `model`, that
+    parameter receives the flag's value too.
     """
     flags = {each.name: each for each in _parameters()}
     own = inspect.signature(command, eval_str=True).parameters
@@ -38,6 +40,27 @@ def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(fields=fields, **shared, **values)
 
     return with_parameters(run, command, [*flags.values(), *kept])
+
+
+def as_flags(fields: dict[str, Any]) -> str:
+    """The flags that give these fields, ready for a shell. A long negative prompt is not shown."""
+    words = []
+    for name, value in fields.items():
+        flag = f"--{name.replace('_', '-')}"
+        text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
+        if name == "use_system_prompt" and not value:
+            words.append("--no-system-prompt")
+        elif isinstance(value, bool):
+            words += [flag] if value and name not in _NOT_FLAGS else []
+        elif name == "negative_prompt" and (len(text) > 200 or not text.isprintable()):
+            words += ["--negative-prompt-file", "FILE"]
+        elif name == "guidance_interval":
+            words += [flag, *map(str, value)]
+        elif isinstance(value, list):
+            words += [word for item in value for word in (flag, str(item))]
+        else:
+            words += [flag, text]
+    return shlex.join(words)
 
 
 def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:
@@ -69,11 +92,11 @@ def _parameters() -> Iterator[inspect.Parameter]:
         if name == "negative_prompt":
             yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
         if name == "use_system_prompt":
-            yield _flag("no_system_prompt", bool, "Use none, also where the default is to.")
+            yield _flag("no_system_prompt", bool, "Use no system prompt, even with an input video.")
 
 
 def _flag(name: str, kind: Any, text: str) -> inspect.Parameter:
-    """A flag that is None if left out. Spelling its name keeps a switch from a `--no-` twin."""
+    """A flag that is None if left out. Naming it stops Typer from adding `--no-NAME` too."""
     flag = f"--{name.replace('_', '-')}"
     option = typer.Option(flag, help=text.replace("`", ""))
     keyword = inspect.Parameter.KEYWORD_ONLY
@@ -96,7 +119,7 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flag_type(annotation: Any) -> Any:
-    """The plain type inside a field's annotation. Limits and choices are the request's to check."""
+    """The plain type inside a field's annotation. The request checks limits and choices itself."""
     origin, inner = get_origin(annotation), get_args(annotation)
     if origin is tuple:
         return list[int] if inner[-1] is ... else tuple[float, float]

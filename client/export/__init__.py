@@ -1,1 +1,1 @@
-"""Writing a batch's clips as a dataset."""
+"""Writes a batch's clips as a dataset."""

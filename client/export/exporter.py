@@ -1,40 +1,61 @@
-"""One pass over a batch's ended rows, which brings a folder up to date with them."""
+"""Brings a folder up to date with a batch, in one pass over the rows that have ended.
 
+The folder may hold the only copy of a clip. So a clip leaves it only when its row's new clip has
+arrived, or when the user asks for flagged clips to be left out.
+"""
+
+import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
 from pathlib import Path
 
 from ...spec.batch import Batch, BatchRow
 from ...spec.errors import ReelqError
 from ...spec.job import Failure, Job
-from ..errors import ApiError
 from .files import replacing, sha256_of
 from .folder import Format, claim
+from .journal import Journal
 from .layout import Layout
 from .left_out import LeftOut
-from .samples import Sample, key_of, sample_of
+from .samples import Sample, intact, key_of, sample_of
 from .videofolder import VideoFolder
 from .webdataset import WebDataset
 
 DOWNLOAD_FAILED = "download_failed"
+DELETED = Failure(
+    code="deleted",
+    message="The server no longer has the clip: its job was deleted, by its owner or by retention",
+)
 _DOWNLOADS_AT_ONCE = 8
-_GONE = Failure(code="deleted", message="Neither the server nor this folder has the clip any more")
 
-Download = Callable[[Job, Path], Path]
+Download = Callable[[Job, Path], Failure | None]
+"""Saves a job's clip, or returns why this one clip cannot be had."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Exported:
-    clips: int
-    downloaded: int
-    """Of those clips, the ones that the folder lacked."""
-    left_out: dict[str, int]
-    """Rows by reason. `left_out.csv` lists them."""
-    unfinished: int
-    """Rows that are still to come."""
+    """What an export did. Each list holds the `file_name` of clips."""
+
+    clips: int = 0
+    """How many clips the dataset now has."""
+    downloaded: int = 0
+    """How many of those the folder lacked."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """How many rows ended without a clip to export, by reason. `left_out.csv` lists them."""
+    unfinished: int = 0
+    """How many rows have yet to end."""
+    replaced: list[str] = field(default_factory=list)
+    """Removed, because their row's new clip has taken their place."""
+    removed: list[str] = field(default_factory=list)
+    """Removed, because they are flagged and `include_flagged` was False."""
+    outdated: list[str] = field(default_factory=list)
+    """Kept, although their row has another job now, until that job gives a clip."""
+    only_here: list[str] = field(default_factory=list)
+    """Kept, although the server no longer has them."""
 
 
 def export(
@@ -44,97 +65,146 @@ def export(
     folder: Path,
     format: Format,
     shard_size: int | None,
-    include_flagged: bool,
+    include_flagged: bool | None,
     on_progress: Callable[[int], None],
 ) -> Exported:
     """The lists at the top of the folder are replaced last, and only if all went well."""
+    journal = Journal(folder)
     try:
-        with ExitStack() as stack:
-            shard_size = stack.enter_context(claim(folder, batch, format, shard_size))
-            left_out = LeftOut(stack.enter_context(replacing(folder / "left_out.csv")))
-            sums = stack.enter_context(replacing(folder / "SHA256SUMS"))
-            threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
-            stack.callback(threads.shutdown, cancel_futures=True)
-            fetcher = _Fetcher(download, threads, left_out, on_progress)
-            layout: Layout
-            if format == "webdataset":
-                layout = WebDataset(folder, fetcher.fetch, shard_size)
-            else:
-                layout = VideoFolder(folder, fetcher.fetch, stack)
-
-            stale, seen = layout.groups_on_disk(), 0
-            for group, some in itertools.groupby(rows, lambda row: row.number // layout.group_rows):
-                before = left_out.counts.total()
-                samples = list(_samples(some, layout, group, include_flagged, left_out))
-                seen += len(samples) + left_out.counts.total() - before
-                files = layout.write(group, samples)
-                sums.writelines(f"{sha256}  {name}\n".encode() for name, sha256 in files.items())
-                stale.discard(group)
-                fetcher.advance_to(seen)
-            for group in stale:
-                layout.write(group, [])
+        with claim(folder, batch, format, shard_size) as shard_size:
+            with ExitStack() as stack:
+                left_out = LeftOut(stack.enter_context(replacing(folder / "left_out.csv")))
+                sums = stack.enter_context(replacing(folder / "SHA256SUMS"))
+                threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+                stack.callback(threads.shutdown, cancel_futures=True)
+                layout: Layout
+                if format == "webdataset":
+                    layout = WebDataset(folder, shard_size)
+                else:
+                    layout = VideoFolder(folder, threads, stack)
+                run = _Run(
+                    batch,
+                    layout,
+                    journal,
+                    left_out,
+                    threads,
+                    download,
+                    include_flagged,
+                    on_progress,
+                )
+                on_disk = layout.groups_on_disk() | journal.groups()
+                for group, some in _by_group(rows, layout.rows_per_group, on_disk):
+                    files = run.update(group, some)
+                    sums.writelines(f"{sha}  {name}\n".encode() for name, sha in files.items())
+            journal.clear()
     except OSError as error:
         raise ReelqError(f"Cannot write {error.filename or folder}: {error.strerror}") from None
-    clips = seen - left_out.counts.total()
-    return Exported(clips, fetcher.downloaded, dict(left_out.counts), max(batch.rows - seen, 0))
+    run.result.left_out = dict(left_out.counts)
+    run.result.unfinished = max(batch.rows - run.rows_seen, 0)
+    return run.result
 
 
-def _samples(
-    rows: Iterable[BatchRow], layout: Layout, group: int, include_flagged: bool, left_out: LeftOut
-) -> Iterator[Sample]:
-    for row in rows:
-        sample = None
-        if row.job and row.job.output:
-            sample = sample_of(row, row.job, layout.folder_of(group))
-        elif row.status == "deleted":  # Retention on the server must not empty a dataset here.
-            sample = layout.earlier(group, key_of(row))
-        if sample and (include_flagged or not sample.record["flag"]):
-            yield sample
-        else:
-            left_out.add(
-                row.id, row.output_index, row.job.id if row.job else "", row.reason or _GONE
-            )
+def _by_group(
+    rows: Iterable[BatchRow], size: int, on_disk: set[int]
+) -> Iterator[tuple[int, Iterator[BatchRow]]]:
+    """Each group that has rows or files, in order, with its rows."""
+    streams: list[Iterable[tuple[int, BatchRow | None]]] = [
+        ((group, None) for group in sorted(on_disk)),
+        ((row.number // size, row) for row in rows),
+    ]
+    for group, pairs in itertools.groupby(heapq.merge(*streams, key=itemgetter(0)), itemgetter(0)):
+        yield group, (row for _, row in pairs if row)
 
 
-class _Fetcher:
-    def __init__(
-        self,
-        download: Download,
-        threads: ThreadPoolExecutor,
-        left_out: LeftOut,
-        on_progress: Callable[[int], None],
-    ) -> None:
-        self._download, self._threads = download, threads
-        self._left_out, self._on_progress = left_out, on_progress
-        self._done = self.downloaded = 0
+@dataclass
+class _Run:
+    batch: Batch
+    layout: Layout
+    journal: Journal
+    left_out: LeftOut
+    threads: Executor
+    download: Download
+    include_flagged: bool | None
+    on_progress: Callable[[int], None]
+    result: Exported = field(default_factory=Exported)
+    rows_seen: int = 0
 
-    def fetch(self, samples: list[Sample], folder: Path) -> list[Sample]:
-        results = self._threads.map(lambda sample: self._fetch_one(sample, folder), samples)
-        present = []
-        for sample, result in zip(samples, results, strict=True):
+    def update(self, group: int, rows: Iterable[BatchRow]) -> dict[str, str]:
+        """Bring one group up to date. Returns the SHA-256 of each of its files."""
+        folder = self.layout.download_folder(group)
+        found = self.layout.read(group) + intact(self.journal.lines(group), folder, self.threads)
+        had = {sample.key: sample for sample in found}
+        usable = {
+            key: sample
+            for key, sample in had.items()
+            if not (sample.flagged and self.include_flagged is False)
+        }
+        wanted, deleted = self._choose(group, rows, usable)
+        current = self._fetch(group, wanted, usable)
+
+        for key, old in had.items():
+            if key in current:
+                if current[key].sha256 != old.sha256:
+                    self.result.replaced.append(old.path)
+            elif key not in usable:
+                self.result.removed.append(old.path)
+            # A database that was restored from a backup may not know the row at all.
+            elif key in deleted or old.number >= self.batch.rows:
+                self.result.only_here.append(old.path)
+            else:
+                self.result.outdated.append(old.path)
+        samples = sorted((usable | current).values(), key=attrgetter("number", "key"))
+        self.result.clips += len(samples)
+        names = {sample.file_name for sample in samples}
+        obsolete = [sample for sample in found if sample.file_name not in names]
+        return self.layout.write(group, samples, obsolete)
+
+    def _choose(
+        self, group: int, rows: Iterable[BatchRow], had: dict[str, Sample]
+    ) -> tuple[list[Sample], set[str]]:
+        """The samples of the rows that belong in the dataset, and the keys of deleted rows."""
+        wanted, deleted = [], set()
+        for row in rows:
+            self.rows_seen += 1
+            old = had.get(key_of(row))
+            with_flag = self.include_flagged or (old and old.flagged)
+            if row.job and (row.status == "succeeded" or (row.status == "flagged" and with_flag)):
+                wanted.append(sample_of(row, row.job, self.layout.prefix(group)))
+            elif row.job and row.reason:
+                self.left_out.add(row.id, row.output_index, row.job.id, row.reason)
+            elif old:
+                deleted.add(old.key)
+            else:
+                self.left_out.add(row.id, row.output_index, "", DELETED)
+        return wanted, deleted
+
+    def _fetch(self, group: int, wanted: list[Sample], had: dict[str, Sample]) -> dict[str, Sample]:
+        """Download the clips that the folder lacks. Returns the samples whose clips it now has."""
+        present = {
+            sample.key: sample
+            for sample in wanted
+            if sample.key in had and had[sample.key].sha256 == sample.sha256
+        }
+        missing = [sample for sample in wanted if sample.key not in present]
+        folder = self.layout.download_folder(group)
+        if missing:
+            self.journal.add(group, missing)
+            folder.mkdir(parents=True, exist_ok=True)
+        results = self.threads.map(lambda sample: self._fetch_one(sample, folder), missing)
+        for to_go, sample, result in zip(range(len(missing), 0, -1), missing, results, strict=True):
             if isinstance(result, Failure):
                 record = sample.record
-                self._left_out.add(record["id"], record["output_index"], record["job_id"], result)
+                self.left_out.add(record["id"], record["output_index"], record["job_id"], result)
             else:
-                present.append(sample)
-                self.downloaded += result
-            self.advance_to(self._done + 1)
+                present[sample.key] = sample
+                self.result.downloaded += result
+            self.on_progress(self.rows_seen - to_go + 1)
+        self.on_progress(self.rows_seen)
         return present
-
-    def advance_to(self, done: int) -> None:
-        self._done = done
-        self._on_progress(done)
 
     def _fetch_one(self, sample: Sample, folder: Path) -> bool | Failure:
         """Whether the clip had to be downloaded, or why it cannot be had."""
+        assert sample.job
         if sha256_of(path := folder / sample.file_name) == sample.sha256:
             return False
-        if sample.job is None:
-            return _GONE
-        try:
-            self._download(sample.job, path)
-        except ApiError as error:
-            if error.status != 404 and error.code != "checksum_mismatch":
-                raise  # Not about this one clip.
-            return Failure(code=DOWNLOAD_FAILED, message=error.message)
-        return True
+        return self.download(sample.job, path) or True

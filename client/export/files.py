@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and their checksums."""
+"""Writes files atomically, and computes their checksums."""
 
 import hashlib
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def sha256_of(path: Path) -> str | None:
-    """None if there is no such file."""
+    """The file's SHA-256, or None if there is no such file."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,5 +1,7 @@
-"""A folder holds one export, and one process writes it at a time."""
+"""Claims a folder for an export: it holds one batch, and one process writes it at a time."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -15,7 +17,7 @@ from .files import replacing
 
 Format = Literal["videofolder", "webdataset"]
 
-# About a gigabyte at 720p.
+# A shard of this many clips is about a gigabyte at 720p.
 DEFAULT_SHARD_SIZE = 200
 _WRITTEN = ("clips", "metadata.jsonl", "left_out.csv", "SHA256SUMS", "train-*.tar")
 
@@ -27,9 +29,19 @@ class _Marker(BaseModel):
     shard_size: int
 
 
+def local_folder(destination: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, also one whose `//` a `Path` has reduced to `/`. `C:/` is a drive."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text := os.fspath(destination)):
+        raise InvalidRequest(
+            f"{text} is a URL, and an export goes into a local folder; export into one, and copy "
+            "that there"
+        )
+    return Path(destination)
+
+
 @contextmanager
 def claim(folder: Path, batch: Batch, format: Format, shard_size: int | None) -> Iterator[int]:
-    """Yields the shard size, which the folder's first export settles."""
+    """Lock the folder, and yield the shard size that its first export chose."""
     if format not in get_args(Format):
         raise InvalidRequest(f"format: {format!r} is not one of {', '.join(get_args(Format))}")
     if shard_size is not None and (format != "webdataset" or shard_size < 1):

@@ -1,25 +1,30 @@
-"""What a format has to do. Rows come in groups, by their number, so a row never moves."""
+"""What each format of export implements."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from .samples import Sample
 
-Fetch = Callable[[list[Sample], Path], list[Sample]]
-"""Makes sure that a folder has these clips, intact, and returns those that it now has."""
-
 
 class Layout(Protocol):
-    group_rows: int
+    """Stores samples in groups of consecutive row numbers, so that a row never moves."""
 
-    def folder_of(self, group: int) -> str:
+    rows_per_group: int
+
+    def prefix(self, group: int) -> str:
         """What goes before a clip's name in its record's `file_name`."""
 
-    def earlier(self, group: int, key: str) -> Sample | None:
-        """The sample of that key in the last export."""
-
-    def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
-        """Make a group hold these samples alone. Returns the SHA-256 of each file, by its path."""
+    def download_folder(self, group: int) -> Path:
+        """Where the group's new clips are put before `write` is called."""
 
     def groups_on_disk(self) -> set[int]: ...
+
+    def read(self, group: int) -> list[Sample]:
+        """The samples that the last export wrote and whose clips are still intact."""
+
+    def write(self, group: int, samples: list[Sample], obsolete: list[Sample]) -> dict[str, str]:
+        """Make the group list `samples`, and delete the clips of `obsolete`.
+
+        Each sample's clip is either in the group already or in its download folder. Returns the
+        SHA-256 of each of the group's files, by its path in the export.
+        """

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from ...spec.job import Failure
 
-# Where a spreadsheet may see a formula: at the start of a cell, by any separator that it may use.
+# A spreadsheet may see a formula at the start of a cell, or after any separator that it may use.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import shutil
 import tarfile
 from contextlib import suppress
@@ -11,79 +10,83 @@ from pathlib import Path
 from typing import IO
 
 from .files import replacing, sha256_of
-from .layout import Fetch
-from .samples import Sample, to_json
+from .samples import Sample, parse_sample, to_json
 
 
 class WebDataset:
-    def __init__(self, folder: Path, fetch: Fetch, rows_a_shard: int) -> None:
-        self._folder, self._fetch = folder, fetch
-        self._intact = lru_cache(1)(self._read_intact)
-        self.group_rows = rows_a_shard
+    def __init__(self, folder: Path, rows_per_shard: int) -> None:
+        self._folder = folder
+        self._inspect = lru_cache(1)(_inspect)
+        self.rows_per_group = rows_per_shard
 
-    def folder_of(self, group: int) -> str:
+    def prefix(self, group: int) -> str:
         return ""
 
-    def earlier(self, group: int, key: str) -> Sample | None:
-        return self._intact(group)[0].get(key)
-
-    def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
-        """Clips wait in a hidden folder until their shard is whole, so a rerun keeps them."""
-        shard, waiting = self._shard(group), self._folder / f".shard-{group:06d}"
-        earlier, whole = self._intact(group)
-        records = [sample.record for sample in earlier.values()]
-        if not whole or records != [sample.record for sample in samples]:
-            waiting.mkdir(exist_ok=True)
-            if earlier:
-                _unpack(shard, {sample.file_name for sample in earlier.values()}, waiting)
-            samples = self._fetch(samples, waiting)
-            _pack(shard, samples, waiting)
-        if not samples:
-            shard.unlink(missing_ok=True)
-        shutil.rmtree(waiting, ignore_errors=True)
-        return {shard.name: digest} if (digest := sha256_of(shard)) else {}
+    def download_folder(self, group: int) -> Path:
+        """Clips wait here until their shard is packed, so an interrupted export keeps them."""
+        return self._folder / f".shard-{group:06d}"
 
     def groups_on_disk(self) -> set[int]:
         numbers = (path.stem.removeprefix("train-") for path in self._folder.glob("train-*.tar"))
         return {int(number) for number in numbers if number.isdecimal()}
 
+    def read(self, group: int) -> list[Sample]:
+        return self._inspect(self._shard(group))[0]
+
+    def write(self, group: int, samples: list[Sample], obsolete: list[Sample]) -> dict[str, str]:
+        shard, waiting = self._shard(group), self.download_folder(group)
+        earlier, sound = self._inspect(shard)
+        if not samples:
+            if earlier:  # A shard that cannot be read is left for its owner to repair.
+                shard.unlink()
+        elif not sound or [each.record for each in earlier] != [each.record for each in samples]:
+            waiting.mkdir(exist_ok=True)
+            packed = {(each.file_name, each.sha256) for each in earlier}
+            kept = {each.file_name for each in samples if (each.file_name, each.sha256) in packed}
+            if kept:
+                _unpack(shard, kept, waiting)
+            _pack(shard, samples, waiting)
+        shutil.rmtree(waiting, ignore_errors=True)
+        return {shard.name: digest} if samples and (digest := sha256_of(shard)) else {}
+
     def _shard(self, group: int) -> Path:
-        # By this name `datasets` tells the shards from the lists beside them.
+        # `datasets` tells the shards from the lists beside them by this name.
         return self._folder / f"train-{group:06d}.tar"
 
-    def _read_intact(self, group: int) -> tuple[dict[str, Sample], bool]:
-        """A shard's samples whose files agree with their record, and whether that is all of it."""
-        samples, digests, whole = {}, {}, False
-        damage = FileNotFoundError, tarfile.TarError, ValueError
-        with suppress(*damage), tarfile.open(self._shard(group), "r:") as tar:
-            for member in tar:
-                with _open(tar, member) as file:
-                    if member.name.endswith(".json"):
-                        samples[member.name.removesuffix(".json")] = Sample(json.load(file))
-                    else:
-                        digests[member.name] = hashlib.file_digest(file, "sha256").hexdigest()
-            whole = self._shard(group).stat().st_size % tarfile.RECORDSIZE == 0
-        intact = {}
-        for key, sample in samples.items():
-            with suppress(KeyError):
-                caption = hashlib.sha256(_caption(sample)).hexdigest()
-                if (digests[sample.file_name], digests[f"{key}.txt"]) == (sample.sha256, caption):
-                    intact[key] = sample
-        return intact, whole and len(digests) == 2 * len(intact)
+
+def _inspect(shard: Path) -> tuple[list[Sample], bool]:
+    """A shard's samples whose clips are intact, and whether the shard is free of any damage."""
+    samples, digests, sound = [], {}, False
+    with suppress(FileNotFoundError, tarfile.TarError), _read(shard) as tar:
+        for member in tar:
+            with _open(tar, member) as file:
+                if member.name.endswith(".json") and (sample := parse_sample(file.read())):
+                    samples.append(sample)
+                else:
+                    digests[member.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        sound = shard.stat().st_size % tarfile.RECORDSIZE == 0
+    intact = [sample for sample in samples if digests.get(sample.file_name) == sample.sha256]
+    expected = {each.file_name: each.sha256 for each in intact}
+    expected |= {f"{each.key}.txt": hashlib.sha256(_caption(each)).hexdigest() for each in intact}
+    return intact, sound and digests == expected
+
+
+def _read(shard: Path) -> tarfile.TarFile:
+    # `ignore_zeros` also skips a damaged header, so that the samples behind it are still found.
+    return tarfile.open(shard, "r:", ignore_zeros=True)
 
 
 def _unpack(shard: Path, names: set[str], folder: Path) -> None:
-    with tarfile.open(shard, "r:") as tar:
+    with _read(shard) as tar:
         while names and (member := tar.next()):
             if member.name in names:
                 names.remove(member.name)
-                if not (folder / member.name).exists():  # A rerun may have fetched a newer clip.
-                    with _open(tar, member) as clip, replacing(folder / member.name) as file:
-                        shutil.copyfileobj(clip, file)
+                with _open(tar, member) as clip, replacing(folder / member.name) as file:
+                    shutil.copyfileobj(clip, file)
 
 
 def _pack(shard: Path, samples: list[Sample], folder: Path) -> None:
-    """With no dates or owners, so that the same samples give the same bytes."""
+    """Members get no dates or owners, so that the same samples give the same bytes."""
     with replacing(shard) as file, tarfile.open(fileobj=file, mode="w") as tar:
         for sample in samples:
             clip = folder / sample.file_name
@@ -108,4 +111,4 @@ def _open(tar: tarfile.TarFile, member: tarfile.TarInfo) -> io.BufferedReader:
 
 
 def _caption(sample: Sample) -> bytes:
-    return str(sample.record["prompt"]).encode()
+    return str(sample.record.get("prompt", "")).encode()

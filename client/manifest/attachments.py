@@ -3,12 +3,14 @@
 import mimetypes
 import os
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
 from ...spec.request import UPLOAD_PATTERN
+from ...spec.upload import content_hash
 from .encoding import open_text
 from .records import MAX_RECORD_CHARACTERS, Warn
 
@@ -23,6 +25,14 @@ def stand_in(input: str) -> str:
         return input
     is_video = (mimetypes.guess_type(input)[0] or "").startswith("video/")
     return f"{'video' if is_video else 'image'}_{'0' * 32}"
+
+
+def expected_id(tenant: str, input: str) -> str:
+    """The id that a file would get if it were uploaded, with its kind guessed from its name."""
+    if not is_upload(input):
+        with suppress(OSError), Path(input).open("rb") as file:
+            return f"{stand_in(input).partition('_')[0]}_{content_hash(tenant, file)}"
+    return stand_in(input)
 
 
 class Attachments:
@@ -49,11 +59,11 @@ class Attachments:
         if not isinstance(written, str) or "://" in written:
             raise InvalidRequest(f"{column}: {brief(written)} is not a path; name a file on disk")
         for spelling in (written, written.strip().replace("\\", "/")):
-            if os.path.isfile(path := self._folder / spelling):  # noqa: PTH113, as it never raises
+            if os.path.isfile(path := self._folder / spelling):  # noqa: PTH113 (never raises)
                 return path
         raise InvalidRequest(f"{column}: there is no file {brief(written, 200)} in {self._folder}")
 
     def _read_file(self, path: Path) -> object:
         with open_text(path, None, lambda text: self._warn(f"{path.name}: {text}")) as file:
-            text = file.read(MAX_RECORD_CHARACTERS)  # The request refuses far less.
+            text = file.read(MAX_RECORD_CHARACTERS)  # A request's own limit is far lower.
         return load_json(text) if path.suffix.lower() == ".json" else text

@@ -1,4 +1,4 @@
-"""A manifest: every row read and checked once, before any is sent."""
+"""A manifest is a set of rows, all of which are read and checked before any is sent."""
 
 import itertools
 import os
@@ -11,6 +11,7 @@ from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from .readers import read_records
 from .records import Record, Unreadable
+from .replay import Replay
 from .rows import RowMaker
 from .spool import Spool
 
@@ -26,36 +27,35 @@ class BadRows(InvalidRequest):
 class Manifest:
     """The rows of a file, of a folder of JSON files, or of an iterable of dicts.
 
-    `defaults` are request fields for the rows that leave them out. A bad row is noted, for
-    `problems` to list; only a source that cannot be read at all raises.
+    `defaults` are request fields for the rows that leave them out, and `num_outputs` is how many
+    clips each row gets. Submitting to a batch adds those that the batch remembers. A bad row does
+    not raise an error, but is listed by `problems`. A source that cannot be read at all does.
     """
 
     def __init__(
         self,
         source: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
         *,
-        num_outputs: int = 1,
+        num_outputs: int | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
         on_progress: Callable[[int], None] | None = None,
         **defaults: Any,
     ) -> None:
         self.warnings: list[str] = []
+        self._records: Callable[[], Iterator[Record]]
+        self._replay = None
         if isinstance(source, str | os.PathLike):
-            path = Path(source)
-            folder = path if path.is_dir() else path.parent
-            records = read_records(path, encoding and _known(encoding), sheet, self._warn)
+            path, encoding = Path(source), encoding and _known(encoding)
+            self._folder = path if path.is_dir() else path.parent
+            self._records = lambda: read_records(path, encoding, sheet, self._warn)
         else:
-            folder = Path()
-            records = (Record(f"row {n}", dict(cells)) for n, cells in enumerate(source, 1))
-        maker = RowMaker(folder, defaults, num_outputs, self._warn)
-        # These three are for `submission` too.
-        self._spool, self._shared, self._destination = Spool(), maker.shared, maker.destination
-        try:
-            self._load(records, maker, on_progress)
-        except sqlite3.OperationalError as error:
-            message = f"Cannot keep the rows ({error}); point TMPDIR at a disk with more room"
-            raise ReelqError(message) from None
+            self._folder = Path()
+            self._records = self._replay = Replay(source)
+        given = defaults | {"num_outputs": num_outputs}
+        self._given = {name: value for name, value in given.items() if value is not None}
+        self._inherited: dict[str, Any] = {}
+        self._load(self._given, on_progress)
 
     def __len__(self) -> int:
         """How many clips the good rows ask for."""
@@ -70,7 +70,7 @@ class Manifest:
         return (f"{place}: {problem}" for place, problem in self._spool.problems())
 
     def check(self) -> None:
-        """Raises BadRows if there is one."""
+        """Raises BadRows if any row is bad."""
         if bad := self.bad_rows:
             first = ". ".join(itertools.islice(self.problems(), 3))
             raise BadRows(f"{bad:,} row(s) cannot run, so nothing was queued. {first}")
@@ -84,6 +84,8 @@ class Manifest:
 
     def close(self) -> None:
         self._spool.close()
+        if self._replay:
+            self._replay.close()
 
     def __enter__(self) -> Self:
         return self
@@ -91,21 +93,40 @@ class Manifest:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _load(
-        self, records: Iterator[Record], maker: RowMaker, on_progress: Callable[[int], None] | None
-    ) -> None:
-        count = 0
-        for count, record in enumerate(records, 1):
+    def _inherit(self, remembered: dict[str, Any]) -> dict[str, Any]:
+        """Apply those of a batch's flags that were not given, and return them."""
+        missing = {name: value for name, value in remembered.items() if name not in self._given}
+        if missing != self._inherited:
+            earlier = self._spool
             try:
-                if record.problem:
-                    raise InvalidRequest(record.problem)
-                self._spool.add(record.place, maker.make(record.cells))
+                self._load(missing | self._given, None)
             except InvalidRequest as error:
-                self._spool.add_bad(record.place, error.message)
-            if on_progress and count % 1000 == 0:
-                on_progress(count)
+                hint = f"The batch remembers {brief(missing, 200)}, which --reset-flags forgets"
+                raise InvalidRequest(f"{error}. {hint}") from None
+            earlier.close()
+            self._inherited = missing
+        return missing
+
+    def _load(self, flags: dict[str, Any], on_progress: Callable[[int], None] | None) -> None:
+        maker, spool, count = RowMaker(self._folder, flags, self._warn), Spool(), 0
+        try:
+            for count, record in enumerate(self._records(), 1):
+                try:
+                    if record.problem:
+                        raise InvalidRequest(record.problem)
+                    spool.add(record.place, maker.make(record.cells))
+                except InvalidRequest as error:
+                    spool.add_bad(record.place, error.message)
+                if on_progress and count % 1000 == 0:
+                    on_progress(count)
+        except sqlite3.OperationalError as error:
+            message = f"Cannot keep the rows ({error}); point TMPDIR at a disk with more room"
+            raise ReelqError(message) from None
         if not count:
             raise Unreadable(". ".join(["There are no rows to submit", *self.warnings]))
+        # `Submission` reads these too.
+        self._spool, self._flags = spool, maker.flags
+        self._shared, self._destination = maker.shared, maker.destination
 
     def _warn(self, text: str) -> None:
         if text not in self.warnings and len(self.warnings) < _MAX_WARNINGS:

@@ -1,4 +1,4 @@
-"""From a record to a row of a batch: its id, its checked request, and the file that it needs."""
+"""Turns a record into a row of a batch, with an id and a checked request."""
 
 import hashlib
 import json
@@ -33,28 +33,31 @@ _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 class Row:
     id: str
     derived: bool
-    """Whether the id comes from the content, and so may repeat."""
+    """Whether the id was derived from the content, in which case an equal row has it too."""
     outputs: int
     request: dict[str, Any]
     """Its `input` is a path or an upload's id."""
     shape: str
-    """The request as JSON, less what does not bear on whether and how fast it runs."""
+    """As JSON, those fields of the request that decide whether it can run and what it costs."""
 
 
 class RowMaker:
-    def __init__(self, folder: Path, defaults: Mapping[str, Any], outputs: int, warn: Warn) -> None:
-        self._files, self._outputs, self._warn = Attachments(folder, warn), outputs, warn
+    """Applies `flags`, which are request fields and `num_outputs`, to each record."""
+
+    def __init__(self, folder: Path, flags: Mapping[str, Any], warn: Warn) -> None:
+        self._files, self._warn = Attachments(folder, warn), warn
         self._check_shape = lru_cache(1024)(self._try_shape)
-        self._defaults = {
-            name: convert(name, value) for name, value in defaults.items() if value is not None
-        }
-        if "input" in self._defaults:  # As typed in a shell, and not as written in the file.
-            self._defaults["input"] = Attachments(Path(), warn).find_input(defaults["input"])
-        check_fits_batch(self._parse(self._defaults))
+        self._defaults = {name: convert(name, value) for name, value in flags.items()}
+        self._outputs = self._defaults.pop("num_outputs", 1)
+        if "input" in flags:  # A flag's path is relative to the working folder, not the manifest.
+            self._defaults["input"] = Attachments(Path(), warn).find_input(flags["input"])
+        check_fits_batch(request := self._parse(self._defaults))
+        self.flags = _checked_fields(request, self._defaults) | {"num_outputs": self._outputs}
+        """The flags in the form in which a batch remembers them."""
         self.destination = self._take_defaults("model", "pool")
-        """Where the batch runs, by the defaults or else by the first row."""
+        """The batch's model and pool, from the flags or else from the first row."""
         self.shared = self._take_defaults("negative_prompt")
-        """Defaults that are sent once a call, as they may be a hundred times the size of a row."""
+        """Defaults that are sent once in each call, since they may be far larger than a row."""
         self._first = True
 
     def make(self, cells: Mapping[str, Any]) -> Row:
@@ -75,9 +78,7 @@ class RowMaker:
         self._check_batch_wide(request)
         if (request.seed or 0) + outputs > 2**63:
             raise InvalidRequest(f"seed: {request.seed} leaves no room for {outputs} outputs")
-        checked = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
-        if "input" in fields:
-            checked["input"] = fields["input"]
+        checked = _checked_fields(request, fields)
         shape = json.dumps({key: checked[key] for key in checked if key not in CONTENT_FIELDS})
         if problem := self._check_shape(shape):
             raise InvalidRequest(problem)
@@ -90,7 +91,7 @@ class RowMaker:
         return {field: self._defaults.pop(field) for field in fields if field in self._defaults}
 
     def _sort(self, cells: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The row's request fields, converted, and its other columns."""
+        """Split a record into its request fields, which are converted, and its other columns."""
         fields: dict[str, Any] = {}
         others = {}
         structured = _is_structured(cells)
@@ -140,7 +141,7 @@ class RowMaker:
     def _with_defaults(self, own: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
         fields = self._defaults | own
         if "aspect_ratio" not in own and "x" in str(own.get("size")):
-            fields.pop("aspect_ratio", None)  # The row's own size has settled that.
+            fields.pop("aspect_ratio", None)  # The row's own size sets its ratio.
         if metadata and "metadata" not in own:
             fields["metadata"] = self._defaults.get("metadata", {}) | metadata
         return fields
@@ -170,8 +171,13 @@ class RowMaker:
         return None
 
 
-def _is_structured(cells: Mapping[str, Any]) -> bool:
+def _checked_fields(request: JobRequest, fields: dict[str, Any]) -> dict[str, Any]:
+    """The parsed `fields` as JSON values, with the real input in place of its stand-in."""
+    checked = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
+    return checked | {"input": fields["input"]} if "input" in fields else checked
 
+
+def _is_structured(cells: Mapping[str, Any]) -> bool:
     return not _STRUCTURE.isdisjoint(cells) and not any(
         field_of(column) in ("prompt", "prompt_path") for column in cells
     )

@@ -1,4 +1,4 @@
-"""Checked rows in a temporary database, so that a manifest's size does not matter."""
+"""Keeps checked rows in a temporary database, so that memory does not grow with a manifest."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from ...spec.jsontext import brief
 from .attachments import is_upload
 from .rows import Row
 
-# A refusal is a server's, of an input file or of a shape of request, and spoils all rows with it.
+# When the server refuses an input file or a shape of request, all rows that have it become bad.
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -40000;
@@ -33,11 +33,12 @@ _SCHEMA = """
 
 class Spool:
     def __init__(self) -> None:
-        self._db = sqlite3.connect("")  # On disk once it outgrows its cache, and never left behind.
+        # With no name, the database goes to disk once it outgrows its cache, and leaves no file.
+        self._db = sqlite3.connect("")
         self._db.executescript(_SCHEMA)
 
     def add(self, place: str, row: Row) -> None:
-        """Equal rows without an id are told apart by their occurrence."""
+        """Equal rows without an id get the suffixes -2, -3 and so on."""
         insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?)"
         rest = row.outputs, row.shape, row.request.get("input"), to_json(row.request)
         name = row.id
@@ -63,7 +64,7 @@ class Spool:
         return self._db.execute(query)
 
     def clips(self) -> Iterator[dict[str, Any]]:
-        """The good rows as the server takes them, fanned out over consecutive seeds."""
+        """The good rows as the server takes them: one for each output, with consecutive seeds."""
         query = "SELECT id, outputs, upload, request FROM good ORDER BY position"
         for name, outputs, upload, document in self._db.execute(query):
             request = from_json(document)
@@ -74,10 +75,18 @@ class Spool:
                 yield {"id": name, "output_index": index, **request, "seed": seed + index}
 
     def shapes(self) -> Iterator[tuple[str, dict[str, Any], int]]:
-        """Each distinct shape, a request of it, and its clips. A file yet to upload is omitted."""
-        query = "SELECT shape, upload, sum(outputs) FROM good GROUP BY shape"
-        for shape, upload, clips in self._db.execute(query):
-            request = {"prompt": "-", **from_json(shape)}
+        """Each distinct shape, the request of its first row, and how many clips have that shape.
+
+        The request leaves out an input that has yet to be uploaded.
+        """
+        query = """
+            SELECT shape, upload, request, clips FROM (
+                SELECT min(position) AS first, upload, sum(outputs) AS clips
+                FROM good GROUP BY shape
+            ) JOIN rows ON rows.rowid = first
+        """
+        for shape, upload, document, clips in self._db.execute(query):
+            request = from_json(document)
             if (input := upload or request.pop("input", None)) and is_upload(input):
                 request["input"] = input
             yield shape, request, clips

@@ -1,5 +1,6 @@
-"""Sending a manifest to a batch: the server's own checks, then the uploads, then the rows."""
+"""Sends a manifest to a batch: first the server's own checks, then the uploads, then the rows."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -8,36 +9,41 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import RootModel
 from pydantic_core import to_json
 
-from ...spec.batch import MAX_BYTES_A_CALL, MAX_ROWS_A_CALL, Batch, Estimate, RowsTaken
+from ...spec.batch import MAX_BYTES_A_CALL, MAX_ROWS_A_CALL, Batch, Estimate, Flags, RowsTaken
 from ...spec.errors import ReelqError
 from ..errors import ApiError
 from ..session import Session
+from .attachments import expected_id, is_upload
 from .manifest import Manifest
 
-_BYTES_A_CALL = MAX_BYTES_A_CALL // 4  # Leaves room for the defaults and for one outsize row.
-_SHAPES_A_CALL = 200
+_BYTES_A_CALL = MAX_BYTES_A_CALL // 4  # This leaves room for the defaults and for one large row.
 _UPLOADS_AT_ONCE = 4
-_FILES_IN_HAND = 32
+_UPLOADS_BETWEEN_REPORTS = 32
+_JSON = {"Content-Type": "application/json"}
 
 Upload = Callable[[str], str]
 OnProgress = Callable[[str, int, int], None]
-"""Is told what is going on, how much of it is done, and of how much."""
+"""Is called with the name of the current stage, how much of it is done, and its total."""
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """What it would take to render all of a manifest's good rows."""
+
     model: str
     gpu_hours: float
     bytes: int
     measured: bool
-    """Whether the pool's own recent jobs set the scale, and not nominal H100 figures."""
+    """True if the estimate rests on the pool's recent jobs, false if on figures for an H100."""
 
 
 @dataclass(frozen=True)
-class Submitted:
-    batch: Batch
+class Changes:
+    """What a manifest does to a batch. Each output of a row counts as one row."""
+
     added: int
     changed: int
     unchanged: int
@@ -45,126 +51,216 @@ class Submitted:
     """Bad rows."""
     others: int
     """Rows of the batch that this manifest does not have. They stay."""
+    updated: int
+    """Unchanged rows whose job is updated in place, for example with new metadata."""
+    restored: int
+    """Changed rows that get back a clip that they had earlier."""
+    redone: int
+    """Added rows that are rendered again because the server no longer has their job."""
+    superseded_clips: int
+    """Finished clips that changed rows give up. They stay on the server, and can be restored."""
+    superseded_gpu_hours: float
+    inherited_flags: dict[str, Any]
+    """The flags that the manifest left out and that the batch remembered."""
+    earlier_flags: dict[str, Any] | None
+    """All flags that the batch remembered before. None if it had never been given any."""
+
+
+@dataclass(frozen=True)
+class Submitted(Changes):
+    batch: Batch
 
 
 class Submission:
+    """A manifest on its way to a batch. `existing` is that batch, if it has been created."""
+
     def __init__(
-        self, session: Session, upload: Upload, manifest: Manifest, existing: Batch | None
+        self,
+        session: Session,
+        manifest: Manifest,
+        existing: Batch | None,
+        reset_flags: bool,
+        report: OnProgress,
     ) -> None:
-        self._upload = upload
-        self._session, self._manifest, self._spool = session, manifest, manifest._spool
+        self._session, self._manifest, self._existing = session, manifest, existing
+        self._report = report
+        self._earlier_flags = self._fetch_flags(existing) if existing else None
+        self._inherited_flags = manifest._inherit({} if reset_flags else self._earlier_flags or {})
+        self._spool = manifest._spool
         self._destination = manifest._destination
         if existing:
             self._destination = {"pool": existing.pool} | self._destination
 
     def forecast(self) -> Forecast:
         """Also marks as bad the rows that the server's model cannot run."""
-        shapes, refusals = self._spool.shapes(), []
-        seconds, size = 0.0, 0
-        while True:
-            some = list(itertools.islice(shapes, _SHAPES_A_CALL))
-            body = self._destination | {"requests": [request for _, request, _ in some]}
-            answer = self._session.ask(Estimate, "POST", "/batches/estimate", json=body)
-            for (shape, _, clips), cost in zip(some, answer.data, strict=True):
+        shapes, requests = itertools.tee(self._spool.shapes())
+        calls = _in_calls(request for _, request, _ in requests)
+        refusals, seconds, size = [], 0.0, 0
+        # Even without a good row there is one call, which finds the model.
+        for some in itertools.chain([next(calls, [])], calls):
+            body = _body(self._destination, "requests", some)
+            answer = self._session.ask(
+                Estimate, "POST", "/batches/estimate", content=body, headers=_JSON
+            )
+            for cost, (shape, _, clips) in zip(answer.data, shapes, strict=False):
                 seconds, size = seconds + clips * cost.gpu_seconds, size + clips * cost.bytes
                 if cost.error:
                     refusals.append((shape, cost.error.message))
-            if len(some) < _SHAPES_A_CALL:
-                break
         for refusal in refusals:
             self._spool.note_refusal(*refusal)
         return Forecast(answer.model, seconds / 3600, size, answer.measured)
 
+    def compare(self) -> Changes:
+        """What `send` would do. It uploads and changes nothing."""
+        self.forecast()
+        return self._go_through(self._clips_as_if_uploaded(), "Comparing", lambda rows, done: None)
+
     def send(
-        self, name: str, webhook_url: str | None, skip_invalid: bool, report: OnProgress
+        self, name: str, upload: Upload, webhook_url: str | None, skip_invalid: bool
     ) -> Submitted:
-        self._prepare(skip_invalid, report)
-        new = {"name": name, "webhook_url": webhook_url} | self._destination
-        before = self._session.ask(Batch, "POST", "/batches", json=new)
-        total = self._send_rows(f"/batches/{name}/rows", report)
-        after = self._session.ask(Batch, "POST", f"/batches/{name}/close")
-        # From the batch's own counts, since a call that was repeated finds its rows unchanged.
-        added = after.rows - before.rows + max(before.counts.deleted - after.counts.deleted, 0)
-        changed = after.superseded - before.superseded
-        unchanged = max(total - added - changed, 0)
-        return Submitted(
-            after, added, changed, unchanged, self._manifest.bad_rows, after.rows - total
+        self._prepare(upload, skip_invalid)
+        new = {"name": name, "webhook_url": webhook_url, "flags": self._flags_to_remember(upload)}
+        self._session.ask(Batch, "POST", "/batches", json=new | self._destination)
+        post = functools.partial(self._post_when_there_is_room, name, len(self._manifest))
+        changes = self._go_through(self._spool.clips(), "Queueing", post)
+        batch = self._session.ask(Batch, "POST", f"/batches/{name}/close")
+        return Submitted(**vars(changes), batch=batch)
+
+    def _fetch_flags(self, batch: Batch) -> dict[str, Any] | None:
+        path = f"/batches/{batch.name}/flags"
+        if (flags := self._session.ask(RootModel[Flags | None], "GET", path).root) is None:
+            return None
+        return flags.defaults | (
+            {"num_outputs": flags.num_outputs} if flags.num_outputs > 1 else {}
         )
 
-    def _prepare(self, skip_invalid: bool, report: OnProgress) -> None:
-        """Find every bad row before any is queued, by the cheapest steps first."""
+    def _flags_to_remember(self, upload: Upload) -> dict[str, Any]:
+        defaults = dict(self._manifest._flags)
+        outputs = defaults.pop("num_outputs", 1)
+        # The next submission may come from another machine, so a file is remembered by its id.
+        if (input := defaults.pop("input", None)) and not is_upload(input):
+            input = _try_upload(upload, input)
+        if isinstance(input, str):
+            defaults["input"] = input
+        return {"defaults": defaults, "num_outputs": outputs}
+
+    def _prepare(self, upload: Upload, skip_invalid: bool) -> None:
+        """Find every bad row before any row is queued, taking the cheapest steps first."""
 
         def stop_if_bad() -> None:
             if not skip_invalid or not self._manifest:
                 self._manifest.check()
 
+        stop_if_bad()
         self.forecast()
         stop_if_bad()
         if files := self._spool.files_to_upload():
-            self._upload_all(files, report)
+            self._upload_all(upload, files)
             self.forecast()
             stop_if_bad()
 
-    def _upload_all(self, files: list[str], report: OnProgress) -> None:
+    def _upload_all(self, upload: Upload, files: list[str]) -> None:
         with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
-            for start in range(0, len(files), _FILES_IN_HAND):
-                some = files[start : start + _FILES_IN_HAND]
-                report("Uploading", start, len(files))
-                for file, result in zip(some, threads.map(self._try_upload, some), strict=True):
+            for start in range(0, len(files), _UPLOADS_BETWEEN_REPORTS):
+                some = files[start : start + _UPLOADS_BETWEEN_REPORTS]
+                self._report("Uploading", start, len(files))
+                results = threads.map(functools.partial(_try_upload, upload), some)
+                for file, result in zip(some, results, strict=True):
                     if isinstance(result, str):
                         self._spool.note_upload(file, result)
                     else:
                         self._spool.note_refusal(file, f"input: {Path(file).name}: {result}")
 
-    def _try_upload(self, file: str) -> str | ReelqError:
-        try:
-            return self._upload(file)
-        except OSError as error:
-            return ReelqError(f"cannot be read: {error.strerror}")
-        except ApiError as error:
-            if error.status not in (413, 422):
-                raise
-            return error
+    def _clips_as_if_uploaded(self) -> Iterator[dict[str, Any]]:
+        id_of = functools.lru_cache(4096)(expected_id)
+        for clip in self._spool.clips():
+            if self._existing and "input" in clip:
+                clip["input"] = id_of(self._existing.tenant, clip["input"])
+            yield clip
 
-    def _send_rows(self, path: str, report: OnProgress) -> int:
+    def _go_through(
+        self, clips: Iterable[dict[str, Any]], stage: str, post: Callable[[list[bytes], int], None]
+    ) -> Changes:
+        """Ask what each call's rows would do, and `post` them unless that is nothing.
+
+        The answer of the real call would not do: when a call is repeated after a 429 or a lost
+        connection, it finds its own rows unchanged.
+        """
         total, done = len(self._manifest), 0
-        start = b'{"defaults":%b,"rows":[' % to_json(self._manifest._shared)
+        unmatched = self._existing.rows if self._existing else 0
+        sums: dict[str, Any] = dict.fromkeys(RowsTaken.model_fields, 0)
+        for rows in _in_calls(clips):
+            self._report(stage, done, total)
+            # Once all of the batch's rows have been met, the rest can only be new.
+            taken = RowsTaken(added=len(rows), changed=0, unchanged=0)
+            if self._existing and unmatched > 0:
+                taken = self._post_rows(self._existing.name, rows, dry_run=True)
+            if taken.added or taken.changed or taken.updated:
+                post(rows, done)
+            for name, value in taken:
+                sums[name] += value
+            unmatched -= taken.changed + taken.unchanged + taken.redone
+            done += len(rows)
+        self._report(stage, done, total)
+        hours = sums.pop("superseded_gpu_seconds") / 3600
+        return Changes(
+            **sums,
+            superseded_gpu_hours=hours,
+            skipped=self._manifest.bad_rows,
+            others=max(unmatched, 0),
+            inherited_flags=self._inherited_flags,
+            earlier_flags=self._earlier_flags,
+        )
+
+    def _post_when_there_is_room(self, name: str, total: int, rows: list[bytes], done: int) -> None:
+        """A full queue may take days to drain, so this goes on after the session has given up."""
 
         def say_why(cause: ReelqError) -> None:
-            report("Waiting for room" if cause.code == "queue_full" else "Retrying", done, total)
+            stage = "Waiting for room" if cause.code == "queue_full" else "Retrying"
+            self._report(stage, done, total)
 
-        for rows in _in_calls(self._spool.clips()):
-            report("Queueing", done, total)
-            self._post_when_there_is_room(path, start + b",".join(rows) + b"]}", say_why)
-            done += len(rows)
-        report("Queueing", done, total)
-        return total
-
-    def _post_when_there_is_room(
-        self, path: str, body: bytes, on_wait: Callable[[ReelqError], None]
-    ) -> RowsTaken:
-        """A full queue may take days to drain, so this outlasts the session's own patience."""
-        headers = {"Content-Type": "application/json"}
         while True:
             try:
-                return self._session.ask(
-                    RowsTaken, "POST", path, content=body, headers=headers, on_wait=on_wait
-                )
+                self._post_rows(name, rows, dry_run=False, on_wait=say_why)
+                return
             except ApiError as error:
                 if error.status != 429:
                     raise
-                on_wait(error)
+                say_why(error)
                 time.sleep(1)
 
+    def _post_rows(self, name: str, rows: list[bytes], dry_run: bool, **more: Any) -> RowsTaken:
+        body = _body({"defaults": self._manifest._shared, "dry_run": dry_run}, "rows", rows)
+        path = f"/batches/{name}/rows"
+        return self._session.ask(RowsTaken, "POST", path, content=body, headers=_JSON, **more)
 
-def _in_calls(clips: Iterable[dict[str, Any]]) -> Iterator[list[bytes]]:
-    rows: list[bytes] = []
+
+def _try_upload(upload: Upload, file: str) -> str | ReelqError:
+    """The upload's id, or why this one file cannot be used."""
+    try:
+        return upload(file)
+    except OSError as error:
+        return ReelqError(f"cannot be read: {error.strerror}")
+    except ApiError as error:
+        if error.status not in (413, 422):
+            raise
+        return error
+
+
+def _in_calls(items: Iterable[dict[str, Any]]) -> Iterator[list[bytes]]:
+    """The items as JSON, in lists that each fit into one call."""
+    some: list[bytes] = []
     size = 0
-    for clip in clips:
-        rows.append(to_json(clip))
-        size += len(rows[-1])
-        if len(rows) == MAX_ROWS_A_CALL or size >= _BYTES_A_CALL:
-            yield rows
-            rows, size = [], 0
-    if rows:
-        yield rows
+    for item in items:
+        some.append(to_json(item))
+        size += len(some[-1])
+        if len(some) == MAX_ROWS_A_CALL or size >= _BYTES_A_CALL:
+            yield some
+            some, size = [], 0
+    if some:
+        yield some
+
+
+def _body(fields: dict[str, Any], name: str, items: list[bytes]) -> bytes:
+    """A JSON object of `fields` and of the list `name`, whose items are JSON already."""
+    return to_json(fields | {name: []}).removesuffix(b"]}") + b",".join(items) + b"]}"

@@ -1,4 +1,4 @@
-"""`reelq submit`, `batch` and `export` as processes."""
+"""`reelq submit`, `batch` and `export`, and whole datasets from real workers."""
 
 import io
 import json
@@ -18,7 +18,8 @@ from reelq.jobs.settings import Settings
 from reelq.media.gate import check_clip
 from reelq.spec.job import Tenant
 from reelq.spec.presets import RANDOM_MODELS
-from support.batches import Bench, rows, serving
+from support.batches import rows, serving
+from support.commands import runner
 from support.readers import read_back
 from support.receiver import Receiver
 from support.service import PATIENCE, until
@@ -27,41 +28,23 @@ QUICK = "--size", "32x32", "--num-frames", "5", "--num-inference-steps", "2"
 on_sqlite = pytest.mark.parametrize("database", ["sqlite"])
 
 
-def command(url, *arguments):
-    return [sys.executable, "-m", "reelq", *map(str, arguments), "--url", url]
-
-
-def reelq(url, *arguments, status=0):
-    done = subprocess.run(
-        command(url, *arguments), capture_output=True, text=True, timeout=PATIENCE
-    )
-    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-    return done
-
-
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
-@pytest.fixture
-def url(queue):
-    with serving(queue) as url:
-        yield url
-
-
-def test_a_dry_run_needs_no_server_and_lists_every_bad_row(tmp_path):
+def test_a_dry_run_needs_no_server_and_lists_every_bad_row(tmp_path, monkeypatch, capsys):
     file = write_jsonl(tmp_path / "a.jsonl", [*rows(30, fps=0), *rows(32, 30, seed=4, sede=1)])
     (tmp_path / "negative.txt").write_text("blur")
     flags = "--dry-run", "--json", "--negative-prompt-file", tmp_path / "negative.txt"
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        failed = reelq(url, "submit", file, *flags, status=1)
-        skipped = reelq(url, "submit", file, *flags, "--skip-invalid")
-    assert all(f"line {line}: fps: 0" in failed.stderr for line in range(1, 31))
-    assert "did you mean seed?" in failed.stderr
-    assert [json.loads(line) for line in skipped.stdout.splitlines()] == [
+        reelq = runner(f"http://127.0.0.1:{deaf.getsockname()[1]}", monkeypatch, capsys, tmp_path)
+        failed = reelq("submit", file, *flags, status=1)
+        skipped = reelq("submit", file, *flags, "--skip-invalid")
+    assert all(f"line {line}: fps: 0" in failed.err for line in range(1, 31))
+    assert "did you mean seed?" in failed.err
+    assert [json.loads(line) for line in skipped.out.splitlines()] == [
         {"prompt": f"A robot, take {n}", "seed": 4, "metadata": {"sede": 1}}
         | {"negative_prompt": "blur"}
         for n in (30, 31)
@@ -69,26 +52,28 @@ def test_a_dry_run_needs_no_server_and_lists_every_bad_row(tmp_path):
 
 
 @on_sqlite
-def test_a_row_that_only_the_server_can_refuse_stops_all_before_any_is_queued(queue, url, tmp_path):
+def test_a_row_that_only_the_server_can_refuse_stops_all_before_any_is_queued(
+    queue, reelq, tmp_path
+):
     queue.join(card=RANDOM_MODELS["random:edge"])
     file = write_jsonl(tmp_path / "a.jsonl", [*rows(1500), *rows(1501, 1500, enable_sound=True)])
-    dry = reelq(url, "submit", file, "--dry-run", status=1)
-    assert "GPU hours" in dry.stdout and "line 1501: generate_sound" in dry.stderr
-    failed = reelq(url, "submit", file, "--name", "b", "--json", status=1)
-    assert json.loads(failed.stdout)["error"]["code"] == "bad_rows" and "line 1501" in failed.stderr
+    dry = reelq("submit", file, "--dry-run", status=1)
+    assert "GPU hours" in dry.out and "line 1501: generate_sound" in dry.err
+    failed = reelq("submit", file, "--name", "b", "--json", status=1)
+    assert json.loads(failed.out)["error"]["code"] == "bad_rows" and "line 1501" in failed.err
     assert queue.sql("SELECT count(*) FROM batches") == [(0,)]
-    done = json.loads(reelq(url, "submit", file, "--name", "b", "--json", "--skip-invalid").stdout)
+    done = json.loads(reelq("submit", file, "--name", "b", "--json", "--skip-invalid").out)
     assert (done["added"], done["skipped"], done["batch"]["closed"]) == (1500, 1, True)
 
 
 @pytest.mark.parametrize("database", ["postgres"])
 def test_submit_killed_halfway_resumes_and_waits_out_a_full_queue(queue, tmp_path, monkeypatch):
     # Rows without ids, each of them twice. The limit keeps the first run from ever finishing.
-    prompts = [f"A robot, take {number // 2}" for number in range(6000)]
+    prompts = [f"A robot, take {number // 2}" for number in range(2400)]
     file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt} for prompt in prompts])
-    monkeypatch.setenv("REELQ_API_KEY", keys.create(queue.db, "alice", max_queued=3500)[1])
+    monkeypatch.setenv("REELQ_API_KEY", keys.create(queue.db, "alice", max_queued=1500)[1])
     with serving(queue) as url, Client(url) as client:
-        submit = command(url, "submit", file, "--name", "b", "--json")
+        submit = [sys.executable, "-m", "reelq", "submit", file, "--name", "b", "--url", url]
         with subprocess.Popen(submit) as process:
             try:
                 until(lambda: any(batch.rows for batch in client.batches.list()))
@@ -100,58 +85,55 @@ def test_submit_killed_halfway_resumes_and_waits_out_a_full_queue(queue, tmp_pat
         with subprocess.Popen(submit, stderr=subprocess.PIPE, text=True) as process:
             try:
                 assert any("Waiting for room" in line for line in process.stderr)
-                assert client.batches.get("b").rows == 3500
+                assert client.batches.get("b").rows == 1500
                 keys.set_limits(queue.db, Tenant("alice"))
                 assert process.wait(PATIENCE) == 0
             finally:
                 process.kill()
         batch = client.batches.get("b")
-    assert (batch.rows, batch.superseded, batch.closed) == (6000, 0, True)
+    assert (batch.rows, batch.superseded, batch.closed) == (2400, 0, True)
     requests = [json.loads(request) for (request,) in queue.sql("SELECT request FROM jobs")]
     assert sorted(request["prompt"] for request in requests) == sorted(prompts)
-    assert len({(request["prompt"], request["seed"]) for request in requests}) == 6000
+    assert len({(request["prompt"], request["seed"]) for request in requests}) == 2400
 
 
 @on_sqlite
-def test_a_batch_is_followed_and_steered(queue, url):
-    bench = Bench(queue)
+def test_a_batch_is_followed_and_steered(bench, reelq):
     bench.add([{"id": "[bold]\x1b[2J", "prompt": "A robot"}, *rows(3)])
     bench.do("close")
     bench.run("out_of_memory", "frozen", "ok")
-    status = reelq(url, "batch", "status", "b").stdout
+    status = reelq("batch", "status", "b").out
     assert "3/4" in status and "rows an hour" in status and "to go" in status
     assert "out_of_memory  1     [bold] [2J: It was out_of_memory" in status
     for verb, expected in ("pause", "paused"), ("resume", "running"), ("cancel", "cancelled"):
-        assert json.loads(reelq(url, "batch", verb, "b", "--json").stdout)["status"] == expected
-    watched = reelq(url, "batch", "watch", "b", "--json", status=1)
-    assert json.loads(watched.stdout)["counts"]["cancelled"] == 1
-    assert "3 row(s) queued again" in reelq(url, "batch", "retry", "b", "--reseed").stdout
-    assert "1/4" in reelq(url, "batch", "list").stdout
-    missing = reelq(url, "batch", "status", "c", "--json", status=1)
-    assert json.loads(missing.stdout)["error"]["code"] == "not_found"
+        assert json.loads(reelq("batch", verb, "b", "--json").out)["status"] == expected
+    watched = reelq("batch", "watch", "b", "--json", status=1)
+    assert json.loads(watched.out)["counts"]["cancelled"] == 1
+    assert "3 row(s) queued again" in reelq("batch", "retry", "b", "--reseed").out
+    assert "1/4" in reelq("batch", "list").out
+    missing = reelq("batch", "status", "c", "--json", status=1)
+    assert json.loads(missing.out)["error"]["code"] == "not_found"
 
 
-def test_a_prompt_file_becomes_datasets_that_the_real_readers_load(live, tmp_path):
+@pytest.mark.parametrize(
+    "deployment", ["embedded", pytest.param("cluster", marks=pytest.mark.slow)]
+)
+def test_a_prompt_file_becomes_datasets_that_the_real_readers_load(
+    live, tmp_path, monkeypatch, capsys
+):
+    reelq = runner(live.url, monkeypatch, capsys, tmp_path)
     structured = {"subjects": [{"description": "A crane"}], "background_setting": "A dock"}
     table = [{"id": "test_1", "prompt": "A robot", "scene": "lab"}, {"id": "b", **structured}]
     file = write_jsonl(tmp_path / "a.jsonl", table)
     with Receiver() as receiver:
         flags = "--name", "readers", "--num-outputs", 2, "--webhook-url", receiver.url, *QUICK
-        reelq(live.url, "submit", file, *flags)
-        reelq(live.url, "batch", "watch", "readers")
+        reelq("submit", file, *flags)
+        reelq("batch", "watch", "readers")
         event = receiver.wait_for(1).json
     assert (event["type"], event["data"]["rows"]) == ("batch.completed", 4)
 
     for format in "videofolder", "webdataset":
-        reelq(
-            live.url,
-            "export",
-            "readers",
-            tmp_path / format,
-            "--format",
-            format,
-            "--include-flagged",
-        )
+        reelq("export", "readers", format, "--format", format, "--include-flagged")
         samples = read_back(tmp_path / format, format)
         keys = [(record["id"], record["output_index"]) for record, _ in samples]
         assert keys == [("test_1", 0), ("test_1", 1), ("b", 0), ("b", 1)]
@@ -209,6 +191,7 @@ def test_rows_may_start_from_an_image_have_sound_or_be_stills(live, tmp_path, mo
     assert Image.open(io.BytesIO(still), formats=["PNG"]).size == (32, 32)
 
 
+@pytest.mark.slow
 def test_the_bulk_benchmark_measures_every_target(postgres):
     figures = bulk.measure(Settings(database_url=postgres.create_database()), rows=3000)
     assert len(figures) == 11 and all(figure.value > 0 for figure in figures)

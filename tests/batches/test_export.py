@@ -7,11 +7,14 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from reelq.client import Client, ReelqError
-from support.batches import Bench, clip_of, rows, serving
+from reelq.client.export import hold
+from reelq.jobs.upkeep import retention
+from support.batches import DAY, clip_of, rows
 from support.readers import datasets, read_back
 from support.service import until
 
@@ -20,26 +23,18 @@ both_formats = pytest.mark.parametrize("format", ["videofolder", "webdataset"])
 
 
 @pytest.fixture
-def bench(queue):
-    return Bench(queue)
-
-
-@pytest.fixture
-def url(queue):
-    with serving(queue) as url:
-        yield url
-
-
-@pytest.fixture
 def folder(tmp_path):
     return tmp_path / "deep" / "out"
 
 
 @pytest.fixture
-def export(url, folder, format):
+def export(client, folder, format):
     shards = {"shard_size": 4} if format == "webdataset" else {}
-    with Client(url) as client:
-        yield lambda **more: client.batches.export("b", folder, format=format, **shards, **more)
+    return lambda **more: client.batches.export("b", folder, format=format, **shards, **more)
+
+
+def changed(count, start=0, **fields):
+    return [row | {"prompt": "Changed"} for row in rows(count, start, **fields)]
 
 
 def ids_in(folder, format):
@@ -112,11 +107,161 @@ def test_it_follows_a_running_batch_and_accounts_for_every_row(bench, export, fo
     assert export(include_flagged=True).downloaded == 3
     assert ids_in(folder, format) == ["0", "1", "3", "4", "5"]
 
-    bench.add([row | {"prompt": "Changed"} for row in rows(6) if row["id"] in (0, 4, 5)])
-    bench.run("ok", "ok", "ok")
-    assert export().downloaded == 3
-    assert ids_in(folder, format) == ["0", "6", "7"]
+    assert export().clips == 5  # Leaving the switch out removes nothing.
+    assert len(export(include_flagged=False).removed) == 2
+    assert ids_in(folder, format) == ["0", "4", "5"]
+
+
+@both_formats
+def test_a_clip_stays_until_its_replacement_is_in_place(bench, export, folder, format):
+    bench.add(rows(6))
+    bench.run(*["ok"] * 6)
+    export()
+    bench.add(changed(6))
+    assert len(export().outdated) == 6
+
+    bench.run("ok", "blank", "out_of_memory", "ok")
+    bench.queue.service.video(bench.rows()[3].job.id, None).unlink()
+    bench.queue.service.cancel(bench.rows()[4].job.id, None)
+    done = export()
+    assert [Path(name).name for name in done.replaced] == ["0000000-0.mp4"]
+    assert (done.clips, len(done.outdated), done.unfinished) == (6, 5, 1)
+    reasons = {"1": "blank", "2": "out_of_memory", "3": "download_failed", "4": "cancelled"}
+    assert left_out(folder) == reasons
+    assert ids_in(folder, format) == list("012345")
+    prompts = [record["prompt"] for record, _ in read_back(folder, format)]
+    assert prompts[:2] == ["Changed", "A robot, take 1"]
+
+
+@both_formats
+def test_the_only_copies_survive_retention_and_a_new_submission(bench, export, folder, format):
+    bench.add(rows(5))
+    bench.do("close")
+    bench.run(*["ok"] * 4, "frozen")
+    export(include_flagged=True)
+    bench.expire()
+    assert len(export().only_here) == 5
+    bench.add(rows(6))
+    assert len(export().outdated) == 5
+    assert ids_in(folder, format) == list("01234")
+
+    # A backup from before the rows were sent is restored.
+    bench.queue.sql("DELETE FROM batch_rows"), bench.queue.sql("UPDATE batches SET total = 0")
+    assert len(export().only_here) == 5
+    assert ids_in(folder, format) == list("01234")
+
+
+@both_formats
+def test_new_metadata_or_a_restored_clip_needs_no_download(bench, export, folder, format):
+    bench.add(rows(2))
+    bench.run("ok", "ok")
+    export()
+    bench.add(changed(1))
+    export()
+    bench.add(rows(2, metadata={"split": "val"}))
+    done = export()
+    assert (done.downloaded, done.replaced, done.outdated) == (0, [], [])
+    assert {record["metadata"] for record, _ in read_back(folder, format)} == {'{"split": "val"}'}
+
+
+@pytest.mark.parametrize("format", ["videofolder"])
+def test_it_deletes_a_replaced_clip_but_no_file_that_it_does_not_know(bench, export, folder):
+    bench.add(rows(1))
+    bench.run("ok")
+    export()
+    (folder / "clips/0000/0000000-0-edited.mp4").write_text("mine")
+    bench.add(changed(1, num_frames=1))
+    bench.run("ok")
+    assert export().replaced == ["clips/0000/0000000-0.mp4"]
+    assert {file.name for file in folder.glob("clips/*/*")} == {
+        "0000000-0-edited.mp4",
+        "0000000-0.png",
+    }
+
+
+@both_formats
+def test_what_an_interrupted_export_fetched_survives_retention(bench, export, folder, format):
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    bench.add(rows(2))
+    bench.run("ok", "ok")
+    export()
+    bench.add([*changed(1), *rows(6, 2)])
+    bench.do("close")
+    bench.run(*["ok"] * 5)
+    with pytest.raises(KeyboardInterrupt):
+        export(on_progress=interrupt)
+    bench.expire()
+    assert len(export().only_here) == 6
+    assert ids_in(folder, format) == list("012345")
     assert read_back(folder, format)[0][0]["prompt"] == "Changed"
+
+
+@pytest.mark.parametrize("format", ["webdataset"])
+def test_retention_waits_for_a_running_export(bench, export, monkeypatch):
+    def held_until():
+        return bench.queue.sql("SELECT held_until FROM batches")
+
+    def try_retention(done, total):
+        first = held_until()
+        until(lambda: held_until() != first, "the hold's renewal")
+        assert retention.retire(bench.queue.db, DAY) == 0
+
+    bench.add(rows(5))
+    bench.do("close")
+    bench.run(*["ok"] * 5)
+    bench.age()
+    monkeypatch.setattr(hold, "_RENEW_SECONDS", 0.02)
+    assert export(on_progress=try_retention).clips == 5
+    assert retention.retire(bench.queue.db, DAY) == 5
+
+
+def test_the_command_says_what_it_kept_replaced_and_lacks(bench, reelq, monkeypatch):
+    bench.add(rows(3))
+    bench.run("ok", "ok", "ok")
+    reelq("export", "b", "out")
+    bench.add(changed(1))
+    bench.run("ok")
+    service = bench.queue.service
+    service.delete(bench.rows()[1].job.id, None)
+    said = reelq("export", "b", "out").out
+    assert "replaced by their row's new clip: clips/0000/0000000-0.mp4." in said
+    assert "the server no longer has them: clips/0000/0000001-1.mp4." in said
+
+    video, last = service.video, bench.rows()[2].job.id
+
+    def delete_on_the_way(job_id, tenant):
+        if job_id == last:
+            service.delete(last, None)
+        return video(job_id, tenant)
+
+    monkeypatch.setattr(service, "video", delete_on_the_way)
+    fresh = reelq("export", "b", "fresh", "--json")
+    assert json.loads(fresh.out)["left_out"] == {"deleted": 2}
+    assert "2 row(s) are missing because the server no longer has their clips" in fresh.err
+
+
+def test_a_url_is_not_taken_for_a_folder(bench, reelq, client, tmp_path):
+    assert "is a URL" in reelq("export", "b", "s3://bucket/set", status=1).err
+    with pytest.raises(ReelqError, match="is a URL"):
+        client.batches.export("b", Path("gs://bucket/set"))
+    reelq("export", "b", "take:2")
+    assert [path.name for path in tmp_path.iterdir()] == ["take:2"]
+
+
+@pytest.mark.parametrize("format", ["webdataset"])
+def test_damage_to_a_shard_costs_only_the_clips_that_it_hit(bench, export, folder, format):
+    bench.add(rows(3))
+    bench.do("close")
+    bench.run("ok", "ok", "ok")
+    export()
+    bench.expire()
+    shard = folder / "train-000000.tar"
+    shard.write_bytes(b"x" * 100 + shard.read_bytes()[100:].replace(b"\0A robot", b"\0A ROBOT"))
+    assert export().left_out == {"deleted": 1}
+    assert ids_in(folder, format) == ["1", "2"]
 
 
 @both_formats

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from reelq.cli.main import main
 from reelq.media.gate import check_clip
+from support.commands import runner
 from support.service import SLOW, until
 
 pytestmark = pytest.mark.parametrize("deployment", ["embedded"])
@@ -16,22 +16,7 @@ pytestmark = pytest.mark.parametrize("deployment", ["embedded"])
 
 @pytest.fixture
 def reelq(live, monkeypatch, capsys, tmp_path):
-    """Runs a command in this process, against the live site. Returns its output."""
-    for name in [name for name in os.environ if name.startswith("REELQ_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("REELQ_URL", live.url)
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["reelq", *arguments])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        output = capsys.readouterr()
-        assert (stopped.value.code or 0) == status, output.err
-        return output
-
-    return run
+    return runner(live.url, monkeypatch, capsys, tmp_path)
 
 
 def test_generate_turns_flags_into_a_request_and_saves_the_clip(reelq, tmp_path):

@@ -25,6 +25,9 @@ def pass_on(live, sent):
     return reply(answer.status_code, answer.content)
 
 
+@pytest.mark.parametrize(
+    "deployment", ["embedded", pytest.param("cluster", marks=pytest.mark.slow)]
+)
 def test_a_job_is_submitted_followed_saved_and_deleted(live, client, tmp_path):
     seen = []
     job = client.wait(client.submit(**QUICK, metadata={"n": 1}), on_update=seen.append)
@@ -38,6 +41,7 @@ def test_a_job_is_submitted_followed_saved_and_deleted(live, client, tmp_path):
     assert (refused.value.status, refused.value.code) == (404, "not_found")
 
 
+@embedded_only
 def test_a_wait_times_out_and_a_cancelled_job_leaves_no_file(client, tmp_path):
     job = client.submit(**SLOW)
     with pytest.raises(TimeoutError, match=job.id):

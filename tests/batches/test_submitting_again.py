@@ -1,0 +1,119 @@
+"""Remembered flags, dry runs and undoing, through the command and the Python client."""
+
+import json
+import shlex
+
+import pytest
+from PIL import Image
+
+from reelq.client import BadRows, Manifest
+from reelq.client.manifest import submission
+from support.batches import rows
+
+pytestmark = pytest.mark.parametrize("database", ["sqlite"])
+
+FLAGS = shlex.split(
+    "--num-frames 5 --num-outputs 2 --lossless --no-system-prompt --guidance-interval 100 900 "
+    """--negative-prompt "it's dark" --metadata '{"run": 7}'"""
+)
+
+
+@pytest.fixture
+def submit(reelq, bench, tmp_path):
+    """Submits a.csv, whose three rows have been rendered with FLAGS."""
+    (tmp_path / "a.csv").write_text("id,prompt\na,A ball\nb,A cube\nc,A car\n")
+
+    def submit(*flags):
+        return reelq("submit", "a.csv", "--name", "b", *flags).out
+
+    submit(*FLAGS)
+    bench.run(*["ok"] * 6)
+    return submit
+
+
+def test_leaving_a_flag_out_changes_nothing(submit, bench, tmp_path):
+    before = bench.rows()
+    said = submit()
+    assert "0 added, 0 changed, 6 unchanged" in said and "--num-frames 5" in said
+    requests = [json.loads(line) for line in submit("--dry-run", "--json").splitlines()]
+    assert [request["num_frames"] for request in requests] == [5] * 6
+
+    (tmp_path / "a.csv").write_text("id,prompt,split\na,A ball,val\nd,A van,train\n")
+    said = submit("--lossless")
+    assert "2 added, 0 changed, 2 unchanged" in said and "2 row(s) are updated in place" in said
+    assert "4 row(s) that this file lacks" in said
+    after = bench.rows()
+    assert [row.job.id for row in after[:6]] == [row.job.id for row in before]
+    assert after[0].job.metadata == {"run": 7, "split": "val"}
+    assert after[-1].job.request["negative_prompt"] == "it's dark"
+
+
+@pytest.mark.parametrize("mistake", [("--fps", 12), ("--reset-flags", "--num-outputs", 2)])
+def test_superseding_is_foretold_reported_and_undone_as_it_says(submit, bench, mistake):
+    before = [row.job.id for row in bench.rows()]
+    dry = submit(*mistake, "--dry-run")
+    assert bench.counts() == {"succeeded": 6} and "6 unchanged" in submit("--dry-run")
+    real = submit(*mistake)
+    for said in dry, real:
+        assert "0 added, 6 changed, 0 unchanged" in said
+        assert "6 finished clip(s), which took 0.0017 GPU hours" in said
+    assert bench.counts() == {"queued": 6} and "6 unchanged" in submit()
+
+    undo = shlex.split(real.partition("submit the earlier file again with")[2])
+    assert "6 row(s) are given back" in submit(*undo)
+    assert [row.job.id for row in bench.rows()] == before
+    assert bench.do("get").status == "completed"
+
+
+def test_rendering_expired_rows_again_is_foretold(submit, bench):
+    bench.expire()
+    assert "6 row(s) would be rendered again" in submit("--dry-run")
+    done = json.loads(submit("--json"))
+    assert (done["added"], done["redone"], done["others"]) == (6, 6, 0)
+
+
+def test_a_remembered_flag_that_clashes_is_named(reelq, submit):
+    submit("--size", "256p", "--aspect-ratio", "4:3")
+    refused = reelq("submit", "a.csv", "--name", "b", "--size", "64x64", status=1)
+    assert "aspect_ratio" in refused.err and "--reset-flags" in refused.err
+
+
+def test_the_client_applies_remembered_flags_to_a_generator(bench, client, monkeypatch):
+    class Local(str):
+        """Pickle cannot store this."""
+
+    def manifest(count, **flags):
+        return Manifest(
+            ({"scene": Local("a") if row["id"] else "b"} | row for row in rows(count)), **flags
+        )
+
+    monkeypatch.setattr(submission, "MAX_ROWS_A_CALL", 2)
+    client.batches.submit("b", manifest(3, fps=12, num_outputs=2))
+    with manifest(4) as again:
+        done = client.batches.submit("b", again)
+        assert (done.added, done.changed, done.unchanged) == (2, 0, 6)
+        assert done.inherited_flags == {"fps": 12, "num_outputs": 2}
+        assert client.batches.submit("other", again).added == 4
+        assert client.batches.compare("b", again, reset_flags=True).changed == 4
+    assert {row.job.request["fps"] for row in bench.rows()} == {12}
+
+
+def test_inputs_are_remembered_and_compared_without_an_upload(bench, client, tmp_path):
+    first, own = tmp_path / "first.png", tmp_path / "misnamed.mp4"
+    Image.linear_gradient("L").save(first)
+    Image.radial_gradient("L").save(own, "PNG")
+    table = [*rows(1, model_mode="image2video"), *rows(2, 1, input=str(own))]
+    client.batches.submit("b", Manifest(table, input=first))
+    first.unlink()
+    assert client.batches.compare("b", Manifest(table)).unchanged == 2
+    assert client.batches.submit("b", Manifest(table)).unchanged == 2
+    Image.new("L", (64, 64)).save(own, "PNG")
+    assert client.batches.compare("b", Manifest(table)).changed == 1
+    assert bench.queue.sql("SELECT count(*) FROM uploads") == [(2,)]
+
+
+def test_a_refused_submission_leaves_the_flags_alone(bench, client):
+    client.batches.submit("b", Manifest(rows(1), fps=12))
+    with pytest.raises(BadRows):
+        client.batches.submit("b", Manifest(rows(1, crf=99), fps=30))
+    assert bench.do("flags").defaults == {"fps": 12}
