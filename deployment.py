@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Self
 from filelock import FileLock, Timeout
 
 from .jobs.db import schema
-from .jobs.errors import StoreAway, StoreBroken, Unavailable
+from .jobs.errors import StoreAway, StoreBroken
 from .jobs.fleet import replicas
-from .jobs.outages import Outage, every
+from .jobs.outages import every, retrying
 from .jobs.queue import hang_ups, transitions
 from .jobs.queue.transitions import retry_policy
 from .jobs.service import JobService
@@ -177,16 +177,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 def patiently(step: Callable[[], object]) -> None:
     """Do a step of starting up, waiting a little for a database or store that is not up yet."""
-    deadline, outage = time.monotonic() + _START_PATIENCE_SECONDS, Outage("Starting")
-    while True:
-        try:
-            step()
-            return
-        except Unavailable as error:
-            if time.monotonic() > deadline:
-                raise
-            outage.note(error)
-        time.sleep(0.25)
+    retrying("Starting", step, _START_PATIENCE_SECONDS)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse, RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
 from ..jobs.errors import Conflict, NotFound, QueueFull
-from ..spec.job import Job, JobPage, Status
+from ..spec.job import VIDEO, Job, JobPage, Status
 from ..spec.jsontext import load_json
 from ..spec.request import MAX_BODY_BYTES, JobRequest, Priority, parse_request
 from .dependencies import Caller, Service, access_of, tenant_filter
@@ -119,10 +119,22 @@ async def get_job(
 )
 def get_video(job_id: str, caller: Caller, service: Service) -> Response:
     """The clip, with ranges, or a redirect to it. 409 unless the job has succeeded."""
-    clip = service.video(job_id, caller.scope)
-    if isinstance(clip, Path):
-        return FileResponse(clip, filename=job_id + clip.suffix, content_disposition_type="inline")
-    return RedirectResponse(clip, headers={"Cache-Control": "no-store"})
+    return get_artifact(job_id, VIDEO, caller, service)
+
+
+@router.head("/{job_id}/artifacts/{name}", include_in_schema=False)
+@router.get(
+    "/{job_id}/artifacts/{name}",
+    response_class=Response,
+    responses=_VIDEO | documented(NotFound, Conflict),
+)
+def get_artifact(job_id: str, name: str, caller: Caller, service: Service) -> Response:
+    """One of the files in the job's `artifacts`, or a redirect to it. The clip is `video`."""
+    file = service.artifact(job_id, caller.scope, name)
+    if isinstance(file, Path):
+        filename = (job_id if name == VIDEO else f"{job_id}.{name}") + file.suffix
+        return FileResponse(file, filename=filename, content_disposition_type="inline")
+    return RedirectResponse(file, headers={"Cache-Control": "no-store"})
 
 
 @router.post("/{job_id}/cancel", response_model=Job, responses=documented(NotFound, Conflict))

@@ -24,11 +24,16 @@ def attempts_of(service: JobService, job_id: str) -> Attempts:
             )
             for row in connection.execute(query)
         ]
-    if job.status == "running" and all(each.number < job.attempt for each in found):
+    if (
+        job.status == "running"
+        and job.replica_id
+        and job.claimed_at
+        and all(each.number < job.attempt for each in found)
+    ):
         running = Attempt(
             number=job.attempt,
             replica=job.replica_id,
-            layout=job.provenance["layout"],
+            layout=job.layout,
             outcome="running",
             error=None,
             gpu_seconds=job.attempt_gpu_seconds,

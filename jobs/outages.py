@@ -1,13 +1,21 @@
 """Waiting out a database or store that does not answer."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
-from .errors import Unavailable
+from .errors import Broken, Unavailable
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 1.0
 
 
 class Outage:
@@ -17,22 +25,41 @@ class Outage:
         self._subject = subject
         self._noted = False
 
-    def note(self, error: Unavailable) -> None:
+    def note(self, error: Unavailable | Broken) -> None:
         if not self._noted:
             log.warning("%s: will try again. %s", self._subject, error.message)
         self._noted = True
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:
-        """For one pass of a background task, which must outlive any failure."""
+        """Wraps one pass of a background task, which must outlive any failure."""
         try:
             yield
-        except Unavailable as error:
+        except (Unavailable, Broken) as error:
             self.note(error)
         except Exception:
             log.exception("%s: unexpected error", self._subject)
         else:
             self._noted = False
+
+
+def retrying(
+    subject: str,
+    call: Callable[[], T],
+    seconds: float = math.inf,
+    sleep: Callable[[float], object] = time.sleep,
+) -> T:
+    """Repeat a call through an outage, for up to `seconds`. `sleep` may raise, to stop early."""
+    deadline, pause, outage = time.monotonic() + seconds, _FIRST_PAUSE_SECONDS, Outage(subject)
+    while True:
+        try:
+            return call()
+        except Unavailable as error:
+            if time.monotonic() >= deadline:
+                raise
+            outage.note(error)
+        sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def every(seconds: float, task: Callable[[], object], stop: threading.Event) -> None:

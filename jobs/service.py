@@ -7,10 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..spec.errors import CannotServe
-from ..spec.job import UNFINISHED, Job, JobPage, Pool, Status, Tenant
+from ..spec.job import UNFINISHED, VIDEO, Job, JobPage, Pool, Status, Tenant
+from ..spec.jsontext import brief
 from ..spec.request import JobRequest, Priority
 from .db import schema
-from .db.database import Row, open_database
+from .db.database import open_database
+from .db.tables import JobRecord, StoredArtifact
 from .db.texts import Texts
 from .errors import Conflict, DatabaseAway, NotFound, StoreAway, StoreBroken, Unavailable
 from .fleet import pools, replicas
@@ -132,18 +134,26 @@ class JobService:
         self.db.reserve.lend_to(delete_with_files)
         self.etas.forget(job.pool)
 
-    def video(self, job_id: str, tenant: str | None) -> Path | str:
-        """The clip's file, or a presigned URL for it."""
+    def find_artifact(self, job_id: str, tenant: str | None, name: str) -> StoredArtifact:
         job = views.find(self.db, job_id, tenant)
         if job.status in UNFINISHED:
             raise Conflict(f"Job {job_id} is {job.status}; wait with GET /jobs/{job_id}?wait=60")
         if job.status != "succeeded":
-            raise Conflict(f"Job {job_id} has no video: its status is {job.status}")
+            raise Conflict(f"Job {job_id} has no {name[:60]}: its status is {job.status}")
+        if name not in job.files:
+            raise NotFound(
+                f"Job {job_id} has no artifact {brief(name)}, only {', '.join(job.files)}"
+            )
+        return job.files[name]
+
+    def artifact(self, job_id: str, tenant: str | None, name: str = VIDEO) -> Path | str:
+        """The artifact's file, or a presigned URL for it."""
+        key = self.find_artifact(job_id, tenant, name)["key"]
         if not isinstance(self.store, FolderStore):
-            return self.links.sign(job.output_key)[0]
-        if not self.store.exists(job.output_key):
-            raise NotFound(f"The video of job {job_id} is no longer in the storage folder")
-        return self.store.path(job.output_key)
+            return self.links.sign(key)[0]
+        if not self.store.exists(key):
+            raise NotFound(f"The {name} of job {job_id} is no longer in the storage folder")
+        return self.store.path(key)
 
     def signed_file(self, key: str, expires: int, signature: str) -> Path:
         return self.links.follow(key, expires, signature)
@@ -173,5 +183,5 @@ class JobService:
     def pools(self) -> builtins.list[Pool]:
         return pools.describe(self.db)
 
-    def show(self, job: Row, base_url: str | None) -> Job:
+    def show(self, job: JobRecord, base_url: str | None) -> Job:
         return views.show(job, self.texts, self.etas, self.links, base_url)

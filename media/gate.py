@@ -27,7 +27,13 @@ _AAC_PADDING_SECONDS = 0.15
 
 
 class InvalidClip(ReelqError):
+    """The file is not the clip that was asked for."""
+
     code = "invalid_clip"
+
+
+class DamagedClip(InvalidClip):
+    """The file does not decode. That may be the disk's fault, and not the request's."""
 
 
 def check_clip(
@@ -35,12 +41,12 @@ def check_clip(
 ) -> dict[str, Any]:
     """Decodes the whole file and returns the job's `output.checks`, or raises InvalidClip."""
     if not Path(path).is_file() or Path(path).stat().st_size == 0:
-        raise InvalidClip("the clip is empty")
+        raise DamagedClip("the clip is empty")
     picture = _Picture(width, height)
     try:
         with av.open(f"file:{path}", format="mp4") as container:
             if not container.streams.video:
-                raise InvalidClip("the clip has no video stream")
+                raise DamagedClip("the clip has no video stream")
             stream = container.streams.video[0]
             stream.thread_type = "AUTO"
             stream.codec_context.options = {
@@ -49,14 +55,14 @@ def check_clip(
             }
             for packet in container.demux(stream):
                 if packet.is_corrupt:
-                    raise InvalidClip(f"the clip is cut short after {picture.frames} frames")
+                    raise DamagedClip(f"the clip is cut short after {picture.frames} frames")
                 for frame in packet.decode():
                     assert isinstance(frame, av.VideoFrame)
                     picture.add(frame)
             rate = float(stream.average_rate or 0)
             duration = float((stream.duration or 0) * (stream.time_base or 0))
     except av.FFmpegError as error:
-        raise InvalidClip(
+        raise DamagedClip(
             f"the clip does not decode after {picture.frames} frames: {error.strerror}"
         ) from error
 
@@ -77,7 +83,7 @@ def check_sound(path: Path, seconds: float) -> dict[str, Any]:
                 raise InvalidClip("the clip has no sound")
             heard = sum(frame.samples / frame.sample_rate for frame in container.decode(audio=0))
     except av.FFmpegError as error:
-        raise InvalidClip(f"the clip's sound does not decode: {error.strerror}") from error
+        raise DamagedClip(f"the clip's sound does not decode: {error.strerror}") from error
     if abs(heard - seconds) > _AAC_PADDING_SECONDS:
         raise InvalidClip(f"the clip's sound lasts {heard:.3f} s, not {seconds:.3f} s")
     return {"sound_duration": round(seconds, 6)}
@@ -90,7 +96,7 @@ def check_image(path: Path, width: int, height: int) -> dict[str, Any]:
         with Image.open(path, formats=["PNG"]) as image:
             picture.add(av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24"))
     except OSError as error:
-        raise InvalidClip(f"the image does not decode: {error}") from error
+        raise DamagedClip(f"the image does not decode: {error}") from error
     return {"duration": 0.0} | picture.verdicts()
 
 
@@ -112,7 +118,7 @@ class _Picture:
             wanted = "x".join(map(str, self._size))
             raise InvalidClip(f"the clip is {frame.width}x{frame.height}, not {wanted}")
         if frame.is_corrupt:
-            raise InvalidClip(f"frame {self.frames} of the clip is damaged")
+            raise DamagedClip(f"frame {self.frames} of the clip is damaged")
         if self.frames == 0:
             params = frame.side_data.get(SideDataType.VIDEO_ENC_PARAMS)
             if isinstance(params, VideoEncParams):

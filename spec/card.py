@@ -29,6 +29,26 @@ IMAGE_DEFAULTS = Defaults(
 )
 
 
+class Capacity(BaseModel):
+    """The memory that each rank of a replica has for one job, in bytes. See `admission.py`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    replica: str
+    """Describes the replica in messages, such as `1 x NVIDIA H100`."""
+    memory: int
+    reserved: int
+    """The part of `memory` that weights and caches take."""
+    bytes_per_token: float
+    """Denoising needs this much for each video token."""
+    bytes_per_pixel: float
+    """Decoding needs this much for each pixel of one frame."""
+
+    @property
+    def free(self) -> int:
+        return max(self.memory - self.reserved, 0)
+
+
 class ModelCard(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -36,6 +56,8 @@ class ModelCard(BaseModel):
     """A hub id, a folder, `demo` or `random:SHAPE`."""
     revision: str | None = None
     """The hub commit that is served."""
+    fingerprint: str | None = None
+    """Identifies the contents of a model in a folder, wherever that folder is mounted."""
     architecture: Architecture
     defaults: Defaults = Defaults()
     image_defaults: Defaults = IMAGE_DEFAULTS
@@ -45,3 +67,5 @@ class ModelCard(BaseModel):
     """Whether prompts and frames are checked."""
     guardrails_required: bool = False
     """Whether a request may not opt out."""
+    capacity: Capacity | None = None
+    """On a pool's card, the memory of the largest replica that the pool has had."""

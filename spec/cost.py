@@ -9,9 +9,8 @@ from .recipe import Recipe
 
 def flops(recipe: Recipe, card: ModelCard) -> float:
     """The whole job, less its text. Every step of a guided job counts as guided."""
-    shape = recipe.width, recipe.height, recipe.num_frames
     passes = recipe.num_inference_steps * (2 if recipe.guided else 1)
-    model = card.architecture
+    model, shape = card.architecture, recipe.shape
     return passes * pass_flops(model, model.video_tokens(*shape)) + decode_flops(model, *shape)
 
 

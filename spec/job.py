@@ -15,6 +15,8 @@ Flag = Literal["blank", "frozen"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
 PRIORITIES: tuple[Priority, ...] = ("interactive", "normal", "bulk")
 DEFAULT_POOL = "default"
+VIDEO = "video"
+"""The name of the artifact that is the job's clip or image."""
 
 
 def flag_of(checks: Mapping[str, Any]) -> Flag | None:
@@ -59,6 +61,16 @@ class Output(_View):
     fps: float
     checks: dict[str, Any]
     """The validity gate's verdicts and measured values."""
+
+
+class Artifact(_View):
+    """One of the files that a job has made."""
+
+    url: str
+    """Works without a key for as long as `output.url` does."""
+    sha256: str
+    bytes: int
+    content_type: str
 
 
 class Timings(_View):
@@ -119,9 +131,12 @@ class Job(_View):
     warnings: list[str]
     error: Failure | None
     output: Output | None
+    """The clip or image, once the job has succeeded."""
+    artifacts: dict[str, Artifact] = {}
+    """All of the job's files by name, once it has succeeded. The clip or image is `video`."""
     timings: Timings
     gpu_seconds: float
-    """Busy seconds times GPUs, over all attempts."""
+    """The seconds for which the job held a replica, times its GPUs, over all attempts."""
     provenance: Provenance | None
     metadata: dict[str, Any] | None
     created_at: datetime

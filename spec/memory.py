@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from .architecture import Architecture, SoundConfig, VaeConfig
-from .card import ModelCard
+from .card import Capacity, ModelCard
 from .layout import Layout
 from .options import Dtype
 from .sizes import frame_size
@@ -56,7 +56,9 @@ class Footprint:
         width, height = frame_size(self.card.defaults.size)
         tokens = self._model.video_tokens(width, height, self.card.defaults.num_frames)
         checking = GUARDRAIL_WORK if self.card.guardrails else 0
-        peak = max(self._denoising(tokens), self._decoding(width, height) + checking)
+        peak = max(
+            tokens * self._bytes_per_token, width * height * self._bytes_per_pixel + checking
+        )
         return int(peak * _FRAGMENTATION) + self.text_cache
 
     @property
@@ -71,6 +73,21 @@ class Footprint:
         generation = min(self._layers, spare // self.block)
         spare = max(0, spare - self._layers * self.block - self._embedding)
         return Residency(text=min(self._layers, spare // self.block), generation=generation)
+
+    def capacity(self, replica: str, available: int) -> Capacity:
+        """What a rank with `available` bytes has left for a job."""
+        reserved = self.weights + self.text_cache + (GUARDRAIL_WORK if self.card.guardrails else 0)
+        if self.layout.offload:
+            resident = self.residency(available)
+            reserved += (resident.text + resident.generation) * self.block
+            reserved += self._embedding if resident.text else 0
+        return Capacity(
+            replica=replica,
+            memory=available,
+            reserved=reserved,
+            bytes_per_token=self._bytes_per_token * _FRAGMENTATION,
+            bytes_per_pixel=self._bytes_per_pixel * _FRAGMENTATION,
+        )
 
     def host(self, resident: Residency) -> int:
         """Host memory that offload takes, nearly all of it pinned."""
@@ -100,20 +117,22 @@ class Footprint:
         guardrails = GUARDRAIL_WEIGHTS if self.card.guardrails else 0
         return time_embedder + self._item * codecs + guardrails
 
-    def _denoising(self, tokens: int) -> int:
+    @property
+    def _bytes_per_token(self) -> float:
         config, layout = self._model.transformer, self.layout
-        rows = 2 * tokens // (layout.cfg * layout.ulysses)
         mlp = (3 if config.gated else 2) * config.intermediate_size
         attended = config.num_attention_heads * config.head_dim
         gathered = config.hidden_size if layout.tensor > 1 else 0
         row = (4 * config.hidden_size + attended + mlp) // layout.tensor + gathered
-        return self._item * rows * row
+        return self._item * row * 2 / (layout.cfg * layout.ulysses)  # Guidance has two branches.
 
-    def _decoding(self, width: int, height: int) -> int:
+    @property
+    def _bytes_per_pixel(self) -> float:
         vae = self._model.vae
-        pixels = width * height // (vae.patch_size or 1) ** 2 // self.layout.gpus
-        # The convolutions' histories and one chunk: 54 frames of the last level, measured at 720p.
-        return self._item * pixels * vae.decoder_widths[-1] * 56
+        # The convolutions' histories and one chunk take as much as 54 frames of the decoder's last
+        # level, as measured at 720p.
+        values = vae.decoder_widths[-1] * 56 / (vae.patch_size or 1) ** 2
+        return self._item * values / self.layout.gpus
 
 
 def _vae_parameters(vae: VaeConfig) -> int:

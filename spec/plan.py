@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .card import ModelCard
+from .card import Capacity, ModelCard
 from .layout import Layout
 from .memory import Residency
 from .options import Device, Dtype
@@ -22,4 +22,5 @@ class GroupPlan:
     """Bytes that a rank may allocate on its GPU."""
     resident: Residency | None = None
     """Set under offload."""
+    capacity: Capacity | None = None
     init_timeout: float = 1800

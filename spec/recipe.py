@@ -1,10 +1,21 @@
 """A resolved request: every value that decides the clip, and nothing left to default."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
 from .request import Schedule, Speedup
+
+RECIPE_VERSION = 1
+"""Raise this when a stored recipe would no longer load, or would make a different clip."""
+
+
+class Input(NamedTuple):
+    """The frames that a job reads from one upload."""
+
+    upload: str
+    frames: int
+    keep: Literal["first", "last"]
 
 
 class Recipe(BaseModel):
@@ -38,6 +49,23 @@ class Recipe(BaseModel):
     crf: int
     lossless: bool
     warnings: tuple[str, ...] = ()
+    version: int = RECIPE_VERSION
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.width, self.height, self.num_frames
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        """What the job reads, by the name under which the engine gets it."""
+        if self.input is None:
+            return {}
+        return {"input": Input(self.input, self.input_frames, self.condition_video_keep)}
+
+    @property
+    def decoded_streams(self) -> tuple[str, ...]:
+        """The streams that artifacts are made from. The video is last, since it is the longest."""
+        return ("sound", "video") if self.sound_samples else ("video",)
 
     @property
     def is_image(self) -> bool:

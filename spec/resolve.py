@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from .admission import admit
 from .architecture import DistilledConfig
 from .card import Defaults, ModelCard
 from .errors import InvalidRequest
@@ -48,7 +49,10 @@ def resolve(request: JobRequest, card: ModelCard) -> Recipe:
         crf=request.crf,
         lossless=request.lossless,
     )
-    return recipe.model_copy(update={"warnings": tuple(_warnings(request, card, recipe))})
+    warnings = list(_warnings(request, card, recipe))
+    if card.capacity:
+        warnings += admit(card.architecture, card.capacity, *recipe.shape)
+    return recipe.model_copy(update={"warnings": tuple(warnings)})
 
 
 def check_without_card(request: JobRequest) -> None:

@@ -1,48 +1,104 @@
-"""One attempt at a job, as the replica that holds it sees it."""
+"""One attempt at a job: the lease that threads share, and the record that stages pass along."""
 
+import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+from ..jobs.outages import retrying
 from ..jobs.queue.scheduling import Claim
 
-_GPU_STAGES = ("text", "denoise", "decode")
+T = TypeVar("T")
 
 
 class Revoked(Exception):
     """The attempt is over, so whoever works on it should stop and record nothing."""
 
 
-class Attempt:
-    """Shared by the replica's loop, its leases and its finishing stage."""
+class Lease:
+    """A replica's hold on a job. The stages report their progress here for the heartbeat."""
 
     def __init__(self, claim: Claim, gpus: int) -> None:
         self.claim, self.job, self.ticket = claim, claim.job, claim.ticket
+        self.revoked = threading.Event()
+        """Set once the attempt has ended, or its job was cancelled, deleted or given to another."""
         self.step = 0
         self.step_seconds = 0.0
         """How long the last step took."""
-        self.timings: defaultdict[str, float] = defaultdict(float)
-        self.warnings: list[str] = []
-        self.provenance: dict[str, Any] = dict(claim.job.provenance)
-        self.over = threading.Event()
-        """Set once it has ended here, or its job was cancelled, deleted or given to another."""
+        self.stepped_at = time.monotonic()
+        self.reported_gpu_seconds = 0.0
+        """What the database has been told so far."""
+        self.paused_for: Lease | None = None
         self._gpus = gpus
-
-    @property
-    def key(self) -> str:
-        """Names its generation on the ranks, and its temporary file."""
-        return f"{self.ticket.job_id}-{self.ticket.attempt}"
+        # The seconds counted so far and the start of the present span change together.
+        self._clock: tuple[float, float | None] = 0.0, None
+        self._deadlines: dict[int, tuple[str, float, float]] = {}
 
     @property
     def busy_seconds(self) -> float:
-        return sum(self.timings.get(stage, 0) for stage in _GPU_STAGES)
+        """How long the job has kept its replica from other jobs, up to this moment."""
+        counted, since = self._clock
+        return counted + (0 if since is None else time.monotonic() - since)
 
     @property
     def gpu_seconds(self) -> float:
         return self.busy_seconds * self._gpus
+
+    @contextmanager
+    def holding_replica(self) -> Iterator[None]:
+        self._clock = self.busy_seconds, time.monotonic()
+        try:
+            yield
+        finally:
+            self._clock = self.busy_seconds, None
+
+    @contextmanager
+    def deadline(self, stage: str, seconds: float) -> Iterator[None]:
+        """Have the heartbeat give the job up if this thread takes longer than that.
+
+        An inner deadline suspends the outer one, which starts afresh afterwards.
+        """
+        thread = threading.get_ident()
+        outer = self._deadlines.get(thread, ("", math.inf, 0))
+        self._deadlines[thread] = stage, seconds, time.monotonic()
+        try:
+            yield
+        finally:
+            self._deadlines[thread] = *outer[:2], time.monotonic()
+
+    def overdue(self) -> str | None:
+        """Which stage has missed its deadline, in words. A paused job is stuck behind it too."""
+        for stage, seconds, since in list(self._deadlines.values()):
+            if time.monotonic() - since > seconds:
+                return f"The {stage} stage made no progress in {seconds:.0f} s"
+        return urgent.overdue() if (urgent := self.paused_for) else None
+
+    def require_held(self) -> None:
+        if self.revoked.is_set():
+            raise Revoked
+
+    def retrying(self, call: Callable[[], T], seconds: float = math.inf) -> T:
+        """Repeat a call through an outage, for that long or until the lease is revoked."""
+        return retrying(self.job.id, call, seconds, self._sleep)
+
+    def _sleep(self, seconds: float) -> None:
+        self.revoked.wait(seconds)
+        self.require_held()
+
+
+class Attempt:
+    """What the stages record about an attempt. Each adds its part, and passes it on."""
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.key = f"{lease.ticket.job_id}-{lease.ticket.attempt}"
+        """Names its generation on the ranks, and its temporary files."""
+        self.timings: defaultdict[str, float] = defaultdict(float)
+        self.warnings: list[str] = []
+        self.provenance: dict[str, Any] = dict(lease.job.provenance or {})
 
     def warn(self, *warnings: str) -> None:
         self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
@@ -50,10 +106,6 @@ class Attempt:
     def checked(self, name: str) -> None:
         """Record in the provenance that a check has run."""
         self.provenance["checks"] = [*self.provenance["checks"], name]
-
-    def require_held(self) -> None:
-        if self.over.is_set():
-            raise Revoked
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:

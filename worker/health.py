@@ -1,33 +1,19 @@
 """Whether a replica should claim jobs. A broken one would otherwise fail the whole queue."""
 
-import logging
 import shutil
 import threading
 from pathlib import Path
 
 from ..jobs.settings import Settings
-from ..spec.errors import ReelqError
-from ..spec.job import Failure
-
-log = logging.getLogger(__name__)
 
 _FAILED_JOBS_IN_A_ROW = 3
 _LONGEST_REST_SECONDS = 60
 
 
-def failure_of(error: Exception, subject: str) -> Failure:
-    """What a job's owner is told. The details of a surprise are for the operator's log."""
-    if isinstance(error, ReelqError):
-        return Failure(code=error.code, message=error.message)
-    log.error("%s: unexpected error", subject, exc_info=error)
-    message = f"The worker met an unexpected {type(error).__name__}; its log has the details"
-    return Failure(code="internal_error", message=message)
-
-
 class Health:
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self._settings, self._scratch = settings, scratch
-        self._failed: set[str] = set()
+        self._struck_by: set[str] = set()
         self._doubt: str | None = None
         self._self_tests = 0
         self._lock = threading.Lock()
@@ -52,15 +38,15 @@ class Health:
     def doubt(self, cause: str) -> None:
         self._doubt = cause
 
-    def failed(self, job_id: str) -> None:
+    def strike(self, job_id: str) -> None:
         with self._lock:
-            self._failed.add(job_id)
-            if len(self._failed) >= _FAILED_JOBS_IN_A_ROW:
-                self.doubt(f"{len(self._failed)} different jobs in a row have failed on it")
+            self._struck_by.add(job_id)
+            if len(self._struck_by) >= _FAILED_JOBS_IN_A_ROW:
+                self.doubt(f"{len(self._struck_by)} different jobs in a row have failed on it")
 
     def succeeded(self) -> None:
         with self._lock:
-            self._failed.clear()
+            self._struck_by.clear()
             self._self_tests = 0
 
     def rest_seconds(self) -> float:
@@ -72,5 +58,5 @@ class Health:
 
     def passed_self_test(self) -> None:
         with self._lock:
-            self._failed.clear()
+            self._struck_by.clear()
             self._doubt = None

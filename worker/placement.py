@@ -89,6 +89,7 @@ class _Site:
                 self._way_out(card),
             )
         cuda = self.device == "cuda"
+        device_name = self.machine.gpus[0].name if cuda else "CPU"
         return [
             GroupPlan(
                 card=card,
@@ -99,6 +100,7 @@ class _Site:
                 threads=max(1, min(8, self.machine.cores // (replicas * layout.gpus))),
                 memory_limit=room if cuda and self.options.max_gpu_memory else None,
                 resident=footprint.residency(room) if layout.offload else None,
+                capacity=footprint.capacity(f"{layout.gpus} x {device_name}", room),
                 init_timeout=self.options.init_timeout,
             )
             for first in range(0, replicas * layout.gpus, layout.gpus)

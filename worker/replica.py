@@ -1,76 +1,84 @@
-"""One group of ranks and the loop that owns it: keep them fit, claim, generate."""
+"""One group of ranks, and the loop that owns it.
+
+Each turn of the loop does one thing: it advances the job on top of the stack of open jobs, looks
+after the ranks, or claims. Preemption pushes a second job on that stack.
+"""
 
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ..jobs.db.database import Database
-from ..jobs.errors import Unavailable
+from ..jobs.errors import Broken, Unavailable
 from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo
 from ..jobs.settings import Settings
 from ..jobs.storage import marker
 from ..jobs.storage.store import Store
 from ..spec.errors import CannotServe, ReelqError
-from ..spec.plan import GroupPlan
-from ..spec.request import JobRequest
-from ..spec.resolve import resolve
-from .attempt import Attempt
-from .health import Health, failure_of
+from ..spec.recipe import Recipe
+from .attempt import Attempt, Lease, Revoked
+from .faults import FaultHandler, LostWhilePaused, NeedsLargerReplica, Stopping, failure_of
+from .health import Health
+from .heartbeat import Heartbeat
 from .leases import Leases
-from .ranks.group import RankGroup
-from .ranks.messages import Ready
-from .stages import clips
+from .ranks.group import OutOfMemory, RankGroup, RanksLost, RanksStuck
+from .self_test import self_test
 from .stages.finish import Finisher
-from .stages.generate import Generator
+from .stages.generate import OpenJob
+from .stages.prepare import Preparer
 
 log = logging.getLogger(__name__)
 
-_SELF_TEST = JobRequest(prompt="A self-test", size="64x64", num_frames=5, num_inference_steps=2)
-_LEAST_STALL_SECONDS = 15
 _LAST_CLIP_SECONDS = 2
+_AV_VERSION = version("av")
 
 
 class Replica:
-    """`on_fatal` is told why, if the ranks never start or the store turns out to be another."""
+    """`on_fatal` gets the error after which the worker should exit."""
 
     def __init__(
         self,
         settings: Settings,
         db: Database,
         store: Store,
-        plan: GroupPlan,
+        group: RankGroup,
         info: ReplicaInfo,
         scratch: Path,
         on_fatal: Callable[[Exception], None],
     ) -> None:
         self.info = info
         self.ready = threading.Event()
-        self._db, self._store, self._scratch, self._on_fatal = db, store, scratch, on_fatal
-        self._group = RankGroup(plan, max(2 * settings.lease_seconds, _LEAST_STALL_SECONDS))
+        self._db, self._store, self._group, self._scratch = db, store, group, scratch
+        self._on_fatal = on_fatal
         self._leases = Leases(settings, db, info)
         self._health = Health(settings, scratch)
-        self._finisher = Finisher(store, self._leases, self._health, scratch)
-        self._generator = Generator(
-            settings, db, store, self._group, self._leases, self._finisher, self._health
-        )
+        self._faults = FaultHandler(self._leases, self._health, self._exit)
+        self.heartbeat = Heartbeat(db, info, self._leases, self._faults)
+        self._preparer = Preparer(settings, db, store)
+        self.finisher = Finisher(settings, store, self._leases, self._health, self._faults, scratch)
+        self._owed_for_pause = settings.bulk_share / (1 - settings.bulk_share)
+        self._open: list[OpenJob] = []
         self._store_proven = False
+        self._stop_at = math.inf
         self._woken, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=info.id, daemon=True)
 
     @property
     def holds_jobs(self) -> bool:
-        return bool(self._leases.attempts) or not self._finisher.is_empty()
+        return bool(self._leases.held) or not self.finisher.is_empty()
 
     @property
     def running(self) -> bool:
         return self._thread.is_alive()
 
     def start(self) -> None:
-        self._leases.start()
+        self.heartbeat.start()
         self._thread.start()
 
     def wake(self) -> None:
@@ -78,119 +86,203 @@ class Replica:
 
     def drain(self, deadline: float) -> None:
         """Claim no more, and hand back a job that would not finish by that monotonic time."""
-        self._generator.deadline = deadline
+        self._stop_at = deadline
         self._stopping.set()
         self.wake()
 
     def close(self) -> None:
-        """Kill the ranks and hand back every job, but for a clip that is all but stored."""
+        """Kill the ranks and hand back every job, except a clip that is almost stored."""
         self.drain(time.monotonic())
         deadline = time.monotonic() + _LAST_CLIP_SECONDS
         while self._thread.is_alive() and time.monotonic() < deadline:
-            self._group.kill()  # Again and again, since they may be starting just now.
+            self._group.kill()  # This repeats, since the ranks may be starting just now.
             self._thread.join(0.05)
-        self._finisher.is_empty(within=deadline - time.monotonic())
-        self._leases.close()
-        self._finisher.is_empty(within=1)
+        self.finisher.is_empty(within=deadline - time.monotonic())
+        self.heartbeat.stop()
+        self._leases.hand_back_all()
+        self.finisher.is_empty(within=1)
 
     def _run(self) -> None:
         try:
-            self._start_ranks()
-            self._prove_store()
-            self._leases.report("idle" if self._store_proven else "starting")
+            self._group.start()
+            self.heartbeat.report("idle" if self._prove_store() else "starting")
             self.ready.set()
-            while not self._stopping.is_set():
-                self._take_turn()
-            self._leases.report("stopping")
+            while self._open or not self._stopping.is_set():
+                self.take_turn()
+            self.heartbeat.report("stopping")
         except Exception as error:
             if not self._stopping.is_set():
-                self._on_fatal(error)
+                self._exit(error)
         finally:
-            self._group.close()
+            with suppress(RanksStuck):
+                self._group.close()
 
-    def _take_turn(self) -> None:
-        if not self._prove_store():
-            self._leases.report("starting", "It has yet to find the API's mark in the store")
+    def take_turn(self) -> None:
+        """One turn of the loop. It waits for at most a poll if there is nothing to do."""
+        if self._open:
+            if urgent := self._claim_to_preempt(self._open[-1]):
+                self._begin(urgent)
+            else:
+                self._advance(self._open[-1])
+        elif not self._prove_store():
+            self.heartbeat.report("starting", "It has yet to find the API's mark in the store")
             self._stopping.wait(POLL_SECONDS / 4)
         elif trouble := self._health.trouble():
             self._recover(trouble)
         elif not self._group.alive:
             self._restart_ranks()
-        elif not self._finisher.has_room(within=POLL_SECONDS / 4):
-            self._leases.report("busy")
-        elif attempt := self._claim():
-            self._leases.report("busy")
-            self._generator.run(attempt)
+        elif not self.finisher.has_room(within=POLL_SECONDS / 4):
+            self.heartbeat.report("busy")
+        elif lease := self._claim_or_go_idle():
+            self.heartbeat.report("busy")
+            self._begin(lease)
         else:
             self._woken.wait(POLL_SECONDS)
             self._woken.clear()
 
-    def _claim(self) -> Attempt | None:
+    def _claim_or_go_idle(self) -> Lease | None:
+        if lease := self._claim():
+            return lease
+        self.heartbeat.report("idle")
+        return self._claim()  # A job that came before that report has woken nobody.
+
+    def _claim_to_preempt(self, running: OpenJob) -> Lease | None:
+        """A job to pause this one for. With `--pool a --pool b`, b never preempts a job of a."""
+        wanted, ours = self.heartbeat.pools_to_preempt, self.info.pools
+        if not (wanted and running.may_be_paused):
+            return None
+        pools = [pool for pool in ours[: ours.index(running.lease.job.pool) + 1] if pool in wanted]
+        if not pools or not self.finisher.has_room() or self._health.trouble():
+            return None
+        if urgent := self._claim(pools):
+            lease, running.lease.paused_for = running.lease, urgent
+            log.info("%s: paused after step %d for %s", lease.job.id, lease.step, urgent.job.id)
+        return urgent
+
+    def _claim(self, preempting_in: list[str] | None = None) -> Lease | None:
         if self._stopping.is_set():
             return None
-        if attempt := self._leases.claim(self._generator.provenance):
-            return attempt
-        self._leases.report("idle")
-        # A job that came before that report has woken nobody.
-        return self._leases.claim(self._generator.provenance)
+        try:
+            if lease := self._leases.claim(_provenance(self._group), preempting_in):
+                self.heartbeat.wake()
+            return lease
+        except Broken as error:
+            self._health.doubt(error.message)
+            return None
+
+    def _begin(self, lease: Lease) -> None:
+        log.info("%s: attempt %d on replica %s", lease.job.id, lease.job.attempts, self.info.id)
+        attempt = Attempt(lease)
+        with self._working_on(attempt):
+            prepared = self._preparer.prepare(attempt)
+            with self._passing_on_out_of_memory(lease, prepared.recipe):
+                self._open.append(OpenJob(attempt, prepared, self._group))
+
+    def _advance(self, job: OpenJob) -> None:
+        lease, decoded = job.lease, False
+        with self._working_on(job.attempt), self._passing_on_out_of_memory(lease, job.recipe):
+            if not job.steps_left:
+                job.decode(self.finisher)
+                decoded = True
+            elif time.monotonic() + job.steps_left * lease.step_seconds > self._stop_at:
+                raise Stopping("It would not finish before this worker stops")
+            else:
+                job.step()
+        if decoded:
+            self._close(job.attempt, decoded=True)
+
+    @contextmanager
+    def _working_on(self, attempt: Attempt) -> Iterator[None]:
+        """Charge the block's time to the attempt, and close the attempt if the block fails."""
+        lease = attempt.lease
+        with lease.holding_replica():
+            try:
+                yield
+                return
+            except Revoked:
+                log.info(
+                    "%s: stopped after step %d, being no longer ours", lease.job.id, lease.step
+                )
+            except Exception as error:
+                killed_by_us = self._stopping.is_set() and isinstance(error, RanksLost)
+                fault = Stopping("This worker is stopping") if killed_by_us else error
+                self._faults.handle(lease, fault, attempt.provenance)
+        self._close(attempt, decoded=False)
+
+    @contextmanager
+    def _passing_on_out_of_memory(self, lease: Lease, recipe: Recipe) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemory as error:
+            if self._preparer.reserve_for_larger(lease, recipe):
+                raise NeedsLargerReplica(error.message) from None
+            raise
+
+    def _close(self, attempt: Attempt, *, decoded: bool) -> None:
+        """Free the ranks of an attempt, settle its charge, and resume the job that it paused."""
+        lease = attempt.lease
+        self._open = [job for job in self._open if job.lease is not lease]
+        with lease.holding_replica():
+            with suppress(RanksLost, OutOfMemory):
+                self._group.drop(attempt.key)
+            if not (decoded or self._group.alive or self._stopping.is_set()):
+                self._give_up_paused_jobs()
+                self._restart_ranks()  # The job that the ranks died under pays for their restart.
+        self._leases.settle(
+            lease, lease.gpu_seconds if decoded else self._leases.charge_rest(lease)
+        )
+        for paused in self._open:
+            paused.lease.paused_for = None
+            paused.attempt.timings["paused"] += lease.busy_seconds
+            paused.owed_seconds += lease.busy_seconds * self._owed_for_pause
+
+    def _give_up_paused_jobs(self) -> None:
+        while self._open:
+            lease = self._open.pop().lease
+            self._faults.handle(lease, LostWhilePaused("Its ranks were lost while it was paused"))
+            self._leases.settle(lease, lease.gpu_seconds)
 
     def _prove_store(self) -> bool:
         if not self._store_proven:
-            try:
+            with suppress(Unavailable, Broken):
                 self._store_proven = marker.shares_store(self._db, self._store)
-            except Unavailable:
-                return False
         return self._store_proven
-
-    def _start_ranks(self) -> None:
-        self._generator.provenance = _provenance(self._group.plan, self._group.start())
 
     def _restart_ranks(self) -> None:
         log.warning("Replica %s has lost a rank, and restarts them all", self.info.id)
-        self._leases.report("starting")
+        self.heartbeat.report("starting")
         try:
-            self._start_ranks()
+            self._group.start()
         except CannotServe as error:
             self._health.doubt(error.message)
 
     def _recover(self, trouble: str) -> None:
-        log.warning(
-            "Replica %s claims nothing until it passes a self-test. %s", self.info.id, trouble
-        )
-        self._leases.report("unwell", trouble)
+        name = self.info.id
+        log.warning("Replica %s claims nothing until it passes a self-test. %s", name, trouble)
+        self.heartbeat.report("unwell", trouble)
         if self._stopping.wait(self._health.rest_seconds()) or self._health.disk_shortage():
             return
         try:
-            self._self_test()
+            if not self._group.alive:
+                self._group.start()
+            self_test(self._db, self._store, self._group, self.info, self._scratch)
+        except RanksStuck:
+            raise
         except Exception as error:
-            cause = (
-                str(error)
-                if isinstance(error, ReelqError | OSError)
-                else failure_of(error, "Self-test").message
-            )
+            expected = isinstance(error, ReelqError | OSError)
+            cause = str(error) if expected else failure_of(error, "Self-test").message
             self._health.doubt(f"Its self-test failed: {cause}")
         else:
-            log.info("Replica %s has passed its self-test", self.info.id)
+            log.info("Replica %s has passed its self-test", name)
             self._health.passed_self_test()
 
-    def _self_test(self) -> None:
-        """A small clip through the ranks, the encoder and the gate, and a write to the store."""
-        marker.prove_writable(self._db, self._store)
-        if not self._group.alive:
-            self._start_ranks()
-        recipe, key = resolve(_SELF_TEST, self._group.plan.card), "self-test"
-        path = self._scratch / f"{self.info.id}.mp4"
-        try:
-            self._group.begin(key, recipe)
-            while (stepped := self._group.step(key)).step < stepped.steps:
-                pass
-            clips.write(recipe, path, list(self._group.decode(key)))
-            clips.check(recipe, path)
-        finally:
-            path.unlink(missing_ok=True)
+    def _exit(self, error: Exception) -> None:
+        self.drain(time.monotonic())
+        self._on_fatal(error)
 
 
-def _provenance(plan: GroupPlan, ranks: Ready) -> dict[str, Any]:
+def _provenance(group: RankGroup) -> dict[str, Any]:
+    plan, ranks = group.plan, group.ready
     return {
         "model": plan.card.name,
         "revision": plan.card.revision,
@@ -199,5 +291,5 @@ def _provenance(plan: GroupPlan, ranks: Ready) -> dict[str, Any]:
         "device": ranks.device_name,
         "dtype": plan.dtype,
         "checks": [],
-        "versions": ranks.versions | {"av": version("av")},
+        "versions": ranks.versions | {"av": _AV_VERSION},
     }

@@ -11,16 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..jobs.db.database import Database
-from ..jobs.errors import DatabaseAway
+from ..jobs.errors import DatabaseAway, DatabaseBroken
 from ..jobs.fleet import pools, replicas, wakeups
 from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo
 from ..jobs.outages import every
 from ..jobs.settings import Settings
 from ..jobs.stats.ledger import UPTIME_SECONDS, Meter
 from ..jobs.storage.store import Store
+from ..spec.binding import binding_of, describe_binding
 from ..spec.errors import CannotServe
 from .placement import Placement
+from .ranks.group import RankGroup
 from .replica import Replica
+from .stages.limits import patience_seconds
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +62,14 @@ class Worker:
                 id=f"{name}.{index}",
                 worker=name,
                 pools=tuple(dict.fromkeys(pool_names)),
-                binding=pools.binding_of(plan.card),
+                binding=binding_of(plan.card),
                 layout=plan.layout.label,
                 gpus=plan.layout.gpus,
                 lease_seconds=settings.lease_seconds,
+                capacity=plan.capacity,
             )
-            self._replicas.append(Replica(settings, db, store, plan, info, scratch, self._die))
+            group = RankGroup(plan, patience_seconds(settings))
+            self._replicas.append(Replica(settings, db, store, group, info, scratch, self._die))
         self._meter = Meter(db, [replica.info for replica in self._replicas])
 
     @property
@@ -115,7 +120,7 @@ class Worker:
             thread.start()
         for thread in closing:
             thread.join()
-        with suppress(DatabaseAway):
+        with suppress(DatabaseAway, DatabaseBroken):
             replicas.remove(self._db, self.name)
             if self._replicas[0].ready.is_set():  # One that was refused has joined no pool.
                 self._meter.record_uptime()
@@ -126,9 +131,12 @@ class Worker:
 
     def _check_pools(self) -> None:
         info = self._replicas[0].info
-        if pools.lost_pools(self._db, info) == sorted(info.pools):
-            names = ", ".join(info.pools)
-            self._die(CannotServe(f"Pool {names} is no longer bound to {info.binding}"))
+        bindings = pools.bindings(self._db, info.pools)
+        if len(bindings) < len(info.pools) and set(bindings.values()) <= {info.binding}:
+            self.join()  # The database was restored from before one of the pools existed.
+        elif info.binding not in bindings.values():
+            model = describe_binding(info.binding, self._card.name)
+            self._die(CannotServe(f"Pool {', '.join(info.pools)} is no longer bound to {model}"))
 
     def _die(self, error: Exception) -> None:
         self._fatal = self._fatal or error

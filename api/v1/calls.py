@@ -11,10 +11,10 @@ from starlette.concurrency import run_in_threadpool
 
 from ...jobs.auth.keys import Identity
 from ...jobs.errors import DatabaseAway, DatabaseBroken, NotFound, Unavailable
-from ...jobs.queue import transitions, views
+from ...jobs.queue import transitions
 from ...jobs.service import JobService
 from ...spec.card import ModelCard
-from ...spec.job import Failure, Job
+from ...spec.job import VIDEO, Failure, Job
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import JobRequest
 from ..dependencies import access_of
@@ -90,7 +90,7 @@ def failure_of(job: Job) -> Failure | None:
 def open_clip(service: JobService, job: Job) -> BinaryIO:
     """A temporary copy. A redirect would not do: `curl -o` does not follow one."""
     file = cast(BinaryIO, tempfile.TemporaryFile())  # noqa: SIM115, as the caller closes it
-    if not service.store.get(views.find(service.db, job.id, None).output_key, file):
+    if not service.store.get(service.find_artifact(job.id, None, VIDEO)["key"], file):
         raise NotFound(f"The clip of job {job.id} is no longer in the storage")
     file.seek(0)
     return file

@@ -146,7 +146,7 @@ def _show(service: JobService, job: Job) -> Video:
 def _clip(service: JobService, job: Job, video: Video) -> Response:
     assert job.output
     headers = {"Content-Disposition": f'attachment; filename="{video.file_name}"'}
-    if isinstance(path := service.video(job.id, None), Path):
+    if isinstance(path := service.artifact(job.id, None), Path):
         return FileResponse(path, headers=headers, media_type=video.media_type)
     headers["Content-Length"] = str(job.output.bytes)
     return StreamingResponse(_chunks(open_clip(service, job)), 200, headers, video.media_type)

@@ -15,6 +15,7 @@ from ...jobs.settings import Settings
 from ...jobs.stats import latencies, rollups
 from ...jobs.stats.buckets import KEPT, LENGTHS, floor
 from ...jobs.stats.totals import Key, Totals
+from ...spec.binding import binding_of
 from ...spec.job import Tenant
 from ...spec.presets import RANDOM_MODELS
 from ...spec.request import JobRequest
@@ -64,9 +65,7 @@ def _join(box: Sandbox) -> list[ReplicaInfo]:
     """Eight workers of eight replicas."""
     card = RANDOM_MODELS["random:nano"]
     joining = [
-        ReplicaInfo(
-            f"w{n // 8}.{n % 8}", f"w{n // 8}", _POOLS, pools.binding_of(card), "single", 1, 3600
-        )
+        ReplicaInfo(f"w{n // 8}.{n % 8}", f"w{n // 8}", _POOLS, binding_of(card), "single", 1, 3600)
         for n in range(64)
     ]
     pools.join(box.db, card, joining)

@@ -20,6 +20,7 @@ from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.queue import scheduling, transitions
 from ...jobs.settings import Settings
 from ...spec.batch import MAX_ROWS_A_CALL
+from ...spec.binding import binding_of
 from ...spec.errors import CannotServe
 from ...spec.job import DEFAULT_POOL, Tenant
 from ...spec.presets import RANDOM_MODELS
@@ -28,7 +29,7 @@ from .figures import Figure
 from .sandbox import Sandbox, sandbox
 
 _CARD = RANDOM_MODELS["random:nano"]
-_MEMBER = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(_CARD), "", 1, 60)
+_MEMBER = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(_CARD), "", 1, 60)
 _PROMPT = "A robot arm stacks three wooden blocks"
 _SHORT_ROWS_A_LONG_ROW = 20
 _CLAIMS = 100

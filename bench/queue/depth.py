@@ -15,6 +15,7 @@ from ...jobs.fleet import pools
 from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.queue import scheduling, transitions
 from ...jobs.settings import Settings
+from ...spec.binding import binding_of
 from ...spec.job import DEFAULT_POOL, Tenant
 from ...spec.presets import RANDOM_MODELS
 from ...spec.request import JobRequest
@@ -57,9 +58,7 @@ class _Backlog:
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         self._service, self._db = box.service, box.db
         card = RANDOM_MODELS["random:nano"]
-        self._member = ReplicaInfo(
-            "bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(card), "", 1, 60
-        )
+        self._member = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(card), "", 1, 60)
         pools.join(self._db, card, [self._member])
         few = jobs // 20 // (len(_TENANTS) - 1)
         with self._db.connect() as connection:

@@ -12,6 +12,7 @@ import httpx
 from ...jobs.fleet import pools
 from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.settings import Settings
+from ...spec.binding import binding_of
 from ...spec.errors import CannotServe
 from ...spec.job import DEFAULT_POOL
 from ...spec.presets import RANDOM_MODELS
@@ -27,9 +28,7 @@ def measure(settings: Settings, rounds: int, seconds: float) -> list[Figure]:
     with sandbox(settings) as box:
         # A bound pool, so that each submission is resolved against a real card.
         card = RANDOM_MODELS["random:nano"]
-        replica = ReplicaInfo(
-            "bench.0", "bench", (DEFAULT_POOL,), pools.binding_of(card), "", 1, 60
-        )
+        replica = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(card), "", 1, 60)
         pools.join(box.db, card, [replica])
         urls = box.serve("reelq", "api"), box.serve(f"{__package__}.bare")
         requests = [_requests(url) for url in urls]

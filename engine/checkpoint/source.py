@@ -3,7 +3,9 @@
 The worker's own process uses this, so it must not import torch.
 """
 
+import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +27,7 @@ _SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.
 _REELQ = "reelq.json"
 _CONFIGS = [_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND, _REELQ]
 _WEIGHTS = [f"{part}/*.safetensors*" for part in ("transformer", "vae", "sound_tokenizer")]
+_SAMPLE_BYTES, _SAMPLE_EVERY_BYTES = 4096, 4 << 20
 _PIPELINES = (
     "Cosmos3OmniPipeline",
     "Cosmos3OmniDiffusersPipeline",
@@ -52,7 +55,8 @@ def describe(model: str, revision: str | None = None) -> ModelCard:
         return _read_card(_SHIPPED[model], model, revision=None)
     if _is_folder(model):
         folder = Path(model).resolve()
-        return _read_card(folder, str(folder), revision=None)
+        card = _read_card(folder, str(folder), revision=None)
+        return card.model_copy(update={"fingerprint": _fingerprint(folder)})
     raise CannotServe(
         f"There is no model {model!r}. Give a hub id such as nvidia/Cosmos3-Nano, a folder in "
         f"diffusers' layout, or one of {', '.join([*_SHIPPED, *RANDOM_MODELS])}"
@@ -66,6 +70,20 @@ def fetch(card: ModelCard) -> Path | None:
     if card.revision is None:
         return _SHIPPED.get(card.name, Path(card.name))
     return _download(card.name, card.revision, [*_CONFIGS, *_WEIGHTS, "text_tokenizer/*"])
+
+
+def _fingerprint(folder: Path) -> str:
+    """A digest of samples of the weights, since reading all of them would take minutes.
+
+    The samples are so close together that every projection of a real model has one.
+    """
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern)):
+        with suppress(OSError), path.open("rb") as file:  # Loading reports an unreadable file.
+            size = path.stat().st_size
+            for start in range(0, size, min(_SAMPLE_BYTES + size // 1000, _SAMPLE_EVERY_BYTES)):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+    return digest.hexdigest()[:16]
 
 
 def _is_folder(name: str) -> bool:

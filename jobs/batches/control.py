@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from ...spec.batch import Flags, NewBatch
+from ...spec.binding import binding_of, describe_binding
 from ...spec.card import ModelCard
 from ..db.database import Database, now
 from ..db.tables import BatchRecord, BatchState, batch_flags, batches, has_status, jobs, pools
 from ..errors import Conflict
 from ..fleet import pins
-from ..fleet.pools import binding_of
 from ..queue import batch_counts, transitions
 from ..queue.scheduling import open_lane
 
@@ -45,8 +45,9 @@ def pinned_card(db: Database, batch: BatchRecord) -> ModelCard | None:
         card = _card_of(connection, batch.pool)
     if card and batch.binding not in (None, binding_of(card)):
         raise Conflict(
-            f"Batch {batch.name} is pinned to {batch.binding}, and pool {batch.pool} now serves "
-            f"{binding_of(card)}; bring the first back, or use another name"
+            f"Batch {batch.name} is pinned to {describe_binding(batch.binding, batch.model)}, and "
+            f"pool {batch.pool} now serves {describe_binding(binding_of(card), card.name)}; "
+            "bring the first back, or use another name"
         )
     return card
 

@@ -10,9 +10,9 @@ from ...spec.batch import NAME_PATTERN, Batch, BatchPage, BatchRow, Flags, Outco
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure, Job
 from ...spec.jsontext import brief
-from ..db.database import Database, Row
+from ..db.database import Database
 from ..db.pages import JOB_BYTES, fitting
-from ..db.tables import BatchRecord, RowRecord, batch_flags, batch_rows, batches, jobs
+from ..db.tables import BatchRecord, JobRecord, RowRecord, batch_flags, batch_rows, batches, jobs
 from ..errors import NotFound
 from ..queue.batch_summary import REASONS, summarise
 
@@ -59,7 +59,7 @@ def row_page(
     outcomes: Collection[Outcome],
     limit: int,
     cursor: str | None,
-    show_job: Callable[[Row], Job],
+    show_job: Callable[[JobRecord], Job],
 ) -> RowPage:
     """A page of rows in the order of submission. If `outcomes` are given, only rows with one."""
     query = sa.select(batch_rows).where(batch_rows.c.batch_id == batch.id)
@@ -79,7 +79,8 @@ def row_page(
         found = connection.execute(with_jobs(limit + 1)).all()
     return RowPage(
         data=[
-            _show_row(batch, RowRecord.of(row), row.id and show_job(row)) for row in found[:limit]
+            _show_row(batch, RowRecord.of(row), row.id and show_job(JobRecord.of(row)))
+            for row in found[:limit]
         ],
         next_cursor=str(found[limit - 1].number) if len(found) > limit else None,
     )

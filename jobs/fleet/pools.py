@@ -1,61 +1,92 @@
-"""A pool is one model: binding pools, routing requests to them, and their measured pace."""
+"""A pool is the replicas that serve one model. Its first worker binds it to that model."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
 
 import sqlalchemy as sa
 
+from ...spec.admission import largest_size
+from ...spec.binding import binding_of, describe_binding
 from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
 from ...spec.job import Pool
 from ..db.database import Database, now
-from ..db.tables import has_status, jobs, lanes, pools, replica_pools
+from ..db.tables import batches, has_status, jobs, lanes, pools, replica_pools
 from . import pins, replicas
 from .replicas import IN_POOLS, IS_LIVE, IS_READY, ReplicaInfo
 
 
-def binding_of(card: ModelCard) -> str:
-    """What the workers of a pool must agree on."""
-    revision = f" at revision {card.revision}" if card.revision else ""
-    policy = "required" if card.guardrails_required else "on" if card.guardrails else "off"
-    return f"{card.name}{revision} with guardrails {policy}"
+@lru_cache(64)
+def parse_card(document: str) -> ModelCard:
+    return ModelCard.model_validate_json(document)
 
 
 def join(
     db: Database, card: ModelCard, joining: Sequence[ReplicaInfo], *, rebind: bool = False
 ) -> None:
     """Bind a worker's pools to its model, or refuse the worker, and enrol its replicas."""
-    binding = binding_of(card)
     with db.transaction() as connection:
         db.lock(connection, "pools")
+        _adopt_path_binding(connection, card)
         for name in joining[0].pools:
-            bound = connection.scalar(sa.select(pools.c.binding).where(pools.c.name == name))
-            if bound not in (None, binding):
-                if not rebind and (reason := _in_use(connection, name)):
-                    raise CannotServe(
-                        f"Pool {name} is bound to {bound} and has {reason}; this worker has "
-                        f"{binding}. Choose another pool with --pool, or pass --rebind to move "
-                        "the pool and its queued single jobs to this model"
-                    )
-                _unbind(connection, name)
-            values = {"binding": binding, "card": card.model_dump_json()}
-            insert = db.insert(pools).values(name=name, bound_at=now(), **values)
-            connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=values))
-            pins.pin(connection, name, binding, card)
+            _bind(db, connection, name, card, joining, rebind)
         for replica in joining:
             replicas.enrol(db, connection, replica)
 
 
-def lost_pools(db: Database, replica: ReplicaInfo) -> list[str]:
-    """Those of a replica's pools that are no longer bound to its model."""
+def _bind(
+    db: Database,
+    connection: sa.Connection,
+    name: str,
+    card: ModelCard,
+    joining: Sequence[ReplicaInfo],
+    rebind: bool,
+) -> None:
+    binding, capacities = binding_of(card), [replica.capacity for replica in joining]
+    if pool := connection.execute(sa.select(pools).filter_by(name=name)).first():
+        bound = parse_card(pool.card)
+        if pool.binding != binding:
+            if not rebind and (reason := _in_use(connection, name)):
+                raise CannotServe(
+                    f"Pool {name} is bound to {describe_binding(pool.binding, bound.name)} and has "
+                    f"{reason}; this worker has {describe_binding(binding, card.name)}. Choose "
+                    "another pool with --pool, or pass --rebind to move the pool and its queued "
+                    "single jobs to this model"
+                )
+            _unbind(connection, name)
+        elif not rebind:
+            # Requests name a folder by the path that the pool's first worker gave.
+            card = card.model_copy(update={"name": bound.name})
+            capacities.append(bound.capacity)
+    largest = max(filter(None, capacities), key=lambda each: prod(largest_size(each)), default=None)
+    card = card.model_copy(update={"capacity": largest})
+    values = {"binding": binding, "card": card.model_dump_json()}
+    insert = db.insert(pools).values(name=name, bound_at=now(), **values)
+    connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=values))
+    pins.pin(connection, name, binding, card)
+
+
+def _adopt_path_binding(connection: sa.Connection, card: ModelCard) -> None:
+    """Pools and batches from before migration 0008 know a folder only by its path."""
+    if card.fingerprint:
+        by_path = binding_of(card.model_copy(update={"fingerprint": None}))
+        for table in (pools, batches):
+            update = table.update().filter_by(binding=by_path)
+            connection.execute(update.values(binding=binding_of(card)))
+
+
+def bindings(db: Database, names: Sequence[str]) -> dict[str, str]:
+    """What each of these pools is bound to, if it exists."""
+    query = sa.select(pools.c.name, pools.c.binding).where(pools.c.name.in_(names))
     with db.connect() as connection:
-        kept = connection.scalars(sa.select(pools.c.name).where(pools.c.binding == replica.binding))
-        return sorted(set(replica.pools) - set(kept))
+        return dict(connection.execute(query).all())
 
 
 def describe(db: Database) -> list[Pool]:
     with db.connect() as connection:
         rows = connection.execute(sa.select(pools, READY_REPLICAS).order_by(pools.c.name)).all()
-    cards = [ModelCard.model_validate_json(row.card) for row in rows]
+    cards = [parse_card(row.card) for row in rows]
     return [
         Pool(
             name=row.name,

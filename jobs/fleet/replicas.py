@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
+from ...spec.card import Capacity
 from ..db.database import Database, now
-from ..db.tables import replica_pools, replicas
+from ..db.tables import drains, replica_pools, replicas
 
 State = Literal["starting", "idle", "woken", "busy", "unwell", "stopping"]
 
@@ -15,8 +16,9 @@ POLL_SECONDS = 1.0
 
 IN_POOLS = replicas.join(replica_pools)
 IS_LIVE = replicas.c.live_until > now()
-IS_READY = sa.and_(IS_LIVE, ~replicas.c.drained, replicas.c.state.in_(("idle", "woken", "busy")))
-_STILL_POLLS = sa.and_(replicas.c.seen_at > now(-3 * POLL_SECONDS), ~replicas.c.drained)
+IS_DRAINED = sa.exists().where(drains.c.worker == replicas.c.worker).correlate(replicas)
+IS_READY = sa.and_(IS_LIVE, ~IS_DRAINED, replicas.c.state.in_(("idle", "woken", "busy")))
+_STILL_POLLS = sa.and_(replicas.c.seen_at > now(-3 * POLL_SECONDS), ~IS_DRAINED)
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,12 @@ class ReplicaInfo:
     id: str
     worker: str
     pools: tuple[str, ...]
-    """Earlier pools come first."""
+    """The replica serves a later pool only when the earlier ones have no work."""
     binding: str
     layout: str
     gpus: int
     lease_seconds: float
+    capacity: Capacity | None = None
 
 
 def enrol(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> None:
@@ -88,7 +91,8 @@ def why_none_is_ready(db: Database) -> str | None:
     with db.connect() as connection:
         if connection.execute(sa.select(replicas.c.id).where(IS_READY).limit(1)).first():
             return None
-        other = connection.execute(sa.select(replicas).where(IS_LIVE).limit(1)).first()
+        live = sa.select(replicas, IS_DRAINED.label("drained")).where(IS_LIVE)
+        other = connection.execute(live.limit(1)).first()
     if other is None:
         return "No worker is ready: none is running. Start one with `reelq worker MODEL`"
     detail = f" ({other.trouble})" if other.trouble else ""

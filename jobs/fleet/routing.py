@@ -10,7 +10,7 @@ from ...spec.job import DEFAULT_POOL
 from ...spec.jsontext import brief
 from ..db.database import Database
 from ..db.tables import pools
-from .pools import READY_REPLICAS
+from .pools import READY_REPLICAS, parse_card
 
 _CARDS_FRESH_SECONDS = 0.5
 
@@ -33,7 +33,7 @@ class Router:
         query = sa.select(pools.c.name, pools.c.card).order_by(*preferred)
         with self._db.connect() as connection:
             rows = connection.execute(query).all()
-        self._cards = {name: ModelCard.model_validate_json(card) for name, card in rows}
+        self._cards = {name: parse_card(card) for name, card in rows}
         self._fresh_until = time.monotonic() + _CARDS_FRESH_SECONDS
         return _route(model, pool, self._cards)
 

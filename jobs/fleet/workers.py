@@ -9,12 +9,16 @@ from ...spec.admin import HeldJob, Replica, Worker
 from ...spec.job import Progress
 from ...spec.jsontext import brief
 from ..db.database import Database, Row
-from ..db.tables import has_status, jobs, replica_pools, replicas
+from ..db.tables import drains, has_status, jobs, replica_pools, replicas
 from ..errors import NotFound
 from . import pools
-from .replicas import IN_POOLS, IS_LIVE
+from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE
 
-_REPLICAS = sa.select(replicas, replica_pools.c.pool).select_from(IN_POOLS).where(IS_LIVE)
+_REPLICAS = (
+    sa.select(replicas, replica_pools.c.pool, IS_DRAINED.label("drained"))
+    .select_from(IN_POOLS)
+    .where(IS_LIVE)
+)
 _HELD = (
     sa.select(*jobs.c["id", "tenant", "priority", "step", "steps", "replica_id"])
     .where(has_status("running"))
@@ -37,10 +41,12 @@ def workers(db: Database) -> list[Worker]:
 
 
 def set_drained(db: Database, name: str, drained: bool) -> Worker:
-    """Claims look at this flag themselves, so it holds from this moment on."""
+    """Every claim checks for a drain, so the change holds from this moment on."""
     if "\0" not in name:
+        known = sa.select(replicas.c.worker).filter_by(worker=name)
+        start = db.insert(drains).from_select(["worker"], known).on_conflict_do_nothing()
         with db.connect() as connection:
-            connection.execute(replicas.update().filter_by(worker=name).values(drained=drained))
+            connection.execute(start if drained else drains.delete().filter_by(worker=name))
     for worker in workers(db):
         if worker.name == name:
             return worker
@@ -48,7 +54,7 @@ def set_drained(db: Database, name: str, drained: bool) -> Worker:
 
 
 def _worker(rows: list[Row], held: dict[str, list[HeldJob]], models: dict[str, str]) -> Worker:
-    """From a row for each of its replicas in each of its pools."""
+    """`rows` has one row for each of the worker's replicas in each of its pools."""
     first, own = rows[0], {row.id: _replica(row, held[row.id]) for row in rows}
     names = sorted({row.pool for row in rows}, key=lambda pool: (pool != first.home, pool))
     busy = any(replica.jobs for replica in own.values())

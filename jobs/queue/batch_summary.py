@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from ...spec.batch import Batch, Cause
+from ...spec.binding import describe_binding
 from ..db.database import Row, now
 from ..db.tables import WITH_JOBS, BatchRecord, batch_rows, has_status, jobs, pools, replica_pools
 from ..fleet.replicas import IN_POOLS, IS_READY
@@ -89,10 +90,10 @@ def _obstacles(connection: sa.Connection, batch: BatchRecord) -> list[str]:
     found = []
     if not batch.closed:
         found.append("Submission is still open; if `reelq submit` was cut short, run it again")
-    if serves not in (None, batch.binding):
+    if serves and batch.binding and serves != batch.binding:
         found.append(
-            f"The batch is pinned to {batch.binding}, and waits while pool {batch.pool} serves "
-            f"{serves}"
+            f"The batch is pinned to {describe_binding(batch.binding, batch.model)}, and waits "
+            f"while pool {batch.pool} serves {describe_binding(serves)}"
         )
     elif batch.unfinished and not connection.scalar(sa.select(ready)):
         found.append(f"No worker is ready in pool {batch.pool}")

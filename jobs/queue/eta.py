@@ -1,25 +1,31 @@
-"""Queue positions and expected times, from a picture of the pool that is briefly kept."""
+"""Queue positions and expected times, from a snapshot of the pool's queue that is briefly cached.
+
+The estimate assumes that higher priorities go first, and that the lanes of one take turns.
+"""
 
 import threading
 import time
-from bisect import bisect_left, insort
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import sqlalchemy as sa
 
 from ...spec.job import PRIORITIES
 from ..db.database import Database, Row
 from ..db.lanes import end_of_lane
-from ..db.tables import has_status, jobs, lanes, pools
+from ..db.tables import JobRecord, has_status, jobs, lanes, pools
 from ..fleet.pace import Pace
 from ..fleet.pools import READY_REPLICAS
 
 # A queue up to this length is read whole. A longer one is judged by the places at its lanes' ends,
-# which takes the same time at any length but still counts jobs cancelled in between.
+# which takes the same time at any length but still counts the jobs cancelled in between.
 _SHORT = 500
 _SHORT_FRESH_SECONDS = 0.1
 _LONG_FRESH_SECONDS = 1.0
-
+# With thousands of lanes a snapshot is slow to read, so it is kept longer in proportion.
+_LANES_A_SECOND = 1000
 
 _POOL = sa.bindparam("pool", type_=sa.Text)
 _PACE = sa.select(
@@ -28,7 +34,7 @@ _PACE = sa.select(
 _RUNNING = sa.select(jobs.c.work, jobs.c.step, jobs.c.steps, jobs.c.priority).where(
     has_status("running"), jobs.c.pool == _POOL
 )
-_LANES = sa.select(
+_OPEN_LANES = sa.select(
     lanes.c.id,
     lanes.c.priority,
     end_of_lane("place", lanes.c.id, last=False).label("first"),
@@ -36,139 +42,156 @@ _LANES = sa.select(
     end_of_lane("work", lanes.c.id, last=False).label("work"),
 ).where(lanes.c.pool == _POOL, lanes.c.open)
 _QUEUED = (
-    sa.select(jobs.c.lane_id, jobs.c.place, jobs.c.id, jobs.c.work)
+    sa.select(*jobs.c["lane_id", "place", "id", "priority", "work"])
     .where(has_status("queued"), jobs.c.lane_id.in_(sa.bindparam("lanes", expanding=True)))
     .order_by(jobs.c.lane_id, jobs.c.place, jobs.c.id)
     .limit(_SHORT + 1)
 )
 
 
-@dataclass
-class _Lane:
-    rank: int
-    first: int
-    last: int
-    work: float | None
-    """Of its first job, taken for that of all where they are not listed."""
-    listed: list[tuple[int, str, float | None]] | None = None
+class _ShortQueue:
+    """Every queued job, in the order in which they are expected to start."""
+
+    def __init__(self, queued: Sequence[Row], usual_work: float) -> None:
+        self._usual_work = usual_work
+        self._lanes: dict[int, list[tuple[int, str]]] = {}
+        self._order: list[tuple[int, int, str]] = []
+        self._work: list[float] = []
+        self._keys: dict[str, tuple[int, int, str]] = {}
+        self._lock = threading.Lock()
+        for job in queued:
+            self._add(job)
+
+    def ahead_of(self, job: JobRecord) -> tuple[int, float]:
+        """The number of jobs that start before this one, and their work."""
+        with self._lock:
+            count = bisect_left(self._order, self._keys.get(job.id) or self._add(job))
+            return count, sum(self._work[:count])
+
+    def _add(self, job: Row | JobRecord) -> tuple[int, int, str]:
+        lane = self._lanes.setdefault(job.lane_id, [])
+        turn = bisect_left(lane, (job.place, job.id))
+        lane.insert(turn, (job.place, job.id))
+        # Within one round of turns, the older job goes first.
+        key = self._keys[job.id] = PRIORITIES.index(job.priority), turn, job.id
+        index = bisect_left(self._order, key)
+        self._order.insert(index, key)
+        self._work.insert(index, job.work or self._usual_work)
+        return key
+
+
+class _Rivals:
+    """The lanes of one priority, shortest first, with running totals. A lane's jobs count alike."""
+
+    def __init__(self, lanes: list[tuple[int, float]]) -> None:
+        lanes = sorted(lanes)
+        self._lengths = [length for length, _ in lanes]
+        self._jobs = [0, *accumulate(self._lengths)]
+        self._work = [0, *accumulate(length * work for length, work in lanes)]
+        self._work_a_round = [0, *accumulate(work for _, work in lanes)]
+
+    def within(self, rounds: int) -> tuple[int, float]:
+        """The jobs that start within that many rounds of turns, and their work."""
+        emptied = bisect_left(self._lengths, rounds)
+        work_a_round = self._work_a_round[-1] - self._work_a_round[emptied]
+        count = self._jobs[emptied] + rounds * (len(self._lengths) - emptied)
+        return count, self._work[emptied] + rounds * work_a_round
 
     @property
-    def length(self) -> int:
-        return self.last - self.first + 1 if self.listed is None else len(self.listed)
+    def total(self) -> tuple[int, float]:
+        return self._jobs[-1], self._work[-1]
 
-    def ahead_of(self, job: Row) -> int:
-        """How many of its jobs come before this one, which joins it if it is new."""
-        self.last = max(self.last, job.place)
-        if self.listed is None:
-            return max(job.place - self.first, 0)
-        index = bisect_left(self.listed, (job.place, job.id))
-        if index == len(self.listed) or self.listed[index][1] != job.id:
-            insort(self.listed, (job.place, job.id, job.work))
-        return index
 
-    def seconds(self, count: int, pace: Pace) -> float:
-        if self.listed is None:
-            return count * pace.seconds(self.work)
-        work = sum(work or pace.work for *_, work in self.listed[:count])
-        return pace.seconds(work) if count else 0
+class _LongQueue:
+    """The length of each lane, and the work of its first job."""
+
+    def __init__(self, ends: Sequence[Row], usual_work: float) -> None:
+        self._usual_work = usual_work
+        self._lanes = {
+            lane_id: (priority, first, last - first + 1, work or usual_work)
+            for lane_id, priority, first, last, work in ends
+        }
+        self._rivals = {
+            priority: _Rivals([lane[2:] for lane in self._lanes.values() if lane[0] == priority])
+            for priority in PRIORITIES
+        }
+
+    def ahead_of(self, job: JobRecord) -> tuple[int, float]:
+        unseen = job.priority, job.place, 0, job.work or self._usual_work
+        _, first, length, work = self._lanes.get(job.lane_id, unseen)
+        before = max(job.place - first, 0)
+        parts = [self._rivals[each].total for each in PRIORITIES[: PRIORITIES.index(job.priority)]]
+        parts.append(self._rivals[job.priority].within(before + 1))
+        # That counted the job's own lane like a rival, so its part is corrected.
+        correction = before - min(length, before + 1)
+        parts.append((correction, correction * work))
+        return sum(count for count, _ in parts), sum(work for _, work in parts)
 
 
 @dataclass
-class _Picture:
+class _Snapshot:
     pace: Pace | None
     replicas: int
-    running: list[Row]
+    running: Sequence[Row]
+    queue: _ShortQueue | _LongQueue
     fresh_until: float
-    short: bool
-    lanes: dict[int, _Lane] = field(default_factory=dict)
 
 
 class EtaEstimator:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._pictures: dict[str, _Picture] = {}
-        self._lock = threading.Lock()
+        self._snapshots: dict[str, _Snapshot] = {}
 
     def forget(self, pool: str) -> None:
-        self._pictures.pop(pool, None)
+        """Have a change show at once, unless the queue is so long that one hardly matters."""
+        if (snapshot := self._snapshots.get(pool)) and isinstance(snapshot.queue, _ShortQueue):
+            self._snapshots.pop(pool, None)
 
-    def of(self, job: Row) -> tuple[int | None, float | None]:
+    def of(self, job: JobRecord) -> tuple[int | None, float | None]:
         """An unfinished job's position, if it is queued, and the seconds until its result."""
-        picture = self._picture(job.pool)
-        pace = picture.pace
+        snapshot = self._snapshot(job.pool)
+        pace = snapshot.pace
         if job.status == "running":
             return None, round(_seconds_left(job, pace) + pace.finish_seconds, 3) if pace else None
-        with self._lock:
-            ahead = _ahead(picture, job)
-            position = 1 + sum(count for _, count in ahead)
-            if pace is None or not picture.replicas:
-                return position, None
-            work_ahead = sum(lane.seconds(count, pace) for lane, count in ahead)
+        jobs_ahead, work_ahead = snapshot.queue.ahead_of(job)
+        if pace is None or not snapshot.replicas:
+            return jobs_ahead + 1, None
         # An interactive job does not wait for the bulk jobs that it will pause.
         urgent = job.priority == "interactive"
-        blocking = [row for row in picture.running if not (urgent and row.priority == "bulk")]
+        blocking = [row for row in snapshot.running if not (urgent and row.priority == "bulk")]
         wait = 0.0
-        if len(blocking) + position > picture.replicas:
-            work_ahead += sum(_seconds_left(row, pace) for row in blocking)
-            wait = work_ahead / picture.replicas
-        return position, round(wait + pace.seconds(job.work) + pace.finish_seconds, 3)
+        if len(blocking) + jobs_ahead >= snapshot.replicas:
+            seconds = pace.seconds(work_ahead) if jobs_ahead else 0
+            seconds += sum(_seconds_left(row, pace) for row in blocking)
+            wait = seconds / snapshot.replicas
+        return jobs_ahead + 1, round(wait + pace.seconds(job.work) + pace.finish_seconds, 3)
 
-    def _picture(self, pool: str) -> _Picture:
-        picture = self._pictures.get(pool)
-        if picture is None or picture.fresh_until < time.monotonic():
-            if picture:  # Other threads go on with the old one meanwhile.
-                picture.fresh_until = time.monotonic() + _SHORT_FRESH_SECONDS
-            picture = self._pictures[pool] = self._read(pool)
-        return picture
+    def _snapshot(self, pool: str) -> _Snapshot:
+        snapshot = self._snapshots.get(pool)
+        if snapshot is None or snapshot.fresh_until < time.monotonic():
+            if snapshot:  # Other threads go on with the old one meanwhile.
+                snapshot.fresh_until = time.monotonic() + _LONG_FRESH_SECONDS
+            snapshot = self._snapshots[pool] = self._read(pool)
+        return snapshot
 
-    def _read(self, pool: str) -> _Picture:
+    def _read(self, pool: str) -> _Snapshot:
         with self._db.connect() as connection:
             measured = connection.execute(_PACE, {"pool": pool}).first()
-            running = list(connection.execute(_RUNNING, {"pool": pool}))
-            ends = [row for row in connection.execute(_LANES, {"pool": pool}) if row.last]
-            queued = connection.execute(_QUEUED, {"lanes": [row.id for row in ends]}).all()
-        short = len(queued) <= _SHORT
-        picture = _Picture(
-            pace=Pace.of(measured) if measured else None,
-            replicas=measured.ready if measured else 0,
-            running=running,
-            fresh_until=time.monotonic() + (_SHORT_FRESH_SECONDS if short else _LONG_FRESH_SECONDS),
-            short=short,
-        )
-        listed: dict[int, list[tuple[int, str, float | None]]] = {row.id: [] for row in ends}
-        for lane_id, place, job_id, work in queued:
-            listed[lane_id].append((place, job_id, work))
-        for row in ends:
-            rank = PRIORITIES.index(row.priority)
-            picture.lanes[row.id] = _Lane(
-                rank, row.first, row.last, row.work, listed[row.id] if short else None
-            )
-        return picture
+            running = connection.execute(_RUNNING, {"pool": pool}).all()
+            ends = [row for row in connection.execute(_OPEN_LANES, {"pool": pool}) if row.last]
+            some = [row.id for row in ends[: _SHORT + 1]]
+            queued = connection.execute(_QUEUED, {"lanes": some}).all()
+        pace = Pace.of(measured) if measured else None
+        usual_work = pace.work if pace else 0
+        queue: _ShortQueue | _LongQueue
+        if len(queued) <= _SHORT:
+            queue, fresh = _ShortQueue(queued, usual_work), _SHORT_FRESH_SECONDS
+        else:
+            queue = _LongQueue(ends, usual_work)
+            fresh = _LONG_FRESH_SECONDS * max(1, len(ends) / _LANES_A_SECOND)
+        replicas = measured.ready if measured else 0
+        return _Snapshot(pace, replicas, running, queue, time.monotonic() + fresh)
 
 
-def _ahead(picture: _Picture, job: Row) -> list[tuple[_Lane, int]]:
-    """How many jobs of each lane are expected to start before this one."""
-    if job.lane_id not in picture.lanes:
-        picture.lanes[job.lane_id] = _Lane(
-            PRIORITIES.index(job.priority),
-            job.place,
-            job.place,
-            job.work,
-            [] if picture.short else None,
-        )
-    own = picture.lanes[job.lane_id]
-    before = own.ahead_of(job)
-    ahead = [(own, before)]
-    for lane in picture.lanes.values():
-        if lane.rank < own.rank:
-            ahead.append((lane, lane.length))
-        elif lane.rank == own.rank and lane is not own:
-            # Lanes take turns, and in the last round the older job goes first.
-            rival = lane.listed[before : before + 1] if lane.listed is not None else None
-            turns = before + (not rival or rival[0][1] < job.id)
-            ahead.append((lane, min(lane.length, turns)))
-    return ahead
-
-
-def _seconds_left(job: Row, pace: Pace) -> float:
+def _seconds_left(job: Row | JobRecord, pace: Pace) -> float:
     return pace.seconds(job.work) * (1 - job.step / job.steps if job.steps else 1)

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
+from ...spec.admission import size_of
 from ...spec.card import ModelCard
 from ...spec.cost import flops
 from ...spec.job import PRIORITIES, Tenant
@@ -19,7 +20,7 @@ from ...spec.request import JobRequest
 from ...spec.resolve import check_without_card, resolve
 from ..db.database import Database, Row, greatest, now
 from ..db.lanes import end_of_lane
-from ..db.tables import has_status, jobs, lanes
+from ..db.tables import JobRecord, has_status, jobs, lanes
 from ..db.texts import Texts, to_json
 from ..errors import Forbidden, IdempotencyConflict, QueueFull
 from ..fleet.routing import Router
@@ -67,13 +68,16 @@ def forecast(request: JobRequest, card: ModelCard | None) -> dict[str, Any]:
     """Refuse a request that cannot run, or give the columns that are known before its claim."""
     if card is None:
         check_without_card(request)
-        steps = request.num_inference_steps
-        return {"input": request.input, "steps": steps, "work": None, "warnings": None}
+        unknown = dict.fromkeys(("work", "need_tokens", "need_pixels", "warnings"))
+        return {"input": request.input, "steps": request.num_inference_steps, **unknown}
     recipe = resolve(request, card)
+    size = size_of(card.architecture, *recipe.shape)
     return {
         "input": request.input,
         "steps": recipe.num_inference_steps,
         "work": flops(recipe, card),
+        "need_tokens": size.tokens,
+        "need_pixels": size.pixels,
         "warnings": list(recipe.warnings) or None,
     }
 
@@ -127,24 +131,25 @@ class Intake:
         key: str | None = None,
         warnings: Sequence[str] = (),
         awaited_seconds: float | None = None,
-    ) -> Row:
+    ) -> JobRecord:
         """Commit a new job, or find the one that this idempotency key has made."""
         digest = None
         if key is not None:
             body = to_json(request.model_dump(mode="json", exclude_defaults=True))
             digest = hashlib.sha256(body.encode()).hexdigest()
             if earlier := self._replay(tenant, key, digest):
-                return earlier
+                return JobRecord.of(earlier)
         values = self._values(request.with_seed(), tenant)
         values |= {"idempotency_key": key, "request_digest": digest}
         values["warnings"] = [*warnings, *(values["warnings"] or ())] or None
+        values["intake_warnings"] = list(warnings) or None
         insert = self._insert
         if awaited_seconds is not None:
             insert = insert.values(awaited_until=now(awaited_seconds))
         if job := self._insert_in_lane(insert, values, tenant):
-            return job
+            return JobRecord.of(job)
         if key is not None and (earlier := self._replay(tenant, key, digest)):
-            return earlier
+            return JobRecord.of(earlier)
         raise QueueFull(
             f"Tenant {tenant.name} has {tenant.max_queued} jobs queued, which is its limit; "
             "submit again when some have started",

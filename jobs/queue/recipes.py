@@ -1,8 +1,9 @@
-"""A job's recipe: resolved at its first claim, and stored so that every retry makes that clip."""
+"""A job's recipe is resolved at its first claim, and stored so that every retry makes that clip."""
 
-from ...spec.card import ModelCard
+from ...spec.admission import size_of
+from ...spec.binding import binding_of
 from ...spec.cost import flops
-from ...spec.recipe import Recipe
+from ...spec.recipe import RECIPE_VERSION, Recipe
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
 from ..db.database import Database
@@ -11,20 +12,29 @@ from . import transitions
 from .scheduling import Claim
 
 
-def recipe_of(db: Database, texts: Texts, claim: Claim, card: ModelCard) -> Recipe:
-    """Raises `InvalidRequest` for a job, accepted before its pool had a model, that cannot run."""
-    job = claim.job
-    if job.recipe:
-        return Recipe.model_validate(texts.unpack(job.recipe, job.recipe_negative))
+def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
+    """The stored recipe, or a new one if that was for another model, policy or recipe version.
+
+    Raises `InvalidRequest` if the pool's model cannot run the job.
+    """
+    job, card = claim.job, claim.card
+    if job.recipe and job.recipe_binding == binding_of(card):
+        stored = texts.unpack(job.recipe, job.recipe_negative)
+        if stored["version"] == RECIPE_VERSION:
+            return Recipe.model_validate(stored)
     recipe = resolve(parse_request(texts.unpack(job.request, job.request_negative)), card)
     document, negative = texts.pack(recipe.model_dump(mode="json"))
-    transitions.record_recipe(
+    size = size_of(card.architecture, *recipe.shape)
+    transitions.record(
         db,
         claim.ticket,
         recipe=document,
         recipe_negative=negative,
+        recipe_binding=binding_of(card),
         steps=recipe.num_inference_steps,
         work=flops(recipe, card),
-        warnings=list(dict.fromkeys([*(job.warnings or ()), *recipe.warnings])),
+        need_tokens=size.tokens,
+        need_pixels=size.pixels,
+        warnings=list(dict.fromkeys([*(job.intake_warnings or ()), *recipe.warnings])),
     )
     return recipe

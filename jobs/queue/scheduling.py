@@ -1,95 +1,58 @@
-"""Which job runs next: priority, then fair shares of GPU seconds, then age.
+"""Which job runs next: by priority, then by fair shares of GPU seconds, then by age.
 
-Shares use start-time fair queuing. A tenant's next job starts, in virtual time, when its last one
-ended or when the latest job of any rival started, whichever is later, so idling banks no credit.
+Shares use start-time fair queuing. In virtual time, a tenant's next job starts when its last one
+ended or when the latest job of any rival started, whichever is later, so idling earns no credit.
 The earliest start goes first. A tenant's lanes share its turns in the same way.
+
+A priority that waits for higher ones earns credit, and goes first once that covers its next job.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
 
+from ...spec.admission import Size, size_limit
+from ...spec.card import ModelCard
 from ...spec.job import PRIORITIES
-from ..db.database import Database, Row, greatest
+from ...spec.request import Priority
+from ..db.database import Database, Row, greatest, now
 from ..db.lanes import head_of
-from ..db.tables import jobs, lanes, pools, shares
+from ..db.tables import JobRecord, drains, jobs, lanes, pools, shares
 from ..errors import DatabaseAway
 from ..fleet.pace import Pace
-from ..fleet.replicas import ReplicaInfo, one_is_free
+from ..fleet.pools import parse_card
+from ..fleet.replicas import POLL_SECONDS, ReplicaInfo, one_is_free
 from . import transitions
 from .transitions import Ticket
 
-# Charged for a job until its pool has measured one. Every charge is settled afterwards.
+NORMAL_SHARE = 0.25
+"""Waiting `normal` jobs get at least this share of the time that `bulk` jobs leave."""
+
+# A job is charged this much until its pool has measured one. Every charge is settled afterwards.
 _GUESS_SECONDS = 1.0
+# A claim gives up after losing this many races for a lane's job, and the next poll tries again.
+_MOST_RACES = 16
 
 
 @dataclass(frozen=True)
 class Claim:
-    job: Row
+    job: JobRecord
+    card: ModelCard
+    """The pool's card, which knows the memory of its largest replica."""
+    size_limit: Size | None
+    """The replica leaves jobs above this size to a larger one."""
     charged: float
-    """GPU seconds that the job was expected to take."""
-    credit_rate: float
-    """What each of its GPU seconds adds to the pool's bulk credit."""
+    """The GPU seconds that the job was expected to take."""
+    credit_rates: Mapping[str, float]
+    """What each of its GPU seconds adds to the credit of each priority."""
 
     @property
     def ticket(self) -> Ticket:
         return Ticket(self.job.id, self.job.attempt)
-
-
-_IS_OURS = sa.and_(pools.c.binding == sa.bindparam("binding"), lanes.c.open)
-_HEAD = head_of(lanes.c.id).correlate(lanes)
-
-# Materialised, so that the planner looks each head up by its id and never joins all jobs.
-_lanes = (
-    sa.select(
-        lanes,
-        shares.c.started.label("tenant_started"),
-        shares.c.served.label("tenant_served"),
-        pools.c.bulk_credit,
-        pools.c.mean_work,
-        pools.c.mean_busy_seconds,
-        pools.c.mean_finish_seconds,
-        _HEAD.scalar_subquery().label("head"),
-    )
-    .join(pools, pools.c.name == lanes.c.pool)
-    .join(shares, sa.and_(*(column == lanes.c[column.name] for column in shares.primary_key)))
-    .where(lanes.c.pool == sa.bindparam("pool"), _IS_OURS)
-    .cte()
-    .prefix_with("MATERIALIZED")
-)
-_WAITING = sa.select(
-    _lanes, sa.select(jobs.c.work).where(jobs.c.id == _lanes.c.head).scalar_subquery().label("work")
-).where(_lanes.c.head.is_not(None))
-
-_UNSERVED = (
-    sa.select(lanes.c.pool)
-    .join(pools, pools.c.name == lanes.c.pool)
-    .where(_IS_OURS, lanes.c.priority == "interactive", _HEAD.scalar_subquery().is_not(None))
-    .where(~one_is_free(lanes.c.pool))
-)
-
-# A job is charged to its tenant's share and to its lane.
-_ACCOUNTS = {
-    shares: sa.and_(*(key == sa.bindparam(f"job_{key.name}") for key in shares.primary_key)),
-    lanes: lanes.c.id == sa.bindparam("job_lane_id"),
-}
-_SECONDS, _CLOCK = (sa.bindparam(name, type_=sa.Double) for name in ("seconds", "clock"))
-_CHARGE = [
-    table.update()
-    .where(row)
-    .values(
-        started=greatest(table.c.served, _CLOCK), served=greatest(table.c.served, _CLOCK) + _SECONDS
-    )
-    for table, row in _ACCOUNTS.items()
-]
-_SETTLE = [
-    table.update().where(row).values(served=table.c.served + _SECONDS)
-    for table, row in _ACCOUNTS.items()
-]
 
 
 def open_lane(db: Database, pool: str, priority: str, tenant: str, batch: str = "") -> int:
@@ -110,17 +73,31 @@ def claim(
     replica: ReplicaInfo,
     provenance: dict[str, Any],
     bulk_share: float,
-    interactive_in: Sequence[str] | None = None,
+    preempting_in: Sequence[str] | None = None,
 ) -> Claim | None:
-    """Take the next job of the replica's first pool that has one, or only an interactive job."""
-    for pool in replica.pools if interactive_in is None else interactive_in:
+    """Take the next job of the replica's first pool that has one.
+
+    With `preempting_in`, look only in those pools, and only for a job to pause a bulk job for.
+    """
+    least_shares: dict[Priority, float] = {"bulk": bulk_share, "normal": NORMAL_SHARE}
+    for name in replica.pools if preempting_in is None else preempting_in:
         with db.connect() as connection:
-            waiting = connection.execute(_WAITING, {"pool": pool, "binding": replica.binding}).all()
-        for turn in _turns(waiting, replica.gpus, bulk_share):
-            if interactive_in is not None and turn.lane.priority != "interactive":
-                continue
-            if job := transitions.claim(db, replica, turn.lane.id, provenance):
-                return _charge(db, job, turn, waiting, replica.gpus, bulk_share)
+            pool = connection.execute(_POOL_TO_SERVE, _identity(replica) | {"pool": name}).first()
+        if pool is None:
+            continue
+        card = parse_card(pool.card)
+        limit, lost = size_limit(replica.capacity, card.capacity), list[int]()
+        while len(lost) < _MOST_RACES and (waiting := _next_lanes(db, name, limit, lost)):
+            lane = _choose(waiting, pool, replica.gpus, least_shares, preempting_in is not None)
+            if lane is None:
+                break
+            if job := transitions.claim(db, replica, lane.lane_id, provenance, limit):
+                cost = _expected_seconds(pool, job.work, replica.gpus)
+                rates = _credit_rates(job.priority, waiting, least_shares)
+                claimed = Claim(job, card, limit, cost, rates)
+                _charge(db, claimed, pool, _tenant_clock(waiting, job.priority))
+                return claimed
+            lost.append(lane.lane_id)
     return None
 
 
@@ -130,86 +107,170 @@ def settle(db: Database, claim: Claim, gpu_seconds: float) -> None:
     with db.connect() as connection:
         for statement in _SETTLE:
             connection.execute(statement, _accounts_of(claim.job) | {"seconds": error})
-        if claim.credit_rate:
-            _add_credit(connection, claim.job.pool, claim.credit_rate * error)
+        _add_credit(connection, claim.job.pool, claim.credit_rates, error)
 
 
-def unserved_pools(db: Database, replica: ReplicaInfo) -> set[str]:
-    """Pools of this model in which an interactive job waits while no replica is free."""
+def pools_to_preempt(db: Database, replica: ReplicaInfo) -> set[str]:
+    """The replica's pools in which an interactive job waits, and no free replica takes it."""
     with db.connect() as connection:
-        return set(connection.scalars(_UNSERVED, {"binding": replica.binding}))
+        return set(connection.scalars(_POOLS_TO_PREEMPT, {"pools": replica.pools}))
 
 
-@dataclass(frozen=True)
-class _Turn:
-    lane: Row
-    tenant_clock: float
-    lane_clock: float
-    rank: int
+def _choose(
+    waiting: Sequence[Row],
+    pool: Row,
+    gpus: int,
+    least_shares: Mapping[Priority, float],
+    preempting: bool,
+) -> Row | None:
+    """The lane whose turn it is, from the next lane of each tenant at each priority."""
+    best: dict[str, Row] = {}
+    for priority in PRIORITIES:
+        clock = _tenant_clock(waiting, priority)
+        if rivals := [lane for lane in waiting if lane.priority == priority]:
+            # Job ids sort by age, so the older job wins a tie.
+            best[priority] = min(rivals, key=lambda lane: (max(lane.served, clock), lane.head))
+    if preempting:
+        if "interactive" not in best:
+            return None
+        best.pop("bulk", None)
+    for priority, share in least_shares.items():
+        lane = best.get(priority)
+        if lane and share and _credit(pool, priority) >= _expected_seconds(pool, lane.work, gpus):
+            return lane
+    return next(iter(best.values()))
 
 
-def _turns(waiting: Sequence[Row], gpus: int, bulk_share: float) -> list[_Turn]:
-    """Lanes in the order in which to try them."""
-    clocks: dict[object, float] = defaultdict(float)
-    for lane in waiting:
-        tenant = lane.priority, lane.tenant
-        clocks[lane.priority] = max(clocks[lane.priority], lane.tenant_started)
-        clocks[tenant] = max(clocks[tenant], lane.started)
-    turns = [
-        _Turn(
-            lane,
-            tenant_clock=clocks[lane.priority],
-            lane_clock=clocks[lane.priority, lane.tenant],
-            rank=PRIORITIES.index(lane.priority),
-        )
-        for lane in waiting
-    ]
-    turns.sort(
-        key=lambda turn: (
-            turn.rank,
-            max(turn.lane.tenant_served, turn.tenant_clock),
-            max(turn.lane.served - turn.lane_clock, 0),
-            turn.lane.head,  # ids sort by age
-        )
-    )
-    bulk = next((turn for turn in turns if turn.lane.priority == "bulk"), None)
-    if bulk and bulk_share and bulk.lane.bulk_credit >= _expected(bulk.lane, bulk.lane.work, gpus):
-        turns.remove(bulk)
-        turns.insert(0, bulk)
-    return turns
+def _tenant_clock(waiting: Sequence[Row], priority: str) -> float:
+    return max((lane.started for lane in waiting if lane.priority == priority), default=0.0)
 
 
-def _charge(
-    db: Database, job: Row, turn: _Turn, waiting: Sequence[Row], gpus: int, bulk_share: float
-) -> Claim:
-    """Charge in advance, so that replicas which claim meanwhile see this job's share."""
-    priorities = {lane.priority for lane in waiting}
-    rate = 0.0
-    if "bulk" in priorities and len(priorities) > 1:
-        rate = -1 if job.priority == "bulk" else bulk_share / (1 - bulk_share)
-    cost = _expected(turn.lane, job.work, gpus)
-    # Apart from the claim, so that no lock on a shared row ever waits for this process. A charge
-    # that is lost only makes one job free.
-    with suppress(DatabaseAway), db.connect() as connection:
-        for statement, clock in zip(_CHARGE, (turn.tenant_clock, turn.lane_clock), strict=True):
-            connection.execute(statement, _accounts_of(job) | {"clock": clock, "seconds": cost})
-        if rate:
-            _add_credit(connection, job.pool, rate * cost)
-        elif turn.lane.bulk_credit and job.priority == "bulk":
-            # Nothing held it back, so there is nothing left to make up for.
-            _add_credit(connection, job.pool, -turn.lane.bulk_credit)
-    return Claim(job, cost, rate)
+def _credit(pool: Row, priority: str) -> float:
+    credit: float = getattr(pool, f"{priority}_credit", 0)
+    return credit
 
 
-def _expected(lane: Row, work: float | None, gpus: int) -> float:
-    pace = Pace.of(lane)
+def _credit_rates(
+    running: Priority, waiting: Sequence[Row], least_shares: Mapping[Priority, float]
+) -> dict[str, float]:
+    """Lower priorities that wait earn credit, and the job's own spends it if higher ones wait."""
+    ranks, own = {PRIORITIES.index(lane.priority) for lane in waiting}, PRIORITIES.index(running)
+    rates: dict[str, float] = {
+        priority: share / (1 - share)
+        for priority, share in least_shares.items()
+        if PRIORITIES.index(priority) in ranks and PRIORITIES.index(priority) > own
+    }
+    return rates | {running: -1} if min(ranks) < own else rates
+
+
+def _expected_seconds(pool: Row, work: float | None, gpus: int) -> float:
+    pace = Pace.of(pool)
     return gpus * (pace.seconds(work) if pace else _GUESS_SECONDS)
 
 
-def _accounts_of(job: Row) -> dict[str, Any]:
-    return {f"job_{name}": getattr(job, name) for name in ("pool", "priority", "tenant", "lane_id")}
+def _charge(db: Database, claim: Claim, pool: Row, clock: float) -> None:
+    """Charge in advance, so that replicas which claim meanwhile see this job's share."""
+    job = claim.job
+    # This is not part of the claim's statement, so that no shared row stays locked if this process
+    # freezes. A lost charge only makes one job free.
+    with suppress(DatabaseAway), db.connect() as connection:
+        for statement in _CHARGE:
+            values = {"clock": clock, "seconds": claim.charged}
+            connection.execute(statement, _accounts_of(job) | values)
+        _add_credit(connection, job.pool, claim.credit_rates, claim.charged)
+        if job.priority not in claim.credit_rates and (credit := _credit(pool, job.priority)):
+            # Nothing holds this priority back any more, so it has nothing to make up for.
+            _add_credit(connection, job.pool, {job.priority: -1}, credit)
 
 
-def _add_credit(connection: sa.Connection, pool: str, seconds: float) -> None:
-    update = pools.update().where(pools.c.name == pool)
-    connection.execute(update.values(bulk_credit=pools.c.bulk_credit + seconds))
+def _add_credit(
+    connection: sa.Connection, pool: str, rates: Mapping[str, float], seconds: float
+) -> None:
+    columns = {pools.c[f"{priority}_credit"]: rate for priority, rate in rates.items() if rate}
+    if columns:
+        sums = {column: column + rate * seconds for column, rate in columns.items()}
+        connection.execute(pools.update().filter_by(name=pool).values(sums))
+
+
+def _identity(replica: ReplicaInfo) -> dict[str, str]:
+    return {"binding": replica.binding, "worker": replica.worker}
+
+
+def _accounts_of(job: JobRecord) -> dict[str, Any]:
+    share = {"job_pool": job.pool, "job_priority": job.priority, "job_tenant": job.tenant}
+    return share | {"job_lane_id": job.lane_id}
+
+
+def _next_lanes(db: Database, pool: str, limit: Size | None, skip: list[int]) -> Sequence[Row]:
+    query = _next_lanes_query(limit is not None, bool(skip))
+    with db.connect() as connection:
+        values = {"pool": pool, "skip": skip} | transitions.limit_values(limit)
+        return connection.execute(query, values).all()
+
+
+@cache
+def _next_lanes_query(limited: bool, skipping: bool) -> sa.Select[Any]:
+    """For each share with work: its least served lane, and that lane's next job.
+
+    An index gives that lane directly, so the cost grows with tenants, and not with batches or jobs.
+    """
+    head = head_of(lanes.c.id, limited=limited).correlate(lanes).scalar_subquery()
+    of_share = (lanes.c[key.name] == key for key in shares.primary_key)
+    first = sa.select(head).select_from(lanes).where(*of_share, lanes.c.open, head.is_not(None))
+    if skipping:
+        first = first.where(lanes.c.id.not_in(sa.bindparam("skip", expanding=True)))
+    first = first.order_by(lanes.c.served, lanes.c.id).limit(1).correlate(shares)
+    # Materializing makes the planner look each job up by its id, and never join all jobs.
+    heads = (
+        sa.select(shares, first.scalar_subquery().label("head"))
+        .where(shares.c.pool == sa.bindparam("pool"))
+        .cte()
+        .prefix_with("MATERIALIZED")
+    )
+    of_head = (
+        sa.select(column).where(jobs.c.id == heads.c.head).scalar_subquery().label(column.name)
+        for column in (jobs.c.lane_id, jobs.c.work)
+    )
+    return sa.select(heads, *of_head).where(heads.c.head.is_not(None))
+
+
+_POOL_TO_SERVE = sa.select(pools).where(
+    pools.c.name == sa.bindparam("pool"),
+    pools.c.binding == sa.bindparam("binding"),
+    ~sa.exists().where(drains.c.worker == sa.bindparam("worker")),
+)
+
+_HEAD_SINCE = (
+    sa.select(jobs.c.created_at)
+    .where(jobs.c.id == head_of(lanes.c.id).correlate(lanes).scalar_subquery())
+    .correlate(lanes)
+    .scalar_subquery()
+)
+_POOLS_TO_PREEMPT = sa.select(lanes.c.pool).where(
+    lanes.c.pool.in_(sa.bindparam("pools", expanding=True)),
+    lanes.c.open,
+    lanes.c.priority == "interactive",
+    # A free replica that has not taken the job within a few polls is too small for it.
+    sa.case((one_is_free(lanes.c.pool), now(-3 * POLL_SECONDS)), else_=now()) >= _HEAD_SINCE,
+)
+
+# A job is charged to its tenant's share, and then to its lane.
+_SECONDS, _CLOCK = (sa.bindparam(name, type_=sa.Double) for name in ("seconds", "clock"))
+_ITS_SHARE = sa.and_(*(key == sa.bindparam(f"job_{key.name}") for key in shares.primary_key))
+_ITS_LANE = lanes.c.id == sa.bindparam("job_lane_id")
+_LANE_SERVED = sa.select(lanes.c.served).where(_ITS_LANE).scalar_subquery()
+_LANE_CLOCK = sa.select(shares.c.lane_clock).where(_ITS_SHARE).scalar_subquery()
+_CHARGE = (
+    shares.update()
+    .where(_ITS_SHARE)
+    .values(
+        started=greatest(shares.c.served, _CLOCK),
+        served=greatest(shares.c.served, _CLOCK) + _SECONDS,
+        lane_clock=greatest(shares.c.lane_clock, _LANE_SERVED),
+    ),
+    lanes.update().where(_ITS_LANE).values(served=_LANE_CLOCK + _SECONDS),
+)
+_SETTLE = (
+    shares.update().where(_ITS_SHARE).values(served=shares.c.served + _SECONDS),
+    lanes.update().where(_ITS_LANE).values(served=lanes.c.served + _SECONDS),
+)

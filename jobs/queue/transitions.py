@@ -6,14 +6,17 @@ whether it won. A worker may therefore repeat any call whose answer it never got
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
 from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from ...spec.job import UNFINISHED, Failure, Status
-from ..db.database import Database, Row, now
+from ...spec.admission import Size
+from ...spec.job import UNFINISHED, VIDEO, Failure, Status
+from ..db.database import Database, now
 from ..db.lanes import head_of
-from ..db.tables import attempts, has_status, jobs, replicas
+from ..db.tables import JobRecord, StoredArtifact, attempts, batches, drains, has_status, jobs
 from ..fleet.replicas import ReplicaInfo
 from ..settings import Settings
 from ..stats import ledger
@@ -25,12 +28,13 @@ from . import batch_counts
 _Outcome = Literal["succeeded", "failed", "cancelled", "handed_back"]
 
 _LONGEST_BACKOFF_SECONDS = 3600
+MOST_DEFERRALS = 5
 WORKER_LOST = Failure(code="worker_lost", message="Its worker died or stopped answering")
 
 
 @dataclass(frozen=True)
 class Ticket:
-    """The right to write to a job. The next claim makes it worthless."""
+    """The fencing token of one attempt. It lets a worker write to a job until the next claim."""
 
     job_id: str
     attempt: int
@@ -45,60 +49,80 @@ class RetryPolicy:
     max_attempts: int
     first_wait_seconds: float
 
+    def not_before(self, earlier_waits: int) -> sa.ColumnElement[datetime]:
+        return now(min(self.first_wait_seconds * 2**earlier_waits, _LONGEST_BACKOFF_SECONDS))
+
 
 @dataclass(frozen=True)
 class Result:
-    key: str
+    artifacts: dict[str, StoredArtifact]
     output: dict[str, Any]
     timings: dict[str, float]
     warnings: list[str]
     provenance: dict[str, Any]
 
 
-_CLAIM = (
-    jobs.update()
-    .where(
-        jobs.c.id
-        == head_of(sa.bindparam("lane")).with_for_update(skip_locked=True).scalar_subquery(),
-        ~sa.exists().where(replicas.c.id == sa.bindparam("replica"), replicas.c.drained),
-    )
-    .values(
-        status="running",
-        attempt=jobs.c.attempt + 1,
-        attempts=jobs.c.attempts + 1,
-        replica_id=sa.bindparam("replica"),
-        provenance=sa.bindparam("origin"),
-        not_before=None,
-        claimed_at=now(),
-        started_at=sa.func.coalesce(jobs.c.started_at, now()),
-        lease_until=now(sa.bindparam("lease", type_=sa.Double)),
-    )
-    .returning(jobs)
-)
+def retry_policy(settings: Settings) -> RetryPolicy:
+    return RetryPolicy(settings.max_attempts, settings.retry_seconds)
 
 
 def claim(
-    db: Database, replica: ReplicaInfo, lane_id: int, provenance: dict[str, Any]
-) -> Row | None:
+    db: Database,
+    replica: ReplicaInfo,
+    lane_id: int,
+    provenance: dict[str, Any],
+    limit: Size | None = None,
+) -> JobRecord | None:
     """queued -> running, for the lane's oldest job. One statement, so it leaves nothing locked."""
-    values = {"lane": lane_id, "replica": replica.id, "origin": provenance}
+    values = {"lane": lane_id, "replica": replica.id, "worker": replica.worker}
+    values |= {"origin": provenance, "lease": replica.lease_seconds} | limit_values(limit)
     with db.connect() as connection:
-        return connection.execute(_CLAIM, {**values, "lease": replica.lease_seconds}).first()
+        row = connection.execute(_claim_statement(limit is not None), values).first()
+    return JobRecord.of(row) if row else None
 
 
-def record_recipe(db: Database, ticket: Ticket, **columns: Any) -> bool:
+def limit_values(limit: Size | None) -> dict[str, Any]:
+    """The parameters of a query that uses `head_of` with `limited`."""
+    return {"max_tokens": limit.tokens, "max_pixels": limit.pixels} if limit else {}
+
+
+@cache
+def _claim_statement(limited: bool) -> sa.Update:
+    head = head_of(sa.bindparam("lane"), limited=limited).with_for_update(skip_locked=True)
+    drained = sa.exists().where(drains.c.worker == sa.bindparam("worker"))
+    return (
+        jobs.update()
+        .where(jobs.c.id == head.scalar_subquery(), ~drained)
+        .values(
+            status="running",
+            attempt=jobs.c.attempt + 1,
+            attempts=jobs.c.attempts + 1,
+            replica_id=sa.bindparam("replica"),
+            provenance=sa.bindparam("origin"),
+            not_before=None,
+            claimed_at=now(),
+            busy_until=now(),
+            started_at=sa.func.coalesce(jobs.c.started_at, now()),
+            lease_until=now(sa.bindparam("lease", type_=sa.Double)),
+        )
+        .returning(jobs)
+    )
+
+
+def record(db: Database, ticket: Ticket, **columns: Any) -> bool:
+    """Set columns of a running job, such as its recipe."""
     with db.connect() as connection:
         return bool(connection.execute(jobs.update().where(_held(ticket)).values(columns)).rowcount)
 
 
-def heartbeat(db: Database, ticket: Ticket, lease: float, step: int, gpu_seconds: float) -> None:
-    """Renew a lease and record progress. A row that someone has locked waits for the next one."""
+def heartbeat(db: Database, ticket: Ticket, lease: float, step: int, gpu_seconds: float) -> bool:
+    """Renew a lease and record progress. A locked row is left for the next heartbeat."""
     unlocked = sa.select(jobs.c.id).where(_held(ticket)).with_for_update(skip_locked=True)
     update = jobs.update().where(jobs.c.id == unlocked.scalar_subquery())
+    busy_until = sa.case((jobs.c.attempt_gpu_seconds < gpu_seconds, now()), else_=jobs.c.busy_until)
+    progress = {"step": step, "attempt_gpu_seconds": gpu_seconds, "busy_until": busy_until}
     with db.connect() as connection:
-        connection.execute(
-            update.values(lease_until=now(lease), step=step, attempt_gpu_seconds=gpu_seconds)
-        )
+        return bool(connection.execute(update.values(lease_until=now(lease), **progress)).rowcount)
 
 
 _HELD_BY = sa.select(jobs.c.id, jobs.c.attempt).where(
@@ -116,7 +140,8 @@ def complete(db: Database, ticket: Ticket, result: Result, gpu_seconds: float) -
     with db.transaction() as connection:
         if job := _lock(connection, _held(ticket)):
             ended = _end_attempt(db, connection, job, "succeeded", gpu_seconds)
-            ended |= {"output_key": result.key, "output": result.output, "step": job.steps or 0}
+            ended |= {"output_key": result.artifacts[VIDEO]["key"], "output": result.output}
+            ended |= {"artifacts": result.artifacts, "step": job.steps or 0}
             ended |= {"timings": result.timings, "warnings": result.warnings}
             ended |= {"provenance": result.provenance}
             _finish(connection, job, "succeeded", ended)
@@ -141,7 +166,7 @@ def fail(
 
 
 def hand_back(db: Database, ticket: Ticket, gpu_seconds: float) -> bool:
-    """running -> queued, at no cost in attempts."""
+    """running -> queued, at once and at no cost in attempts. This is for a worker that stops."""
     with db.transaction() as connection:
         if job := _lock(connection, _held(ticket)):
             ended = _end_attempt(db, connection, job, "handed_back", gpu_seconds)
@@ -149,14 +174,57 @@ def hand_back(db: Database, ticket: Ticket, gpu_seconds: float) -> bool:
         return job is not None
 
 
+def defer(
+    db: Database, ticket: Ticket, cause: Failure, gpu_seconds: float, retry: RetryPolicy
+) -> Status | None:
+    """running -> queued after a backoff, at no cost in attempts; -> failed after too many."""
+    with db.transaction() as connection:
+        if not (job := _lock(connection, _held(ticket))):
+            return None
+        if job.deferrals >= MOST_DEFERRALS:
+            message = f"Gave up after being handed back {job.deferrals} times. {cause.message}"
+            last = Failure(code=cause.code, message=message)
+            return _fail(db, connection, job, last, gpu_seconds, None)
+        ended = _end_attempt(db, connection, job, "handed_back", gpu_seconds, **_error(cause))
+        ended |= {"attempts": job.attempts - 1, "deferrals": job.deferrals + 1}
+        _requeue(connection, job, ended | {"not_before": retry.not_before(job.deferrals)})
+        return "queued"
+
+
+def charge_rest(db: Database, job: JobRecord, gpu_seconds: float, last_reported: float) -> float:
+    """Add the time for which an attempt kept its replica after it had ended.
+
+    A cancelled job finishes its step, and one that kills its ranks has them restarted. Returns the
+    attempt's final charge, which leaves out the time that a lost worker spent frozen.
+    """
+    this = sa.and_(attempts.c.job_id == job.id, attempts.c.attempt == job.attempt)
+    with db.transaction() as connection:
+        current = _lock(connection, jobs.c.id == job.id)
+        ended = connection.execute(sa.select(attempts).where(this)).first()
+        if ended and ended.error_code == WORKER_LOST.code:
+            return float(ended.gpu_seconds)
+        rest = gpu_seconds - (ended.gpu_seconds if ended else last_reported)
+        if rest > 0 and (ended or not current):
+            ledger.record_rest(connection, job, ended.outcome if ended else "cancelled", rest)
+            connection.execute(attempts.update().where(this).values(gpu_seconds=gpu_seconds))
+            total = jobs.c.gpu_seconds + rest
+            connection.execute(jobs.update().filter_by(id=job.id).values(gpu_seconds=total))
+            if current and current.finished_at:
+                batch = batches.update().filter_by(lane_id=job.lane_id)
+                connection.execute(batch.values(gpu_seconds=batches.c.gpu_seconds + rest))
+    return gpu_seconds
+
+
 def disown(db: Database, ticket: Ticket) -> None:
-    """Give up whatever an attempt that lost its job may have uploaded since."""
+    """Mark as garbage whatever an attempt may have uploaded after it lost its job."""
     with db.transaction() as connection:
         if not _lock(connection, _held(ticket)) and not _succeeded(connection, ticket):
             garbage.add(db, connection, ticket.prefix)
 
 
-def expire_leases(db: Database, retry: RetryPolicy, *, of_worker: str | None = None) -> list[Row]:
+def expire_leases(
+    db: Database, retry: RetryPolicy, *, of_worker: str | None = None
+) -> list[JobRecord]:
     """Fail the attempts whose leases have run out, or all those of a worker known to be dead."""
     lapsed = jobs.c.lease_until < now()
     if of_worker:
@@ -227,36 +295,40 @@ def _succeeded(connection: sa.Connection, ticket: Ticket) -> bool:
 
 def _lock(
     connection: sa.Connection, guard: sa.ColumnElement[bool], *, skip_locked: bool = False
-) -> Row | None:
+) -> JobRecord | None:
     query = sa.select(jobs).where(guard).with_for_update(skip_locked=skip_locked)
-    return connection.execute(query).first()
+    row = connection.execute(query).first()
+    return JobRecord.of(row) if row else None
 
 
 def _fail(
     db: Database,
     connection: sa.Connection,
-    job: Row,
+    job: JobRecord,
     failure: Failure,
     gpu_seconds: float | None,
     retry: RetryPolicy | None,
 ) -> Status:
-    message = failure.message.replace("\0", "").encode(errors="replace").decode()[:4000]
-    error = {"error_code": failure.code, "error_message": message}
+    error = _error(failure)
     ended = _end_attempt(db, connection, job, "failed", gpu_seconds, **error)
     if retry and job.attempts < retry.max_attempts:
-        wait = min(retry.first_wait_seconds * 2 ** (job.attempts - 1), _LONGEST_BACKOFF_SECONDS)
-        _requeue(connection, job, {**ended, "not_before": now(wait)})
+        _requeue(connection, job, {**ended, "not_before": retry.not_before(job.attempts - 1)})
         return "queued"
     if retry:
-        error["error_message"] = f"Gave up after attempt {job.attempts}. {message}"
+        error["error_message"] = f"Gave up after attempt {job.attempts}. {error['error_message']}"
     _finish(connection, job, "failed", ended | error)
     return "failed"
+
+
+def _error(failure: Failure) -> dict[str, str]:
+    message = failure.message.replace("\0", "").encode(errors="replace").decode()[:4000]
+    return {"error_code": failure.code, "error_message": message}
 
 
 def _end_attempt(
     db: Database,
     connection: sa.Connection,
-    job: Row,
+    job: JobRecord,
     outcome: _Outcome,
     gpu_seconds: float | None,
     **error: str,
@@ -268,7 +340,7 @@ def _end_attempt(
             job_id=job.id,
             attempt=job.attempt,
             replica_id=job.replica_id,
-            layout=job.provenance["layout"],
+            layout=job.layout,
             outcome=outcome,
             gpu_seconds=spent,
             started_at=job.claimed_at,
@@ -276,14 +348,15 @@ def _end_attempt(
             **error,
         )
     )
-    ledger.record_attempt(connection, job.id, outcome, spent, error.get("error_code"))
+    code = error["error_code"] if outcome == "failed" else None
+    ledger.record_attempt(connection, job.id, outcome, spent, code)
     if outcome != "succeeded":
         garbage.add(db, connection, attempt_prefix(job.id, job.attempt))
     return {"lease_until": None, "attempt_gpu_seconds": 0, "gpu_seconds": job.gpu_seconds + spent}
 
 
-def _requeue(connection: sa.Connection, job: Row, changes: dict[str, Any]) -> None:
-    # Level with the lane's head, where its older id puts it first.
+def _requeue(connection: sa.Connection, job: JobRecord, changes: dict[str, Any]) -> None:
+    # The job takes the place of the lane's head, and goes first because its id is older.
     others = jobs.alias()
     head = sa.select(others.c.place).where(
         others.c.id == head_of(job.lane_id, due=False).scalar_subquery()
@@ -293,7 +366,9 @@ def _requeue(connection: sa.Connection, job: Row, changes: dict[str, Any]) -> No
     connection.execute(update.values(status="queued", step=0, place=place, **changes))
 
 
-def _finish(connection: sa.Connection, job: Row, status: Status, changes: dict[str, Any]) -> None:
+def _finish(
+    connection: sa.Connection, job: JobRecord, status: Status, changes: dict[str, Any]
+) -> None:
     update = jobs.update().where(jobs.c.id == job.id)
     connection.execute(update.values(status=status, finished_at=now(), **changes))
     ledger.record_end(connection, job, status, changes)
@@ -303,7 +378,3 @@ def _finish(connection: sa.Connection, job: Row, status: Status, changes: dict[s
         )
     if job.priority == "bulk":
         batch_counts.record_end(connection, [job.id], status, changes)
-
-
-def retry_policy(settings: Settings) -> RetryPolicy:
-    return RetryPolicy(settings.max_attempts, settings.retry_seconds)

@@ -9,11 +9,11 @@ from typing import Any, get_args
 import sqlalchemy as sa
 
 from ...spec.errors import InvalidRequest
-from ...spec.job import UNFINISHED, Job, Status
+from ...spec.job import UNFINISHED, VIDEO, Job, Status
 from ...spec.jsontext import brief
-from ..db.database import Database, Moment, Row
+from ..db.database import Database, Moment
 from ..db.pages import JOB_BYTES, fitting
-from ..db.tables import has_status, jobs
+from ..db.tables import JobRecord, jobs, shares
 from ..db.texts import Texts
 from ..errors import NotFound
 from ..storage.links import Links
@@ -22,27 +22,31 @@ from .eta import EtaEstimator
 _ID = r"job_[0-9a-f]{28}"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_SHOWN_AS_STORED = (
+    *("id", "status", "pool", "priority", "tenant", "attempts"),
+    *("created_at", "started_at", "finished_at"),
+)
 _ONE = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
 
 
-def find(db: Database, job_id: str, tenant: str | None) -> Row:
+def find(db: Database, job_id: str, tenant: str | None) -> JobRecord:
     """A tenant's job; anyone's if `tenant` is None."""
     if re.fullmatch(_ID, job_id):
         with db.connect() as connection:
             job = connection.execute(_ONE, {"id": job_id}).first()
         if job is not None and tenant in (None, job.tenant):
-            return job
+            return JobRecord.of(job)
     raise NotFound(f"There is no job {brief(job_id)}; GET /jobs lists yours")
 
 
 def page(
     db: Database, status: Status | None, limit: int, cursor: str | None, **equal: str | None
-) -> tuple[list[Row], str | None]:
+) -> tuple[list[JobRecord], str | None]:
     """Jobs, newest first, whose columns have the values given, and the cursor that follows."""
     values: dict[str, Any] = {name: value for name, value in equal.items() if value is not None}
     if any("\0" in value for value in values.values()):
         return [], None
-    shape = status, tuple(values), cursor is not None, False
+    shape = db.is_sqlite, status, tuple(values), cursor is not None, False
     if cursor is not None:
         if not (match := re.fullmatch(rf"([0-9]{{1,17}})-({_ID})", cursor)):
             raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
@@ -57,7 +61,7 @@ def page(
 
 def following(
     db: Database, tenant: str | None, job_id: str | None, limit: int, *, oldest_first: bool
-) -> tuple[list[Row], bool]:
+) -> tuple[list[JobRecord], bool]:
     """The jobs after that one, which may since have been deleted, and whether more follow."""
     values: dict[str, Any] = {} if tenant is None else {"tenant": tenant}
     filters, last = tuple(values), None
@@ -71,75 +75,98 @@ def following(
             place = sa.select(jobs.c.created_at, jobs.c.id).where(listed).order_by(nearest)
             if last := connection.execute(place.limit(1)).first():
                 values |= {"last_at": last.created_at, "last_id": last.id}
-        shape = None, filters, last is not None, oldest_first
+        shape = db.is_sqlite, None, filters, last is not None, oldest_first
         return _read_page(connection, shape, values, limit)
 
 
 def _read_page(
     connection: sa.Connection, shape: tuple[Any, ...], values: dict[str, Any], limit: int
-) -> tuple[list[Row], bool]:
+) -> tuple[list[JobRecord], bool]:
     """Up to `limit` jobs, or fewer if they are large, and whether more follow."""
     sizes = connection.scalars(_page_query(*shape, sizes=True), {**values, "limit": limit})
     limit = fitting(sizes, limit)
     rows = list(connection.execute(_page_query(*shape), {**values, "limit": limit + 1}))
-    return rows[:limit], len(rows) > limit
+    return [JobRecord.of(row) for row in rows[:limit]], len(rows) > limit
 
 
 @cache
 def _page_query(
+    is_sqlite: bool,
     status: Status | None,
     filters: tuple[str, ...],
     after: bool,
     oldest_first: bool,
     sizes: bool = False,
 ) -> sa.Select[Any]:
-    """Each status is a range of an index; the first few of each are merged."""
+    """Merges the first few jobs of several ranges of an index, so no job is read in vain."""
     order, beyond = (sa.asc, operator.gt) if oldest_first else (sa.desc, operator.lt)
-    limit = sa.bindparam("limit", type_=sa.Integer)
-    columns = (JOB_BYTES.label("bytes"), jobs.c.created_at, jobs.c.id) if sizes else (jobs,)
-    first = sa.select(*columns).where(*(jobs.c[name] == sa.bindparam(name) for name in filters))
+    limit, each = sa.bindparam("limit", type_=sa.Integer), jobs.alias()
+    # Without filters, each status is one range. With them, each status of each matching share is.
+    ranges = sa.union_all(
+        *(
+            sa.select(sa.literal_column(f"'{name}'", sa.Text).label("status"))
+            for name in ([status] if status else get_args(Status))
+        )
+    ).subquery()
+    age = order(each.c.created_at)
+    if filters:
+        matching = (shares.c[name] == sa.bindparam(name) for name in filters)
+        both = sa.select(*shares.primary_key, ranges).join_from(shares, ranges, sa.true())
+        ranges = both.where(*matching).subquery()
+        # Only the index by tenant has this order, so the planner cannot choose another.
+        age = age.nulls_first() if oldest_first else age.nulls_last()
+    first = sa.select(each).where(*(each.c[column.name] == column for column in ranges.c))
     if after:
         last = sa.bindparam("last_at", type_=Moment), sa.bindparam("last_id", type_=sa.Text)
-        first = first.where(beyond(sa.tuple_(jobs.c.created_at, jobs.c.id), sa.tuple_(*last)))
-    # Only the tenant's index has this order. By the other, a page may lie behind a million rows.
-    age = order(jobs.c.created_at)
-    if "tenant" in filters:
-        age = age.nulls_first() if oldest_first else age.nulls_last()
-    first = first.order_by(age, order(jobs.c.id)).limit(limit)
-    if status:
-        return first.where(has_status(status))
-    parts = (sa.select(first.where(has_status(each)).subquery()) for each in get_args(Status))
-    merged = sa.union_all(*parts).subquery()
-    return sa.select(merged).order_by(order(merged.c.created_at), order(merged.c.id)).limit(limit)
+        first = first.where(beyond(sa.tuple_(each.c.created_at, each.c.id), sa.tuple_(*last)))
+    first = first.order_by(age, order(each.c.id)).limit(limit).correlate(ranges)
+    # SQLite has no LATERAL, but treats a correlated IN in the same way.
+    found = jobs if is_sqlite else first.lateral()
+    joined = jobs.c.id.in_(first.with_only_columns(each.c.id)) if is_sqlite else sa.true()
+    merged = sa.select(found).join_from(ranges, found, joined)
+    merged = merged.order_by(order(found.c.created_at), order(found.c.id)).limit(limit)
+    if not sizes:
+        return merged
+    page = merged.with_only_columns(found.c.created_at, found.c.id).subquery()
+    size = sa.select(JOB_BYTES).where(jobs.c.id == page.c.id).scalar_subquery()
+    return sa.select(size).select_from(page).order_by(order(page.c.created_at), order(page.c.id))
 
 
-def show(job: Row, texts: Texts, etas: EtaEstimator, links: Links, base_url: str | None) -> Job:
-    row = job._asdict()
+def show(
+    job: JobRecord, texts: Texts, etas: EtaEstimator, links: Links, base_url: str | None
+) -> Job:
     request = texts.unpack_to_show(job.request, job.request_negative)
     position, eta = etas.of(job) if job.status in UNFINISHED else (None, None)
     timings = dict(job.timings or {})
     for name, moment in (("queued", job.started_at), ("total", job.finished_at)):
         if moment:
             timings[name] = (moment - job.created_at).total_seconds()
-    row |= {
+    artifacts, output = {}, None
+    for name, file in job.files.items():
+        url, expires_at = links.sign(file["key"], base_url)
+        artifacts[name] = {**file, "url": url}
+        if name == VIDEO and job.output:
+            output = {**job.output, "url": url, "url_expires_at": expires_at}
+    fields = {name: getattr(job, name) for name in _SHOWN_AS_STORED} | {
         "request": request,
         "metadata": request.get("metadata"),
         "progress": {"step": job.step, "steps": job.steps},
         "queue_position": position,
         "eta_seconds": eta,
         "warnings": job.warnings or [],
+        "output": output,
+        "artifacts": artifacts,
         "timings": timings,
         "gpu_seconds": round(job.gpu_seconds + job.attempt_gpu_seconds, 6),
         "error": job.error_code and {"code": job.error_code, "message": job.error_message},
-        "provenance": _provenance(job, texts) if job.recipe else None,
+        "provenance": _provenance(job, texts),
     }
-    if job.output_key:
-        url, expires_at = links.sign(job.output_key, base_url)
-        row["output"] = {**job.output, "url": url, "url_expires_at": expires_at}
-    return Job.model_validate(row)
+    return Job.model_validate(fields)
 
 
-def _provenance(job: Row, texts: Texts) -> dict[str, Any]:
+def _provenance(job: JobRecord, texts: Texts) -> dict[str, Any] | None:
+    if not (job.recipe and job.provenance):
+        return None
     recipe = texts.unpack_to_show(job.recipe, job.recipe_negative)
     approximations = [] if recipe["speedup"] == "none" else [recipe["speedup"]]
     return {**job.provenance, "request": recipe, "approximations": approximations}

@@ -1,4 +1,4 @@
-"""Entering what happens, inside the transactions that make it happen."""
+"""Appends usage to the ledger, inside the transaction that ends the attempt or the job."""
 
 import threading
 import time
@@ -9,19 +9,23 @@ import sqlalchemy as sa
 
 from ...spec.job import Status, flag_of
 from ..db.database import Database, now
-from ..db.tables import has_status, jobs, lanes, ledger, replicas
+from ..db.tables import JobRecord, has_status, jobs, lanes, ledger, replicas
 from ..fleet.replicas import ReplicaInfo
 
-Row = sa.Row[*tuple[Any, ...]]
-
 UPTIME_SECONDS = 2.0
-"""How often a worker enters its uptime. One that is killed loses at most this much."""
+"""How often a worker records its uptime. One that is killed loses at most this much."""
 
 _OF_JOBS = jobs.join(lanes).outerjoin(replicas, replicas.c.id == jobs.c.replica_id)
 _SIBLINGS = replicas.alias()
 _NODE_GPUS = sa.select(sa.func.sum(_SIBLINGS.c.gpus)).where(_SIBLINGS.c.worker == replicas.c.worker)
 
-RUNNING = (
+_NODE = sa.func.coalesce(_NODE_GPUS.scalar_subquery(), jobs.c.provenance["gpus"].as_integer(), 1)
+# GPU time is spread from the claim until it last grew. An attempt may end much later, as when its
+# upload waits or its worker was killed.
+_BUSY_UNTIL = sa.func.coalesce(jobs.c.busy_until, jobs.c.claimed_at)
+_SPENT = sa.bindparam("spent", type_=sa.Double)
+
+_RUNNING = (
     sa.select(
         sa.literal("attempt").label("kind"),
         jobs.c.pool,
@@ -29,21 +33,25 @@ RUNNING = (
         jobs.c.tenant,
         lanes.c.batch,
         jobs.c.claimed_at.label("began_at"),
-        now().label("ended_at"),
-        sa.func.coalesce(
-            _NODE_GPUS.scalar_subquery(), jobs.c.provenance["gpus"].as_integer(), 1
-        ).label("node_gpus"),
+        _NODE.label("node_gpus"),
         sa.func.coalesce(replicas.c.home, jobs.c.pool).label("home"),
     )
     .select_from(_OF_JOBS)
     .where(has_status("running"))
 )
-"""The attempts that run, as entries that lack only their outcome and GPU seconds."""
+RUNNING_SO_FAR = _RUNNING.add_columns(
+    _BUSY_UNTIL.label("ended_at"),
+    sa.literal("running").label("outcome"),
+    sa.null().label("error_code"),
+    jobs.c.attempt_gpu_seconds.label("gpu_seconds"),
+)
+"""The running attempts, in the form of ledger entries."""
 
-_ENDING = RUNNING.where(jobs.c.id == sa.bindparam("job_id")).add_columns(
+_ENDING = _RUNNING.where(jobs.c.id == sa.bindparam("job_id")).add_columns(
+    sa.case((jobs.c.attempt_gpu_seconds < _SPENT, now()), else_=_BUSY_UNTIL).label("ended_at"),
     sa.bindparam("how", type_=sa.Text).label("outcome"),
     sa.bindparam("code", type_=sa.Text).label("error_code"),
-    sa.bindparam("spent", type_=sa.Double).label("gpu_seconds"),
+    _SPENT.label("gpu_seconds"),
 )
 _ATTEMPT = ledger.insert().from_select(_ENDING.selected_columns.keys(), _ENDING)
 _BATCH = sa.select(lanes.c.batch).where(lanes.c.id == sa.bindparam("lane_id")).scalar_subquery()
@@ -53,19 +61,42 @@ _JOB = ledger.insert().values(kind="job", jobs=1, batch=_BATCH, ended_at=now())
 def record_attempt(
     connection: sa.Connection, job_id: str, outcome: str, gpu_seconds: float, code: str | None
 ) -> None:
-    """While its job is still running."""
+    """Call this while the job's status is still `running`."""
     connection.execute(
         _ATTEMPT, {"job_id": job_id, "how": outcome, "code": code, "spent": gpu_seconds}
     )
 
 
-def record_end(
-    connection: sa.Connection, job: Row, status: Status, changes: Mapping[str, Any]
+def record_rest(
+    connection: sa.Connection, job: JobRecord, outcome: str, gpu_seconds: float
 ) -> None:
-    """Of a job whose columns have had `changes` made to them."""
+    """Record time that an attempt has used just now, after it ended."""
+    gpus = (job.provenance or {}).get("gpus", 1)
+    node = sa.select(replicas.c.home, _NODE_GPUS.scalar_subquery()).filter_by(id=job.replica_id)
+    home, node_gpus = connection.execute(node).first() or (job.pool, gpus)
+    entry = ledger.insert().values(
+        kind="attempt",
+        pool=job.pool,
+        layout=job.layout,
+        tenant=job.tenant,
+        batch=_BATCH,
+        began_at=now(-gpu_seconds / gpus),
+        ended_at=now(),
+        outcome=outcome,
+        gpu_seconds=gpu_seconds,
+        node_gpus=node_gpus,
+        home=home,
+    )
+    connection.execute(entry, {"lane_id": job.lane_id})
+
+
+def record_end(
+    connection: sa.Connection, job: JobRecord, status: Status, changes: Mapping[str, Any]
+) -> None:
+    """Record that a job has ended, with `changes` made to its columns."""
     entry = {
         "pool": job.pool,
-        "layout": job.provenance["layout"] if job.provenance else "",
+        "layout": job.layout,
         "tenant": job.tenant,
         "lane_id": job.lane_id,
         "began_at": job.created_at,
@@ -73,7 +104,7 @@ def record_end(
         "error_code": changes.get("error_code"),
     }
     if output := changes.get("output"):
-        queued = (job.started_at - job.created_at).total_seconds()
+        queued = ((job.started_at or job.created_at) - job.created_at).total_seconds()
         entry["timings"] = {**changes["timings"], "queued": queued}
         if flag_of(output["checks"]):
             entry["outcome"] = "flagged"
@@ -83,7 +114,7 @@ def record_end(
 
 
 def record_cancelled(connection: sa.Connection, job_ids: Collection[str]) -> None:
-    """Of many queued jobs: one entry for each lane."""
+    """Record that many queued jobs were cancelled, with one entry for each lane."""
     lane = lanes.c.pool, lanes.c.tenant, lanes.c.batch
     query = sa.select(*lane, sa.func.count().label("jobs")).join_from(jobs, lanes)
     counts = connection.execute(query.where(jobs.c.id.in_(job_ids)).group_by(*lane)).mappings()
@@ -95,7 +126,7 @@ def record_cancelled(connection: sa.Connection, job_ids: Collection[str]) -> Non
 
 
 def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None:
-    """Before jobs are deleted: the time of those that run has been spent all the same."""
+    """Call this before jobs are deleted, so that the time of the running ones is still counted."""
     running = sa.select(jobs.c.id, jobs.c.attempt_gpu_seconds).where(has_status("running"))
     for job_id, spent in connection.execute(
         running.where(jobs.c.id.in_(job_ids)).with_for_update()
@@ -104,7 +135,7 @@ def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None
 
 
 class Meter:
-    """Enters the time for which a worker holds its GPUs, loading and draining included."""
+    """Records the time for which a worker holds its GPUs, loading and draining included."""
 
     def __init__(self, db: Database, joining: Sequence[ReplicaInfo]) -> None:
         self._db, self._first = db, joining[0]
@@ -112,7 +143,7 @@ class Meter:
         self._since, self._lock = time.monotonic(), threading.Lock()
 
     def record_uptime(self) -> None:
-        """What an outage keeps from one entry goes into the next."""
+        """Time that could not be recorded during an outage goes into the next entry."""
         with self._lock, self._db.connect() as connection:
             seconds = time.monotonic() - self._since
             key = {"pool": self._first.pools[0], "layout": self._first.layout}

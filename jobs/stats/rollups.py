@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from ...spec.admin import Step
 from ..db.database import Database, now
-from ..db.tables import KEY, jobs, ledger, rollups
+from ..db.tables import KEY, ledger, rollups
 from . import latencies
 from .buckets import KEPT, LENGTHS
-from .ledger import RUNNING
+from .ledger import RUNNING_SO_FAR
 from .totals import Entry, Key, Totals, add_up
 
 FOLD_SECONDS = 2.0
@@ -22,11 +22,6 @@ _ENTRIES_A_FOLD = 500
 _MOST_UNFOLDED = 2000
 _OLDEST = sa.select(ledger).order_by(ledger.c.id)
 _COLUMNS = rollups.c.start, *(rollups.c[name] for name in KEY), rollups.c.sums, rollups.c.latencies
-_SO_FAR = RUNNING.add_columns(
-    sa.literal("running").label("outcome"),
-    sa.null().label("error_code"),
-    jobs.c.attempt_gpu_seconds.label("gpu_seconds"),
-)
 
 
 def fold(db: Database) -> int:
@@ -83,7 +78,7 @@ def read(
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         rows = connection.execute(stored).all()
         entries: list[Entry] = list(connection.execute(_OLDEST.limit(_MOST_UNFOLDED)))
-        entries += connection.execute(_SO_FAR)
+        entries += connection.execute(RUNNING_SO_FAR)
     for start, pool, layout, tenant, batch, sums, packed in rows:
         yield start, Key(pool, layout, tenant, batch), sums, (packed,)
     for (start, key), each in add_up(entries, step).items():

@@ -51,11 +51,6 @@ def is_marked(db: Database, store: Store) -> bool:
     return store.exists(_read(db)[0])
 
 
-def prove_writable(db: Database, store: Store) -> None:
-    if shares_store(db, store):
-        _write_marker(store, _read(db)[0])
-
-
 def url_secret(db: Database) -> bytes:
     secret: str = _installation(db).url_secret
     return secret.encode()

@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
 from ...spec.errors import CannotServe
-from ..errors import StoreAway
+from ..errors import StoreAway, StoreBroken
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -19,7 +19,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+# These come with a status of 400 or 403, but a later try may succeed.
+_PASSING = {"RequestTimeout", "IncompleteBody", "ExpiredToken", "QuotaExceeded"}
+
+
 class S3Store:
+    call_seconds = 70
+    """A call that gets no answer fails by itself within this time."""
+
     def __init__(self, url: str, public_url: str | None) -> None:
         parts = urlsplit(url)
         self._bucket = parts.netloc
@@ -91,7 +98,8 @@ class S3Store:
         try:
             yield
         except (BotoCoreError, ClientError) as error:
-            raise StoreAway(f"The storage {self.location} fails: {error}") from error
+            kind = StoreBroken if _is_permanent(error) else StoreAway
+            raise kind(f"The storage {self.location} fails: {error}") from error
 
 
 def _client(
@@ -104,6 +112,13 @@ def _client(
         retries={"mode": "standard", "total_max_attempts": tries},
     )
     return session.client("s3", endpoint_url=endpoint, config=config)
+
+
+def _is_permanent(error: BotoCoreError | ClientError) -> bool:
+    if not isinstance(error, ClientError):
+        return isinstance(error, NoCredentialsError | ParamValidationError)
+    status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"]
+    return status < 500 and status not in (408, 409, 429) and code.get("Code") not in _PASSING
 
 
 def _is_missing(error: ClientError) -> bool:

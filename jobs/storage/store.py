@@ -1,5 +1,6 @@
-"""Where clips are kept: an S3 bucket or a folder. Every fault of theirs is a `StoreAway`."""
+"""Where clips are kept: an S3 bucket or a folder. Both raise `StoreAway` or `StoreBroken`."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from ..errors import StoreAway
+from ..errors import StoreAway, StoreBroken
 from ..settings import Settings
 from .s3 import S3Store
+
+_PERMANENT = {errno.EACCES, errno.EPERM, errno.EFBIG, errno.EISDIR, errno.ENOTDIR}
 
 
 def attempt_prefix(job_id: str, attempt: int) -> str:
@@ -19,6 +22,9 @@ def attempt_prefix(job_id: str, attempt: int) -> str:
 
 
 class FolderStore:
+    call_seconds = 0
+    """A folder has no timeouts of its own, so a call to a lost mount may hang for ever."""
+
     def __init__(self, root: Path) -> None:
         self._root = root.expanduser().resolve()
         self.location = str(self._root)
@@ -79,7 +85,8 @@ class FolderStore:
         try:
             yield
         except OSError as error:
-            raise StoreAway(f"The storage folder {self.location} fails: {error}") from error
+            kind = StoreBroken if error.errno in _PERMANENT else StoreAway
+            raise kind(f"The storage folder {self.location} fails: {error}") from error
 
 
 Store = FolderStore | S3Store

@@ -78,10 +78,17 @@ def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
     return [Upload.model_validate(row._asdict()) for row in rows]
 
 
-def fetch(db: Database, store: Store, upload_id: str, target: BinaryIO) -> None:
+def locate(db: Database, upload_id: str) -> tuple[str, int]:
+    """An upload's key in the store, and its size in bytes."""
     with db.connect() as connection:
-        key = connection.scalar(sa.select(uploads.c.key).where(uploads.c.id == upload_id))
-    if key is None or not store.get(key, target):
+        query = sa.select(uploads.c.key, uploads.c.bytes).filter_by(id=upload_id)
+        if found := connection.execute(query).first():
+            return found.key, found.bytes
+    raise _missing(upload_id)
+
+
+def fetch(store: Store, upload_id: str, key: str, target: BinaryIO) -> None:
+    if not store.get(key, target):
         raise _missing(upload_id)
 
 

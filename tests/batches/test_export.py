@@ -284,7 +284,7 @@ def test_a_damaged_file_is_fetched_again_and_a_retired_clip_is_kept(bench, expor
 def test_a_clip_that_is_lost_or_wrong_in_the_store_is_listed(bench, export, folder, format):
     bench.add(rows(3))
     bench.run(*["ok"] * 3)
-    files = [bench.queue.service.video(row.job.id, None) for row in bench.rows()]
+    files = [bench.queue.service.artifact(row.job.id, None) for row in bench.rows()]
     files[0].unlink()
     files[2].write_bytes(b"bit rot")
     assert export().left_out == {"download_failed": 2}

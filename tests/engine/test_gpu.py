@@ -143,10 +143,10 @@ def test_no_step_waits_for_the_device():
 
 def digest(group, **fields):
     recipe = recipe_for(group.plan.card, **fields)
-    group.begin("job", recipe)
+    group.begin("job", recipe, {})
     for _ in range(recipe.num_inference_steps):
         group.step("job")
-    return hashlib.sha256(np.concatenate(list(group.decode("job")))).hexdigest()
+    return hashlib.sha256(np.concatenate(list(group.decode("job", "video")))).hexdigest()
 
 
 def test_nothing_compiles_after_warm_up_and_history_changes_no_bit(monkeypatch, tmp_path):

@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 
+from reelq.engine.checkpoint.source import describe, fetch
 from reelq.jobs.fleet import pools, replicas
 from reelq.jobs.storage import marker
 from reelq.jobs.storage.store import FolderStore
@@ -31,7 +34,7 @@ def test_a_pool_rebinds_by_itself_only_without_workers_and_jobs(queue):
 def test_after_a_rebinding_only_the_new_model_claims(queue):
     old, job = queue.join("old"), queue.submit()
     new = queue.join("new", card=EDGE, rebind=True)
-    assert pools.lost_pools(queue.db, old) == ["default"]
+    assert pools.bindings(queue.db, old.pools) == {"default": new.binding}
     assert [pool.replicas for pool in queue.service.pools()] == [1]
     assert queue.claim(old) is None
     assert queue.claim(new).job.id == job.id
@@ -65,3 +68,32 @@ def test_another_store_is_refused_until_it_is_adopted(queue, tmp_path):
     assert marker.shares_store(queue.db, other)
     with pytest.raises(CannotServe, match="REELQ_STORAGE_URL"):
         marker.shares_store(queue.db, queue.store)
+
+
+def folder(path, fingerprint):
+    return TINY.model_copy(update={"name": path, "fingerprint": fingerprint})
+
+
+def test_a_folder_is_known_by_its_contents(queue):
+    queue.join("a", card=folder("/mnt/a", "1111"))
+    queue.join("b", card=folder("/scratch/b", "1111"))
+    assert [(pool.model, pool.replicas) for pool in queue.service.pools()] == [("/mnt/a", 2)]
+    with pytest.raises(CannotServe, match=r"/mnt/a \(contents 1111\).*/mnt/a \(contents 2222\)"):
+        queue.join("c", card=folder("/mnt/a", "2222"))
+
+
+def test_a_pool_that_knew_only_a_path_takes_that_folders_contents(queue):
+    queue.join("old", card=folder("/mnt/a", None))
+    job = queue.submit()
+    assert queue.claim(queue.join("new", card=folder("/mnt/a", "1111"))).job.id == job.id
+
+
+def test_a_folders_fingerprint_follows_its_weights_alone(tmp_path):
+    first, second = (shutil.copytree(fetch(describe("demo")), tmp_path / name) for name in "ab")
+    (second / "reelq.json").write_text("{}")
+    assert describe(str(first)).fingerprint == describe(str(second)).fingerprint
+    with next(second.glob("transformer/*.safetensors")).open("r+b") as weights:
+        weights.seek(1 << 20)
+        weights.write(bytes(32 << 10))
+    assert describe(str(first)).fingerprint != describe(str(second)).fingerprint
+    assert describe("demo").fingerprint is None

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from reelq.jobs.fleet import replicas
+from reelq.jobs.fleet import replicas, workers
 from reelq.jobs.fleet.pace import Pace, record_pace
 from reelq.jobs.queue import eta, scheduling, transitions
 from reelq.spec.cost import flops
@@ -102,12 +102,12 @@ def test_a_pause_is_asked_for_only_while_no_replica_is_free(queue):
     queue.submit()
     urgent = queue.submit(priority="interactive")
     replicas.report(queue.db, other, "idle")
-    assert scheduling.unserved_pools(queue.db, busy) == set()
+    assert scheduling.pools_to_preempt(queue.db, busy) == set()
     replicas.report(queue.db, other, "busy")
-    assert scheduling.unserved_pools(queue.db, busy) == {"default"}
-    assert queue.claim(busy, interactive_in=["default"]).job.id == urgent.id
-    assert queue.claim(other, interactive_in=["default"]) is None
-    assert scheduling.unserved_pools(queue.db, busy) == set()
+    assert scheduling.pools_to_preempt(queue.db, busy) == {"default"}
+    assert queue.claim(busy, preempting_in=["default"]).job.id == urgent.id
+    assert queue.claim(other, preempting_in=["default"]) is None
+    assert scheduling.pools_to_preempt(queue.db, busy) == set()
 
 
 def test_wake_ups_go_to_idle_replicas_and_never_pile_up(queue):
@@ -146,3 +146,43 @@ def test_eta_scales_measured_times_by_the_work_ahead(queue):
     expected = pytest.approx(5 + 10 * long / usual + 1, abs=0.01)
     until(lambda: queue.get(job.id).eta_seconds == expected, seconds=20)
     assert queue.get(ticket.job_id).eta_seconds == 5 + 1
+
+
+def test_every_priority_gets_its_least_share_under_interactive_load(queue):
+    replica = queue.join()
+    fill(queue, 18, priority="bulk"), fill(queue, 15), fill(queue, 40, priority="interactive")
+    ran = Counter(queue.run_next(replica, bulk_share=0.25).priority for _ in range(65))
+    assert ran == {"bulk": 16, "normal": 12, "interactive": 37}
+
+
+def test_normal_jobs_get_their_share_while_a_bulk_job_is_paused(queue):
+    replica = queue.join()
+    fill(queue, 5), fill(queue, 5, priority="bulk"), fill(queue, 10, priority="interactive")
+    options = dict(preempting_in=["default"], bulk_share=0.5)
+    ran = Counter(queue.run_next(replica, **options).priority for _ in range(9))
+    assert ran == {"normal": 2, "interactive": 7}
+
+
+def test_a_drain_outlasts_a_silence(queue):
+    replica, job = queue.join(), queue.submit()
+    workers.set_drained(queue.db, replica.worker, True)
+    queue.sql("UPDATE replicas SET live_until = started_at")
+    assert replicas.remove_dead(queue.db) == 1
+    assert queue.claim(replica) is None
+    replicas.report(queue.db, replica, "idle")
+    assert (queue.claim(replica), workers.workers(queue.db)[0].drain) == (None, "drained")
+    workers.set_drained(queue.db, replica.worker, False)
+    assert queue.claim(replica).job.id == job.id
+
+
+def test_long_and_short_queues_agree_on_positions(queue, monkeypatch):
+    queue.join()
+    lengths = {"a": 1, "b": 4, "c": 7}
+    ids = {tenant: fill(queue, length, tenant=tenant) for tenant, length in lengths.items()}
+    fill(queue, 2, priority="interactive"), fill(queue, 2, priority="bulk")
+    positions = []
+    for short in (500, 5):
+        monkeypatch.setattr(eta, "_SHORT", short)
+        queue.service.etas = eta.EtaEstimator(queue.db)
+        positions.append([queue.get(id).queue_position for id in ids["c"]])
+    assert positions == [[5, 7, 9, 11, 12, 13, 14]] * 2

@@ -7,14 +7,13 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from reelq.jobs.db.tables import ledger
+from reelq.jobs.db.tables import jobs, ledger
 from reelq.jobs.queue import transitions
-from reelq.jobs.queue.transitions import Result
 from reelq.jobs.stats import depth, latencies, rollups
 from reelq.jobs.stats.buckets import Window
 from reelq.jobs.stats.query import StatsRequest, stats
 from reelq.spec.job import Timings
-from support.queues import AT_ONCE, CRASH, OUTPUT, PROVENANCE
+from support.queues import AT_ONCE, CRASH, OUTPUT, result_at
 
 HOUR = timedelta(hours=1)
 CLIP_SECONDS = OUTPUT["num_frames"] / OUTPUT["fps"]
@@ -41,7 +40,7 @@ def was_up(queue, gpu_seconds, **columns):
 
 def succeed(queue, replica, gpu_seconds, output=OUTPUT, **timings):
     ticket = queue.claim(replica).ticket
-    result = Result("key", output, timings, [], PROVENANCE)
+    result = result_at("key", output, timings)
     assert transitions.complete(queue.db, ticket, result, gpu_seconds)
     return ticket
 
@@ -53,7 +52,7 @@ def test_every_gpu_second_is_accounted_for_also_once_the_jobs_are_gone(queue):
     transitions.fail(queue.db, queue.claim(replica).ticket, CRASH, 7, AT_ONCE)
     transitions.hand_back(queue.db, queue.claim(replica).ticket, 3)
     ticket = succeed(queue, replica, 20, denoise=18)
-    transitions.complete(queue.db, ticket, Result("key", OUTPUT, {}, [], PROVENANCE), 20)  # again
+    transitions.complete(queue.db, ticket, result_at("key"), 20)  # again
     ids.append(queue.submit("bob").id)
     succeed(queue, replica, 10, OUTPUT | {"checks": {"frozen": True}}, denoise=9)
     ids.append(queue.submit("bob").id)
@@ -177,3 +176,17 @@ def test_a_window_takes_the_finest_step_that_it_can(since, until, step, steps):
     window = Window.covering(since, until, datetime(2027, 3, 10, 12, 0, 30, tzinfo=UTC))
     assert (window.step, len(window.starts)) == (step, steps)
     assert window.starts[0] <= since and until <= window.until
+
+
+def test_the_time_of_a_killed_worker_stays_in_the_minutes_when_it_ran(queue):
+    queue.submit()
+    transitions.heartbeat(queue.db, queue.claim(queue.join()).ticket, 30, 1, 5)
+    killed = queue.db.time() - timedelta(minutes=8)
+    with queue.db.connect() as connection:
+        earlier = dict(claimed_at=killed - timedelta(seconds=5), busy_until=killed)
+        connection.execute(jobs.update().values(lease_until=killed, **earlier))
+    running = ask(queue)
+    transitions.expire_leases(queue.db, AT_ONCE)
+    for found in (running, ask(queue)):
+        busy = [point.start for point in found.series if point.gpu_seconds.total]
+        assert max(busy) <= killed and found.gpu_seconds.total == pytest.approx(5)

@@ -67,10 +67,10 @@ def test_a_retry_gets_the_recipe_of_the_first_claim(queue):
         Texts(queue.db),
     )
     claim = queue.claim(replica)
-    first = recipe_of(queue.db, texts, claim, TINY)
+    first = recipe_of(queue.db, texts, claim)
     transitions.fail(queue.db, claim.ticket, CRASH, 0, AT_ONCE)
     changed = TINY.model_copy(update={"defaults": Defaults(size="32x32")})
-    assert recipe_of(queue.db, Texts(queue.db), queue.claim(replica), changed) == first
+    assert recipe_of(queue.db, Texts(queue.db), queue.claim(queue.join(card=changed))) == first
     assert first.prompt.index('"z"') < first.prompt.index('"a"')
     assert queue.get(job.id).provenance.request["negative_prompt"] == first.negative_prompt
 

@@ -23,11 +23,12 @@ def engine():
 
 def direct(job, given=None):
     """Frames and waveform of the job's recipe, with no service between."""
-    generation = engine().begin(Recipe(**job["provenance"]["request"]), given)
+    inputs = {} if given is None else {"input": given}
+    generation = engine().begin(Recipe(**job["provenance"]["request"]), inputs)
     for _ in range(job["progress"]["steps"]):
         engine().step(generation)
-    sound = engine().decode_sound(generation) if generation.recipe.sound_samples else None
-    return np.concatenate([*engine().decode(generation.video)]).astype(int), sound
+    sound = next(engine().decode(generation, "sound")) if generation.recipe.sound_samples else None
+    return np.concatenate([*engine().decode(generation, "video")]).astype(int), sound
 
 
 def upload(site, content):

@@ -9,7 +9,6 @@ from datetime import datetime
 import av
 import numpy as np
 import psutil
-import pytest
 
 from support.engines import SMALL, load_engine, render
 from support.service import MODEL, READY, SLOW, until
@@ -40,7 +39,7 @@ def test_a_lossless_clip_holds_the_engines_own_pixels(live, tmp_path):
     stages = {name: job["timings"][name] for name in names}
     assert all(0 < seconds <= stages["total"] for seconds in stages.values())
     on_ranks = stages["text"] + stages["denoise"] + stages["decode"]
-    assert job["gpu_seconds"] == pytest.approx(on_ranks, abs=1e-4)
+    assert on_ranks < job["gpu_seconds"] < stages["total"] - stages["queued"]
     origin = job["provenance"]
     assert (origin["model"], origin["layout"], origin["request"]["seed"]) == (MODEL, "single", 7)
 

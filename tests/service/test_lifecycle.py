@@ -14,7 +14,7 @@ from support.service import MODEL, QUICK, READY, SLOW, is_gone, until
 ENDLESS_DOWNLOAD = """
 import time
 from concurrent.futures import ThreadPoolExecutor
-from reelq.worker import group
+from reelq.worker.ranks import group
 
 def fetch(card):
     print("Downloading", flush=True)

@@ -27,7 +27,8 @@ def test_a_parallel_layout_makes_the_single_rank_clip_also_after_losing_a_rank(n
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
     assert np.abs(frames.astype(int) - render(load_engine(MODEL)).frames).max() <= 1
     on_ranks = sum(jobs[0]["timings"][stage] for stage in ("text", "denoise", "decode"))
-    assert abs(jobs[0]["gpu_seconds"] - 2 * on_ranks) < 1e-4
+    claimed = jobs[0]["timings"]["total"] - jobs[0]["timings"]["queued"]
+    assert on_ranks < jobs[0]["gpu_seconds"] / 2 < claimed
 
 
 def test_two_replicas_share_a_queue_and_pause_only_when_neither_is_free(new_site):

@@ -10,12 +10,11 @@ from reelq.api.server import HttpServer, listen, url_of
 from reelq.jobs.batches.service import BatchService
 from reelq.jobs.queue import transitions
 from reelq.jobs.queue.recipes import recipe_of
-from reelq.jobs.queue.transitions import Result
 from reelq.jobs.upkeep import retention
 from reelq.spec.batch import NewBatch, NewRows
 from reelq.spec.job import Failure, Tenant
 
-from .queues import OUTPUT, PROVENANCE, TINY
+from .queues import OUTPUT, result_at
 
 DAY = 86400
 
@@ -79,13 +78,13 @@ class Bench:
         if ending not in ("ok", "blank", "frozen"):
             failure = Failure(code=ending, message=f"It was {ending}")
             return transitions.fail(db, claim.ticket, failure, 1.0, None)
-        recipe_of(db, self.queue.service.texts, claim, TINY)
+        recipe_of(db, self.queue.service.texts, claim)
         key, clip = f"{claim.ticket.prefix}mp4", clip_of(json.loads(job.request))
         self.queue.store.put(key, io.BytesIO(clip), "video/mp4")
         output = OUTPUT | {"sha256": hashlib.sha256(clip).hexdigest(), "bytes": len(clip)}
         output["num_frames"] = json.loads(job.request).get("num_frames", 9)
         output["checks"] = {"blank": ending == "blank", "frozen": ending != "ok"}
-        return transitions.complete(db, claim.ticket, Result(key, output, {}, [], PROVENANCE), 1.0)
+        return transitions.complete(db, claim.ticket, result_at(key, output), 1.0)
 
 
 def clip_of(request):

@@ -11,6 +11,7 @@ from reelq.jobs.queue import scheduling, transitions
 from reelq.jobs.queue.transitions import Result, RetryPolicy
 from reelq.jobs.service import JobService
 from reelq.jobs.settings import Settings
+from reelq.spec.binding import binding_of
 from reelq.spec.job import Failure, Tenant
 from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.request import parse_request
@@ -31,6 +32,11 @@ CRASH = Failure(code="ranks_lost", message="Rank 0 exited")
 AT_ONCE = RetryPolicy(max_attempts=3, first_wait_seconds=0)
 
 
+def result_at(key, output=OUTPUT, timings=None):
+    video = dict(key=key, sha256=output["sha256"], bytes=output["bytes"], content_type="video/mp4")
+    return Result({"video": video}, output, timings or {}, [], PROVENANCE)
+
+
 class Queue:
     def __init__(self, folder, database_url=None, **settings):
         self.settings = Settings(data_dir=folder, database_url=database_url, **settings)
@@ -39,11 +45,13 @@ class Queue:
         schema.upgrade(self.db)
         self.service.prepare()
 
-    def join(self, name="w", pool_names=("default",), card=TINY, state="busy", **options):
+    def join(
+        self, name="w", pool_names=("default",), card=TINY, state="busy", capacity=None, **options
+    ):
         """Enrol a replica."""
         lease = self.settings.lease_seconds
         replica = ReplicaInfo(
-            f"{name}.0", name, pool_names, pools.binding_of(card), "single", 1, lease
+            f"{name}.0", name, pool_names, binding_of(card), "single", 1, lease, capacity
         )
         pools.join(self.db, card, [replica], **options)
         replicas.report(self.db, replica, state)
@@ -64,16 +72,14 @@ class Queue:
         return key
 
     def complete(self, ticket, gpu_seconds=1.0):
-        result = Result(self.upload(ticket), OUTPUT, {}, [], PROVENANCE)
+        result = result_at(self.upload(ticket))
         return transitions.complete(self.db, ticket, result, gpu_seconds)
 
     def run_next(self, replica, seconds=lambda job: 1.0, **options):
         """Claim and complete a job, which takes `seconds(job)`, and return its row."""
         claim = self.claim(replica, **options)
         scheduling.settle(self.db, claim, seconds(claim.job))
-        assert transitions.complete(
-            self.db, claim.ticket, Result("key", OUTPUT, {}, [], PROVENANCE), 1.0
-        )
+        assert transitions.complete(self.db, claim.ticket, result_at("key"), 1.0)
         return claim.job
 
     def lapse_leases(self):

@@ -25,10 +25,12 @@ def recipe(**fields):
 
 
 def clip(group, **fields):
-    group.begin("clip", recipe(**fields))
+    group.begin("clip", recipe(**fields), {})
     while (stepped := group.step("clip")).step < stepped.steps:
         pass
-    return np.concatenate(list(group.decode("clip")))
+    frames = np.concatenate(list(group.decode("clip", "video")))
+    group.drop("clip")
+    return frames
 
 
 @pytest.fixture(scope="module")
@@ -54,19 +56,19 @@ def assert_all_gone(pids):
 
 
 def test_dropped_generations_leave_the_ranks_in_step(group):
-    group.begin("cancelled", recipe(size="128x64"))
+    group.begin("cancelled", recipe(size="128x64"), {})
     group.step("cancelled")
     group.drop("cancelled")
-    group.begin("half decoded", recipe(num_frames=13))
-    chunks = group.decode("half decoded")
+    group.begin("half decoded", recipe(num_frames=13), {})
+    chunks = group.decode("half decoded", "video")
     assert next(chunks).shape == (1, 64, 64, 3)
-    chunks.close()
+    group.drop("half decoded")
     assert group.alive
 
 
 def test_dead_rank_takes_the_group_with_it(group):
     pids = group.pids
-    group.begin("job", recipe())
+    group.begin("job", recipe(), {})
     os.kill(pids[1], signal.SIGKILL)
     with pytest.raises(RanksLost, match="Rank 1 was killed by signal 9"):
         group.step("job")
@@ -75,7 +77,7 @@ def test_dead_rank_takes_the_group_with_it(group):
 
 def test_hung_rank_misses_its_deadline(group, monkeypatch):
     pids = group.pids
-    group.begin("job", recipe())
+    group.begin("job", recipe(), {})
     group.step("job")
     with monkeypatch.context() as patch:
         patch.setattr(group, "_patience", 1)

@@ -13,11 +13,10 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ...engine.checkpoint.source import fetch
@@ -32,7 +31,6 @@ from .messages import (
     Channel,
     Command,
     Decode,
-    DecodeSound,
     Drop,
     Failed,
     Load,
@@ -53,6 +51,12 @@ ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 class RanksLost(ReelqError):
     """A rank died, raised or hung. The job may well run on a fresh group."""
+
+    code = "ranks_lost"
+
+
+class RanksStuck(ReelqError):
+    """A rank cannot be killed, so no fresh group can take its GPU."""
 
     code = "ranks_lost"
 
@@ -79,6 +83,9 @@ class RankGroup:
     `patience` is the seconds that a command may take beyond the allowance for its work.
     """
 
+    ready: Ready
+    """What the ranks said of themselves when they last started."""
+
     def __init__(self, plan: GroupPlan, patience: float = 60) -> None:
         self.plan = plan
         self.peak_memory_bytes = 0
@@ -97,7 +104,7 @@ class RankGroup:
         processes = self._processes
         return bool(processes) and all(process.poll() is None for process in processes)
 
-    def start(self) -> Ready:
+    def start(self) -> None:
         """Download the model if need be, then start fresh ranks and wait until they are warm."""
         self.close()
         self._killed.clear()
@@ -115,23 +122,17 @@ class RankGroup:
         timeout = self.plan.init_timeout
         late = f"was not ready within {timeout:g} s; raise --init-timeout if the disk is slow"
         try:
-            ready: Ready = self._exchange(loads, timeout, late)[0]
+            self.ready = self._exchange(loads, timeout, late)[0]
         except (RanksLost, OutOfMemory) as error:
             raise CannotServe(f"{self.plan.card.name} did not start. {error.message}") from None
-        return ready
 
-    def screens(self, recipe: Recipe) -> bool:
-        """Whether `begin` and `decode` use guardrails. The recipe may be from an earlier model."""
-        card = self.plan.card
-        return card.guardrails_required or (card.guardrails and recipe.guardrails)
-
-    def begin(self, key: str, recipe: Recipe, frames: NDArray[np.uint8] | None = None) -> Begun:
-        """`frames` are the input's: `[recipe.input_frames, recipe.height, recipe.width, 3]`."""
-        if self.screens(recipe):
+    def begin(self, key: str, recipe: Recipe, inputs: Mapping[str, NDArray[Any]]) -> Begun:
+        """Screen the prompts, and open a generation under that key."""
+        if recipe.guardrails:
             texts = tuple(filter(None, (recipe.system_prompt, recipe.prompt)))
             self._ask(Screen(key, texts), sum(map(len, texts)) / _SLOWEST_SCREENING)
         model, rate = self.plan.card.architecture, _SLOWEST_FLOPS[self.plan.device]
-        shape = recipe.width, recipe.height, recipe.num_frames
+        shape = recipe.shape
         text = min(recipe.max_sequence_length, max(len(recipe.prompt), len(recipe.negative_prompt)))
         self._open[key] = _Open(
             recipe,
@@ -140,7 +141,7 @@ class RankGroup:
         )
         encoding = cost.decode_flops(model, *shape[:2], recipe.input_frames or 1)
         allowance = (2 * cost.pass_flops(model, text) + encoding) / rate
-        begun: Begun = self._ask(Begin(key, recipe, frames), allowance)[0]
+        begun: Begun = self._ask(Begin(key, recipe, inputs), allowance)[0]
         return begun
 
     def step(self, key: str) -> Stepped:
@@ -151,25 +152,16 @@ class RankGroup:
         generation.step_allowance = 10 * generation.slowest_step
         return stepped
 
-    def decode_sound(self, key: str) -> NDArray[np.float32]:
-        """`[speakers, samples]` in [-1, 1]. Ask after the last step, and before `decode`."""
-        allowance = self._generation(key).decode_allowance
-        waveform: NDArray[np.float32] = self._ask(DecodeSound(key), allowance)[0]
-        return waveform
-
-    def decode(self, key: str) -> Generator[NDArray[np.uint8], None, None]:
-        """Chunks of `[frames, height, width, 3]`. Ends the generation, also if closed early."""
+    def decode(self, key: str, stream: str) -> Iterator[NDArray[Any]]:
+        """The chunks of one stream, after the last step."""
         generation = self._generation(key)
-        command = Decode(key, self.screens(generation.recipe))
-        try:
-            while True:
-                answers = self._ask(command, generation.decode_allowance)
-                self.peak_memory_bytes = max(each.peak_memory_bytes for each in answers)
-                if answers[0].frames is None:
-                    return
-                yield answers[0].frames
-        finally:
-            self.drop(key)
+        command = Decode(key, stream, screened=generation.recipe.guardrails and stream == "video")
+        while True:
+            answers = self._ask(command, generation.decode_allowance)
+            self.peak_memory_bytes = max(each.peak_memory_bytes for each in answers)
+            if answers[0].chunk is None:
+                return
+            yield answers[0].chunk
 
     def drop(self, key: str) -> None:
         if self._open.pop(key, None):
@@ -182,12 +174,19 @@ class RankGroup:
             process.kill()
 
     def close(self) -> None:
+        """Kill the ranks and wait until they are gone, since they hold the GPUs until then."""
         self.kill()
-        for process in self._processes:
-            process.wait()
         for channel in self._channels:
             channel.close()
-        self._processes, self._channels, self._open = [], [], {}
+        processes, self._processes, self._channels, self._open = self._processes, [], [], {}
+        for rank, process in enumerate(processes):
+            try:
+                process.wait(self._patience)
+            except subprocess.TimeoutExpired:
+                raise RanksStuck(
+                    f"Rank {rank} (process {process.pid}) is still there {self._patience:.0f} s "
+                    "after SIGKILL. Its GPU driver or a mount hangs, so the node may need a reboot"
+                ) from None
 
     def _spawn(self, listener: int | None) -> None:
         ours, theirs = socket.socketpair()

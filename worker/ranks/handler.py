@@ -23,7 +23,6 @@ from .messages import (
     Command,
     Decode,
     Decoded,
-    DecodeSound,
     Drop,
     Load,
     Ready,
@@ -34,7 +33,7 @@ from .messages import (
 )
 
 
-class Runner:
+class Handler:
     def __init__(self, load: Load) -> None:
         plan, mesh = load.plan, None
         device = take_device(plan, load.rank)
@@ -46,7 +45,7 @@ class Runner:
         self._engine = Engine(plan, load.folder, device, mesh)
         warm_up(self._engine)
         self._generations: dict[str, Generation] = {}
-        self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
+        self._decodes: dict[str, dict[str, Iterator[NDArray[Any]]]] = {}
 
     def ready(self) -> Ready:
         device = self._engine.device
@@ -69,8 +68,7 @@ class Runner:
                 if leader:
                     self._guardrails.check_texts(texts)
                 return None
-            case Begin(key, recipe, input_frames):
-                inputs = {} if input_frames is None else {"input": input_frames}
+            case Begin(key, recipe, inputs):
                 generation = self._generations[key] = engine.begin(recipe, inputs)
                 engine.synchronize()
                 return Begun(generation.warnings, time.perf_counter() - started)
@@ -83,15 +81,16 @@ class Runner:
                     time.perf_counter() - started,
                 )
                 return Stepped(generation.step, steps, seconds, generation.computed_steps)
-            case DecodeSound(key):
-                return next(engine.decode(self._generations[key], "sound")) if leader else None
-            case Decode(key, screened):
-                if key not in self._decodes:
-                    self._decodes[key] = engine.decode(self._generations.pop(key), "video")
-                frames = next(self._decodes[key], None)
-                if leader and screened and frames is not None:
-                    frames = self._guardrails.check_frames(frames)
-                return Decoded(frames if leader else None, peak_memory(engine.device))
+            case Decode(key, stream, screened):
+                # Letting go of the generation frees its memory for the decoder.
+                if ended := self._generations.pop(key, None):
+                    streams = ended.recipe.decoded_streams
+                    self._decodes[key] = {name: engine.decode(ended, name) for name in streams}
+                    del ended
+                chunk = next(self._decodes[key][stream], None)
+                if leader and screened and chunk is not None:
+                    chunk = self._guardrails.check_frames(chunk)
+                return Decoded(chunk if leader else None, peak_memory(engine.device))
             case Drop(key):
                 self._generations.pop(key, None)
                 self._decodes.pop(key, None)

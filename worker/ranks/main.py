@@ -22,12 +22,12 @@ def main(descriptor: int) -> None:
     watchdog.start()
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        from .handler import Runner  # Only now: torch takes seconds to import.
+        from .handler import Handler  # Only now: torch takes seconds to import.
 
-        runner = Runner(channel.receive())
-        channel.send(runner.ready())
+        handler = Handler(channel.receive())
+        channel.send(handler.ready())
         while True:
-            channel.send(runner.run(channel.receive()))
+            channel.send(handler.run(channel.receive()))
     except Exception as error:
         # The worker hanging up looks like an error too; then the watchdog ends us quietly.
         watchdog.join(0.1)

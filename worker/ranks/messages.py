@@ -2,11 +2,11 @@
 
 import pickle
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ...spec.errors import ReelqError
@@ -41,7 +41,7 @@ class Load:
     folder: Path | None
     rank: int
     port: int
-    """Of the group's rendezvous, on loopback."""
+    """The loopback port at which the ranks meet."""
     listener: int | None
     """The descriptor that listens on that port; rank 0 inherits it."""
 
@@ -64,7 +64,7 @@ class Screen:
 class Begin:
     key: str
     recipe: Recipe
-    frames: NDArray[np.uint8] | None
+    inputs: Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -88,25 +88,19 @@ class Stepped:
 
 
 @dataclass(frozen=True)
-class DecodeSound:
-    """Rank 0 answers with the waveform."""
-
-    key: str
-
-
-@dataclass(frozen=True)
 class Decode:
-    """Asks for the next chunk of frames."""
+    """Asks for the next chunk of one stream."""
 
     key: str
+    stream: str
     screened: bool
-    """Whether rank 0 passes it through the guardrails."""
+    """Whether rank 0 passes the chunk through the guardrails."""
 
 
 @dataclass(frozen=True)
 class Decoded:
-    frames: NDArray[np.uint8] | None
-    """From rank 0, until there are no more."""
+    chunk: NDArray[Any] | None
+    """Only rank 0 sends it. None from rank 0 means that the stream has ended."""
     peak_memory_bytes: int
 
 
@@ -124,10 +118,10 @@ class Withheld:
 
 @dataclass(frozen=True)
 class Failed:
-    """A rank's last word. The others may be stuck waiting for it."""
+    """A rank's last message, after an error. The other ranks may be stuck waiting for it."""
 
     cause: str
     out_of_memory: bool
 
 
-Command = Screen | Begin | Step | DecodeSound | Decode | Drop
+Command = Screen | Begin | Step | Decode | Drop

@@ -1,162 +1,219 @@
-"""From frames to a recorded result: encode, check, upload. The GPU has moved on meanwhile."""
+"""The last stage: encode, check, upload and record the result, while the next job denoises."""
 
-import errno
 import hashlib
 import logging
+import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...jobs.errors import StoreAway
+from numpy.typing import NDArray
+
+from ...jobs.db.tables import StoredArtifact
 from ...jobs.fleet.pace import Pace
 from ...jobs.queue.transitions import Result
+from ...jobs.settings import Settings
 from ...jobs.storage.store import Store
-from ...media.mp4 import Sound
+from ...spec.cost import flops
+from ...spec.job import VIDEO
 from ...spec.recipe import Recipe
-from ..attempt import Attempt, Revoked
+from ..attempt import Attempt, Lease, Revoked
+from ..faults import FaultHandler
 from ..hardware import return_freed_memory
-from ..health import Health, failure_of
-from ..leases import Leases, persist
-from . import clips
-from .clips import Frames
+from ..health import Health
+from ..leases import Leases
+from . import limits
+from .artifacts import Writer, writers_for
 
 log = logging.getLogger(__name__)
 
-# No job is claimed while this many clips are unfinished. That bounds memory and temporary files,
-# and how many jobs a slow store can hold up.
-_MOST_CLIPS = 2
-# After this long the fault may be ours alone, so another worker gets the job.
-STORE_PATIENCE_SECONDS = 600
+Chunk = NDArray[Any]
+
+# No job is claimed while this many are being finished. That bounds memory and temporary files, and
+# how many jobs a slow store can hold up.
+_MOST_JOBS = 2
 
 
-class _Stream:
-    """Chunks on their way to the encoder. It may hold a whole clip, so the GPU never waits."""
+class _Pipe:
+    """Carries decoded chunks to the encoder. It may hold a whole clip, so the GPUs never wait."""
 
-    def __init__(self, attempt: Attempt, sound: Sound | None) -> None:
-        self.sound, self._attempt = sound, attempt
-        self._chunks: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
-        self.put: Callable[[Frames], None] = self._chunks.put
-        self.whole = False
-        self.ended_at = 0.0
+    def __init__(self, lease: Lease, streams: Iterable[str]) -> None:
+        self._lease = lease
+        self._queues = {name: queue.SimpleQueue[Chunk | None]() for name in streams}
+        self._whole: set[str] = set()
+        self._closed = threading.Event()
+        self.streams = {name: self._read(name) for name in self._queues}
+        self.complete = False
+        self.closed_at = 0.0
 
-    def end(self) -> None:
-        self.ended_at = time.perf_counter()
-        self._chunks.put(None)
+    def send(self, stream: str, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            self._lease.require_held()
+            self._queues[stream].put(chunk)
+        self._whole.add(stream)
+        self._queues[stream].put(None)
 
-    def __iter__(self) -> Iterator[Frames]:
-        while (chunk := self._chunks.get()) is not None:
-            self._attempt.require_held()
+    def close(self) -> None:
+        self.closed_at = time.perf_counter()
+        self._closed.set()
+        for chunks in self._queues.values():
+            chunks.put(None)
+
+    def wait_until_closed(self) -> bool:
+        """True if the decoding ended well, and so left the attempt to the finishing stage."""
+        self._closed.wait()
+        return self.complete
+
+    def _read(self, stream: str) -> Iterator[Chunk]:
+        while True:
+            with self._lease.deadline("decode", math.inf):  # The rank group times the decoding.
+                chunk = self._queues[stream].get()
+            if chunk is None:
+                break
+            self._lease.require_held()
             yield chunk
-        if not self.whole:
+        if stream not in self._whole:
             raise Revoked
 
 
 class Finisher:
-    """Gives each clip a thread, so that a short one need not wait for a long one's upload."""
+    """Gives each job a thread, so that a short clip need not wait for a long one's upload."""
 
-    def __init__(self, store: Store, leases: Leases, health: Health, scratch: Path) -> None:
-        self._store, self._leases, self._health, self._scratch = store, leases, health, scratch
-        self._clips = 0
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        leases: Leases,
+        health: Health,
+        faults: FaultHandler,
+        scratch: Path,
+    ) -> None:
+        self._settings, self._store, self._scratch = settings, store, scratch
+        self._leases, self._health, self._faults = leases, health, faults
+        self._finishing: set[Lease] = set()
         self._changed = threading.Condition()
 
     def has_room(self, within: float = 0) -> bool:
+        # A thread that hangs after its job was given up must not take a place for ever.
+        def room() -> bool:
+            return sum(not lease.revoked.is_set() for lease in self._finishing) < _MOST_JOBS
+
         with self._changed:
-            return self._changed.wait_for(lambda: self._clips < _MOST_CLIPS, within)
+            return self._changed.wait_for(room, within)
 
     def is_empty(self, within: float = 0) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: not self._clips, within)
+            return self._changed.wait_for(lambda: not self._finishing, within)
 
     @contextmanager
     def receiving(
-        self, attempt: Attempt, recipe: Recipe, work: float, sound: Sound | None = None
-    ) -> Iterator[Callable[[Frames], None]]:
-        """Takes frames and later ends the attempt, unless the block raises."""
-        stream = _Stream(attempt, sound)
-        arguments = attempt, recipe, work, stream
-        threading.Thread(target=self._run, args=arguments, name=attempt.key, daemon=True).start()
-        self._count(+1)
-        try:
-            yield stream.put
-            stream.whole = True
-        finally:
-            stream.end()
-
-    def _count(self, change: int) -> None:
+        self, attempt: Attempt, recipe: Recipe
+    ) -> Iterator[Callable[[str, Iterable[Chunk]], None]]:
+        """Yields a function that takes one stream. Unless the block raises, this ends the job."""
+        pipe = _Pipe(attempt.lease, recipe.decoded_streams)
         with self._changed:
-            self._clips += change
-            self._changed.notify_all()
-
-    def _run(self, attempt: Attempt, recipe: Recipe, work: float, stream: _Stream) -> None:
-        extension, media_type = clips.format_of(recipe)
-        path = self._scratch / f"{attempt.key}.{extension}"
+            arguments = attempt, recipe, pipe
+            threading.Thread(
+                target=self._run, args=arguments, name=attempt.key, daemon=True
+            ).start()
+            self._finishing.add(attempt.lease)
         try:
-            output = _make_clip(attempt, recipe, stream, path)
-            self._deliver(attempt, path, media_type, output, work, stream.ended_at)
+            yield pipe.send
+            pipe.complete = True
+        finally:
+            pipe.close()
+
+    def _run(self, attempt: Attempt, recipe: Recipe, pipe: _Pipe) -> None:
+        lease, succeeded = attempt.lease, False
+        writers = writers_for(recipe, lease.claim.card)
+        paths = {
+            name: self._scratch / f"{attempt.key}.{_suffix(name, writers)}" for name in writers
+        }
+        try:
+            checks = self._write(attempt, recipe, pipe, writers, paths)
+            if pipe.wait_until_closed():
+                succeeded = self._deliver(attempt, recipe, writers, paths, checks, pipe.closed_at)
         except Revoked:
             pass
         except Exception as error:
-            if cause := no_fault_of_the_job(error):
-                self._health.doubt(cause)
-                self._leases.hand_back(attempt, cause)
-            else:
-                self._health.failed(attempt.job.id)
-                self._leases.fail(attempt, failure_of(error, attempt.job.id), retry=True)
+            self._faults.handle(lease, error, attempt.provenance)
         finally:
-            path.unlink(missing_ok=True)
-            self._count(-1)
+            for path in paths.values():
+                with suppress(OSError):
+                    path.unlink()
+            if not succeeded and pipe.wait_until_closed():
+                self._leases.charge_rest(lease)
+            with self._changed:
+                self._finishing.remove(lease)
+                self._changed.notify_all()
             return_freed_memory()
+
+    def _write(
+        self,
+        attempt: Attempt,
+        recipe: Recipe,
+        pipe: _Pipe,
+        writers: dict[str, Writer],
+        paths: dict[str, Path],
+    ) -> dict[str, Any]:
+        """Write and check every file, and return the job's `output.checks`."""
+        seconds = limits.encoding_seconds(self._settings, math.prod(recipe.shape))
+        checks: dict[str, Any] = {}
+        for name, writer in writers.items():
+            with attempt.timing("encode"), attempt.lease.deadline("encode", seconds):
+                writer.write(paths[name], pipe.streams)
+            with attempt.timing("check"), attempt.lease.deadline("check", seconds):
+                checks |= writer.check(paths[name])
+        return checks
 
     def _deliver(
         self,
         attempt: Attempt,
-        path: Path,
-        media_type: str,
-        output: dict[str, Any],
-        work: float,
+        recipe: Recipe,
+        writers: dict[str, Writer],
+        paths: dict[str, Path],
+        checks: dict[str, Any],
         decoded_at: float,
-    ) -> None:
-        key = attempt.ticket.prefix + path.suffix.lstrip(".")
+    ) -> bool:
+        lease, stored = attempt.lease, {}
+        attempt.checked("validity")
+        lease.require_held()
+        with suppress(Revoked):
+            for name, writer in writers.items():
+                key = lease.ticket.prefix + _suffix(name, writers)
+                upload = partial(self._upload, lease, paths[name], key, writer.content_type)
+                with attempt.timing("upload"):
+                    stored[name] = lease.retrying(upload, limits.STORE_PATIENCE_SECONDS)
+            output = {"sha256": stored[VIDEO]["sha256"], "bytes": stored[VIDEO]["bytes"]}
+            output |= recipe.model_dump(include={"width", "height", "num_frames", "fps"})
+            timings = {stage: round(seconds, 6) for stage, seconds in attempt.timings.items()}
+            record = timings, attempt.warnings, attempt.provenance
+            work = flops(recipe, lease.claim.card)
+            pace = Pace(work, lease.busy_seconds, time.perf_counter() - decoded_at)
+            if self._leases.complete(
+                lease, Result(stored, output | {"checks": checks}, *record), pace
+            ):
+                self._health.succeeded()
+                log.info("%s: succeeded after %.2f s on the ranks", lease.job.id, pace.busy_seconds)
+                return True
+        self._leases.disown(lease)  # Even an upload that timed out may have landed.
+        return False
 
-        def upload() -> None:
-            with path.open("rb") as file:
-                self._store.put(key, file, media_type)
-
-        attempt.require_held()
-        try:
-            with attempt.timing("upload"):
-                persist(attempt, upload, STORE_PATIENCE_SECONDS)
-        except Revoked:
-            return self._leases.disown(attempt)  # A request that timed out may still have landed.
-        timings = {stage: round(seconds, 6) for stage, seconds in attempt.timings.items()}
-        result = Result(key, output, timings, attempt.warnings, attempt.provenance)
-        pace = Pace(work, attempt.busy_seconds, time.perf_counter() - decoded_at)
-        if self._leases.complete(attempt, result, pace):
-            self._health.succeeded()
-            log.info("%s: succeeded after %.2f s on the ranks", attempt.job.id, pace.busy_seconds)
-        else:
-            self._leases.disown(attempt)
+    def _upload(self, lease: Lease, path: Path, key: str, content_type: str) -> StoredArtifact:
+        size = path.stat().st_size
+        seconds = limits.transfer_seconds(self._settings, self._store, size)
+        with lease.deadline("upload", seconds), path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            file.seek(0)
+            self._store.put(key, file, content_type)
+        return StoredArtifact(key=key, sha256=sha256, bytes=size, content_type=content_type)
 
 
-def _make_clip(attempt: Attempt, recipe: Recipe, stream: _Stream, path: Path) -> dict[str, Any]:
-    """Write and check the file, and return the job's `output`."""
-    with attempt.timing("encode"):
-        clips.write(recipe, path, stream, stream.sound)
-    with attempt.timing("check"), path.open("rb") as file:
-        checks = clips.check(recipe, path, stream.sound)
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    attempt.checked("validity")
-    shape = recipe.model_dump(include={"width", "height", "num_frames", "fps"})
-    return {"sha256": sha256, "bytes": path.stat().st_size, **shape, "checks": checks}
-
-
-def no_fault_of_the_job(error: Exception) -> str | None:
-    if isinstance(error, StoreAway):
-        return error.message
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "The disk for temporary files is full"
-    return None
+def _suffix(name: str, writers: dict[str, Writer]) -> str:
+    extension = writers[name].extension
+    return extension if name == VIDEO else f"{name}.{extension}"

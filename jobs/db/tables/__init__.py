@@ -13,7 +13,8 @@ from .batches import (
     batches,
     superseded_jobs,
 )
-from .fleet import pools, replica_pools, replicas
+from .fleet import drains, pools, replica_pools, replicas
+from .job_record import JobRecord, StoredArtifact
 from .queue import attempts, has_status, jobs, lanes, shares, texts
 from .stats import KEY, ledger, rollups
 from .storage import garbage, installation, uploads
@@ -25,13 +26,16 @@ __all__ = [
     "WITH_JOBS",
     "BatchRecord",
     "BatchState",
+    "JobRecord",
     "RowRecord",
+    "StoredArtifact",
     "api_keys",
     "attempts",
     "batch_flags",
     "batch_rows",
     "batches",
     "deliveries",
+    "drains",
     "garbage",
     "has_status",
     "installation",

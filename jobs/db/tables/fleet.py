@@ -1,7 +1,7 @@
 """The tables of pools and replicas."""
 
 import sqlalchemy as sa
-from sqlalchemy import Boolean, Column, Double, Integer, Text
+from sqlalchemy import Column, Double, Integer, Text
 
 from ..database import Moment
 from .base import metadata
@@ -10,12 +10,13 @@ pools = sa.Table(
     "pools",
     metadata,
     Column("name", Text, primary_key=True),
-    Column("binding", Text, nullable=False),  # model, revision and guardrail policy
+    Column("binding", Text, nullable=False),  # See spec/binding.py.
     Column("card", Text, nullable=False),
     Column("bound_at", Moment, nullable=False),
-    # GPU seconds that bulk jobs have earned by waiting.
+    # These are the GPU seconds that each priority has earned by waiting for higher ones.
+    Column("normal_credit", Double, nullable=False, server_default="0"),
     Column("bulk_credit", Double, nullable=False, server_default="0"),
-    # Moving means over the jobs that succeeded.
+    # These are moving averages over the jobs that succeeded.
     Column("mean_work", Double),
     Column("mean_busy_seconds", Double),
     Column("mean_finish_seconds", Double),
@@ -33,8 +34,7 @@ replicas = sa.Table(
     Column("started_at", Moment, nullable=False),
     Column("seen_at", Moment, nullable=False),
     Column("live_until", Moment, nullable=False),
-    Column("home", Text),  # its first pool, which pays for its idle time
-    Column("drained", Boolean, nullable=False, server_default=sa.false()),
+    Column("home", Text),  # Its first pool pays for its idle time.
     sa.CheckConstraint(
         "state IN ('starting', 'idle', 'woken', 'busy', 'unwell', 'stopping')",
         name="replicas_state",
@@ -47,3 +47,6 @@ replica_pools = sa.Table(
     Column("replica_id", sa.ForeignKey("replicas.id", ondelete="CASCADE"), primary_key=True),
     Column("pool", Text, primary_key=True),
 )
+
+# A drain is kept apart from its worker's replicas, whose rows go when the worker falls silent.
+drains = sa.Table("drains", metadata, Column("worker", Text, primary_key=True))

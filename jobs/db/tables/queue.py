@@ -7,8 +7,8 @@ from ....spec.job import Status
 from ..database import Moment
 from .base import Id, Json, metadata, partial_index
 
-# `started` and `served` are the virtual times, in GPU seconds, at which the last job began and
-# ended: of a tenant among tenants here, and of a lane among its tenant's lanes below.
+# A tenant's account at one priority. `started` and `served` are the virtual times, in GPU seconds,
+# at which its last job began and ended; queue/scheduling.py explains them.
 shares = sa.Table(
     "shares",
     metadata,
@@ -17,6 +17,8 @@ shares = sa.Table(
     Column("tenant", Text, primary_key=True),
     Column("started", Double, nullable=False, server_default="0"),
     Column("served", Double, nullable=False, server_default="0"),
+    # The same job's start, on the clock by which the tenant's own lanes take turns.
+    Column("lane_clock", Double, nullable=False, server_default="0"),
 )
 
 lanes = sa.Table(
@@ -26,13 +28,13 @@ lanes = sa.Table(
     Column("pool", Text, nullable=False),
     Column("priority", Text, nullable=False),
     Column("tenant", Text, nullable=False),
-    Column("batch", Text, nullable=False),  # empty for single jobs
-    Column("open", Boolean, nullable=False, server_default=sa.true()),  # claims skip the others
-    Column("started", Double, nullable=False, server_default="0"),
+    Column("batch", Text, nullable=False),  # This is empty for single jobs.
+    Column("open", Boolean, nullable=False, server_default=sa.true()),  # Claims skip closed ones.
     Column("served", Double, nullable=False, server_default="0"),
     sa.UniqueConstraint("pool", "priority", "tenant", "batch"),
     sa.CheckConstraint("priority IN ('interactive', 'normal', 'bulk')", name="lanes_priority"),
     partial_index("lanes_of_single_jobs", "id", where="batch = ''"),
+    sa.Index("lanes_by_turn", "pool", "open", "priority", "tenant", "served", "id"),
 )
 
 texts = sa.Table(
@@ -50,8 +52,8 @@ jobs = sa.Table(
     Column("id", Id, primary_key=True),
     Column("status", Text, nullable=False),
     Column("lane_id", sa.ForeignKey("lanes.id"), nullable=False),
-    Column("place", sa.BigInteger, nullable=False),  # counts up along the lane
-    # The lane's own, repeated for lists.
+    Column("place", sa.BigInteger, nullable=False),  # It counts up along the lane.
+    # These repeat the lane's columns, so that lists need no join.
     Column("pool", Text, nullable=False),
     Column("priority", Text, nullable=False),
     Column("tenant", Text, nullable=False),
@@ -61,33 +63,41 @@ jobs = sa.Table(
     Column("request_negative", Text),
     Column("recipe", Text),
     Column("recipe_negative", Text),
+    Column("recipe_binding", Text),  # The recipe was resolved for this model and policy.
     Column("idempotency_key", Text),
     Column("request_digest", Text),
     Column("webhook_url", Text),
-    Column("work", Double),  # floating-point operations, to scale measured times
+    Column("work", Double),  # Floating-point operations, by which measured times are scaled.
+    # A replica must hold this size to take the job. See spec/admission.py.
+    Column("need_tokens", Integer),
+    Column("need_pixels", Integer),
     Column("step", Integer, nullable=False, server_default="0"),
     Column("steps", Integer),
     # `attempt` only ever rises, and fences every write. `attempts` leaves out those handed back.
     Column("attempt", Integer, nullable=False, server_default="0"),
     Column("attempts", Integer, nullable=False, server_default="0"),
+    Column("deferrals", Integer, nullable=False, server_default="0"),
     Column("not_before", Moment),
     Column("replica_id", Text),
     Column("claimed_at", Moment),
     Column("lease_until", Moment),
     Column("attempt_gpu_seconds", Double, nullable=False, server_default="0"),
-    Column("gpu_seconds", Double, nullable=False, server_default="0"),  # of ended attempts
+    Column("gpu_seconds", Double, nullable=False, server_default="0"),  # Ended attempts add to it.
+    Column("busy_until", Moment),  # The running attempt's GPU seconds last grew at this time.
     Column("provenance", Json),
     Column("warnings", Json),
+    Column("intake_warnings", Json),  # These hold whichever model the job runs on.
     Column("timings", Json),
     Column("output_key", Text),
     Column("output", Json),
+    Column("artifacts", Json),  # Jobs that ended before migration 0008 have only the two above.
     Column("error_code", Text),
     Column("error_message", Text),
     Column("created_at", Moment, nullable=False),
     Column("started_at", Moment),
     Column("finished_at", Moment),
     Column("input", Text),  # the request's upload, which is kept as long as this row
-    Column("awaited_until", Moment),  # see awaited.py
+    Column("awaited_until", Moment),  # See queue/hang_ups.py.
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
     ),
@@ -104,6 +114,8 @@ jobs = sa.Table(
         "jobs_of_tenant",
         "tenant",
         "status",
+        "pool",
+        "priority",
         "created_at",
         "id",
         postgresql_ops={"created_at": "NULLS FIRST"},

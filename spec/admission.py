@@ -1,0 +1,102 @@
+"""Whether a request fits in a replica's memory.
+
+Denoising needs memory in proportion to the clip's tokens, and decoding in proportion to the pixels
+of one frame. The estimate is rough, so only a request far past it is refused.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .architecture import Architecture
+from .card import Capacity
+from .errors import InvalidRequest
+from .memory import gib
+from .sizes import GRID
+
+# These are shares of a replica's free memory. Super at 720p is estimated at 1.2 on an H200, and
+# runs there.
+_WARN_AT = 0.9
+_REFUSE_AT = 1.5
+# A still image is decoded as one frame, where a video is decoded four frames at a time.
+_STILL_SHARE = 0.7
+# Cards of one type differ a little in memory, which does not make one of them larger.
+_LARGER_BY = 1.1
+_UNLIMITED = 2**31 - 1
+
+
+class Size(NamedTuple):
+    """The two measures of a job that decide its memory, or the most that a replica can hold."""
+
+    tokens: int
+    pixels: int
+
+
+def size_of(model: Architecture, width: int, height: int, num_frames: int) -> Size:
+    pixels = round(width * height * (_STILL_SHARE if num_frames == 1 else 1))
+    return Size(model.video_tokens(width, height, num_frames), pixels)
+
+
+def largest_size(capacity: Capacity) -> Size:
+    free = capacity.free
+    units = capacity.bytes_per_token, capacity.bytes_per_pixel
+    return Size(*(min(int(free / unit), _UNLIMITED) for unit in units))
+
+
+def bytes_needed(size: Size, capacity: Capacity) -> float:
+    return max(size.tokens * capacity.bytes_per_token, size.pixels * capacity.bytes_per_pixel)
+
+
+def size_limit(own: Capacity | None, largest: Capacity | None) -> Size | None:
+    """What a replica takes, if its pool has had a larger one to leave the rest to."""
+    if own is None or largest is None:
+        return None
+    pairs = list(zip(largest_size(own), largest_size(largest), strict=True))
+    if not any(theirs > ours * _LARGER_BY for ours, theirs in pairs):
+        return None
+    return Size(*(ours if theirs > ours * _LARGER_BY else _UNLIMITED for ours, theirs in pairs))
+
+
+def fits(size: Size, limit: Size) -> bool:
+    return size.tokens <= limit.tokens and size.pixels <= limit.pixels
+
+
+def raised_above(size: Size, limit: Size) -> Size:
+    """The size to record for a job that turned out not to fit a replica with this limit."""
+    pairs = zip(size, limit, strict=True)
+    return Size(*(own if most == _UNLIMITED else max(own, most + 1) for own, most in pairs))
+
+
+def admit(
+    model: Architecture, capacity: Capacity, width: int, height: int, num_frames: int
+) -> list[str]:
+    """Refuse a clip that clearly does not fit, and return a warning for one that may not."""
+    needed = bytes_needed(size_of(model, width, height, num_frames), capacity)
+    if needed <= _WARN_AT * capacity.free:
+        return []
+    arithmetic = (
+        f"{_clip(width, height, num_frames)} needs about {gib(needed)} on each rank, and the "
+        f"pool's largest replica ({capacity.replica}) has {gib(capacity.free)} free: "
+        f"{gib(capacity.memory)} less {gib(capacity.reserved)} for the model"
+    )
+    fitting = (
+        shape
+        for shape in _smaller_shapes(width, height, num_frames)
+        if bytes_needed(size_of(model, *shape), capacity) <= _WARN_AT * capacity.free
+    )
+    remedy = next((f"Ask for {_clip(*shape)} or less" for shape in fitting), "No size fits there")
+    if needed > _REFUSE_AT * capacity.free:
+        raise InvalidRequest(f"size: {arithmetic}. {remedy}")
+    return [f"This may run out of memory: {arithmetic}. {remedy}"]
+
+
+def _smaller_shapes(width: int, height: int, num_frames: int) -> Iterator[tuple[int, int, int]]:
+    """Ever smaller frames of the same proportions."""
+    longer = max(width, height)
+    for side in range(longer - GRID, 0, -GRID):
+        smaller = [max(round(each * side / longer / GRID), 1) * GRID for each in (width, height)]
+        yield smaller[0], smaller[1], num_frames
+
+
+def _clip(width: int, height: int, num_frames: int) -> str:
+    size = f"{width}x{height}"
+    return f"a {size} image" if num_frames == 1 else f"{size} with {num_frames} frames"

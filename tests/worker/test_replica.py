@@ -1,0 +1,345 @@
+"""The fault policy, on a replica with a real rank. Each test turns the replica's loop by hand."""
+
+import os
+import subprocess
+import threading
+import time
+
+import pytest
+
+from reelq.jobs.errors import DatabaseAway, StoreBroken
+from reelq.jobs.fleet import replicas
+from reelq.jobs.queue import transitions
+from reelq.spec.card import Capacity
+from reelq.spec.errors import CannotServe
+from reelq.spec.plan import GroupPlan
+from reelq.worker.ranks.group import OutOfMemory, RankGroup, RanksStuck
+from reelq.worker.replica import Replica
+from reelq.worker.stages import artifacts, limits
+from support.queues import TINY
+from support.service import PATIENCE
+
+pytestmark = pytest.mark.parametrize("database", ["sqlite"])
+
+SMALL = Capacity(replica="small", memory=5000, reserved=0, bytes_per_token=1, bytes_per_pixel=1)
+LARGE = SMALL.model_copy(update={"replica": "large", "memory": 50_000})
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    group = RankGroup(GroupPlan(TINY))
+    yield group
+    group.close()
+
+
+@pytest.fixture
+def queue(new_queue):
+    return new_queue(retry_seconds=0, min_free_disk_mb=0)
+
+
+class Bench:
+    def __init__(self, queue, ranks, scratch):
+        self.queue, self.ranks, self.scratch, self.fatal = queue, ranks, scratch, []
+        self.enrol()
+
+    def enrol(self, **options):
+        queue, self.info = self.queue, self.queue.join(**options)
+        parts = queue.settings, queue.db, queue.store, self.ranks
+        self.replica = Replica(*parts, self.info, self.scratch, self.fatal.append)
+
+    def turn(self, times=1):
+        for _ in range(times):
+            self.replica.wake()
+            self.replica.heartbeat.beat()
+            self.replica.take_turn()
+
+    def attempt(self, job):
+        """The job, after one more of its attempts has ended."""
+        before = len(self.outcomes(job))
+        for _ in range(100):
+            self.turn()
+            assert self.replica.finisher.is_empty(within=PATIENCE)
+            if len(self.outcomes(job)) > before:
+                return self.queue.get(job.id)
+        pytest.fail("No attempt ended")
+
+    def outcomes(self, job):
+        query = "SELECT outcome FROM attempts WHERE job_id = :id ORDER BY attempt"
+        return [outcome for (outcome,) in self.queue.sql(query, id=job.id)]
+
+    def trouble(self):
+        """What the replica says of itself at its next turn."""
+        self.turn()
+        return replicas.why_none_is_ready(self.queue.db)
+
+    def claim_count(self):
+        return self.queue.sql("SELECT sum(attempt) FROM jobs")[0][0]
+
+
+@pytest.fixture
+def bench(queue, ranks, tmp_path):
+    if not ranks.alive:
+        ranks.start()
+    yield Bench(queue, ranks, tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def refuse_uploads(monkeypatch, store, matching, error):
+    def put(key, *arguments, real=store.put):
+        if matching in key:
+            raise error
+        real(key, *arguments)
+
+    monkeypatch.setattr(store, "put", put)
+
+
+def test_a_clip_is_stored_as_the_artifact_video(queue, bench):
+    job = bench.attempt(queue.submit())
+    video = job.artifacts["video"]
+    assert (video.sha256, video.content_type) == (job.output.sha256, "video/mp4")
+    assert queue.service.artifact(job.id, None, "video").stat().st_size == video.bytes
+
+
+def test_a_blank_clip_succeeds_with_its_verdict(queue, bench, monkeypatch):
+    decode = bench.ranks.decode
+    monkeypatch.setattr(bench.ranks, "decode", lambda *a: (0 * chunk for chunk in decode(*a)))
+    job = bench.attempt(queue.submit())
+    assert (job.status, job.output.checks["blank"]) == ("succeeded", True)
+
+
+def test_a_clip_unlike_its_request_is_neither_stored_nor_made_again(queue, bench, monkeypatch):
+    decode = bench.ranks.decode
+    monkeypatch.setattr(bench.ranks, "decode", lambda *a: list(decode(*a))[1:])
+    job = bench.attempt(queue.submit())
+    assert (job.status, job.attempts, queue.stored()) == ("failed", 1, set())
+    assert (job.error.code, job.error.message) == ("invalid_clip", "the clip has 8 frames, not 9")
+
+
+def test_a_damaged_file_is_made_again(queue, bench, monkeypatch):
+    def damage_and_check(path, *arguments, check=artifacts.check_clip):
+        os.truncate(path, 100)
+        return check(path, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(artifacts, "check_clip", damage_and_check)
+        job = bench.attempt(queue.submit())
+    assert (job.status, job.attempts, queue.stored()) == ("queued", 1, set())
+    assert bench.attempt(job).status == "succeeded"
+
+
+def test_a_job_that_always_fills_the_disk_costs_no_attempt_and_fails_in_the_end(queue, bench):
+    job = queue.submit()
+    for number in range(1, transitions.MOST_DEFERRALS + 2):
+        assert (job.status, job.attempts) == ("queued", 0)
+        (bench.scratch / f"{job.id}-{number}.mp4").symlink_to("/dev/full")
+        bench.replica._health.succeeded()  # This skips the growing rest before each self-test.
+        job = bench.attempt(job)
+    assert job.error.code == "host_exhausted"
+    assert job.error.message.endswith("5 times. The disk for temporary files is full")
+
+
+def test_the_job_behind_one_that_was_handed_back_goes_first(new_queue):
+    queue = new_queue(retry_seconds=3600)
+    replica, first, second = queue.join(), queue.submit(), queue.submit()
+    policy = transitions.retry_policy(queue.settings)
+    transitions.defer(queue.db, queue.claim(replica).ticket, transitions.WORKER_LOST, 0, policy)
+    assert queue.claim(replica).job.id == second.id
+    assert queue.claim(replica) is None and queue.get(first.id).attempts == 0
+
+
+def test_a_store_that_stays_away_costs_no_attempt(queue, bench, monkeypatch):
+    monkeypatch.setattr(limits, "STORE_PATIENCE_SECONDS", 0.1)
+    bench.turn()
+    root = queue.store.path("")
+    root.rename(root.with_name("unmounted"))
+    job = bench.attempt(queue.submit())
+    assert (job.status, job.attempts, root.exists()) == ("queued", 0, False)
+    assert "The storage folder" in bench.trouble()
+
+
+def test_an_upload_that_is_refused_is_not_waited_out(queue, bench, monkeypatch):
+    job, behind = queue.submit(), queue.submit()
+    refuse_uploads(monkeypatch, queue.store, job.id, StoreBroken("403"))
+    for _ in range(3):
+        job = bench.attempt(job)
+    assert (job.status, job.attempts, job.error.code) == ("failed", 3, "storage_unavailable")
+    assert bench.attempt(behind).status == "succeeded"
+
+
+def test_a_store_that_refuses_every_clip_stops_the_replica_and_fails_no_job(
+    queue, bench, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        refuse_uploads(patch, queue.store, "jobs/", StoreBroken("Access denied"))
+        job = bench.attempt(queue.submit())
+        bench.turn(2)
+        assert "self-test failed: Access denied" in bench.trouble()
+        assert bench.claim_count() == 1
+    job = bench.attempt(job)
+    assert job.status == "succeeded" and len(queue.stored()) == 1
+
+
+def test_a_missing_table_makes_the_replica_unwell_until_it_is_back(queue, bench):
+    job = queue.submit()
+    queue.sql("ALTER TABLE shares RENAME TO elsewhere")
+    bench.turn()
+    assert "shares" in bench.trouble()
+    queue.sql("ALTER TABLE elsewhere RENAME TO shares")
+    assert bench.attempt(job).status == "succeeded"
+
+
+def test_a_hung_write_loses_its_job_and_takes_the_replica_out(queue, bench, monkeypatch):
+    hung, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(limits, "transfer_seconds", lambda *a: 0)
+    monkeypatch.setattr(queue.store, "put", lambda *a: (hung.set(), released.wait(PATIENCE)))
+    job = queue.submit()
+    while queue.get(job.id).provenance is None or bench.replica._open:
+        bench.replica.take_turn()
+    assert hung.wait(PATIENCE)
+    bench.replica.heartbeat.beat()
+    assert (queue.get(job.id).status, queue.get(job.id).attempts) == ("queued", 0)
+    assert "upload stage made no progress" in replicas.why_none_is_ready(queue.db)
+    released.set()
+    assert bench.replica.finisher.is_empty(within=PATIENCE)
+    assert bench.outcomes(job) == ["handed_back"]
+
+
+def test_a_rank_that_cannot_be_killed_ends_the_worker(queue, bench, monkeypatch):
+    def never_ends(seconds):
+        raise subprocess.TimeoutExpired("rank", seconds)
+
+    job = queue.submit()
+    bench.turn()
+    [process] = bench.ranks._processes
+    process.kill()
+    monkeypatch.setattr(process, "wait", never_ends)
+    job = bench.attempt(job)
+    assert (job.status, job.attempts) == ("queued", 1)
+    assert [type(error) for error in bench.fatal] == [RanksStuck]
+    assert not bench.ranks.alive and bench.claim_count() == 1
+
+
+def test_a_claim_whose_answer_was_lost_costs_no_attempt(queue, bench, monkeypatch):
+    def claim_and_hang_up(*arguments, claim=transitions.claim):
+        claim(*arguments)
+        raise DatabaseAway("The connection broke after the commit")
+
+    job = queue.submit()
+    with monkeypatch.context() as patch:
+        patch.setattr(transitions, "claim", claim_and_hang_up)
+        assert bench.replica._claim() is None
+    assert queue.get(job.id).status == "running"
+    bench.attempt(job)
+    job = bench.attempt(job)
+    assert (job.status, job.attempts) == ("succeeded", 1)
+
+
+def run_out_of_memory(monkeypatch, ranks):
+    def step(key):
+        raise OutOfMemory("Rank 0 ran out of memory")
+
+    monkeypatch.setattr(ranks, "step", step)
+
+
+def test_jobs_that_run_out_of_memory_do_not_count_against_the_replica(queue, bench, monkeypatch):
+    run_out_of_memory(monkeypatch, bench.ranks)
+    for _ in range(4):
+        job = bench.attempt(queue.submit())
+        assert (job.error.code, job.attempts) == ("out_of_memory", 1)
+        assert bench.trouble() is None
+
+
+def test_a_job_that_runs_out_of_memory_is_left_to_a_larger_replica(queue, bench, monkeypatch):
+    large = queue.join("large", capacity=LARGE)
+    bench.enrol(capacity=SMALL)
+    run_out_of_memory(monkeypatch, bench.ranks)
+    job = bench.attempt(queue.submit())
+    assert (job.status, job.attempts) == ("queued", 0)
+    assert queue.claim(bench.info) is None and queue.claim(large).job.id == job.id
+
+
+def test_a_job_from_before_the_pool_had_a_model_is_measured_at_its_claim(new_queue, bench):
+    bench.queue = queue = new_queue(retry_seconds=0, min_free_disk_mb=0)
+    big, too_big = queue.submit(size="128x128"), queue.submit(size="512x512")
+    large = queue.join("large", capacity=LARGE)
+    bench.enrol(capacity=SMALL)
+    assert bench.attempt(big).status == "queued"
+    assert "largest replica (large)" in bench.attempt(too_big).error.message
+    assert queue.claim(bench.info) is None and queue.claim(large).job.id == big.id
+
+
+def test_a_paused_job_resumes_with_the_same_bytes(queue, bench):
+    undisturbed = bench.attempt(queue.submit(seed=1))
+    bulk = queue.submit(seed=1, priority="bulk")
+    bench.turn(2)
+    urgent = bench.attempt(queue.submit(priority="interactive"))
+    assert (urgent.status, queue.get(bulk.id).status) == ("succeeded", "running")
+    bulk = bench.attempt(bulk)
+    assert bulk.output.sha256 == undisturbed.output.sha256
+    assert bulk.timings.paused == pytest.approx(urgent.gpu_seconds, abs=0.05)
+
+
+class Clock:
+    """Moves the leases' clock ahead, as if an action had taken that long."""
+
+    def __init__(self, monkeypatch):
+        self.ahead, self._patch = 0, monkeypatch
+        fake = type("time", (), dict(perf_counter=time.perf_counter, monotonic=self.monotonic))
+        monkeypatch.setattr("reelq.worker.attempt.time", fake)
+
+    def monotonic(self):
+        return time.monotonic() + self.ahead
+
+    def slow_down(self, owner, name, seconds, meanwhile=lambda: None):
+        real = getattr(owner, name)
+
+        def slowly(*arguments):
+            meanwhile()
+            self.ahead += seconds
+            return real(*arguments)
+
+        self._patch.setattr(owner, name, slowly)
+
+
+def charges(queue):
+    """What jobs, attempts, usage and the tenant's fair share have each been charged."""
+    columns = [("gpu_seconds", table) for table in ("jobs", "attempts", "ledger")]
+    sums = (f"SELECT sum({name}) FROM {table}" for name, table in [*columns, ("served", "shares")])
+    return [queue.sql(query)[0][0] for query in sums]
+
+
+def test_the_time_before_the_first_step_is_charged(queue, bench, monkeypatch):
+    Clock(monkeypatch).slow_down(bench.replica._preparer, "prepare", 1000)
+    bench.attempt(queue.submit())
+    assert all(1000 < charge < 2000 for charge in charges(queue))
+
+
+@pytest.mark.parametrize("action", ["cancel", "delete"])
+def test_the_step_in_which_a_job_ends_is_charged(queue, bench, monkeypatch, action):
+    job = queue.submit()
+    end = getattr(queue.service, action)
+    Clock(monkeypatch).slow_down(bench.ranks, "step", 1000, lambda: end(job.id, None))
+    bench.turn(3)
+    assert all(1000 < charge < 2000 for charge in charges(queue)[0 if action == "cancel" else 2 :])
+
+
+def test_a_job_pays_for_the_restart_that_it_causes(queue, bench, monkeypatch):
+    def does_not_start():
+        raise CannotServe("It did not start")
+
+    monkeypatch.setattr(bench.ranks, "start", does_not_start)
+    Clock(monkeypatch).slow_down(bench.ranks, "start", 1000)
+    job = queue.submit()
+    bench.turn()
+    bench.ranks.kill()
+    bench.attempt(job)
+    assert all(1000 < charge < 2000 for charge in charges(queue))
+
+
+def test_the_heartbeat_slows_down_during_a_long_first_step(queue, bench):
+    queue.submit()
+    bench.turn()
+    [lease] = bench.replica._leases.held
+    lease.stepped_at -= 60
+    assert bench.replica.heartbeat._pause_seconds() == 0.5
+    bench.attempt(lease.job)
