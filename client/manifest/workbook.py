@@ -1,46 +1,59 @@
-"""Excel workbooks. Each cell becomes the text that a CSV of the sheet would hold."""
+"""Reads Excel workbooks. Each cell becomes the text that a CSV of the sheet would hold."""
 
 import itertools
-import re
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
 from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
-import openpyxl
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils import get_column_letter, range_boundaries
+from openpyxl.worksheet._reader import WorkSheetParser
 
 from ...spec.jsontext import brief
+from ...spec.request import MAX_PROMPT_CHARACTERS
 from .records import Record, Unreadable, Warn
 from .tables import HEADER_WITHIN, NO_HEADER, Header, Line, find_header, records
+from .workbook_archive import Archive, past_limit
 
-_MERGED = re.compile(rb"""mergeCell ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
-# How a damaged file shows, from the archive down to the XML.
-_DAMAGE = (zipfile.BadZipFile, KeyError, IndexError, SyntaxError, TypeError, ValueError, EOFError)
+MAX_ROWS = 1_048_576  # This is Excel's own limit.
+MAX_COLUMNS = 1024
+MAX_CELL_CHARACTERS = 2 * MAX_PROMPT_CHARACTERS
+
+# The errors that a damaged or encrypted file raises, from the archive down to the XML.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
+    *(SyntaxError, LookupError, TypeError, ValueError, OverflowError),
+)
 
 
 def read_workbook(path: Path, sheet_name: str | None, warn: Warn) -> Iterator[Record]:
     try:
-        with ExitStack() as stack:
-            book = _open(stack, path, results=True)
-            sheet, header = _choose(book, sheet_name)
-            # A formula that was never calculated looks like an empty cell until it is asked for.
-            markup = _scan(path, sheet)
-            formulas = _open(stack, path, results=False)[sheet.title] if markup[0] else None
-            table = _fill_merged(_lines(sheet, formulas), markup[1], header)
+        with Archive(path) as archive:
+            sheet, header = _choose(_load(path, archive), sheet_name)
+            part = archive.parts[sheet._worksheet_path]
+            table = _fill_merged(_lines(sheet, part.has_formulas), part.merged_ranges, header)
             yield from records(table, header, "row", warn)
     except _DAMAGE as error:
-        raise Unreadable(f"is not a sound .xlsx workbook ({error}); save it again") from None
+        raise Unreadable(f"is not a valid .xlsx workbook ({error}); save it again") from None
 
 
-def _open(stack: ExitStack, path: Path, results: bool) -> Any:
-    file = stack.enter_context(path.open("rb"))
-    with warnings.catch_warnings(action="ignore"):  # About styles and extensions.
-        book = openpyxl.load_workbook(file, read_only=True, data_only=results, keep_links=False)
-    return stack.enter_context(closing(book))
+def _load(path: Path, archive: Archive) -> Any:
+    """`openpyxl.load_workbook`, but reading through our archive."""
+    with (
+        path.open("rb") as file,
+        warnings.catch_warnings(action="ignore"),
+    ):  # They are about styles.
+        reader = ExcelReader(file, read_only=True, keep_links=False)
+        reader.archive = archive
+        try:
+            reader.read()
+        except OSError as error:  # openpyxl raises this for a zip of something else.
+            raise (error if error.errno else ValueError(error)) from None
+    return reader.wb
 
 
 def _choose(book: Any, name: str | None) -> tuple[Any, Header]:
@@ -50,7 +63,7 @@ def _choose(book: Any, name: str | None) -> tuple[Any, Header]:
         (sheet, header)
         for sheet in book.worksheets
         if (sheet.sheet_state == "visible" if name is None else sheet.title == name)
-        and (header := find_header(itertools.islice(_lines(sheet), HEADER_WITHIN)))
+        and (header := find_header(_head(sheet)))
     ]
     if len(found) > 1:
         titles = brief([sheet.title for sheet, _ in found], 200)
@@ -60,38 +73,58 @@ def _choose(book: Any, name: str | None) -> tuple[Any, Header]:
     return found[0]
 
 
-def _scan(path: Path, sheet: Any) -> tuple[bool, set[str]]:
-    """Whether a sheet has formulas, and its merged ranges. A streaming openpyxl tells neither."""
-    has_formulas, merged, text = False, set(), b""
-    with zipfile.ZipFile(path) as archive, archive.open(sheet._worksheet_path) as xml:
-        while block := xml.read(1 << 20):
-            text = text[-64:] + block
-            has_formulas = has_formulas or b"f>" in text
-            merged |= {match.decode() for match in _MERGED.findall(text)}
-    return has_formulas, merged
+def _head(sheet: Any) -> Iterator[Line]:
+    lines = itertools.islice(_lines(sheet), HEADER_WITHIN)
+    return itertools.takewhile(lambda line: line.number <= HEADER_WITHIN, lines)
 
 
-def _lines(sheet: Any, formulas: Any = None) -> Iterator[Line]:
-    sources = itertools.repeat(()) if formulas is None else _rows(formulas)
-    for number, (cells, source) in enumerate(zip(_rows(sheet), sources, strict=False), 1):
-        line = Line(number, [_text(cell.value) for cell in cells])
-        for column, (cell, written) in enumerate(zip(cells, source, strict=False), 1):
-            if written.data_type == "f" and cell.value is None and cell.data_type != "str":
+def _lines(sheet: Any, has_formulas: bool = False) -> Iterator[Line]:
+    # A formula that was never calculated looks like an empty cell among the results.
+    written = _rows(sheet, results=False) if has_formulas else itertools.repeat((0, []))
+    for (number, cells), (_, sources) in zip(_rows(sheet, results=True), written, strict=False):
+        if number > MAX_ROWS:
+            raise past_limit(f"row {number:,} lies beyond row {MAX_ROWS:,}")
+        line = Line(number, [])
+        for cell in cells:
+            _add_cell(line, cell["column"], cell["value"])
+        for cell, source in zip(cells, sources, strict=False):
+            if source["data_type"] == "f" and cell["value"] is None and cell["data_type"] != "str":
                 line.problem = (
-                    f"the formula in {get_column_letter(column)}{number} has no result; open the "
-                    "workbook in a spreadsheet and save it"
+                    f"the formula in {get_column_letter(cell['column'])}{number} has no result; "
+                    "open the workbook in a spreadsheet and save it"
                 )
         yield line
 
 
-def _rows(sheet: Any) -> Iterator[Any]:
-    sheet.reset_dimensions()  # Some programs state them wrongly, which would cut rows off.
-    rows: Iterator[Any] = sheet.iter_rows()
-    return rows
+def _rows(sheet: Any, results: bool) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+    """Only the rows and cells that the file holds. `iter_rows` would fill in all those between."""
+    book = sheet.parent
+    with sheet._get_source() as xml:
+        parser = WorkSheetParser(
+            xml,
+            sheet._shared_strings,
+            results,
+            book.epoch,
+            book._date_formats,
+            book._timedelta_formats,
+        )
+        yield from parser.parse()
+
+
+def _add_cell(line: Line, column: int, value: object) -> None:
+    if isinstance(value, str) and len(value) > MAX_CELL_CHARACTERS:
+        line.problem = f"a cell has {len(value):,} characters; the limit is {MAX_CELL_CHARACTERS:,}"
+    elif not (text := _text(value)):
+        return
+    elif column > MAX_COLUMNS:
+        line.problem = f"has a value in column {column:,}; the limit is {MAX_COLUMNS:,} columns"
+    else:
+        line.cells += [""] * (column - len(line.cells))
+        line.cells[column - 1] = text
 
 
 def _fill_merged(table: Iterator[Line], merged: set[str], header: Header) -> Iterator[Line]:
-    """A cell merged down several rows stands for each, but is stored in the first alone."""
+    """A cell that is merged down several rows applies to each, but only the first stores it."""
     starting: dict[int, list[tuple[int, int]]] = {}
     for left, top, _, bottom in map(range_boundaries, merged):
         if left and top and bottom and top > header.number:

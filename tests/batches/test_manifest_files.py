@@ -4,12 +4,13 @@ import datetime
 import io
 import json
 import tracemalloc
+import zipfile
 
 import openpyxl
 import pytest
 
 from reelq.client import Manifest
-from reelq.client.manifest import json_rows
+from reelq.client.manifest import json_rows, workbook_archive
 from reelq.spec.errors import InvalidRequest
 
 CLEAN = [
@@ -203,7 +204,7 @@ def test_a_doubtful_row_is_named_and_spoils_no_other(read, name, content, expect
         ("a.txt", "a" * 3_000_000, "line 1: is over"),
         ("a.json", '[\n{"prompt": "A ball"},\n{"prompt": "A', "line 3: the JSON is broken"),
         ("a.json", '[\n{"prompt": "A ball"}', "line 2: after item 1, the file ends"),
-        ("a.xlsx", workbook(SHEET)[:2000], "not a sound .xlsx"),
+        ("a.xlsx", workbook(SHEET)[:2000], "not a valid .xlsx"),
         ("a.xlsx", workbook(SHEET, SHEET), "choose one with --sheet"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "binary"),
         ("a.yaml", "- A ball", "use .jsonl"),
@@ -227,6 +228,73 @@ def test_a_workbook_is_read_as_it_looks(read):
         ("16:9", {"day": "2026-03-01", "scene": "dock"}),
         ("9:16", {"day": "0.3", "scene": "dock"}),
     ]
+
+
+XMLNS = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
+STRINGS_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+BALL = '<row><c t="s"><v>1</v></c></row>'
+
+
+def crafted(rows=BALL, strings="", method=zipfile.ZIP_DEFLATED, **others):
+    """A workbook with this XML below its header, and after the strings "prompt" and "A ball"."""
+    with zipfile.ZipFile(io.BytesIO(workbook([]))) as plain:
+        parts = {name: plain.read(name).decode() for name in plain.namelist()}
+    override = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{STRINGS_TYPE}"/></Types>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace("</Types>", override)
+    strings = f"<si><t>prompt</t></si><si><t>A ball</t></si>{strings}"
+    parts["xl/sharedStrings.xml"] = f"<sst {XMLNS}>{strings}</sst>"
+    rows = f'<sheetData><row><c t="s"><v>0</v></c></row>{rows}</sheetData>'
+    parts["xl/worksheets/sheet1.xml"] = f"<worksheet {XMLNS}>{rows}</worksheet>"
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+        for name, text in (parts | {f"xl/{key}.xml": text for key, text in others.items()}).items():
+            archive.writestr(name, text)
+    return file.getvalue()
+
+
+PAST_A_LIMIT = {
+    "beyond row 1,048,576": lambda: crafted('<row r="2000000000"/>'),
+    "sheet1.xml has a row or text": lambda: crafted(f"<row><c><v>{'1' * 5_000_000}</v></c></row>"),
+    "sharedStrings.xml has a row or": lambda: crafted(strings=f"<si><t>{'a' * 5_000_000}</t></si>"),
+    "sharedStrings.xml packs more": lambda: crafted(strings="<si/>" * 2_000_000),
+    "sheet1.xml packs more": lambda: crafted(f"<row>{'<c/>' * 100_000}</row>" * 20),
+    "styles.xml has more than 32 MiB": lambda: crafted(styles=" " * 34_000_000),
+    "defines XML entities": lambda: crafted(styles='<!DOCTYPE a [<!ENTITY b "c">]><a/>'),
+    "packed by a method": lambda: crafted(method=zipfile.ZIP_BZIP2),
+    "not a valid column name": lambda: crafted('<row><c r="ZZZZZZ2"/></row>'),
+}
+
+
+@pytest.mark.parametrize("expected", PAST_A_LIMIT)
+def test_a_workbook_past_a_limit_is_refused(read, expected):
+    with pytest.raises(InvalidRequest, match=expected):
+        read("a.xlsx", PAST_A_LIMIT[expected]())
+
+
+def test_only_the_parts_that_are_read_count_towards_a_workbooks_size(read, monkeypatch):
+    monkeypatch.setattr(workbook_archive, "MAX_UNPACKED_BYTES", 1 << 20)
+    assert len(read("a.xlsx", crafted(pivotCache=" " * (2 << 20)))) == 1
+    with pytest.raises(InvalidRequest, match="unpacks to more than 1 MiB"):
+        read("a.xlsx", crafted(BALL * 40_000))
+
+
+def test_far_rows_are_read_and_far_or_huge_cells_spoil_their_row(read):
+    rows = (
+        '<row><c t="s"><v>1</v></c><c r="XFD2"><v>7</v></c></row>'
+        '<row><c t="s"><v>2</v></c></row>'
+        '<row r="1048576"><c t="s"><v>1</v></c><c r="XFD1048576" s="0"/></row>'
+    )
+    manifest = read("a.xlsx", crafted(rows, f"<si><t>{'a' * 300_000}</t></si>"))
+    assert [request["prompt"] for request in manifest.requests()] == ["A ball"]
+    assert list(manifest.problems()) == [
+        "row 2: has a value in column 16,384; the limit is 1,024 columns",
+        "row 3: a cell has 300,000 characters; the limit is 200,000",
+    ]
+
+
+def test_a_formula_is_read_as_its_stored_result_even_if_that_is_empty(read):
+    cells = '<c t="str"><f>"A "&amp;"cube"</f><v>A cube</v></c><c t="str"><f>""</f><v></v></c>'
+    [request] = read("a.xlsx", crafted(f"<row>{cells}</row>")).requests()
+    assert request["prompt"] == "A cube"
 
 
 def test_a_folder_is_its_json_files_in_order(tmp_path):
