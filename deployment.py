@@ -83,8 +83,10 @@ class Deployment:
     def add_api(self, host: str, port: int, *, no_auth: bool, alone: bool) -> None:
         """An API that runs `alone` leaves a shared database's migrations to `reelq migrate`."""
         from .api.app import create_app
+        from .api.capacity import raise_descriptor_limit
         from .api.server import HttpServer, listen, url_of
 
+        raise_descriptor_limit()
         service, embedded = self._service, self._settings.database_url is None
         if embedded:
             self._lock_data_folder()

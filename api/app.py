@@ -13,6 +13,8 @@ from ..jobs.webhooks.sender import Sender
 from ..spec.errors import InvalidRequest
 from . import admin, batches, dashboard, jobs, metrics, public, uploads, v1, webhooks
 from .access import Access, OwnSiteOnly
+from .admission import Admission
+from .capacity import Capacity
 from .errors import documented, handle_errors
 
 _DESCRIPTION = """\
@@ -23,10 +25,16 @@ Every error is `{"error": {"code", "message"}}`. Times are RFC 3339, in UTC.
 """
 
 
-def create_app(service: JobService, *, host: str = "127.0.0.1", no_auth: bool = False) -> FastAPI:
+def create_app(
+    service: JobService,
+    *,
+    host: str = "127.0.0.1",
+    no_auth: bool = False,
+    capacity: Capacity | None = None,
+) -> FastAPI:
     """The API of a prepared service, to be bound to `host`. It sends webhooks while it runs."""
-    access = Access(service, host, no_auth)
-    sender = Sender(service.db, partial(service.get, tenant=None), access.guard)
+    access, capacity = Access(service, host, no_auth), capacity or Capacity()
+    sender = Sender(service.db, partial(service.get, tenant=None), access.guard, capacity.webhooks)
     app = FastAPIOffline(  # Serves the scripts of /docs itself, for clusters with no internet.
         title="reelq",
         version=__version__,
@@ -36,8 +44,9 @@ def create_app(service: JobService, *, host: str = "127.0.0.1", no_auth: bool = 
         lifespan=lambda app: sender.running(),
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service, app.state.access = service, access
+    app.state.service, app.state.access, app.state.capacity = service, access, capacity
     app.add_middleware(OwnSiteOnly, access)
+    app.add_middleware(Admission, capacity)
     handle_errors(app)
 
     of_any_route = documented(Unauthorized, Forbidden, InvalidRequest, Unavailable)

@@ -5,7 +5,6 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.concurrency import run_in_threadpool
 
 from ..jobs.auth.keys import Identity
 from ..jobs.batches.service import BatchService
@@ -27,7 +26,8 @@ from ..spec.batch import (
 from ..spec.job import Tenant
 from ..spec.jsontext import load_json
 from ..spec.request import parse_fields
-from .dependencies import Caller, Service, access_of, tenant_filter
+from .capacity import in_turn
+from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
 from .errors import documented
 from .wire import Name, PageQuery, TooLarge, json_response, read_body
 
@@ -92,11 +92,11 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
     """Create a batch, or return the one that has this name. Add its rows next, then close it."""
     new = await _read(http, NewBatch)
     if new.flags:
-        await run_in_threadpool(parse_fields, new.flags.defaults)
+        await in_turn(http, parse_fields, new.flags.defaults)
     if (url := new.webhook_url) is not None:
         parse_fields({"webhook_url": url})
-        await run_in_threadpool(lambda: access_of(http).guard().check(url, "webhook_url"))
-    batch, made = await run_in_threadpool(batches.open, caller.tenant.name, new)
+        await in_turn(http, lambda: access_of(http).guard().check(url, "webhook_url"))
+    batch, made = await in_turn(http, batches.open, caller.tenant.name, new)
     response = json_response(batch, 201 if made else 200)
     response.headers["Location"] = f"/batches/{batch.name}"
     return response
@@ -106,7 +106,7 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
 async def estimate_cost(http: Request, caller: Caller, batches: Batches) -> Estimate:
     """Estimate each request's GPU seconds and bytes, or say why it cannot run. Queues nothing."""
     asked = await _read(http, EstimateRequest)
-    return await run_in_threadpool(batches.estimate, caller.tenant.name, asked)
+    return await in_turn(http, batches.estimate, caller.tenant.name, asked)
 
 
 @router.get("")
@@ -141,12 +141,12 @@ async def add_rows(name: str, http: Request, caller: Caller, batches: Batches) -
     The call is safe to repeat. If one row is invalid, none is queued. A 429 means that the rows
     that fit under your limit are queued, and that you should send the same call again later.
     """
-    return await run_in_threadpool(
-        batches.add_rows, caller.tenant, name, await _read(http, NewRows)
-    )
+    return await in_turn(http, batches.add_rows, caller.tenant, name, await _read(http, NewRows))
 
 
-@router.get("/{name}/rows", response_model=RowPage, responses=documented(NotFound))
+@router.get(
+    "/{name}/rows", response_model=RowPage, responses=documented(NotFound), dependencies=LARGE_PAGES
+)
 def list_rows(
     name: str, http: Request, caller: Caller, batches: Batches, query: Annotated[RowQuery, Query()]
 ) -> Response:
@@ -204,8 +204,8 @@ def _owner(caller: Identity, query: OwnerQuery) -> Tenant:
 async def _read(http: Request, model: type[Body]) -> Body:
     body = await read_body(http, MAX_BYTES_A_CALL)
     try:
-        return await run_in_threadpool(model.model_validate_json, body)
+        return await in_turn(http, model.model_validate_json, body)
     except ValidationError as error:
-        await run_in_threadpool(load_json, body)  # It explains broken JSON better.
+        await in_turn(http, load_json, body)  # It explains broken JSON better.
         problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
         raise RequestValidationError(problems) from None

@@ -1,5 +1,6 @@
 """What a route may ask for. A route that takes `Caller` or `Admin` needs a key."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -11,6 +12,7 @@ from ..jobs.auth.keys import Identity
 from ..jobs.errors import Forbidden
 from ..jobs.service import JobService
 from .access import Access
+from .capacity import slot_of
 
 
 class _Bearer(SecurityBase):
@@ -21,7 +23,9 @@ class _Bearer(SecurityBase):
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else ""
         keyring = access_of(request).keyring
-        return keyring.recall(secret) or await run_in_threadpool(keyring.identify, secret)
+        caller = keyring.recall(secret) or await run_in_threadpool(keyring.identify, secret)
+        slot_of(request).charge_to(caller.tenant.name)
+        return caller
 
 
 Caller = Annotated[Identity, Depends(_Bearer())]
@@ -43,6 +47,13 @@ async def _service(request: Request) -> JobService:
     return service
 
 
+async def _page_turn(request: Request, caller: Caller) -> AsyncIterator[None]:
+    async with slot_of(request).capacity.pages[caller.tenant.name]:
+        yield
+
+
+LARGE_PAGES = [Depends(_page_turn)]
+"""The `dependencies` of a list route. They bound the pages that a tenant has in memory."""
 Admin = Annotated[Identity, Depends(_admin)]
 Service = Annotated[JobService, Depends(_service)]
 

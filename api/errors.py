@@ -1,5 +1,6 @@
 """The one place where an error becomes an HTTP answer."""
 
+import errno
 from http import HTTPStatus
 from typing import Any
 
@@ -16,7 +17,8 @@ from ..jobs.errors import Broken, Conflict, Forbidden, NotFound, QueueFull, Unav
 from ..spec.errors import CannotServe, InvalidRequest, ReelqError
 from ..spec.job import Failure
 from ..spec.jsontext import brief
-from .wire import TooLarge, json_response
+from .capacity import Overloaded
+from .wire import Stalled, TooLarge, json_response
 
 
 class NoClip(ReelqError):
@@ -44,6 +46,7 @@ _ANSWERS: dict[type[ReelqError], tuple[int, str]] = {
     Forbidden: (403, "This caller may not do that"),
     NotFound: (404, "There is no such thing, or it is another tenant's"),
     Conflict: (409, "The present state does not allow it"),
+    Stalled: (408, "The body stopped coming"),
     TooLarge: (413, "The body is over its limit"),
     InvalidRequest: (422, "The message names the field, the value and the remedy"),
     NoClip: (422, "The job failed, or was cancelled"),
@@ -77,6 +80,8 @@ def error_response(scope: Scope, error: ReelqError) -> Response:
         response.headers["Retry-After"] = "1"
     elif isinstance(error, Unauthorized):
         response.headers["WWW-Authenticate"] = "Bearer"
+    elif isinstance(error, Stalled):
+        response.headers["Connection"] = "close"
     return response
 
 
@@ -103,6 +108,13 @@ def handle_errors(app: FastAPI) -> None:
     async def hung_up(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=499)  # Nobody reads it, but it keeps a traceback from the log.
 
+    @app.exception_handler(OSError)
+    async def no_room(request: Request, error: OSError) -> Response:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise error
+        full = Unavailable("The server's temporary folder, TMPDIR, is full; try again shortly")
+        return error_response(request.scope, full)
+
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
         message = "The server hit a bug; its log has the details"
@@ -121,6 +133,7 @@ def _answer(scope: Scope, status: int, code: str, message: str) -> Response:
     body = {"error": {"code": code, "message": text, "type": kind, "param": None}}
     # The OpenAI SDK repeats these with no idempotency key, and a job may have been made.
     repeats = scope["method"] == "POST" and (status == 409 or status >= 500)
+    repeats &= code != Overloaded.code
     return JSONResponse(body, status, {"x-should-retry": "false"} if repeats else None)
 
 

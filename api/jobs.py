@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
-from starlette.concurrency import run_in_threadpool
 
 from ..jobs.errors import Conflict, NotFound, QueueFull
 from ..spec.job import VIDEO, Job, JobPage, Status
 from ..spec.jsontext import load_json
 from ..spec.request import MAX_BODY_BYTES, JobRequest, Priority, parse_request
-from .dependencies import Caller, Service, access_of, tenant_filter
+from .capacity import in_turn, slot_of
+from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
 from .errors import documented
 from .wire import BINARY, Name, PageQuery, TooLarge, json_response, read_body, while_connected
 
@@ -73,13 +73,13 @@ async def submit_job(
             request, caller.tenant, idempotency_key=idempotency_key, base_url=str(http.base_url)
         )
 
-    job = await run_in_threadpool(submit)
+    job = await in_turn(http, submit)
     response = json_response(job, 202)
     response.headers["Location"] = f"/jobs/{job.id}"
     return response
 
 
-@router.get("", response_model=JobPage)
+@router.get("", response_model=JobPage, dependencies=LARGE_PAGES)
 def list_jobs(
     http: Request, caller: Caller, service: Service, query: Annotated[JobQuery, Query()]
 ) -> Response:
@@ -105,11 +105,12 @@ async def get_job(
     """The job as it is now, with a fresh `output.url` once it has succeeded."""
     base_url = str(http.base_url)
     if wait:
+        slot_of(http).start_waiting()
         job = await while_connected(
             http, service.wait(job_id, caller.scope, wait, base_url=base_url)
         )
     else:
-        job = await run_in_threadpool(service.get, job_id, caller.scope, base_url=base_url)
+        job = await in_turn(http, service.get, job_id, caller.scope, base_url=base_url)
     return json_response(job)
 
 

@@ -3,17 +3,20 @@
 from typing import Literal
 
 import anyio
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, RedirectResponse
 from pydantic import BaseModel
 
 from ..jobs.errors import Unavailable
+from .capacity import in_turn, slot_of
 from .dependencies import Service
 from .errors import documented
 
 router = APIRouter(tags=["Health"])
 
 _HEALTH_SECONDS = 8
+# A link names no tenant, so all downloads by link count as this one. No real name has brackets.
+_LINK_HOLDERS = "(links)"
 
 
 class Health(BaseModel):
@@ -55,5 +58,8 @@ async def liveness() -> Liveness:
 
 
 @router.api_route("/files/{key:path}", methods=["GET", "HEAD"], include_in_schema=False)
-def signed_file(key: str, service: Service, expires: int = 0, signature: str = "") -> FileResponse:
-    return FileResponse(service.signed_file(key, expires, signature))
+async def signed_file(
+    key: str, http: Request, service: Service, expires: int = 0, signature: str = ""
+) -> FileResponse:
+    slot_of(http).charge_to(_LINK_HOLDERS)
+    return FileResponse(await in_turn(http, service.signed_file, key, expires, signature))

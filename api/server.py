@@ -6,11 +6,13 @@ import threading
 import time
 
 import uvicorn
-from starlette.types import ASGIApp
+from fastapi import FastAPI
 
 from ..spec.errors import CannotServe
+from .connections import limited_protocol
 
 _LAST_REQUEST_SECONDS = 3
+_UNREAD_ANSWER_SECONDS = 60
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -22,8 +24,11 @@ def listen(host: str, port: int) -> socket.socket:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise CannotServe(f"Port {port} is in use; choose another with --port") from None
         raise CannotServe(f"Cannot listen on {host}:{port}: {error}") from None
-    # Connections inherit this. asyncio only sets it on sockets that it made itself.
+    # Connections inherit these options. asyncio sets TCP_NODELAY only on its own listeners.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that has stopped reading.
+        milliseconds = _UNREAD_ANSWER_SECONDS * 1000
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener
 
 
@@ -34,9 +39,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, app: FastAPI, listener: socket.socket) -> None:
         config = uvicorn.Config(
             app,
+            http=limited_protocol(app.state.capacity.connections),
             lifespan="on",
             log_config=None,
             # uvicorn would announce a complete startup while the model is still loading.

@@ -1,25 +1,25 @@
 """Taking in the images and videos that jobs start from."""
 
+from collections.abc import Callable
 from typing import BinaryIO
 
 import anyio
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import UploadFile
 
+from ..jobs.auth.keys import Identity
 from ..jobs.service import JobService
 from ..jobs.storage import uploads
 from ..media.inputs import BadInput, probe
 from ..spec.errors import InvalidRequest
 from ..spec.upload import Upload
+from .capacity import slot_of
 from .dependencies import Caller, Service
 from .errors import documented
 from .forms import form_body, read_form
 from .wire import BINARY, TooLarge, json_response
 
 router = APIRouter(tags=["Uploads"])
-
-# Each probe is a process that may take gigabytes.
-_PROBES = anyio.CapacityLimiter(4)
 
 
 @router.post(
@@ -34,15 +34,20 @@ async def upload_file(http: Request, caller: Caller, service: Service) -> Respon
         files = form.getlist("file")
         if len(files) != 1 or not isinstance(files[0], UploadFile):
             raise InvalidRequest("file: send one file in this field, as in curl -F file=@start.jpg")
-        return json_response(await take_in(service, caller.tenant.name, files[0].file))
+        file = files[0].file
+        return json_response(await in_decoding_turn(http, lambda: take_in(service, caller, file)))
 
 
-async def take_in(service: JobService, tenant: str, file: BinaryIO) -> Upload:
-    return await anyio.to_thread.run_sync(_take_in, service, tenant, file, limiter=_PROBES)
+async def in_decoding_turn(http: Request, work: Callable[[], Upload]) -> Upload:
+    """Do `work` in a thread once a decoder is free. One tenant can never have all of them."""
+    slot = slot_of(http)
+    async with slot.capacity.uploads[slot.tenant]:
+        return await anyio.to_thread.run_sync(work, limiter=slot.capacity.decoders)
 
 
-def _take_in(service: JobService, tenant: str, file: BinaryIO) -> Upload:
-    content, limit = uploads.Content.of(tenant, file), service.settings.max_upload_bytes
+def take_in(service: JobService, caller: Identity, file: BinaryIO) -> Upload:
+    """Check that the file decodes, and store it, unless the tenant has it already."""
+    content, limit = uploads.Content.of(caller.tenant.name, file), service.settings.max_upload_bytes
     if content.bytes > limit:
         raise TooLarge(f"The file is over the limit of {limit:,} bytes; send a smaller one")
     if not content.bytes:

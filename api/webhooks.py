@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from ..jobs.errors import NotFound
 from ..jobs.webhooks import outbox, signing
 from ..spec.webhook import BatchEvent, Delivery, DeliveryPage, DeliveryStatus, JobEvent
-from .dependencies import Caller, Service, tenant_filter
+from .dependencies import LARGE_PAGES, Caller, Service, tenant_filter
 from .errors import documented
 from .wire import Name, PageQuery
 
@@ -41,7 +41,7 @@ def rotate_secret(caller: Caller, service: Service) -> Secret:
     return Secret(secret=signing.rotate_secret(service.db, caller.tenant.name))
 
 
-@router.get("/deliveries")
+@router.get("/deliveries", dependencies=LARGE_PAGES)
 def list_deliveries(
     caller: Caller, service: Service, query: Annotated[DeliveryQuery, Query()]
 ) -> DeliveryPage:

@@ -1,6 +1,7 @@
 """Reading requests and writing answers, with no more work than each needs."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Awaitable
 from typing import Annotated, TypeVar
 
@@ -9,8 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
 from ..spec.errors import ReelqError
+from .capacity import slot_of
 
 T = TypeVar("T")
+
+STALL_SECONDS = 30
+_LEAST_BYTES_A_SECOND = 1000
 
 Name = Annotated[str, Field(max_length=128, pattern=r"^[^\x00]*$")]
 """A name or id in a query."""
@@ -22,31 +27,55 @@ class TooLarge(ReelqError):
     code = "request_too_large"
 
 
+class Stalled(ReelqError):
+    code = "request_timeout"
+
+
 class PageQuery(BaseModel):
     """The base of a list's query. A misspelt filter is refused, or it would match everything."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     limit: int = Field(20, ge=1, le=1000)
-    """The most entries in one answer."""
+    """The most entries in one page. A page of large entries has fewer."""
     cursor: str | None = None
-    """The `next_cursor` of the page before."""
+    """The `next_cursor` of the previous page."""
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    return b"".join([chunk async for chunk in stream_body(request, limit)])
+    slot, chunks, memory = slot_of(request), [], 0
+    async for chunk in stream_body(request, limit):
+        chunks.append(chunk)
+        slot.hold(slot.capacity.memory, memory := memory + memory_for(chunk))
+    return b"".join(chunks)
+
+
+def memory_for(text: bytes) -> int:
+    """Roughly the bytes that this text takes as parsed JSON, where arrays and objects are dear."""
+    return len(text) + 50 * (text.count(b"[") + text.count(b"{"))
 
 
 async def stream_body(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
-    """The body, refused as soon as it is known to be over `limit` bytes."""
+    """The body in chunks. It is refused as soon as it stalls or is known to be over `limit`."""
     declared, received = int(request.headers.get("content-length", 0)), 0
-    if declared <= limit:
-        async for chunk in request.stream():
-            if (received := received + len(chunk)) > limit:
-                break
-            yield chunk
-        else:
+    chunks, patience = request.stream(), float(STALL_SECONDS)
+    while max(declared, received) <= limit:
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(patience):
+                chunk = await anext(chunks, None)
+        except TimeoutError:
+            raise Stalled(
+                f"The body stopped coming after {received:,} bytes, or came at under "
+                f"{_LEAST_BYTES_A_SECOND:,} bytes a second; send it again"
+            ) from None
+        if chunk is None:
             return
+        # Waiting uses patience up and bytes earn it back, so a trickle runs out of it too.
+        patience += len(chunk) / _LEAST_BYTES_A_SECOND - (time.monotonic() - started)
+        patience, received = min(patience, STALL_SECONDS), received + len(chunk)
+        if chunk and received <= limit:
+            yield chunk
     size = f"is {declared:,} bytes," if declared else "is"
     raise TooLarge(f"The body {size} over the limit of {limit:,} bytes; send less")
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import BinaryIO, cast
 
 from fastapi import Request
-from starlette.concurrency import run_in_threadpool
 
 from ...jobs.auth.keys import Identity
 from ...jobs.errors import DatabaseAway, DatabaseBroken, NotFound, Unavailable
@@ -17,11 +16,12 @@ from ...spec.card import ModelCard
 from ...spec.job import VIDEO, Failure, Job
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import JobRequest
+from ..capacity import in_turn, slot_of
 from ..dependencies import access_of
 from ..errors import JobFailed
 from ..wire import while_connected
 from .fields import Fields, Translation
-from .references import take_reference
+from .references import Reference, take_reference
 
 _CANCELLED = Failure(code="cancelled", message="The job was cancelled")
 
@@ -29,13 +29,16 @@ _CANCELLED = Failure(code="cancelled", message="The job was cancelled")
 async def translate(
     http: Request, caller: Identity, service: JobService, fields: Fields, *, image: bool
 ) -> Translation:
-    reference, guard = take_reference(fields), access_of(http).guard()
-    translation = Translation(fields, image=image)
-    if url := translation.request.webhook_url:
-        guard.check(url, "webhook_url")
-    card = await run_in_threadpool(_card, service, translation.request)
-    source = await reference.upload(service, caller.tenant.name, guard) if reference else None
-    translation.complete(card, source)
+    def read() -> tuple[Reference | None, Translation, ModelCard]:
+        reference = take_reference(fields)
+        translation = Translation(fields, image=image)
+        if url := translation.request.webhook_url:
+            access_of(http).guard().check(url, "webhook_url")
+        return reference, translation, _card(service, translation.request)
+
+    reference, translation, card = await in_turn(http, read)
+    source = await reference.upload(http, service, caller) if reference else None
+    await in_turn(http, translation.complete, card, source)
     return translation
 
 
@@ -61,10 +64,11 @@ async def run_while_connected(
     def results() -> list[Job]:
         return [service.get(each, None, base_url=str(http.base_url)) for each in ids]
 
+    slot_of(http).start_waiting()
     try:
-        await run_in_threadpool(submit)
+        await in_turn(http, submit)
         await while_connected(http, service.attend(ids))
-        jobs = await run_in_threadpool(results)
+        jobs = await in_turn(http, results)
         for job in jobs:
             if not job.finished:
                 raise Unavailable(f"The server is stopping, so job {job.id} was cancelled")

@@ -32,11 +32,11 @@ _SHORTEST_VIDEO = 5
 def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
     """Nests `a[b]` and gathers `a[]`, as the OpenAI SDK means them. Empty values are left out."""
     fields: Fields = {}
-    text = 0  # but for a reference, which may be a whole file
+    text = 0
     for name, value in items:
         if value == "" or (isinstance(value, UploadFile) and not value.filename and not value.size):
             continue
-        if isinstance(value, str) and "_reference" not in name:
+        if isinstance(value, str):
             text += len(name) + len(value)
             if text > MAX_BODY_BYTES:
                 raise TooLarge(f"The form has over {MAX_BODY_BYTES:,} characters; send less")

@@ -18,6 +18,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Job
 from ...spec.jsontext import load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, Prompt
+from ..capacity import in_turn
 from ..dependencies import Caller, Service
 from ..errors import documented
 from ..wire import TooLarge, json_response, read_body
@@ -80,7 +81,8 @@ _BODY = {
 )
 async def generate_images(http: Request, caller: Caller, service: Service) -> Response:
     """Answers with the images, however long that takes. Hanging up cancels their jobs."""
-    body = as_object("The body", load_json(await read_body(http, MAX_BODY_BYTES)))
+    raw = await read_body(http, MAX_BODY_BYTES)
+    body = await in_turn(http, lambda: as_object("The body", load_json(raw)))
     fields = {name: value for name, value in body.items() if value is not None}
     delivery = _take_delivery(fields)
     asked = await translate(http, caller, service, fields, image=True)

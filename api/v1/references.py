@@ -6,50 +6,88 @@ import binascii
 import os
 import ssl
 import stat
-import tempfile
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, BinaryIO, cast
-from urllib.parse import unquote, unquote_to_bytes
+from typing import IO, BinaryIO
+from urllib.parse import unquote
 
 import httpx
-from starlette.concurrency import run_in_threadpool
+from fastapi import Request
 from starlette.datastructures import UploadFile
 
 from ... import __version__
-from ...jobs.auth.address_guard import AddressGuard, GuardedTransport
+from ...jobs.auth.address_guard import GuardedTransport
+from ...jobs.auth.keys import Identity
 from ...jobs.service import JobService
 from ...jobs.storage import uploads
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, check_json
 from ...spec.upload import Upload
-from ..uploads import take_in
+from .. import forms
+from ..capacity import in_turn, slot_of
+from ..dependencies import access_of
+from ..forms import LongText, temporary_file
+from ..uploads import in_decoding_turn, take_in
 from ..wire import TooLarge
 from .fields import Fields, as_object
 
-_NAMES = ("input_reference", "image_reference", "video_reference")
+REFERENCE_FIELDS = ("input_reference", "image_reference", "video_reference")
 _URL_KEYS = ("image_url", "video_url")
 _FETCH_SECONDS = 120
-_THROUGH_NO_LINK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_FOLLOW_NO_LINK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+# A reference holds one URL. Parsing JSON with millions of values would take gigabytes.
+_MOST_JSON_VALUES = 100
+# Decoding a long text takes several times its size in memory, so one thread does it at a time.
+_DECODING_LONG_TEXT = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Reference:
     field: str
     source: UploadFile | str
-    """A file that came with the request, a URL, a path or an upload's id."""
+    """A file or long text that came with the request, a URL, a path or an upload's id."""
 
-    async def upload(self, service: JobService, tenant: str, guard: AddressGuard) -> Upload:
+    async def upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
         try:
-            return await _upload(self.source, service, tenant, guard)
+            return await self._upload(http, service, caller)
         except (InvalidRequest, TooLarge) as error:
-            raise type(error)(f"{self.field}: {error.message.removeprefix('input: ')}") from None
+            cause = error.message.removeprefix("input: ").removeprefix(f"{self.field}: ")
+            raise type(error)(f"{self.field}: {cause}") from None
+
+    async def _upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
+        source, settings = self.source, service.settings
+        if isinstance(source, str) and uploads.is_id(source):
+            return (await in_turn(http, uploads.require, service.db, caller.tenant.name, [source]))[
+                0
+            ]
+        if isinstance(source, UploadFile) and not isinstance(source, LongText):
+            return await in_decoding_turn(http, partial(take_in, service, caller, source.file))
+        with temporary_file() as file:
+            copy = _Copy(file, settings.max_upload_bytes)
+            is_remote = isinstance(source, str) and _scheme(source) in ("http", "https")
+            if is_remote:
+                await _fetch(str(source), http, copy)
+
+            def copy_and_take_in() -> Upload:
+                if isinstance(source, LongText):
+                    with _DECODING_LONG_TEXT:
+                        _decode(_data_url_in(self.field, source), copy)
+                elif _scheme(source) == "data":
+                    _decode(source, copy)
+                elif not is_remote:
+                    _read(source, settings.allowed_local_media_path, copy)
+                file.flush()
+                return take_in(service, caller, file)
+
+            return await in_decoding_turn(http, copy_and_take_in)
 
 
 def take_reference(fields: Fields) -> Reference | None:
-    """Remove it from the fields."""
-    given = {name: fields.pop(name) for name in (*_NAMES, "input") if name in fields}
+    """Remove the reference from the fields and return it, if there is one."""
+    given = {name: fields.pop(name) for name in (*REFERENCE_FIELDS, "input") if name in fields}
     if len(given) > 1:
         raise InvalidRequest(f"{' and '.join(given)}: Cosmos 3 starts from one input; send one")
     return next((Reference(name, _source(name, value)) for name, value in given.items()), None)
@@ -74,25 +112,20 @@ def _source(name: str, value: object) -> UploadFile | str:
     return value
 
 
-async def _upload(
-    source: UploadFile | str, service: JobService, tenant: str, guard: AddressGuard
-) -> Upload:
-    if isinstance(source, UploadFile):
-        return await take_in(service, tenant, source.file)
-    if uploads.is_id(source):
-        return (await run_in_threadpool(uploads.require, service.db, tenant, [source]))[0]
-    settings = service.settings
-    with tempfile.TemporaryFile() as file:
-        copy = _Copy(file, settings.max_upload_bytes)
-        match source[:6].partition(":")[0].lower():
-            case "data":
-                await run_in_threadpool(_decode, source, copy)
-            case "http" | "https":
-                await _fetch(source, guard, copy)
-            case _:
-                await run_in_threadpool(_read, source, settings.allowed_local_media_path, copy)
-        file.flush()
-        return await take_in(service, tenant, cast(BinaryIO, file))
+def _data_url_in(name: str, field: LongText) -> str:
+    """A text of this length can only be a `data:` URL, alone or inside a little JSON."""
+    text = field.text()
+    is_json = text.lstrip()[:1] in (b"{", b"[")
+    values = sum(text.count(mark) for mark in (b",", b"[", b"{")) if is_json else 1
+    if text.isascii() and values <= _MOST_JSON_VALUES:
+        source = _source(name, text.decode())
+        if isinstance(source, str) and _scheme(source) == "data":
+            return source
+    raise InvalidRequest(f"This text has {len(text):,} bytes, and is not one data: URL in base64")
+
+
+def _scheme(url: str) -> str:
+    return url[:6].partition(":")[0].lower()
 
 
 @dataclass(frozen=True)
@@ -109,17 +142,18 @@ class _Copy:
 def _decode(url: str, copy: _Copy) -> None:
     header, _, text = url.partition(",")
     try:
-        data = unquote_to_bytes(text)
+        data = forms.unquote(text.encode())
         copy.write(base64.b64decode(data) if header.lower().endswith(";base64") else data)
     except binascii.Error as error:
         raise InvalidRequest(f"The data: URL is not base64 ({error})") from None
 
 
-async def _fetch(url: str, guard: AddressGuard, copy: _Copy) -> None:
+async def _fetch(url: str, http: Request, copy: _Copy) -> None:
+    slot = slot_of(http)
     # Compressed answers are not unpacked, since a small one could fill the memory.
     headers = {"User-Agent": f"reelq/{__version__}", "Accept-Encoding": "identity"}
     client = httpx.AsyncClient(
-        transport=GuardedTransport(guard),
+        transport=GuardedTransport(access_of(http).guard()),
         headers=headers,
         timeout=httpx.Timeout(30, connect=5),
         trust_env=False,
@@ -130,6 +164,7 @@ async def _fetch(url: str, guard: AddressGuard, copy: _Copy) -> None:
             if not response.is_success:
                 raise InvalidRequest(f"The URL answered {response.status_code}; check it")
             async for chunk in response.aiter_raw():
+                slot.hold(slot.capacity.disk, copy.file.tell() + len(chunk))
                 copy.write(chunk)
     except (TimeoutError, httpx.TimeoutException):
         raise InvalidRequest("The URL was too slow; send the file itself") from None
@@ -174,7 +209,7 @@ def _open_inside(folder: Path, name: str) -> BinaryIO:
         for part in parts:
             parent = descriptor
             try:
-                descriptor = os.open(part, _THROUGH_NO_LINK, dir_fd=parent)
+                descriptor = os.open(part, _FOLLOW_NO_LINK, dir_fd=parent)
             finally:
                 os.close(parent)
         if stat.S_ISREG(os.fstat(descriptor).st_mode):

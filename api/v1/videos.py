@@ -20,12 +20,14 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Job
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
-from ..dependencies import Caller, Service
+from ..capacity import in_turn
+from ..dependencies import LARGE_PAGES, Caller, Service
 from ..errors import NoClip, documented
 from ..forms import form_body, read_form
 from ..wire import BINARY, Name, TooLarge
 from .calls import failure_of, open_clip, run_while_connected, translate
 from .fields import Translation, from_form
+from .references import REFERENCE_FIELDS
 from .video_object import Video, VideoDeleted, VideoList
 
 router = APIRouter(prefix="/videos")
@@ -54,7 +56,7 @@ async def create_video_and_wait(http: Request, caller: Caller, service: Service)
     asked = await _read(http, caller, service)
     (job,) = await run_while_connected(http, caller, service, [asked.request], asked.warnings)
     assert job.provenance
-    video = await run_in_threadpool(_show, service, job)
+    video = await in_turn(http, _show, service, job)
     response = await run_in_threadpool(_clip, service, job, video)
     response.headers.update(
         {
@@ -77,10 +79,10 @@ async def create_video(http: Request, caller: Caller, service: Service) -> Video
     def submit() -> Video:
         return _show(service, service.submit(asked.request, caller.tenant, warnings=asked.warnings))
 
-    return await run_in_threadpool(submit)
+    return await in_turn(http, submit)
 
 
-@router.get("")
+@router.get("", dependencies=LARGE_PAGES)
 def list_videos(
     caller: Caller,
     service: Service,
@@ -126,8 +128,9 @@ def delete_video(job_id: str, caller: Caller, service: Service) -> VideoDeleted:
 
 
 async def _read(http: Request, caller: Identity, service: JobService) -> Translation:
-    async with read_form(http, service.settings.max_upload_bytes) as form:
-        return await translate(http, caller, service, from_form(form.multi_items()), image=False)
+    async with read_form(http, service.settings.max_upload_bytes, REFERENCE_FIELDS) as form:
+        fields = await in_turn(http, from_form, form.multi_items())
+        return await translate(http, caller, service, fields, image=False)
 
 
 def _show(service: JobService, job: Job) -> Video:

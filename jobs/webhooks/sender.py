@@ -32,16 +32,23 @@ _CONNECT_SECONDS = 5
 _CLAIM_SECONDS = 25
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 2
-# The most in flight at once. A receiver that hangs fills its own share, and nobody else's.
-_MOST = 512
-_SHARES = {"receiver": 16, "host": 64, "tenant": 256}
+# Of the webhooks in flight, one URL, host or tenant may have only this part. So a receiver that
+# hangs delays nobody else's.
+_PARTS = {"receiver": 1 / 32, "host": 1 / 8, "tenant": 1 / 2}
+MOST_IN_FLIGHT = 512
 
 
 class Sender:
     def __init__(
-        self, db: Database, read_job: Callable[[str], Job], guard: Callable[[], AddressGuard]
+        self,
+        db: Database,
+        read_job: Callable[[str], Job],
+        guard: Callable[[], AddressGuard],
+        most_in_flight: int = MOST_IN_FLIGHT,
     ) -> None:
         self._db, self._read_job, self._guard = db, read_job, guard
+        self._most = most_in_flight
+        self._most_of = {column: int(most_in_flight * part) for column, part in _PARTS.items()}
         self._in_flight: dict[asyncio.Task[None], Row] = {}
         self._threads = anyio.CapacityLimiter(3)  # Leaves most connections to the routes.
 
@@ -95,13 +102,15 @@ class Sender:
 
     def _claim(self, in_flight: list[Row]) -> list[Row]:
         used = Counter(share for row in in_flight for share in _shares_of(row))
-        full: dict[str, list[str]] = {column: [] for column in _SHARES}
+        full: dict[str, list[str]] = {column: [] for column in _PARTS}
         for (column, value), count in used.items():
-            if count >= _SHARES[column]:
+            if count >= self._most_of[column]:
                 full[column].append(value)
         chosen = []
-        for row in outbox.due(self._db, but=full)[: _MOST - len(in_flight)]:
-            if all(used[column, value] < _SHARES[column] for column, value in _shares_of(row)):
+        for row in outbox.due(self._db, but=full)[: self._most - len(in_flight)]:
+            if all(
+                used[column, value] < self._most_of[column] for column, value in _shares_of(row)
+            ):
                 used.update(_shares_of(row))
                 chosen.append(row.id)
         return list(outbox.claim(self._db, chosen, _CLAIM_SECONDS)) if chosen else []
@@ -133,7 +142,7 @@ class Sender:
 
 
 def _shares_of(row: Row) -> Iterable[tuple[str, str]]:
-    return [(column, getattr(row, column)) for column in _SHARES]
+    return [(column, getattr(row, column)) for column in _PARTS]
 
 
 async def _post(

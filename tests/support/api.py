@@ -2,13 +2,19 @@
 
 import contextlib
 import os
+import socket
+from http.client import HTTPResponse
 from unittest import mock
 
+import httpx
 from fastapi.testclient import TestClient
 
 from reelq.api.app import create_app
+from reelq.api.server import HttpServer, listen, url_of
 from reelq.jobs.service import JobService
 from reelq.jobs.settings import Settings
+
+from .service import PATIENCE
 
 
 @contextlib.contextmanager
@@ -25,6 +31,35 @@ def http_to(service, key=None, **options):
     """A client of a new app. The app's lifespan does not run, so it sends no webhook."""
     app = create_app(service, **options)
     return TestClient(app, base_url="http://127.0.0.1:8000", headers=bearer(key) if key else {})
+
+
+@contextlib.contextmanager
+def serving(service, **options):
+    """A client of a new app on a real socket, served by a thread of this process."""
+    app = create_app(service, **options)
+    with (
+        listen("127.0.0.1", 0) as listener,
+        contextlib.closing(HttpServer(app, listener)) as server,
+    ):
+        server.start()
+        with httpx.Client(base_url=url_of(listener), trust_env=False, timeout=PATIENCE) as http:
+            yield http
+        service.waiters.dismiss()
+
+
+def send_by_hand(http, request, *headers, body=b""):
+    """The open socket of a request such as "GET /jobs", whose body may be incomplete."""
+    connection = socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE)
+    head = "\r\n".join([f"{request} HTTP/1.1", "Host: localhost", *headers, "", ""])
+    connection.sendall(head.encode() + body)
+    return connection
+
+
+def answer_on(connection):
+    """Reads the answer from a socket, and closes it."""
+    with connection, HTTPResponse(connection) as answer:
+        answer.begin()
+        return httpx.Response(answer.status, headers=answer.getheaders(), content=answer.read())
 
 
 def bearer(key):

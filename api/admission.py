@@ -1,0 +1,35 @@
+"""Middleware that counts every request against the capacity, and refuses those beyond it."""
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .capacity import Capacity, Overloaded, Slot
+from .errors import error_response
+
+_LARGE_ANSWER_BYTES = 64 << 10
+
+
+class Admission:
+    def __init__(self, app: ASGIApp, capacity: Capacity) -> None:
+        self._app, self._capacity = app, capacity
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A supervisor must not take a busy server for a dead one.
+        if scope["type"] != "http" or scope["path"] == "/health/live":
+            return await self._app(scope, receive, send)
+        slot = scope["slot"] = Slot(self._capacity)
+        try:
+            slot.hold(self._capacity.requests, 1)
+        except Overloaded as error:
+            return await error_response(scope, error)(scope, receive, send)
+
+        async def send_and_drain(message: Message) -> None:
+            """A request goes on counting until its client has read a large answer."""
+            if len(message.get("body", b"")) > _LARGE_ANSWER_BYTES and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_drain)
+        finally:
+            slot.release()

@@ -1,0 +1,163 @@
+"""How much of one API process its callers may hold at a time, so that none can crowd out the rest.
+
+Everything here is used on the event loop only.
+"""
+
+import math
+import resource
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import ParamSpec, TypeVar
+
+import anyio
+from starlette.requests import HTTPConnection
+
+from ..jobs.errors import Unavailable
+from ..jobs.webhooks.sender import MOST_IN_FLIGHT
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MOST_WAITS = 10_000
+MOST_REQUESTS = 2_000
+BODY_BYTES = 256 << 20
+# A tenant may hold this much of whatever the other tenants have left.
+_TENANT_PART = 0.9
+_MOST_IDLE = 1_000
+# A request may hold a file beside its socket.
+_CALLERS_DESCRIPTORS = MOST_WAITS + 2 * MOST_REQUESTS + _MOST_IDLE
+# For database connections, the store, decoders, and a worker in the same process.
+_OWN_DESCRIPTORS = 200
+_DESCRIPTORS = 16_384
+
+# Each tenant's turns: how many of its calls of one kind are worked on at once. The others wait.
+_THREADS_A_TENANT = 8
+_PAGES_A_TENANT = 4
+_DECODERS_A_TENANT = 3
+_DECODERS = 4  # Each is a process that may take gigabytes.
+
+
+class Overloaded(Unavailable):
+    """Raised before a request has changed anything, so it is always safe to repeat."""
+
+    code = "overloaded"
+
+
+class Budget:
+    """An amount of something that tenants share. `None` is a caller who is not yet identified."""
+
+    def __init__(self, what: str, total: int) -> None:
+        self.total = total
+        self.used = 0
+        self._what = what
+        self._held = Counter[str | None]()
+
+    def require(self, tenant: str | None, amount: int) -> None:
+        """Raise `Overloaded` unless the tenant may take this much more."""
+        held = self._held[tenant]
+        left_by_others = self.total - (self.used - held)
+        most = math.ceil(left_by_others * (1 if tenant is None else _TENANT_PART))
+        if held + amount > most:
+            raise Overloaded(
+                f"This server has no room for more {self._what}: you may have {max(most, 0):,} "
+                "at the moment. Try again shortly"
+            )
+
+    def add(self, tenant: str | None, amount: int) -> None:
+        if amount > 0:
+            self.require(tenant, amount)
+        self._held[tenant] += amount
+        self.used += amount
+
+
+class _TemporaryFiles(Budget):
+    """Its total follows the free space, since other programs use the same disk."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.gettempdir()
+        super().__init__("bytes of uploads in its temporary folder, TMPDIR", 0)
+
+    def require(self, tenant: str | None, amount: int) -> None:
+        self.total = self.used + shutil.disk_usage(self._folder).free
+        super().require(tenant, amount)
+
+
+class Capacity:
+    """The limits of one API process. They shrink to fit a low limit on file descriptors."""
+
+    def __init__(self, descriptors: int | None = None) -> None:
+        descriptors = descriptors or _usable(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        self.webhooks = min(MOST_IN_FLIGHT, max(descriptors // 16, 32))
+        spare = max(descriptors - _OWN_DESCRIPTORS - self.webhooks, 100)
+        scale = min(spare / _CALLERS_DESCRIPTORS, 1)
+        self.waits = Budget("waiting calls", int(MOST_WAITS * scale))
+        self.requests = Budget("requests in progress", int(MOST_REQUESTS * scale))
+        self.connections = self.waits.total + self.requests.total + int(_MOST_IDLE * scale)
+        self.memory = Budget("bytes of request bodies", BODY_BYTES)
+        self.disk = _TemporaryFiles()
+        self.threads = _turns(anyio.CapacityLimiter, _THREADS_A_TENANT)
+        self.pages = _turns(anyio.Semaphore, _PAGES_A_TENANT)
+        self.uploads = _turns(anyio.Semaphore, _DECODERS_A_TENANT)
+        self.decoders = anyio.CapacityLimiter(_DECODERS)
+
+
+class Slot:
+    """What one request holds of the capacity. `Admission` gives it all back at the end."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.tenant: str | None = None
+        self._held = Counter[Budget]()
+
+    def hold(self, budget: Budget, amount: int) -> None:
+        """Hold this much of a budget from now on, or raise `Overloaded`."""
+        budget.add(self.tenant, amount - self._held[budget])
+        self._held[budget] = amount
+
+    def charge_to(self, tenant: str) -> None:
+        self.release()
+        self.tenant = tenant
+        self.hold(self.capacity.requests, 1)
+
+    def start_waiting(self) -> None:
+        """For a call that stays open until a job ends. Such calls have a budget of their own."""
+        self.hold(self.capacity.waits, 1)
+        self.hold(self.capacity.requests, 0)
+
+    def release(self) -> None:
+        while self._held:
+            budget, amount = self._held.popitem()
+            budget.add(self.tenant, -amount)
+
+
+def slot_of(request: HTTPConnection) -> Slot:
+    slot: Slot = request.scope["slot"]
+    return slot
+
+
+async def in_turn(
+    request: HTTPConnection, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Call `function` in one of the tenant's own threads, so that other tenants never queue."""
+    slot = slot_of(request)
+    limiter = slot.capacity.threads[slot.tenant]
+    return await anyio.to_thread.run_sync(lambda: function(*args, **kwargs), limiter=limiter)
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit of 1,024 descriptors is too low for a server."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if _usable(soft) < _usable(hard):
+        with suppress(ValueError):  # macOS may allow less than its hard limit says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (_usable(hard), hard))
+
+
+def _usable(limit: int) -> int:
+    return _DESCRIPTORS if limit == resource.RLIM_INFINITY else min(limit, _DESCRIPTORS)
+
+
+def _turns(limiter: Callable[[int], T], count: int) -> defaultdict[str | None, T]:
+    return defaultdict(lambda: limiter(count))
