@@ -78,6 +78,7 @@ def test_engine_benchmark_takes_one_gpu():
         bench("engine random:tiny --ulysses-degree 2")
 
 
+@pytest.mark.slow
 def test_ranks_count_the_bytes_that_each_axis_sends():
     runs = results(f"ranks random:tiny {SMALL} --gpus 2")["runs"]
     sent = {run["label"]: run["step_bytes"] // 4 for run in runs}
@@ -111,7 +112,7 @@ def test_steady_error_is_not_flicker():
     assert differences(blinking, exact, torch.device("cpu"))["flicker"] == 10
 
 
-@pytest.mark.parametrize("deployment", ["embedded", slow("cluster")])
+@pytest.mark.slow
 def test_jobs_are_timed_through_a_server(live):
     found = results("jobs --size 64x64 --speedup none --speedup cache --backlog 3 --url", live.url)
     assert [run["provenance"]["approximations"] for run in found["runs"]] == [[], ["cache"]]

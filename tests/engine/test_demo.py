@@ -61,6 +61,7 @@ def test_service_draws_combinations_that_training_left_out(new_site, tmp_path):
     assert all(word in warning for word in scenes.WORDS)
 
 
+@pytest.mark.slow
 def test_it_carries_on_from_an_image(demo):
     clips, (index,) = painted(1)
     colour, _, direction, _ = SCENES[index]

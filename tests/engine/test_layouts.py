@@ -153,9 +153,10 @@ def fp8_clip(engine):
     return render(engine, speedup="fp8", num_inference_steps=9).latents
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    [Layout(tensor=2, offload=True), slow(Layout(cfg=2, ulysses=2, hsdp=4))],
+    [Layout(tensor=2, offload=True), Layout(cfg=2, ulysses=2, hsdp=4)],
     ids=lambda layout: layout.label,
 )
 def test_fp8_rounds_about_as_much_in_any_layout(layout):
@@ -166,7 +167,9 @@ def test_fp8_rounds_about_as_much_in_any_layout(layout):
         assert 0.5 * error < np.linalg.norm(latents - exact) < 2 * error
 
 
-@pytest.mark.parametrize("resident", [Residency(0, 1), Residency(0, 3), Residency(2, 3)], ids=str)
+@pytest.mark.parametrize(
+    "resident", [Residency(0, 1), slow(Residency(0, 3)), slow(Residency(2, 3))], ids=str
+)
 def test_offload_keeps_host_copies_of_streamed_blocks_only_and_gives_the_same_bits(resident):
     engine = load_engine(checkpoint("nano"), layout=Layout(offload=True), resident=resident)
     assert len(engine.model.text.blocks.host) == 3 - resident.text

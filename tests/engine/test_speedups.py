@@ -18,7 +18,7 @@ from support.oracle import engine, reference
     [dict(input=IMAGE, generate_sound=True), slow({}), slow(dict(guidance_scale=1))],
     ids=str,
 )
-@pytest.mark.parametrize("threshold", [step_cache.THRESHOLD, 2.0])
+@pytest.mark.parametrize("threshold", [step_cache.THRESHOLD, slow(2.0)])
 def test_step_cache_matches_diffusers(monkeypatch, threshold, fields):
     monkeypatch.setattr(step_cache, "THRESHOLD", threshold)
     fields = fields | dict(num_inference_steps=30, size="80x48", flow_shift=3)
