@@ -1,20 +1,23 @@
-"""What a claim, a poll and a list cost behind a short queue and behind a long one.
+"""What a claim, a poll and a list cost as the queue grows, in jobs and in batches.
 
-They are timed in the job layer: over HTTP, a constant overhead would flatter the ratio.
+They are timed in the job layer, since the constant overhead of HTTP would flatter the ratios.
 """
 
 import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 import sqlalchemy as sa
 
+from ...jobs.batches.service import BatchService
 from ...jobs.fleet import pools
 from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.queue import scheduling, transitions
 from ...jobs.settings import Settings
+from ...spec.batch import NewBatch, NewRows
 from ...spec.binding import binding_of
 from ...spec.job import DEFAULT_POOL, Tenant
 from ...spec.presets import RANDOM_MODELS
@@ -24,10 +27,15 @@ from .sandbox import Sandbox, sandbox
 
 SHORT = 1000
 _CALLS_A_ROUND = 60
+_PAGE = 20
 _TENANTS = [f"tenant-{number}" for number in range(20)]
+_CARD = RANDOM_MODELS["random:nano"]
+_REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL, "rare"), binding_of(_CARD), "", 1, 60)
 _REQUEST = JobRequest(prompt="A robot arm stacks three wooden blocks", seed=1)
+# At the default of a million jobs, these give 50,000 completed batches and 5,000 waiting ones.
+_JOBS_A_COMPLETED_BATCH, _JOBS_A_WAITING_BATCH = 20, 200
 
-# Copies of the lane's first job. One tenant owns 95% of them, the case that misleads a planner.
+# This copies one job along its lane.
 FILL = sa.text("""
     INSERT INTO jobs (id, status, lane_id, place, pool, priority, tenant, request, work, steps,
                       created_at)
@@ -35,54 +43,144 @@ FILL = sa.text("""
            tenant, request, work, steps, created_at + n * interval '1 microsecond'
     FROM jobs, generate_series(1, :copies) n WHERE id = :id
 """)
+# This makes batches of two jobs each, spread over the tenants, from the first job's request.
+_ADD_BATCHES = sa.text("""
+    WITH new_shares AS (
+        INSERT INTO shares (pool, priority, tenant)
+        SELECT 'default', 'bulk', 'tenant-' || n FROM generate_series(0, 19) n
+        ON CONFLICT DO NOTHING
+    ), new_lanes AS (
+        INSERT INTO lanes (pool, priority, tenant, batch, open)
+        SELECT 'default', 'bulk', 'tenant-' || n % 20, 'batch-' || n, :waiting
+        FROM generate_series(1, :count) n RETURNING *
+    ), new_batches AS (
+        INSERT INTO batches (tenant, name, pool, lane_id, state, closed, binding, total, cancelled,
+                             created_at, resumed_at, completed_at)
+        SELECT tenant, batch, pool, id, 'active', true, :binding, 2,
+               CASE WHEN open THEN 0 ELSE 2 END, now(), now(), CASE WHEN NOT open THEN now() END
+        FROM new_lanes
+    )
+    INSERT INTO jobs (id, status, lane_id, place, pool, priority, tenant, request, work, steps,
+                      created_at, finished_at)
+    SELECT 'job_' || lpad(to_hex(2 * lane.id + n), 28, '0'),
+           CASE WHEN open THEN 'queued' ELSE 'cancelled' END, lane.id, n, lane.pool, lane.priority,
+           lane.tenant, request, work, steps, created_at, CASE WHEN NOT open THEN now() END
+    FROM new_lanes lane, generate_series(1, 2) n, (SELECT * FROM jobs ORDER BY id LIMIT 1) first
+""")
 
 
 def measure(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
+    """A queue of that many jobs, against a short one."""
     with sandbox(settings) as first, sandbox(settings) as second:
-        queues = _Backlog(first, SHORT), _Backlog(second, jobs)
-        for _ in range(rounds):
-            for queue in queues:
-                queue.take_round()
-    figures = []
-    for name in queues[0].seconds:
-        short, long = (1000 * median(queue.seconds[name]) for queue in queues)
-        detail = f"{long:.2f} ms at {jobs:,} queued, {short:.2f} ms at {SHORT:,}"
-        figures.append(
-            Figure(f"{name}, long over short queue", long / short, "x", detail, at_most=2)
-        )
-    return figures
+        short, long = _SingleJobs(first, SHORT), _SingleJobs(second, jobs)
+        return _compare(short, [long], rounds)
 
 
-class _Backlog:
-    def __init__(self, box: Sandbox, jobs: int) -> None:
+def measure_batches(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
+    """Many completed batches, and many waiting ones, against one batch."""
+    with sandbox(settings) as first, sandbox(settings) as second, sandbox(settings) as third:
+        rows = _CALLS_A_ROUND * rounds + SHORT
+        one = _Batches(first, rows, 0, waiting=True)
+        completed = _Batches(second, rows, jobs // _JOBS_A_COMPLETED_BATCH, waiting=False)
+        waiting = _Batches(third, rows, jobs // _JOBS_A_WAITING_BATCH, waiting=True)
+        return _compare(one, [completed, waiting], rounds)
+
+
+class _Queue:
+    def __init__(self, box: Sandbox, label: str) -> None:
+        self.label = label
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
+        self.calls: dict[str, Callable[[], object]] = {}
         self._service, self._db = box.service, box.db
-        card = RANDOM_MODELS["random:nano"]
-        self._member = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(card), "", 1, 60)
-        pools.join(self._db, card, [self._member])
-        few = jobs // 20 // (len(_TENANTS) - 1)
-        with self._db.connect() as connection:
-            for tenant in _TENANTS:
-                count = jobs - few * (len(_TENANTS) - 1) if tenant == _TENANTS[0] else few
-                first = self._service.submit(_REQUEST, Tenant(tenant))
-                connection.execute(FILL, {"id": first.id, "copies": count - 1})
-            connection.exec_driver_sql("ANALYZE jobs")  # as autovacuum does within a minute
-            sample = sa.text("SELECT id FROM jobs ORDER BY random() LIMIT 900")
-            self._ids = connection.scalars(sample).all()
+        pools.join(self._db, _CARD, [_REPLICA])
 
     def take_round(self) -> None:
-        service, chance = self._service, random.Random(len(self.seconds["claim"]))
         for _ in range(_CALLS_A_ROUND):
             started = time.perf_counter()
-            claim = scheduling.claim(self._db, self._member, {"layout": ""}, bulk_share=0.1)
+            claim = scheduling.claim(self._db, _REPLICA, {"layout": ""}, bulk_share=0.1)
             self.seconds["claim"].append(time.perf_counter() - started)
             assert claim
             transitions.cancel(self._db, claim.job.id)
-            service.submit(_REQUEST, Tenant(claim.job.tenant))  # to keep the depth
-            self._time("poll", lambda: service.get(chance.choice(self._ids), None))
-            self._time("first page", lambda: service.list(_TENANTS[0]))
+            self._replace(Tenant(claim.job.tenant))
+            for name, call in self.calls.items():
+                started = time.perf_counter()
+                call()
+                self.seconds[name].append(time.perf_counter() - started)
 
-    def _time(self, name: str, call: Callable[[], object]) -> None:
-        started = time.perf_counter()
-        call()
-        self.seconds[name].append(time.perf_counter() - started)
+    def _replace(self, tenant: Tenant) -> None:
+        """Make up for a claimed job, if the queue has to keep its length."""
+
+    def _analyze(self) -> None:
+        """Autovacuum does this within a minute."""
+        with self._db.transaction(deadline=False) as connection:
+            connection.exec_driver_sql("ANALYZE jobs, lanes, shares, batches")
+
+
+class _SingleJobs(_Queue):
+    """One tenant owns 95% of the jobs, which is the case that misleads a query planner."""
+
+    def __init__(self, box: Sandbox, jobs: int) -> None:
+        super().__init__(box, f"{jobs:,} queued jobs")
+        service, owner = self._service, _TENANTS[0]
+        # The jobs that the filters look for are the oldest, and so lie behind all the others.
+        for rare in ({"pool": "rare"}, {"priority": "bulk"}) * (_PAGE + 1):
+            job = service.submit(_REQUEST.model_copy(update=rare), Tenant(owner))
+            service.cancel(job.id, None)
+        few = jobs // 20 // (len(_TENANTS) - 1)
+        for tenant in _TENANTS:
+            count = jobs - few * (len(_TENANTS) - 1) if tenant == owner else few
+            first = service.submit(_REQUEST, Tenant(tenant))
+            with self._db.transaction(deadline=False) as connection:
+                connection.execute(FILL, {"id": first.id, "copies": count - 1})
+        self._analyze()
+        with self._db.transaction(deadline=False) as connection:
+            ids = connection.scalars(
+                sa.text("SELECT id FROM jobs ORDER BY random() LIMIT 900")
+            ).all()
+        chance = random.Random(0)
+        self.calls = {
+            "poll": lambda: service.get(chance.choice(ids), None),
+            "first page": partial(service.list, owner),
+            "page by pool": partial(service.list, owner, pool="rare"),
+            "page by priority": partial(service.list, owner, priority="bulk"),
+            "admin's page by pool": partial(service.list, None, pool="rare"),
+            "admin's page by priority": partial(service.list, None, priority="normal"),
+        }
+
+    def _replace(self, tenant: Tenant) -> None:
+        self._service.submit(_REQUEST, tenant)
+
+
+class _Batches(_Queue):
+    """One batch of `rows` that waits, beside a number of others."""
+
+    def __init__(self, box: Sandbox, rows: int, others: int, *, waiting: bool) -> None:
+        state = "waiting" if waiting else "completed"
+        super().__init__(box, f"{others:,} {state} batches" if others else "one batch")
+        batches, owner = BatchService(self._service), Tenant(_TENANTS[0])
+        batches.open(owner.name, NewBatch(name="first"))
+        for row in range(0, rows, SHORT):
+            new = [{"id": number, "prompt": _REQUEST.prompt} for number in range(row, row + SHORT)]
+            batches.add_rows(owner, "first", NewRows(rows=new))
+        if others:
+            with self._db.transaction(deadline=False) as connection:
+                values = {"count": others, "waiting": waiting, "binding": _REPLICA.binding}
+                connection.execute(_ADD_BATCHES, values)
+        self._analyze()
+        self.calls = {"first page": partial(self._service.list, None, status="queued")}
+
+
+def _compare(base: _Queue, others: list[_Queue], rounds: int) -> list[Figure]:
+    for _ in range(rounds):
+        for queue in (base, *others):
+            queue.take_round()
+    figures = []
+    for other in others:
+        for name, seconds in other.seconds.items():
+            small, large = 1000 * median(base.seconds[name]), 1000 * median(seconds)
+            detail = (
+                f"{large:.2f} ms (the slowest {1000 * max(seconds):.0f}), "
+                f"and {small:.2f} ms with {base.label}"
+            )
+            figures.append(Figure(f"{name}, {other.label}", large / small, "x", detail, at_most=2))
+    return figures

@@ -9,7 +9,7 @@ import typer
 from ...spec.errors import CannotServe
 from ..output import AsJson, note, print_json, print_table, reporting
 
-Part = Literal["depth", "rates", "handover", "bulk", "admin"]
+Part = Literal["depth", "batches", "rates", "handover", "bulk", "admin"]
 
 
 def queue(
@@ -32,6 +32,7 @@ def queue(
             )
         parts: dict[Part, Callable[[], list[Figure]]] = {
             "depth": lambda: depth.measure(settings, jobs, rounds),
+            "batches": lambda: depth.measure_batches(settings, jobs, rounds),
             "rates": lambda: rates.measure(settings, rounds, seconds),
             "handover": lambda: handover.measure(settings, jobs=6 * rounds),
             "bulk": lambda: bulk.measure(settings, jobs),
