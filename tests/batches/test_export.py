@@ -121,7 +121,7 @@ def test_a_clip_stays_until_its_replacement_is_in_place(bench, export, folder, f
     assert len(export().outdated) == 6
 
     bench.run("ok", "blank", "out_of_memory", "ok")
-    bench.queue.service.video(bench.rows()[3].job.id, None).unlink()
+    bench.queue.service.artifact(bench.rows()[3].job.id, None).unlink()
     bench.queue.service.cancel(bench.rows()[4].job.id, None)
     done = export()
     assert [Path(name).name for name in done.replaced] == ["0000000-0.mp4"]

@@ -3,34 +3,58 @@
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import random
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import httpx
 import psutil
 import pytest
 from standardwebhooks import Webhook
 
+from reelq.client import Client, Manifest, ReelqError
 from reelq.jobs.errors import DatabaseAway
+from support.proxy import TcpProxy
 from support.receiver import Receiver
 from support.relay import StoreRelay
-from support.service import QUICK, SLOW, until
+from support.service import PATIENCE, QUICK, SLOW, until
 
 JOBS = int(os.environ.get("REELQ_CHAOS_JOBS", 48))
 SEED = int(os.environ.get("REELQ_CHAOS_SEED", 1))
 LONG_FORM = JOBS >= 500
 LEASE = 3
+ROWS = 8
+ATTEMPTS = 8
+"""Enough for the unluckiest job, so that any failure of a sound one is a fault of ours."""
+# Each rank loads this as its `sitecustomize`, and dies as soon as it is given one prompt.
+POISON = """
+import os, sys
+
+if "reelq.worker.ranks.main" in sys.orig_argv:
+    from reelq.worker.ranks.messages import Begin, Channel
+
+    def receive(self, receive=Channel.receive):
+        if isinstance(message := receive(self), Begin) and message.recipe.prompt == "Poison":
+            os._exit(70)
+        return message
+
+    Channel.receive = receive
+"""
+
+pytestmark = pytest.mark.slow
 
 
 class Chaos:
-    """Faults come in three series at once: of the workers, of the database, and of the rest."""
+    """Four series of faults run at once: of workers, of the database, of servers and of jobs."""
 
-    def __init__(self, site, store):
-        self.site, self.store = site, store
+    def __init__(self, site, store, proxy):
+        self.site, self.store, self.proxy = site, store, proxy
         self.postgres, self.redis, self.seaweed = site.servers
         self.api, self.workers = site.api(), [site.worker() for _ in range(3)]
         self.done = Counter()
@@ -39,9 +63,12 @@ class Chaos:
             [self.freeze_worker_in_transaction, self.restart_postgres, self.kill_api],
             [self.kill_redis, self.freeze_redis, self.flush_redis],
         ]
+        self.series[1] += [self.silent_failover, self.read_only_spell, self.freeze_postgres]
         self.series[2] += [self.store_down, self.store_slow, self.store_full]
         # It takes no writes for 15 s after a restart.
         self.series[2] += [self.kill_store] * LONG_FORM
+        self.series.append([self.poisoned_job, self.retention_during_an_export])
+        self.poisoned = []
         self._choosing = threading.Lock()
         self._victims = set()
 
@@ -85,7 +112,7 @@ class Chaos:
                 blocker.exec_driver_sql("LOCK TABLE attempts")
                 time.sleep(0.3)
                 waiting = "SELECT client_port FROM pg_stat_activity WHERE wait_event = 'relation'"
-                ports = {port for (port,) in self.site.sql(waiting)}
+                ports = self.proxy.client_ports({port for (port,) in self.site.sql(waiting)})
                 with self._choosing:
                     for number in set(range(3)) - self._victims:
                         process = psutil.Process(self.workers[number].process.pid)
@@ -102,9 +129,19 @@ class Chaos:
     def restart_postgres(self, chance):
         self._outage(self.postgres.kill, self.postgres.start, chance)
 
+    def silent_failover(self, chance):
+        self.proxy.silence()
+
+    def read_only_spell(self, chance):
+        with self.postgres.read_only(self.site.env["REELQ_DATABASE_URL"]):
+            time.sleep(LEASE * chance.uniform(0.2, 1.4))
+
+    def freeze_postgres(self, chance):
+        self._outage(self.postgres.freeze, self.postgres.thaw, chance)
+
     def kill_api(self, chance):
         self.api.kill()
-        self.api = self.site.api().ready()
+        self.api = self.site.run("api", "--port", self.site.port).ready()
 
     def kill_redis(self, chance):
         self._outage(self.redis.kill, self.redis.start, chance)
@@ -126,6 +163,38 @@ class Chaos:
 
     def store_full(self, chance):
         self._store_fault("full", chance)
+
+    def poisoned_job(self, chance):
+        request = QUICK | {"prompt": "Poison", "priority": chance.choice(["interactive", "bulk"])}
+        key = {"Idempotency-Key": f"poison {len(self.poisoned)}"}
+        job = insist(self.site, "POST", "/jobs", json=request, headers=key).json()
+        self.poisoned.append(job["id"])
+        path = f"/jobs/{job['id']}?wait=5"
+        until(lambda: insist(self.site, "GET", path).json()["finished_at"], "its end", 900)
+
+    def retention_during_an_export(self, chance):
+        """The batch's time runs out just after its export has begun."""
+        name = f"batch-{self.done['retention_during_an_export']}"
+        manifest, folder = self.site.folder / f"{name}.jsonl", self.site.folder / name
+        manifest.write_text("".join(json.dumps(QUICK | {"id": n}) + "\n" for n in range(ROWS)))
+        held = "SELECT 1 FROM batches WHERE name = :name AND held_until > now() + interval '30 s'"
+        age = "UPDATE batches SET completed_at = now() - interval '2 days' WHERE name = :name"
+
+        def expire(done, total):
+            if done == 1:
+                until(lambda: sql(self.site, held, name=name), "the export's hold")
+                sql(self.site, age, name=name)
+                time.sleep(2)  # Every process runs retention twice in this time.
+
+        with Client(self.site.url, retry_seconds=PATIENCE) as client:
+            until(lambda: answers(client), "the API")
+            client.batches.submit(name, Manifest(manifest))
+            until(lambda: client.batches.get(name).completed_at, "the batch", 900)
+            exported = client.batches.export(name, folder, include_flagged=True, on_progress=expire)
+            assert (exported.clips, exported.left_out) == (ROWS, {})
+            until(lambda: client.batches.get(name).counts.deleted == ROWS, "retention")
+            again = client.batches.export(name, folder)
+        assert len(again.only_here) == len(list(folder.rglob("*.mp4"))) == ROWS
 
     def restart_what_could_not_start(self):
         """As a supervisor would, for a worker that began in too long an outage."""
@@ -162,6 +231,20 @@ class Chaos:
         self._victims.remove(number)
 
 
+def answers(client):
+    """A client is patient only with a server that has answered it once."""
+    with contextlib.suppress(ReelqError):
+        return [list(client.batches.list())]
+
+
+def sql(site, statement, **values):
+    def rows():
+        with contextlib.suppress(DatabaseAway):
+            return [site.sql(statement, **values)]
+
+    return until(rows, "the database")[0]
+
+
 def insist(site, method, path, **options):
     """The API's first answer that is no outage."""
 
@@ -188,15 +271,30 @@ def submit_all(site, webhook_url, faults):
         id, cancel = answer.json()["id"], chance.random() < 0.1
         time.sleep(chance.uniform(0, 0.3))
         cancelled[id] = cancel and insist(site, "POST", f"/jobs/{id}/cancel").status_code == 200
-        until(lambda: len(insist(site, "GET", "/jobs?status=queued").json()["data"]) < 10)
+        until(lambda: len(insist(site, "GET", "/jobs?status=queued").json()["data"]) < 20)
     return cancelled
 
 
-def test_nothing_is_lost_whatever_breaks(new_site, seaweed):
-    with StoreRelay(seaweed) as store, Receiver() as receiver, ThreadPoolExecutor(1) as thread:
-        # Enough attempts for the unluckiest job, so that any failure is a fault of ours.
-        site = new_site("cluster", lease_seconds=LEASE, max_attempts=10, AWS_ENDPOINT_URL=store.url)
-        chaos = Chaos(site, store)
+def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(POISON)
+    with (
+        StoreRelay(seaweed) as store,
+        TcpProxy(postgres.port) as proxy,
+        Receiver() as receiver,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        site = new_site(
+            "cluster",
+            lease_seconds=LEASE,
+            database_timeout_seconds=LEASE,
+            max_attempts=ATTEMPTS,
+            retention_days=1,
+            AWS_ENDPOINT_URL=store.url,
+            PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
+        )
+        site.migrate()  # The test's own connections are made now, and so bypass the proxy.
+        site.env["REELQ_DATABASE_URL"] = proxy.url_for(site.env["REELQ_DATABASE_URL"])
+        chaos = Chaos(site, store, proxy)
         for command in (chaos.api, *chaos.workers):
             command.ready()
         faults = thread.submit(chaos.run, rounds=max(JOBS // 125, 1))
@@ -205,7 +303,10 @@ def test_nothing_is_lost_whatever_breaks(new_site, seaweed):
         chaos.restart_what_could_not_start()
 
         jobs = {id: site.ended({"id": id}) for id in cancelled}
-        assert len(site.sql("SELECT id FROM jobs")) == len(jobs)
+        assert len(sql(site, "SELECT id FROM jobs")) == len(jobs) + len(chaos.poisoned)
+        for id in chaos.poisoned:
+            job = site.get({"id": id})
+            assert (job["status"], job["attempts"]) == ("failed", ATTEMPTS), job
         checksums = defaultdict(set)
         for id, job in jobs.items():
             assert job["status"] == ("cancelled" if cancelled[id] else "succeeded"), job
@@ -215,18 +316,21 @@ def test_nothing_is_lost_whatever_breaks(new_site, seaweed):
                 checksums[job["request"]["seed"]].add(job["output"]["sha256"])
         assert all(len(of_one_seed) == 1 for of_one_seed in checksums.values())
 
-        site.sql("UPDATE garbage SET due_at = now()")  # the second sweep, which is a day away
+        sql(site, "UPDATE garbage SET due_at = now()")  # the second sweep, which is a day away
         results = {key for (key,) in site.sql("SELECT output_key FROM jobs")} - {None}
         until(lambda: site.stored() == results, "the store to hold just the results")
 
-        site.sql("UPDATE deliveries SET due_at = now() WHERE due_at IS NOT NULL")
+        sql(site, "UPDATE deliveries SET due_at = now() WHERE due_at IS NOT NULL")
         until(lambda: not site.sql("SELECT 1 FROM deliveries WHERE status <> 'delivered'"))
         verifier = Webhook(site.http.get("/webhooks/secret").json()["secret"])
         events = defaultdict(set)
         for received in receiver.received:
             event = received.json
+            # The library's own `verify` refuses a webhook that is over five minutes old.
+            sent = datetime.fromtimestamp(int(received.headers["webhook-timestamp"]), UTC)
+            signature = verifier.sign(received.headers["webhook-id"], sent, received.body.decode())
+            assert signature == received.headers["webhook-signature"]
             events[event["data"]["id"]].add((event["type"], received.headers["webhook-id"]))
-        assert verifier.verify(received.body, received.headers) == event
         types = {id: [type for type, _ in seen] for id, seen in events.items()}
         assert types == {id: [f"job.{job['status']}"] for id, job in jobs.items()}
 

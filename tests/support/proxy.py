@@ -35,6 +35,10 @@ class TcpProxy(socketserver.ThreadingTCPServer):
         for link in list(self.links):
             link.silent = True
 
+    def client_ports(self, upstream_ports):
+        """The clients' own ports, for connections that the server sees coming from these."""
+        return {link.client_address[1] for link in list(self.links) if link.port in upstream_ports}
+
     def server_close(self):
         self.shutdown()
         for link in list(self.links):
@@ -48,6 +52,7 @@ class _Link(socketserver.BaseRequestHandler):
         self.silent, self._ended = proxy.silence_new, threading.Event()
         address = "127.0.0.1", proxy.upstream_port
         with contextlib.suppress(OSError), socket.create_connection(address) as self._upstream:
+            self.port = self._upstream.getsockname()[1]
             proxy.links.add(self)
             threading.Thread(
                 target=self._pump, args=(self._upstream, self.request), daemon=True
