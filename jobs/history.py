@@ -1,4 +1,4 @@
-"""A job's attempts, and giving its request another go."""
+"""Lists a job's attempts, and submits a failed job's request again."""
 
 import sqlalchemy as sa
 
@@ -45,7 +45,7 @@ def attempts_of(service: JobService, job_id: str) -> Attempts:
 
 
 def retry(service: JobService, job_id: str, base_url: str | None) -> Job:
-    """A new job for the same tenant, since one that has ended keeps its one result."""
+    """Makes a new job for the same tenant, since a job that has ended never changes its result."""
     job = views.find(service.db, job_id, None)
     if job.status in (*UNFINISHED, "succeeded"):
         raise Conflict(f"Job {job_id} is {job.status}; only a failed or cancelled one is retried")

@@ -8,13 +8,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from dataclasses import dataclass
 from typing import IO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..processes import python_command, python_path
 from ..spec.errors import InvalidRequest
 
 MAX_PIXELS = 80_000_000
@@ -58,7 +58,7 @@ def _in_child(file: IO[bytes], seconds: int, *task: object) -> bytes:
     os.lseek(file.fileno(), 0, os.SEEK_SET)
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", f"{__package__}.decoder", *map(str, (seconds, *task))],
+            python_command(f"{__package__}.decoder", seconds, *task),
             stdin=file,
             capture_output=True,
             timeout=seconds,
@@ -82,5 +82,4 @@ def _in_child(file: IO[bytes], seconds: int, *task: object) -> bytes:
 def _environment() -> dict[str, str]:
     """None of the server's keys and URLs."""
     kept = {name: value for name, value in os.environ.items() if name.startswith(("LD_", "DYLD_"))}
-    path = os.pathsep.join(filter(None, sys.path))
-    return kept | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+    return kept | python_path() | {"OPENBLAS_NUM_THREADS": "1"}

@@ -62,7 +62,7 @@ class TransformerConfig(_Config):
         return self.hidden_act == "silu"
 
     def block_parameters(self, tensor_parallel: int = 1) -> int:
-        """Matrix entries in one rank's share of one block, of either tower."""
+        """The number of weights in one rank's share of one block. Both towers have the same."""
         queries = self.num_attention_heads // tensor_parallel
         keys = max(1, self.num_key_value_heads // tensor_parallel)
         mlp = (3 if self.gated else 2) * self.intermediate_size // tensor_parallel
@@ -100,12 +100,12 @@ class VaeConfig(_Config):
 
     @property
     def encoder_widths(self) -> list[int]:
-        """Channels entering the first down-block, then leaving each."""
+        """The channels that enter the first down-block, followed by those that leave each block."""
         return [self.base_dim * factor for factor in (1, *self.dim_mult)]
 
     @property
     def decoder_widths(self) -> list[int]:
-        """Channels entering the first up-block, then leaving each."""
+        """The channels that enter the first up-block, followed by those that leave each block."""
         base = self.decoder_base_dim or self.base_dim
         return [base * factor for factor in (self.dim_mult[-1], *self.dim_mult[::-1])]
 
@@ -150,7 +150,7 @@ class DistilledConfig(_Config):
 
 
 class SchedulerConfig(_Config):
-    """UniPC on a flow. Options that would make it another solver are refused, not ignored."""
+    """The UniPC solver for flow matching. Options that would change the solver are refused."""
 
     prediction_type: Literal["flow_prediction"]
     use_flow_sigmas: Literal[True]
@@ -162,7 +162,7 @@ class SchedulerConfig(_Config):
     use_karras_sigmas: bool = False
     sigma_min: float | None = None
     sigma_max: float | None = None
-    use_native_flow_schedule: bool = False  # from model_index.json
+    use_native_flow_schedule: bool = False  # This comes from model_index.json.
     final_sigmas_type: Literal["zero"] = "zero"
     lower_order_final: Literal[True] = True
     predict_x0: Literal[True] = True

@@ -62,7 +62,7 @@ class ModelCard(BaseModel):
     defaults: Defaults = Defaults()
     image_defaults: Defaults = IMAGE_DEFAULTS
     vocabulary: tuple[str, ...] = ()
-    """Every word that a miniature model knows. Empty for a real one."""
+    """The words that a miniature model knows. A real model has none listed."""
     guardrails: bool = False
     """Whether prompts and frames are checked."""
     guardrails_required: bool = False

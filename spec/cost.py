@@ -8,14 +8,14 @@ from .recipe import Recipe
 
 
 def flops(recipe: Recipe, card: ModelCard) -> float:
-    """The whole job, less its text. Every step of a guided job counts as guided."""
+    """The work of the whole job, apart from encoding its text. `guidance_interval` is ignored."""
     passes = recipe.num_inference_steps * (2 if recipe.guided else 1)
     model, shape = card.architecture, recipe.shape
     return passes * pass_flops(model, model.video_tokens(*shape)) + decode_flops(model, *shape)
 
 
 def pass_flops(model: Architecture, tokens: int, text_tokens: int = 0) -> float:
-    """One guidance branch through the generation tower."""
+    """The work of one guidance branch in one pass through the generation tower."""
     config = model.transformer
     attention = 4 * (tokens + text_tokens) * config.num_attention_heads * config.head_dim
     return float(config.num_hidden_layers * tokens * (2 * config.block_parameters() + attention))

@@ -41,7 +41,7 @@ class Progress(_View):
     step: int
     """Denoising steps done in the current attempt."""
     steps: int | None
-    """Null while the pool has no model and the request leaves it to the model."""
+    """The steps in all. Null until the pool has a model, unless the request names a number."""
 
 
 class Failure(_View):
@@ -51,7 +51,7 @@ class Failure(_View):
 
 class Output(_View):
     url: str
-    """Plays without a key until `url_expires_at`. Read the job again for a fresh one."""
+    """A link that needs no key until `url_expires_at`. Read the job again for a fresh one."""
     url_expires_at: datetime
     sha256: str
     bytes: int
@@ -60,7 +60,7 @@ class Output(_View):
     num_frames: int
     fps: float
     checks: dict[str, Any]
-    """The validity gate's verdicts and measured values."""
+    """What reelq found when it decoded the file, such as whether the clip is blank or frozen."""
 
 
 class Artifact(_View):
@@ -74,7 +74,7 @@ class Artifact(_View):
 
 
 class Timings(_View):
-    """Seconds. Stages are those of the attempt that succeeded; decode and encode overlap."""
+    """The seconds that each stage took in the attempt that succeeded. Decode and encode overlap."""
 
     queued: float | None = None
     """From submission to the first claim."""
@@ -83,7 +83,7 @@ class Timings(_View):
     text: float | None = None
     denoise: float | None = None
     paused: float | None = None
-    """Set aside for interactive jobs."""
+    """The time for which the job was paused, so that interactive jobs could run."""
     decode: float | None = None
     encode: float | None = None
     check: float | None = None
@@ -105,9 +105,9 @@ class Provenance(_View):
     dtype: str
     approximations: list[str]
     computed_steps: int | None = None
-    """Steps that ran the transformer: fewer than all under `speedup: cache`. Null until the end."""
+    """The steps that ran the transformer, which under `speedup: cache` are fewer than all."""
     peak_memory_mb: float | None = None
-    """The most, in MiB, that any of the replica's ranks has held so far. Null until the end."""
+    """The peak memory of any of the replica's ranks so far, in MiB. Null until the job ends."""
     checks: list[str]
     """The checks that ran on the prompt and the clip."""
     versions: dict[str, str]
@@ -120,12 +120,12 @@ class Job(_View):
     priority: Priority
     tenant: str
     request: dict[str, Any]
-    """As submitted, with its seed."""
+    """The request as it was submitted, with the seed that it was given."""
     progress: Progress
     queue_position: int | None
-    """1 is next. An estimate, since later jobs may go first; null unless queued."""
+    """The place in the queue, where 1 is next. Later jobs may go first. Null unless queued."""
     eta_seconds: float | None
-    """Until the result, from measured times; null before the pool has finished a job."""
+    """The expected time until the result. Null until the pool has finished a job."""
     attempts: int
     """Attempts that count against the limit, the running one included."""
     warnings: list[str]
@@ -150,7 +150,7 @@ class Job(_View):
 
 class JobPage(_View):
     data: list[Job]
-    """Newest first."""
+    """The jobs, newest first."""
     next_cursor: str | None
 
 
@@ -161,4 +161,4 @@ class Pool(_View):
     guardrails: bool
     bound_at: datetime
     replicas: int
-    """How many are ready for its jobs."""
+    """The number of replicas that are ready for the pool's jobs."""

@@ -1,4 +1,4 @@
-"""JSON from outside, held to what every database and tokenizer can take."""
+"""Parses JSON from outside, and refuses what a database or tokenizer could not take."""
 
 import json
 import math

@@ -88,7 +88,7 @@ class Layout(BaseModel):
 
 
 def layouts(gpus: int, config: TransformerConfig) -> Iterator[Layout]:
-    """Each way to split a model over exactly `gpus`, those that send the least first."""
+    """Every way to split a model over exactly `gpus`, those with the least communication first."""
     for tensor in range(1, gpus + 1):
         for cfg in (2, 1):
             layout = Layout(tensor=tensor, cfg=cfg, ulysses=gpus // (tensor * cfg))

@@ -11,9 +11,9 @@ from .sizes import frame_size
 
 GIB = 1 << 30
 CUDA_CONTEXT = GIB
-"""Taken outside PyTorch's allocator: the context, loaded kernels and library handles."""
+"""The CUDA context, loaded kernels and library handles take this outside PyTorch's allocator."""
 TEXT_CACHE_TOKENS = 12_288
-"""Prompt tokens whose keys and values are kept across jobs: three prompts of the default limit."""
+"""The KV cache keeps this many prompt tokens across jobs: three prompts of the default limit."""
 GUARDRAIL_WEIGHTS = 3 * GIB // 2
 """Qwen3Guard's 0.75B parameters in bfloat16, and RetinaFace. Only rank 0 holds them."""
 GUARDRAIL_WORK = GIB
@@ -39,7 +39,7 @@ class Footprint:
 
     @property
     def weights(self) -> int:
-        """The least that must be on the device. Offload may keep more there."""
+        """The least weights that must be on the GPU. Offload keeps more there if they fit."""
         if self.layout.offload:
             return self._unsplit + 2 * self.block
         gathered = 3 * self.block if self.layout.hsdp > 1 else 0
@@ -68,7 +68,7 @@ class Footprint:
         return TEXT_CACHE_TOKENS * self._layers * 2 * heads * config.head_dim * self._item
 
     def residency(self, available: int) -> Residency:
-        """The blocks that fit in `available`. Generation comes first: it runs at every step."""
+        """The blocks that fit. The generation tower's come first, since they run at every step."""
         spare = max(0, available - self.work - self.weights)
         generation = min(self._layers, spare // self.block)
         spare = max(0, spare - self._layers * self.block - self._embedding)

@@ -15,7 +15,7 @@ class EngineOptions:
     model: str = DEFAULT_MODEL
     revision: str | None = None
     device: Device | None = None
-    """Detected if None."""
+    """If None, CUDA is used where there is a GPU."""
     dtype: Dtype | None = None
     """bfloat16 on a GPU and float32 on a CPU if None."""
     replicas: int = 1

@@ -21,6 +21,6 @@ class GroupPlan:
     memory_limit: int | None = None
     """Bytes that a rank may allocate on its GPU."""
     resident: Residency | None = None
-    """Set under offload."""
+    """Under offload, the number of blocks that stay on the GPU."""
     capacity: Capacity | None = None
     init_timeout: float = 1800

@@ -26,7 +26,7 @@ def system_text(request: JobRequest, canvas: Canvas) -> str | None:
     wanted = request.use_system_prompt
     if not (request.continues_video if wanted is None else wanted):
         return None
-    # "a give prompt" is how the model learnt it.
+    # The model was trained with the typo in "a give prompt".
     own = f"You are a helpful assistant who will generate {canvas.medium}s from a give prompt."
     return request.system_prompt or own
 

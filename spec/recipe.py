@@ -41,9 +41,9 @@ class Recipe(BaseModel):
     """The latent frames that are given, not generated."""
     condition_video_keep: Literal["first", "last"]
     input_frames: int
-    """How many frames of the input it takes to encode those."""
+    """The number of the input's frames from which those latent frames are encoded."""
     sound_samples: int
-    """0 for a silent clip."""
+    """The length of the sound, or 0 for a silent clip."""
     guardrails: bool
     speedup: Speedup
     crf: int

@@ -14,7 +14,7 @@ from .recipe import Recipe
 from .request import JobRequest
 from .sizes import frame_size
 
-# 720p for 561 frames. Attention costs the square of this.
+# This is 720p for 561 frames. The cost of attention grows with its square.
 MAX_VIDEO_TOKENS = 130_000
 MAX_SOUND_SECONDS = 120
 
@@ -57,7 +57,7 @@ def resolve(request: JobRequest, card: ModelCard) -> Recipe:
 
 def check_without_card(request: JobRequest) -> None:
     """Refuse what no Cosmos 3 model could run, whatever its defaults turn out to be."""
-    # The shortest clip that leaves a frame to generate after those that an input gives.
+    # This is the shortest clip that leaves a frame to generate after those of the input.
     frames = 4 * max(request.condition_frame_indexes_vision or (1,)) + 5 if request.input else 5
     least = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
     resolve(request.model_copy(update=least), PUBLISHED_MODELS[DEFAULT_MODEL])
@@ -69,7 +69,7 @@ def _values(request: JobRequest, card: ModelCard) -> Defaults:
     if isinstance(scheduler := card.architecture.scheduler, DistilledConfig):
         asked |= {"num_inference_steps": len(scheduler.t_list), "guidance_scale": 1.0}
     if request.aspect_ratio not in (None, "1:1") and not request.size:
-        asked["size"] = card.defaults.size  # An image's own default is square.
+        asked["size"] = card.defaults.size  # The default size of an image is square.
     return defaults.model_copy(update=asked)
 
 

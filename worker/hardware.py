@@ -1,4 +1,4 @@
-"""What this machine has to run ranks on, and giving memory back to it."""
+"""Detects this machine's GPUs, memory and cores."""
 
 import ctypes
 import os
@@ -19,14 +19,14 @@ class Gpu:
 @dataclass(frozen=True)
 class Machine:
     gpus: tuple[Gpu, ...]
-    """Those that CUDA_VISIBLE_DEVICES leaves, in its order."""
+    """The GPUs that CUDA_VISIBLE_DEVICES makes visible, in its order."""
     memory: int
     cores: int
 
     @classmethod
     def detect(cls, with_gpus: bool = True) -> "Machine":
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        with suppress(OSError, ValueError):  # a container's limit
+        with suppress(OSError, ValueError):  # A container may have a lower limit.
             memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
         affinity = getattr(os, "sched_getaffinity", None)
         cores = len(affinity(0)) if affinity else os.cpu_count() or 1
@@ -34,7 +34,7 @@ class Machine:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what encoders and CPU tensors have freed, so a process grows clip by clip."""
+    """glibc keeps what encoders and CPU tensors free, so without this a process keeps growing."""
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
 

@@ -55,7 +55,7 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
 
 @dataclass(frozen=True)
 class _Site:
-    """The options, on this machine."""
+    """The engine options, checked against this machine."""
 
     options: EngineOptions
     machine: Machine

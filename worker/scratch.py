@@ -13,7 +13,7 @@ _SUFFIX = ".scratch"
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Locked while in use. Making one removes those whose lock has died with their process."""
+    """A folder that is locked while in use. Unlocked ones, left by dead processes, are removed."""
     for abandoned in Path(tempfile.gettempdir()).glob(f"reelq-*{_SUFFIX}"):
         with suppress(OSError), _locked(abandoned):
             shutil.rmtree(abandoned)

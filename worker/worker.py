@@ -39,7 +39,7 @@ def new_worker_name() -> str:
 
 
 class Worker:
-    """The methods that wait raise whatever has made the worker unable to go on."""
+    """If the worker cannot go on, its waiting methods raise the cause."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Worker:
         return any(replica.running for replica in self._replicas)
 
     def join(self, *, rebind: bool = False) -> None:
-        """Enter the pools, or be refused before anything is downloaded."""
+        """Join the pools. This comes first, so that a refusal comes before any download."""
         infos = [replica.info for replica in self._replicas]
         pools.join(self._db, self._card, infos, rebind=rebind)
 
@@ -122,7 +122,8 @@ class Worker:
             thread.join()
         with suppress(DatabaseAway, DatabaseBroken):
             replicas.remove(self._db, self.name)
-            if self._replicas[0].ready.is_set():  # One that was refused has joined no pool.
+            # A worker that was refused has no uptime in any pool.
+            if self._replicas[0].ready.is_set():
                 self._meter.record_uptime()
 
     def _wake(self) -> None:

@@ -8,7 +8,7 @@ from ..db.database import Database, Row
 from ..db.tables import pools
 from .replicas import ReplicaInfo
 
-# The weight of the newest job in a pool's moving means.
+# The newest job has this weight in a pool's moving averages.
 _NEWEST = 0.25
 
 
@@ -19,7 +19,7 @@ class Pace:
     work: float
     busy_seconds: float
     finish_seconds: float
-    """From leaving the GPU to the result."""
+    """The time from the end of decoding to the recorded result."""
 
     @classmethod
     def of(cls, row: Row) -> "Pace | None":
@@ -28,7 +28,7 @@ class Pace:
         return cls(row.mean_work, row.mean_busy_seconds, row.mean_finish_seconds)
 
     def seconds(self, work: float | None) -> float:
-        """A replica's time for that much work, or for the usual job."""
+        """A replica's time for that many floating-point operations, or for an average job."""
         return self.busy_seconds * (work / self.work if work else 1)
 
 

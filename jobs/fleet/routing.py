@@ -16,7 +16,7 @@ _CARDS_FRESH_SECONDS = 0.5
 
 
 class Router:
-    """Finds a request's pool and that pool's card, from a copy that is briefly kept."""
+    """Finds a request's pool and that pool's card. The cards are cached for a moment."""
 
     def __init__(self, db: Database) -> None:
         self._db = db

@@ -21,7 +21,7 @@ from . import replicas
 log = logging.getLogger(__name__)
 
 _TASK = "reelq.wake"
-# Submissions within this time of the last look for idle replicas share the next one.
+# Submissions that come within this time are announced together.
 _GATHER_SECONDS = 0.01
 
 
@@ -41,7 +41,7 @@ def celery_app(settings: Settings) -> Celery:
 
 
 def _queue(worker: str) -> Queue:
-    """Redis forgets it some minutes after its worker is gone."""
+    """A worker's own queue. Redis forgets it some minutes after the worker is gone."""
     name = f"reelq.wake.{worker}"
     return Queue(name, Exchange(name), routing_key=name, expires=600)
 

@@ -30,7 +30,7 @@ _ONE = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
 
 
 def find(db: Database, job_id: str, tenant: str | None) -> JobRecord:
-    """A tenant's job; anyone's if `tenant` is None."""
+    """Finds one of the tenant's jobs, or anyone's if `tenant` is None."""
     if re.fullmatch(_ID, job_id):
         with db.connect() as connection:
             job = connection.execute(_ONE, {"id": job_id}).first()
@@ -101,7 +101,8 @@ def _page_query(
     """Merges the first few jobs of several ranges of an index, so no job is read in vain."""
     order, beyond = (sa.asc, operator.gt) if oldest_first else (sa.desc, operator.lt)
     limit, each = sa.bindparam("limit", type_=sa.Integer), jobs.alias()
-    # Without filters, each status is one range. With them, each status of each matching share is.
+    # Without filters, each status is one range. With them, there is a range for each status of each
+    # matching combination of tenant, pool and priority, which the `shares` table lists.
     ranges = sa.union_all(
         *(
             sa.select(sa.literal_column(f"'{name}'", sa.Text).label("status"))

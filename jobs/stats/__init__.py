@@ -1,1 +1,1 @@
-"""Usage that outlives its jobs: a ledger of events, folded into rollups by time."""
+"""Usage statistics. Events go into a ledger, and upkeep adds them to rollups by time."""

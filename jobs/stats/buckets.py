@@ -1,4 +1,7 @@
-"""The calendar of the rollups: minutes, hours, days and months, in UTC."""
+"""The time buckets of the rollups: minutes, hours, days and months, in UTC.
+
+The API calls a bucket's length its `step`, which has nothing to do with denoising steps.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ LENGTHS: dict[Step, timedelta] = {
     "month": timedelta(days=31),
 }
 KEPT: dict[Step, timedelta] = {"minute": timedelta(days=3), "hour": timedelta(days=100)}
-"""Days and months are kept for ever."""
+"""How long fine buckets are kept. Days and months are kept for ever."""
 
 _MOST_STEPS = 62
 _LONGEST_WINDOW = timedelta(days=3660)
@@ -28,7 +31,7 @@ def floor(moment: datetime, step: Step) -> datetime:
 
 
 def periods(since: datetime, until: datetime, step: Step) -> Iterator[tuple[datetime, datetime]]:
-    """The start and end of each step that the time touches; at least one."""
+    """The start and end of each bucket that the period touches. There is always at least one."""
     end = floor(since, step)
     while True:
         start, end = end, floor(end + LENGTHS[step], step)
@@ -45,7 +48,7 @@ class Window:
 
     @classmethod
     def covering(cls, since: datetime, until: datetime, now: datetime) -> "Window":
-        """In the finest step that is still kept and gives few enough points."""
+        """The window in the finest buckets that are still kept and give few enough points."""
         if not now - _LONGEST_WINDOW <= since < min(until, now):
             raise InvalidRequest(
                 "The window must begin in the past, at most ten years ago, and before its end"

@@ -1,4 +1,4 @@
-"""What waits and runs right now, in a time that does not grow with the queue."""
+"""Counts the jobs that wait and run now. That takes no longer for a longer queue."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -48,7 +48,7 @@ _RUNNING = (
 
 @dataclass(frozen=True)
 class LaneDepth:
-    """Some jobs of one lane."""
+    """The number of jobs in one lane that are in one state."""
 
     key: Key
     priority: str
@@ -56,7 +56,7 @@ class LaneDepth:
     jobs: int
     oldest_wait_seconds: float | None = None
     work_seconds: float = 0
-    """What one replica would need for them; 0 until the pool has finished a job."""
+    """The time that one replica would need for them, or 0 until the pool has finished a job."""
 
 
 def piles(db: Database) -> list[LaneDepth]:

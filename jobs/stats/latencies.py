@@ -1,7 +1,7 @@
-"""A histogram for each stage, as bytes that merge by being joined.
+"""Latency histograms for each stage, packed so that concatenating two of them merges them.
 
-The bytes are pairs of a bin and a count. They are stored, so the constants here never change, and
-a new stage goes last.
+The bytes are pairs of a bin and a count. They are stored, so the constants here never change, and a
+new stage goes last.
 """
 
 import math
@@ -18,7 +18,7 @@ STAGES = (
     *("decode", "encode", "check", "upload", "total"),
 )
 
-# From 0.1 ms to ten years, each bin 5% above the last.
+# The bins run from 0.1 ms to ten years, each 5% above the last.
 _LEAST, _RATIO, _BINS = 1e-4, 1.05, 592
 _PAIR = np.dtype([("bin", "<u2"), ("count", "<u4")])
 SECONDS = _LEAST * _RATIO ** np.arange(_BINS)
@@ -35,7 +35,7 @@ def of_job(timings: Mapping[str, float]) -> bytes:
 
 
 def counts(parts: Iterable[bytes]) -> NDArray[np.float64]:
-    """[stages, bins]"""
+    """The merged histograms, as an array of `[stages, bins]`."""
     pairs = np.frombuffer(b"".join(parts), _PAIR)
     flat = np.bincount(pairs["bin"], pairs["count"], len(STAGES) * _BINS)
     return flat.astype(np.float64).reshape(-1, _BINS)

@@ -1,4 +1,4 @@
-"""`GET /admin/stats`: a window's usage in total, by group and by step."""
+"""Answers `GET /admin/stats`: a window's usage in total, by group and by time bucket."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from .totals import Key, Totals, with_idle_time
 class StatsRequest:
     window: Window
     only: Mapping[str, str] = field(default_factory=dict)
-    """The values that dimensions must have."""
+    """Filters, such as `{"pool": "default"}`."""
     group_by: Dimension | None = None
     most_groups: int = 100
     node_price: float | None = None

@@ -1,4 +1,4 @@
-"""Folding the ledger into the rollups, and reading both as one."""
+"""Moves the ledger's entries into sums by time bucket, and reads both as one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
@@ -16,7 +16,7 @@ from .totals import Entry, Key, Totals, add_up
 FOLD_SECONDS = 2.0
 
 Part = tuple[datetime, Key, Mapping[str, float], Sequence[bytes]]
-"""Of a step's start and a key: sums and latencies. Several parts may share both."""
+"""A bucket's start and a key, with sums and latencies. The caller adds up parts that share both."""
 
 _ENTRIES_A_FOLD = 500
 _MOST_UNFOLDED = 2000
@@ -44,7 +44,7 @@ def fold(db: Database) -> int:
 def add(
     db: Database, connection: sa.Connection, step: Step, new: dict[tuple[datetime, Key], Totals]
 ) -> None:
-    """Hold the rollups' lock."""
+    """Add totals to the stored buckets. The caller must hold the rollups' lock."""
     starts = {start for start, _ in new}
     stored = sa.select(*_COLUMNS).where(rollups.c.step == step, rollups.c.start.in_(starts))
     for start, *key, sums, packed in connection.execute(stored).all():
@@ -70,11 +70,11 @@ def _forget_old(connection: sa.Connection) -> None:
 def read(
     db: Database, step: Step, since: datetime, until: datetime, only: Mapping[str, str]
 ) -> Iterator[Part]:
-    """All that is known of those steps, up to this instant, for the keys that match `only`."""
+    """The usage in those buckets up to this instant, for the keys that match `only`."""
     stored = sa.select(*_COLUMNS).filter_by(step=step, **only)
     stored = stored.where(rollups.c.start >= since, rollups.c.start < until)
     with db.transaction() as connection:
-        if not db.is_sqlite:  # One snapshot, or an entry that is being folded would count twice.
+        if not db.is_sqlite:  # Without one snapshot, an entry being folded would count twice.
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         rows = connection.execute(stored).all()
         entries: list[Entry] = list(connection.execute(_OLDEST.limit(_MOST_UNFOLDED)))

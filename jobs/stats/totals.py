@@ -1,8 +1,8 @@
-"""What ledger entries add up to.
+"""Adds up ledger entries.
 
-A worker's uptime goes to its own pool and to no tenant. Each attempt adds its time to its job's
-key, and notes the same time as `taken` beside that uptime. The rest of the uptime was idle, so the
-parts add up to the bill also where a worker lends time to another pool.
+A worker's uptime goes to its first pool and to no tenant. Each attempt adds its time to its job's
+key, and records the same time as `taken` from that uptime. The rest of the uptime was idle. So the
+parts add up to the bill even when a worker lends time to another pool.
 """
 
 from collections import defaultdict
@@ -30,7 +30,7 @@ class Key(NamedTuple):
 @dataclass
 class Totals:
     sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """By names such as `jobs.failed`, `gpu.succeeded` or `failed_attempts.worker_lost`."""
+    """Amounts by names such as `jobs.failed`, `gpu.succeeded` or `failed_attempts.worker_lost`."""
     latencies: list[bytes] = field(default_factory=list)
 
     def add(self, sums: Mapping[str, float], *latencies: bytes) -> None:
@@ -44,7 +44,7 @@ class Totals:
 
 
 def with_idle_time(sums: Mapping[str, float]) -> Mapping[str, float]:
-    """Of one key. Uptime lags by a moment, so a busy worker may seem to have given more."""
+    """Adds the idle time of one key. Uptime is recorded late, so it can seem to be negative."""
     gpu, node = (sums.get(f"up.{unit}", 0) - sums.get(f"taken.{unit}", 0) for unit in _UNITS)
     return {**sums, "gpu.idle": gpu, "node.idle": max(node, 0)} if gpu > 0 else sums
 
@@ -53,7 +53,7 @@ _UNITS = ("gpu", "node")
 
 
 def add_up(entries: Iterable[Entry], step: Step) -> dict[tuple[datetime, Key], Totals]:
-    """GPU time is spread evenly over the time that it spans; the rest counts at its end."""
+    """GPU time is spread evenly over the period that it spans. All else counts at that period's end."""
     totals = defaultdict[tuple[datetime, Key], Totals](Totals)
     for entry in entries:
         key = Key(entry.pool, entry.layout, entry.tenant, entry.batch)

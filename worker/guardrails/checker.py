@@ -1,4 +1,4 @@
-"""NVIDIA's `cosmos-guardrail`, inside rank 0. Whatever goes wrong, nothing gets past it.
+"""Runs NVIDIA's `cosmos-guardrail` inside rank 0. It fails closed: an error releases nothing.
 
 Run as a program, it downloads the models and tries them, and exits with the cause if it cannot.
 """
@@ -20,12 +20,12 @@ class Guardrails:
     def __init__(self, device: torch.device) -> None:
         from cosmos_guardrail import CosmosSafetyChecker
 
-        # It loads the face detector with no device named, which may be another replica's GPU.
+        # The package loads its face detector onto the default GPU, which may be another replica's.
         with mock.patch("torch.load", partial(torch.load, map_location="cpu")):
             self._checker = CosmosSafetyChecker()
         self._checker.to(device)
         for model in self._checker.text_guardrail.models:
-            # Qwen3Guard's `is_safe` answers "safe" when this, its real work, raises.
+            # Qwen3Guard's `is_safe` answers "safe" if the method that does its work raises.
             model.is_safe = getattr(model, "extract_label_and_categories", model.is_safe)
         self._allows: Callable[[str], bool] = lru_cache(64)(self._checker.check_text_safety)
 
@@ -36,7 +36,7 @@ class Guardrails:
             raise GuardrailBlocked("Input was blocked by Cosmos3 guardrails. Reword the prompt")
 
     def check_frames(self, frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """The frames with their faces blurred. It judges each alone, so any chunks will do."""
+        """Blurs the faces. Each frame is judged alone, so the size of a chunk does not matter."""
         with _failing_closed("frames"):
             blurred: NDArray[np.uint8] | None = self._checker.check_video_safety(frames.copy())
         if blurred is None:

@@ -1,12 +1,12 @@
-"""Which models get guardrails, and the proof, before a model is downloaded, that they load."""
+"""Decides which models get guardrails, and checks that they load before a model is downloaded."""
 
 import functools
 import logging
 import os
 import subprocess
-import sys
 import threading
 
+from ...processes import python_command, python_path
 from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
 from ...spec.options import EngineOptions
@@ -24,7 +24,7 @@ def with_policy(card: ModelCard, options: EngineOptions) -> ModelCard:
 
 
 def _is_nvidias(card: ModelCard) -> bool:
-    """By its name on the hub or, for a copy or a fine-tune, by its shape."""
+    """A hub model is recognised by its name, and a copy or fine-tune by its shape."""
     published = map(_shape, PUBLISHED_MODELS.values())
     trained = card.name not in RANDOM_MODELS
     return card.name.lower().startswith("nvidia/") or (trained and _shape(card) in published)
@@ -49,13 +49,13 @@ def require_guardrails_load() -> None:
 
 @functools.cache
 def _why_they_do_not_load() -> str | None:
-    """Asks a child, so that this process is spared torch and gigabytes of models."""
+    """A child process tries, so that the worker need not load torch and gigabytes of models."""
     log.info("Trying the guardrails, whose models are downloaded on first use")
     child = subprocess.run(
-        [sys.executable, "-P", "-m", f"{__package__}.checker"],
+        python_command(f"{__package__}.checker"),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        env=os.environ | python_path(),
     )
     if child.returncode == 0:
         return None

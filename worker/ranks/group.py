@@ -11,7 +11,6 @@ import selectors
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ...engine.checkpoint.source import fetch
+from ...processes import python_command, python_path
 from ...spec import cost
 from ...spec.errors import CannotServe, ReelqError
 from ...spec.plan import GroupPlan
@@ -41,9 +41,9 @@ from .messages import (
     Withheld,
 )
 
-# Far below any real device, so that only a hang misses a deadline set by them.
+# These rates are far below those of any real device, so that only a hang misses a deadline.
 _SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
-_SLOWEST_SCREENING = 100  # characters a second: the blocklist matches fuzzily, in Python
+_SLOWEST_SCREENING = 100  # This is in characters a second. The blocklist's fuzzy matching is slow.
 _TICK = 0.5
 # Denoising and decoding use tensors of unlike sizes; this lets them share memory.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -69,7 +69,7 @@ class OutOfMemory(ReelqError):
 
 @dataclass
 class _Open:
-    """A generation, and the seconds that its next step and its decode may take."""
+    """An open generation, with the seconds that its next step and its decode may take."""
 
     recipe: Recipe
     step_allowance: float
@@ -78,9 +78,9 @@ class _Open:
 
 
 class RankGroup:
-    """Used by one thread at a time, but for `kill`.
+    """Only one thread may use a group at a time, except that any thread may call `kill`.
 
-    `patience` is the seconds that a command may take beyond the allowance for its work.
+    A command may take `patience` seconds beyond the allowance for its work.
     """
 
     ready: Ready
@@ -117,7 +117,7 @@ class RankGroup:
                 listener = rendezvous.fileno() if rank == 0 < self.plan.layout.gpus - 1 else None
                 self._spawn(listener)
                 loads.append(Load(self.plan, folder, rank, port, listener))
-        if self._killed.is_set():  # while there was nothing to kill yet
+        if self._killed.is_set():  # `kill` came before the processes existed.
             self.kill()
         timeout = self.plan.init_timeout
         late = f"was not ready within {timeout:g} s; raise --init-timeout if the disk is slow"
@@ -147,7 +147,7 @@ class RankGroup:
     def step(self, key: str) -> Stepped:
         generation = self._generation(key)
         stepped: Stepped = self._ask(Step(key), generation.step_allowance)[0]
-        # The slowest so far, since a step may be skipped or unguided.
+        # The allowance follows the slowest step, since cached and unguided steps are much quicker.
         generation.slowest_step = max(generation.slowest_step, stepped.seconds)
         generation.step_allowance = 10 * generation.slowest_step
         return stepped
@@ -190,16 +190,16 @@ class RankGroup:
 
     def _spawn(self, listener: int | None) -> None:
         ours, theirs = socket.socketpair()
-        ours.settimeout(self._patience)  # for a rank that freezes halfway through a message
+        ours.settimeout(self._patience)  # A rank may freeze halfway through a message.
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)
             self._channels.append(Channel(ours))
             self._processes.append(
                 subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"{__package__}.main", str(theirs.fileno())],
+                    python_command(f"{__package__}.main", theirs.fileno()),
                     pass_fds=[each for each in (theirs.fileno(), listener) if each is not None],
                     stdin=subprocess.DEVNULL,
-                    stdout=2,  # A command's own output may be JSON.
+                    stdout=2,  # The worker's own standard output may be JSON.
                     env=_environment(self.plan),
                     start_new_session=True,
                 )
@@ -240,7 +240,8 @@ class RankGroup:
                     waiting.register(channel, selectors.EVENT_READ, rank)
                 while len(answers) < len(commands):
                     events = waiting.select(min(_TICK, seconds))
-                    # Counting ticks, not the clock, spares ranks that were frozen along with us.
+                    # Time is counted in ticks, so that ranks that were frozen with us are not taken
+                    # for hung.
                     seconds -= 0 if events else _TICK
                     if seconds <= 0:
                         silent = [str(each) for each in range(len(commands)) if each not in answers]
@@ -288,4 +289,4 @@ def _environment(plan: GroupPlan) -> dict[str, str]:
         "OMP_WAIT_POLICY": "PASSIVE",
         **ALLOCATOR,
     }
-    return defaults | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return defaults | dict(os.environ) | python_path()

@@ -1,4 +1,4 @@
-"""The main function of a rank process, which `group.RankGroup` starts with a socket to itself."""
+"""The main function of a rank process. `RankGroup` starts it, and talks to it over a socket."""
 
 import os
 import select
@@ -22,7 +22,7 @@ def main(descriptor: int) -> None:
     watchdog.start()
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        from .handler import Handler  # Only now: torch takes seconds to import.
+        from .handler import Handler  # The watchdog starts first, since this takes seconds.
 
         handler = Handler(channel.receive())
         channel.send(handler.ready())
@@ -32,7 +32,8 @@ def main(descriptor: int) -> None:
         # The worker hanging up looks like an error too; then the watchdog ends us quietly.
         watchdog.join(0.1)
         channel.send(_report(error))
-    watchdog.join()  # Exiting would break the others' collectives and blur who failed first.
+    # Exiting would break the other ranks' collectives, and hide which rank failed first.
+    watchdog.join()
 
 
 def _die_with_worker(descriptor: int) -> None:

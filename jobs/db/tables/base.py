@@ -11,7 +11,7 @@ metadata = sa.MetaData(
     }
 )
 
-# Byte order, so that ids sort by age under every locale.
+# Ids are compared byte by byte, so that they sort by age under every locale.
 Id = Text().with_variant(Text(collation="C"), "postgresql")
 
 Json = sa.JSON(none_as_null=True)

@@ -57,8 +57,8 @@ jobs = sa.Table(
     Column("pool", Text, nullable=False),
     Column("priority", Text, nullable=False),
     Column("tenant", Text, nullable=False),
-    # JSON kept as text, since the order of a prompt's keys changes the video. A long negative
-    # prompt is in `texts`, under the digest beside it.
+    # Requests and recipes are JSON kept as text, since the order of a prompt's keys changes the
+    # video. A long negative prompt is stored in `texts`, under the digest in the next column.
     Column("request", Text, nullable=False),
     Column("request_negative", Text),
     Column("recipe", Text),
@@ -67,7 +67,7 @@ jobs = sa.Table(
     Column("idempotency_key", Text),
     Column("request_digest", Text),
     Column("webhook_url", Text),
-    Column("work", Double),  # Floating-point operations, by which measured times are scaled.
+    Column("work", Double),  # The job's floating-point operations scale measured times.
     # A replica must hold this size to take the job. See spec/admission.py.
     Column("need_tokens", Integer),
     Column("need_pixels", Integer),
@@ -96,7 +96,7 @@ jobs = sa.Table(
     Column("created_at", Moment, nullable=False),
     Column("started_at", Moment),
     Column("finished_at", Moment),
-    Column("input", Text),  # the request's upload, which is kept as long as this row
+    Column("input", Text),  # This upload is kept for as long as the job is.
     Column("awaited_until", Moment),  # See queue/hang_ups.py.
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
@@ -107,9 +107,9 @@ jobs = sa.Table(
     sa.CheckConstraint(
         "(status IN ('queued', 'running')) = (finished_at IS NULL)", name="jobs_finish"
     ),
-    # No other index gives a claim's order, nor a list's, so the planner cannot walk a wrong one.
+    # Each index below has an order of its own, so the query planner cannot pick a wrong one.
     partial_index("jobs_ready", "lane_id", "place", "id", where="status = 'queued'"),
-    # `created_at` is never null: NULLS FIRST only makes this order differ from the next one's.
+    # `created_at` is never null. NULLS FIRST only makes the order differ from `jobs_by_status`.
     sa.Index(
         "jobs_of_tenant",
         "tenant",
@@ -139,7 +139,7 @@ jobs = sa.Table(
     ),
 )
 
-# Written when an attempt ends. The running one is on its job.
+# A row is written when an attempt ends. The running attempt is described by its job's row.
 attempts = sa.Table(
     "attempts",
     metadata,
@@ -161,5 +161,5 @@ attempts = sa.Table(
 
 
 def has_status(status: Status, table: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
-    """Spelt out in the SQL: with a bound value, a prepared plan cannot use a partial index."""
+    """The status is a literal, since a prepared plan with a parameter cannot use a partial index."""
     return table.c.status == sa.literal_column(f"'{status}'")

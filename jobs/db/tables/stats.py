@@ -1,4 +1,4 @@
-"""The tables of usage. Neither refers to a job, and an empty name stands for none."""
+"""The tables of usage. They refer to no job, and store an empty name where there is none."""
 
 import sqlalchemy as sa
 from sqlalchemy import Column, Double, Integer, Text
@@ -8,22 +8,22 @@ from .base import metadata
 
 KEY = ("pool", "layout", "tenant", "batch")
 
-# Only ever inserted into, so that ending a job waits for no shared row. Upkeep empties it.
+# Jobs only insert here, so that ending one waits for no shared row. Upkeep empties the table.
 ledger = sa.Table(
     "ledger",
     metadata,
     Column("id", sa.BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
-    Column("kind", Text, nullable=False),  # uptime, attempt or job
+    Column("kind", Text, nullable=False),  # The kinds are uptime, attempt and job.
     *(Column(name, Text, nullable=False) for name in KEY),
     Column("began_at", Moment, nullable=False),
     Column("ended_at", Moment, nullable=False),
     Column("outcome", Text),
     Column("error_code", Text),
-    # Of uptime and attempts.
+    # These columns are for uptime and attempts.
     Column("gpu_seconds", Double),
     Column("node_gpus", Integer),
-    Column("home", Text),  # the pool whose worker gave the time
-    # Of jobs.
+    Column("home", Text),  # This pool's worker gave the time.
+    # These columns are for jobs.
     Column("jobs", Integer),
     Column("video_seconds", Double),
     Column("timings", sa.JSON(none_as_null=True)),

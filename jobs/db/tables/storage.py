@@ -11,10 +11,10 @@ installation = sa.Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("url_secret", Text, nullable=False),
-    Column("store", Text),  # where the API keeps clips; null until one has started
+    Column("store", Text),  # This is the API's store, or null until an API has started.
 )
 
-# The only objects that are ever deleted from the store.
+# Only objects that are listed here are ever deleted from the store.
 garbage = sa.Table(
     "garbage",
     metadata,
@@ -30,7 +30,7 @@ uploads = sa.Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("tenant", Text, nullable=False),
-    # New each time the file is stored, since an old key may yet be swept as garbage.
+    # The key is new each time the file is stored, since an old one may still be listed as garbage.
     Column("key", Text, nullable=False),
     Column("bytes", sa.BigInteger, nullable=False),
     Column("width", Integer, nullable=False),

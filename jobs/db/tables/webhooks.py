@@ -9,18 +9,20 @@ from .base import Id, metadata, partial_index
 deliveries = sa.Table(
     "deliveries",
     metadata,
-    Column("id", Id, primary_key=True),  # sorts by age
+    Column("id", Id, primary_key=True),  # Ids sort by age.
     Column("type", Text, nullable=False),
     Column("tenant", Text, nullable=False),
     # A job is read at each attempt, for a fresh link. Any other event carries its data, as JSON.
     Column("job_id", Id, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
     Column("data", Text),
     Column("url", Text, nullable=False),
-    # Short digests of the URL up to its query, and of its host and port, to share out senders.
+    # These are digests of the URL without its query, and of its host and port. The sender limits
+    # how many webhooks are in flight for each.
     Column("receiver", Text, nullable=False),
     Column("host", Text, nullable=False),
     Column("status", Text, nullable=False),
-    Column("failures", Integer, nullable=False, server_default="0"),  # since the last replay
+    # A replay sets this back to 0.
+    Column("failures", Integer, nullable=False, server_default="0"),
     Column("attempts", sa.JSON, nullable=False),
     # A claim moves this ahead, so a sender that dies needs no cleaning up after. The moved value
     # also fences that sender's write.

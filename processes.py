@@ -1,0 +1,14 @@
+"""Starts child processes that import the same reelq as their parent, however it was installed."""
+
+import os
+import sys
+
+
+def python_command(module: str, *arguments: object) -> list[str]:
+    # Without -P, a file in the working directory could take the place of a library.
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def python_path() -> dict[str, str]:
+    """What to add to the child's environment."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
