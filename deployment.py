@@ -1,4 +1,4 @@
-"""Puts a process together from the API, a worker or both, and takes it apart again."""
+"""Starts the API, a worker or both in one process, and stops them again."""
 
 import gc
 import logging
@@ -35,9 +35,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Long enough for servers that start beside us, short enough that a wrong URL is soon reported.
+# This waits for servers that start together with us, yet soon reports a wrong URL.
 _START_PATIENCE_SECONDS = 15
-# The lock on the data folder proves that an earlier worker of this name is dead.
+# The name can be fixed, as the lock on the data folder proves that an earlier worker is dead.
 _EMBEDDED_WORKER = "embedded"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -47,7 +47,7 @@ class Terminated(SystemExit):
 
 
 class Deployment:
-    """Parts are added inside its `with` block, on the main thread, and stop in reverse order."""
+    """Add parts inside its `with` block, on the main thread. They stop in reverse order."""
 
     def __init__(self, settings: Settings) -> None:
         self.url: str | None = None
@@ -64,7 +64,9 @@ class Deployment:
         self._parts.callback(self._stopped.set)
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         for number in _SIGNALS:
-            if number != signal.SIGHUP or self._handlers[number] != signal.SIG_IGN:  # nohup
+            if (
+                number != signal.SIGHUP or self._handlers[number] != signal.SIG_IGN
+            ):  # as under nohup
                 signal.signal(number, _interrupt)
         return self
 
@@ -81,7 +83,7 @@ class Deployment:
             os._exit(1 if kind else 0)  # Python would wait for the threads of a download.
 
     def add_api(self, host: str, port: int, *, no_auth: bool, alone: bool) -> None:
-        """An API that runs `alone` leaves a shared database's migrations to `reelq migrate`."""
+        """Start the API. `alone`, with no worker, it migrates only an embedded database."""
         from .api.app import create_app
         from .api.capacity import raise_descriptor_limit
         from .api.server import HttpServer, listen, url_of
@@ -132,12 +134,12 @@ class Deployment:
             self._worker.wait_until_ready()
 
     def run(self) -> None:
-        """Until a signal comes, or a part fails. SIGTERM gives running jobs their grace period."""
+        """Run until a signal comes or a part fails. After SIGTERM, jobs get their grace period."""
         try:
             if self.url:
                 log.info("Listening on %s, with /dashboard and the reference at /docs", self.url)
             self.wait_until_ready()
-            gc.freeze()  # Or a full collection would stall some request for 100 ms.
+            gc.freeze()  # Otherwise a full garbage collection stalls a request for 100 ms.
             log.info("Application startup complete.")
             while True:
                 (self._worker.wait if self._worker else time.sleep)(0.5)
@@ -169,7 +171,7 @@ class Deployment:
         except (StoreAway, StoreBroken):
             if not store_may_wait:
                 raise
-            # Jobs can be accepted and read without it; /health reports the cause.
+            # Jobs can be accepted and read without the store, and /health reports the cause.
             every(1.0, self._service.prepare, self._stopped)
 
 
@@ -184,7 +186,7 @@ def patiently(step: Callable[[], object]) -> None:
 
 @contextmanager
 def temporary(engine: EngineOptions) -> Iterator[str]:
-    """The URL of an embedded deployment that is ready, and gone afterwards with all its files."""
+    """Start an embedded deployment and yield its URL. Afterwards, delete it with all its files."""
     from .worker.placement import place
     from .worker.scratch import scratch_folder
 
@@ -198,5 +200,5 @@ def temporary(engine: EngineOptions) -> Iterator[str]:
 
 
 def _settings_apart(folder: Path) -> Settings:
-    """The defaults alone: the environment's settings describe some other deployment."""
+    """Use only the defaults, since the environment's settings describe some other deployment."""
     return Settings.model_construct(data_dir=folder, min_free_disk_mb=0)

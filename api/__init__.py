@@ -1,1 +1,1 @@
-"""The HTTP API: thin routes over the job layer."""
+"""The HTTP API. Its routes are thin, and call the job layer in `jobs`."""

@@ -1,4 +1,4 @@
-"""Who may reach this server, and where it may reach in turn."""
+"""Decides who may call this server, and which addresses it may call for them."""
 
 import socket
 from ipaddress import ip_address
@@ -38,13 +38,13 @@ class Access:
         self._local_guard = self._guard.allowing(["127.0.0.0/8", "::1"])
 
     def guard(self) -> AddressGuard:
-        """For the URLs that callers give. Where all callers are local, so may their URLs be."""
+        """The guard for callers' URLs. It allows loopback only if every caller is local."""
         if self._loopback_only and not self.keyring.is_required():
             return self._local_guard
         return self._guard
 
     def foreign_header(self, headers: Headers) -> str | None:
-        """What shows that a page of another site may have made a browser send this request."""
+        """The header, if any, that shows that another site's page may have sent this request."""
         host, origin = headers.get("host"), headers.get("origin")
         if host and not self._is_own(host):
             return f"Host {brief(host)}"

@@ -1,4 +1,4 @@
-"""What operators ask: usage, workers, and a job's attempts."""
+"""The routes for operators: usage, workers, and a job's attempts."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -28,11 +28,11 @@ class StatsQuery(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     window: Annotated[str, Field(pattern="^[1-9][0-9]{0,7}[smhd]?$")] | None = None
-    """How far back from `until`, such as `15m`, `24h` or `30d`; 24 hours if left out."""
+    """The length of the period, such as `15m`, `24h` or `30d`. The default is 24 hours."""
     since: datetime | None = None
-    """In place of `window`. A date, or a time without an offset, is in UTC."""
+    """The start of the period, instead of `window`. It is in UTC unless it has an offset."""
     until: datetime | None = None
-    """Now if left out."""
+    """The end of the period. The default is now."""
     group_by: Dimension | None = None
     limit: int = Field(100, ge=1, le=10_000)
     """The most groups in the answer."""
@@ -41,7 +41,7 @@ class StatsQuery(BaseModel):
     tenant: Name | None = None
     batch: Name | None = None
     node_price: Annotated[float, Field(ge=0, le=1e12)] | None = None
-    """What a node costs an hour; `REELQ_NODE_PRICE` if left out."""
+    """What one worker's GPUs cost an hour. The default is `REELQ_NODE_PRICE`."""
 
     def period(self, now: datetime) -> tuple[datetime, datetime]:
         until = min(_in_utc(self.until), now) if self.until else now
@@ -63,7 +63,7 @@ def _in_utc(moment: datetime) -> datetime:
 
 @router.get("/stats", response_model=Stats)
 def get_stats(admin: Admin, service: Service, query: Annotated[StatsQuery, Query()]) -> Response:
-    """Depth, latency, throughput, failures, GPU seconds and cost. Deleted jobs still count."""
+    """Get queue depth, latency, throughput, failures and cost. Deleted jobs still count."""
     now = service.db.time()
     question = StatsRequest(
         window=Window.covering(*query.period(now), now),
@@ -77,25 +77,25 @@ def get_stats(admin: Admin, service: Service, query: Annotated[StatsQuery, Query
 
 @router.get("/workers")
 def list_workers(admin: Admin, service: Service) -> Workers:
-    """The live workers, with their replicas and the jobs that those hold."""
+    """List the live workers, with their replicas and the jobs that each replica holds."""
     return Workers(data=workers.workers(service.db))
 
 
 @router.post("/workers/{name}/drain", responses=documented(NotFound))
 def drain_worker(name: str, admin: Admin, service: Service) -> Worker:
-    """It finishes its jobs and claims no more, but keeps running."""
+    """Have a worker finish its jobs and take no new ones. It keeps running."""
     return workers.set_drained(service.db, name, True)
 
 
 @router.post("/workers/{name}/resume", responses=documented(NotFound))
 def resume_worker(name: str, admin: Admin, service: Service) -> Worker:
-    """End a drain."""
+    """Let a drained worker take jobs again."""
     return workers.set_drained(service.db, name, False)
 
 
 @router.get("/jobs/{job_id}/attempts", responses=documented(NotFound))
 def list_attempts(job_id: str, admin: Admin, service: Service) -> Attempts:
-    """Where a job ran, and how each attempt ended."""
+    """List a job's attempts: where each ran, and how it ended."""
     return history.attempts_of(service, job_id)
 
 

@@ -35,7 +35,7 @@ def create_app(
     """The API of a prepared service, to be bound to `host`. It sends webhooks while it runs."""
     access, capacity = Access(service, host, no_auth), capacity or Capacity()
     sender = Sender(service.db, partial(service.get, tenant=None), access.guard, capacity.webhooks)
-    app = FastAPIOffline(  # Serves the scripts of /docs itself, for clusters with no internet.
+    app = FastAPIOffline(  # It serves the scripts of /docs, so that they work offline.
         title="reelq",
         version=__version__,
         description=_DESCRIPTION,
@@ -59,7 +59,7 @@ def create_app(
         metrics.router,
     ):
         app.include_router(router, responses=of_any_route)
-    # There, as in vLLM-Omni, a bad request is a 400.
+    # Under /v1 a bad request gets a 400, as it does from vLLM-Omni.
     app.include_router(v1.router, responses=of_any_route | {400: of_any_route[422]})
     app.include_router(public.router)
     app.include_router(dashboard.router)

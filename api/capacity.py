@@ -33,7 +33,7 @@ _CALLERS_DESCRIPTORS = MOST_WAITS + 2 * MOST_REQUESTS + _MOST_IDLE
 _OWN_DESCRIPTORS = 200
 _DESCRIPTORS = 16_384
 
-# Each tenant's turns: how many of its calls of one kind are worked on at once. The others wait.
+# How many of a tenant's calls of each kind are worked on at once. The others wait their turn.
 _THREADS_A_TENANT = 8
 _PAGES_A_TENANT = 4
 _DECODERS_A_TENANT = 3

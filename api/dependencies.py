@@ -1,4 +1,4 @@
-"""What a route may ask for. A route that takes `Caller` or `Admin` needs a key."""
+"""FastAPI dependencies of the routes. A route that takes `Caller` or `Admin` needs a key."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -17,7 +17,7 @@ from .capacity import slot_of
 
 class _Bearer(SecurityBase):
     scheme_name = "key"
-    model = HTTPBearer(description="From `reelq keys create`. Needed once a key has ever existed.")
+    model = HTTPBearer(description="A key from `reelq keys create`. Required once any key exists.")
 
     async def __call__(self, request: Request) -> Identity:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
@@ -38,7 +38,7 @@ async def _admin(caller: Caller) -> Identity:
 
 
 async def require_admin(request: Request) -> Identity:
-    """For a route that answers a refusal in its own way."""
+    """`Admin` as a function, for a route that catches the refusal and answers it itself."""
     return await _admin(await _Bearer()(request))
 
 
@@ -64,7 +64,7 @@ def access_of(request: Request) -> Access:
 
 
 def tenant_filter(caller: Identity, asked: str | None) -> str | None:
-    """The tenant whose things a list shows, given its `tenant` parameter; None stands for all."""
+    """The tenant that a list is limited to, given its `tenant` parameter. None means all."""
     if asked is not None and caller.scope not in (None, asked):
         raise Forbidden("tenant: only an admin key may look at another tenant")
     return caller.scope or asked

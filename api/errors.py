@@ -44,7 +44,7 @@ _FAILED_JOB_STATUSES = {
 _ANSWERS: dict[type[ReelqError], tuple[int, str]] = {
     Unauthorized: (401, "The key is missing, unknown or revoked"),
     Forbidden: (403, "This caller may not do that"),
-    NotFound: (404, "There is no such thing, or it is another tenant's"),
+    NotFound: (404, "It does not exist, or it belongs to another tenant"),
     Conflict: (409, "The present state does not allow it"),
     Stalled: (408, "The body stopped coming"),
     TooLarge: (413, "The body is over its limit"),
@@ -53,7 +53,7 @@ _ANSWERS: dict[type[ReelqError], tuple[int, str]] = {
     QueueFull: (429, "The tenant's queue is full; see `Retry-After`"),
     Unavailable: (503, "The message names the fault. `Retry-After` is set if it should pass"),
     Broken: (503, "The operator has to mend the fault that the message names"),
-    CannotServe: (503, "The server is not set up for it"),
+    CannotServe: (503, "The server is not set up for this request"),
 }
 
 
@@ -106,7 +106,7 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(ClientDisconnect)
     async def hung_up(request: Request, error: ClientDisconnect) -> Response:
-        return Response(status_code=499)  # Nobody reads it, but it keeps a traceback from the log.
+        return Response(status_code=499)  # The client is gone. This only avoids a traceback.
 
     @app.exception_handler(OSError)
     async def no_room(request: Request, error: OSError) -> Response:
@@ -131,7 +131,7 @@ def _answer(scope: Scope, status: int, code: str, message: str) -> Response:
         return json_response(ErrorBody(error=Failure(code=code, message=text)), status)
     kind = "invalid_request_error" if status < 500 else "server_error"
     body = {"error": {"code": code, "message": text, "type": kind, "param": None}}
-    # The OpenAI SDK repeats these with no idempotency key, and a job may have been made.
+    # The OpenAI SDK retries these statuses with no idempotency key, which could make a second job.
     repeats = scope["method"] == "POST" and (status == 409 or status >= 500)
     repeats &= code != Overloaded.code
     return JSONResponse(body, status, {"x-should-retry": "false"} if repeats else None)

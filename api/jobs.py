@@ -1,4 +1,4 @@
-"""Submitting, following, fetching and removing jobs."""
+"""The routes that submit, follow, fetch and remove jobs."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,7 +27,7 @@ _REQUEST_BODY = {
 _CLIP = {kind: {"schema": BINARY} for kind in ("video/mp4", "image/png")}
 _VIDEO: dict[int | str, dict[str, Any]] = {
     200: {"description": "The clip", "content": _CLIP},
-    206: {"description": "The part of it that `Range` asked for", "content": _CLIP},
+    206: {"description": "The part of the file that `Range` asked for", "content": _CLIP},
     307: {"description": "`Location` is a presigned URL of the clip"},
 }
 
@@ -37,7 +37,7 @@ class JobQuery(PageQuery):
     pool: Name | None = None
     priority: Priority | None = None
     tenant: Name | None = None
-    """For an admin key, which otherwise sees every tenant's jobs."""
+    """With an admin key, list only this tenant's jobs. The default is all tenants."""
 
 
 @router.post(
@@ -58,7 +58,8 @@ async def submit_job(
             alias="Idempotency-Key",
             min_length=1,
             max_length=255,
-            description="The same key and body give the same job; another body gives 409.",
+            description="Repeating a call with this key returns the first call's job. "
+            "The same key with another body gets a 409.",
         ),
     ] = None,
 ) -> Response:
@@ -83,7 +84,7 @@ async def submit_job(
 def list_jobs(
     http: Request, caller: Caller, service: Service, query: Annotated[JobQuery, Query()]
 ) -> Response:
-    """Your jobs, newest first."""
+    """List your jobs, newest first. Follow `next_cursor` until it is null."""
     tenant = tenant_filter(caller, query.tenant)
     filters = query.model_dump(exclude={"tenant"})
     return json_response(service.list(tenant, base_url=str(http.base_url), **filters))
@@ -97,12 +98,10 @@ async def get_job(
     service: Service,
     wait: Annotated[
         float,
-        Query(
-            ge=0, le=3600, description="Hold the answer until the job ends, or this many seconds."
-        ),
+        Query(ge=0, le=3600, description="Wait up to this many seconds for the job to end."),
     ] = 0,
 ) -> Response:
-    """The job as it is now, with a fresh `output.url` once it has succeeded."""
+    """Get a job. Once it has succeeded, every call returns a newly signed `output.url`."""
     base_url = str(http.base_url)
     if wait:
         slot_of(http).start_waiting()
@@ -119,7 +118,7 @@ async def get_job(
     "/{job_id}/video", response_class=Response, responses=_VIDEO | documented(NotFound, Conflict)
 )
 def get_video(job_id: str, caller: Caller, service: Service) -> Response:
-    """The clip, with ranges, or a redirect to it. 409 unless the job has succeeded."""
+    """Download the clip of a job that has succeeded. The answer may be a redirect."""
     return get_artifact(job_id, VIDEO, caller, service)
 
 
@@ -130,7 +129,7 @@ def get_video(job_id: str, caller: Caller, service: Service) -> Response:
     responses=_VIDEO | documented(NotFound, Conflict),
 )
 def get_artifact(job_id: str, name: str, caller: Caller, service: Service) -> Response:
-    """One of the files in the job's `artifacts`, or a redirect to it. The clip is `video`."""
+    """Download one of the job's `artifacts`, such as `video`. The answer may be a redirect."""
     file = service.artifact(job_id, caller.scope, name)
     if isinstance(file, Path):
         filename = (job_id if name == VIDEO else f"{job_id}.{name}") + file.suffix
@@ -140,7 +139,7 @@ def get_artifact(job_id: str, name: str, caller: Caller, service: Service) -> Re
 
 @router.post("/{job_id}/cancel", response_model=Job, responses=documented(NotFound, Conflict))
 def cancel_job(job_id: str, http: Request, caller: Caller, service: Service) -> Response:
-    """Stop a queued or running job. Safe to repeat; 409 if it has succeeded or failed."""
+    """Stop a queued or running job. One that has already succeeded or failed gets a 409."""
     return json_response(service.cancel(job_id, caller.scope, base_url=str(http.base_url)))
 
 

@@ -1,4 +1,4 @@
-"""`GET /metrics`. Every figure is the whole cluster's, so any API process gives the same."""
+"""`GET /metrics`. The figures cover the whole cluster, so every API process gives the same."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,14 +33,14 @@ _ENDINGS = ("succeeded", "failed", "cancelled", "handed_back")
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_metrics(admin: Admin, service: Service) -> Response:
-    """For Prometheus."""
+    """Get the whole cluster's metrics, in Prometheus's text format."""
     return Response(generate_latest(_Cluster(service.db)), media_type=CONTENT_TYPE_LATEST)
 
 
 class _Cluster(Collector):
     def __init__(self, db: Database) -> None:
         self._db = db
-        # An autoscaler must read 0, and not nothing, of a pool with no job or no worker.
+        # An empty pool must report 0, since an autoscaler cannot act on a missing series.
         self._pools = sorted({DEFAULT_POOL, *(pool.name for pool in pools.describe(db))})
 
     def collect(self) -> Iterator[Metric]:
@@ -57,18 +57,24 @@ class _Cluster(Collector):
         for pile in depth.piles(self._db):
             by_pool[pile.key.pool].append(pile)
         for state, text in (
-            ("queued", "Jobs that wait for a replica"),
-            ("paused", "Jobs of batches that are held"),
-            ("running", "Jobs that a replica holds"),
+            ("queued", "Jobs that are waiting for a replica"),
+            ("paused", "Queued jobs whose batch is paused, or pinned to another model"),
+            ("running", "Jobs that a replica is working on"),
         ):
             jobs = GaugeMetricFamily(f"reelq_jobs_{state}", text, labels=["pool", "priority"])
             for (pool, piles), priority in product(by_pool.items(), PRIORITIES):
                 these = (p.jobs for p in piles if (p.state, p.priority) == (state, priority))
                 jobs.add_metric([pool, priority], sum(these))
             yield jobs
-        wait = GaugeMetricFamily("reelq_oldest_wait_seconds", "Of a queued job", labels=["pool"])
+        wait = GaugeMetricFamily(
+            "reelq_oldest_wait_seconds",
+            "Seconds for which the oldest queued job has waited",
+            labels=["pool"],
+        )
         backlog = GaugeMetricFamily(
-            "reelq_backlog_seconds", "One replica's time for all queued jobs", labels=["pool"]
+            "reelq_backlog_seconds",
+            "Estimated seconds that one replica would need for all queued jobs",
+            labels=["pool"],
         )
         for pool, piles in by_pool.items():
             wait.add_metric([pool], max((p.oldest_wait_seconds or 0 for p in piles), default=0))
@@ -82,7 +88,11 @@ class _Cluster(Collector):
         for worker in workers.workers(self._db):
             for replica in worker.replicas:
                 counts[worker.pools[0], worker.drain or replica.state] += 1
-        gauge = GaugeMetricFamily("reelq_replicas", "By their own pool", labels=["pool", "state"])
+        gauge = GaugeMetricFamily(
+            "reelq_replicas",
+            "Live replicas, counted under their worker's first pool",
+            labels=["pool", "state"],
+        )
         for labels, count in counts.items():
             gauge.add_metric(labels, count)
         return gauge
@@ -92,13 +102,19 @@ def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
     def counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
         return CounterMetricFamily(f"reelq_{name}", text, labels=["pool", *labels])
 
-    ended = counter("jobs_ended", "Flagged ones have a blank or frozen clip", "outcome")
-    failed = counter("failed_attempts", "Retried ones too", "code")
-    video = counter("video_seconds", "Of clips that are neither blank nor frozen")
-    used = counter("gpu_used_seconds", "By attempts that have ended", "outcome")
-    held = counter("gpu_held_seconds", "By the pool's own workers, busy or idle")
+    ended = counter(
+        "jobs_ended",
+        "Jobs that have ended. A flagged job succeeded with a blank or frozen clip",
+        "outcome",
+    )
+    failed = counter(
+        "failed_attempts", "Attempts that failed, including those that were retried", "code"
+    )
+    video = counter("video_seconds", "Seconds of video made, without blank and frozen clips")
+    used = counter("gpu_used_seconds", "GPU seconds used by attempts that have ended", "outcome")
+    held = counter("gpu_held_seconds", "GPU seconds for which the pool's workers ran, busy or idle")
     for pool, total in totals.items():
-        # Rounded: a sum taken in another order may be a hair less, which would pass for a reset.
+        # Summing in another order may give slightly less, which Prometheus would take for a reset.
         sums = defaultdict(float, {name: round(amount, 3) for name, amount in total.sums.items()})
         for outcome in Ended.model_fields:
             ended.add_metric([pool, outcome], sums[f"jobs.{outcome}"])
@@ -113,7 +129,9 @@ def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
 
 def _stages(totals: dict[str, Totals]) -> Metric:
     family = HistogramMetricFamily(
-        "reelq_stage_seconds", "Of jobs that succeeded", labels=["pool", "stage"]
+        "reelq_stage_seconds",
+        "Seconds that successful jobs spent in each stage",
+        labels=["pool", "stage"],
     )
     for pool, total in totals.items():
         for stage, jobs in zip(latencies.STAGES, latencies.counts(total.latencies), strict=True):

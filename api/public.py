@@ -36,7 +36,10 @@ async def front_door() -> RedirectResponse:
 @router.head("/health", include_in_schema=False)
 @router.get("/health", responses=documented(Unavailable))
 async def health(service: Service) -> Health:
-    """200 if the database and the storage work and a worker is ready. Also at `/v1/health`."""
+    """Check that the database and the storage work and that a worker is ready.
+
+    A 503 names the cause. This route is also at `/v1/health`.
+    """
     deadline = anyio.current_time() + _HEALTH_SECONDS
     for subject, check in (
         ("database", service.check_database),
@@ -53,7 +56,7 @@ async def health(service: Service) -> Health:
 @router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
 async def liveness() -> Liveness:
-    """Says only that the API is up."""
+    """Check only that the API is up. Use this as a liveness probe."""
     return Liveness()
 
 

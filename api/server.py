@@ -1,4 +1,4 @@
-"""Serves the API from a thread, which leaves signals and the exit status to the command."""
+"""Serves the API from a thread, so that the main thread can handle signals and the exit status."""
 
 import errno
 import socket
@@ -47,7 +47,7 @@ class HttpServer:
             log_config=None,
             # uvicorn would announce a complete startup while the model is still loading.
             log_level="warning",
-            access_log=False,  # Links carry signatures.
+            access_log=False,  # The URLs of signed links are secrets.
             timeout_graceful_shutdown=_LAST_REQUEST_SECONDS,
         )
         self._server = uvicorn.Server(config)

@@ -1,4 +1,4 @@
-"""Taking in the images and videos that jobs start from."""
+"""The route that receives the images and videos that jobs start from."""
 
 from collections.abc import Callable
 from typing import BinaryIO

@@ -1,4 +1,4 @@
-"""A tenant's webhook secret and delivery log."""
+"""The routes for a tenant's webhook secret and delivery log."""
 
 from typing import Annotated
 
@@ -14,7 +14,7 @@ from .wire import Name, PageQuery
 
 router = APIRouter(prefix="/webhooks", tags=["Webhooks"])
 events = APIRouter()
-"""Describes, for the OpenAPI document, what receivers get."""
+"""This router serves nothing. It describes our webhooks in the OpenAPI document."""
 
 
 class Secret(BaseModel):
@@ -25,19 +25,19 @@ class DeliveryQuery(PageQuery):
     job_id: Name | None = None
     status: DeliveryStatus | None = None
     tenant: Name | None = None
-    """For an admin key, which otherwise sees every tenant's deliveries."""
+    """With an admin key, list only this tenant's deliveries. The default is all tenants."""
 
 
 @router.get("/secret")
 def get_secret(caller: Caller, service: Service, response: Response) -> Secret:
-    """The secret that signs your tenant's webhooks."""
+    """Get the secret that signs your tenant's webhooks."""
     response.headers["Cache-Control"] = "no-store"
     return Secret(secret=signing.current_secret(service.db, caller.tenant.name))
 
 
 @router.post("/secret/rotate")
 def rotate_secret(caller: Caller, service: Service) -> Secret:
-    """Make a new secret. For 24 hours, webhooks carry a signature by the old one too."""
+    """Make a new secret. For 24 hours, webhooks are signed with both the new and the old one."""
     return Secret(secret=signing.rotate_secret(service.db, caller.tenant.name))
 
 
@@ -45,14 +45,14 @@ def rotate_secret(caller: Caller, service: Service) -> Secret:
 def list_deliveries(
     caller: Caller, service: Service, query: Annotated[DeliveryQuery, Query()]
 ) -> DeliveryPage:
-    """Your webhooks and their attempts, newest first."""
+    """List your webhooks and their attempts, newest first."""
     tenant = tenant_filter(caller, query.tenant)
     return outbox.page(service.db, tenant=tenant, **query.model_dump(exclude={"tenant"}))
 
 
 @router.get("/deliveries/{delivery_id}", responses=documented(NotFound))
 def get_delivery(delivery_id: str, caller: Caller, service: Service) -> Delivery:
-    """One webhook, by the id that it carries as `webhook-id`."""
+    """Get one webhook, by the id in its `webhook-id` header."""
     return outbox.find(service.db, delivery_id, caller.scope)
 
 
@@ -69,4 +69,7 @@ def job_or_batch_ended(
     webhook_timestamp: Annotated[int, Header()],
     webhook_signature: Annotated[str, Header()],
 ) -> None:
-    """Sent to a `webhook_url`, signed as Standard Webhooks. Answer 2xx within 15 seconds."""
+    """reelq posts this to a `webhook_url`, signed as the Standard Webhooks specification says.
+
+    Answer with a 2xx status within 15 seconds, or it is sent again later.
+    """

@@ -1,4 +1,4 @@
-"""Reading requests and writing answers, with no more work than each needs."""
+"""Reads request bodies within their limits, and writes answers."""
 
 import asyncio
 import time
@@ -18,9 +18,9 @@ STALL_SECONDS = 30
 _LEAST_BYTES_A_SECOND = 1000
 
 Name = Annotated[str, Field(max_length=128, pattern=r"^[^\x00]*$")]
-"""A name or id in a query."""
+"""The type of a name or id in a query string."""
 BINARY = {"type": "string", "format": "binary"}
-"""A file, in OpenAPI."""
+"""The OpenAPI schema of a file."""
 
 
 class TooLarge(ReelqError):
@@ -32,7 +32,7 @@ class Stalled(ReelqError):
 
 
 class PageQuery(BaseModel):
-    """The base of a list's query. A misspelt filter is refused, or it would match everything."""
+    """The parameters of every list. Unknown ones are refused, so a misspelt filter is noticed."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
@@ -51,7 +51,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 def memory_for(text: bytes) -> int:
-    """Roughly the bytes that this text takes as parsed JSON, where arrays and objects are dear."""
+    """Estimate the bytes that this text takes as parsed JSON. Each array or object adds to it."""
     return len(text) + 50 * (text.count(b"[") + text.count(b"{"))
 
 
@@ -99,5 +99,5 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
 
 
 def json_response(model: BaseModel, status: int = 200) -> Response:
-    """Skips FastAPI's second validation of a model that we have just built."""
+    """A model as an answer, without the second validation that FastAPI would give it."""
     return Response(model.model_dump_json(), status, media_type="application/json")

@@ -1,4 +1,4 @@
-"""What routes call. A `tenant` of None stands for an admin, who sees every tenant's jobs."""
+"""The job layer as the routes call it. A `tenant` of None is an admin, who sees all jobs."""
 
 import asyncio
 import builtins
@@ -64,7 +64,7 @@ class JobService:
         warnings: Sequence[str] = (),
         while_awaited: bool = False,
     ) -> Job:
-        """`while_awaited` has the job cancelled unless the caller goes on to `attend` it."""
+        """Queue a job. With `while_awaited`, it is cancelled unless `attend` keeps it alive."""
         lease = self.settings.lease_seconds if while_awaited else None
         job = self._intake.accept(request, tenant, idempotency_key, warnings, lease)
         if job.status == "queued":
@@ -77,7 +77,7 @@ class JobService:
     async def wait(
         self, job_id: str, tenant: str | None, seconds: float, *, base_url: str | None = None
     ) -> Job:
-        """The job once it has ended, or after that long. Holds no thread or connection."""
+        """Return the job when it ends, or after `seconds`. This holds no thread or connection."""
         job = await asyncio.to_thread(self.get, job_id, tenant, base_url=base_url)
         if job.finished or seconds <= 0:
             return job
@@ -85,10 +85,10 @@ class JobService:
         return await asyncio.to_thread(self.get, job_id, tenant, base_url=base_url)
 
     async def attend(self, job_ids: Sequence[str]) -> None:
-        """Keep awaited jobs alive until all have ended, or the API stops. Outlasts an outage."""
+        """Keep awaited jobs alive, also through an outage, until all end or the API stops."""
         lease = self.settings.lease_seconds
         while not self.waiters.dismissed:
-            # Waiting comes first: a claim would skip the new row while a renewal has it locked.
+            # Wait before renewing. A renewal locks the row, and a claim skips a locked row.
             await self.waiters.until_ended(job_ids[0], lease / 4)
             with suppress(DatabaseAway):
                 if not (

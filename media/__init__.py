@@ -1,1 +1,1 @@
-"""Reading inputs, writing clips, and the gate that each clip must pass."""
+"""Reads users' images and videos, writes clips, and checks each clip before it is stored."""

@@ -1,6 +1,7 @@
-"""The child process of `inputs`. The file is its standard input.
+"""The child process in which `inputs.py` decodes a file. The file is its standard input.
 
-`SECONDS` alone writes a probe as JSON; `SECONDS WIDTH HEIGHT COUNT KEEP` writes RGB frames.
+With the argument `SECONDS`, it writes the file's kind and size as JSON. With
+`SECONDS WIDTH HEIGHT COUNT KEEP`, it writes raw RGB frames.
 """
 
 import json
@@ -17,7 +18,7 @@ from .stills import read_still
 
 
 def main(seconds: str, *task: str) -> None:
-    # This also ends a child whose server has died.
+    # The limit on CPU time also ends a child whose server has died.
     _limit(resource.RLIMIT_CPU, 4 * int(seconds))
     _limit(resource.RLIMIT_AS, MEMORY_BYTES)
     _limit(resource.RLIMIT_CORE, 0)
@@ -25,7 +26,7 @@ def main(seconds: str, *task: str) -> None:
     try:
         sys.stdout.buffer.write(_frames(file, *task) if task else _probe(file))
     except ImportError:
-        raise  # The installation's fault, not the file's.
+        raise  # This is a fault of the installation, and says nothing about the file.
     except Exception as error:
         print(_explain(error), end="")
         sys.exit(REFUSED)
@@ -48,7 +49,7 @@ def _frames(file: BinaryIO, width: str, height: str, count: str, keep: str) -> b
 
 
 def _video(file: BinaryIO, count: int, keep: str) -> Iterator[Image.Image]:
-    from .movies import read_movie  # FFmpeg takes longer to load than an image to decode.
+    from .movies import read_movie  # Images need no FFmpeg, which is slow to load.
 
     return read_movie(file, count, from_end=keep == "last")
 

@@ -22,7 +22,7 @@ from ..spec.errors import ReelqError
 _CELL = 8
 _VISIBLE_LEVELS = 4
 _GRAIN_LEVELS_AT_MOST = 8
-# AAC comes in blocks of 1024 samples, and the last is filled up.
+# AAC comes in blocks of 1024 samples, and the last block is padded.
 _AAC_PADDING_SECONDS = 0.15
 
 
@@ -76,7 +76,7 @@ def check_clip(
 
 
 def check_sound(path: Path, seconds: float) -> dict[str, Any]:
-    """The same for a clip's soundtrack."""
+    """Decode a clip's soundtrack and return its checks, or raise `InvalidClip`."""
     try:
         with av.open(f"file:{path}", format="mp4") as container:
             if not container.streams.audio:
@@ -90,7 +90,7 @@ def check_sound(path: Path, seconds: float) -> dict[str, Any]:
 
 
 def check_image(path: Path, width: int, height: int) -> dict[str, Any]:
-    """The same for a PNG."""
+    """Decode a PNG and return its checks, or raise `InvalidClip`."""
     picture = _Picture(width, height)
     try:
         with Image.open(path, formats=["PNG"]) as image:
@@ -101,7 +101,7 @@ def check_image(path: Path, width: int, height: int) -> dict[str, Any]:
 
 
 class _Picture:
-    """Running extremes of each cell, so that memory does not grow with the clip's length."""
+    """Keeps only each cell's lowest and highest value, so memory does not grow with the clip."""
 
     def __init__(self, width: int, height: int) -> None:
         self.frames = 0
@@ -140,8 +140,8 @@ class _Picture:
 
     def verdicts(self) -> dict[str, Any]:
         change = (self._highest - self._lowest).max(axis=0)
-        # Grain stirs every cell about equally, so the typical cell tells how much to discount.
-        # The cap keeps a pan, which also changes every cell, from passing for grain.
+        # Grain changes every cell about equally, so the median cell tells how much to subtract.
+        # A camera pan also changes every cell, and the cap keeps it from counting as grain.
         grain = min(2 * float(np.median(change)), _GRAIN_LEVELS_AT_MOST)
         # A coarse quantiser redraws a still picture differently from frame to frame. In a dim
         # scene neither kind of noise can be large, and real motion is small too.

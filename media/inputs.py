@@ -37,19 +37,19 @@ class BadInput(InvalidRequest):
 class Probe:
     kind: Literal["image", "video"]
     width: int
-    """As a player shows it: upright, in square pixels."""
+    """The width that a player shows: after any rotation, and in square pixels."""
     height: int
 
 
 def probe(file: IO[bytes]) -> Probe:
-    """What the file is. Raises BadInput unless an image, or both ends of a video, decode."""
+    """The file's kind and size. Raises `BadInput` unless the image, or both ends, decode."""
     return Probe(**json.loads(_in_child(file, PROBE_SECONDS)))
 
 
 def read_frames(
     file: IO[bytes], width: int, height: int, count: int, keep: Keep = "first"
 ) -> NDArray[np.uint8]:
-    """`[count, height, width, 3]`, or fewer frames if the file has no more, cropped to fit."""
+    """Frames cropped to fit, as `[count, height, width, 3]`. A short file gives fewer."""
     pixels = _in_child(file, READ_SECONDS, width, height, count, keep)
     return np.frombuffer(pixels, np.uint8).reshape(-1, height, width, 3)
 
@@ -80,6 +80,6 @@ def _in_child(file: IO[bytes], seconds: int, *task: object) -> bytes:
 
 
 def _environment() -> dict[str, str]:
-    """None of the server's keys and URLs."""
+    """The child's environment, which holds none of the server's keys and URLs."""
     kept = {name: value for name, value in os.environ.items() if name.startswith(("LD_", "DYLD_"))}
     return kept | python_path() | {"OPENBLAS_NUM_THREADS": "1"}

@@ -1,4 +1,4 @@
-"""The frames at either end of a video file, as a player shows them."""
+"""Reads the first or last frames of a video file, as a player shows them."""
 
 import struct
 from collections import deque
@@ -68,7 +68,7 @@ def _opened(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 
 
 def _keyframe_before_last(file: BinaryIO, count: int) -> int:
-    """The packet at which to start decoding for the last `count` frames. Finds a cut file too."""
+    """The packet at which decoding the last `count` frames starts. Refuses a truncated file."""
     keyframes, shown = [0], []
     with _opened(file) as (container, stream):
         end = 0.0
@@ -91,7 +91,7 @@ def _end_of(packet: "av.Packet[av.VideoStream]") -> float:
 
 
 def _require_whole(stream: av.VideoStream, end: float) -> None:
-    """Hold the packets against the length in the header. A live recording states none."""
+    """Refuse a video that ends before the length in its header. A live recording has none."""
     stated = float((stream.duration or 0) * (stream.time_base or 0))
     if tagged := stream.metadata.get("DURATION"):
         hours, minutes, seconds = map(float, tagged.split(":"))
@@ -106,7 +106,7 @@ def _as_shown(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
     rgb = frame.reformat(width=width, format="rgb24", interpolation=_ACCURATE, threads=1)
     pixels = rgb.to_ndarray()
     if matrix := frame.side_data.get(SideDataType.DISPLAYMATRIX):
-        # It shows (x, y) at (ax + cy, bx + dy).
+        # The display matrix moves the pixel (x, y) to (ax + cy, bx + dy).
         a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
         if abs(b) > abs(a):
             pixels, a, d = pixels.swapaxes(0, 1), c, b

@@ -25,12 +25,12 @@ _EXACT = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.BITEXAC
 @dataclass(frozen=True)
 class Sound:
     samples: NDArray[np.float32]
-    """`[speakers, samples]` in [-1, 1]. The first is heard with the first frame."""
+    """`[speakers, samples]`, from -1 to 1. The first sample plays with the first frame."""
     rate: int
 
 
 def frame_rate(fps: float) -> Fraction:
-    """The rate that a file carries: exact for 29.97 and for 30000/1001 alike."""
+    """The frame rate as a fraction, which is exact both for 29.97 and for 30000/1001."""
     return Fraction(fps).limit_denominator(10_000)
 
 
@@ -128,7 +128,7 @@ class Mp4Writer:
 
 
 class _SoundTrack:
-    """AAC, written abreast of the picture so that the file plays while it downloads."""
+    """An AAC track. It is interleaved with the video, so the file plays while it downloads."""
 
     def __init__(self, container: OutputContainer, sound: Sound) -> None:
         self._container, self._sound, self._written = container, sound, 0

@@ -1,4 +1,4 @@
-"""Writes a one-frame clip as a PNG, and saves it in other formats for those who ask."""
+"""Writes a one-frame clip as a PNG, and converts a PNG to JPEG or WebP."""
 
 import io
 from pathlib import Path

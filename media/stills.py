@@ -1,4 +1,4 @@
-"""An image file as a viewer shows it: upright, opaque and in 8-bit sRGB."""
+"""Reads an image file as a viewer shows it: upright, opaque and in 8-bit sRGB."""
 
 import io
 from contextlib import suppress
@@ -9,14 +9,14 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from .inputs import MAX_PIXELS, BadInput
 
-# Some of Pillow's other readers start programs.
+# Only these formats are read, since some of Pillow's other readers start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 
-Image.MAX_IMAGE_PIXELS = None  # `require_within_limit` names the size.
+Image.MAX_IMAGE_PIXELS = None  # `require_within_limit` checks instead, with a clearer message.
 
 
 def read_still(file: BinaryIO) -> Image.Image | None:
-    """None if the file is no image. Of an animation, the first frame."""
+    """The image, or an animation's first frame. None if the file is not an image."""
     file.seek(0)
     try:
         image: Image.Image = Image.open(file, formats=_FORMATS)
@@ -39,7 +39,7 @@ def require_within_limit(width: int, height: int) -> None:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greys, where it should scale them."""
+    """Scale 16-bit and floating-point greys to 8 bits. Pillow's own conversion would clip them."""
     if not image.mode.startswith(("I", "F")):
         return image
     white = 1 if image.mode == "F" else 65535
@@ -50,7 +50,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 def _in_srgb(image: Image.Image) -> Image.Image:
     colours = image if image.mode in ("CMYK", "L") else image.convert("RGB")
     if profile := image.info.get("icc_profile"):
-        with suppress(ImageCms.PyCMSError):  # Viewers pass over a broken profile too.
+        with suppress(ImageCms.PyCMSError):  # Viewers ignore a broken profile too.
             srgb = ImageCms.createProfile("sRGB")
             converted = ImageCms.profileToProfile(
                 colours, io.BytesIO(profile), srgb, outputMode="RGB"

@@ -18,11 +18,11 @@ class _View(BaseModel):
 
 
 class Depth(_View):
-    """Now, whatever the window."""
+    """The length of the queue at this moment, whichever period was asked for."""
 
     queued: int
     paused: int
-    """Queued in a batch that is paused, or pinned to another model. Not among `queued`."""
+    """Jobs whose batch is paused, or pinned to another model. `queued` leaves them out."""
     running: int
     oldest_wait_seconds: float | None
 
@@ -30,13 +30,13 @@ class Depth(_View):
 class Ended(_View):
     succeeded: int = 0
     flagged: int = 0
-    """Succeeded with a blank or frozen clip. Not among `succeeded`."""
+    """Jobs that succeeded with a blank or frozen clip. `succeeded` leaves them out."""
     failed: int = 0
     cancelled: int = 0
 
 
 class Percentiles(_View):
-    """Seconds, to within 2.5%."""
+    """Percentiles of a duration in seconds, accurate to 2.5%."""
 
     p50: float
     p95: float
@@ -44,7 +44,7 @@ class Percentiles(_View):
 
 
 class GpuSeconds(_View):
-    """By how the attempt that used them ended. The others add up to `total`."""
+    """GPU seconds, by how the attempt that used them ended. The parts add up to `total`."""
 
     succeeded: float = 0
     failed: float = 0
@@ -52,7 +52,7 @@ class GpuSeconds(_View):
     handed_back: float = 0
     running: float = 0
     idle: float = 0
-    """Held by a worker and used by no job. It belongs to no tenant or batch."""
+    """Time in which a worker ran no job. It belongs to no tenant or batch."""
     total: float
 
 
@@ -60,31 +60,31 @@ class Failures(_View):
     code: str
     jobs: int
     attempts: int
-    """Those that were retried too."""
+    """The attempts that failed with this code, including those that were retried."""
 
 
 class Usage(_View):
     jobs: Ended
     latency: dict[str, Percentiles]
-    """By the stages of a job's `timings`, over the jobs that succeeded."""
+    """How long successful jobs took, for each stage in a job's `timings`."""
     failures: list[Failures]
-    """The commonest first."""
+    """Failures by error code, the most common first."""
     video_seconds: float
-    """Of clips that are neither blank nor frozen."""
+    """The seconds of video made, without blank and frozen clips."""
     gpu_seconds: GpuSeconds
     node_hours: float
-    """A node is the GPUs of one worker."""
+    """Hours of GPU time, where all the GPUs of one worker count as one node."""
     video_seconds_per_node_hour: float | None
     cost: float | None
-    """Null without a node price."""
+    """`node_hours` times the node price, or null if no price is set."""
     cost_per_video_second: float | None
 
 
 class Group(Usage):
     name: str | None
-    """Null for what has no such thing: idle time, jobs outside batches, jobs not yet started."""
+    """The pool, layout, tenant or batch. It is null for usage that has none, such as idle time."""
     tenant: str | None
-    """Whose batch it is."""
+    """The batch's tenant, when the groups are batches."""
     depth: Depth
 
 
@@ -94,16 +94,16 @@ class Point(Usage):
 
 class Stats(Usage):
     since: datetime
-    """As asked, but widened to a whole `step` in UTC, as is `until`."""
+    """The start of the period. It and `until` are widened to whole units of `step`, in UTC."""
     until: datetime
     step: Step
     node_price: float | None
     depth: Depth
     groups: list[Group]
-    """By `group_by`, those with the most GPU seconds first."""
+    """The usage split by `group_by`. Groups with the most GPU seconds come first."""
     groups_left_out: int
     series: list[Point]
-    """One for each `step`."""
+    """The usage over time, with one point for each `step`."""
 
 
 class HeldJob(_View):
@@ -119,18 +119,18 @@ class Replica(_View):
     gpus: int
     state: ReplicaState
     trouble: str | None
-    """Why it claims nothing."""
+    """Why the replica takes no jobs, if something is wrong."""
     jobs: list[HeldJob]
-    """Beside the one that it denoises, it may be finishing one, or have paused one."""
+    """The job that it is generating, and any that it has paused or is still uploading."""
 
 
 class Worker(_View):
     name: str
     pools: list[str]
-    """Its own first, then those that it lends idle time to."""
+    """The worker's own pool, followed by the pools that it works for when that has no jobs."""
     model: str | None
     drain: Literal["draining", "drained"] | None
-    """`drained` once it holds no job, and is safe to stop."""
+    """`draining` while it finishes its last jobs, then `drained`, when it is safe to stop."""
     replicas: list[Replica]
     started_at: datetime
     seen_at: datetime
@@ -153,4 +153,4 @@ class Attempt(_View):
 
 class Attempts(_View):
     data: list[Attempt]
-    """The first first."""
+    """The attempts, oldest first."""

@@ -34,7 +34,7 @@ Schedule = Literal["shifted", "checkpoint"]
 Speedup = Literal["none", "fp8", "cache"]
 Prompt = str | dict[str, Any]
 
-# What other servers and NVIDIA's sample files call our fields.
+# Other servers' and NVIDIA's names for our fields. An error message suggests ours.
 _OTHER_NAMES = {
     "true_cfg_scale": "guidance_scale",
     "cfg_scale": "guidance_scale",
@@ -77,71 +77,71 @@ class JobRequest(BaseModel):
     )
 
     prompt: Prompt
-    """Text, or a JSON object (Cosmos's structured prompts), which may also come as a string."""
+    """What to generate: text, or one of Cosmos's structured prompts as a JSON object or string."""
     negative_prompt: Prompt = ""
-    """What to steer away from: text or an object."""
+    """What the clip should avoid, as text or a JSON object."""
     size: str | None = None
-    """`WxH` in multiples of 16, or `256p`, `480p`, `720p`."""
+    """The frame size: `WxH` in multiples of 16, or `256p`, `480p` or `720p`."""
     aspect_ratio: AspectRatio | None = None
-    """The shape of a `256p`, `480p` or `720p` frame; 16:9 if left out."""
+    """The shape of a `256p`, `480p` or `720p` frame. The default is 16:9."""
     num_frames: Annotated[int, Field(ge=1, le=2001), _NUMBER] | None = None
-    """Rounded up to 4k+1. 1 makes a PNG image, with the model's defaults for images."""
+    """The number of frames, rounded up to 1, 5, 9, 13 and so on. 1 makes a PNG image."""
     fps: Annotated[float, Field(ge=1, le=120), _NUMBER] | None = None
-    """Frames a second."""
+    """Frames per second."""
     num_inference_steps: Annotated[int, Field(ge=1, le=200), _NUMBER] | None = None
-    """Denoising steps."""
+    """The number of denoising steps."""
     guidance_scale: Annotated[float, Field(ge=0, le=20), _NUMBER] | None = None
-    """1 or less turns guidance off, which halves the work."""
+    """How closely to follow the prompt. 1 or less turns guidance off, which halves the work."""
     guidance_interval: tuple[Timestep, Timestep] | None = None
-    """Guide only at timesteps from the first value to the second, both included."""
+    """Apply guidance only at timesteps from the first value to the second, both included."""
     flow_shift: Annotated[float, Field(ge=0.1, le=100), _NUMBER] | None = None
     """How far the `shifted` schedule leans towards high noise."""
     schedule: Schedule = "shifted"
-    """`shifted`, as vLLM-Omni, or `checkpoint`: the scheduler's own config, as diffusers."""
+    """The noise schedule: `shifted` as in vLLM-Omni, or the `checkpoint`'s own as in diffusers."""
     seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1), _NUMBER] | None = None
-    """Drawn at submission if left out."""
+    """The random seed. If it is left out, one is drawn at submission."""
     use_system_prompt: bool | None = None
-    """Put a system prompt before both prompts. If left out, only for an input video."""
+    """Put a system prompt before both prompts. The default is on only with an input video."""
     system_prompt: str | None = None
-    """Replaces Cosmos's own system prompt, where one is used."""
+    """The system prompt to use instead of Cosmos's own, if one is used."""
     use_resolution_template: bool = False
-    """Append a sentence that states the frame size."""
+    """Append a sentence to the prompt that states the frame size."""
     use_duration_template: bool = False
-    """Append a sentence that states the length and rate."""
+    """Append a sentence to the prompt that states the length and frame rate."""
     negative_metadata_mode: Literal["inverse", "same", "none"] = "inverse"
-    """Whether the negative prompt gets those sentences denied, as they are, or not at all."""
+    """How the negative prompt gets the templates' sentences: negated, unchanged or not at all."""
     max_sequence_length: Annotated[int, Field(ge=1, le=16384), _NUMBER] = 4096
-    """A prompt of more tokens is cut, with a warning."""
+    """The most tokens of a prompt. A longer prompt is cut, with a warning."""
     input: str | None = None
     """An id from `POST /uploads`: an image that starts the clip, or a video to continue."""
     condition_frame_indexes_vision: (
         Annotated[tuple[LatentFrame, ...], Field(min_length=1, max_length=501)] | None
     ) = None
-    """The latent frames that an input video fills; `[0, 1]`, five frames, if left out."""
+    """The latent frames that an input video fills. The default, `[0, 1]`, takes five frames."""
     condition_video_keep: Literal["first", "last"] = "first"
-    """The end of an input video that those frames come from."""
+    """Whether to take the first or the last frames of an input video."""
     generate_sound: bool = False
     """Add a soundtrack, made together with the picture."""
     sound_duration: Annotated[float, Field(gt=0, le=120), _NUMBER] | None = None
-    """Seconds of sound; the clip's length if left out."""
+    """The seconds of sound. The default is the clip's length."""
     guardrails: bool | None = None
-    """The pool's policy if left out."""
+    """Whether to screen the prompt and the frames. The default is the pool's policy."""
     speedup: Speedup = "none"
     """An approximation: `fp8` linear layers, or a `cache` that skips steps. `none` is exact."""
     crf: Annotated[int, Field(ge=0, le=51), _NUMBER] = 18
-    """H.264 quality; lower is better and larger."""
+    """The H.264 quality. A lower value gives a better picture and a larger file."""
     lossless: bool = False
-    """RGB H.264 that decodes to the engine's exact pixels."""
+    """Encode losslessly, as RGB H.264 that decodes to exactly the generated pixels."""
     model: Annotated[str, Field(min_length=1, max_length=512)] | None = None
-    """Picks a pool that serves this model."""
+    """Run in a pool that serves this model."""
     pool: Annotated[str, Field(pattern=POOL_PATTERN)] | None = None
-    """The pool to run in; `default` unless `model` picks another."""
+    """The pool of workers to run in. The default is `default`, unless `model` picks another."""
     priority: Priority = "normal"
     """`interactive` runs first and `bulk` last."""
     webhook_url: Annotated[str, Field(max_length=2048)] | None = None
-    """Gets a signed POST when the job ends."""
+    """A URL that gets a signed POST when the job ends."""
     metadata: dict[str, Any] | None = None
-    """Any JSON object, returned untouched."""
+    """Any JSON object of your own. It is returned with the job, unchanged."""
 
     @field_validator("prompt", "negative_prompt", mode="before")
     @classmethod

@@ -19,8 +19,8 @@ class Upload(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     id: str
-    """Give it as a request's `input`. It starts with `image_` or `video_`."""
+    """Pass this as a request's `input`. It starts with `image_` or `video_`."""
     bytes: int
     width: int
-    """As a player shows it, after any rotation."""
+    """The width in pixels as a player shows it, after any rotation."""
     height: int

@@ -32,26 +32,26 @@ class DeliveryAttempt(_View):
     started_at: datetime
     seconds: float
     status_code: int | None
-    """Null if the receiver gave no answer."""
+    """The receiver's HTTP status, or null if it gave no answer."""
     error: str | None
-    """Null if the receiver took the webhook."""
+    """Why the attempt failed, or null if it succeeded."""
 
 
 class Delivery(_View):
     id: str
-    """Sent as `webhook-id`: the same in every retry and replay."""
+    """The value of the `webhook-id` header, which is the same in every retry and replay."""
     type: str
     tenant: str
     job_id: str | None
     url: str
     status: DeliveryStatus
     attempts: list[DeliveryAttempt]
-    """The last 50, oldest first."""
+    """The last 50 attempts, oldest first."""
     next_attempt_at: datetime | None
     created_at: datetime
 
 
 class DeliveryPage(_View):
     data: list[Delivery]
-    """Newest first."""
+    """The deliveries, newest first."""
     next_cursor: str | None

@@ -1,4 +1,4 @@
-"""Serves the files in `static`. They hold no data, so only the page itself looks at the key."""
+"""Serves the files in `static`. They hold no data, so only the page itself checks the key."""
 
 from pathlib import Path
 
@@ -29,7 +29,10 @@ _HEADERS = {
 
 @router.get("")
 async def page(request: Request) -> Response:
-    """A browser cannot send a key here, so a refusal carries the page too, which asks for one."""
+    """A browser cannot send a key when it opens a URL, so a 401 holds the page too.
+
+    The page then asks its user for a key.
+    """
     status, headers = 200, _HEADERS
     try:
         await require_admin(request)

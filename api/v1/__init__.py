@@ -1,4 +1,4 @@
-"""vLLM-Omni's and OpenAI's routes, as a translation onto the same jobs."""
+"""The routes of vLLM-Omni and OpenAI. They make the same jobs as `/jobs` does."""
 
 from fastapi import APIRouter
 

@@ -1,4 +1,4 @@
-"""What the routes share: queueing a translated request, and answering while the caller waits."""
+"""What the `/v1` routes share: translating a request, and running it while its caller waits."""
 
 import asyncio
 import tempfile
@@ -53,7 +53,7 @@ async def run_while_connected(
     requests: Sequence[JobRequest],
     warnings: Sequence[str],
 ) -> list[Job]:
-    """The jobs, once all have succeeded. Whatever else ends the call cancels them."""
+    """Submit the jobs, and return them once all have succeeded. On any error, cancel them."""
     ids: list[str] = []
 
     def submit() -> None:
@@ -92,7 +92,7 @@ def failure_of(job: Job) -> Failure | None:
 
 
 def open_clip(service: JobService, job: Job) -> BinaryIO:
-    """A temporary copy. A redirect would not do: `curl -o` does not follow one."""
+    """Copy the clip to a temporary file. We cannot redirect, as `curl -o` would not follow."""
     file = cast(BinaryIO, tempfile.TemporaryFile())  # noqa: SIM115, as the caller closes it
     if not service.store.get(service.find_artifact(job.id, None, VIDEO)["key"], file):
         raise NotFound(f"The clip of job {job.id} is no longer in the storage")

@@ -1,4 +1,4 @@
-"""From vLLM-Omni's fields to a request. What has no meaning here becomes a warning on the job."""
+"""Translates vLLM-Omni's fields into a request. A field that we ignore becomes a warning."""
 
 import math
 import re
@@ -30,7 +30,7 @@ _SHORTEST_VIDEO = 5
 
 
 def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
-    """Nests `a[b]` and gathers `a[]`, as the OpenAI SDK means them. Empty values are left out."""
+    """Turn `a[b]` into objects and `a[]` into lists, as the OpenAI SDK does. Skip empty values."""
     fields: Fields = {}
     text = 0
     for name, value in items:
@@ -56,7 +56,7 @@ def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
 
 
 def as_object(name: str, value: object) -> Fields:
-    """A field that holds a JSON object, which a form can only send as text."""
+    """Read a field that holds a JSON object. A form sends the object as text."""
     if isinstance(value, str):
         try:
             value = load_json(value)
@@ -68,7 +68,7 @@ def as_object(name: str, value: object) -> Fields:
 
 
 class Translation:
-    """Refuses what it can on construction, which is before any input is fetched."""
+    """A request and its warnings. Bad fields are refused here, before any input is fetched."""
 
     def __init__(self, given: Fields, *, image: bool) -> None:
         self.warnings: list[str] = []
@@ -97,7 +97,7 @@ class Translation:
             self._change(num_frames=max(frames, _SHORTEST_VIDEO))
         if source:
             self._change(input=source.id)
-            # vLLM-Omni holds Edge, the one model without a gated MLP, to its default size.
+            # vLLM-Omni keeps the default size for Edge, the only model without a gated MLP.
             if not (request.size or request.aspect_ratio) and card.architecture.transformer.gated:
                 self._change(size=_shaped_like(source, math.prod(frame_size(card.defaults.size))))
 
@@ -165,7 +165,7 @@ class Translation:
 
 
 def _merged(given: Fields) -> Fields:
-    """One flat set, in which the extras win."""
+    """Merge `extra_args` and `extra_params` into the other fields, which they override."""
     extras = [as_object(name, given[name]) for name in _EXTRAS if given.get(name) is not None]
     fields = {
         _ALIASES.get(name, name): value
@@ -201,7 +201,7 @@ def _refuse_unbuilt(fields: Fields) -> None:
 
 
 def _as_list(value: object) -> list[Any]:
-    """From a list, one value, `0,1` or `[0, 1]`."""
+    """Read a list that may be given as a list, as one value, or as `0,1` or `[0, 1]`."""
     if isinstance(value, str):
         return re.findall(r"[^\s,\[\]()]+", value)
     return value if isinstance(value, list) else [value]

@@ -1,4 +1,4 @@
-"""Making images. Each is a job of one frame."""
+"""The route that makes images. Each image is a job of one frame."""
 
 import base64
 import io
@@ -34,7 +34,7 @@ class Delivery(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     n: int = Field(1, ge=1, le=10)
-    """Their seeds count up from `seed`."""
+    """The number of images. Their seeds count up from `seed`."""
     response_format: Literal["b64_json", "url", "file"] = "b64_json"
     """`file` answers with the image itself, or with a zip of several."""
     output_format: Literal["png", "jpeg", "jpg", "webp"] = "png"
@@ -80,7 +80,7 @@ _BODY = {
     openapi_extra=_BODY,
 )
 async def generate_images(http: Request, caller: Caller, service: Service) -> Response:
-    """Answers with the images, however long that takes. Hanging up cancels their jobs."""
+    """Generate images and return them, however long that takes. Disconnecting cancels them."""
     raw = await read_body(http, MAX_BODY_BYTES)
     body = await in_turn(http, lambda: as_object("The body", load_json(raw)))
     fields = {name: value for name, value in body.items() if value is not None}

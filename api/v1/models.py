@@ -1,4 +1,4 @@
-"""The models that the pools serve."""
+"""The route that lists the models that the pools serve."""
 
 from typing import Any, Literal
 
@@ -26,7 +26,7 @@ class ModelList(BaseModel):
 
 @router.get("/models")
 def list_models(caller: Caller, service: Service) -> ModelList:
-    """Each model once, those with the most ready replicas first."""
+    """List the models that are served. Those with the most ready replicas come first."""
     pools = sorted(service.pools(), key=lambda pool: -pool.replicas)
     since = {pool.model: int(pool.bound_at.timestamp()) for pool in pools}
     return ModelList(data=[Model(id=name, root=name, created=at) for name, at in since.items()])

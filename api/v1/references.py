@@ -1,4 +1,4 @@
-"""The image or video that a request starts from, whether sent or named. It becomes an upload."""
+"""Turns the image or video that a request starts from into an upload, however it was given."""
 
 import asyncio
 import base64
@@ -171,12 +171,12 @@ async def _fetch(url: str, http: Request, copy: _Copy) -> None:
     except (httpx.ConnectError, ssl.SSLError) as error:
         raise InvalidRequest(f"No connection to the URL's host: {error}") from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError):
-        # Their text may quote what the other side sent.
+        # These errors may quote the host's answer, which the caller must not see.
         raise InvalidRequest("The URL is not usable, or its host hung up; check it") from None
 
 
 async def _follow(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
-    """httpx's own redirects would read each body on the way into memory, however long."""
+    """Follow redirects. httpx would read the body of each into memory, however long it is."""
     for _ in range(client.max_redirects):
         response = await client.send(request, stream=True)
         if response.next_request is None:
@@ -200,11 +200,11 @@ def _read(url: str, folder: Path | None, copy: _Copy) -> None:
 
 
 def _open_inside(folder: Path, name: str) -> BinaryIO:
-    """Every failure reads alike, so that nobody learns what lies outside the folder."""
+    """Every failure gets the same message, so that nobody learns what lies outside the folder."""
     with suppress(OSError, ValueError, RuntimeError):
         root = folder.resolve(strict=True)
         parts = Path(name).resolve(strict=True).relative_to(root).parts
-        # Step by step and through no link, in case one has been slipped in since.
+        # Open each part without following links, in case one was made after the check above.
         descriptor = os.open(root, os.O_RDONLY)
         for part in parts:
             parent = descriptor

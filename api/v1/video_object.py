@@ -30,10 +30,10 @@ class Video(BaseModel):
     prompt: str
     status: VideoStatus
     progress: int
-    """0 to 100."""
+    """The percentage that is done, from 0 to 100."""
     size: str | None
     seconds: str | None
-    """The clip's length, rounded. Null, like its size and rate, while no model can tell."""
+    """The clip's length, rounded. Like `size` and `fps`, it is null until the pool has a model."""
     fps: float | None
     num_frames: int | None
     duration_s: float | None

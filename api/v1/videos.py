@@ -1,4 +1,4 @@
-"""Making, following, fetching and removing videos."""
+"""The routes that make, follow, fetch and remove videos."""
 
 import json
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ _CLIP: dict[int | str, dict[str, Any]] = {
     openapi_extra=_FORM,
 )
 async def create_video_and_wait(http: Request, caller: Caller, service: Service) -> Response:
-    """Answers with the MP4, however long that takes. Hanging up cancels the job."""
+    """Generate a clip and return the MP4, however long that takes. Disconnecting cancels it."""
     asked = await _read(http, caller, service)
     (job,) = await run_while_connected(http, caller, service, [asked.request], asked.warnings)
     assert job.provenance
@@ -86,11 +86,11 @@ async def create_video(http: Request, caller: Caller, service: Service) -> Video
 def list_videos(
     caller: Caller,
     service: Service,
-    after: Annotated[Name | None, Query(description="The `last_id` of the page before.")] = None,
+    after: Annotated[Name | None, Query(description="The previous page's `last_id`.")] = None,
     limit: Annotated[int, Query(ge=0, le=100)] = 100,
     order: Literal["desc", "asc"] = "desc",
 ) -> VideoList:
-    """Your jobs, whichever route made them."""
+    """List your jobs, whichever route made them. Go on while `has_more` is true."""
     rows, more = views.following(
         service.db, caller.scope, after, limit, oldest_first=order == "asc"
     )
@@ -101,7 +101,7 @@ def list_videos(
 
 @router.get("/{job_id}", responses=documented(NotFound))
 def get_video_job(job_id: str, caller: Caller, service: Service) -> Video:
-    """A failed job is a 200 with `error` set."""
+    """Get a video's status. If its job has failed, the answer is a 200 with `error` set."""
     return _show(service, service.get(job_id, caller.scope))
 
 
@@ -111,7 +111,7 @@ def get_video_job(job_id: str, caller: Caller, service: Service) -> Video:
 def get_video_content(
     job_id: str, caller: Caller, service: Service, variant: Literal["video"] = "video"
 ) -> Response:
-    """The clip. 404 until the job has ended, and 422 if it failed."""
+    """Download the clip. The answer is a 404 until the job has ended, and a 422 if it failed."""
     job = service.get(job_id, caller.scope)
     if not job.finished:
         raise NotFound(f"Job {job_id} is {job.status}; ask again once it is completed")
@@ -138,7 +138,7 @@ def _show(service: JobService, job: Job) -> Video:
     if job.provenance:
         model, recipe = job.provenance.model, job.provenance.request
     else:
-        with suppress(InvalidRequest):  # The pool has moved to a model that will fail it.
+        with suppress(InvalidRequest):  # The pool's new model may not accept this request.
             if card := service.router.route(None, job.pool)[1]:
                 model = card.name
                 recipe = resolve(parse_request(job.request), card).model_dump()

@@ -1,7 +1,7 @@
 """Keeps URLs that users give us from reaching into the operator's network.
 
-A name is resolved once, and the address that passed the check is the one dialled, so a DNS
-answer that changes between the two gains nothing.
+This is the defence against server-side request forgery (SSRF). A name is resolved once, and we
+connect to the address that passed the check, so DNS rebinding cannot get around it.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ Resolver = Callable[[str], list[str]]
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _NAT64 = IPv6Network("64:ff9b::/96")
-_PROTOCOL_ASSIGNMENTS = IPv4Network("192.0.0.0/24")  # Older Pythons take most of it for public.
+_PROTOCOL_ASSIGNMENTS = IPv4Network("192.0.0.0/24")  # Older Pythons class most of it as public.
 
 
 class ForbiddenAddress(InvalidRequest):
@@ -68,11 +68,11 @@ class AddressGuard:
     resolver: Resolver = system_resolver
 
     def allowing(self, entries: Iterable[str]) -> Self:
-        """This guard with more addresses, networks or names open, each with a port or without."""
+        """A copy that also permits these addresses, networks or names. A port is optional."""
         return replace(self, exemptions=(*self.exemptions, *map(_Exemption.parse, entries)))
 
     def check(self, url: str, field: str) -> None:
-        """Refuses a URL that is forbidden on its face. Asks no DNS server, so it is quick."""
+        """Refuse a URL whose host is known to be forbidden without a DNS query."""
         try:
             host, port = _host_and_port(httpx.URL(url))
         except (httpx.InvalidURL, UnicodeError) as error:
@@ -114,7 +114,7 @@ class GuardedTransport(httpx.AsyncHTTPTransport):
     """
 
     def __init__(self, guard: AddressGuard) -> None:
-        # Connections are pooled by address: a kept one could skip another name's TLS check.
+        # httpx pools connections by address, so reusing one could skip another name's TLS check.
         super().__init__(verify=_tls(), limits=httpx.Limits(max_keepalive_connections=0))
         self._guard = guard
 
@@ -148,7 +148,7 @@ def _tls() -> ssl.SSLContext:
 
 
 def _pinned(request: httpx.Request, address: str) -> httpx.Request:
-    """The same request sent to `address`; its Host header and TLS name stay as they were."""
+    """The same request, addressed to `address`. Its Host header and TLS name stay the same."""
     name = request.url.raw_host.decode("ascii").removesuffix(".")
     return httpx.Request(
         request.method,

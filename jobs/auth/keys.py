@@ -21,8 +21,8 @@ from ..errors import NotFound
 
 log = logging.getLogger(__name__)
 
-# How long an API trusts what it has read. Each change waits this out before it returns, so it
-# holds on every API from then on.
+# An API caches a key for this long. A function that changes a key sleeps as long before it
+# returns, so that the change is then in force on every API.
 _TRUST_SECONDS = 0.25
 _FROM_SETTINGS = "REELQ_ADMIN_KEY"
 
@@ -42,7 +42,7 @@ class Unauthorized(ReelqError):
 
 @dataclass(frozen=True)
 class Key:
-    """All that is kept of a key. The secret is not."""
+    """What is stored of a key. Its secret is not stored."""
 
     id: str
     tenant: str
@@ -61,7 +61,7 @@ class Identity:
 
     @property
     def scope(self) -> str | None:
-        """The tenant whose things this caller may see; None stands for all."""
+        """The tenant whose jobs this caller may see. None means all tenants."""
         return None if self.admin else self.tenant.name
 
 
@@ -72,7 +72,7 @@ ANYONE = Identity(Tenant(), admin=True)
 def create(
     db: Database, tenant: str, *, admin: bool = False, label: str = "", **limits: Any
 ) -> tuple[Key, str]:
-    """A new key and its secret. `limits` change those of the tenant."""
+    """Make a key, and return it with its secret. `limits` apply to the whole tenant."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,62}", tenant):
         raise InvalidRequest(
             f"tenant: {brief(tenant)} is not a name; use up to 63 letters, digits and _.@-"
@@ -87,7 +87,7 @@ def create(
 
 
 def adopt_admin_key(db: Database, secret: str) -> None:
-    """Make this the key from the settings, and revoke the one that was there before."""
+    """Store the value of `REELQ_ADMIN_KEY` as an admin key, and revoke its earlier value."""
     secret = secret.strip()
     if not (secret and secret.isascii() and secret.isprintable()):
         raise CannotServe(f"{_FROM_SETTINGS} must be plain ASCII text, to fit in an HTTP header")
@@ -111,7 +111,7 @@ def describe(db: Database) -> list[Key]:
 
 
 def revoke(db: Database, id_or_secret: str) -> Key:
-    # The secret serves too, since whoever finds a leaked one does not know its id.
+    # The secret is accepted too, since whoever finds a leaked one does not know its id.
     this = (api_keys.c.id == _ascii(id_or_secret)) | (api_keys.c.digest == _digest(id_or_secret))
     with db.connect() as connection:
         first_time = sa.func.coalesce(api_keys.c.revoked_at, now())
@@ -133,7 +133,7 @@ def set_limits(db: Database, tenant: Tenant) -> None:
 
 
 class Keyring:
-    """Tells who is calling. Safe to share between threads."""
+    """Identifies callers by their keys. It is safe to share between threads."""
 
     def __init__(self, db: Database, admin_secret: str | None = None) -> None:
         """`admin_secret` is the key from the settings, which is stored now."""

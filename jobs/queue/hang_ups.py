@@ -1,6 +1,6 @@
-"""Jobs that are wanted only while a caller holds its connection open.
+"""Cancels the jobs of `/v1/videos/sync` and the like when their caller is gone.
 
-The API that has the connection keeps renewing `awaited_until`. If it dies, upkeep in any other
+The API that holds the caller's connection renews `awaited_until`. If it dies, upkeep in another
 process cancels the job, since nobody could receive the clip.
 """
 
@@ -18,7 +18,7 @@ _AWAITED = sa.select(jobs.c.id).where(
 
 
 def renew(db: Database, job_ids: Sequence[str], seconds: float) -> Sequence[str]:
-    """Returns those that have yet to end."""
+    """Keep these jobs alive for `seconds` more, and return those that have not yet ended."""
     update = jobs.update().where(jobs.c.id.in_(job_ids), jobs.c.finished_at.is_(None))
     update = update.values(awaited_until=now(seconds))
     with db.connect() as connection:

@@ -1,4 +1,4 @@
-"""Accepting a job: routing, early refusal, the tenant's limits and idempotency."""
+"""Accepts a job: finds its pool, checks the request and the tenant's limits, and stores it."""
 
 import hashlib
 import secrets
@@ -60,12 +60,12 @@ class _LaneName(NamedTuple):
 
 
 def new_job_id() -> str:
-    """Ids sort by age, which orders ties and keeps inserts at one end of the index."""
+    """A new id. Ids sort by age, which breaks ties and keeps inserts at one end of the index."""
     return f"job_{time.time_ns() // 1000:014x}{secrets.token_hex(7)}"
 
 
 def forecast(request: JobRequest, card: ModelCard | None) -> dict[str, Any]:
-    """Refuse a request that cannot run, or give the columns that are known before its claim."""
+    """The job's columns that follow from its request. Refuses a request that cannot run."""
     if card is None:
         check_without_card(request)
         unknown = dict.fromkeys(("work", "need_tokens", "need_pixels", "warnings"))

@@ -1,4 +1,4 @@
-"""Clients that wait for jobs to end. One task asks the database on behalf of all of them."""
+"""Long polling. One task asks the database on behalf of all clients that wait for a job."""
 
 import asyncio
 from collections import defaultdict
@@ -18,7 +18,7 @@ _UNFINISHED = sa.select(jobs.c.id).where(
 
 
 class Waiters:
-    """For use on one event loop."""
+    """The waiting clients of one API process. Use it from a single event loop."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -27,7 +27,7 @@ class Waiters:
         self.dismissed = False
 
     async def until_ended(self, job_id: str, seconds: float) -> None:
-        """Return when the job has ended or is gone, or after that long."""
+        """Return when the job has ended or is deleted, or after `seconds`."""
         ended = asyncio.Event()
         self._waiting[job_id].add(ended)
         if self._watcher is None or self._watcher.done():
@@ -41,7 +41,7 @@ class Waiters:
                 del self._waiting[job_id]
 
     def dismiss(self) -> None:
-        """End all waits, now and from now on, so that the API can stop. Any thread may call."""
+        """End all present and future waits, so that the API can stop. Any thread may call this."""
         self.dismissed = True
 
     async def _watch(self) -> None:

@@ -1,4 +1,4 @@
-"""URLs that play without a key: presigned by S3, or signed by us for a folder."""
+"""Links that work without a key. S3 presigns its own, and we sign those to a folder's files."""
 
 import hmac
 import time
@@ -37,7 +37,7 @@ class Links:
         return url, datetime.fromtimestamp(expires, UTC)
 
     def follow(self, key: str, expires: int, signature: str) -> Path:
-        """The file behind one of our own links."""
+        """Check a link that we have signed, and return its file."""
         expected = self._signature(key, expires).encode()
         if not hmac.compare_digest(signature.encode(errors="replace"), expected):
             raise Forbidden("This link's signature is wrong; use the job's output.url as it is")

@@ -1,4 +1,4 @@
-"""Proof that a process uses the same store as the API: a marker object that the database names."""
+"""Checks that every process uses the same store, by a marker object that the database names."""
 
 import io
 import secrets
@@ -13,7 +13,7 @@ from .store import Store
 
 
 def adopt_store(db: Database, store: Store, *, force: bool = False) -> None:
-    """For the API: mark its store, unless the database's clips are known to lie elsewhere."""
+    """Write the marker to the API's store. Refuses if the database's clips are in another."""
     marker, location = _read(db)
     if force or location in (None, store.location):
         changes = {"store": store.location}
@@ -35,7 +35,7 @@ def adopt_store(db: Database, store: Store, *, force: bool = False) -> None:
 
 
 def shares_store(db: Database, store: Store) -> bool:
-    """For a worker: refuse a store other than the API's. False while no API has ever started."""
+    """Refuse a worker's store unless it is the API's. Returns False if no API has started yet."""
     marker, location = _read(db)
     if location is None:
         return False

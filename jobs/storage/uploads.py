@@ -17,7 +17,7 @@ from . import garbage
 from .store import Store
 
 _SHOWN = [uploads.c[name] for name in Upload.model_fields]
-# Longer than any write to the store.
+# A file that no row owns is deleted after this long, which is longer than any write takes.
 _ORPHAN_SECONDS = 86400
 
 
@@ -40,7 +40,7 @@ def is_id(text: str) -> bool:
 
 
 def find(db: Database, store: Store, content: Content) -> Upload | None:
-    """The upload that holds this very file, with its life renewed."""
+    """The stored upload with the same content, if there is one. Its expiry is put off."""
     either = uploads.c.id.in_([f"{kind}_{content.digest}" for kind in ("image", "video")])
     renew = uploads.update().where(either).values(used_at=now())
     with db.connect() as connection:
@@ -51,14 +51,14 @@ def find(db: Database, store: Store, content: Content) -> Upload | None:
 def add(db: Database, store: Store, content: Content, kind: str, width: int, height: int) -> Upload:
     upload = Upload(id=f"{kind}_{content.digest}", bytes=content.bytes, width=width, height=height)
     key = f"uploads/{content.digest[-2:]}/{upload.id}-{secrets.token_hex(4)}"
-    with db.connect() as connection:  # It is garbage until a row owns it, in case we die.
+    with db.connect() as connection:  # If we die before a row owns the file, upkeep deletes it.
         garbage.add(db, connection, key, after_seconds=_ORPHAN_SECONDS)
     content.file.seek(0)
     store.put(key, content.file, "application/octet-stream")
     with db.transaction() as connection:
         db.lock(connection, upload.id)
         gone = uploads.delete().where(uploads.c.id == upload.id).returning(uploads.c.key)
-        if replaced := connection.scalar(gone):  # A worker may be reading it just now.
+        if replaced := connection.scalar(gone):  # A worker may still be reading the old file.
             garbage.add(db, connection, replaced, after_seconds=_ORPHAN_SECONDS)
         row = upload.model_dump() | {"tenant": content.tenant, "key": key, "used_at": now()}
         connection.execute(uploads.insert().values(row))
@@ -67,7 +67,7 @@ def add(db: Database, store: Store, content: Content, kind: str, width: int, hei
 
 
 def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
-    """Refuse ids that are not this tenant's, and renew the rest so that their jobs find them."""
+    """Refuse ids that are not this tenant's. Put off the others' expiry, so jobs find them."""
     if not ids:
         return []
     renew = uploads.update().where(uploads.c.id.in_(_locked(ids)), uploads.c.tenant == tenant)
@@ -110,7 +110,7 @@ def expire(db: Database, unused_seconds: float, limit: int = 200) -> int:
 
 
 def _locked(ids: Collection[str]) -> sa.Select[str]:
-    """In one order, so that two batches with the same inputs cannot deadlock."""
+    """Lock the rows in a fixed order, so that two batches with the same inputs cannot deadlock."""
     these = sa.select(uploads.c.id).where(uploads.c.id.in_(ids))
     return these.order_by(uploads.c.id).with_for_update()
 

@@ -1,4 +1,4 @@
-"""Webhooks in the database: written with what they announce, claimed, logged and replayed."""
+"""The outbox: each webhook is a row, written in the same transaction as what it announces."""
 
 import hashlib
 import json
@@ -34,19 +34,19 @@ _ID = r"msg_[0-9a-f]{28}"
 def record_result(
     connection: sa.Connection, *, job_id: str, tenant: str, url: str, status: Status
 ) -> None:
-    """Call inside the transaction that ends the job."""
+    """Queue a job's webhook. Call this inside the transaction that ends the job."""
     _record(connection, f"job.{status}", tenant, url, job_id=job_id)
 
 
 def record_event(
     connection: sa.Connection, *, type: str, tenant: str, url: str, data: Mapping[str, Any]
 ) -> None:
-    """Announce something other than a job's end, inside the transaction that makes it so."""
+    """Queue a webhook for any other event. Call this inside the transaction that causes it."""
     _record(connection, type, tenant, url, data=json.dumps(data))
 
 
 def due(db: Database, but: Mapping[str, Collection[str]], limit: int = 100) -> Sequence[Row]:
-    """The longest due, passing over those with one of the values listed for a column."""
+    """The webhooks that are due, oldest first. `but` maps a column to the values to skip."""
     query = sa.select(deliveries.c.id, *(deliveries.c[column] for column in but)).where(
         deliveries.c.due_at <= now(),
         *(deliveries.c[column].not_in(values) for column, values in but.items() if values),
@@ -56,7 +56,7 @@ def due(db: Database, but: Mapping[str, Collection[str]], limit: int = 100) -> S
 
 
 def claim(db: Database, ids: Collection[str], seconds: float) -> Sequence[Row]:
-    """Keep other senders from these for that long. Returns the ones that nobody else took."""
+    """Reserve these webhooks for `seconds`, and return those that no other sender took first."""
     free = sa.select(deliveries.c.id).where(deliveries.c.id.in_(ids), deliveries.c.due_at <= now())
     update = deliveries.update().where(deliveries.c.id.in_(free.with_for_update(skip_locked=True)))
     with db.connect() as connection:
@@ -64,7 +64,7 @@ def claim(db: Database, ids: Collection[str], seconds: float) -> Sequence[Row]:
 
 
 def release(db: Database, claims: Collection[Row]) -> None:
-    """Give claims back, at no cost in attempts."""
+    """Give claimed webhooks back, without counting an attempt."""
     with db.connect() as connection:
         for claimed in claims:
             held = (deliveries.c.id == claimed.id) & (deliveries.c.due_at == claimed.due_at)
@@ -72,7 +72,7 @@ def release(db: Database, claims: Collection[Row]) -> None:
 
 
 def record_attempt(db: Database, claimed: Row, attempt: DeliveryAttempt) -> None:
-    """Log an attempt and decide what follows, unless a replay or another sender has taken over."""
+    """Log an attempt, and schedule the next unless a replay or another sender has taken over."""
     this = deliveries.c.id == claimed.id
     with db.transaction() as connection:
         row = connection.execute(sa.select(deliveries).where(this).with_for_update()).first()
@@ -84,13 +84,13 @@ def record_attempt(db: Database, claimed: Row, attempt: DeliveryAttempt) -> None
 
 
 def replay(db: Database, delivery_id: str, tenant: str | None) -> Delivery:
-    """Send it again now, under the same id and with the whole schedule of retries ahead."""
+    """Send a webhook again now, with the same id. Its schedule of retries starts over."""
     update = deliveries.update().values(status="pending", failures=0, due_at=now())
     return _one(db, update.returning(deliveries), delivery_id, tenant)
 
 
 def find(db: Database, delivery_id: str, tenant: str | None) -> Delivery:
-    """A tenant's delivery; anyone's if `tenant` is None."""
+    """A delivery of this tenant, or of any tenant if `tenant` is None."""
     return _one(db, sa.select(deliveries), delivery_id, tenant)
 
 

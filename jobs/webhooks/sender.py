@@ -50,11 +50,11 @@ class Sender:
         self._most = most_in_flight
         self._most_of = {column: int(most_in_flight * part) for column, part in _PARTS.items()}
         self._in_flight: dict[asyncio.Task[None], Row] = {}
-        self._threads = anyio.CapacityLimiter(3)  # Leaves most connections to the routes.
+        self._threads = anyio.CapacityLimiter(3)  # The routes keep most database connections.
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Send in the background. On leaving, unanswered webhooks are handed back."""
+        """Send in the background. At the end, unanswered webhooks are released to other senders."""
         polling = asyncio.create_task(self._poll())
         try:
             yield
@@ -69,7 +69,7 @@ class Sender:
                     await self._in_thread(outbox.release, self._db, unanswered.values())
 
     async def start_due(self) -> int:
-        """Start sending what is due and has room, and return how many that was."""
+        """Start sending the due webhooks that fit within the limits, and return how many."""
         claims = await self._in_thread(self._claim, list(self._in_flight.values()))
         for claimed in claims:
             task = asyncio.create_task(self._deliver(claimed))
@@ -94,7 +94,7 @@ class Sender:
                 await asyncio.sleep(5)
 
     async def _nap(self) -> None:
-        """Cut short once all in flight are answered, since a backlog may wait for their places."""
+        """Pause, but only until all webhooks in flight are answered, as more may be waiting."""
         if self._in_flight:
             await self.settle(_POLL_SECONDS)
         else:
@@ -121,7 +121,7 @@ class Sender:
             attempt = await _post(claimed.url, body, headers, guard)
             await self._in_thread(outbox.record_attempt, self._db, claimed, attempt)
         except (NotFound, Unavailable, Broken):
-            return  # The job is gone with its webhooks, or the claim runs out and we try again.
+            return  # Either the job was deleted, or the claim expires and the webhook is retried.
         except Exception:
             return log.exception("%s: the webhook could not be sent", claimed.id)
         if attempt.error:  # The URL stays out of the log: it may hold a token.
@@ -151,7 +151,7 @@ async def _post(
     started_at, start = datetime.now(UTC), time.monotonic()
     status = None
     try:
-        # Straight on the transport: a client would add redirects, cookies, proxies and URL logs.
+        # Use the bare transport. A client would add redirects, cookies, proxies and logged URLs.
         async with asyncio.timeout(TIMEOUT_SECONDS), GuardedTransport(guard) as transport:
             response = await transport.handle_async_request(_request(url, body, headers))
             status = response.status_code
@@ -167,7 +167,7 @@ async def _post(
         error = f"No connection to the receiver: {str(fault) or 'it timed out'}"
     except (httpx.InvalidURL, UnicodeError):
         error = "The URL is not usable"
-    except httpx.TransportError:  # Its text may quote what the receiver sent.
+    except httpx.TransportError:  # Its message may quote the receiver, so it is not kept.
         error = "The receiver hung up, or did not answer in HTTP"
     seconds = round(time.monotonic() - start, 3)
     return DeliveryAttempt(started_at=started_at, seconds=seconds, status_code=status, error=error)

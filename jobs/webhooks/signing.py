@@ -40,7 +40,7 @@ def signed_headers(db: Database, tenant: str, message_id: str, body: str) -> dic
 
 
 def _signing_secrets(db: Database, tenant: str) -> list[str]:
-    """The current secret first. A tenant gets one when it is first needed."""
+    """The secrets to sign with, current one first. A tenant's secret is made at its first use."""
     previous = sa.case((_columns.previous_until > now(), _columns.previous))
     query = sa.select(_columns.secret, previous).where(_columns.tenant == tenant)
     with db.connect() as connection:
