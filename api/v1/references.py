@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import binascii
+import json
 import os
+import re
 import ssl
 import stat
 import threading
@@ -38,8 +40,7 @@ REFERENCE_FIELDS = ("input_reference", "image_reference", "video_reference")
 _URL_KEYS = ("image_url", "video_url")
 _FETCH_SECONDS = 120
 _FOLLOW_NO_LINK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-# A reference holds one URL. Parsing JSON with millions of values would take gigabytes.
-_MOST_JSON_VALUES = 100
+_MOST_AROUND_URL = 1000
 # Decoding a long text takes several times its size in memory, so one thread does it at a time.
 _DECODING_LONG_TEXT = threading.Lock()
 
@@ -76,7 +77,7 @@ class Reference:
                     with _DECODING_LONG_TEXT:
                         _decode(_data_url_in(self.field, source), copy)
                 elif _scheme(source) == "data":
-                    _decode(source, copy)
+                    _decode(source.encode(), copy)
                 elif not is_remote:
                     _read(source, settings.allowed_local_media_path, copy)
                 file.flush()
@@ -112,16 +113,23 @@ def _source(name: str, value: object) -> UploadFile | str:
     return value
 
 
-def _data_url_in(name: str, field: LongText) -> str:
-    """A text of this length can only be a `data:` URL, alone or inside a little JSON."""
+def _data_url_in(name: str, field: LongText) -> bytes:
+    """A text of this length can only be a `data:` URL, alone or inside a little JSON.
+
+    Only the JSON around the URL is parsed. A text of millions of values would take gigabytes.
+    """
     text = field.text()
-    is_json = text.lstrip()[:1] in (b"{", b"[")
-    values = sum(text.count(mark) for mark in (b",", b"[", b"{")) if is_json else 1
-    if text.isascii() and values <= _MOST_JSON_VALUES:
-        source = _source(name, text.decode())
-        if isinstance(source, str) and _scheme(source) == "data":
-            return source
-    raise InvalidRequest(f"This text has {len(text):,} bytes, and is not one data: URL in base64")
+    if text[:5].lower() == b"data:":
+        return text
+    if quoted := re.search(b'"data:', text[:_MOST_AROUND_URL], re.IGNORECASE):
+        start, end = quoted.start(), text.find(b'"', quoted.end()) + 1
+        if end and len(text) - end < _MOST_AROUND_URL:
+            around = text[:start] + b'"data:"' + text[end:]
+            with suppress(ValueError):
+                if _source(name, around.decode()) == "data:":
+                    url: str = json.loads(text[start:end])
+                    return url.encode()
+    raise InvalidRequest(f"This text has {len(text):,} bytes, and is not one data: URL")
 
 
 def _scheme(url: str) -> str:
@@ -139,11 +147,11 @@ class _Copy:
         self.file.write(chunk)
 
 
-def _decode(url: str, copy: _Copy) -> None:
-    header, _, text = url.partition(",")
+def _decode(url: bytes, copy: _Copy) -> None:
+    header, _, text = url.partition(b",")
     try:
-        data = forms.unquote(text.encode())
-        copy.write(base64.b64decode(data) if header.lower().endswith(";base64") else data)
+        data = forms.unquote(text)
+        copy.write(base64.b64decode(data) if header.lower().endswith(b";base64") else data)
     except binascii.Error as error:
         raise InvalidRequest(f"The data: URL is not base64 ({error})") from None
 

@@ -82,7 +82,7 @@ def test_a_long_data_url_becomes_the_same_upload_as_its_file(http, queue, field)
 
 def test_a_long_reference_that_is_no_data_url_is_not_parsed(http, monkeypatch):
     monkeypatch.setattr("reelq.api.v1.references.as_object", None)
-    for text in (json.dumps([[]] * 30_000), "x" * 70_000, f"data:,{'é' * 40_000}"):
+    for text in (json.dumps([[]] * 30_000), "x" * 70_000, json.dumps([DATA_URL] * 2)):
         for answer in post_both_ways(http, [("image_reference", text)]):
             assert "image_reference: This text has" in message_of(answer, 400)
 
