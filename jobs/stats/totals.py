@@ -53,7 +53,7 @@ _UNITS = ("gpu", "node")
 
 
 def add_up(entries: Iterable[Entry], step: Step) -> dict[tuple[datetime, Key], Totals]:
-    """GPU time is spread evenly over the period that it spans. All else counts at that period's end."""
+    """GPU time is spread evenly over the period that it spans. All else counts at its end."""
     totals = defaultdict[tuple[datetime, Key], Totals](Totals)
     for entry in entries:
         key = Key(entry.pool, entry.layout, entry.tenant, entry.batch)

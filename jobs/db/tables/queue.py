@@ -161,5 +161,5 @@ attempts = sa.Table(
 
 
 def has_status(status: Status, table: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
-    """The status is a literal, since a prepared plan with a parameter cannot use a partial index."""
+    """The status is a literal, since with a parameter a prepared plan uses no partial index."""
     return table.c.status == sa.literal_column(f"'{status}'")
