@@ -13,9 +13,9 @@ from .errors import InvalidRequest
 from .memory import gib
 from .sizes import GRID
 
-# These are shares of a replica's free memory. Super at 720p is estimated at 1.2 on an H200, and
-# runs there.
-_WARN_AT = 0.9
+# These are shares of a replica's free memory. On an H100, measured peaks were 0.8 to 1.3 times the
+# estimate.
+_WARN_AT = 0.8
 _REFUSE_AT = 1.5
 # A still image is decoded as one frame, where a video is decoded four frames at a time.
 _STILL_SHARE = 0.7
