@@ -23,7 +23,7 @@ from .jobs.queue.transitions import retry_policy
 from .jobs.service import JobService
 from .jobs.settings import Settings
 from .jobs.storage import marker
-from .jobs.upkeep.upkeep import Upkeep
+from .jobs.upkeep.timers import start_upkeep
 from .spec.errors import CannotServe
 from .spec.job import DEFAULT_POOL
 from .spec.options import EngineOptions
@@ -129,7 +129,7 @@ class Deployment:
 
     def wait_until_ready(self) -> None:
         self._service.db.reserve.fill()
-        Upkeep(self._settings, self._service.db, self._service.store).start(self._stopped)
+        start_upkeep(self._settings, self._service.db, self._service.store, self._stopped)
         if self._worker:
             self._worker.wait_until_ready()
 

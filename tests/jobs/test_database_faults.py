@@ -13,7 +13,7 @@ from reelq.jobs.db import schema
 from reelq.jobs.db.database import open_database
 from reelq.jobs.errors import DatabaseAway, DatabaseBroken
 from reelq.jobs.settings import Settings
-from reelq.jobs.upkeep import upkeep
+from reelq.jobs.upkeep import lease_rescuer
 from reelq.spec.batch import NewBatch, NewRows
 from reelq.spec.job import Tenant
 from support.api import http_to, refusal
@@ -155,16 +155,16 @@ def test_a_read_only_database_is_named_serves_reads_and_recovers(queue_at, postg
 
 def test_no_lease_expires_because_it_could_not_be_renewed(queue_at, postgres, url, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(upkeep, "time", clock)
+    monkeypatch.setattr(lease_rescuer, "time", clock)
     queue = queue_at(url)
-    reaper = upkeep.Upkeep(queue.settings, queue.db, queue.store)
+    rescuer = lease_rescuer.LeaseRescuer(queue.settings, queue.db)
     queue.submit(), queue.claim(queue.join()), queue.lapse_leases()
     with postgres.read_only(url):
         for clock.now in (10, 20, 30, 40):
             with pytest.raises(DatabaseAway):
-                reaper.reap_once()
+                rescuer.rescue()
     clock.now = 50
-    assert reaper.reap_once() == 0
+    assert rescuer.rescue() == 0
 
 
 def test_too_many_connections_is_a_passing_fault(url):

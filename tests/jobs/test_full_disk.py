@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from reelq.jobs.upkeep.upkeep import Upkeep
+from reelq.jobs.upkeep.cleaner import clean
 from support.api import http_to, refusal
 from support.disks import fill, small_disk
 from support.queues import Queue
@@ -41,8 +41,8 @@ def submit_until_refused(http, disk):
 def full(disk):
     queue = Queue(disk, retention_days=1)
     with closing(queue.service):
-        upkeep, http = Upkeep(queue.settings, queue.db, queue.store), http_to(queue.service)
-        upkeep.tidy_once()
+        http = http_to(queue.service)
+        clean(queue.settings, queue.db, queue.store)
         yield queue, upkeep, http, with_clips(queue, 6)
 
 
@@ -60,7 +60,7 @@ def test_retention_frees_room(full, disk):
     queue, upkeep, http, _ = full
     queue.sql("UPDATE jobs SET finished_at = '2000-01-01'")
     submit_until_refused(http, disk)
-    upkeep.tidy_once()
+    clean(queue.settings, queue.db, queue.store)
     assert queue.stored() == set()
     assert shutil.disk_usage(disk).free > 5 * CLIP_BYTES
 

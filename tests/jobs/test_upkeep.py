@@ -5,28 +5,29 @@ import pytest
 
 from reelq.jobs.errors import DatabaseAway, NotFound
 from reelq.jobs.queue import transitions
-from reelq.jobs.upkeep import upkeep
-from reelq.jobs.upkeep.upkeep import Upkeep
+from reelq.jobs.upkeep import lease_rescuer
+from reelq.jobs.upkeep.cleaner import clean
+from reelq.jobs.upkeep.lease_rescuer import LeaseRescuer
 from support.queues import AT_ONCE
 from support.service import until
 
 
 def tidy(queue):
-    return Upkeep(queue.settings, queue.db, queue.store).tidy_once()
+    return clean(queue.settings, queue.db, queue.store)
 
 
 def test_leases_expire_only_after_a_whole_lease_in_touch_with_the_database(queue, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(upkeep, "time", clock)
-    reaper = Upkeep(queue.settings, queue.db, queue.store)
+    monkeypatch.setattr(lease_rescuer, "time", clock)
+    rescuer = LeaseRescuer(queue.settings, queue.db)
     queue.submit(), queue.claim(queue.join()), queue.lapse_leases()
     reaped = {}
     for clock.now in (10, 20, 80, 90, 100, 110):  # The lease is 30 s, and the outage 60.
-        reaped[clock.now] = reaper.reap_once()
+        reaped[clock.now] = rescuer.rescue()
     assert reaped == {10: 0, 20: 0, 80: 0, 90: 0, 100: 0, 110: 1}
 
 
-def test_many_reapers_take_each_job_back_once(queue):
+def test_many_rescuers_take_each_job_back_once(queue):
     replica = queue.join()
     for _ in range(12):
         queue.submit(), queue.claim(replica)

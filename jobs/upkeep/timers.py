@@ -1,0 +1,18 @@
+"""Starts the maintenance tasks. Any number of processes may run them at the same time."""
+
+import threading
+
+from ..db.database import Database
+from ..outages import every
+from ..settings import Settings
+from ..stats import rollups
+from ..storage.store import Store
+from .cleaner import clean
+from .lease_rescuer import LeaseRescuer
+
+
+def start_upkeep(settings: Settings, db: Database, store: Store, stop: threading.Event) -> None:
+    """Each task has its own thread, so that a slow store never holds up a dead worker's jobs."""
+    every(min(1.0, settings.lease_seconds / 8), LeaseRescuer(settings, db).rescue, stop)
+    every(1.0, lambda: clean(settings, db, store), stop)
+    every(rollups.FOLD_SECONDS, lambda: rollups.fold(db), stop)
