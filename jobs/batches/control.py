@@ -9,7 +9,16 @@ from ...spec.batch import Flags, NewBatch
 from ...spec.binding import binding_of, describe_binding
 from ...spec.card import ModelCard
 from ..db.database import Database, now
-from ..db.tables import BatchRecord, BatchState, batch_flags, batches, has_status, jobs, pools
+from ..db.tables import (
+    NOT_COMPLETED,
+    BatchRecord,
+    BatchState,
+    batch_flags,
+    batches,
+    has_status,
+    jobs,
+    pools,
+)
 from ..errors import Conflict
 from ..fleet import pins
 from ..queue import batch_counts, transitions
@@ -109,7 +118,7 @@ def cancel(db: Database, batch_id: int) -> None:
 
 def sweep_cancelled(db: Database) -> int:
     """Cancel some more of the jobs of cancelled batches, and return how many."""
-    query = sa.select(batches.c.id).filter_by(state="cancelled", completed_at=None)
+    query = sa.select(batches.c.id).where(NOT_COMPLETED, batches.c.state == "cancelled")
     with db.connect() as connection:
         ids: Sequence[int] = connection.scalars(query).all()
     return sum(_sweep(db, batch_id) for batch_id in ids)

@@ -3,14 +3,14 @@
 import sqlalchemy as sa
 
 from ...spec.card import ModelCard
-from ..db.tables import batches, lanes, pools
+from ..db.tables import NOT_COMPLETED, batches, lanes, pools
 
 
 def pin(connection: sa.Connection, pool: str, binding: str, card: ModelCard) -> None:
     """Pin a pool's new batches to its model, and hold those that are pinned to another."""
     unpinned = batches.update().where(batches.c.pool == pool, batches.c.binding.is_(None))
     connection.execute(unpinned.values(binding=binding, model=card.name, revision=card.revision))
-    set_lanes(connection, batches.c.pool == pool)
+    set_lanes(connection, NOT_COMPLETED & (batches.c.pool == pool))
 
 
 def set_lanes(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:

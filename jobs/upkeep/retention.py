@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from ...spec.job import Job
 from ..batches import control
 from ..db.database import Database, now
-from ..db.tables import batches, jobs, lanes
+from ..db.tables import NOT_EXPIRED, batches, jobs, lanes
 from ..queue import transitions
 
 _CUTOFF = now(-sa.bindparam("age", type_=sa.Double))
@@ -23,12 +23,12 @@ _FIRST_END = (
     .limit(1)
     .scalar_subquery()
 )
-# The conditions of partial indexes are literals, or a prepared plan could not use those indexes.
+# The empty name is a literal, because a prepared plan could not use the partial index otherwise.
 _SINGLE_JOB_LANES_DUE = sa.select(lanes.c.id).where(
     lanes.c.batch == sa.literal_column("''"), _FIRST_END < _CUTOFF
 )
 _BATCHES_DUE = sa.select(batches.c.id).where(
-    batches.c.expired == sa.literal_column("false"),
+    NOT_EXPIRED,
     batches.c.completed_at < _CUTOFF,
     batches.c.held_until.is_(None) | (batches.c.held_until < now()),
 )

@@ -3,6 +3,8 @@
 from .auth import api_keys, tenants
 from .base import metadata
 from .batches import (
+    NOT_COMPLETED,
+    NOT_EXPIRED,
     OUTCOMES,
     WITH_JOBS,
     BatchRecord,
@@ -22,6 +24,8 @@ from .webhooks import deliveries, webhook_secrets
 
 __all__ = [
     "KEY",
+    "NOT_COMPLETED",
+    "NOT_EXPIRED",
     "OUTCOMES",
     "WITH_JOBS",
     "BatchRecord",

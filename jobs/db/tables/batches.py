@@ -88,6 +88,9 @@ batch_flags = sa.Table(
     Column("flags", Text, nullable=False),
 )
 
+# A literal, because with a bound value a prepared plan could not use the partial index.
+NOT_EXPIRED = batches.c.expired == sa.literal_column("false")
+NOT_COMPLETED = NOT_EXPIRED & batches.c.completed_at.is_(None)
 WITH_JOBS = batch_rows.join(jobs, jobs.c.id == batch_rows.c.job_id)
 
 
