@@ -1,4 +1,4 @@
-"""What the client commands share: where the server is, and how answers are printed."""
+"""The flags that name a server, and the functions that print answers."""
 
 import contextlib
 import json
@@ -17,17 +17,18 @@ from ..spec.errors import ReelqError
 from ..spec.job import Job
 
 Url = Annotated[
-    str | None, typer.Option(envvar="REELQ_URL", help="The server; http://127.0.0.1:8000 if unset.")
+    str | None,
+    typer.Option(envvar="REELQ_URL", help="The server's URL. Default: http://127.0.0.1:8000."),
 ]
 ApiKey = Annotated[
-    str | None, typer.Option(envvar="REELQ_API_KEY", help="The key, where the server needs one.")
+    str | None, typer.Option(envvar="REELQ_API_KEY", help="Your API key, if the server has keys.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for a failure too.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the answer, or the error, as JSON.")]
 
 
 @contextlib.contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
-    """Under --json, a failure leaves its error on stdout, shaped as the API's are."""
+    """Under --json, print an error on stdout as well, in the same form as the API's errors."""
     try:
         yield
     except ReelqError as error:
@@ -45,7 +46,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def writable(path: Path) -> Path:
-    """Finds out now, and not after minutes of GPU time, that a clip cannot be saved."""
+    """Check that a file can be written, before minutes of GPU time are spent on it."""
     with writing(path):
         if path.exists() and not path.is_file():
             raise ReelqError(f"{path} is not a plain file; name one, such as clip.mp4")
@@ -54,7 +55,7 @@ def writable(path: Path) -> Path:
 
 
 def file_name(job: Job) -> Path:
-    """For a clip that the user has not named: the job's id, and .mp4 or .png as it is stored."""
+    """The default name of a job's clip: its id, with the stored file's suffix."""
     stored = urlsplit(job.output.url).path if job.output else ""
     return Path(job.id + PurePosixPath(stored).suffix)
 
@@ -64,7 +65,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never cut or wrapped, so that an id can be copied or piped."""
+    """Print aligned columns. No cell is cut or wrapped, so that an id can be copied or piped."""
     cells = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -72,7 +73,7 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def note(text: str) -> None:
-    """For the person at the terminal: stdout is kept for the answer."""
+    """Print a message on stderr, which keeps stdout for the command's answer."""
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 
@@ -83,7 +84,7 @@ def say(lines: Iterable[str], as_json: bool) -> None:
 
 
 def printable(text: str) -> str:
-    """Someone else's text, with nothing in it that a terminal would obey."""
+    """Replace control characters with spaces, so that users' text cannot command a terminal."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 

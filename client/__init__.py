@@ -1,4 +1,7 @@
-"""The Python client. It speaks HTTP only, and imports neither torch nor a database driver."""
+"""The Python client, whose exports are reelq's public Python interface.
+
+It speaks HTTP only, and imports neither torch nor a database driver.
+"""
 
 from ..spec.batch import Batch
 from ..spec.errors import ReelqError

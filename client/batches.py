@@ -111,7 +111,10 @@ class Batches:
         timeout: float = math.inf,
         on_update: Callable[[Batch], None] = lambda batch: None,
     ) -> Batch:
-        """The batch once it is completed or cancelled. Raises TimeoutError after `timeout` s."""
+        """Waits until the batch is completed or cancelled, and returns it.
+
+        Raises TimeoutError after `timeout` seconds.
+        """
         deadline = time.monotonic() + timeout
         while True:
             on_update(batch := self.get(name))

@@ -26,7 +26,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class Client:
-    """A reelq server. One client may be shared between threads.
+    """A connection to a reelq server. One client may be shared between threads.
 
     `url` and `api_key` default to `REELQ_URL` and `REELQ_API_KEY`. A call that meets a lost
     connection, an outage or a full queue is retried for up to `retry_seconds`.
@@ -45,8 +45,8 @@ class Client:
     def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **fields: Any) -> Job:
         """Queues a clip. `fields` are those of the request, such as `size="480p"`.
 
-        Retries never make a second job. Give an `idempotency_key` to have that hold across
-        runs of your program too.
+        Retries never make a second job. With your own `idempotency_key`, neither does running
+        your program again.
         """
         headers = {
             "Content-Type": "application/json",
@@ -72,7 +72,10 @@ class Client:
         timeout: float = math.inf,
         on_update: Callable[[Job], None] | None = None,
     ) -> Job:
-        """The job once it has ended, in whichever way. Raises TimeoutError after `timeout` s."""
+        """Waits until the job has succeeded, failed or been cancelled, and returns it.
+
+        Raises TimeoutError after `timeout` seconds.
+        """
         deadline = time.monotonic() + timeout
         while True:
             hold = max(min(0.5 if on_update else 25, deadline - time.monotonic()), 0)
@@ -89,7 +92,7 @@ class Client:
     def download(self, job: Job | str, path: str | os.PathLike[str]) -> Path:
         """Waits for the job and saves its clip, or raises JobFailed.
 
-        `path` appears only once the whole file has come and its checksum is right.
+        `path` appears only once the whole file has arrived and its checksum is right.
         """
         if isinstance(job, str) or not job.finished:
             job = self.wait(job)
@@ -127,7 +130,7 @@ class Client:
 
     def delete(self, job: Job | str) -> None:
         """Removes a job with its files."""
-        # Once the job is known to exist, a 404 means that a try whose answer was lost worked.
+        # Once the job is known to exist, a 404 means that an earlier try worked but got no answer.
         job = self.get(job)
         try:
             self._session.call("DELETE", _path(job), httpx.Response.read)

@@ -1,4 +1,4 @@
-"""Receives reelq's webhooks: verifies each one, passes over repeats, and saves the clip.
+"""Receives reelq's webhooks: verifies each one, ignores repeats, and saves the clip.
 
 export WEBHOOK_SECRET=whsec_...    # from GET /webhooks/secret
 python webhook_receiver.py clips --port 9000
@@ -22,7 +22,8 @@ from standardwebhooks.webhooks import Webhook, WebhookVerificationError
 
 def create_app(secret: str, folder: Path) -> FastAPI:
     app, webhook = FastAPI(), Webhook(secret)
-    # On disk, since a repeat may come after a restart. An application would use its database.
+    # Handled ids are kept on disk, since a repeat may come after a restart. A real application
+    # would keep them in its database.
     handled = folder / ".handled"
     handled.mkdir(parents=True, exist_ok=True)
     locks = [threading.Lock() for _ in range(64)]
@@ -31,7 +32,7 @@ def create_app(secret: str, folder: Path) -> FastAPI:
         with locks[hash(message_id) % len(locks)]:  # A repeat may overtake a slow download.
             if not (handled / message_id).exists():
                 handle(event, folder)
-                # Only now: if handling fails, we answer 500 and reelq sends the webhook again.
+                # Mark it last. If handling fails, we answer 500 and reelq sends the webhook again.
                 (handled / message_id).touch()
 
     @app.post("/", status_code=204)

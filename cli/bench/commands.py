@@ -1,4 +1,4 @@
-"""`reelq bench`: the measurements."""
+"""Registers the subcommands of `reelq bench`."""
 
 import typer
 

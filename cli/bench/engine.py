@@ -16,15 +16,15 @@ from ..flags.request import text_or_file
 from ..output import AsJson, note, print_table, reporting, writable
 from .files import Output, Sizes, deliver
 
-# In words that `demo` knows too.
+# These use words that the `demo` model knows, too.
 _PROMPTS = (
     "A red ball moves left",
     "A blue square moves up on sand",
     "A yellow ball moves down on grass",
 )
 
-NumFrames = Annotated[int | None, typer.Option(help="The model's if left out.")]
-Steps = Annotated[int | None, typer.Option(help="The model's if left out.")]
+NumFrames = Annotated[int | None, typer.Option(help="Frames in a clip. Default: the model's.")]
+Steps = Annotated[int | None, typer.Option(help="Denoising steps. Default: the model's.")]
 
 
 @with_engine_flags
@@ -33,17 +33,24 @@ def bench_engine(
     sizes: Sizes = None,
     num_frames: NumFrames = None,
     num_inference_steps: Steps = None,
-    speedup: Annotated[Speedup, typer.Option(help="Ours only; diffusers stays exact.")] = "none",
-    prompt_file: Annotated[Path | None, typer.Option(help="A short prompt if left out.")] = None,
-    negative_prompt_file: Annotated[Path | None, typer.Option(help="Empty if left out.")] = None,
+    speedup: Annotated[
+        Speedup, typer.Option(help="An approximation for reelq's engine. diffusers stays exact.")
+    ] = "none",
+    prompt_file: Annotated[
+        Path | None, typer.Option(help="Read the prompt from this file. Default: a short one.")
+    ] = None,
+    negative_prompt_file: Annotated[
+        Path | None, typer.Option(help="Read the negative prompt from this file. Default: none.")
+    ] = None,
     seconds: Annotated[
-        float, typer.Option(min=0, help="Time steps for this long, and infer the rest.")
+        float,
+        typer.Option(min=0, help="Time denoising for this many seconds, and extrapolate the rest."),
     ] = 5,
     reference: Annotated[bool, typer.Option(help="Run diffusers too.")] = True,
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time our engine beside diffusers on the same weights, and say how far they differ."""
+    """Time reelq's engine and diffusers on the same weights, and compare their outputs."""
     with reporting(as_json):
         plan = _one_rank(engine, output)
         from ...bench.engine import compare
@@ -69,12 +76,13 @@ def bench_ranks(
     sizes: Sizes = None,
     num_frames: NumFrames = None,
     gpus: Annotated[
-        list[int] | None, typer.Option(min=1, max=64, help="May repeat. 2, 4 and 8 if left out.")
+        list[int] | None,
+        typer.Option(min=1, max=64, help="GPUs in a layout. May be repeated. Default: 2, 4 and 8."),
     ] = None,
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time one rank of every layout on one GPU, and count the bytes that it would send."""
+    """On one GPU, time that GPU's share of each multi-GPU layout, and count the bytes it sends."""
     with reporting(as_json):
         plan = _one_rank(engine, output)
         from ...bench.ranks import measure
@@ -103,18 +111,20 @@ def bench_quality(
     engine: EngineOptions,
     prompts: Annotated[
         list[str] | None,
-        typer.Option("--prompt", help="May repeat. Three simple ones if left out."),
+        typer.Option(
+            "--prompt", help="A prompt to render. May be repeated. Default: three simple ones."
+        ),
     ] = None,
-    size: Annotated[str | None, typer.Option(help="The model's if left out.")] = None,
+    size: Annotated[str | None, typer.Option(help="The frame size. Default: the model's.")] = None,
     num_frames: NumFrames = None,
     num_inference_steps: Steps = None,
-    picture: Annotated[Path, typer.Option(help="The frames side by side, as PNG.")] = Path(
-        "quality.png"
-    ),
+    picture: Annotated[
+        Path, typer.Option(help="Write the frames side by side to this PNG file.")
+    ] = Path("quality.png"),
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Render prompts exactly and with each approximation, and say what each costs and saves."""
+    """Render prompts exactly and with each approximation, and compare quality and time."""
     with reporting(as_json):
         plan = _one_rank(engine, output)
         from ...bench.quality import compare

@@ -1,4 +1,4 @@
-"""What the benchmark commands share: sizes to try, and a file for the results."""
+"""The flags that the benchmark commands share, and the writing of their results."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,16 @@ import typer
 from ..output import print_json, writing
 
 Sizes = Annotated[
-    list[str] | None, typer.Option("--size", help="May repeat. The model's if left out.")
+    list[str] | None,
+    typer.Option("--size", help="A frame size to time. May be repeated. Default: the model's."),
 ]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the results as JSON.")]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="Write the results to this JSON file.")
+]
 
 
 def deliver(results: dict[str, Any], output: Path | None, as_json: bool) -> bool:
-    """Write the file, and print the JSON if that was asked for. Says whether it printed."""
+    """Write the file, and print the JSON if that was asked for. Returns whether it printed."""
     if output is not None:
         with writing(output):
             output.write_text(json.dumps(results, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""`reelq bench jobs`."""
+"""`reelq bench jobs` times whole jobs on a running server."""
 
 from typing import Annotated
 
@@ -11,10 +11,16 @@ from .files import Output, Sizes, deliver
 def bench_jobs(
     sizes: Sizes = None,
     speedups: Annotated[
-        list[str] | None, typer.Option("--speedup", help="May repeat. none if left out.")
+        list[str] | None,
+        typer.Option("--speedup", help="An approximation to time. May be repeated. Default: none."),
     ] = None,
     backlog: Annotated[
-        int, typer.Option(min=0, max=1000, help="Jobs to queue at once, at the first size.")
+        int,
+        typer.Option(
+            min=0,
+            max=1000,
+            help="Also queue this many jobs at once, and measure the idle time between them.",
+        ),
     ] = 0,
     url: Url = None,
     api_key: ApiKey = None,

@@ -1,4 +1,4 @@
-"""`reelq plan`."""
+"""`reelq plan` estimates how best to split a node's GPUs."""
 
 import math
 from dataclasses import asdict
@@ -9,45 +9,49 @@ import typer
 
 from ...spec.errors import CannotServe, InvalidRequest
 from ...spec.presets import DEFAULT_MODEL
-from ...spec.request import parse_request
+from ...spec.request import parse_fields
 from ...spec.resolve import resolve
 from ..output import AsJson, note, print_json, print_table, reporting
+from .engine import NumFrames, Steps
 from .serve import NodePrice, finite
 
 if TYPE_CHECKING:
     from ...bench.planning.planner import Choice, Figure
 
-_MODELS_OWN = "The model's if left out."
-
 
 def plan(
     model: Annotated[
-        str, typer.Option(help="A Cosmos 3 hub id, nano, super, edge, or a folder.")
+        str, typer.Option(help="A Cosmos 3 model id, nano, super, edge, or a model's folder.")
     ] = DEFAULT_MODEL,
     gpu: Annotated[
-        Literal["h100", "h200", "b200"], typer.Option(case_sensitive=False, help="Their kind.")
+        Literal["h100", "h200", "b200"], typer.Option(case_sensitive=False, help="The kind of GPU.")
     ] = "h100",
-    gpus: Annotated[int, typer.Option(min=1, max=72, help="How many the node has.")] = 8,
-    size: Annotated[str | None, typer.Option(help=_MODELS_OWN)] = None,
-    num_frames: Annotated[int | None, typer.Option(help=_MODELS_OWN)] = None,
-    num_inference_steps: Annotated[int | None, typer.Option(help=_MODELS_OWN)] = None,
+    gpus: Annotated[int, typer.Option(min=1, max=72, help="How many GPUs the node has.")] = 8,
+    size: Annotated[str | None, typer.Option(help="The frame size. Default: the model's.")] = None,
+    num_frames: NumFrames = None,
+    num_inference_steps: Steps = None,
     max_latency: Annotated[
-        float | None, typer.Option(min=0, callback=finite, help="Seconds that a request may take.")
+        float | None,
+        typer.Option(min=0, callback=finite, help="The most seconds that a request may take."),
     ] = None,
     node_price: NodePrice = None,
     no_guardrails: Annotated[
-        bool, typer.Option("--no-guardrails", help="Leave no room for their models.")
+        bool,
+        typer.Option("--no-guardrails", help="Reserve no GPU memory for the guardrail models."),
     ] = False,
     benchmarks: Annotated[
         list[Path] | None,
-        typer.Option("--benchmark", help="A file of `reelq bench serve`, to replace estimates."),
+        typer.Option(
+            "--benchmark", help="Use the measurements in this file from `reelq bench serve`."
+        ),
     ] = None,
     published: Annotated[
-        bool, typer.Option("--published", help="Show the estimates' error on published times.")
+        bool,
+        typer.Option("--published", help="Compare the estimates with published times instead."),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Rank the layouts that fit a node, with no GPU and no download."""
+    """Rank the ways to split a node's GPUs into replicas. Needs no GPU and no download."""
     from ...bench.planning.hardware import GPUS
     from ...bench.planning.planner import Planner, card_named
     from ...bench.serving.record import read
@@ -57,7 +61,7 @@ def plan(
     with reporting(as_json):
         card = card_named(model, guardrails=not no_guardrails)
         clip = {"size": size, "num_frames": num_frames, "num_inference_steps": num_inference_steps}
-        recipe = resolve(parse_request({"prompt": "A clip", **clip}), card)
+        recipe = resolve(parse_fields(clip), card)
         if recipe.is_image:
             raise InvalidRequest("num_frames: 1 is an image; this plans for clips of 5 or more")
         limit = math.inf if max_latency is None else max_latency

@@ -1,4 +1,4 @@
-"""`reelq bench queue`."""
+"""`reelq bench queue` times the queue and the admin routes."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,13 +13,17 @@ Part = Literal["depth", "batches", "rates", "handover", "bulk", "admin"]
 
 
 def queue(
-    jobs: Annotated[int, typer.Option(min=1000, help="The length of the long queue.")] = 1_000_000,
-    rounds: Annotated[int, typer.Option(min=1, help="Interleaved rounds of each timing.")] = 5,
-    seconds: Annotated[float, typer.Option(min=0.01, max=600, help="Of load in each round.")] = 2,
-    only: Annotated[Part | None, typer.Option(help="Run one part alone.")] = None,
+    jobs: Annotated[
+        int, typer.Option(min=1000, help="How many jobs to fill the queue with.")
+    ] = 1_000_000,
+    rounds: Annotated[int, typer.Option(min=1, help="How many times to repeat each timing.")] = 5,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, max=600, help="Seconds of load in each round.")
+    ] = 2,
+    only: Annotated[Part | None, typer.Option(help="Run only this part.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time the queue on REELQ_DATABASE_URL and REELQ_REDIS_URL, in schemas that it then drops."""
+    """Time the queue on REELQ_DATABASE_URL and REELQ_REDIS_URL, in temporary schemas."""
     from ...bench.queue import admin, bulk, depth, handover, rates
     from ...bench.queue.figures import Figure
     from ...jobs.settings import load_settings

@@ -30,7 +30,7 @@ def finite(value: float | None) -> float | None:
 
 NodePrice = Annotated[
     float | None,
-    typer.Option(min=0, callback=finite, help="What the node costs an hour, in any currency."),
+    typer.Option(min=0, callback=finite, help="What the node costs per hour, in any currency."),
 ]
 
 
@@ -41,23 +41,35 @@ def bench_serve(
     engine: EngineOptions,
     urls: Annotated[
         list[str] | None,
-        typer.Option("--url", help="reelq or vLLM-Omni. Repeat it where replicas have their own."),
+        typer.Option(
+            "--url",
+            help="A running reelq or vLLM-Omni server. Repeat it if each replica has a URL.",
+        ),
     ] = None,
     layouts: Annotated[
         str | None,
-        typer.Option(help="Start each of these here in turn: 1x8,2x4,4xcfg2,8x1."),
+        typer.Option(help="Start and measure these layouts in turn, such as 1x8,2x4,4xcfg2,8x1."),
     ] = None,
     concurrency: Annotated[
         list[str] | None,
-        typer.Option(help="Requests in flight for each replica; 1,2,4 makes a run of each."),
+        typer.Option(help="Simultaneous requests per replica. 1,2,4 makes three runs. Default: 1."),
     ] = None,
-    requests: Annotated[int, typer.Option(min=1, max=10_000, help="Measured in each run.")] = 24,
-    prompt: Annotated[str | None, typer.Option(help="In place of the built-in one.")] = None,
+    requests: Annotated[
+        int, typer.Option(min=1, max=10_000, help="How many requests to measure in each run.")
+    ] = 24,
+    prompt: Annotated[str | None, typer.Option(help="The prompt. Default: a built-in one.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from a file.")] = None,
-    guardrails: Annotated[bool, typer.Option("--guardrails", help="Leave them on.")] = False,
-    label: Annotated[str | None, typer.Option(help="Names what runs at --url in reports.")] = None,
+    guardrails: Annotated[
+        bool, typer.Option("--guardrails", help="Measure with the guardrails on.")
+    ] = False,
+    label: Annotated[
+        str | None, typer.Option(help="The name that reports give to the server at --url.")
+    ] = None,
     timeout: Annotated[
-        float, typer.Option(min=0.001, callback=finite, help="Seconds until a request has failed.")
+        float,
+        typer.Option(
+            min=0.001, callback=finite, help="Seconds after which a request counts as failed."
+        ),
     ] = 5400,
     node_price: NodePrice = None,
     api_key: ApiKey = None,
@@ -93,7 +105,7 @@ def bench_serve(
                 for level in levels:
                     runs.append(benchmark.run(target, level))
                     record = Record(benchmark="serve", workload=request.workload, runs=runs)
-                    # After every run, so that a layout that fails takes no earlier one with it.
+                    # Save after every run, so that a layout that fails loses no earlier result.
                     deliver(record.model_dump(mode="json"), output, as_json=False)
     _show(figures := derive(record, node_price), as_json)
     if not any(each.valid for each in figures):
@@ -102,14 +114,14 @@ def bench_serve(
 
 
 def bench_report(
-    files: Annotated[list[Path], typer.Argument(help="From `reelq bench serve`.")],
+    files: Annotated[list[Path], typer.Argument(help="Files that `reelq bench serve` wrote.")],
     node_price: NodePrice = None,
     chart: Annotated[
         Path | None, typer.Option(help="Draw latency against throughput into this SVG file.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Derive every figure again from the attempts in benchmark files."""
+    """Show the results in benchmark files, computed again from each request's record."""
     from ...bench.serving.figures import derive
     from ...bench.serving.record import read
 
@@ -144,7 +156,7 @@ def _running(
 
 
 def _started(layouts: str | None, engine: EngineOptions) -> "Generator[Target, None, None]":
-    """Each server lives until the next is asked for."""
+    """Start a server for each layout. Each one runs until the next is asked for."""
     from ...bench.serving.launch import launched
     from ...bench.serving.layouts import parse_layouts
     from ...bench.serving.run import Target
@@ -155,7 +167,7 @@ def _started(layouts: str | None, engine: EngineOptions) -> "Generator[Target, N
     splits = parse_layouts(layouts) if layouts else [(engine.replicas, engine.layout)]
     sweep = [replace(engine, replicas=replicas, layout=layout) for replicas, layout in splits]
     for options in sweep:
-        place(options)  # Refuses now what would otherwise fail hours into the sweep.
+        place(options)  # Refuse a layout now, and not hours into the sweep.
     for index, options in enumerate(sweep + sweep[:1] if layouts else sweep):
         note(f"Starting {options.replicas} x {options.layout.label} of {options.model}")
         with launched(options) as url:

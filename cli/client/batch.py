@@ -1,4 +1,4 @@
-"""`reelq batch`: follow and steer batches."""
+"""`reelq batch` follows and controls batches."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -15,7 +15,7 @@ app = typer.Typer(
     help="List, watch, pause, resume, cancel and retry batches.", no_args_is_help=True
 )
 
-Name = Annotated[str, typer.Argument(help="The batch.")]
+Name = Annotated[str, typer.Argument(help="The batch's name.")]
 
 
 @app.command("list")
@@ -41,15 +41,15 @@ def list_batches(url: Url = None, api_key: ApiKey = None, as_json: AsJson = Fals
 
 @app.command()
 def status(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
-    """Show counts, rate, time to go, and failures by cause."""
+    """Show a batch's counts, rate, remaining time, and failures by cause."""
     _ask_and_print(Batches.get, name, url, api_key, as_json)
 
 
 @app.command()
 def watch(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
-    """Follow a batch to its end. Exits with 1 if a row failed or was cancelled."""
+    """Show a batch's progress until it ends. Exits with 1 if a row failed or was cancelled."""
     said: set[str] = set()
-    # A batch runs for weeks, and its server may be away for a while.
+    # A batch may run for weeks, so this outlasts an hour in which the server is down.
     with (
         reporting(as_json),
         Client(url, api_key, retry_seconds=3600) as client,
@@ -74,13 +74,13 @@ def watch(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson =
 
 @app.command()
 def pause(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
-    """Start none of its jobs for now. Those that run go on to their end."""
+    """Start no more of a batch's jobs until it is resumed. Running jobs finish."""
     _ask_and_print(Batches.pause, name, url, api_key, as_json)
 
 
 @app.command()
 def resume(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
-    """End a pause."""
+    """Let a paused batch run again."""
     _ask_and_print(Batches.resume, name, url, api_key, as_json)
 
 

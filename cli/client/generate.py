@@ -1,4 +1,4 @@
-"""`reelq generate`: one clip, on a server or on a temporary one."""
+"""`reelq generate` makes one clip, on a running server or on a temporary one."""
 
 import contextlib
 import os
@@ -29,24 +29,32 @@ from ..output import ApiKey, AsJson, file_name, note, print_json, reporting, wri
 def generate(
     fields: dict[str, Any],
     engine: EngineOptions,
-    prompt: Annotated[str | None, typer.Argument(help="Text, or a JSON object.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="The prompt, as text or as a JSON object.")
+    ] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from a file.")] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="The file to write; ID.mp4 or .png if unset."),
+        typer.Option(
+            "--output", "-o", help="The file to write. Default: the job's id, with .mp4 or .png."
+        ),
     ] = None,
     url: Annotated[
-        str | None, typer.Option(envvar="REELQ_URL", help="The server; a temporary one if unset.")
+        str | None,
+        typer.Option(
+            envvar="REELQ_URL", help="The server's URL. Default: start a temporary server."
+        ),
     ] = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Make one clip, on the server at --url or on a temporary one.
 
-    A temporary server takes the engine flags, and runs --model as `reelq serve` runs MODEL.
+    A temporary server loads the model that --model names, and takes the same engine flags as
+    `reelq serve`, such as --dtype.
     """
     with reporting(as_json):
-        # Whatever can be refused is refused now, before a model has loaded.
+        # Check all that can be checked now, before minutes are spent on loading a model.
         prompt = _prompt(prompt, prompt_file)
         file = _input_file(fields.get("input"))
         stand_ins = {"input": stand_in(str(file))} if file else {}
@@ -80,7 +88,7 @@ def _prompt(text: str | None, file: Path | None) -> str:
 def _input_file(given: str | None) -> Path | None:
     if given is None or is_upload(given):
         return None
-    if not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113, as it never raises
+    if not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113 (never raises)
         raise InvalidRequest(f"--input: {given} is neither a readable file nor an upload's id")
     return Path(given)
 
@@ -130,7 +138,7 @@ def _follow(client: Client, job: Job) -> Job:
 
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Callable[[Job], None]]:
-    """On a terminal a bar; in a log, a line for each change."""
+    """Draws a bar on a terminal. In a log, it writes a line for each change."""
     if not sys.stderr.isatty():
         seen = set()
 

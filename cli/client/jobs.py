@@ -1,4 +1,4 @@
-"""`reelq jobs`: look at, stop, fetch and remove jobs on a server."""
+"""`reelq jobs` shows, cancels, downloads and deletes jobs on a server."""
 
 import itertools
 import json
@@ -25,14 +25,14 @@ from ..output import (
 
 app = typer.Typer(help="List, follow, cancel, download and delete jobs.")
 
-JobId = Annotated[str, typer.Argument(metavar="ID")]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 
 
 def list_jobs(
     context: typer.Context,
     status: Annotated[Status | None, typer.Option(help="Only jobs in this state.")] = None,
     pool: Annotated[str | None, typer.Option(help="Only jobs of this pool.")] = None,
-    priority: Annotated[Priority | None, typer.Option(help="Only this priority.")] = None,
+    priority: Annotated[Priority | None, typer.Option(help="Only jobs of this priority.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**6, help="The most jobs to show.")] = 20,
     url: Url = None,
     api_key: ApiKey = None,
@@ -40,7 +40,7 @@ def list_jobs(
 ) -> None:
     """List jobs, newest first. `reelq jobs` alone does the same."""
     if command := context.invoked_subcommand:
-        # `reelq jobs --url U show ID` must not quietly ask another server.
+        # `reelq jobs --url U show ID` would otherwise ignore --url and ask the default server.
         sources = map(context.get_parameter_source, context.params)
         if any(source and source.name == "COMMANDLINE" for source in sources):
             context.fail(f"Put the options after {command}, as in: reelq jobs {command} --json")
@@ -68,7 +68,7 @@ def show(job_id: JobId, url: Url = None, api_key: ApiKey = None, as_json: AsJson
 @app.command()
 def wait(
     job_id: JobId,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait.")] = float("inf"),
+    timeout: Annotated[float, typer.Option(min=0, help="The most seconds to wait.")] = float("inf"),
     url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
@@ -88,13 +88,14 @@ def wait(
 def download(
     job_id: JobId,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The file to write; ID.mp4 if unset.")
+        Path | None,
+        typer.Option("--output", "-o", help="The file to write. Default: ID.mp4 or ID.png."),
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Save a job's clip, waiting for it if need be."""
+    """Save a job's clip, waiting until it is ready."""
     with reporting(as_json), Client(url, api_key) as client:
         writable(output or Path("clip"))
         job = client.wait(job_id)

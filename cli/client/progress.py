@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar at a terminal, and a line now and then in a log."""
+"""Shows progress on stderr, as a bar on a terminal and as an occasional line in a log."""
 
 import sys
 import time
@@ -12,11 +12,9 @@ _LINE_EVERY_SECONDS = 10
 
 
 @contextmanager
-def progress(quiet: bool = False) -> Iterator[Report]:
+def progress() -> Iterator[Report]:
     """Yields `report(doing, done, total=None, detail="")`."""
-    if quiet:
-        yield lambda *values: None
-    elif sys.stderr.isatty():
+    if sys.stderr.isatty():
         yield from _bar()
     else:
         yield _lines()

@@ -1,4 +1,4 @@
-"""vLLM-Omni's `--deploy-config`, of which reelq takes the one switch for guardrails."""
+"""Reads vLLM-Omni's `--deploy-config` file, of which reelq uses only the `guardrails` switch."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ...spec.errors import CannotServe
 from ..output import note
 
-# Those of NVIDIA's own files. They set what reelq does anyway, or has no use for.
+# The keys in NVIDIA's own files get no warning: reelq does what they ask, or has no use for them.
 _HARMLESS = {
     *("pipeline", "async_chunk", "distributed_executor_backend", "stages", "stage_id"),
     *("max_num_seqs", "enforce_eager", "trust_remote_code", "model_class_name", "model_config"),

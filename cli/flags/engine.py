@@ -25,39 +25,70 @@ def _engine_options(
     model: Annotated[
         str,
         typer.Argument(
-            help="A hub id, a folder in diffusers' layout, demo, or random:nano|super|edge|tiny."
+            help="A Hugging Face model id, a folder in diffusers' layout, demo, or "
+            "random:nano|super|edge|tiny for random weights."
         ),
     ] = DEFAULT_MODEL,
-    revision: Annotated[str | None, _flag("The hub branch, tag or commit to serve.")] = None,
-    device: Annotated[Device | None, _flag("Detected if left out.")] = None,
-    dtype: Annotated[Dtype | None, _flag("bfloat16 on a GPU, float32 on a CPU.")] = None,
-    replicas: Annotated[int, _flag("Groups of ranks, each on its own GPUs.", min=1)] = 1,
-    tensor_parallel_size: Annotated[int, _flag("Split weights by head and column.", min=1)] = 1,
-    cfg_parallel_size: Annotated[int, _flag("2 runs the guidance branches apart.", min=1)] = 1,
-    ulysses_degree: Annotated[int, _flag("Split video tokens across ranks.", min=1)] = 1,
+    revision: Annotated[
+        str | None, _flag("The model's branch, tag or commit on Hugging Face.")
+    ] = None,
+    device: Annotated[
+        Device | None, _flag("Where the model runs. Default: a GPU if there is one.")
+    ] = None,
+    dtype: Annotated[
+        Dtype | None, _flag("The weights' type. Default: bfloat16 on a GPU, float32 on a CPU.")
+    ] = None,
+    replicas: Annotated[
+        int, _flag("How many copies of the model to run, each on its own GPUs.", min=1)
+    ] = 1,
+    tensor_parallel_size: Annotated[
+        int, _flag("Split each layer's weights across this many GPUs.", min=1)
+    ] = 1,
+    cfg_parallel_size: Annotated[
+        int, _flag("2 runs the positive and the negative prompt on separate GPUs.", min=1)
+    ] = 1,
+    ulysses_degree: Annotated[
+        int, _flag("Split the video's tokens across this many GPUs.", min=1)
+    ] = 1,
     use_hsdp: Annotated[
-        bool, _flag("Shard weights across the CFG x Ulysses ranks.", "--use-hsdp")
+        bool,
+        _flag("Save memory by sharding the weights across the CFG and Ulysses GPUs.", "--use-hsdp"),
     ] = False,
     hsdp_shard_size: Annotated[
-        int | None, _flag("Ranks that share one copy of the weights.", min=1)
+        int | None, _flag("With --use-hsdp, how many GPUs share one copy of the weights.", min=1)
     ] = None,
     enable_layerwise_offload: Annotated[
-        bool, _flag("Stream blocks that do not fit from the host.", "--enable-layerwise-offload")
+        bool,
+        _flag(
+            "Keep the layers that do not fit on the GPU in host memory.",
+            "--enable-layerwise-offload",
+        ),
     ] = False,
     max_gpu_memory: Annotated[
-        float | None, _flag("GiB that a rank may use of its GPU.", min=0.001, max=1e6)
+        float | None, _flag("The most memory to use on each GPU, in GiB.", min=0.001, max=1e6)
     ] = None,
     init_timeout: Annotated[
-        float, _flag("Seconds for ranks to load and warm up, downloads apart.", min=0.001, max=1e6)
+        float,
+        _flag(
+            "Seconds allowed for loading and warming up, not counting downloads.",
+            min=0.001,
+            max=1e6,
+        ),
     ] = 1800,
-    no_guardrails: Annotated[bool, _flag("Check no prompts or frames.", "--no-guardrails")] = False,
+    no_guardrails: Annotated[
+        bool, _flag("Do not screen prompts or frames.", "--no-guardrails")
+    ] = False,
     require_guardrails: Annotated[
-        bool, _flag("Check them for any model, and let no request opt out.", "--require-guardrails")
+        bool,
+        _flag(
+            "Screen prompts and frames for any model, and let no request opt out.",
+            "--require-guardrails",
+        ),
     ] = False,
     deploy_config: Annotated[
-        Path | None, _flag("vLLM-Omni's YAML file, read for `guardrails: false`.")
+        Path | None, _flag("A vLLM-Omni YAML file. Only its guardrails setting is used.")
     ] = None,
-    # Taken so that vLLM-Omni's launch lines work. The last two choose what reelq always runs.
+    # These let vLLM-Omni's launch lines work. The last two ask for what reelq always does.
     cosmos3_no_guardrails: Annotated[
         bool, _flag("", "--cosmos3-no-guardrails", hidden=True)
     ] = False,

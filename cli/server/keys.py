@@ -1,4 +1,4 @@
-"""`reelq keys`: who may use the service. It works on the database, so it needs no key itself."""
+"""`reelq keys` manages API keys. It works directly on the database, so it needs no key itself."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from ...jobs.db.database import Database
 
 app = typer.Typer(
-    help="Create, list and revoke keys. Run it with the server's settings or --data-dir.",
+    help="Create, list and revoke API keys. Needs the server's REELQ_* settings or --data-dir.",
     no_args_is_help=True,
 )
 
-TenantName = Annotated[str, typer.Option(help="Keys of one tenant share its jobs and limits.")]
+TenantName = Annotated[
+    str, typer.Option(help="The team or user. All keys of a tenant share its jobs and limits.")
+]
 MaxQueued = Annotated[
     int | None, typer.Option(min=1, max=10**9, help="The most jobs that the tenant may queue.")
 ]
@@ -34,14 +36,16 @@ MaxPriority = Annotated[
 @app.command()
 def create(
     tenant: TenantName = Tenant.name,
-    admin: Annotated[bool, typer.Option("--admin", help="May see and do everything.")] = False,
+    admin: Annotated[
+        bool, typer.Option("--admin", help="Let the key see and control the work of all tenants.")
+    ] = False,
     label: Annotated[str, typer.Option(help="A note on what the key is for.")] = "",
     max_queued: MaxQueued = None,
     max_priority: MaxPriority = None,
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a key and print it, this once. From then on, every request needs one."""
+    """Create a key and print it. It is shown only once, and from now on requests need a key."""
     from ...jobs.auth import keys
 
     limits = {"max_queued": max_queued, "max_priority": max_priority}
@@ -56,7 +60,7 @@ def create(
 
 @app.command("list")
 def list_keys(data_dir: DataDir = None, as_json: AsJson = False) -> None:
-    """List keys, revoked ones too, with their tenants' limits."""
+    """List all keys, including revoked ones, with their tenants' limits."""
     from ...jobs.auth import keys
 
     with reporting(as_json), _database(data_dir) as db:
@@ -80,7 +84,7 @@ def revoke(
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """End a key for good. Every API refuses it by the time this returns."""
+    """Revoke a key permanently. Every API process refuses it by the time this returns."""
     from ...jobs.auth import keys
 
     with reporting(as_json), _database(data_dir) as db:
@@ -98,7 +102,7 @@ def limit(
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replace a tenant's limits. One that is left out is lifted."""
+    """Replace a tenant's limits. A limit that you leave out is removed."""
     from ...jobs.auth import keys
 
     limits = Tenant(tenant, max_queued, max_priority or Tenant.max_priority)

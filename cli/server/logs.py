@@ -1,4 +1,4 @@
-"""The service's log on stderr: lines for people, or JSON for a collector."""
+"""Writes the service's log to stderr, as text for people or as JSON for a log collector."""
 
 import json
 import logging

@@ -23,18 +23,28 @@ def _pool_names(names: list[str] | None) -> list[str] | None:
 
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
+Port = Annotated[
+    int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+]
 NoAuth = Annotated[
-    bool, typer.Option("--no-auth", help="Listen beyond loopback although no key exists.")
+    bool,
+    typer.Option(
+        "--no-auth", help="Accept connections from other machines although no API key exists."
+    ),
 ]
 DataDir = Annotated[
     Path | None,
-    typer.Option(help="Holds the queue and the clips unless URLs are set; .reelq if left out."),
+    typer.Option(
+        help="The folder for the queue and the clips, unless REELQ_DATABASE_URL and "
+        "REELQ_STORAGE_URL are set. Default: .reelq."
+    ),
 ]
 MediaPath = Annotated[
     Path | None,
     typer.Option(
-        exists=True, file_okay=False, help="The folder whose files a request to /v1 may name."
+        exists=True,
+        file_okay=False,
+        help="Let requests to /v1 name files in this folder as their input.",
     ),
 ]
 Pools = Annotated[
@@ -42,11 +52,16 @@ Pools = Annotated[
     typer.Option(
         "--pool",
         callback=_pool_names,
-        help="The pool to work for; default if left out. Repeat it to lend idle time to others.",
+        help="The pool whose jobs to run. Repeat it to serve further pools while the first has no "
+        "work. Default: the pool named default.",
     ),
 ]
 Rebind = Annotated[
-    bool, typer.Option("--rebind", help="Move the pools and their queued jobs to this model.")
+    bool,
+    typer.Option(
+        "--rebind",
+        help="Switch pools that serve another model, and their queued jobs, to this one.",
+    ),
 ]
 
 
@@ -118,10 +133,12 @@ def migrate(
     data_dir: DataDir = None,
     adopt_store: Annotated[
         bool,
-        typer.Option("--adopt-store", help="Record that the clips have moved to this storage."),
+        typer.Option(
+            "--adopt-store", help="Record that you have moved the clips to REELQ_STORAGE_URL."
+        ),
     ] = False,
 ) -> None:
-    """Create the database's tables, or bring them up to this version."""
+    """Create the database's tables, or upgrade them to this version."""
     from ...deployment import patiently
     from ...jobs.db import schema
     from ...jobs.db.database import open_database

@@ -1,4 +1,4 @@
-"""Reading a file of prompts into checked rows, with no server and in bounded memory."""
+"""Reads a file of prompts into checked rows, with no server and in bounded memory."""
 
 from .manifest import BadRows, Manifest
 

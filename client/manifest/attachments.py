@@ -1,4 +1,4 @@
-"""The files that rows name: prompts, and the images and videos that condition clips."""
+"""Finds the files that rows name: prompts, and the images and videos that clips start from."""
 
 import mimetypes
 import os
@@ -20,7 +20,7 @@ def is_upload(input: str) -> bool:
 
 
 def stand_in(input: str) -> str:
-    """An id of the right kind, with which a request can be checked before its file is uploaded."""
+    """A made-up upload id, with which a request can be checked before its file is uploaded."""
     if is_upload(input):
         return input
     is_video = (mimetypes.guess_type(input)[0] or "").startswith("video/")
@@ -41,7 +41,7 @@ class Attachments:
         self._read = lru_cache(8)(self._read_file)
 
     def find_input(self, written: object) -> str:
-        """An absolute path, or an upload's id as it is."""
+        """The input's absolute path. An upload's id is returned unchanged."""
         if isinstance(written, str) and is_upload(written):
             return written
         return str(self._find("input", written).resolve())

@@ -1,4 +1,4 @@
-"""What a column's name stands for: a request field, under our name or NVIDIA's, or metadata."""
+"""Maps a column's name, ours or NVIDIA's, to a request field. Any other column is metadata."""
 
 import difflib
 import re
@@ -17,19 +17,19 @@ _NVIDIA = {
     "enable_sound": "generate_sound",
     "vision_path": "input",
 }
-_OF_A_ROW = ("id", "name", "num_outputs", "model_mode", "prompt_path", "negative_prompt_file")
+_ROW_COLUMNS = ("id", "name", "num_outputs", "model_mode", "prompt_path", "negative_prompt_file")
 _NVIDIA_NOT_APPLIED = re.compile(
     r"autoregressive|normalize_cfg|sigma_max|negative_prompt_keep_metadata"
     r"|(inverse_)?(duration|resolution)_template|(image|video)_save_quality"
 )
-_NAMES = {name: name for name in (*JobRequest.model_fields, *_OF_A_ROW)} | _NVIDIA
+_NAMES = {name: name for name in (*JobRequest.model_fields, *_ROW_COLUMNS)} | _NVIDIA
 _BY_LETTERS = {name.replace("_", ""): field for name, field in _NAMES.items()}
 _ALIKE = 0.75
 
 
 @lru_cache(4096)
 def field_of(column: str) -> str | None:
-    """Case, spaces and dashes do not count. None for a column that is metadata."""
+    """The field that a column sets, ignoring case, spaces and dashes. None if it is metadata."""
     return _BY_LETTERS.get(re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", column).lower()))
 
 

@@ -1,4 +1,4 @@
-"""Opening a text file in whichever encoding it was saved."""
+"""Opens a text file in whichever encoding it was saved."""
 
 import codecs
 import re
@@ -11,14 +11,14 @@ from .records import MAX_RECORD_CHARACTERS, Unreadable, Warn
 
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark it starts with.
+    (codecs.BOM_UTF32_LE, "utf-32"),  # First, since it starts like the mark of UTF-16.
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _WESTERN = "cp1252"
 _CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)] + ["gb18030", "big5"]
-# What other scripts turn into when read as Western: runs of accents, or signs inside words.
+# Another script that is read as cp1252 turns into runs of accents, or into symbols inside words.
 _NOT_WESTERN = re.compile(r"[^\0-\x7f]{4}|[^\W\d][¡-¬¯-³µ¹-¿]+[^\W\d]")
 _CONFIDENT = 0.15
 _SAMPLE_BYTES = 1 << 16
@@ -26,7 +26,7 @@ _SAMPLE_BYTES = 1 << 16
 
 @contextmanager
 def open_text(path: Path, encoding: str | None, warn: Warn) -> Iterator[TextIO]:
-    """The file, with every kind of line end read as a line feed."""
+    """Yields the open file, in which every kind of line end reads as a line feed."""
     encoding = _marked(path) or encoding or _detect(path, warn)
     try:
         with path.open(encoding=encoding) as file:
@@ -41,7 +41,7 @@ def lines(file: TextIO) -> Iterator[str]:
         number += 1
         if len(line) == MAX_RECORD_CHARACTERS:
             raise Unreadable(f"line {number}: is over {MAX_RECORD_CHARACTERS:,} characters long")
-        yield line.removeprefix("\ufeff")  # Files joined end to end keep their marks.
+        yield line.removeprefix("\ufeff")  # Concatenated files keep their byte order marks.
 
 
 def _marked(path: Path) -> str | None:
@@ -54,7 +54,7 @@ def _detect(path: Path, warn: Warn) -> str:
     with path.open("rb") as file:
         head = file.read(1024)
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 20:  # The high bytes of ASCII characters in UTF-16.
+    if max(even, odd) > len(head) / 20:  # In UTF-16, each ASCII character has a zero byte.
         return "utf-16-be" if even > odd else "utf-16-le"
     with suppress(UnicodeDecodeError), path.open(encoding="utf-8", newline="") as text:
         while text.read(1 << 20):

@@ -1,4 +1,4 @@
-"""JSON: a value a line, an array, or values one after another. One row is in memory at a time."""
+"""Reads JSON Lines, a JSON array, or JSON values one after another, one row at a time."""
 
 import json
 import re
@@ -12,18 +12,18 @@ from .records import MAX_RECORD_CHARACTERS, Record, Unreadable
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def read_json(file: TextIO, a_value_a_line: bool) -> Iterator[Record]:
-    """`a_value_a_line` is what the file's name promises. Its start may say otherwise."""
+def read_json(file: TextIO, named_as_lines: bool) -> Iterator[Record]:
+    """`named_as_lines` is whether the name suggests JSON Lines. The file's start overrules it."""
     first = file.read(MAX_RECORD_CHARACTERS).lstrip().partition("\n")[0].rstrip()
     file.seek(0)
     whole_object = first.startswith("{") and first.endswith("}")
-    if whole_object or (a_value_a_line and first != "{" and not first.startswith("[")):
+    if whole_object or (named_as_lines and first != "{" and not first.startswith("[")):
         return _read_lines(file)
     return _read_stream(_Stream(file))
 
 
 def _read_lines(file: TextIO) -> Iterator[Record]:
-    """Here a broken row spoils no other."""
+    """Read JSON Lines, in which a broken line does not affect the others."""
     decoder = _Decoder()
     for number, line in enumerate(lines(file), 1):
         if text := line.strip():
@@ -74,7 +74,7 @@ class _Decoder(json.JSONDecoder):
 
 
 class _Stream:
-    """Keeps a whole record's length ahead in memory, so a value that fails to parse is broken."""
+    """Buffers as much as the longest record, so a value that fails to parse is truly broken."""
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._decoder = file, _Decoder()

@@ -1,4 +1,4 @@
-"""Choosing the reader for a file, by its content first and its name second."""
+"""Chooses the reader for a file, by its content first and its name second."""
 
 import re
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def read_records(
 
 
 def _read_member(path: Path, encoding: str | None, warn: Warn) -> Iterator[Record]:
-    """One broken file in a folder is a bad row, not the end."""
+    """Read one file of a folder. A broken file counts as a bad row, and the others are read."""
     empty = True
     try:
         for record in read_records(path, encoding, None, warn):
@@ -65,7 +65,7 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None, warn: Warn) 
     with open_text(path, encoding, warn) as file:
         if _is_json(path) or _STARTS_AS_JSON.match(file.read(4096)):
             file.seek(0)
-            yield from read_json(file, a_value_a_line=suffix != ".json")
+            yield from read_json(file, named_as_lines=suffix != ".json")
         elif (dialect := find_dialect(file)) and (suffix != ".txt" or _is_table(*dialect)):
             yield from read_delimited(file, *dialect, warn)
         elif suffix == ".txt":
@@ -75,7 +75,7 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None, warn: Warn) 
 
 
 def _is_table(separator: str, header: Header) -> bool:
-    """Spreadsheets save tables as .txt too. But a sentence may also have ", prompt," in it."""
+    """Whether a .txt file is a table, and not prompts of which one contains ", prompt,"."""
     return separator == "\t" or header.known > 1 or (header.number == len(header.names) == 1)
 
 

@@ -1,4 +1,4 @@
-"""What every reader yields: a row as it was written, or why it cannot be read."""
+"""Every reader yields records. Each is a row as it was written, or why it cannot be read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from ...spec.errors import InvalidRequest
 
-# Several times the largest request, and the most of a file that is ever held in memory.
+# This is several times the largest request. It bounds how much of a file is held in memory.
 MAX_RECORD_CHARACTERS = 2 << 20
 
 Warn = Callable[[str], None]
@@ -15,7 +15,7 @@ Warn = Callable[[str], None]
 @dataclass(slots=True)
 class Record:
     place: str
-    """Such as "line 12"."""
+    """Where the row is in its file, such as "line 12"."""
     cells: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
 

@@ -19,7 +19,7 @@ from .columns import doubt_about, field_of
 from .records import Warn
 from .values import convert
 
-# A row with one of these and no `prompt` is itself one of Cosmos's structured prompts.
+# A row with one of these keys and no `prompt` is itself one of Cosmos's structured prompts.
 _STRUCTURE = {
     *("subjects", "background_setting", "aesthetics", "cinematography", "temporal_caption"),
     *("scene_imagination", "comprehensive_t2i_caption"),
@@ -190,7 +190,7 @@ def _id_from(content: dict[str, Any], metadata: dict[str, Any]) -> str:
 
 
 def _loosely(value: object) -> object:
-    """The same for 24, "24.0" and "24,0", since saving a file anew may turn one into another."""
+    """One spelling for 24, "24.0" and "24,0", since saving a file may turn one into another."""
     if isinstance(value, dict | list):
         return value
     text = str(value).strip()

@@ -1,4 +1,4 @@
-"""Tables: finding the header, and reading CSV and TSV."""
+"""Finds the header of a table, and reads CSV and TSV."""
 
 import csv
 import itertools
@@ -19,7 +19,7 @@ NO_HEADER = (
     f'has no column named "prompt" or "prompt_path" in its first {HEADER_WITHIN} rows; add a '
     "header, or save the prompts as .txt, one a line"
 )
-# Parts no cells: in a table of one column, a spreadsheet may leave commas unquoted.
+# A separator that never occurs. In a table of one column, commas may be left unquoted.
 _NO_SEPARATOR = "\x1f"
 
 
@@ -34,13 +34,13 @@ class Line:
 class Header:
     number: int
     names: list[str]
-    """Lower case, with underscores for spaces; empty for a column that has none."""
+    """The columns' names in lower case, with underscores for spaces. Empty if one has no name."""
     known: int
-    """How many are request fields."""
+    """How many of the names are request fields."""
 
 
 def find_header(head: Iterable[Line]) -> Header | None:
-    """The row that names a prompt column. If a title does too, the one that names most fields."""
+    """The row that names a prompt column. If several do, the one that names the most fields."""
     headers = []
     for line in head:
         fields = [field_of(cell) for cell in line.cells if len(cell) < 100]
@@ -67,7 +67,7 @@ def records(table: Iterable[Line], header: Header, unit: str, warn: Warn) -> Ite
             cells = {name: cell for name, cell in pairs if cell}
             if cells.pop("", None):
                 warn("a column without a name is left out")
-            # Without the key, a row might pass for a structured prompt.
+            # Without a "prompt" key, the row might be taken for a structured prompt.
             yield Record(place, {"prompt": None} | cells)
 
 
@@ -81,7 +81,7 @@ def find_dialect(file: TextIO) -> tuple[str, Header] | None:
 
 
 def read_delimited(file: TextIO, separator: str, header: Header, warn: Warn) -> Iterator[Record]:
-    """A row of another width than the header is refused: its cells may have slipped."""
+    """A row with more or fewer cells than the header is bad, since they may have shifted."""
     named = max(index for index, name in enumerate(header.names, 1) if name)
     widths = set(range(named, len(header.names) + 1))
     head = itertools.islice(_split(file, separator), 2 * HEADER_WITHIN)
@@ -124,4 +124,4 @@ def _without_space_after_quote(line: str) -> str:
 
 def _column_name(cell: str) -> str:
     name = re.sub(r"\s+", "_", unicodedata.normalize("NFKC", cell).strip().lower())
-    return "" if re.fullmatch(r"unnamed:_\d+", name) else name  # pandas's index
+    return "" if re.fullmatch(r"unnamed:_\d+", name) else name  # That is pandas's index column.

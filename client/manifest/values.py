@@ -1,4 +1,4 @@
-"""Values as people and spreadsheets write them, turned into those that a request takes.
+"""Converts values as people and spreadsheets write them into those that a request takes.
 
 What is not recognised is passed on as it is, for the request to refuse with its own message.
 """
@@ -17,7 +17,7 @@ from ...spec.request import JobRequest
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})(e[+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)!|NAME\?)|nan", re.I)
-# Left by a failed export, a repeated header, a row of sums or a slipped cell: digits and signs.
+# What a failed export, a repeated header, a row of sums or a shifted cell leaves as a prompt.
 _NOT_A_PROMPT = re.compile(r"none|null|n/?a|prompt|total|sum|[ -@\[-`{-~]+", re.I)
 _BOOLEANS = {
     **dict.fromkeys(("1.0", "wahr", "vrai", "verdadero", "vero", "истина"), True),
@@ -43,7 +43,7 @@ def _from_text(convert_text: Callable[[str], object]) -> Callable[[object], obje
 
 @_from_text
 def _decimal(text: str) -> object:
-    """No such field goes above 1,000, so a comma cannot be parting thousands."""
+    """No decimal field goes above 1,000, so a comma is always a decimal comma."""
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text
 
 
@@ -55,7 +55,7 @@ def _integer(value: object) -> object:
     if _THOUSANDS.fullmatch(text):
         raise ValueError("may have decimals or thousands; write a whole number with digits only")
     number = Decimal(text.replace(",", "."))
-    if "e" in text and abs(number) >= 10**11:  # From where spreadsheets shorten a number.
+    if "e" in text and abs(number) >= 10**11:  # Spreadsheets round numbers this large.
         raise ValueError("was rounded by a spreadsheet; format the column as text and retype it")
     return int(number) if number % 1 == 0 else value
 
