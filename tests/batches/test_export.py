@@ -230,14 +230,14 @@ def test_the_command_says_what_it_kept_replaced_and_lacks(bench, reelq, monkeypa
     assert "replaced by their row's new clip: clips/0000/0000000-0.mp4." in said
     assert "the server no longer has them: clips/0000/0000001-1.mp4." in said
 
-    video, last = service.video, bench.rows()[2].job.id
+    artifact, last = service.artifact, bench.rows()[2].job.id
 
-    def delete_on_the_way(job_id, tenant):
+    def delete_on_the_way(job_id, *more):
         if job_id == last:
             service.delete(last, None)
-        return video(job_id, tenant)
+        return artifact(job_id, *more)
 
-    monkeypatch.setattr(service, "video", delete_on_the_way)
+    monkeypatch.setattr(service, "artifact", delete_on_the_way)
     fresh = reelq("export", "b", "fresh", "--json")
     assert json.loads(fresh.out)["left_out"] == {"deleted": 2}
     assert "2 row(s) are missing because the server no longer has their clips" in fresh.err
@@ -331,14 +331,14 @@ def test_killed_halfway_it_resumes_with_no_gap_or_duplicate(
     bench.add(rows(12))
     bench.run(*["ok"] * 12)
     late = {row.job.id for row in bench.rows()[6:]}
-    video, killed = bench.queue.service.video, threading.Event()
+    artifact, killed = bench.queue.service.artifact, threading.Event()
 
-    def stall_halfway(job_id, tenant):
+    def stall_halfway(job_id, *more):
         if job_id in late:
             killed.wait()
-        return video(job_id, tenant)
+        return artifact(job_id, *more)
 
-    monkeypatch.setattr(bench.queue.service, "video", stall_halfway)
+    monkeypatch.setattr(bench.queue.service, "artifact", stall_halfway)
     flags = ["--format", format, *(["--shard-size", "4"] if format == "webdataset" else [])]
     command = [sys.executable, "-m", "reelq", "export", "b", folder, "--url", url, *flags]
     with subprocess.Popen(command) as process:
