@@ -1,1 +1,1 @@
-"""Choosing a layout from arithmetic and measurements, with no GPU and no download."""
+"""`reelq plan`: ranks a node's layouts from stored measurements. It needs no GPU or download."""

@@ -1,7 +1,8 @@
-"""How long one request takes in a layout.
+"""Estimates how long one request takes in a layout.
 
-A rank's arithmetic runs at the rate that `reelq bench ranks` measured for Nano on an H100, in the
-same layout and at a like number of tokens. What it sends is added, with no overlap.
+A rank is assumed to compute at the FLOP/s that `reelq bench ranks` measured for Nano on an H100,
+in the same layout and at a similar number of tokens. Communication time is added to that, as if
+the two never overlapped.
 """
 
 import json
@@ -26,7 +27,7 @@ DATA = Path(__file__).parents[1] / "data"
 
 _NANO = PUBLISHED_MODELS[DEFAULT_MODEL].architecture
 _BFLOAT16_BYTES = 2
-# On the host, for 189 frames of 720p: 1 s in x264, and half of that to check and deliver the file.
+# For 189 frames of 720p, x264 takes 1 s, and checking and delivering the file take half as long.
 _ENCODE_SECONDS_A_PIXEL = 1.0 / (189 * 1280 * 720)
 _DELIVER_SECONDS_A_PIXEL = _ENCODE_SECONDS_A_PIXEL / 2
 
@@ -40,7 +41,7 @@ class Estimate:
 
     @property
     def latency(self) -> float:
-        """From dispatch to the complete file. The encoder works while the rest is decoded."""
+        """Seconds from request to downloaded file. Decoding and MP4 encoding overlap."""
         pixels = math.prod(self._shape)
         frames_out = max(self.decode_seconds, pixels * _ENCODE_SECONDS_A_PIXEL)
         return self.denoise_seconds + frames_out + pixels * _DELIVER_SECONDS_A_PIXEL
@@ -50,8 +51,8 @@ class Estimate:
         layout, layers = self.layout, self.card.architecture.transformer.num_hidden_layers
         collectives = layers * (4 * (layout.tensor > 1) + 2 * (layout.ulysses > 1))
         sending = self.activation_bytes / self._link + collectives * COLLECTIVE_SECONDS
-        # Blocks are fetched ahead, so they only hold a step up if they take longer than it does.
-        step = max(self._computing, self._fetching) + sending
+        # Weights are prefetched, so they delay a step only if fetching is slower than computing.
+        step = max(self._compute_seconds, self._weight_fetch_seconds) + sending
         return self.recipe.num_inference_steps * step
 
     @property
@@ -62,7 +63,7 @@ class Estimate:
 
     @property
     def activation_bytes(self) -> float:
-        """What a rank sends in a step, as engine/parallel does it."""
+        """The bytes that one rank sends in one step, for tensor and Ulysses parallelism."""
         config = self.card.architecture.transformer
         tensor, ulysses = self.layout.tensor, self.layout.ulysses
         keys = max(config.num_key_value_heads // tensor, ulysses)
@@ -73,14 +74,14 @@ class Estimate:
         return config.num_hidden_layers * rows * row * _BFLOAT16_BYTES
 
     @property
-    def _computing(self) -> float:
+    def _compute_seconds(self) -> float:
         work = self._branches * pass_flops(self.card.architecture, self._tokens)
         work /= self.layout.tensor * self.layout.ulysses
         arithmetic = work / (self._measured("step_rate") * self.gpu.speed)
         return max(arithmetic, self._tower_bytes / self.gpu.memory_bandwidth)
 
     @property
-    def _fetching(self) -> float:
+    def _weight_fetch_seconds(self) -> float:
         if not self.layout.offload:
             return self._tower_bytes * (1 - 1 / self.layout.hsdp) / self._link
         footprint = Footprint(self.card, self.layout, "bfloat16")
@@ -94,7 +95,7 @@ class Estimate:
 
     @property
     def _branches(self) -> int:
-        """Of guidance, on one rank."""
+        """The number of guidance branches that one rank computes."""
         return 2 // self.layout.cfg if self.recipe.guided else 1
 
     @property
@@ -110,13 +111,14 @@ class Estimate:
         return self.gpu.link * LINK_EFFICIENCY
 
     def _measured(self, name: str) -> float:
-        """In the nearest layout, interpolated between the sizes."""
+        """A rate from the most similar measured layout, interpolated to this number of tokens."""
         runs = _runs()[min(_runs(), key=lambda other: _distance(self.layout, other))]
         sizes, values = zip(*sorted((run["tokens"], run[name]) for run in runs), strict=True)
         return float(np.interp(math.log(self._tokens), np.log(sizes), values))
 
 
 def _distance(a: Layout, b: Layout) -> float:
+    """How different two layouts are. Doubling any degree counts the same."""
     pairs = (a.gpus, b.gpus), (a.tensor, b.tensor), (a.cfg, b.cfg), (a.hsdp, b.hsdp)
     return sum(abs(math.log(one / other)) for one, other in pairs)
 

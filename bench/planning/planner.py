@@ -1,4 +1,4 @@
-"""The ways to split a node, best first."""
+"""Lists the ways to divide a node's GPUs into replicas, with the best one first."""
 
 import math
 import shlex
@@ -20,7 +20,7 @@ from .estimate import DATA, Estimate
 from .hardware import Gpu
 
 _MODELS = PUBLISHED_MODELS | RANDOM_MODELS
-# Request fields that change what a clip costs, with the values that the planner assumes.
+# These request fields change what a clip costs. The planner assumes that they have these values.
 _PLAIN = {"speedup": "none", "generate_sound": False, "guidance_interval": None, "input": None}
 
 
@@ -37,16 +37,16 @@ class Choice:
     gpus_per_replica: int
     latency_seconds: Figure
     video_seconds_per_node_hour: Figure
-    """With one request at a time for each replica, as `reelq bench serve` measures it."""
+    """The throughput when each replica gets one request at a time, as in `reelq bench serve`."""
     cost_per_video_second: Figure | None
     memory_gib: Figure
-    """The most that PyTorch holds of a GPU. The CUDA context comes on top."""
+    """The peak GPU memory that PyTorch reserves, which does not include the CUDA context."""
     meets_latency: bool
     launch: str
 
 
 def card_named(model: str, *, guardrails: bool) -> ModelCard:
-    """A published shape, or the model in a folder. Only those from the hub bring guardrails."""
+    """The card of a published model or of a folder. Only published models get guardrails."""
     if Path(model).is_dir():
         from ...engine.checkpoint.source import describe
 
@@ -71,9 +71,9 @@ class Planner:
     node_price: float | None = None
 
     def rank(self, records: Sequence[Record] = ()) -> list[Choice]:
-        """Those within the latency by throughput, then the others by latency."""
+        """Layouts that meet the latency come first, by throughput. The rest follow by latency."""
         shipped = [read(path) for path in sorted(DATA.glob("serve-*.json"))]
-        runs = [run for record in (*shipped, *records) for run in self.like_runs(record)]
+        runs = [run for record in (*shipped, *records) for run in self.matching_runs(record)]
         choices = [self._choice(layout, runs) for layout in self._fitting()]
         return sorted(
             choices,
@@ -84,8 +84,8 @@ class Planner:
             ),
         )
 
-    def like_runs(self, record: Record) -> list[Figures]:
-        """Its runs of reelq that measure what is being planned."""
+    def matching_runs(self, record: Record) -> list[Figures]:
+        """The record's runs of reelq that have the model, GPU and clip that are being planned."""
         work, ours = record.workload, self.recipe
         shape = "width", "height", "num_frames", "fps", "num_inference_steps"
         guidance = work.fields.get("guidance_scale", self.card.defaults.guidance_scale)
@@ -99,12 +99,12 @@ class Planner:
             figures
             for figures, run in zip(derive(record), record.runs, strict=True)
             if figures.valid and figures.layout and figures.concurrency == 1
-            if self.gpu.name in (figures.device or "").split() and self._is_ours(figures.model)
+            if self.gpu.name in (figures.device or "").split() and self._is_planned(figures.model)
             if run.environment.dtype == "bfloat16"
         ]
 
-    def _is_ours(self, model: str | None) -> bool:
-        """Random weights take as long as trained ones."""
+    def _is_planned(self, model: str | None) -> bool:
+        """A `random:` model of the same shape counts too, since it takes just as long."""
         known = _MODELS.get(model or "")
         return model == self.card.name or bool(
             known and known.architecture == self.card.architecture
@@ -113,7 +113,7 @@ class Planner:
     def _fitting(self) -> list[Layout]:
         every, room = list(self._layouts()), self.gpu.memory - CUDA_CONTEXT
         offloaded = [each.model_copy(update={"offload": True}) for each in every if each.hsdp == 1]
-        for candidates in (every, offloaded):  # Offload is for when nothing else fits.
+        for candidates in (every, offloaded):  # Offload is offered only if nothing else fits.
             if found := [each for each in candidates if self._memory(each) <= room]:
                 return found
         raise CannotServe(
@@ -127,7 +127,7 @@ class Planner:
 
     @property
     def _sized_card(self) -> ModelCard:
-        """A footprint is that of the card's default clip."""
+        """The card with the planned clip as its default, since `Footprint` sizes that clip."""
         recipe = self.recipe
         clip = {"size": f"{recipe.width}x{recipe.height}", "num_frames": recipe.num_frames}
         return self.card.model_copy(update={"defaults": self.card.defaults.model_copy(update=clip)})
@@ -141,14 +141,14 @@ class Planner:
         latency = Figure(Estimate(self._sized_card, self.recipe, layout, self.gpu).latency)
         throughput = Figure(replicas * clip * 3600 / latency.value)
         memory = Figure(self._memory(layout) / GIB)
-        # The last one, of those with the right number of replicas if there are any.
+        # The latest run of this layout wins, preferring one with the same number of replicas.
         own = [run for run in runs if run.layout == layout.label]
         for run in sorted(own, key=lambda run: run.replicas == replicas)[-1:]:
             latency = Figure(run.mean_latency_seconds or 0, "measured")
             throughput = Figure(run.video_seconds_per_node_hour * replicas / run.replicas)
             if run.replicas == replicas:
                 throughput = replace(throughput, source="measured")
-            if run.peak_memory_mb and not self.card.guardrails:  # Runs leave them off.
+            if run.peak_memory_mb and not self.card.guardrails:  # Benchmarks run without them.
                 memory = Figure(run.peak_memory_mb / 1024, "measured")
         price = self.node_price
         return Choice(

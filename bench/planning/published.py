@@ -1,6 +1,6 @@
-"""The planner's estimates beside published times. No estimate is derived from these.
+"""Compares the planner's estimates with published times. The planner was not fitted to them.
 
-All are of vLLM-Omni: text to video, 189 frames, 35 steps, BF16.
+All of the times are vLLM-Omni's, for text to video with 189 frames and 35 steps in BF16.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ..serving.layouts import layout_named
 from .estimate import Estimate
 from .hardware import GPUS
 
-# github.com/NVIDIA/cosmos, inference_benchmarks.md, as it was while it listed 4 and 8 GPUs.
+# From inference_benchmarks.md of github.com/NVIDIA/cosmos, in a version that listed 4 and 8 GPUs.
 _NVIDIA = {
     ("Nano", "h100", "256p"): {"tp4": 3.45, "tp8": 3.49},
     ("Nano", "h100", "480p"): {"tp4": 19.95, "tp8": 13.46},
@@ -30,13 +30,13 @@ _NVIDIA = {
     ("Super", "b200", "480p"): {"tp8": 22.09},
     ("Super", "b200", "720p"): {"tp4": 113.31, "tp8": 62.11},
 }
-# github.com/stewtong/cosmos3-super-serving, BENCHMARKS.md: mean latency, on a full node.
+# From BENCHMARKS.md of github.com/stewtong/cosmos3-super-serving: mean latency on a full node.
 _STUDY = {
     ("Super", "h200", "720p"): {"tp2": 416.5, "tp4": 230.0, "cfg2-ulysses4-hsdp8": 123.3},
     ("Super", "b200", "720p"): {"tp2": 212.4, "tp4": 121.5, "cfg2-ulysses4-hsdp8": 68.5},
 }
-# vLLM-Omni decodes with diffusers' VAE on one rank, and encodes afterwards. These are that VAE's
-# seconds as we measured them on an H100, and those of its encoder from its pull request 4615.
+# vLLM-Omni decodes with diffusers' VAE on one rank, and encodes afterwards. We measured these
+# decode times on an H100. The encoding time is from vLLM-Omni's pull request 4615.
 _ONE_RANK_DECODE = {"256p": 0.89, "480p": 4.43, "720p": 9.98}
 _ENCODE_SECONDS_A_PIXEL = 1.9 / (1280 * 720)
 
@@ -50,9 +50,9 @@ class Comparison:
     layout: str
     published_seconds: float
     estimated_seconds: float
-    """For reelq."""
+    """The planner's estimate for reelq."""
     like_for_like_seconds: float
-    """The same denoising, followed by vLLM-Omni's decode and encode."""
+    """The estimated denoising time, plus the time that vLLM-Omni takes to decode and encode."""
 
 
 def compare() -> list[Comparison]:

@@ -1,1 +1,1 @@
-"""`reelq bench queue`: how fast the queue is on Postgres, apart from any model."""
+"""`reelq bench queue`: measures the queue itself on Postgres, leaving out any model's time."""

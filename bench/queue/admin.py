@@ -1,4 +1,4 @@
-"""What the admin routes cost over HTTP, with a long queue and with a long history."""
+"""Times the admin routes over HTTP, with a long queue and a long history."""
 
 import random
 import time
@@ -43,8 +43,8 @@ _QUERIES = (
 def measure(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
     with sandbox(settings) as box:
         joining = _join(box)
-        _queue(box, jobs)
-        _remember(box, jobs)
+        _fill_queue(box, jobs)
+        _fill_history(box, jobs)
         for replica in joining:
             scheduling.claim(box.db, replica, {"layout": replica.layout}, bulk_share=0.1)
         with httpx.Client(base_url=box.serve("reelq", "api"), trust_env=False, timeout=60) as http:
@@ -62,7 +62,7 @@ def _time(http: httpx.Client, query: str, rounds: int, jobs: int) -> Figure:
 
 
 def _join(box: Sandbox) -> list[ReplicaInfo]:
-    """Eight workers of eight replicas."""
+    """Register eight workers with eight replicas each."""
     card = RANDOM_MODELS["random:nano"]
     joining = [
         ReplicaInfo(f"w{n // 8}.{n % 8}", f"w{n // 8}", _POOLS, binding_of(card), "single", 1, 3600)
@@ -72,19 +72,22 @@ def _join(box: Sandbox) -> list[ReplicaInfo]:
     return joining
 
 
-def _queue(box: Sandbox, jobs: int) -> None:
-    """Single jobs, which no batch counts for us. Those that two filters ask for are the oldest."""
+def _fill_queue(box: Sandbox, jobs: int) -> None:
+    """Fill the queue with single jobs, which is the slow case, since only batches keep counts.
+
+    The jobs that the `pool` and `priority` filters match are the oldest, so they are found last.
+    """
     box.service.submit(JobRequest(prompt="A robot", pool="preview"), Tenant(_TENANTS[0]))
     box.service.submit(JobRequest(prompt="A robot", priority="interactive"), Tenant(_TENANTS[0]))
     with box.db.connect() as connection:
         for tenant in _TENANTS:
             first = box.service.submit(JobRequest(prompt="A robot"), Tenant(tenant))
             connection.execute(FILL, {"id": first.id, "copies": jobs // len(_TENANTS) - 1})
-        connection.exec_driver_sql("ANALYZE jobs")  # as autovacuum does within a minute
+        connection.exec_driver_sql("ANALYZE jobs")  # Autovacuum does this within a minute.
 
 
-def _remember(box: Sandbox, jobs: int) -> None:
-    """The rollups that as many jobs again leave, spread evenly over tenants, pools and layouts."""
+def _fill_history(box: Sandbox, jobs: int) -> None:
+    """Write the usage statistics of `jobs` ended jobs, spread over tenants, pools and layouts."""
     chance, now = random.Random(1), box.db.time()
     samples = [latencies.of_job(_timings(chance)) for _ in range(5000)]
     keys = [Key(p, layout, tenant) for p in _POOLS for layout in _LAYOUTS for tenant in _TENANTS]
@@ -109,7 +112,7 @@ def _remember(box: Sandbox, jobs: int) -> None:
 
 
 def _timings(chance: random.Random) -> dict[str, float]:
-    """One of three sizes, after a wait of anything from a moment to hours."""
+    """Random stage times for a clip of one of three sizes, which waited up to hours to start."""
     denoise = chance.choice((5, 50, 185)) * chance.uniform(0.9, 1.1)
     shares = {"text": 0.002, "decode": 0.04, "encode": 0.04, "check": 0.005, "upload": 0.002}
     stages = {

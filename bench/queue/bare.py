@@ -1,4 +1,4 @@
-"""The yardstick: FastAPI routes that do one insert or one select, and nothing else."""
+"""The baseline for `rates.py`: FastAPI routes that do only one insert or one select."""
 
 import os
 import sys

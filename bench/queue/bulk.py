@@ -1,4 +1,4 @@
-"""Bulk submission: `reelq submit` from a file into Postgres, and what it costs everyone else."""
+"""Times `reelq submit` of a large file, and how much it slows other clients meanwhile."""
 
 import itertools
 import json
@@ -29,7 +29,7 @@ from .figures import Figure
 from .sandbox import Sandbox, sandbox
 
 _CARD = RANDOM_MODELS["random:nano"]
-_MEMBER = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(_CARD), "", 1, 60)
+_REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(_CARD), "", 1, 60)
 _PROMPT = "A robot arm stacks three wooden blocks"
 _SHORT_ROWS_A_LONG_ROW = 20
 _CLAIMS = 100
@@ -41,10 +41,10 @@ def measure(settings: Settings, rows: int) -> list[Figure]:
     with (
         tempfile.TemporaryDirectory(prefix="reelq-") as folder,
         sandbox(settings) as box,
-        sandbox(settings) as yardstick,
+        sandbox(settings) as baseline,
     ):
-        for each in box, yardstick:
-            pools.join(each.db, _CARD, [_MEMBER])
+        for each in box, baseline:
+            pools.join(each.db, _CARD, [_REPLICA])
         url = box.serve("reelq", "api")
         [api] = box.processes
         with Client(url, api_key="") as client:
@@ -54,7 +54,7 @@ def measure(settings: Settings, rows: int) -> list[Figure]:
             queued = client.batches.get("short").rows
             figures = [_single_jobs(short), *_memory(short, api, f"{queued:,} short rows")]
             for verb, call in ("pause", client.batches.pause), ("cancel", client.batches.cancel):
-                figures += _steering(verb, call, box, yardstick, queued)
+                figures += _steering(verb, call, box, baseline, queued)
             figures = _rate(short, queued, bare) + figures
 
             file = _write_long(Path(folder), rows // _SHORT_ROWS_A_LONG_ROW)
@@ -64,7 +64,7 @@ def measure(settings: Settings, rows: int) -> list[Figure]:
 
 
 class _Run:
-    """One `reelq submit`, from its start to its exit, with single jobs submitted meanwhile."""
+    """Runs one `reelq submit` to its end, and times single submissions while it runs."""
 
     def __init__(self, box: Sandbox, url: str, client: Client, file: Path) -> None:
         started = time.perf_counter()
@@ -74,7 +74,7 @@ class _Run:
         sending = False
         while process.poll() is None:
             self.megabytes = max(self.megabytes, _peak_megabytes(process))
-            # While the file is only being read, the server is idle, and that would flatter it.
+            # Start timing once rows arrive, since the server is idle while the file is read.
             sending = sending or any(batch.name == file.stem for batch in client.batches.list())
             if sending:
                 self.latencies.append(_timed(lambda: client.submit(_PROMPT)))
@@ -101,7 +101,7 @@ def _rate(run: _Run, rows: int, bare: float) -> list[Figure]:
 
 
 def _bare_rate(source: Sandbox, target: Sandbox) -> float:
-    """The batch's jobs, inserted into an empty table of the same kind. Only inserting is timed."""
+    """The baseline: rows a second for plain inserts of the batch's jobs into an empty table."""
     names = _COLUMNS.split()
     lane = scheduling.open_lane(target.db, DEFAULT_POOL, "bulk", "default", "short")
     columns = [sa.literal(lane) if name == "lane_id" else jobs.c[name] for name in names]
@@ -138,10 +138,10 @@ def _memory(run: _Run, api: "subprocess.Popen[bytes]", what: str) -> list[Figure
 
 
 def _steering(
-    verb: str, call: Callable[[str], object], box: Sandbox, yardstick: Sandbox, rows: int
+    verb: str, call: Callable[[str], object], box: Sandbox, baseline: Sandbox, rows: int
 ) -> list[Figure]:
     answer = 1000 * _timed(lambda: call("short"))
-    pairs = [(_claim_seconds(box), _claim_seconds(yardstick)) for _ in range(_CLAIMS)]
+    pairs = [(_claim_seconds(box), _claim_seconds(baseline)) for _ in range(_CLAIMS)]
     behind, alone = (1000 * median(times) for times in zip(*pairs, strict=True))
     detail = f"{behind:.2f} ms, and {alone:.2f} ms with no batch"
     return [
@@ -153,7 +153,7 @@ def _steering(
 def _claim_seconds(box: Sandbox) -> float:
     box.service.submit(JobRequest(prompt=_PROMPT), Tenant())
     started = time.perf_counter()
-    claim = scheduling.claim(box.db, _MEMBER, {"layout": ""}, bulk_share=0.1)
+    claim = scheduling.claim(box.db, _REPLICA, {"layout": ""}, bulk_share=0.1)
     seconds = time.perf_counter() - started
     assert claim and claim.job.priority != "bulk"
     transitions.cancel(box.db, claim.job.id)
@@ -161,13 +161,13 @@ def _claim_seconds(box: Sandbox) -> float:
 
 
 def _write_short(folder: Path, rows: int) -> Path:
-    """Without ids, which is the slower case: those derived from content come in no order."""
+    """Write rows without ids. That is the slower case, since derived ids arrive unsorted."""
     lines = (json.dumps({"prompt": f"{_PROMPT}, take {number}"}) for number in range(rows))
     return _write(folder / "short.jsonl", (f"{line}\n" for line in lines))
 
 
 def _write_long(folder: Path, rows: int) -> Path:
-    """Structured prompts of 10 kB, as NVIDIA's are."""
+    """Write structured prompts of 10 kB, which is the size of NVIDIA's."""
 
     def item(number: int) -> str:
         subject = {
@@ -186,7 +186,7 @@ def _write(path: Path, pieces: Iterable[str]) -> Path:
 
 
 def _peak_megabytes(process: "subprocess.Popen[bytes]") -> float:
-    """Resident, as Linux records it. 0 for a process that is ending."""
+    """The process's peak RSS, or 0 if it is exiting."""
     status = Path(f"/proc/{process.pid}/status").read_text()
     found = re.search(r"VmHWM:\s*(\d+) kB", status)
     return int(found[1]) * 1024 / 1e6 if found else 0

@@ -1,6 +1,6 @@
-"""What a claim, a poll and a list cost as the queue grows, in jobs and in batches.
+"""Measures how claiming, polling and listing slow down with many jobs or many batches.
 
-They are timed in the job layer, since the constant overhead of HTTP would flatter the ratios.
+They are timed in the job layer, since the constant overhead of HTTP would hide a slowdown.
 """
 
 import random
@@ -35,7 +35,7 @@ _REQUEST = JobRequest(prompt="A robot arm stacks three wooden blocks", seed=1)
 # At the default of a million jobs, these give 50,000 completed batches and 5,000 waiting ones.
 _JOBS_A_COMPLETED_BATCH, _JOBS_A_WAITING_BATCH = 20, 200
 
-# This copies one job along its lane.
+# This queues many copies of one job behind it.
 FILL = sa.text("""
     INSERT INTO jobs (id, status, lane_id, place, pool, priority, tenant, request, work, steps,
                       created_at)
@@ -70,14 +70,14 @@ _ADD_BATCHES = sa.text("""
 
 
 def measure(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
-    """A queue of that many jobs, against a short one."""
+    """Compare a queue of `jobs` jobs with a short one."""
     with sandbox(settings) as first, sandbox(settings) as second:
         short, long = _SingleJobs(first, SHORT), _SingleJobs(second, jobs)
         return _compare(short, [long], rounds)
 
 
 def measure_batches(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
-    """Many completed batches, and many waiting ones, against one batch."""
+    """Compare queues that have many completed or waiting batches with one that has one batch."""
     with sandbox(settings) as first, sandbox(settings) as second, sandbox(settings) as third:
         rows = _CALLS_A_ROUND * rounds + SHORT
         one = _Batches(first, rows, 0, waiting=True)
@@ -108,10 +108,10 @@ class _Queue:
                 self.seconds[name].append(time.perf_counter() - started)
 
     def _replace(self, tenant: Tenant) -> None:
-        """Make up for a claimed job, if the queue has to keep its length."""
+        """Replace a claimed job, in a queue that has to keep its length."""
 
     def _analyze(self) -> None:
-        """Autovacuum does this within a minute."""
+        """Update Postgres's statistics now, as autovacuum would within a minute."""
         with self._db.transaction(deadline=False) as connection:
             connection.exec_driver_sql("ANALYZE jobs, lanes, shares, batches")
 
@@ -152,7 +152,7 @@ class _SingleJobs(_Queue):
 
 
 class _Batches(_Queue):
-    """One batch of `rows` that waits, beside a number of others."""
+    """A queue with one waiting batch of `rows` rows, and `others` small batches."""
 
     def __init__(self, box: Sandbox, rows: int, others: int, *, waiting: bool) -> None:
         state = "waiting" if waiting else "completed"

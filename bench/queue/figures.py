@@ -1,4 +1,4 @@
-"""A measured value beside its target."""
+"""A measured value, and the target that it should meet."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ class Figure:
     value: float
     unit: str
     detail: str
-    """The measurements that it was derived from."""
+    """Describes the measurements that the value was derived from."""
     at_most: float | None = None
     at_least: float | None = None
 

@@ -1,4 +1,4 @@
-"""How long ranks wait for the queue: for a job when idle, and between jobs under a backlog."""
+"""Measures how soon an idle worker starts a job, and how long a busy one pauses between jobs."""
 
 import random
 import time
@@ -13,7 +13,7 @@ from .figures import Figure
 from .sandbox import Sandbox, sandbox
 
 _TINY: dict[str, Any] = {"size": "32x32", "num_frames": 5}
-# 1% of the shortest usual job: 256p on an H100.
+# This is 1% of the shortest usual job, which is a 256p clip on an H100.
 _GAP_MILLISECONDS = 58
 
 
@@ -38,7 +38,7 @@ def _replicas(box: Sandbox) -> int:
 
 
 def _gap(client: Client, count: int) -> Figure:
-    """All of the time from one claim to the next that the ranks did not spend on the job."""
+    """The time from one claim to the next, less the time that the ranks spent on the job."""
     queued = [client.submit("A ball", num_inference_steps=100, **_TINY) for _ in range(count + 1)]
     client.wait(queued[-1])
     jobs = [client.wait(job) for job in queued]
@@ -47,12 +47,13 @@ def _gap(client: Client, count: int) -> Figure:
 
 
 def _wake_up(client: Client, count: int) -> Figure:
-    """From the insert, which comes before the 202, to the claim; both by the database's clock."""
+    """The time from a job's insert to its claim, both by the database's clock."""
     chance, waits = random.Random(0), list[float]()
     while len(waits) < count:
         busy = client.submit("A long one", size="256x256", num_frames=81, num_inference_steps=200)
         while len(waits) < count and not client.get(busy).finished:
-            time.sleep(chance.uniform(0.05, 0.25))  # to fall at any phase of the worker's polling
+            # A random delay keeps the submissions out of step with the worker's polling.
+            time.sleep(chance.uniform(0.05, 0.25))
             job = client.wait(client.submit("A ball", num_inference_steps=1, **_TINY))
             waits.append(_started(job) - job.created_at.timestamp())
     client.delete(busy)

@@ -1,4 +1,4 @@
-"""Submissions and polls a second over HTTP, beside those of a bare route."""
+"""Measures submissions and polls a second over HTTP, and compares them with `bare.py`."""
 
 import asyncio
 import json
@@ -26,7 +26,7 @@ _TARGETS = {"submit": 0.35, "poll": 0.5}
 
 def measure(settings: Settings, rounds: int, seconds: float) -> list[Figure]:
     with sandbox(settings) as box:
-        # A bound pool, so that each submission is resolved against a real card.
+        # Bind the pool to a model, so that each submission is validated as in production.
         card = RANDOM_MODELS["random:nano"]
         replica = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(card), "", 1, 60)
         pools.join(box.db, card, [replica])
@@ -41,7 +41,8 @@ def measure(settings: Settings, rounds: int, seconds: float) -> list[Figure]:
                 ]
                 for _ in range(1 + rounds)
             ]
-            ours, bare = (median(rates) for rates in zip(*pairs[1:], strict=True))  # 0 warms up
+            # The first round is a warm-up.
+            ours, bare = (median(rates) for rates in zip(*pairs[1:], strict=True))
             detail = f"{ours:,.0f} a second, bare {bare:,.0f}"
             figures.append(
                 Figure(f"{name} rate over bare", ours / bare, "x", detail, at_least=target)
@@ -50,7 +51,7 @@ def measure(settings: Settings, rounds: int, seconds: float) -> list[Figure]:
 
 
 def _requests(url: str) -> dict[str, bytes]:
-    """As bytes, since an HTTP library would take more of the machine than the servers."""
+    """The raw bytes of each request. An HTTP library would use more CPU than the servers do."""
     job = httpx.post(f"{url}/jobs", json=_BODY, trust_env=False).raise_for_status().json()
     body, host = json.dumps(_BODY), f"HTTP/1.1\r\nHost: {urlsplit(url).netloc}\r\n"
     content = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"

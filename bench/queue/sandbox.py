@@ -1,4 +1,4 @@
-"""An installation in a schema of its own, so that a benchmark never meets real jobs."""
+"""A temporary deployment in its own Postgres schema, so that benchmarks never touch real jobs."""
 
 import os
 import secrets
@@ -31,12 +31,12 @@ class Sandbox:
         self.db = self.service.db
         self._settings, self._cleanup = settings, cleanup
         self.processes: dict[subprocess.Popen[bytes], Path] = {}
-        """Each with its log."""
+        """Maps each started process to its log file."""
         schema.upgrade(self.db)
         self.service.prepare()
 
     def start(self, module: str, *arguments: str) -> "subprocess.Popen[bytes]":
-        """Run a Python module with this installation's settings, until the sandbox goes."""
+        """Run a Python module with the sandbox's settings, until the sandbox is closed."""
         settings = self._settings
         env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
         env["REELQ_DATABASE_URL"] = settings.database_url or ""
@@ -64,7 +64,7 @@ class Sandbox:
         return url
 
     def waiting(self) -> Iterator[None]:
-        """Turns of a loop that waits for the processes. Raises if one of them dies."""
+        """Yield every 20 ms, for a polling loop. Raises if a process dies or time runs out."""
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
             for process, log in self.processes.items():
@@ -77,7 +77,7 @@ class Sandbox:
 
 @contextmanager
 def sandbox(given: Settings) -> Iterator[Sandbox]:
-    """On the given Postgres and Redis, with clips in a temporary folder and all else default."""
+    """Use the given Postgres and Redis, a temporary folder for clips, and default settings."""
     assert given.database_url
     name = f"reelq_bench_{secrets.token_hex(4)}"
     url = sa.make_url(given.database_url).update_query_dict({"options": f"-csearch_path={name}"})

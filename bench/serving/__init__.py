@@ -1,1 +1,1 @@
-"""Request latency and node throughput of a server, as its clients see them."""
+"""`reelq bench serve`: measures a server's latency and throughput, as its clients see them."""

@@ -1,4 +1,4 @@
-"""Latency against throughput: each run is a point, and up and to the left is better."""
+"""Plots throughput against latency, with one point for each run. The top left is best."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -10,13 +10,13 @@ from .figures import Figures
 
 
 def draw(runs: list[Figures], path: Path) -> None:
-    """As SVG. A run without a valid clip has no latency, and is left out."""
+    """Write the chart as SVG. A run without a valid clip has no latency, and is left out."""
     lines = defaultdict[str, list[Figures]](list)
     subjects = {_subject(run) for run in runs}
     for run in runs:
         if run.valid:
             lines[run.label if len(subjects) == 1 else f"{run.label}: {_subject(run)}"].append(run)
-    # Labels stay text, also in the file, and the same figures give the same bytes.
+    # These settings keep labels as plain text, and make the file's bytes reproducible.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "reelq", "text.parse_math": False}):
         figure = Figure(figsize=(7.2, 4.4), layout="constrained")
         axes = figure.add_subplot()

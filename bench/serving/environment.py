@@ -1,4 +1,4 @@
-"""Where a run took place."""
+"""Records the model, software and hardware of the server that a run measured."""
 
 import platform
 import subprocess
@@ -16,7 +16,7 @@ _GPU_QUERY = "--query-gpu=name,memory.total,driver_version", "--format=csv,nohea
 
 
 class Origin(BaseModel):
-    """From reelq's `X-Provenance` header. vLLM-Omni names only its model."""
+    """What a server says of itself. reelq sends `X-Provenance`; vLLM-Omni names only its model."""
 
     model: str | None = None
     revision: str | None = None

@@ -1,4 +1,4 @@
-"""A run's figures, from its attempts alone."""
+"""Derives latency, throughput and cost from a run's recorded attempts."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from .record import Record, Run, Workload
 
 @dataclass(frozen=True)
 class Figures:
-    """Latencies are those of the valid clips, so that a quick failure cannot flatter them."""
+    """One run's results. Only valid clips count for latency, so quick failures cannot lower it."""
 
     label: str
     model: str | None
@@ -33,7 +33,7 @@ class Figures:
     cost_per_video_second: float | None
     peak_memory_mb: float | None
     drift: float | None = None
-    """Of a rerun: the change of throughput since the first run, as a share of that."""
+    """For a rerun, the relative change in throughput since the first run of its layout."""
 
     @property
     def name(self) -> str:
@@ -42,7 +42,7 @@ class Figures:
 
 
 def derive(record: Record, node_price: float | None = None) -> list[Figures]:
-    """`node_price` is for an hour."""
+    """The figures of each run. `node_price` is what the node costs for an hour."""
     found, first = [], dict[tuple[str, int], float]()
     for run in record.runs:
         figures = _figures(run, record.workload, node_price)

@@ -1,4 +1,4 @@
-"""A server on this node, in a process of its own as an operator would run it."""
+"""Starts `reelq serve` on this node, in a process of its own as an operator would."""
 
 import os
 import signal
@@ -17,10 +17,10 @@ from ...worker.scratch import scratch_folder
 
 @contextmanager
 def launched(options: EngineOptions) -> Iterator[str]:
-    """Its URL, once every replica is ready. Afterwards its GPUs are free and its files gone."""
+    """Yield the server's URL once all replicas are ready. Then stop it and delete its files."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    # The environment's settings describe some other deployment.
+    # Drop the REELQ_* settings, so that the benchmark never joins a real deployment.
     env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
     with ExitStack() as cleanup:
         before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
@@ -50,7 +50,7 @@ def _flags(options: EngineOptions) -> list[str]:
 
 
 def _wait_until_ready(server: "subprocess.Popen[bytes]", log: Path) -> None:
-    """`/health` answers as soon as one replica is ready; the log tells when all are."""
+    """Watch the log, since `/health` already succeeds when the first replica is ready."""
     while b"Application startup complete." not in log.read_bytes():
         if server.poll() is not None:
             last = log.read_bytes()[-2000:].decode(errors="replace")

@@ -1,4 +1,4 @@
-"""The spelling of `--layouts`: replicas x GPUs, or replicas x explicit degrees."""
+"""Parses `--layouts`. An entry is replicas x GPUs (`2x4`) or replicas x degrees (`2xtp4`)."""
 
 import re
 
@@ -11,7 +11,7 @@ _EIGHT_GPUS = Layout(cfg=2, ulysses=4, hsdp=8)
 
 
 def parse_layouts(text: str) -> list[tuple[int, Layout]]:
-    """Replica counts with their layouts, from such as `1x8,4x2,2xcfg2-ulysses2`."""
+    """The replica count and layout of each entry in a text like `1x8,4x2,2xcfg2-ulysses2`."""
     found = []
     for entry in text.split(","):
         match = re.fullmatch(rf"({_COUNT})x(.+)", entry.strip().lower())
@@ -25,7 +25,7 @@ def parse_layouts(text: str) -> list[tuple[int, Layout]]:
 
 
 def layout_named(name: str) -> Layout | None:
-    """By its label, or by its GPUs as the published study splits them."""
+    """The layout with this label. A bare GPU count means the published serving study's layout."""
     if re.fullmatch(_COUNT, name):
         return _EIGHT_GPUS if name == "8" else Layout(tensor=int(name))
     parts = name.split("-")

@@ -1,6 +1,6 @@
-"""The file that `reelq bench serve` writes: what happened, and no figure derived from it.
+"""The file that `reelq bench serve` writes. It holds raw attempts and no derived figures.
 
-Every later version must read these, so a field is only ever added, and with a default.
+Every later version must read these files, so never remove a field, and give a new one a default.
 """
 
 import json
@@ -40,7 +40,7 @@ class Gpu(_Part):
 
 
 class Environment(_Part):
-    """What is not known is null: only reelq describes itself, and only this node can be asked."""
+    """Unknown fields are null. Only reelq reports its setup, and only local GPUs are listed."""
 
     model: str | None = None
     revision: str | None = None
@@ -56,7 +56,7 @@ class Attempt(_Part):
     url: str
     seed: int
     sent: float
-    """Seconds since the run's `started_at`, as is `finished`."""
+    """This and `finished` are in seconds since the run's `started_at`."""
     finished: float
     status: int | None
     bytes: int
@@ -72,9 +72,9 @@ class Run(_Part):
     layout: str | None
     gpus_per_replica: int | None
     concurrency: int = Field(gt=0)
-    """Requests in flight for each replica."""
+    """The number of requests in flight for each replica."""
     rerun: bool
-    """Whether it repeats an earlier run of the file, to show drift."""
+    """Whether this repeats an earlier run in the file, to show how much the results drift."""
     started_at: datetime
     environment: Environment
     warm_ups: list[Attempt]

@@ -1,4 +1,4 @@
-"""The one request that a benchmark repeats, as the form that vLLM-Omni and reelq both take."""
+"""The request that a benchmark repeats, as form data that both vLLM-Omni and reelq accept."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ PROMPT = (
 NEGATIVE_PROMPT = "A still, blurry or overexposed picture, with flicker, text or warped shapes."
 SEEDS = (17, 23, 41)
 
-# Whatever the model's own defaults are, so that two benchmarks compare.
+# These replace the model's own defaults, so that any two benchmarks are comparable.
 _CONTROLS: dict[str, Any] = {
     "prompt": PROMPT,
     "negative_prompt": NEGATIVE_PROMPT,

@@ -1,4 +1,4 @@
-"""One run: a warm-up for each replica, the measured window, and then the gate."""
+"""One run: warm up each replica, send the measured requests, then check that clips are valid."""
 
 import asyncio
 import hashlib
@@ -26,7 +26,7 @@ class Target:
     urls: list[str]
     api_key: str | None = None
     replicas: int | None = None
-    """Behind all the URLs together. If None, as many as a reelq server says, or one for each."""
+    """The total behind all URLs. If None, reelq is asked, or else each URL counts as one."""
     label: str | None = None
     rerun: bool = False
 
@@ -67,7 +67,7 @@ class Benchmark:
             rerun=target.rerun,
             started_at=started_at,
             environment=describe(origin, on_this_node=all(each.is_local for each in servers)),
-            # Only now, so that decoding takes no time from the window and no core from the server.
+            # Clips are checked last, so that decoding them cannot slow the measured requests.
             warm_ups=[_judge(each, workload, zero) for each in warm_ups],
             attempts=[_judge(each, workload, zero) for each in measured],
         )
@@ -75,7 +75,7 @@ class Benchmark:
     async def _send(
         self, servers: list[Server], count: int, in_flight: int, folder: Path
     ) -> list[Exchange]:
-        """Each server has its share fixed beforehand, or one that fails at once would take all."""
+        """Each server gets a fixed share. Otherwise one that fails quickly would get them all."""
         seeds, done = self.request.workload.seeds, list[Exchange]()
         folder.mkdir()
 
@@ -103,7 +103,7 @@ async def _count_replicas(target: Target, servers: list[Server], workload: Workl
 
 
 def _require_accepted(warm_up: Exchange) -> None:
-    """A wrong URL, key or request is the caller's mistake, and says nothing of the server."""
+    """Stop at a wrong URL, key or request, which must not be counted as the server's failure."""
     if warm_up.status is None:
         raise ReelqError(f"No answer from {warm_up.url} ({warm_up.fault}); check that it is ready")
     if 400 <= warm_up.status < 500:

@@ -1,4 +1,4 @@
-"""A server under test: one timed request to it, and what it says of itself."""
+"""The HTTP client for a server under test: timed requests, and questions about its setup."""
 
 import asyncio
 import math
@@ -19,12 +19,12 @@ _QUESTION_SECONDS = 10
 
 @dataclass
 class Exchange:
-    """A request and whatever came of it. Times are on the `perf_counter` clock."""
+    """A request and its response or failure. Times are on the `perf_counter` clock."""
 
     url: str
     seed: int
     path: Path
-    """Holds the body, whatever the status."""
+    """The file that holds the response's body, also for an error."""
     sent: float
     finished: float = 0
     status: int | None = None
@@ -58,14 +58,14 @@ class Server:
             base_url=base,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(None, connect=_QUESTION_SECONDS),
-            # A reused connection may be closing just then, which would count as a failure.
+            # No keep-alive: if the server closed an idle connection, a request would fail.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             follow_redirects=True,
             trust_env=not self.is_local,
         )
 
     async def generate(self, form: dict[str, str], path: Path) -> Exchange:
-        """From dispatch to the complete file. Nothing is retried."""
+        """Time one request until its whole file has arrived. It is never retried."""
         parts = {name: (None, value) for name, value in form.items()}
         with path.open("wb") as file:
             exchange = Exchange(self.url, int(form["seed"]), path, time.perf_counter())
@@ -85,7 +85,7 @@ class Server:
         return exchange
 
     async def ready_replicas(self, pool: str) -> int | None:
-        """Only reelq knows, and it tells only an admin."""
+        """The number of replicas that serve a pool. Only reelq says, and only to an admin key."""
         with suppress(LookupError, TypeError):
             workers = (await self._ask("/admin/workers"))["data"]
             serving = (each for each in workers if pool in each["pools"] and not each["drain"])

@@ -68,7 +68,7 @@ def plan(
         planner = Planner(card, recipe, GPUS[gpu], gpus, limit, node_price)
         records = {path: read(path) for path in benchmarks or ()}
         for path, record in records.items():
-            if not planner.like_runs(record):
+            if not planner.matching_runs(record):
                 note(f"warning: {path} has no run of reelq with this model, GPU and clip")
         choices = planner.rank(list(records.values()))
     best = choices[0]
