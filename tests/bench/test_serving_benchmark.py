@@ -2,9 +2,6 @@
 
 import hashlib
 import json
-import os
-import subprocess
-import sys
 import threading
 import time
 import xml.etree.ElementTree as ET
@@ -23,6 +20,7 @@ from reelq.bench.serving.request import Request
 from reelq.bench.serving.run import Benchmark, Target
 from reelq.media.mp4 import Mp4Writer
 from reelq.spec.errors import ReelqError
+from support.commands import runner
 from support.servers import free_port
 
 SHAPE = dict(size="64x64", num_frames=9)
@@ -115,12 +113,15 @@ def omni(clips):
         server.server_close()
 
 
-def reelq(*arguments, status=0):
-    env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
-    command = [sys.executable, "-m", "reelq", "bench", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=400)
-    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-    return done.stdout if status == 0 else done.stderr
+@pytest.fixture
+def reelq(monkeypatch, capsys, tmp_path):
+    command = runner("", monkeypatch, capsys, tmp_path)
+
+    def bench(*arguments, status=0):
+        output = command("bench", *arguments, status=status)
+        return output.out if status == 0 else output.err
+
+    return bench
 
 
 def run(*servers, requests=24, concurrency=1, **target):
@@ -128,7 +129,7 @@ def run(*servers, requests=24, concurrency=1, **target):
     return benchmark.run(Target([each.url for each in servers], **target), concurrency)
 
 
-def test_only_clips_that_pass_the_gate_earn_seconds(omni, clips, tmp_path):
+def test_only_clips_that_pass_the_gate_earn_seconds(reelq, omni, clips, tmp_path):
     bad = ["truncated", "blank", "frozen", "wide", "short", "slow", "empty", "page", "hang up"]
     server, file = omni("good", "good", *bad, *["good"] * 13, 500), tmp_path / "run.json"
     shown = reelq("serve", "--url", server.url, *FLAGS, "-o", file)
@@ -188,13 +189,13 @@ def test_concurrency_counts_for_each_replica(omni):
     assert (len(result.warm_ups), server.most_in_flight) == (2, 6)
 
 
-def test_a_mistake_ends_the_benchmark_at_its_warm_up(omni):
+def test_a_mistake_ends_the_benchmark_at_its_warm_up(reelq, omni):
     assert "No answer" in reelq("serve", "--url", f"http://127.0.0.1:{free_port()}", status=1)
     with pytest.raises(ReelqError, match="refuses the request: HTTP 401"):
         run(omni(401))
 
 
-def test_the_chart_names_each_run_as_text(tmp_path):
+def test_the_chart_names_each_run_as_text(reelq, tmp_path):
     reelq("report", FORMAT_1, "--chart", tmp_path / "chart.svg")
     texts = set(ET.parse(tmp_path / "chart.svg").getroot().itertext())
     assert {"<b>$1 x $8", "Valid video-seconds per node-hour"} <= texts
@@ -232,12 +233,13 @@ def test_layouts_are_the_studys_unless_degrees_are_given():
             parse_layouts(wrong)
 
 
-def test_a_sweep_refuses_its_last_layout_before_it_starts_the_first():
+def test_a_sweep_refuses_its_last_layout_before_it_starts_the_first(reelq):
     said = reelq("serve", "--model", "random:tiny", "--layouts", "1x1,1x3", status=1)
     assert "does not divide" in said and "Starting" not in said
 
 
-def test_a_sweep_on_cpu_ranks_runs_each_layout_and_the_first_again(tmp_path):
+@pytest.mark.slow
+def test_a_sweep_on_cpu_ranks_runs_each_layout_and_the_first_again(reelq, tmp_path):
     file, model = tmp_path / "sweep.json", ("--model", "random:tiny", "--device", "cpu")
     quick = ("--num-inference-steps", 2, "--requests", 3)
     reelq("serve", *model, *FLAGS, *quick, "--layouts", "1x1,1x2", "-o", file)
