@@ -1,14 +1,18 @@
 """Sending rows again never renders a clip that the row already has, or has had."""
 
 import json
+from contextlib import closing
 
 import pytest
 from alembic import command
 
 from reelq.jobs.db import schema
+from reelq.jobs.db.database import open_database
 from reelq.jobs.errors import QueueFull
+from reelq.jobs.settings import Settings
 from reelq.spec.job import Tenant
 from support.batches import Bench, rows
+from support.queues import Queue
 
 
 def job_ids(bench):
@@ -96,19 +100,23 @@ def test_a_dry_run_answers_as_the_real_call_and_changes_nothing(bench):
     }
 
 
-def test_a_batch_of_release_1_keeps_its_clips_after_the_upgrade(new_queue, monkeypatch):
-    def upgrade_from_release_1(db):
-        with db.transaction() as connection:
-            config = schema._config()
-            config.attributes["connection"] = connection
-            command.upgrade(config, "0005")
-            for statement in RELEASE_1:
-                connection.exec_driver_sql(statement)
-        return upgrade(db)
+@pytest.fixture
+def upgraded(request, database, tmp_path):
+    url = request.getfixturevalue("postgres").create_database() if database == "postgres" else None
+    db = open_database(Settings(data_dir=tmp_path, database_url=url))
+    with closing(db), db.transaction() as connection:
+        config = schema._config()
+        config.attributes["connection"] = connection
+        command.upgrade(config, "0005")
+        for statement in RELEASE_1:
+            connection.exec_driver_sql(statement)
+    queue = Queue(tmp_path, url)
+    with closing(queue.service):
+        yield queue
 
-    upgrade = schema.upgrade
-    monkeypatch.setattr(schema, "upgrade", upgrade_from_release_1)
-    bench = Bench(new_queue())
+
+def test_a_batch_of_release_1_keeps_its_clips_after_the_upgrade(upgraded):
+    bench = Bench(upgraded)
     assert bench.queue.sql("SELECT open FROM lanes") == [(False,)] and bench.do("flags") is None
     row = {"id": "r1", **REQUEST}
     assert bench.take([row | {"fps": 12}]) == {"unchanged": 1}

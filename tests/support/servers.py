@@ -183,11 +183,12 @@ class Postgres(Server):
     def probe(self):
         psycopg.connect(self.url(), connect_timeout=5).close()
 
-    def create_database(self):
-        """The URL of a new, empty database."""
+    def create_database(self, copy_of=None):
+        """The URL of a new database, which is empty or a copy of the one at that URL."""
+        template = copy_of.rpartition("/")[2] if copy_of else "template1"
         name = next(self._names)
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
 
     @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """Fixtures that give a test the whole service, or its job layer alone."""
 
 import contextlib
+import functools
+import shutil
 
 import pytest
 
@@ -71,17 +73,40 @@ def database(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def _migrated(tmp_path_factory):
+    """Gives the URL or file of a migrated database, which is quicker to copy than to make."""
+    from reelq.jobs.db import schema
+    from reelq.jobs.db.database import open_database
+    from reelq.jobs.settings import Settings
+
+    @functools.cache
+    def migrate(postgres):
+        url = postgres and postgres.create_database()
+        settings = Settings(data_dir=tmp_path_factory.mktemp("migrated"), database_url=url)
+        with contextlib.closing(open_database(settings)) as db:
+            schema.upgrade(db)
+        return url or settings.sqlite_path
+
+    return migrate
+
+
 @pytest.fixture
-def new_queue(request, database, tmp_path_factory):
+def new_queue(request, database, tmp_path_factory, _migrated):
     """`new_queue(**settings)` makes a `support.queues.Queue` on an empty database of each kind."""
     from .queues import Queue
 
     queues = []
 
     def make(**settings):
-        on_postgres = database == "postgres"
-        url = request.getfixturevalue("postgres").create_database() if on_postgres else None
-        queues.append(Queue(tmp_path_factory.mktemp("queue"), url, **settings))
+        folder, url = tmp_path_factory.mktemp("queue"), None
+        copy = not queues  # Copies share an installation id, which two queues of a test must not.
+        if database == "postgres":
+            postgres = request.getfixturevalue("postgres")
+            url = postgres.create_database(copy_of=_migrated(postgres) if copy else None)
+        elif copy:
+            shutil.copy(_migrated(None), folder)
+        queues.append(Queue(folder, url, **settings))
         return queues[-1]
 
     yield make
