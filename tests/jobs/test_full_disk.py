@@ -43,11 +43,11 @@ def full(disk):
     with closing(queue.service):
         http = http_to(queue.service)
         clean(queue.settings, queue.db, queue.store)
-        yield queue, upkeep, http, with_clips(queue, 6)
+        yield queue, http, with_clips(queue, 6)
 
 
 def test_deleting_frees_room_each_time_the_disk_is_full(full, disk):
-    _, _, http, ids = full
+    _, http, ids = full
     for job_id in ids:
         submit_until_refused(http, disk)
         assert http.get(f"/jobs/{job_id}").status_code == 200
@@ -57,7 +57,7 @@ def test_deleting_frees_room_each_time_the_disk_is_full(full, disk):
 
 
 def test_retention_frees_room(full, disk):
-    queue, upkeep, http, _ = full
+    queue, http, _ = full
     queue.sql("UPDATE jobs SET finished_at = '2000-01-01'")
     submit_until_refused(http, disk)
     clean(queue.settings, queue.db, queue.store)
