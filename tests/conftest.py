@@ -4,6 +4,7 @@ Imports stay inside the functions: the engine's tests also run on GPU machines t
 database drivers.
 """
 
+import gc
 import signal
 
 import pytest
@@ -14,6 +15,11 @@ pytest_plugins = ["support.service_fixtures"]
 def pytest_configure():
     # A shell's `&` makes children ignore Ctrl-C, and the commands that we start would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # Otherwise every full garbage collection walks all that the test modules have imported.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -8,6 +8,7 @@ from reelq.spec.errors import CannotServe
 from reelq.spec.job import Tenant
 from support.api import bearer, http_to, refusal, service_of
 from support.service import QUICK
+from support.service_fixtures import cluster_is_slow
 
 embedded_only = pytest.mark.parametrize("deployment", ["embedded"])
 
@@ -16,6 +17,7 @@ def caller(service, tenant, **options):
     return http_to(service, keys.create(service.db, tenant, **options)[1])
 
 
+@cluster_is_slow
 def test_a_key_is_needed_from_the_first_one_on_even_after_it_is_revoked(job_service):
     http = http_to(job_service)
     assert http.get("/jobs", headers=bearer("anything")).status_code == 200
@@ -49,6 +51,7 @@ def test_every_documented_route_but_health_needs_a_key(job_service):
     assert open_to_all == {"/health", "/health/live"}
 
 
+@cluster_is_slow
 def test_a_tenant_sees_only_its_own_and_an_admin_everything(job_service):
     alice, bob = caller(job_service, "alice"), caller(job_service, "bob")
     admin = caller(job_service, "ops", admin=True)
@@ -89,6 +92,7 @@ def test_a_tenants_limits_hold_across_its_keys_and_can_be_lifted(job_service):
     first.post("/jobs", json=urgent).raise_for_status()
 
 
+@cluster_is_slow
 def test_a_new_admin_key_in_the_settings_replaces_the_old_one(new_site, deployment):
     site = new_site(deployment)
     for secret in ("the first", "the first", "the second"):

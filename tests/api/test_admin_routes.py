@@ -75,6 +75,7 @@ def test_only_an_admin_gets_in_and_a_retry_stays_its_tenants(job_service):
     assert twice["id"] == again["id"] != job["id"]
 
 
+@pytest.mark.slow
 def test_a_drained_worker_finishes_its_job_and_the_bill_adds_up(new_site):
     site = new_site("cluster", log_format="json", node_price=3600)
     before_start = time.monotonic()

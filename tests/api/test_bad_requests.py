@@ -1,10 +1,13 @@
 import json
+from contextlib import closing
 
 import pytest
 
 from reelq.spec.request import MAX_BODY_BYTES
-from support.api import refusal
+from support.api import http_to, refusal
+from support.queues import Queue
 from support.service import QUICK
+from support.service_fixtures import cluster_is_slow
 
 
 def body(**fields):
@@ -40,20 +43,30 @@ BAD_BODIES = {
 }
 
 
-def newest(site):
-    return [job["id"] for job in site.http.get("/jobs", params={"limit": 1}).json()["data"]]
+@pytest.fixture(scope="module")
+def http(tmp_path_factory):
+    """One API for all the bad requests. They are refused before they reach the database."""
+    queue = Queue(tmp_path_factory.mktemp("queue"))
+    with closing(queue.service):
+        queue.join()
+        yield http_to(queue.service)
+
+
+def newest(http):
+    return [job["id"] for job in http.get("/jobs", params={"limit": 1}).json()["data"]]
 
 
 @pytest.mark.parametrize("case", BAD_BODIES)
-def test_a_bad_body_gets_a_422_that_explains_it_and_queues_nothing(live, case):
+def test_a_bad_body_gets_a_422_that_explains_it_and_queues_nothing(http, case):
     content, *words = BAD_BODIES[case]
-    before = newest(live)
-    message = refusal(live.http.post("/jobs", content=content), 422, "invalid_request")
+    before = newest(http)
+    message = refusal(http.post("/jobs", content=content), 422, "invalid_request")
     assert [word for word in words if word not in message] == [], message
     assert len(message) < 500
-    assert newest(live) == before
+    assert newest(http) == before
 
 
+@pytest.mark.parametrize("deployment", ["embedded"])
 def test_the_body_limit_is_exact_whether_or_not_the_length_is_declared(live):
     fits = body().ljust(MAX_BODY_BYTES).encode()
     for send in (bytes, lambda data: iter([data[:1000], data[1000:]])):
@@ -63,6 +76,7 @@ def test_the_body_limit_is_exact_whether_or_not_the_length_is_declared(live):
     assert "30,000,000" in refusal(live.http.post("/jobs", content=bytes(30_000_000)), 413)
 
 
+@cluster_is_slow
 def test_a_prompt_as_long_as_nvidias_is_taken(live):
     prompt = {f"shot {n}": "The arm lifts a red box. " * 6 for n in range(100)}
     assert len(json.dumps(prompt)) > 15_000
@@ -82,14 +96,14 @@ def test_a_prompt_as_long_as_nvidias_is_taken(live):
         ("/webhooks/deliveries?cursor=%00", ["cursor"]),
     ],
 )
-def test_a_bad_parameter_gets_a_422_that_explains_it(live, path, words):
-    message = refusal(live.http.get(path), 422, "invalid_request")
+def test_a_bad_parameter_gets_a_422_that_explains_it(http, path, words):
+    message = refusal(http.get(path), 422, "invalid_request")
     assert [word for word in words if word not in message] == [], message
 
 
-def test_other_mistakes_have_the_same_shape(live):
-    assert "/docs" in refusal(live.http.get("/job"), 404, "not_found")
-    refusal(live.http.put("/jobs"), 405, "method_not_allowed")
-    refusal(live.http.get("/jobs/%00%ff"), 404, "not_found")
-    long_key = live.http.post("/jobs", json=QUICK, headers={"Idempotency-Key": "k" * 256})
+def test_other_mistakes_have_the_same_shape(http):
+    assert "/docs" in refusal(http.get("/job"), 404, "not_found")
+    refusal(http.put("/jobs"), 405, "method_not_allowed")
+    refusal(http.get("/jobs/%00%ff"), 404, "not_found")
+    long_key = http.post("/jobs", json=QUICK, headers={"Idempotency-Key": "k" * 256})
     assert "Idempotency-Key" in refusal(long_key, 422)

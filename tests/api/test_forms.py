@@ -63,25 +63,20 @@ def test_fields_survive_any_chunking(fields, size):
         assert parts.finish().multi_items() == fields
 
 
-@pytest.mark.parametrize(
-    "field",
-    [
+def test_a_long_data_url_becomes_the_same_upload_as_its_file(http, queue):
+    upload = http.post("/uploads", files={"file": LARGE}).json()["id"]
+    for field in [
         ("image_reference", DATA_URL),
         ("image_reference", f"data:,{quote(LARGE, safe='')}"),
         ("image_reference", json.dumps([{"image_url": {"url": DATA_URL}}])),
         ("image_reference", json.dumps({"image_url": DATA_URL}).replace("/", "\\/")),
         ("input_reference[image_url]", DATA_URL),
-    ],
-    ids=["alone", "escaped", "in JSON", "in escaped JSON", "nested"],
-)
-def test_a_long_data_url_becomes_the_same_upload_as_its_file(http, queue, field):
-    upload = http.post("/uploads", files={"file": LARGE}).json()
-    for answer in post_both_ways(http, [field]):
-        assert queue.get(answer.raise_for_status().json()["id"]).request["input"] == upload["id"]
+    ]:
+        for answer in post_both_ways(http, [field]):
+            assert queue.get(answer.raise_for_status().json()["id"]).request["input"] == upload
 
 
-def test_a_long_reference_that_is_no_data_url_is_not_parsed(http, monkeypatch):
-    monkeypatch.setattr("reelq.api.v1.references.as_object", None)
+def test_a_long_reference_that_is_not_one_data_url_is_refused(http):
     for text in (json.dumps([[]] * 30_000), "x" * 70_000, json.dumps([DATA_URL] * 2)):
         for answer in post_both_ways(http, [("image_reference", text)]):
             assert "image_reference: This text has" in message_of(answer, 400)

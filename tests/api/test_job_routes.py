@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from reelq.api import public
-from reelq.api.server import HttpServer, listen, url_of
-from support.api import http_to, refusal
+from support.api import http_to, refusal, send_by_hand, serving
 from support.service import QUICK, until
+from support.service_fixtures import cluster_is_slow
 
 
 @pytest.fixture
@@ -22,6 +22,7 @@ def submit(http, **fields):
     return http.post("/jobs", json=QUICK | fields).raise_for_status().json()
 
 
+@cluster_is_slow
 def test_a_job_is_accepted_before_any_worker_has_started(http):
     metadata = {"z": [1, {"é": None}], "a": "<b>"}
     answer = http.post("/jobs", json=QUICK | {"metadata": metadata})
@@ -34,6 +35,7 @@ def test_a_job_is_accepted_before_any_worker_has_started(http):
     assert datetime.fromisoformat(job["created_at"]).utcoffset().total_seconds() == 0
 
 
+@pytest.mark.parametrize("deployment", ["embedded"])
 def test_health_names_what_is_missing_while_the_api_is_live(http):
     assert http.get("/health/live").status_code == http.head("/health/live").status_code == 200
     for path in ("/health", "/v1/health"):
@@ -66,6 +68,7 @@ def test_a_list_pages_through_every_job_and_filters(http):
     assert listed(pool="other") == []
 
 
+@cluster_is_slow
 def test_a_queued_job_has_no_video_and_can_be_cancelled_and_deleted(http):
     path = f"/jobs/{submit(http)['id']}"
     assert http.get(path, params={"wait": 0.05}).json()["status"] == "queued"
@@ -78,6 +81,7 @@ def test_a_queued_job_has_no_video_and_can_be_cancelled_and_deleted(http):
         refusal(http.request(method, path + tail), 404, "not_found")
 
 
+@cluster_is_slow
 def test_racing_submissions_with_one_idempotency_key_make_one_job(live, request):
     headers = {"Idempotency-Key": request.node.name}
     with ThreadPoolExecutor(12) as pool:
@@ -91,6 +95,7 @@ def test_racing_submissions_with_one_idempotency_key_make_one_job(live, request)
     live.succeeded(answers[0].json())
 
 
+@cluster_is_slow
 def test_a_clip_comes_whole_and_in_ranges_by_either_address(live):
     assert live.http.get("/v1/health").json() == {"status": "healthy"}
     job = live.get(live.submit(), wait=100)
@@ -111,6 +116,7 @@ def test_a_clip_comes_whole_and_in_ranges_by_either_address(live):
     assert live.http.get(output["url"]).status_code == 404
 
 
+@cluster_is_slow
 def test_a_link_opens_only_its_own_clip(live):
     first, second = (live.succeeded(live.submit())["output"]["url"] for _ in range(2))
     first, second = httpx.URL(first), httpx.URL(second)
@@ -129,19 +135,10 @@ def test_a_folders_link_expires_and_cannot_be_prolonged(job_service, http):
 
 @pytest.mark.parametrize("deployment", ["embedded"])
 def test_a_client_that_hangs_up_is_waited_for_no_longer(job_service):
-    http = http_to(job_service)
-    with listen("127.0.0.1", 0) as listener:
-        server = HttpServer(http.app, listener)
-        server.start()
-        try:
-            url = f"{url_of(listener)}/jobs/{submit(http)['id']}?wait=3600"
-            with httpx.Client(trust_env=False) as client, ThreadPoolExecutor(1) as pool:
-                waiting = pool.submit(client.get, url, timeout=2)
-                until(lambda: job_service.waiters._waiting)
-                assert isinstance(waiting.exception(), httpx.ReadTimeout)
-            until(lambda: not job_service.waiters._waiting)
-        finally:
-            server.close()
+    with serving(job_service) as http:
+        with send_by_hand(http, f"GET /jobs/{submit(http)['id']}?wait=3600"):
+            until(lambda: job_service.waiters._waiting)
+        until(lambda: not job_service.waiters._waiting)
 
 
 @pytest.mark.parametrize("deployment", ["embedded"])

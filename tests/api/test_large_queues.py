@@ -37,14 +37,11 @@ def ids_in(answers):
     return [entry["id"] for answer in answers for entry in answer.json()["data"]]
 
 
-@pytest.mark.parametrize(
-    "large",
-    [{"prompt": "€" * 1500}, {"metadata": {"a": "x" * 4000}}, {"negative_prompt": "x" * 8000}],
-    ids=lambda fields: next(iter(fields)),
-)
-def test_pages_of_large_jobs_are_short_and_miss_nothing(http, large):
+def test_pages_of_large_jobs_are_short_and_miss_nothing(http):
+    # Each of these takes a third to a half of a page.
+    large = {"prompt": "€" * 1500}, {"metadata": {"a": "x" * 4000}}, {"negative_prompt": "x" * 8000}
     http.post("/batches", json={"name": "night"})
-    rows = [QUICK | large | {"id": str(number)} for number in range(7)]
+    rows = [QUICK | large[number % 3] | {"id": str(number)} for number in range(7)]
     http.post("/batches/night/rows", json={"rows": rows}).raise_for_status()
     by_row = list(pages_of(http, "/batches/night/rows"))
     assert ids_in(by_row) == [row["id"] for row in rows]

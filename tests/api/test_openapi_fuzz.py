@@ -20,7 +20,6 @@ from reelq.spec.request import JobRequest
 from support.api import bearer
 from support.service import QUICK
 
-EXAMPLES = 20
 NEED_A_WORKER = ("/health", "/v1/videos/sync", "/v1/images/generations")
 CHECKS = [
     checks.status_code_conformance,
@@ -46,14 +45,14 @@ def schema(job_service, headers, monkeypatch):
     return schemathesis.openapi.from_asgi("/openapi.json", app)
 
 
-def fuzz(operation, headers, real_ids):
+def fuzz(operation, headers, real_ids, examples):
     """The statuses that came. Generated ids find nothing, so half the requests get real ones."""
     statuses = set()
     valid_or_not = st.one_of(*map(operation.as_strategy, schemathesis.GenerationMode))
 
     @seed(0)
     @settings(
-        max_examples=EXAMPLES * (3 if operation.body else 1),
+        max_examples=examples * (3 if operation.body else 1),
         deadline=None,
         database=None,
         phases=[Phase.generate],
@@ -72,7 +71,17 @@ def fuzz(operation, headers, real_ids):
     return statuses
 
 
-def test_every_answer_is_documented_and_none_is_a_500(schema, headers, job_service, receiver):
+@pytest.mark.parametrize(
+    ("deployment", "examples"),
+    [
+        ("embedded", 2),
+        pytest.param("embedded", 20, marks=pytest.mark.slow),
+        pytest.param("cluster", 20, marks=pytest.mark.slow),
+    ],
+)
+def test_every_answer_is_documented_and_none_is_a_500(
+    schema, headers, job_service, receiver, examples
+):
     request = JobRequest(**QUICK, webhook_url=receiver.url)
     statuses = set()
     for operation in schema.get_all_operations():
@@ -80,5 +89,5 @@ def test_every_answer_is_documented_and_none_is_a_500(schema, headers, job_servi
         delivery = outbox.page(job_service.db, 1, None, job_id=job.id).data[0]
         BatchService(job_service).open("fuzz", NewBatch(name=job.id))
         real_ids = {"job_id": job.id, "delivery_id": delivery.id, "name": job.id}
-        statuses |= fuzz(operation.ok(), headers, real_ids)
-    assert statuses >= {200, 202, 204, 404, 409, 422}
+        statuses |= fuzz(operation.ok(), headers, real_ids, examples)
+    assert statuses >= ({200, 202, 204, 404, 409, 422} if examples > 2 else {200, 404, 422})

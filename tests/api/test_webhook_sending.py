@@ -18,6 +18,7 @@ from reelq.spec.request import JobRequest
 from support.api import http_to, refusal
 from support.receiver import Receiver, reply
 from support.service import QUICK, until
+from support.service_fixtures import cluster_is_slow
 
 CLOSED = AddressGuard(resolver=lambda host: ["127.0.0.1"])
 OPEN = CLOSED.allowing(["127.0.0.1"])
@@ -76,6 +77,7 @@ def test_a_webhook_is_signed_sent_once_and_logged(job_service, receiver):
     assert [(each["status_code"], each["error"]) for each in logged["attempts"]] == [(200, None)]
 
 
+@cluster_is_slow
 def test_no_webhook_is_written_unless_the_result_is(job_service, receiver, monkeypatch):
     def record_then_crash(connection, record=outbox.record_result, **event):
         record(connection, **event)
@@ -88,6 +90,7 @@ def test_no_webhook_is_written_unless_the_result_is(job_service, receiver, monke
     assert outbox.page(job_service.db, 1, None).data == []
 
 
+@cluster_is_slow
 def test_retries_follow_the_standards_schedule_then_a_replay_starts_over(job_service, receiver):
     receiver.answer = lambda _: reply(500, b"private words")
     end_job(job_service, receiver.url)
@@ -185,6 +188,7 @@ def test_racing_senders_send_each_webhook_once(job_service, receiver):
     assert sorted(int(sent.path[1:]) for sent in receiver.received) == list(range(20))
 
 
+@cluster_is_slow
 def test_a_hung_receivers_backlog_delays_no_other(job_service, receiver, monkeypatch):
     monkeypatch.setattr(sender, "TIMEOUT_SECONDS", 3600)
     monkeypatch.setattr(sender, "_CLAIM_SECONDS", 3600)
@@ -208,6 +212,7 @@ def test_a_hung_receivers_backlog_delays_no_other(job_service, receiver, monkeyp
     until(lambda: len(outbox.due(job_service.db, {}, limit=1000)) == 600)
 
 
+@cluster_is_slow
 def test_a_late_sender_does_not_undo_a_replay(job_service, receiver):
     end_job(job_service, receiver.url)
 
@@ -220,6 +225,7 @@ def test_a_late_sender_does_not_undo_a_replay(job_service, receiver):
     assert (newest(job_service).status, len(newest(job_service).attempts)) == ("pending", 1)
 
 
+@cluster_is_slow
 def test_the_old_secret_signs_too_for_a_while_after_a_rotation(job_service, receiver):
     http = http_to(job_service)
     old = http.get("/webhooks/secret").json()["secret"]
@@ -242,6 +248,7 @@ def test_the_old_secret_signs_too_for_a_while_after_a_rotation(job_service, rece
     assert list(verifies_with()) == [new]
 
 
+@cluster_is_slow
 def test_secrets_and_deliveries_are_a_tenants_own_and_go_with_their_job(job_service, receiver):
     alice, bob = (http_to(job_service, keys.create(job_service.db, n)[1]) for n in ("al", "bob"))
     assert alice.get("/webhooks/secret").json() != bob.get("/webhooks/secret").json()

@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 from standardwebhooks import Webhook
 
 from support.api import bearer, refusal
 from support.receiver import reply
 from support.servers import free_port
 from support.service import QUICK, until
+from support.service_fixtures import cluster_is_slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "webhook_receiver.py"
 
@@ -24,6 +26,7 @@ def delivery_of(site, job, attempts):
     return until(once_tried, f"attempt {attempts} of a webhook")
 
 
+@cluster_is_slow
 def test_the_example_receiver_verifies_deduplicates_and_downloads(live, tmp_path):
     secret, port = live.http.get("/webhooks/secret").json()["secret"], free_port()
     url, command = (
@@ -47,6 +50,7 @@ def test_the_example_receiver_verifies_deduplicates_and_downloads(live, tmp_path
         assert example.stdout.read().count(f"job.succeeded {job['id']}") == 1
 
 
+@pytest.mark.slow
 def test_a_retry_outlives_the_api_and_secrets_stay_out_of_the_log(new_site, deployment, receiver):
     site = new_site(deployment, admin_key="open-sesame", webhook_allow=f"127.0.0.1:{receiver.port}")
     site.http.headers.update(bearer("open-sesame"))
@@ -69,6 +73,7 @@ def test_a_retry_outlives_the_api_and_secrets_stay_out_of_the_log(new_site, depl
     assert [word for word in ("open-sesame", "in-the-url", secret) if word in site.logs()] == []
 
 
+@pytest.mark.slow
 def test_keys_made_and_revoked_by_command_hold_at_once(new_site, deployment):
     site = new_site(deployment)
     site.api().ready()

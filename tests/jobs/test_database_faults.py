@@ -19,7 +19,7 @@ from reelq.spec.job import Tenant
 from support.api import http_to, refusal
 from support.proxy import TcpProxy
 from support.queues import Queue
-from support.servers import PgBouncer
+from support.servers import PgBouncer, Postgres
 from support.service import QUICK, until
 
 TIMEOUT = 1
@@ -151,6 +151,25 @@ def test_a_read_only_database_is_named_serves_reads_and_recovers(queue_at, postg
         assert http.get(f"/jobs/{job.id}").status_code == 200
     until(lambda: http.post("/jobs", json=QUICK).status_code == 202)
     assert http.get("/health").status_code == 200
+
+
+@pytest.mark.slow
+def test_a_url_with_two_hosts_follows_a_real_failover(queue_at):
+    with Postgres() as primary, Postgres(standby_of=primary) as standby:
+        hosts = "&".join(f"host=127.0.0.1:{server.port}" for server in (primary, standby))
+        queue = queue_at(f"postgresql://reelq@/postgres?{hosts}&target_session_attrs=read-write")
+        before, replica = queue.submit(), queue.join()
+        written = as_owner(primary.url(), "SELECT pg_current_wal_lsn()::text")[0][0]
+        caught_up = f"SELECT 1 WHERE pg_last_wal_replay_lsn() >= '{written}'"
+        until(lambda: as_owner(standby.url(), caught_up))
+        http = http_to(queue.service)
+        primary.close()
+        refusal(http.post("/jobs", json=QUICK), 503, "database_unavailable")
+        with pytest.raises(DatabaseAway, match="read-only"), database_at(standby.url()) as db:
+            db.require_writable()
+        as_owner(standby.url(), "SELECT pg_promote()")
+        until(lambda: http.post("/jobs", json=QUICK).status_code == 202)
+        assert queue.claim(replica).job.id == before.id
 
 
 def test_no_lease_expires_because_it_could_not_be_renewed(queue_at, postgres, url, monkeypatch):

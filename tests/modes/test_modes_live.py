@@ -10,8 +10,10 @@ from PIL import Image
 from reelq.client import Client
 from reelq.media.mp4 import Mp4Writer, Sound
 from reelq.spec.recipe import Recipe
+from support.commands import runner
 from support.engines import load_engine
 from support.samples import counting, frames_of, image, quarters, sound_of, video
+from support.service_fixtures import cluster_is_slow
 
 SMALL = dict(size="64x48", num_frames=9, num_inference_steps=2, lossless=True, seed=1)
 
@@ -35,6 +37,7 @@ def upload(site, content):
     return site.http.post("/uploads", files={"file": content}).raise_for_status().json()["id"]
 
 
+@cluster_is_slow
 def test_one_frame_is_a_png(live):
     job = live.succeeded(live.submit(size="64x48", num_frames=1))
     answer = live.http.get(f"/jobs/{job['id']}/video", follow_redirects=True)
@@ -44,6 +47,7 @@ def test_one_frame_is_a_png(live):
     assert job["output"]["checks"]["blank"] is job["output"]["checks"]["frozen"] is False
 
 
+@cluster_is_slow
 def test_an_image_starts_the_clip_and_sound_comes_with_it(live, tmp_path):
     wider = np.pad(quarters(), [(0, 0), (20, 20), (0, 0)])
     job = live.succeeded(
@@ -84,15 +88,13 @@ def test_a_lost_upload_fails_its_job_at_once_and_can_be_sent_again(live):
 
 
 @pytest.mark.parametrize("deployment", ["embedded"])
-def test_the_command_and_the_client_take_files(live, tmp_path):
-    def generate(*flags):
-        return live.run("generate", "a ball", "--url", live.url, *flags)
-
+def test_the_command_and_the_client_take_files(live, tmp_path, monkeypatch, capsys):
+    generate = functools.partial(runner(live.url, monkeypatch, capsys, tmp_path), "generate", "a")
     picture, clip = tmp_path / "start.png", tmp_path / "clip.mp4"
-    assert generate("--num-frames", 1, "-o", picture).exit_status() == 0
-    assert generate("--input", picture, "-o", clip).exit_status() == 0
+    generate("--num-frames", 1, "-o", picture)
+    generate("--input", picture, "-o", clip)
     with Client(live.url) as client:
         assert next(client.jobs()).request["input"] == client.upload(picture)
         assert client.upload(clip).startswith("video_")
-    assert "neither a readable file" in generate("--input", tmp_path / "none.png").refusal()
-    assert "add --num-frames 1" in generate("-o", picture).refusal()
+    assert "neither a readable file" in generate("--input", tmp_path / "none.png", status=1).err
+    assert "add --num-frames 1" in generate("-o", picture, status=1).err

@@ -149,16 +149,22 @@ class Server:
 
 
 class Postgres(Server):
-    def __init__(self, fsync=False):
-        """Without fsync a killed server still loses nothing; benchmarks want it on."""
+    def __init__(self, fsync=False, standby_of=None):
+        """Without fsync a killed server still loses nothing. Benchmarks want it on."""
         super().__init__(None if fsync else _memory_folder())
         self.fsync = fsync
         self.program = programs.find("postgres")
         self._names = (f"reelq_{n}" for n in itertools.count())
         self._give_up_root()
-        options = ["-U", "reelq", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+        if standby_of:
+            copy = ["-d", standby_of.url(), "--write-recovery-conf", "--checkpoint=fast"]
+            self._make_data("pg_basebackup", *copy)
+        else:
+            self._make_data("initdb", "-U", "reelq", "-A", "trust", "-E", "UTF8", "--no-locale")
+
+    def _make_data(self, program, *options):
         subprocess.run(
-            [self.program.with_name("initdb"), "-D", "data", *options],
+            [self.program.with_name(program), "-D", "data", "--no-sync", *options],
             check=True,
             stdout=subprocess.DEVNULL,
             cwd=self.folder,

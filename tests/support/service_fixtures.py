@@ -7,6 +7,10 @@ import shutil
 import pytest
 
 DEPLOYMENTS = ("embedded", "cluster")
+cluster_is_slow = pytest.mark.parametrize(
+    "deployment", ["embedded", pytest.param("cluster", marks=pytest.mark.slow)]
+)
+"""For a test that hardly depends on the deployment. Its cluster form is left to the slow run."""
 
 
 def make_site(request, deployment, **settings):

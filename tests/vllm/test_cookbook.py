@@ -12,6 +12,7 @@ from support.api import http_to
 from support.cookbook import IMAGE, PLAIN, SCENE, VIDEOS, curl, extras, small
 from support.samples import frames_of, sound_of
 from support.service import PATIENCE
+from support.service_fixtures import cluster_is_slow
 
 embedded = pytest.mark.parametrize("deployment", ["embedded"])
 
@@ -47,17 +48,18 @@ def test_curl_and_requests_get_the_same_video(live, name, tmp_path):
 
 
 @pytest.mark.parametrize("database", ["sqlite"])
-@pytest.mark.parametrize("name", VIDEOS)
-def test_at_full_size_each_is_what_was_asked_of_nano(queue, name):
+def test_at_full_size_each_is_what_was_asked_of_nano(queue):
     queue.join(card=PUBLISHED_MODELS["nvidia/Cosmos3-Nano"].model_copy(update={"guardrails": True}))
-    form, reference = VIDEOS[name]
-    files = reference and {"input_reference": reference}
-    video = http_to(queue.service).post("/v1/videos", data=form, files=files).json()
-    expected = ("832x480", 61, 10) if name == "video" else ("1280x720", 189, 24)
-    assert (video["size"], video["num_frames"], video["fps"]) == expected
-    assert (video["model"], video["warnings"]) == ("nvidia/Cosmos3-Nano", [])
+    http = http_to(queue.service)
+    for name, (form, reference) in VIDEOS.items():
+        files = reference and {"input_reference": reference}
+        video = http.post("/v1/videos", data=form, files=files).json()
+        expected = ("832x480", 61, 10) if name == "video" else ("1280x720", 189, 24)
+        assert (video["size"], video["num_frames"], video["fps"]) == expected, name
+        assert (video["model"], video["warnings"]) == ("nvidia/Cosmos3-Nano", []), name
 
 
+@cluster_is_slow
 def test_the_clip_comes_with_its_timing_headers_and_no_redirect(live):
     answer = post(live, "videos/sync", data=small(PLAIN), allow_redirects=False)
     headers, job = answer.headers, live.get({"id": answer.headers["X-Request-Id"]})
@@ -77,6 +79,7 @@ def test_transfer_is_refused_by_name(live):
     assert json.loads(refused.stdout)["error"]["message"].startswith("depth, control_guidance: ")
 
 
+@cluster_is_slow
 def test_an_image_comes_as_base64(live):
     as_json = ("-H", "Content-Type: application/json", "-d", json.dumps(small(IMAGE)))
     answer = json.loads(curl(f"{live.url}/v1/images/generations", {}, *as_json).stdout)

@@ -48,6 +48,7 @@ def site(request, hub):
         site.close()
 
 
+@pytest.mark.slow
 def test_faces_are_blurred_and_nothing_else_unless_the_request_opts_out(site):
     checked, plain = (site.succeeded(site.submit(CLIP, guardrails=on)) for on in (None, False))
     assert checked["provenance"]["checks"] == ["prompt_guardrail", "frames_guardrail", "validity"]
@@ -68,12 +69,14 @@ def test_faces_are_blurred_and_nothing_else_unless_the_request_opts_out(site):
         {"system_prompt": f"Be {UNSAFE}", "use_system_prompt": True},
     ],
 )
+@pytest.mark.slow
 def test_a_blocked_prompt_fails_before_any_step_and_is_not_retried(site, fields):
     job = site.ended(site.submit(CLIP, **fields))
     assert (job["error"]["code"], job["attempts"]) == ("guardrail_blocked", 1)
     assert (job["progress"]["step"], job["provenance"]["checks"]) == (0, ["prompt_guardrail"])
 
 
+@pytest.mark.slow
 def test_the_negative_prompt_may_name_what_to_avoid(site):
     site.succeeded(site.submit(CLIP, negative_prompt=f"{LISTED}, {UNSAFE}", num_frames=1))
 
@@ -82,6 +85,7 @@ def test_the_negative_prompt_may_name_what_to_avoid(site):
     ("fields", "checks"),
     [({"prompt": BAFFLING}, []), ({"size": f"{BREAKING_WIDTH}x32"}, ["prompt_guardrail"])],
 )
+@pytest.mark.slow
 def test_a_checker_that_breaks_releases_nothing_and_costs_no_restart(site, fields, checks):
     ranks, before = site.commands[0].ranks, site.stored()
     job = site.ended(site.submit(CLIP, **fields))
@@ -91,6 +95,7 @@ def test_a_checker_that_breaks_releases_nothing_and_costs_no_restart(site, field
     assert site.commands[0].ranks == ranks
 
 
+@pytest.mark.slow
 def test_on_the_v1_routes_a_block_is_a_400_or_a_failed_video(site):
     (start := site.folder / "start.png").write_bytes(image())
     form = {"prompt": LISTED, "image_reference": f'{{"image_url": "{start.as_uri()}"}}'}
@@ -110,6 +115,7 @@ def test_rejected_frames_are_withheld():
         guardrails.check_frames(np.zeros((1, 16, 16, 3), np.uint8))
 
 
+@pytest.mark.slow
 def test_missing_models_stop_the_start_before_the_weights_are_looked_for(new_site, hub, tmp_path):
     weightless = guardrail_models.snapshot(tmp_path, MODEL, checkpoint("nano"))
     for weights in weightless.glob("*/*.safetensors*"):

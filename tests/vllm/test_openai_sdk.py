@@ -7,6 +7,7 @@ from PIL import Image
 
 from support.samples import frames_of, image
 from support.service import SLOW
+from support.service_fixtures import cluster_is_slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 embedded = pytest.mark.parametrize("deployment", ["embedded"])
@@ -21,6 +22,7 @@ def client(live):
         yield client
 
 
+@cluster_is_slow
 def test_create_and_poll_download_and_delete(client, live):
     extras = {"guardrails": False, "guidance_interval": [100, 900], "flow_shift": 3}
     video = client.videos.create_and_poll(
@@ -44,6 +46,7 @@ def test_create_and_poll_download_and_delete(client, live):
 
 
 @pytest.mark.parametrize("order", ["desc", "asc"])
+@cluster_is_slow
 def test_paging_misses_nothing_even_while_deleting(client, order):
     made = [client.videos.create(prompt="Paged", extra_body=TINY).id for _ in range(5)]
     seen = []

@@ -1,6 +1,7 @@
 """How fields and references become a request. No worker runs."""
 
 import base64
+import functools
 import json
 import os
 
@@ -28,9 +29,13 @@ def queue(new_queue, folder):
     return new_queue(allowed_local_media_path=folder, max_upload_mb=0.1)
 
 
+# Building an app takes longer than all of a test's requests.
+app_of = functools.lru_cache(1)(http_to)
+
+
 def send(queue, form, card=NANO, key=None, **options):
     queue.join(card=card)
-    return http_to(queue.service, key).post(
+    return app_of(queue.service, key).post(
         "/v1/videos", data={"prompt": "A cart"} | form, **options
     )
 
@@ -116,9 +121,10 @@ def test_bad_fields_get_a_400_that_names_them(queue):
         assert words in refused(queue, form)
     assert "characters" in refused(queue, {"extra_params": " " * 2**20}, 413)
     assert "--form-string" in refused(queue, {}, files={"negative_prompt": b"text"})
-    assert "makes no sound" in refused(
-        queue, {"generate_sound": "true"}, card=EDGE.model_copy(update={"name": NANO.name})
-    )
+
+
+def test_sound_is_refused_by_a_model_without_it(queue):
+    assert "makes no sound" in refused(queue, {"generate_sound": "true"}, card=EDGE)
 
 
 def test_unescaped_utf8_survives_an_urlencoded_form(queue):

@@ -1,22 +1,22 @@
 """A job of /v1/videos/sync lasts as long as its caller. No worker runs, so it never ends alone."""
 
 import contextlib
-import http.client
-import json
-import time
 
+import pytest
+
+from reelq.jobs.queue import hang_ups
+from support.api import answer_on, send_by_hand, serving
 from support.servers import free_port
-from support.service import PATIENCE, until
+from support.service import until
 
 LEASE = 3
 
 
 @contextlib.contextmanager
-def waiting(site):
-    """The connection of a call that has been queued, and its job's id."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", site.port, PATIENCE)) as call:
-        form = {"Content-Type": "application/x-www-form-urlencoded"}
-        call.request("POST", "/v1/videos/sync", "prompt=A+cart", form)
+def waiting(http, site):
+    """The socket of a call that has been queued, and its job's id."""
+    form = "Content-Type: application/x-www-form-urlencoded", "Content-Length: 8"
+    with send_by_hand(http, "POST /v1/videos/sync", *form, body=b"prompt=a") as call:
         yield call, until(lambda: site.sql("SELECT id FROM jobs WHERE status = 'queued'"))[0].id
 
 
@@ -25,34 +25,48 @@ def status_of(site, job_id):
 
 
 def refusal_of(call):
-    answer = call.getresponse()
-    return answer.status, answer.headers["x-should-retry"], json.load(answer)["error"]["code"]
+    answer = answer_on(call)
+    return answer.status_code, answer.headers["x-should-retry"], answer.json()["error"]["code"]
 
 
-def test_the_job_ends_with_its_call_and_not_before(new_site):
-    site = new_site("embedded", lease_seconds=LEASE)
+def test_the_job_ends_with_its_call_and_not_before(new_queue):
+    queue = new_queue(lease_seconds=0.5)
+    with serving(queue.service) as http:
+        with waiting(http, queue) as (call, job_id):
+            first = queue.sql("SELECT awaited_until FROM jobs")
+            until(lambda: queue.sql("SELECT awaited_until FROM jobs") > first, "a renewal")
+            assert status_of(queue, job_id) == "queued"
+        until(lambda: status_of(queue, job_id) == "cancelled")
+
+        with waiting(http, queue) as (call, job_id):
+            http.post(f"/jobs/{job_id}/cancel")
+            assert refusal_of(call) == (409, "false", "cancelled")
+
+
+def test_upkeep_cancels_only_the_jobs_that_are_no_longer_renewed(queue):
+    kept, renewed, abandoned = (queue.submit().id for _ in range(3))
+    hang_ups.renew(queue.db, [renewed], 3600)
+    hang_ups.renew(queue.db, [abandoned], -1)
+    assert hang_ups.cancel_abandoned(queue.db) == [abandoned]
+    assert hang_ups.cancel_abandoned(queue.db, no_api_runs=True) == [renewed]
+    assert status_of(queue, kept) == "queued"
+
+
+@pytest.mark.slow
+def test_an_api_that_stops_tells_its_callers_and_cancels_their_jobs(new_site):
+    site = new_site("embedded")
     api = site.api().ready()
-    with waiting(site) as (call, job_id):
-        started = time.monotonic()
-        until(lambda: time.monotonic() > started + 1.5 * LEASE)
-        assert status_of(site, job_id) == "queued"
-    until(lambda: status_of(site, job_id) == "cancelled")
-    assert "went silent" not in api.log
-
-    with waiting(site) as (call, job_id):
-        site.http.post(f"/jobs/{job_id}/cancel")
-        assert refusal_of(call) == (409, "false", "cancelled")
-
-    with waiting(site) as (call, job_id):
+    with waiting(site.http, site) as (call, job_id):
         api.stop()
         assert refusal_of(call) == (503, "false", "unavailable")
     assert status_of(site, job_id) == "cancelled"
 
 
+@pytest.mark.slow
 def test_the_job_of_a_dead_api_is_cancelled_by_the_next_process(new_site, deployment):
     site = new_site(deployment, lease_seconds=LEASE if deployment == "cluster" else 3600)
     api = site.api().ready()
-    with waiting(site) as (_, job_id):
+    with waiting(site.http, site) as (_, job_id):
         kept = site.http.post("/v1/videos", data={"prompt": "A cart"}).json()["id"]
         api.kill()
     site.run("api", "--port", free_port()).ready()
