@@ -20,7 +20,7 @@ def warm_up(engine: Engine) -> None:
             everything |= {"speedup": "fp8", "num_inference_steps": 7}
         requests.append(requests[0].model_copy(update=everything))
     for request in requests:
-        recipe = resolve(request, engine.card)
+        recipe = resolve(request, engine.card.for_probes())
         frames = np.zeros((recipe.input_frames, recipe.height, recipe.width, 3), np.uint8)
         generation = engine.begin(recipe, {"input": frames})
         # Four steps are enough, since the fourth is the first to run in FP8.

@@ -13,12 +13,12 @@ from .errors import InvalidRequest
 from .memory import gib
 from .sizes import GRID
 
-# These are shares of a replica's free memory. On an H100, measured peaks were 0.8 to 1.3 times the
+# These are shares of a replica's free memory. On an H100, measured peaks were 0.9 to 1.1 times the
 # estimate.
-_WARN_AT = 0.8
-_REFUSE_AT = 1.5
+_WARN_AT = 0.9
+_REFUSE_AT = 1.4
 # A still image is decoded as one frame, where a video is decoded four frames at a time.
-_STILL_SHARE = 0.7
+_STILL_SHARE = 0.5
 # Cards of one type differ a little in memory, which does not make one of them larger.
 _LARGER_BY = 1.1
 _UNLIMITED = 2**31 - 1
@@ -42,8 +42,9 @@ def largest_size(capacity: Capacity) -> Size:
     return Size(*(min(int(free / unit), _UNLIMITED) for unit in units))
 
 
-def bytes_needed(size: Size, capacity: Capacity) -> float:
-    return max(size.tokens * capacity.bytes_per_token, size.pixels * capacity.bytes_per_pixel)
+def bytes_needed(size: Size, capacity: Capacity, fp8: bool = False) -> float:
+    denoising = size.tokens * capacity.bytes_per_token * (capacity.fp8_factor if fp8 else 1)
+    return max(denoising, size.pixels * capacity.bytes_per_pixel)
 
 
 def size_limit(own: Capacity | None, largest: Capacity | None) -> Size | None:
@@ -67,10 +68,16 @@ def raised_above(size: Size, limit: Size) -> Size:
 
 
 def admit(
-    model: Architecture, capacity: Capacity, width: int, height: int, num_frames: int
+    model: Architecture,
+    capacity: Capacity,
+    width: int,
+    height: int,
+    num_frames: int,
+    *,
+    fp8: bool = False,
 ) -> list[str]:
     """Refuse a clip that clearly does not fit, and return a warning for one that may not."""
-    needed = bytes_needed(size_of(model, width, height, num_frames), capacity)
+    needed = bytes_needed(size_of(model, width, height, num_frames), capacity, fp8)
     if needed <= _WARN_AT * capacity.free:
         return []
     arithmetic = (
@@ -81,7 +88,7 @@ def admit(
     fitting = (
         shape
         for shape in _smaller_shapes(width, height, num_frames)
-        if bytes_needed(size_of(model, *shape), capacity) <= _WARN_AT * capacity.free
+        if bytes_needed(size_of(model, *shape), capacity, fp8) <= _WARN_AT * capacity.free
     )
     remedy = next((f"Ask for {_clip(*shape)} or less" for shape in fitting), "No size fits there")
     if needed > _REFUSE_AT * capacity.free:

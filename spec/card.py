@@ -1,8 +1,11 @@
 """What the service knows of a model without loading it."""
 
+from typing import Literal, Self
+
 from pydantic import BaseModel, ConfigDict
 
 from .architecture import Architecture
+from .request import Speedup
 
 
 class Defaults(BaseModel):
@@ -43,6 +46,8 @@ class Capacity(BaseModel):
     """Denoising needs this much for each video token."""
     bytes_per_pixel: float
     """Decoding needs this much for each pixel of one frame."""
+    fp8_factor: float = 1
+    """Denoising with `speedup: fp8` needs this many times as much."""
 
     @property
     def free(self) -> int:
@@ -63,9 +68,19 @@ class ModelCard(BaseModel):
     image_defaults: Defaults = IMAGE_DEFAULTS
     vocabulary: tuple[str, ...] = ()
     """The words that a miniature model knows. A real model has none listed."""
+    task: Literal["text2image", "image2video"] | None = None
+    """The only task that a distilled checkpoint was trained for."""
+    use_system_prompt: bool = False
+    """Whether the checkpoint wants a system prompt in every mode."""
+    speedup: Speedup = "none"
+    """The approximation that the operator chose for requests that name none."""
     guardrails: bool = False
     """Whether prompts and frames are checked."""
     guardrails_required: bool = False
     """Whether a request may not opt out."""
     capacity: Capacity | None = None
     """On a pool's card, the memory of the largest replica that the pool has had."""
+
+    def for_probes(self) -> Self:
+        """The card for warm-ups and self-tests, whose exact clips every checkpoint must accept."""
+        return self.model_copy(update={"task": None, "speedup": "none"})

@@ -1,6 +1,6 @@
 """How much of a GPU one rank needs, in bytes, from shapes alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from .architecture import Architecture, SoundConfig, VaeConfig
@@ -12,6 +12,8 @@ from .sizes import frame_size
 GIB = 1 << 30
 CUDA_CONTEXT = GIB
 """The CUDA context, loaded kernels and library handles take this outside PyTorch's allocator."""
+NCCL_COMMUNICATOR = GIB
+"""An allowance for NCCL's buffers in each group of ranks. It has not been measured."""
 TEXT_CACHE_TOKENS = 12_288
 """The KV cache keeps this many prompt tokens across jobs: three prompts of the default limit."""
 GUARDRAIL_WEIGHTS = 3 * GIB // 2
@@ -21,6 +23,13 @@ GUARDRAIL_WORK = GIB
 
 _ITEM_BYTES = {"bfloat16": 2, "float32": 4}
 _FRAGMENTATION = 1.1
+
+
+def outside_torch(layout: Layout) -> int:
+    """What a rank takes of its GPU that PyTorch cannot allocate."""
+    axes = sum(degree > 1 for degree in (layout.tensor, layout.cfg, layout.ulysses, layout.hsdp))
+    # There is one communicator for each axis, and one for all ranks.
+    return CUDA_CONTEXT + (NCCL_COMMUNICATOR * (axes + 1) if axes else 0)
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,8 @@ class Footprint:
     card: ModelCard
     layout: Layout
     dtype: Dtype
+    hopper: bool = False
+    """Whether the GPU is an H100 or H200, on which the MLP never stores its widest tensor."""
 
     @property
     def weights(self) -> int:
@@ -69,7 +80,8 @@ class Footprint:
 
     def residency(self, available: int) -> Residency:
         """The blocks that fit. The generation tower's come first, since they run at every step."""
-        spare = max(0, available - self.work - self.weights)
+        # This leaves room for `speedup: fp8` too, which needs less than the unfused MLP does.
+        spare = max(0, available - replace(self, hopper=False).work - self.weights)
         generation = min(self._layers, spare // self.block)
         spare = max(0, spare - self._layers * self.block - self._embedding)
         return Residency(text=min(self._layers, spare // self.block), generation=generation)
@@ -87,6 +99,7 @@ class Footprint:
             reserved=reserved,
             bytes_per_token=self._bytes_per_token * _FRAGMENTATION,
             bytes_per_pixel=self._bytes_per_pixel * _FRAGMENTATION,
+            fp8_factor=self._row(fp8=True) / self._row(fp8=False),
         )
 
     def host(self, resident: Residency) -> int:
@@ -119,19 +132,29 @@ class Footprint:
 
     @property
     def _bytes_per_token(self) -> float:
-        config, layout = self._model.transformer, self.layout
-        mlp = (3 if config.gated else 2) * config.intermediate_size
-        attended = config.num_attention_heads * config.head_dim
-        gathered = config.hidden_size if layout.tensor > 1 else 0
-        row = (4 * config.hidden_size + attended + mlp) // layout.tensor + gathered
-        return self._item * row * 2 / (layout.cfg * layout.ulysses)  # Guidance has two branches.
+        rows = 2 / (self.layout.cfg * self.layout.ulysses)  # Guidance has two branches.
+        return self._item * rows * self._row(fp8=False)
+
+    def _row(self, fp8: bool) -> float:
+        """The values that are alive for one token at a block's peak, which is inside its MLP."""
+        config, tensor = self._model.transformer, self.layout.tensor
+        hidden, inner = config.hidden_size, config.intermediate_size
+        projected = (2 if config.gated else 1) * inner
+        if fp8:  # The MLP's input and its activation take half as many bytes.
+            own = 4.5 * hidden + projected + inner / 2
+        elif self.hopper and config.gated and self.dtype == "bfloat16":
+            own = 6 * hidden + inner
+        else:
+            own = 5 * hidden + projected + inner
+        # Tensor parallelism also holds the MLP's input and output for every rank's tokens.
+        return own / tensor + (2 * hidden if tensor > 1 else 0)
 
     @property
     def _bytes_per_pixel(self) -> float:
         vae = self._model.vae
-        # The convolutions' histories and one chunk take as much as 54 frames of the decoder's last
-        # level, as measured at 720p.
-        values = vae.decoder_widths[-1] * 56 / (vae.patch_size or 1) ** 2
+        # The convolutions' histories and one chunk take about as much as 64 frames of the decoder's
+        # last level, as measured from 720p to 1440p.
+        values = vae.decoder_widths[-1] * 64 / (vae.patch_size or 1) ** 2
         return self._item * values / self.layout.gpus
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from .layout import Layout
 from .presets import DEFAULT_MODEL
+from .request import Speedup
 
 Device = Literal["cuda", "cpu"]
 Dtype = Literal["bfloat16", "float32"]
@@ -27,3 +28,5 @@ class EngineOptions:
     """False turns them off for a model that has them."""
     require_guardrails: bool = False
     """True turns them on for any model, and lets no request opt out."""
+    speedup: Speedup = "none"
+    """The approximation for requests that name none."""

@@ -22,9 +22,9 @@ class Canvas:
         return "image" if self.num_frames == 1 else "video"
 
 
-def system_text(request: JobRequest, canvas: Canvas) -> str | None:
+def system_text(request: JobRequest, canvas: Canvas, on_by_default: bool) -> str | None:
     wanted = request.use_system_prompt
-    if not (request.continues_video if wanted is None else wanted):
+    if not ((on_by_default or request.continues_video) if wanted is None else wanted):
         return None
     # The model was trained with the typo in "a give prompt".
     own = f"You are a helpful assistant who will generate {canvas.medium}s from a give prompt."

@@ -13,6 +13,7 @@ from .prompts import Canvas, negative_text, positive_text, system_text
 from .recipe import Recipe
 from .request import JobRequest
 from .sizes import frame_size
+from .trained_for import check_range, check_task
 
 # This is 720p for 561 frames. The cost of attention grows with its square.
 MAX_VIDEO_TOKENS = 130_000
@@ -23,11 +24,12 @@ def resolve(request: JobRequest, card: ModelCard) -> Recipe:
     """Apply the model's defaults, rounding and templates. A missing seed counts as 0."""
     values = _values(request, card)
     canvas = _canvas(request, card, values)
+    warnings = check_task(request, card, canvas.num_frames)
     given = _given_frames(request, card, canvas)
     recipe = Recipe(
         prompt=positive_text(request, canvas),
         negative_prompt=negative_text(request, canvas),
-        system_prompt=system_text(request, canvas),
+        system_prompt=system_text(request, canvas, card.use_system_prompt),
         max_sequence_length=request.max_sequence_length,
         width=canvas.width,
         height=canvas.height,
@@ -45,13 +47,15 @@ def resolve(request: JobRequest, card: ModelCard) -> Recipe:
         input_frames=given[-1] * card.architecture.vae.scale_factor_temporal + 1 if given else 0,
         sound_samples=_sound_samples(request, card, canvas),
         guardrails=_guardrails(request, card),
-        speedup=request.speedup,
+        speedup=request.speedup if "speedup" in request.model_fields_set else card.speedup,
         crf=request.crf,
         lossless=request.lossless,
     )
-    warnings = list(_warnings(request, card, recipe))
+    warnings += [*_warnings(request, card, recipe), *check_range(card, *recipe.shape)]
     if card.capacity:
-        warnings += admit(card.architecture, card.capacity, *recipe.shape)
+        warnings += admit(
+            card.architecture, card.capacity, *recipe.shape, fp8=recipe.speedup == "fp8"
+        )
     return recipe.model_copy(update={"warnings": tuple(warnings)})
 
 

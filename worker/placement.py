@@ -11,12 +11,12 @@ from ..engine.checkpoint.source import describe, is_on_hub
 from ..spec.card import ModelCard
 from ..spec.errors import CannotServe
 from ..spec.layout import Layout, layouts
-from ..spec.memory import CUDA_CONTEXT, GIB, Footprint, gib
+from ..spec.memory import GIB, Footprint, gib, outside_torch
 from ..spec.options import Device, Dtype, EngineOptions
 from ..spec.plan import GroupPlan
 from ..spec.presets import PUBLISHED_MODELS
 from .guardrails.policy import with_policy
-from .hardware import Machine
+from .hardware import Gpu, Machine
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
     site = _Site(options, machine, device, dtype)
     if not machine.gpus and options.device == "cuda":
         raise CannotServe(
-            "--device cuda was given, but PyTorch sees no CUDA GPU here. "
+            f"--device cuda was given, but PyTorch sees no GPU here. {machine.why_no_gpu}. "
             f"{SMALL_MODEL} runs with --device cpu"
         )
     if is_on_hub(options.model):
@@ -48,7 +48,7 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
     card = describe(options.model, options.revision)
     if Footprint(card, Layout(), dtype).weights > _SMALL_WEIGHTS:
         site.require_gpu()
-    card = with_policy(card, options)
+    card = with_policy(card, options).model_copy(update={"speedup": options.speedup})
     site.check(card)
     return Placement(card, site.plans(card))
 
@@ -65,8 +65,9 @@ class _Site:
     def require_gpu(self) -> None:
         if self.device == "cpu" and self.options.device is None:
             raise CannotServe(
-                f"{self.options.model} needs an NVIDIA GPU, and PyTorch sees none here. The model "
-                f"{SMALL_MODEL} runs on this machine; --device cpu insists on this one"
+                f"{self.options.model} needs an NVIDIA GPU, and PyTorch sees none here. "
+                f"{self.machine.why_no_gpu}. The model {SMALL_MODEL} runs on this machine; "
+                "--device cpu insists on this one"
             )
 
     def check(self, card: ModelCard) -> None:
@@ -79,7 +80,7 @@ class _Site:
 
     def plans(self, card: ModelCard) -> list[GroupPlan]:
         layout, replicas = self.options.layout, self.options.replicas
-        footprint, room = Footprint(card, layout, self.dtype), self._room(layout, replicas)
+        footprint, room = self._footprint(card, layout), self._room(layout, replicas)
         if footprint.weights + footprint.work > room:
             log.warning(
                 "%s loads, but its default clip needs about %s beside %s of weights and a rank has "
@@ -106,13 +107,20 @@ class _Site:
             for first in range(0, replicas * layout.gpus, layout.gpus)
         ]
 
+    def _footprint(self, card: ModelCard, layout: Layout) -> Footprint:
+        hopper = self.device == "cuda" and all(gpu.is_hopper for gpu in self.machine.gpus)
+        return Footprint(card, layout, self.dtype, hopper)
+
+    def _fullest_gpu(self, ranks: int) -> Gpu:
+        return min(self.machine.gpus[:ranks], key=lambda gpu: gpu.free)
+
     def _room(self, layout: Layout, replicas: int) -> int:
         """Bytes that each rank can allocate."""
         ranks, cap = layout.gpus * replicas, self.options.max_gpu_memory
         if self.device == "cpu":
             memory, context = self.machine.memory // ranks, 0
         else:
-            memory, context = min(gpu.memory for gpu in self.machine.gpus[:ranks]), CUDA_CONTEXT
+            memory, context = self._fullest_gpu(ranks).free, outside_torch(layout)
         return max(0, min(memory, int(cap * GIB) if cap else memory) - context)
 
     def _problem(self, card: ModelCard, layout: Layout, replicas: int) -> str | None:
@@ -124,12 +132,15 @@ class _Site:
                 f"replicas {replicas} x tensor {layout.tensor} x CFG {layout.cfg} x Ulysses "
                 f"{layout.ulysses} = {ranks} GPUs, and this machine shows {len(self.machine.gpus)}"
             )
-        footprint, room = Footprint(card, layout, self.dtype), self._room(layout, replicas)
+        footprint, room = self._footprint(card, layout), self._room(layout, replicas)
         if footprint.weights > room:
-            where = self.machine.gpus[0].name if self.device == "cuda" else "host"
+            gpu = self._fullest_gpu(ranks) if self.device == "cuda" else None
+            taken = (
+                f", of which other processes hold {gib(gpu.used)}" if gpu and gpu.is_shared else ""
+            )
             return (
                 f"each rank would hold {gib(footprint.weights)} of {self.dtype} weights, and has "
-                f"{gib(room)} of the {where}'s memory"
+                f"{gib(room)} of the {gpu.name if gpu else 'host'}'s memory{taken}"
             )
         host = footprint.host(footprint.residency(room)) if layout.offload else 0
         if ranks * host > self.machine.memory:
@@ -142,7 +153,7 @@ class _Site:
     def _way_out(self, card: ModelCard) -> str:
         for candidate in (card, with_policy(PUBLISHED_MODELS["nvidia/Cosmos3-Edge"], self.options)):
             for layout, replicas in self._alternatives(candidate):
-                footprint = Footprint(candidate, layout, self.dtype)
+                footprint = self._footprint(candidate, layout)
                 roomy = footprint.weights + footprint.work <= self._room(layout, replicas)
                 if roomy and not self._problem(candidate, layout, replicas):
                     model = "" if candidate is card else f"the model {candidate.name} with "

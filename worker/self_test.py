@@ -24,7 +24,7 @@ def self_test(
     """Raises whatever a job would meet."""
     transitions.held_by(db, replica.id)
     marker.shares_store(db, store)
-    card, key = group.plan.card, "self-test"
+    card, key = group.plan.card.for_probes(), "self-test"
     recipe, path = resolve(_REQUEST, card), scratch / f"{replica.id}.mp4"
     writer = writers_for(recipe, card)[VIDEO]
     # The clip goes where those of jobs do, since a bucket's policy may allow only other prefixes.

@@ -17,11 +17,11 @@ import numpy as np
 from ...spec.card import ModelCard
 from ...spec.cost import decode_flops, pass_flops
 from ...spec.layout import Layout
-from ...spec.memory import CUDA_CONTEXT, Footprint
+from ...spec.memory import Footprint, outside_torch
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.recipe import Recipe
 from ...spec.sizes import frame_size
-from .hardware import COLLECTIVE_SECONDS, HOST_BANDWIDTH, LINK_EFFICIENCY, Gpu
+from .hardware import COLLECTIVE_SECONDS, LINK_EFFICIENCY, Gpu
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -85,8 +85,8 @@ class Estimate:
         if not self.layout.offload:
             return self._tower_bytes * (1 - 1 / self.layout.hsdp) / self._link
         footprint = Footprint(self.card, self.layout, "bfloat16")
-        resident = footprint.residency(self.gpu.memory - CUDA_CONTEXT).generation
-        return (self._tower_bytes - resident * footprint.block) / HOST_BANDWIDTH
+        resident = footprint.residency(self.gpu.memory - outside_torch(self.layout)).generation
+        return (self._tower_bytes - resident * footprint.block) / self.gpu.host_link
 
     @property
     def _tower_bytes(self) -> int:

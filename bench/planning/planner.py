@@ -1,6 +1,7 @@
 """Lists the ways to divide a node's GPUs into replicas, with the best one first."""
 
 import math
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from ...spec.card import ModelCard
 from ...spec.errors import CannotServe, InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.layout import Layout, layouts
-from ...spec.memory import CUDA_CONTEXT, GIB, Footprint, gib
+from ...spec.memory import GIB, Footprint, gib, outside_torch
 from ...spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
 from ...spec.recipe import Recipe
 from ..serving.figures import Figures, derive
@@ -40,7 +41,7 @@ class Choice:
     """The throughput when each replica gets one request at a time, as in `reelq bench serve`."""
     cost_per_video_second: Figure | None
     memory_gib: Figure
-    """The peak GPU memory that PyTorch reserves, which does not include the CUDA context."""
+    """The peak GPU memory that PyTorch reserves, without the CUDA context and NCCL's buffers."""
     meets_latency: bool
     launch: str
 
@@ -99,7 +100,8 @@ class Planner:
             figures
             for figures, run in zip(derive(record), record.runs, strict=True)
             if figures.valid and figures.layout and figures.concurrency == 1
-            if self.gpu.name in (figures.device or "").split() and self._is_planned(figures.model)
+            if re.search(rf"\b{self.gpu.name}\b", figures.device or "")
+            if self._is_planned(figures.model)
             if run.environment.dtype == "bfloat16"
         ]
 
@@ -111,14 +113,14 @@ class Planner:
         )
 
     def _fitting(self) -> list[Layout]:
-        every, room = list(self._layouts()), self.gpu.memory - CUDA_CONTEXT
+        every = list(self._layouts())
         offloaded = [each.model_copy(update={"offload": True}) for each in every if each.hsdp == 1]
         for candidates in (every, offloaded):  # Offload is offered only if nothing else fits.
-            if found := [each for each in candidates if self._memory(each) <= room]:
+            if found := [each for each in candidates if self._needed(each) <= self.gpu.memory]:
                 return found
         raise CannotServe(
             f"No layout of {self.card.name} fits {self.gpus} x {self.gpu.name}: the leanest needs "
-            f"{gib(min(map(self._memory, every + offloaded)))} of each. Plan for a smaller clip"
+            f"{gib(min(map(self._needed, every + offloaded)))} of each. Plan for a smaller clip"
         )
 
     def _layouts(self) -> Iterator[Layout]:
@@ -133,8 +135,11 @@ class Planner:
         return self.card.model_copy(update={"defaults": self.card.defaults.model_copy(update=clip)})
 
     def _memory(self, layout: Layout) -> int:
-        footprint = Footprint(self._sized_card, layout, "bfloat16")
+        footprint = Footprint(self._sized_card, layout, "bfloat16", self.gpu.hopper)
         return footprint.weights + footprint.work
+
+    def _needed(self, layout: Layout) -> int:
+        return self._memory(layout) + outside_torch(layout)
 
     def _choice(self, layout: Layout, runs: list[Figures]) -> Choice:
         replicas, clip = self.gpus // layout.gpus, self.recipe.num_frames / self.recipe.fps

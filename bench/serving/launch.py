@@ -45,6 +45,8 @@ def _flags(options: EngineOptions) -> list[str]:
         *options.layout.flags.split(),
         *["--no-guardrails"] * (not options.guardrails),
         *["--require-guardrails"] * options.require_guardrails,
+        *["--quantization=fp8"] * (options.speedup == "fp8"),
+        *["--cache-backend=sea_cache"] * (options.speedup == "cache"),
         options.model,
     ]
 

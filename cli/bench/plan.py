@@ -24,7 +24,8 @@ def plan(
         str, typer.Option(help="A Cosmos 3 model id, nano, super, edge, or a model's folder.")
     ] = DEFAULT_MODEL,
     gpu: Annotated[
-        Literal["h100", "h200", "b200"], typer.Option(case_sensitive=False, help="The kind of GPU.")
+        Literal["a100", "h100", "h200", "b200", "l40s", "rtx-pro-6000"],
+        typer.Option(case_sensitive=False, help="The kind of GPU."),
     ] = "h100",
     gpus: Annotated[int, typer.Option(min=1, max=72, help="How many GPUs the node has.")] = 8,
     size: Annotated[str | None, typer.Option(help="The frame size. Default: the model's.")] = None,
@@ -77,7 +78,9 @@ def plan(
         print_json({"launch": launch, "layouts": [asdict(each) for each in choices]})
     else:
         shape = f"{recipe.width}x{recipe.height}, {recipe.num_frames} frames"
-        print(f"{card.name} on {gpus} x {gpu.upper()}: {shape}, {recipe.num_inference_steps} steps")
+        print(
+            f"{card.name} on {gpus} x {GPUS[gpu].name}: {shape}, {recipe.num_inference_steps} steps"
+        )
         _show(choices)
     if not best.meets_latency:
         raise CannotServe(

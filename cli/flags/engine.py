@@ -13,6 +13,7 @@ from ...spec.options import Device, Dtype, EngineOptions
 from ...spec.presets import DEFAULT_MODEL
 from .deploy_config import leaves_guardrails_on
 from .signature import with_parameters
+from .vllm_omni import CacheBackend, Quantization, default_speedup, ignored_flags
 
 _Pipeline = Literal["Cosmos3OmniDiffusersPipeline", "Cosmos3OmniPipeline"]
 
@@ -48,7 +49,10 @@ def _engine_options(
         int, _flag("2 runs the positive and the negative prompt on separate GPUs.", min=1)
     ] = 1,
     ulysses_degree: Annotated[
-        int, _flag("Split the video's tokens across this many GPUs.", min=1)
+        int,
+        _flag(
+            "Split the video's tokens across this many GPUs.", "--ulysses-degree", "--usp", min=1
+        ),
     ] = 1,
     use_hsdp: Annotated[
         bool,
@@ -85,6 +89,12 @@ def _engine_options(
             "--require-guardrails",
         ),
     ] = False,
+    quantization: Annotated[
+        Quantization, _flag("fp8 makes `speedup: fp8` the default for requests.")
+    ] = "none",
+    cache_backend: Annotated[
+        CacheBackend, _flag("Either cache makes `speedup: cache` the default for requests.")
+    ] = "none",
     deploy_config: Annotated[
         Path | None, _flag("A vLLM-Omni YAML file. Only its guardrails setting is used.")
     ] = None,
@@ -118,17 +128,18 @@ def _engine_options(
         init_timeout=init_timeout,
         guardrails=guardrails,
         require_guardrails=require_guardrails,
+        speedup=default_speedup(quantization, cache_backend),
     )
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the flags above in place of its parameter `engine: EngineOptions`."""
-    flags = inspect.signature(_engine_options).parameters
+    flags, ignored = inspect.signature(_engine_options).parameters, ignored_flags()
     own = inspect.signature(command, eval_str=True).parameters
 
     def run(**values: Any) -> None:
         engine = _engine_options(**{name: values.pop(name) for name in flags})
-        command(engine=engine, **values)
+        command(engine=engine, **{name: values[name] for name in values.keys() - ignored})
 
     kept = [each for name, each in own.items() if name != "engine"]
-    return with_parameters(run, command, [*kept, *flags.values()])
+    return with_parameters(run, command, [*kept, *flags.values(), *ignored.values()])

@@ -100,9 +100,11 @@ def _download(model: str, revision: str | None, files: list[str]) -> Path:
     # The hub client raises its HTTP library's errors as well as its own.
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
+        pinned = f" --revision {revision}" if revision else ""
         raise CannotServe(
             f"Could not download {model} at revision {revision or 'main'}. Check the name and "
-            f"the network; a gated model needs its licence accepted and HF_TOKEN set. ({cause})"
+            f"the network; a gated model needs its licence accepted and HF_TOKEN set. For a node "
+            f"with no network, fill its cache with `reelq download {model}{pinned}`. ({cause})"
         ) from error
 
 
@@ -129,10 +131,23 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
         own = optional(_REELQ)
         return ModelCard.model_validate(
             card
+            | (_distilled_task(name, index) if isinstance(sampler, DistilledConfig) else {})
             | {key: own[key] for key in ("defaults", "image_defaults", "vocabulary") if key in own}
             | {"name": name, "revision": revision}
             | {"architecture": architecture | {"scheduler": sampler, "sound": sound or None}}
         )
+
+
+def _distilled_task(name: str, index: dict[str, Any]) -> dict[str, Any]:
+    """Only a distilled checkpoint's name tells its task.
+
+    Other checkpoints ignore the index's system prompt, since diffusers saves it as on by default.
+    """
+    tasks = re.findall(r"(text2image|image2video)[-_]?4step", name.lower())
+    return {
+        "task": tasks[-1] if tasks else None,
+        "use_system_prompt": index.get("default_use_system_prompt") or False,
+    }
 
 
 def _sampler(config: dict[str, Any], index: dict[str, Any]) -> SchedulerConfig | DistilledConfig:

@@ -58,11 +58,15 @@ def test_a_latency_that_nothing_meets_gets_the_quickest_and_no_launch_line():
 def test_only_what_fits_is_offered():
     assert min(each.gpus_per_replica for each in planner("super").rank()) == 2
     assert [each.layout for each in planner("super", gpus=1).rank()] == ["offload"]
-    assert planner("super", "b200").rank()[0].layout == "single"
+    for gpu in ("h200", "b200"):
+        assert planner("super", gpu, guardrails=True).rank()[0].layout == "single"
     assert "name its folder" in plan("--model", "someone/else").exception.message
 
 
-@pytest.mark.parametrize(("model", "gpu", "gpus"), [("super", "h100", 8), ("edge", "h200", 6)])
+@pytest.mark.parametrize(
+    ("model", "gpu", "gpus"),
+    [("super", "h100", 8), ("edge", "h200", 6), ("super", "h200", 2), ("super", "l40s", 4)],
+)
 def test_every_launch_line_starts_its_layout_on_that_node(model, gpu, gpus):
     parser, parsed = typer.Typer(), []
 
@@ -71,13 +75,33 @@ def test_every_launch_line_starts_its_layout_on_that_node(model, gpu, gpus):
     def serve(engine: EngineOptions):
         parsed.append(engine)
 
-    node = Machine((Gpu(gpu, GPUS[gpu].memory),) * gpus, memory=1 << 40, cores=96)
+    card = Gpu(gpu, GPUS[gpu].memory, (9, 0) if GPUS[gpu].hopper else (8, 9))
+    node = Machine((card,) * gpus, memory=1 << 40, cores=96)
     planned = planner(model, gpu, gpus, guardrails=True)
     for choice in planned.rank():
         assert CliRunner().invoke(parser, shlex.split(choice.launch)[2:]).exit_code == 0
         options = parsed.pop()
         assert (options.replicas, options.layout.label) == (choice.replicas, choice.layout)
         _Site(options, node, "cuda", "bfloat16").check(planned.card)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "least", "most"), [("a100", 1, 1.5), ("l40s", 2, 4), ("rtx-pro-6000", 2, 4)]
+)
+def test_tensor_parallelism_costs_more_over_pcie(gpu, least, most):
+    layouts = json.loads(plan("--gpu", gpu, "--json").stdout)["layouts"]
+    seconds = {each["layout"]: each["latency_seconds"]["value"] for each in layouts}
+    assert least < 8 * seconds["tp8"] / seconds["single"] < most
+
+
+def test_a_benchmark_counts_for_a_gpu_whose_name_has_spaces():
+    record = read(H100_RUN)
+    device = {"device": "NVIDIA RTX PRO 6000 Blackwell Server Edition"}
+    run = record.runs[0]
+    run = run.model_copy(update={"environment": run.environment.model_copy(update=device)})
+    mine = record.model_copy(update={"runs": [run]})
+    assert planner(gpu="rtx-pro-6000", size="256p").matching_runs(mine)
+    assert not planner(gpu="h100", size="256p").matching_runs(mine)
 
 
 def test_a_benchmark_replaces_the_estimates_of_what_it_measured_and_no_others():

@@ -85,7 +85,6 @@ def test_distilled_sampler_matches_diffusers(fields):
         width=recipe.width,
         height=recipe.height,
         num_frames=recipe.num_frames,
-        use_system_prompt=False,
         add_resolution_template=False,
         add_duration_template=False,
         generator=torch.Generator().manual_seed(recipe.seed),
@@ -96,4 +95,5 @@ def test_distilled_sampler_matches_diffusers(fields):
         made["timesteps"].tolist(), made["latents"][0].numpy(), np.stack(made["videos"])
     )
     assert_same_clip(render(ours, **fields), expected)
-    assert recipe.warnings == ("num_inference_steps is 4: a distilled model fixes it",)
+    assert "num_inference_steps is 4: a distilled model fixes it" in recipe.warnings
+    assert recipe.system_prompt, "diffusers saved this checkpoint with its system prompt on"

@@ -6,9 +6,10 @@ import pytest
 
 from reelq.jobs.fleet import replicas
 from reelq.jobs.queue import scheduling
+from reelq.spec.admission import bytes_needed, size_of
 from reelq.spec.errors import InvalidRequest
 from reelq.spec.layout import Layout
-from reelq.spec.memory import CUDA_CONTEXT, GIB, Footprint
+from reelq.spec.memory import GIB, Footprint, outside_torch
 from reelq.spec.presets import RANDOM_MODELS
 
 NANO, SUPER = RANDOM_MODELS["random:nano"], RANDOM_MODELS["random:super"]
@@ -16,8 +17,8 @@ HUGE_IMAGE = dict(size="4096x4096", num_frames=1)
 
 
 def join(queue, name, gib, card=NANO, layout=None, **options):
-    footprint = Footprint(card, layout or Layout(), "bfloat16")
-    capacity = footprint.capacity(name, int(gib * GIB) - CUDA_CONTEXT)
+    footprint = Footprint(card, layout or Layout(), "bfloat16", hopper=True)
+    capacity = footprint.capacity(name, int(gib * GIB) - outside_torch(footprint.layout))
     return queue.join(name, card=card, capacity=capacity, **options)
 
 
@@ -32,10 +33,30 @@ def test_a_request_far_too_large_is_refused_with_the_arithmetic_and_a_size_that_
     assert queue.submit().warnings == []
 
 
-def test_super_at_720p_is_accepted_on_an_h200_with_a_warning(queue):
-    join(queue, "H200", 139.8, SUPER)
-    [warning] = queue.submit().warnings
+def test_super_at_720p_fits_an_h200_and_only_fp8_gets_a_warning(queue):
+    join(queue, "H200", 139.8, SUPER.model_copy(update={"guardrails": True}))
+    assert queue.submit().warnings == []
+    [warning] = queue.submit(speedup="fp8").warnings
     assert warning.startswith("This may run out of memory: 1280x720 with 189 frames")
+
+
+@pytest.mark.parametrize(
+    ("stage", "shape", "measured_gib"),
+    [
+        ("tokens", (832, 480, 189), 2.89),
+        ("tokens", (1280, 720, 189), 6.1),
+        ("pixels", (1280, 720, 189), 6.99),
+        ("pixels", (1920, 1088, 189), 17.5),
+        ("pixels", (2560, 1440, 189), 34.1),
+        ("pixels", (1024, 1024, 1), 4.45),
+        ("pixels", (3072, 3072, 1), 38.4),
+    ],
+)
+def test_estimates_are_near_the_peaks_measured_on_an_h100(stage, shape, measured_gib):
+    capacity = Footprint(NANO, Layout(), "bfloat16", hopper=True).capacity("H100", 78 * GIB)
+    other_stage = {"pixels" if stage == "tokens" else "tokens": 0}
+    size = size_of(NANO.architecture, *shape)._replace(**other_stage)
+    assert measured_gib == pytest.approx(bytes_needed(size, capacity) / GIB, rel=0.11)
 
 
 def test_a_pool_remembers_its_largest_replica_until_it_is_rebound(queue):

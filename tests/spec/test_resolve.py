@@ -38,7 +38,8 @@ def test_defaults_follow_the_model_and_the_mode(card, fields, expected):
     shape = r.width, r.height, r.num_frames
     sampling = r.num_inference_steps, r.guidance_scale, r.flow_shift, r.guidance_interval
     assert (*shape, *sampling) == expected
-    assert (r.prompt, r.negative_prompt, r.system_prompt, r.warnings) == ("A cat", "", None, ())
+    assert (r.prompt, r.negative_prompt, r.system_prompt) == ("A cat", "", None)
+    assert len(r.warnings) == (card is EDGE and r.num_frames == 189)  # It is made for up to 150.
 
 
 @pytest.mark.parametrize(("asked", "made"), [(2, 5), (5, 5), (6, 9), (120, 121)])

@@ -10,6 +10,8 @@ from reelq.cli.main import app
 from reelq.spec.errors import CannotServe
 from reelq.spec.memory import GIB
 from reelq.spec.presets import PUBLISHED_MODELS
+from reelq.spec.request import JobRequest
+from reelq.spec.resolve import resolve
 from reelq.worker import placement
 from reelq.worker.hardware import Gpu, Machine
 
@@ -71,6 +73,25 @@ def test_each_line_gives_its_plan(launch, model, flags, layout, guardrails):
     (plan,) = result.exception.args[0].replicas
     assert (plan.layout.label, plan.card.guardrails) == (layout, guardrails)
     assert "warning" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "speedup", "warning"),
+    [
+        ("", "none", None),
+        ("--quantization fp8", "fp8", None),
+        ("--cache-backend sea_cache --usp 2", "cache", None),
+        ("--cache-backend cache_dit --quantization fp8", "cache", "--quantization has no effect"),
+        ("--cache-backend sea_cache --cache-config {}", "cache", "--cache-config is a flag of"),
+        ("--vae-use-tiling --vae-fast-path channels_last", "none", "--vae-use-tiling is a flag of"),
+    ],
+)
+def test_flags_for_speed_set_the_default_of_requests(launch, flags, speedup, warning):
+    result = launch("Nano", flags)
+    card = result.exception.args[0].card
+    assert resolve(JobRequest(prompt="A robot"), card).speedup == speedup
+    assert resolve(JobRequest(prompt="A robot", speedup="none"), card).speedup == "none"
+    assert warning in result.output if warning else "warning" not in result.output
 
 
 def test_what_else_a_deploy_config_sets_gets_a_warning(launch):

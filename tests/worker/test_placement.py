@@ -11,7 +11,7 @@ from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint, Residency
 from reelq.spec.options import EngineOptions
 from reelq.spec.presets import RANDOM_MODELS
-from reelq.worker.hardware import Gpu, Machine
+from reelq.worker.hardware import Driver, Gpu, Machine
 from reelq.worker.placement import place
 
 
@@ -99,6 +99,40 @@ def test_without_a_gpu_a_large_model_is_refused_and_one_that_runs_is_named(model
     with pytest.raises(CannotServe, match=r"needs an NVIDIA GPU.*The model demo runs"):
         place(options(model), node(0))
     assert place(options("demo"), node(0)).replicas[0].device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("driver", "words"),
+    [
+        (None, "No NVIDIA driver is installed"),
+        (Driver((12, 4), "13.0"), "only CUDA 12.4.*driver to version 580, or .* build for CUDA 12"),
+        (Driver((13, 0), None), "is a CPU build"),
+        (Driver((12, 2), "12.8"), "CUDA_VISIBLE_DEVICES is '9'"),
+    ],
+)
+def test_a_refusal_says_why_pytorch_sees_no_gpu(driver, words, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "9")
+    with pytest.raises(CannotServe, match=words):
+        place(options(), Machine((), 100 * GIB, 8, driver))
+
+
+def test_memory_that_other_processes_hold_is_not_counted_on():
+    machine = Machine((Gpu("H100", 80 * GIB), Gpu("H100", 80 * GIB, used=70 * GIB)), 1 << 40, 64)
+    assert place(options(), machine).replicas[0].capacity.memory == 79 * GIB
+    with pytest.raises(CannotServe, match=r"has 9 GiB .* other processes hold 70 GiB"):
+        place(options(replicas=2), machine)
+
+
+def test_offload_leaves_room_for_nccl_and_for_fp8():
+    (plan,) = place(options("random:super", tensor=4, offload=True), node(4, gib=24)).replicas
+    capacity, tokens = plan.capacity, plan.card.architecture.video_tokens(1280, 720, 189)
+    assert capacity.memory == 21 * GIB and 0 < plan.resident.generation < 64
+    assert tokens * capacity.bytes_per_token * capacity.fp8_factor < capacity.free
+
+
+def test_super_starts_on_one_h200_without_a_warning(caplog):
+    place(EngineOptions("random:super", require_guardrails=True), node(1, gib=139.8))
+    assert not caplog.text
 
 
 def test_offload_gives_up_the_text_tower_first():
