@@ -8,15 +8,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from filelock import FileLock, Timeout
 
 from .jobs.db import schema
+from .jobs.db.database import open_database
 from .jobs.errors import StoreAway, StoreBroken
 from .jobs.fleet import replicas
+from .jobs.fleet.pools import revision_of
 from .jobs.outages import every, retrying
 from .jobs.queue import hang_ups, transitions
 from .jobs.queue.transitions import retry_policy
@@ -34,6 +37,8 @@ if TYPE_CHECKING:
     from .worker.worker import Worker
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # This waits for servers that start together with us, yet soon reports a wrong URL.
 _START_PATIENCE_SECONDS = 15
@@ -179,9 +184,29 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
 
 
-def patiently(step: Callable[[], object]) -> None:
+def patiently(step: Callable[[], T]) -> T:
     """Do a step of starting up, waiting a little for a database or store that is not up yet."""
-    retrying("Starting", step, _START_PATIENCE_SECONDS)
+    return retrying("Starting", step, _START_PATIENCE_SECONDS)
+
+
+def place_in_pools(
+    engine: EngineOptions, settings: Settings, pools: Sequence[str], *, rebind: bool
+) -> "Placement":
+    """Plan a worker's replicas, at its pool's revision unless it was told otherwise.
+
+    A hub model's `main` moves with every commit, even one to its README. A worker that followed
+    it could no longer join its pool.
+    """
+    from .engine.checkpoint.source import is_on_hub
+    from .worker.placement import place
+
+    has_database = settings.database_url or settings.sqlite_path.exists()
+    if has_database and is_on_hub(engine.model) and not (engine.revision or rebind):
+        with closing(open_database(settings)) as db:
+            if revision := patiently(lambda: revision_of(db, pools, engine.model)):
+                log.info("Using the pool's revision %s; --rebind takes the newest", revision)
+                engine = replace(engine, revision=revision)
+    return place(engine)
 
 
 @contextmanager

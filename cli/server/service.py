@@ -77,16 +77,16 @@ def serve(
     rebind: Rebind = False,
 ) -> None:
     """Run the API and a worker together."""
-    from ...deployment import Deployment
+    from ...deployment import Deployment, place_in_pools
     from ...jobs.settings import load_settings
-    from ...worker.placement import place
 
     log_to_stderr()
     settings = load_settings(data_dir=data_dir, allowed_local_media_path=allowed_local_media_path)
-    placement = place(engine)
+    pools = pools or [DEFAULT_POOL]
+    placement = place_in_pools(engine, settings, pools, rebind=rebind)
     with Deployment(settings) as deployment:
         deployment.add_api(host, port, no_auth=no_auth, alone=False)
-        deployment.add_worker(placement, pools or [DEFAULT_POOL], rebind=rebind)
+        deployment.add_worker(placement, pools, rebind=rebind)
         deployment.run()
 
 
@@ -113,19 +113,19 @@ def worker(
     engine: EngineOptions, data_dir: DataDir = None, pools: Pools = None, rebind: Rebind = False
 ) -> None:
     """Run a worker alone, with the API's REELQ_* settings."""
-    from ...deployment import Deployment
+    from ...deployment import Deployment, place_in_pools
     from ...jobs.settings import load_settings
-    from ...worker.placement import place
 
     log_to_stderr()
-    settings, placement = load_settings(data_dir=data_dir), place(engine)
+    settings, pools = load_settings(data_dir=data_dir), pools or [DEFAULT_POOL]
+    placement = place_in_pools(engine, settings, pools, rebind=rebind)
     if settings.database_url is None and not settings.sqlite_path.exists():
         raise CannotServe(
             f"REELQ_DATABASE_URL is not set, and {settings.data_dir} holds no queue. Give this "
             "worker the API's settings, or run both together with `reelq serve`"
         )
     with Deployment(settings) as deployment:
-        deployment.add_worker(placement, pools or [DEFAULT_POOL], rebind=rebind)
+        deployment.add_worker(placement, pools, rebind=rebind)
         deployment.run()
 
 

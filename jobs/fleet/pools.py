@@ -83,6 +83,17 @@ def bindings(db: Database, names: Sequence[str]) -> dict[str, str]:
         return dict(connection.execute(query).all())
 
 
+def revision_of(db: Database, names: Sequence[str], model: str) -> str | None:
+    """The hub commit of `model` in the first of these pools that is bound to it."""
+    query = sa.select(pools.c.name, pools.c.card).where(pools.c.name.in_(names))
+    with db.connect() as connection:
+        if not sa.inspect(connection).has_table(pools.name):  # No migration has run yet.
+            return None
+        cards = {name: parse_card(card) for name, card in connection.execute(query)}
+    bound = (cards[name] for name in names if name in cards)
+    return next((card.revision for card in bound if card.name == model), None)
+
+
 def describe(db: Database) -> list[Pool]:
     with db.connect() as connection:
         rows = connection.execute(sa.select(pools, READY_REPLICAS).order_by(pools.c.name)).all()

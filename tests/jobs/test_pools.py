@@ -1,21 +1,30 @@
 import shutil
 
+import huggingface_hub.constants
 import pytest
 
+from reelq.deployment import place_in_pools
 from reelq.engine.checkpoint.source import describe, fetch
 from reelq.jobs.fleet import pools, replicas
+from reelq.jobs.settings import Settings
 from reelq.jobs.storage import marker
 from reelq.jobs.storage.store import FolderStore
 from reelq.spec.errors import CannotServe, InvalidRequest
+from reelq.spec.options import EngineOptions
 from reelq.spec.presets import RANDOM_MODELS
 from support.queues import TINY
 
 EDGE = RANDOM_MODELS["random:edge"]
 
 
-def test_a_worker_that_differs_in_model_revision_or_guardrails_is_refused(queue):
+def test_a_worker_that_differs_in_model_revision_guardrails_or_speedup_is_refused(queue):
     queue.join()
-    for change in ({"name": "other"}, {"revision": "abc"}, {"guardrails": True}):
+    for change in (
+        {"name": "other"},
+        {"revision": "abc"},
+        {"guardrails": True},
+        {"speedup": "fp8"},
+    ):
         with pytest.raises(CannotServe, match=r"bound to random:tiny.*a live worker.*--rebind"):
             queue.join("second", card=TINY.model_copy(update=change))
 
@@ -38,6 +47,30 @@ def test_after_a_rebinding_only_the_new_model_claims(queue):
     assert [pool.replicas for pool in queue.service.pools()] == [1]
     assert queue.claim(old) is None
     assert queue.claim(new).job.id == job.id
+
+
+def test_a_worker_takes_its_pools_revision_after_the_hub_has_moved_on(queue, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    old, new, repo = "a" * 40, "b" * 40, tmp_path / "models--acme--cosmos"
+    (repo / "refs").mkdir(parents=True)
+
+    def publish(commit):
+        shutil.copytree(fetch(describe("demo")), repo / "snapshots" / commit)
+        (repo / "refs/main").write_text(commit)
+
+    def card(names=("default",), settings=queue.settings, rebind=False, **flags):
+        engine = EngineOptions("acme/cosmos", device="cpu", **flags)
+        return place_in_pools(engine, settings, names, rebind=rebind).card
+
+    publish(old)
+    queue.join("first", card=card())
+    publish(new)
+    queue.join("second", card=card())
+    assert card().revision == card(("unbound", "default")).revision == old
+    assert card(rebind=True).revision == card(revision="main").revision == new
+    unmigrated = Settings(database_url=f"sqlite:///{tmp_path}/empty.db")
+    assert card(("unbound",)).revision == card(settings=unmigrated).revision == new
 
 
 def test_requests_are_routed_by_model_or_pool(queue):
