@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
 from kombu import Exchange, Queue
@@ -26,7 +27,8 @@ _GATHER_SECONDS = 0.01
 
 
 def celery_app(settings: Settings) -> Celery:
-    app = Celery("reelq", broker=settings.redis_url or "memory://here", set_as_current=False)
+    broker = _verifying(settings.redis_url) if settings.redis_url else "memory://here"
+    app = Celery("reelq", broker=broker, set_as_current=False)
     # Without these limits, a frozen Redis blocks a publish for good.
     redis = {"socket_timeout": 2, "socket_connect_timeout": 2, "socket_keepalive": True}
     app.conf.update(
@@ -38,6 +40,17 @@ def celery_app(settings: Settings) -> Celery:
         broker_transport_options=redis if settings.redis_url else {"polling_interval": 0.02},
     )
     return app
+
+
+def _verifying(url: str) -> str:
+    """kombu checks no certificate for `rediss://` unless the URL asks it to."""
+    address = urlsplit(url)
+    if address.scheme != "rediss":
+        return url
+    options = {"ssl_cert_reqs": "required"} | dict(parse_qsl(address.query))
+    if options["ssl_cert_reqs"] in ("required", "CERT_REQUIRED"):
+        options.setdefault("ssl_check_hostname", "true")
+    return address._replace(query=urlencode(options)).geturl()
 
 
 def _queue(worker: str) -> Queue:
