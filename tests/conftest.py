@@ -73,3 +73,14 @@ def receiver():
 
     with Receiver() as server:
         yield server
+
+
+@pytest.fixture
+def strict_store(seaweed, tmp_path, monkeypatch):
+    """An https store under our IAM policy. The environment's AWS_* variables point at it."""
+    from support.tls import StrictStore
+
+    with StrictStore(seaweed, tmp_path) as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        yield server

@@ -27,14 +27,14 @@ class Links:
 
     def sign(self, key: str, base_url: str | None = None) -> tuple[str, datetime]:
         """An absolute URL and the time at which it expires."""
-        seconds = self._settings.url_seconds
-        expires = int(time.time()) + seconds
+        now, seconds = int(time.time()), self._settings.url_seconds
         if isinstance(self._store, S3Store):
-            url = self._store.presign(key, seconds)
+            url, seconds = self._store.presign(key, seconds)
         else:
+            expires = now + seconds
             base = (self._settings.public_url or base_url or self.own_url).rstrip("/")
             url = f"{base}/files/{key}?expires={expires}&signature={self._signature(key, expires)}"
-        return url, datetime.fromtimestamp(expires, UTC)
+        return url, datetime.fromtimestamp(now + seconds, UTC)
 
     def follow(self, key: str, expires: int, signature: str) -> Path:
         """Check a link that we have signed, and return its file."""

@@ -1,26 +1,33 @@
 """Clips in an S3 bucket. Endpoint and credentials come from boto3's usual variables."""
 
+import base64
+import hashlib
+import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, BinaryIO
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
-import boto3
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
 from ...spec.errors import CannotServe
 from ..errors import StoreAway, StoreBroken
-
-if TYPE_CHECKING:
-    from mypy_boto3_s3 import S3Client
+from .s3_clients import S3Clients
 
 log = logging.getLogger(__name__)
 
-
-# These come with a status of 400 or 403, but a later try may succeed.
-_PASSING = {"RequestTimeout", "IncompleteBody", "ExpiredToken", "QuotaExceeded"}
+PART_BYTES = 16 << 20
+"""A file of this size or more goes up in parts. S3 allows 10,000 of them, which is 156 GiB."""
+# These come with a status of 4xx, but a later try may succeed.
+_PASSING = {
+    "BadDigest",
+    "ExpiredToken",
+    "IncompleteBody",
+    "NoSuchUpload",
+    "QuotaExceeded",
+    "RequestTimeout",
+}
 
 
 class S3Store:
@@ -32,13 +39,10 @@ class S3Store:
         self._bucket = parts.netloc
         self._prefix = f"{parts.path.strip('/')}/".lstrip("/")
         try:
-            session = boto3.Session()
-            self._uploads = _client(session, read_timeout=30, tries=2)
-            self._quick = _client(session, read_timeout=3, tries=1)
-            # A signature covers the host, so it must be made for the one that clients dial.
-            self._signer = _client(session, endpoint=public_url) if public_url else self._quick
+            self._clients = S3Clients(public_url)
         except (BotoCoreError, ValueError) as error:
             raise CannotServe(f"The AWS_* settings are not usable: {error}") from None
+        self._quick, self._transfers = self._clients.quick, self._clients.transfers
         self.location = f"s3://{self._bucket}/{self._prefix} at {self._quick.meta.endpoint_url}"
 
     def create(self) -> None:
@@ -47,51 +51,102 @@ class S3Store:
             try:
                 self._quick.head_bucket(Bucket=self._bucket)
             except ClientError as error:
-                if not _is_missing(error):
+                if _status(error) == 403:  # A policy that is limited to the prefix forbids asking.
+                    return
+                if _status(error) != 404:
                     raise
                 region = self._quick.meta.region_name
                 place: dict[str, Any] = {}
                 if region not in ("us-east-1", "aws-global"):
                     place["CreateBucketConfiguration"] = {"LocationConstraint": region}
-                self._uploads.create_bucket(Bucket=self._bucket, **place)
+                self._transfers.create_bucket(Bucket=self._bucket, **place)
                 log.info("Created the bucket %s", self._bucket)
 
     def put(self, key: str, source: BinaryIO, content_type: str) -> None:
-        # One request: a multipart upload that is cut off leaves parts that no listing shows.
+        parts = iter(lambda: source.read(PART_BYTES), b"")
+        first = next(parts, b"")
         with self._reporting():
-            self._uploads.put_object(
-                Bucket=self._bucket, Key=self._prefix + key, Body=source, ContentType=content_type
-            )
+            if len(first) < PART_BYTES:
+                self._transfers.put_object(
+                    **self._at(key), **_body(first), ContentType=content_type
+                )
+            else:
+                self._put_in_parts(key, itertools.chain([first], parts), content_type)
 
     def get(self, key: str, target: BinaryIO) -> bool:
         with self._reporting():
             try:
-                found = self._uploads.get_object(Bucket=self._bucket, Key=self._prefix + key)
-            except self._uploads.exceptions.NoSuchKey:
-                return False
+                found = self._transfers.get_object(**self._at(key))
+            except ClientError as error:
+                if _code(error) == "NoSuchKey" or self._hides_missing(key, error):
+                    return False
+                raise
             target.writelines(found["Body"].iter_chunks(1 << 20))
         return True
 
     def exists(self, key: str) -> bool:
         with self._reporting():
             try:
-                self._quick.head_object(Bucket=self._bucket, Key=self._prefix + key)
+                self._quick.head_object(**self._at(key))
             except ClientError as error:
-                if _is_missing(error):
+                if _status(error) == 404 or self._hides_missing(key, error):
                     return False
                 raise
         return True
 
     def delete_prefix(self, prefix: str) -> None:
+        """This also deletes the parts of any upload that a dead process left unfinished."""
         with self._reporting():
-            listing = self._quick.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + prefix)
-            for entry in listing.get("Contents", []):
-                self._quick.delete_object(Bucket=self._bucket, Key=entry["Key"])
+            for key in self._list(prefix):
+                self._quick.delete_object(Bucket=self._bucket, Key=key)
+            with suppress(StoreBroken):
+                self.abort_uploads(prefix)
 
-    def presign(self, key: str, seconds: int) -> str:
+    def abort_uploads(self, prefix: str) -> None:
+        """Raises `StoreBroken` if the store or its policy does not allow this."""
         with self._reporting():
-            target = {"Bucket": self._bucket, "Key": self._prefix + key}
-            return self._signer.generate_presigned_url("get_object", target, ExpiresIn=seconds)
+            listing = self._quick.list_multipart_uploads(
+                Bucket=self._bucket, Prefix=self._prefix + prefix
+            )
+            for each in listing.get("Uploads", []):
+                with suppress(self._quick.exceptions.NoSuchUpload):
+                    self._quick.abort_multipart_upload(
+                        Bucket=self._bucket, Key=each["Key"], UploadId=each["UploadId"]
+                    )
+
+    def presign(self, key: str, seconds: int) -> tuple[str, int]:
+        """A link, and the seconds for which it works, which temporary credentials may shorten."""
+        with self._reporting():
+            return self._clients.sign(self._bucket, self._prefix + key, seconds)
+
+    def _put_in_parts(self, key: str, parts: Iterator[bytes], content_type: str) -> None:
+        with suppress(StoreBroken):  # An earlier try may have been cut off by an outage.
+            self.abort_uploads(key)
+        s3, upload = self._transfers, self._at(key)
+        upload["UploadId"] = s3.create_multipart_upload(**upload, ContentType=content_type)[
+            "UploadId"
+        ]
+        try:
+            sent: list[Any] = []
+            for number, part in enumerate(parts, 1):
+                answer = s3.upload_part(**upload, **_body(part), PartNumber=number)
+                sent.append({"PartNumber": number, "ETag": answer["ETag"]})
+            s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
+        except BaseException:
+            with suppress(BotoCoreError, ClientError):  # Then `delete_prefix` finds them later.
+                self._quick.abort_multipart_upload(**upload)
+            raise
+
+    def _hides_missing(self, key: str, error: ClientError) -> bool:
+        """AWS answers 403 for a missing object, unless the caller may list the whole bucket."""
+        return _status(error) == 403 and self._prefix + key not in self._list(key)
+
+    def _list(self, prefix: str) -> list[str]:
+        listing = self._quick.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + prefix)
+        return [entry["Key"] for entry in listing.get("Contents", [])]
+
+    def _at(self, key: str) -> dict[str, Any]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -102,24 +157,23 @@ class S3Store:
             raise kind(f"The storage {self.location} fails: {error}") from error
 
 
-def _client(
-    session: boto3.Session, endpoint: str | None = None, read_timeout: int = 3, tries: int = 1
-) -> "S3Client":
-    config = Config(
-        signature_version="s3v4",
-        connect_timeout=3,
-        read_timeout=read_timeout,
-        retries={"mode": "standard", "total_max_attempts": tries},
-    )
-    return session.client("s3", endpoint_url=endpoint, config=config)
+def _body(data: bytes) -> dict[str, Any]:
+    """Every store checks an MD5 header, and a bucket with Object Lock requires one."""
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
 
 
 def _is_permanent(error: BotoCoreError | ClientError) -> bool:
     if not isinstance(error, ClientError):
         return isinstance(error, NoCredentialsError | ParamValidationError)
-    status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"]
-    return status < 500 and status not in (408, 409, 429) and code.get("Code") not in _PASSING
+    status = _status(error)
+    refused = status == 501 or (status < 500 and status not in (408, 409, 429))
+    return refused and _code(error) not in _PASSING
 
 
-def _is_missing(error: ClientError) -> bool:
-    return error.response["ResponseMetadata"]["HTTPStatusCode"] == 404
+def _status(error: ClientError) -> int:
+    return error.response["ResponseMetadata"]["HTTPStatusCode"]
+
+
+def _code(error: ClientError) -> str | None:
+    return error.response["Error"].get("Code")
