@@ -1,4 +1,4 @@
-# One node of a reelq cluster. See docs/docker.md.
+# One node of a reelq cluster. See docs/guides/docker.md.
 #
 #   echo "REELQ_ADMIN_KEY=$(openssl rand -hex 24)" > .env
 #   docker compose up               # with a GPU worker
