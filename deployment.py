@@ -65,8 +65,8 @@ class Deployment:
     def __enter__(self) -> Self:
         self._service = self._parts.enter_context(closing(JobService(self._settings)))
         self._service.db.reserve.release()  # Starting must work on a full disk too.
+        self._parts.callback(self._service.db.reserve.fill)
         self._stopped = threading.Event()
-        self._parts.callback(self._stopped.set)
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         for number in _SIGNALS:
             if (
@@ -80,6 +80,8 @@ class Deployment:
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         try:
+            self._stopped.set()
+            self._service.db.reserve.release()  # Handing jobs back must work on a full disk too.
             self._parts.close()
         finally:
             for number, handler in self._handlers.items():

@@ -29,7 +29,7 @@ from ..spec.request import parse_fields
 from .capacity import in_turn
 from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
 from .errors import documented
-from .wire import Name, PageQuery, TooLarge, json_response, read_body
+from .wire import Name, PageQuery, Stalled, TooLarge, json_response, read_body
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -85,7 +85,8 @@ def _body_of(model: type[BaseModel]) -> dict[str, Any]:
     "",
     status_code=201,
     response_model=Batch,
-    responses={200: {"model": Batch, "description": "It existed"}} | documented(Conflict, TooLarge),
+    responses={200: {"model": Batch, "description": "It existed"}}
+    | documented(Conflict, Stalled, TooLarge),
     openapi_extra=_body_of(NewBatch),
 )
 async def open_batch(http: Request, caller: Caller, batches: Batches) -> Response:
@@ -102,7 +103,9 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
     return response
 
 
-@router.post("/estimate", responses=documented(TooLarge), openapi_extra=_body_of(EstimateRequest))
+@router.post(
+    "/estimate", responses=documented(Stalled, TooLarge), openapi_extra=_body_of(EstimateRequest)
+)
 async def estimate_cost(http: Request, caller: Caller, batches: Batches) -> Estimate:
     """Estimate each request's GPU seconds and bytes, or say why it cannot run. Queues nothing."""
     asked = await _read(http, EstimateRequest)
@@ -132,7 +135,7 @@ def get_flags(name: str, owner: Owner, batches: Batches) -> Flags | None:
 @router.post(
     "/{name}/rows",
     response_model_exclude_defaults=True,
-    responses=_STEERING | documented(TooLarge, QueueFull),
+    responses=_STEERING | documented(Stalled, TooLarge, QueueFull),
     openapi_extra=_body_of(NewRows),
 )
 async def add_rows(name: str, http: Request, caller: Caller, batches: Batches) -> RowsTaken:

@@ -21,14 +21,14 @@ from ..jobs.webhooks.sender import MOST_IN_FLIGHT
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MOST_WAITS = 10_000
-MOST_REQUESTS = 2_000
-BODY_BYTES = 256 << 20
+_MOST_WAITS = 10_000
+_MOST_REQUESTS = 2_000
+_BODY_BYTES = 256 << 20
 # A tenant may hold this much of whatever the other tenants have left.
 _TENANT_PART = 0.9
 _MOST_IDLE = 1_000
 # A request may hold a file beside its socket.
-_CALLERS_DESCRIPTORS = MOST_WAITS + 2 * MOST_REQUESTS + _MOST_IDLE
+_CALLERS_DESCRIPTORS = _MOST_WAITS + 2 * _MOST_REQUESTS + _MOST_IDLE
 # For database connections, the store, decoders, and a worker in the same process.
 _OWN_DESCRIPTORS = 200
 _DESCRIPTORS = 16_384
@@ -76,12 +76,10 @@ class Budget:
 class _TemporaryFiles(Budget):
     """Its total follows the free space, since other programs use the same disk."""
 
-    def __init__(self) -> None:
-        self._folder = tempfile.gettempdir()
-        super().__init__("bytes of uploads in its temporary folder, TMPDIR", 0)
-
     def require(self, tenant: str | None, amount: int) -> None:
-        self.total = self.used + shutil.disk_usage(self._folder).free
+        self.total = self.used
+        with suppress(OSError):  # A container may have no temporary folder at all.
+            self.total += shutil.disk_usage(tempfile.gettempdir()).free
         super().require(tenant, amount)
 
 
@@ -93,11 +91,11 @@ class Capacity:
         self.webhooks = min(MOST_IN_FLIGHT, max(descriptors // 16, 32))
         spare = max(descriptors - _OWN_DESCRIPTORS - self.webhooks, 100)
         scale = min(spare / _CALLERS_DESCRIPTORS, 1)
-        self.waits = Budget("waiting calls", int(MOST_WAITS * scale))
-        self.requests = Budget("requests in progress", int(MOST_REQUESTS * scale))
+        self.waits = Budget("waiting calls", int(_MOST_WAITS * scale))
+        self.requests = Budget("requests in progress", int(_MOST_REQUESTS * scale))
         self.connections = self.waits.total + self.requests.total + int(_MOST_IDLE * scale)
-        self.memory = Budget("bytes of request bodies", BODY_BYTES)
-        self.disk = _TemporaryFiles()
+        self.memory = Budget("bytes of request bodies", _BODY_BYTES)
+        self.disk = _TemporaryFiles("bytes of uploads in its temporary folder, TMPDIR", 0)
         self.threads = _turns(anyio.CapacityLimiter, _THREADS_A_TENANT)
         self.pages = _turns(anyio.Semaphore, _PAGES_A_TENANT)
         self.uploads = _turns(anyio.Semaphore, _DECODERS_A_TENANT)

@@ -60,7 +60,7 @@ async def read_form(
                 "This route takes a form, as curl sends with -F or --form-string. "
                 "POST /jobs takes JSON"
             )
-    if _IN_MEMORY_BYTES < (declared := int(request.headers.get("content-length", 0))) <= limit:
+    if MAX_TEXT_BYTES < (declared := int(request.headers.get("content-length", 0))) <= limit:
         slot.capacity.disk.require(slot.tenant, declared)
     with closing(parts):
         async for chunk in stream_body(request, limit):

@@ -13,7 +13,16 @@ from ..spec.request import MAX_BODY_BYTES, JobRequest, Priority, parse_request
 from .capacity import in_turn, slot_of
 from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
 from .errors import documented
-from .wire import BINARY, Name, PageQuery, TooLarge, json_response, read_body, while_connected
+from .wire import (
+    BINARY,
+    Name,
+    PageQuery,
+    Stalled,
+    TooLarge,
+    json_response,
+    read_body,
+    while_connected,
+)
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 
@@ -45,7 +54,7 @@ class JobQuery(PageQuery):
     status_code=202,
     response_model=Job,
     response_description="The job is stored; `Location` is its address",
-    responses=documented(Conflict, TooLarge, QueueFull),
+    responses=documented(Conflict, Stalled, TooLarge, QueueFull),
     openapi_extra=_REQUEST_BODY,
 )
 async def submit_job(

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, RedirectResponse
 from pydantic import BaseModel
 
-from ..jobs.errors import Unavailable
+from ..jobs.errors import DatabaseAway, StoreAway, Unavailable
 from .capacity import in_turn, slot_of
 from .dependencies import Service
 from .errors import documented
@@ -41,15 +41,15 @@ async def health(service: Service) -> Health:
     A 503 names the cause. This route is also at `/v1/health`.
     """
     deadline = anyio.current_time() + _HEALTH_SECONDS
-    for subject, check in (
-        ("database", service.check_database),
-        ("storage", service.check_store),
-        ("database", service.check_workers),
+    for subject, fault, check in (
+        ("database", DatabaseAway, service.check_database),
+        ("storage", StoreAway, service.check_store),
+        ("database", DatabaseAway, service.check_workers),
     ):
         with anyio.CancelScope(deadline=deadline) as waiting:
             await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
         if waiting.cancelled_caught:
-            raise Unavailable(f"The {subject} gave no answer in {_HEALTH_SECONDS} seconds")
+            raise fault(f"The {subject} gave no answer in {_HEALTH_SECONDS} seconds")
     return Health()
 
 

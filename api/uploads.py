@@ -17,7 +17,7 @@ from .capacity import slot_of
 from .dependencies import Caller, Service
 from .errors import documented
 from .forms import form_body, read_form
-from .wire import BINARY, TooLarge, json_response
+from .wire import BINARY, Stalled, TooLarge, json_response
 
 router = APIRouter(tags=["Uploads"])
 
@@ -25,7 +25,7 @@ router = APIRouter(tags=["Uploads"])
 @router.post(
     "/uploads",
     response_model=Upload,
-    responses=documented(TooLarge),
+    responses=documented(Stalled, TooLarge),
     openapi_extra=form_body({"file": BINARY}, required="file"),
 )
 async def upload_file(http: Request, caller: Caller, service: Service) -> Response:

@@ -21,7 +21,7 @@ from ...spec.request import MAX_BODY_BYTES, JobRequest, Prompt
 from ..capacity import in_turn
 from ..dependencies import Caller, Service
 from ..errors import documented
-from ..wire import TooLarge, json_response, read_body
+from ..wire import Stalled, TooLarge, json_response, read_body
 from .calls import open_clip, run_while_connected, stage_durations, translate
 from .fields import as_object
 
@@ -76,7 +76,7 @@ _BODY = {
 @router.post(
     "/images/generations",
     response_model=Pictures,
-    responses=documented(TooLarge, QueueFull),
+    responses=documented(Stalled, TooLarge, QueueFull),
     openapi_extra=_BODY,
 )
 async def generate_images(http: Request, caller: Caller, service: Service) -> Response:

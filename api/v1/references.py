@@ -61,9 +61,8 @@ class Reference:
     async def _upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
         source, settings = self.source, service.settings
         if isinstance(source, str) and uploads.is_id(source):
-            return (await in_turn(http, uploads.require, service.db, caller.tenant.name, [source]))[
-                0
-            ]
+            [known] = await in_turn(http, uploads.require, service.db, caller.tenant.name, [source])
+            return known
         if isinstance(source, UploadFile) and not isinstance(source, LongText):
             return await in_decoding_turn(http, partial(take_in, service, caller, source.file))
         with temporary_file() as file:

@@ -24,7 +24,7 @@ from ..capacity import in_turn
 from ..dependencies import LARGE_PAGES, Caller, Service
 from ..errors import NoClip, documented
 from ..forms import form_body, read_form
-from ..wire import BINARY, Name, TooLarge
+from ..wire import BINARY, Name, Stalled, TooLarge
 from .calls import failure_of, open_clip, run_while_connected, translate
 from .fields import Translation, from_form
 from .references import REFERENCE_FIELDS
@@ -48,7 +48,7 @@ _CLIP: dict[int | str, dict[str, Any]] = {
 @router.post(
     "/sync",
     response_class=Response,
-    responses=_CLIP | documented(TooLarge, QueueFull),
+    responses=_CLIP | documented(Stalled, TooLarge, QueueFull),
     openapi_extra=_FORM,
 )
 async def create_video_and_wait(http: Request, caller: Caller, service: Service) -> Response:
@@ -71,7 +71,7 @@ async def create_video_and_wait(http: Request, caller: Caller, service: Service)
     return response
 
 
-@router.post("", responses=documented(TooLarge, QueueFull), openapi_extra=_FORM)
+@router.post("", responses=documented(Stalled, TooLarge, QueueFull), openapi_extra=_FORM)
 async def create_video(http: Request, caller: Caller, service: Service) -> Video:
     """Queue one clip, and answer at once."""
     asked = await _read(http, caller, service)

@@ -172,7 +172,7 @@ def test_a_full_temporary_folder_is_named_and_no_upload_fills_it(queue, tmp_path
     with small_disk(tmp_path / "tmp", 4) as disk:
         monkeypatch.setattr(tempfile, "tempdir", str(disk))
         with serving(queue.service) as http:
-            large = http.post("/uploads", files={"file": bytes(4_000_000)})
+            large = http.post("/uploads", files={"file": bytes(5_000_000)})
             assert "TMPDIR" in refusal(large, 503, "overloaded")
             form = dict([MULTIPART.split(": ")])
             large = http.post("/uploads", content=undeclared(4_000_000), headers=form)

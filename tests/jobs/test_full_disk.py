@@ -1,6 +1,7 @@
 """The embedded deployment on a disk that is really full."""
 
 import shutil
+import signal
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,7 @@ from reelq.jobs.upkeep.cleaner import clean
 from support.api import http_to, refusal
 from support.disks import fill, small_disk
 from support.queues import Queue
-from support.service import QUICK, until
+from support.service import QUICK, SLOW, until
 
 CLIP_BYTES = 1 << 20
 
@@ -66,19 +67,20 @@ def test_retention_frees_room(full, disk):
 
 
 @pytest.mark.slow
-def test_the_server_restarts_and_finishes_its_queue_once_a_job_is_deleted(new_site, disk):
+def test_the_server_stops_restarts_and_goes_on_once_a_job_is_deleted(new_site, disk):
     site = new_site("embedded", data_dir=disk)
     server = site.start()
-    job = site.succeeded(site.submit())
+    done = site.succeeded(site.submit())
     next(disk.glob("clips/jobs/*/*")).write_bytes(bytes(8 * CLIP_BYTES))
-    server.kill()
-    server = site.api().ready()
-    waiting = site.submit()
-    server.stop()
+    running, waiting = site.running(site.submit(SLOW)), site.submit()
+    submit_until_refused(site.http, disk)
+    server.stop(signal.SIGINT)
     fill(disk)
     server = site.api().ready()
+    assert site.get(running)["attempts"] == 0
     server.kill()
     fill(disk)
     site.serve().ready()
-    assert site.http.delete(f"/jobs/{job['id']}").status_code == 204
+    for job in (done, running):
+        assert site.http.delete(f"/jobs/{job['id']}").status_code == 204
     site.succeeded(waiting)
