@@ -257,7 +257,10 @@ _POOLS_TO_PREEMPT = sa.select(lanes.c.pool).where(
 # A job is charged to its tenant's share, and then to its lane.
 _SECONDS, _CLOCK = (sa.bindparam(name, type_=sa.Double) for name in ("seconds", "clock"))
 _ITS_SHARE = sa.and_(*(key == sa.bindparam(f"job_{key.name}") for key in shares.primary_key))
-_ITS_LANE = lanes.c.id == sa.bindparam("job_lane_id")
+# A restore while the job runs may give its lane's id to another tenant.
+_ITS_LANE = sa.and_(
+    lanes.c.id == sa.bindparam("job_lane_id"), lanes.c.tenant == sa.bindparam("job_tenant")
+)
 _LANE_SERVED = sa.select(lanes.c.served).where(_ITS_LANE).scalar_subquery()
 _LANE_CLOCK = sa.select(shares.c.lane_clock).where(_ITS_SHARE).scalar_subquery()
 _CHARGE = (

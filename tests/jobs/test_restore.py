@@ -9,6 +9,7 @@ import pytest
 
 from reelq.jobs.auth import keys
 from reelq.jobs.batches.service import BatchService
+from reelq.jobs.queue import scheduling
 from reelq.jobs.storage.links import Links
 from reelq.spec.batch import NewBatch, NewRows
 from reelq.spec.errors import InvalidRequest
@@ -56,6 +57,17 @@ def test_no_job_lands_in_another_tenants_batch(queue, back_up):
     batches.cancel("bob", "night")
     assert queue.get(job.id).status == "queued"
     assert queue.claim(queue.join()).job.id == job.id
+
+
+def test_a_job_that_was_running_is_not_charged_to_another_tenant(queue, back_up):
+    replica = queue.join()
+    restore = back_up(queue)
+    queue.submit("ann")
+    claim = queue.claim(replica)
+    restore()
+    queue.submit("bob")
+    scheduling.settle(queue.db, claim, 100)
+    assert queue.sql("SELECT id, tenant, served FROM lanes") == [(claim.job.lane_id, "bob", 0)]
 
 
 def test_a_long_negative_prompt_is_stored_again(queue, back_up):
