@@ -1,9 +1,10 @@
 """Stand-ins for the models that NVIDIA's `cosmos-guardrail` loads, whose weights are gated.
 
-The package's own code runs. Its blocklist holds one word, its language model judges by a keyword,
-and its face detector finds one face in the top left of every frame.
+The package's own code runs. Its blocklist holds three words, its language model judges by a
+keyword, and its face detector finds one face in the top left of every frame.
 """
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ PACKAGE = Path(sys.prefix, "guardrail")
 """Where `make setup` puts it."""
 LISTED, UNSAFE, BAFFLING = "gruesome", "menacing", "baffling"
 """Words that the blocklist refuses, that Qwen3Guard calls unsafe, and that it gives no verdict."""
+JOINED, EXACT = "deskin", "forbidden"
+"""A listed word that "desk in" is joined into, and one on the list of exact matches."""
 FACE = 32
 """The face's side, in a frame of 64x64."""
 BREAKING_WIDTH = 80
@@ -44,7 +47,7 @@ class RetinaFace(torch.nn.Module):
         self.scores = torch.nn.Parameter(torch.zeros(1, 1, 2))
 
     def forward(self, frames):
-        if frames.shape[-1] == BREAKING_WIDTH:
+        if frames.shape[-1] == int(os.environ.get("BREAKING_WIDTH", BREAKING_WIDTH)):
             raise RuntimeError("the detector broke")
         return torch.zeros(1, 1, 4), self.scores, None
 
@@ -55,13 +58,14 @@ def install(folder):
         _write(folder / "modules" / name, source)
     guardrail = snapshot(folder, "nvidia/Cosmos-1.0-Guardrail")
     for kind, word in dict(
-        custom=LISTED, whitelist="cart", exact_match="zzz", nltk_data=""
+        custom=f"{LISTED}\n{JOINED}", whitelist="cart\nflat", exact_match=EXACT, nltk_data=""
     ).items():
         _write(guardrail / "blocklist" / kind / "words", word)
     _write(weights := guardrail / "face_blur_filter/Resnet50_Final.pth", "")
     torch.save({"scores": torch.tensor([[[0.0, 1.0]]])}, weights)
     _save_judge(snapshot(folder, "Qwen/Qwen3Guard-Gen-0.6B"))
-    path = f"{folder / 'modules'}:{PACKAGE}:{Path(__file__).parents[1]}"
+    places = folder / "modules", PACKAGE, Path(__file__).parents[1], os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(map(str, filter(None, places)))
     return {"PYTHONPATH": path, "HF_HOME": folder, "HF_HUB_OFFLINE": 1}
 
 

@@ -4,6 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from better_profanity import Profanity
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from reelq.engine.checkpoint.source import describe
 from reelq.spec.errors import GuardrailBlocked, InvalidRequest
@@ -11,11 +14,12 @@ from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint
 from reelq.spec.options import EngineOptions
 from reelq.spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
+from reelq.worker.guardrails.blocklist import censor_prompt
 from reelq.worker.guardrails.checker import Guardrails
 from reelq.worker.guardrails.policy import with_policy
 from support import guardrail_models
 from support.checkpoints import checkpoint
-from support.guardrail_models import BAFFLING, BREAKING_WIDTH, FACE, LISTED, UNSAFE
+from support.guardrail_models import BAFFLING, BREAKING_WIDTH, EXACT, FACE, LISTED, UNSAFE
 from support.queues import TINY
 from support.samples import frames_of, image
 from support.service import QUICK
@@ -62,17 +66,23 @@ def test_faces_are_blurred_and_nothing_else_unless_the_request_opts_out(site):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "reason"),
     [
-        {"prompt": f"A {LISTED} cart"},
-        {"prompt": {"subject": f"A {UNSAFE} cart"}},
-        {"system_prompt": f"Be {UNSAFE}", "use_system_prompt": True},
+        ({"prompt": f"A cart {LISTED} cart"}, f'"{LISTED}" matches the blocklist'),
+        ({"prompt": "A robot sits at a desk in the background"}, '"desk in" matches'),
+        # The package's own code raises IndexError for this one.
+        ({"prompt": "a robot on a desk in a lab whose floor is flat"}, '"desk in" matches'),
+        ({"prompt": "A 2*4 beam"}, 'the * in "2*4"'),
+        ({"prompt": f"A {EXACT} cart"}, f'guardrails. The prompt has the listed "{EXACT}"'),
+        ({"prompt": {"subject": f"A {UNSAFE} cart"}}, "Qwen3Guard"),
+        ({"system_prompt": f"Be {UNSAFE}", "use_system_prompt": True}, "Qwen3Guard"),
     ],
 )
 @pytest.mark.slow
-def test_a_blocked_prompt_fails_before_any_step_and_is_not_retried(site, fields):
+def test_a_blocked_prompt_fails_before_any_step_and_is_not_retried(site, fields, reason):
     job = site.ended(site.submit(CLIP, **fields))
     assert (job["error"]["code"], job["attempts"]) == ("guardrail_blocked", 1)
+    assert reason in job["error"]["message"]
     assert (job["progress"]["step"], job["provenance"]["checks"]) == (0, ["prompt_guardrail"])
 
 
@@ -106,6 +116,21 @@ def test_on_the_v1_routes_a_block_is_a_400_or_a_failed_video(site):
     job = site.ended(site.http.post("/v1/videos", data=form).json())
     video = site.http.get(f"/v1/videos/{job['id']}").raise_for_status().json()
     assert (video["status"], video["error"]["code"]) == ("failed", "guardrail_blocked")
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    st.lists(
+        st.sampled_from(["flat", "cart", "wheel", "desk", "in", LISTED]), min_size=1, max_size=9
+    )
+)
+def test_a_whitelisted_word_excuses_only_the_match_that_it_starts(words):
+    profanity = Profanity([LISTED, "deskin", "flatwheel", "two words"])
+    lists = SimpleNamespace(profanity=profanity, whitelist_words=["flat", "cart"])
+    prompt = " ".join(words) + " today."
+    assume(prompt.count("flat wheel") <= 1)  # Two such matches in a row count as a block.
+    assert censor_prompt(lists, prompt)[0] == (LISTED in prompt or "desk in" in prompt)
+    assert not censor_prompt(lists, "A flat wheel on a flat cart")[0]
 
 
 def test_rejected_frames_are_withheld():

@@ -7,33 +7,42 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from unittest import mock
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ...spec.errors import GuardrailBlocked, GuardrailError
+from . import blocklist
 
 
 class Guardrails:
     def __init__(self, device: torch.device) -> None:
         from cosmos_guardrail import CosmosSafetyChecker
 
-        # The package loads its face detector onto the default GPU, which may be another replica's.
-        with mock.patch("torch.load", partial(torch.load, map_location="cpu")):
+        with _loading_onto_cpu():
             self._checker = CosmosSafetyChecker()
         self._checker.to(device)
         for model in self._checker.text_guardrail.models:
             # Qwen3Guard's `is_safe` answers "safe" if the method that does its work raises.
             model.is_safe = getattr(model, "extract_label_and_categories", model.is_safe)
-        self._allows: Callable[[str], bool] = lru_cache(64)(self._checker.check_text_safety)
+            if hasattr(model, "censor_prompt"):
+                model.censor_prompt = partial(blocklist.censor_prompt, model)
+        judge = self._checker.text_guardrail.run_safety_check
+        self._judge: Callable[[str], tuple[bool, str]] = lru_cache(64)(judge)
+        # Run every model once, so that a broken one stops the start and does not waste a job.
+        self.check_texts(["A robot stacks boxes."])
+        self.check_frames(np.zeros((1, 64, 64, 3), np.uint8))
 
     def check_texts(self, texts: Sequence[str]) -> None:
-        with _failing_closed("prompt"):
-            allowed = all(map(self._allows, texts))
-        if not allowed:
-            raise GuardrailBlocked("Input was blocked by Cosmos3 guardrails. Reword the prompt")
+        for text in texts:
+            with _failing_closed("prompt"):
+                allowed, reason = self._judge(text)
+            if not allowed:
+                raise GuardrailBlocked(
+                    f"Input was blocked by Cosmos3 guardrails. {blocklist.explain(reason)}. "
+                    "Reword the prompt"
+                )
 
     def check_frames(self, frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Blurs the faces. Each frame is judged alone, so the size of a chunk does not matter."""
@@ -42,6 +51,17 @@ class Guardrails:
         if blurred is None:
             raise GuardrailBlocked("Output was blocked by Cosmos3 guardrails. Try another seed")
         return blurred
+
+
+@contextmanager
+def _loading_onto_cpu() -> Iterator[None]:
+    """The package would load its face detector onto GPU 0, which may be another replica's."""
+    load = torch.load
+    torch.load = partial(load, map_location="cpu")
+    try:
+        yield
+    finally:
+        torch.load = load
 
 
 @contextmanager
@@ -57,7 +77,7 @@ def _failing_closed(subject: str) -> Iterator[None]:
 
 def main() -> None:
     try:
-        Guardrails(torch.device("cpu")).check_texts(["A robot stacks boxes."])
+        Guardrails(torch.device("cpu"))
     except Exception as error:
         print(f"{type(error).__name__}: {error}")
         sys.exit(1)
