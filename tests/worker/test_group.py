@@ -15,6 +15,7 @@ from reelq.spec.plan import GroupPlan
 from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.request import JobRequest
 from reelq.spec.resolve import resolve
+from reelq.worker.ranks import group as group_module
 from reelq.worker.ranks.group import OutOfMemory, RankGroup, RanksLost
 
 PLAN = GroupPlan(RANDOM_MODELS["random:tiny"], Layout(ulysses=2))
@@ -94,6 +95,21 @@ def test_lack_of_memory_on_one_rank_fails_the_job_with_advice(group):
     with pytest.raises(OutOfMemory, match=r"4096x4096 with 17 frames does not fit.*Rank 1"):
         clip(group, size="4096x4096", num_frames=17)
     assert_all_gone(pids)
+
+
+@pytest.mark.slow
+def test_a_first_collective_that_hangs_ends_the_start_with_its_remedy(monkeypatch):
+    group = RankGroup(PLAN)
+
+    def then_freeze_a_rank(loads, wait=group._wait_for_start):
+        wait(loads)
+        os.kill(group.pids[1], signal.SIGSTOP)
+
+    monkeypatch.setattr(group_module, "COLLECTIVE_SECONDS", 1)
+    monkeypatch.setattr(group, "_wait_for_start", then_freeze_a_rank)
+    with pytest.raises(CannotServe, match=r"first collective.*within 1 s.*NCCL_P2P_DISABLE=1"):
+        group.start()
+    assert not group.pids
 
 
 def test_slow_start_ends_at_the_init_timeout():

@@ -13,7 +13,9 @@ import socket
 import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -34,6 +36,7 @@ from .messages import (
     Drop,
     Failed,
     Load,
+    ReadLatents,
     Ready,
     Screen,
     Step,
@@ -45,6 +48,8 @@ from .messages import (
 _SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
 _SLOWEST_SCREENING = 100  # This is in characters a second. The blocklist's fuzzy matching is slow.
 _TICK = 0.5
+COLLECTIVE_SECONDS = 60
+"""How long ranks may take to connect and to finish their first collective."""
 # Denoising and decoding use tensors of unlike sizes; this lets them share memory.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
@@ -65,6 +70,19 @@ class OutOfMemory(ReelqError):
     """The job does not fit, so another attempt would not either."""
 
     code = "out_of_memory"
+
+
+class CollectiveFailed(CannotServe):
+    """The ranks cannot exchange data."""
+
+    REMEDY = (
+        "On a node whose GPUs share PCIe, set NCCL_P2P_DISABLE=1. In a container, raise "
+        "--shm-size. NCCL_DEBUG=INFO shows where it stops"
+    )
+
+    def __init__(self, cause: str) -> None:
+        self.problem = f"The first collective between the GPUs failed: {cause}"
+        super().__init__(f"{self.problem}. {self.REMEDY}")
 
 
 @dataclass
@@ -111,20 +129,16 @@ class RankGroup:
         if self.plan.card.guardrails:
             require_guardrails_load()
         folder = fetch(self.plan.card)
-        with socket.create_server(("127.0.0.1", 0)) as rendezvous:
-            port, loads = rendezvous.getsockname()[1], []
-            for rank in range(self.plan.layout.gpus):
-                listener = rendezvous.fileno() if rank == 0 < self.plan.layout.gpus - 1 else None
-                self._spawn(listener)
-                loads.append(Load(self.plan, folder, rank, port, listener))
-        if self._killed.is_set():  # `kill` came before the processes existed.
-            self.kill()
-        timeout = self.plan.init_timeout
-        late = f"was not ready within {timeout:g} s; raise --init-timeout if the disk is slow"
-        try:
-            self.ready = self._exchange(loads, timeout, late)[0]
-        except (RanksLost, OutOfMemory) as error:
-            raise CannotServe(f"{self.plan.card.name} did not start. {error.message}") from None
+        with self._starting():
+            loads = self._spawn_all(folder)
+            if len(loads) > 1:
+                self._connect(loads)
+            self.ready = self._wait_for_start(loads)[0]
+
+    def time_collective(self) -> float:
+        """Start two or more ranks with no model, and return the bytes a second that each sends."""
+        with closing(self), self._starting():
+            return self._connect(self._spawn_all(None))
 
     def begin(self, key: str, recipe: Recipe, inputs: Mapping[str, NDArray[Any]]) -> Begun:
         """Screen the prompts, and open a generation under that key."""
@@ -163,6 +177,11 @@ class RankGroup:
                 return
             yield answers[0].chunk
 
+    def latents(self, key: str) -> NDArray[Any]:
+        """The video's latents after the steps so far."""
+        latents: NDArray[Any] = self._ask(ReadLatents(key), 0)[0]
+        return latents
+
     def drop(self, key: str) -> None:
         if self._open.pop(key, None):
             self._ask(Drop(key), 0)
@@ -187,6 +206,39 @@ class RankGroup:
                     f"Rank {rank} (process {process.pid}) is still there {self._patience:.0f} s "
                     "after SIGKILL. Its GPU driver or a mount hangs, so the node may need a reboot"
                 ) from None
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except (RanksLost, OutOfMemory) as error:
+            raise CannotServe(f"{self.plan.card.name} did not start. {error.message}") from None
+
+    def _spawn_all(self, folder: Path | None) -> list[Load]:
+        with socket.create_server(("127.0.0.1", 0)) as rendezvous:
+            port, loads = rendezvous.getsockname()[1], []
+            for rank in range(self.plan.layout.gpus):
+                listener = rendezvous.fileno() if rank == 0 < self.plan.layout.gpus - 1 else None
+                self._spawn(listener)
+                loads.append(Load(self.plan, folder, rank, port, listener))
+        if self._killed.is_set():  # `kill` came before the processes existed.
+            self.kill()
+        return loads
+
+    def _connect(self, loads: list[Load]) -> float:
+        """The deadline starts once every rank has imported torch, which a slow disk can delay."""
+        self._wait_for_start(loads)
+        late = f"did not answer within {COLLECTIVE_SECONDS:g} s"
+        try:
+            rates: list[float] = self._exchange([None] * len(loads), COLLECTIVE_SECONDS, late)
+        except RanksLost as error:
+            raise CollectiveFailed(error.message) from None
+        return min(rates)
+
+    def _wait_for_start(self, loads: list[Load]) -> list[Any]:
+        timeout = self.plan.init_timeout
+        late = f"was not ready within {timeout:g} s; raise --init-timeout if the disk is slow"
+        return self._exchange(loads, timeout, late)
 
     def _spawn(self, listener: int | None) -> None:
         ours, theirs = socket.socketpair()

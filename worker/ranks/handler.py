@@ -12,7 +12,7 @@ from ...engine.devices import device_name, peak_memory, take_device
 from ...engine.engine import Engine
 from ...engine.generation import Generation
 from ...engine.model.attention import backend
-from ...engine.parallel.mesh import Mesh, connect
+from ...engine.parallel.mesh import Mesh
 from ...engine.warm_up import warm_up
 from ...spec.errors import GuardrailBlocked, GuardrailError
 from ..guardrails.checker import Guardrails
@@ -25,6 +25,7 @@ from .messages import (
     Decoded,
     Drop,
     Load,
+    ReadLatents,
     Ready,
     Screen,
     Step,
@@ -34,12 +35,9 @@ from .messages import (
 
 
 class Handler:
-    def __init__(self, load: Load) -> None:
-        plan, mesh = load.plan, None
+    def __init__(self, load: Load, mesh: Mesh | None) -> None:
+        plan = load.plan
         device = take_device(plan, load.rank)
-        if plan.layout.gpus > 1:
-            connect(plan, load.rank, load.port, load.listener)
-            mesh = Mesh.join(plan.layout)
         if plan.card.guardrails and load.rank == 0:
             self._guardrails = Guardrails(device)
         self._engine = Engine(plan, load.folder, device, mesh)
@@ -91,6 +89,8 @@ class Handler:
                 if leader and screened and chunk is not None:
                     chunk = self._guardrails.check_frames(chunk)
                 return Decoded(chunk if leader else None, peak_memory(engine.device))
+            case ReadLatents(key):
+                return self._generations[key].streams["video"].latents.cpu().numpy()
             case Drop(key):
                 self._generations.pop(key, None)
                 self._decodes.pop(key, None)

@@ -22,9 +22,12 @@ def main(descriptor: int) -> None:
     watchdog.start()
     channel = Channel(socket.socket(fileno=descriptor))
     try:
-        from .handler import Handler  # The watchdog starts first, since this takes seconds.
+        # The watchdog starts first, since these imports take seconds.
+        from .collective import join_ranks
+        from .handler import Handler
 
-        handler = Handler(channel.receive())
+        load = channel.receive()
+        handler = Handler(load, join_ranks(load, channel))
         channel.send(handler.ready())
         while True:
             channel.send(handler.run(channel.receive()))

@@ -105,6 +105,13 @@ class Decoded:
 
 
 @dataclass(frozen=True)
+class ReadLatents:
+    """Asks for the video's latents as they are now."""
+
+    key: str
+
+
+@dataclass(frozen=True)
 class Drop:
     key: str
 
@@ -124,4 +131,4 @@ class Failed:
     out_of_memory: bool
 
 
-Command = Screen | Begin | Step | Decode | Drop
+Command = Screen | Begin | Step | Decode | ReadLatents | Drop

@@ -1,0 +1,44 @@
+"""Inside a rank: joins the other ranks, and proves that data passes between them.
+
+On some PCIe nodes the first collective hangs or garbles its data. Trying one before the weights
+load lets the worker give it a short deadline of its own.
+"""
+
+import time
+
+import torch
+
+from ...engine.devices import take_device
+from ...engine.parallel.mesh import Axis, Mesh, connect
+from ...spec.errors import CannotServe
+from .messages import Channel, Load
+
+_VALUES = {"cuda": 8 << 20, "cpu": 1 << 16}
+
+
+def join_ranks(load: Load, channel: Channel) -> Mesh | None:
+    """Answer the worker twice: when this rank has its device, and with the measured bandwidth."""
+    if load.plan.layout.gpus == 1:
+        return None
+    device = take_device(load.plan, load.rank)
+    channel.send(None)
+    channel.receive()
+    connect(load.plan, load.rank, load.port, load.listener)
+    mesh = Mesh.join(load.plan.layout)
+    for axis in (mesh.world, mesh.tensor, mesh.ulysses, mesh.cfg, mesh.shard):
+        _exchange(axis, device)  # The first use of each group opens its connections.
+    channel.send(_exchange(mesh.world, device))
+    channel.receive()
+    return mesh
+
+
+def _exchange(axis: Axis, device: torch.device) -> float:
+    """Run an all-to-all and an all-gather, and return the bytes a second that this rank sent."""
+    count = _VALUES[device.type] // axis.size
+    expected = torch.arange(axis.size * count, dtype=torch.int32, device=device).view(-1, count)
+    own = expected[axis.rank].repeat(axis.size, 1)
+    started = time.perf_counter()
+    received = axis.all_to_all(own), axis.gather(own[:1])
+    if not all(torch.equal(each, expected) for each in received):
+        raise CannotServe("the data that it received is not what the other ranks sent")
+    return 2 * own[1:].nbytes / (time.perf_counter() - started)
