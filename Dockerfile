@@ -1,4 +1,4 @@
-# torch's wheels carry the CUDA libraries, so the host needs only NVIDIA's driver.
+# torch's wheels carry the CUDA libraries, so the host needs only NVIDIA's driver, 580 or newer.
 FROM python:3.12-slim
 
 # Triton builds its kernel launchers with a C compiler, at run time. The guardrails' OpenCV needs
@@ -11,10 +11,13 @@ ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 WORKDIR /src
 
 # Gigabytes that rarely change get a layer of their own.
-COPY constraints.txt .
-RUN pip install --constraint constraints.txt torch
+COPY constraints-gpu.txt .
+# For an older driver, set this to PyTorch's index of builds for CUDA 12.
+ARG TORCH_INDEX
+RUN pip install --constraint constraints-gpu.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} \
+    torch torchvision
 COPY . .
-RUN pip install --constraint constraints.txt '.[guardrails]'
+RUN pip install --constraint constraints-gpu.txt '.[guardrails]'
 
 # A new volume takes the owner of the folder it is mounted on.
 RUN useradd --create-home reelq \

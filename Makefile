@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# A machine with a GPU gets the torch that has run on one.
+CONSTRAINTS ?= constraints$(shell nvidia-smi -L >/dev/null 2>&1 && echo -gpu).txt
+INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
 MYPY_TARGET ?= -p reelq
 
 .PHONY: setup demo test lint types chaos pins
@@ -13,13 +15,13 @@ $(BIN)/python:
 		{ echo "reelq needs Python 3.11 or newer; name one with PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable .
 	@touch $@
 
 # The tests run NVIDIA's guardrail code on stand-ins for its models, so without their libraries.
 # It lies apart, since diffusers imports it wherever it can be found.
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/guardrail cosmos-guardrail
 	@touch $@ $(VENV)/.installed
@@ -47,11 +49,14 @@ types: setup
 chaos: setup
 	REELQ_CHAOS_JOBS=500 $(BIN)/pytest -s tests/service/test_chaos.py
 
-# Rewrites constraints.txt from what is installed. torch pins its own CUDA libraries.
+# Rewrites constraints.txt from what is installed, and copies those pins to the end of
+# constraints-gpu.txt. torch pins its own CUDA libraries.
 pins:
 	{ echo "# The tested versions. Written by \`make pins\`."; \
 	  PYTHONPATH=$(VENV)/guardrail $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | \
 	  grep -Ev '^(nvidia-|cuda-|triton=)'; } > constraints.txt
+	sed -i '/^# The rest/q' constraints-gpu.txt
+	grep -Ev '^(#|torch=)' constraints.txt >> constraints-gpu.txt
 
 # These tools name a package after its folder, so they run beside a link called reelq.
 as_package = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
