@@ -14,7 +14,7 @@ from ..spec.errors import ReelqError
 from .bench import commands, plan
 from .client import batch, export, generate, jobs, submit
 from .output import note
-from .server import keys, service
+from .server import doctor, keys, service
 
 app = typer.Typer(
     name="reelq",
@@ -52,6 +52,8 @@ app.add_typer(commands.app, name="bench")
 app.command()(plan.plan)
 for command in (service.serve, service.api, service.worker, service.migrate):
     app.command()(command)
+app.command()(doctor.doctor)
+app.command()(doctor.download)
 
 
 def main() -> None:

@@ -132,9 +132,12 @@ def _engine_options(
     )
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_engine_flags(
+    command: Callable[..., None], default_model: str = DEFAULT_MODEL
+) -> Callable[..., None]:
     """Give a command the flags above in place of its parameter `engine: EngineOptions`."""
-    flags, ignored = inspect.signature(_engine_options).parameters, ignored_flags()
+    flags, ignored = dict(inspect.signature(_engine_options).parameters), ignored_flags()
+    flags["model"] = flags["model"].replace(default=default_model)
     own = inspect.signature(command, eval_str=True).parameters
 
     def run(**values: Any) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ...spec.architecture import Architecture
+from ...spec.card import ModelCard
 from ...spec.plan import GroupPlan
 from ..codecs.sound import SoundDecoder
 from ..codecs.vae.decoder import Decoder
@@ -64,6 +65,11 @@ def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.d
         for tower in towers:
             tower.blocks = nn.ModuleList(loaded_blocks(tower))
     return model
+
+
+def require_weights(card: ModelCard, folder: Path) -> None:
+    """Raise `CannotServe` if loading would. On the meta device, this copies no weights."""
+    load_model(GroupPlan(card), folder, Mesh(), torch.device("meta"))
 
 
 def _empty_model(architecture: Architecture, mesh: Mesh, device: torch.device) -> Model:

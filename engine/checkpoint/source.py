@@ -72,13 +72,18 @@ def fetch(card: ModelCard) -> Path | None:
     return _download(card.name, card.revision, [*_CONFIGS, *_WEIGHTS, "text_tokenizer/*"])
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that reelq reads, and their indexes."""
+    return sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
+
+
 def _fingerprint(folder: Path) -> str:
     """A digest of samples of the weights, since reading all of them would take minutes.
 
     The samples are so close together that every projection of a real model has one.
     """
     digest = hashlib.sha256()
-    for path in sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern)):
+    for path in weight_files(folder):
         with suppress(OSError), path.open("rb") as file:  # Loading reports an unreadable file.
             size = path.stat().st_size
             for start in range(0, size, min(_SAMPLE_BYTES + size // 1000, _SAMPLE_EVERY_BYTES)):

@@ -14,6 +14,12 @@ from ...spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
 
 log = logging.getLogger(__name__)
 
+GUARDRAILS_REMEDY = (
+    "Install reelq with its extra `[guardrails]`, request access to "
+    "https://huggingface.co/nvidia/Cosmos-1.0-Guardrail and set HF_TOKEN; or pass "
+    "--no-guardrails, where the model's licence allows"
+)
+
 _one_replica_at_a_time = threading.Lock()
 
 
@@ -37,18 +43,13 @@ def _shape(card: ModelCard) -> tuple[int, int]:
 
 def require_guardrails_load() -> None:
     with _one_replica_at_a_time:
-        cause = _why_they_do_not_load()
+        cause = why_guardrails_fail()
     if cause:
-        raise CannotServe(
-            "The guardrails are on, and do not load. Install reelq with its extra "
-            "`[guardrails]`, request access to https://huggingface.co/nvidia/Cosmos-1.0-Guardrail "
-            "and set HF_TOKEN; or pass --no-guardrails, where the model's licence allows. "
-            f"({cause})"
-        )
+        raise CannotServe(f"The guardrails are on, and do not load. {GUARDRAILS_REMEDY}. ({cause})")
 
 
 @functools.cache
-def _why_they_do_not_load() -> str | None:
+def why_guardrails_fail() -> str | None:
     """A child process tries, so that the worker need not load torch and gigabytes of models."""
     log.info("Trying the guardrails, whose models are downloaded on first use")
     child = subprocess.run(
