@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from datetime import UTC, datetime
 
 import httpx
@@ -28,6 +28,8 @@ from support.service import PATIENCE, QUICK, SLOW, until
 JOBS = int(os.environ.get("REELQ_CHAOS_JOBS", 48))
 SEED = int(os.environ.get("REELQ_CHAOS_SEED", 1))
 LONG_FORM = JOBS >= 500
+CALM_SECONDS = 1.5 * max(1, JOBS / 500)
+"""The longest pause between two faults of a series. Without pauses, a long run would take hours."""
 LEASE = 3
 ROWS = 8
 ATTEMPTS = 8
@@ -72,17 +74,25 @@ class Chaos:
         self._choosing = threading.Lock()
         self._victims = set()
 
-    def run(self, rounds):
+    def run(self, enough):
+        """Go through every series at least once, and again until `enough` is set."""
+
         def run_series(number):
             chance = random.Random(f"{SEED} {number}")
-            for _ in range(rounds):
+            while True:
                 for fault in chance.sample(self.series[number], len(self.series[number])):
-                    time.sleep(chance.uniform(0, 1.5))
+                    time.sleep(chance.uniform(0, CALM_SECONDS))
                     fault(chance)
                     self.done[fault.__name__] += 1
+                if enough.is_set():
+                    return
 
         with ThreadPoolExecutor(len(self.series)) as threads:
-            list(threads.map(run_series, range(len(self.series))))
+            for series in as_completed(
+                threads.submit(run_series, n) for n in range(len(self.series))
+            ):
+                enough.set()  # If one series has failed, the others should end too.
+                series.result()
 
     def kill_worker(self, chance):
         with self._busy_worker() as number:
@@ -257,10 +267,12 @@ def insist(site, method, path, **options):
     return until(answer, f"{method} {path}")
 
 
-def submit_all(site, webhook_url, faults):
+def submit_all(site, webhook_url, faults, enough):
     """Submit at least JOBS, and until the faults end. Returns whether each id was cancelled."""
     chance, cancelled = random.Random(SEED), {}
-    while len(cancelled) < JOBS or not faults.done():
+    while not faults.done():
+        if len(cancelled) >= JOBS:
+            enough.set()
         request = QUICK | {"num_inference_steps": 20, "seed": chance.randrange(10)}
         request |= {"priority": chance.choice(["bulk", "bulk", "normal", "interactive"])}
         key = {"Idempotency-Key": str(len(cancelled))}
@@ -269,7 +281,7 @@ def submit_all(site, webhook_url, faults):
         )
         assert answer.status_code == 202, answer.text
         id, cancel = answer.json()["id"], chance.random() < 0.1
-        time.sleep(chance.uniform(0, 0.3))
+        time.sleep(chance.uniform(0, 0.3 if cancel else 0.1))
         cancelled[id] = cancel and insist(site, "POST", f"/jobs/{id}/cancel").status_code == 200
         until(lambda: len(insist(site, "GET", "/jobs?status=queued").json()["data"]) < 20)
     return cancelled
@@ -297,8 +309,11 @@ def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed, tmp_path):
         chaos = Chaos(site, store, proxy)
         for command in (chaos.api, *chaos.workers):
             command.ready()
-        faults = thread.submit(chaos.run, rounds=max(JOBS // 125, 1))
-        cancelled = submit_all(site, receiver.url, faults)
+        faults = thread.submit(chaos.run, enough := threading.Event())
+        try:
+            cancelled = submit_all(site, receiver.url, faults, enough)
+        finally:
+            enough.set()
         faults.result()
         chaos.restart_what_could_not_start()
 
