@@ -7,7 +7,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
 from ..jobs.errors import Conflict, NotFound, QueueFull
-from ..spec.job import VIDEO, Job, JobPage, Status
+from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
 from ..spec.jsontext import load_json
 from ..spec.request import MAX_BODY_BYTES, JobRequest, Priority, parse_request
 from .capacity import in_turn, slot_of
@@ -139,6 +139,8 @@ def get_video(job_id: str, caller: Caller, service: Service) -> Response:
 )
 def get_artifact(job_id: str, name: str, caller: Caller, service: Service) -> Response:
     """Download one of the job's `artifacts`, such as `video`. The answer may be a redirect."""
+    if name == ACTIONS:  # It is small, and a page's script could not follow a redirect to S3.
+        return json_response(service.actions(job_id, caller.scope))
     file = service.artifact(job_id, caller.scope, name)
     if isinstance(file, Path):
         filename = (job_id if name == VIDEO else f"{job_id}.{name}") + file.suffix

@@ -12,7 +12,7 @@ from ..jobs.service import JobService
 from ..jobs.storage import uploads
 from ..media.inputs import BadInput, probe
 from ..spec.errors import InvalidRequest
-from ..spec.upload import Upload
+from ..spec.upload import Source, Upload
 from .capacity import slot_of
 from .dependencies import Caller, Service
 from .errors import documented
@@ -55,4 +55,5 @@ def take_in(service: JobService, caller: Identity, file: BinaryIO) -> Upload:
     if known := uploads.find(service.db, service.store, content):
         return known
     found = probe(file)
-    return uploads.add(service.db, service.store, content, found.kind, found.width, found.height)
+    source = Source(found.width, found.height, found.num_frames, found.fps)
+    return uploads.add(service.db, service.store, content, found.kind, source)

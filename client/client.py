@@ -14,12 +14,14 @@ from urllib.parse import quote
 
 import httpx
 
+from ..spec.actions import Actions
 from ..spec.errors import InvalidRequest
-from ..spec.job import Job, JobPage, Status
+from ..spec.job import ACTIONS, Job, JobPage, Status
 from ..spec.request import Priority, Prompt
 from ..spec.upload import Upload
 from .batches import Batches
 from .errors import ApiError, JobFailed
+from .manifest.action_files import with_action_files
 from .session import TIMEOUT_SECONDS, Session
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -45,6 +47,9 @@ class Client:
     def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **fields: Any) -> Job:
         """Queues a clip. `fields` are those of the request, such as `size="480p"`.
 
+        `action` may also be an array or a JSON, CSV or .npy file, and `action_stats` a file of
+        statistics or a LeRobot dataset's folder.
+
         Retries never make a second job. With your own `idempotency_key`, neither does running
         your program again.
         """
@@ -52,7 +57,7 @@ class Client:
             "Content-Type": "application/json",
             "Idempotency-Key": quote(idempotency_key or secrets.token_urlsafe(16), safe=":/@+="),
         }
-        body = json.dumps({"prompt": prompt, **fields})
+        body = json.dumps({"prompt": prompt, **with_action_files(fields)})
         return self._session.ask(Job, "POST", "/jobs", content=body, headers=headers)
 
     def upload(self, path: str | os.PathLike[str]) -> str:
@@ -94,10 +99,9 @@ class Client:
 
         `path` appears only once the whole file has arrived and its checksum is right.
         """
-        if isinstance(job, str) or not job.finished:
-            job = self.wait(job)
+        job = self._succeeded(job)
         if job.output is None:
-            raise JobFailed(job)
+            raise InvalidRequest(f"Job {job.id} has no clip, only {', '.join(job.artifacts)}")
         target = Path(path)
         partial = target.with_name(f".{secrets.token_hex(8)}.part")
         try:
@@ -106,6 +110,11 @@ class Client:
             return partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+    def actions(self, job: Job | str) -> Actions:
+        """Waits for a job with an `action_mode` and returns its actions, or raises JobFailed."""
+        path = f"{_path(self._succeeded(job))}/artifacts/{ACTIONS}"
+        return self._session.ask(Actions, "GET", path)
 
     def jobs(
         self,
@@ -146,6 +155,13 @@ class Client:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _succeeded(self, job: Job | str) -> Job:
+        if isinstance(job, str) or not job.finished:
+            job = self.wait(job)
+        if job.status != "succeeded":
+            raise JobFailed(job)
+        return job
 
 
 def _path(job: Job | str) -> str:

@@ -46,15 +46,16 @@ class Engine:
         self._denoiser = Denoiser(self.model.generation, self.text, self.mesh.cfg, recorder)
 
     @torch.no_grad()
-    def begin(self, recipe: Recipe, inputs: modes.Inputs) -> Generation:
-        """Encode the prompts and the inputs, and draw the initial noise."""
+    def begin(self, recipe: Recipe, inputs: modes.Inputs, chunk_number: int = 0) -> Generation:
+        """Encode the prompts and the inputs of one chunk, and draw its initial noise."""
+        chunk = recipe.chunk(chunk_number)
         prompts, warnings = self.text.tokenize(recipe)
         if recipe.speedup == "fp8" and not has_fp8(self.device, self.dtype):
             warnings.append("speedup fp8 needs bfloat16 on an Ada GPU or newer; here it is slower")
         schedule = make_schedule(self.architecture.scheduler, recipe)
-        generator = torch.Generator().manual_seed(recipe.seed)
-        context = modes.Context(self.model, schedule, prompts, generator)
-        streams, branches = modes.clip(recipe, inputs, context)
+        generator = torch.Generator().manual_seed(chunk.seed)
+        context = modes.Context(self.model, chunk, schedule, prompts, generator)
+        streams, branches = modes.build(recipe, inputs, context)
         groups = self._denoiser.prepare(streams, branches)
         cache = StepCache(schedule.sigmas, self.mesh.world) if recipe.speedup == "cache" else None
         return Generation(recipe, schedule, streams, branches, groups, warnings, cache)
@@ -71,11 +72,11 @@ class Engine:
         generation.advance(self._denoiser.velocities(generation, timestep))
 
     def decode(self, generation: Generation, stream_name: str) -> Iterator[NDArray[Any]]:
-        """Decode a stream, one chunk at a time.
+        """Decode a stream, one piece at a time.
 
-        `video` gives uint8 chunks of `[frames, height, width, 3]`, and every rank must iterate
-        over them. `sound` gives one float32 chunk of `[channels, samples]` in [-1, 1], and one
-        rank can decode it alone.
+        `video` gives uint8 pieces of `[frames, height, width, 3]`, and every rank must iterate
+        over them. `sound` gives one float32 piece of `[channels, samples]` in [-1, 1], and
+        `actions` one of `[actions, values]` in the model's units.
 
         The iterator keeps only that stream's latents, so the caller may drop the generation to
         free its memory.
@@ -90,12 +91,12 @@ class Engine:
 
 
 @torch.no_grad()
-def _to_host(chunks: Iterator[Tensor]) -> Iterator[NDArray[Any]]:
-    """Stay one chunk ahead, so that the device works while the caller handles the last one."""
+def _to_host(pieces: Iterator[Tensor]) -> Iterator[NDArray[Any]]:
+    """Stay one piece ahead, so that the device works while the caller handles the last one."""
     copying: list[tuple[Tensor, torch.Event | None]] = []
-    for chunk in chunks:
-        on_host = chunk.to("cpu", non_blocking=True)
-        copied = torch.accelerator.current_stream().record_event() if chunk.is_cuda else None
+    for piece in pieces:
+        on_host = piece.to("cpu", non_blocking=True)
+        copied = torch.accelerator.current_stream().record_event() if piece.is_cuda else None
         copying.append((on_host, copied))
         if len(copying) > 1:
             yield _when_copied(*copying.pop(0))

@@ -7,21 +7,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..spec.recipe import Recipe
+from ..spec.errors import InvalidRequest
+from ..spec.recipe import ActionRecipe, Chunk, Recipe
 from .checkpoint.loading import Model
 from .guidance import Branch
 from .model import rotary
+from .model.modalities import ActionDomain
 from .sampling.sampler import Sampler, draw_noise, make_sampler
 from .sampling.schedule import Schedule
 from .streams import Stream
 from .text.cache import TokenIds
 
 Inputs = Mapping[str, NDArray[Any]]
-"""A job's decoded inputs by name. `input` is uint8 `[frames, height, width, 3]`, already sized."""
+"""A chunk's inputs by name.
+
+`input` is `[frames, height, width, 3]` from 0 to 255, already sized. `previous` is the end of the
+chunk before, in the same form. `state` is a robot's own state, in the form of one action.
+"""
 
 
 @dataclass(frozen=True)
@@ -29,11 +36,19 @@ class Context:
     """What a mode has to work with besides its recipe and inputs."""
 
     model: Model
+    chunk: Chunk
     schedule: Schedule
     prompts: Sequence[TokenIds]
     """The tokenized prompt, followed by the negative prompt if the recipe uses guidance."""
     generator: torch.Generator
     """All noise comes from here, so the order in which streams are made affects the result."""
+
+
+def build(
+    recipe: Recipe, inputs: Inputs, context: Context
+) -> tuple[dict[str, Stream], list[Branch]]:
+    mode = clip_with_actions if recipe.actions else clip
+    return mode(recipe, inputs, context)
 
 
 def clip(
@@ -49,9 +64,26 @@ def clip(
     return streams, _classifier_free_guidance(recipe, tuple(streams), context)
 
 
+def clip_with_actions(
+    recipe: Recipe, inputs: Inputs, context: Context
+) -> tuple[dict[str, Stream], list[Branch]]:
+    """Forward dynamics, inverse dynamics or a policy. They differ only in what is given."""
+    model, actions = context.model, recipe.actions
+    assert actions is not None
+    if model.generation.modalities.actions is None:
+        raise InvalidRequest("action_mode: this checkpoint's files hold no action weights")
+    video = _video(recipe, context)
+    frames = _padded(inputs["input" if "input" in inputs else "previous"], *actions.canvas)
+    _, _, rows, columns = video.latents.shape
+    clean = model.video_encoder(torch.from_numpy(frames))[..., :rows, :columns]
+    video.condition_on(clean, recipe.condition_frame_indexes_vision)
+    streams = {"video": video, "actions": _actions(recipe, actions, inputs.get("state"), context)}
+    return streams, _classifier_free_guidance(recipe, tuple(streams), context)
+
+
 def _video(recipe: Recipe, context: Context) -> Stream:
     model, architecture = context.model, context.model.architecture
-    shape = architecture.latent_shape(recipe.width, recipe.height, recipe.num_frames)
+    shape = architecture.latent_shape(*recipe.chunk_shape)
     noise, given, sampler = _from_noise((architecture.vae.z_dim, *shape), context)
     positions = rotary.video_positions(architecture, shape, recipe.fps)
     return Stream("video", noise, positions, given, sampler, model.video_decoder)
@@ -68,6 +100,40 @@ def _sound(samples: int, context: Context) -> Stream:
 
     positions = rotary.sound_positions(architecture.transformer, tokens)
     return Stream("sound", noise, positions, given, sampler, decode)
+
+
+def _actions(
+    recipe: Recipe, actions: ActionRecipe, state: NDArray[Any] | None, context: Context
+) -> Stream:
+    """One token for each frame after the first. A state is one more, at the first frame."""
+    architecture, chunk = context.model.architecture, context.chunk
+    frames = range(1 if state is None else 0, recipe.chunk_shape[2])
+    channels = architecture.transformer.action_channels or 0
+    # diffusers draws noise for the padding too, and one action after another.
+    noise, _, sampler = _from_noise((len(frames), channels), context)
+    given = noise.new_zeros(len(frames), dtype=torch.bool)
+
+    def decode(latents: Tensor) -> Iterator[Tensor]:
+        yield latents.mT[1 - frames.start : chunk.length - frames.start]
+
+    positions = rotary.action_positions(architecture, frames, recipe.fps)
+    modality, latents = ActionDomain(actions.domain_id), noise.mT[: actions.width].contiguous()
+    stream = Stream(modality, latents, positions, given, sampler, decode)
+    known = [] if state is None else [state.tolist()]
+    if actions.given:
+        known = actions.given[chunk.start :][: len(frames)]
+        known += known[-1:] * (len(frames) - len(known))
+    if known:
+        stream.condition_on(noise.new_tensor(actions.in_model_units(known)).mT, range(len(known)))
+    return stream
+
+
+def _padded(frames: NDArray[Any], width: int, height: int) -> NDArray[Any]:
+    """Fill the canvas to the right and below with a reflection, or failing that with the edge."""
+    below, right = height - frames.shape[1], width - frames.shape[2]
+    reflects = below < frames.shape[1] and right < frames.shape[2]
+    margins = (0, 0), (0, below), (0, right), (0, 0)
+    return np.pad(frames, margins, "reflect") if reflects else np.pad(frames, margins, "edge")
 
 
 def _from_noise(shape: tuple[int, ...], context: Context) -> tuple[Tensor, Tensor, Sampler]:

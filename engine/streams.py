@@ -1,4 +1,4 @@
-"""A stream is one sequence of latents in a generation, such as its video or its sound."""
+"""A stream is one sequence of latents in a generation, such as its video, sound or actions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Stream:
     sampler: Sampler | None
     """None if every frame is given."""
     decoder: Callable[[Tensor], Iterator[Tensor]]
-    """Turns the finished latents into chunks of output, lazily."""
+    """Turns the finished latents into pieces of output, lazily."""
 
     @property
     def noisy_tokens(self) -> Tensor:
@@ -35,6 +35,8 @@ class Stream:
         indexes = torch.tensor(frames, device=clean.device)
         self.latents = self.latents.index_copy(1, indexes, clean[:, indexes])
         self.given = self.given.index_fill(0, indexes, True)
+        if len(frames) == len(self.given):
+            self.sampler = None
 
     def advance(self, step: int, velocity: Tensor) -> None:
         """Take one denoising step, which leaves the given frames as they are."""

@@ -2,12 +2,14 @@
 
 import asyncio
 import builtins
+import io
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..spec.actions import Actions
 from ..spec.errors import CannotServe
-from ..spec.job import UNFINISHED, VIDEO, Job, JobPage, Pool, Status, Tenant
+from ..spec.job import ACTIONS, UNFINISHED, VIDEO, Job, JobPage, Pool, Status, Tenant
 from ..spec.jsontext import brief
 from ..spec.request import JobRequest, Priority
 from .db import schema
@@ -63,10 +65,14 @@ class JobService:
         base_url: str | None = None,
         warnings: Sequence[str] = (),
         while_awaited: bool = False,
+        observed: bool = False,
     ) -> Job:
-        """Queue a job. With `while_awaited`, it is cancelled unless `attend` keeps it alive."""
+        """Queue a job. With `while_awaited`, it is cancelled unless `attend` keeps it alive.
+
+        `observed` says that its input is an observation which the caller has stored, and no upload.
+        """
         lease = self.settings.lease_seconds if while_awaited else None
-        job = self._intake.accept(request, tenant, idempotency_key, warnings, lease)
+        job = self._intake.accept(request, tenant, idempotency_key, warnings, lease, observed)
         if job.status == "queued":
             self.announcer.announce(job.pool)
         return self.show(job, base_url)
@@ -154,6 +160,12 @@ class JobService:
         if not self.store.exists(key):
             raise NotFound(f"The {name} of job {job_id} is no longer in the storage folder")
         return self.store.path(key)
+
+    def actions(self, job_id: str, tenant: str | None) -> Actions:
+        key = self.find_artifact(job_id, tenant, ACTIONS)["key"]
+        if not self.store.get(key, file := io.BytesIO()):
+            raise NotFound(f"The actions of job {job_id} are no longer in the storage")
+        return Actions.model_validate_json(file.getvalue())
 
     def signed_file(self, key: str, expires: int, signature: str) -> Path:
         return self.links.follow(key, expires, signature)

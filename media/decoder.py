@@ -1,7 +1,8 @@
 """The child process in which `inputs.py` decodes a file. The file is its standard input.
 
 With the argument `SECONDS`, it writes the file's kind and size as JSON. With
-`SECONDS WIDTH HEIGHT COUNT KEEP`, it writes raw RGB frames.
+`SECONDS WIDTH HEIGHT COUNT KEEP FIT`, it writes raw RGB frames, each after NumPy's letter for its
+type.
 """
 
 import json
@@ -9,10 +10,13 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from ..spec.sizes import GRID
 from .inputs import MEMORY_BYTES, REFUSED, BadInput
 from .stills import read_still
 
@@ -24,28 +28,48 @@ def main(seconds: str, *task: str) -> None:
     _limit(resource.RLIMIT_CORE, 0)
     file = sys.stdin.buffer
     try:
-        sys.stdout.buffer.write(_frames(file, *task) if task else _probe(file))
+        for data in _frames(file, *task) if task else [_probe(file)]:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
     except ImportError:
         raise  # This is a fault of the installation, and says nothing about the file.
     except Exception as error:
-        print(_explain(error), end="")
+        print(f"\n{json.dumps(_explain(error))}", file=sys.stderr)
         sys.exit(REFUSED)
 
 
 def _probe(file: BinaryIO) -> bytes:
-    kind, picture = "image", read_still(file)
-    if picture is None:
-        kind, (picture,) = "video", _video(file, 1, "first")
+    found: dict[str, Any] = {"kind": "image"}
+    if (picture := read_still(file)) is None:
+        from .movies import measure_movie
+
+        (picture,) = _video(file, 1, "first")
         list(_video(file, 1, "last"))
-    return json.dumps({"kind": kind, "width": picture.width, "height": picture.height}).encode()
+        num_frames, fps = measure_movie(file)
+        found = {"kind": "video", "num_frames": num_frames, "fps": fps}
+    return json.dumps(found | {"width": picture.width, "height": picture.height}).encode()
 
 
-def _frames(file: BinaryIO, width: str, height: str, count: str, keep: str) -> bytearray:
-    still, pixels = read_still(file), bytearray()
+def _frames(
+    file: BinaryIO, width: str, height: str, count: str, keep: str, fit: str
+) -> Iterator[bytes]:
+    still, size = read_still(file), (int(width), int(height))
     for picture in [still] if still else _video(file, int(count), keep):
-        size = int(width), int(height)
-        pixels += ImageOps.fit(picture, size, Image.Resampling.LANCZOS).tobytes()
-    return pixels
+        if fit == "crop":
+            pixels = np.asarray(ImageOps.fit(picture, size, Image.Resampling.LANCZOS))
+        else:
+            pixels = _shrunk(picture, size)
+        yield pixels.dtype.char.encode() + pixels.tobytes()
+
+
+def _shrunk(picture: Image.Image, size: tuple[int, int]) -> NDArray[Any]:
+    """As diffusers prepares an action's input: onto the grid first, then down without rounding."""
+    width, height = (side // GRID * GRID or side for side in picture.size)
+    picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+    if picture.size == size:
+        return np.asarray(picture)
+    bands = (band.convert("F").resize(size, Image.Resampling.BICUBIC) for band in picture.split())
+    return np.stack([np.asarray(band) for band in bands], axis=-1)
 
 
 def _video(file: BinaryIO, count: int, keep: str) -> Iterator[Image.Image]:

@@ -8,8 +8,13 @@ import json
 import os
 import signal
 import subprocess
-from dataclasses import dataclass
-from typing import IO, Literal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +27,12 @@ MEMORY_BYTES = 4 << 30
 PROBE_SECONDS = 60
 READ_SECONDS = 600
 REFUSED = 3
-"""The child's exit status when it has written why it will not take the file."""
+"""The child's exit status when the last line of its log says why it will not take the file."""
 # Other signals come from outside, as when the node shuts down, and say nothing of the file.
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 Keep = Literal["first", "last"]
+Fit = Literal["crop", "shrink"]
 
 
 class BadInput(InvalidRequest):
@@ -39,44 +45,86 @@ class Probe:
     width: int
     """The width that a player shows: after any rotation, and in square pixels."""
     height: int
+    num_frames: int = field(default=1, compare=False)
+    """Counted from the container's packets, so decoding may give a few less."""
+    fps: float | None = field(default=None, compare=False)
 
 
 def probe(file: IO[bytes]) -> Probe:
     """The file's kind and size. Raises `BadInput` unless the image, or both ends, decode."""
-    return Probe(**json.loads(_in_child(file, PROBE_SECONDS)))
+    with _child(file, PROBE_SECONDS) as read:
+        return Probe(**json.loads(read(-1)))
 
 
 def read_frames(
     file: IO[bytes], width: int, height: int, count: int, keep: Keep = "first"
 ) -> NDArray[np.uint8]:
     """Frames cropped to fit, as `[count, height, width, 3]`. A short file gives fewer."""
-    pixels = _in_child(file, READ_SECONDS, width, height, count, keep)
-    return np.frombuffer(pixels, np.uint8).reshape(-1, height, width, 3)
+    return np.stack(list(stream_frames(file, width, height, count, keep)))
 
 
-def _in_child(file: IO[bytes], seconds: int, *task: object) -> bytes:
+def stream_frames(
+    file: IO[bytes], width: int, height: int, count: int, keep: Keep = "first", fit: Fit = "crop"
+) -> Generator[NDArray[Any], None, None]:
+    """Up to `count` frames of `[height, width, 3]`, each decoded only when it is asked for.
+
+    They are uint8, except that one which `shrink` had to scale down is float32 from 0 to 255.
+    """
+    with _child(file, READ_SECONDS, width, height, count, keep, fit) as read:
+        while code := read(1):
+            dtype = np.dtype({b"B": np.uint8, b"f": np.float32}[code])
+            pixels = read(height * width * 3 * dtype.itemsize)
+            yield np.frombuffer(pixels, dtype).reshape(height, width, 3)
+
+
+@contextmanager
+def _child(file: IO[bytes], seconds: int, *task: object) -> Iterator[Callable[[int], bytes]]:
+    """Yields a function that reads that many bytes of the child's output, or all of it for -1.
+
+    Each read may take `seconds`. One that meets the end raises the child's error, if it had one.
+    """
     os.lseek(file.fileno(), 0, os.SEEK_SET)
-    try:
-        child = subprocess.run(
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
             python_command(f"{__package__}.decoder", seconds, *task),
             stdin=file,
-            capture_output=True,
-            timeout=seconds,
+            stdout=subprocess.PIPE,
+            stderr=log,
             env=_environment(),
             start_new_session=True,  # Ctrl-C is for the server to handle.
-        )
-    except subprocess.TimeoutExpired:
-        raise BadInput(
-            f"The file takes over {seconds} s to decode; send a shorter or smaller one"
-        ) from None
-    if child.returncode == REFUSED:
-        raise BadInput(child.stdout.decode())
-    if -child.returncode in _CRASHES:
-        raise BadInput("The file crashed its decoder; save it again as PNG, JPEG or H.264 MP4")
-    if child.returncode:
-        log = child.stderr.decode(errors="replace")
-        raise RuntimeError(f"The decoder ended with status {child.returncode}: {log}")
-    return child.stdout
+        ) as child,
+    ):
+
+        def read(size: int) -> bytes:
+            assert child.stdout is not None
+            started, timer = time.monotonic(), threading.Timer(seconds, child.kill)
+            timer.daemon = True
+            timer.start()
+            data = child.stdout.read(size)
+            status = 0 if len(data) == size else child.wait()
+            timer.cancel()
+            if status and time.monotonic() - started >= seconds:
+                raise BadInput(
+                    f"The file takes over {seconds} s to decode; send a shorter or smaller one"
+                )
+            if status:
+                log.seek(0)
+                raise _error(status, log.read().decode(errors="replace"))
+            return data
+
+        try:
+            yield read
+        finally:
+            child.kill()
+
+
+def _error(status: int, log: str) -> Exception:
+    if status == REFUSED:
+        return BadInput(json.loads(log.splitlines()[-1]))
+    if -status in _CRASHES:
+        return BadInput("The file crashed its decoder; save it again as PNG, JPEG or H.264 MP4")
+    return RuntimeError(f"The decoder ended with status {status}: {log}")
 
 
 def _environment() -> dict[str, str]:

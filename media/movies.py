@@ -41,6 +41,13 @@ def read_movie(file: BinaryIO, count: int, *, from_end: bool) -> Iterator[Image.
         raise BadInput("The video has no frame that decodes; export it again")
 
 
+def measure_movie(file: BinaryIO) -> tuple[int, float | None]:
+    """The number of frames, and their average rate. Nothing is decoded."""
+    with _opened(file) as (container, stream):
+        count = sum(bool(each.size and not each.is_discard) for each in container.demux(stream))
+        return count, float(stream.average_rate or 0) or None
+
+
 @contextmanager
 def _opened(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     file.seek(0)

@@ -11,6 +11,7 @@ from .architecture import Architecture
 from .card import Capacity
 from .errors import InvalidRequest
 from .memory import gib
+from .recipe import Recipe
 from .sizes import GRID
 
 # These are shares of a replica's free memory. On an H100, measured peaks were 0.9 to 1.1 times the
@@ -32,6 +33,7 @@ class Size(NamedTuple):
 
 
 def size_of(model: Architecture, width: int, height: int, num_frames: int) -> Size:
+    """A job holds one chunk at a time, so give its recipe's `chunk_shape`."""
     pixels = round(width * height * (_STILL_SHARE if num_frames == 1 else 1))
     return Size(model.video_tokens(width, height, num_frames), pixels)
 
@@ -67,30 +69,25 @@ def raised_above(size: Size, limit: Size) -> Size:
     return Size(*(own if most == _UNLIMITED else max(own, most + 1) for own, most in pairs))
 
 
-def admit(
-    model: Architecture,
-    capacity: Capacity,
-    width: int,
-    height: int,
-    num_frames: int,
-    *,
-    fp8: bool = False,
-) -> list[str]:
+def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     """Refuse a clip that clearly does not fit, and return a warning for one that may not."""
-    needed = bytes_needed(size_of(model, width, height, num_frames), capacity, fp8)
+    fp8 = recipe.speedup == "fp8"
+    needed = bytes_needed(size_of(model, *recipe.chunk_shape), capacity, fp8)
     if needed <= _WARN_AT * capacity.free:
         return []
     arithmetic = (
-        f"{_clip(width, height, num_frames)} needs about {gib(needed)} on each rank, and the "
+        f"{_clip(*recipe.chunk_shape)} needs about {gib(needed)} on each rank, and the "
         f"pool's largest replica ({capacity.replica}) has {gib(capacity.free)} free: "
         f"{gib(capacity.memory)} less {gib(capacity.reserved)} for the model"
     )
     fitting = (
         shape
-        for shape in _smaller_shapes(width, height, num_frames)
+        for shape in _smaller_shapes(*recipe.chunk_shape)
         if bytes_needed(size_of(model, *shape), capacity, fp8) <= _WARN_AT * capacity.free
     )
     remedy = next((f"Ask for {_clip(*shape)} or less" for shape in fitting), "No size fits there")
+    if recipe.actions:  # Its size is a tier, so it cannot ask for one in pixels.
+        remedy = "Ask for a lower tier, or a smaller action_chunk_size"
     if needed > _REFUSE_AT * capacity.free:
         raise InvalidRequest(f"size: {arithmetic}. {remedy}")
     return [f"This may run out of memory: {arithmetic}. {remedy}"]

@@ -40,6 +40,9 @@ class TransformerConfig(_Config):
     sound_gen: bool = False
     sound_dim: PositiveInt | None = None
     sound_latent_fps: float = 25
+    action_gen: bool = False
+    action_dim: int | None = None
+    num_embodiment_domains: int = 32
 
     @model_validator(mode="before")
     @classmethod
@@ -60,6 +63,11 @@ class TransformerConfig(_Config):
     @property
     def gated(self) -> bool:
         return self.hidden_act == "silu"
+
+    @property
+    def action_channels(self) -> int | None:
+        """The width to which every domain's actions are padded. None without action weights."""
+        return self.action_dim if self.action_gen else None
 
     def block_parameters(self, tensor_parallel: int = 1) -> int:
         """The number of weights in one rank's share of one block. Both towers have the same."""

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from .actions import ActionStats
 from .architecture import Architecture
 from .request import Speedup
 
@@ -74,6 +75,8 @@ class ModelCard(BaseModel):
     """Whether the checkpoint wants a system prompt in every mode."""
     speedup: Speedup = "none"
     """The approximation that the operator chose for requests that name none."""
+    action_stats: ActionStats | dict[str, ActionStats] | None = None
+    """The statistics that the checkpoint was trained with, for all domains or by domain name."""
     guardrails: bool = False
     """Whether prompts and frames are checked."""
     guardrails_required: bool = False

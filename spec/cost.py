@@ -8,10 +8,17 @@ from .recipe import Recipe
 
 
 def flops(recipe: Recipe, card: ModelCard) -> float:
-    """The work of the whole job, apart from encoding its text. `guidance_interval` is ignored."""
+    """The work of the whole job, apart from encoding. `guidance_interval` is ignored."""
+    model, decodes = card.architecture, "video" in recipe.decoded_streams
     passes = recipe.num_inference_steps * (2 if recipe.guided else 1)
-    model, shape = card.architecture, recipe.shape
-    return passes * pass_flops(model, model.video_tokens(*shape)) + decode_flops(model, *shape)
+    decoding = decode_flops(model, *recipe.chunk_shape) if decodes else 0
+    return recipe.num_chunks * (passes * pass_flops(model, chunk_tokens(model, recipe)) + decoding)
+
+
+def chunk_tokens(model: Architecture, recipe: Recipe) -> int:
+    """The tokens of one chunk's video and actions."""
+    shape = recipe.chunk_shape
+    return model.video_tokens(*shape) + (shape[2] - 1 if recipe.actions else 0)
 
 
 def pass_flops(model: Architecture, tokens: int, text_tokens: int = 0) -> float:

@@ -17,6 +17,8 @@ PRIORITIES: tuple[Priority, ...] = ("interactive", "normal", "bulk")
 DEFAULT_POOL = "default"
 VIDEO = "video"
 """The name of the artifact that is the job's clip or image."""
+ACTIONS = "actions"
+"""The name of the artifact that lists the actions of a job with an `action_mode`."""
 
 
 def flag_of(checks: Mapping[str, Any]) -> Flag | None:
@@ -39,7 +41,7 @@ class _View(BaseModel):
 
 class Progress(_View):
     step: int
-    """Denoising steps done in the current attempt."""
+    """Denoising steps done in the current attempt, over all of its chunks."""
     steps: int | None
     """The steps in all. Null until the pool has a model, unless the request names a number."""
 
@@ -131,7 +133,7 @@ class Job(_View):
     warnings: list[str]
     error: Failure | None
     output: Output | None
-    """The clip or image, once the job has succeeded."""
+    """The clip or image, once the job has succeeded. An OpenPI call makes none."""
     artifacts: dict[str, Artifact] = {}
     """All of the job's files by name, once it has succeeded. The clip or image is `video`."""
     timings: Timings

@@ -28,7 +28,7 @@ _VAE = VaeConfig(
     latents_mean=(0.0,) * 48,
     latents_std=(1.0,) * 48,
 )
-_NANO = TransformerConfig(sound_gen=True, sound_dim=64)
+_NANO = TransformerConfig(sound_gen=True, sound_dim=64, action_gen=True, action_dim=64)
 _SUPER = TransformerConfig(
     hidden_size=5120,
     intermediate_size=25600,
@@ -36,6 +36,8 @@ _SUPER = TransformerConfig(
     num_attention_heads=64,
     sound_gen=True,
     sound_dim=64,
+    action_gen=True,
+    action_dim=64,
 )
 _EDGE = TransformerConfig(
     hidden_size=2048,
@@ -48,6 +50,8 @@ _EDGE = TransformerConfig(
     vocab_size=131072,
     qk_norm_for_text=False,
     use_und_k_norm_for_gen=True,
+    action_gen=True,
+    action_dim=64,
 )
 _TINY = TransformerConfig(
     hidden_size=64,
@@ -60,6 +64,8 @@ _TINY = TransformerConfig(
     vocab_size=1024,
     sound_gen=True,
     sound_dim=64,
+    action_gen=True,
+    action_dim=64,
 )
 _TINY_VAE = _VAE.model_copy(update={"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1})
 _TINY_SOUND = SoundConfig(dec_dim=4, dec_c_mults=(1, 1, 2, 2, 4))

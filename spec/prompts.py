@@ -9,6 +9,21 @@ from .jsontext import check_json
 from .request import JobRequest, Prompt
 from .sizes import nearest_ratio
 
+_FRAMINGS = {
+    "ego_view": "This video is captured from a first-person perspective looking at the scene.",
+    "third_person_view": (
+        "This video is captured from a third-person perspective looking towards the agent from "
+        "the front."
+    ),
+    "wrist_view": "This video is captured from a wrist-mounted camera.",
+    "concat_view": "This video contains concatenated views from multiple camera perspectives.",
+}
+_DROID_CAMERAS = (
+    "The top row is from the wrist-mounted camera. The bottom row contains two horizontally "
+    "concatenated third-person perspective views of the scene from opposite sides, with the robot "
+    "visible."
+)
+
 
 @dataclass(frozen=True)
 class Canvas:
@@ -24,7 +39,8 @@ class Canvas:
 
 def system_text(request: JobRequest, canvas: Canvas, on_by_default: bool) -> str | None:
     wanted = request.use_system_prompt
-    if not ((on_by_default or request.continues_video) if wanted is None else wanted):
+    continues = request.continues_video and not request.action_mode
+    if not ((on_by_default or continues) if wanted is None else wanted):
         return None
     # The model was trained with the typo in "a give prompt".
     own = f"You are a helpful assistant who will generate {canvas.medium}s from a give prompt."
@@ -33,24 +49,47 @@ def system_text(request: JobRequest, canvas: Canvas, on_by_default: bool) -> str
 
 def positive_text(request: JobRequest, canvas: Canvas) -> str:
     if (structured := _as_object(request.prompt)) is None:
-        return _append(_as_text(request.prompt), _templates(request, canvas, "is"))
-    stated = {
-        "duration": f"{math.floor(canvas.num_frames / canvas.fps)}s",
-        "fps": float(canvas.fps),
-        "resolution": {"H": canvas.height, "W": canvas.width},
-    }
-    if request.aspect_ratio or structured.get("aspect_ratio") is not None:
-        stated["aspect_ratio"] = nearest_ratio(canvas.width, canvas.height).replace(":", ",")
+        return _append(plain_text(request.prompt), _templates(request, canvas, "is"))
+    stated = _stated(canvas)
+    if not request.aspect_ratio and structured.get("aspect_ratio") is None:
+        del stated["aspect_ratio"]
     timing = ("duration", "fps") if canvas.medium == "image" else ()
     return json.dumps(
         {key: each for key, each in (structured | stated).items() if key not in timing}
     )
 
 
+def action_text(request: JobRequest, canvas: Canvas) -> str:
+    """The JSON caption of one chunk of actions. A prompt that is JSON already is not wrapped."""
+    if (structured := _as_object(request.prompt)) is None:
+        description = plain_text(request.prompt)
+        if description and not description.endswith((".", "!", "?")):
+            description += "."
+        framing = _FRAMINGS[request.action_view_point or "ego_view"]
+        if request.is_observation:
+            framing += f" {_DROID_CAMERAS}"
+        minutes, seconds = divmod(round(canvas.num_frames / canvas.fps), 60)
+        structured = {
+            "cinematography": {"framing": framing},
+            "actions": [{"time": f"0:00-{minutes}:{seconds:02d}", "description": description}],
+        }
+    return json.dumps(structured | _stated(canvas))
+
+
 def negative_text(request: JobRequest, canvas: Canvas) -> str:
     verb = {"inverse": "is not", "same": "is", "none": None}[request.negative_metadata_mode]
     sentences = _templates(request, canvas, verb) if verb else []
-    return _append(_as_text(request.negative_prompt), sentences)
+    return _append(plain_text(request.negative_prompt), sentences)
+
+
+def _stated(canvas: Canvas) -> dict[str, Any]:
+    """The keys of a structured prompt that state the clip's length and size."""
+    return {
+        "duration": f"{math.floor(canvas.num_frames / canvas.fps)}s",
+        "fps": float(canvas.fps),
+        "resolution": {"H": canvas.height, "W": canvas.width},
+        "aspect_ratio": nearest_ratio(canvas.width, canvas.height).replace(":", ","),
+    }
 
 
 def _templates(request: JobRequest, canvas: Canvas, verb: str) -> list[str]:
@@ -73,7 +112,7 @@ def _append(text: str, sentences: list[str]) -> str:
     return " ".join([f"{head}.", *sentences] if head else sentences)
 
 
-def _as_text(prompt: Prompt) -> str:
+def plain_text(prompt: Prompt) -> str:
     return prompt.strip() if isinstance(prompt, str) else json.dumps(prompt)
 
 

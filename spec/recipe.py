@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from .actions import ActionMode, ActionStats
 from .request import Schedule, Speedup
 
 RECIPE_VERSION = 1
@@ -14,8 +15,47 @@ class Input(NamedTuple):
     """The frames that a job reads from one upload."""
 
     upload: str
+    size: tuple[int, int]
+    fit: Literal["crop", "shrink"]
+    """Whether a frame of another shape is cropped to `size`, or is scaled to it whole."""
     frames: int
+    """How many frames a chunk gets."""
     keep: Literal["first", "last"]
+    follows_clip: bool = False
+    """Whether each chunk gets the frames at its place in the clip, or only the first gets any."""
+
+
+class Chunk(NamedTuple):
+    """One generation of a job. A long job is a chain of them, each starting from the last's end."""
+
+    number: int
+    seed: int
+    start: int
+    """The frame of the clip at which it starts."""
+    overlap: int
+    """How many of its first frames repeat the end of the chunk before, and so are dropped."""
+    length: int
+    """How many of its frames, the overlap included, are within the clip. Any others are dropped."""
+
+
+class ActionRecipe(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    mode: ActionMode
+    domain_name: str
+    domain_id: int
+    width: int
+    """How many values an action has."""
+    given: list[list[float]] | None
+    """The actions of all chunks, in the request's units. None if they are to be predicted."""
+    stats: ActionStats | None
+    canvas: tuple[int, int]
+    """The width and height to which frames are padded before they are encoded."""
+    picture: tuple[int, int]
+    """The width and height of the input on that canvas."""
+
+    def in_model_units(self, rows: list[list[float]]) -> list[list[float]]:
+        return self.stats.normalize(rows) if self.stats else rows
 
 
 class Recipe(BaseModel):
@@ -48,6 +88,10 @@ class Recipe(BaseModel):
     speedup: Speedup
     crf: int
     lossless: bool
+    chunk_frames: int | None = None
+    """The frames that each chunk generates, or None if the clip is made in one piece."""
+    chunk_overlap: int = 0
+    actions: ActionRecipe | None = None
     warnings: tuple[str, ...] = ()
     version: int = RECIPE_VERSION
 
@@ -56,15 +100,45 @@ class Recipe(BaseModel):
         return self.width, self.height, self.num_frames
 
     @property
+    def chunk_shape(self) -> tuple[int, int, int]:
+        """The shape of one generation, which decides the job's memory and the time of a step."""
+        return self.width, self.height, self.chunk_frames or self.num_frames
+
+    @property
+    def num_chunks(self) -> int:
+        return max(-((self.chunk_overlap - self.num_frames) // self._chunk_stride), 1)
+
+    @property
+    def steps(self) -> int:
+        """The denoising steps of all chunks together."""
+        return self.num_chunks * self.num_inference_steps
+
+    def chunk(self, number: int) -> Chunk:
+        start = number * self._chunk_stride
+        length = min(self.chunk_shape[2], self.num_frames - start)
+        return Chunk(number, self.seed + number, start, self.chunk_overlap if number else 0, length)
+
+    @property
     def inputs(self) -> dict[str, Input]:
-        """What the job reads, by the name under which the engine gets it."""
-        if self.input is None:
+        """The uploads that the job reads, by the name under which the engine gets them."""
+        if self.input is None or self.observation:
             return {}
-        return {"input": Input(self.input, self.input_frames, self.condition_video_keep)}
+        frames, keep = self.input_frames, self.condition_video_keep
+        if actions := self.actions:
+            follows = actions.mode == "inverse_dynamics"
+            return {"input": Input(self.input, actions.picture, "shrink", frames, keep, follows)}
+        return {"input": Input(self.input, (self.width, self.height), "crop", frames, keep)}
+
+    @property
+    def observation(self) -> str | None:
+        """The id of what a robot sent in an OpenPI call: its cameras' picture and its state."""
+        return self.input if self.input and self.input.startswith("observation_") else None
 
     @property
     def decoded_streams(self) -> tuple[str, ...]:
         """The streams that artifacts are made from. The video is last, since it is the longest."""
+        if self.actions:
+            return ("actions",) if self.observation else ("actions", "video")
         return ("sound", "video") if self.sound_samples else ("video",)
 
     @property
@@ -78,3 +152,7 @@ class Recipe(BaseModel):
     def guides_at(self, timestep: float) -> bool:
         low, high = self.guidance_interval or (timestep, timestep)
         return self.guided and low <= timestep <= high
+
+    @property
+    def _chunk_stride(self) -> int:
+        return self.chunk_shape[2] - self.chunk_overlap

@@ -18,9 +18,19 @@ from pydantic import (
     model_validator,
 )
 
+from .actions import (
+    DOMAINS,
+    MAX_ACTIONS,
+    MAX_VALUES,
+    MAX_WIDTH,
+    ActionMode,
+    ActionStats,
+    Row,
+    ViewPoint,
+)
 from .errors import InvalidRequest
 from .jsontext import brief, check_json
-from .sizes import AspectRatio, frame_size
+from .sizes import ACTION_TIERS, AspectRatio, frame_size
 
 MAX_BODY_BYTES = 1 << 20
 MAX_PROMPT_CHARACTERS = 100_000
@@ -28,6 +38,13 @@ MAX_METADATA_CHARACTERS = 65_536
 POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
 # The prefix says what the file is, so that a request resolves without a database.
 UPLOAD_PATTERN = r"(image|video)_[0-9a-f]{32}"
+# Only the API's own OpenPI calls can have such an input, since no upload has that id.
+_OBSERVATION_PATTERN = r"observation_[0-9a-f]{32}"
+ACTION_FIELDS = (
+    *("domain_name", "action", "action_chunk_size", "num_chunks", "action_view_point"),
+    *("action_stats", "raw_action_dim"),
+)
+"""The fields that mean something only beside `action_mode`."""
 
 Priority = Literal["interactive", "normal", "bulk"]
 Schedule = Literal["shifted", "checkpoint"]
@@ -51,6 +68,9 @@ _OTHER_NAMES = {
     "video": "input",
     "input_reference": "input",
     "enable_sound": "generate_sound",
+    "image_size": "size",
+    "view_point": "action_view_point",
+    "domain_id": "domain_name",
 }
 
 
@@ -81,7 +101,10 @@ class JobRequest(BaseModel):
     negative_prompt: Prompt = ""
     """What the clip should avoid, as text or a JSON object."""
     size: str | None = None
-    """The frame size: `WxH` in multiples of 16, or `256p`, `480p` or `720p`."""
+    """The frame size: `WxH` in multiples of 16, or `256p`, `480p` or `720p`.
+
+    With `action_mode` it is one of those tiers or `704p`, and the frames keep the input's shape.
+    """
     aspect_ratio: AspectRatio | None = None
     """The shape of a `256p`, `480p` or `720p` frame. The default is 16:9."""
     num_frames: Annotated[int, Field(ge=1, le=2001), _NUMBER] | None = None
@@ -124,6 +147,24 @@ class JobRequest(BaseModel):
     """Add a soundtrack, made together with the picture."""
     sound_duration: Annotated[float, Field(gt=0, le=120), _NUMBER] | None = None
     """The seconds of sound. The default is the clip's length."""
+    action_mode: ActionMode | None = None
+    """`forward_dynamics` makes video from actions, `inverse_dynamics` actions from video, and
+    `policy` both. Each needs `input` and `domain_name`."""
+    domain_name: str | None = None
+    """The robot or vehicle that acts, such as `av`, `umi` or `droid_lerobot`."""
+    action: Annotated[list[Row], Field(min_length=1, max_length=MAX_ACTIONS)] | None = None
+    """For `forward_dynamics`, a list of rows: one action for each frame after the first."""
+    action_chunk_size: Annotated[int, Field(ge=4, le=400, multiple_of=4), _NUMBER] | None = None
+    """How many actions the model handles at a time. The default is 16."""
+    num_chunks: Annotated[int, Field(ge=1, le=MAX_ACTIONS), _NUMBER] | None = None
+    """The chunks to chain. The default covers all of the actions or the video, or is 1."""
+    action_view_point: ViewPoint | None = None
+    """Where the camera is: `ego_view`, the default, `third_person_view`, `wrist_view` or
+    `concat_view`."""
+    action_stats: ActionStats | None = None
+    """`q01` and `q99` of each column. With them, actions go in and come out in real units."""
+    raw_action_dim: Annotated[int, Field(ge=1, le=MAX_WIDTH), _NUMBER] | None = None
+    """The values in one action, for a domain that has several forms: `libero` or DROID."""
     guardrails: bool | None = None
     """Whether to screen the prompt and the frames. The default is the pool's policy."""
     speedup: Speedup = "none"
@@ -150,13 +191,6 @@ class JobRequest(BaseModel):
             raise ValueError("is neither text nor a JSON object")
         return value
 
-    @field_validator("prompt")
-    @classmethod
-    def _says_something(cls, value: Prompt) -> Prompt:
-        if not (value.strip() if isinstance(value, str) else value):
-            raise ValueError("is empty; describe the clip")
-        return value
-
     @field_validator("prompt", "negative_prompt", "system_prompt")
     @classmethod
     def _prompt_fits(cls, value: Prompt | None) -> Prompt | None:
@@ -179,8 +213,24 @@ class JobRequest(BaseModel):
     @field_validator("input")
     @classmethod
     def _is_upload(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(UPLOAD_PATTERN, value):
+        if value is not None and not re.fullmatch(
+            f"{UPLOAD_PATTERN}|{_OBSERVATION_PATTERN}", value
+        ):
             raise ValueError("is not an upload's id; send the file to POST /uploads first")
+        return value
+
+    @field_validator("domain_name")
+    @classmethod
+    def _is_domain(cls, value: str | None) -> str | None:
+        if (name := value and value.strip().lower()) is not None and name not in DOMAINS:
+            raise ValueError(f"is not a domain; use one of {', '.join(DOMAINS)}")
+        return name
+
+    @field_validator("action")
+    @classmethod
+    def _actions_fit(cls, value: list[Row] | None) -> list[Row] | None:
+        if (count := sum(map(len, value or ()))) > MAX_VALUES:
+            raise ValueError(f"has {count:,} values; the limit is {MAX_VALUES:,}")
         return value
 
     @field_validator("webhook_url")
@@ -197,8 +247,21 @@ class JobRequest(BaseModel):
         return value
 
     @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        """Actions may stand in for a description, as they do in some of NVIDIA's datasets."""
+        text = self.prompt.strip() if isinstance(self.prompt, str) else self.prompt
+        if not (text or self.action_mode) and "prompt" in self.model_fields_set:
+            raise ValueError(f"prompt: {brief(self.prompt)} is empty; describe the clip")
+        return self
+
+    @model_validator(mode="after")
     def _size_exists(self) -> Self:
-        if self.size is not None:
+        if self.action_mode and self.size not in (None, *ACTION_TIERS):
+            raise ValueError(
+                f"size: {brief(self.size)} is not a tier. With action_mode the frames keep the "
+                f"input's shape; use {', '.join(sorted(ACTION_TIERS))}"
+            )
+        if self.size is not None and not self.action_mode:
             try:
                 frame_size(self.size, self.aspect_ratio)
             except ValueError as error:
@@ -208,6 +271,10 @@ class JobRequest(BaseModel):
     @property
     def continues_video(self) -> bool:
         return self.input is not None and self.input.startswith("video_")
+
+    @property
+    def is_observation(self) -> bool:
+        return self.input is not None and self.input.startswith("observation_")
 
     def with_seed(self) -> Self:
         """The same request with a seed, so that every retry gives the same clip."""

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
+from . import rollout
 from .admission import admit
 from .architecture import DistilledConfig
 from .card import Defaults, ModelCard
@@ -14,27 +16,29 @@ from .recipe import Recipe
 from .request import JobRequest
 from .sizes import frame_size
 from .trained_for import check_range, check_task
+from .upload import Source
 
 # This is 720p for 561 frames. The cost of attention grows with its square.
 MAX_VIDEO_TOKENS = 130_000
 MAX_SOUND_SECONDS = 120
 
 
-def resolve(request: JobRequest, card: ModelCard) -> Recipe:
-    """Apply the model's defaults, rounding and templates. A missing seed counts as 0."""
+def resolve(request: JobRequest, card: ModelCard, source: Source | None = None) -> Recipe:
+    """Apply the model's defaults, rounding and templates. A missing seed counts as 0.
+
+    A request with an `action_mode` takes its size and length from `source`, which describes its
+    input. Without one, its recipe is only an estimate.
+    """
     values = _values(request, card)
-    canvas = _canvas(request, card, values)
-    warnings = check_task(request, card, canvas.num_frames)
-    given = _given_frames(request, card, canvas)
+    if request.action_mode:
+        clip, warnings = rollout.resolve_rollout(request, card, values, source)
+    else:
+        rollout.refuse_stray_fields(request)
+        clip, warnings = _resolve_clip(request, card, values)
     recipe = Recipe(
-        prompt=positive_text(request, canvas),
-        negative_prompt=negative_text(request, canvas),
-        system_prompt=system_text(request, canvas, card.use_system_prompt),
+        **clip,
         max_sequence_length=request.max_sequence_length,
-        width=canvas.width,
-        height=canvas.height,
-        num_frames=canvas.num_frames,
-        fps=canvas.fps,
+        fps=values.fps,
         num_inference_steps=values.num_inference_steps,
         guidance_scale=values.guidance_scale,
         guidance_interval=values.guidance_interval,
@@ -42,34 +46,57 @@ def resolve(request: JobRequest, card: ModelCard) -> Recipe:
         flow_shift=values.flow_shift,
         seed=request.seed or 0,
         input=request.input,
-        condition_frame_indexes_vision=given,
         condition_video_keep=request.condition_video_keep,
-        input_frames=given[-1] * card.architecture.vae.scale_factor_temporal + 1 if given else 0,
-        sound_samples=_sound_samples(request, card, canvas),
         guardrails=_guardrails(request, card),
         speedup=request.speedup if "speedup" in request.model_fields_set else card.speedup,
         crf=request.crf,
         lossless=request.lossless,
     )
-    warnings += [*_warnings(request, card, recipe), *check_range(card, *recipe.shape)]
+    warnings += _warnings(request, card, recipe)
+    if not recipe.actions:
+        warnings += check_range(card, *recipe.chunk_shape)
     if card.capacity:
-        warnings += admit(
-            card.architecture, card.capacity, *recipe.shape, fp8=recipe.speedup == "fp8"
-        )
+        warnings += admit(card.architecture, card.capacity, recipe)
     return recipe.model_copy(update={"warnings": tuple(warnings)})
 
 
-def check_without_card(request: JobRequest) -> None:
+def check_without_card(request: JobRequest, source: Source | None = None) -> None:
     """Refuse what no Cosmos 3 model could run, whatever its defaults turn out to be."""
-    # This is the shortest clip that leaves a frame to generate after those of the input.
-    frames = 4 * max(request.condition_frame_indexes_vision or (1,)) + 5 if request.input else 5
-    least = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
-    resolve(request.model_copy(update=least), PUBLISHED_MODELS[DEFAULT_MODEL])
+    if not request.action_mode:  # The defaults for actions are the same for every model.
+        # This is the shortest clip that leaves a frame to generate after those of the input.
+        frames = 4 * max(request.condition_frame_indexes_vision or (1,)) + 5 if request.input else 5
+        least = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
+        request = request.model_copy(update=least)
+    resolve(request, PUBLISHED_MODELS[DEFAULT_MODEL], source)
+
+
+def _resolve_clip(
+    request: JobRequest, card: ModelCard, values: Defaults
+) -> tuple[dict[str, Any], list[str]]:
+    """The fields of the recipe that describe a clip without actions, and any warnings."""
+    canvas = _canvas(request, card, values)
+    warnings = check_task(request, card, canvas.num_frames)
+    given = _given_frames(request, card, canvas)
+    stride = card.architecture.vae.scale_factor_temporal
+    fields = {
+        "prompt": positive_text(request, canvas),
+        "negative_prompt": negative_text(request, canvas),
+        "system_prompt": system_text(request, canvas, card.use_system_prompt),
+        "width": canvas.width,
+        "height": canvas.height,
+        "num_frames": canvas.num_frames,
+        "condition_frame_indexes_vision": given,
+        "input_frames": given[-1] * stride + 1 if given else 0,
+        "sound_samples": _sound_samples(request, card, canvas),
+    }
+    return fields, warnings
 
 
 def _values(request: JobRequest, card: ModelCard) -> Defaults:
     defaults = card.image_defaults if request.num_frames == 1 else card.defaults
     asked = request.model_dump(include=set(Defaults.model_fields), exclude_none=True)
+    if request.action_mode:
+        return rollout.DEFAULTS.model_copy(update=asked)
     if isinstance(scheduler := card.architecture.scheduler, DistilledConfig):
         asked |= {"num_inference_steps": len(scheduler.t_list), "guidance_scale": 1.0}
     if request.aspect_ratio not in (None, "1:1") and not request.size:
@@ -134,7 +161,7 @@ def _guardrails(request: JobRequest, card: ModelCard) -> bool:
 
 
 def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[str]:
-    if request.num_frames not in (None, recipe.num_frames):
+    if request.num_frames not in (None, recipe.num_frames) and not recipe.actions:
         yield (
             f"num_frames was rounded up from {request.num_frames} to {recipe.num_frames}: the "
             f"model makes {card.architecture.vae.scale_factor_temporal}k+1 frames"
@@ -149,7 +176,7 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
         yield "flow_shift has no effect with schedule 'checkpoint'"
     if request.system_prompt and recipe.system_prompt is None:
         yield "system_prompt has no effect unless use_system_prompt is true"
-    if request.condition_frame_indexes_vision and not request.continues_video:
+    if request.condition_frame_indexes_vision and not (request.continues_video or recipe.actions):
         yield "condition_frame_indexes_vision has no effect unless input is a video"
     if request.sound_duration and not request.generate_sound:
         yield "sound_duration has no effect unless generate_sound is true"

@@ -13,9 +13,15 @@ _LANDSCAPE = {
     "480p": {"16:9": (832, 480), "4:3": (736, 544), "1:1": (640, 640)},
     "720p": {"16:9": (1280, 720), "4:3": (1104, 832), "1:1": (960, 960)},
 }
-TIERS = {
-    tier: {**sizes, "9:16": sizes["16:9"][::-1], "3:4": sizes["4:3"][::-1]}
-    for tier, sizes in _LANDSCAPE.items()
+
+
+def _with_portrait(sizes: dict[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
+    return {**sizes, "9:16": sizes["16:9"][::-1], "3:4": sizes["4:3"][::-1]}
+
+
+TIERS = {tier: _with_portrait(sizes) for tier, sizes in _LANDSCAPE.items()}
+ACTION_TIERS = TIERS | {
+    "704p": _with_portrait({"16:9": (1280, 704), "4:3": (1088, 832), "1:1": (960, 960)})
 }
 _RATIOS: dict[AspectRatio, float] = {
     "16:9": 16 / 9,

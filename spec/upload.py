@@ -1,9 +1,12 @@
 """An image or video that is stored for jobs to start from."""
 
 import hashlib
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
+
+NOT_UPLOADED = "0" * 32
+"""This hash lets a request be checked and priced before its file has been uploaded."""
 
 
 def content_hash(tenant: str, file: BinaryIO) -> str:
@@ -13,6 +16,20 @@ def content_hash(tenant: str, file: BinaryIO) -> str:
     while chunk := file.read(1 << 20):
         digest.update(chunk)
     return digest.hexdigest()[:32]
+
+
+class Source(NamedTuple):
+    """What resolving a request may need to know about its input."""
+
+    width: int
+    height: int
+    num_frames: int | None = 1
+    """None for a video that was uploaded before migration 0009."""
+    fps: float | None = None
+
+
+OBSERVATION = Source(640, 540)
+"""The picture of an OpenPI call, which is the size that the DROID policies were trained on."""
 
 
 class Upload(BaseModel):

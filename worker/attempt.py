@@ -105,7 +105,7 @@ class Attempt:
 
     def checked(self, name: str) -> None:
         """Record in the provenance that a check has run."""
-        self.provenance["checks"] = [*self.provenance["checks"], name]
+        self.provenance["checks"] = list(dict.fromkeys([*self.provenance["checks"], name]))
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:

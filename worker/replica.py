@@ -114,6 +114,8 @@ class Replica:
             if not self._stopping.is_set():
                 self._exit(error)
         finally:
+            for job in self._open:
+                job.close()
             with suppress(RanksStuck):
                 self._group.close()
 
@@ -176,14 +178,14 @@ class Replica:
         with self._working_on(attempt):
             prepared = self._preparer.prepare(attempt)
             with self._passing_on_out_of_memory(lease, prepared.recipe):
-                self._open.append(OpenJob(attempt, prepared, self._group))
+                self._open.append(job := OpenJob(attempt, prepared, self._group))
+                job.begin_chunk()
 
     def _advance(self, job: OpenJob) -> None:
         lease, decoded = job.lease, False
         with self._working_on(job.attempt), self._passing_on_out_of_memory(lease, job.recipe):
-            if not job.steps_left:
-                job.decode(self.finisher)
-                decoded = True
+            if job.chunk_is_denoised:
+                decoded = job.finish_chunk(self.finisher)
             elif time.monotonic() + job.steps_left * lease.step_seconds > self._stop_at:
                 raise Stopping("It would not finish before this worker stops")
             else:
@@ -221,7 +223,8 @@ class Replica:
     def _close(self, attempt: Attempt, *, decoded: bool) -> None:
         """Free the ranks of an attempt, settle its charge, and resume the job that it paused."""
         lease = attempt.lease
-        self._open = [job for job in self._open if job.lease is not lease]
+        if self._open and self._open[-1].lease is lease:
+            self._open.pop().close()
         with lease.holding_replica():
             with suppress(RanksLost, OutOfMemory):
                 self._group.drop(attempt.key)
@@ -238,7 +241,9 @@ class Replica:
 
     def _give_up_paused_jobs(self) -> None:
         while self._open:
-            lease = self._open.pop().lease
+            job = self._open.pop()
+            job.close()
+            lease = job.lease
             self._faults.handle(lease, LostWhilePaused("Its ranks were lost while it was paused"))
             self._leases.settle(lease, lease.gpu_seconds)
 

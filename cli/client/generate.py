@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ...client import Client
+from ...client.manifest.action_files import with_action_files
 from ...client.manifest.attachments import is_upload, stand_in
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import Job, flag_of
@@ -22,6 +23,7 @@ from ...spec.resolve import check_without_card
 from ..flags.engine import with_engine_flags
 from ..flags.request import text_or_file, with_request_flags
 from ..output import ApiKey, AsJson, file_name, note, print_json, reporting, writable, writing
+from .jobs import save_actions
 
 
 @with_request_flags
@@ -50,12 +52,14 @@ def generate(
 ) -> None:
     """Make one clip, on the server at --url or on a temporary one.
 
+    With --action-mode, the actions are written beside the clip, as NAME.actions.json.
+
     A temporary server loads the model that --model names, and takes the same engine flags as
     `reelq serve`, such as --dtype.
     """
     with reporting(as_json):
         # Check all that can be checked now, before minutes are spent on loading a model.
-        prompt = _prompt(prompt, prompt_file)
+        prompt, fields = _prompt(prompt, prompt_file), with_action_files(fields)
         file = _input_file(fields.get("input"))
         stand_ins = {"input": stand_in(str(file))} if file else {}
         check_without_card(parse_request({"prompt": prompt, **fields, **stand_ins}))
@@ -69,12 +73,13 @@ def generate(
             path = output or file_name(job)
             with writing(path):
                 client.download(job, path)
+            paths = {"path": path} | save_actions(client, job, path)
 
     for warning in _warnings(job):
         note(f"warning: {warning}")
     if as_json:
-        return print_json({**job.model_dump(), "path": path})
-    print(path)
+        return print_json(job.model_dump() | paths)
+    print(*paths.values(), sep="\n")
 
 
 def _prompt(text: str | None, file: Path | None) -> str:

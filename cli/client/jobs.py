@@ -9,7 +9,7 @@ import typer
 
 from ...client import Client, JobFailed
 from ...spec.errors import ReelqError
-from ...spec.job import Job, Status
+from ...spec.job import ACTIONS, Job, Status
 from ...spec.request import Priority
 from ..output import (
     ApiKey,
@@ -95,14 +95,26 @@ def download(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Save a job's clip, waiting until it is ready."""
+    """Save a job's clip, and any actions beside it, waiting until it is ready."""
     with reporting(as_json), Client(url, api_key) as client:
         writable(output or Path("clip"))
         job = client.wait(job_id)
         path = output or file_name(job)
         with writing(path):
             client.download(job, path)
-    print(json.dumps({"id": job.id, "path": str(path)}) if as_json else path)
+        paths = {"path": path} | save_actions(client, job, path)
+    if as_json:
+        return print_json({"id": job.id} | paths)
+    print(*paths.values(), sep="\n")
+
+
+def save_actions(client: Client, job: Job, clip: Path) -> dict[str, Path]:
+    """Write the job's actions beside its clip, if it has any. Returns that as `actions_path`."""
+    if ACTIONS not in job.artifacts:
+        return {}
+    with writing(path := clip.with_suffix(".actions.json")):
+        path.write_text(client.actions(job).model_dump_json())
+    return {"actions_path": path}
 
 
 @app.command()

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from ...spec.actions import ActionStats
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest
@@ -19,7 +20,9 @@ from .signature import with_parameters
 # The prompt is an argument, and --no-guardrails is among the engine's flags.
 _NOT_FLAGS = ("prompt", "guardrails")
 _HELP = {
-    "input": "A file or an upload's id: an image that starts the clip, or a video to continue."
+    "action": "For forward_dynamics: a JSON, CSV or .npy file with one action in each row.",
+    "action_stats": "For real units: a JSON file with q01 and q99, or a LeRobot dataset.",
+    "input": "A file or an upload's id: an image that starts the clip, or a video to continue.",
 }
 
 
@@ -54,6 +57,8 @@ def as_flags(fields: dict[str, Any]) -> str:
             words += [flag] if value and name not in _NOT_FLAGS else []
         elif name == "negative_prompt" and (len(text) > 200 or not text.isprintable()):
             words += ["--negative-prompt-file", "FILE"]
+        elif name == "action":
+            words += [flag, "FILE"]
         elif name == "guidance_interval":
             words += [flag, *map(str, value)]
         elif isinstance(value, list):
@@ -87,7 +92,9 @@ def _parameters() -> Iterator[inspect.Parameter]:
     for name, field in JobRequest.model_fields.items():
         if name not in _NOT_FLAGS:
             yield _flag(
-                name, _flag_type(field.annotation), _HELP.get(name, field.description or "")
+                name,
+                _flag_type(field.annotation),
+                _HELP.get(name, " ".join((field.description or "").split())),
             )
         if name == "negative_prompt":
             yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
@@ -123,6 +130,6 @@ def _flag_type(annotation: Any) -> Any:
     origin, inner = get_origin(annotation), get_args(annotation)
     if origin is tuple:
         return list[int] if inner[-1] is ... else tuple[float, float]
-    if origin in (Literal, dict):
+    if origin in (Literal, dict, list) or annotation is ActionStats:
         return str
     return _flag_type(inner[0]) if inner else annotation

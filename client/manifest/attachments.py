@@ -10,7 +10,7 @@ from pathlib import Path
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
 from ...spec.request import UPLOAD_PATTERN
-from ...spec.upload import content_hash
+from ...spec.upload import NOT_UPLOADED, content_hash
 from .encoding import open_text
 from .records import MAX_RECORD_CHARACTERS, Warn
 
@@ -24,7 +24,7 @@ def stand_in(input: str) -> str:
     if is_upload(input):
         return input
     is_video = (mimetypes.guess_type(input)[0] or "").startswith("video/")
-    return f"{'video' if is_video else 'image'}_{'0' * 32}"
+    return f"{'video' if is_video else 'image'}_{NOT_UPLOADED}"
 
 
 def expected_id(tenant: str, input: str) -> str:

@@ -6,7 +6,7 @@ import unicodedata
 from functools import lru_cache
 
 from ...spec.jsontext import brief
-from ...spec.request import JobRequest, nearest_field
+from ...spec.request import ACTION_FIELDS, JobRequest, nearest_field
 
 # From the sample files of NVIDIA's cosmos-framework.
 _NVIDIA = {
@@ -22,23 +22,50 @@ _NVIDIA_NOT_APPLIED = re.compile(
     r"autoregressive|normalize_cfg|sigma_max|negative_prompt_keep_metadata"
     r"|(inverse_)?(duration|resolution)_template|(image|video)_save_quality"
 )
-_NAMES = {name: name for name in (*JobRequest.model_fields, *_ROW_COLUMNS)} | _NVIDIA
+# These are fields only in a row that has an action mode. In any other row they are metadata.
+_FOR_ACTIONS = {name: name for name in ("action_mode", *ACTION_FIELDS)} | {
+    "action_path": "action",
+    "view_point": "action_view_point",
+    "image_size": "size",
+}
+_NAMES = {
+    name: name for name in (*JobRequest.model_fields, *_ROW_COLUMNS) if name not in _FOR_ACTIONS
+} | _NVIDIA
 _BY_LETTERS = {name.replace("_", ""): field for name, field in _NAMES.items()}
+_ACTIONS_BY_LETTERS = {name.replace("_", ""): field for name, field in _FOR_ACTIONS.items()}
 _ALIKE = 0.75
 
 
 @lru_cache(4096)
 def field_of(column: str) -> str | None:
     """The field that a column sets, ignoring case, spaces and dashes. None if it is metadata."""
-    return _BY_LETTERS.get(re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", column).lower()))
+    return _BY_LETTERS.get(_letters(column))
 
 
 @lru_cache(4096)
-def doubt_about(column: str) -> str | None:
+def action_field_of(column: str) -> str | None:
+    """The field that a column sets in a row with an action mode, if it is one of those."""
+    return _ACTIONS_BY_LETTERS.get(_letters(column))
+
+
+@lru_cache(4096)
+def doubt_about(column: str, with_actions: bool) -> str | None:
     """A warning for a metadata column that its writer may expect to have an effect."""
     if _NVIDIA_NOT_APPLIED.fullmatch(column):
         return f"column {brief(column)} is a setting that reelq lacks; it is only kept as metadata"
-    close = difflib.get_close_matches(column[:60].lower(), _NAMES, n=1, cutoff=_ALIKE)
-    if meant := close[0] if close else nearest_field(column, _ALIKE):
+    if action_field_of(column):
+        if with_actions or _letters(column) in ("action", "imagesize", "viewpoint"):
+            return None  # Datasets often have labels with these names.
+        return (
+            f"column {brief(column)} is only kept as metadata, in rows whose action_mode is not "
+            "forward_dynamics, inverse_dynamics or policy"
+        )
+    names = _NAMES | _FOR_ACTIONS if with_actions else _NAMES
+    close = difflib.get_close_matches(column[:60].lower(), names, n=1, cutoff=_ALIKE)
+    if (meant := close[0] if close else nearest_field(column, _ALIKE)) in names:
         return f"column {brief(column)} is only kept as metadata; did you mean {meant}?"
     return None
+
+
+def _letters(column: str) -> str:
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", column).lower())

@@ -114,7 +114,7 @@ class Manifest:
                 try:
                     if record.problem:
                         raise InvalidRequest(record.problem)
-                    spool.add(record.place, maker.make(record.cells))
+                    spool.add(record.place, maker.make(record))
                 except InvalidRequest as error:
                     spool.add_bad(record.place, error.message)
                 if on_progress and count % 1000 == 0:

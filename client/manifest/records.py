@@ -18,6 +18,8 @@ class Record:
     """Where the row is in its file, such as "line 12"."""
     cells: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Request fields that the file suggests. Unlike its cells, they give way to flags."""
 
 
 class Unreadable(InvalidRequest):

@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from ...spec.actions import ActionMode
 from ...spec.batch import BATCH_WIDE, CONTENT_FIELDS, MAX_OUTPUTS, check_fits_batch, row_id
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest, parse_fields
 from ...spec.resolve import check_without_card
+from .action_files import looks_like_actions, with_action_files
 from .attachments import Attachments, stand_in
-from .columns import doubt_about, field_of
-from .records import Warn
+from .columns import action_field_of, doubt_about, field_of
+from .records import Record, Warn
 from .values import convert
 
 # A row with one of these keys and no `prompt` is itself one of Cosmos's structured prompts.
@@ -26,6 +28,7 @@ _STRUCTURE = {
 }
 _PART_OF_A_STRUCTURE = {"resolution", "aspect_ratio", "fps"}
 _TRANSFER_CONTROLS = {"edge", "blur", "depth", "seg", "wsm"}
+_ACTION_MODES = {mode: mode for mode in get_args(ActionMode)} | {"wam": "policy"}
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -45,9 +48,11 @@ class RowMaker:
     """Applies `flags`, which are request fields and `num_outputs`, to each record."""
 
     def __init__(self, folder: Path, flags: Mapping[str, Any], warn: Warn) -> None:
-        self._files, self._warn = Attachments(folder, warn), warn
+        self._folder, self._files, self._warn = folder, Attachments(folder, warn), warn
         self._check_shape = lru_cache(1024)(self._try_shape)
-        self._defaults = {name: convert(name, value) for name, value in flags.items()}
+        self._defaults = with_action_files(
+            {name: convert(name, each) for name, each in flags.items()}
+        )
         self._outputs = self._defaults.pop("num_outputs", 1)
         if "input" in flags:  # A flag's path is relative to the working folder, not the manifest.
             self._defaults["input"] = Attachments(Path(), warn).find_input(flags["input"])
@@ -60,8 +65,12 @@ class RowMaker:
         """Defaults that are sent once in each call, since they may be far larger than a row."""
         self._first = True
 
-    def make(self, cells: Mapping[str, Any]) -> Row:
-        own, metadata = self._sort(cells)
+    def make(self, record: Record) -> Row:
+        mode = _action_mode(record.cells)
+        mode_by_default = (record.defaults | self._defaults).get("action_mode")
+        own, metadata = self._sort(record.cells, mode or mode_by_default)
+        if mode:
+            own["action_mode"] = mode
         name = own.pop("id") if "id" in own else own.pop("name", None)
         if "name" in own:
             metadata["name"] = own.pop("name")
@@ -73,7 +82,7 @@ class RowMaker:
         if isinstance(own.get("metadata", {}), dict):
             metadata = own.pop("metadata", {}) | metadata
 
-        fields = self._with_defaults(own, metadata)
+        fields = record.defaults | self._with_defaults(own, metadata)
         request = self._parse(fields)
         self._check_batch_wide(request)
         if (request.seed or 0) + outputs > 2**63:
@@ -90,16 +99,18 @@ class RowMaker:
     def _take_defaults(self, *fields: str) -> dict[str, Any]:
         return {field: self._defaults.pop(field) for field in fields if field in self._defaults}
 
-    def _sort(self, cells: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _sort(
+        self, cells: Mapping[str, Any], action_mode: str | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Split a record into its request fields, which are converted, and its other columns."""
         fields: dict[str, Any] = {}
         others = {}
         structured = _is_structured(cells)
         for column, value in cells.items():
-            field = field_of(column)
-            if field is None or (structured and column in _PART_OF_A_STRUCTURE):
+            field = field_of(column) or (action_mode and _action_field(column, value, action_mode))
+            if not field or (structured and column in _PART_OF_A_STRUCTURE):
                 others[column] = value
-            elif value is not None and (value != "" or field == "negative_prompt"):
+            elif value is not None and (not _is_blank(value) or field == "negative_prompt"):
                 value = convert(field, value)
                 if fields.setdefault(field, value) is not value and fields[field] != value:
                     raise InvalidRequest(
@@ -110,7 +121,7 @@ class RowMaker:
         for column, value in others.items():
             if column in _TRANSFER_CONTROLS and isinstance(value, dict) and "control_path" in value:
                 raise InvalidRequest(f"{column}: reelq does not make video from a control")
-            if doubt := doubt_about(column):
+            if doubt := doubt_about(column, bool(action_mode)):
                 self._warn(doubt)
         return fields, others
 
@@ -121,6 +132,7 @@ class RowMaker:
                 if own.get(field):
                     raise InvalidRequest(f"{field}: {column} gives it too; keep one")
                 own[field] = convert(field, self._files.read_prompt(column, own.pop(column)))
+        own |= with_action_files(own, self._folder)
         if "prompt" not in own:
             raise InvalidRequest('prompt: is missing; give text, or an object, as "prompt"')
         if "input" in own:
@@ -130,12 +142,15 @@ class RowMaker:
                 own.setdefault("num_frames", 1)
             case "image2video" | "video2video" if "input" not in own | self._defaults:
                 raise InvalidRequest(f"model_mode: {mode} needs a file in `input` or `vision_path`")
+            case _ if isinstance(mode, str) and mode in _ACTION_MODES:
+                pass
             case None | "text2video" | "image2video" | "video2video":
                 pass
             case _:
                 raise InvalidRequest(
                     f"model_mode: {brief(mode)} is not one that reelq has; use text2video, "
-                    "text2image, image2video or video2video"
+                    "text2image, image2video, video2video, forward_dynamics, inverse_dynamics "
+                    "or policy"
                 )
 
     def _with_defaults(self, own: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
@@ -175,6 +190,31 @@ def _checked_fields(request: JobRequest, fields: dict[str, Any]) -> dict[str, An
     """The parsed `fields` as JSON values, with the real input in place of its stand-in."""
     checked = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
     return checked | {"input": fields["input"]} if "input" in fields else checked
+
+
+def _action_mode(cells: Mapping[str, Any]) -> str | None:
+    """The mode that the row itself names, as `action_mode` or as NVIDIA's `model_mode`."""
+    modes = {
+        _ACTION_MODES.get(convert("model_mode", value))
+        for column, value in cells.items()
+        if (action_field_of(column) or field_of(column)) in ("action_mode", "model_mode")
+        and isinstance(value, str)
+    } - {None}
+    if len(modes) > 1:
+        raise InvalidRequest("action_mode: model_mode gives it another value; keep one")
+    return modes.pop() if modes else None
+
+
+def _action_field(column: str, value: object, mode: str) -> str | None:
+    """NVIDIA's rows name the true actions in every mode, but only forward dynamics reads them."""
+    field = action_field_of(column)
+    if field == "action" and not (mode == "forward_dynamics" and looks_like_actions(value)):
+        return None
+    return field
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, str) and not value
 
 
 def _is_structured(cells: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 from ...spec.batch import seed_from
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from .attachments import is_upload
+from .attachments import is_upload, stand_in
 from .rows import Row
 
 # When the server refuses an input file or a shape of request, all rows that have it become bad.
@@ -77,7 +77,7 @@ class Spool:
     def shapes(self) -> Iterator[tuple[str, dict[str, Any], int]]:
         """Each distinct shape, the request of its first row, and how many clips have that shape.
 
-        The request leaves out an input that has yet to be uploaded.
+        The request leaves out an input that has yet to be uploaded, unless its mode needs one.
         """
         query = """
             SELECT shape, upload, request, clips FROM (
@@ -87,8 +87,10 @@ class Spool:
         """
         for shape, upload, document, clips in self._db.execute(query):
             request = from_json(document)
-            if (input := upload or request.pop("input", None)) and is_upload(input):
-                request["input"] = input
+            if (input := upload or request.pop("input", None)) and (
+                is_upload(input) or "action_mode" in request
+            ):
+                request["input"] = stand_in(input)
             yield shape, request, clips
 
     def files_to_upload(self) -> list[str]:

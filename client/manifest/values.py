@@ -147,5 +147,6 @@ _CONVERTERS: dict[str, Callable[[object], object]] = dict(_by_type()) | {
     "aspect_ratio": _aspect_ratio,
     "num_outputs": _integer,
     "model_mode": _keyword,
+    "action": _text,
     "metadata": _metadata,
 }

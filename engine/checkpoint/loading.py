@@ -18,7 +18,7 @@ from ..model.transformer import Block, GenerationTower, TextTower, Tower, blocks
 from ..parallel.mesh import Axis, Mesh
 from ..parallel.offload import Slots, StreamedBlocks, blocks_to_stream
 from ..parallel.tokens import TokenSplit
-from .names import Sources, block_sources, codec_sources, tower_sources
+from .names import ACTION_EMBEDDING, Sources, block_sources, codec_sources, tower_sources
 from .weights import TensorSlice, Weights, open_weights
 
 
@@ -38,6 +38,8 @@ def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.d
     model, dtype = _empty_model(plan.card.architecture, mesh, device), getattr(torch, plan.dtype)
     towers: list[Tower] = [model.text, model.generation]
     weights = open_weights(folder, "transformer")
+    if ACTION_EMBEDDING not in weights:  # A fine-tune may keep its base's config without them.
+        model.generation.modalities.actions = None
     weights.require(each for tower in towers for each in _all_slices(tower, mesh.tensor))
     _load_codecs(model, folder, dtype)
     for tower in towers:

@@ -14,6 +14,8 @@ from .weights import TensorSlice
 Sources = dict[str, list[TensorSlice]]
 """The tensors of each parameter. A fused parameter has several, which are joined by rows."""
 
+ACTION_EMBEDDING = "action_modality_embed"
+
 # The checkpoint's names for each part of a block: in the text tower, and in the generation tower.
 _BLOCK = {
     "attention_norm": ("input_layernorm", "input_layernorm_moe_gen"),
@@ -40,6 +42,11 @@ _TOWER = {
     "modalities.sound.proj_in": "audio_proj_in",
     "modalities.sound.proj_out": "audio_proj_out",
     "modalities.sound.modality": "audio_modality_embed",
+    "modalities.actions.proj_in.weight": "action_proj_in.fc.weight",
+    "modalities.actions.proj_in.bias": "action_proj_in.bias.weight",
+    "modalities.actions.proj_out.weight": "action_proj_out.fc.weight",
+    "modalities.actions.proj_out.bias": "action_proj_out.bias.weight",
+    "modalities.actions.modality": ACTION_EMBEDDING,
 }
 _WEIGHT_NORM = {
     "parametrizations.weight.original0": "weight_g",

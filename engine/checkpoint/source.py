@@ -25,6 +25,7 @@ _INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 _TRANSFORMER, _VAE = "transformer/config.json", "vae/config.json"
 _SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.json"
 _REELQ = "reelq.json"
+_OWN_KEYS = ("defaults", "image_defaults", "vocabulary", "action_stats")
 _CONFIGS = [_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND, _REELQ]
 _WEIGHTS = [f"{part}/*.safetensors*" for part in ("transformer", "vae", "sound_tokenizer")]
 _SAMPLE_BYTES, _SAMPLE_EVERY_BYTES = 4096, 4 << 20
@@ -137,7 +138,7 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
         return ModelCard.model_validate(
             card
             | (_distilled_task(name, index) if isinstance(sampler, DistilledConfig) else {})
-            | {key: own[key] for key in ("defaults", "image_defaults", "vocabulary") if key in own}
+            | {key: own[key] for key in _OWN_KEYS if key in own}
             | {"name": name, "revision": revision}
             | {"architecture": architecture | {"scheduler": sampler, "sound": sound or None}}
         )

@@ -28,6 +28,8 @@ class TensorSlice:
 
 
 class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
     def require(self, slices: Iterable[TensorSlice]) -> None:
         """Raise `CannotServe` if a tensor is missing or has the wrong shape. Reads no data."""
 
@@ -61,6 +63,9 @@ class FileWeights:
             for name in file.keys():  # noqa: SIM118 - not a dict
                 self._tensors[name.removeprefix("model.")] = file.get_slice(name)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
     def require(self, slices: Iterable[TensorSlice]) -> None:
         problems = []
         for wanted in slices:
@@ -85,6 +90,9 @@ class FileWeights:
 class RandomWeights:
     """Draws any tensor on the device. The seed is its name, so every rank draws the same values."""
 
+    def __contains__(self, name: str) -> bool:
+        return True
+
     def require(self, slices: Iterable[TensorSlice]) -> None:
         pass
 
@@ -92,8 +100,10 @@ class RandomWeights:
         generator = torch.Generator(device).manual_seed(zlib.crc32(wanted.name.encode()))
         noise = torch.randn(wanted.shape, generator=generator, device=device)[wanted.part]
         fan_in = math.prod(wanted.shape[1:])
-        if wanted.name.endswith("bias"):
+        if wanted.name.endswith(("bias", "bias.weight")):
             return noise.mul_(0.02)
+        if wanted.name.endswith("fc.weight"):  # Each row is one domain's whole matrix.
+            return noise.mul_(fan_in**-0.25)
         if wanted.name.endswith("weight_g"):  # Larger gains would clip the sound's waveform.
             return noise.mul_(0.05).add_(0.5)
         if fan_in == 1:  # This is a norm's gain.

@@ -1,5 +1,6 @@
 """How each kind of latents enters the generation tower as tokens, and how its velocity leaves."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -8,7 +9,15 @@ from torch import Tensor, nn
 
 from ...spec.architecture import TransformerConfig
 
-Modality = Literal["video", "sound"]
+
+@dataclass(frozen=True)
+class ActionDomain:
+    """The modality of one robot's or vehicle's actions."""
+
+    id: int
+
+
+Modality = Literal["video", "sound"] | ActionDomain
 
 
 class VideoProjections(nn.Module):
@@ -54,6 +63,48 @@ class SoundProjections(nn.Module):
         return outputs.mT
 
 
+class DomainLinear(nn.Module):
+    """A linear layer with other weights for each domain. Each is stored as `[inputs, outputs]`."""
+
+    def __init__(self, domains: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(domains, inputs * outputs) * inputs**-0.5)
+        self.bias = nn.Parameter(torch.zeros(domains, outputs))
+
+    def forward(self, x: Tensor, domain: int) -> Tensor:
+        return F.linear(x, self.weight[domain].view(x.shape[-1], -1).mT, self.bias[domain])
+
+
+class ActionWeights(nn.Module):
+    def __init__(self, domains: int, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.channels = channels
+        self.proj_in = DomainLinear(domains, channels, hidden)
+        self.modality = nn.Parameter(torch.zeros(hidden))
+        self.proj_out = DomainLinear(domains, hidden, channels)
+
+
+@dataclass(frozen=True)
+class ActionProjections:
+    """Latents are `[batch, values, actions]`. A token is one action, padded with zeros."""
+
+    weights: ActionWeights
+    domain: int
+
+    def to_tokens(self, latents: Tensor) -> Tensor:
+        weights = self.weights
+        x = F.pad(latents.to(weights.modality.dtype).mT, (0, weights.channels - latents.shape[1]))
+        tokens: Tensor = weights.proj_in(x, self.domain)
+        return tokens + weights.modality
+
+    def proj_out(self, x: Tensor) -> Tensor:
+        outputs: Tensor = self.weights.proj_out(x, self.domain)
+        return outputs
+
+    def to_latents(self, outputs: Tensor, shape: torch.Size) -> Tensor:
+        return outputs.mT[:, : shape[1]]
+
+
 class Modalities(nn.Module):
     """The projections of every modality that a model has."""
 
@@ -62,7 +113,16 @@ class Modalities(nn.Module):
         self.video = VideoProjections(config)
         if sound_channels:
             self.sound = SoundProjections(sound_channels, config.hidden_size)
+        self.actions: ActionWeights | None = None
+        if channels := config.action_channels:
+            domains = config.num_embodiment_domains
+            self.actions = ActionWeights(domains, channels, config.hidden_size)
 
-    def __getitem__(self, modality: Modality) -> VideoProjections | SoundProjections:
+    def __getitem__(
+        self, modality: Modality
+    ) -> VideoProjections | SoundProjections | ActionProjections:
+        if isinstance(modality, ActionDomain):
+            assert self.actions is not None
+            return ActionProjections(self.actions, modality.id)
         projections: VideoProjections | SoundProjections = getattr(self, modality)
         return projections

@@ -25,6 +25,13 @@ def sound_positions(config: TransformerConfig, tokens: int) -> Tensor:
     return _grid(config, (tokens, 1, 1), config.sound_latent_fps, config.base_fps)
 
 
+def action_positions(model: Architecture, frames: range, fps: float) -> Tensor:
+    """`[tokens, 3]` for the actions that lead to these frames of the clip."""
+    config = model.transformer
+    base_rate = config.base_fps / model.vae.scale_factor_temporal
+    return _grid(config, (frames.stop, 1, 1), fps, base_rate)[frames.start :]
+
+
 def after_text(config: TransformerConfig, positions: Tensor, text_tokens: int) -> Tensor:
     """Shift a clip's positions so that they begin a fixed margin after the prompt's."""
     start = text_tokens + config.unified_3d_mrope_temporal_modality_margin

@@ -14,6 +14,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Status
 from ...spec.request import JobRequest
 from ...spec.resolve import resolve
+from ...spec.upload import Source
 from ..db.bulk import among
 from ..db.database import Database
 from ..db.tables import RowRecord, batch_rows, jobs, superseded_jobs
@@ -149,20 +150,27 @@ def _makes_clip(job: RowJob, draft: Draft, card: ModelCard | None) -> bool:
     """
     had, asked = json.loads(job.request), json.loads(draft.columns["request"])
     try:
-        old = _essence(had, job.request_negative, card)
-        new = _essence(asked, draft.columns["request_negative"], card)
+        old = _essence(had, job.request_negative, card, draft.source)
+        new = _essence(asked, draft.columns["request_negative"], card, draft.source)
     except InvalidRequest:
         return False
     return old == new and had["seed"] in _seeds(asked["seed"], draft.row_id)
 
 
-def _essence(fields: dict[str, Any], negative_digest: str | None, card: ModelCard | None) -> str:
+def _essence(
+    fields: dict[str, Any],
+    negative_digest: str | None,
+    card: ModelCard | None,
+    source: Source | None,
+) -> str:
     """All that decides a clip but its seed. A digest stands in for a long negative prompt."""
     fields = fields | {"seed": 0, "metadata": None}
     if negative_digest:
         fields["negative_prompt"] = negative_digest
     request = JobRequest.model_validate(fields)
-    return (resolve(request, card) if card else request).model_dump_json(exclude={"warnings"})
+    return (resolve(request, card, source) if card else request).model_dump_json(
+        exclude={"warnings"}
+    )
 
 
 def _seeds(seed: int, row_id: str) -> Iterator[int]:

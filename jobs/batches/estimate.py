@@ -13,6 +13,7 @@ from ...spec.job import Failure
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
+from ...spec.upload import NOT_UPLOADED
 from ..db.database import Database
 from ..db.tables import has_status, jobs
 from ..queue.intake import forecast
@@ -41,9 +42,11 @@ def estimate(
     for fields in requests:
         try:
             request = parse_request(fields)
-            forecast(request, card)
-            uploads.require(db, tenant, [request.input] if request.input else [])
-            recipe = resolve(request, model)
+            source = uploads.source_for(db, tenant, request)
+            forecast(request, card, source)
+            if request.input and not request.input.endswith(NOT_UPLOADED):
+                uploads.require(db, tenant, [request.input])
+            recipe = resolve(request, model, source)
         except InvalidRequest as error:
             costs.append(Cost(error=Failure(code=error.code, message=error.message)))
             continue
@@ -68,7 +71,10 @@ def _measure(db: Database, pool: str, model: ModelCard) -> _Scale:
         ours = [
             job
             for job in connection.execute(latest)
-            if job.pool == pool and job.provenance["model"] == model.name and job.work
+            if job.output
+            and job.pool == pool
+            and job.provenance["model"] == model.name
+            and job.work
         ]
     sizes = dict(_NOMINAL_BYTES_PER_PIXEL)
     for lossless in sizes:

@@ -42,7 +42,7 @@ def add_rows(
 ) -> RowsTaken:
     """Bring the batch in line with these rows, rendering only the clips that it has not made."""
     card = control.pinned_card(db, batch)
-    drafts = Drafter(texts, batch, card).draft_all(new)
+    drafts = Drafter(db, texts, batch, card).draft_all(new)
     require_uploads(db, tenant.name, {draft.columns["input"] for draft in drafts} - {None})
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
@@ -60,14 +60,14 @@ def preview_rows(db: Database, texts: Texts, batch: BatchRecord, new: NewRows) -
     """What `add_rows` would answer. The rows' inputs need not have been uploaded yet."""
     control.refuse_cancelled(batch)
     card = control.pinned_card(db, batch)
-    drafts = Drafter(texts, batch, card).draft_all(_with_true_input_kinds(db, batch, new))
+    drafts = Drafter(db, texts, batch, card).draft_all(_with_true_input_kinds(db, batch, new))
     with db.connect() as connection:
         return tally(compare(db, connection, card, drafts, lock=False), len(drafts))
 
 
 def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed: bool) -> Retried:
     """Queue failed and cancelled rows again as they are, and flagged ones with another seed."""
-    drafter = Drafter(texts, batch, control.pinned_card(db, batch))
+    drafter = Drafter(db, texts, batch, control.pinned_card(db, batch))
     with control.changing(db, batch.id) as (connection, batch):
         if batch.state == "cancelled":
             control.set_state(db, connection, batch, "active")

@@ -20,9 +20,12 @@ from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest, parse_fields, parse_request
+from ...spec.upload import Source
+from ..db.database import Database
 from ..db.tables import BatchRecord, RowRecord
 from ..db.texts import Texts, to_json
 from ..queue.intake import forecast
+from ..storage import uploads
 
 _PROBLEMS_SHOWN = 5
 _ROWS_BETWEEN_YIELDS = 50
@@ -39,10 +42,15 @@ class Draft:
     digest: str
     columns: dict[str, Any]
     """The columns of the job that follow from its request."""
+    source: Source | None
+    """Its input, if its recipe depends on that."""
 
 
 class Drafter:
-    def __init__(self, texts: Texts, batch: BatchRecord, card: ModelCard | None) -> None:
+    def __init__(
+        self, db: Database, texts: Texts, batch: BatchRecord, card: ModelCard | None
+    ) -> None:
+        self._db = db
         self._texts, self._batch, self._card = texts.for_one_call(), batch, card
         self._forecasts: dict[str, dict[str, Any]] = {}
 
@@ -75,8 +83,9 @@ class Drafter:
             fields["seed"] = next_seed(fields["seed"], row.row_id)
         request = parse_request({key: value for key, value in fields.items() if value is not None})
         stored = {"request": to_json(fields), "request_negative": negative_digest}
-        columns = self._forecast(request, fields) | stored
-        return Draft(row.identity, row.row_id, row.output_index, row.digest, columns)
+        source = uploads.source_for(self._db, self._batch.tenant, request)
+        columns = self._forecast(request, fields, source) | stored
+        return Draft(row.identity, row.row_id, row.output_index, row.digest, columns, source)
 
     def _store_negative(self, prompt: object) -> tuple[dict[str, Any], str | None]:
         """Store the rows' shared negative prompt once, since it may be far larger than a row.
@@ -104,20 +113,23 @@ class Drafter:
         self._check_destination(request)
 
         fields = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
-        columns = self._forecast(request, fields)
+        source = uploads.source_for(self._db, self._batch.tenant, request)
+        columns = self._forecast(request, fields, source)
         if "negative_prompt" in fields:
             document, stored = self._texts.pack(fields | {"priority": "bulk"})
         else:
             document = to_json((fields := fields | negative) | {"priority": "bulk"})
         columns = columns | {"request": document, "request_negative": stored}
         identity = f"{self._batch.id}/{index}/{name}"
-        return Draft(identity, name, index, _digest(fields, stored), columns)
+        return Draft(identity, name, index, _digest(fields, stored), columns, source)
 
-    def _forecast(self, request: JobRequest, fields: dict[str, Any]) -> dict[str, Any]:
+    def _forecast(
+        self, request: JobRequest, fields: dict[str, Any], source: Source | None
+    ) -> dict[str, Any]:
         """The job's steps and work, computed once for all rows that differ only in content."""
         shape = repr([item for item in fields.items() if item[0] not in CONTENT_FIELDS])
         if shape not in self._forecasts:
-            self._forecasts[shape] = forecast(request, self._card)
+            self._forecasts[shape] = forecast(request, self._card, source)
             # A warning may be about this row's prompt. The worker adds each job's own later.
             self._forecasts[shape].pop("warnings", None)
         return self._forecasts[shape]

@@ -18,6 +18,7 @@ from ...spec.job import PRIORITIES, Tenant
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest
 from ...spec.resolve import check_without_card, resolve
+from ...spec.upload import Source
 from ..db.database import Database, Row, greatest, now
 from ..db.lanes import end_of_lane
 from ..db.tables import JobRecord, has_status, jobs, lanes
@@ -64,17 +65,18 @@ def new_job_id() -> str:
     return f"job_{time.time_ns() // 1000:014x}{secrets.token_hex(7)}"
 
 
-def forecast(request: JobRequest, card: ModelCard | None) -> dict[str, Any]:
+def forecast(request: JobRequest, card: ModelCard | None, source: Source | None) -> dict[str, Any]:
     """The job's columns that follow from its request. Refuses a request that cannot run."""
     if card is None:
-        check_without_card(request)
+        check_without_card(request, source)
         unknown = dict.fromkeys(("work", "need_tokens", "need_pixels", "warnings"))
-        return {"input": request.input, "steps": request.num_inference_steps, **unknown}
-    recipe = resolve(request, card)
-    size = size_of(card.architecture, *recipe.shape)
+        steps = None if request.action_mode else request.num_inference_steps
+        return {"input": request.input, "steps": steps, **unknown}
+    recipe = resolve(request, card, source)
+    size = size_of(card.architecture, *recipe.chunk_shape)
     return {
         "input": request.input,
-        "steps": recipe.num_inference_steps,
+        "steps": recipe.steps,
         "work": flops(recipe, card),
         "need_tokens": size.tokens,
         "need_pixels": size.pixels,
@@ -131,6 +133,7 @@ class Intake:
         key: str | None = None,
         warnings: Sequence[str] = (),
         awaited_seconds: float | None = None,
+        observed: bool = False,
     ) -> JobRecord:
         """Commit a new job, or find the one that this idempotency key has made."""
         digest = None
@@ -139,7 +142,7 @@ class Intake:
             digest = hashlib.sha256(body.encode()).hexdigest()
             if earlier := self._replay(tenant, key, digest):
                 return JobRecord.of(earlier)
-        values = self._values(request.with_seed(), tenant)
+        values = self._values(request.with_seed(), tenant, observed)
         values |= {"idempotency_key": key, "request_digest": digest}
         values["warnings"] = [*warnings, *(values["warnings"] or ())] or None
         values["intake_warnings"] = list(warnings) or None
@@ -156,15 +159,15 @@ class Intake:
             _RETRY_AFTER_SECONDS,
         )
 
-    def _values(self, request: JobRequest, tenant: Tenant) -> dict[str, Any]:
+    def _values(self, request: JobRequest, tenant: Tenant, observed: bool) -> dict[str, Any]:
         if PRIORITIES.index(request.priority) < PRIORITIES.index(tenant.max_priority):
             raise Forbidden(
                 f"priority: {brief(request.priority)} is above the limit of tenant {tenant.name}; "
                 f"use {brief(tenant.max_priority)}"
             )
         pool, card = self.router.route(request.model, request.pool)
-        known = forecast(request, card)
-        if request.input:
+        known = forecast(request, card, uploads.source_for(self._db, tenant.name, request))
+        if request.input and not observed:
             uploads.require(self._db, tenant.name, [request.input])
         document, negative = self._texts.pack(request.model_dump(mode="json", exclude_unset=True))
         return known | {

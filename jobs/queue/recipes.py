@@ -8,6 +8,7 @@ from ...spec.request import parse_request
 from ...spec.resolve import resolve
 from ..db.database import Database
 from ..db.texts import Texts
+from ..storage import uploads
 from . import transitions
 from .scheduling import Claim
 
@@ -22,16 +23,17 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
         stored = texts.unpack(job.recipe, job.recipe_negative)
         if stored["version"] == RECIPE_VERSION:
             return Recipe.model_validate(stored)
-    recipe = resolve(parse_request(texts.unpack(job.request, job.request_negative)), card)
+    request = parse_request(texts.unpack(job.request, job.request_negative))
+    recipe = resolve(request, card, uploads.source_for(db, job.tenant, request))
     document, negative = texts.pack(recipe.model_dump(mode="json"))
-    size = size_of(card.architecture, *recipe.shape)
+    size = size_of(card.architecture, *recipe.chunk_shape)
     transitions.record(
         db,
         claim.ticket,
         recipe=document,
         recipe_negative=negative,
         recipe_binding=binding_of(card),
-        steps=recipe.num_inference_steps,
+        steps=recipe.steps,
         work=flops(recipe, card),
         need_tokens=size.tokens,
         need_pixels=size.pixels,

@@ -56,7 +56,8 @@ class RetryPolicy:
 @dataclass(frozen=True)
 class Result:
     artifacts: dict[str, StoredArtifact]
-    output: dict[str, Any]
+    output: dict[str, Any] | None
+    """Describes the artifact `video`, if there is one."""
     timings: dict[str, float]
     warnings: list[str]
     provenance: dict[str, Any]
@@ -140,7 +141,8 @@ def complete(db: Database, ticket: Ticket, result: Result, gpu_seconds: float) -
     with db.transaction() as connection:
         if job := _lock(connection, _held(ticket)):
             ended = _end_attempt(db, connection, job, "succeeded", gpu_seconds)
-            ended |= {"output_key": result.artifacts[VIDEO]["key"], "output": result.output}
+            first = result.artifacts.get(VIDEO) or next(iter(result.artifacts.values()))
+            ended |= {"output_key": first["key"], "output": result.output}
             ended |= {"artifacts": result.artifacts, "step": job.steps or 0}
             ended |= {"timings": result.timings, "warnings": result.warnings}
             ended |= {"provenance": result.provenance}

@@ -9,14 +9,15 @@ from typing import BinaryIO, Self
 import sqlalchemy as sa
 
 from ...spec.errors import InvalidRequest
-from ...spec.request import UPLOAD_PATTERN
-from ...spec.upload import Upload, content_hash
+from ...spec.request import UPLOAD_PATTERN, JobRequest
+from ...spec.upload import OBSERVATION, Source, Upload, content_hash
 from ..db.database import Database, now
 from ..db.tables import jobs, uploads
 from . import garbage
 from .store import Store
 
 _SHOWN = [uploads.c[name] for name in Upload.model_fields]
+_SOURCE = [uploads.c[name] for name in Source._fields]
 # A file that no row owns is deleted after this long, which is longer than any write takes.
 _ORPHAN_SECONDS = 86400
 
@@ -42,14 +43,16 @@ def is_id(text: str) -> bool:
 def find(db: Database, store: Store, content: Content) -> Upload | None:
     """The stored upload with the same content, if there is one. Its expiry is put off."""
     either = uploads.c.id.in_([f"{kind}_{content.digest}" for kind in ("image", "video")])
-    renew = uploads.update().where(either).values(used_at=now())
+    # A video whose frames were never counted is taken in afresh.
+    counted = uploads.c.num_frames.is_not(None) | uploads.c.id.startswith("image")
+    renew = uploads.update().where(either, counted).values(used_at=now())
     with db.connect() as connection:
         row = connection.execute(renew.returning(uploads.c.key, *_SHOWN)).first()
     return Upload.model_validate(row._asdict()) if row and store.exists(row.key) else None
 
 
-def add(db: Database, store: Store, content: Content, kind: str, width: int, height: int) -> Upload:
-    upload = Upload(id=f"{kind}_{content.digest}", bytes=content.bytes, width=width, height=height)
+def add(db: Database, store: Store, content: Content, kind: str, source: Source) -> Upload:
+    upload = Upload(id=f"{kind}_{content.digest}", bytes=content.bytes, **source._asdict())
     key = f"uploads/{content.digest[-2:]}/{upload.id}-{secrets.token_hex(4)}"
     with db.connect() as connection:  # If we die before a row owns the file, upkeep deletes it.
         garbage.add(db, connection, key, after_seconds=_ORPHAN_SECONDS)
@@ -61,7 +64,7 @@ def add(db: Database, store: Store, content: Content, kind: str, width: int, hei
         if replaced := connection.scalar(gone):  # A worker may still be reading the old file.
             garbage.add(db, connection, replaced, after_seconds=_ORPHAN_SECONDS)
         row = upload.model_dump() | {"tenant": content.tenant, "key": key, "used_at": now()}
-        connection.execute(uploads.insert().values(row))
+        connection.execute(uploads.insert().values(row | source._asdict()))
         garbage.spare(connection, key)
     return upload
 
@@ -76,6 +79,18 @@ def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
     if missing := set(ids) - {row.id for row in rows}:
         raise _missing(min(missing))
     return [Upload.model_validate(row._asdict()) for row in rows]
+
+
+def source_for(db: Database, tenant: str, request: JobRequest) -> Source | None:
+    """The request's input, if its recipe depends on that and the tenant has it."""
+    if request.is_observation:
+        return OBSERVATION
+    if not (request.action_mode and request.input):
+        return None
+    query = sa.select(*_SOURCE).filter_by(id=request.input, tenant=tenant)
+    with db.connect() as connection:
+        row = connection.execute(query).first()
+    return Source(*row) if row else None
 
 
 def locate(db: Database, upload_id: str) -> tuple[str, int]:

@@ -6,6 +6,7 @@ from reelq.jobs.auth import keys
 from reelq.jobs.errors import StoreAway
 from reelq.jobs.storage import garbage, uploads
 from reelq.spec.errors import InvalidRequest
+from reelq.spec.upload import Source
 from support.api import http_to, refusal, service_of
 from support.samples import image
 from support.service import QUICK
@@ -45,7 +46,7 @@ def test_what_is_no_usable_file_is_refused_and_not_stored(new_site):
 
 def add(queue, content):
     file = uploads.Content.of("default", io.BytesIO(content))
-    return uploads.add(queue.db, queue.store, file, "image", 64, 48).id
+    return uploads.add(queue.db, queue.store, file, "image", Source(64, 48)).id
 
 
 def stored(queue):

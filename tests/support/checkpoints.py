@@ -21,8 +21,8 @@ _BASE = dict(
     rope_scaling={"mrope_section": [2, 1, 1]},
 )
 TRANSFORMERS = {
-    # This one has sound, and the action tensors that we leave unused.
-    "nano": _BASE | dict(sound_gen=True, sound_dim=4, action_gen=True, action_dim=4),
+    # This one has sound, and actions as wide as the widest domain's.
+    "nano": _BASE | dict(sound_gen=True, sound_dim=4, action_gen=True, action_dim=64),
     # In this one, the query width differs from the hidden size.
     "super": _BASE
     | dict(hidden_size=48, head_dim=16, num_key_value_heads=2)

@@ -1,5 +1,6 @@
 """The fault policy, on a replica with a real rank. Each test turns the replica's loop by hand."""
 
+import io
 import os
 import subprocess
 import threading
@@ -10,13 +11,17 @@ import pytest
 from reelq.jobs.errors import DatabaseAway, StoreBroken
 from reelq.jobs.fleet import replicas
 from reelq.jobs.queue import transitions
+from reelq.jobs.storage import uploads
 from reelq.spec.card import Capacity
 from reelq.spec.errors import CannotServe
 from reelq.spec.plan import GroupPlan
+from reelq.spec.upload import Source
 from reelq.worker.ranks.group import OutOfMemory, RankGroup, RanksStuck
 from reelq.worker.replica import Replica
 from reelq.worker.stages import artifacts, limits
+from support.actions import pixels, request_for
 from support.queues import TINY
+from support.samples import image
 from support.service import PATIENCE
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
@@ -58,7 +63,7 @@ class Bench:
         before = len(self.outcomes(job))
         for _ in range(100):
             self.turn()
-            assert self.replica.finisher.is_empty(within=PATIENCE)
+            assert self.replica._open or self.replica.finisher.is_empty(within=PATIENCE)
             if len(self.outcomes(job)) > before:
                 return self.queue.get(job.id)
         pytest.fail("No attempt ended")
@@ -277,6 +282,60 @@ def test_a_paused_job_resumes_with_the_same_bytes(queue, bench):
     bulk = bench.attempt(bulk)
     assert bulk.output.sha256 == undisturbed.output.sha256
     assert bulk.timings.paused == pytest.approx(urgent.gpu_seconds, abs=0.05)
+
+
+def rollout(queue, **fields):
+    """A policy of three chunks, of two steps each."""
+    content = uploads.Content.of("default", io.BytesIO(image(pixels(1, 48, 32)[0])))
+    start = uploads.add(queue.db, queue.store, content, "image", Source(48, 32)).id
+    chain = dict(input=start, num_chunks=3, num_inference_steps=2)
+    return queue.submit(**request_for("policy", **chain | fields))
+
+
+# A job's first turn begins it. Then each chunk takes two steps, and a turn to be decoded.
+TURNS_INTO_SECOND_CHUNK = 5
+
+
+def test_a_rollout_that_is_paused_between_chunks_gives_the_same_files(queue, bench):
+    undisturbed, bulk = bench.attempt(rollout(queue)), rollout(queue, priority="bulk")
+    bench.turn(TURNS_INTO_SECOND_CHUNK)
+    [lease] = bench.replica._leases.held
+    assert (lease.step, queue.get(bulk.id).progress.steps) == (3, 6)
+    urgent = queue.submit(priority="interactive")
+    while not queue.get(urgent.id).finished:
+        bench.turn()
+    bulk = bench.attempt(bulk)
+    assert bulk.timings.paused and bulk.provenance.computed_steps == 6
+    for name in ("video", "actions"):
+        assert bulk.artifacts[name].sha256 == undisturbed.artifacts[name].sha256
+
+
+def test_a_rollout_that_is_cancelled_midway_stops_and_leaves_nothing(queue, bench):
+    job = rollout(queue)
+    bench.turn(TURNS_INTO_SECOND_CHUNK)
+    assert not bench.replica.finisher.is_empty()
+    queue.service.cancel(job.id, None)
+    bench.turn()
+    assert bench.replica.finisher.is_empty(within=PATIENCE)
+    assert (bench.replica._open, bench.ranks._open, queue.stored()) == ([], {}, set())
+
+
+def test_a_rollout_waits_for_a_slow_encoder_and_ends_with_one_that_fails(queue, bench, monkeypatch):
+    released, decoded, decode = threading.Event(), [], bench.ranks.decode
+
+    def write(writer, frames):
+        released.wait(PATIENCE)
+        raise OSError("The encoder broke")
+
+    monkeypatch.setattr(artifacts.Mp4Writer, "write", write)
+    monkeypatch.setattr(bench.ranks, "decode", lambda *a: decoded.append(a[1]) or decode(*a))
+    job = rollout(queue)
+    bench.turn(TURNS_INTO_SECOND_CHUNK + 1)
+    threading.Timer(0.2, released.set).start()
+    bench.replica.take_turn()
+    assert decoded == ["actions", "video"]
+    assert bench.replica.finisher.is_empty(within=PATIENCE)
+    assert (bench.replica._open, bench.outcomes(job)) == ([], ["failed"])
 
 
 class Clock:

@@ -36,6 +36,7 @@ from .messages import (
     Drop,
     Failed,
     Load,
+    NextChunk,
     ReadLatents,
     Ready,
     Screen,
@@ -87,9 +88,10 @@ class CollectiveFailed(CannotServe):
 
 @dataclass
 class _Open:
-    """An open generation, with the seconds that its next step and its decode may take."""
+    """An open job, with the seconds that each command on one of its chunks may take."""
 
     recipe: Recipe
+    begin_allowance: float
     step_allowance: float
     decode_allowance: float
     slowest_step: float = 0
@@ -141,21 +143,27 @@ class RankGroup:
             return self._connect(self._spawn_all(None))
 
     def begin(self, key: str, recipe: Recipe, inputs: Mapping[str, NDArray[Any]]) -> Begun:
-        """Screen the prompts, and open a generation under that key."""
+        """Screen the prompts, open a job under that key, and begin its first chunk."""
         if recipe.guardrails:
             texts = tuple(filter(None, (recipe.system_prompt, recipe.prompt)))
             self._ask(Screen(key, texts), sum(map(len, texts)) / _SLOWEST_SCREENING)
         model, rate = self.plan.card.architecture, _SLOWEST_FLOPS[self.plan.device]
-        shape = recipe.shape
         text = min(recipe.max_sequence_length, max(len(recipe.prompt), len(recipe.negative_prompt)))
-        self._open[key] = _Open(
+        encoded = recipe.actions.canvas if recipe.actions else (recipe.width, recipe.height)
+        encoding = cost.decode_flops(model, *encoded, recipe.input_frames or 1)
+        job = self._open[key] = _Open(
             recipe,
-            step_allowance=2 * cost.pass_flops(model, model.video_tokens(*shape), text) / rate,
-            decode_allowance=cost.decode_flops(model, *shape) / rate,
+            begin_allowance=(2 * cost.pass_flops(model, text) + encoding) / rate,
+            step_allowance=2
+            * cost.pass_flops(model, cost.chunk_tokens(model, recipe), text)
+            / rate,
+            decode_allowance=cost.decode_flops(model, *recipe.chunk_shape) / rate,
         )
-        encoding = cost.decode_flops(model, *shape[:2], recipe.input_frames or 1)
-        allowance = (2 * cost.pass_flops(model, text) + encoding) / rate
-        begun: Begun = self._ask(Begin(key, recipe, inputs), allowance)[0]
+        begun: Begun = self._ask(Begin(key, recipe, inputs), job.begin_allowance)[0]
+        return begun
+
+    def next_chunk(self, key: str, inputs: Mapping[str, NDArray[Any]]) -> Begun:
+        begun: Begun = self._ask(NextChunk(key, inputs), self._generation(key).begin_allowance)[0]
         return begun
 
     def step(self, key: str) -> Stepped:
@@ -167,15 +175,15 @@ class RankGroup:
         return stepped
 
     def decode(self, key: str, stream: str) -> Iterator[NDArray[Any]]:
-        """The chunks of one stream, after the last step."""
+        """The pieces that the present chunk adds to one stream, after its last step."""
         generation = self._generation(key)
         command = Decode(key, stream, screened=generation.recipe.guardrails and stream == "video")
         while True:
             answers = self._ask(command, generation.decode_allowance)
             self.peak_memory_bytes = max(each.peak_memory_bytes for each in answers)
-            if answers[0].chunk is None:
+            if answers[0].piece is None:
                 return
-            yield answers[0].chunk
+            yield answers[0].piece
 
     def latents(self, key: str) -> NDArray[Any]:
         """The video's latents after the steps so far."""
@@ -273,10 +281,11 @@ class RankGroup:
         except OutOfMemory as error:
             if generation is None:
                 raise
-            recipe = generation.recipe
+            width, height, frames = generation.recipe.chunk_shape
+            fewer = "smaller chunks" if generation.recipe.chunk_frames else "fewer frames"
             raise OutOfMemory(
-                f"{recipe.width}x{recipe.height} with {recipe.num_frames} frames does not fit: ask "
-                f"for a smaller size or fewer frames. {error.message}"
+                f"{width}x{height} with {frames} frames does not fit: ask for a smaller size or "
+                f"{fewer}. {error.message}"
             ) from None
         if isinstance(answers[0], Withheld):
             raise answers[0].error

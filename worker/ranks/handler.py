@@ -1,20 +1,17 @@
 """Inside a rank: carries out the worker's commands on the engine."""
 
 import time
-from collections.abc import Iterator
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
 from ... import __version__
+from ...engine.chain import Chain
 from ...engine.devices import device_name, peak_memory, take_device
 from ...engine.engine import Engine
-from ...engine.generation import Generation
 from ...engine.model.attention import backend
 from ...engine.parallel.mesh import Mesh
 from ...engine.warm_up import warm_up
-from ...spec.errors import GuardrailBlocked, GuardrailError
+from ...spec.errors import GuardrailBlocked, GuardrailError, InvalidRequest
 from ..guardrails.checker import Guardrails
 from ..hardware import return_freed_memory
 from .messages import (
@@ -25,6 +22,7 @@ from .messages import (
     Decoded,
     Drop,
     Load,
+    NextChunk,
     ReadLatents,
     Ready,
     Screen,
@@ -42,8 +40,7 @@ class Handler:
             self._guardrails = Guardrails(device)
         self._engine = Engine(plan, load.folder, device, mesh)
         warm_up(self._engine)
-        self._generations: dict[str, Generation] = {}
-        self._decodes: dict[str, dict[str, Iterator[NDArray[Any]]]] = {}
+        self._chains: dict[str, Chain] = {}
 
     def ready(self) -> Ready:
         device = self._engine.device
@@ -55,7 +52,7 @@ class Handler:
     def run(self, command: Command) -> object:
         try:
             return self._run(command)
-        except (GuardrailBlocked, GuardrailError) as error:
+        except (GuardrailBlocked, GuardrailError, InvalidRequest) as error:
             return Withheld(error)
 
     def _run(self, command: Command) -> object:
@@ -66,34 +63,30 @@ class Handler:
                 if leader:
                     self._guardrails.check_texts(texts)
                 return None
-            case Begin(key, recipe, inputs):
-                generation = self._generations[key] = engine.begin(recipe, inputs)
+            case Begin(key, _, inputs) | NextChunk(key, inputs):
+                if isinstance(command, Begin):
+                    self._chains[key] = Chain(engine, command.recipe)
+                warnings = self._chains[key].begin_chunk(inputs)
                 engine.synchronize()
-                return Begun(generation.warnings, time.perf_counter() - started)
+                return Begun(warnings, time.perf_counter() - started)
             case Step(key):
-                generation = self._generations[key]
-                engine.step(generation)
+                chain = self._chains[key]
+                chain.step()
                 engine.synchronize()
-                steps, seconds = (
-                    generation.recipe.num_inference_steps,
-                    time.perf_counter() - started,
-                )
-                return Stepped(generation.step, steps, seconds, generation.computed_steps)
+                seconds = time.perf_counter() - started
+                return Stepped(chain.steps, chain.recipe.steps, seconds, chain.computed_steps)
             case Decode(key, stream, screened):
-                # Letting go of the generation frees its memory for the decoder.
-                if ended := self._generations.pop(key, None):
-                    streams = ended.recipe.decoded_streams
-                    self._decodes[key] = {name: engine.decode(ended, name) for name in streams}
-                    del ended
-                chunk = next(self._decodes[key][stream], None)
-                if leader and screened and chunk is not None:
-                    chunk = self._guardrails.check_frames(chunk)
-                return Decoded(chunk if leader else None, peak_memory(engine.device))
+                piece = next(self._chains[key].decode(stream), None)
+                if leader and screened and piece is not None:
+                    piece = self._guardrails.check_frames(piece)
+                return Decoded(piece if leader else None, peak_memory(engine.device))
             case ReadLatents(key):
-                return self._generations[key].streams["video"].latents.cpu().numpy()
+                generation = self._chains[key].generation
+                assert generation is not None
+                return generation.streams["video"].latents.cpu().numpy()
             case Drop(key):
-                self._generations.pop(key, None)
-                self._decodes.pop(key, None)
+                if chain_to_drop := self._chains.pop(key, None):
+                    chain_to_drop.close()
                 if engine.device.type == "cpu":
                     return_freed_memory()
                 return None

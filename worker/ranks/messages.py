@@ -62,8 +62,18 @@ class Screen:
 
 @dataclass(frozen=True)
 class Begin:
+    """Opens a job, and begins its first chunk."""
+
     key: str
     recipe: Recipe
+    inputs: Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class NextChunk:
+    """Follows once every stream of the chunk before has been decoded."""
+
+    key: str
     inputs: Mapping[str, NDArray[Any]]
 
 
@@ -81,6 +91,7 @@ class Step:
 @dataclass(frozen=True)
 class Stepped:
     step: int
+    """This and the other counts are over all of the job's chunks."""
     steps: int
     seconds: float
     computed: int
@@ -89,18 +100,18 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Decode:
-    """Asks for the next chunk of one stream."""
+    """Asks for the next piece of one stream."""
 
     key: str
     stream: str
     screened: bool
-    """Whether rank 0 passes the chunk through the guardrails."""
+    """Whether rank 0 passes the piece through the guardrails."""
 
 
 @dataclass(frozen=True)
 class Decoded:
-    chunk: NDArray[Any] | None
-    """Only rank 0 sends it. None from rank 0 means that the stream has ended."""
+    piece: NDArray[Any] | None
+    """Only rank 0 sends it. None from rank 0 means that this chunk has no more of the stream."""
     peak_memory_bytes: int
 
 
@@ -118,7 +129,7 @@ class Drop:
 
 @dataclass(frozen=True)
 class Withheld:
-    """Rank 0's answer when the guardrails let nothing through. The ranks are still in step."""
+    """The answer when the guardrails or the engine refuse a job. The ranks are still in step."""
 
     error: ReelqError
 
@@ -131,4 +142,4 @@ class Failed:
     out_of_memory: bool
 
 
-Command = Screen | Begin | Step | Decode | ReadLatents | Drop
+Command = Screen | Begin | NextChunk | Step | Decode | ReadLatents | Drop

@@ -8,15 +8,20 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ...media.gate import check_clip, check_image, check_sound
+from ...media.gate import InvalidClip, check_clip, check_image, check_sound
 from ...media.mp4 import Mp4Writer, Sound
 from ...media.png import write_png
+from ...spec.actions import Actions
 from ...spec.card import ModelCard
-from ...spec.job import VIDEO
-from ...spec.recipe import Recipe
+from ...spec.job import ACTIONS, VIDEO
+from ...spec.recipe import ActionRecipe, Recipe
 
 Streams = Mapping[str, Iterable[NDArray[Any]]]
-"""The chunks of each decoded stream. They may be read once, in the order of `decoded_streams`."""
+"""The pieces of each decoded stream, which may be read once.
+
+A chain sends its streams chunk by chunk, and waits for its video to be read. So the video's writer
+goes first, and may read another stream to its end only in a job of one chunk.
+"""
 
 
 class Writer(Protocol):
@@ -34,7 +39,12 @@ def writers_for(recipe: Recipe, card: ModelCard) -> dict[str, Writer]:
     if recipe.is_image:
         return {VIDEO: _Png(recipe)}
     sound = card.architecture.sound if recipe.sound_samples else None
-    return {VIDEO: _Mp4(recipe, sound.sampling_rate if sound else None)}
+    writers: dict[str, Writer] = {}
+    if "video" in recipe.decoded_streams:
+        writers[VIDEO] = _Mp4(recipe, sound.sampling_rate if sound else None)
+    if recipe.actions:
+        writers[ACTIONS] = _ActionList(recipe.actions, recipe.num_frames - 1)
+    return writers
 
 
 @dataclass
@@ -63,11 +73,37 @@ class _Mp4:
             sound = Sound(np.concatenate(list(streams["sound"]), axis=1), self.sampling_rate)
         picture = recipe.width, recipe.height, recipe.fps, recipe.crf, recipe.lossless
         with Mp4Writer(path, *picture, sound) as writer:
-            for chunk in streams["video"]:
-                writer.write(chunk)
+            for frames in streams["video"]:
+                writer.write(frames)
 
     def check(self, path: Path) -> dict[str, Any]:
         checks = check_clip(path, *self.recipe.shape, self.recipe.fps)
         if self.sampling_rate:
             checks |= check_sound(path, self.recipe.sound_samples / self.sampling_rate)
         return checks
+
+
+@dataclass
+class _ActionList:
+    recipe: ActionRecipe
+    count: int
+    extension = "json"
+    content_type = "application/json"
+
+    def write(self, path: Path, streams: Streams) -> None:
+        recipe, values = self.recipe, np.concatenate(list(streams["actions"]))
+        if not np.isfinite(values).all():
+            raise InvalidClip("the model's actions are not all finite numbers")
+        rows = recipe.stats.denormalize(values.tolist()) if recipe.stats else values.tolist()
+        actions = Actions(
+            data=recipe.given or rows,  # Given actions come back exactly as they were sent.
+            shape=values.shape,
+            domain_name=recipe.domain_name,
+            normalized=recipe.stats is None,
+        )
+        path.write_text(actions.model_dump_json())
+
+    def check(self, path: Path) -> dict[str, Any]:
+        if (found := len(Actions.model_validate_json(path.read_bytes()).data)) != self.count:
+            raise InvalidClip(f"the job has {found} actions, not {self.count}")
+        return {}

@@ -3,16 +3,12 @@
 import hashlib
 import logging
 import math
-import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from numpy.typing import NDArray
 
 from ...jobs.db.tables import StoredArtifact
 from ...jobs.fleet.pace import Pace
@@ -29,56 +25,13 @@ from ..health import Health
 from ..leases import Leases
 from . import limits
 from .artifacts import Writer, writers_for
+from .pipe import Pipe
 
 log = logging.getLogger(__name__)
-
-Chunk = NDArray[Any]
 
 # No job is claimed while this many are being finished. That bounds memory and temporary files, and
 # how many jobs a slow store can hold up.
 _MOST_JOBS = 2
-
-
-class _Pipe:
-    """Carries decoded chunks to the encoder. It may hold a whole clip, so the GPUs never wait."""
-
-    def __init__(self, lease: Lease, streams: Iterable[str]) -> None:
-        self._lease = lease
-        self._queues = {name: queue.SimpleQueue[Chunk | None]() for name in streams}
-        self._whole: set[str] = set()
-        self._closed = threading.Event()
-        self.streams = {name: self._read(name) for name in self._queues}
-        self.complete = False
-        self.closed_at = 0.0
-
-    def send(self, stream: str, chunks: Iterable[Chunk]) -> None:
-        for chunk in chunks:
-            self._lease.require_held()
-            self._queues[stream].put(chunk)
-        self._whole.add(stream)
-        self._queues[stream].put(None)
-
-    def close(self) -> None:
-        self.closed_at = time.perf_counter()
-        self._closed.set()
-        for chunks in self._queues.values():
-            chunks.put(None)
-
-    def wait_until_closed(self) -> bool:
-        """True if the decoding ended well, and so left the attempt to the finishing stage."""
-        self._closed.wait()
-        return self.complete
-
-    def _read(self, stream: str) -> Iterator[Chunk]:
-        while True:
-            with self._lease.deadline("decode", math.inf):  # The rank group times the decoding.
-                chunk = self._queues[stream].get()
-            if chunk is None:
-                break
-            self._lease.require_held()
-            yield chunk
-        if stream not in self._whole:
-            raise Revoked
 
 
 class Finisher:
@@ -110,25 +63,18 @@ class Finisher:
         with self._changed:
             return self._changed.wait_for(lambda: not self._finishing, within)
 
-    @contextmanager
-    def receiving(
-        self, attempt: Attempt, recipe: Recipe
-    ) -> Iterator[Callable[[str, Iterable[Chunk]], None]]:
-        """Yields a function that takes one stream. Unless the block raises, this ends the job."""
-        pipe = _Pipe(attempt.lease, recipe.decoded_streams)
+    def start(self, attempt: Attempt, recipe: Recipe) -> Pipe:
+        """Begin to write the job's files. Closing the pipe as complete then ends the job."""
+        pipe = Pipe(attempt.lease, recipe.decoded_streams)
         with self._changed:
             arguments = attempt, recipe, pipe
             threading.Thread(
                 target=self._run, args=arguments, name=attempt.key, daemon=True
             ).start()
             self._finishing.add(attempt.lease)
-        try:
-            yield pipe.send
-            pipe.complete = True
-        finally:
-            pipe.close()
+        return pipe
 
-    def _run(self, attempt: Attempt, recipe: Recipe, pipe: _Pipe) -> None:
+    def _run(self, attempt: Attempt, recipe: Recipe, pipe: Pipe) -> None:
         lease, succeeded = attempt.lease, False
         writers = writers_for(recipe, lease.claim.card)
         paths = {
@@ -137,7 +83,7 @@ class Finisher:
         try:
             checks = self._write(attempt, recipe, pipe, writers, paths)
             if pipe.wait_until_closed():
-                succeeded = self._deliver(attempt, recipe, writers, paths, checks, pipe.closed_at)
+                succeeded = self._deliver(attempt, recipe, writers, paths, checks, pipe.sent_at)
         except Revoked:
             pass
         except Exception as error:
@@ -157,7 +103,7 @@ class Finisher:
         self,
         attempt: Attempt,
         recipe: Recipe,
-        pipe: _Pipe,
+        pipe: Pipe,
         writers: dict[str, Writer],
         paths: dict[str, Path],
     ) -> dict[str, Any]:
@@ -169,6 +115,7 @@ class Finisher:
                 writer.write(paths[name], pipe.streams)
             with attempt.timing("check"), attempt.lease.deadline("check", seconds):
                 checks |= writer.check(paths[name])
+        attempt.timings["encode"] = max(attempt.timings["encode"] - pipe.idle_seconds, 0)
         return checks
 
     def _deliver(
@@ -189,15 +136,15 @@ class Finisher:
                 upload = partial(self._upload, lease, paths[name], key, writer.content_type)
                 with attempt.timing("upload"):
                     stored[name] = lease.retrying(upload, limits.STORE_PATIENCE_SECONDS)
-            output = {"sha256": stored[VIDEO]["sha256"], "bytes": stored[VIDEO]["bytes"]}
-            output |= recipe.model_dump(include={"width", "height", "num_frames", "fps"})
+            output = None
+            if video := stored.get(VIDEO):
+                output = {"sha256": video["sha256"], "bytes": video["bytes"], "checks": checks}
+                output |= recipe.model_dump(include={"width", "height", "num_frames", "fps"})
             timings = {stage: round(seconds, 6) for stage, seconds in attempt.timings.items()}
             record = timings, attempt.warnings, attempt.provenance
             work = flops(recipe, lease.claim.card)
             pace = Pace(work, lease.busy_seconds, time.perf_counter() - decoded_at)
-            if self._leases.complete(
-                lease, Result(stored, output | {"checks": checks}, *record), pace
-            ):
+            if self._leases.complete(lease, Result(stored, output, *record), pace):
                 self._health.succeeded()
                 log.info("%s: succeeded after %.2f s on the ranks", lease.job.id, pace.busy_seconds)
                 return True

@@ -1,35 +1,50 @@
 """The middle stage: a job's time on the ranks. The replica's loop advances it step by step."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import monotonic
 
 from ...spec.errors import GuardrailBlocked
 from ..attempt import Attempt
 from ..ranks.group import RankGroup
 from .finish import Finisher
+from .pipe import Pipe
 from .prepare import Prepared
 
 
 class OpenJob:
-    """A job whose generation is open on the ranks. It waits there while others are stepped."""
+    """A job whose chain of chunks is open on the ranks. It waits there while others are stepped."""
 
     def __init__(self, attempt: Attempt, prepared: Prepared, group: RankGroup) -> None:
         self.attempt, self.lease, self.recipe = attempt, attempt.lease, prepared.recipe
         self.owed_seconds = 0.0
         """Time that it has earned by being paused, so that interactive jobs cannot starve it."""
-        self._group = group
-        with attempt.timing("text"), self._screening("prompt_guardrail"):
-            attempt.warn(*group.begin(attempt.key, self.recipe, prepared.inputs).warnings)
+        self._group, self._inputs = group, prepared.inputs
+        self._chunks_begun = 0
+        self._pipe: Pipe | None = None
 
     @property
     def steps_left(self) -> int:
-        return self.recipe.num_inference_steps - self.lease.step
+        return self.recipe.steps - self.lease.step
+
+    @property
+    def chunk_is_denoised(self) -> bool:
+        return self.lease.step == self._chunks_begun * self.recipe.num_inference_steps
 
     @property
     def may_be_paused(self) -> bool:
         is_bulk = self.lease.job.priority == "bulk"
         return is_bulk and self.steps_left > 0 and self.owed_seconds <= self.lease.step_seconds
+
+    def begin_chunk(self) -> None:
+        attempt, inputs = self.attempt, next(self._inputs)
+        with attempt.timing("text"), self._screening("prompt_guardrail"):
+            if self._chunks_begun:
+                begun = self._group.next_chunk(attempt.key, inputs)
+            else:
+                begun = self._group.begin(attempt.key, self.recipe, inputs)
+        attempt.warn(*begun.warnings)
+        self._chunks_begun += 1
 
     def step(self) -> None:
         self.lease.require_held()
@@ -44,18 +59,31 @@ class OpenJob:
         self.attempt.provenance["computed_steps"] = stepped.computed
         self.owed_seconds = max(self.owed_seconds - stepped.seconds, 0)
 
-    def decode(self, finisher: Finisher) -> None:
-        """Pass the decoded streams to the finishing stage, which then owns the attempt."""
-        attempt = self.attempt
+    def finish_chunk(self, finisher: Finisher) -> bool:
+        """Decode the chunk for the finishing stage, and begin the next one if there is one.
+
+        Returns True after the last chunk, from when on the finishing stage owns the attempt.
+        """
+        attempt, last = self.attempt, not self.steps_left
         self.lease.require_held()
-        with (
-            finisher.receiving(attempt, self.recipe) as send,
-            attempt.timing("decode"),
-            self._screening("frames_guardrail"),
-        ):
-            for stream in self.recipe.decoded_streams:
-                send(stream, self._group.decode(attempt.key, stream))
-            attempt.provenance["peak_memory_mb"] = round(self._group.peak_memory_bytes / 2**20, 3)
+        pipe = self._pipe = self._pipe or finisher.start(attempt, self.recipe)
+        pipe.wait_for_room()
+        for stream in self.recipe.decoded_streams:
+            screening = self._screening("frames_guardrail") if stream == "video" else nullcontext()
+            with attempt.timing("decode"), screening:
+                pipe.send(stream, self._group.decode(attempt.key, stream), last)
+        attempt.provenance["peak_memory_mb"] = round(self._group.peak_memory_bytes / 2**20, 3)
+        if last:
+            pipe.close(complete=True)
+        else:
+            self.begin_chunk()
+        return last
+
+    def close(self) -> None:
+        """Release the inputs, and tell the finishing stage if no more will come."""
+        self._inputs.close()
+        if self._pipe:
+            self._pipe.close(complete=False)
 
     @contextmanager
     def _screening(self, check: str) -> Iterator[None]:

@@ -74,7 +74,7 @@ class Encoder(nn.Module):
         to_channels_last(self)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """From uint8 `[4k + 1 frames, H, W, 3]` to float32 `[channels, k + 1, rows, columns]`."""
+        """From 0 to 255 `[4k + 1 frames, H, W, 3]` to float32 `[channels, k + 1, rows, cols]`."""
         config, weight = self.config, self.conv_in.weight
         state, stride, means = ChunkState(Strip(frames.shape[1])), config.scale_factor_temporal, []
         for start, end in pairwise([0, *range(1, len(frames) + 1, stride)]):

@@ -88,7 +88,7 @@ jobs = sa.Table(
     Column("warnings", Json),
     Column("intake_warnings", Json),  # These hold whichever model the job runs on.
     Column("timings", Json),
-    Column("output_key", Text),
+    Column("output_key", Text),  # This is the clip's, or for a job without one another file's.
     Column("output", Json),
     Column("artifacts", Json),  # Jobs that ended before migration 0008 have only the two above.
     Column("error_code", Text),

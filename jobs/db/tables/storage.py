@@ -36,5 +36,8 @@ uploads = sa.Table(
     Column("width", Integer, nullable=False),
     Column("height", Integer, nullable=False),
     Column("used_at", Moment, nullable=False),
+    # These are null for an upload from before migration 0009, and `fps` is for any image.
+    Column("num_frames", Integer),
+    Column("fps", sa.Double),
     sa.Index("uploads_by_use", "used_at"),
 )

@@ -1,0 +1,78 @@
+"""A job on one rank: a chain of chunks, each a generation that starts from the end of the last.
+
+Most jobs are a chain of one. Between two chunks the whole state of a chain is its counters and
+`previous`, and those are the same in every layout.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..spec.recipe import Recipe
+from .engine import Engine
+from .generation import Generation
+from .modes import Inputs
+
+
+class Chain:
+    """For each chunk: call `begin_chunk`, `step` until it is denoised, and decode every stream."""
+
+    def __init__(self, engine: Engine, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.chunks_begun = 0
+        self.steps = 0
+        """How many steps have been taken, over all chunks."""
+        self.computed_steps = 0
+        """How many of those the step cache did not skip."""
+        self.previous: NDArray[np.uint8] | None = None
+        """The last frames that were decoded, with which the next chunk overlaps."""
+        self.generation: Generation | None = None
+        """The present chunk, until its decoding starts."""
+        self._engine = engine
+        self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
+
+    def begin_chunk(self, inputs: Inputs) -> list[str]:
+        """Begin the next chunk, and return its warnings."""
+        if self.previous is not None:
+            inputs = {**inputs, "previous": self.previous}
+        self._decodes = {}
+        self.generation = self._engine.begin(self.recipe, inputs, self.chunks_begun)
+        self.chunks_begun += 1
+        return self.generation.warnings
+
+    def step(self) -> None:
+        generation = self.generation
+        assert generation is not None
+        computed = generation.computed_steps
+        self._engine.step(generation)
+        self.steps += 1
+        self.computed_steps += generation.computed_steps - computed
+
+    def decode(self, name: str) -> Iterator[NDArray[Any]]:
+        """The pieces that this chunk adds to a stream. Calling again goes on with the same ones."""
+        if self.generation is not None:
+            streams = self.recipe.decoded_streams
+            self._decodes = {each: self._engine.decode(self.generation, each) for each in streams}
+            if "video" in streams:
+                self._decodes["video"] = self._new_frames(self._decodes["video"])
+            self.generation = None  # This frees its memory for the decoder.
+        return self._decodes[name]
+
+    def close(self) -> None:
+        """Free the memory now. An unfinished decode refers back to the chain, which delays that."""
+        self.generation, self._decodes = None, {}
+
+    def _new_frames(self, pieces: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+        """Leave out the frames that the clip has already, and those beyond its end."""
+        chunk, overlap = self.recipe.chunk(self.chunks_begun - 1), self.recipe.chunk_overlap
+        first, tail = 0, list[NDArray[Any]]()
+        for piece in pieces:
+            if overlap:
+                tail = [*tail, *piece][-overlap:]
+            new = piece[max(chunk.overlap - first, 0) : max(chunk.length - first, 0)]
+            first += len(piece)
+            if len(new):
+                yield new
+        self.previous = np.stack(tail) if tail else None

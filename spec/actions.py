@@ -1,0 +1,115 @@
+"""Actions: the domains that Cosmos 3 knows, the units of their values, and a job's list of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_ACTIONS = 10_000
+"""The most actions of one job, over all of its chunks."""
+MAX_WIDTH = 64
+MAX_VALUES = 40_000
+"""The most numbers in a request's `action`. So many always fit into the body of a request."""
+
+ActionMode = Literal["forward_dynamics", "inverse_dynamics", "policy"]
+ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view"]
+Row = Annotated[
+    list[Annotated[float, Field(strict=True, ge=-1e30, le=1e30)]],
+    Field(min_length=1, max_length=MAX_WIDTH),
+]
+
+# NVIDIA's framework uses this in place of the range of a column that never varies.
+_LEAST_RANGE = 1e-8
+
+
+class Domain(NamedTuple):
+    """A kind of robot or vehicle, which has action projections of its own in the model."""
+
+    id: int
+    width: int
+    """How many values an action has."""
+    other_widths: tuple[int, ...] = ()
+    """The widths that `raw_action_dim` may ask for instead."""
+    raw: bool = False
+    """True if NVIDIA's examples give its poses in metres, and publish no statistics."""
+
+
+# These are from NVIDIA's framework, with the older names that diffusers still uses.
+DOMAINS = {
+    name: domain
+    for names, domain in {
+        "av": Domain(1, 9, raw=True),
+        "camera_pose": Domain(2, 9, raw=True),
+        "hand_pose": Domain(3, 57),
+        "pusht": Domain(4, 2),
+        "libero": Domain(5, 10, other_widths=(7, 13)),
+        "umi": Domain(6, 10),
+        "bridge_orig_lerobot": Domain(7, 10),
+        "droid_lerobot": Domain(8, 10, other_widths=(8,)),
+        "robomind-franka": Domain(8, 10),
+        "embodiment_b galbot": Domain(9, 30),
+        "robomind-franka-dual": Domain(12, 20),
+        "robomind-ur": Domain(13, 10),
+        "agibotworld embodiment_c_gripper embodiment_c_gripper_ext": Domain(15, 29),
+        "agibot_gear_gripper agibot_gear_gripper_ext": Domain(15, 29),
+        "xdof_yam molmoact2_yam abc_yam": Domain(16, 20),
+        "robotwin": Domain(17, 14),
+        "fractal": Domain(20, 10),
+        "drawanything": Domain(21, 3),
+        "behavior1k_lerobot": Domain(22, 23),
+        "maniparena": Domain(23, 20),
+    }.items()
+    for name in names.split()
+}
+
+
+class ActionStats(BaseModel):
+    """The 1st and 99th percentile of each column. The model sees them as -1 and 1."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    q01: Row
+    q99: Row
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if len(self.q01) != len(self.q99):
+            raise ValueError(f"has {len(self.q01)} values in q01 and {len(self.q99)} in q99")
+        for column, (low, high) in enumerate(zip(self.q01, self.q99, strict=True)):
+            if low > high:
+                raise ValueError(f"has q01 above q99 in column {column}; swap them")
+        return self
+
+    def normalize(self, rows: Iterable[Sequence[float]]) -> list[list[float]]:
+        """From real units to the model's. As in NVIDIA's framework, outliers are not clamped."""
+        ranges = list(zip(self.q01, self.q99, strict=True))
+        return [
+            [
+                2 * (value - low) / max(high - low, _LEAST_RANGE) - 1
+                for value, (low, high) in zip(row, ranges, strict=True)
+            ]
+            for row in rows
+        ]
+
+    def denormalize(self, rows: Iterable[Sequence[float]]) -> list[list[float]]:
+        ranges = list(zip(self.q01, self.q99, strict=True))
+        return [
+            [
+                (value + 1) / 2 * (high - low) + low
+                for value, (low, high) in zip(row, ranges, strict=True)
+            ]
+            for row in rows
+        ]
+
+
+class Actions(BaseModel):
+    """A job's artifact `actions`. Action i leads from frame i of the clip to frame i + 1."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    data: list[list[float]]
+    shape: tuple[int, int]
+    """The number of actions, and the number of values in each."""
+    domain_name: str
+    normalized: bool
+    """False if the job had statistics, and so the values are in real units."""

@@ -1,0 +1,172 @@
+"""What a request with actions resolves to, what is refused, and what gets a warning."""
+
+import json
+
+import numpy as np
+import pytest
+
+from reelq.jobs.queue.intake import forecast
+from reelq.spec.actions import DOMAINS
+from reelq.spec.architecture import DistilledConfig
+from reelq.spec.card import ModelCard
+from reelq.spec.errors import InvalidRequest
+from reelq.spec.presets import RANDOM_MODELS
+from reelq.spec.recipe import Recipe
+from reelq.spec.request import parse_request
+from reelq.spec.resolve import resolve
+from reelq.spec.upload import Source
+from support.actions import rows
+from support.engines import IMAGE, VIDEO
+
+NANO = RANDOM_MODELS["random:nano"]
+FORWARD = dict(action_mode="forward_dynamics", input=IMAGE, action=rows(16))
+INVERSE = dict(action_mode="inverse_dynamics", input=VIDEO)
+POLICY = dict(action_mode="policy", input=IMAGE)
+STATS = {"q01": [-0.02] * 10, "q99": [0.02] * 10}
+RAW_DROID = [[0.004, -0.01, 0.002, 1, 0, 0, 0, 1, 0, 1]] * 16
+
+
+def recipe(fields, card=NANO, source=(832, 480, 33, 24), **more):
+    request = parse_request({"prompt": "Pick up the cup", "domain_name": "umi"} | fields | more)
+    return resolve(request, card, Source(*source))
+
+
+def nano_with(**changes):
+    return NANO.model_copy(update={"architecture": NANO.architecture.model_copy(update=changes)})
+
+
+def test_defaults_are_those_of_nvidias_framework():
+    made = recipe(INVERSE, RANDOM_MODELS["random:edge"])
+    assert (made.num_inference_steps, made.guidance_scale, made.flow_shift) == (30, 1, 10)
+    assert (made.shape, made.chunk_shape, made.steps) == ((832, 480, 33), (832, 480, 17), 60)
+    assert (made.system_prompt, made.warnings) == (None, ())
+    assert Recipe.model_validate_json(made.model_dump_json()) == made
+
+
+@pytest.mark.parametrize("name", DOMAINS)
+def test_every_domain_resolves_with_its_width(name):
+    made = recipe(FORWARD, domain_name=name.upper(), action=rows(16, name)).actions
+    assert (made.domain_name, made.width) == (name, len(made.given[0]))
+
+
+def test_domains_are_those_of_diffusers():
+    from diffusers.pipelines.cosmos import pipeline_cosmos3_omni as theirs
+
+    for name, width in theirs._EMBODIMENT_TO_RAW_ACTION_DIM.items():
+        assert DOMAINS[name][:2] == (theirs._EMBODIMENT_TO_DOMAIN_ID[name], width)
+
+
+@pytest.mark.parametrize(
+    ("source", "size", "canvas", "frame"),
+    [
+        ((1920, 1080), "480p", (832, 480), (832, 464)),
+        ((640, 540), "480p", (736, 544), (640, 528)),
+        ((224, 224), "256p", (256, 256), (224, 224)),
+        ((720, 1280), "704p", (704, 1280), (704, 1248)),
+    ],
+)
+def test_the_input_keeps_its_shape_and_is_never_enlarged(source, size, canvas, frame):
+    made = recipe(POLICY, source=source, size=size)
+    assert (made.actions.canvas, made.shape[:2]) == (canvas, frame)
+    assert json.loads(made.prompt)["resolution"] == {"H": canvas[1], "W": canvas[0]}
+
+
+def test_a_prompt_that_is_json_already_is_not_wrapped():
+    caption = json.loads(recipe(POLICY, prompt={"actions": [{"description": "Wave"}]}).prompt)
+    assert (caption["actions"], caption["fps"]) == ([{"description": "Wave"}], 24)
+
+
+def test_cost_and_steps_grow_with_the_chunks_and_memory_does_not():
+    requests = (POLICY | dict(prompt="Go", domain_name="umi", num_chunks=n) for n in (1, 10))
+    one, ten = (forecast(parse_request(each), NANO, Source(832, 480)) for each in requests)
+    assert ten == one | {"work": pytest.approx(10 * one["work"]), "steps": 300}
+
+
+@pytest.mark.parametrize(
+    ("fields", "more", "words"),
+    [
+        (FORWARD, dict(action=rows(16, "av")), "row 0 has 9 values, and umi takes 10"),
+        (FORWARD, dict(action=[*rows(3), [0.5]]), "row 3 has 1 values"),
+        (FORWARD, dict(action=[[0.5] * 8], domain_name="droid_lerobot"), "set raw_action_dim"),
+        (FORWARD, dict(action=[[float("nan")] * 10]), "action.0.0: NaN is not a finite"),
+        (FORWARD, dict(action=[[1e39] * 10]), "action.0.0"),
+        (FORWARD, dict(action=[[True] * 10]), "action.0.0"),
+        (FORWARD, dict(action=[[1e7] * 10]), "check the units"),
+        (FORWARD, dict(action=[]), "action: []"),
+        (FORWARD, dict(action=None), "needs the actions"),
+        (FORWARD, dict(action=rows(1) * 4001), "the limit is 40,000"),
+        (FORWARD, dict(num_chunks=2), "fill only 1 chunk"),
+        (POLICY, dict(domain_name="ur5"), "is not a domain; use one of av, camera_pose"),
+        (POLICY, dict(domain_name=None), "action_mode needs one"),
+        (POLICY, dict(action_mode=None), "domain_name: this needs an action_mode"),
+        (POLICY, dict(input=None), "needs an image or video"),
+        (POLICY, dict(raw_action_dim=8), "umi takes 10 values, not 8"),
+        (POLICY, dict(action_chunk_size=10), "multiple of 4"),
+        (POLICY, dict(size="832x480"), "is not a tier"),
+        (POLICY, dict(num_chunks=626), "over the limit of 10,000"),
+        (POLICY, dict(num_chunks=2, num_frames=17), "make 33 frames, not 17"),
+        (POLICY, dict(generate_sound=True), "has no sound"),
+        (POLICY, dict(source=(4000, 20)), "each side needs 16 pixels"),
+        (POLICY, dict(action_stats={"q01": [0], "q99": [1]}), "these have 1 values"),
+        (POLICY, dict(action_stats={"q01": [1], "q99": [0]}), "q01 above q99 in column 0"),
+        (POLICY, dict(card=nano_with(scheduler=DistilledConfig(t_list=[1]))), "distilled"),
+        (INVERSE, dict(input=IMAGE), "needs a video"),
+        (INVERSE, dict(source=(64, 64, 1)), "two frames or more"),
+        (INVERSE, dict(source=(64, 64, None)), "upload it again"),
+        (INVERSE, dict(num_chunks=3), "the 32 actions of the input video fill only 2"),
+    ],
+)
+def test_refusal_names_the_cause(fields, more, words):
+    with pytest.raises(InvalidRequest) as refusal:
+        recipe(fields, **more)
+    assert words in refusal.value.message
+
+
+def test_a_card_from_before_actions_loads_and_has_none():
+    stored = NANO.model_dump(mode="json", exclude={"action_stats"})
+    for key in ("action_gen", "action_dim", "num_embodiment_domains"):
+        del stored["architecture"]["transformer"][key]
+    with pytest.raises(InvalidRequest, match="random:nano has no action weights"):
+        recipe(POLICY, ModelCard.model_validate(stored))
+
+
+@pytest.mark.parametrize(
+    ("fields", "more", "frames", "words"),
+    [
+        (FORWARD, dict(action=rows(20)), 21, "12 short of filling its last chunk"),
+        (FORWARD, dict(action=rows(32), num_chunks=1), 17, "from 32 actions to the first 16"),
+        (INVERSE, dict(num_frames=17), 17, "num_frames cuts the input video"),
+        (INVERSE, dict(source=(64, 64, 10)), 10, "the input video is 7 short"),
+        (INVERSE, dict(source=(64, 64, 17, 10)), 17, "the input video runs at 10"),
+        (POLICY, dict(action=rows(16)), 17, "action has no effect"),
+        (FORWARD, dict(action=RAW_DROID), 17, "its motion is at most 0.01"),
+        (FORWARD, dict(action=[[256, 300]] * 16, domain_name="pusht"), 17, "column 1 reaches 300"),
+        (FORWARD, dict(action_stats=STATS), 17, "far outside action_stats"),
+    ],
+)
+def test_nothing_doubtful_passes_silently(fields, more, frames, words):
+    made = recipe(fields, **more)
+    (warning,) = made.warnings
+    assert words in warning and made.num_frames == frames
+
+
+def test_usual_values_get_no_warning():
+    driving = [[-0.07, -0.02, 3.2, 1, 0, 0.02, 0, 1, 0]] * 16
+    assert not recipe(FORWARD, action=driving, domain_name="av").warnings
+    assert not recipe(
+        FORWARD, action=(0.02 * np.array(rows(16))).tolist(), action_stats=STATS
+    ).warnings
+
+
+def test_statistics_come_from_the_request_or_else_the_checkpoint():
+    two_arms = {"q01": [-1] * 10 + [-5] * 10, "q99": [3] * 20, "mean": [0] * 20}
+    for own in (STATS, {"umi": STATS}):
+        card = ModelCard.model_validate(NANO.model_dump() | {"action_stats": own})
+        assert recipe(POLICY, card).actions.stats.model_dump() == STATS
+        assert recipe(POLICY, card, action_stats=two_arms).actions.stats.q01 == [-1] * 10
+    assert recipe(POLICY, card, domain_name="fractal").actions.stats is None
+
+
+def test_libero_takes_its_width_from_the_actions():
+    assert recipe(FORWARD, domain_name="libero", action=[[0.5] * 7] * 16).actions.width == 7
+    assert recipe(POLICY, domain_name="libero").actions.width == 10

@@ -1,0 +1,73 @@
+"""Carries a job's decoded streams from the replica's loop to the thread that writes its files."""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..attempt import Lease, Revoked
+
+Piece = NDArray[Any]
+
+_POLL_SECONDS = 0.005
+
+
+class Pipe:
+    """It may hold a whole chunk, so the GPUs never wait in the middle of decoding one."""
+
+    def __init__(self, lease: Lease, streams: Iterable[str]) -> None:
+        self._lease = lease
+        self._queues = {name: queue.SimpleQueue[Piece | None]() for name in streams}
+        self._whole: set[str] = set()
+        self._closed, self._complete = threading.Event(), False
+        self.streams = {name: self._read(name) for name in self._queues}
+        self.sent_at = time.perf_counter()
+        """When the latest stream had been decoded."""
+        self.idle_seconds = 0.0
+        """The time between chunks, in which the writer had nothing new."""
+
+    def wait_for_room(self) -> None:
+        """Let the encoder take up the chunk before, so that a long clip cannot fill the memory."""
+        self.idle_seconds += time.perf_counter() - self.sent_at
+        while (frames := self._queues.get("video")) and not frames.empty():
+            # An encoder that fails or hangs loses the lease.
+            self._lease.revoked.wait(_POLL_SECONDS)
+            self._lease.require_held()
+
+    def send(self, stream: str, pieces: Iterable[Piece], last: bool) -> None:
+        """Add one chunk's part of a stream."""
+        for piece in pieces:
+            self._lease.require_held()
+            self._queues[stream].put(piece)
+        self.sent_at = time.perf_counter()
+        if last:
+            self._whole.add(stream)
+            self._queues[stream].put(None)
+
+    def close(self, complete: bool) -> None:
+        """Only the first call counts."""
+        if not self._closed.is_set():
+            self._complete = complete
+            self._closed.set()
+            for pieces in self._queues.values():
+                pieces.put(None)
+
+    def wait_until_closed(self) -> bool:
+        """True if the decoding ended well, and so left the attempt to the finishing stage."""
+        self._closed.wait()
+        return self._complete
+
+    def _read(self, stream: str) -> Iterator[Piece]:
+        while True:
+            with self._lease.deadline("decode", math.inf):  # The rank group times the decoding.
+                piece = self._queues[stream].get()
+            if piece is None:
+                break
+            self._lease.require_held()
+            yield piece
+        if stream not in self._whole:
+            raise Revoked
