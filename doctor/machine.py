@@ -20,7 +20,7 @@ from ..worker.ranks.group import CollectiveFailed, RankGroup
 from .findings import Concern, Fault, Finding, Skipped, run_check
 
 SHARED_MEMORY = Path("/dev/shm")
-# NVIDIA's troubleshooting guide for NCCL asks for this much.
+# Docker's default of 64 MiB is too small for NCCL, and this is the usual advice.
 _LEAST_SHARED_MEMORY = GIB
 
 
@@ -91,13 +91,13 @@ class MachineChecks:
         return f"{compiler} builds a Python extension"
 
     def _shared_memory(self) -> str:
-        free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
-        if len(self.machine.gpus) > 1 and free < _LEAST_SHARED_MEMORY:
+        size = shutil.disk_usage(SHARED_MEMORY).total if SHARED_MEMORY.is_dir() else 0
+        if len(self.machine.gpus) > 1 and size < _LEAST_SHARED_MEMORY:
             raise Fault(
-                f"{SHARED_MEMORY} has {gib(free)} free, and NCCL needs "
+                f"{SHARED_MEMORY} has {gib(size)}, and NCCL needs "
                 f"{gib(_LEAST_SHARED_MEMORY)} to join several GPUs"
             )
-        return f"{SHARED_MEMORY} has {gib(free)} free"
+        return f"{SHARED_MEMORY} has {gib(size)}"
 
     def _disk(self) -> str:
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ..engine.checkpoint.source import fetch
+from ..spec.admission import admit
 from ..spec.architecture import DistilledConfig
 from ..spec.errors import CannotServe, InvalidRequest
 from ..spec.layout import Layout
@@ -13,6 +14,8 @@ from ..spec.memory import gib
 from ..spec.options import EngineOptions
 from ..spec.plan import GroupPlan
 from ..spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
+from ..spec.request import JobRequest
+from ..spec.resolve import resolve
 from ..worker.guardrails.policy import GUARDRAILS_REMEDY, why_guardrails_fail
 from ..worker.placement import Placement, place
 from .findings import Concern, Fault, Finding, Skipped, run_check
@@ -60,6 +63,12 @@ class ModelChecks:
         self._plan = plan = _for_sampling(self._place_worker())
         card, capacity = plan.card, plan.capacity
         assert capacity
+        try:
+            tight = admit(card.architecture, capacity, resolve(JobRequest(prompt="A clip"), card))
+        except InvalidRequest as error:
+            tight = [error.message]
+        if tight:
+            raise Concern(f"{card.name} loads, but its default clip may not fit. {tight[0]}")
         name = card.name + (f" at revision {card.revision}" if card.revision else "")
         return (
             f"{name} fits on {capacity.replica} as {plan.layout.label} in {plan.dtype}, which "

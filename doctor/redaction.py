@@ -10,12 +10,14 @@ _SECRET_NAME = re.compile(r"(KEY|KEY_ID|SECRET|TOKEN|PASSWORD)$")
 # These match a password in a URL's address or query, and the parts of a signed link.
 _IN_URL = re.compile(r"(?<=://)[^/:@\s]*:(\S+)(?=@)")
 _IN_QUERY = re.compile(r"(?i)(?:password|signature|credential|token)=([^&\s'\"]+)")
+# Keys that come from a file or a role are not in the environment, but have a known form.
+_KEY = re.compile(r"\b(?:AKIA|ASIA|hf_)[A-Za-z0-9]{12,}")
 # A shorter value would match parts of ordinary words.
 _SHORTEST_SECRET = 4
 
 
 def redact(text: str) -> str:
-    secrets = {*_in_environment(), *_in_urls(text)}
+    secrets = {*_in_environment(), *_in_urls(text), *_KEY.findall(text)}
     for secret in sorted(secrets | set(map(unquote, secrets)), key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, _HIDDEN)

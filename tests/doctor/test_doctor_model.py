@@ -14,6 +14,7 @@ from reelq.doctor import machine, samples, services
 from reelq.engine.checkpoint.source import fetch
 from reelq.spec.layout import Layout
 from reelq.worker.guardrails import policy
+from reelq.worker.hardware import Gpu, Machine
 from reelq.worker.ranks.group import RankGroup
 from reelq.worker.ranks.handler import Handler
 from reelq.worker.ranks.messages import Load
@@ -154,6 +155,16 @@ def test_a_checkpoint_that_diffusers_cannot_run_is_a_warning(doctor, misread, tm
     assert (
         found["step"].startswith("warning: diffusers cannot run") and "skipped" in found["decode"]
     )
+
+
+def test_too_little_memory_for_the_default_clip_is_a_warning(doctor, monkeypatch):
+    monkeypatch.setattr(
+        Machine, "detect", lambda with_gpus: Machine((Gpu("A100", 36 << 30),), 1 << 40, 8)
+    )
+    monkeypatch.setattr(RankGroup, "start", lambda group: 1 / 0)
+    found = doctor("random:nano", faults=["replica"])
+    assert "warning: random:nano loads, but its default clip may not fit" in found["model"]
+    assert "ZeroDivisionError" in found["replica"]
 
 
 def test_a_replica_that_does_not_start(doctor):

@@ -60,6 +60,7 @@ def test_a_policy_that_lacks_a_permission(doctor, strict_store, action):
     assert "AccessDenied" in found["store"]
 
 
+@pytest.mark.slow
 def test_a_policy_that_hides_unfinished_uploads_is_a_warning(doctor, cluster, strict_store):
     strict_store.denied = {"s3:ListBucketMultipartUploads"}
     assert doctor()["store"].startswith("warning: Unfinished uploads")
@@ -105,3 +106,4 @@ def test_a_secret_that_an_error_repeats_is_in_no_output(doctor, postgres):
 def test_passwords_and_signatures_are_hidden_in_each_form(monkeypatch, url, text):
     monkeypatch.setenv("REELQ_DATABASE_URL", url)
     assert "ss-word" not in redact(text) and "***" in redact(text)
+    assert redact(f"<Key>ASIA{'X' * 16}</Key>") == "<Key>***</Key>"
