@@ -14,7 +14,7 @@ WORKDIR /src
 COPY constraints-gpu.txt .
 # For an older driver, set this to PyTorch's index of builds for CUDA 12.
 ARG TORCH_INDEX
-RUN pip install --constraint constraints-gpu.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} \
+RUN pip install --constraint constraints-gpu.txt ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} \
     torch torchvision
 COPY . .
 RUN pip install --constraint constraints-gpu.txt '.[guardrails]'

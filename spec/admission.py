@@ -14,8 +14,8 @@ from .memory import gib
 from .recipe import Recipe
 from .sizes import GRID
 
-# These are shares of a replica's free memory. On an H100, measured peaks were 0.9 to 1.1 times the
-# estimate.
+# These are shares of a replica's free memory. On an H100, the measured peaks of large requests
+# were 0.9 to 1.1 times the estimate.
 _WARN_AT = 0.9
 _REFUSE_AT = 1.4
 # A still image is decoded as one frame, where a video is decoded four frames at a time.
