@@ -73,7 +73,7 @@ class OwnSiteOnly:
         self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
+        if scope["type"] in ("http", "websocket"):
             try:
                 await self._check(Headers(scope=scope))
             except ReelqError as error:

@@ -16,6 +16,7 @@ from .access import Access, OwnSiteOnly
 from .admission import Admission
 from .capacity import Capacity
 from .errors import documented, handle_errors
+from .openpi import routes as openpi
 
 _DESCRIPTION = """\
 Generates video with NVIDIA Cosmos 3. Submit with `POST /jobs`, wait with
@@ -61,6 +62,7 @@ def create_app(
         app.include_router(router, responses=of_any_route)
     # Under /v1 a bad request gets a 400, as it does from vLLM-Omni.
     app.include_router(v1.router, responses=of_any_route | {400: of_any_route[422]})
+    app.include_router(openpi.router)
     app.include_router(public.router)
     app.include_router(dashboard.router)
     app.webhooks.include_router(webhooks.events)

@@ -24,6 +24,8 @@ T = TypeVar("T")
 _MOST_WAITS = 10_000
 _MOST_REQUESTS = 2_000
 _BODY_BYTES = 256 << 20
+# Each websocket may buffer a whole message before we see it.
+_MOST_ROBOTS = 128
 # A tenant may hold this much of whatever the other tenants have left.
 _TENANT_PART = 0.9
 _MOST_IDLE = 1_000
@@ -94,6 +96,7 @@ class Capacity:
         self.waits = Budget("waiting calls", int(_MOST_WAITS * scale))
         self.requests = Budget("requests in progress", int(_MOST_REQUESTS * scale))
         self.connections = self.waits.total + self.requests.total + int(_MOST_IDLE * scale)
+        self.robots = Budget("OpenPI connections", _MOST_ROBOTS)
         self.memory = Budget("bytes of request bodies", _BODY_BYTES)
         self.disk = _TemporaryFiles("bytes of uploads in its temporary folder, TMPDIR", 0)
         self.threads = _turns(anyio.CapacityLimiter, _THREADS_A_TENANT)

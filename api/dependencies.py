@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 from fastapi.openapi.models import HTTPBearer
 from fastapi.security.base import SecurityBase
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import HTTPConnection
 
 from ..jobs.auth.keys import Identity
 from ..jobs.errors import Forbidden
@@ -15,15 +16,20 @@ from .access import Access
 from .capacity import slot_of
 
 
+async def identify(request: HTTPConnection) -> Identity:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    # `Api-Key` is what OpenPI's client sends.
+    secret = secret.strip() if scheme.lower() in ("bearer", "api-key") else ""
+    keyring = access_of(request).keyring
+    return keyring.recall(secret) or await run_in_threadpool(keyring.identify, secret)
+
+
 class _Bearer(SecurityBase):
     scheme_name = "key"
     model = HTTPBearer(description="A key from `reelq keys create`. Required once any key exists.")
 
-    async def __call__(self, request: Request) -> Identity:
-        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        secret = secret.strip() if scheme.lower() == "bearer" else ""
-        keyring = access_of(request).keyring
-        caller = keyring.recall(secret) or await run_in_threadpool(keyring.identify, secret)
+    async def __call__(self, request: HTTPConnection) -> Identity:
+        caller = await identify(request)
         slot_of(request).charge_to(caller.tenant.name)
         return caller
 
@@ -42,7 +48,7 @@ async def require_admin(request: Request) -> Identity:
     return await _admin(await _Bearer()(request))
 
 
-async def _service(request: Request) -> JobService:
+async def _service(request: HTTPConnection) -> JobService:
     service: JobService = request.app.state.service
     return service
 
@@ -58,7 +64,7 @@ Admin = Annotated[Identity, Depends(_admin)]
 Service = Annotated[JobService, Depends(_service)]
 
 
-def access_of(request: Request) -> Access:
+def access_of(request: HTTPConnection) -> Access:
     access: Access = request.app.state.access
     return access
 

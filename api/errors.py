@@ -132,7 +132,7 @@ def _answer(scope: Scope, status: int, code: str, message: str) -> Response:
     kind = "invalid_request_error" if status < 500 else "server_error"
     body = {"error": {"code": code, "message": text, "type": kind, "param": None}}
     # The OpenAI SDK retries these statuses with no idempotency key, which could make a second job.
-    repeats = scope["method"] == "POST" and (status == 409 or status >= 500)
+    repeats = scope.get("method") == "POST" and (status == 409 or status >= 500)
     repeats &= code != Overloaded.code
     return JSONResponse(body, status, {"x-should-retry": "false"} if repeats else None)
 

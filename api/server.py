@@ -10,6 +10,7 @@ from fastapi import FastAPI
 
 from ..spec.errors import CannotServe
 from .connections import limited_protocol
+from .openpi.messages import MAX_MESSAGE_BYTES
 
 _LAST_REQUEST_SECONDS = 3
 _UNREAD_ANSWER_SECONDS = 60
@@ -43,6 +44,9 @@ class HttpServer:
         config = uvicorn.Config(
             app,
             http=limited_protocol(app.state.capacity.connections),
+            ws="websockets-sansio",
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,
             lifespan="on",
             log_config=None,
             # uvicorn would announce a complete startup while the model is still loading.

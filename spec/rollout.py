@@ -47,7 +47,8 @@ def resolve_rollout(
     chunk_size = request.action_chunk_size or CHUNK_SIZE
     available = _available_actions(request, source)
     count = _count_actions(request, chunk_size, available)
-    size, picture = _fit(values.size, source, snap=not request.is_observation)
+    size, picture = _fit(request, source)
+    frame_width, frame_height = frame_size_of(request, source)
     actions = ActionRecipe(
         mode=request.action_mode,
         domain_name=domain_name,
@@ -64,9 +65,8 @@ def resolve_rollout(
         "prompt": action_text(request, canvas),
         "negative_prompt": plain_text(request.negative_prompt),
         "system_prompt": system_text(request, canvas, card.use_system_prompt),
-        # The padding is cropped from the latents, in whole latent pixels.
-        "width": picture[0] // GRID * GRID,
-        "height": picture[1] // GRID * GRID,
+        "width": frame_width,
+        "height": frame_height,
         "num_frames": count + 1,
         "chunk_frames": canvas.num_frames,
         "chunk_overlap": 1,
@@ -82,6 +82,12 @@ def resolve_rollout(
         *_unit_warnings(actions),
         *_other_warnings(request, values.fps, source),
     ]
+
+
+def frame_size_of(request: JobRequest, source: Source | None) -> tuple[int, int]:
+    """The clip's width and height. The padding is cropped off in whole pixels of the latents."""
+    width, height = _fit(request, source)[1]
+    return width // GRID * GRID, height // GRID * GRID
 
 
 def _domain(request: JobRequest) -> tuple[str, int]:
@@ -193,14 +199,12 @@ def _count_actions(request: JobRequest, chunk_size: int, available: int | None) 
     return count
 
 
-def _fit(tier: str, source: Source | None, snap: bool) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The tier's canvas that is nearest in shape to the input, and the input's size on it.
-
-    With `snap`, the input's sides are first rounded down to the grid, as diffusers does.
-    """
+def _fit(request: JobRequest, source: Source | None) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The tier's canvas that is nearest in shape to the input, and the input's size on it."""
+    tier = request.size or DEFAULTS.size
     canvases = ACTION_TIERS[tier]
     width, height = source[:2] if source else canvases["16:9"]
-    if snap:
+    if not request.is_observation:  # diffusers first scales an input down onto the grid.
         width, height = (side // GRID * GRID or side for side in (width, height))
     canvas = min(canvases.values(), key=lambda size: abs(size[1] / size[0] - height / width))
     scale = min(canvas[0] / width, canvas[1] / height, 1)

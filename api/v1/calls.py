@@ -2,11 +2,13 @@
 
 import asyncio
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import BinaryIO, cast
+from functools import partial
+from typing import Any, BinaryIO, cast
 
 from fastapi import Request
+from starlette.requests import HTTPConnection
 
 from ...jobs.auth.keys import Identity
 from ...jobs.errors import DatabaseAway, DatabaseBroken, NotFound, Unavailable
@@ -53,12 +55,27 @@ async def run_while_connected(
     requests: Sequence[JobRequest],
     warnings: Sequence[str],
 ) -> list[Job]:
-    """Submit the jobs, and return them once all have succeeded. On any error, cancel them."""
+    watch = partial(while_connected, http)
+    return await run_jobs(http, caller, service, requests, watch, warnings=warnings)
+
+
+async def run_jobs(
+    http: HTTPConnection,
+    caller: Identity,
+    service: JobService,
+    requests: Sequence[JobRequest],
+    watch: Callable[[Awaitable[None]], Awaitable[None]],
+    **options: Any,
+) -> list[Job]:
+    """Submit the jobs, and return them once all have succeeded. On any error, cancel them.
+
+    `watch` awaits its argument, and raises if the caller hangs up. `options` are for `submit`.
+    """
     ids: list[str] = []
 
     def submit() -> None:
         for request in requests:
-            job = service.submit(request, caller.tenant, warnings=warnings, while_awaited=True)
+            job = service.submit(request, caller.tenant, while_awaited=True, **options)
             ids.append(job.id)
 
     def results() -> list[Job]:
@@ -67,7 +84,7 @@ async def run_while_connected(
     slot_of(http).start_waiting()
     try:
         await in_turn(http, submit)
-        await while_connected(http, service.attend(ids))
+        await watch(service.attend(ids))
         jobs = await in_turn(http, results)
         for job in jobs:
             if not job.finished:

@@ -11,9 +11,11 @@ from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import MAX_DEPTH, brief, check_json, load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, nearest_field, parse_request
+from ...spec.rollout import frame_size_of
 from ...spec.sizes import GRID, MAX_SIDE, TIERS, AspectRatio, frame_size, nearest_ratio
-from ...spec.upload import Upload
+from ...spec.upload import Source, Upload
 from ..wire import TooLarge
+from .actions import translate_actions
 
 Fields = dict[str, Any]
 
@@ -21,7 +23,7 @@ _EXTRAS = ("extra_args", "extra_params")
 _ALIASES = {"sound_gen": "generate_sound", "audio_duration": "sound_duration", "frame_rate": "fps"}
 _LISTS = ("guidance_interval", "condition_frame_indexes_vision")
 _NOT_BUILT = {
-    "action generation": r"action(_\w+)?|domain_(name|id)|raw_action_dim|robot_obs|observation",
+    "observations outside the OpenPI websocket": r"robot_obs|observation",
     "transfer control": r"edge|blur|depth|seg|wsm|control_\w+",
     "LoRA": r"lora(_\w+)?",
 }
@@ -74,10 +76,12 @@ class Translation:
         self.warnings: list[str] = []
         self._rest = _merged(given)
         _refuse_unbuilt(self._rest)
+        with_actions = bool(self._rest.get("action_mode"))
+        self._action_size = translate_actions(self._rest) if with_actions else None
         self._fields = {
             name: self._rest.pop(name) for name in JobRequest.model_fields.keys() & self._rest
         }
-        self._seconds = None if image else self._number("seconds")
+        self._seconds = None if image or with_actions else self._number("seconds")
         self._read_size()
         self._read_structured()
         self._read_hints()
@@ -98,8 +102,16 @@ class Translation:
         if source:
             self._change(input=source.id)
             # vLLM-Omni keeps the default size for Edge, the only model without a gated MLP.
-            if not (request.size or request.aspect_ratio) and card.architecture.transformer.gated:
+            shaped = request.size or request.aspect_ratio or request.action_mode
+            if not shaped and card.architecture.transformer.gated:
                 self._change(size=_shaped_like(source, math.prod(frame_size(card.defaults.size))))
+            if self._action_size:
+                made = "{}x{}".format(*frame_size_of(request, Source(source.width, source.height)))
+                if made != self._action_size:
+                    self.warnings.append(
+                        f"size is {made}, not {self._action_size}: with action_mode the input is "
+                        "only scaled down to fit its tier, and no padding is returned"
+                    )
 
     def _change(self, **fields: Any) -> None:
         self._fields |= fields

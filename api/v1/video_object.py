@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from ...spec.job import Failure, Job, Status
+from .actions import VideoAction
 from .calls import failure_of, stage_durations
 
 VideoStatus = Literal["queued", "in_progress", "completed", "failed"]
@@ -51,7 +52,8 @@ class Video(BaseModel):
     peak_memory_mb: float
     metrics: dict[str, Any]
     remixed_from_video_id: None = None
-    action: None = None
+    action: VideoAction | None = None
+    """The actions of a completed job that has an `action_mode`. A list leaves them out."""
 
     @classmethod
     def of(cls, job: Job, model: str, recipe: dict[str, Any], expires_at: datetime | None) -> Self:
@@ -65,7 +67,7 @@ class Video(BaseModel):
             model=model,
             prompt=prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
             status=_STATUSES[job.status],
-            progress=100 if job.output else 99 * job.progress.step // (job.progress.steps or 1),
+            progress=100 if job.artifacts else 99 * job.progress.step // (job.progress.steps or 1),
             size="{width}x{height}".format(**recipe) if recipe else None,
             seconds=str(max(round(duration), 1)) if duration else None,
             fps=fps,

@@ -15,9 +15,10 @@ from ...jobs.auth.keys import Identity
 from ...jobs.errors import NotFound, QueueFull
 from ...jobs.queue import views
 from ...jobs.service import JobService
+from ...jobs.storage import uploads
 from ...jobs.upkeep import retention
 from ...spec.errors import InvalidRequest
-from ...spec.job import Job
+from ...spec.job import ACTIONS, Job
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
 from ..capacity import in_turn
@@ -25,6 +26,7 @@ from ..dependencies import LARGE_PAGES, Caller, Service
 from ..errors import NoClip, documented
 from ..forms import form_body, read_form
 from ..wire import BINARY, Name, Stalled, TooLarge
+from .actions import VideoAction
 from .calls import failure_of, open_clip, run_while_connected, translate
 from .fields import Translation, from_form
 from .references import REFERENCE_FIELDS
@@ -102,7 +104,10 @@ def list_videos(
 @router.get("/{job_id}", responses=documented(NotFound))
 def get_video_job(job_id: str, caller: Caller, service: Service) -> Video:
     """Get a video's status. If its job has failed, the answer is a 200 with `error` set."""
-    return _show(service, service.get(job_id, caller.scope))
+    video = _show(service, job := service.get(job_id, caller.scope))
+    if ACTIONS in job.artifacts:
+        video.action = VideoAction.of(service.actions(job.id, None), job.request["action_mode"])
+    return video
 
 
 @router.get(
@@ -117,6 +122,8 @@ def get_video_content(
         raise NotFound(f"Job {job_id} is {job.status}; ask again once it is completed")
     if failure := failure_of(job):
         raise NoClip(f"Job {job_id} has no clip. {failure.message}")
+    if not job.output:
+        raise NoClip(f"Job {job_id} has no clip, only {', '.join(job.artifacts)}")
     return _clip(service, job, _show(service, job))
 
 
@@ -140,8 +147,9 @@ def _show(service: JobService, job: Job) -> Video:
     else:
         with suppress(InvalidRequest):  # The pool's new model may not accept this request.
             if card := service.router.route(None, job.pool)[1]:
-                model = card.name
-                recipe = resolve(parse_request(job.request), card).model_dump()
+                model, request = card.name, parse_request(job.request)
+                source = uploads.source_for(service.db, job.tenant, request)
+                recipe = resolve(request, card, source).model_dump()
     expires_at = retention.expires_at(service.db, job, service.settings.retention_days)
     return Video.of(job, model, recipe, expires_at)
 

@@ -102,3 +102,26 @@ def test_every_shape_of_nvidias_rows_runs(reelq, client):
         assert (row.job.output.num_frames, row.job.warnings) == (count + 1, [])
         assert client.actions(row.job).shape == (count, len(rows(1, domain)[0]))
     assert "9 unchanged" in reelq(*submit).out
+
+
+@pytest.mark.parametrize("deployment", ["embedded"])
+@pytest.mark.parametrize("mode", ["forward_dynamics", "inverse_dynamics"])
+def test_the_cookbooks_calls_to_vllm_omni_get_its_answer(live, mode):
+    frames, given = pixels(5, 50, 32), rows(4, "av")
+    extra = dict(action_mode=mode, domain_name="av", action_chunk_size=4, image_size=256)
+    extra |= dict(view_point="ego_view", guardrails=False)
+    form = dict(prompt=" ", num_frames=5, fps=10, num_inference_steps=1, guidance_scale=1.0, seed=0)
+    if mode == "forward_dynamics":
+        extra, form, file = extra | {"action": given}, form | {"size": "50x32"}, image(frames[0])
+    else:
+        extra, file = extra | {"raw_action_dim": 9}, video(frames, rate=10)
+    form["extra_params"] = json.dumps(extra)
+    queued = live.http.post("/v1/videos", data=form, files={"input_reference": file}).json()
+    assert (queued["size"], queued["num_frames"], queued["action"]) == ("48x32", 5, None)
+    live.succeeded(queued)
+    done = live.http.get(f"/v1/videos/{queued['id']}").json()
+    data = done["action"].pop("data")
+    described = dict(shape=[4, 9], dtype="float32", raw_action_dim=9, action_mode=mode, domain_id=1)
+    assert (done["action"], np.shape(data)) == (described, (4, 9))
+    assert (data == given) == bool(done["warnings"]) == (mode == "forward_dynamics")
+    assert frames_of(live.http.get(f"/v1/videos/{done['id']}/content").content).shape[0] == 5

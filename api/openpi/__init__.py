@@ -1,0 +1,1 @@
+"""The websocket over which OpenPI clients ask a DROID policy for actions."""

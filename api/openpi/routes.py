@@ -1,0 +1,114 @@
+"""The websocket routes. Each observation becomes an interactive job, and its actions the answer."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from numpy.typing import NDArray
+
+from ...jobs.auth.keys import Unauthorized
+from ...jobs.errors import Broken, Unavailable
+from ...jobs.service import JobService
+from ...jobs.storage import observations
+from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.jsontext import brief
+from ...spec.request import JobRequest, parse_request
+from ..capacity import in_turn, slot_of
+from ..dependencies import Caller, Service, identify
+from ..v1.calls import run_jobs
+from . import droid
+from .messages import pack, unpack
+
+router = APIRouter()
+
+_QUERY_FIELDS = (
+    *("pool", "model", "seed", "guardrails", "speedup"),
+    *("num_inference_steps", "guidance_scale", "flow_shift", "action_chunk_size"),
+)
+
+
+@router.websocket("/v1/realtime/robot/openpi")
+async def as_vllm_omni(socket: WebSocket, caller: Caller, service: Service) -> None:
+    await _Connection(socket, service).serve(lambda actions: actions)
+
+
+@router.websocket("/")
+async def as_openpi(socket: WebSocket, caller: Caller, service: Service) -> None:
+    """A client that is given only a host and a port comes here. It expects a map in answer."""
+    # The first name is that of OpenPI's own server, and the second that of NVIDIA's.
+    await _Connection(socket, service).serve(lambda rows: {"actions": rows, "action": rows})
+
+
+class _Connection:
+    def __init__(self, socket: WebSocket, service: JobService) -> None:
+        self._socket, self._service, self._slot = socket, service, slot_of(socket)
+        if unknown := [name for name in socket.query_params if name not in _QUERY_FIELDS]:
+            known = ", ".join(_QUERY_FIELDS)
+            raise InvalidRequest(f"{brief(unknown[0])} is not a parameter here; use {known}")
+        self._request("A check of the parameters", observations.new_id())
+        self._slot.hold(self._slot.capacity.robots, 1)
+        self._slot.start_waiting()
+
+    async def serve(self, wrap: Callable[[NDArray[np.float32]], object]) -> None:
+        socket = self._socket
+        await socket.accept()
+        self._next = asyncio.ensure_future(socket.receive())
+        try:
+            await socket.send_bytes(pack(droid.METADATA))
+            while (message := await self._next)["type"] == "websocket.receive":
+                # Listening during a call is how we notice that the client has gone.
+                self._next = asyncio.ensure_future(socket.receive())
+                try:
+                    await socket.send_bytes(pack(await self._answer(message.get("bytes"), wrap)))
+                except ReelqError as error:
+                    # A client raises on text. It would take a binary answer for actions.
+                    await socket.send_text(f"{error.code}: {error.message}")
+                    if isinstance(error, Unauthorized):
+                        return await socket.close(1008)
+                finally:
+                    self._slot.hold(self._slot.capacity.memory, 0)
+        except WebSocketDisconnect:
+            pass
+        finally:
+            self._next.cancel()
+
+    async def _answer(
+        self, data: bytes | None, wrap: Callable[[NDArray[np.float32]], object]
+    ) -> object:
+        socket, service = self._socket, self._service
+        caller = await identify(socket)  # The key may have been revoked since the handshake.
+        if data is None:
+            raise InvalidRequest("The message is text; send MessagePack in a binary message")
+        self._slot.hold(self._slot.capacity.memory, 2 * len(data))
+        message = await in_turn(socket, unpack, data)
+        if isinstance(endpoint := message.get("endpoint"), str) and endpoint == "reset":
+            return {"status": "reset successful"}  # No call depends on an earlier one.
+        seen, name = await in_turn(socket, droid.Observation.of, message), observations.new_id()
+        request, where = self._request(seen.prompt, name), (service.db, service.store, name)
+        try:
+            await in_turn(socket, observations.put, *where, seen.picture, seen.state)
+            (job,) = await run_jobs(
+                socket, caller, service, [request], self._while_open, observed=True
+            )
+        finally:
+            with suppress(Unavailable, Broken):  # Upkeep deletes it later.
+                await asyncio.shield(asyncio.to_thread(observations.delete, *where))
+        return wrap(droid.for_robot(await in_turn(socket, service.actions, job.id, None)))
+
+    async def _while_open(self, work: Awaitable[None]) -> None:
+        working = asyncio.ensure_future(work)
+        try:
+            either: list[asyncio.Future[Any]] = [working, self._next]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if self._next.done() and self._next.result()["type"] != "websocket.receive":
+                raise WebSocketDisconnect
+            await working
+        finally:
+            working.cancel()
+
+    def _request(self, prompt: str, observation: str) -> JobRequest:
+        own = {"prompt": prompt, "input": observation}
+        return parse_request(droid.REQUEST | dict(self._socket.query_params) | own)

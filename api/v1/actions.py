@@ -1,0 +1,89 @@
+"""Translates vLLM-Omni's action fields, and gives a job's actions the form of its answer."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from ...spec.actions import DOMAINS, Actions
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import brief, load_json
+from ...spec.sizes import TIERS
+
+
+class VideoAction(BaseModel):
+    data: list[list[float]]
+    shape: tuple[int, int]
+    dtype: Literal["float32"] = "float32"
+    raw_action_dim: int
+    action_mode: str
+    domain_id: int
+
+    @classmethod
+    def of(cls, actions: Actions, mode: str) -> Self:
+        return cls(
+            data=actions.data,
+            shape=actions.shape,
+            raw_action_dim=actions.shape[1],
+            action_mode=mode,
+            domain_id=DOMAINS[actions.domain_name].id,
+        )
+
+
+def translate_actions(fields: dict[str, Any]) -> str | None:
+    """Change the fields of a call with an `action_mode` into ours.
+
+    Returns the size in pixels that the call asks for, if any, which can only pick a tier.
+    """
+    fields["action_mode"] = str(fields["action_mode"]).strip().lower()
+    if "view_point" in fields:
+        fields.setdefault("action_view_point", fields.pop("view_point"))
+    if "domain_id" in fields:
+        fields["domain_name"] = _domain_name(fields.pop("domain_id"), fields.get("domain_name"))
+    if "action_fps" in fields:
+        rate = fields.pop("action_fps")
+        if _number(fields.setdefault("fps", rate)) != _number(rate):
+            raise InvalidRequest("action_fps: reelq takes one action for each frame; set it to fps")
+    for name in fields.keys() & {"action", "action_stats"}:
+        if isinstance(fields[name], str):
+            try:
+                fields[name] = load_json(fields[name])
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{name}: {error}") from None
+    match fields.get("action"):
+        case [[[*_], *_] as only]:  # This is a batch of one.
+            fields["action"] = only
+    # In vLLM-Omni a call is one chunk, whose length either of these two fields gives.
+    frames = _number(fields.get("num_frames"))
+    if frames and not fields.keys() & {"action_chunk_size", "num_chunks"}:
+        fields["action_chunk_size"] = frames - 1
+    return _choose_tier(fields)
+
+
+def _choose_tier(fields: dict[str, Any]) -> str | None:
+    if "width" in fields and "height" in fields:
+        fields.setdefault("size", f"{fields.pop('width')}x{fields.pop('height')}")
+    if pixels := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", str(fields.get("size"))):
+        area = int(pixels[1]) * int(pixels[2])
+        holding = (
+            tier for tier, sizes in TIERS.items() if any(area <= w * h for w, h in sizes.values())
+        )
+        fields["size"] = next(holding, "720p")
+    for name in ("image_size", "resolution"):
+        if name in fields:
+            fields["size"] = f"{str(fields.pop(name)).removesuffix('p')}p"
+    return pixels[0] if pixels else None
+
+
+def _domain_name(number: object, name: object) -> str:
+    names = [each for each, domain in DOMAINS.items() if domain.id == _number(number)]
+    if not names:
+        raise InvalidRequest(f"domain_id: {brief(number)} is no published domain; give domain_name")
+    if name is not None and str(name).strip().lower() not in names:
+        raise InvalidRequest(f"domain_id: {number} is {names[0]}, not {brief(name)}; give only one")
+    return names[0] if name is None else str(name)
+
+
+def _number(value: object) -> float | None:
+    """A form sends numbers as text."""
+    return float(str(value)) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", str(value)) else None
