@@ -3,7 +3,6 @@
 The two run one after the other, since they would not fit on the GPU together.
 """
 
-import gc
 import hashlib
 import math
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
 from .reference import Reference
-from .timing import Clock, decode_latents, enough, header, step_seconds
+from .timing import Clock, decode_latents, enough, header, release_memory, step_seconds
 
 # The pixels of this many latent frames are compared. Decoding them also warms up the decoder.
 _COMPARED_FRAMES = 3
@@ -80,7 +79,7 @@ def compare(
     runs = [_describe(case) for case in cases]
     if with_reference:
         say("Loading diffusers")
-        _release(device)
+        release_memory(device)
         reference = Reference(plan.card.architecture, folder, getattr(torch, plan.dtype), device)
         for case, run in zip(cases, runs, strict=True):
             say(f"diffusers at {run['size']}")
@@ -116,7 +115,7 @@ def _run_ours(
 
 
 def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
-    _release(engine.device)
+    release_memory(engine.device)
     clock = Clock(engine.device)
     generation = engine.begin(recipe, {})
     text, video = clock.lap(), generation.streams["video"]
@@ -136,7 +135,7 @@ def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
 
 
 def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Stages, Sample]:
-    _release(reference.device)
+    release_memory(reference.device)
     clock, laps = Clock(reference.device), list[float]()
 
     def stop() -> bool:
@@ -177,10 +176,3 @@ def _describe(case: _Case) -> dict[str, Any]:
         "first_step_sha256": hashlib.sha256(case.sample.change.numpy().tobytes()).hexdigest(),
         "ours": asdict(case.stages),
     }
-
-
-def _release(device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)

@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor, nn
 
+from ..engine.checkpoint.names import ACTION_EMBEDDING
 from ..engine.checkpoint.weights import TensorSlice, open_weights
 from ..engine.text.cache import TokenIds
+from ..spec.actions import ViewPoint
 from ..spec.architecture import Architecture, DistilledConfig
 from ..spec.errors import CannotServe
 from ..spec.recipe import Recipe
@@ -44,7 +48,10 @@ class Reference:
 
         diffusers: Any = importlib.import_module("diffusers")  # Its type stubs lack most methods.
 
-        silent = model.transformer.model_copy(update={"sound_gen": False})
+        acts = model.transformer.action_gen and ACTION_EMBEDDING in open_weights(
+            folder, "transformer"
+        )
+        silent = model.transformer.model_copy(update={"sound_gen": False, "action_gen": acts})
         with init_empty_weights(include_buffers=False):
             transformer = diffusers.Cosmos3OmniTransformer(**silent.model_dump())
             vae = diffusers.AutoencoderKLWan(**model.vae.model_dump(mode="json"))
@@ -84,6 +91,16 @@ class Reference:
         with suppress(_Stop):
             self.pipeline(recipe.prompt, callback_on_step_end=after_step, **call_arguments(recipe))
         return seen[0]
+
+    def act(
+        self, recipe: Recipe, prompts: list[TokenIds], tier: str, frames: NDArray[Any]
+    ) -> Tensor:
+        """Run one chunk with actions, from the input's frames. Returns the video's latents."""
+        self.pipeline.tokenize_prompt = lambda *_, **__: (list(prompts[0]), list(prompts[-1]))
+        use_schedule(self.pipeline, self._model.scheduler.model_dump(), recipe)
+        arguments = call_arguments(recipe) | action_arguments(recipe, tier, frames)
+        latents: Tensor = self.pipeline(recipe.prompt, **arguments).video[0]
+        return latents
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
@@ -145,3 +162,21 @@ def call_arguments(recipe: Recipe) -> dict[str, Any]:
         "generator": torch.Generator().manual_seed(recipe.seed),
         "output_type": "latent",
     }
+
+
+def action_arguments(
+    recipe: Recipe, tier: str, frames: NDArray[Any], view_point: ViewPoint = "ego_view"
+) -> dict[str, Any]:
+    """What replaces some of `call_arguments` for a recipe with actions."""
+    diffusers: Any = importlib.import_module("diffusers")
+    assert recipe.actions
+    condition = diffusers.CosmosActionCondition(
+        recipe.actions.mode,
+        recipe.chunk_shape[2] - 1,
+        recipe.actions.domain_name,
+        int(tier.removesuffix("p")),
+        raw_actions=recipe.actions.given and torch.tensor(recipe.actions.given),
+        video=[Image.fromarray(frame) for frame in frames],
+        view_point=view_point,
+    )
+    return {"action": condition, "width": None, "height": None, "num_frames": None}

@@ -1,5 +1,6 @@
 """What the engine's benchmarks share: a clock, their requests, and the header of their results."""
 
+import gc
 import platform
 import statistics
 import time
@@ -39,6 +40,13 @@ class Clock:
             torch.cuda.synchronize(self._device)
         before, self._last = self._last, time.perf_counter()
         return self._last - before
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def enough(laps: list[float], seconds: float) -> bool:

@@ -90,12 +90,12 @@ class JobService:
         await self.waiters.until_ended(job_id, seconds)
         return await asyncio.to_thread(self.get, job_id, tenant, base_url=base_url)
 
-    async def attend(self, job_ids: Sequence[str]) -> None:
+    async def attend(self, job_ids: Sequence[str], urgent: bool = False) -> None:
         """Keep awaited jobs alive, also through an outage, until all end or the API stops."""
         lease = self.settings.lease_seconds
         while not self.waiters.dismissed:
             # Wait before renewing. A renewal locks the row, and a claim skips a locked row.
-            await self.waiters.until_ended(job_ids[0], lease / 4)
+            await self.waiters.until_ended(job_ids[0], lease / 4, urgent)
             with suppress(DatabaseAway):
                 if not (
                     job_ids := await asyncio.to_thread(hang_ups.renew, self.db, job_ids, lease)

@@ -34,7 +34,7 @@ METADATA = {
 """What a client is told when it connects, as vLLM-Omni tells it."""
 
 _IMAGE = "observation/image"
-_CAMERAS = [
+CAMERAS = [
     f"observation/{name}_left" for name in ("wrist_image", "exterior_image_1", "exterior_image_2")
 ]
 _JOINTS = 7
@@ -84,9 +84,9 @@ def _picture(message: dict[str, Any]) -> NDArray[np.uint8]:
     """The wrist camera above the two others at half its size, unless the client has tiled them."""
     if _IMAGE in message:
         return _image(message, _IMAGE)
-    if missing := [name for name in _CAMERAS if name not in message]:
+    if missing := [name for name in CAMERAS if name not in message]:
         raise InvalidRequest(f"The observation needs {_IMAGE}, or else {' and '.join(missing)}")
-    wrist, *others = (_image(message, name) for name in _CAMERAS)
+    wrist, *others = (_image(message, name) for name in CAMERAS)
     height, width = len(wrist) // 2, wrist.shape[1] // 2
     below = np.concatenate([_resized(each, width, height) for each in others], axis=1)
     return np.concatenate([wrist[:, : 2 * width], below])

@@ -84,7 +84,7 @@ async def run_jobs(
     slot_of(http).start_waiting()
     try:
         await in_turn(http, submit)
-        await watch(service.attend(ids))
+        await watch(service.attend(ids, urgent=requests[0].is_observation))
         jobs = await in_turn(http, results)
         for job in jobs:
             if not job.finished:

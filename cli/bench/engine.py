@@ -1,4 +1,4 @@
-"""`reelq bench engine`, `ranks` and `quality`, which run the engine in this process."""
+"""`reelq bench engine`, `ranks`, `quality` and `actions`, which run the engine in this process."""
 
 import os
 from pathlib import Path
@@ -151,6 +151,39 @@ def bench_quality(
                 [("PROMPT", "SPEEDUP", "STEPS", "SECONDS", "PSNR", "SSIM", "FLICKER"), *rows]
             )
             note(f"The frames are in {picture}")
+
+
+@with_engine_flags
+def bench_actions(
+    engine: EngineOptions,
+    size: Annotated[str, typer.Option(help="The tier: 256p, 480p, 704p or 720p.")] = "480p",
+    action_chunk_size: Annotated[int, typer.Option(help="The actions in the chunk.")] = 16,
+    num_inference_steps: Annotated[int, typer.Option(help="The denoising steps.")] = 30,
+    repeats: Annotated[int, typer.Option(min=1, help="Take the median of this many runs.")] = 3,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time one chunk of each action mode beside diffusers, on the same weights."""
+    with reporting(as_json):
+        plan = _one_rank(engine, output)
+        from ...bench.actions import compare
+
+        fields = {
+            "action_chunk_size": action_chunk_size,
+            "num_inference_steps": num_inference_steps,
+        }
+        results = compare(plan, size, fields, repeats, note)
+        if not deliver(results, output, as_json):
+            rows = [
+                (
+                    run["mode"],
+                    *(f"{run[key]:.2f}" for key in ("seconds", "diffusers_seconds")),
+                    f"{run['diffusers_seconds'] / run['seconds']:.2f}x",
+                    f"{run['latents_error']:.2g}",
+                )
+                for run in results["runs"]
+            ]
+            print_table([("MODE", "REELQ, S", "DIFFUSERS, S", "SPEED", "LATENTS DIFFER BY"), *rows])
 
 
 def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:

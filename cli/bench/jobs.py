@@ -1,4 +1,4 @@
-"""`reelq bench jobs` times whole jobs on a running server."""
+"""`reelq bench jobs` and `openpi` time whole jobs on a running server."""
 
 from typing import Annotated
 
@@ -46,3 +46,23 @@ def bench_jobs(
     print_table([names, *rows])
     if results["backlog"]:
         print(f"Idle between the jobs of a backlog: {results['backlog']['idle_share']:.2%}")
+
+
+def bench_openpi(
+    calls: Annotated[int, typer.Option(min=1, max=10_000, help="How many calls to time.")] = 30,
+    url: Url = None,
+    api_key: ApiKey = None,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time OpenPI calls on an idle server, and what the service adds to their time on the GPU."""
+    from ...bench.openpi import measure
+    from ...client.client import DEFAULT_URL
+
+    with reporting(as_json):
+        if output is not None:
+            writable(output)
+        results = measure(url or DEFAULT_URL, api_key, calls, note)
+        if not deliver(results, output, as_json):
+            medians = [f"{1000 * seconds:.0f}" for seconds in results["median"].values()]
+            print_table([("MEDIAN CALL, MS", "ON THE GPU, MS", "ADDED, MS"), medians])

@@ -11,6 +11,8 @@ from ..db.tables import jobs
 from ..errors import DatabaseAway, DatabaseBroken
 
 _POLL_SECONDS = 0.04
+# A robot stands still while it waits, so its jobs are looked at more often.
+_URGENT_POLL_SECONDS = 0.01
 _IDS_A_QUERY = 1000
 _UNFINISHED = sa.select(jobs.c.id).where(
     jobs.c.id.in_(sa.bindparam("ids", expanding=True)), jobs.c.finished_at.is_(None)
@@ -23,19 +25,22 @@ class Waiters:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._waiting: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._urgent = 0
         self._watcher: asyncio.Task[None] | None = None
         self.dismissed = False
 
-    async def until_ended(self, job_id: str, seconds: float) -> None:
+    async def until_ended(self, job_id: str, seconds: float, urgent: bool = False) -> None:
         """Return when the job has ended or is deleted, or after `seconds`."""
         ended = asyncio.Event()
         self._waiting[job_id].add(ended)
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
+        self._urgent += urgent
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), seconds)
         finally:
+            self._urgent -= urgent
             self._waiting[job_id].discard(ended)
             if not self._waiting[job_id]:
                 del self._waiting[job_id]
@@ -52,7 +57,8 @@ class Waiters:
                 for job_id in set(ids) - still:
                     for ended in self._waiting.get(job_id, ()):
                         ended.set()
-            await asyncio.sleep(_POLL_SECONDS * (1 + len(ids) / _IDS_A_QUERY))
+            pause = _URGENT_POLL_SECONDS if self._urgent else _POLL_SECONDS
+            await asyncio.sleep(pause + _POLL_SECONDS * len(ids) / _IDS_A_QUERY)
 
     def _unfinished(self, ids: list[str]) -> set[str]:
         found: set[str] = set()

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from diffusers import CosmosActionCondition, UniPCMultistepScheduler
-from PIL import Image
+from diffusers import UniPCMultistepScheduler
 
-from reelq.bench.reference import call_arguments, use_schedule
+from reelq.bench.reference import action_arguments, call_arguments, use_schedule
+from reelq.engine import denoiser
 from reelq.spec.errors import InvalidRequest
 from reelq.spec.layout import Layout
 from reelq.spec.plan import GroupPlan
@@ -50,20 +50,13 @@ CASES = {
 def from_diffusers(recipe, frames, fields):
     pipe, actions, seen = pipeline("nano"), recipe.actions, []
     use_schedule(pipe, KARRAS | {"use_native_flow_schedule": False}, recipe)
-    condition = CosmosActionCondition(
-        actions.mode,
-        recipe.chunk_frames - 1,
-        actions.domain_name,
-        int(fields["size"].removesuffix("p")),
-        raw_actions=actions.given and torch.tensor(actions.given),
-        video=[Image.fromarray(frame) for frame in frames],
-        view_point=fields.get("action_view_point", "ego_view"),
+    view_point = fields.get("action_view_point", "ego_view")
+    arguments = call_arguments(recipe) | action_arguments(
+        recipe, fields["size"], frames, view_point
     )
-    arguments = call_arguments(recipe) | dict.fromkeys(("width", "height", "num_frames"))
     result = pipe(
         fields["prompt"],
         fields.get("negative_prompt"),
-        action=condition,
         use_system_prompt=fields.get("use_system_prompt", False),
         callback_on_step_end=lambda *given: seen.append(given[-1]["latents"][0]) or {},
         **arguments | {"output_type": "pil"},
@@ -92,6 +85,23 @@ def test_mode_matches_diffusers(case, device="cpu"):
     torch.testing.assert_close(
         generation.streams["video"].latents.cpu(), latents, rtol=0, atol=1e-4
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", list(CASES)[:3])
+def test_float32_on_the_gpu_matches_diffusers(case):
+    test_mode_matches_diffusers(case, "cuda")
+
+
+@pytest.mark.gpu
+def test_graphs_give_a_rollout_the_same_bits(monkeypatch):
+    on_gpu, start = load_engine("random:tiny", "cuda", dtype="bfloat16"), pixels(1, 48, 32)
+    fields = dict(num_chunks=2, guidance_scale=3, num_inference_steps=8, speedup="fp8")
+    replayed = roll_out(on_gpu, start, "policy", **fields)
+    monkeypatch.setattr(denoiser, "GRAPH_TOKENS", 0)
+    plain = roll_out(on_gpu, start, "policy", **fields)
+    np.testing.assert_array_equal(replayed.actions, plain.actions)
+    np.testing.assert_array_equal(replayed.frames, plain.frames)
 
 
 def state_row_reference(recipe, picture, state):

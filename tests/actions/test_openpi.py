@@ -25,7 +25,7 @@ from support.service import PATIENCE, until
 from support.service_fixtures import cluster_is_slow
 
 PATH = "/v1/realtime/robot/openpi"
-CAMERAS = dict(zip(droid._CAMERAS, pixels(3, 64, 36), strict=True))
+CAMERAS = dict(zip(droid.CAMERAS, pixels(3, 64, 36), strict=True))
 SEEN = CAMERAS | {
     "prompt": "Pick up the cup",
     "observation/joint_position": np.linspace(-1, 1, 7),

@@ -56,6 +56,13 @@ def test_bfloat16_is_held_against_float32(tmp_path):
     assert 1e-3 < errors["ours"]["velocity"] < 1.5 * errors["diffusers"]["velocity"] < 0.1
 
 
+@pytest.mark.slow
+def test_each_action_mode_runs_beside_diffusers_on_the_same_weights():
+    flags = "--device cpu --size 256p --action-chunk-size 4 --num-inference-steps 1 --repeats 1"
+    runs = results(f"actions random:tiny {flags}")["runs"]
+    assert len(runs) == 3 and all(run["latents_error"] < 1e-4 for run in runs)
+
+
 def test_prompts_from_files_are_encoded_again_at_each_size(tmp_path, monkeypatch):
     (tmp_path / "prompt.txt").write_text("word " * 30)
     (tmp_path / "negative.txt").write_text("word " * 50, encoding="utf-16")
