@@ -7,7 +7,10 @@ from playwright.sync_api import expect, sync_playwright
 
 from reelq.jobs.auth import keys
 from support import programs
+from support.actions import pixels, request_for
+from support.samples import image
 from support.service import PATIENCE, QUICK, SLOW
+from support.service_fixtures import cluster_is_slow
 
 MARKUP = (
     "<img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script>"
@@ -95,6 +98,20 @@ def test_a_prompt_from_the_form_becomes_a_clip_that_plays(page, live):
     )
     comes_true(page, "document.querySelector('.poster video')?.readyState >= 2")
     assert all(url.startswith((live.url, "data:")) for url in scripts)
+
+
+@cluster_is_slow
+def test_a_jobs_actions_are_plotted_and_follow_its_clip(page, live):
+    start = live.http.post("/uploads", files={"file": image(pixels(1, 48, 32)[0])}).json()["id"]
+    action = [[step / 4, 0.5] for step in range(4)]
+    request = request_for(
+        "forward_dynamics", input=start, domain_name="pusht", action=action, fps=4
+    )
+    visit(page, live, f"jobs/{live.submit(request)['id']}")
+    expect(page.locator(".trace small")).to_have_text(["0 to 0.75", "0.5 to 0.5"])
+    comes_true(page, PLAYS)
+    page.locator(".screen video").evaluate("video => { video.pause(); video.currentTime = 0.6 }")
+    expect(page.locator(".trace b")).to_have_text(["0.5", "0.5"])
 
 
 @embedded

@@ -1,4 +1,5 @@
 // One job: its clip, where its time went, its attempts and its webhooks.
+import { Actions } from "../actions.js";
 import { path, usePolled } from "../api.js";
 import { Player, jobLink, verdict } from "../clips.js";
 import { ago, bytes, count, duration, moment, plural, text, words } from "../format.js";
@@ -19,7 +20,10 @@ export function Job({ id }) {
             <div class="stack">
               <${Screen} job=${job} /><${Remarks} job=${job} /><${Timings} timings=${job.timings} />
             </div>
-            <div class="stack"><${Texts} job=${job} /><${Details} job=${job} /></div>
+            <div class="stack">
+              ${job.artifacts.actions && html`<${Actions} job=${job} />`}
+              <${Texts} job=${job} /><${Details} job=${job} />
+            </div>
           </div>
           <${Attempts} id=${id} />
           ${job.request.webhook_url && html`<${Deliveries} id=${id} />`}
@@ -31,8 +35,9 @@ export function Job({ id }) {
 
 export function JobActions({ job }) {
   const follow = (again) => (location.hash = jobLink(again.id));
-  const action = job.output
-    ? html`<a class="button" href=${job.output.url} download target="_blank">Download</a>`
+  const file = job.output ?? job.artifacts.actions;
+  const action = file
+    ? html`<a class="button" href=${file.url} download target="_blank">Download</a>`
     : job.finished_at
       ? html`<${Action} key="retry" url=${path`admin/jobs/${job.id}/retry`} then=${follow}>Retry<//>`
       : html`<${Action} key="cancel" url=${path`jobs/${job.id}/cancel`}>Cancel<//>`;
@@ -43,7 +48,7 @@ export function JobActions({ job }) {
 export function Screen({ job }) {
   const left = job.eta_seconds && `About ${duration(Math.ceil(job.eta_seconds))} to go`;
   const inside = {
-    succeeded: () => html`<${Player} job=${job} />`,
+    succeeded: () => job.output && html`<${Player} job=${job} />`,
     running: () => html`<${Steps} progress=${job.progress} /><small>${left}</small>`,
     queued: () =>
       html`<span>Position ${count(job.queue_position)} in the queue</span><small>${left}</small>`,

@@ -42,7 +42,7 @@ export function Overview({ params }) {
   const by = Object.hasOwn(DIMENSIONS, params.by) ? params.by : "tenant";
   const stats = usePolled(`admin/stats${query({ window, group_by: by })}`, 3);
   const workers = usePolled("admin/workers", 3).data?.data;
-  const clips = usePolled("jobs?status=succeeded&limit=10", 5).data?.data;
+  const clips = usePolled("jobs?status=succeeded&limit=10", 5).data?.data.filter((job) => job.output);
   const tabs = (name, options, chosen) =>
     html`<${Tabs} place="overview" ...${{ params, name, options, chosen }} />`;
   return html`
