@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
+from ..spec.actions import Actions
 from ..spec.batch import (
     NAME_PATTERN,
     NAME_RULE,
@@ -19,7 +20,7 @@ from ..spec.batch import (
     RowPage,
 )
 from ..spec.errors import InvalidRequest
-from ..spec.job import Failure, Job
+from ..spec.job import ACTIONS, Failure, Job
 from ..spec.jsontext import brief
 from .errors import ApiError, Unreachable
 from .export.exporter import DELETED, DOWNLOAD_FAILED, Exported, export
@@ -167,20 +168,28 @@ class Batches:
             def report(done: int) -> None:
                 on_progress(done, max(done, batch.rows - batch.unfinished))
 
-            return export(
-                batch, rows, self._try_download, path, format, shard_size, include_flagged, report
-            )
+            fetchers = self._try_download, self._try_actions
+            return export(batch, rows, *fetchers, path, format, shard_size, include_flagged, report)
 
     def _try_download(self, job: Job, path: Path) -> Failure | None:
         try:
             self._download(job, path)
         except ApiError as error:
-            if error.status != 404 and error.code != "checksum_mismatch":
-                raise  # The other clips would fail in the same way.
-            if self._find(Job, f"/jobs/{job.id}") is None:
-                return DELETED
-            return Failure(code=DOWNLOAD_FAILED, message=error.message)
+            return self._why_missing(job, error)
         return None
+
+    def _try_actions(self, job: Job) -> Actions | Failure:
+        try:
+            return self._session.ask(Actions, "GET", f"/jobs/{job.id}/artifacts/{ACTIONS}")
+        except ApiError as error:
+            return self._why_missing(job, error)
+
+    def _why_missing(self, job: Job, error: ApiError) -> Failure:
+        if error.status != 404 and error.code != "checksum_mismatch":
+            raise error  # The other clips would fail in the same way.
+        if self._find(Job, f"/jobs/{job.id}") is None:
+            return DELETED
+        return Failure(code=DOWNLOAD_FAILED, message=error.message)
 
     def _submission(
         self, name: str | None, manifest: Manifest, reset_flags: bool, report: OnProgress

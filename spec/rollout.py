@@ -93,9 +93,7 @@ def frame_size_of(request: JobRequest, source: Source | None) -> tuple[int, int]
 def _domain(request: JobRequest) -> tuple[str, int]:
     """The domain's name, and the width of the job's actions."""
     if (name := request.domain_name) is None:
-        raise InvalidRequest(
-            f"domain_name: action_mode needs one, to say what moves: {', '.join(DOMAINS)}"
-        )
+        raise InvalidRequest("domain_name: action_mode needs one, such as av, umi or droid_lerobot")
     domain, rows = DOMAINS[name], request.action or []
     widths = domain.width, *domain.other_widths
     width = request.raw_action_dim or domain.width

@@ -24,7 +24,8 @@ def submit(
     file: Annotated[
         Path,
         typer.Argument(
-            help="A JSONL, JSON, CSV, TSV, xlsx or text file, or a folder of JSON files."
+            help="A JSONL, JSON, CSV, TSV, xlsx or text file, a folder of JSON files, or a LeRobot "
+            "dataset."
         ),
     ],
     name: Annotated[
@@ -59,6 +60,9 @@ def submit(
     sheet: Annotated[
         str | None, typer.Option(help="The sheet to read, if several in the workbook have prompts.")
     ] = None,
+    camera: Annotated[
+        str | None, typer.Option(help="The camera of a LeRobot dataset to use. Default: its first.")
+    ] = None,
     url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
@@ -83,6 +87,7 @@ def submit(
                 num_outputs=num_outputs,
                 encoding=encoding,
                 sheet=sheet,
+                camera=camera,
                 on_progress=lambda rows: report("Reading", rows),
                 **fields,
             )

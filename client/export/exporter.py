@@ -13,15 +13,16 @@ from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from pathlib import Path
 
+from ...spec.actions import Actions
 from ...spec.batch import Batch, BatchRow
 from ...spec.errors import ReelqError
-from ...spec.job import Failure, Job
+from ...spec.job import ACTIONS, Failure, Job
 from .files import replacing, sha256_of
 from .folder import Format, claim
 from .journal import Journal
 from .layout import Layout
 from .left_out import LeftOut
-from .samples import Sample, intact, key_of, sample_of
+from .samples import Sample, intact, sample_of
 from .videofolder import VideoFolder
 from .webdataset import WebDataset
 
@@ -34,6 +35,7 @@ _DOWNLOADS_AT_ONCE = 8
 
 Download = Callable[[Job, Path], Failure | None]
 """Saves a job's clip, or returns why this one clip cannot be had."""
+FetchActions = Callable[[Job], Actions | Failure]
 
 
 @dataclass
@@ -62,6 +64,7 @@ def export(
     batch: Batch,
     rows: Iterable[BatchRow],
     download: Download,
+    fetch_actions: FetchActions,
     folder: Path,
     format: Format,
     shard_size: int | None,
@@ -80,6 +83,10 @@ def export(
                 layout: Layout
                 if format == "webdataset":
                     layout = WebDataset(folder, shard_size)
+                elif format == "lerobot":
+                    from .lerobot import LeRobot  # NumPy is slow to import.
+
+                    layout = LeRobot(folder, threads, stack)
                 else:
                     layout = VideoFolder(folder, threads, stack)
                 run = _Run(
@@ -89,19 +96,24 @@ def export(
                     left_out,
                     threads,
                     download,
+                    fetch_actions,
                     include_flagged,
                     on_progress,
                 )
                 on_disk = layout.groups_on_disk() | journal.groups()
                 for group, some in _by_group(rows, layout.rows_per_group, on_disk):
-                    files = run.update(group, some)
-                    sums.writelines(f"{sha}  {name}\n".encode() for name, sha in files.items())
+                    sums.writelines(_checksum_lines(run.update(group, some)))
+                sums.writelines(_checksum_lines(layout.finish()))
             journal.clear()
     except OSError as error:
         raise ReelqError(f"Cannot write {error.filename or folder}: {error.strerror}") from None
     run.result.left_out = dict(left_out.counts)
     run.result.unfinished = max(batch.rows - run.rows_seen, 0)
     return run.result
+
+
+def _checksum_lines(files: dict[str, str]) -> Iterator[bytes]:
+    return (f"{sha}  {name}\n".encode() for name, sha in files.items())
 
 
 def _by_group(
@@ -124,6 +136,7 @@ class _Run:
     left_out: LeftOut
     threads: Executor
     download: Download
+    fetch_actions: FetchActions
     include_flagged: bool | None
     on_progress: Callable[[int], None]
     result: Exported = field(default_factory=Exported)
@@ -139,8 +152,8 @@ class _Run:
             for key, sample in had.items()
             if not (sample.flagged and self.include_flagged is False)
         }
-        wanted, deleted = self._choose(group, rows, usable)
-        current = self._fetch(group, wanted, usable)
+        wanted, deleted = self._choose(rows, usable)
+        current = self._fetch(group, self._with_actions(wanted, usable), usable)
 
         for key, old in had.items():
             if key in current:
@@ -160,16 +173,20 @@ class _Run:
         return self.layout.write(group, samples, obsolete)
 
     def _choose(
-        self, group: int, rows: Iterable[BatchRow], had: dict[str, Sample]
+        self, rows: Iterable[BatchRow], had: dict[str, Sample]
     ) -> tuple[list[Sample], set[str]]:
         """The samples of the rows that belong in the dataset, and the keys of deleted rows."""
         wanted, deleted = [], set()
         for row in rows:
             self.rows_seen += 1
-            old = had.get(key_of(row))
+            path = self.layout.path_of(row)
+            old = had.get(path.rpartition("/")[2])
             with_flag = self.include_flagged or (old and old.flagged)
             if row.job and (row.status == "succeeded" or (row.status == "flagged" and with_flag)):
-                wanted.append(sample_of(row, row.job, self.layout.prefix(group)))
+                if reason := self.layout.refusal(sample := sample_of(row, row.job, path)):
+                    self._leave_out(sample, reason)
+                else:
+                    wanted.append(sample)
             elif row.job and row.reason:
                 self.left_out.add(row.id, row.output_index, row.job.id, row.reason)
             elif old:
@@ -177,6 +194,32 @@ class _Run:
             else:
                 self.left_out.add(row.id, row.output_index, "", DELETED)
         return wanted, deleted
+
+    def _leave_out(self, sample: Sample, reason: Failure) -> None:
+        record = sample.record
+        self.left_out.add(record["id"], record["output_index"], record["job_id"], reason)
+
+    def _with_actions(self, wanted: list[Sample], had: dict[str, Sample]) -> list[Sample]:
+        """Add to each record its job's actions, if it has any. Leaves out those that fail."""
+
+        def add(sample: Sample) -> Failure | None:
+            assert sample.job
+            old = had[sample.key].record if sample.key in had else {}
+            if old.get("job_id") == sample.job.id and "actions" in old:
+                sample.record["actions"] = old["actions"]
+            elif isinstance(fetched := self.fetch_actions(sample.job), Failure):
+                return fetched
+            else:
+                sample.record["actions"] = fetched.model_dump_json()
+            return None
+
+        acting = [sample for sample in wanted if sample.job and ACTIONS in sample.job.artifacts]
+        failed = set()
+        for sample, failure in zip(acting, self.threads.map(add, acting), strict=True):
+            if failure:
+                self._leave_out(sample, failure)
+                failed.add(sample.key)
+        return [sample for sample in wanted if sample.key not in failed]
 
     def _fetch(self, group: int, wanted: list[Sample], had: dict[str, Sample]) -> dict[str, Sample]:
         """Download the clips that the folder lacks. Returns the samples whose clips it now has."""
@@ -193,8 +236,7 @@ class _Run:
         results = self.threads.map(lambda sample: self._fetch_one(sample, folder), missing)
         for to_go, sample, result in zip(range(len(missing), 0, -1), missing, results, strict=True):
             if isinstance(result, Failure):
-                record = sample.record
-                self.left_out.add(record["id"], record["output_index"], record["job_id"], result)
+                self._leave_out(sample, result)
             else:
                 present[sample.key] = sample
                 self.result.downloaded += result

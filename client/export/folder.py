@@ -13,13 +13,15 @@ from pydantic import BaseModel, ValidationError
 
 from ...spec.batch import Batch
 from ...spec.errors import InvalidRequest
+from ..parquet import import_pyarrow
 from .files import replacing
 
-Format = Literal["videofolder", "webdataset"]
+Format = Literal["videofolder", "webdataset", "lerobot"]
 
 # A shard of this many clips is about a gigabyte at 720p.
 DEFAULT_SHARD_SIZE = 200
 _WRITTEN = ("clips", "metadata.jsonl", "left_out.csv", "SHA256SUMS", "train-*.tar")
+_WRITTEN_FOR_LEROBOT = ("meta", "data", "videos")
 
 
 class _Marker(BaseModel):
@@ -46,6 +48,8 @@ def claim(folder: Path, batch: Batch, format: Format, shard_size: int | None) ->
         raise InvalidRequest(f"format: {format!r} is not one of {', '.join(get_args(Format))}")
     if shard_size is not None and (format != "webdataset" or shard_size < 1):
         raise InvalidRequest("shard_size: is a number of rows, and only for a webdataset")
+    if format == "lerobot":
+        import_pyarrow()  # Fail before the folder is marked as one of that format.
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".reelq-export.lock").acquire(timeout=0)
@@ -71,7 +75,8 @@ def _read_or_write(folder: Path, new: _Marker) -> _Marker:
         return _Marker.model_validate_json(path.read_bytes())
     except (FileNotFoundError, ValidationError):
         pass
-    if found := next((file for name in _WRITTEN for file in folder.glob(name)), None):
+    names = _WRITTEN + (_WRITTEN_FOR_LEROBOT if new.format == "lerobot" else ())
+    if found := next((file for name in names for file in folder.glob(name)), None):
         raise InvalidRequest(f"{found} would be overwritten; export into another folder")
     with replacing(path) as file:
         file.write(new.model_dump_json().encode())

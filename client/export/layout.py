@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Protocol
 
+from ...spec.batch import BatchRow
+from ...spec.job import Failure
 from .samples import Sample
 
 
@@ -11,8 +13,12 @@ class Layout(Protocol):
 
     rows_per_group: int
 
-    def prefix(self, group: int) -> str:
-        """What goes before a clip's name in its record's `file_name`."""
+    def path_of(self, row: BatchRow) -> str:
+        """The `file_name` of the row's record, without its suffix."""
+
+    def refusal(self, sample: Sample) -> Failure | None:
+        """Why this dataset cannot hold the sample, if it cannot."""
+        return None
 
     def download_folder(self, group: int) -> Path:
         """Where the group's new clips are put before `write` is called."""
@@ -28,3 +34,7 @@ class Layout(Protocol):
         Each sample's clip is either in the group already or in its download folder. Returns the
         SHA-256 of each of the group's files, by its path in the export.
         """
+
+    def finish(self) -> dict[str, str]:
+        """Write what describes the whole dataset, after its last group. Returns as `write` does."""
+        return {}

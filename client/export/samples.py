@@ -16,7 +16,7 @@ from .files import sha256_of
 # `datasets` makes a split of the files that have one of these in their name, and drops the rest.
 _SPLIT_WORDS = re.compile(r"train|val|dev|test")
 _MOST_OF_AN_ID = 60
-_FILE_NAME = re.compile(r"[0-9]{7,12}(-[\w-]*)?\.(mp4|png)")
+_FILE_NAME = re.compile(r"([0-9]{7,12}(-[\w-]*)?|file-[0-9]{3,12})\.(mp4|png)")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Sample:
 
     @property
     def number(self) -> int:
-        return int(self.key.partition("-")[0])
+        return int(self.key.removeprefix("file-").partition("-")[0])
 
     @property
     def flagged(self) -> bool:
@@ -73,12 +73,12 @@ def key_of(row: BatchRow) -> str:
     return "-".join(filter(None, (f"{row.number:07d}", words, str(row.output_index or ""))))
 
 
-def sample_of(row: BatchRow, job: Job, prefix: str) -> Sample:
+def sample_of(row: BatchRow, job: Job, path: str) -> Sample:
     """Each field has one type in all records, because Arrow reads them as a table."""
     assert job.output and job.provenance
     prompt, output = job.request["prompt"], job.output
     record = {
-        "file_name": f"{prefix}{key_of(row)}.{'png' if output.num_frames == 1 else 'mp4'}",
+        "file_name": f"{path}.{'png' if output.num_frames == 1 else 'mp4'}",
         "id": row.id,
         "output_index": row.output_index,
         "prompt": prompt if isinstance(prompt, str) else to_json(prompt),

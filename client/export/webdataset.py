@@ -9,18 +9,20 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
+from ...spec.batch import BatchRow
 from .files import replacing, sha256_of
-from .samples import Sample, parse_sample, to_json
+from .layout import Layout
+from .samples import Sample, key_of, parse_sample, to_json
 
 
-class WebDataset:
+class WebDataset(Layout):
     def __init__(self, folder: Path, rows_per_shard: int) -> None:
         self._folder = folder
         self._inspect = lru_cache(1)(_inspect)
         self.rows_per_group = rows_per_shard
 
-    def prefix(self, group: int) -> str:
-        return ""
+    def path_of(self, row: BatchRow) -> str:
+        return key_of(row)
 
     def download_folder(self, group: int) -> Path:
         """Clips wait here until their shard is packed, so an interrupted export keeps them."""

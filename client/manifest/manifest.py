@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
+from . import lerobot
 from .readers import read_records
 from .records import Record, Unreadable
 from .replay import Replay
@@ -25,7 +26,7 @@ class BadRows(InvalidRequest):
 
 
 class Manifest:
-    """The rows of a file, of a folder of JSON files, or of an iterable of dicts.
+    """The rows of a file, a folder of JSON files, a LeRobot dataset, or an iterable of dicts.
 
     `defaults` are request fields for the rows that leave them out, and `num_outputs` is how many
     clips each row gets. Submitting to a batch adds those that the batch remembers. A bad row does
@@ -39,19 +40,25 @@ class Manifest:
         num_outputs: int | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        camera: str | None = None,
         on_progress: Callable[[int], None] | None = None,
         **defaults: Any,
     ) -> None:
         self.warnings: list[str] = []
         self._records: Callable[[], Iterator[Record]]
-        self._replay = None
-        if isinstance(source, str | os.PathLike):
+        self._closable: Replay | lerobot.Episodes | None = None
+        if isinstance(source, str | os.PathLike) and lerobot.is_dataset(Path(source)):
+            self._folder = Path(source)
+            self._records = self._closable = lerobot.Episodes(self._folder, camera, self._warn)
+        elif camera is not None:
+            raise InvalidRequest("camera: is only for a LeRobot dataset, which has meta/info.json")
+        elif isinstance(source, str | os.PathLike):
             path, encoding = Path(source), encoding and _known(encoding)
             self._folder = path if path.is_dir() else path.parent
             self._records = lambda: read_records(path, encoding, sheet, self._warn)
         else:
             self._folder = Path()
-            self._records = self._replay = Replay(source)
+            self._records = self._closable = Replay(source)
         given = defaults | {"num_outputs": num_outputs}
         self._given = {name: value for name, value in given.items() if value is not None}
         self._inherited: dict[str, Any] = {}
@@ -84,8 +91,8 @@ class Manifest:
 
     def close(self) -> None:
         self._spool.close()
-        if self._replay:
-            self._replay.close()
+        if self._closable:
+            self._closable.close()
 
     def __enter__(self) -> Self:
         return self

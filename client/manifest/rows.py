@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
-from ...spec.actions import ActionMode
+from ...spec.actions import DOMAINS, ActionMode
 from ...spec.batch import BATCH_WIDE, CONTENT_FIELDS, MAX_OUTPUTS, check_fits_batch, row_id
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
@@ -82,7 +82,7 @@ class RowMaker:
         if isinstance(own.get("metadata", {}), dict):
             metadata = own.pop("metadata", {}) | metadata
 
-        fields = record.defaults | self._with_defaults(own, metadata)
+        fields = self._with_suggestions(self._with_defaults(own, metadata), record.defaults)
         request = self._parse(fields)
         self._check_batch_wide(request)
         if (request.seed or 0) + outputs > 2**63:
@@ -160,6 +160,24 @@ class RowMaker:
         if metadata and "metadata" not in own:
             fields["metadata"] = self._defaults.get("metadata", {}) | metadata
         return fields
+
+    def _with_suggestions(
+        self, fields: dict[str, Any], suggested: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Add those of a dataset's own values that suit the row's mode and domain."""
+        both = suggested | fields
+        if "action" not in fields and both.get("action_mode") != "forward_dynamics":
+            both.pop("action", None)
+        if "action_stats" in suggested.keys() - fields.keys():
+            domain = DOMAINS.get(str(both.get("domain_name")).lower())
+            if domain and domain.raw:
+                del both["action_stats"]
+            else:
+                self._warn(
+                    "actions are normalised with the dataset's own statistics; if the model was "
+                    "trained with others, give those as --action-stats"
+                )
+        return both
 
     def _check_batch_wide(self, request: JobRequest) -> None:
         check_fits_batch(request)
