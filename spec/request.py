@@ -14,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -81,6 +82,8 @@ def _no_boolean(value: object) -> object:
 
 
 _NUMBER = BeforeValidator(_no_boolean)
+# The request's schema is copied into OpenAPI's document, where a reference would not resolve.
+_INLINE_STATS = WithJsonSchema(ActionStats.model_json_schema())
 Timestep = Annotated[float, Field(ge=0, le=1000), _NUMBER]
 LatentFrame = Annotated[int, Field(ge=0, le=500), _NUMBER]
 
@@ -161,7 +164,7 @@ class JobRequest(BaseModel):
     action_view_point: ViewPoint | None = None
     """Where the camera is: `ego_view`, the default, `third_person_view`, `wrist_view` or
     `concat_view`."""
-    action_stats: ActionStats | None = None
+    action_stats: Annotated[ActionStats, _INLINE_STATS] | None = None
     """`q01` and `q99` of each column. With them, actions go in and come out in real units."""
     raw_action_dim: Annotated[int, Field(ge=1, le=MAX_WIDTH), _NUMBER] | None = None
     """The values in one action, for a domain that has several forms: `libero` or DROID."""

@@ -20,6 +20,7 @@ from ...spec.jsontext import brief, load_json
 from .encoding import open_text
 
 _MAX_FILE_BYTES = 16 << 20
+_MISSING_VALUE = re.compile(r"nan|-?inf|#?n/a|#.+[!?]", re.I)
 
 
 def with_action_files(fields: dict[str, Any], folder: Path = Path()) -> dict[str, Any]:
@@ -145,7 +146,7 @@ def _read_array(path: Path) -> Any:
 def _read_table(text: str) -> Iterator[list[float]]:
     """Rows of numbers. Above them there may be a title and the columns' names."""
     lines = [line for line in text.splitlines() if line.strip(' \t,;|"')]
-    sample = "".join(line for line in lines[-3:] if not line.startswith("#"))
+    sample = "".join(line for line in lines[-3:] if not line.startswith("# "))
     separator = next((each for each in "\t;|," if each in sample), " ")
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     first_column, started = 0, False
@@ -154,7 +155,7 @@ def _read_table(text: str) -> Iterator[list[float]]:
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            if not cells or cells[0].startswith("#"):
+            if not cells or cells[0].partition(" ")[0] == "#":
                 continue
             if not started and _is_header(cells):
                 first_column = int(cells[0] in ("", "Unnamed: 0"))  # That is pandas's index.
@@ -175,7 +176,7 @@ def _is_header(cells: list[str]) -> bool:
     named = [cell for cell in cells if cell]
     if len(cells) > 2 and named == [str(number) for number in range(len(named))]:
         return True
-    return all(_number(cell) is None and cell.lower() not in ("nan", "inf") for cell in named)
+    return all(_number(cell) is None and not _MISSING_VALUE.fullmatch(cell) for cell in named)
 
 
 def _number(cell: str) -> float | None:
