@@ -63,7 +63,8 @@ class Bench:
         before = len(self.outcomes(job))
         for _ in range(100):
             self.turn()
-            assert self.replica._open or self.replica.finisher.is_empty(within=PATIENCE)
+            is_open = any(each.lease.job.id == job.id for each in self.replica._open)
+            assert is_open or self.replica.finisher.is_empty(within=PATIENCE)
             if len(self.outcomes(job)) > before:
                 return self.queue.get(job.id)
         pytest.fail("No attempt ended")
