@@ -21,8 +21,7 @@ from .jobs.errors import StoreAway, StoreBroken
 from .jobs.fleet import replicas
 from .jobs.fleet.pools import revision_of
 from .jobs.outages import every, retrying
-from .jobs.queue import hang_ups, transitions
-from .jobs.queue.transitions import retry_policy
+from .jobs.queue import hang_ups
 from .jobs.service import JobService
 from .jobs.settings import Settings
 from .jobs.storage import marker
@@ -44,6 +43,7 @@ T = TypeVar("T")
 _START_PATIENCE_SECONDS = 15
 # The name can be fixed, as the lock on the data folder proves that an earlier worker is dead.
 _EMBEDDED_WORKER = "embedded"
+_SCHEMA_CHECK_SECONDS = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -61,6 +61,7 @@ class Deployment:
         self._http: HttpServer | None = None
         self._worker: Worker | None = None
         self._owns_data = False
+        self._outdated: CannotServe | None = None
 
     def __enter__(self) -> Self:
         self._service = self._parts.enter_context(closing(JobService(self._settings)))
@@ -111,36 +112,47 @@ class Deployment:
         self._parts.callback(service.waiters.dismiss)
         self._http.start()
 
-    def add_worker(self, placement: "Placement", pools: Sequence[str], *, rebind: bool) -> None:
+    def add_probes(self, port: int) -> None:
+        """Answer a supervisor's probes for the worker, which is added next."""
+        from .worker.probes import answering_probes
+
+        def readiness() -> str:
+            return self._worker.readiness if self._worker else "starting"
+
+        self._parts.enter_context(answering_probes(port, readiness))
+
+    def add_worker(
+        self, placement: "Placement", pools: Sequence[str], *, rebind: bool, name: str | None = None
+    ) -> None:
         from .worker.scratch import scratch_folder
         from .worker.worker import Worker, new_worker_name
 
         settings, db, store = self._settings, self._service.db, self._service.store
         patiently(lambda: schema.require_current(db))
         patiently(lambda: marker.shares_store(db, store))
-        name = _EMBEDDED_WORKER if self._owns_data else new_worker_name()
+        name = _EMBEDDED_WORKER if self._owns_data else name or new_worker_name()
         scratch = self._parts.enter_context(scratch_folder())
         worker = self._worker = Worker(settings, db, store, placement, pools, name, scratch)
         self._parts.callback(worker.close)
         if self._owns_data:
-            transitions.expire_leases(db, retry_policy(settings), of_worker=name)
             replicas.remove(db, name)
         patiently(lambda: worker.join(rebind=rebind))
         plans = placement.replicas
         log.info(
-            "Loading %s for pool %s: %d x %s on %s",
+            "Loading %s for pool %s: %d x %s on %s, as worker %s",
             *(placement.card.name, ", ".join(pools), len(plans)),
-            *(plans[0].layout.label, plans[0].device),
+            *(plans[0].layout.label, plans[0].device, name),
         )
         worker.start()
 
     def wait_until_ready(self) -> None:
         self._service.db.reserve.fill()
         start_upkeep(self._settings, self._service.db, self._service.store, self._stopped)
+        every(_SCHEMA_CHECK_SECONDS, self._check_schema, self._stopped)
         if self._worker:
             self._worker.wait_until_ready()
 
-    def run(self) -> None:
+    def run(self, exit_when_idle: float | None = None) -> None:
         """Run until a signal comes or a part fails. After SIGTERM, jobs get their grace period."""
         try:
             if self.url:
@@ -148,17 +160,41 @@ class Deployment:
             self.wait_until_ready()
             gc.freeze()  # Otherwise a full garbage collection stalls a request for 100 ms.
             log.info("Application startup complete.")
-            while True:
-                (self._worker.wait if self._worker else time.sleep)(0.5)
-                if self._http:
-                    self._http.require_running()
+            self._serve(exit_when_idle)
         except Terminated:
-            if self._worker:
-                log.info("Stopping; running jobs have %g s", self._settings.grace_seconds)
-                with suppress(Terminated, KeyboardInterrupt):
-                    self._worker.drain()
+            self._drain()
         except KeyboardInterrupt:
             log.info("Stopping")
+
+    def _serve(self, exit_when_idle: float | None) -> None:
+        worker = self._worker
+        while not self._outdated:
+            (worker.wait if worker else time.sleep)(0.25)
+            if self._http:
+                self._http.require_running()
+            if worker and exit_when_idle is not None and worker.has_idled_for(exit_when_idle):
+                log.info("Stopping, since no job has come for %g s", exit_when_idle)
+                return worker.finish()
+        if self._http:
+            self._service.waiters.dismiss()
+            self._http.close()
+        self._drain()
+        raise self._outdated
+
+    def _drain(self) -> None:
+        if self._worker:
+            log.info("Stopping; running jobs have %g s", self._settings.grace_seconds)
+            with suppress(Terminated, KeyboardInterrupt):
+                self._worker.drain()
+
+    def _check_schema(self) -> None:
+        """Stop once a later version has migrated the database, since this one could misread it."""
+        try:
+            schema.require_known(self._service.db)
+        except CannotServe as error:
+            log.warning("The database has been upgraded under this process, so it stops")
+            self._outdated = error
+            self._stopped.set()
 
     def _lock_data_folder(self) -> None:
         folder = self._settings.data_dir

@@ -1,4 +1,4 @@
-"""The routes for operators: usage, workers, and a job's attempts."""
+"""The routes for operators: usage, workers, a pool's demand, and a job's attempts."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -10,9 +10,10 @@ from ..jobs import history
 from ..jobs.db.tables import KEY
 from ..jobs.errors import Conflict, NotFound
 from ..jobs.fleet import workers
+from ..jobs.stats import depth
 from ..jobs.stats.buckets import Window
 from ..jobs.stats.query import StatsRequest, stats
-from ..spec.admin import Attempts, Dimension, Stats, Worker, Workers
+from ..spec.admin import Attempts, Demand, Dimension, Stats, Worker, Workers
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job
 from .dependencies import Admin, Service
@@ -77,8 +78,8 @@ def get_stats(admin: Admin, service: Service, query: Annotated[StatsQuery, Query
 
 @router.get("/workers")
 def list_workers(admin: Admin, service: Service) -> Workers:
-    """List the live workers, with their replicas and the jobs that each replica holds."""
-    return Workers(data=workers.workers(service.db))
+    """List the live workers, the lost ones, and the pools whose jobs no replica can take."""
+    return workers.describe(service.db)
 
 
 @router.post("/workers/{name}/drain", responses=documented(NotFound))
@@ -93,10 +94,22 @@ def resume_worker(name: str, admin: Admin, service: Service) -> Worker:
     return workers.set_drained(service.db, name, False)
 
 
+@router.post("/workers/{name}/forget", status_code=204, responses=documented(NotFound, Conflict))
+def forget_worker(name: str, admin: Admin, service: Service) -> None:
+    """Stop listing a lost worker. That happens by itself after a day."""
+    workers.forget(service.db, name)
+
+
+@router.get("/pools/{name}/demand")
+def get_demand(name: str, admin: Admin, service: Service) -> Demand:
+    """Count the jobs that want a replica of this pool, for an autoscaler."""
+    return Demand(jobs=depth.demand(service.db, name))
+
+
 @router.get("/jobs/{job_id}/attempts", responses=documented(NotFound))
 def list_attempts(job_id: str, admin: Admin, service: Service) -> Attempts:
     """List a job's attempts: where each ran, and how it ended."""
-    return history.attempts_of(service, job_id)
+    return history.attempts_of(service, job_id, None)
 
 
 @router.post("/jobs/{job_id}/retry", status_code=202, responses=documented(NotFound, Conflict))

@@ -14,7 +14,7 @@ class Admission:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A supervisor must not take a busy server for a dead one.
-        if scope["type"] == "lifespan" or scope["path"] == "/health/live":
+        if scope["type"] == "lifespan" or scope["path"] in ("/health/live", "/health/ready"):
             return await self._app(scope, receive, send)
         slot = scope["slot"] = Slot(self._capacity)
         try:

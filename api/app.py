@@ -11,12 +11,13 @@ from ..jobs.errors import Forbidden, Unavailable
 from ..jobs.service import JobService
 from ..jobs.webhooks.sender import Sender
 from ..spec.errors import InvalidRequest
-from . import admin, batches, dashboard, jobs, metrics, public, uploads, v1, webhooks
+from . import admin, batches, dashboard, jobs, keys, metrics, public, uploads, v1, webhooks
 from .access import Access, OwnSiteOnly
 from .admission import Admission
 from .capacity import Capacity
 from .errors import documented, handle_errors
 from .openpi import routes as openpi
+from .read_only import HideWebhookUrls
 
 _DESCRIPTION = """\
 Generates video with NVIDIA Cosmos 3. Submit with `POST /jobs`, wait with
@@ -46,6 +47,7 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service, app.state.access, app.state.capacity = service, access, capacity
+    app.add_middleware(HideWebhookUrls)
     app.add_middleware(OwnSiteOnly, access)
     app.add_middleware(Admission, capacity)
     handle_errors(app)
@@ -56,6 +58,7 @@ def create_app(
         uploads.router,
         batches.router,
         webhooks.router,
+        keys.router,
         admin.router,
         metrics.router,
     ):

@@ -1,10 +1,9 @@
 """The routes that submit, follow and control batches."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from ..jobs.auth.keys import Identity
 from ..jobs.batches.service import BatchService
@@ -24,14 +23,11 @@ from ..spec.batch import (
     RowsTaken,
 )
 from ..spec.job import Tenant
-from ..spec.jsontext import load_json
 from ..spec.request import parse_fields
 from .capacity import in_turn
 from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
 from .errors import documented
-from .wire import Name, PageQuery, Stalled, TooLarge, json_response, read_body
-
-Body = TypeVar("Body", bound=BaseModel)
+from .wire import Name, PageQuery, Stalled, TooLarge, body_of, json_response, read_model
 
 router = APIRouter(prefix="/batches", tags=["Batches"])
 _STEERING = documented(NotFound, Conflict)
@@ -75,23 +71,17 @@ Batches = Annotated[BatchService, Depends(_batches)]
 Owner = Annotated[str, Depends(_named_owner)]
 
 
-def _body_of(model: type[BaseModel]) -> dict[str, Any]:
-    """The OpenAPI entry of a body that `_read` reads, which FastAPI therefore does not see."""
-    content = {"application/json": {"schema": model.model_json_schema()}}
-    return {"requestBody": {"required": True, "content": content}}
-
-
 @router.post(
     "",
     status_code=201,
     response_model=Batch,
     responses={200: {"model": Batch, "description": "It existed"}}
     | documented(Conflict, Stalled, TooLarge),
-    openapi_extra=_body_of(NewBatch),
+    openapi_extra=body_of(NewBatch),
 )
 async def open_batch(http: Request, caller: Caller, batches: Batches) -> Response:
     """Create a batch, or return the one that has this name. Add its rows next, then close it."""
-    new = await _read(http, NewBatch)
+    new = await read_model(http, NewBatch, MAX_BYTES_A_CALL)
     if new.flags:
         await in_turn(http, parse_fields, new.flags.defaults)
     if (url := new.webhook_url) is not None:
@@ -104,11 +94,11 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
 
 
 @router.post(
-    "/estimate", responses=documented(Stalled, TooLarge), openapi_extra=_body_of(EstimateRequest)
+    "/estimate", responses=documented(Stalled, TooLarge), openapi_extra=body_of(EstimateRequest)
 )
 async def estimate_cost(http: Request, caller: Caller, batches: Batches) -> Estimate:
     """Estimate each request's GPU seconds and bytes, or say why it cannot run. Queues nothing."""
-    asked = await _read(http, EstimateRequest)
+    asked = await read_model(http, EstimateRequest, MAX_BYTES_A_CALL)
     return await in_turn(http, batches.estimate, caller.tenant.name, asked)
 
 
@@ -136,7 +126,7 @@ def get_flags(name: str, owner: Owner, batches: Batches) -> Flags | None:
     "/{name}/rows",
     response_model_exclude_defaults=True,
     responses=_STEERING | documented(Stalled, TooLarge, QueueFull),
-    openapi_extra=_body_of(NewRows),
+    openapi_extra=body_of(NewRows),
 )
 async def add_rows(name: str, http: Request, caller: Caller, batches: Batches) -> RowsTaken:
     """Queue the rows that are missing or changed. No clip that a row has had is rendered again.
@@ -144,7 +134,13 @@ async def add_rows(name: str, http: Request, caller: Caller, batches: Batches) -
     The call is safe to repeat. If one row is invalid, none is queued. A 429 means that the rows
     that fit under your limit are queued, and that you should send the same call again later.
     """
-    return await in_turn(http, batches.add_rows, caller.tenant, name, await _read(http, NewRows))
+    return await in_turn(
+        http,
+        batches.add_rows,
+        caller.tenant,
+        name,
+        await read_model(http, NewRows, MAX_BYTES_A_CALL),
+    )
 
 
 @router.get(
@@ -202,13 +198,3 @@ def _owner(caller: Identity, query: OwnerQuery) -> Tenant:
     """The caller's tenant, or the one that an admin names. That one's limits do not apply."""
     name = tenant_filter(caller, query.tenant)
     return caller.tenant if name is None or name == caller.tenant.name else Tenant(name)
-
-
-async def _read(http: Request, model: type[Body]) -> Body:
-    body = await read_body(http, MAX_BYTES_A_CALL)
-    try:
-        return await in_turn(http, model.model_validate_json, body)
-    except ValidationError as error:
-        await in_turn(http, load_json, body)  # It explains broken JSON better.
-        problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
-        raise RequestValidationError(problems) from None

@@ -14,6 +14,7 @@ from ..jobs.errors import Forbidden
 from ..jobs.service import JobService
 from .access import Access
 from .capacity import slot_of
+from .read_only import restrict
 
 
 async def identify(request: HTTPConnection) -> Identity:
@@ -31,6 +32,8 @@ class _Bearer(SecurityBase):
     async def __call__(self, request: HTTPConnection) -> Identity:
         caller = await identify(request)
         slot_of(request).charge_to(caller.tenant.name)
+        if caller.read_only:
+            restrict(request)
         return caller
 
 

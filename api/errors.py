@@ -42,7 +42,7 @@ _FAILED_JOB_STATUSES = {
     "cancelled": 409,
 }
 _ANSWERS: dict[type[ReelqError], tuple[int, str]] = {
-    Unauthorized: (401, "The key is missing, unknown or revoked"),
+    Unauthorized: (401, "The key is missing, unknown, revoked or expired"),
     Forbidden: (403, "This caller may not do that"),
     NotFound: (404, "It does not exist, or it belongs to another tenant"),
     Conflict: (409, "The present state does not allow it"),

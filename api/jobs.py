@@ -6,7 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
+from ..jobs import history
 from ..jobs.errors import Conflict, NotFound, QueueFull
+from ..spec.admin import Attempts
 from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
 from ..spec.jsontext import load_json
 from ..spec.request import MAX_BODY_BYTES, JobRequest, Priority, parse_request
@@ -146,6 +148,12 @@ def get_artifact(job_id: str, name: str, caller: Caller, service: Service) -> Re
         filename = (job_id if name == VIDEO else f"{job_id}.{name}") + file.suffix
         return FileResponse(file, filename=filename, content_disposition_type="inline")
     return RedirectResponse(file, headers={"Cache-Control": "no-store"})
+
+
+@router.get("/{job_id}/attempts", responses=documented(NotFound))
+def get_attempts(job_id: str, caller: Caller, service: Service) -> Attempts:
+    """List a job's attempts: which worker ran each, and how it ended."""
+    return history.attempts_of(service, job_id, caller.scope)
 
 
 @router.post("/{job_id}/cancel", response_model=Job, responses=documented(NotFound, Conflict))

@@ -45,7 +45,7 @@ class _Cluster(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._queue()
-        yield self._replicas()
+        yield from self._fleet()
         totals = defaultdict[str, Totals](Totals, {pool: Totals() for pool in self._pools})
         for _, key, sums, packed in rollups.read(self._db, "month", *_EVER, only={}):
             totals[key.pool].add(sums, *packed)
@@ -58,7 +58,7 @@ class _Cluster(Collector):
             by_pool[pile.key.pool].append(pile)
         for state, text in (
             ("queued", "Jobs that are waiting for a replica"),
-            ("paused", "Queued jobs whose batch is paused, or pinned to another model"),
+            ("paused", "Queued jobs that their batch or their tenant's budget holds back"),
             ("running", "Jobs that a replica is working on"),
         ):
             jobs = GaugeMetricFamily(f"reelq_jobs_{state}", text, labels=["pool", "priority"])
@@ -81,11 +81,12 @@ class _Cluster(Collector):
             backlog.add_metric([pool], sum(pile.work_seconds for pile in piles))
         yield from (wait, backlog)
 
-    def _replicas(self) -> Metric:
+    def _fleet(self) -> Iterator[Metric]:
+        fleet = workers.describe(self._db)
         states = *get_args(ReplicaState), "draining", "drained"
         counts = defaultdict[tuple[str, str], int](int)
         counts.update(dict.fromkeys(product(self._pools, states), 0))
-        for worker in workers.workers(self._db):
+        for worker in fleet.data:
             for replica in worker.replicas:
                 counts[worker.pools[0], worker.drain or replica.state] += 1
         gauge = GaugeMetricFamily(
@@ -95,7 +96,18 @@ class _Cluster(Collector):
         )
         for labels, count in counts.items():
             gauge.add_metric(labels, count)
-        return gauge
+        lost = GaugeMetricFamily(
+            "reelq_workers_lost",
+            "Workers that have died or fallen silent in the last day, under their first pool",
+            labels=["pool"],
+        )
+        unserved = GaugeMetricFamily(
+            "reelq_pool_unserved", "1 while jobs wait that no replica can take", labels=["pool"]
+        )
+        for pool in self._pools:
+            lost.add_metric([pool], sum(worker.pools[0] == pool for worker in fleet.lost))
+            unserved.add_metric([pool], sum(each.pool == pool for each in fleet.unserved))
+        yield from (gauge, lost, unserved)
 
 
 def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:

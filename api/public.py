@@ -1,5 +1,6 @@
 """The routes that need no key: health, and the signed links of a storage folder."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import anyio
@@ -8,6 +9,7 @@ from fastapi.responses import FileResponse, RedirectResponse
 from pydantic import BaseModel
 
 from ..jobs.errors import DatabaseAway, StoreAway, Unavailable
+from ..jobs.service import JobService
 from .capacity import in_turn, slot_of
 from .dependencies import Service
 from .errors import documented
@@ -18,9 +20,16 @@ _HEALTH_SECONDS = 8
 # A link names no tenant, so all downloads by link count as this one. No real name has brackets.
 _LINK_HOLDERS = "(links)"
 
+_Check = tuple[str, type[Unavailable], Callable[[], None]]
+"""What is asked, the error for its silence, and the call that asks it."""
+
 
 class Health(BaseModel):
     status: Literal["healthy"] = "healthy"
+
+
+class Readiness(BaseModel):
+    status: Literal["ready"] = "ready"
 
 
 class Liveness(BaseModel):
@@ -40,17 +49,18 @@ async def health(service: Service) -> Health:
 
     A 503 names the cause. This route is also at `/v1/health`.
     """
-    deadline = anyio.current_time() + _HEALTH_SECONDS
-    for subject, fault, check in (
-        ("database", DatabaseAway, service.check_database),
-        ("storage", StoreAway, service.check_store),
-        ("database", DatabaseAway, service.check_workers),
-    ):
-        with anyio.CancelScope(deadline=deadline) as waiting:
-            await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
-        if waiting.cancelled_caught:
-            raise fault(f"The {subject} gave no answer in {_HEALTH_SECONDS} seconds")
+    await _check(
+        *_of_database_and_store(service), ("database", DatabaseAway, service.check_workers)
+    )
     return Health()
+
+
+@router.head("/health/ready", include_in_schema=False)
+@router.get("/health/ready", responses=documented(Unavailable))
+async def readiness(service: Service) -> Readiness:
+    """Check only that the database and the storage work. Use this as a readiness probe."""
+    await _check(*_of_database_and_store(service))
+    return Readiness()
 
 
 @router.head("/health/live", include_in_schema=False)
@@ -66,3 +76,17 @@ async def signed_file(
 ) -> FileResponse:
     slot_of(http).charge_to(_LINK_HOLDERS)
     return FileResponse(await in_turn(http, service.signed_file, key, expires, signature))
+
+
+def _of_database_and_store(service: JobService) -> tuple[_Check, _Check]:
+    database = "database", DatabaseAway, service.check_database
+    return database, ("storage", StoreAway, service.check_store)
+
+
+async def _check(*checks: _Check) -> None:
+    deadline = anyio.current_time() + _HEALTH_SECONDS
+    for subject, fault, check in checks:
+        with anyio.CancelScope(deadline=deadline) as waiting:
+            await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
+        if waiting.cancelled_caught:
+            raise fault(f"The {subject} gave no answer in {_HEALTH_SECONDS} seconds")

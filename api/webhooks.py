@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel
 
-from ..jobs.errors import NotFound
+from ..jobs.errors import Forbidden, NotFound
 from ..jobs.webhooks import outbox, signing
 from ..spec.webhook import BatchEvent, Delivery, DeliveryPage, DeliveryStatus, JobEvent
 from .dependencies import LARGE_PAGES, Caller, Service, tenant_filter
@@ -31,6 +31,8 @@ class DeliveryQuery(PageQuery):
 @router.get("/secret")
 def get_secret(caller: Caller, service: Service, response: Response) -> Secret:
     """Get the secret that signs your tenant's webhooks."""
+    if caller.read_only:
+        raise Forbidden("This key is read-only, so it may read no secret")
     response.headers["Cache-Control"] = "no-store"
     return Secret(secret=signing.current_secret(service.db, caller.tenant.name))
 

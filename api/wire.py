@@ -3,16 +3,19 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
 from ..spec.errors import ReelqError
-from .capacity import slot_of
+from ..spec.jsontext import load_json
+from .capacity import in_turn, slot_of
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
 
 STALL_SECONDS = 30
 _LEAST_BYTES_A_SECOND = 1000
@@ -48,6 +51,22 @@ async def read_body(request: Request, limit: int) -> bytes:
         chunks.append(chunk)
         slot.hold(slot.capacity.memory, memory := memory + memory_for(chunk))
     return b"".join(chunks)
+
+
+async def read_model(request: Request, model: type[Model], limit: int) -> Model:
+    body = await read_body(request, limit)
+    try:
+        return await in_turn(request, model.model_validate_json, body)
+    except ValidationError as error:
+        await in_turn(request, load_json, body)  # It explains broken JSON better.
+        problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
+        raise RequestValidationError(problems) from None
+
+
+def body_of(model: type[BaseModel]) -> dict[str, Any]:
+    """The OpenAPI entry of a body that `read_model` reads, which FastAPI therefore does not see."""
+    content = {"application/json": {"schema": model.model_json_schema()}}
+    return {"requestBody": {"required": True, "content": content}}
 
 
 def memory_for(text: bytes) -> int:

@@ -12,7 +12,7 @@ import typer
 from .. import __version__
 from ..spec.errors import ReelqError
 from .bench import commands, plan
-from .client import batch, export, generate, jobs, submit
+from .client import batch, export, generate, jobs, submit, usage, workers
 from .output import note
 from .server import doctor, keys, service
 
@@ -47,6 +47,8 @@ app.add_typer(jobs.app, name="jobs")
 app.command()(submit.submit)
 app.add_typer(batch.app, name="batch")
 app.command()(export.export)
+app.command()(usage.usage)
+app.add_typer(workers.app, name="workers")
 app.add_typer(keys.app, name="keys")
 app.add_typer(commands.app, name="bench")
 app.command()(plan.plan)

@@ -26,6 +26,17 @@ ApiKey = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the answer, or the error, as JSON.")]
 
 
+def has_subcommand(context: typer.Context) -> bool:
+    """For a group that lists by itself. `reelq jobs --url U show ID` would ignore its --url."""
+    sources = map(context.get_parameter_source, context.params)
+    given = any(source and source.name == "COMMANDLINE" for source in sources)
+    if (command := context.invoked_subcommand) and given:
+        context.fail(
+            f"Put the options after {command}, as in: {context.command_path} {command} --json"
+        )
+    return command is not None
+
+
 @contextlib.contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
     """Under --json, print an error on stdout as well, in the same form as the API's errors."""

@@ -11,6 +11,10 @@ class Forbidden(ReelqError):
     code = "forbidden"
 
 
+class BudgetExhausted(Forbidden):
+    code = "budget_exhausted"
+
+
 class Conflict(ReelqError):
     code = "conflict"
 

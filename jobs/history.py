@@ -7,18 +7,20 @@ from ..spec.job import UNFINISHED, Failure, Job, Tenant
 from ..spec.request import parse_request
 from .db.tables import attempts, lanes
 from .errors import Conflict
+from .fleet.replicas import worker_of
 from .queue import views
 from .service import JobService
 
 
-def attempts_of(service: JobService, job_id: str) -> Attempts:
-    job = views.find(service.db, job_id, None)
+def attempts_of(service: JobService, job_id: str, tenant: str | None) -> Attempts:
+    job = views.find(service.db, job_id, tenant)
     query = sa.select(attempts).filter_by(job_id=job.id).order_by(attempts.c.attempt)
     with service.db.connect() as connection:
         found = [
             Attempt(
                 **row._asdict(),
                 number=row.attempt,
+                worker=worker_of(row.replica_id),
                 replica=row.replica_id,
                 error=row.error_code and Failure(code=row.error_code, message=row.error_message),
             )
@@ -32,6 +34,7 @@ def attempts_of(service: JobService, job_id: str) -> Attempts:
     ):
         running = Attempt(
             number=job.attempt,
+            worker=worker_of(job.replica_id),
             replica=job.replica_id,
             layout=job.layout,
             outcome="running",

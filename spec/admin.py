@@ -11,6 +11,8 @@ from .request import Priority
 Dimension = Literal["pool", "layout", "tenant", "batch"]
 Step = Literal["minute", "hour", "day", "month"]
 ReplicaState = Literal["starting", "idle", "busy", "unwell", "stopping"]
+# Where a pool's replicas are in several of these states, the earliest one here is given.
+Shortage = Literal["too_large", "starting", "unwell", "drained", "stopping", "lost", "no_worker"]
 
 
 class _View(BaseModel):
@@ -22,7 +24,7 @@ class Depth(_View):
 
     queued: int
     paused: int
-    """Jobs whose batch is paused, or pinned to another model. `queued` leaves them out."""
+    """Jobs that their batch or their tenant's budget holds back. `queued` leaves them out."""
     running: int
     oldest_wait_seconds: float | None
 
@@ -117,6 +119,12 @@ class Replica(_View):
     id: str
     layout: str
     gpus: int
+    hardware: str | None = None
+    """Such as `2 x NVIDIA H100`."""
+    memory_mb: int | None = None
+    """The memory that the replica may use on each GPU, in MiB."""
+    job_memory_mb: int | None = None
+    """The part of `memory_mb` that the model leaves for a job."""
     state: ReplicaState
     trouble: str | None
     """Why the replica takes no jobs, if something is wrong."""
@@ -126,6 +134,8 @@ class Replica(_View):
 
 class Worker(_View):
     name: str
+    version: str | None = None
+    """The version of reelq that it runs."""
     pools: list[str]
     """The worker's own pool, followed by the pools that it works for when that has no jobs."""
     model: str | None
@@ -136,12 +146,29 @@ class Worker(_View):
     seen_at: datetime
 
 
+class UnservedPool(_View):
+    pool: str
+    cause: Shortage
+    message: str
+
+
 class Workers(_View):
     data: list[Worker]
+    """The live workers."""
+    lost: list[Worker] = []
+    """The workers that have died or fallen silent in the last day, as they were last seen."""
+    unserved: list[UnservedPool] = []
+    """The pools in which jobs wait that no replica can take."""
+
+
+class Demand(_View):
+    jobs: int
+    """The jobs that are running or free to run. It is at least 1 until the pool has a model."""
 
 
 class Attempt(_View):
     number: int
+    worker: str
     replica: str
     layout: str
     outcome: Literal["running", "succeeded", "failed", "cancelled", "handed_back"]

@@ -33,6 +33,7 @@ class Tenant:
     name: str = "default"
     max_queued: int | None = None
     max_priority: Priority = "interactive"
+    max_gpu_hours: float | None = None
 
 
 class _View(BaseModel):

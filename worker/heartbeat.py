@@ -11,7 +11,7 @@ from contextlib import suppress
 from ..jobs.db.database import Database
 from ..jobs.errors import DatabaseAway, DatabaseBroken
 from ..jobs.fleet import replicas
-from ..jobs.fleet.replicas import ReplicaInfo, State
+from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo, State
 from ..jobs.outages import Outage
 from ..jobs.queue import scheduling, transitions
 from .attempt import Lease
@@ -29,14 +29,20 @@ class Heartbeat:
     ) -> None:
         self.pools_to_preempt: set[str] = set()
         """The pools in which an interactive job waits for a bulk job to pause."""
+        self.changed_at = time.monotonic()
+        """When the replica entered its present state."""
         self._db, self._replica, self._leases, self._faults = db, replica, leases, faults
         self._state: tuple[State, str | None] = ("starting", None)
         self._state_lock = threading.Lock()
-        self._renew_seconds = min(replica.lease_seconds / 5, 5.0)
+        self._renew_seconds = min(replica.lease_seconds / 5, POLL_SECONDS)
         self._renewed_at = 0.0
         self._steps_recorded: list[int] = []
         self._woken = threading.Event()
         self._stopped = False
+
+    @property
+    def state(self) -> State:
+        return self._state[0]
 
     def start(self) -> None:
         name = f"heartbeat {self._replica.id}"
@@ -54,6 +60,8 @@ class Heartbeat:
         """Record a change of state. `idle` is always written, since the API turns it to `woken`."""
         with self._state_lock:
             changed, self._state = (state, trouble) != self._state, (state, trouble)
+            if changed:
+                self.changed_at = time.monotonic()
             if (changed or state == "idle") and not self._stopped:
                 with suppress(DatabaseAway, DatabaseBroken):
                     replicas.report(self._db, self._replica, state, trouble)
@@ -64,7 +72,7 @@ class Heartbeat:
                 self._faults.handle(lease, Overdue(cause))
                 self.report("unwell", cause)  # The stuck thread may be the replica's loop.
         if leases := self._leases.held:
-            ours = transitions.held_by(self._db, self._replica.id)
+            ours = transitions.held_by(self._db, self._replica)
             for lease in leases:
                 if lease.ticket not in ours:
                     self._leases.release(lease)

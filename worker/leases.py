@@ -44,7 +44,7 @@ class Leases:
         try:
             if self._claim_in_doubt:
                 # The last claim got no answer, but it may have been committed.
-                for ticket in transitions.held_by(db, replica.id) - set(self._held):
+                for ticket in transitions.held_by(db, replica) - set(self._held):
                     transitions.defer(db, ticket, _UNCONFIRMED, 0, self._retry)
             self._claim_in_doubt = True
             claim = scheduling.claim(db, replica, provenance, self._bulk_share, preempting_in)
@@ -88,7 +88,7 @@ class Leases:
         for lease in self.held:
             self.release(lease)
         with suppress(DatabaseAway, DatabaseBroken):
-            for ticket in transitions.held_by(self._db, self._replica.id):
+            for ticket in transitions.held_by(self._db, self._replica):
                 transitions.hand_back(self._db, ticket, spent.get(ticket, 0))
                 log.info("%s: handed back, since this worker is stopping", ticket.job_id)
 

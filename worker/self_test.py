@@ -22,7 +22,7 @@ def self_test(
     db: Database, store: Store, group: RankGroup, replica: ReplicaInfo, scratch: Path
 ) -> None:
     """Raises whatever a job would meet."""
-    transitions.held_by(db, replica.id)
+    transitions.held_by(db, replica)
     marker.shares_store(db, store)
     card, key = group.plan.card.for_probes(), "self-test"
     recipe, path = resolve(_REQUEST, card), scratch / f"{replica.id}.mp4"

@@ -1,6 +1,7 @@
 """A worker process: one Celery worker for its wake-ups, and a loop for each of its replicas."""
 
 import logging
+import math
 import re
 import secrets
 import socket
@@ -13,8 +14,9 @@ from pathlib import Path
 from ..jobs.db.database import Database
 from ..jobs.errors import DatabaseAway, DatabaseBroken
 from ..jobs.fleet import pools, replicas, wakeups
-from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo
+from ..jobs.fleet.replicas import NAME_HELD_SECONDS, POLL_SECONDS, NameTaken, ReplicaInfo
 from ..jobs.outages import every
+from ..jobs.queue import scheduling, transitions
 from ..jobs.settings import Settings
 from ..jobs.stats.ledger import UPTIME_SECONDS, Meter
 from ..jobs.storage.store import Store
@@ -56,6 +58,8 @@ class Worker:
         self._fatal: Exception | None = None
         self._ended = threading.Event()
         self._consuming = threading.Event()
+        self._process = secrets.token_hex(8)
+        self._held_jobs_at, self._is_stopping = 0.0, False
         self._replicas = []
         for index, plan in enumerate(placement.replicas):
             info = ReplicaInfo(
@@ -67,6 +71,7 @@ class Worker:
                 gpus=plan.layout.gpus,
                 lease_seconds=settings.lease_seconds,
                 capacity=plan.capacity,
+                process=self._process,
             )
             group = RankGroup(plan, patience_seconds(settings))
             self._replicas.append(Replica(settings, db, store, group, info, scratch, self._die))
@@ -77,16 +82,39 @@ class Worker:
         """Still true after `close` if a loop is stuck in a download or a hung database."""
         return any(replica.running for replica in self._replicas)
 
+    @property
+    def readiness(self) -> str:
+        """`ready` if a replica could run a job, even on a drained worker. Otherwise the state."""
+        states = [replica.heartbeat.state for replica in self._replicas]
+        if self._is_stopping:
+            return "stopping"
+        return "ready" if {"idle", "busy"} & set(states) else states[0]
+
     def join(self, *, rebind: bool = False) -> None:
-        """Join the pools. This comes first, so that a refusal comes before any download."""
-        infos = [replica.info for replica in self._replicas]
-        pools.join(self._db, self._card, infos, rebind=rebind)
+        """Join the pools. This comes first, so that a refusal comes before any download.
+
+        A worker that has just died under this name holds it for a few seconds more.
+        """
+        deadline = time.monotonic() + NAME_HELD_SECONDS + POLL_SECONDS
+        while True:
+            try:
+                self._enrol(rebind)
+                break
+            except NameTaken:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(POLL_SECONDS / 4)
+        retry = transitions.retry_policy(self._settings)
+        for job in transitions.expire_leases(self._db, retry, of_worker=self.name):
+            log.warning("%s: taken back from the worker that had this name before", job.id)
+        if replicas.is_drained(self._db, self.name):
+            log.warning("This worker is drained; `reelq workers resume %s` lifts that", self.name)
 
     def start(self) -> None:
         for replica in self._replicas:
             replica.start()
         self._consuming = wakeups.listen(self._settings, self.name, self._wake)
-        every(POLL_SECONDS, self._check_pools, self._ended)
+        every(POLL_SECONDS, self._check_standing, self._ended)
         every(UPTIME_SECONDS, self._meter.record_uptime, self._ended)
 
     def wait_until_ready(self) -> None:
@@ -100,13 +128,31 @@ class Worker:
         self._ended.wait(seconds)
         self._raise_if_dead()
 
+    def has_idled_for(self, seconds: float) -> bool:
+        """Call this often. While the database is away, nobody can tell that no job waits."""
+        moment, beats = time.monotonic(), [replica.heartbeat for replica in self._replicas]
+        if self._holds_jobs:
+            self._held_jobs_at = moment
+            return False
+        since = max(self._held_jobs_at, *(beat.changed_at for beat in beats))
+        if moment - since < seconds or any(beat.state in ("starting", "busy") for beat in beats):
+            return False
+        with suppress(DatabaseAway, DatabaseBroken):
+            return not any(scheduling.has_work(self._db, each.info) for each in self._replicas)
+        return False
+
     def drain(self) -> None:
         """Claim no more, and wait out the grace period for the jobs that can finish in it."""
         deadline = time.monotonic() + self._settings.grace_seconds
-        for replica in self._replicas:
-            replica.drain(deadline)
-        while time.monotonic() < deadline and any(each.holds_jobs for each in self._replicas):
+        self._stop_claiming(deadline)
+        while time.monotonic() < deadline and self._holds_jobs:
             time.sleep(_TICK_SECONDS)
+
+    def finish(self) -> None:
+        """Claim no more, and finish every job, including one that is being claimed just now."""
+        self._stop_claiming(math.inf)
+        while self.running or self._holds_jobs:
+            self.wait(_TICK_SECONDS)
 
     def close(self) -> None:
         self._ended.set()
@@ -121,20 +167,42 @@ class Worker:
         for thread in closing:
             thread.join()
         with suppress(DatabaseAway, DatabaseBroken):
-            replicas.remove(self._db, self.name)
-            # A worker that was refused has no uptime in any pool.
-            if self._replicas[0].ready.is_set():
+            has_served = self._replicas[0].ready.is_set()
+            if self._fatal and has_served:
+                replicas.mark_lost(self._db, self.name, str(self._fatal), process=self._process)
+            else:
+                replicas.remove(self._db, self.name, process=self._process)
+            if has_served:  # A worker that was refused has no uptime in any pool.
                 self._meter.record_uptime()
+
+    @property
+    def _holds_jobs(self) -> bool:
+        return any(replica.holds_jobs for replica in self._replicas)
+
+    def _stop_claiming(self, deadline: float) -> None:
+        self._is_stopping = True
+        for replica in self._replicas:
+            replica.drain(deadline)
+
+    def _enrol(self, rebind: bool = False) -> None:
+        infos = [replica.info for replica in self._replicas]
+        pools.join(self._db, self._card, infos, rebind=rebind)
 
     def _wake(self) -> None:
         for replica in self._replicas:
             replica.wake()
 
-    def _check_pools(self) -> None:
+    def _check_standing(self) -> None:
+        """Exit if another process has taken this worker's name, or another model its pools."""
         info = self._replicas[0].info
+        try:
+            with self._db.connect() as connection:
+                replicas.require_name(connection, info)
+        except NameTaken as error:
+            return self._die(error)
         bindings = pools.bindings(self._db, info.pools)
         if len(bindings) < len(info.pools) and set(bindings.values()) <= {info.binding}:
-            self.join()  # The database was restored from before one of the pools existed.
+            self._enrol()  # The database was restored from before one of the pools existed.
         elif info.binding not in bindings.values():
             model = describe_binding(info.binding, self._card.name)
             self._die(CannotServe(f"Pool {', '.join(info.pools)} is no longer bound to {model}"))

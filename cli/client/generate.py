@@ -1,6 +1,7 @@
 """`reelq generate` makes one clip, on a running server or on a temporary one."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -57,6 +58,7 @@ def generate(
     A temporary server loads the model that --model names, and takes the same engine flags as
     `reelq serve`, such as --dtype.
     """
+    warn = functools.cache(lambda warning: note(f"warning: {warning}"))  # It says each once.
     with reporting(as_json):
         # Check all that can be checked now, before minutes are spent on loading a model.
         prompt, fields = _prompt(prompt, prompt_file), with_action_files(fields)
@@ -69,14 +71,14 @@ def generate(
         with server as (address, request), Client(address, api_key if url else "") as client:
             if file:
                 request = request | {"input": client.upload(file)}
-            job = _follow(client, client.submit(prompt, **request))
+            job = _follow(client, client.submit(prompt, **request), warn)
             path = output or file_name(job)
             with writing(path):
                 client.download(job, path)
             paths = {"path": path} | save_actions(client, job, path)
 
     for warning in _warnings(job):
-        note(f"warning: {warning}")
+        warn(warning)
     if as_json:
         return print_json(job.model_dump() | paths)
     print(*paths.values(), sep="\n")
@@ -130,11 +132,17 @@ def _temporary(
         yield url, {name: value for name, value in fields.items() if name != "model"}
 
 
-def _follow(client: Client, job: Job) -> Job:
+def _follow(client: Client, job: Job, warn: Callable[[str], None]) -> Job:
     """Wait for the job to end. Ctrl-C cancels it, since nobody would fetch its clip."""
     try:
         with _progress_bar() as show:
-            return client.wait(job, on_update=show)
+
+            def on_update(job: Job) -> None:
+                show(job)
+                for warning in job.warnings:  # One may say why the job does not start.
+                    warn(warning)
+
+            return client.wait(job, on_update=on_update)
     except KeyboardInterrupt:
         with contextlib.suppress(ReelqError):
             note(f"Job {job.id} is {client.cancel(job).status}")

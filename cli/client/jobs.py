@@ -2,12 +2,15 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ...client import Client, JobFailed
+from ...client.admin import AdminClient
+from ...spec.admin import Attempt
 from ...spec.errors import ReelqError
 from ...spec.job import ACTIONS, Job, Status
 from ...spec.request import Priority
@@ -16,6 +19,7 @@ from ..output import (
     AsJson,
     Url,
     file_name,
+    has_subcommand,
     print_json,
     print_table,
     reporting,
@@ -39,11 +43,7 @@ def list_jobs(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first. `reelq jobs` alone does the same."""
-    if command := context.invoked_subcommand:
-        # `reelq jobs --url U show ID` would otherwise ignore --url and ask the default server.
-        sources = map(context.get_parameter_source, context.params)
-        if any(source and source.name == "COMMANDLINE" for source in sources):
-            context.fail(f"Put the options after {command}, as in: reelq jobs {command} --json")
+    if has_subcommand(context):
         return
     with reporting(as_json), Client(url, api_key) as client:
         found = client.jobs(status=status, pool=pool, priority=priority)
@@ -60,9 +60,10 @@ app.command("list")(list_jobs)
 
 @app.command()
 def show(job_id: JobId, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
-    """Show one job."""
-    with reporting(as_json), Client(url, api_key) as client:
-        _print_job(client.get(job_id), as_json)
+    """Show one job, with the time of each stage, and the worker and outcome of each attempt."""
+    with reporting(as_json), AdminClient(url, api_key) as client:
+        job = client.get(job_id)
+        _print_job(job, as_json, [] if as_json else client.attempts(job))
 
 
 @app.command()
@@ -144,7 +145,18 @@ def _prompt(job: Job) -> str:
     return text if len(text) <= 50 else f"{text[:47]}..."
 
 
-def _print_job(job: Job, as_json: bool) -> None:
+def _stages(job: Job) -> str | None:
+    timed = job.timings.model_dump(exclude_none=True)
+    return ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in timed.items()) or None
+
+
+def _outcome(attempt: Attempt) -> str:
+    outcome = attempt.outcome.replace("_", " ")
+    line = f"{outcome} on {attempt.replica} ({attempt.layout}), {attempt.gpu_seconds:.2f} GPU s"
+    return f"{line}, {attempt.error.code}: {attempt.error.message}" if attempt.error else line
+
+
+def _print_job(job: Job, as_json: bool, attempts: Sequence[Attempt] = ()) -> None:
     if as_json:
         return print_json(job)
     rows = [
@@ -152,7 +164,10 @@ def _print_job(job: Job, as_json: bool) -> None:
         ("status", _state(job)),
         ("prompt", _prompt(job)),
         ("created", job.created_at),
+        ("worker", attempts[-1].worker if attempts and job.status != "queued" else None),
         ("attempts", job.attempts),
+        *((f"attempt {attempt.number}", _outcome(attempt)) for attempt in attempts),
+        ("stages", _stages(job)),
         ("queue position", job.queue_position),
         ("seconds to go", job.eta_seconds),
         *(("warning", warning) for warning in job.warnings),

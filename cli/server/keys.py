@@ -1,35 +1,62 @@
-"""`reelq keys` manages API keys. It works directly on the database, so it needs no key itself."""
+"""`reelq keys` manages API keys, and the limits of their tenants."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
 
 import typer
 
-from ...spec.errors import CannotServe
 from ...spec.job import Tenant
+from ...spec.keys import MAX_LIMIT, Key, Limits, NewKey
 from ...spec.request import Priority
-from ..output import AsJson, note, print_json, print_table, reporting
+from ..output import ApiKey, AsJson, note, print_json, print_table, reporting
+from .key_stores import key_store
 from .service import DataDir
 
-if TYPE_CHECKING:
-    from ...jobs.db.database import Database
-
 app = typer.Typer(
-    help="Create, list and revoke API keys. Needs the server's REELQ_* settings or --data-dir.",
+    help="Create, list and revoke API keys, and limit tenants. Needs the server's REELQ_* settings "
+    "or --data-dir, or else its --url and an admin key.",
     no_args_is_help=True,
 )
 
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_HEADER = (
+    *("ID", "TENANT", "ROLE", "MAX QUEUED", "MAX PRIORITY", "MAX GPU HOURS"),
+    *("CREATED", "EXPIRES", "REVOKED", "LABEL"),
+)
+
+
+def _moment(text: str) -> datetime:
+    try:
+        if length := re.fullmatch(r"([0-9]+)([smhd])", text):
+            return datetime.now(UTC) + timedelta(**{_UNITS[length[2]]: int(length[1])})
+        moment = datetime.fromisoformat(text)
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(
+            "give a length such as 90d or 12h, or a date as YYYY-MM-DD"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+ServerUrl = Annotated[
+    str | None,
+    typer.Option(help="Work through this server. Default: the database, or else REELQ_URL."),
+]
 TenantName = Annotated[
     str, typer.Option(help="The team or user. All keys of a tenant share its jobs and limits.")
 ]
 MaxQueued = Annotated[
-    int | None, typer.Option(min=1, max=10**9, help="The most jobs that the tenant may queue.")
+    int | None, typer.Option(min=1, max=MAX_LIMIT, help="The most jobs that the tenant may queue.")
 ]
 MaxPriority = Annotated[
     Priority | None, typer.Option(help="The highest priority that the tenant may ask for.")
+]
+MaxGpuHours = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOURS|none",
+        help="The tenant's budget for each calendar month, or none to lift it.",
+    ),
 ]
 
 
@@ -39,56 +66,67 @@ def create(
     admin: Annotated[
         bool, typer.Option("--admin", help="Let the key see and control the work of all tenants.")
     ] = False,
+    read_only: Annotated[
+        bool,
+        typer.Option(
+            "--read-only",
+            help="Let the key change nothing and read no secret. For Prometheus, add --admin.",
+        ),
+    ] = False,
+    expires: Annotated[
+        datetime | None,
+        typer.Option(
+            parser=_moment,
+            metavar="WHEN",
+            help="End the key after a time such as 90d or 12h, or at the start of a date in UTC.",
+        ),
+    ] = None,
     label: Annotated[str, typer.Option(help="A note on what the key is for.")] = "",
     max_queued: MaxQueued = None,
     max_priority: MaxPriority = None,
+    max_gpu_hours: MaxGpuHours = None,
     data_dir: DataDir = None,
+    url: ServerUrl = None,
+    api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a key and print it. It is shown only once, and from now on requests need a key."""
-    from ...jobs.auth import keys
-
-    limits = {"max_queued": max_queued, "max_priority": max_priority}
-    given = {name: value for name, value in limits.items() if value is not None}
-    with reporting(as_json), _database(data_dir, may_be_new=True) as db:
-        key, secret = keys.create(db, tenant, admin=admin, label=label, **given)
+    limits: dict[str, Any] = {"max_queued": max_queued, "max_priority": max_priority}
+    limits = {name: value for name, value in limits.items() if value} | _budget(max_gpu_hours)
+    new = NewKey(
+        tenant=tenant, admin=admin, read_only=read_only, expires_at=expires, label=label, **limits
+    )
+    with reporting(as_json), key_store(url, api_key, data_dir, may_be_new=True) as store:
+        created = store.create_key(new)
     if as_json:
-        return print_json({"key": secret, **asdict(key)})
-    note(f"Created {key.id} for tenant {key.tenant}. Its secret is shown only now:")
-    print(secret)
+        return print_json(created)
+    note(f"Created {created.id} for tenant {created.tenant}. Its secret is shown only now:")
+    print(created.key)
 
 
 @app.command("list")
-def list_keys(data_dir: DataDir = None, as_json: AsJson = False) -> None:
-    """List all keys, including revoked ones, with their tenants' limits."""
-    from ...jobs.auth import keys
-
-    with reporting(as_json), _database(data_dir) as db:
-        found = keys.describe(db)
+def list_keys(
+    data_dir: DataDir = None, url: ServerUrl = None, api_key: ApiKey = None, as_json: AsJson = False
+) -> None:
+    """List all keys, including revoked and expired ones, with their tenants' limits."""
+    with reporting(as_json), key_store(url, api_key, data_dir) as store:
+        found = store.list_keys()
     if as_json:
         return print_json(found)
-    header = ("ID", "TENANT", "ROLE", "MAX QUEUED", "MAX PRIORITY", "CREATED", "REVOKED", "LABEL")
-    rows = [
-        (
-            *(key.id, key.tenant, "admin" if key.admin else "user"),
-            *(key.max_queued, key.max_priority, key.created_at, key.revoked_at, key.label),
-        )
-        for key in found
-    ]
-    print_table([header, *rows])
+    print_table([_HEADER, *map(_row, found)])
 
 
 @app.command()
 def revoke(
     key: Annotated[str, typer.Argument(help="The key's id, or the key itself.")],
     data_dir: DataDir = None,
+    url: ServerUrl = None,
+    api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Revoke a key permanently. Every API process refuses it by the time this returns."""
-    from ...jobs.auth import keys
-
-    with reporting(as_json), _database(data_dir) as db:
-        revoked = keys.revoke(db, key)
+    with reporting(as_json), key_store(url, api_key, data_dir) as store:
+        revoked = store.revoke_key(key)
     if as_json:
         return print_json(revoked)
     print(f"Revoked {revoked.id} of tenant {revoked.tenant}")
@@ -99,37 +137,53 @@ def limit(
     tenant: TenantName,
     max_queued: MaxQueued = None,
     max_priority: MaxPriority = None,
+    max_gpu_hours: MaxGpuHours = None,
     data_dir: DataDir = None,
+    url: ServerUrl = None,
+    api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replace a tenant's limits. A limit that you leave out is removed."""
-    from ...jobs.auth import keys
+    """Set a tenant's limits.
 
-    limits = Tenant(tenant, max_queued, max_priority or Tenant.max_priority)
-    with reporting(as_json), _database(data_dir) as db:
-        keys.set_limits(db, limits)
+    Leaving out --max-queued or --max-priority lifts that limit. A budget stays until you change it.
+    """
+    highest, budget = max_priority or Tenant.max_priority, _budget(max_gpu_hours)
+    limits = Limits(max_queued=max_queued, max_priority=highest, **budget)
+    with reporting(as_json), key_store(url, api_key, data_dir) as store:
+        before = next((key for key in store.list_keys() if key.tenant == tenant), None)
+        after = store.set_limits(tenant, limits)
+    if before and before.max_queued and not max_queued:
+        _warn_of_lifting(f"--max-queued {before.max_queued}")
+    if before and before.max_priority != highest and not max_priority:
+        _warn_of_lifting(f"--max-priority {before.max_priority}")
     if as_json:
-        return print_json(limits)
-    most = max_queued or "any number of"
-    print(f"Tenant {tenant} may queue {most} jobs, at priorities up to {limits.max_priority}")
+        return print_json(after)
+    most, hours = max_queued or "any number of", after.max_gpu_hours
+    print(
+        f"Tenant {tenant} may queue {most} jobs, at priorities up to {highest}"
+        + ("" if hours is None else f", and use {hours:g} GPU hours a month")
+    )
 
 
-@contextlib.contextmanager
-def _database(data_dir: Path | None, *, may_be_new: bool = False) -> Iterator["Database"]:
-    from ...jobs.db import schema
-    from ...jobs.db.database import open_database
-    from ...jobs.settings import load_settings
+def _warn_of_lifting(flag: str) -> None:
+    note(f"warning: this lifted {flag}, which you left out. To keep it, run this again with it")
 
-    settings = load_settings(data_dir=data_dir)
-    is_new = settings.database_url is None and not settings.sqlite_path.exists()
-    if is_new and not may_be_new:
-        raise CannotServe(
-            f"REELQ_DATABASE_URL is not set, and {settings.data_dir} holds no queue. Give this "
-            "command the server's settings or its --data-dir"
-        )
-    with contextlib.closing(open_database(settings)) as db:
-        if is_new:
-            note(f"Starting a new queue in {settings.data_dir.resolve()}")
-            schema.upgrade(db)
-        schema.require_current(db)
-        yield db
+
+def _budget(text: str | None) -> dict[str, Any]:
+    """The change that `--max-gpu-hours` asks for."""
+    if text is None:
+        return {}
+    try:
+        return Limits(max_gpu_hours=None if text.lower() == "none" else float(text)).changes()
+    except ValueError:
+        message = "give a number of hours such as 500, or none"
+        raise typer.BadParameter(message, param_hint="'--max-gpu-hours'") from None
+
+
+def _row(key: Key) -> tuple[object, ...]:
+    role = ("admin" if key.admin else "user") + (",read-only" if key.read_only else "")
+    hours = None if key.max_gpu_hours is None else f"{key.max_gpu_hours:g}"
+    return (
+        *(key.id, key.tenant, role, key.max_queued, key.max_priority, hours),
+        *(key.created_at, key.expires_at, key.revoked_at, key.label),
+    )

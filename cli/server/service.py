@@ -22,6 +22,12 @@ def _pool_names(names: list[str] | None) -> list[str] | None:
     return names
 
 
+def _worker_name(name: str | None) -> str | None:
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}", name):
+        raise typer.BadParameter(f"{name!r} should be up to 253 letters, digits and . _ -")
+    return name
+
+
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[
     int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")
@@ -110,7 +116,30 @@ def api(
 
 @with_engine_flags
 def worker(
-    engine: EngineOptions, data_dir: DataDir = None, pools: Pools = None, rebind: Rebind = False
+    engine: EngineOptions,
+    data_dir: DataDir = None,
+    pools: Pools = None,
+    rebind: Rebind = False,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            callback=_worker_name,
+            help="A name that no other live worker has. Restarted under it, the worker keeps its "
+            "drain and frees its old jobs at once. Default: the host's name and a random ending.",
+        ),
+    ] = None,
+    health_port: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=65535,
+            help="Answer /health/live and /health/ready on this port, at every address.",
+        ),
+    ] = None,
+    exit_when_idle: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="Exit with 0 after this long without a job."),
+    ] = None,
 ) -> None:
     """Run a worker alone, with the API's REELQ_* settings."""
     from ...deployment import Deployment, place_in_pools
@@ -125,8 +154,10 @@ def worker(
             "worker the API's settings, or run both together with `reelq serve`"
         )
     with Deployment(settings) as deployment:
-        deployment.add_worker(placement, pools, rebind=rebind)
-        deployment.run()
+        if health_port:
+            deployment.add_probes(health_port)
+        deployment.add_worker(placement, pools, rebind=rebind, name=name)
+        deployment.run(exit_when_idle)
 
 
 def migrate(

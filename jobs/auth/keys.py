@@ -6,7 +6,7 @@ import re
 import secrets
 import time
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from ...spec.errors import CannotServe, InvalidRequest, ReelqError
 from ...spec.job import Tenant
 from ...spec.jsontext import brief
-from ...spec.request import Priority
+from ...spec.keys import CreatedKey, Key, Limits, NewKey
 from ..db.database import Database, Row, now
 from ..db.tables import api_keys, tenants
 from ..errors import NotFound
@@ -25,12 +25,14 @@ log = logging.getLogger(__name__)
 # returns, so that the change is then in force on every API.
 _TRUST_SECONDS = 0.25
 _FROM_SETTINGS = "REELQ_ADMIN_KEY"
+_TENANT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,62}"
+_LATEST_EXPIRY = datetime(9000, 1, 1, tzinfo=UTC)
 
-
+_LIMITS = tenants.c[tuple(Limits.model_fields)]
 _KEYS = sa.select(
     *(column for column in api_keys.c if column.name != "digest"),
-    tenants.c.max_queued,
-    tenants.c.max_priority,
+    *_LIMITS,
+    (api_keys.c.expires_at <= now()).label("expired"),
 ).join_from(api_keys, tenants)
 _BY_DIGEST = _KEYS.where(api_keys.c.digest == sa.bindparam("digest"))
 _ANY = sa.select(api_keys.c.id).limit(1)
@@ -41,23 +43,10 @@ class Unauthorized(ReelqError):
 
 
 @dataclass(frozen=True)
-class Key:
-    """What is stored of a key. Its secret is not stored."""
-
-    id: str
-    tenant: str
-    admin: bool
-    label: str
-    max_queued: int | None
-    max_priority: Priority
-    created_at: datetime
-    revoked_at: datetime | None
-
-
-@dataclass(frozen=True)
 class Identity:
     tenant: Tenant
     admin: bool
+    read_only: bool = False
 
     @property
     def scope(self) -> str | None:
@@ -69,21 +58,32 @@ ANYONE = Identity(Tenant(), admin=True)
 """The caller of a server that has never had a key."""
 
 
-def create(
-    db: Database, tenant: str, *, admin: bool = False, label: str = "", **limits: Any
-) -> tuple[Key, str]:
-    """Make a key, and return it with its secret. `limits` apply to the whole tenant."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,62}", tenant):
+def issue(db: Database, new: NewKey) -> CreatedKey:
+    """Make a key. Its limits apply to the whole tenant."""
+    if not re.fullmatch(_TENANT_NAME, new.tenant):
         raise InvalidRequest(
-            f"tenant: {brief(tenant)} is not a name; use up to 63 letters, digits and _.@-"
+            f"tenant: {brief(new.tenant)} is not a name; use up to 63 letters, digits and _.@-"
         )
-    if len(label) > 200 or not label.isprintable() or label == _FROM_SETTINGS:
-        raise InvalidRequest(f"label: {brief(label)} is not usable; give one short line of text")
+    if len(new.label) > 200 or not new.label.isprintable() or new.label == _FROM_SETTINGS:
+        raise InvalidRequest(
+            f"label: {brief(new.label)} is not usable; give one short line of text"
+        )
+    if new.expires_at and not db.time() < new.expires_at < _LATEST_EXPIRY:
+        raise InvalidRequest(
+            f"expires_at: {new.expires_at.isoformat()} should be in the future, and before the "
+            f"year {_LATEST_EXPIRY.year}"
+        )
     secret = f"rq_{secrets.token_hex(24)}"
     with db.transaction() as connection:
-        key = _insert(db, connection, secret, tenant, admin, label, **limits)
+        key = _insert(db, connection, secret, new)
     time.sleep(_TRUST_SECONDS)
-    return key, secret
+    return CreatedKey(**key._asdict(), key=secret)
+
+
+def create(db: Database, tenant: str, **fields: Any) -> tuple[Key, str]:
+    """`issue` for the fields of a `NewKey`. Returns the key and its secret."""
+    created = issue(db, NewKey(tenant=tenant, **fields))
+    return created, created.key
 
 
 def adopt_admin_key(db: Database, secret: str) -> None:
@@ -99,7 +99,7 @@ def adopt_admin_key(db: Database, secret: str) -> None:
         known = connection.execute(_BY_DIGEST, {"digest": _digest(secret)}).first()
         if known is None:
             connection.execute(earlier.values(revoked_at=now()))
-            _insert(db, connection, secret, Tenant().name, True, _FROM_SETTINGS)
+            _insert(db, connection, secret, NewKey(admin=True, label=_FROM_SETTINGS))
     if known and known.revoked_at:
         log.warning("%s is key %s, which was revoked; set another", _FROM_SETTINGS, known.id)
 
@@ -112,7 +112,9 @@ def describe(db: Database) -> list[Key]:
 
 def revoke(db: Database, id_or_secret: str) -> Key:
     # The secret is accepted too, since whoever finds a leaked one does not know its id.
-    this = (api_keys.c.id == _ascii(id_or_secret)) | (api_keys.c.digest == _digest(id_or_secret))
+    this = api_keys.c.digest == _digest(id_or_secret)
+    if re.fullmatch(r"key_[0-9a-f]+", id_or_secret):
+        this |= api_keys.c.id == id_or_secret
     with db.connect() as connection:
         first_time = sa.func.coalesce(api_keys.c.revoked_at, now())
         connection.execute(api_keys.update().where(this).values(revoked_at=first_time))
@@ -123,13 +125,22 @@ def revoke(db: Database, id_or_secret: str) -> Key:
     return Key(**row._asdict())
 
 
-def set_limits(db: Database, tenant: Tenant) -> None:
-    update = tenants.update().where(tenants.c.name == _ascii(tenant.name))
-    limits = {"max_queued": tenant.max_queued, "max_priority": tenant.max_priority}
-    with db.connect() as connection:
-        if not connection.execute(update.values(limits)).rowcount:
-            raise NotFound(f"There is no tenant {brief(tenant.name)}; create a key for it first")
-    time.sleep(_TRUST_SECONDS)
+def find_tenant(db: Database, name: str) -> Tenant:
+    if re.fullmatch(_TENANT_NAME, name):
+        with db.connect() as connection:
+            if row := connection.execute(sa.select(*_LIMITS).filter_by(name=name)).first():
+                return Tenant(name, **row._asdict())
+    raise NotFound(f"There is no tenant {brief(name)}; create a key for it first")
+
+
+def set_limits(db: Database, name: str, limits: Limits) -> Tenant:
+    """Change the limits that were given, and keep the others."""
+    find_tenant(db, name)
+    if changes := limits.changes():
+        with db.connect() as connection:
+            connection.execute(tenants.update().filter_by(name=name).values(changes))
+        time.sleep(_TRUST_SECONDS)
+    return find_tenant(db, name)
 
 
 class Keyring:
@@ -181,7 +192,13 @@ class Keyring:
             raise Unauthorized("This server does not know that key; check that it is whole")
         if key.revoked_at:
             raise Unauthorized(f"Key {key.id} has been revoked; ask the operator for a new one")
-        identity = Identity(Tenant(key.tenant, key.max_queued, key.max_priority), key.admin)
+        if key.expired:
+            raise Unauthorized(
+                f"Key {key.id} expired at {key.expires_at:%Y-%m-%d %H:%M} UTC; ask the operator "
+                "for a new one"
+            )
+        tenant = Tenant(key.tenant, key.max_queued, key.max_priority, key.max_gpu_hours)
+        identity = Identity(tenant, key.admin, key.read_only)
         self._recent[digest] = identity, moment + _TRUST_SECONDS
         return identity
 
@@ -190,28 +207,18 @@ class Keyring:
             return connection.execute(_BY_DIGEST, {"digest": digest}).first()
 
 
-def _insert(
-    db: Database,
-    connection: sa.Connection,
-    secret: str,
-    tenant: str,
-    admin: bool,
-    label: str,
-    **limits: Any,
-) -> Key:
-    named = {"name": tenant, **limits}
-    upsert = db.insert(tenants).values(named)
-    connection.execute(upsert.on_conflict_do_update(index_elements=["name"], set_=named))
-    digest = _digest(secret)
-    key = {"id": f"key_{secrets.token_hex(6)}", "tenant": tenant, "admin": admin, "label": label}
-    connection.execute(api_keys.insert().values(digest=digest, created_at=now(), **key))
-    return Key(**connection.execute(_BY_DIGEST, {"digest": digest}).one()._asdict())
+def _insert(db: Database, connection: sa.Connection, secret: str, new: NewKey) -> Row:
+    tenant = {"name": new.tenant, **new.changes()}
+    upsert = db.insert(tenants).values(tenant)
+    connection.execute(upsert.on_conflict_do_update(index_elements=["name"], set_=tenant))
+    digest, fields = _digest(secret), new.model_dump(exclude=set(Limits.model_fields))
+    key = api_keys.insert().values(
+        id=f"key_{secrets.token_hex(6)}", digest=digest, created_at=now()
+    )
+    connection.execute(key.values(fields))
+    return connection.execute(_BY_DIGEST, {"digest": digest}).one()
 
 
 def _digest(secret: str) -> str:
     # A key is 192 random bits, so a slow or salted hash would add nothing.
-    return hashlib.sha256(_ascii(secret).encode()).hexdigest()
-
-
-def _ascii(text: str) -> str:
-    return text.encode("ascii", "backslashreplace").decode()
+    return hashlib.sha256(secret.encode("ascii", "backslashreplace")).hexdigest()

@@ -26,6 +26,7 @@ from ..db.texts import Texts, to_json
 from ..errors import QueueFull
 from ..queue import batch_counts, transitions
 from ..queue.intake import new_job_id, room
+from ..stats.budgets import require_budget
 from ..storage.uploads import require as require_uploads
 from . import control
 from .changes import Change, compare, find_jobs, find_rows, tally
@@ -47,7 +48,7 @@ def add_rows(
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
         changes = compare(db, connection, card, drafts, lock=True)
-        fitting = _fitting(changes, room(db, connection, tenant))
+        fitting = _fitting(db, connection, tenant, changes)
         running = _apply(db, connection, batch, fitting, closed=False)
     for job_id in running:
         transitions.cancel(db, job_id)
@@ -112,22 +113,26 @@ def _retry_rows(
             for draft in drafts
             if (row := rows[draft.identity]).job_id in ended and row.digest == draft.digest
         ]
-        fitting = _fitting(changes, room(db, connection, tenant))
+        fitting = _fitting(db, connection, tenant, changes)
         _apply(db, connection, batch, fitting)
     return Retried(retried=len(fitting), left=len(changes) - len(fitting))
 
 
-def _fitting(changes: list[Change], room: int | None) -> list[Change]:
+def _fitting(
+    db: Database, connection: sa.Connection, tenant: Tenant, changes: list[Change]
+) -> list[Change]:
     """Those of the changes that keep the tenant within its limit on queued jobs."""
-    if room is None:
+    if not all(change.reused for change in changes):
+        require_budget(connection, tenant)
+    if (places := room(db, connection, tenant)) is None:
         return changes
     fitting = []
     for change in changes:
         # A new job that replaces an unfinished one takes over its place.
         if not change.reused and (change.row is None or change.row.outcome):
-            if room <= 0:
+            if places <= 0:
                 continue
-            room -= 1
+            places -= 1
         fitting.append(change)
     return fitting
 

@@ -1,11 +1,17 @@
-"""Subqueries that look at one end of a lane, which takes the same time at any length."""
+"""Subqueries on a lane. They look at one end of it, which takes the same time at any length."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
 
+from ...spec.admission import Size
 from .database import now
-from .tables import has_status, jobs, lanes
+from .tables import has_status, jobs, lanes, tenants
+
+OVER_BUDGET = sa.select(tenants.c.name).where(tenants.c.over_budget_until > now())
+MAY_RUN = sa.and_(lanes.c.open, lanes.c.tenant.not_in(OVER_BUDGET))
+"""The lane's jobs wait only for a replica, and not for their batch or their tenant's budget."""
 
 # A small replica looks only this far for a job that fits it, since a lane may hold a million.
 _LOOK_AHEAD = 1000
@@ -37,3 +43,14 @@ def head_of(lane_id: Any, *, due: bool = True, limited: bool = False) -> sa.Sele
             sa.func.coalesce(head.c.need_pixels, 0) <= sa.bindparam("max_pixels"),
         )
     return query.order_by(head.c.place, head.c.id).limit(1)
+
+
+def too_large_for(limits: Iterable[Size]) -> sa.Exists:
+    """Whether a job near the head of the lane is above all of these limits."""
+    job = jobs.alias()
+    return sa.exists().where(
+        job.c.lane_id == lanes.c.id,
+        has_status("queued", job),
+        job.c.place < end_of_lane("place", lanes.c.id, last=False) + _LOOK_AHEAD,
+        *((job.c.need_tokens > most.tokens) | (job.c.need_pixels > most.pixels) for most in limits),
+    )

@@ -1,5 +1,6 @@
 """Migrates a database to this version's schema, and checks that the schema can be used."""
 
+import logging
 from functools import cache
 from importlib.resources import files
 
@@ -11,14 +12,18 @@ from alembic.script import ScriptDirectory
 
 from ...spec.errors import CannotServe
 from ..errors import DatabaseBroken
-from .database import Database
-from .tables import metadata
+from .database import Database, now
+from .tables import metadata, replicas
+
+log = logging.getLogger(__name__)
 
 _DENIED = sa.text(
     "SELECT privilege || ' on ' || name FROM unnest(CAST(:tables AS text[])) AS name, "
     "unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege "
     "WHERE NOT has_table_privilege(name, privilege)"
 )
+# Every schema since the first has these two columns.
+_LIVE_WORKERS = sa.select(replicas.c.worker).where(replicas.c.live_until > now()).distinct()
 _MOST_NAMED = 5
 
 
@@ -29,8 +34,14 @@ def upgrade(db: Database) -> str:
     """
     config, head = _config(), _revisions()[0]
     with db.connect() as connection:
-        if _known_revision(connection) == head:
+        if (found := _known_revision(connection)) == head:
             return head
+        if found and (running := connection.scalars(_LIVE_WORKERS).all()):
+            log.warning(
+                "Workers of the earlier version may still be running (%s). They cannot use the new "
+                "schema, so restart them and every API now; see the guide on upgrading",
+                ", ".join(running[:_MOST_NAMED]),
+            )
     with db.transaction(deadline=False) as connection:
         db.lock(connection, "schema")
         _known_revision(connection)
@@ -46,10 +57,16 @@ def require_current(db: Database) -> None:
             raise CannotServe(_outdated(found))
 
 
+def require_known(db: Database) -> None:
+    """Raise `CannotServe` if a later version has migrated the database."""
+    with db.connect() as connection:
+        _known_revision(connection)
+
+
 def require_usable(db: Database) -> None:
     """Raise `DatabaseBroken` if a table or a permission is missing, as after a bad restore.
 
-    A newer schema passes, since old processes go on running during an upgrade.
+    A newer schema passes here, since a process that meets one stops by itself.
     """
     with db.connect() as connection:
         found = MigrationContext.configure(connection).get_current_revision()

@@ -28,6 +28,7 @@ def join(
     """Bind a worker's pools to its model, or refuse the worker, and enrol its replicas."""
     with db.transaction() as connection:
         db.lock(connection, "pools")
+        replicas.take_name(db, connection, joining[0])
         _adopt_path_binding(connection, card)
         for name in joining[0].pools:
             _bind(db, connection, name, card, joining, rebind)

@@ -1,11 +1,15 @@
-"""Which replicas are alive, and which of them are free."""
+"""Which replicas are alive, which of them are free, and which process holds a worker's name."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import sqlalchemy as sa
 
+from ... import __version__
 from ...spec.card import Capacity
+from ...spec.errors import CannotServe
 from ..db.database import Database, now
 from ..db.tables import drains, replica_pools, replicas
 
@@ -13,12 +17,26 @@ State = Literal["starting", "idle", "woken", "busy", "unwell", "stopping"]
 
 POLL_SECONDS = 1.0
 """How often an idle replica looks for work unasked, and says that it is idle."""
+NAME_HELD_SECONDS = 5 * POLL_SECONDS
+"""Another process may take a worker's name once the worker has been silent for this long."""
+_LOST_KEPT_SECONDS = 86400
 
 IN_POOLS = replicas.join(replica_pools)
 IS_LIVE = replicas.c.live_until > now()
 IS_DRAINED = sa.exists().where(drains.c.worker == replicas.c.worker).correlate(replicas)
 IS_READY = sa.and_(IS_LIVE, ~IS_DRAINED, replicas.c.state.in_(("idle", "woken", "busy")))
 _STILL_POLLS = sa.and_(replicas.c.seen_at > now(-3 * POLL_SECONDS), ~IS_DRAINED)
+_OF_NAMESAKE = sa.and_(
+    replicas.c.worker == sa.bindparam("worker"), replicas.c.process != sa.bindparam("process")
+)
+NAME_IS_TAKEN = sa.exists().where(
+    _OF_NAMESAKE, IS_LIVE, replicas.c.seen_at > now(-NAME_HELD_SECONDS)
+)
+"""Another process runs under this worker's name. The parameters are a replica's `identity`."""
+
+
+class NameTaken(CannotServe):
+    """Two workers of one name would take each other's jobs for their own."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +52,44 @@ class ReplicaInfo:
     gpus: int
     lease_seconds: float
     capacity: Capacity | None = None
+    process: str = ""
+    """Differs between the processes that run under the worker's name, one after another."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"worker": self.worker, "process": self.process}
+
+
+def worker_of(replica_id: str) -> str:
+    """A replica's id is its worker's name, a dot and a number."""
+    return replica_id.rpartition(".")[0]
+
+
+@lru_cache(256)
+def parse_capacity(document: str | None) -> Capacity | None:
+    return Capacity.model_validate_json(document) if document else None
+
+
+def require_name(connection: sa.Connection, replica: ReplicaInfo) -> None:
+    if connection.scalar(sa.select(NAME_IS_TAKEN), replica.identity):
+        raise NameTaken(
+            f"Another worker is running under the name {replica.worker}; give each its own --name"
+        )
+
+
+def take_name(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> None:
+    """Replace a silent worker of the same name, in the transaction that then enrols this one."""
+    db.lock(connection, f"worker {replica.worker}")
+    require_name(connection, replica)
+    connection.execute(replicas.delete().where(_OF_NAMESAKE), replica.identity)
 
 
 def enrol(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> None:
     row = db.insert(replicas).values(
         id=replica.id,
-        worker=replica.worker,
+        **replica.identity,
+        version=__version__,
+        capacity=replica.capacity and replica.capacity.model_dump_json(),
         layout=replica.layout,
         gpus=replica.gpus,
         home=replica.pools[0],
@@ -55,13 +105,14 @@ def enrol(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> None
 
 
 def report(db: Database, replica: ReplicaInfo, state: State, trouble: str | None = None) -> None:
-    """Record a replica's state, enrolling it again if upkeep had taken it for dead."""
-    update = replicas.update().where(replicas.c.id == replica.id)
+    """Record a replica's state, enrolling it again if it has been forgotten."""
+    update = replicas.update().filter_by(id=replica.id, process=replica.process)
     update = update.values(state=state, trouble=trouble, **_signs_of_life(replica))
     with db.connect() as connection:
         if connection.execute(update).rowcount:
             return
-    with db.transaction() as connection:
+    with suppress(NameTaken), db.transaction() as connection:  # The worker notices, and exits.
+        take_name(db, connection, replica)
         enrol(db, connection, replica)
         connection.execute(update)
 
@@ -100,14 +151,28 @@ def why_none_is_ready(db: Database) -> str | None:
     return f"No worker is ready: replica {other.id} is {state}{detail}"
 
 
-def remove(db: Database, worker: str) -> None:
+def is_drained(db: Database, worker: str) -> bool:
     with db.connect() as connection:
-        connection.execute(replicas.delete().where(replicas.c.worker == worker))
+        return connection.execute(sa.select(drains).filter_by(worker=worker)).first() is not None
 
 
-def remove_dead(db: Database) -> int:
+def remove(db: Database, worker: str, **only: str) -> None:
+    """Take a worker that has stopped in good order off the list."""
     with db.connect() as connection:
-        return connection.execute(replicas.delete().where(replicas.c.live_until < now())).rowcount
+        connection.execute(replicas.delete().filter_by(worker=worker, **only))
+
+
+def mark_lost(db: Database, worker: str, cause: str | None = None, **only: str) -> None:
+    """Show a worker as lost now, without waiting for its silence."""
+    update = replicas.update().filter_by(worker=worker, **only)
+    with db.connect() as connection:
+        connection.execute(update.values(live_until=now(-1), trouble=cause))
+
+
+def forget_long_lost(db: Database) -> int:
+    long_lost = replicas.c.live_until < now(-_LOST_KEPT_SECONDS)
+    with db.connect() as connection:
+        return connection.execute(replicas.delete().where(long_lost)).rowcount
 
 
 def _signs_of_life(replica: ReplicaInfo) -> dict[str, Any]:

@@ -1,23 +1,24 @@
-"""The workers as an operator sees them, and draining one."""
+"""The workers as an operator sees them, and draining or forgetting one."""
 
 from collections import defaultdict
 from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.admin import HeldJob, Replica, Worker
+from ...spec.admin import HeldJob, Replica, Worker, Workers
 from ...spec.job import Progress
 from ...spec.jsontext import brief
 from ..db.database import Database, Row
 from ..db.tables import drains, has_status, jobs, replica_pools, replicas
-from ..errors import NotFound
+from ..errors import Conflict, NotFound
 from . import pools
-from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE
+from .coverage import unserved_pools
+from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE, parse_capacity
 
 _REPLICAS = (
-    sa.select(replicas, replica_pools.c.pool, IS_DRAINED.label("drained"))
+    sa.select(replicas, replica_pools.c.pool, IS_DRAINED.label("drained"), IS_LIVE.label("live"))
     .select_from(IN_POOLS)
-    .where(IS_LIVE)
+    .order_by(replicas.c.id)
 )
 _HELD = (
     sa.select(*jobs.c["id", "tenant", "priority", "step", "steps", "replica_id"])
@@ -26,31 +27,53 @@ _HELD = (
 )
 
 
-def workers(db: Database) -> list[Worker]:
-    with db.connect() as connection:
-        rows = connection.execute(_REPLICAS.order_by(replicas.c.id)).all()
-        running = connection.execute(_HELD).all()
-    models = {pool.name: pool.model for pool in pools.describe(db)}
-    by_worker, held = defaultdict[str, list[Row]](list), defaultdict[str, list[HeldJob]](list)
-    for row in rows:
-        by_worker[row.worker].append(row)
-    for job in running:
-        progress = Progress(step=job.step, steps=job.steps)
-        held[job.replica_id].append(HeldJob(**job._asdict(), progress=progress))
-    return [_worker(rows, held, models) for rows in by_worker.values()]
+def describe(db: Database) -> Workers:
+    live, lost = _live_and_lost(db)
+    return Workers(data=list(live.values()), lost=list(lost.values()), unserved=unserved_pools(db))
 
 
 def set_drained(db: Database, name: str, drained: bool) -> Worker:
     """Every claim checks for a drain, so the change holds from this moment on."""
-    if "\0" not in name:
-        known = sa.select(replicas.c.worker).filter_by(worker=name)
-        start = db.insert(drains).from_select(["worker"], known).on_conflict_do_nothing()
+    live, lost = _live_and_lost(db)
+    if name in live:
+        start = db.insert(drains).values(worker=name).on_conflict_do_nothing()
         with db.connect() as connection:
             connection.execute(start if drained else drains.delete().filter_by(worker=name))
-    for worker in workers(db):
-        if worker.name == name:
-            return worker
-    raise NotFound(f"There is no live worker {brief(name)}; GET /admin/workers lists them")
+        live, lost = _live_and_lost(db)
+    if name in live:
+        return live[name]
+    hint = "it is lost, so start it first" if name in lost else "`reelq workers` lists them"
+    raise NotFound(f"There is no live worker {brief(name)}; {hint}")
+
+
+def forget(db: Database, name: str) -> None:
+    """Stop showing a lost worker. Its drain stays, and it is listed again if it comes back."""
+    live, lost = _live_and_lost(db)
+    if name in live:
+        raise Conflict(f"Worker {name} is alive; only a lost worker can be forgotten")
+    if name not in lost:
+        raise NotFound(f"There is no lost worker {brief(name)}; `reelq workers` lists them")
+    with db.connect() as connection:
+        connection.execute(replicas.delete().where(replicas.c.worker == name, ~IS_LIVE))
+
+
+def _live_and_lost(db: Database) -> tuple[dict[str, Worker], dict[str, Worker]]:
+    """A worker is lost when none of its replicas is live."""
+    with db.connect() as connection:
+        rows = connection.execute(_REPLICAS).all()
+        running = connection.execute(_HELD).all()
+    models = {pool.name: pool.model for pool in pools.describe(db)}
+    live, silent = defaultdict[str, list[Row]](list), defaultdict[str, list[Row]](list)
+    for row in rows:
+        (live if row.live else silent)[row.worker].append(row)
+    held = defaultdict[str, list[HeldJob]](list)
+    for job in running:
+        progress = Progress(step=job.step, steps=job.steps)
+        held[job.replica_id].append(HeldJob(**job._asdict(), progress=progress))
+    return (
+        {name: _worker(own, held, models) for name, own in live.items()},
+        {name: _worker(own, held, models) for name, own in silent.items() if name not in live},
+    )
 
 
 def _worker(rows: list[Row], held: dict[str, list[HeldJob]], models: dict[str, str]) -> Worker:
@@ -60,6 +83,7 @@ def _worker(rows: list[Row], held: dict[str, list[HeldJob]], models: dict[str, s
     busy = any(replica.jobs for replica in own.values())
     return Worker(
         name=first.worker,
+        version=first.version,
         pools=names,
         model=models.get(names[0]),
         drain=("draining" if busy else "drained") if first.drained else None,
@@ -71,4 +95,7 @@ def _worker(rows: list[Row], held: dict[str, list[HeldJob]], models: dict[str, s
 
 def _replica(row: Row, held: list[HeldJob]) -> Replica:
     fields: dict[str, Any] = row._asdict() | {"jobs": held}
+    if capacity := parse_capacity(row.capacity):
+        fields["hardware"] = capacity.replica
+        fields |= {"memory_mb": capacity.memory >> 20, "job_memory_mb": capacity.free >> 20}
     return Replica(**fields | {"state": "idle" if row.state == "woken" else row.state})

@@ -5,8 +5,10 @@ import sqlalchemy as sa
 from ...spec.batch import Batch, Cause
 from ...spec.binding import describe_binding
 from ..db.database import Row, now
+from ..db.lanes import OVER_BUDGET
 from ..db.tables import WITH_JOBS, BatchRecord, batch_rows, has_status, jobs, pools, replica_pools
 from ..fleet.replicas import IN_POOLS, IS_READY
+from ..stats.budgets import held_back
 
 REASONS = {
     "blank": "The clip is one flat colour",
@@ -95,6 +97,8 @@ def _obstacles(connection: sa.Connection, batch: BatchRecord) -> list[str]:
             f"The batch is pinned to {describe_binding(batch.binding, batch.model)}, and waits "
             f"while pool {batch.pool} serves {describe_binding(serves)}"
         )
+    elif batch.unfinished and connection.scalar(OVER_BUDGET.filter_by(name=batch.tenant)):
+        found.append(held_back(batch.tenant))
     elif batch.unfinished and not connection.scalar(sa.select(ready)):
         found.append(f"No worker is ready in pool {batch.pool}")
     return found

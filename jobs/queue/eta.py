@@ -1,4 +1,4 @@
-"""Queue positions and expected times, from a snapshot of the pool's queue that is briefly cached.
+"""A job's position, its expected time and what holds it up, from a briefly cached snapshot.
 
 The estimate assumes that higher priorities go first, and that the lanes of one take turns.
 """
@@ -9,15 +9,18 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from ...spec.admission import Size
 from ...spec.job import PRIORITIES
 from ..db.database import Database, Row
-from ..db.lanes import end_of_lane
+from ..db.lanes import OVER_BUDGET, end_of_lane
 from ..db.tables import JobRecord, has_status, jobs, lanes, pools
+from ..fleet.coverage import Coverage, coverage_of
 from ..fleet.pace import Pace
-from ..fleet.pools import READY_REPLICAS
+from ..stats.budgets import held_back
 
 # A queue up to this length is read whole. A longer one is judged by the places at its lanes' ends,
 # which takes the same time at any length but still counts the jobs cancelled in between.
@@ -28,19 +31,21 @@ _LONG_FRESH_SECONDS = 1.0
 _LANES_A_SECOND = 1000
 
 _POOL = sa.bindparam("pool", type_=sa.Text)
-_PACE = sa.select(
-    pools.c.mean_work, pools.c.mean_busy_seconds, pools.c.mean_finish_seconds, READY_REPLICAS
-).where(pools.c.name == _POOL)
+_PACE = sa.select(pools.c.mean_work, pools.c.mean_busy_seconds, pools.c.mean_finish_seconds).where(
+    pools.c.name == _POOL
+)
 _RUNNING = sa.select(jobs.c.work, jobs.c.step, jobs.c.steps, jobs.c.priority).where(
     has_status("running"), jobs.c.pool == _POOL
 )
 _OPEN_LANES = sa.select(
     lanes.c.id,
+    lanes.c.tenant,
     lanes.c.priority,
     end_of_lane("place", lanes.c.id, last=False).label("first"),
     end_of_lane("place", lanes.c.id, last=True).label("last"),
     end_of_lane("work", lanes.c.id, last=False).label("work"),
 ).where(lanes.c.pool == _POOL, lanes.c.open)
+_NEWEST_LANE = sa.select(sa.func.coalesce(sa.func.max(lanes.c.id), 0))
 _QUEUED = (
     sa.select(*jobs.c["lane_id", "place", "id", "priority", "work"])
     .where(has_status("queued"), jobs.c.lane_id.in_(sa.bindparam("lanes", expanding=True)))
@@ -109,7 +114,7 @@ class _LongQueue:
         self._usual_work = usual_work
         self._lanes = {
             lane_id: (priority, first, last - first + 1, work or usual_work)
-            for lane_id, priority, first, last, work in ends
+            for lane_id, _, priority, first, last, work in ends
         }
         self._rivals = {
             priority: _Rivals([lane[2:] for lane in self._lanes.values() if lane[0] == priority])
@@ -128,13 +133,33 @@ class _LongQueue:
         return sum(count for count, _ in parts), sum(work for _, work in parts)
 
 
+class Eta(NamedTuple):
+    position: int | None = None
+    seconds: float | None = None
+    """The time until the job's result."""
+    warning: str | None = None
+    """Why the job cannot start, unless that is its batch's doing."""
+
+
 @dataclass
 class _Snapshot:
     pace: Pace | None
-    replicas: int
+    coverage: Coverage
+    over_budget: set[str]
+    open_lanes: set[int]
+    newest_lane: int
     running: Sequence[Row]
     queue: _ShortQueue | _LongQueue
     fresh_until: float
+
+    def is_paused(self, job: JobRecord) -> bool:
+        """A lane that is newer than the snapshot is taken to be open."""
+        return job.lane_id <= self.newest_lane and job.lane_id not in self.open_lanes
+
+    def obstacle_of(self, job: JobRecord) -> str | None:
+        if job.tenant in self.over_budget:
+            return held_back(job.tenant)
+        return self.coverage.warning_for(Size(job.need_tokens or 0, job.need_pixels or 0))
 
 
 class EtaEstimator:
@@ -147,24 +172,27 @@ class EtaEstimator:
         if (snapshot := self._snapshots.get(pool)) and isinstance(snapshot.queue, _ShortQueue):
             self._snapshots.pop(pool, None)
 
-    def of(self, job: JobRecord) -> tuple[int | None, float | None]:
-        """An unfinished job's position, if it is queued, and the seconds until its result."""
+    def of(self, job: JobRecord) -> Eta:
+        """The job must be unfinished. Only a queued one has a position."""
         snapshot = self._snapshot(job.pool)
-        pace = snapshot.pace
+        pace, replicas = snapshot.pace, snapshot.coverage.replicas
         if job.status == "running":
-            return None, round(_seconds_left(job, pace) + pace.finish_seconds, 3) if pace else None
+            left = round(_seconds_left(job, pace) + pace.finish_seconds, 3) if pace else None
+            return Eta(seconds=left)
         jobs_ahead, work_ahead = snapshot.queue.ahead_of(job)
-        if pace is None or not snapshot.replicas:
-            return jobs_ahead + 1, None
+        if snapshot.is_paused(job):
+            return Eta(jobs_ahead + 1)
+        if (obstacle := snapshot.obstacle_of(job)) or pace is None:
+            return Eta(jobs_ahead + 1, warning=obstacle)
         # An interactive job does not wait for the bulk jobs that it will pause.
         urgent = job.priority == "interactive"
         blocking = [row for row in snapshot.running if not (urgent and row.priority == "bulk")]
         wait = 0.0
-        if len(blocking) + jobs_ahead >= snapshot.replicas:
+        if len(blocking) + jobs_ahead >= replicas:
             seconds = pace.seconds(work_ahead) if jobs_ahead else 0
             seconds += sum(_seconds_left(row, pace) for row in blocking)
-            wait = seconds / snapshot.replicas
-        return jobs_ahead + 1, round(wait + pace.seconds(job.work) + pace.finish_seconds, 3)
+            wait = seconds / replicas
+        return Eta(jobs_ahead + 1, round(wait + pace.seconds(job.work) + pace.finish_seconds, 3))
 
     def _snapshot(self, pool: str) -> _Snapshot:
         snapshot = self._snapshots.get(pool)
@@ -178,7 +206,13 @@ class EtaEstimator:
         with self._db.connect() as connection:
             measured = connection.execute(_PACE, {"pool": pool}).first()
             running = connection.execute(_RUNNING, {"pool": pool}).all()
-            ends = [row for row in connection.execute(_OPEN_LANES, {"pool": pool}) if row.last]
+            coverage, over_budget = (
+                coverage_of(connection, pool),
+                set(connection.scalars(OVER_BUDGET)),
+            )
+            newest_lane = connection.execute(_NEWEST_LANE).scalar_one()
+            opened = connection.execute(_OPEN_LANES, {"pool": pool}).all()
+            ends = [row for row in opened if row.last and row.tenant not in over_budget]
             some = [row.id for row in ends[: _SHORT + 1]]
             queued = connection.execute(_QUEUED, {"lanes": some}).all()
         pace = Pace.of(measured) if measured else None
@@ -189,8 +223,10 @@ class EtaEstimator:
         else:
             queue = _LongQueue(ends, usual_work)
             fresh = _LONG_FRESH_SECONDS * max(1, len(ends) / _LANES_A_SECOND)
-        replicas = measured.ready if measured else 0
-        return _Snapshot(pace, replicas, running, queue, time.monotonic() + fresh)
+        open_lanes, until = {row.id for row in opened}, time.monotonic() + fresh
+        return _Snapshot(
+            pace, coverage, over_budget, open_lanes, newest_lane, running, queue, until
+        )
 
 
 def _seconds_left(job: Row | JobRecord, pace: Pace) -> float:

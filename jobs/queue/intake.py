@@ -25,6 +25,7 @@ from ..db.tables import JobRecord, has_status, jobs, lanes
 from ..db.texts import Texts, to_json
 from ..errors import Forbidden, IdempotencyConflict, QueueFull
 from ..fleet.routing import Router
+from ..stats.budgets import require_budget
 from ..storage import uploads
 from .scheduling import open_lane
 
@@ -143,6 +144,9 @@ class Intake:
             if earlier := self._replay(tenant, key, digest):
                 return JobRecord.of(earlier)
         values = self._values(request.with_seed(), tenant, observed)
+        if tenant.max_gpu_hours is not None:
+            with self._db.connect() as connection:
+                require_budget(connection, tenant)
         values |= {"idempotency_key": key, "request_digest": digest}
         values["warnings"] = [*warnings, *(values["warnings"] or ())] or None
         values["intake_warnings"] = list(warnings) or None

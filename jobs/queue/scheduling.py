@@ -20,7 +20,7 @@ from ...spec.card import ModelCard
 from ...spec.job import PRIORITIES
 from ...spec.request import Priority
 from ..db.database import Database, Row, greatest, now
-from ..db.lanes import head_of
+from ..db.lanes import MAY_RUN, OVER_BUDGET, head_of
 from ..db.tables import JobRecord, drains, jobs, lanes, pools, shares
 from ..errors import DatabaseAway
 from ..fleet.pace import Pace
@@ -114,6 +114,21 @@ def pools_to_preempt(db: Database, replica: ReplicaInfo) -> set[str]:
     """The replica's pools in which an interactive job waits, and no free replica takes it."""
     with db.connect() as connection:
         return set(connection.scalars(_POOLS_TO_PREEMPT, {"pools": replica.pools}))
+
+
+def has_work(db: Database, replica: ReplicaInfo) -> bool:
+    """Whether a job waits that the replica could claim, now or after the job's backoff."""
+    with db.connect() as connection:
+        for name in replica.pools:
+            pool = connection.execute(_POOL_TO_SERVE, _identity(replica) | {"pool": name}).first()
+            if pool is None:
+                continue
+            limit = size_limit(replica.capacity, parse_card(pool.card).capacity)
+            head = head_of(lanes.c.id, due=False, limited=limit is not None).correlate(lanes)
+            waiting = sa.select(lanes.c.id).where(lanes.c.pool == name, MAY_RUN, head.exists())
+            if connection.execute(waiting.limit(1), transitions.limit_values(limit)).first():
+                return True
+    return False
 
 
 def _choose(
@@ -223,7 +238,7 @@ def _next_lanes_query(limited: bool, skipping: bool) -> sa.Select[Any]:
     # Materializing makes the planner look each job up by its id, and never join all jobs.
     heads = (
         sa.select(shares, first.scalar_subquery().label("head"))
-        .where(shares.c.pool == sa.bindparam("pool"))
+        .where(shares.c.pool == sa.bindparam("pool"), shares.c.tenant.not_in(OVER_BUDGET))
         .cte()
         .prefix_with("MATERIALIZED")
     )
@@ -248,7 +263,7 @@ _HEAD_SINCE = (
 )
 _POOLS_TO_PREEMPT = sa.select(lanes.c.pool).where(
     lanes.c.pool.in_(sa.bindparam("pools", expanding=True)),
-    lanes.c.open,
+    MAY_RUN,
     lanes.c.priority == "interactive",
     # A free replica that has not taken the job within a few polls is too small for it.
     sa.case((one_is_free(lanes.c.pool), now(-3 * POLL_SECONDS)), else_=now()) >= _HEAD_SINCE,

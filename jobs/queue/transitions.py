@@ -17,7 +17,7 @@ from ...spec.job import UNFINISHED, VIDEO, Failure, Status
 from ..db.database import Database, now
 from ..db.lanes import head_of
 from ..db.tables import JobRecord, StoredArtifact, attempts, batches, drains, has_status, jobs
-from ..fleet.replicas import ReplicaInfo
+from ..fleet.replicas import NAME_IS_TAKEN, ReplicaInfo
 from ..settings import Settings
 from ..stats import ledger
 from ..storage import garbage
@@ -75,7 +75,7 @@ def claim(
     limit: Size | None = None,
 ) -> JobRecord | None:
     """queued -> running, for the lane's oldest job. One statement, so it leaves nothing locked."""
-    values = {"lane": lane_id, "replica": replica.id, "worker": replica.worker}
+    values = {"lane": lane_id, "replica": replica.id, **replica.identity}
     values |= {"origin": provenance, "lease": replica.lease_seconds} | limit_values(limit)
     with db.connect() as connection:
         row = connection.execute(_claim_statement(limit is not None), values).first()
@@ -93,7 +93,7 @@ def _claim_statement(limited: bool) -> sa.Update:
     drained = sa.exists().where(drains.c.worker == sa.bindparam("worker"))
     return (
         jobs.update()
-        .where(jobs.c.id == head.scalar_subquery(), ~drained)
+        .where(jobs.c.id == head.scalar_subquery(), ~drained, ~NAME_IS_TAKEN)
         .values(
             status="running",
             attempt=jobs.c.attempt + 1,
@@ -127,13 +127,15 @@ def heartbeat(db: Database, ticket: Ticket, lease: float, step: int, gpu_seconds
 
 
 _HELD_BY = sa.select(jobs.c.id, jobs.c.attempt).where(
-    has_status("running"), jobs.c.replica_id == sa.bindparam("replica")
+    has_status("running"), jobs.c.replica_id == sa.bindparam("replica"), ~NAME_IS_TAKEN
 )
 
 
-def held_by(db: Database, replica_id: str) -> set[Ticket]:
+def held_by(db: Database, replica: ReplicaInfo) -> set[Ticket]:
+    """A replica whose name another process has taken holds nothing: those jobs are the other's."""
+    values = {"replica": replica.id, **replica.identity}
     with db.connect() as connection:
-        return {Ticket(*row) for row in connection.execute(_HELD_BY, {"replica": replica_id})}
+        return {Ticket(*row) for row in connection.execute(_HELD_BY, values)}
 
 
 def complete(db: Database, ticket: Ticket, result: Result, gpu_seconds: float) -> bool:
@@ -230,7 +232,7 @@ def expire_leases(
     """Fail the attempts whose leases have run out, or all those of a worker known to be dead."""
     lapsed = jobs.c.lease_until < now()
     if of_worker:
-        lapsed = jobs.c.replica_id.startswith(f"{of_worker}.", autoescape=True)
+        lapsed = sa.func.rtrim(jobs.c.replica_id, "0123456789") == f"{of_worker}."
     expired = sa.and_(has_status("running"), lapsed)
     with db.connect() as connection:
         ids: Sequence[str] = connection.scalars(sa.select(jobs.c.id).where(expired)).all()

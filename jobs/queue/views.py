@@ -17,7 +17,7 @@ from ..db.tables import JobRecord, jobs, shares
 from ..db.texts import Texts
 from ..errors import NotFound
 from ..storage.links import Links
-from .eta import EtaEstimator
+from .eta import Eta, EtaEstimator
 
 _ID = r"job_[0-9a-f]{28}"
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -137,7 +137,7 @@ def show(
     job: JobRecord, texts: Texts, etas: EtaEstimator, links: Links, base_url: str | None
 ) -> Job:
     request = texts.unpack_to_show(job.request, job.request_negative)
-    position, eta = etas.of(job) if job.status in UNFINISHED else (None, None)
+    eta = etas.of(job) if job.status in UNFINISHED else Eta()
     timings = dict(job.timings or {})
     for name, moment in (("queued", job.started_at), ("total", job.finished_at)):
         if moment:
@@ -152,9 +152,9 @@ def show(
         "request": request,
         "metadata": request.get("metadata"),
         "progress": {"step": job.step, "steps": job.steps},
-        "queue_position": position,
-        "eta_seconds": eta,
-        "warnings": job.warnings or [],
+        "queue_position": eta.position,
+        "eta_seconds": eta.seconds,
+        "warnings": [*(job.warnings or ()), *filter(None, [eta.warning])],
         "output": output,
         "artifacts": artifacts,
         "timings": timings,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from ..db.database import Database, now
-from ..db.lanes import end_of_lane
+from ..db.lanes import MAY_RUN, end_of_lane
 from ..db.tables import OUTCOMES, batches, has_status, jobs, lanes, pools
 from ..fleet.pace import Pace
 from .totals import Key
@@ -20,6 +20,7 @@ _MOST_COUNTED = 25_000
 _LANES = (
     sa.select(
         lanes,
+        MAY_RUN.label("may_run"),
         pools.c.mean_work,
         pools.c.mean_busy_seconds,
         pools.c.mean_finish_seconds,
@@ -69,13 +70,25 @@ def piles(db: Database) -> list[LaneDepth]:
         count = counted.get(lane.id, _span(lane))
         if lane.unfinished is not None:
             count = max(lane.unfinished - sum(job.id == lane.id for job in running), 0)
-        if not lane.open:
+        if not lane.may_run:
             found.append(LaneDepth(_key(lane), lane.priority, "paused", count))
             continue
         wait, pace = (lane.now - lane.oldest).total_seconds(), Pace.of(lane)
         work = count * pace.seconds(lane.work) if pace else 0
         found.append(LaneDepth(_key(lane), lane.priority, "queued", count, wait, work))
     return found
+
+
+def demand(db: Database, pool: str) -> int:
+    """The pool's jobs that are running or free to run.
+
+    Requests cannot name a pool until a worker has given it a model. So a new pool asks for one
+    worker, or an autoscaler would never start it.
+    """
+    own = [pile for pile in piles(db) if pile.key.pool == pool and pile.state != "paused"]
+    with db.connect() as connection:
+        is_new = pool not in connection.scalars(sa.select(pools.c.name)).all()
+    return max(sum(pile.jobs for pile in own), int(is_new))
 
 
 def _short(waiting: list[Row]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Takes back what silent processes hold: their jobs, and their places among the live replicas."""
+"""Takes back the jobs of silent processes, and forgets workers that have long been lost."""
 
 import logging
 import time
@@ -36,5 +36,5 @@ class LeaseRescuer:
         expired = transitions.expire_leases(self._db, retry_policy(self._settings))
         for job in expired:
             log.warning("%s: replica %s went silent, and lost its lease", job.id, job.replica_id)
-        replicas.remove_dead(self._db)
+        replicas.forget_long_lost(self._db)
         return len(expired)

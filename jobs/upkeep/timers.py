@@ -5,7 +5,7 @@ import threading
 from ..db.database import Database
 from ..outages import every
 from ..settings import Settings
-from ..stats import rollups
+from ..stats import budgets, rollups
 from ..storage.store import Store
 from .cleaner import clean
 from .lease_rescuer import LeaseRescuer
@@ -16,3 +16,4 @@ def start_upkeep(settings: Settings, db: Database, store: Store, stop: threading
     every(min(1.0, settings.lease_seconds / 8), LeaseRescuer(settings, db).rescue, stop)
     every(1.0, lambda: clean(settings, db, store), stop)
     every(rollups.FOLD_SECONDS, lambda: rollups.fold(db), stop)
+    every(rollups.FOLD_SECONDS, lambda: budgets.mark_exhausted(db), stop)

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from reelq.jobs.auth import keys
 from reelq.spec.errors import CannotServe
-from reelq.spec.job import Tenant
+from reelq.spec.keys import Limits
 from support.api import bearer, http_to, refusal, service_of
 from support.service import QUICK
 from support.service_fixtures import cluster_is_slow
@@ -48,7 +48,7 @@ def test_every_documented_route_but_health_needs_a_key(job_service):
         for method in methods
         if http.request(method, re.sub(r"\{.*?\}", "x", path)).status_code != 401
     }
-    assert open_to_all == {"/health", "/health/live"}
+    assert open_to_all == {"/health", "/health/live", "/health/ready"}
 
 
 @cluster_is_slow
@@ -68,6 +68,7 @@ def test_a_tenant_sees_only_its_own_and_an_admin_everything(job_service):
         ("GET", ""),
         ("GET", "?wait=1"),
         ("GET", "/video"),
+        ("GET", "/attempts"),
         ("POST", "/cancel"),
         ("DELETE", ""),
     ]:
@@ -88,7 +89,7 @@ def test_a_tenants_limits_hold_across_its_keys_and_can_be_lifted(job_service):
 
     first.post(f"/jobs/{job['id']}/cancel")
     first.post("/jobs", json=QUICK).raise_for_status()
-    keys.set_limits(job_service.db, Tenant("alice"))
+    keys.set_limits(job_service.db, "alice", Limits(max_queued=None, max_priority="interactive"))
     first.post("/jobs", json=urgent).raise_for_status()
 
 

@@ -16,7 +16,7 @@ from reelq.client import Client, Manifest
 from reelq.jobs.auth import keys
 from reelq.jobs.settings import Settings
 from reelq.media.gate import check_clip
-from reelq.spec.job import Tenant
+from reelq.spec.keys import Limits
 from reelq.spec.presets import RANDOM_MODELS
 from support.batches import rows, serving
 from support.commands import runner
@@ -86,7 +86,7 @@ def test_submit_killed_halfway_resumes_and_waits_out_a_full_queue(queue, tmp_pat
             try:
                 assert any("Waiting for room" in line for line in process.stderr)
                 assert client.batches.get("b").rows == 1500
-                keys.set_limits(queue.db, Tenant("alice"))
+                keys.set_limits(queue.db, "alice", Limits(max_queued=None))
                 assert process.wait(PATIENCE) == 0
             finally:
                 process.kill()

@@ -102,7 +102,8 @@ def test_waiting_for_a_job_that_does_not_succeed_exits_with_1(live, reelq):
     assert "was cancelled" in reelq("jobs", "download", name, status=1).err
 
 
-def test_keys_can_be_made_before_a_server_first_starts(reelq, tmp_path):
+def test_keys_can_be_made_before_a_server_first_starts(reelq, tmp_path, monkeypatch):
+    monkeypatch.delenv("REELQ_URL")
     assert "--data-dir" in reelq("keys", "list", status=1).err
     assert list(tmp_path.iterdir()) == []
     secret = reelq("keys", "create", "--tenant", "ann", "--label", "laptop").out.strip()

@@ -166,11 +166,11 @@ def test_normal_jobs_get_their_share_while_a_bulk_job_is_paused(queue):
 def test_a_drain_outlasts_a_silence(queue):
     replica, job = queue.join(), queue.submit()
     workers.set_drained(queue.db, replica.worker, True)
-    queue.sql("UPDATE replicas SET live_until = started_at")
-    assert replicas.remove_dead(queue.db) == 1
+    queue.sql("UPDATE replicas SET live_until = '2020-01-01 00:00:00.000000'")
+    assert replicas.forget_long_lost(queue.db) == 1
     assert queue.claim(replica) is None
     replicas.report(queue.db, replica, "idle")
-    assert (queue.claim(replica), workers.workers(queue.db)[0].drain) == (None, "drained")
+    assert (queue.claim(replica), workers.describe(queue.db).data[0].drain) == (None, "drained")
     workers.set_drained(queue.db, replica.worker, False)
     assert queue.claim(replica).job.id == job.id
 

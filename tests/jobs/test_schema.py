@@ -3,6 +3,7 @@ from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
@@ -55,3 +56,18 @@ def test_a_database_of_a_later_version_is_left_alone(queue):
     for step in (schema.upgrade, schema.require_current):
         with pytest.raises(CannotServe, match="at schema 9999"):
             step(queue.db)
+
+
+def test_migrating_warns_of_workers_that_still_run(empty, caplog):
+    with empty.transaction() as connection:
+        config = schema._config()
+        config.attributes["connection"] = connection
+        command.upgrade(config, "0005")
+        connection.exec_driver_sql(
+            "INSERT INTO replicas "
+            "(id, worker, layout, gpus, state, started_at, seen_at, live_until) "
+            "VALUES ('a.0', 'alive', 'single', 1, 'idle', now(), now(), '2999-01-01'), "
+            "('d.0', 'dead', 'single', 1, 'idle', now(), now(), '2020-01-01')"
+        )
+    schema.upgrade(empty)
+    assert "may still be running (alive)" in caplog.text

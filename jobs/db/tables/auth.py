@@ -1,7 +1,7 @@
 """The tables of tenants and their keys."""
 
 import sqlalchemy as sa
-from sqlalchemy import Boolean, Column, Integer, Text
+from sqlalchemy import Boolean, Column, Double, Integer, Text
 
 from ..database import Moment
 from .base import metadata
@@ -12,6 +12,8 @@ tenants = sa.Table(
     Column("name", Text, primary_key=True),
     Column("max_queued", Integer),
     Column("max_priority", Text, nullable=False, server_default="interactive"),
+    Column("max_gpu_hours", Double),
+    Column("over_budget_until", Moment),  # See stats/budgets.py.
 )
 
 # Rows are never deleted: a revoked key is the proof that a key has existed.
@@ -25,4 +27,6 @@ api_keys = sa.Table(
     Column("label", Text, nullable=False),
     Column("created_at", Moment, nullable=False),
     Column("revoked_at", Moment),
+    Column("read_only", Boolean, nullable=False, server_default=sa.false()),
+    Column("expires_at", Moment),
 )

@@ -35,6 +35,10 @@ replicas = sa.Table(
     Column("seen_at", Moment, nullable=False),
     Column("live_until", Moment, nullable=False),
     Column("home", Text),  # Its first pool pays for its idle time.
+    # This tells apart the processes that have run under the worker's name.
+    Column("process", Text, nullable=False, server_default=""),
+    Column("version", Text),
+    Column("capacity", Text),  # See spec/card.py.
     sa.CheckConstraint(
         "state IN ('starting', 'idle', 'woken', 'busy', 'unwell', 'stopping')",
         name="replicas_state",
@@ -48,5 +52,5 @@ replica_pools = sa.Table(
     Column("pool", Text, primary_key=True),
 )
 
-# A drain is kept apart from its worker's replicas, whose rows go when the worker falls silent.
+# A drain is kept apart from its worker's replicas, whose rows go when the worker stops.
 drains = sa.Table("drains", metadata, Column("worker", Text, primary_key=True))

@@ -1,0 +1,70 @@
+"""The routes that manage keys and tenants' limits, and the one for a tenant's own usage."""
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from ..jobs.auth import keys
+from ..jobs.errors import Forbidden, NotFound
+from ..jobs.stats import budgets
+from ..spec.job import Tenant
+from ..spec.keys import CreatedKey, Key, Keys, Limits, NewKey, Revocation, TenantUsage
+from .capacity import in_turn
+from .dependencies import Admin, Caller, Service, tenant_filter
+from .errors import documented
+from .wire import Name, Stalled, TooLarge, body_of, read_model
+
+_MAX_BODY_BYTES = 16 << 10
+_WITH_BODY = documented(NotFound, Stalled, TooLarge)
+
+
+async def _keyed_admin(admin: Admin) -> None:
+    """Otherwise anyone who reaches a keyless server could make a key, and lock its owner out."""
+    if admin is keys.ANYONE:
+        raise Forbidden(
+            "This server has no keys, so it does not manage them over HTTP. Make the first on the "
+            "server with `reelq keys create --admin --data-dir DIR`, or set REELQ_ADMIN_KEY"
+        )
+
+
+router = APIRouter(tags=["Keys"])
+_managing = APIRouter(prefix="/admin", dependencies=[Depends(_keyed_admin)])
+
+
+@router.get("/usage", responses=documented(NotFound))
+def get_usage(caller: Caller, service: Service, tenant: Name | None = None) -> TenantUsage:
+    """Get your tenant's GPU hours this month, and its limits. An admin key may name a tenant."""
+    name = tenant_filter(caller, tenant)
+    own = name is None or name == caller.tenant.name
+    asked = caller.tenant if own else keys.find_tenant(service.db, str(name))
+    with service.db.connect() as connection:
+        return budgets.usage_of(connection, asked)
+
+
+@_managing.get("/keys")
+def list_keys(service: Service) -> Keys:
+    """List all keys with their tenants' limits. No secret is stored, so none is shown."""
+    return Keys(data=keys.describe(service.db))
+
+
+@_managing.post("/keys", status_code=201, responses=_WITH_BODY, openapi_extra=body_of(NewKey))
+async def create_key(http: Request, service: Service, response: Response) -> CreatedKey:
+    """Make a key, and its tenant if that is new. Only this answer holds the secret."""
+    response.headers["Cache-Control"] = "no-store"
+    new = await read_model(http, NewKey, _MAX_BODY_BYTES)
+    return await in_turn(http, keys.issue, service.db, new)
+
+
+@_managing.post("/keys/revoke", responses=_WITH_BODY, openapi_extra=body_of(Revocation))
+async def revoke_key(http: Request, service: Service) -> Key:
+    """Revoke a key permanently. It is named in the body, which keeps a secret out of logs."""
+    revocation = await read_model(http, Revocation, _MAX_BODY_BYTES)
+    return await in_turn(http, keys.revoke, service.db, revocation.key)
+
+
+@_managing.patch("/tenants/{name}", responses=_WITH_BODY, openapi_extra=body_of(Limits))
+async def change_limits(name: str, http: Request, service: Service) -> Tenant:
+    """Change the limits that the body names, and keep the others."""
+    limits = await read_model(http, Limits, _MAX_BODY_BYTES)
+    return await in_turn(http, keys.set_limits, service.db, name, limits)
+
+
+router.include_router(_managing)

@@ -1,0 +1,122 @@
+"""`reelq workers` lists, drains and resumes a server's workers."""
+
+import time
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from ...client.admin import AdminClient
+from ...spec.admin import Worker
+from ...spec.errors import ReelqError
+from ..output import ApiKey, AsJson, Url, has_subcommand, note, print_json, print_table, reporting
+
+app = typer.Typer(help="List, drain and resume workers. Needs an admin key, if there are keys.")
+
+Name = Annotated[str, typer.Argument(help="The worker's name.")]
+NameUnlessAll = Annotated[str | None, typer.Argument(help="The worker's name.")]
+Every = Annotated[bool, typer.Option("--all", help="Every live worker, instead of one.")]
+
+_POLL_SECONDS = 0.5
+_HEADER = ("NAME", "STATE", "POOLS", "REPLICAS", "GPUS", "MEMORY", "JOBS", "VERSION", "LAST SEEN")
+
+
+def list_workers(
+    context: typer.Context, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False
+) -> None:
+    """List the live workers and the lost ones. `reelq workers` alone does the same."""
+    if has_subcommand(context):
+        return
+    with reporting(as_json), AdminClient(url, api_key) as client:
+        found = client.workers()
+    if as_json:
+        return print_json(found)
+    rows = [_row(worker, _state(worker)) for worker in found.data]
+    print_table([_HEADER, *rows, *(_row(worker, "lost") for worker in found.lost)])
+    for worker in (*found.data, *found.lost):
+        for trouble in dict.fromkeys(filter(None, (each.trouble for each in worker.replicas))):
+            note(f"{worker.name}: {trouble}")
+    for pool in found.unserved:
+        note(f"warning: {pool.message}")
+
+
+app.callback(invoke_without_command=True)(list_workers)
+app.command("list")(list_workers)
+
+
+@app.command()
+def drain(
+    name: NameUnlessAll = None,
+    every: Every = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Return only when its jobs have ended.")
+    ] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have a worker finish its jobs and take no new ones, until it is resumed."""
+    with reporting(as_json), AdminClient(url, api_key) as client:
+        workers = [client.set_drained(each, True) for each in _chosen(client, name, every)]
+        names = {worker.name for worker in workers}
+        if wait and (busy := [each.name for each in workers if each.drain == "draining"]):
+            note(f"Waiting for the jobs of {', '.join(busy)}")
+        while wait and any(worker.drain == "draining" for worker in workers):
+            time.sleep(_POLL_SECONDS)
+            workers = [worker for worker in client.workers().data if worker.name in names]
+    _print_states(workers, as_json)
+
+
+@app.command()
+def resume(
+    name: NameUnlessAll = None,
+    every: Every = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Let a drained worker take jobs again."""
+    with reporting(as_json), AdminClient(url, api_key) as client:
+        workers = [client.set_drained(each, False) for each in _chosen(client, name, every)]
+    _print_states(workers, as_json)
+
+
+@app.command()
+def forget(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Stop listing a lost worker. That happens by itself after a day."""
+    with reporting(as_json), AdminClient(url, api_key) as client:
+        client.forget_worker(name)
+    if as_json:
+        return print_json({"name": name, "forgotten": True})
+    print(f"Forgot {name}")
+
+
+def _chosen(client: AdminClient, name: str | None, every: bool) -> list[str]:
+    if every == bool(name):
+        raise ReelqError("Give either a worker's name or --all; `reelq workers` lists the names")
+    return [name] if name else [worker.name for worker in client.workers().data]
+
+
+def _print_states(workers: list[Worker], as_json: bool) -> None:
+    if as_json:
+        return print_json(workers)
+    lines = [f"{worker.name} is {_state(worker)}" for worker in workers]
+    print("\n".join(lines) or "No worker is running")
+
+
+def _state(worker: Worker) -> str:
+    states = Counter(replica.state for replica in worker.replicas)
+    mixed = ", ".join(f"{count} {state}" for state, count in states.items())
+    return worker.drain or (mixed if len(states) > 1 else worker.replicas[0].state)
+
+
+def _row(worker: Worker, state: str) -> tuple[object, ...]:
+    first = worker.replicas[0]
+    device = (first.hardware or "").partition(" x ")[2] or "GPU"
+    return (
+        *(worker.name, state, ",".join(worker.pools), f"{len(worker.replicas)} x {first.layout}"),
+        f"{sum(replica.gpus for replica in worker.replicas)} x {device}",
+        first.memory_mb and f"{first.memory_mb / 1024:.1f} GiB",
+        sum(len(replica.jobs) for replica in worker.replicas),
+        *(worker.version, worker.seen_at),
+    )

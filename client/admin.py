@@ -1,0 +1,54 @@
+"""The calls behind the commands for operators. They are not part of the public interface."""
+
+from urllib.parse import quote
+
+import httpx
+from pydantic import RootModel
+
+from ..spec.admin import Attempt, Attempts, Worker, Workers
+from ..spec.job import Job, Tenant
+from ..spec.keys import CreatedKey, Key, Keys, Limits, NewKey, TenantUsage
+from .client import Client
+from .errors import ApiError
+
+
+class AdminClient(Client):
+    def workers(self) -> Workers:
+        return self._session.ask(Workers, "GET", "/admin/workers")
+
+    def set_drained(self, name: str, drained: bool) -> Worker:
+        path = f"/admin/workers/{_segment(name)}/{'drain' if drained else 'resume'}"
+        return self._session.ask(Worker, "POST", path)
+
+    def forget_worker(self, name: str) -> None:
+        self._session.call("POST", f"/admin/workers/{_segment(name)}/forget", httpx.Response.read)
+
+    def attempts(self, job: Job) -> list[Attempt]:
+        try:
+            return self._session.ask(Attempts, "GET", f"/jobs/{job.id}/attempts").data
+        except ApiError as error:
+            if error.status != 404:  # An older server lacks the route.
+                raise
+            return []
+
+    def usage(self, tenant: str | None) -> TenantUsage:
+        return self._session.ask(TenantUsage, "GET", "/usage", params=tenant and {"tenant": tenant})
+
+    def create_key(self, new: NewKey) -> CreatedKey:
+        """This is never retried, since that could make a second key."""
+        body = new.model_dump(mode="json", exclude_unset=True)
+        return self._session.ask(CreatedKey, "POST", "/admin/keys", json=body, retry=False)
+
+    def list_keys(self) -> list[Key]:
+        return self._session.ask(Keys, "GET", "/admin/keys").data
+
+    def revoke_key(self, key: str) -> Key:
+        return self._session.ask(Key, "POST", "/admin/keys/revoke", json={"key": key})
+
+    def set_limits(self, tenant: str, limits: Limits) -> Tenant:
+        path = f"/admin/tenants/{_segment(tenant)}"
+        return self._session.ask(RootModel[Tenant], "PATCH", path, json=limits.changes()).root
+
+
+def _segment(name: str) -> str:
+    return quote(name, safe="", errors="replace")
