@@ -6,8 +6,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from reelq.jobs.auth import keys
+from reelq.jobs.fleet import replicas
 from support import programs
 from support.actions import pixels, request_for
+from support.api import serving
 from support.samples import image
 from support.service import PATIENCE, QUICK, SLOW
 from support.service_fixtures import cluster_is_slow
@@ -218,3 +220,23 @@ def test_signing_in_to_an_empty_service_steering_a_batch_and_an_outage(page, new
     expect(page.get_by_role("alert").first).to_contain_text("does not answer")
     site.api().ready()
     expect(page.get_by_role("alert")).to_have_count(0)
+
+
+@pytest.mark.parametrize("database", ["sqlite"])
+def test_a_lost_worker_is_shown_and_its_waiting_pool_is_named_on_every_page(page, queue):
+    queue.join("node1"), queue.submit()
+    replicas.mark_lost(queue.db, "node1", MARKUP)
+    with serving(queue.service) as http:
+        page.goto(f"{http.base_url}/dashboard")
+        for place in ("Overview", "Jobs", "Batches", "Try a prompt", "Workers"):
+            page.get_by_label("Sections").get_by_role("link", name=place).click()
+            expect(page.locator("h1")).to_have_text(place)
+            expect(page.locator(".unserved")).to_contain_text(
+                "pool default, and its workers are lost"
+            )
+        expect(status(page)).to_have_text("Lost")
+        expect(page.locator(".card").first).to_contain_text(MARKUP)
+        click(page, "Forget")
+        expect(page.locator(".unserved code")).to_have_text("reelq worker MODEL --pool default")
+        queue.join("node2")
+        expect(page.locator(".unserved")).to_have_count(0)

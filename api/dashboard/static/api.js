@@ -33,7 +33,7 @@ export async function get(url, init = {}) {
   let response, body;
   try {
     response = await fetch(url, { ...init, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
-    body = JSON.parse(await response.text(), keepLongIntegers);
+    body = response.status === 204 ? null : JSON.parse(await response.text(), keepLongIntegers);
   } catch {
     throw new Error(`The server does not answer${response ? ` (HTTP ${response.status})` : ""}`);
   }

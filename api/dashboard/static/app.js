@@ -1,5 +1,5 @@
 // The frame around the views: signing in, navigation, and which view an address names.
-import { events, get, key, useEvent } from "./api.js";
+import { events, get, key, useEvent, usePolled } from "./api.js";
 import { html, render, useEffect, useState } from "./html.js";
 import { Notice, link } from "./parts.js";
 import { Batch, Batches } from "./views/batches.js";
@@ -31,10 +31,19 @@ function route() {
   return { place: Object.hasOwn(PLACES, place) ? place : "overview", id, params };
 }
 
+/** The API's messages put commands between backticks. */
+const Unserved = ({ message }) => html`
+  <${Notice} kind="flagged unserved">
+    ${message.split("`").map((part, index) => (index % 2 ? html`<code>${part}</code>` : part))}.${" "}
+    <a href=${link("workers")}>See why</a>
+  <//>
+`;
+
 function Dashboard() {
   const [{ place, id, params }, setRoute] = useState(route);
   useEvent(window, "hashchange", () => setRoute(route()));
   const { name, All, One } = PLACES[place];
+  const unserved = usePolled("admin/workers", 3).data?.unserved ?? [];
   useEffect(() => {
     document.title = `${name} · reelq`;
     scrollTo(0, 0);
@@ -60,7 +69,10 @@ function Dashboard() {
         ${key.get() && html`<button class="plain" onClick=${signOut}>Sign out</button>`}
       </footer>
     </aside>
-    <main key=${`${place}/${id}`}><${(id && One) || All} id=${id} params=${params} /></main>
+    <main key=${`${place}/${id}`}>
+      ${unserved.map((each) => html`<${Unserved} key=${each.pool} message=${each.message} />`)}
+      <${(id && One) || All} id=${id} params=${params} />
+    </main>
   `;
 }
 

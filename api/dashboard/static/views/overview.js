@@ -41,14 +41,15 @@ export function Overview({ params }) {
   const window = Object.hasOwn(WINDOWS, params.window) ? params.window : "1h";
   const by = Object.hasOwn(DIMENSIONS, params.by) ? params.by : "tenant";
   const stats = usePolled(`admin/stats${query({ window, group_by: by })}`, 3);
-  const workers = usePolled("admin/workers", 3).data?.data;
+  const fleet = usePolled("admin/workers", 3).data;
   const clips = usePolled("jobs?status=succeeded&limit=10", 5).data?.data.filter((job) => job.output);
   const tabs = (name, options, chosen) =>
     html`<${Tabs} place="overview" ...${{ params, name, options, chosen }} />`;
   return html`
     <${Page} title="Overview" tools=${tabs("window", WINDOWS, window)}>
       ${
-        workers?.length === 0 &&
+        fleet?.data.length === 0 &&
+        !fleet.unserved.length &&
         html`<${Notice} kind="flagged">
         No worker is running, so jobs wait. Start one with <code>reelq worker MODEL</code>.
       <//>`

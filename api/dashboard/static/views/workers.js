@@ -1,13 +1,14 @@
-// The live workers, and what each replica is doing.
+// The live and the lost workers, and what each replica is doing.
 import { path, usePolled } from "../api.js";
 import { jobLink } from "../clips.js";
-import { duration, plural, secondsSince } from "../format.js";
+import { ago, amount, duration, plural, secondsSince, words } from "../format.js";
 import { html } from "../html.js";
 import { Action, Badge, Card, Empty, Loaded, Page, Steps } from "../parts.js";
 
 export function Workers() {
   const workers = usePolled("admin/workers", 0.7);
-  const card = (worker) => html`<${Worker} key=${worker.name} worker=${worker} />`;
+  const card = (lost) => (worker) =>
+    html`<${Worker} key=${`${worker.name} ${lost}`} worker=${worker} lost=${lost} />`;
   const empty = html`
     <${Card}>
       <${Empty} title="No worker is running">
@@ -18,41 +19,59 @@ export function Workers() {
   return html`
     <${Page} title="Workers">
       <${Loaded} from=${workers}>
-        ${({ data }) => (data.length ? data.map(card) : empty)}
+        ${({ data, lost }) => [lost.map(card(true)), data.length ? data.map(card(false)) : empty]}
       <//>
     <//>
   `;
 }
 
-function Worker({ worker }) {
+function Worker({ worker, lost }) {
   const [own, ...lent] = worker.pools;
   const about = [
     worker.model,
     `${worker.replicas.length} × ${worker.replicas[0].layout}`,
     `pool ${own}${lent.length ? `, lending to ${lent.join(", ")}` : ""}`,
-    `up ${duration(Math.round(secondsSince(worker.started_at)))}`,
+    worker.version && `reelq ${worker.version}`,
+    lost
+      ? `last seen ${ago(worker.seen_at)}`
+      : `up ${duration(Math.round(secondsSince(worker.started_at)))}`,
   ];
+  const replicas = worker.replicas.map((each) => html`<${Replica} replica=${each} />`);
+  const action = lost ? "forget" : worker.drain ? "resume" : "drain";
+  const status = lost ? "lost" : worker.drain;
   const tools = html`
     <div class="tools">
-      ${worker.drain && html`<${Badge} status=${worker.drain} />`}
-      <${Action} url=${path`admin/workers/${worker.name}/${worker.drain ? "resume" : "drain"}`}>
-        ${worker.drain ? "Resume" : "Drain"}
-      <//>
+      ${status && html`<${Badge} status=${status} />`}
+      <${Action} url=${path`admin/workers/${worker.name}/${action}`}>${words(action)}<//>
     </div>
   `;
   return html`
     <${Card} title=${html`${worker.name}<small>${about.filter(Boolean).join(" · ")}</small>`} aside=${tools}>
-      <div class="replicas">${worker.replicas.map((each) => html`<${Replica} replica=${each} />`)}</div>
+      ${lost ? html`<${Loss} worker=${worker} />` : html`<div class="replicas">${replicas}</div>`}
     <//>
   `;
 }
 
+function Loss({ worker }) {
+  const trouble = worker.replicas.find((each) => each.trouble)?.trouble;
+  return html`
+    <p class="quiet">
+      It has died, or cannot reach the database. Any jobs that it held go back to the queue.
+      ${trouble && ` Its last report: ${trouble}`}
+    </p>
+  `;
+}
+
+const hardware = ({ hardware, gpus, memory_mb }) =>
+  hardware ? `${hardware}, ${amount(memory_mb / 1024)} GiB` : plural(gpus, "GPU");
+
 const Replica = ({ replica }) => html`
   <div class="replica ${replica.state}">
     <header>
-      <span>Replica ${replica.id.split(".").at(-1)} <small>${plural(replica.gpus, "GPU")}</small></span>
+      <span>Replica ${replica.id.split(".").at(-1)}</span>
       <${Badge} status=${replica.state} />
     </header>
+    <small>${hardware(replica)}</small>
     ${replica.trouble && html`<small>${replica.trouble}</small>`}
     ${!replica.jobs.length && !replica.trouble && html`<small>No job</small>`}
     ${replica.jobs.map(
