@@ -19,6 +19,12 @@ PACKAGES = {
     "weed": "seaweedfs=4.09",
     "docker-compose": "docker-compose=5.5",
 }
+# Only slow tests need these, so they are installed on first use and not ahead of time.
+_FOR_SLOW_TESTS = {
+    "helm": "kubernetes-helm=4.2",
+    "kube-apiserver": "kubernetes-server=1.34",
+    "etcd": "etcd=3.4",
+}
 
 
 def install_folder():
@@ -41,14 +47,13 @@ def _install(program):
     import filelock
     import rattler
 
-    prefix = install_folder() / PACKAGES[program].replace("=", "-")
+    package = (PACKAGES | _FOR_SLOW_TESTS)[program]
+    prefix = install_folder() / package.replace("=", "-")
     prefix.parent.mkdir(parents=True, exist_ok=True)
 
     async def install():
         machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(
-            ["conda-forge"], [PACKAGES[program]], virtual_packages=machine
-        )
+        records = await rattler.solve(["conda-forge"], [package], virtual_packages=machine)
         await rattler.install(records, prefix, show_progress=False)
 
     with filelock.FileLock(f"{prefix}.lock"):
@@ -57,7 +62,7 @@ def _install(program):
                 asyncio.run(install())
             except Exception as error:
                 raise RuntimeError(
-                    f"{program} is not on PATH, and installing {PACKAGES[program]} from "
+                    f"{program} is not on PATH, and installing {package} from "
                     f"conda-forge failed ({error}). Install it by other means, onto PATH."
                 ) from error
             done.touch()

@@ -1,0 +1,23 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ include "reelq.name" . }}-migrate
+  labels: {{- include "reelq.labels" (list . "migrate") | nindent 4 }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  backoffLimit: 2
+  template:
+    metadata:
+      labels: {{- include "reelq.labels" (list . "migrate") | nindent 8 }}
+    spec:
+      {{- include "reelq.pod" . | nindent 6 }}
+      nodeSelector: {{ toJson .Values.api.nodeSelector }}
+      tolerations: {{ toJson .Values.api.tolerations }}
+      restartPolicy: Never
+      containers:
+        - name: migrate
+          args: [migrate]
+          {{- include "reelq.container" (list . dict) | nindent 10 }}
+          resources: {{ toJson .Values.api.resources }}
