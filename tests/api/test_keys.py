@@ -8,8 +8,7 @@ from starlette.testclient import WebSocketDenialResponse
 
 from reelq.jobs.auth import keys
 from reelq.spec.job import Tenant
-from support.api import bearer, http_to, refusal, serving
-from support.commands import runner
+from support.api import bearer, http_to, refusal
 from support.service import QUICK
 
 sqlite_only = pytest.mark.parametrize("database", ["sqlite"])
@@ -20,56 +19,47 @@ def _no_cache(monkeypatch):
     monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
 
 
-@pytest.fixture
-def http(queue):
-    with serving(queue.service) as http:
-        yield http
-
-
-@pytest.fixture
-def reelq(http, monkeypatch, capsys, tmp_path):
-    return runner(str(http.base_url), monkeypatch, capsys, tmp_path)
-
-
 @sqlite_only
 def test_a_keyless_server_manages_no_keys_and_no_local_queue_is_started(
-    queue, http, reelq, tmp_path
+    queue, served, cli, tmp_path
 ):
     for command in (["create"], ["list"], ["revoke", "key_1"], ["limit", "--tenant", "default"]):
-        assert "has no keys" in reelq("keys", *command, status=1).err
-    refusal(http.patch("/admin/tenants/default", json={}), 403)
+        assert "has no keys" in cli("keys", *command, status=1).err
+    refusal(served.patch("/admin/tenants/default", json={}), 403)
     assert keys.describe(queue.db) == [] and list(tmp_path.iterdir()) == []
-    reelq("keys", "create", "--data-dir", queue.settings.data_dir)
+    cli("keys", "create", "--data-dir", queue.settings.data_dir)
     assert len(keys.describe(queue.db)) == 1
 
 
-def test_an_admin_manages_keys_and_limits_through_the_url(queue, http, reelq, monkeypatch):
+def test_an_admin_manages_keys_and_limits_through_the_url(queue, served, cli, monkeypatch):
     monkeypatch.setenv("REELQ_API_KEY", keys.create(queue.db, "ops", admin=True)[1])
     limits = "--max-queued", 5, "--max-priority", "normal", "--max-gpu-hours", 0
-    secret = reelq("keys", "create", "--tenant", "ann", "--expires", "30d", *limits).out.strip()
-    over = http.post("/jobs", json=QUICK, headers=bearer(secret))
+    secret = cli("keys", "create", "--tenant", "ann", "--expires", "30d", *limits).out.strip()
+    over = served.post("/jobs", json=QUICK, headers=bearer(secret))
     assert "budget is 0" in refusal(over, 403, "budget_exhausted")
-    assert "0, with a budget of 0" in reelq("usage", "--api-key", secret).out
-    assert "needs an admin key" in reelq("keys", "list", "--api-key", secret, status=1).err
-    assert "another tenant" in reelq("usage", "--api-key", secret, "--tenant", "ops", status=1).err
-    assert json.loads(reelq("usage", "--tenant", "ann", "--json").out)["max_queued"] == 5
+    assert "0, with a budget of 0" in cli("usage", "--api-key", secret).out
+    assert "needs an admin key" in cli("keys", "list", "--api-key", secret, status=1).err
+    assert "another tenant" in cli("usage", "--api-key", secret, "--tenant", "ops", status=1).err
+    assert json.loads(cli("usage", "--tenant", "ann", "--json").out)["max_queued"] == 5
 
-    lifting = reelq("keys", "limit", "--tenant", "ann", "--max-queued", 9)
+    lifting = cli("keys", "limit", "--tenant", "ann", "--max-queued", 9)
     assert "lifted --max-priority normal" in lifting.err and "--max-queued" not in lifting.err
     assert keys.find_tenant(queue.db, "ann") == Tenant("ann", 9, "interactive", 0)
-    changed = http.patch("/admin/tenants/ann", json={"max_gpu_hours": 2.5}, headers=bearer(secret))
+    changed = served.patch(
+        "/admin/tenants/ann", json={"max_gpu_hours": 2.5}, headers=bearer(secret)
+    )
     refusal(changed, 403)
-    lifting = reelq("keys", "limit", "--tenant", "ann", "--max-gpu-hours", "none")
+    lifting = cli("keys", "limit", "--tenant", "ann", "--max-gpu-hours", "none")
     assert "lifted --max-queued 9" in lifting.err
-    assert http.post("/jobs", json=QUICK, headers=bearer(secret)).status_code == 202
+    assert served.post("/jobs", json=QUICK, headers=bearer(secret)).status_code == 202
 
-    assert "no tenant" in reelq("keys", "limit", "--tenant", "nobody", status=1).err
-    assert "in the future" in reelq("keys", "create", "--expires", "2020-01-01", status=1).err
+    assert "no tenant" in cli("keys", "limit", "--tenant", "nobody", status=1).err
+    assert "in the future" in cli("keys", "create", "--expires", "2020-01-01", status=1).err
     for flags in (["--expires", "soon"], ["--max-gpu-hours", "-1"], ["--max-gpu-hours", "nan"]):
-        reelq("keys", "create", *flags, status=2)
-    reelq("keys", "revoke", secret)
-    assert "revoked" in refusal(http.get("/jobs", headers=bearer(secret)), 401)
-    listing = reelq("keys", "list", "--json").out
+        cli("keys", "create", *flags, status=2)
+    cli("keys", "revoke", secret)
+    assert "revoked" in refusal(served.get("/jobs", headers=bearer(secret)), 401)
+    listing = cli("keys", "list", "--json").out
     assert [key["tenant"] for key in json.loads(listing)] == ["ops", "ann"]
     assert secret not in listing
 

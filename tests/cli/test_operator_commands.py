@@ -9,8 +9,7 @@ from reelq import __version__
 from reelq.jobs.fleet import replicas
 from reelq.jobs.queue import transitions
 from reelq.spec.card import Capacity
-from support.api import refusal, serving
-from support.commands import runner
+from support.api import refusal
 from support.queues import AT_ONCE, CRASH, result_at
 from support.service import until
 
@@ -21,23 +20,12 @@ H100 = Capacity(
 )
 
 
-@pytest.fixture
-def http(queue):
-    with serving(queue.service) as http:
-        yield http
-
-
-@pytest.fixture
-def reelq(http, monkeypatch, capsys, tmp_path):
-    return runner(str(http.base_url), monkeypatch, capsys, tmp_path)
-
-
-def test_workers_are_listed_drained_resumed_and_forgotten(queue, http, reelq):
+def test_workers_are_listed_drained_resumed_and_forgotten(queue, served, cli):
     replica, _ = queue.join("node1", capacity=H100), queue.join("node2", ("previews",))
     queue.submit(), queue.submit(pool="previews")
     ticket = queue.claim(replica).ticket
     replicas.mark_lost(queue.db, "node2", "A rank cannot be killed")
-    listed = reelq("workers")
+    listed = cli("workers")
     _, first, second = (" ".join(line.split()) for line in listed.out.splitlines())
     assert first.startswith(
         f"node1 busy default 1 x single 1 x NVIDIA H100 78.0 GiB 1 {__version__}"
@@ -45,7 +33,7 @@ def test_workers_are_listed_drained_resumed_and_forgotten(queue, http, reelq):
     assert second.startswith("node2 lost previews")
     assert "node2: A rank cannot be killed" in listed.err
     assert "waiting in pool previews, and its workers are lost" in listed.err
-    metrics = http.get("/metrics").text
+    metrics = served.get("/metrics").text
     for name in ("reelq_workers_lost", "reelq_pool_unserved"):
         assert f'{name}{{pool="previews"}} 1.0' in metrics
         assert f'{name}{{pool="default"}} 0.0' in metrics
@@ -54,24 +42,24 @@ def test_workers_are_listed_drained_resumed_and_forgotten(queue, http, reelq):
         until(lambda: replicas.is_drained(queue.db, "node1"))
         queue.complete(ticket)
 
-    assert "--all" in reelq("workers", "drain", status=1).err
-    assert reelq("workers", "drain", "node1").out == "node1 is draining\n"
-    assert reelq("workers", "resume", "--all").out == "node1 is busy\n"
+    assert "--all" in cli("workers", "drain", status=1).err
+    assert cli("workers", "drain", "node1").out == "node1 is draining\n"
+    assert cli("workers", "resume", "--all").out == "node1 is busy\n"
     threading.Timer(0.2, finish_once_drained).start()
-    assert reelq("workers", "drain", "--all", "--wait").out == "node1 is drained\n"
-    assert "alive" in reelq("workers", "forget", "node1", status=1).err
-    reelq("workers", "forget", "node2")
-    assert json.loads(reelq("workers", "--json").out)["lost"] == []
-    assert "after drain" in reelq("workers", "--json", "drain", "node1", status=2).err
+    assert cli("workers", "drain", "--all", "--wait").out == "node1 is drained\n"
+    assert "alive" in cli("workers", "forget", "node1", status=1).err
+    cli("workers", "forget", "node2")
+    assert json.loads(cli("workers", "--json").out)["lost"] == []
+    assert "after drain" in cli("workers", "--json", "drain", "node1", status=2).err
 
 
-def test_a_job_is_shown_with_its_stages_attempts_and_worker(queue, reelq):
+def test_a_job_is_shown_with_its_stages_attempts_and_worker(queue, cli):
     job = queue.submit()
-    assert "it has no worker" in reelq("jobs", "show", job.id).out
+    assert "it has no worker" in cli("jobs", "show", job.id).out
     transitions.fail(queue.db, queue.claim(queue.join("a.example")).ticket, CRASH, 2, AT_ONCE)
     ticket = queue.claim(queue.join("b.example")).ticket
     transitions.complete(queue.db, ticket, result_at("key", timings={"denoise": 1.5}), 3)
-    lines = [" ".join(line.split()) for line in reelq("jobs", "show", job.id).out.splitlines()]
+    lines = [" ".join(line.split()) for line in cli("jobs", "show", job.id).out.splitlines()]
     assert {
         "worker b.example",
         "attempt 1 failed on a.example.0 (single), 2.00 GPU s, ranks_lost: Rank 0 exited",
@@ -80,10 +68,10 @@ def test_a_job_is_shown_with_its_stages_attempts_and_worker(queue, reelq):
     assert any(line.startswith("stages queued") and "denoise 1.50 s" in line for line in lines)
 
 
-def test_readiness_asks_the_database_and_the_store_but_needs_no_worker(queue, http):
-    assert http.get("/health/ready").json() == {"status": "ready"}
-    refusal(http.get("/health"), 503)
+def test_readiness_asks_the_database_and_the_store_but_needs_no_worker(queue, served):
+    assert served.get("/health/ready").json() == {"status": "ready"}
+    refusal(served.get("/health"), 503)
     next(queue.store.path("installations").iterdir()).unlink()
-    refusal(http.get("/health/ready"), 503, "storage_unavailable")
+    refusal(served.get("/health/ready"), 503, "storage_unavailable")
     queue.sql("ALTER TABLE deliveries RENAME TO aside")
-    refusal(http.get("/health/ready"), 503, "database_unavailable")
+    refusal(served.get("/health/ready"), 503, "database_unavailable")

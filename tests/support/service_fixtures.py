@@ -121,3 +121,20 @@ def new_queue(request, database, tmp_path_factory, _migrated):
 @pytest.fixture
 def queue(new_queue):
     return new_queue()
+
+
+@pytest.fixture
+def served(queue):
+    """An HTTP client of an API that serves `queue` on a real socket."""
+    from .api import serving
+
+    with serving(queue.service) as http:
+        yield http
+
+
+@pytest.fixture
+def cli(served, monkeypatch, capsys, tmp_path):
+    """Runs a `reelq` command in this process, against that API."""
+    from .commands import runner
+
+    return runner(str(served.base_url), monkeypatch, capsys, tmp_path)
