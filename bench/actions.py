@@ -25,6 +25,8 @@ from ..spec.upload import NOT_UPLOADED
 from .reference import Reference
 from .timing import Clock, header, release_memory
 
+MODES = get_args(ActionMode)
+
 
 class _Case(NamedTuple):
     mode: ActionMode
@@ -41,7 +43,7 @@ def compare(
     say(f"Loading {plan.card.name}")
     engine = Engine(plan, folder, device)
     warm_up(engine)
-    cases = [_case(engine, mode, fields | {"size": tier}) for mode in get_args(ActionMode)]
+    cases = [_case(engine, mode, fields | {"size": tier}) for mode in MODES]
     ours = [_time(partial(_run_ours, engine), case, repeats, device) for case in cases]
     del engine
     release_memory(device)

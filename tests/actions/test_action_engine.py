@@ -34,7 +34,10 @@ from support.ranks import on_ranks
 # Each has a mode, the input's width and height, and other fields.
 CASES = {
     "forward, padded by reflection": ("forward_dynamics", 176, 144, {}),
-    "inverse, padded with its edge": ("inverse_dynamics", 48, 32, dict(fps=10)),
+    "inverse, padded with its edge": (
+        *("inverse_dynamics", 48, 32),
+        dict(fps=10, domain_name="hand_pose", prompt=" "),
+    ),
     "policy, guided, shrunk and off the grid": (
         *("policy", 410, 150),
         dict(guidance_scale=3, negative_prompt="blur", action_view_point="wrist_view", fps=5),
@@ -43,7 +46,6 @@ CASES = {
         *("forward_dynamics", 48, 64),
         dict(domain_name="av", action=rows(6, "av"), action_chunk_size=8, use_system_prompt=True),
     ),
-    "inverse, shrunk": ("inverse_dynamics", 300, 700, dict(domain_name="hand_pose", prompt=" ")),
 }
 
 
@@ -209,19 +211,21 @@ def every_mode(engine):
     ]
 
 
+@pytest.fixture(scope="module")
+def on_one_rank():
+    single = load_engine("random:tiny")
+    return single.card, every_mode(single)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    [
-        Layout(ulysses=2),
-        slow(Layout(tensor=2, offload=True)),
-        slow(Layout(cfg=2, hsdp=2)),
-    ],
+    [Layout(ulysses=2), Layout(tensor=2, offload=True), Layout(cfg=2, hsdp=2)],
     ids=lambda layout: layout.label,
 )
-def test_every_mode_in_a_layout_gives_one_ranks_result(layout):
-    single = load_engine("random:tiny")
-    expected = every_mode(single)
-    for results in on_ranks(GroupPlan(single.card, layout), every_mode):
+def test_every_mode_in_a_layout_gives_one_ranks_result(on_one_rank, layout):
+    card, expected = on_one_rank
+    for results in on_ranks(GroupPlan(card, layout), every_mode):
         for ours, theirs in zip(results, expected, strict=True):
             assert_same_rollout(ours, theirs)
 

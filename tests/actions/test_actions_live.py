@@ -10,7 +10,6 @@ from reelq.client import Client
 from support.actions import BASE, pixels, rows
 from support.commands import runner
 from support.samples import frames_of, image, video
-from support.service_fixtures import cluster_is_slow
 
 QUICK = BASE | dict(num_inference_steps=2, lossless=True)
 
@@ -34,7 +33,8 @@ def lossless(path, frames):
     return path
 
 
-@cluster_is_slow
+@pytest.mark.slow
+@pytest.mark.parametrize("deployment", ["embedded"])
 def test_inverse_dynamics_over_a_long_video_equals_its_parts(client, tmp_path):
     def infer(frames, **fields):
         upload = client.upload(lossless(tmp_path / "in.mp4", frames))

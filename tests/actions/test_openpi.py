@@ -78,14 +78,14 @@ def refused_handshake(*arguments, **options):
 def test_a_call_is_a_job_with_actions_and_no_clip(live):
     quick = "?seed=3&action_chunk_size=4&num_inference_steps=1"
     with robot(live.url, PATH + quick) as socket:
-        actions = ask(socket, SEEN)
-        assert ask(socket, {"endpoint": "reset"}) == {"status": "reset successful"}
+        socket.send(packed(SEEN))  # A second message may follow before the first is answered.
+        actions = ask(socket, {"endpoint": "reset"})
+        assert answer_on(socket) == {"status": "reset successful"}
     assert (actions.shape, actions.dtype) == ((4, 8), np.float32)
     with robot(live.url, "/" + quick) as socket:
-        socket.send(packed(SEEN))  # A second message may follow before the first is answered.
-        moved = SEEN | {"observation/joint_position": np.zeros((2, 7))}
-        np.testing.assert_array_equal(ask(socket, moved)["actions"], actions)
-        assert abs(answer_on(socket)["action"] - actions).max() > 1e-3
+        moved = ask(socket, SEEN | {"observation/joint_position": np.zeros((2, 7))})
+    np.testing.assert_array_equal(moved["actions"], moved["action"])
+    assert 1e-3 < abs(moved["actions"] - actions).max() < 1  # The seed is the same.
 
     job = live.http.get("/jobs", params={"limit": 2}).json()["data"][1]
     assert (job["priority"], job["output"], [*job["artifacts"]]) == (

@@ -12,7 +12,6 @@ from support.actions import pixels, request_for
 from support.api import serving
 from support.samples import image
 from support.service import PATIENCE, QUICK, SLOW
-from support.service_fixtures import cluster_is_slow
 
 MARKUP = (
     "<img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script>"
@@ -102,7 +101,8 @@ def test_a_prompt_from_the_form_becomes_a_clip_that_plays(page, live):
     assert all(url.startswith((live.url, "data:")) for url in scripts)
 
 
-@cluster_is_slow
+@pytest.mark.slow
+@pytest.mark.parametrize("deployment", ["cluster"])  # There the files are on another origin.
 def test_a_jobs_actions_are_plotted_and_follow_its_clip(page, live):
     start = live.http.post("/uploads", files={"file": image(pixels(1, 48, 32)[0])}).json()["id"]
     action = [[step / 4, 0.5] for step in range(4)]
