@@ -172,9 +172,13 @@ def _read_table(text: str) -> Iterator[list[float]]:
 
 
 def _is_header(cells: list[str]) -> bool:
-    """pandas names columns 0, 1, 2 and so on. Just "0,1" may as well be an action, and is one."""
+    """pandas names a table's columns 0, 1, 2 and so on."""
+    if cells == ["0", "1"]:
+        raise InvalidRequest(
+            "its first row, 0,1, may be a header or an action; remove it, or write it as 0.0,1.0"
+        )
     named = [cell for cell in cells if cell]
-    if len(cells) > 2 and named == [str(number) for number in range(len(named))]:
+    if len(cells) > 1 and named == [str(number) for number in range(len(named))]:
         return True
     return all(_number(cell) is None and not _MISSING_VALUE.fullmatch(cell) for cell in named)
 

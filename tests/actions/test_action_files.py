@@ -54,6 +54,7 @@ def test_actions_are_read_from_arrays(tmp_path):
         (b"1,2,3\n4,,6\n", 'line 2: "" is not a finite number'),
         (b"1,2,O.5\n4,5,6\n", 'line 1: "O.5"'),
         (b"1,2\n#DIV/0!,4\n", 'line 2: "#DIV/0!"'),
+        (b"0,1\n0.5,0.25\n", "may be a header or an action"),
         (b"nan,nan\n4,5\n", 'line 1: "nan"'),
         (b"[[1, NaN]]", "NaN is not a finite number"),
     ],

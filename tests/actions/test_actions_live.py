@@ -88,7 +88,7 @@ NVIDIA_ROWS = [
 def test_every_shape_of_nvidias_rows_runs(reelq, client):
     with Path("rows.jsonl").open("w") as file:
         for number, (mode, domain, count, fps, source, more) in enumerate(NVIDIA_ROWS):
-            frames, name = pixels(count + 1, 64, 32), f"{number}-{source}"
+            frames, name = pixels(count + 1, 32, 16), f"{number}-{source}"
             Path(name).write_bytes(video(frames, rate=fps) if "mp4" in name else image(frames[0]))
             Path(f"{number}.json").write_text(json.dumps(rows(count, domain)))
             row = dict(model_mode=mode, domain_name=domain, action_chunk_size=count, fps=fps)
