@@ -5,7 +5,7 @@ from typing import BinaryIO, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-NOT_UPLOADED = "0" * 32
+NOT_UPLOADED = b"not yet uploaded".hex()
 """This hash lets a request be checked and priced before its file has been uploaded."""
 
 
