@@ -6,7 +6,7 @@ CONSTRAINTS ?= constraints$(shell nvidia-smi -L >/dev/null 2>&1 && echo -gpu).tx
 INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
 MYPY_TARGET ?= -p reelq
 
-.PHONY: setup demo test lint types chaos pins
+.PHONY: setup demo test test-slow programs lint types chaos pins
 
 setup: $(VENV)/.dev
 
@@ -33,9 +33,14 @@ demo: $(VENV)/.installed
 	@echo "The model demo is a miniature Cosmos 3 that knows only coloured balls and squares."
 	@echo "For NVIDIA's Cosmos3-Nano you need a GPU with 48 GB or more; README.md has the steps."
 
-test: lint types
+test: lint types programs
+	$(BIN)/pytest -m "not slow" $(PYTEST_ARGS)
+
+test-slow: programs
+	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+programs: setup
 	$(BIN)/python tests/support/programs.py
-	$(BIN)/pytest $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

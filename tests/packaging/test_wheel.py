@@ -11,6 +11,8 @@ import pytest
 
 from reelq.media.gate import check_clip
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 NOT_SHIPPED = {"tests", "training"}
 
