@@ -15,15 +15,17 @@ from ..spec.batch import (
     Estimate,
     EstimateRequest,
     Flags,
+    JobWarnings,
     NewBatch,
     NewRows,
-    Outcome,
     Retried,
+    RowFilter,
     RowPage,
     RowsTaken,
 )
 from ..spec.job import Tenant
 from ..spec.request import parse_fields
+from ..spec.review import Clips, RejectionPage, Reviewed, Scores, Verb
 from .capacity import in_turn
 from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
 from .errors import documented
@@ -44,9 +46,8 @@ class BatchQuery(PageQuery, OwnerQuery):
     pass
 
 
-class RowQuery(BatchQuery):
-    status: list[Outcome] = []
-    """List only the rows that ended in this way. Repeat it to name several ways."""
+class RowQuery(RowFilter, BatchQuery):
+    pass
 
 
 class RetryQuery(OwnerQuery):
@@ -57,6 +58,8 @@ class RetryQuery(OwnerQuery):
 class HoldQuery(OwnerQuery):
     seconds: Annotated[float, Field(ge=0, le=600)] = 60
     """How long the hold lasts from now. 0 ends it."""
+    holder: Name = ""
+    """A name of your choice, so that your hold and another caller's do not end each other."""
 
 
 async def _batches(service: Service) -> BatchService:
@@ -116,6 +119,18 @@ def get_batch(name: str, owner: Owner, batches: Batches) -> Batch:
     return batches.get(owner, name)
 
 
+@router.delete("/{name}", status_code=204, responses=_STEERING)
+async def delete_batch(name: str, http: Request, owner: Owner, batches: Batches) -> None:
+    """Delete the batch with all of its jobs, clips and reviews. If cut short, call it again."""
+    await in_turn(http, batches.delete, owner, name)
+
+
+@router.get("/{name}/warnings", responses=documented(NotFound), dependencies=LARGE_PAGES)
+def count_warnings(name: str, owner: Owner, batches: Batches) -> JobWarnings:
+    """Count the warnings of the rows' jobs. A job has its warnings once it has started."""
+    return batches.warnings(owner, name)
+
+
 @router.get("/{name}/flags", responses=documented(NotFound))
 def get_flags(name: str, owner: Owner, batches: Batches) -> Flags | None:
     """Show the flags that the batch remembers, or null if it was never given any."""
@@ -150,7 +165,7 @@ def list_rows(
     name: str, http: Request, caller: Caller, batches: Batches, query: Annotated[RowQuery, Query()]
 ) -> Response:
     """List the rows in the order of submission, each with its current job."""
-    page = query.status, query.limit, query.cursor
+    page = query, query.limit, query.cursor
     return json_response(batches.rows(_owner(caller, query).name, name, *page, str(http.base_url)))
 
 
@@ -191,7 +206,54 @@ def hold_batch(
     name: str, caller: Caller, batches: Batches, query: Annotated[HoldQuery, Query()]
 ) -> None:
     """Keep retention from deleting the batch's clips while you download them. Repeat to renew."""
-    batches.hold(_owner(caller, query).name, name, query.seconds)
+    batches.hold(_owner(caller, query).name, name, query.holder, query.seconds)
+
+
+_REVIEWING = _STEERING | documented(Stalled, TooLarge)
+_VERBS: dict[Verb, str] = {
+    "reject": "Keep clips out of every export. They stay on the server.",
+    "accept": "Accept clips, also after a rejection. Naming an earlier job undoes a reseeding.",
+    "reseed": "Render rows again with another seed. Their earlier clips stay on the server.",
+    "prune": "Take rows out of the batch. Sending them again brings their clips back.",
+}
+
+
+def _add_review_route(verb: Verb) -> None:
+    @router.post(
+        f"/{{name}}/{verb}",
+        name=f"{verb}_clips",
+        description=f"{_VERBS[verb]} If one is unknown, nothing is changed.",
+        responses=_REVIEWING | (documented(QueueFull) if verb == "reseed" else {}),
+        openapi_extra=body_of(Clips),
+    )
+    async def review(
+        name: str,
+        http: Request,
+        caller: Caller,
+        batches: Batches,
+        query: Annotated[OwnerQuery, Query()],
+    ) -> Reviewed:
+        owner, named = _owner(caller, query), await read_model(http, Clips, MAX_BYTES_A_CALL)
+        return await in_turn(http, batches.review, owner, name, verb, named)
+
+
+for _verb in _VERBS:
+    _add_review_route(_verb)
+
+
+@router.post("/{name}/scores", responses=_REVIEWING, openapi_extra=body_of(Scores))
+async def score_clips(name: str, http: Request, owner: Owner, batches: Batches) -> Reviewed:
+    """Store a score with each clip, in place of any that it had."""
+    scores = await read_model(http, Scores, MAX_BYTES_A_CALL)
+    return await in_turn(http, batches.score, owner, name, scores)
+
+
+@router.get("/{name}/rejections", responses=documented(NotFound))
+def list_rejections(
+    name: str, caller: Caller, batches: Batches, query: Annotated[BatchQuery, Query()]
+) -> RejectionPage:
+    """List every rejected clip, including those whose rows have been reseeded since."""
+    return batches.rejections(_owner(caller, query).name, name, query.limit, query.cursor)
 
 
 def _owner(caller: Identity, query: OwnerQuery) -> Tenant:

@@ -71,9 +71,13 @@ async def read_form(
     slot.hold(slot.capacity.disk, 0)
 
 
-def form_body(properties: dict[str, Any], required: str) -> dict[str, Any]:
+def form_body(properties: dict[str, Any], required: str | None = None) -> dict[str, Any]:
     """The `openapi_extra` of a route that calls `read_form`."""
-    schema = {"type": "object", "properties": properties, "required": [required]}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": [required] if required else [],
+    }
     content = {"multipart/form-data": {"schema": schema}}
     return {"requestBody": {"required": True, "content": content}}
 

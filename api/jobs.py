@@ -47,6 +47,8 @@ class JobQuery(PageQuery):
     status: Status | None = None
     pool: Name | None = None
     priority: Priority | None = None
+    batch: Name | None = None
+    """List only this batch's jobs, superseded ones included."""
     tenant: Name | None = None
     """With an admin key, list only this tenant's jobs. The default is all tenants."""
 

@@ -13,6 +13,7 @@ from ..jobs.service import JobService
 from .capacity import in_turn, slot_of
 from .dependencies import Service
 from .errors import documented
+from .uploads import AS_ATTACHMENT
 
 router = APIRouter(tags=["Health"])
 
@@ -75,7 +76,8 @@ async def signed_file(
     key: str, http: Request, service: Service, expires: int = 0, signature: str = ""
 ) -> FileResponse:
     slot_of(http).charge_to(_LINK_HOLDERS)
-    return FileResponse(await in_turn(http, service.signed_file, key, expires, signature))
+    file = await in_turn(http, service.signed_file, key, expires, signature)
+    return FileResponse(file, headers=AS_ATTACHMENT if key.startswith("uploads/") else None)
 
 
 def _of_database_and_store(service: JobService) -> tuple[_Check, _Check]:

@@ -65,7 +65,18 @@ async def read_model(request: Request, model: type[Model], limit: int) -> Model:
 
 def body_of(model: type[BaseModel]) -> dict[str, Any]:
     """The OpenAPI entry of a body that `read_model` reads, which FastAPI therefore does not see."""
-    content = {"application/json": {"schema": model.model_json_schema()}}
+    schema = model.model_json_schema()
+    parts = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        """A reference to one of `parts` would not resolve inside OpenAPI's document."""
+        if isinstance(node, dict) and "$ref" in node:
+            return inline(parts[node["$ref"].rpartition("/")[2]])
+        if isinstance(node, dict):
+            return {key: inline(value) for key, value in node.items()}
+        return list(map(inline, node)) if isinstance(node, list) else node
+
+    content = {"application/json": {"schema": inline(schema)}}
     return {"requestBody": {"required": True, "content": content}}
 
 

@@ -24,7 +24,7 @@ from .queue.eta import EtaEstimator
 from .queue.intake import Intake
 from .queue.long_polls import Waiters
 from .settings import Settings
-from .storage import marker
+from .storage import marker, uploads
 from .storage.links import Links
 from .storage.store import FolderStore, open_store
 
@@ -109,12 +109,13 @@ class JobService:
         status: Status | None = None,
         pool: str | None = None,
         priority: Priority | None = None,
+        batch: str | None = None,
         limit: int = 20,
         cursor: str | None = None,
         base_url: str | None = None,
     ) -> JobPage:
         rows, next_cursor = views.page(
-            self.db, status, limit, cursor, tenant=tenant, pool=pool, priority=priority
+            self.db, status, limit, cursor, tenant=tenant, pool=pool, priority=priority, batch=batch
         )
         return JobPage(data=[self.show(row, base_url) for row in rows], next_cursor=next_cursor)
 
@@ -166,6 +167,15 @@ class JobService:
         if not self.store.get(key, file := io.BytesIO()):
             raise NotFound(f"The actions of job {job_id} are no longer in the storage")
         return Actions.model_validate_json(file.getvalue())
+
+    def upload(self, upload_id: str, tenant: str | None) -> Path | str:
+        """The upload's file, or a presigned URL that downloads it."""
+        found = uploads.keys_of(self.db, [upload_id] * uploads.is_id(upload_id), tenant)
+        if not (found and self.store.exists(key := found[upload_id])):
+            raise NotFound(f"There is no upload {brief(upload_id)}; it may have expired")
+        if isinstance(self.store, FolderStore):
+            return self.store.path(key)
+        return self.store.presign(key, self.settings.url_seconds, save_as=upload_id)[0]
 
     def signed_file(self, key: str, expires: int, signature: str) -> Path:
         return self.links.follow(key, expires, signature)

@@ -1,10 +1,12 @@
 """The bodies and answers of the batch routes, and the rules that client and server share."""
 
 import hashlib
+import re
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from .errors import InvalidRequest
 from .job import Failure, Job
@@ -15,12 +17,15 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
 NAME_RULE = "up to 100 letters, digits, dots, dashes and underscores, a letter or digit first"
 MAX_ID_CHARACTERS = 256
 MAX_OUTPUTS = 10_000
+MAX_SOURCE_CHARACTERS = 4096
 MAX_ROWS_A_CALL = 1000
 MAX_BYTES_A_CALL = 4 << 20
 
 BatchStatus = Literal["running", "paused", "completed", "cancelled"]
 Outcome = Literal["succeeded", "flagged", "failed", "cancelled", "deleted"]
-RowStatus = Literal["queued", "running", Outcome]
+RowEnd = Literal[Outcome, "pruned"]
+RowStatus = Literal["queued", "running", RowEnd]
+RowKind = Literal[RowEnd, "rejected"]
 
 # These fields change neither what a request costs nor whether a model can run it.
 CONTENT_FIELDS = {"prompt", "negative_prompt", "seed", "metadata"}
@@ -81,6 +86,12 @@ class Flags(_Body):
     """Request fields for the rows that leave them out."""
     num_outputs: Annotated[int, Field(ge=1, le=MAX_OUTPUTS)] = 1
     """How many clips each row gets."""
+    vary: dict[str, list[str]] = {}
+    """The values of each `{NAME}` in the prompts."""
+    input_source: str | None = None
+    """Where the `input` among the defaults came from."""
+    untyped_columns: list[str] = []
+    """Columns that came from a table, where even numbers are text. Exports infer their types."""
 
 
 class NewBatch(_Destination):
@@ -94,7 +105,10 @@ class NewBatch(_Destination):
 
 class NewRows(_Body):
     rows: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS_A_CALL)]
-    """Each is a request with an `id`, and with an `output_index` if that id has several clips."""
+    """Each is a request with an `id`, and with an `output_index` if that id has several clips.
+
+    Its `sources` may say where each input came from, as in `{"input": "frames/a.png"}`.
+    """
     defaults: dict[str, Any] = {}
     """Request fields for the rows that leave them out."""
     dry_run: bool = False
@@ -103,6 +117,25 @@ class NewRows(_Body):
 
 class EstimateRequest(_Destination):
     requests: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS_A_CALL)]
+
+
+_Text = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
+
+
+class RowFilter(_Body):
+    """Which of a batch's rows to list. A row must match all that is given."""
+
+    status: list[RowKind] = []
+    """Rows that ended in one of these ways. A rejected row counts only as `rejected`."""
+    id: _Text | None = None
+    where: Annotated[
+        list[Annotated[_Text, Field(pattern=r"^[^=\x00]+=[^\x00]*$")]], Field(max_length=16)
+    ] = []
+    """`NAME=VALUE`, for a key of the row's metadata or a field of its request."""
+    score_at_least: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    score_below: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    grouped: bool = False
+    """List all outputs of an id together, even if some were added later."""
 
 
 class _View(BaseModel):
@@ -133,6 +166,36 @@ class Cause(_View):
     """The message of the example row."""
 
 
+class JobWarning(_View):
+    """A warning that some jobs have. Those that differ only in their numbers count as one."""
+
+    message: str
+    """The warning of the example row."""
+    rows: int
+    example_id: str
+
+
+class JobWarnings(_View):
+    data: list[JobWarning]
+    """The most common first."""
+
+
+class WarningCounter:
+    def __init__(self) -> None:
+        self._kinds: dict[str, tuple[str, int, str]] = {}
+
+    def add(self, warnings: Iterable[str], example_id: str, rows: int = 1) -> None:
+        for kind, message in {re.sub(r"\d+", "0", each): each for each in warnings}.items():
+            first, counted, example = self._kinds.get(kind, (message, 0, example_id))
+            self._kinds[kind] = first, counted + rows, example
+
+    def counts(self) -> list[JobWarning]:
+        return [
+            JobWarning(message=message, rows=rows, example_id=example)
+            for message, rows, example in sorted(self._kinds.values(), key=lambda each: -each[1])
+        ]
+
+
 class Batch(_View):
     name: str
     tenant: str
@@ -147,6 +210,10 @@ class Batch(_View):
     counts: Counts
     superseded: int
     """How many times a row was submitted again with a request for another clip."""
+    rejected: int = 0
+    """How many rows have a rejected clip. `counts` has them under the outcome of their jobs."""
+    pruned: int = 0
+    """How many rows were pruned. They are not among `rows` or `counts`."""
     failures: list[Cause]
     """Why rows failed or were flagged, the most common cause first."""
     rows_per_hour: float | None
@@ -170,6 +237,20 @@ class BatchPage(_View):
     next_cursor: str | None
 
 
+class Verdict(_View):
+    """A clip's score, and who gave it."""
+
+    score: float
+    answer: str | None
+    model: str | None
+    question: str | None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def label(self) -> Literal["model-labelled", "imported"]:
+        return "model-labelled" if self.model else "imported"
+
+
 class BatchRow(_View):
     id: str
     output_index: int
@@ -177,10 +258,19 @@ class BatchRow(_View):
     """Counts from 0 in the order of submission. A changed row keeps its number."""
     status: RowStatus
     reason: Failure | None
-    """Why the row has no usable clip: its job's error, `blank`, `frozen`, `cancelled` or
-    `deleted`."""
+    """Why the row has no usable clip: its job's error, `blank`, `frozen`, `cancelled`,
+    `deleted`, `rejected` or `pruned`."""
     job: Job | None
     """The row's current job, or null if that was deleted."""
+    job_id: str | None = None
+    """That job's id, even after it was deleted. Null for a pruned row."""
+    decision: Literal["accepted", "rejected"] | None = None
+    """What a review made of the row's clip. It does not change `status`."""
+    verdict: Verdict | None = None
+    sources: dict[str, str] = {}
+    """The path or URL that each input came from."""
+    input_urls: dict[str, str] = {}
+    """A link to each input, which works without a key for as long as `output.url` does."""
 
 
 class RowPage(_View):
@@ -192,7 +282,7 @@ class RowsTaken(_View):
     """What a submission does. The first three add up to its rows; the rest appear unless 0."""
 
     added: int
-    """Rows that are new, or whose job had been deleted."""
+    """Rows that are new, or had been pruned, or whose job had been deleted."""
     changed: int
     """Rows that now ask for another clip."""
     unchanged: int
@@ -200,7 +290,7 @@ class RowsTaken(_View):
     updated: int = 0
     """Unchanged rows whose job was updated in place, for example with new metadata."""
     restored: int = 0
-    """Changed rows that get back a clip that they had earlier, and so need no new job."""
+    """Changed or pruned rows that get back a clip that they had, and so need no new job."""
     redone: int = 0
     """Added rows that are rendered again because their job had been deleted."""
     superseded_clips: int = 0
@@ -222,6 +312,8 @@ class Cost(_View):
     bytes: int = 0
     error: Failure | None = None
     """Why the pool cannot run it."""
+    warnings: list[str] = []
+    """Those of its job's warnings that do not depend on the prompt."""
 
 
 class Estimate(_View):
@@ -229,3 +321,5 @@ class Estimate(_View):
     measured: bool
     """True if the estimate rests on the pool's recent jobs, false if on figures for an H100."""
     data: list[Cost]
+    vocabulary: list[str] = []
+    """The words that the model knows, if it is a miniature."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, computed_field
 
 from .request import Priority
 
@@ -64,6 +64,12 @@ class Output(_View):
     fps: float
     checks: dict[str, Any]
     """What reelq found when it decoded the file, such as whether the clip is blank or frozen."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def flag(self) -> Flag | None:
+        """Why the clip is probably useless, if it is."""
+        return flag_of(self.checks)
 
 
 class Artifact(_View):

@@ -1,7 +1,8 @@
 """An image or video that is stored for jobs to start from."""
 
 import hashlib
-from typing import BinaryIO, NamedTuple
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -16,6 +17,11 @@ def content_hash(tenant: str, file: BinaryIO) -> str:
     while chunk := file.read(1 << 20):
         digest.update(chunk)
     return digest.hexdigest()[:32]
+
+
+def inputs_of(request: Mapping[str, Any]) -> dict[str, str]:
+    """The uploads that a request names, by the name of each input."""
+    return {"input": request["input"]} if request.get("input") else {}
 
 
 class Source(NamedTuple):

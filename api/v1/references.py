@@ -1,27 +1,22 @@
 """Turns the image or video that a request starts from into an upload, however it was given."""
 
-import asyncio
 import base64
 import binascii
 import json
 import os
 import re
-import ssl
 import stat
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import BinaryIO
 from urllib.parse import unquote
 
-import httpx
 from fastapi import Request
 from starlette.datastructures import UploadFile
 
-from ... import __version__
-from ...jobs.auth.address_guard import GuardedTransport
 from ...jobs.auth.keys import Identity
 from ...jobs.service import JobService
 from ...jobs.storage import uploads
@@ -29,8 +24,8 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, check_json
 from ...spec.upload import Upload
 from .. import forms
-from ..capacity import in_turn, slot_of
-from ..dependencies import access_of
+from ..capacity import in_turn
+from ..fetching import Copy, fetch
 from ..forms import LongText, temporary_file
 from ..uploads import in_decoding_turn, take_in
 from ..wire import TooLarge
@@ -38,7 +33,6 @@ from .fields import Fields, as_object
 
 REFERENCE_FIELDS = ("input_reference", "image_reference", "video_reference")
 _URL_KEYS = ("image_url", "video_url")
-_FETCH_SECONDS = 120
 _FOLLOW_NO_LINK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _MOST_AROUND_URL = 1000
 # Decoding a long text takes several times its size in memory, so one thread does it at a time.
@@ -66,10 +60,10 @@ class Reference:
         if isinstance(source, UploadFile) and not isinstance(source, LongText):
             return await in_decoding_turn(http, partial(take_in, service, caller, source.file))
         with temporary_file() as file:
-            copy = _Copy(file, settings.max_upload_bytes)
+            copy = Copy(file, settings.max_upload_bytes)
             is_remote = isinstance(source, str) and _scheme(source) in ("http", "https")
             if is_remote:
-                await _fetch(str(source), http, copy)
+                await fetch(str(source), http, copy)
 
             def copy_and_take_in() -> Upload:
                 if isinstance(source, LongText):
@@ -135,18 +129,7 @@ def _scheme(url: str) -> str:
     return url[:6].partition(":")[0].lower()
 
 
-@dataclass(frozen=True)
-class _Copy:
-    file: IO[bytes]
-    limit: int
-
-    def write(self, chunk: bytes) -> None:
-        if self.file.tell() + len(chunk) > self.limit:
-            raise TooLarge(f"The file is over the limit of {self.limit:,} bytes; use a smaller one")
-        self.file.write(chunk)
-
-
-def _decode(url: bytes, copy: _Copy) -> None:
+def _decode(url: bytes, copy: Copy) -> None:
     header, _, text = url.partition(b",")
     try:
         data = forms.unquote(text)
@@ -155,45 +138,7 @@ def _decode(url: bytes, copy: _Copy) -> None:
         raise InvalidRequest(f"The data: URL is not base64 ({error})") from None
 
 
-async def _fetch(url: str, http: Request, copy: _Copy) -> None:
-    slot = slot_of(http)
-    # Compressed answers are not unpacked, since a small one could fill the memory.
-    headers = {"User-Agent": f"reelq/{__version__}", "Accept-Encoding": "identity"}
-    client = httpx.AsyncClient(
-        transport=GuardedTransport(access_of(http).guard()),
-        headers=headers,
-        timeout=httpx.Timeout(30, connect=5),
-        trust_env=False,
-    )
-    try:
-        async with asyncio.timeout(_FETCH_SECONDS), client:
-            response = await _follow(client, client.build_request("GET", url))
-            if not response.is_success:
-                raise InvalidRequest(f"The URL answered {response.status_code}; check it")
-            async for chunk in response.aiter_raw():
-                slot.hold(slot.capacity.disk, copy.file.tell() + len(chunk))
-                copy.write(chunk)
-    except (TimeoutError, httpx.TimeoutException):
-        raise InvalidRequest("The URL was too slow; send the file itself") from None
-    except (httpx.ConnectError, ssl.SSLError) as error:
-        raise InvalidRequest(f"No connection to the URL's host: {error}") from None
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError):
-        # These errors may quote the host's answer, which the caller must not see.
-        raise InvalidRequest("The URL is not usable, or its host hung up; check it") from None
-
-
-async def _follow(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
-    """Follow redirects. httpx would read the body of each into memory, however long it is."""
-    for _ in range(client.max_redirects):
-        response = await client.send(request, stream=True)
-        if response.next_request is None:
-            return response
-        await response.aclose()
-        request = response.next_request
-    raise InvalidRequest("The URL redirects without end; check it")
-
-
-def _read(url: str, folder: Path | None, copy: _Copy) -> None:
+def _read(url: str, folder: Path | None, copy: Copy) -> None:
     if folder is None:
         raise InvalidRequest(
             f"{brief(url)} is no http(s) or data: URL, and the server reads no local files; send "

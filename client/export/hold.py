@@ -1,5 +1,6 @@
 """Keeps retention from deleting a batch's clips while they are being exported."""
 
+import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,12 +17,12 @@ _RENEW_SECONDS = 5
 @contextmanager
 def holding(session: Session, batch_path: str) -> Iterator[None]:
     """If this process dies, the hold runs out by itself."""
-    done = threading.Event()
+    done, holder = threading.Event(), secrets.token_hex(8)
 
     def hold(seconds: float) -> None:
         # An export must also work while the server's database takes no writes.
         with suppress(ReelqError):
-            path, query = f"{batch_path}/hold", {"seconds": seconds}
+            path, query = f"{batch_path}/hold", {"seconds": seconds, "holder": holder}
             session.call("POST", path, httpx.Response.read, retry=False, params=query)
 
     def renew() -> None:

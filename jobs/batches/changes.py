@@ -17,7 +17,7 @@ from ...spec.resolve import resolve
 from ...spec.upload import Source
 from ..db.bulk import among
 from ..db.database import Database
-from ..db.tables import RowRecord, batch_rows, jobs, superseded_jobs
+from ..db.tables import RowRecord, batch_rows, jobs, reviews, superseded_jobs
 from .row_checks import Draft
 
 # A row that was reseeded more often than this is rendered again when its metadata changes.
@@ -34,6 +34,10 @@ class RowJob:
     request_negative: str | None
     output: dict[str, Any] | None
     gpu_seconds: float
+
+    @property
+    def seed(self) -> int:
+        return int(json.loads(self.request)["seed"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,16 +57,20 @@ class Change:
         return self.reused is not None and self.reused is self.current
 
     @property
+    def adds_row(self) -> bool:
+        return self.row is None or self.row.outcome == "pruned"
+
+    @property
     def supersedes(self) -> bool:
         """Whether the row now asks for another clip than before."""
         return bool(self.row and self.row.digest != self.draft.digest and not self.keeps_job)
 
 
 def find_rows(
-    db: Database, connection: sa.Connection, drafts: Sequence[Draft]
+    db: Database, connection: sa.Connection, identities: Collection[str]
 ) -> dict[str, RowRecord]:
     """The rows that the batch has of these, by identity."""
-    these = among(db, batch_rows.c.identity, [draft.identity for draft in drafts])
+    these = among(db, batch_rows.c.identity, list(identities))
     found = connection.execute(sa.select(batch_rows).where(these))
     return {row.identity: RowRecord.of(row) for row in found}
 
@@ -90,26 +98,29 @@ def compare(
 
     With `lock`, the jobs in them can neither end nor be deleted before the transaction does.
     """
-    rows = find_rows(db, connection, drafts)
+    rows = find_rows(db, connection, [draft.identity for draft in drafts])
     differing = {
         row.identity: row
         for draft in drafts
         if (row := rows.get(draft.identity))
-        and (row.digest != draft.digest or row.outcome == "deleted")
+        and (
+            row.digest != draft.digest
+            or row.outcome in ("deleted", "pruned")
+            or draft.sources not in (None, row.sources)
+        )
     }
-    earlier = _earlier_job_ids(db, connection, list(differing))
+    earlier = earlier_job_ids(db, connection, list(differing))
     job_ids = [row.job_id for row in differing.values()]
     job_ids += [job_id for some in earlier.values() for job_id in some]
     found = find_jobs(db, connection, job_ids, lock)
+    rejected = _rejected_jobs(db, connection, list(differing))
 
-    changes = []
+    changes: list[Change] = []
     for draft in drafts:
         if row := differing.get(draft.identity):
-            current = found.get(row.job_id)
-            past = (found.get(job_id) for job_id in earlier[row.identity])
-            candidates = filter(None, [current, *(job for job in past if job and job.output)])
-            reused = next((job for job in candidates if _makes_clip(job, draft, card)), None)
-            changes.append(Change(draft, row, current, reused))
+            past = [found[job_id] for job_id in earlier[row.identity] if job_id in found]
+            change = _change(draft, row, found.get(row.job_id), past, rejected[row.identity], card)
+            changes += filter(None, [change])
         elif draft.identity not in rows:
             changes.append(Change(draft))
     return changes
@@ -117,21 +128,33 @@ def compare(
 
 def tally(changes: Sequence[Change], submitted: int) -> RowsTaken:
     moved = [change for change in changes if not change.keeps_job]
-    changed = sum(bool(change.current or change.reused) for change in moved)
-    set_aside = [change.current for change in moved if change.current and change.current.output]
+    present = [change for change in moved if not change.adds_row]
+    changed = sum(bool(change.current or change.reused) for change in present)
+    set_aside = [
+        change.current
+        for change in moved
+        if change.current and change.current.status == "succeeded"
+    ]
     return RowsTaken(
         added=len(moved) - changed,
         changed=changed,
         unchanged=submitted - len(moved),
         updated=len(changes) - len(moved),
         restored=sum(bool(change.reused) for change in moved),
-        redone=sum(bool(change.row) for change in moved) - changed,
+        redone=len(present) - changed,
         superseded_clips=len(set_aside),
         superseded_gpu_seconds=sum(job.gpu_seconds for job in set_aside),
     )
 
 
-def _earlier_job_ids(
+def differ_by_reseeding(job: RowJob, draft: Draft, card: ModelCard | None) -> bool:
+    """Whether reseeding leads from the job to the draft, or from the draft to the job."""
+    seed = json.loads(draft.columns["request"])["seed"]
+    related = seed in _seeds(job.seed, draft.row_id) or job.seed in _seeds(seed, draft.row_id)
+    return related and _same_but_for_seed(job, draft, card)
+
+
+def earlier_job_ids(
     db: Database, connection: sa.Connection, identities: Collection[str]
 ) -> defaultdict[str, list[str]]:
     """Newest first, so that a reseeded clip comes before the flagged one that it replaced."""
@@ -143,18 +166,63 @@ def _earlier_job_ids(
     return job_ids
 
 
+def _rejected_jobs(
+    db: Database, connection: sa.Connection, identities: Collection[str]
+) -> defaultdict[str, list[RowJob]]:
+    """The rows' rejected jobs as their reviews remember them, since they may have been deleted."""
+    rejected = defaultdict(list)
+    if identities:
+        these = among(db, reviews.c.identity, identities)
+        for each in connection.execute(
+            sa.select(reviews).where(these).filter_by(decision="rejected")
+        ):
+            job = RowJob(
+                each.job_id, "succeeded", each.request or "", each.request_negative, None, 0
+            )
+            rejected[each.identity].append(job)
+    return rejected
+
+
+def _change(
+    draft: Draft,
+    row: RowRecord,
+    current: RowJob | None,
+    past: list[RowJob],
+    rejected: list[RowJob],
+    card: ModelCard | None,
+) -> Change | None:
+    """What the draft does to a row that exists. It never renders a rejected clip again."""
+    if current and (row.digest == draft.digest or _makes_clip(current, draft, card)):
+        return Change(draft, row, current, current)
+    unwanted = [job for job in rejected if job.request and _makes_clip(job, draft, card)]
+    # The row's job is gone, and its clip was rejected, so the row stays as it is.
+    for job in rejected:
+        if job.id == row.job_id and (job in unwanted or row.digest == draft.digest):
+            return None
+    for job in past:
+        if job.status == "succeeded" and _makes_clip(job, draft, card):
+            return Change(draft, row, current, job)
+    return Change(
+        draft.reseeded({job.seed for job in unwanted}) if unwanted else draft, row, current
+    )
+
+
 def _makes_clip(job: RowJob, draft: Draft, card: ModelCard | None) -> bool:
     """Whether the job's request differs from the draft's only in ways that leave the clip alone.
 
     Those are metadata, a default that is spelt out, and a seed that came from reseeding.
     """
+    seed = json.loads(draft.columns["request"])["seed"]
+    return _same_but_for_seed(job, draft, card) and job.seed in _seeds(seed, draft.row_id)
+
+
+def _same_but_for_seed(job: RowJob, draft: Draft, card: ModelCard | None) -> bool:
     had, asked = json.loads(job.request), json.loads(draft.columns["request"])
     try:
         old = _essence(had, job.request_negative, card, draft.source)
-        new = _essence(asked, draft.columns["request_negative"], card, draft.source)
+        return old == _essence(asked, draft.columns["request_negative"], card, draft.source)
     except InvalidRequest:
         return False
-    return old == new and had["seed"] in _seeds(asked["seed"], draft.row_id)
 
 
 def _essence(

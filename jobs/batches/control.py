@@ -1,7 +1,7 @@
 """Creates, closes, pauses and cancels a batch, in a time that does not grow with its rows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import sqlalchemy as sa
 
@@ -14,12 +14,13 @@ from ..db.tables import (
     BatchRecord,
     BatchState,
     batch_flags,
+    batch_holds,
     batches,
     has_status,
     jobs,
     pools,
 )
-from ..errors import Conflict
+from ..errors import Conflict, NotFound
 from ..fleet import pins
 from ..queue import batch_counts, transitions
 from ..queue.scheduling import open_lane
@@ -72,8 +73,9 @@ def changing(db: Database, batch_id: int) -> Iterator[tuple[sa.Connection, Batch
         if not db.is_sqlite:
             # Postgres would keep a plan made for a small table while we grow that a thousandfold.
             connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
-        query = sa.select(batches).filter_by(id=batch_id)
-        yield connection, BatchRecord.of(connection.execute(query).one())
+        if not (batch := connection.execute(sa.select(batches).filter_by(id=batch_id)).first()):
+            raise NotFound("The batch has just been deleted")
+        yield connection, BatchRecord.of(batch)
 
 
 def set_webhook(db: Database, batch_id: int, url: str) -> None:
@@ -88,10 +90,14 @@ def set_flags(db: Database, batch_id: int, flags: Flags) -> None:
         connection.execute(insert.on_conflict_do_update(index_elements=["batch_id"], set_=values))
 
 
-def hold(db: Database, batch_id: int, seconds: float) -> None:
-    """Keep retention from the batch's jobs for this long from now."""
+def hold(db: Database, batch_id: int, holder: str, seconds: float) -> None:
+    """Keep retention from the batch's jobs for this long from now. Other holds stay as they are."""
+    over = (batch_holds.c.holder == holder) | (batch_holds.c.held_until < now())
     with changing(db, batch_id) as (connection, _):
-        connection.execute(batches.update().filter_by(id=batch_id).values(held_until=now(seconds)))
+        connection.execute(batch_holds.delete().where(batch_holds.c.batch_id == batch_id, over))
+        if seconds:
+            values = {"batch_id": batch_id, "holder": holder, "held_until": now(seconds)}
+            connection.execute(batch_holds.insert().values(values))
 
 
 def close(db: Database, batch_id: int) -> None:
@@ -121,7 +127,11 @@ def sweep_cancelled(db: Database) -> int:
     query = sa.select(batches.c.id).where(NOT_COMPLETED, batches.c.state == "cancelled")
     with db.connect() as connection:
         ids: Sequence[int] = connection.scalars(query).all()
-    return sum(_sweep(db, batch_id) for batch_id in ids)
+    cancelled = 0
+    for batch_id in ids:
+        with suppress(NotFound):
+            cancelled += _sweep(db, batch_id)
+    return cancelled
 
 
 def set_state(

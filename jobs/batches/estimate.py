@@ -38,7 +38,8 @@ def estimate(
     """A pool that has no model yet is taken to serve the default one."""
     model = card or PUBLISHED_MODELS[DEFAULT_MODEL]
     scale = _measure(db, pool, model)
-    costs = []
+    # One request stands for many prompts, so the warning about unknown words is left to clients.
+    for_any_prompt, costs = model.model_copy(update={"vocabulary": ()}), []
     for fields in requests:
         try:
             request = parse_request(fields)
@@ -46,17 +47,17 @@ def estimate(
             forecast(request, card, source)
             if request.input and not request.input.endswith(NOT_UPLOADED):
                 uploads.require(db, tenant, [request.input])
-            recipe = resolve(request, model, source)
+            recipe = resolve(request, for_any_prompt, source)
         except InvalidRequest as error:
             costs.append(Cost(error=Failure(code=error.code, message=error.message)))
             continue
         pixels = recipe.width * recipe.height * recipe.num_frames
         lossless = recipe.lossless or recipe.num_frames == 1
         seconds = flops(recipe, model) / (scale.flops_per_second or _NOMINAL_FLOPS)
-        costs.append(
-            Cost(gpu_seconds=seconds, bytes=round(pixels * scale.bytes_per_pixel[lossless]))
-        )
-    return Estimate(model=model.name, measured=scale.flops_per_second is not None, data=costs)
+        size = round(pixels * scale.bytes_per_pixel[lossless])
+        costs.append(Cost(gpu_seconds=seconds, bytes=size, warnings=list(recipe.warnings)))
+    measured, words = scale.flops_per_second is not None, list(model.vocabulary)
+    return Estimate(model=model.name, measured=measured, data=costs, vocabulary=words)
 
 
 def _measure(db: Database, pool: str, model: ModelCard) -> _Scale:

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import time
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...spec.batch import (
     BATCH_WIDE,
     CONTENT_FIELDS,
     MAX_OUTPUTS,
+    MAX_SOURCE_CHARACTERS,
     NewRows,
     check_fits_batch,
     next_seed,
@@ -18,11 +20,11 @@ from ...spec.batch import (
 )
 from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
-from ...spec.jsontext import brief
+from ...spec.jsontext import brief, check_json
 from ...spec.request import JobRequest, parse_fields, parse_request
 from ...spec.upload import Source
 from ..db.database import Database
-from ..db.tables import BatchRecord, RowRecord
+from ..db.tables import BatchRecord, RowRecord, identity_of
 from ..db.texts import Texts, to_json
 from ..queue.intake import forecast
 from ..storage import uploads
@@ -44,6 +46,15 @@ class Draft:
     """The columns of the job that follow from its request."""
     source: Source | None
     """Its input, if its recipe depends on that."""
+    sources: str | None = None
+    """As JSON, the path or URL that each input came from."""
+
+    def reseeded(self, used: Collection[int]) -> "Draft":
+        """The draft with the first seed of its row's sequence that is not among `used`."""
+        fields = json.loads(self.columns["request"])
+        while fields["seed"] in used:
+            fields["seed"] = next_seed(fields["seed"], self.row_id)
+        return replace(self, columns=self.columns | {"request": to_json(fields)})
 
 
 class Drafter:
@@ -77,15 +88,14 @@ class Drafter:
         return list(drafts.values())
 
     def draft_again(self, row: RowRecord, document: str, negative_digest: str | None) -> Draft:
-        """Draft a row from its job's stored request, with another seed if its clip was flagged."""
+        """Draft a row from its job's stored request."""
         fields = json.loads(document)
-        if row.outcome == "flagged":
-            fields["seed"] = next_seed(fields["seed"], row.row_id)
         request = parse_request({key: value for key, value in fields.items() if value is not None})
         stored = {"request": to_json(fields), "request_negative": negative_digest}
         source = uploads.source_for(self._db, self._batch.tenant, request)
         columns = self._forecast(request, fields, source) | stored
-        return Draft(row.identity, row.row_id, row.output_index, row.digest, columns, source)
+        place = row.identity, row.row_id, row.output_index
+        return Draft(*place, row.digest, columns, source, row.sources)
 
     def _store_negative(self, prompt: object) -> tuple[dict[str, Any], str | None]:
         """Store the rows' shared negative prompt once, since it may be far larger than a row.
@@ -107,6 +117,7 @@ class Drafter:
         name, index = row_id(row.pop("id")), row.pop("output_index", 0)
         if type(index) is not int or not 0 <= index < MAX_OUTPUTS:
             raise InvalidRequest(f"output_index: {brief(index)} is not from 0 to {MAX_OUTPUTS - 1}")
+        sources = _checked_sources(row.pop("sources")) if "sources" in row else None
         if row.get("seed") is None:
             row["seed"] = seed_from(name) + index
         request = parse_request(row)
@@ -120,8 +131,8 @@ class Drafter:
         else:
             document = to_json((fields := fields | negative) | {"priority": "bulk"})
         columns = columns | {"request": document, "request_negative": stored}
-        identity = f"{self._batch.id}/{index}/{name}"
-        return Draft(identity, name, index, _digest(fields, stored), columns, source)
+        identity = identity_of(self._batch.id, name, index)
+        return Draft(identity, name, index, _digest(fields, stored), columns, source, sources)
 
     def _forecast(
         self, request: JobRequest, fields: dict[str, Any], source: Source | None
@@ -139,6 +150,15 @@ class Drafter:
         for field in ("model", "pool"):
             if (asked := getattr(request, field)) and asked != getattr(self._batch, field):
                 raise InvalidRequest(f"{field}: {brief(asked)} is not the batch's; leave it out")
+
+
+def _checked_sources(sources: object) -> str:
+    if not isinstance(sources, dict) or not all(isinstance(each, str) for each in sources.values()):
+        raise InvalidRequest(f'sources: {brief(sources)} is not like {{"input": "frames/a.png"}}')
+    check_json(sources, ("sources",))
+    if len(text := to_json(sources)) > MAX_SOURCE_CHARACTERS:
+        raise InvalidRequest(f"sources: is over the limit of {MAX_SOURCE_CHARACTERS:,} characters")
+    return text
 
 
 def _digest(fields: dict[str, Any], stored_negative: str | None) -> str:

@@ -1,6 +1,6 @@
 """The operations behind the batch routes. Each finds its batch by tenant and name."""
 
-from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 
 from ...spec.batch import (
@@ -9,22 +9,26 @@ from ...spec.batch import (
     Estimate,
     EstimateRequest,
     Flags,
+    JobWarnings,
     NewBatch,
     NewRows,
-    Outcome,
     Retried,
+    RowFilter,
     RowPage,
     RowsTaken,
 )
 from ...spec.card import ModelCard
 from ...spec.job import Tenant
 from ...spec.jsontext import brief
+from ...spec.review import Clips, RejectionPage, Reviewed, Scores, Verb
 from ..db.tables import BatchRecord
-from ..errors import Conflict, NotFound
+from ..errors import Conflict, NotFound, StoreAway, StoreBroken
 from ..fleet.routing import Router
 from ..service import JobService
-from . import control, intake, views
+from ..storage import garbage
+from . import control, intake, removal, review, rows, views
 from .estimate import estimate
+from .selection import select_clips
 
 # More replicas than any pool has, so that every idle one is woken.
 _WAKE_ALL = 1024
@@ -70,6 +74,44 @@ class BatchService:
         self._changed(batch)
         return retried
 
+    def review(self, tenant: Tenant, name: str, verb: Verb, named: Clips) -> Reviewed:
+        """Reject, accept, reseed or prune the clips that are named."""
+        db, batch = self._db, views.find(self._db, tenant.name, name)
+        if named.dry_run:
+            with db.connect() as connection:
+                found = select_clips(db, connection, batch, named.clips)
+            return Reviewed(job_ids=[each.job_id for some in found for each in some])
+        match verb:
+            case "reject":
+                return review.reject(db, batch, named.clips)
+            case "accept":
+                done, earlier = review.accept(db, batch, named.clips)
+                if earlier:
+                    intake.undo_reseeding(db, self._jobs.texts, batch, earlier)
+                return done
+        try:
+            if verb == "prune":
+                return removal.prune(db, batch, named.clips)
+            return intake.reseed(db, self._jobs.texts, tenant, batch, named.clips)
+        finally:
+            self._changed(batch)
+
+    def score(self, tenant: str, name: str, scores: Scores) -> Reviewed:
+        return review.score(self._db, views.find(self._db, tenant, name), scores)
+
+    def rejections(self, tenant: str, name: str, limit: int, cursor: str | None) -> RejectionPage:
+        return review.rejections(self._db, views.find(self._db, tenant, name), limit, cursor)
+
+    def warnings(self, tenant: str, name: str) -> JobWarnings:
+        return rows.count_warnings(self._db, views.find(self._db, tenant, name))
+
+    def delete(self, tenant: str, name: str) -> None:
+        batch = views.find(self._db, tenant, name)
+        removal.delete(self._db, batch)
+        self._jobs.etas.forget(batch.pool)
+        with suppress(StoreAway, StoreBroken):  # Upkeep deletes the files that this leaves.
+            self._db.reserve.lend_to(partial(garbage.sweep, self._db, self._jobs.store))
+
     def close(self, tenant: str, name: str) -> Batch:
         control.close(self._db, views.find(self._db, tenant, name).id)
         return self.get(tenant, name)
@@ -86,8 +128,8 @@ class BatchService:
         self._jobs.etas.forget(batch.pool)
         return self.get(tenant, name)
 
-    def hold(self, tenant: str, name: str, seconds: float) -> None:
-        control.hold(self._db, views.find(self._db, tenant, name).id, seconds)
+    def hold(self, tenant: str, name: str, holder: str, seconds: float) -> None:
+        control.hold(self._db, views.find(self._db, tenant, name).id, holder, seconds)
 
     def flags(self, tenant: str, name: str) -> Flags | None:
         return views.flags_of(self._db, views.find(self._db, tenant, name))
@@ -102,14 +144,18 @@ class BatchService:
         self,
         tenant: str,
         name: str,
-        outcomes: Collection[Outcome],
+        only: RowFilter,
         limit: int,
         cursor: str | None,
         base_url: str,
     ) -> RowPage:
         batch = views.find(self._db, tenant, name)
         show_job = partial(self._jobs.show, base_url=base_url)
-        return views.row_page(self._db, batch, outcomes, limit, cursor, show_job)
+
+        def link_to(key: str) -> str:
+            return self._jobs.links.sign(key, base_url)[0]
+
+        return rows.row_page(self._db, batch, only, limit, cursor, show_job, link_to)
 
     def estimate(self, tenant: str, asked: EstimateRequest) -> Estimate:
         return estimate(self._db, tenant, *self._route(asked.model, asked.pool), asked.requests)

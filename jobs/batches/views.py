@@ -1,20 +1,16 @@
-"""Reads batches and their rows, in the form that users see."""
+"""Reads batches, in the form that users see."""
 
 import re
-from collections.abc import Callable, Collection
-from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.batch import NAME_PATTERN, Batch, BatchPage, BatchRow, Flags, Outcome, RowPage
+from ...spec.batch import NAME_PATTERN, Batch, BatchPage, Flags
 from ...spec.errors import InvalidRequest
-from ...spec.job import Failure, Job
 from ...spec.jsontext import brief
 from ..db.database import Database
-from ..db.pages import JOB_BYTES, fitting
-from ..db.tables import BatchRecord, JobRecord, RowRecord, batch_flags, batch_rows, batches, jobs
+from ..db.tables import BatchRecord, batch_flags, batches
 from ..errors import NotFound
-from ..queue.batch_summary import REASONS, summarise
+from ..queue.batch_summary import summarise
 
 
 def find(db: Database, tenant: str, name: str) -> BatchRecord:
@@ -51,55 +47,6 @@ def page(db: Database, tenant: str | None, limit: int, cursor: str | None) -> Ba
             data=[summarise(connection, batch) for batch in found[:limit]],
             next_cursor=str(found[limit - 1].id) if len(found) > limit else None,
         )
-
-
-def row_page(
-    db: Database,
-    batch: BatchRecord,
-    outcomes: Collection[Outcome],
-    limit: int,
-    cursor: str | None,
-    show_job: Callable[[JobRecord], Job],
-) -> RowPage:
-    """A page of rows in the order of submission. If `outcomes` are given, only rows with one."""
-    query = sa.select(batch_rows).where(batch_rows.c.batch_id == batch.id)
-    if outcomes:
-        query = query.where(batch_rows.c.outcome.in_(outcomes))
-    if cursor is not None:
-        query = query.where(batch_rows.c.number > _position(cursor))
-
-    def with_jobs(count: int, *columns: Any) -> sa.Select[Any]:
-        rows = query.order_by(batch_rows.c.number).limit(count).subquery()
-        # One statement, so that a row and its job are seen at the same moment.
-        both = rows.outerjoin(jobs, jobs.c.id == rows.c.job_id)
-        return sa.select(*columns or (rows, jobs)).select_from(both).order_by(rows.c.number)
-
-    with db.connect() as connection:
-        limit = fitting(connection.scalars(with_jobs(limit, JOB_BYTES)), limit)
-        found = connection.execute(with_jobs(limit + 1)).all()
-    return RowPage(
-        data=[
-            _show_row(batch, RowRecord.of(row), row.id and show_job(JobRecord.of(row)))
-            for row in found[:limit]
-        ],
-        next_cursor=str(found[limit - 1].number) if len(found) > limit else None,
-    )
-
-
-def _show_row(batch: BatchRecord, row: RowRecord, job: Job | None) -> BatchRow:
-    status = row.outcome or (job.status if job and batch.state != "cancelled" else "cancelled")
-    code = row.cause or status
-    reason = (
-        Failure(code=code, message=REASONS[code]) if code in REASONS else job.error if job else None
-    )
-    return BatchRow(
-        id=row.row_id,
-        output_index=row.output_index,
-        number=row.number,
-        status=status,
-        reason=reason,
-        job=job,
-    )
 
 
 def _position(cursor: str) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.batch import Outcome
+from ...spec.batch import RowEnd
 from ...spec.job import Status, flag_of
 from ..db.database import now
 from ..db.tables import BatchRecord, batch_rows, batches
@@ -24,7 +24,7 @@ def record_end(
     """Note that jobs of one lane have ended. `changes` are the new values of their columns."""
     outcome: str = status
     cause = changes.get("error_code")
-    if status == "succeeded":
+    if status == "succeeded" and changes["output"]:
         cause = flag_of(changes["output"]["checks"])
         outcome = "flagged" if cause else status
     update = batch_rows.update().where(batch_rows.c.job_id.in_(job_ids))
@@ -41,7 +41,7 @@ def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None
     """Note that jobs were deleted. Their rows stay, so that the batch still accounts for them."""
     these = batch_rows.c.job_id.in_(job_ids)
     query = sa.select(batch_rows.c.batch_id, batch_rows.c.outcome).where(these).with_for_update()
-    before: defaultdict[int, list[Outcome | None]] = defaultdict(list)
+    before: defaultdict[int, list[RowEnd | None]] = defaultdict(list)
     for batch_id, outcome in connection.execute(query):
         before[batch_id].append(outcome)
     if before:
@@ -52,7 +52,7 @@ def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None
 
 
 def difference(
-    before: Collection[Outcome | None], after: Collection[Outcome | None]
+    before: Collection[RowEnd | None], after: Collection[RowEnd | None]
 ) -> dict[str, float]:
     """What to add to a batch's counters when some rows' outcomes go from `before` to `after`."""
     change = Counter(after)

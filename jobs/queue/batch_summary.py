@@ -6,7 +6,16 @@ from ...spec.batch import Batch, Cause
 from ...spec.binding import describe_binding
 from ..db.database import Row, now
 from ..db.lanes import OVER_BUDGET
-from ..db.tables import WITH_JOBS, BatchRecord, batch_rows, has_status, jobs, pools, replica_pools
+from ..db.tables import (
+    WITH_JOBS,
+    BatchRecord,
+    batch_rows,
+    has_status,
+    jobs,
+    pools,
+    replica_pools,
+    reviews,
+)
 from ..fleet.replicas import IN_POOLS, IS_READY
 from ..stats.budgets import held_back
 
@@ -15,8 +24,14 @@ REASONS = {
     "frozen": "Nothing moves in the clip",
     "cancelled": "The job was cancelled",
     "deleted": "The job was deleted, by its owner or by retention",
+    "pruned": "The row was pruned from the batch",
 }
 _RATE_OVER_ROWS = 100
+_REJECTED = sa.select(sa.func.count()).where(
+    reviews.c.batch_id == sa.bindparam("batch"),
+    reviews.c.decision == "rejected",
+    sa.exists().where(batch_rows.c.job_id == reviews.c.job_id),
+)
 
 
 def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
@@ -36,7 +51,8 @@ def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
         vars(batch)
         | {
             "status": status,
-            "rows": batch.total,
+            "rows": batch.total - batch.pruned,
+            "rejected": connection.scalar(_REJECTED, {"batch": batch.id}),
             "counts": counts,
             "failures": _causes(connection, batch) if batch.failed or batch.flagged else [],
             "rows_per_hour": rate and round(rate * 3600, 2),

@@ -11,9 +11,9 @@ import sqlalchemy as sa
 from ...spec.errors import InvalidRequest
 from ...spec.job import UNFINISHED, VIDEO, Job, Status
 from ...spec.jsontext import brief
-from ..db.database import Database, Moment
+from ..db.database import Database, Moment, now
 from ..db.pages import JOB_BYTES, fitting
-from ..db.tables import JobRecord, jobs, shares
+from ..db.tables import JobRecord, batches, jobs, shares
 from ..db.texts import Texts
 from ..errors import NotFound
 from ..storage.links import Links
@@ -27,6 +27,14 @@ _SHOWN_AS_STORED = (
     *("created_at", "started_at", "finished_at"),
 )
 _ONE = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
+_SHARES = sa.select(*shares.primary_key).subquery()
+_BATCHES = sa.select(
+    *batches.c["pool", "tenant", "lane_id"],
+    sa.literal_column("'bulk'", sa.Text).label("priority"),
+    batches.c.name.label("batch"),
+    batches.c.created_at.label("since"),
+    sa.func.coalesce(batches.c.completed_at, now()).label("until"),
+).subquery()
 
 
 def find(db: Database, job_id: str, tenant: str | None) -> JobRecord:
@@ -111,12 +119,16 @@ def _page_query(
     ).subquery()
     age = order(each.c.created_at)
     if filters:
-        matching = (shares.c[name] == sa.bindparam(name) for name in filters)
-        both = sa.select(*shares.primary_key, ranges).join_from(shares, ranges, sa.true())
+        groups = _BATCHES if "batch" in filters else _SHARES
+        matching = (groups.c[name] == sa.bindparam(name) for name in filters)
+        both = sa.select(groups, ranges).join_from(groups, ranges, sa.true())
         ranges = both.where(*matching).subquery()
         # Only the index by tenant has this order, so the planner cannot choose another.
         age = age.nulls_first() if oldest_first else age.nulls_last()
-    first = sa.select(each).where(*(each.c[column.name] == column for column in ranges.c))
+    equal = (each.c[column.name] == column for column in ranges.c if column.name in each.c)
+    first = sa.select(each).where(*equal)
+    if "batch" in filters:  # No index leads to a batch's jobs, but its lifetime narrows the range.
+        first = first.where(each.c.created_at.between(ranges.c.since, ranges.c.until))
     if after:
         last = sa.bindparam("last_at", type_=Moment), sa.bindparam("last_id", type_=sa.Text)
         first = first.where(beyond(sa.tuple_(each.c.created_at, each.c.id), sa.tuple_(*last)))

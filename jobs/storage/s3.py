@@ -114,10 +114,10 @@ class S3Store:
                         Bucket=self._bucket, Key=each["Key"], UploadId=each["UploadId"]
                     )
 
-    def presign(self, key: str, seconds: int) -> tuple[str, int]:
+    def presign(self, key: str, seconds: int, save_as: str | None = None) -> tuple[str, int]:
         """A link, and the seconds for which it works, which temporary credentials may shorten."""
         with self._reporting():
-            return self._clients.sign(self._bucket, self._prefix + key, seconds)
+            return self._clients.sign(self._bucket, self._prefix + key, seconds, save_as)
 
     def _put_in_parts(self, key: str, parts: Iterator[bytes], content_type: str) -> None:
         with suppress(StoreBroken):  # An earlier try may have been cut off by an outage.

@@ -28,7 +28,9 @@ class S3Clients:
         self._changing_signer = threading.Lock()
         self.quick.meta.events.register("after-call.s3", self._follow_redirect)
 
-    def sign(self, bucket: str, key: str, seconds: int) -> tuple[str, int]:
+    def sign(
+        self, bucket: str, key: str, seconds: int, save_as: str | None = None
+    ) -> tuple[str, int]:
         """A link to an object, and the seconds for which it will really work."""
         if credentials := self._session.get_credentials():
             credentials.get_frozen_credentials()  # This renews those that are about to expire.
@@ -37,6 +39,8 @@ class S3Clients:
             if expiry := getattr(credentials, "_expiry_time", None):
                 seconds = max(1, min(seconds, int(expiry.timestamp() - time.time())))
         target = {"Bucket": bucket, "Key": key}
+        if save_as:
+            target["ResponseContentDisposition"] = f'attachment; filename="{save_as}"'
         return self._signer.generate_presigned_url("get_object", target, ExpiresIn=seconds), seconds
 
     def _follow_redirect(self, context: dict[str, Any], **_: Any) -> None:

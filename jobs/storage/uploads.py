@@ -102,6 +102,15 @@ def locate(db: Database, upload_id: str) -> tuple[str, int]:
     raise _missing(upload_id)
 
 
+def keys_of(db: Database, ids: Collection[str], tenant: str | None = None) -> dict[str, str]:
+    """The key in the store of each of these uploads that exists, and is the tenant's if given."""
+    if not ids:
+        return {}
+    query = sa.select(uploads.c.id, uploads.c.key).where(uploads.c.id.in_(ids))
+    with db.connect() as connection:
+        return dict(connection.execute(query.filter_by(tenant=tenant) if tenant else query).all())
+
+
 def fetch(store: Store, upload_id: str, key: str, target: BinaryIO) -> None:
     if not store.get(key, target):
         raise _missing(upload_id)

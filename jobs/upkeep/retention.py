@@ -5,6 +5,7 @@ count from the batch's completion, so that a completed batch can be exported who
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 import sqlalchemy as sa
@@ -12,7 +13,8 @@ import sqlalchemy as sa
 from ...spec.job import Job
 from ..batches import control
 from ..db.database import Database, now
-from ..db.tables import NOT_EXPIRED, batches, jobs, lanes
+from ..db.tables import HELD, NOT_EXPIRED, batches, jobs, lanes
+from ..errors import NotFound
 from ..queue import transitions
 
 _CUTOFF = now(-sa.bindparam("age", type_=sa.Double))
@@ -27,11 +29,7 @@ _FIRST_END = (
 _SINGLE_JOB_LANES_DUE = sa.select(lanes.c.id).where(
     lanes.c.batch == sa.literal_column("''"), _FIRST_END < _CUTOFF
 )
-_BATCHES_DUE = sa.select(batches.c.id).where(
-    NOT_EXPIRED,
-    batches.c.completed_at < _CUTOFF,
-    batches.c.held_until.is_(None) | (batches.c.held_until < now()),
-)
+_BATCHES_DUE = sa.select(batches.c.id).where(NOT_EXPIRED, batches.c.completed_at < _CUTOFF, ~HELD)
 
 
 def retire(db: Database, older_than_seconds: float, limit: int = 200) -> int:
@@ -47,7 +45,8 @@ def retire(db: Database, older_than_seconds: float, limit: int = 200) -> int:
             singles += _retire_single_jobs(db, lane_id, age, limit - singles)
     for batch_id in batch_ids:
         if of_batches < limit:
-            of_batches += _retire_batch(db, batch_id, age, limit - of_batches)
+            with suppress(NotFound):  # Its owner has deleted it meanwhile.
+                of_batches += _retire_batch(db, batch_id, age, limit - of_batches)
     return singles + of_batches
 
 

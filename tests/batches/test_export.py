@@ -202,7 +202,7 @@ def test_what_an_interrupted_export_fetched_survives_retention(bench, export, fo
 @pytest.mark.parametrize("format", ["webdataset"])
 def test_retention_waits_for_a_running_export(bench, export, monkeypatch):
     def held_until():
-        return bench.queue.sql("SELECT held_until FROM batches")
+        return bench.queue.sql("SELECT held_until FROM batch_holds")
 
     def try_retention(done, total):
         first = held_until()

@@ -1,5 +1,6 @@
 import io
 
+import httpx
 import pytest
 
 from reelq.jobs.auth import keys
@@ -8,8 +9,10 @@ from reelq.jobs.storage import garbage, uploads
 from reelq.spec.errors import InvalidRequest
 from reelq.spec.upload import Source
 from support.api import http_to, refusal, service_of
+from support.receiver import Receiver, reply
 from support.samples import image
 from support.service import QUICK
+from support.service_fixtures import cluster_is_slow
 
 
 def send(http, content):
@@ -86,3 +89,28 @@ def test_a_file_whose_row_was_never_written_is_swept(queue, monkeypatch):
     assert stored(queue) == {b"file"}
     queue.sql("UPDATE garbage SET due_at = '2000-01-01 00:00:00'")
     assert stored(queue) == set()
+
+
+@cluster_is_slow
+def test_a_tenant_reads_its_own_upload_back_as_an_attachment(job_service):
+    alice, bob = (http_to(job_service, keys.create(job_service.db, name)[1]) for name in "ab")
+    path = f"/uploads/{send(alice, image()).json()['id']}"
+    answer = alice.get(path, follow_redirects=False)
+    if answer.is_redirect:
+        answer = httpx.get(answer.headers["Location"], trust_env=False)
+    assert answer.content == image()
+    assert answer.headers["Content-Disposition"].startswith("attachment")
+    refusal(bob.get(path), 404)
+    refusal(alice.get("/uploads/%00"), 404)
+
+
+@pytest.mark.parametrize("database", ["sqlite"])
+def test_a_url_is_fetched_only_where_the_guard_allows(new_queue, receiver):
+    queue = new_queue(webhook_allow=f"127.0.0.1:{receiver.port}")
+    http = http_to(queue.service, keys.create(queue.db, "a")[1])
+    receiver.answer = lambda received: reply(body=image())
+    assert http.post("/uploads", data={"url": receiver.url}).json() == send(http, image()).json()
+    with Receiver() as other:
+        assert "WEBHOOK_ALLOW" in refusal(http.post("/uploads", data={"url": other.url}), 422)
+        assert other.received == []
+    assert "http(s) URL" in refusal(http.post("/uploads", data={"url": "start.png"}), 422)

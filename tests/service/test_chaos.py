@@ -187,7 +187,10 @@ class Chaos:
         name = f"batch-{self.done['retention_during_an_export']}"
         manifest, folder = self.site.folder / f"{name}.jsonl", self.site.folder / name
         manifest.write_text("".join(json.dumps(QUICK | {"id": n}) + "\n" for n in range(ROWS)))
-        held = "SELECT 1 FROM batches WHERE name = :name AND held_until > now() + interval '30 s'"
+        held = (
+            "SELECT 1 FROM batches JOIN batch_holds ON batch_id = id "
+            "WHERE name = :name AND held_until > now() + interval '30 s'"
+        )
         age = "UPDATE batches SET completed_at = now() - interval '2 days' WHERE name = :name"
 
         def expire(done, total):

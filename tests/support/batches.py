@@ -1,6 +1,7 @@
 """A batch on a real database, with the test in the place of the workers."""
 
 import contextlib
+import dataclasses
 import hashlib
 import io
 import json
@@ -11,8 +12,9 @@ from reelq.jobs.batches.service import BatchService
 from reelq.jobs.queue import transitions
 from reelq.jobs.queue.recipes import recipe_of
 from reelq.jobs.upkeep import retention
-from reelq.spec.batch import NewBatch, NewRows
+from reelq.spec.batch import NewBatch, NewRows, RowFilter
 from reelq.spec.job import Failure, Tenant
+from reelq.spec.review import Clips, Scores
 
 from .queues import OUTPUT, result_at
 
@@ -49,8 +51,20 @@ class Bench:
     def retry(self, reseed=False):
         return self.service.retry(self.tenant, "b", reseed)
 
-    def rows(self):
-        return self.do("rows", (), 10_000, None, "http://127.0.0.1").data
+    def review(self, verb, *clips):
+        """Each of `clips` is an id or a dict. Returns the figures of the answer that are not 0."""
+        named = Clips(clips=[each if isinstance(each, dict) else {"id": each} for each in clips])
+        answer = self.service.review(self.tenant, "b", verb, named)
+        return answer.model_dump(exclude_defaults=True)
+
+    def score(self, *scores):
+        """Gives the first rows these scores, apart from None."""
+        pairs = zip(self.rows(), scores, strict=False)
+        clips = [{"job_id": row.job_id, "score": each} for row, each in pairs if each is not None]
+        self.do("score", Scores(clips=clips, model="a-judge"))
+
+    def rows(self, **only):
+        return self.do("rows", RowFilter(**only), 10_000, None, "http://127.0.0.1").data
 
     def counts(self):
         """Those that are not 0, once they are found to agree with the rows themselves."""
@@ -73,18 +87,32 @@ class Bench:
         for ending in endings:
             self.end(self.queue.claim(self.replica), ending)
 
-    def end(self, claim, ending="ok"):
+    def end(self, claim, ending="ok", **more_files):
+        """`more_files` are further artifacts by name. The ending "no video" gives only those."""
         db, job = self.queue.db, claim.job
-        if ending not in ("ok", "blank", "frozen"):
+        if ending not in ("ok", "blank", "frozen", "no video"):
             failure = Failure(code=ending, message=f"It was {ending}")
             return transitions.fail(db, claim.ticket, failure, 1.0, None)
-        recipe_of(db, self.queue.service.texts, claim)
+        recipe = recipe_of(db, self.queue.service.texts, claim)
         key, clip = f"{claim.ticket.prefix}mp4", clip_of(json.loads(job.request))
         self.queue.store.put(key, io.BytesIO(clip), "video/mp4")
         output = OUTPUT | {"sha256": hashlib.sha256(clip).hexdigest(), "bytes": len(clip)}
         output["num_frames"] = json.loads(job.request).get("num_frames", 9)
         output["checks"] = {"blank": ending == "blank", "frozen": ending != "ok"}
-        return transitions.complete(db, claim.ticket, result_at(key, output), 1.0)
+        result = dataclasses.replace(result_at(key, output), warnings=list(recipe.warnings))
+        if ending == "no video":
+            result = dataclasses.replace(result, artifacts={}, output=None)
+        for name, content in more_files.items():
+            key, digest = f"{claim.ticket.prefix}{name}.mp4", hashlib.sha256(content).hexdigest()
+            self.queue.store.put(key, io.BytesIO(content), "video/mp4")
+            file = dict(key=key, sha256=digest, bytes=len(content), content_type="video/mp4")
+            result.artifacts[name] = file
+        return transitions.complete(db, claim.ticket, result, 1.0)
+
+
+def outputs(count, each, **fields):
+    """`count` rows with `each` outputs."""
+    return [row | {"output_index": n} for row in rows(count, **fields) for n in range(each)]
 
 
 def clip_of(request):

@@ -3,6 +3,7 @@
 from .auth import api_keys, tenants
 from .base import metadata
 from .batches import (
+    HELD,
     NOT_COMPLETED,
     NOT_EXPIRED,
     OUTCOMES,
@@ -11,8 +12,11 @@ from .batches import (
     BatchState,
     RowRecord,
     batch_flags,
+    batch_holds,
     batch_rows,
     batches,
+    identity_of,
+    reviews,
     superseded_jobs,
 )
 from .fleet import drains, pools, replica_pools, replicas
@@ -23,6 +27,7 @@ from .storage import garbage, installation, uploads
 from .webhooks import deliveries, webhook_secrets
 
 __all__ = [
+    "HELD",
     "KEY",
     "NOT_COMPLETED",
     "NOT_EXPIRED",
@@ -36,12 +41,14 @@ __all__ = [
     "api_keys",
     "attempts",
     "batch_flags",
+    "batch_holds",
     "batch_rows",
     "batches",
     "deliveries",
     "drains",
     "garbage",
     "has_status",
+    "identity_of",
     "installation",
     "jobs",
     "lanes",
@@ -50,6 +57,7 @@ __all__ = [
     "pools",
     "replica_pools",
     "replicas",
+    "reviews",
     "rollups",
     "shares",
     "superseded_jobs",

@@ -7,12 +7,12 @@ from typing import Literal, Self, get_args
 import sqlalchemy as sa
 from sqlalchemy import Boolean, Column, Double, Integer, Text
 
-from ....spec.batch import Outcome
-from ..database import Moment, Row
+from ....spec.batch import RowEnd
+from ..database import Moment, Row, now
 from .base import Id, metadata, partial_index
 from .queue import jobs
 
-OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+OUTCOMES: tuple[RowEnd, ...] = get_args(RowEnd)
 BatchState = Literal["active", "paused", "cancelled"]
 
 
@@ -40,7 +40,6 @@ batches = sa.Table(
     Column("created_at", Moment, nullable=False),
     Column("resumed_at", Moment, nullable=False),  # The rate is measured from here.
     Column("completed_at", Moment),
-    Column("held_until", Moment),  # Retention waits for this, which a running export renews.
     # Whether retention has deleted all of its jobs, and so need not look at it again.
     Column("expired", Boolean, nullable=False, server_default=sa.false()),
     partial_index("batches_to_expire", "completed_at", where="expired = false"),
@@ -61,10 +60,11 @@ batch_rows = sa.Table(
     Column("output_index", Integer, nullable=False),
     # A hash of the request as it was submitted, metadata included. Reseeding does not change it.
     Column("digest", Text, nullable=False),
-    Column("job_id", Id, nullable=False, unique=True),
+    Column("job_id", Id, nullable=False, unique=True),  # That of a pruned row is made up.
     Column("outcome", Text),
     Column("cause", Text),
     Column("ended_at", Moment),
+    Column("sources", Text),  # As JSON, the path or URL that each input came from.
     partial_index(
         "batch_rows_ended", "batch_id", "outcome", "ended_at", where="outcome IS NOT NULL"
     ),
@@ -88,10 +88,46 @@ batch_flags = sa.Table(
     Column("flags", Text, nullable=False),
 )
 
+# Retention waits for every hold, each of which a running export renews.
+batch_holds = sa.Table(
+    "batch_holds",
+    metadata,
+    Column("batch_id", sa.ForeignKey("batches.id", ondelete="CASCADE"), primary_key=True),
+    Column("holder", Text, primary_key=True),
+    Column("held_until", Moment, nullable=False),
+)
+
+# What was decided about a clip, and its score. It outlives the job, as an exported clip does.
+reviews = sa.Table(
+    "reviews",
+    metadata,
+    Column("job_id", Id, primary_key=True),
+    Column("batch_id", sa.ForeignKey("batches.id", ondelete="CASCADE"), nullable=False),
+    Column("identity", Id, nullable=False),
+    Column("decision", Text),
+    Column("reason", Text),
+    # A rejection copies these from the job, so that the clip is not made or exported again.
+    Column("sha256", Text),
+    Column("request", Text),
+    Column("request_negative", Text),
+    Column("score", Double),
+    Column("answer", Text),
+    Column("model", Text),
+    Column("question", Text),
+    sa.CheckConstraint("decision IN ('accepted', 'rejected')", name="reviews_decision"),
+    sa.Index("reviews_of_batch", "batch_id", "decision", "job_id"),
+    sa.Index("reviews_of_row", "identity"),
+)
+
+HELD = sa.exists().where(batch_holds.c.batch_id == batches.c.id, batch_holds.c.held_until > now())
 # A literal, because with a bound value a prepared plan could not use the partial index.
 NOT_EXPIRED = batches.c.expired == sa.literal_column("false")
 NOT_COMPLETED = NOT_EXPIRED & batches.c.completed_at.is_(None)
 WITH_JOBS = batch_rows.join(jobs, jobs.c.id == batch_rows.c.job_id)
+
+
+def identity_of(batch_id: int, row_id: str, output_index: int) -> str:
+    return f"{batch_id}/{output_index}/{row_id}"
 
 
 @dataclass(frozen=True)
@@ -116,11 +152,11 @@ class BatchRecord:
     failed: int
     cancelled: int
     deleted: int
+    pruned: int
     gpu_seconds: float
     created_at: datetime
     resumed_at: datetime
     completed_at: datetime | None
-    held_until: datetime | None
     expired: bool
 
     @classmethod
@@ -148,10 +184,11 @@ class RowRecord:
     output_index: int
     digest: str
     job_id: str
-    outcome: Outcome | None
+    outcome: RowEnd | None
     """None until the row's job has ended."""
     cause: str | None
     ended_at: datetime | None
+    sources: str | None
 
     @classmethod
     def of(cls, row: Row) -> Self:
