@@ -3,7 +3,8 @@
 import asyncio
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import h11
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from ..spec.job import Failure
 from .errors import ErrorBody
@@ -22,8 +23,9 @@ def limited_protocol(most_connections: int) -> type[asyncio.Protocol]:
     Closing the newest would let a caller lock everyone out by connecting and sending nothing.
     """
     idle: dict[Any, None] = {}  # An ordered set of the connections below.
+    base: Any = AutoHTTPProtocol  # It parses with httptools, or with h11 where that is missing.
 
-    class Protocol(HttpToolsProtocol):
+    class Protocol(base):  # type: ignore[misc]
         _head_bytes: int | None = 0
         """How much has arrived of the request's URL and headers. None once they are complete."""
 
@@ -53,8 +55,16 @@ def limited_protocol(most_connections: int) -> type[asyncio.Protocol]:
             self._head_bytes = 0
             super().on_message_complete()
 
+        def handle_events(self) -> None:
+            """With h11, uvicorn calls this in place of the two methods above."""
+            super().handle_events()
+            if self.conn.our_state is h11.SEND_RESPONSE:
+                idle.pop(self, None)
+            in_head = self.conn.their_state is h11.IDLE
+            self._head_bytes = (self._head_bytes or 0) if in_head else None
+
         def on_response_complete(self) -> None:
-            if not (self.pipeline or self.transport.is_closing()):
+            if not (getattr(self, "pipeline", None) or self.transport.is_closing()):
                 idle[self] = None
             super().on_response_complete()
 

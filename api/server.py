@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from ..spec.errors import CannotServe
-from .connections import limited_protocol
+from .connections import MAX_HEAD_BYTES, limited_protocol
 from .openpi.messages import MAX_MESSAGE_BYTES
 
 _LAST_REQUEST_SECONDS = 3
@@ -44,6 +44,7 @@ class HttpServer:
         config = uvicorn.Config(
             app,
             http=limited_protocol(app.state.capacity.connections),
+            h11_max_incomplete_event_size=2 * MAX_HEAD_BYTES,  # So that our own limit comes first.
             ws="websockets-sansio",
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,

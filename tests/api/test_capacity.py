@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from reelq.api import uploads, wire
+from reelq.api import connections, uploads, wire
 from reelq.api.capacity import Capacity
 from reelq.jobs.auth import keys
 from reelq.media.inputs import Probe
@@ -35,6 +36,12 @@ def capacity():
 def http(queue, capacity):
     with serving(queue.service, capacity=capacity) as http:
         yield http
+
+
+@pytest.fixture(params=["httptools", "h11"])
+def parser(request, monkeypatch):
+    if request.param == "h11":
+        monkeypatch.setattr(connections, "AutoHTTPProtocol", H11Protocol)
 
 
 @pytest.fixture
@@ -104,14 +111,21 @@ def test_liveness_is_answered_when_nothing_else_is(http, capacity):
     assert http.get("/health/live").status_code == 200
 
 
-def test_connections_that_send_nothing_make_way_for_new_ones(http, capacity, sockets):
+def test_connections_that_send_nothing_make_way_for_new_ones(
+    parser, queue, http, capacity, sockets
+):
+    job = queue.submit()
+    waiting = send_by_hand(http, f"GET /jobs/{job.id}?wait=600")
+    until(lambda: capacity.waits.used)
     address = http.base_url.host, http.base_url.port
     sockets += [socket.create_connection(address) for _ in range(capacity.connections + 5)]
     assert http.get("/jobs").status_code == 200
     assert "too many connections" in refusal(answer_on(sockets[0]), 503, "overloaded")
+    queue.service.cancel(job.id, None)
+    assert answer_on(waiting).json()["status"] == "cancelled"
 
 
-def test_headers_without_end_are_refused(http):
+def test_headers_without_end_are_refused(parser, http):
     with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
         connection.sendall(b"GET /jobs HTTP/1.1\r\nX: ".ljust(65_537, b"x"))
         assert "65,536 bytes" in refusal(answer_on(connection), 431)
