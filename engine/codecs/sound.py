@@ -6,9 +6,27 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import weight_norm
+from torch.nn.utils.parametrize import register_parametrization
 
 from ...spec.architecture import SoundConfig
+
+
+class WeightNorm(nn.Module):
+    """Keeps a weight as a gain and a direction for each row.
+
+    PyTorch's own version computes the gains while the module is built. On the meta device, that
+    takes two seconds of imports.
+    """
+
+    def forward(self, gain: Tensor, direction: Tensor) -> Tensor:
+        return torch._weight_norm(direction, gain, 0)
+
+    def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.ones(len(weight), 1, 1), weight
+
+
+def weight_norm(conv: nn.Module) -> nn.Module:
+    return register_parametrization(conv, "weight", WeightNorm(), unsafe=True)
 
 
 class Snake(nn.Module):

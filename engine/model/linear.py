@@ -115,3 +115,9 @@ def has_fp8(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device multiplies in FP8. If not, `Fp8` imitates the rounding, and is slower."""
     on_gpu = device.type == "cuda" and dtype == torch.bfloat16
     return on_gpu and torch.cuda.get_device_capability(device) >= ops.FP8_CAPABILITY
+
+
+def normal_parameter(*shape: int, std: float = 1.0) -> nn.Parameter:
+    """Nothing is drawn on the meta device, where that takes PyTorch two seconds of imports."""
+    values = torch.empty(shape)
+    return nn.Parameter(values if values.is_meta else values.normal_().mul_(std))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...spec.architecture import TransformerConfig
+from .linear import normal_parameter
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class DomainLinear(nn.Module):
 
     def __init__(self, domains: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(domains, inputs * outputs) * inputs**-0.5)
+        self.weight = normal_parameter(domains, inputs * outputs, std=inputs**-0.5)
         self.bias = nn.Parameter(torch.zeros(domains, outputs))
 
     def forward(self, x: Tensor, domain: int) -> Tensor:

@@ -24,7 +24,7 @@ from ..kernels import ops
 from ..parallel.tokens import TokenSplit
 from . import rotary
 from .attention import attend
-from .linear import AddNorm, Linear, Rows
+from .linear import AddNorm, Linear, Rows, normal_parameter
 from .modalities import Modalities, Modality
 
 TIME_FEATURES = 256
@@ -155,7 +155,7 @@ class TextTower(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config, self.split = config, TokenSplit(config)
-        self.embedding = nn.Parameter(torch.randn(config.vocab_size, config.hidden_size))
+        self.embedding = normal_parameter(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(
             TextBlock(config, TextAttention(config)) for _ in range(config.num_hidden_layers)
         )

@@ -24,3 +24,10 @@ def test_a_client_command_imports_neither_torch_nor_the_server(live, tmp_path):
     assert command.exit_status() == 0
     assert "httpx" in imported(command)
     assert not imported(command) & (HEAVY | {"av", "boto3", "celery", "fastapi", "sqlalchemy"})
+
+
+@pytest.mark.slow
+def test_a_rank_starts_without_the_compiler(new_site):
+    """Most arithmetic on the meta device imports it, which takes as long as all the rest."""
+    server = new_site("embedded").serve(PYTHONPROFILEIMPORTTIME=1).ready()
+    assert "torch" in imported(server) and "sympy" not in imported(server)

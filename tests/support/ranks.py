@@ -17,7 +17,6 @@ _CONTEXT.set_forkserver_preload(
         "pytest",
         "reelq.engine.engine",
         "reelq.engine.parallel.hsdp",
-        "torch._dynamo",  # Building the sound decoder on the meta device imports it.
         "transformers.models.auto.tokenization_auto",
     ]
 )
