@@ -12,7 +12,7 @@ import typer
 from .. import __version__
 from ..spec.errors import ReelqError
 from .bench import commands, plan
-from .client import batch, export, generate, jobs, submit, usage, workers
+from .client import batch, export, generate, jobs, review, submit, usage, workers
 from .output import note
 from .server import doctor, keys, service
 
@@ -45,6 +45,8 @@ def _root(
 app.command()(generate.generate)
 app.add_typer(jobs.app, name="jobs")
 app.command()(submit.submit)
+for verb in (review.rows, review.reject, review.accept, review.reseed, review.score):
+    batch.app.command()(verb)
 app.add_typer(batch.app, name="batch")
 app.command()(export.export)
 app.command()(usage.usage)

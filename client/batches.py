@@ -1,12 +1,16 @@
 """Submits a manifest as a batch, follows and controls the batch, and exports its clips."""
 
+import builtins
+import json
 import math
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
+
+import httpx
 
 from ..spec.actions import Actions
 from ..spec.batch import (
@@ -15,24 +19,27 @@ from ..spec.batch import (
     Batch,
     BatchPage,
     BatchRow,
+    JobWarning,
+    JobWarnings,
     Outcome,
     Retried,
-    RowPage,
+    RowFilter,
+    RowKind,
 )
 from ..spec.errors import InvalidRequest
 from ..spec.job import ACTIONS, Failure, Job
 from ..spec.jsontext import brief
+from ..spec.review import Reviewed
 from .errors import ApiError, Unreachable
 from .export.exporter import DELETED, DOWNLOAD_FAILED, Exported, export
 from .export.folder import Format, local_folder
 from .export.hold import holding
 from .manifest import Manifest
 from .manifest.submission import Changes, Forecast, OnProgress, Submission, Submitted, Upload
-from .session import Model, Session
+from .review import Named, Review, as_clips, as_scores
+from .session import LONG_CALL_SECONDS, Model, Session
 
 _POLL_SECONDS = 0.5
-_ROWS_PER_PAGE = 200
-_RETRY_TIMEOUT_SECONDS = 3600
 
 
 def _no_progress(stage: str, done: int, total: int) -> None:
@@ -54,13 +61,15 @@ class Batches:
         *,
         skip_invalid: bool = False,
         reset_flags: bool = False,
+        prune: bool = False,
         webhook_url: str | None = None,
         on_progress: OnProgress = _no_progress,
     ) -> Submitted:
         """Queues the manifest's new and changed rows, and closes the batch.
 
         The batch remembers the manifest's defaults and `num_outputs`, and applies those that a
-        later manifest leaves out. `reset_flags` makes it forget the earlier ones.
+        later manifest leaves out. `reset_flags` makes it forget the earlier ones. `prune` takes
+        out of the batch the rows that the manifest lacks; their clips stay on the server.
 
         If a row is bad, this raises BadRows and queues nothing, unless `skip_invalid` is set. It
         waits for as long as the tenant's queue is full, and is safe to repeat after any failure.
@@ -71,7 +80,7 @@ class Batches:
             if not skip_invalid:
                 manifest.check()  # Bad rows can be reported without a server.
             raise
-        return submission.send(name, self._upload, webhook_url, skip_invalid)
+        return submission.send(name, self._upload, webhook_url, skip_invalid, prune)
 
     def compare(
         self,
@@ -79,10 +88,11 @@ class Batches:
         manifest: Manifest,
         *,
         reset_flags: bool = False,
+        prune: bool = False,
         on_progress: OnProgress = _no_progress,
     ) -> Changes:
         """What `submit` would do with the manifest's good rows. It changes nothing."""
-        return self._submission(name, manifest, reset_flags, on_progress).compare()
+        return self._submission(name, manifest, reset_flags, on_progress).compare(prune)
 
     def estimate(
         self, manifest: Manifest, name: str | None = None, *, reset_flags: bool = False
@@ -91,7 +101,9 @@ class Batches:
 
         Rows that the model cannot run are added to the manifest's problems.
         """
-        return self._submission(name, manifest, reset_flags, _no_progress).forecast()
+        return self._submission(name, manifest, reset_flags, _no_progress).forecast(
+            read_prompts=True
+        )
 
     def get(self, name: str) -> Batch:
         """The batch as it is now."""
@@ -99,11 +111,33 @@ class Batches:
 
     def list(self) -> Iterator[Batch]:
         """Your batches, newest first."""
-        return self._pages(BatchPage, "/batches", {})
+        return self._session.pages(BatchPage, "/batches", {"limit": 200})
 
-    def rows(self, name: str, *, status: Collection[Outcome] = ()) -> Iterator[BatchRow]:
-        """The batch's rows in the order of submission. `status` picks ended rows by outcome."""
-        return self._pages(RowPage, f"{_path(name)}/rows", {"status": [*status]})
+    def rows(
+        self,
+        name: str,
+        *,
+        status: Collection[RowKind] = (),
+        where: Mapping[str, object] | None = None,
+        score_at_least: float | None = None,
+        score_below: float | None = None,
+    ) -> Iterator[BatchRow]:
+        """The batch's rows in the order of submission, or those that match all that is given.
+
+        `status` picks ended rows by outcome, and a rejected row counts only as `rejected`. `where`
+        has values of the rows' columns.
+        """
+        pairs = [
+            f"{column}={value if isinstance(value, str) else json.dumps(value)}"
+            for column, value in (where or {}).items()
+        ]
+        only: dict[str, Any] = {
+            "status": [*status],
+            "where": pairs,
+            "score_at_least": score_at_least,
+            "score_below": score_below,
+        }
+        return self._review(name).rows(RowFilter.model_construct(None, **only))
 
     def wait(
         self,
@@ -140,9 +174,44 @@ class Batches:
     def retry(self, name: str, *, reseed: bool = False) -> Retried:
         """Queues failed and cancelled rows again; with `reseed`, blank and frozen ones too."""
         path, query = f"{_path(name)}/retry", {"reseed": reseed}
-        return self._session.ask(
-            Retried, "POST", path, params=query, timeout=_RETRY_TIMEOUT_SECONDS
-        )
+        return self._session.ask(Retried, "POST", path, params=query, timeout=LONG_CALL_SECONDS)
+
+    def reject(self, name: str, clips: Named, *, reason: str | None = None) -> Reviewed:
+        """Keeps clips out of every export. They stay on the server.
+
+        Each of `clips` is a row's id, which names all of its outputs, a job's id, a row from
+        `rows`, or a dict with `id` and `output_index`, or `job_id`, and perhaps its own `reason`.
+        """
+        return self._review(name).change("reject", as_clips(clips, reason))
+
+    def accept(self, name: str, clips: Named) -> Reviewed:
+        """Takes a rejection back. Naming the job that a reseeding replaced undoes that too."""
+        return self._review(name).change("accept", as_clips(clips))
+
+    def reseed(self, name: str, clips: Named) -> Reviewed:
+        """Renders rows again with another seed. Their earlier clips stay on the server."""
+        return self._review(name).change("reseed", as_clips(clips))
+
+    def score(
+        self, name: str, scores: Iterable[Mapping[str, Any]], *, model: str | None = None
+    ) -> Reviewed:
+        """Stores scores. Each dict names a clip as for `reject`, and has its `score`."""
+        return self._review(name).score(as_scores(scores), model)
+
+    def warnings(self, name: str) -> builtins.list[JobWarning]:
+        """The warnings of the rows' jobs, each with how many rows have it."""
+        return self._session.ask(JobWarnings, "GET", f"{_path(name)}/warnings").data
+
+    def delete(self, name: str) -> None:
+        """Deletes the batch from the server, with all of its jobs and clips."""
+        self.get(name)  # After this, a 404 means that an earlier try worked but got no answer.
+        try:
+            self._session.call(
+                "DELETE", _path(name), httpx.Response.read, timeout=LONG_CALL_SECONDS
+            )
+        except ApiError as error:
+            if error.status != 404:
+                raise
 
     def export(
         self,
@@ -205,16 +274,8 @@ class Batches:
                 raise
             return None
 
-    def _pages(
-        self, kind: type[BatchPage | RowPage], path: str, query: dict[str, Any]
-    ) -> Iterator[Any]:
-        query["limit"] = _ROWS_PER_PAGE
-        while True:
-            page = self._session.ask(kind, "GET", path, params=query)
-            yield from page.data
-            if page.next_cursor is None:
-                return
-            query["cursor"] = page.next_cursor
+    def _review(self, name: str) -> Review:
+        return Review(self._session, check_name(name))
 
 
 def check_name(name: str) -> str:

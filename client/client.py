@@ -22,6 +22,7 @@ from ..spec.upload import Upload
 from .batches import Batches
 from .errors import ApiError, JobFailed
 from .manifest.action_files import with_action_files
+from .manifest.attachments import is_url
 from .session import TIMEOUT_SECONDS, Session
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -61,7 +62,12 @@ class Client:
         return self._session.ask(Job, "POST", "/jobs", content=body, headers=headers)
 
     def upload(self, path: str | os.PathLike[str]) -> str:
-        """Stores an image or video, and returns the id to give as `input`. Safe to repeat."""
+        """Stores an image or video, and returns the id to give as `input`. Safe to repeat.
+
+        If `path` is an http(s) URL, the server fetches it.
+        """
+        if isinstance(path, str) and is_url(path):
+            return self._session.ask(Upload, "POST", "/uploads", data={"url": path}, timeout=300).id
         with Path(path).open("rb") as file:
             files = {"file": ("input", file)}
             return self._session.ask(Upload, "POST", "/uploads", files=files, timeout=300).id
@@ -122,16 +128,12 @@ class Client:
         status: Status | None = None,
         pool: str | None = None,
         priority: Priority | None = None,
+        batch: str | None = None,
     ) -> Iterator[Job]:
         """Your jobs, newest first, fetched a page at a time."""
-        query = {"status": status, "pool": pool, "priority": priority, "limit": 100}
-        while True:
-            given = {name: value for name, value in query.items() if value is not None}
-            page = self._session.ask(JobPage, "GET", "/jobs", params=given)
-            yield from page.data
-            if page.next_cursor is None:
-                return
-            query["cursor"] = page.next_cursor
+        query = {"status": status, "pool": pool, "priority": priority, "batch": batch, "limit": 100}
+        given = {name: value for name, value in query.items() if value is not None}
+        return self._session.pages(JobPage, "/jobs", given)
 
     def cancel(self, job: Job | str) -> Job:
         """Stops a job that is queued or running."""

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import httpx
@@ -18,6 +18,8 @@ T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
 TIMEOUT_SECONDS = 30.0
+LONG_CALL_SECONDS = 3600
+"""For a call that goes through all rows of a batch."""
 _TEMPORARY_STATUSES = {429, 502, 503, 504}
 # A server that has never answered is more likely a wrong URL than a restart.
 _FIRST_CONTACT_SECONDS = 2.0
@@ -55,6 +57,15 @@ class Session:
             return model.model_validate_json(answer)
         message = f"{self.url} does not answer as reelq does; check the URL and its version"
         raise ApiError(200, "unexpected_answer", message)
+
+    def pages(self, page: type[Any], path: str, query: dict[str, Any]) -> Iterator[Any]:
+        """The entries of a list, fetched a `page` at a time."""
+        while True:
+            found = self.ask(page, "GET", path, params=query)
+            yield from found.data
+            if found.next_cursor is None:
+                return
+            query = query | {"cursor": found.next_cursor}
 
     def call(
         self,

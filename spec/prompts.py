@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +82,16 @@ def negative_text(request: JobRequest, canvas: Canvas) -> str:
     verb = {"inverse": "is not", "same": "is", "none": None}[request.negative_metadata_mode]
     sentences = _templates(request, canvas, verb) if verb else []
     return _append(plain_text(request.negative_prompt), sentences)
+
+
+def unknown_words(text: str, model: str, vocabulary: Collection[str]) -> list[str]:
+    """A warning, if the model is a miniature that knows none of the words."""
+    if not vocabulary or not set(vocabulary).isdisjoint(re.findall(r"\w+", text.lower())):
+        return []
+    return [
+        f"{model} is a miniature model, and knows no word of this prompt. "
+        f"It knows: {', '.join(vocabulary)}"
+    ]
 
 
 def _stated(canvas: Canvas) -> dict[str, Any]:

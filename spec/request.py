@@ -1,10 +1,11 @@
 """What a user asks for. A field left as None takes the model's default when it is resolved."""
 
 import difflib
+import itertools
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -72,7 +73,14 @@ _OTHER_NAMES = {
     "image_size": "size",
     "view_point": "action_view_point",
     "domain_id": "domain_name",
+    "frames": "num_frames",
+    "negative": "negative_prompt",
+    "callback_url": "webhook_url",
+    "webhook": "webhook_url",
 }
+_ALIKE = 0.8
+# Words in their own right, which differ from a field's name by a letter or two.
+_NO_MISSPELLINGS = {"speed", "speeds", "mode", "loop", "fraction", "traction"}
 
 
 def _no_boolean(value: object) -> object:
@@ -313,11 +321,14 @@ def _parse(model: type[JobRequest], data: object) -> JobRequest:
         raise InvalidRequest(". ".join(_explain(problem) for problem in problems)) from None
 
 
-def nearest_field(name: str, cutoff: float = 0.0) -> str | None:
-    """The request field that `name` most likely means, if any is `cutoff` (0 to 1) alike."""
+def nearest_field(name: str, among: Collection[str] = JobRequest.model_fields) -> str | None:
+    """The field of which `name` is another name or a misspelling, if there is one."""
     name = name[:60].lower()
-    close = difflib.get_close_matches(name, JobRequest.model_fields, n=1, cutoff=cutoff)
-    return _OTHER_NAMES.get(name) or next(iter(close), None)
+    if name in _NO_MISSPELLINGS:
+        return None
+    close = difflib.get_close_matches(name, among, n=1, cutoff=_ALIKE)
+    swapped = (field for field in among if sorted(field) == sorted(name))
+    return _OTHER_NAMES.get(name) or next(itertools.chain(close, swapped), None)
 
 
 def _check_length(value: Prompt | None, limit: int) -> None:
@@ -333,7 +344,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
         case "missing":
             return f"{field}: this is required"
         case "extra_forbidden":
-            return f"{field}: unknown field; did you mean {nearest_field(field)}?"
+            meant = nearest_field(field)
+            return f"{field}: unknown field; " + (
+                f"did you mean {meant}?" if meant else "put data of your own under metadata"
+            )
         case "value_error" if not field:
             return str(problem["ctx"]["error"])
         case "value_error":

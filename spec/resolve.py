@@ -1,6 +1,5 @@
 """From a request and a model card to a recipe. Pure, so the API and every retry agree."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from .card import Defaults, ModelCard
 from .errors import InvalidRequest
 from .jsontext import brief
 from .presets import DEFAULT_MODEL, PUBLISHED_MODELS
-from .prompts import Canvas, negative_text, positive_text, system_text
+from .prompts import Canvas, negative_text, positive_text, system_text, unknown_words
 from .recipe import Recipe
 from .request import JobRequest
 from .sizes import frame_size
@@ -182,10 +181,4 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
         yield "sound_duration has no effect unless generate_sound is true"
     if request.guardrails and not card.guardrails:
         yield "guardrails were asked for, but this pool has none: nothing was checked"
-    if card.vocabulary and set(card.vocabulary).isdisjoint(
-        re.findall(r"\w+", recipe.prompt.lower())
-    ):
-        yield (
-            f"{card.name} is a miniature model, and knows no word of this prompt. "
-            f"It knows: {', '.join(card.vocabulary)}"
-        )
+    yield from unknown_words(recipe.prompt, card.name, card.vocabulary)

@@ -169,7 +169,7 @@ class Translation:
 
     def _warn_of(self, unknown: list[str]) -> None:
         for name in unknown[:_MOST_NAMED]:
-            meant = nearest_field(name, cutoff=0.8)
+            meant = nearest_field(name)
             hint = f"; did you mean {meant}?" if meant else ""
             self.warnings.append(f"{name[:60]} is not a field of reelq, and was ignored{hint}")
         if more := len(unknown[_MOST_NAMED:]):

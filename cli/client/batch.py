@@ -1,19 +1,19 @@
 """`reelq batch` follows and controls batches."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated
 
 import typer
 
 from ...client import Batch, Client
 from ...client.batches import Batches
+from ...spec.batch import JobWarning
 from ...spec.errors import ReelqError
-from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting
+from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting, say
 from .progress import progress
 
-app = typer.Typer(
-    help="List, watch, pause, resume, cancel and retry batches.", no_args_is_help=True
-)
+app = typer.Typer(help="Follow, steer, review and delete batches.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="The batch's name.")]
 
@@ -41,8 +41,13 @@ def list_batches(url: Url = None, api_key: ApiKey = None, as_json: AsJson = Fals
 
 @app.command()
 def status(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
-    """Show a batch's counts, rate, remaining time, and failures by cause."""
-    _ask_and_print(Batches.get, name, url, api_key, as_json)
+    """Show a batch's counts, rate, remaining time, failures by cause, and its jobs' warnings."""
+    with reporting(as_json), Client(url, api_key) as client:
+        batch, warnings = client.batches.get(name), client.batches.warnings(name)
+    if as_json:
+        return print_json(batch.model_dump() | {"job_warnings": warnings})
+    _print_batch(batch, as_json)
+    say(warning_lines(warnings, "have"), as_json)
 
 
 @app.command()
@@ -111,6 +116,40 @@ def retry(
         raise ReelqError(f"{result.left:,} more did not fit in the queue; retry again later")
 
 
+@app.command()
+def delete(
+    name: Name,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete a batch from the server, with all of its clips. Exports are not touched."""
+    with reporting(as_json), Client(url, api_key) as client:
+        batch = client.batches.get(name)
+        question = (
+            f"Delete batch {name} for good, with its {batch.rows:,} row(s) and their clips, which "
+            f"took {_duration(batch.gpu_seconds)} of GPU time?"
+        )
+        if not (yes or _confirmed(question)):
+            raise ReelqError("Nothing was deleted; answer y, or pass --yes")
+        client.batches.delete(name)
+    if as_json:
+        return print_json({"name": name, "deleted": True})
+    print(f"Batch {name} is deleted.")
+
+
+def warning_lines(warnings: Iterable[JobWarning], have: str) -> Iterator[str]:
+    for each in warnings:
+        example = f"{each.example_id}: {each.message}"
+        yield f"{each.rows:,} clip(s) {have} a warning like that of {example}"
+
+
+def _confirmed(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 def _ask_and_print(
     ask: Callable[[Batches, str], Batch], name: str, url: Url, api_key: ApiKey, as_json: bool
 ) -> None:
@@ -130,6 +169,8 @@ def _print_batch(batch: Batch, as_json: bool) -> None:
         ("model", " at ".join(filter(None, (batch.model, batch.revision)))),
         ("progress", f"[{'#' * filled:.<24}] {ended:,}/{batch.rows:,}"),
         ("rows", ", ".join(counts)),
+        ("rejected", batch.rejected and f"{batch.rejected:,} of those"),
+        ("pruned", batch.pruned and f"{batch.pruned:,} others"),
         ("rate", _pace(batch)),
         ("GPU time", batch.gpu_seconds and _duration(batch.gpu_seconds)),
         *(("warning", warning) for warning in batch.warnings),

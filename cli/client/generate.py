@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ...client import Client
 from ...client.manifest.action_files import with_action_files
-from ...client.manifest.attachments import is_upload, stand_in
+from ...client.manifest.attachments import is_upload, is_url, stand_in
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import Job, flag_of
 from ...spec.options import EngineOptions
@@ -63,7 +63,7 @@ def generate(
         # Check all that can be checked now, before minutes are spent on loading a model.
         prompt, fields = _prompt(prompt, prompt_file), with_action_files(fields)
         file = _input_file(fields.get("input"))
-        stand_ins = {"input": stand_in(str(file))} if file else {}
+        stand_ins = {"input": stand_in(file)} if file else {}
         check_without_card(parse_request({"prompt": prompt, **fields, **stand_ins}))
         _check_output(output, fields.get("num_frames") == 1)
 
@@ -92,12 +92,13 @@ def _prompt(text: str | None, file: Path | None) -> str:
     return prompt
 
 
-def _input_file(given: str | None) -> Path | None:
+def _input_file(given: str | None) -> str | None:
+    """The path or URL that has yet to be uploaded, if there is one."""
     if given is None or is_upload(given):
         return None
-    if not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113 (never raises)
+    if not is_url(given) and not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113
         raise InvalidRequest(f"--input: {given} is neither a readable file nor an upload's id")
-    return Path(given)
+    return given
 
 
 def _check_output(output: Path | None, is_image: bool) -> None:

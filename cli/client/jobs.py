@@ -37,6 +37,7 @@ def list_jobs(
     status: Annotated[Status | None, typer.Option(help="Only jobs in this state.")] = None,
     pool: Annotated[str | None, typer.Option(help="Only jobs of this pool.")] = None,
     priority: Annotated[Priority | None, typer.Option(help="Only jobs of this priority.")] = None,
+    batch: Annotated[str | None, typer.Option(help="Only jobs of this batch.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**6, help="The most jobs to show.")] = 20,
     url: Url = None,
     api_key: ApiKey = None,
@@ -46,7 +47,7 @@ def list_jobs(
     if has_subcommand(context):
         return
     with reporting(as_json), Client(url, api_key) as client:
-        found = client.jobs(status=status, pool=pool, priority=priority)
+        found = client.jobs(status=status, pool=pool, priority=priority, batch=batch)
         jobs = list(itertools.islice(found, limit))
     if as_json:
         return print_json(jobs)

@@ -13,8 +13,9 @@ from ...client.batches import check_name
 from ...client.manifest.submission import Changes
 from ...spec.batch import MAX_OUTPUTS
 from ...spec.errors import InvalidRequest
-from ..flags.request import as_flags, with_request_flags
+from ..flags.request import as_flags, parse_vary, with_request_flags
 from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting, say
+from .batch import warning_lines
 from .progress import progress
 
 
@@ -24,8 +25,8 @@ def submit(
     file: Annotated[
         Path,
         typer.Argument(
-            help="A JSONL, JSON, CSV, TSV, xlsx or text file, a folder of JSON files, or a LeRobot "
-            "dataset."
+            help="A JSONL, JSON, CSV, TSV, xlsx or text file, a folder of JSON files, images or "
+            "videos, or a LeRobot dataset."
         ),
     ],
     name: Annotated[
@@ -40,6 +41,37 @@ def submit(
             help="How many clips each row gets, with consecutive seeds. Default: 1.",
         ),
     ] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=A,B",
+            help="Make a row for each value, in place of {NAME} in the prompts. Repeat it for "
+            "every combination of several names.",
+        ),
+    ] = None,
+    sample: Annotated[
+        int | None,
+        typer.Option(min=1, help="Submit only a spread of this many rows, as a pilot."),
+    ] = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Take rows that the file lacks out of the batch.")
+    ] = False,
+    prompt: Annotated[
+        str | None, typer.Option(help="The prompt of the rows that have none, such as images.")
+    ] = None,
+    prompt_column: Annotated[
+        str | None, typer.Option(help="The column that holds the prompts. Default: prompt.")
+    ] = None,
+    metadata_column: Annotated[
+        list[str] | None,
+        typer.Option(help="Keep this column as metadata, even if it is named like a field."),
+    ] = None,
+    verbatim: Annotated[
+        bool,
+        typer.Option(
+            "--verbatim", help="Take as a prompt even what looks like a mistake, as 1969."
+        ),
+    ] = False,
     reset_flags: Annotated[
         bool,
         typer.Option("--reset-flags", help="Forget the flags of the batch's earlier submissions."),
@@ -70,7 +102,8 @@ def submit(
     """Queue a file of prompts as a batch.
 
     A request flag, such as --size, applies to the rows that do not set that field. The batch
-    remembers these flags and --num-outputs, so you can leave them out the next time.
+    remembers these flags, --num-outputs, --vary and --prompt, so you can leave them out the next
+    time.
 
     --webhook-url is called once, when the batch completes. --dry-run --json prints each request.
     """
@@ -85,40 +118,48 @@ def submit(
             manifest = Manifest(
                 file,
                 num_outputs=num_outputs,
+                vary=parse_vary(vary or []),
+                sample=sample,
+                prompt=prompt,
+                prompt_column=prompt_column,
+                metadata_columns=metadata_column or (),
+                verbatim=verbatim,
                 encoding=encoding,
                 sheet=sheet,
                 camera=camera,
                 on_progress=lambda rows: report("Reading", rows),
                 **fields,
             )
+        options = {"reset_flags": reset_flags, "prune": prune}
         with manifest:
             for warning in manifest.warnings:
                 note(f"warning: {printable(warning)}")
             if name is None or dry_run:
                 with Client(url, api_key, retry_seconds=0) as client:
-                    _dry_run(client, manifest, name, reset_flags, as_json)
+                    _dry_run(client, manifest, name, options, as_json)
                 _report_bad_rows(manifest, skip_invalid)
             else:
                 with Client(url, api_key) as client:
-                    _submit(client, manifest, name, webhook_url, skip_invalid, reset_flags, as_json)
+                    _submit(client, manifest, name, webhook_url, skip_invalid, options, as_json)
+                if sample:
+                    note("This is a pilot. Leave out --sample to add the rest; its clips are kept.")
 
 
 def _dry_run(
-    client: Client, manifest: Manifest, name: str | None, reset_flags: bool, as_json: bool
+    client: Client, manifest: Manifest, name: str | None, options: dict[str, Any], as_json: bool
 ) -> None:
     lines = []
     try:
-        cost = client.batches.estimate(manifest, name, reset_flags=reset_flags)
+        cost = client.batches.estimate(manifest, name, reset_flags=options["reset_flags"])
         basis = "its pool's recent jobs" if cost.measured else "nominal figures for an H100"
         lines.append(
             f"All of them come to about {_hours(cost.gpu_hours)} and {decimal(cost.bytes)} on "
             f"{cost.model}, going by {basis}."
         )
+        lines += warning_lines(cost.warnings, "would get")
         if name:
             with progress() as report:
-                changes = client.batches.compare(
-                    name, manifest, reset_flags=reset_flags, on_progress=report
-                )
+                changes = client.batches.compare(name, manifest, **options, on_progress=report)
             lines += [
                 f"Batch {name} would get: {_counts(changes)}.",
                 *_details(changes, "would be"),
@@ -128,6 +169,7 @@ def _dry_run(
             raise
         lacking = "estimate, and no comparison with the batch," if name else "estimate"
         lines.append(f"There is no {lacking} without a server. {error}")
+    _warn_of_braces(manifest)
     if as_json:
         for request in manifest.requests():
             print(json.dumps(request))
@@ -140,7 +182,7 @@ def _submit(
     name: str,
     webhook_url: str | None,
     skip_invalid: bool,
-    reset_flags: bool,
+    options: dict[str, Any],
     as_json: bool,
 ) -> None:
     try:
@@ -149,7 +191,7 @@ def _submit(
                 name,
                 manifest,
                 skip_invalid=skip_invalid,
-                reset_flags=reset_flags,
+                **options,
                 webhook_url=webhook_url,
                 on_progress=report,
             )
@@ -157,6 +199,7 @@ def _submit(
         _report_bad_rows(manifest, skip_invalid)
         raise
     _report_bad_rows(manifest, skip_invalid)
+    _warn_of_braces(manifest)
     if as_json:
         print_json(done)
     else:
@@ -170,8 +213,15 @@ def _submit(
         )
         undo = f"submit the earlier file again with --reset-flags {flags}".rstrip()
         say([f"They stay on the server. To undo this and get them back, {undo}"], as_json)
+    if done.batch.rejected:
+        say([f"{done.batch.rejected:,} rejected clip(s) stay out of its exports."], as_json)
     if done.batch.unfinished and not as_json:
         note(f"Follow it with: reelq batch watch {name}")
+
+
+def _warn_of_braces(manifest: Manifest) -> None:
+    for name in manifest.unfilled[:5]:
+        note(f"warning: {{{name}}} stays in the prompts as it is; --vary {name}=A,B would fill it")
 
 
 def _counts(changes: Changes) -> str:
@@ -192,9 +242,17 @@ def _details(changes: Changes, are: str) -> Iterator[str]:
     if changes.redone:
         yield f"{changes.redone:,} row(s) {are} rendered again, as their jobs were deleted."
     if changes.others:
-        yield f"The batch also has {changes.others:,} row(s) that this file lacks. They stay."
+        yield (
+            f"The batch also has {changes.others:,} row(s) that this file lacks. They stay, unless "
+            "you pass --prune."
+        )
         if changes.added > changes.redone:
             yield "Note that a row without an id becomes a new row when any of its columns changes."
+    if changes.pruned:
+        yield (
+            f"{changes.pruned:,} row(s) {are} pruned. The server keeps their clips, and gives them "
+            "back if you submit those rows again."
+        )
     if changes.superseded_clips:
         yield (
             f"{changes.superseded_clips:,} finished clip(s), which took "

@@ -1,7 +1,9 @@
 """Makes a flag of each request field. They come from the model, so that none is forgotten."""
 
 import codecs
+import csv
 import inspect
+import io
 import json
 import shlex
 from collections.abc import Callable, Iterator
@@ -12,7 +14,7 @@ import typer
 
 from ...spec.actions import ActionStats
 from ...spec.errors import InvalidRequest
-from ...spec.jsontext import load_json
+from ...spec.jsontext import brief, load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest
 from ..output import reporting
 from .signature import with_parameters
@@ -22,7 +24,7 @@ _NOT_FLAGS = ("prompt", "guardrails")
 _HELP = {
     "action": "For forward_dynamics: a JSON, CSV or .npy file with one action in each row.",
     "action_stats": "For real units: a JSON file with q01 and q99, or a LeRobot dataset.",
-    "input": "A file or an upload's id: an image that starts the clip, or a video to continue.",
+    "input": "A file, URL or upload's id: an image that starts the clip, or a video to continue.",
 }
 
 
@@ -57,6 +59,8 @@ def as_flags(fields: dict[str, Any]) -> str:
             words += [flag] if value and name not in _NOT_FLAGS else []
         elif name == "negative_prompt" and (len(text) > 200 or not text.isprintable()):
             words += ["--negative-prompt-file", "FILE"]
+        elif name == "vary":
+            words += [word for each in value.items() for word in (flag, _as_vary(*each))]
         elif name == "action":
             words += [flag, "FILE"]
         elif name == "guidance_interval":
@@ -66,6 +70,26 @@ def as_flags(fields: dict[str, Any]) -> str:
         else:
             words += [flag, text]
     return shlex.join(words)
+
+
+def parse_vary(flags: list[str]) -> dict[str, list[str]]:
+    """The values of each `NAME=A,B`. As in CSV, a value with a comma stands in double quotes."""
+    vary: dict[str, list[str]] = {}
+    for flag in flags:
+        name, _, text = flag.partition("=")
+        try:
+            values = next(csv.reader([text], skipinitialspace=True, strict=True), [])
+        except csv.Error:
+            values = []
+        if not values:
+            raise InvalidRequest(f"--vary: {brief(flag)} should look like color=red,blue")
+        vary.setdefault(name.strip(" {}"), []).extend(value.strip() for value in values)
+    return vary
+
+
+def _as_vary(name: str, values: list[str]) -> str:
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(values)
+    return f"{name}={line.getvalue()}"
 
 
 def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:

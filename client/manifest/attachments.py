@@ -1,6 +1,5 @@
 """Finds the files that rows name: prompts, and the images and videos that clips start from."""
 
-import mimetypes
 import os
 import re
 from contextlib import suppress
@@ -14,6 +13,19 @@ from ...spec.upload import NOT_UPLOADED, content_hash
 from .encoding import open_text
 from .records import MAX_RECORD_CHARACTERS, Warn
 
+_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".ogv", ".3gp")
+_IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic")
+_URL = re.compile(r"https?://[^/?#\s\[\]][^\0-\x1f\ud800-\udfff]*|https?://\[[\da-f:.]+\]\S*", re.I)
+_SECRET_IN_QUERY = re.compile(r"sig|token|key|credential|secret|auth", re.I)
+
+
+def is_media(name: str) -> bool:
+    return name.lower().endswith(_VIDEOS + _IMAGES)
+
+
+def is_url(input: str) -> bool:
+    return bool(_URL.fullmatch(input))
+
 
 def is_upload(input: str) -> bool:
     return bool(re.fullmatch(UPLOAD_PATTERN, input))
@@ -23,13 +35,13 @@ def stand_in(input: str) -> str:
     """A made-up upload id, with which a request can be checked before its file is uploaded."""
     if is_upload(input):
         return input
-    is_video = (mimetypes.guess_type(input)[0] or "").startswith("video/")
-    return f"{'video' if is_video else 'image'}_{NOT_UPLOADED}"
+    name = re.split("[?#]", input)[0] if is_url(input) else input
+    return f"{'video' if name.lower().endswith(_VIDEOS) else 'image'}_{NOT_UPLOADED}"
 
 
 def expected_id(tenant: str, input: str) -> str:
     """The id that a file would get if it were uploaded, with its kind guessed from its name."""
-    if not is_upload(input):
+    if not (is_upload(input) or is_url(input)):
         with suppress(OSError), Path(input).open("rb") as file:
             return f"{stand_in(input).partition('_')[0]}_{content_hash(tenant, file)}"
     return stand_in(input)
@@ -41,10 +53,25 @@ class Attachments:
         self._read = lru_cache(8)(self._read_file)
 
     def find_input(self, written: object) -> str:
-        """The input's absolute path. An upload's id is returned unchanged."""
-        if isinstance(written, str) and is_upload(written):
+        """The input's absolute path. An upload's id or a URL is returned unchanged."""
+        if isinstance(written, str) and (is_upload(written) or is_url(written)):
             return written
         return str(self._find("input", written).resolve())
+
+    def source_of(self, written: object) -> str | None:
+        """Where an input comes from, for its record. A URL loses its password or signature."""
+        if is_url(text := str(written)):
+            url, _, query = re.sub(r"//[^/?#]*@", "//", text, count=1).partition("?")
+            return f"{url}?{query}" if query and not _SECRET_IN_QUERY.search(query) else url
+        return None if is_upload(text) else self._find("input", written).as_posix()
+
+    def names_media(self, value: str) -> bool:
+        """Whether a value of the metadata names an image or video that could be an input."""
+        if is_url(value):
+            return is_media(value.partition("?")[0])
+        with suppress(InvalidRequest):
+            return is_media(value) and bool(self._find("", value))
+        return False
 
     def read_prompt(self, column: str, written: object) -> object:
         path = self._find(column, written)
@@ -57,7 +84,8 @@ class Attachments:
         if isinstance(written, Path):
             written = str(written)
         if not isinstance(written, str) or "://" in written:
-            raise InvalidRequest(f"{column}: {brief(written)} is not a path; name a file on disk")
+            remedy = "name a file on disk" + " or an http(s) URL" * (column == "input")
+            raise InvalidRequest(f"{column}: {brief(written)} is not a path; {remedy}")
         for spelling in (written, written.strip().replace("\\", "/")):
             if os.path.isfile(path := self._folder / spelling):  # noqa: PTH113 (never raises)
                 return path

@@ -1,6 +1,5 @@
 """Maps a column's name, ours or NVIDIA's, to a request field. Any other column is metadata."""
 
-import difflib
 import re
 import unicodedata
 from functools import lru_cache
@@ -33,19 +32,18 @@ _NAMES = {
 } | _NVIDIA
 _BY_LETTERS = {name.replace("_", ""): field for name, field in _NAMES.items()}
 _ACTIONS_BY_LETTERS = {name.replace("_", ""): field for name, field in _FOR_ACTIONS.items()}
-_ALIKE = 0.75
 
 
 @lru_cache(4096)
 def field_of(column: str) -> str | None:
     """The field that a column sets, ignoring case, spaces and dashes. None if it is metadata."""
-    return _BY_LETTERS.get(_letters(column))
+    return _BY_LETTERS.get(letters(column))
 
 
 @lru_cache(4096)
 def action_field_of(column: str) -> str | None:
     """The field that a column sets in a row with an action mode, if it is one of those."""
-    return _ACTIONS_BY_LETTERS.get(_letters(column))
+    return _ACTIONS_BY_LETTERS.get(letters(column))
 
 
 @lru_cache(4096)
@@ -54,18 +52,19 @@ def doubt_about(column: str, with_actions: bool) -> str | None:
     if _NVIDIA_NOT_APPLIED.fullmatch(column):
         return f"column {brief(column)} is a setting that reelq lacks; it is only kept as metadata"
     if action_field_of(column):
-        if with_actions or _letters(column) in ("action", "imagesize", "viewpoint"):
+        if with_actions or letters(column) in ("action", "imagesize", "viewpoint"):
             return None  # Datasets often have labels with these names.
         return (
             f"column {brief(column)} is only kept as metadata, in rows whose action_mode is not "
             "forward_dynamics, inverse_dynamics or policy"
         )
     names = _NAMES | _FOR_ACTIONS if with_actions else _NAMES
-    close = difflib.get_close_matches(column[:60].lower(), names, n=1, cutoff=_ALIKE)
-    if (meant := close[0] if close else nearest_field(column, _ALIKE)) in names:
+    if (meant := nearest_field(column, names)) in names:
         return f"column {brief(column)} is only kept as metadata; did you mean {meant}?"
     return None
 
 
-def _letters(column: str) -> str:
+@lru_cache(4096)
+def letters(column: str) -> str:
+    """A column's name without its case, spaces and dashes, which do not matter."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", column).lower())

@@ -122,9 +122,9 @@ class Episodes:
             self._first_frame(episode, data).convert("RGB").save(frame)
         task = self._tasks[steps["task_index"][0].as_py()]
         cells = {"id": frame.stem, "prompt": task or " ", "input": frame, "episode_index": number}
-        return Record(
-            place, cells, defaults=self._defaults | {"action": steps["action"].to_pylist()}
-        )
+        defaults = self._defaults | {"action": steps["action"].to_pylist()}
+        source = f"{self._root.as_posix()}#episode={number}&camera={self._camera}"
+        return Record(place, cells, defaults=defaults, source=source)
 
     def _first_frame(self, episode: dict[str, Any], data: Path) -> Any:
         import av

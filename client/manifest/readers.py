@@ -1,44 +1,63 @@
 """Chooses the reader for a file, by its content first and its name second."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from .attachments import is_media
 from .encoding import lines, open_text
 from .json_rows import read_json
-from .records import Record, Unreadable, Warn
-from .tables import NO_HEADER, Header, find_dialect, read_delimited
+from .records import Reading, Record, Unreadable, Warn
+from .tables import Header, find_dialect, no_header, read_delimited
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
-_FORMATS = "use .jsonl, .json, .csv, .tsv, .xlsx, .txt or a folder of JSON files"
+_FORMATS = "use .jsonl, .json, .csv, .tsv, .xlsx, .txt or a folder of JSON or media files"
 
 
-def read_records(
-    path: Path, encoding: str | None, sheet: str | None, warn: Warn
-) -> Iterator[Record]:
+def read_records(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     if not path.is_dir():
         with _naming(path):
-            yield from _read_file(path, encoding, sheet, lambda text: warn(f"{path.name}: {text}"))
+            yield from _read_file(path, reading, lambda text: warn(f"{path.name}: {text}"))
         return
     with _naming(path):
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-    for entry in entries:
-        if entry.is_dir():
-            if any(map(_is_json, entry.rglob("*"))):
-                warn(f"the JSON files in subfolder {entry.name} are not read as rows")
-        elif _is_json(entry):
-            yield from _read_member(entry, encoding, warn)
+    files = [entry for entry in entries if not entry.is_dir()]
+    has_rows = any(map(_is_json, files))
+    for folder in (entry for entry in entries if entry.is_dir()):
+        if any(map(_is_json, folder.rglob("*"))):
+            warn(f"the JSON files in subfolder {folder.name} are not read as rows")
+        elif not has_rows and any(is_media(file.name) for file in folder.rglob("*")):
+            warn(f"the images and videos in subfolder {folder.name} are not read as rows")
+    if not has_rows:
+        yield from _read_media(files, warn)
+    for file in filter(_is_json, files):
+        yield from _read_member(file, reading, warn)
 
 
-def _read_member(path: Path, encoding: str | None, warn: Warn) -> Iterator[Record]:
+def _read_media(files: list[Path], warn: Warn) -> Iterator[Record]:
+    """A row for each image or video. A text file of the same name holds its prompt."""
+    media = [file for file in files if is_media(file.name)]
+    stems = Counter(file.stem for file in media)
+    captions = {file.stem: file for file in files if file.suffix.lower() == ".txt"}
+    if others := sorted({*files} - {*media} - {captions.get(stem) for stem in stems}):
+        warn(f"{len(others):,} file(s), such as {others[0].name}, are no known image or video")
+    for file in media:
+        cells = {"id": file.name if stems[file.stem] > 1 else file.stem, "input": file.name}
+        if file.stem in captions:
+            cells["prompt_path"] = captions[file.stem].name
+        yield Record(file.name, cells, file=file.name)
+
+
+def _read_member(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     """Read one file of a folder. A broken file counts as a bad row, and the others are read."""
     empty = True
     try:
-        for record in read_records(path, encoding, None, warn):
-            record.place, empty = f"{path.name} {record.place}", False
+        for record in read_records(path, reading, warn):
+            record.place, record.file, empty = f"{path.name} {record.place}", path.name, False
             yield record
     except Unreadable as error:
         yield Record(path.name, problem=error.message.removeprefix(f"{path}: "))
@@ -47,7 +66,7 @@ def _read_member(path: Path, encoding: str | None, warn: Warn) -> Iterator[Recor
             yield Record(path.name, problem="has no rows")
 
 
-def _read_file(path: Path, encoding: str | None, sheet: str | None, warn: Warn) -> Iterator[Record]:
+def _read_file(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     if path.exists() and not path.is_file():
         raise Unreadable("is a pipe or a device; save the rows to a file")
     suffix = path.suffix.lower()
@@ -58,20 +77,26 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None, warn: Warn) 
     if magic == b"PK\x03\x04":
         from .workbook import read_workbook  # openpyxl is slow to import.
 
-        yield from read_workbook(path, sheet, warn)
+        yield from read_workbook(path, reading, warn)
         return
     if magic.startswith((b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b", b"%PDF")):
         raise Unreadable(f"is a binary, packed or encrypted file; {_FORMATS}")
-    with open_text(path, encoding, warn) as file:
+    with open_text(path, reading.encoding, warn) as file:
         if _is_json(path) or _STARTS_AS_JSON.match(file.read(4096)):
             file.seek(0)
             yield from read_json(file, named_as_lines=suffix != ".json")
-        elif (dialect := find_dialect(file)) and (suffix != ".txt" or _is_table(*dialect)):
-            yield from read_delimited(file, *dialect, warn)
+        elif (dialect := find_dialect(file, reading)) and (
+            suffix != ".txt" or reading.prompt_column or _is_table(*dialect)
+        ):
+            separator, header = dialect
+            one_of_tabs = suffix == ".tsv" and len(header.names) == 1
+            yield from read_delimited(file, "\t" if one_of_tabs else separator, header, warn)
+        elif suffix in (".csv", ".tsv") or reading.prompt_column:
+            raise no_header(reading)
         elif suffix == ".txt":
-            yield from _read_prompts(file)
+            yield from _read_prompts(file, reading.verbatim)
         else:
-            raise Unreadable(NO_HEADER if suffix in (".csv", ".tsv") else f"is unknown; {_FORMATS}")
+            raise Unreadable(f"is unknown; {_FORMATS}")
 
 
 def _is_table(separator: str, header: Header) -> bool:
@@ -79,11 +104,12 @@ def _is_table(separator: str, header: Header) -> bool:
     return separator == "\t" or header.known > 1 or (header.number == len(header.names) == 1)
 
 
-def _read_prompts(file: TextIO) -> Iterator[Record]:
+def _read_prompts(file: TextIO, verbatim: bool) -> Iterator[Record]:
     file.seek(0)
     for number, line in enumerate(lines(file), 1):
-        if (text := line.strip()).startswith(("# ", "```")):
-            yield Record(f"line {number}", problem="looks like a comment, not a prompt; remove it")
+        if (text := line.strip()).startswith(("# ", "```")) and not verbatim:
+            problem = "looks like a comment, not a prompt; remove it, or pass --verbatim"
+            yield Record(f"line {number}", problem=problem)
         elif text:
             yield Record(f"line {number}", {"prompt": text})
 
@@ -97,6 +123,6 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except Unreadable as error:
-        raise Unreadable(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
     except OSError as error:
         raise Unreadable(f"{path}: cannot be read: {error.strerror}") from None

@@ -3,22 +3,23 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
 from ...spec.actions import DOMAINS, ActionMode
-from ...spec.batch import BATCH_WIDE, CONTENT_FIELDS, MAX_OUTPUTS, check_fits_batch, row_id
+from ...spec.batch import BATCH_WIDE, CONTENT_FIELDS, MAX_OUTPUTS, Flags, check_fits_batch, row_id
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest, parse_fields
 from ...spec.resolve import check_without_card
 from .action_files import looks_like_actions, with_action_files
 from .attachments import Attachments, stand_in
-from .columns import action_field_of, doubt_about, field_of
-from .records import Record, Warn
+from .columns import action_field_of, doubt_about, field_of, letters
+from .records import Reading, Record, Warn
+from .sweep import Sweep, fill, id_for
 from .values import convert
 
 # A row with one of these keys and no `prompt` is itself one of Cosmos's structured prompts.
@@ -39,25 +40,45 @@ class Row:
     """Whether the id was derived from the content, in which case an equal row has it too."""
     outputs: int
     request: dict[str, Any]
-    """Its `input` is a path or an upload's id."""
+    """Its `input` is a path, a URL or an upload's id."""
     shape: str
     """As JSON, those fields of the request that decide whether it can run and what it costs."""
+    source: str | None
+    """Where its input comes from."""
 
 
 class RowMaker:
-    """Applies `flags`, which are request fields and `num_outputs`, to each record."""
+    """Applies `flags`, which are request fields, `num_outputs` and `vary`, to each record."""
 
-    def __init__(self, folder: Path, flags: Mapping[str, Any], warn: Warn) -> None:
+    def __init__(
+        self, folder: Path, flags: Mapping[str, Any], reading: Reading, warn: Warn
+    ) -> None:
+        self._reading = reading
+        self._set_apart = {letters(column) for column in reading.metadata_columns}
+        self._media_columns: set[str] = set()
+        self.untyped_columns: set[str] = set()
+        """The metadata columns whose values are text only because their source has no types."""
         self._folder, self._files, self._warn = folder, Attachments(folder, warn), warn
         self._check_shape = lru_cache(1024)(self._try_shape)
         self._defaults = with_action_files(
-            {name: convert(name, each) for name, each in flags.items()}
+            {
+                name: convert(name, each, reading.verbatim or name == "prompt")
+                for name, each in flags.items()
+            }
         )
         self._outputs = self._defaults.pop("num_outputs", 1)
+        self.sweep = Sweep(self._defaults.pop("vary", {}))
+        self._source = self._defaults.pop("input_source", None)
         if "input" in flags:  # A flag's path is relative to the working folder, not the manifest.
-            self._defaults["input"] = Attachments(Path(), warn).find_input(flags["input"])
+            here = Attachments(Path(), warn)
+            self._defaults["input"] = here.find_input(flags["input"])
+            self._source = here.source_of(flags["input"]) or self._source
         check_fits_batch(request := self._parse(self._defaults))
-        self.flags = _checked_fields(request, self._defaults) | {"num_outputs": self._outputs}
+        self.flags = Flags(
+            defaults=_checked_fields(request, self._defaults),
+            num_outputs=_checked_outputs(self._outputs),
+            input_source=self._source,
+        )
         """The flags in the form in which a batch remembers them."""
         self.destination = self._take_defaults("model", "pool")
         """The batch's model and pool, from the flags or else from the first row."""
@@ -65,24 +86,71 @@ class RowMaker:
         """Defaults that are sent once in each call, since they may be far larger than a row."""
         self._first = True
 
-    def make(self, record: Record) -> Row:
-        mode = _action_mode(record.cells)
+    def make(self, record: Record) -> Iterator[Row]:
+        """The record's row, or under `vary` one for each combination of values."""
+        cells, set_apart = self._as_told(record.cells)
+        mode = _action_mode(cells)
         mode_by_default = (record.defaults | self._defaults).get("action_mode")
-        own, metadata = self._sort(record.cells, mode or mode_by_default)
+        own, metadata = self._sort(cells, mode or mode_by_default)
         if mode:
             own["action_mode"] = mode
         name = own.pop("id") if "id" in own else own.pop("name", None)
         if "name" in own:
             metadata["name"] = own.pop("name")
-        outputs = own.pop("num_outputs", self._outputs)
-        if type(outputs) is not int or not 1 <= outputs <= MAX_OUTPUTS:
-            raise InvalidRequest(f"num_outputs: {brief(outputs)} is not from 1 to {MAX_OUTPUTS:,}")
+        metadata |= set_apart
+        if record.untyped:
+            self.untyped_columns.update(metadata)
+        outputs = _checked_outputs(own.pop("num_outputs", self._outputs))
         written_input = own.get("input")
         self._attach(own)
+        source = self._source
+        if written_input is not None:
+            source = record.source or self._files.source_of(written_input)
         if isinstance(own.get("metadata", {}), dict):
             metadata = own.pop("metadata", {}) | metadata
 
-        fields = self._with_suggestions(self._with_defaults(own, metadata), record.defaults)
+        prompt = own.get("prompt", self._defaults.get("prompt"))
+        for values in self.sweep.combinations(prompt):
+            if clashing := values.keys() & metadata:
+                raise InvalidRequest(f"{min(clashing)}: --vary gives this column too; rename one")
+            filled = own | {"prompt": fill(prompt, values)} if values else own
+            columns = metadata | values
+            # The file's name is no part of a derived id, so a row may move to another file.
+            kept = (
+                columns | {"source_file": columns.get("source_file", record.file)}
+                if record.file
+                else columns
+            )
+            request, shape = self._check(filled, kept, record.defaults, outputs)
+            if name is not None:
+                yield Row(id_for(row_id(name), values), False, outputs, request, shape, source)
+                continue
+            content = {key: request[key] for key in filled if key in request}
+            derived = _id_from(content | {"input": written_input}, columns)
+            yield Row(derived, True, outputs, request, shape, source)
+
+    def _as_told(self, cells: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The cells with the prompt's column renamed, and those that were named as metadata."""
+        if not (self._reading.prompt_column or self._set_apart):
+            return cells, {}
+        named = letters(self._reading.prompt_column or "")
+        rest, set_apart = {}, {}
+        for column, value in cells.items():
+            if named and letters(column) == named:
+                rest["prompt"] = value
+            elif letters(column) not in self._set_apart and not (
+                named and field_of(column) in ("prompt", "prompt_path")
+            ):
+                rest[column] = value
+            elif value is not None:
+                set_apart[column] = value
+        return rest, set_apart
+
+    def _check(
+        self, own: dict[str, Any], metadata: dict[str, Any], suggested: dict[str, Any], outputs: int
+    ) -> tuple[dict[str, Any], str]:
+        """The whole request of a row that can run, and its shape."""
+        fields = self._with_suggestions(self._with_defaults(own, metadata), suggested)
         request = self._parse(fields)
         self._check_batch_wide(request)
         if (request.seed or 0) + outputs > 2**63:
@@ -91,10 +159,7 @@ class RowMaker:
         shape = json.dumps({key: checked[key] for key in checked if key not in CONTENT_FIELDS})
         if problem := self._check_shape(shape):
             raise InvalidRequest(problem)
-        if name is not None:
-            return Row(row_id(name), False, outputs, checked, shape)
-        content = {key: checked[key] for key in own if key in checked} | {"input": written_input}
-        return Row(_id_from(content, metadata), True, outputs, checked, shape)
+        return checked, shape
 
     def _take_defaults(self, *fields: str) -> dict[str, Any]:
         return {field: self._defaults.pop(field) for field in fields if field in self._defaults}
@@ -105,13 +170,13 @@ class RowMaker:
         """Split a record into its request fields, which are converted, and its other columns."""
         fields: dict[str, Any] = {}
         others = {}
-        structured = _is_structured(cells)
+        structured = _is_structured(cells) and not self._reading.prompt_column
         for column, value in cells.items():
             field = field_of(column) or (action_mode and _action_field(column, value, action_mode))
             if not field or (structured and column in _PART_OF_A_STRUCTURE):
                 others[column] = value
             elif value is not None and (not _is_blank(value) or field == "negative_prompt"):
-                value = convert(field, value)
+                value = convert(field, value, self._reading.verbatim)
                 if fields.setdefault(field, value) is not value and fields[field] != value:
                     raise InvalidRequest(
                         f"{field}: {brief(column)} gives it another value; keep one"
@@ -123,7 +188,17 @@ class RowMaker:
                 raise InvalidRequest(f"{column}: reelq does not make video from a control")
             if doubt := doubt_about(column, bool(action_mode)):
                 self._warn(doubt)
+            if isinstance(value, str) and "." in value and "input" not in fields:
+                self._warn_of_media(column, value)
         return fields, others
+
+    def _warn_of_media(self, column: str, value: str) -> None:
+        if column not in self._media_columns and self._files.names_media(value):
+            self._media_columns.add(column)
+            self._warn(
+                f"column {brief(column)} names media such as {brief(value)}, but is only kept as "
+                "metadata, so clips do not start from them; if they should, name it input"
+            )
 
     def _attach(self, own: dict[str, Any]) -> None:
         """Replace the columns that name files, or a mode, with the fields that they stand for."""
@@ -131,10 +206,16 @@ class RowMaker:
             if column in own:
                 if own.get(field):
                     raise InvalidRequest(f"{field}: {column} gives it too; keep one")
-                own[field] = convert(field, self._files.read_prompt(column, own.pop(column)))
+                text = self._files.read_prompt(column, own.pop(column))
+                own[field] = convert(field, text, self._reading.verbatim)
         own |= with_action_files(own, self._folder)
-        if "prompt" not in own:
-            raise InvalidRequest('prompt: is missing; give text, or an object, as "prompt"')
+        if "prompt" not in own and "prompt" not in self._defaults:
+            if column := self._reading.prompt_column or "":
+                raise InvalidRequest(f"prompt: is missing, as the row has no {brief(column)}")
+            raise InvalidRequest(
+                'prompt: is missing; give it as "prompt", name its column with --prompt-column, '
+                "or give all such rows one with --prompt"
+            )
         if "input" in own:
             own["input"] = self._files.find_input(own["input"])
         match mode := own.pop("model_mode", None):
@@ -202,6 +283,12 @@ class RowMaker:
         except InvalidRequest as error:
             return error.message
         return None
+
+
+def _checked_outputs(outputs: object) -> int:
+    if type(outputs) is not int or not 1 <= outputs <= MAX_OUTPUTS:
+        raise InvalidRequest(f"num_outputs: {brief(outputs)} is not from 1 to {MAX_OUTPUTS:,}")
+    return outputs
 
 
 def _checked_fields(request: JobRequest, fields: dict[str, Any]) -> dict[str, Any]:

@@ -5,19 +5,32 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import RootModel
 from pydantic_core import to_json
 
-from ...spec.batch import MAX_BYTES_A_CALL, MAX_ROWS_A_CALL, Batch, Estimate, Flags, RowsTaken
-from ...spec.errors import ReelqError
+from ...spec.batch import (
+    MAX_BYTES_A_CALL,
+    MAX_ROWS_A_CALL,
+    Batch,
+    Estimate,
+    Flags,
+    JobWarning,
+    RowFilter,
+    RowsTaken,
+    WarningCounter,
+)
+from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.review import Clip
 from ..errors import ApiError
+from ..review import Review
 from ..session import Session
 from .attachments import expected_id, is_upload
 from .manifest import Manifest
+from .prompt_warnings import warnings_for
 
 _BYTES_A_CALL = MAX_BYTES_A_CALL // 4  # This leaves room for the defaults and for one large row.
 _UPLOADS_AT_ONCE = 4
@@ -38,6 +51,8 @@ class Forecast:
     bytes: int
     measured: bool
     """True if the estimate rests on the pool's recent jobs, false if on figures for an H100."""
+    warnings: list[JobWarning]
+    """Those warnings of the rows' jobs that can be known before they run."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +65,13 @@ class Changes:
     skipped: int
     """Bad rows."""
     others: int
-    """Rows of the batch that this manifest does not have. They stay."""
+    """Rows of the batch that this manifest does not have, and that stay."""
+    pruned: int
+    """Such rows that `prune` takes out of the batch."""
     updated: int
     """Unchanged rows whose job is updated in place, for example with new metadata."""
     restored: int
-    """Changed rows that get back a clip that they had earlier."""
+    """Changed or pruned rows that get back a clip that they had earlier."""
     redone: int
     """Added rows that are rendered again because the server no longer has their job."""
     superseded_clips: int
@@ -84,65 +101,92 @@ class Submission:
     ) -> None:
         self._session, self._manifest, self._existing = session, manifest, existing
         self._report = report
-        self._earlier_flags = self._fetch_flags(existing) if existing else None
-        self._inherited_flags = manifest._inherit({} if reset_flags else self._earlier_flags or {})
+        self._earlier = self._fetch_flags(existing) if existing else None
+        remembered = _as_options(self._earlier) if self._earlier and not reset_flags else {}
+        self._inherited_flags = manifest._inherit(remembered)
         self._spool = manifest._spool
         self._destination = manifest._destination
         if existing:
             self._destination = {"pool": existing.pool} | self._destination
 
-    def forecast(self) -> Forecast:
-        """Also marks as bad the rows that the server's model cannot run."""
+    def forecast(self, read_prompts: bool = False) -> Forecast:
+        """Also marks as bad the rows that the server's model cannot run.
+
+        With `read_prompts`, it goes through all rows for the warnings that depend on their text.
+        """
         shapes, requests = itertools.tee(self._spool.shapes())
-        calls = _in_calls(request for _, request, _ in requests)
-        refusals, seconds, size = [], 0.0, 0
+        calls = _in_calls(request for _, request, _, _ in requests)
+        refusals, seconds, size, warnings = [], 0.0, 0, WarningCounter()
         # Even without a good row there is one call, which finds the model.
         for some in itertools.chain([next(calls, [])], calls):
             body = _body(self._destination, "requests", some)
             answer = self._session.ask(
                 Estimate, "POST", "/batches/estimate", content=body, headers=_JSON
             )
-            for cost, (shape, _, clips) in zip(answer.data, shapes, strict=False):
+            for cost, (shape, _, name, clips) in zip(answer.data, shapes, strict=False):
                 seconds, size = seconds + clips * cost.gpu_seconds, size + clips * cost.bytes
+                warnings.add(cost.warnings, name, clips)
                 if cost.error:
                     refusals.append((shape, cost.error.message))
         for refusal in refusals:
             self._spool.note_refusal(*refusal)
-        return Forecast(answer.model, seconds / 3600, size, answer.measured)
+        for clip in self._spool.clips() if read_prompts else ():
+            warnings.add(warnings_for(clip, answer.model, answer.vocabulary), clip["id"])
+        return Forecast(answer.model, seconds / 3600, size, answer.measured, warnings.counts())
 
-    def compare(self) -> Changes:
+    def compare(self, prune: bool) -> Changes:
         """What `send` would do. It uploads and changes nothing."""
         self.forecast()
-        return self._go_through(self._clips_as_if_uploaded(), "Comparing", lambda rows, done: None)
+        changes = self._go_through(
+            self._clips_as_if_uploaded(), "Comparing", lambda rows, done: None
+        )
+        if prune and not self._manifest.bad_rows:
+            return replace(changes, others=0, pruned=len(self._lacking(changes)))
+        return changes
 
     def send(
-        self, name: str, upload: Upload, webhook_url: str | None, skip_invalid: bool
+        self, name: str, upload: Upload, webhook_url: str | None, skip_invalid: bool, prune: bool
     ) -> Submitted:
+        if prune and skip_invalid:
+            raise InvalidRequest("A skipped row would be pruned; pass --prune or --skip-invalid")
         self._prepare(upload, skip_invalid)
         new = {"name": name, "webhook_url": webhook_url, "flags": self._flags_to_remember(upload)}
         self._session.ask(Batch, "POST", "/batches", json=new | self._destination)
         post = functools.partial(self._post_when_there_is_room, name, len(self._manifest))
         changes = self._go_through(self._spool.clips(), "Queueing", post)
+        if prune:
+            done = Review(self._session, name).change("prune", self._lacking(changes))
+            changes = replace(changes, others=0, pruned=done.changed)
         batch = self._session.ask(Batch, "POST", f"/batches/{name}/close")
         return Submitted(**vars(changes), batch=batch)
 
-    def _fetch_flags(self, batch: Batch) -> dict[str, Any] | None:
-        path = f"/batches/{batch.name}/flags"
-        if (flags := self._session.ask(RootModel[Flags | None], "GET", path).root) is None:
-            return None
-        return flags.defaults | (
-            {"num_outputs": flags.num_outputs} if flags.num_outputs > 1 else {}
-        )
+    def _fetch_flags(self, batch: Batch) -> Flags | None:
+        return self._session.ask(
+            RootModel[Flags | None], "GET", f"/batches/{batch.name}/flags"
+        ).root
 
     def _flags_to_remember(self, upload: Upload) -> dict[str, Any]:
-        defaults = dict(self._manifest._flags)
-        outputs = defaults.pop("num_outputs", 1)
+        flags = self._manifest._flags.model_dump()
         # The next submission may come from another machine, so a file is remembered by its id.
-        if (input := defaults.pop("input", None)) and not is_upload(input):
+        if (input := flags["defaults"].pop("input", None)) and not is_upload(input):
             input = _try_upload(upload, input)
         if isinstance(input, str):
-            defaults["input"] = input
-        return {"defaults": defaults, "num_outputs": outputs}
+            flags["defaults"]["input"] = input
+        if self._earlier:  # The batch may keep rows of earlier files.
+            flags["untyped_columns"] = sorted(
+                {*flags["untyped_columns"], *self._earlier.untyped_columns}
+            )
+        return flags
+
+    def _lacking(self, changes: Changes) -> list[Clip]:
+        """The batch's rows that the file does not have."""
+        if not self._existing or not (changes.others or self._manifest._sample):
+            return []
+        return [
+            Clip(id=row.id, output_index=row.output_index)
+            for row in Review(self._session, self._existing.name).rows(RowFilter())
+            if not self._spool.has(row.id, row.output_index)
+        ]
 
     def _prepare(self, upload: Upload, skip_invalid: bool) -> None:
         """Find every bad row before any row is queued, taking the cheapest steps first."""
@@ -193,7 +237,7 @@ class Submission:
             self._report(stage, done, total)
             # Once all of the batch's rows have been met, the rest can only be new.
             taken = RowsTaken(added=len(rows), changed=0, unchanged=0)
-            if self._existing and unmatched > 0:
+            if self._existing and (unmatched > 0 or self._existing.pruned):
                 taken = self._post_rows(self._existing.name, rows, dry_run=True)
             if taken.added or taken.changed or taken.updated:
                 post(rows, done)
@@ -207,9 +251,10 @@ class Submission:
             **sums,
             superseded_gpu_hours=hours,
             skipped=self._manifest.bad_rows,
-            others=max(unmatched, 0),
-            inherited_flags=self._inherited_flags,
-            earlier_flags=self._earlier_flags,
+            others=0 if self._manifest._sample else max(unmatched, 0),
+            pruned=0,
+            inherited_flags=_to_show(self._inherited_flags),
+            earlier_flags=_to_show(_as_options(self._earlier)) if self._earlier else None,
         )
 
     def _post_when_there_is_room(self, name: str, total: int, rows: list[bytes], done: int) -> None:
@@ -233,6 +278,17 @@ class Submission:
         body = _body({"defaults": self._manifest._shared, "dry_run": dry_run}, "rows", rows)
         path = f"/batches/{name}/rows"
         return self._session.ask(RowsTaken, "POST", path, content=body, headers=_JSON, **more)
+
+
+def _as_options(flags: Flags) -> dict[str, Any]:
+    """Remembered flags as the keywords of a manifest."""
+    return flags.defaults | flags.model_dump(
+        exclude_defaults=True, exclude={"defaults", "untyped_columns"}
+    )
+
+
+def _to_show(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != "input_source"}
 
 
 def _try_upload(upload: Upload, file: str) -> str | ReelqError:

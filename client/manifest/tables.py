@@ -10,15 +10,11 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from ...spec.jsontext import brief
-from .columns import field_of
+from .columns import field_of, letters
 from .encoding import lines
-from .records import MAX_RECORD_CHARACTERS, Record, Unreadable, Warn
+from .records import MAX_RECORD_CHARACTERS, Reading, Record, Unreadable, Warn
 
 HEADER_WITHIN = 50
-NO_HEADER = (
-    f'has no column named "prompt" or "prompt_path" in its first {HEADER_WITHIN} rows; add a '
-    "header, or save the prompts as .txt, one a line"
-)
 # A separator that never occurs. In a table of one column, commas may be left unquoted.
 _NO_SEPARATOR = "\x1f"
 
@@ -39,12 +35,27 @@ class Header:
     """How many of the names are request fields."""
 
 
-def find_header(head: Iterable[Line]) -> Header | None:
+class NoHeader(Unreadable):
+    """The file has no row that names the column which every row needs."""
+
+
+def no_header(reading: Reading) -> NoHeader:
+    place = f"in its first {HEADER_WITHIN} rows"
+    if reading.prompt_column:
+        return NoHeader(f"has no column named {brief(reading.prompt_column)} {place}")
+    return NoHeader(
+        f'has no column named "prompt" or "prompt_path" {place}; name another with '
+        "--prompt-column, add a header, or save the prompts as .txt, one a line"
+    )
+
+
+def find_header(head: Iterable[Line], reading: Reading) -> Header | None:
     """The row that names a prompt column. If several do, the one that names the most fields."""
-    headers = []
+    headers, named = [], reading.prompt_column and letters(reading.prompt_column)
+    keys = {"prompt", "prompt_path"} | ({"input"} if reading.has_prompt else set())
     for line in head:
         fields = [field_of(cell) for cell in line.cells if len(cell) < 100]
-        if "prompt" in fields or "prompt_path" in fields:
+        if named in map(letters, line.cells) if named else not keys.isdisjoint(fields):
             names = [_column_name(cell) for cell in line.cells]
             headers.append(Header(line.number, names, sum(map(bool, fields))))
     return max(headers, key=lambda header: (header.known, len(header.names)), default=None)
@@ -68,40 +79,68 @@ def records(table: Iterable[Line], header: Header, unit: str, warn: Warn) -> Ite
             if cells.pop("", None):
                 warn("a column without a name is left out")
             # Without a "prompt" key, the row might be taken for a structured prompt.
-            yield Record(place, {"prompt": None} | cells)
+            yield Record(place, {"prompt": None} | cells, untyped=True)
 
 
-def find_dialect(file: TextIO) -> tuple[str, Header] | None:
+def find_dialect(file: TextIO, reading: Reading) -> tuple[str, Header] | None:
     """The separator under which the file has its best header, and that header."""
     found = []
     for separator in (_NO_SEPARATOR, ",", ";", "\t", "|"):
-        if header := find_header(itertools.islice(_split(file, separator), HEADER_WITHIN)):
+        if header := find_header(itertools.islice(_split(file, separator), HEADER_WITHIN), reading):
             found.append((separator, header))
     return max(found, key=lambda each: (each[1].known, len(each[1].names)), default=None)
 
 
 def read_delimited(file: TextIO, separator: str, header: Header, warn: Warn) -> Iterator[Record]:
-    """A row with more or fewer cells than the header is bad, since they may have shifted."""
+    """A row with more or fewer cells than the header is bad, since they may have shifted.
+
+    With tabs it may have fewer, since editors strip the tabs from the end of a line.
+    """
+    quoted = separator != "\t" or _has_quoting(file, header, warn)
     named = max(index for index, name in enumerate(header.names, 1) if name)
     widths = set(range(named, len(header.names) + 1))
-    head = itertools.islice(_split(file, separator), 2 * HEADER_WITHIN)
+    head = itertools.islice(_split(file, separator, quoted), 2 * HEADER_WITHIN)
     sampled = {len(line.cells) for line in head if line.number > header.number and any(line.cells)}
     if len(sampled) == 1 and min(sampled) > named:  # Every row ends in a separator.
         widths |= sampled
+    short: list[int] = []
 
     def checked(line: Line) -> Line:
-        if any(line.cells) and (len(line.cells) not in widths or any(line.cells[named:])):
+        if separator == "\t" and any(line.cells) and len(line.cells) < named:
+            if line.number > header.number and not short:
+                short.append(line.number)
+                warn(f"line {line.number} is the first that lacks its last cells; they are empty")
+        elif any(line.cells) and (len(line.cells) not in widths or any(line.cells[named:])):
             line.problem = (
                 f"has {len(line.cells)} cell(s) where the header has {named}; put quotes around "
                 f"a text that holds a line break or {brief(separator)}"
             )
         return line
 
-    return records(map(checked, _split(file, separator)), header, "line", warn)
+    return records(map(checked, _split(file, separator, quoted)), header, "line", warn)
 
 
-def _split(file: TextIO, separator: str) -> Iterator[Line]:
+def _has_quoting(file: TextIO, header: Header, warn: Warn) -> bool:
+    """Whether a tab-separated file quotes its cells as spreadsheets do. Most scripts do not."""
+    unquoted = None
+    for line in _split(file, "\t"):
+        for cell in (cell for cell in line.cells if "\n" in cell):
+            if not cell.count("\t") >= len(header.names) - 1 > 0:
+                return True  # Only quotes can put a line break into a cell.
+            unquoted = unquoted or line.number  # Two stray quotes have swallowed whole rows.
+        if line.problem:
+            unquoted = unquoted or line.number
+    if unquoted:
+        warn(f"quotes are read as part of the text, since that on line {unquoted} encloses no cell")
+    return not unquoted
+
+
+def _split(file: TextIO, separator: str, quoted: bool = True) -> Iterator[Line]:
     file.seek(0)
+    if not quoted:
+        for number, text in enumerate(lines(file), 1):
+            yield Line(number, [cell.strip() for cell in text.split(separator)])
+        return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     source = map(_without_space_after_quote, lines(file))
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)

@@ -25,7 +25,11 @@ _BOOLEANS = {
 }
 
 
-def convert(field: str, value: Any) -> Any:
+def convert(field: str, value: Any, verbatim: bool = False) -> Any:
+    """With `verbatim`, a text is not refused for looking like a mistake."""
+    if verbatim and field in ("prompt", "negative_prompt", "id", "name"):
+        is_text = isinstance(value, str) or (field == "prompt" and type(value) in (int, float))
+        return str(value).strip() if is_text else value
     try:
         return _CONVERTERS[field](value) if field in _CONVERTERS else value
     except (ValueError, InvalidRequest) as error:
@@ -42,12 +46,12 @@ def _from_text(convert_text: Callable[[str], object]) -> Callable[[object], obje
 
 
 @_from_text
-def _decimal(text: str) -> object:
+def decimal(text: str) -> object:
     """No decimal field goes above 1,000, so a comma is always a decimal comma."""
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text
 
 
-def _integer(value: object) -> object:
+def integer(value: object) -> object:
     if isinstance(value, float) and 2**53 <= abs(value) < float("inf"):
         raise ValueError("has lost its last digits; write it without a point or an exponent")
     if not isinstance(value, str) or not _NUMBER.fullmatch(text := _plain(value)):
@@ -90,7 +94,7 @@ def _aspect_ratio(value: object) -> object:
 @_from_text
 def _numbers(text: str) -> object:
     parts = re.split(r"\s*[,;]\s*|\s+", text.strip("[]() "))
-    return tuple(map(_decimal, parts))
+    return tuple(map(decimal, parts))
 
 
 def _text(value: object) -> object:
@@ -99,20 +103,29 @@ def _text(value: object) -> object:
     return value
 
 
+def _name(value: object) -> object:
+    try:
+        return _text(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or pass --verbatim") from None
+
+
 def _either_prompt(value: object) -> object:
-    text = _text(value)
+    text = _name(value)
     if isinstance(text, str) and re.match(r'\{\s*"', text):
         try:
             load_json(text)
         except InvalidRequest as error:  # It would be taken for plain text.
-            raise ValueError(f"starts as a structured prompt. {error}") from None
+            raise ValueError(
+                f"starts as a structured prompt. {error}. --verbatim takes it as text"
+            ) from None
     return text
 
 
 def _prompt(value: object) -> object:
     prompt = _either_prompt(value)
     if isinstance(prompt, str) and _NOT_A_PROMPT.fullmatch(prompt):
-        raise ValueError("does not describe a clip; remove the row or fill it in")
+        raise ValueError("does not describe a clip; fill it in, remove the row, or pass --verbatim")
     return prompt
 
 
@@ -124,8 +137,8 @@ def _metadata(value: object) -> object:
 
 def _by_type() -> Iterator[tuple[str, Callable[[object], object]]]:
     converters = {
-        int: _integer,
-        float: _decimal,
+        int: integer,
+        float: decimal,
         bool: _boolean,
         Literal: _keyword,
         tuple: _numbers,
@@ -139,13 +152,13 @@ def _by_type() -> Iterator[tuple[str, Callable[[object], object]]]:
 
 
 _CONVERTERS: dict[str, Callable[[object], object]] = dict(_by_type()) | {
-    "id": _text,
-    "name": _text,
+    "id": _name,
+    "name": _name,
     "prompt": _prompt,
     "negative_prompt": _either_prompt,
     "size": _size,
     "aspect_ratio": _aspect_ratio,
-    "num_outputs": _integer,
+    "num_outputs": integer,
     "model_mode": _keyword,
     "action": _text,
     "metadata": _metadata,

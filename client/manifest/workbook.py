@@ -15,8 +15,8 @@ from openpyxl.worksheet._reader import WorkSheetParser
 
 from ...spec.jsontext import brief
 from ...spec.request import MAX_PROMPT_CHARACTERS
-from .records import Record, Unreadable, Warn
-from .tables import HEADER_WITHIN, NO_HEADER, Header, Line, find_header, records
+from .records import Reading, Record, Unreadable, Warn
+from .tables import HEADER_WITHIN, Header, Line, find_header, no_header, records
 from .workbook_archive import Archive, past_limit
 
 MAX_ROWS = 1_048_576  # This is Excel's own limit.
@@ -30,10 +30,10 @@ _DAMAGE = (
 )
 
 
-def read_workbook(path: Path, sheet_name: str | None, warn: Warn) -> Iterator[Record]:
+def read_workbook(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     try:
         with Archive(path) as archive:
-            sheet, header = _choose(_load(path, archive), sheet_name)
+            sheet, header = _choose(_load(path, archive), reading)
             part = archive.parts[sheet._worksheet_path]
             table = _fill_merged(_lines(sheet, part.has_formulas), part.merged_ranges, header)
             yield from records(table, header, "row", warn)
@@ -56,20 +56,21 @@ def _load(path: Path, archive: Archive) -> Any:
     return reader.wb
 
 
-def _choose(book: Any, name: str | None) -> tuple[Any, Header]:
+def _choose(book: Any, reading: Reading) -> tuple[Any, Header]:
+    name = reading.sheet
     if name is not None and name not in book.sheetnames:
         raise Unreadable(f"has no sheet {brief(name)}, only {brief(book.sheetnames, 200)}")
     found = [
         (sheet, header)
         for sheet in book.worksheets
         if (sheet.sheet_state == "visible" if name is None else sheet.title == name)
-        and (header := find_header(_head(sheet)))
+        and (header := find_header(_head(sheet), reading))
     ]
     if len(found) > 1:
         titles = brief([sheet.title for sheet, _ in found], 200)
         raise Unreadable(f"has prompts in the sheets {titles}; choose one with --sheet")
     if not found:
-        raise Unreadable(NO_HEADER)
+        raise no_header(reading)
     return found[0]
 
 

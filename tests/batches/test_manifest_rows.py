@@ -112,7 +112,7 @@ def test_a_seed_follows_the_row_and_not_its_line_or_the_defaults():
         ({"guidance": 3, "guidance_scale": 4}, "gives it another value"),
         ({"prompt_path": "nowhere.txt"}, "prompt_path gives it too"),
         ({"input": "nowhere.png"}, 'there is no file "nowhere.png"'),
-        ({"vision_path": "https://example.com/a.png"}, "name a file on disk"),
+        ({"vision_path": "s3://bucket/a.png"}, "name a file on disk"),
         ({"model_mode": "image2video"}, "needs a file"),
         ({"model_mode": "image2image"}, "not one that reelq has"),
         ({"edge": {"control_path": "a.mp4"}}, "does not make video from a control"),

@@ -1,0 +1,67 @@
+"""The commands that list, reject, accept, reseed and score clips, and delete a batch."""
+
+import io
+import json
+
+import pytest
+
+from support.batches import outputs, rows
+
+pytestmark = pytest.mark.parametrize("database", ["sqlite"])
+
+
+def rejected(bench):
+    return [(row.id, row.output_index) for row in bench.rows(status=["rejected"])]
+
+
+def test_clips_are_named_by_id_by_job_or_in_a_file(reelq, bench, tmp_path):
+    bench.add(outputs(3, 2, metadata={"scene": "lab"}))
+    bench.run(*["ok"] * 5)
+    assert "no row or clip" in reelq("batch", "reject", "b", "0", "9", status=1).err
+    assert "Name the clips" in reelq("batch", "reject", "b", status=1).err
+    said = reelq("batch", "reject", "b", "0", "2", "--reason", "Two arms").out
+    assert said == "3 clip(s) rejected, 1 skipped for having no clip.\n"
+    (tmp_path / "ids.txt").write_text(f"{bench.rows()[0].job_id}\r\n\r\n2\r\n", "utf-16")
+    reelq("batch", "accept", "b", "--file", "ids.txt")
+    listed = reelq("batch", "rows", "b", "--status", "rejected", "--where", "scene=lab")
+    assert listed.out.split("\n")[1].split() == (
+        ["0", "1", "rejected", "-", bench.rows()[1].job_id, "Two", "arms"]
+    )
+    assert "No row matches" in reelq("batch", "rows", "b", "--where", "scene=yard").err
+
+    (tmp_path / "a.json").write_text(
+        reelq("batch", "rows", "b", "--status", "rejected", "--json").out
+    )
+    assert "1 clip(s) reseeded" in reelq("batch", "reseed", "b", "--file", "a.json").out
+    assert "0 clip(s) reseeded" in reelq("batch", "reseed", "b", "--file", "a.json").out
+    assert bench.counts() == {"succeeded": 4, "queued": 2}
+
+
+def test_scores_come_from_a_file_and_need_a_threshold_to_reject(reelq, bench, tmp_path):
+    bench.add(outputs(2, 2))
+    bench.run(*["ok"] * 4)
+    (file := tmp_path / "s.csv").write_text("ID;Output index;Score\n0;0;0,25\n0;1;0,5\n1;0;\n1;1;1")
+    assert "pass --below" in reelq("batch", "reject", "b", "--file", file, status=1).err
+    reelq("batch", "reject", "b", "--file", file, "--below", 0.5)
+    assert rejected(bench) == [("0", 0)]
+    assert "1 row(s) of" in reelq("batch", "score", "b", file, "--model", "reward").err
+    assert [row.verdict and row.verdict.score for row in bench.rows()] == [0.25, 0.5, None, 1]
+    reelq("batch", "reject", "b", "--below", 0.75)
+    reelq("batch", "accept", "b", "--at-least", 0.5)
+    assert rejected(bench) == [("0", 0)]
+    file.write_text("id,score\n0,high\n")
+    assert 'line 2: score: "high" is not' in reelq("batch", "score", "b", file, status=1).err
+    file.write_text("name,score\n0,1\n")
+    assert 'no column named "id"' in reelq("batch", "score", "b", file, status=1).err
+
+
+def test_a_batch_is_deleted_only_after_a_yes(reelq, bench, monkeypatch):
+    bench.add(rows(2))
+    bench.run("ok")
+    other = bench.queue.submit()
+    assert len(json.loads(reelq("jobs", "--batch", "b", "--json").out)) == 2
+    monkeypatch.setattr("sys.stdin", io.StringIO(""))
+    assert "Nothing was deleted" in reelq("batch", "delete", "b", status=1).err
+    reelq("batch", "delete", "b", "--yes")
+    assert [job["id"] for job in json.loads(reelq("jobs", "--json").out)] == [other.id]
+    assert bench.queue.stored() == set()
