@@ -235,13 +235,14 @@ def place_in_pools(
     A hub model's `main` moves with every commit, even one to its README. A worker that followed
     it could no longer join its pool.
     """
-    from .engine.checkpoint.source import is_on_hub
+    from .engine.checkpoint.hub import is_on_hub
     from .worker.placement import place
 
     has_database = settings.database_url or settings.sqlite_path.exists()
-    if has_database and is_on_hub(engine.model) and not (engine.revision or rebind):
+    model = engine.base_model or engine.model
+    if has_database and is_on_hub(model) and not (engine.revision or rebind):
         with closing(open_database(settings)) as db:
-            if revision := patiently(lambda: revision_of(db, pools, engine.model)):
+            if revision := patiently(lambda: revision_of(db, pools, model)):
                 log.info("Using the pool's revision %s; --rebind takes the newest", revision)
                 engine = replace(engine, revision=revision)
     return place(engine)

@@ -49,7 +49,7 @@ def compare(
     release_memory(device)
 
     say("Loading diffusers")
-    reference = Reference(plan.card.architecture, folder, getattr(torch, plan.dtype), device)
+    reference = Reference(plan.card, folder, getattr(torch, plan.dtype), device)
     runs = []
     for case, (seconds, latents) in zip(cases, ours, strict=True):
         slower, theirs = _time(partial(_run_theirs, reference, tier), case, repeats, device)

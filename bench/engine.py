@@ -80,7 +80,7 @@ def compare(
     if with_reference:
         say("Loading diffusers")
         release_memory(device)
-        reference = Reference(plan.card.architecture, folder, getattr(torch, plan.dtype), device)
+        reference = Reference(plan.card, folder, getattr(torch, plan.dtype), device)
         for case, run in zip(cases, runs, strict=True):
             say(f"diffusers at {run['size']}")
             stages, sample = _time_theirs(reference, case, seconds)

@@ -12,10 +12,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..engine.checkpoint.names import ACTION_EMBEDDING
-from ..engine.checkpoint.weights import TensorSlice, open_weights
+from ..engine.checkpoint.weights import TensorSlice, open_transformer, open_weights
 from ..engine.text.cache import TokenIds
 from ..spec.actions import ViewPoint
-from ..spec.architecture import Architecture, DistilledConfig
+from ..spec.architecture import DistilledConfig
+from ..spec.card import ModelCard
 from ..spec.errors import CannotServe
 from ..spec.recipe import Recipe
 
@@ -37,10 +38,11 @@ class Reference:
     """diffusers' unmodified pipeline, loaded with the same weights as our engine."""
 
     def __init__(
-        self, model: Architecture, folder: Path | None, dtype: torch.dtype, device: torch.device
+        self, card: ModelCard, folder: Path | None, dtype: torch.dtype, device: torch.device
     ) -> None:
         from accelerate import init_empty_weights
 
+        model = card.architecture
         if isinstance(model.scheduler, DistilledConfig):
             raise CannotServe(
                 "This pipeline of diffusers runs no distilled model; add --no-reference"
@@ -48,16 +50,15 @@ class Reference:
 
         diffusers: Any = importlib.import_module("diffusers")  # Its type stubs lack most methods.
 
-        acts = model.transformer.action_gen and ACTION_EMBEDDING in open_weights(
-            folder, "transformer"
-        )
+        stored = open_transformer(card, folder)
+        acts = model.transformer.action_gen and ACTION_EMBEDDING in stored
         silent = model.transformer.model_copy(update={"sound_gen": False, "action_gen": acts})
         with init_empty_weights(include_buffers=False):
             transformer = diffusers.Cosmos3OmniTransformer(**silent.model_dump())
             vae = diffusers.AutoencoderKLWan(**model.vae.model_dump(mode="json"))
         del transformer.lm_head  # Generating video never uses it.
-        for module, component in ((transformer, "transformer"), (vae, "vae")):
-            weights, state = open_weights(folder, component), {}
+        for module, weights in ((transformer, stored), (vae, open_weights(folder, "vae"))):
+            state = {}
             for name, empty in module.state_dict().items():
                 kept = torch.float32 if name.startswith("time_embedder") else dtype
                 state[name] = weights.read(TensorSlice(name, tuple(empty.shape)), device).to(

@@ -21,7 +21,7 @@ _MOST_NAMED = 5
 def check_files(card: ModelCard, folder: Path) -> str:
     require_weights(card, folder)
     open_tokenizer(folder, card.architecture.transformer.vocab_size)
-    files = [path for path in weight_files(folder) if path.suffix == ".safetensors"]
+    files = [path for path in weight_files(card, folder) if path.suffix == ".safetensors"]
     with ThreadPoolExecutor(8) as threads:
         problems = [problem for found in threads.map(_damage, files) for problem in found]
     if problems:
@@ -46,11 +46,11 @@ def _damage(path: Path) -> list[str]:
 def _flaw(name: str, tensor: torch.Tensor) -> str | None:
     if not (tensor.is_floating_point() and tensor.numel()):
         return None
-    low, high = tensor.aminmax()
+    low, high = (tensor.bfloat16() if tensor.itemsize == 1 else tensor).aminmax()
     if not (low.isfinite() and high.isfinite()):
         return "holds NaN or infinity"
     # An interrupted copy leaves zeros. Other tensors may be zero in a sound checkpoint.
-    is_projection = "layers." in name and tensor.ndim == 2
+    is_projection = "layers." in name and ".lora_" not in name and tensor.ndim == 2
     return "is all zeros" if is_projection and low == high == 0 else None
 
 

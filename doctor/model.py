@@ -108,6 +108,10 @@ class ModelChecks:
         ours, plan = self._sampled, self._planned
         if self._folder is None:
             raise Skipped("Random weights have no files for diffusers to read")
+        if plan.card.base:
+            raise Skipped("diffusers cannot read an export of NVIDIA's framework")
+        if (policy := plan.card.architecture.fp8) and policy.is_fp8(0, 1):
+            raise Skipped("This checkpoint has no 16-bit step, which is the kind that is compared")
         try:
             from .reference import Reference
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..bench.reference import call_arguments, use_schedule
@@ -31,9 +32,11 @@ class Reference:
         self._card, self._device = plan.card, take_device(plan)
         self._dtype = getattr(torch, plan.dtype)
         options = {"torch_dtype": self._dtype, "local_files_only": True}
-        transformer = diffusers.Cosmos3OmniTransformer.from_pretrained(
-            folder / "transformer", **options
-        )
+        kind = diffusers.Cosmos3OmniTransformer
+        if plan.card.architecture.fp8:
+            transformer = _dequantized(kind, folder / "transformer", self._dtype)
+        else:
+            transformer = kind.from_pretrained(folder / "transformer", **options)
         vae = diffusers.AutoencoderKLWan.from_pretrained(folder / "vae", **options)
         tokenizer = AutoTokenizer.from_pretrained(folder / "text_tokenizer", local_files_only=True)
         del transformer.lm_head  # Generating video never uses it.
@@ -96,3 +99,26 @@ class Reference:
     def _put_back(self, layer: nn.Module, *_: object) -> None:
         for each in layer.parameters():
             each.data = self._stored[each]
+
+
+def _dequantized(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """diffusers' own loader for an FP8 checkpoint needs ModelOpt, and unpickles its state."""
+    from accelerate import init_empty_weights
+
+    config = kind.load_config(folder)
+    del config["quantization_config"]
+    with init_empty_weights(include_buffers=False):
+        transformer = kind.from_config(config)
+    stored = {
+        name: tensor
+        for path in folder.glob("*.safetensors")
+        for name, tensor in load_file(path).items()
+    }
+    state = {
+        name: (stored[name].float() * stored.get(f"{name}_scale", 1)).to(
+            torch.float32 if name.startswith("time_embedder.") else dtype
+        )
+        for name in transformer.state_dict()
+    }
+    transformer.load_state_dict(state, assign=True)
+    return transformer.eval()

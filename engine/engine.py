@@ -11,15 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..spec.architecture import StepPolicy
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
 from . import modes
+from .checkpoint.adapters import load_adapters
 from .checkpoint.loading import load_model
 from .denoiser import Denoiser
 from .generation import Generation
 from .graphs import GraphRecorder
-from .model.linear import has_fp8
+from .model import linear
 from .parallel.mesh import Mesh
 from .sampling.schedule import make_schedule
 from .sampling.step_cache import StepCache
@@ -39,6 +41,7 @@ class Engine:
         self.mesh = mesh or Mesh()
         tokenizer = open_tokenizer(folder, self.architecture.transformer.vocab_size)
         self.model = load_model(plan, folder, self.mesh, device)
+        self._adapters = load_adapters(plan, self.model, self.mesh.tensor)
         cache = TextCache(Footprint(plan.card, plan.layout, plan.dtype).text_cache)
         self.text = TextEncoder(tokenizer, self.model.text, cache, self.mesh, device)
         plain_gpu = device.type == "cuda" and plan.layout.gpus == 1 and not plan.layout.offload
@@ -50,15 +53,17 @@ class Engine:
         """Encode the prompts and the inputs of one chunk, and draw its initial noise."""
         chunk = recipe.chunk(chunk_number)
         prompts, warnings = self.text.tokenize(recipe)
-        if recipe.speedup == "fp8" and not has_fp8(self.device, self.dtype):
+        if recipe.speedup == "fp8" and not linear.has_fp8(self.device, self.dtype):
             warnings.append("speedup fp8 needs bfloat16 on an Ada GPU or newer; here it is slower")
         schedule = make_schedule(self.architecture.scheduler, recipe)
         generator = torch.Generator().manual_seed(chunk.seed)
         context = modes.Context(self.model, chunk, schedule, prompts, generator)
         streams, branches = modes.build(recipe, inputs, context)
-        groups = self._denoiser.prepare(streams, branches)
+        for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
+        with linear.using(for_text):
+            groups = self._denoiser.prepare(streams, branches)
         cache = StepCache(schedule.sigmas, self.mesh.world) if recipe.speedup == "cache" else None
-        return Generation(recipe, schedule, streams, branches, groups, warnings, cache)
+        return Generation(recipe, schedule, streams, branches, groups, warnings, cache, strategies)
 
     @torch.no_grad()
     def step(self, generation: Generation) -> None:
@@ -88,6 +93,25 @@ class Engine:
         """Wait for the work queued on the device."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def _strategies(
+        self, recipe: Recipe, steps: int
+    ) -> tuple[linear.Strategy, list[linear.Strategy]]:
+        """How the linear layers compute in the text tower, and at each step."""
+        policy = self.architecture.fp8
+        if recipe.speedup == "fp8":
+            policy = policy or StepPolicy()
+        elif not linear.has_fp8(self.device, self.dtype):
+            policy = None
+        adapter = self._adapters[recipe.lora.sha256] if recipe.lora else None
+        adapting = (adapter, recipe.lora.scale) if recipe.lora else ()
+        text = linear.Fp8 if policy and policy.reasoner == "native" else linear.Plain
+        plain, fp8 = linear.Plain(*adapting), linear.Fp8(*adapting)
+        return (
+            # An adapter that leaves the text tower alone shares the base model's cached prompts.
+            text(*adapting) if adapter and adapter.changes_text else text(),
+            [fp8 if policy and policy.is_fp8(step, steps) else plain for step in range(steps)],
+        )
 
 
 @torch.no_grad()

@@ -14,9 +14,6 @@ from .sampling.schedule import Schedule
 from .sampling.step_cache import StepCache
 from .streams import Stream
 
-# NVIDIA's FP8 recipe keeps this many steps in 16 bits at each end of the schedule.
-_EXACT_STEPS = 3
-
 StepKind = tuple[tuple[float, ...], linear.Strategy]
 """The branches' weights and the linear strategy. Steps that share them run the same kernels."""
 
@@ -39,6 +36,8 @@ class Generation:
     groups: list[BranchGroup]
     warnings: list[str]
     cache: StepCache | None
+    strategies: list[linear.Strategy]
+    """How the linear layers compute at each step."""
     step: int = 0
     """How many steps have been taken."""
     computed_steps: int = 0
@@ -57,9 +56,7 @@ class Generation:
 
     @property
     def linear_strategy(self) -> linear.Strategy:
-        """How the blocks' linear layers compute at the current step."""
-        inner = _EXACT_STEPS <= self.step < len(self.schedule.timesteps) - _EXACT_STEPS
-        return linear.FP8 if inner and self.recipe.speedup == "fp8" else linear.PLAIN
+        return self.strategies[self.step]
 
     def active_branches(self, step: int) -> list[Branch]:
         return [branch for branch in self.branches if branch.weights[step]]

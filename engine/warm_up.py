@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..spec.request import JobRequest
+from ..spec.request import JobRequest, Lora
 from ..spec.resolve import resolve
 from .engine import Engine
 from .model.linear import has_fp8
@@ -19,6 +19,8 @@ def warm_up(engine: Engine) -> None:
         if has_fp8(engine.device, engine.dtype):
             everything |= {"speedup": "fp8", "num_inference_steps": 7}
         requests.append(requests[0].model_copy(update=everything))
+        for adapter in engine.card.adapters[:1]:
+            requests.append(requests[1].model_copy(update={"lora": Lora(name=adapter.name)}))
     for request in requests:
         recipe = resolve(request, engine.card.for_probes())
         frames = np.zeros((recipe.input_frames, recipe.height, recipe.width, 3), np.uint8)

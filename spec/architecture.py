@@ -6,7 +6,10 @@ Defaults are those of diffusers' classes, which a config file may leave out.
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+TIME_FEATURES = 256
+"""The sines and cosines from which a timestep is embedded."""
 
 
 class _Config(BaseModel):
@@ -187,11 +190,49 @@ class SchedulerConfig(_Config):
         return self
 
 
+Activations = Literal["a16", "native"]
+"""In NVIDIA's words, whether the linear layers get 16-bit inputs or FP8 ones."""
+
+
+class EndSteps(_Config):
+    count: NonNegativeInt = 3
+    mode: Activations = "a16"
+
+    def is_exact(self, distance: int) -> bool:
+        return self.mode == "a16" and distance < self.count
+
+
+class StepPolicy(_Config):
+    """Which steps multiply in FP8. The defaults are NVIDIA's, which `speedup: fp8` follows too."""
+
+    schema_version: Literal[1] = 1
+    type: Literal["first_last_n"] = "first_last_n"
+    index_space: Literal["denoising_loop_iteration"] = "denoising_loop_iteration"
+    default_mode: Literal["native"] = "native"
+    first_steps: EndSteps = EndSteps()
+    last_steps: EndSteps = EndSteps()
+    overlap: Activations = "a16"
+    """For a step that is among both the first and the last."""
+    reasoner: Activations = "a16"
+    """For the text tower."""
+
+    def is_fp8(self, step: int, steps: int) -> bool:
+        first, last = self.first_steps.is_exact(step), self.last_steps.is_exact(steps - 1 - step)
+        return self.overlap == "native" if first and last else not (first or last)
+
+
+ALWAYS_FP8 = StepPolicy(
+    first_steps=EndSteps(count=0), last_steps=EndSteps(count=0), reasoner="native"
+)
+
+
 class Architecture(_Config):
     transformer: TransformerConfig
     vae: VaeConfig
     scheduler: SchedulerConfig | DistilledConfig
     sound: SoundConfig | None = None
+    fp8: StepPolicy | None = None
+    """The step policy of a checkpoint whose blocks are stored in FP8. None for any other."""
 
     @model_validator(mode="after")
     def _parts_match(self) -> Self:

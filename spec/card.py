@@ -2,10 +2,10 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from .actions import ActionStats
-from .architecture import Architecture
+from .architecture import Architecture, StepPolicy
 from .request import Speedup
 
 
@@ -55,16 +55,33 @@ class Capacity(BaseModel):
         return max(self.memory - self.reserved, 0)
 
 
+class Adapter(BaseModel):
+    """A LoRA adapter that a pool's workers were given."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    sha256: str
+    """Identifies its tensors and their alphas, however they are named and wherever they are."""
+    parameters: int
+    """About how many values it keeps on each GPU."""
+    path: str = Field("", exclude=True)
+    """Where this worker has it. That is not stored with the pool, since workers may differ."""
+
+
 class ModelCard(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
     """A hub id, a folder, `demo` or `random:SHAPE`."""
     revision: str | None = None
-    """The hub commit that is served."""
+    """The hub commit that is served, which is that of `base` if there is one."""
     fingerprint: str | None = None
     """Identifies the contents of a model in a folder, wherever that folder is mounted."""
+    base: str | None = None
+    """For a fine-tune that NVIDIA's framework exported, the model that has its other parts."""
     architecture: Architecture
+    adapters: tuple[Adapter, ...] = ()
     defaults: Defaults = Defaults()
     image_defaults: Defaults = IMAGE_DEFAULTS
     vocabulary: tuple[str, ...] = ()
@@ -75,6 +92,8 @@ class ModelCard(BaseModel):
     """Whether the checkpoint wants a system prompt in every mode."""
     speedup: Speedup = "none"
     """The approximation that the operator chose for requests that name none."""
+    negative_prompt: str = ""
+    """The operator's negative prompt for requests that have none."""
     action_stats: ActionStats | dict[str, ActionStats] | None = None
     """The statistics that the checkpoint was trained with, for all domains or by domain name."""
     guardrails: bool = False
@@ -86,4 +105,9 @@ class ModelCard(BaseModel):
 
     def for_probes(self) -> Self:
         """The card for warm-ups and self-tests, whose exact clips every checkpoint must accept."""
-        return self.model_copy(update={"task": None, "speedup": "none"})
+        return self.model_copy(update={"task": None, "speedup": "none", "negative_prompt": ""})
+
+    def in_fp8(self) -> Self:
+        """The card of this model's FP8 release."""
+        architecture = self.architecture.model_copy(update={"fp8": StepPolicy()})
+        return self.model_copy(update={"architecture": architecture})

@@ -108,6 +108,10 @@ class Provenance(_View):
     """The resolved request: defaults, rounding and templates applied."""
     model: str
     revision: str | None
+    base_model: str | None = None
+    """The model that supplied the other parts of a fine-tuned transformer."""
+    quantization: Literal["fp8"] | None = None
+    """The format of a quantized checkpoint's weights."""
     layout: str
     gpus: int
     device: str
@@ -168,6 +172,8 @@ class Pool(_View):
     model: str
     revision: str | None
     guardrails: bool
+    adapters: dict[str, str] = {}
+    """The names that a request's `lora` can have, each with the SHA-256 of its content."""
     bound_at: datetime
     replicas: int
     """The number of replicas that are ready for the pool's jobs."""

@@ -59,7 +59,8 @@ class Footprint:
 
     @property
     def block(self) -> int:
-        return self._item * self._model.transformer.block_parameters(self.layout.tensor)
+        item = 1 if self._model.fp8 else self._item
+        return item * self._model.transformer.block_parameters(self.layout.tensor)
 
     @property
     def work(self) -> int:
@@ -99,7 +100,7 @@ class Footprint:
             reserved=reserved,
             bytes_per_token=self._bytes_per_token * _FRAGMENTATION,
             bytes_per_pixel=self._bytes_per_pixel * _FRAGMENTATION,
-            fp8_factor=self._row(fp8=True) / self._row(fp8=False),
+            fp8_factor=1 if self._model.fp8 else self._row(fp8=True) / self._row(fp8=False),
         )
 
     def host(self, resident: Residency) -> int:
@@ -128,12 +129,21 @@ class Footprint:
         time_embedder = 4 * self._model.transformer.hidden_size**2
         codecs = _vae_parameters(self._model.vae) + _sound_parameters(self._model.sound)
         guardrails = GUARDRAIL_WEIGHTS if self.card.guardrails else 0
-        return time_embedder + self._item * codecs + guardrails
+        adapters = sum(adapter.parameters for adapter in self.card.adapters)
+        return time_embedder + self._item * (codecs + adapters + self._made_weight) + guardrails
+
+    @property
+    def _made_weight(self) -> int:
+        """The largest weight that is made for one call, by widening FP8 or adding an adapter."""
+        config = self._model.transformer
+        largest = 2 * config.intermediate_size * config.hidden_size // self.layout.tensor
+        return largest * (bool(self._model.fp8) + bool(self.card.adapters))
 
     @property
     def _bytes_per_token(self) -> float:
         rows = 2 / (self.layout.cfg * self.layout.ulysses)  # Guidance has two branches.
-        return self._item * rows * self._row(fp8=False)
+        # An FP8 checkpoint takes both kinds of step.
+        return self._item * rows * max(self._row(fp8=False), self._row(bool(self._model.fp8)))
 
     def _row(self, fp8: bool) -> float:
         """The values that are alive for one token at a block's peak, which is inside its MLP."""

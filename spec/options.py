@@ -15,6 +15,10 @@ Dtype = Literal["bfloat16", "float32"]
 class EngineOptions:
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    base_model: str | None = None
+    """The model that supplies all but the transformer, if `model` is the framework's export."""
+    adapters: tuple[tuple[str, str], ...] = ()
+    """The name of each LoRA adapter, and its file, folder or hub id."""
     device: Device | None = None
     """If None, CUDA is used where there is a GPU."""
     dtype: Dtype | None = None
@@ -30,3 +34,5 @@ class EngineOptions:
     """True turns them on for any model, and lets no request opt out."""
     speedup: Speedup = "none"
     """The approximation for requests that name none."""
+    negative_prompt: str = ""
+    """The negative prompt for requests that have none."""

@@ -93,3 +93,7 @@ PUBLISHED_MODELS = {
     )
     for name in (DEFAULT_MODEL, "nvidia/Cosmos3-Super", "nvidia/Cosmos3-Edge")
 }
+PUBLISHED_MODELS |= {
+    f"{name}-FP8": PUBLISHED_MODELS[name].in_fp8().model_copy(update={"name": f"{name}-FP8"})
+    for name in (DEFAULT_MODEL, "nvidia/Cosmos3-Edge")
+}

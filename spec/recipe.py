@@ -58,6 +58,14 @@ class ActionRecipe(BaseModel):
         return self.stats.normalize(rows) if self.stats else rows
 
 
+class AdapterRecipe(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    scale: float
+    sha256: str
+
+
 class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -92,6 +100,7 @@ class Recipe(BaseModel):
     """The frames that each chunk generates, or None if the clip is made in one piece."""
     chunk_overlap: int = 0
     actions: ActionRecipe | None = None
+    lora: AdapterRecipe | None = None
     warnings: tuple[str, ...] = ()
     version: int = RECIPE_VERSION
 

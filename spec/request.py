@@ -96,6 +96,15 @@ Timestep = Annotated[float, Field(ge=0, le=1000), _NUMBER]
 LatentFrame = Annotated[int, Field(ge=0, le=500), _NUMBER]
 
 
+class Lora(BaseModel):
+    """One of the adapters that the pool's workers were given with `--lora NAME=PATH`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    name: Annotated[str, Field(pattern=POOL_PATTERN)]
+    scale: Annotated[float, Field(ge=-10, le=10), _NUMBER] = 1.0
+
+
 class JobRequest(BaseModel):
     """One clip to generate. Only `prompt` is required."""
 
@@ -110,7 +119,7 @@ class JobRequest(BaseModel):
     prompt: Prompt
     """What to generate: text, or one of Cosmos's structured prompts as a JSON object or string."""
     negative_prompt: Prompt = ""
-    """What the clip should avoid, as text or a JSON object."""
+    """What the clip should avoid, as text or a JSON object. The default is the pool's, if any."""
     size: str | None = None
     """The frame size: `WxH` in multiples of 16, or `256p`, `480p` or `720p`.
 
@@ -176,6 +185,8 @@ class JobRequest(BaseModel):
     """`q01` and `q99` of each column. With them, actions go in and come out in real units."""
     raw_action_dim: Annotated[int, Field(ge=1, le=MAX_WIDTH), _NUMBER] | None = None
     """The values in one action, for a domain that has several forms: `libero` or DROID."""
+    lora: Annotated[Lora, WithJsonSchema(Lora.model_json_schema())] | None = None
+    """The `name` of one of the pool's adapters, and a `scale`, which is 1 by default."""
     guardrails: bool | None = None
     """Whether to screen the prompt and the frames. The default is the pool's policy."""
     speedup: Speedup = "none"
@@ -228,6 +239,17 @@ class JobRequest(BaseModel):
             f"{UPLOAD_PATTERN}|{_OBSERVATION_PATTERN}", value
         ):
             raise ValueError("is not an upload's id; send the file to POST /uploads first")
+        return value
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _names_an_adapter(cls, value: object) -> object:
+        is_object = isinstance(value, dict) and value.keys() <= Lora.model_fields.keys()
+        if not (is_object or isinstance(value, Lora | None)):
+            raise ValueError(
+                'is not like {"name": "...", "scale": 1}. GET /pools lists the names; only a '
+                "worker's --lora NAME=PATH takes a path"
+            )
         return value
 
     @field_validator("domain_name")

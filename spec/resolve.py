@@ -6,13 +6,13 @@ from typing import Any
 from . import rollout
 from .admission import admit
 from .architecture import DistilledConfig
-from .card import Defaults, ModelCard
+from .card import Adapter, Defaults, ModelCard
 from .errors import InvalidRequest
 from .jsontext import brief
 from .presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from .prompts import Canvas, negative_text, positive_text, system_text, unknown_words
-from .recipe import Recipe
-from .request import JobRequest
+from .recipe import AdapterRecipe, Recipe
+from .request import JobRequest, Speedup
 from .sizes import frame_size
 from .trained_for import check_range, check_task
 from .upload import Source
@@ -28,6 +28,9 @@ def resolve(request: JobRequest, card: ModelCard, source: Source | None = None) 
     A request with an `action_mode` takes its size and length from `source`, which describes its
     input. Without one, its recipe is only an estimate.
     """
+    has_own = "negative_prompt" in request.model_fields_set or request.action_mode
+    if card.negative_prompt and not has_own:
+        request = request.model_copy(update={"negative_prompt": card.negative_prompt})
     values = _values(request, card)
     if request.action_mode:
         clip, warnings = rollout.resolve_rollout(request, card, values, source)
@@ -47,7 +50,8 @@ def resolve(request: JobRequest, card: ModelCard, source: Source | None = None) 
         input=request.input,
         condition_video_keep=request.condition_video_keep,
         guardrails=_guardrails(request, card),
-        speedup=request.speedup if "speedup" in request.model_fields_set else card.speedup,
+        speedup=_speedup(request, card),
+        lora=_adapter(request, card),
         crf=request.crf,
         lossless=request.lossless,
     )
@@ -66,7 +70,16 @@ def check_without_card(request: JobRequest, source: Source | None = None) -> Non
         frames = 4 * max(request.condition_frame_indexes_vision or (1,)) + 5 if request.input else 5
         least = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
         request = request.model_copy(update=least)
-    resolve(request, PUBLISHED_MODELS[DEFAULT_MODEL], source)
+    resolve(request, card_to_guess_with(request), source)
+
+
+def card_to_guess_with(request: JobRequest) -> ModelCard:
+    """Stands in for the card of a pool that has had no worker yet, and may get any adapter."""
+    card = PUBLISHED_MODELS[DEFAULT_MODEL]
+    if request.lora is None:
+        return card
+    adapter = Adapter(name=request.lora.name, sha256="", parameters=0)
+    return card.model_copy(update={"adapters": (adapter,)})
 
 
 def _resolve_clip(
@@ -151,6 +164,28 @@ def _sound_samples(request: JobRequest, card: ModelCard, canvas: Canvas) -> int:
             f"{MAX_SOUND_SECONDS} s of sound; set sound_duration, or raise fps"
         )
     return round(seconds * sound.sampling_rate)
+
+
+def _speedup(request: JobRequest, card: ModelCard) -> Speedup:
+    if request.speedup == "cache" and card.architecture.fp8:
+        raise InvalidRequest(
+            f"speedup: {card.name} is quantized to FP8, whose rounding errors a cache amplifies "
+            "into flicker; leave it out"
+        )
+    return request.speedup if "speedup" in request.model_fields_set else card.speedup
+
+
+def _adapter(request: JobRequest, card: ModelCard) -> AdapterRecipe | None:
+    if (asked := request.lora) is None:
+        return None
+    digests = {adapter.name: adapter.sha256 for adapter in card.adapters}
+    if asked.name not in digests:
+        others = f"use one of {', '.join(digests)}, or " if digests else ""
+        raise InvalidRequest(
+            f"lora: the pool has no adapter {brief(asked.name)}; {others}start its workers with "
+            f"--lora {asked.name}=PATH"
+        )
+    return AdapterRecipe(name=asked.name, scale=asked.scale, sha256=digests[asked.name])
 
 
 def _guardrails(request: JobRequest, card: ModelCard) -> bool:

@@ -7,7 +7,9 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..engine.checkpoint.source import describe, is_on_hub
+from ..engine.checkpoint.adapter_files import describe_adapter
+from ..engine.checkpoint.hub import is_on_hub
+from ..engine.checkpoint.source import describe
 from ..spec.card import ModelCard
 from ..spec.errors import CannotServe
 from ..spec.layout import Layout, layouts
@@ -43,14 +45,30 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
         )
     if is_on_hub(options.model):
         site.require_gpu()
-        if published := PUBLISHED_MODELS.get(options.model):
+        # Another revision, such as `fp8`, may be smaller.
+        if options.revision is None and (published := PUBLISHED_MODELS.get(options.model)):
             site.check(with_policy(published, options))
-    card = describe(options.model, options.revision)
+    card = describe(options.model, options.revision, options.base_model)
     if Footprint(card, Layout(), dtype).weights > _SMALL_WEIGHTS:
         site.require_gpu()
-    card = with_policy(card, options).model_copy(update={"speedup": options.speedup})
+    card = _as_served(with_policy(card, options), options)
     site.check(card)
     return Placement(card, site.plans(card))
+
+
+def _as_served(card: ModelCard, options: EngineOptions) -> ModelCard:
+    """Add the operator's adapters and defaults."""
+    quantized = card.architecture.fp8 is not None
+    if quantized and options.speedup == "cache":
+        raise CannotServe(f"{card.name} is quantized, and so takes no cache; drop --cache-backend")
+    adapters = (describe_adapter(*each, card.architecture) for each in sorted(options.adapters))
+    return card.model_copy(
+        update={
+            "adapters": tuple(adapters),
+            "speedup": "none" if quantized else options.speedup,
+            "negative_prompt": options.negative_prompt,
+        }
+    )
 
 
 @dataclass(frozen=True)

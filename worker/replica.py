@@ -291,6 +291,8 @@ def _provenance(group: RankGroup) -> dict[str, Any]:
     return {
         "model": plan.card.name,
         "revision": plan.card.revision,
+        "base_model": plan.card.base,
+        "quantization": "fp8" if plan.card.architecture.fp8 else None,
         "layout": plan.layout.label,
         "gpus": plan.layout.gpus,
         "device": ranks.device_name,

@@ -25,7 +25,6 @@ _LISTS = ("guidance_interval", "condition_frame_indexes_vision")
 _NOT_BUILT = {
     "observations outside the OpenPI websocket": r"robot_obs|observation",
     "transfer control": r"edge|blur|depth|seg|wsm|control_\w+",
-    "LoRA": r"lora(_\w+)?",
 }
 _MOST_NAMED = 20
 _SHORTEST_VIDEO = 5
@@ -84,6 +83,7 @@ class Translation:
         self._seconds = None if image or with_actions else self._number("seconds")
         self._read_size()
         self._read_structured()
+        self._read_lora()
         self._read_hints()
         self._warn_of(list(self._rest))
         if image:
@@ -158,6 +158,26 @@ class Translation:
             fields["metadata"] = as_object("metadata", fields["metadata"])
         if user := self._rest.pop("user", None):
             fields["metadata"] = {"user": user} | fields.get("metadata", {})
+
+    def _read_lora(self) -> None:
+        """vLLM-Omni needs a path too. Here the name alone picks one of the pool's adapters."""
+        if stray := [name for name in self._rest if name.startswith("lora_")]:
+            raise InvalidRequest(f'{stray[0][:60]}: send lora as {{"name": "...", "scale": 1}}')
+        if "lora" not in self._fields:
+            return
+        given = as_object("lora", self._fields["lora"])
+        given = {
+            name.removeprefix("lora_"): each for name, each in given.items() if each is not None
+        }
+        lora = {"name": given.pop("adapter")} if "adapter" in given else {}
+        self._fields["lora"] = lora | {
+            name: given.pop(name) for name in given.keys() & {"name", "scale"}
+        }
+        if given:
+            self.warnings.append(
+                f"lora: {', '.join(given)[:60]} has no effect, since the name picks one of the "
+                "pool's adapters"
+            )
 
     def _read_hints(self) -> None:
         codec = as_object("video_codec_options", self._rest.pop("video_codec_options", {}))

@@ -27,6 +27,8 @@ DATA = Path(__file__).parents[1] / "data"
 
 _NANO = PUBLISHED_MODELS[DEFAULT_MODEL].architecture
 _BFLOAT16_BYTES = 2
+# On an H100, `speedup: fp8` saves this share of the linear layers' time, from 256p to 720p.
+_FP8_SAVES = 0.4
 # For 189 frames of 720p, x264 takes 1 s, and checking and delivering the file take half as long.
 _ENCODE_SECONDS_A_PIXEL = 1.0 / (189 * 1280 * 720)
 _DELIVER_SECONDS_A_PIXEL = _ENCODE_SECONDS_A_PIXEL / 2
@@ -75,10 +77,22 @@ class Estimate:
 
     @property
     def _compute_seconds(self) -> float:
-        work = self._branches * pass_flops(self.card.architecture, self._tokens)
+        work = self._branches * (
+            pass_flops(self.card.architecture, self._tokens) - self._fp8_saving
+        )
         work /= self.layout.tensor * self.layout.ulysses
         arithmetic = work / (self._measured("step_rate") * self.gpu.speed)
         return max(arithmetic, self._tower_bytes / self.gpu.memory_bandwidth)
+
+    @property
+    def _fp8_saving(self) -> float:
+        """The work whose time an FP8 checkpoint saves in one pass, as a mean over all steps."""
+        model, steps = self.card.architecture, self.recipe.num_inference_steps
+        if not (model.fp8 and self.gpu.fp8):
+            return 0
+        share = sum(model.fp8.is_fp8(step, steps) for step in range(steps)) / steps
+        weights = model.transformer.num_hidden_layers * model.transformer.block_parameters()
+        return _FP8_SAVES * share * 2 * weights * self._tokens
 
     @property
     def _weight_fetch_seconds(self) -> float:

@@ -18,11 +18,12 @@ class Gpu:
     host_link: float = 50e9
     """Bytes a second from pinned host memory. The default is a rule of thumb for PCIe 5."""
     hopper: bool = False
+    fp8: bool = True
 
 
 GPUS = {
     # These four are SXM modules on NVLink. The A100's speed is the ratio of the data sheets.
-    "a100": Gpu("A100", 81_920 * _MIB, 0.32, 2.04e12, 300e9, host_link=25e9),
+    "a100": Gpu("A100", 81_920 * _MIB, 0.32, 2.04e12, 300e9, host_link=25e9, fp8=False),
     "h100": Gpu("H100", 81_559 * _MIB, 1.0, 3.35e12, 450e9, hopper=True),
     "h200": Gpu("H200", 143_771 * _MIB, 1.0, 4.8e12, 450e9, hopper=True),
     # NVIDIA's one-GPU times make a B200 1.8 to 2.0 times as fast, though its data sheet says 2.3.

@@ -38,10 +38,12 @@ def launched(options: EngineOptions) -> Iterator[str]:
 
 
 def _flags(options: EngineOptions) -> list[str]:
-    names = "revision", "device", "dtype", "replicas", "max_gpu_memory", "init_timeout"
-    values = {name.replace("_", "-"): getattr(options, name) for name in names}
+    """The benchmark's requests have their own negative prompt, so the default is left out."""
+    names = "revision", "base_model", "device", "dtype", "replicas", "max_gpu_memory"
+    values = {name.replace("_", "-"): getattr(options, name) for name in (*names, "init_timeout")}
     return [
         *(f"--{name}={value}" for name, value in values.items() if value is not None),
+        *(f"--lora={name}={path}" for name, path in options.adapters),
         *options.layout.flags.split(),
         *["--no-guardrails"] * (not options.guardrails),
         *["--require-guardrails"] * options.require_guardrails,

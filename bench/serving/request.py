@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...spec.errors import InvalidRequest
-from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import parse_request
-from ...spec.resolve import resolve
+from ...spec.resolve import card_to_guess_with, resolve
 from .record import Workload
 
 PROMPT = (
@@ -43,7 +42,8 @@ class Request:
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Request":
         fields = _CONTROLS | given
-        recipe = resolve(parse_request(fields), PUBLISHED_MODELS[DEFAULT_MODEL])
+        request = parse_request(fields)
+        recipe = resolve(request, card_to_guess_with(request))
         if recipe.is_image:
             raise InvalidRequest("num_frames: 1 is an image; this measures clips of 5 or more")
         prompt, negative = fields.pop("prompt"), fields.pop("negative_prompt")

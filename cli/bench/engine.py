@@ -1,4 +1,4 @@
-"""`reelq bench engine`, `ranks`, `quality` and `actions`, which run the engine in this process."""
+"""The subcommands of `reelq bench` that run the engine in this process."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,7 @@ from ...spec.errors import CannotServe
 from ...spec.memory import gib
 from ...spec.options import EngineOptions
 from ...spec.plan import GroupPlan
+from ...spec.presets import RANDOM_MODELS
 from ...spec.request import Speedup
 from ..flags.engine import with_engine_flags
 from ..flags.request import text_or_file
@@ -184,6 +185,34 @@ def bench_actions(
                 for run in results["runs"]
             ]
             print_table([("MODE", "REELQ, S", "DIFFUSERS, S", "SPEED", "LATENTS DIFFER BY"), *rows])
+
+
+@with_engine_flags
+def bench_weights(
+    engine: EngineOptions,
+    size: Annotated[str | None, typer.Option(help="The frame size. Default: the model's.")] = None,
+    num_frames: NumFrames = None,
+    num_inference_steps: Steps = None,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a random model with LoRA adapters, and as an FP8 checkpoint."""
+    with reporting(as_json):
+        if engine.model not in RANDOM_MODELS:
+            raise CannotServe(f"This benchmark takes one of {', '.join(RANDOM_MODELS)}")
+        plan = _one_rank(engine, output)
+        from ...bench.weights import measure
+
+        fields = {"num_frames": num_frames, "num_inference_steps": num_inference_steps}
+        results = measure(plan, size, fields, note)
+        if not deliver(results, output, as_json):
+            stages = "begin", "first_step", "outer_step", "inner_step", "total"
+            rows = [
+                (run["variant"], *(f"{run[f'{stage}_seconds']:.3f}" for stage in stages))
+                for run in results["runs"]
+            ]
+            print_table([("", *(f"{each.upper()}, S".replace("_", " ") for each in stages)), *rows])
+            print(f"The FP8 checkpoint peaks at {gib(results['fp8_checkpoint_peak_memory_bytes'])}")
 
 
 def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:

@@ -1,17 +1,22 @@
 """The MODEL argument and the engine flags, declared once for every command that runs a model."""
 
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from ...spec.errors import CannotServe
+from ...spec.errors import CannotServe, InvalidRequest
+from ...spec.jsontext import load_json
 from ...spec.layout import Layout
 from ...spec.options import Device, Dtype, EngineOptions
 from ...spec.presets import DEFAULT_MODEL
+from ...spec.prompts import plain_text
+from ...spec.request import POOL_PATTERN, parse_fields
 from .deploy_config import leaves_guardrails_on
+from .request import text_or_file
 from .signature import with_parameters
 from .vllm_omni import CacheBackend, Quantization, default_speedup, ignored_flags
 
@@ -32,6 +37,21 @@ def _engine_options(
     ] = DEFAULT_MODEL,
     revision: Annotated[
         str | None, _flag("The model's branch, tag or commit on Hugging Face.")
+    ] = None,
+    base_model: Annotated[
+        str | None,
+        _flag("If MODEL is an export of NVIDIA's framework, the model that it was tuned from."),
+    ] = None,
+    lora: Annotated[
+        list[str] | None,
+        _flag(
+            "A LoRA adapter that requests may ask for by NAME. PATH is a file, a folder or a "
+            "Hugging Face id. May be repeated.",
+            metavar="NAME=PATH",
+        ),
+    ] = None,
+    default_negative_prompt_file: Annotated[
+        Path | None, _flag("Holds the negative prompt for requests that have none.")
     ] = None,
     device: Annotated[
         Device | None, _flag("Where the model runs. Default: a GPU if there is one.")
@@ -120,6 +140,9 @@ def _engine_options(
     return EngineOptions(
         model=model,
         revision=revision,
+        base_model=base_model,
+        adapters=_adapters(lora or []),
+        negative_prompt=_negative_prompt(default_negative_prompt_file),
         device=device,
         dtype=dtype,
         replicas=replicas,
@@ -130,6 +153,30 @@ def _engine_options(
         require_guardrails=require_guardrails,
         speedup=default_speedup(quantization, cache_backend),
     )
+
+
+def _adapters(flags: list[str]) -> tuple[tuple[str, str], ...]:
+    paths: dict[str, str] = {}
+    for flag in flags:
+        name, _, path = flag.partition("=")
+        if not (path and re.fullmatch(POOL_PATTERN, name)):
+            raise CannotServe(
+                f"--lora {flag} should be NAME=PATH, with a name of up to 63 letters, digits and "
+                ". _ -"
+            )
+        if paths.setdefault(name, path) != path:
+            raise CannotServe(f"--lora has two adapters named {name}; rename one")
+    return tuple(paths.items())
+
+
+def _negative_prompt(file: Path | None) -> str:
+    """JSON loses its indentation, which would take many tokens and was not there in training."""
+    text = text_or_file("default-negative-prompt", None, file) or ""
+    try:
+        prompt = load_json(text) if text.startswith("{") else text
+        return plain_text(parse_fields({"negative_prompt": prompt}).negative_prompt)
+    except InvalidRequest as error:
+        raise CannotServe(f"--default-negative-prompt-file: {error}") from None
 
 
 def with_engine_flags(

@@ -15,7 +15,7 @@ import typer
 from ...spec.actions import ActionStats
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
-from ...spec.request import MAX_BODY_BYTES, JobRequest
+from ...spec.request import MAX_BODY_BYTES, JobRequest, Lora
 from ..output import reporting
 from .signature import with_parameters
 
@@ -25,6 +25,7 @@ _HELP = {
     "action": "For forward_dynamics: a JSON, CSV or .npy file with one action in each row.",
     "action_stats": "For real units: a JSON file with q01 and q99, or a LeRobot dataset.",
     "input": "A file, URL or upload's id: an image that starts the clip, or a video to continue.",
+    "lora": "The name of one of the pool's adapters. For a temporary server, NAME=PATH.",
 }
 
 
@@ -39,9 +40,15 @@ def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
     kept = [each for name, each in own.items() if name not in ("fields", *flags)]
 
     def run(**values: Any) -> None:
+        name, _, path = (values["lora"] or "").partition("=")
+        loaded = [values["lora"]] if path and "lora" in own else None
+        if loaded:  # The command starts a server, which gets the path. The request gets the name.
+            values["lora"] = name
         with reporting(values.get("as_json", False)):
             fields = _fields({name: values.pop(name) for name in flags})
         shared = {name: fields.get(name, own[name].default) for name in own.keys() & flags}
+        if "lora" in own:
+            shared["lora"] = loaded
         command(fields=fields, **shared, **values)
 
     return with_parameters(run, command, [*flags.values(), *kept])
@@ -61,6 +68,8 @@ def as_flags(fields: dict[str, Any]) -> str:
             words += ["--negative-prompt-file", "FILE"]
         elif name == "vary":
             words += [word for each in value.items() for word in (flag, _as_vary(*each))]
+        elif name == "lora":
+            words += [flag, value["name"], "--lora-scale", str(value.get("scale", 1))]
         elif name == "action":
             words += [flag, "FILE"]
         elif name == "guidance_interval":
@@ -122,6 +131,8 @@ def _parameters() -> Iterator[inspect.Parameter]:
             )
         if name == "negative_prompt":
             yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
+        if name == "lora":
+            yield _flag("lora_scale", float, "How strongly to apply the adapter. Default: 1.")
         if name == "use_system_prompt":
             yield _flag("no_system_prompt", bool, "Use no system prompt, even with an input video.")
 
@@ -140,6 +151,7 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
     )
     if flags.pop("no_system_prompt"):
         flags["use_system_prompt"] = False
+    flags["lora"] = _lora(flags["lora"], flags.pop("lora_scale"))
     fields = {name: value for name, value in flags.items() if value is not None}
     if "metadata" in fields:
         try:
@@ -149,11 +161,19 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _lora(name: str | None, scale: float | None) -> dict[str, Any] | None:
+    if name is None and scale is not None:
+        raise InvalidRequest("--lora-scale needs --lora, which names the adapter")
+    if name and "=" in name:
+        raise InvalidRequest("--lora takes only a name here; give NAME=PATH to the pool's workers")
+    return None if name is None else {"name": name} | ({} if scale is None else {"scale": scale})
+
+
 def _flag_type(annotation: Any) -> Any:
     """The plain type inside a field's annotation. The request checks limits and choices itself."""
     origin, inner = get_origin(annotation), get_args(annotation)
     if origin is tuple:
         return list[int] if inner[-1] is ... else tuple[float, float]
-    if origin in (Literal, dict, list) or annotation is ActionStats:
+    if origin in (Literal, dict, list) or annotation in (ActionStats, Lora):
         return str
     return _flag_type(inner[0]) if inner else annotation

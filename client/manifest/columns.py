@@ -51,6 +51,8 @@ def doubt_about(column: str, with_actions: bool) -> str | None:
     """A warning for a metadata column that its writer may expect to have an effect."""
     if _NVIDIA_NOT_APPLIED.fullmatch(column):
         return f"column {brief(column)} is a setting that reelq lacks; it is only kept as metadata"
+    if field_of(column):  # Its value does not have the field's form, which has its own warning.
+        return None
     if action_field_of(column):
         if with_actions or letters(column) in ("action", "imagesize", "viewpoint"):
             return None  # Datasets often have labels with these names.

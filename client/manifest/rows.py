@@ -20,7 +20,7 @@ from .attachments import Attachments, stand_in
 from .columns import action_field_of, doubt_about, field_of, letters
 from .records import Reading, Record, Warn
 from .sweep import Sweep, fill, id_for
-from .values import convert
+from .values import convert, lacks_form
 
 # A row with one of these keys and no `prompt` is itself one of Cosmos's structured prompts.
 _STRUCTURE = {
@@ -173,6 +173,12 @@ class RowMaker:
         structured = _is_structured(cells) and not self._reading.prompt_column
         for column, value in cells.items():
             field = field_of(column) or (action_mode and _action_field(column, value, action_mode))
+            if field and (form := lacks_form(field, value)):
+                field = None
+                if value not in (None, ""):
+                    self._warn(
+                        f"column {brief(column)} is only kept as metadata unless it is {form}"
+                    )
             if not field or (structured and column in _PART_OF_A_STRUCTURE):
                 others[column] = value
             elif value is not None and (not _is_blank(value) or field == "negative_prompt"):

@@ -12,13 +12,14 @@ from typing import Any, Literal, get_args, get_origin
 
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
-from ...spec.request import JobRequest
+from ...spec.request import JobRequest, parse_fields
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})(e[+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)!|NAME\?)|nan", re.I)
 # What a failed export, a repeated header, a row of sums or a shifted cell leaves as a prompt.
 _NOT_A_PROMPT = re.compile(r"none|null|n/?a|prompt|total|sum|[ -@\[-`{-~]+", re.I)
+_NEWER_FORMS = {"lora": '{"name": "...", "scale": 1}'}
 _BOOLEANS = {
     **dict.fromkeys(("1.0", "wahr", "vrai", "verdadero", "vero", "истина"), True),
     **dict.fromkeys(("0.0", "falsch", "faux", "falso", "ложь"), False),
@@ -34,6 +35,20 @@ def convert(field: str, value: Any, verbatim: bool = False) -> Any:
         return _CONVERTERS[field](value) if field in _CONVERTERS else value
     except (ValueError, InvalidRequest) as error:
         raise InvalidRequest(f"{field}: {brief(value)} {error}") from None
+
+
+def lacks_form(field: str, value: object) -> str | None:
+    """For a field that is newer than some files with such a column, the form that it must have.
+
+    None if the value has that form. With any other value, the column stays metadata.
+    """
+    if field not in _NEWER_FORMS:
+        return None
+    try:
+        parse_fields({field: convert(field, value)})
+    except InvalidRequest:
+        return _NEWER_FORMS[field]
+    return None if value is not None else _NEWER_FORMS[field]
 
 
 def _plain(text: str) -> str:
@@ -135,6 +150,10 @@ def _metadata(value: object) -> object:
     return load_json(value) if value.startswith("{") else {"metadata": value}
 
 
+def _object(value: object) -> object:
+    return load_json(value) if isinstance(value, str) else value
+
+
 def _by_type() -> Iterator[tuple[str, Callable[[object], object]]]:
     converters = {
         int: integer,
@@ -162,4 +181,5 @@ _CONVERTERS: dict[str, Callable[[object], object]] = dict(_by_type()) | {
     "model_mode": _keyword,
     "action": _text,
     "metadata": _metadata,
+    "lora": _object,
 }

@@ -13,13 +13,14 @@ from ...spec.plan import GroupPlan
 from ..codecs.sound import SoundDecoder
 from ..codecs.vae.decoder import Decoder
 from ..codecs.vae.encoder import Encoder
+from ..model.linear import Linear
 from ..model.sharding import split_tower
 from ..model.transformer import Block, GenerationTower, TextTower, Tower, blocks_of
 from ..parallel.mesh import Axis, Mesh
 from ..parallel.offload import Slots, StreamedBlocks, blocks_to_stream
 from ..parallel.tokens import TokenSplit
 from .names import ACTION_EMBEDDING, Sources, block_sources, codec_sources, tower_sources
-from .weights import TensorSlice, Weights, open_weights
+from .weights import TensorSlice, Weights, open_transformer, open_weights
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,11 @@ class Model:
 def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.device) -> Model:
     model, dtype = _empty_model(plan.card.architecture, mesh, device), getattr(torch, plan.dtype)
     towers: list[Tower] = [model.text, model.generation]
-    weights = open_weights(folder, "transformer")
+    if plan.card.architecture.fp8:
+        for layer in (*model.text.modules(), *model.generation.modules()):
+            if isinstance(layer, Linear):
+                layer.store_in_fp8(dtype)
+    weights = open_transformer(plan.card, folder)
     if ACTION_EMBEDDING not in weights:  # A fine-tune may keep its base's config without them.
         model.generation.modalities.actions = None
     weights.require(each for tower in towers for each in _all_slices(tower, mesh.tensor))
@@ -121,11 +126,15 @@ def _fill(
     """Replace each meta parameter in `sources` with its checkpoint tensors, joined by rows."""
     for name, slices in sources.items():
         in_float32 = name.startswith(("time_in.", "time_out."))
-        shape = module.get_parameter(name).shape
-        value = torch.empty(shape, dtype=torch.float32 if in_float32 else dtype, device=device)
+        kept = torch.float8_e4m3fn if slices[0].fp8 else torch.float32 if in_float32 else dtype
+        value = torch.empty(module.get_parameter(name).shape, dtype=kept, device=device)
         row = 0
         for each in slices:
             part = weights.read(each, device)
             value[row : (row := row + len(part))] = part
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, nn.Parameter(value, requires_grad=False))
+        path, _, attribute = name.rpartition(".")
+        owner = module.get_submodule(path)
+        setattr(owner, attribute, nn.Parameter(value, requires_grad=False))
+        if slices[0].fp8:  # The scales are so small that they are neither sharded nor offloaded.
+            scales = [torch.full((each.rows, 1), weights.scale_of(each)) for each in slices]
+            owner.scales = torch.cat(scales).to(device)

@@ -3,6 +3,9 @@
 Random weights are seeded by the checkpoint's names, so renaming one of ours changes no result.
 """
 
+from dataclasses import replace
+
+import torch
 from torch import nn
 
 from ...spec.architecture import TransformerConfig
@@ -85,7 +88,10 @@ def block_sources(block: Block, layer: int, tensor: Axis) -> Sources:
     for name, parameter in block.named_parameters():
         module, _, kind = name.removeprefix("attention.").removeprefix("mlp.").partition(".")
         parts = fused.get(module, [module])
-        sources[name] = [source(part, kind or "weight", tuple(parameter.shape)) for part in parts]
+        slices = (source(part, kind or "weight", tuple(parameter.shape)) for part in parts)
+        sources[name] = [
+            replace(each, fp8=parameter.dtype == torch.float8_e4m3fn) for each in slices
+        ]
     return sources
 
 

@@ -4,7 +4,6 @@ The worker's own process uses this, so it must not import torch.
 """
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -14,11 +13,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...spec.architecture import DistilledConfig, SchedulerConfig
+from ...spec.architecture import ALWAYS_FP8, DistilledConfig, SchedulerConfig
 from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
 from ...spec.jsontext import brief
 from ...spec.presets import EDGE_DEFAULTS, RANDOM_MODELS
+from . import framework
+from .adapter_files import digest_of, read_adapter
+from .files import is_folder, optional_json, read_json
+from .hub import download, is_on_hub
 
 _SHIPPED = {"demo": Path(__file__).parents[1] / "demo"}
 _INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
@@ -27,7 +30,8 @@ _SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.
 _REELQ = "reelq.json"
 _OWN_KEYS = ("defaults", "image_defaults", "vocabulary", "action_stats")
 _CONFIGS = [_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND, _REELQ]
-_WEIGHTS = [f"{part}/*.safetensors*" for part in ("transformer", "vae", "sound_tokenizer")]
+_CODEC_WEIGHTS = ["vae/*.safetensors*", "sound_tokenizer/*.safetensors*"]
+_WEIGHTS = ["transformer/*.safetensors*", *_CODEC_WEIGHTS]
 _SAMPLE_BYTES, _SAMPLE_EVERY_BYTES = 4096, 4 << 20
 _PIPELINES = (
     "Cosmos3OmniPipeline",
@@ -39,12 +43,22 @@ _DISTILLED = "FlowMatchEulerDiscreteScheduler"
 _SCHEDULERS = ("UniPCMultistepScheduler", "Cosmos3EdgeUniPCMultistepScheduler", _DISTILLED)
 
 
-def is_on_hub(model: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", model)) and not _is_folder(model)
+def describe(model: str, revision: str | None = None, base: str | None = None) -> ModelCard:
+    """Read a model's card. For a hub model, this downloads its configs and pins the commit.
 
-
-def describe(model: str, revision: str | None = None) -> ModelCard:
-    """Read a model's card. For a hub model, this downloads its configs and pins the commit."""
+    `base` is for a fine-tune that NVIDIA's framework exported, and `revision` is then the base's.
+    """
+    if is_folder(model) and model not in _SHIPPED:
+        folder = Path(model).resolve()
+        if framework.export_config(folder) is not None:
+            return _describe_export(folder, base, revision)
+        if not (folder / _TRANSFORMER).exists():
+            framework.refuse_training_checkpoint(folder)
+    if base is not None:
+        raise CannotServe(
+            f"--base-model is for a folder that cosmos-framework's export_model wrote, and {model} "
+            "is not one. For an adapter, serve its base model with --lora NAME=PATH"
+        )
     if is_on_hub(model):
         folder = _download(model, revision, _CONFIGS)
         return _read_card(folder, model, revision=folder.name)
@@ -54,10 +68,9 @@ def describe(model: str, revision: str | None = None) -> ModelCard:
         return RANDOM_MODELS[model]
     if model in _SHIPPED:
         return _read_card(_SHIPPED[model], model, revision=None)
-    if _is_folder(model):
-        folder = Path(model).resolve()
+    if is_folder(model):
         card = _read_card(folder, str(folder), revision=None)
-        return card.model_copy(update={"fingerprint": _fingerprint(folder)})
+        return card.model_copy(update={"fingerprint": _fingerprint(_files(folder, _WEIGHTS))})
     raise CannotServe(
         f"There is no model {model!r}. Give a hub id such as nvidia/Cosmos3-Nano, a folder in "
         f"diffusers' layout, or one of {', '.join([*_SHIPPED, *RANDOM_MODELS])}"
@@ -65,26 +78,56 @@ def describe(model: str, revision: str | None = None) -> ModelCard:
 
 
 def fetch(card: ModelCard) -> Path | None:
-    """Return the folder of the weights, downloading them if needed; None for random weights."""
-    if card.name in RANDOM_MODELS:
+    """Return the folder of the weights, downloading them if needed; None for random weights.
+
+    For an export, this is its base's folder, whose transformer is not downloaded.
+    """
+    name, weights = card.base or card.name, _CODEC_WEIGHTS if card.base else _WEIGHTS
+    if name in RANDOM_MODELS:
         return None
     if card.revision is None:
-        return _SHIPPED.get(card.name, Path(card.name))
-    return _download(card.name, card.revision, [*_CONFIGS, *_WEIGHTS, "text_tokenizer/*"])
+        return _SHIPPED.get(name, Path(name))
+    return _download(name, card.revision, [*_CONFIGS, *weights, "text_tokenizer/*"])
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(card: ModelCard, folder: Path) -> list[Path]:
     """The safetensors files that reelq reads, and their indexes."""
-    return sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
+    if card.base:
+        return framework.export_files(Path(card.name)) + _files(folder, _CODEC_WEIGHTS)
+    return _files(folder, _WEIGHTS)
 
 
-def _fingerprint(folder: Path) -> str:
+def _files(folder: Path, patterns: list[str]) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern))
+
+
+def _describe_export(folder: Path, base: str | None, revision: str | None) -> ModelCard:
+    if base is None:
+        raise CannotServe(
+            f"{folder} is an export of cosmos-framework, which holds only the transformer. Name "
+            "the model that it was tuned from, as in --base-model nvidia/Cosmos3-Nano"
+        )
+    card, own = describe(base, revision), optional_json(folder / _REELQ)
+    with _explaining_bad_config(str(folder)):
+        tuned = ModelCard.model_validate(
+            dict(card, name=str(folder), base=card.name)
+            | {"architecture": framework.export_architecture(folder, card.architecture)}
+            | {key: own[key] for key in _OWN_KEYS if key in own}
+        )
+    # Samples could miss an adapter, which is all that differs between the exports of a LoRA run.
+    adapter = digest_of(read_adapter(folder, tuned.architecture))
+    rest = f"{card.fingerprint or card.name} {adapter}"
+    fingerprint = _fingerprint(framework.export_files(folder), rest.encode())
+    return tuned.model_copy(update={"fingerprint": fingerprint})
+
+
+def _fingerprint(files: list[Path], rest: bytes = b"") -> str:
     """A digest of samples of the weights, since reading all of them would take minutes.
 
     The samples are so close together that every projection of a real model has one.
     """
-    digest = hashlib.sha256()
-    for path in weight_files(folder):
+    digest = hashlib.sha256(rest)
+    for path in files:
         with suppress(OSError), path.open("rb") as file:  # Loading reports an unreadable file.
             size = path.stat().st_size
             for start in range(0, size, min(_SAMPLE_BYTES + size // 1000, _SAMPLE_EVERY_BYTES)):
@@ -92,49 +135,26 @@ def _fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _is_folder(name: str) -> bool:
-    with suppress(OSError):
-        return bool(name) and Path(name).is_dir()
-    return False
-
-
 def _download(model: str, revision: str | None, files: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
-    # The hub client raises its HTTP library's errors as well as its own.
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        pinned = f" --revision {revision}" if revision else ""
-        raise CannotServe(
-            f"Could not download {model} at revision {revision or 'main'}. Check the name and "
-            f"the network; a gated model needs its licence accepted and HF_TOKEN set. For a node "
-            f"with no network, fill its cache with `reelq download {model}{pinned}`. ({cause})"
-        ) from error
+    pinned = f" --revision {revision}" if revision else ""
+    return download(model, revision, files, f"reelq download {model}{pinned}")
 
 
 def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
-    def optional(file: str) -> dict[str, Any]:
-        return read_json(folder / file) if (folder / file).exists() else {}
-
-    modular = optional(_MODULAR_INDEX)
-    index = modular | (optional(_INDEX) if modular else read_json(folder / _INDEX))
+    modular = optional_json(folder / _MODULAR_INDEX)
+    index = modular | (optional_json(folder / _INDEX) if modular else read_json(folder / _INDEX))
     transformer, vae, scheduler = (read_json(folder / f) for f in (_TRANSFORMER, _VAE, _SCHEDULER))
     for file, config, known in ((_INDEX, index, _PIPELINES), (_SCHEDULER, scheduler, _SCHEDULERS)):
         if (found := config.get("_class_name")) not in known:
             raise CannotServe(f"{name}: {file} is for {found}; reelq runs {' or '.join(known)}")
-    if transformer.get("quantization_config"):
-        raise CannotServe(
-            f"{name} holds quantized weights; serve the BF16 checkpoint, and ask for speedup fp8"
-        )
+    fp8 = _step_policy(name, transformer.get("quantization_config"))
     with _explaining_bad_config(name):
-        architecture = {"transformer": transformer, "vae": vae}
+        architecture = {"transformer": transformer, "vae": vae, "fp8": fp8}
         sampler = _sampler(scheduler, index)
         has_sound = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
-        sound = optional(_SOUND) if has_sound else None
+        sound = optional_json(folder / _SOUND) if has_sound else None
         card = EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {}
-        own = optional(_REELQ)
+        own = optional_json(folder / _REELQ)
         return ModelCard.model_validate(
             card
             | (_distilled_task(name, index) if isinstance(sampler, DistilledConfig) else {})
@@ -165,18 +185,18 @@ def _sampler(config: dict[str, Any], index: dict[str, Any]) -> SchedulerConfig |
     return SchedulerConfig.model_validate(config | {"use_native_flow_schedule": native})
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except FileNotFoundError:
+def _step_policy(name: str, quantization: Any) -> Any:
+    """None unless the checkpoint is quantized. One without a policy runs every step in FP8."""
+    if not quantization:
+        return None
+    config = quantization if isinstance(quantization, dict) else {}
+    method, format = config.get("quant_method"), config.get("quant_algo")
+    if (method, format) != ("modelopt", "FP8"):
         raise CannotServe(
-            f"{path} is missing: this is not a Cosmos 3 checkpoint in diffusers' layout"
-        ) from None
-    except (OSError, ValueError) as error:
-        raise CannotServe(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise CannotServe(f"{path} does not hold a JSON object")
-    return value
+            f"{name} is quantized with quant_method {method} and quant_algo {format}, and reelq "
+            "runs only modelopt's FP8; serve the BF16 checkpoint, and ask for speedup fp8"
+        )
+    return (config.get("runtime") or {}).get("diffusion_step_policy") or ALWAYS_FP8
 
 
 @contextmanager

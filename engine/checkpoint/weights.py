@@ -2,19 +2,21 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
-from .source import read_json
+from .adapter_files import Factors, read_adapter
+from .files import WIDE_DTYPES, StoredTensor, open_safetensors, refuse_any, shards
+from .framework import diffusers_name, export_files
 
-_STEM = "diffusion_pytorch_model"
+_FP8 = "F8_E4M3"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,16 @@ class TensorSlice:
     shape: tuple[int, ...]
     """The shape of the whole tensor."""
     part: tuple[slice, ...] = (slice(None),)
+    fp8: bool = False
+    """Whether it is wanted in FP8, as it is stored, with its scale apart."""
+
+    @property
+    def layer(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def rows(self) -> int:
+        return len(range(self.shape[0])[self.part[0]])
 
 
 class Weights(Protocol):
@@ -34,57 +46,92 @@ class Weights(Protocol):
         """Raise `CannotServe` if a tensor is missing or has the wrong shape. Reads no data."""
 
     def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
-        """The slice in its stored dtype, either on `device` or in host memory."""
+        """The slice in any dtype, either on `device` or in host memory."""
+
+    def scale_of(self, wanted: TensorSlice) -> float:
+        """What the values of an FP8 weight are to be multiplied by."""
 
 
-def open_weights(folder: Path | None, component: str) -> Weights:
-    return RandomWeights() if folder is None else FileWeights(folder / component)
+def open_transformer(card: ModelCard, folder: Path | None) -> Weights:
+    if card.base:
+        export = Path(card.name)
+        merged = read_adapter(export, card.architecture)
+        return FileWeights(export_files(export), diffusers_name, merged)
+    return open_weights(folder, "transformer", diffusers_name)
+
+
+def open_weights(
+    folder: Path | None,
+    component: str,
+    rename: Callable[[str], str] = lambda name: name.removeprefix("model."),
+) -> Weights:
+    if folder is None:
+        return RandomWeights()
+    return FileWeights(shards(folder / component, "diffusion_pytorch_model"), rename, {})
+
+
+def read_factors(factors: Factors, wanted: TensorSlice) -> tuple[Tensor, Tensor]:
+    """In float32, the two matrices whose product an adapter adds to that slice of a weight."""
+
+    def read(stored: StoredTensor) -> Tensor:
+        dtype = getattr(torch, WIDE_DTYPES[stored.dtype])
+        values = torch.frombuffer(bytearray(stored.read()), dtype=dtype).float()
+        if not values.isfinite().all():
+            raise CannotServe(f"{stored.name} in {stored.path} holds NaN or infinity")
+        return values.view(stored.shape)
+
+    rows, columns, *_ = (*wanted.part, slice(None))
+    return read(factors.up)[rows] * factors.gain, read(factors.down)[:, columns]
 
 
 class FileWeights:
     """One component's files. They are memory-mapped, so only the slices asked for are read."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        index = folder / f"{_STEM}.safetensors.index.json"
-        if index.exists():
-            names = read_json(index).get("weight_map", {}).values()
-            files = [folder / name for name in sorted(set(names))]
-        else:
-            files = sorted(folder.glob(f"{_STEM}-*.safetensors")) or [
-                folder / f"{_STEM}.safetensors"
-            ]
+    def __init__(
+        self, files: list[Path], rename: Callable[[str], str], merged: Mapping[str, Factors]
+    ) -> None:
+        """`merged` is an adapter that belongs to the model, and so is added to its weights."""
+        self._folder, self._merged = files[0].parent, merged
         self._tensors: dict[str, Any] = {}
         for path in files:
-            try:
-                file = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise CannotServe(f"{path} cannot be read ({error}); download it again") from None
+            file = open_safetensors(path, "pt")
             for name in file.keys():  # noqa: SIM118 - not a dict
-                self._tensors[name.removeprefix("model.")] = file.get_slice(name)
+                self._tensors[rename(name)] = file.get_slice(name)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def require(self, slices: Iterable[TensorSlice]) -> None:
-        problems = []
-        for wanted in slices:
-            if (stored := self._tensors.get(wanted.name)) is None:
-                problems.append(f"{wanted.name} is missing")
-            elif (shape := stored.get_shape()) != list(wanted.shape):
-                problems.append(f"{wanted.name} has shape {shape}, not {list(wanted.shape)}")
-            elif stored.get_dtype() not in ("BF16", "F16", "F32"):
-                problems.append(f"{wanted.name} is {stored.get_dtype()}, not BF16, F16 or F32")
-        if problems:
-            more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
-            raise CannotServe(
-                f"The weights in {self._folder} do not match their config: "
-                f"{'; '.join(problems[:10])}{more}"
-            )
+        problems = (problem for wanted in slices for problem in self._problems(wanted))
+        refuse_any(f"The weights in {self._folder} do not match their config", problems)
 
     def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
-        tensor: Tensor = self._tensors[wanted.name][wanted.part]
+        stored = self._tensors[wanted.name]
+        tensor: Tensor = stored[wanted.part]
+        if stored.get_dtype() == _FP8 and not wanted.fp8:
+            return tensor.float() * self.scale_of(wanted)
+        if factors := self._merged.get(wanted.layer):
+            parts = tensor, *read_factors(factors, wanted)
+            return torch.addmm(*(each.to(device).float() for each in parts))
         return tensor
+
+    def scale_of(self, wanted: TensorSlice) -> float:
+        return float(self._tensors[f"{wanted.layer}.weight_scale"][...])
+
+    def _problems(self, wanted: TensorSlice) -> Iterator[str]:
+        dtypes = [_FP8] if wanted.fp8 else list(WIDE_DTYPES)
+        if (stored := self._tensors.get(wanted.name)) is None:
+            yield f"{wanted.name} is missing"
+        elif (shape := stored.get_shape()) != list(wanted.shape):
+            yield f"{wanted.name} has shape {shape}, not {list(wanted.shape)}"
+        elif stored.get_dtype() not in dtypes:
+            yield f"{wanted.name} is {stored.get_dtype()}, not {' or '.join(dtypes)}"
+        elif wanted.fp8:
+            scale = self._tensors.get(f"{wanted.layer}.weight_scale")
+            if scale is None or math.prod(scale.get_shape()) != 1:
+                yield f"{wanted.layer}.weight_scale is missing, or is not one number"
+            if f"{wanted.layer}.pre_quant_scale" in self:
+                yield f"{wanted.layer}.pre_quant_scale is for SmoothQuant, which reelq does not run"
 
 
 class RandomWeights:
@@ -97,6 +144,16 @@ class RandomWeights:
         pass
 
     def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
+        values = self._draw(wanted, device)
+        if wanted.fp8:
+            return values.div_(self.scale_of(wanted)).clamp_(-448, 448).to(torch.float8_e4m3fn)
+        return values
+
+    def scale_of(self, wanted: TensorSlice) -> float:
+        """The largest FP8 value, 448, stands for six standard deviations."""
+        return 6 / math.sqrt(wanted.shape[1]) / 448
+
+    def _draw(self, wanted: TensorSlice, device: torch.device) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(wanted.name.encode()))
         noise = torch.randn(wanted.shape, generator=generator, device=device)[wanted.part]
         fan_in = math.prod(wanted.shape[1:])

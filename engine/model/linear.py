@@ -1,15 +1,17 @@
-"""The linear layers of a block, and the strategies by which they compute.
+"""The linear layers, and the strategies by which they compute.
 
 A layer only holds weights. The strategy that `using` has selected does the arithmetic, in the way
-that `torch.autocast` selects a precision. So generations with different strategies can take turns
-on one copy of the model, and no `forward` has to pass the choice along.
+that `torch.autocast` selects a precision. So generations with different precisions and adapters can
+take turns on one copy of the model, and no `forward` has to pass the choice along.
 """
 
 import functools
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,57 +24,147 @@ Rows = Tensor | Fp8Rows
 """A linear layer's input, `[tokens, features]`, in the format that the strategy works in."""
 
 
-class Strategy(Protocol):
-    """How to multiply by a weight.
+class Projection(nn.Linear):
+    """A linear layer outside the blocks. It takes adapters, but never computes in FP8."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, selected().adapt(self, self.weight), self.bias)
+
+
+class Linear(nn.Linear):
+    """A linear layer of a block."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.scales: Tensor | None = None
+        """`[outputs, 1]`, if the weight is stored in FP8. Each fused projection keeps its own."""
+        self._wide_dtype: torch.dtype | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of its results."""
+        return self._wide_dtype or self.weight.dtype
+
+    def store_in_fp8(self, dtype: torch.dtype) -> None:
+        """Call this before the weight is loaded. The layer's results will be in `dtype`."""
+        self.weight = nn.Parameter(self.weight.to(torch.float8_e4m3fn), requires_grad=False)
+        self._wide_dtype = dtype
+
+    def forward(self, rows: Rows) -> Tensor:
+        return selected().project(rows, self, self.bias)
+
+    def activated(self, rows: Rows, gated: bool) -> Rows:
+        """Project `rows`, without a bias, and apply the MLP's activation."""
+        return selected().project_activate(rows, self, gated)
+
+
+class LowRank(NamedTuple):
+    """An adapter adds `up @ down` to a weight."""
+
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    updates: Mapping[nn.Module, LowRank]
+    changes_text: bool
+    """Whether any of those layers is in the text tower."""
+
+
+@dataclass(frozen=True)
+class Strategy(ABC):
+    """How to multiply by a layer's weight, and with which adapter.
 
     The norm before a layer and the activation after it are included, because their kernels are
     fused with the multiplication or write its input format directly.
     """
 
+    adapter: LoadedAdapter | None = None
+    scale: float = 1
+
+    @abstractmethod
     def add_norm(
         self, x: Tensor, update: Tensor | None, gain: Tensor, eps: float
     ) -> tuple[Tensor, Rows]: ...
 
-    def project(self, rows: Any, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+    @abstractmethod
+    def project(self, rows: Any, layer: Linear, bias: Tensor | None) -> Tensor: ...
 
-    def project_activate(self, rows: Any, weight: Tensor, gated: bool) -> Rows: ...
+    @abstractmethod
+    def project_activate(self, rows: Any, layer: Linear, gated: bool) -> Rows: ...
+
+    def update_of(self, layer: nn.Module) -> LowRank | None:
+        return self.adapter.updates.get(layer) if self.adapter else None
+
+    def adapt(self, layer: nn.Module, weight: Tensor) -> Tensor:
+        """`weight` plus the adapter's update, as a new tensor that lives for one call.
+
+        A video has far more tokens than a weight has rows, so this moves fewer bytes than a second
+        product with the input would, and the fused kernels still apply.
+        """
+        update = self.update_of(layer)
+        return weight if update is None else torch.addmm(weight, *update, alpha=self.scale)
 
 
-class Plain:
-    """Computes in the model's own dtype."""
+class Plain(Strategy):
+    """Computes in the model's own dtype. An FP8 weight is widened for each call."""
 
-    add_norm = staticmethod(ops.add_norm)
-    project_activate = staticmethod(ops.project_activate)
+    def add_norm(
+        self, x: Tensor, update: Tensor | None, gain: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return ops.add_norm(x, update, gain, eps)
 
-    def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(rows, weight, bias)
+    def project(self, rows: Tensor, layer: Linear, bias: Tensor | None) -> Tensor:
+        return F.linear(rows, self._weight_of(layer), bias)
+
+    def project_activate(self, rows: Tensor, layer: Linear, gated: bool) -> Tensor:
+        return ops.project_activate(rows, self._weight_of(layer), gated)
+
+    def _weight_of(self, layer: Linear) -> Tensor:
+        if layer.scales is None:
+            return self.adapt(layer, layer.weight)
+        return self.adapt(layer, layer.weight.to(layer.dtype).mul_(layer.scales))
 
 
-class Fp8:
-    """Rounds inputs and weights to FP8, with one scale for each row.
+class Fp8(Strategy):
+    """Multiplies in FP8. Each row of the input gets its own scale.
 
-    The weights are rounded again at every call. That needs no second copy of them, and works the
-    same for weights that are sharded or offloaded.
+    A weight that is not stored in FP8 is rounded again at every call. That needs no second copy of
+    it, and works the same for weights that are sharded or offloaded.
     """
 
-    add_norm = staticmethod(ops.add_norm_fp8)
+    def add_norm(
+        self, x: Tensor, update: Tensor | None, gain: Tensor, eps: float
+    ) -> tuple[Tensor, Fp8Rows]:
+        return ops.add_norm_fp8(x, update, gain, eps)
 
-    def project(self, rows: Rows, weight: Tensor, bias: Tensor | None) -> Tensor:
-        a, a_scales = rows if isinstance(rows, Fp8Rows) else ops.quantize(rows)
-        (b, b_scales), dtype = ops.quantize(weight), weight.dtype
-        if has_fp8(weight.device, dtype) and not any(side % 16 for side in weight.shape):
-            return torch._scaled_mm(
-                a, b.T, a_scales, b_scales.T, bias, out_dtype=dtype, use_fast_accum=True
-            )
-        return F.linear((a.float() * a_scales).to(dtype), (b.float() * b_scales).to(dtype), bias)
+    def project(self, rows: Rows, layer: Linear, bias: Tensor | None) -> Tensor:
+        x, dtype = rows if isinstance(rows, Fp8Rows) else ops.quantize(rows), layer.dtype
+        if layer.scales is None:
+            return _multiply(x, ops.quantize(self.adapt(layer, layer.weight)), bias, dtype)
+        out = _multiply(x, Fp8Rows(layer.weight, layer.scales), bias, dtype)
+        # Added to a weight that is in FP8 already, a small update would be rounded away again.
+        if update := self.update_of(layer):
+            narrow = F.linear(x.values.to(dtype), update.down).mul_(x.scales)
+            out.addmm_(narrow, update.up.T, alpha=self.scale)
+        return out
 
-    def project_activate(self, rows: Rows, weight: Tensor, gated: bool) -> Fp8Rows:
-        return ops.activate_fp8(self.project(rows, weight, None), gated)
+    def project_activate(self, rows: Rows, layer: Linear, gated: bool) -> Fp8Rows:
+        return ops.activate_fp8(self.project(rows, layer, None), gated)
 
 
-PLAIN: Strategy = Plain()
-FP8: Strategy = Fp8()
-_selected = ContextVar("linear strategy", default=PLAIN)
+def _multiply(x: Fp8Rows, weight: Fp8Rows, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    (a, a_scales), (b, b_scales) = x, weight
+    if has_fp8(b.device, dtype) and not any(side % 16 for side in b.shape):
+        return torch._scaled_mm(
+            a, b.T, a_scales, b_scales.T, bias, out_dtype=dtype, use_fast_accum=True
+        )
+    return F.linear((a.float() * a_scales).to(dtype), (b.float() * b_scales).to(dtype), bias)
+
+
+_DEFAULT: Strategy = Plain()
+_selected = ContextVar("linear strategy", default=_DEFAULT)
 
 
 @contextmanager
@@ -87,15 +179,6 @@ def using(strategy: Strategy) -> Iterator[None]:
 
 def selected() -> Strategy:
     return _selected.get()
-
-
-class Linear(nn.Linear):
-    def forward(self, rows: Rows) -> Tensor:
-        return selected().project(rows, self.weight, self.bias)
-
-    def activated(self, rows: Rows, gated: bool) -> Rows:
-        """Project `rows`, without a bias, and apply the MLP's activation."""
-        return selected().project_activate(rows, self.weight, gated)
 
 
 class AddNorm(nn.Module):

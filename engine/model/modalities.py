@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...spec.architecture import TransformerConfig
-from .linear import normal_parameter
+from .linear import Projection, normal_parameter
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class VideoProjections(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.patch = config.latent_patch_size
-        self.proj_in = nn.Linear(config.patch_latent_dim, config.hidden_size)
-        self.proj_out = nn.Linear(config.hidden_size, config.patch_latent_dim)
+        self.proj_in = Projection(config.patch_latent_dim, config.hidden_size)
+        self.proj_out = Projection(config.hidden_size, config.patch_latent_dim)
 
     def to_tokens(self, latents: Tensor) -> Tensor:
         """A side that the patch size does not divide is padded with zeros."""
@@ -52,9 +52,9 @@ class SoundProjections(nn.Module):
 
     def __init__(self, channels: int, hidden: int) -> None:
         super().__init__()
-        self.proj_in = nn.Linear(channels, hidden)
+        self.proj_in = Projection(channels, hidden)
         self.modality = nn.Parameter(torch.zeros(hidden))
-        self.proj_out = nn.Linear(hidden, channels)
+        self.proj_out = Projection(hidden, channels)
 
     def to_tokens(self, latents: Tensor) -> Tensor:
         tokens: Tensor = self.proj_in(latents.to(self.proj_in.weight.dtype).mT)

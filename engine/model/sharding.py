@@ -44,7 +44,7 @@ class RowLinear(Linear):
         self.axis = axis
 
     def forward(self, rows: Rows) -> Tensor:
-        summed = self.axis.reduce_scatter(selected().project(rows, self.weight, None))
+        summed = self.axis.reduce_scatter(selected().project(rows, self, None))
         return summed if self.bias is None else summed + self.bias
 
 

@@ -19,15 +19,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...spec.architecture import TransformerConfig
+from ...spec.architecture import TIME_FEATURES, TransformerConfig
 from ..kernels import ops
 from ..parallel.tokens import TokenSplit
 from . import rotary
 from .attention import attend
-from .linear import AddNorm, Linear, Rows, normal_parameter
+from .linear import AddNorm, Linear, Projection, Rows, normal_parameter
 from .modalities import Modalities, Modality
-
-TIME_FEATURES = 256
 
 
 @dataclass(frozen=True)
@@ -183,8 +181,8 @@ class GenerationTower(nn.Module):
         super().__init__()
         self.config, self.split = config, TokenSplit(config)
         self.modalities = Modalities(config, sound_channels)
-        self.time_in = nn.Linear(TIME_FEATURES, config.hidden_size)
-        self.time_out = nn.Linear(config.hidden_size, config.hidden_size)
+        self.time_in = Projection(TIME_FEATURES, config.hidden_size)
+        self.time_out = Projection(config.hidden_size, config.hidden_size)
         self.blocks = nn.ModuleList(
             GenerationBlock(config, GenerationAttention(config, layer))
             for layer in range(config.num_hidden_layers)

@@ -27,8 +27,10 @@ class Slots:
     def __init__(
         self, blocks: Iterable[nn.Module], dtype: torch.dtype, device: torch.device
     ) -> None:
+        """The blocks are not loaded yet. Their parameters will be in `dtype`, or stay in FP8."""
         size = max(
-            sum(_aligned(p.numel() * dtype.itemsize) for p in b.parameters()) for b in blocks
+            sum(_aligned(p.numel() * min(p.itemsize, dtype.itemsize)) for p in block.parameters())
+            for block in blocks
         )
         self.buffers = torch.empty(2, size, dtype=torch.uint8, device=device)
         self._side = torch.Stream(device) if device.type == "cuda" else None

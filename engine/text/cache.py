@@ -1,6 +1,7 @@
 """A KV cache of recent prompts, since a dataset's jobs mostly share one long negative prompt."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 
 from torch import Tensor
 
@@ -13,19 +14,19 @@ class TextCache:
     def __init__(self, limit: int) -> None:
         self.bytes = 0
         self._limit = limit
-        self._entries: OrderedDict[TokenIds, Tensor] = OrderedDict()
+        self._entries: OrderedDict[Hashable, Tensor] = OrderedDict()
 
-    def get(self, ids: TokenIds) -> Tensor | None:
-        if ids in self._entries:
-            self._entries.move_to_end(ids)
-        return self._entries.get(ids)
+    def get(self, key: Hashable) -> Tensor | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
 
-    def put(self, ids: TokenIds, kv: Tensor) -> None:
-        if kv.nbytes > self._limit or ids in self._entries:
+    def put(self, key: Hashable, kv: Tensor) -> None:
+        if kv.nbytes > self._limit or key in self._entries:
             return
         while self.bytes + kv.nbytes > self._limit:
             self.bytes -= self._entries.popitem(last=False)[1].nbytes
-        self._entries[ids] = kv
+        self._entries[key] = kv
         self.bytes += kv.nbytes
 
     def clear(self) -> None:

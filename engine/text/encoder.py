@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...spec.recipe import Recipe
+from ..model import linear
 from ..model.transformer import TextTower
 from ..parallel.mesh import Mesh
 from ..parallel.tokens import own_keys_and_values
@@ -52,11 +53,12 @@ class TextEncoder:
         return text
 
     def _keys_and_values(self, ids: TokenIds) -> Tensor:
-        kv = self.cache.get(ids)
+        key = ids, linear.selected()  # The strategy holds the adapter and its scale.
+        kv = self.cache.get(key)
         any_missed = self._any_hsdp_rank(kv is None)
         if kv is None:
             kv = self._run_tower(ids)
-            self.cache.put(ids, kv)
+            self.cache.put(key, kv)
         elif any_missed:
             # Another rank is running the tower, and needs this rank's shard of every block.
             self._run_tower(ids[:1])

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import sqlalchemy as sa
 
 from ...spec.batch import Flags, NewBatch
-from ...spec.binding import binding_of, describe_binding
+from ...spec.binding import binding_of, describe_binding, satisfies
 from ...spec.card import ModelCard
 from ..db.database import Database, now
 from ..db.tables import (
@@ -53,7 +53,7 @@ def pinned_card(db: Database, batch: BatchRecord) -> ModelCard | None:
     """The card of the batch's model, if known. Raises Conflict if the pool serves another."""
     with db.connect() as connection:
         card = _card_of(connection, batch.pool)
-    if card and batch.binding not in (None, binding_of(card)):
+    if card and batch.binding and not satisfies(binding_of(card), batch.binding):
         raise Conflict(
             f"Batch {batch.name} is pinned to {describe_binding(batch.binding, batch.model)}, and "
             f"pool {batch.pool} now serves {describe_binding(binding_of(card), card.name)}; "

@@ -12,7 +12,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Failure
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import parse_request
-from ...spec.resolve import resolve
+from ...spec.resolve import card_to_guess_with, resolve
 from ...spec.upload import NOT_UPLOADED
 from ..db.database import Database
 from ..db.tables import has_status, jobs
@@ -47,7 +47,9 @@ def estimate(
             forecast(request, card, source)
             if request.input and not request.input.endswith(NOT_UPLOADED):
                 uploads.require(db, tenant, [request.input])
-            recipe = resolve(request, for_any_prompt, source)
+            recipe = resolve(
+                request, for_any_prompt if card else card_to_guess_with(request), source
+            )
         except InvalidRequest as error:
             costs.append(Cost(error=Failure(code=error.code, message=error.message)))
             continue

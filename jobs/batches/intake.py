@@ -27,6 +27,7 @@ from ..db.tables import (
 )
 from ..db.texts import Texts, to_json
 from ..errors import QueueFull
+from ..fleet import pins
 from ..queue import batch_counts, transitions
 from ..queue.intake import new_job_id, room
 from ..stats.budgets import require_budget
@@ -63,6 +64,9 @@ def add_rows(
         changes = compare(db, connection, card, drafts, lock=True)
         fitting = _fitting(db, connection, tenant, changes)
         running = _apply(db, connection, batch, fitting, closed=False)
+        if adapters := {change.draft.adapter for change in fitting if change.draft.adapter}:
+            db.lock(connection, "pools")
+            pins.pin_adapters(connection, batch.id, adapters)
     for job_id in running:
         transitions.cancel(db, job_id)
     if left := len(changes) - len(fitting):

@@ -48,6 +48,7 @@ class Draft:
     """Its input, if its recipe depends on that."""
     sources: str | None = None
     """As JSON, the path or URL that each input came from."""
+    adapter: str | None = None
 
     def reseeded(self, used: Collection[int]) -> "Draft":
         """The draft with the first seed of its row's sequence that is not among `used`."""
@@ -68,7 +69,7 @@ class Drafter:
     def draft_all(self, new: NewRows) -> list[Draft]:
         """Draft every row, or raise an error that names the bad ones."""
         defaults = dict(new.defaults)
-        negative = self._store_negative(defaults.pop("negative_prompt", ""))
+        negative = self._store_negative(defaults.pop("negative_prompt", None))
         drafts: dict[str, Draft] = {}
         problems = []
         for index, row in enumerate(new.rows):
@@ -102,7 +103,7 @@ class Drafter:
 
         Returns the fields to put in each request, and the prompt's digest if it is stored apart.
         """
-        if prompt == "":
+        if prompt is None:
             return {}, None
         try:
             parse_fields({"negative_prompt": prompt})
@@ -132,7 +133,9 @@ class Drafter:
             document = to_json((fields := fields | negative) | {"priority": "bulk"})
         columns = columns | {"request": document, "request_negative": stored}
         identity = identity_of(self._batch.id, name, index)
-        return Draft(identity, name, index, _digest(fields, stored), columns, source, sources)
+        digest = _digest(fields, stored, self._card.negative_prompt if self._card else "")
+        adapter = request.lora.name if request.lora else None
+        return Draft(identity, name, index, digest, columns, source, sources, adapter)
 
     def _forecast(
         self, request: JobRequest, fields: dict[str, Any], source: Source | None
@@ -161,10 +164,11 @@ def _checked_sources(sources: object) -> str:
     return text
 
 
-def _digest(fields: dict[str, Any], stored_negative: str | None) -> str:
+def _digest(fields: dict[str, Any], stored_negative: str | None, default_negative: str) -> str:
     """A hash of a request, in which only a prompt's keys have an order. Batches store it."""
+    negative = fields.get("negative_prompt", None if default_negative else "")
     prompts = {
         "prompt": json.dumps(fields["prompt"]),
-        "negative_prompt": stored_negative or json.dumps(fields.get("negative_prompt", "")),
+        "negative_prompt": stored_negative or json.dumps(negative),
     }
     return hashlib.sha256(_with_sorted_keys(fields | prompts).encode()).hexdigest()[:32]

@@ -1,16 +1,36 @@
-"""A batch is pinned to one model, and its lane is open only while its pool serves that model."""
+"""A batch is pinned to one model, and to the content of each adapter that it uses.
+
+Its lane is open only while its pool serves those.
+"""
+
+from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from ...spec.binding import pin_to, satisfies
 from ...spec.card import ModelCard
 from ..db.tables import NOT_COMPLETED, batches, lanes, pools
+
+_BINDINGS = sa.select(
+    batches.c.pool, pools.c.binding.label("served"), batches.c.binding.label("pinned")
+).join_from(batches, pools, pools.c.name == batches.c.pool)
 
 
 def pin(connection: sa.Connection, pool: str, binding: str, card: ModelCard) -> None:
     """Pin a pool's new batches to its model, and hold those that are pinned to another."""
     unpinned = batches.update().where(batches.c.pool == pool, batches.c.binding.is_(None))
-    connection.execute(unpinned.values(binding=binding, model=card.name, revision=card.revision))
+    # Rows that came before the pool's first worker may use any of its adapters.
+    key = sa.case((batches.c.total > 0, binding), else_=pin_to(binding))
+    connection.execute(unpinned.values(binding=key, model=card.name, revision=card.revision))
     set_lanes(connection, NOT_COMPLETED & (batches.c.pool == pool))
+
+
+def pin_adapters(connection: sa.Connection, batch_id: int, names: Collection[str]) -> None:
+    """Add the adapters that a batch's new rows use to its pin. Hold the pools' lock."""
+    this = batches.c.id == batch_id
+    if both := connection.execute(_BINDINGS.where(this)).first():
+        key = pin_to(both.served, names, earlier=both.pinned)
+        connection.execute(batches.update().where(this).values(binding=key))
 
 
 def set_lanes(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
@@ -19,9 +39,13 @@ def set_lanes(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
     Claims look at every open lane, so a completed batch's is closed too. Hold the pools' lock if
     a lane may open.
     """
-    rebound = sa.exists().where(
-        pools.c.name == batches.c.pool, pools.c.binding != batches.c.binding
-    )
+    differing = _BINDINGS.where(which, pools.c.binding != batches.c.binding).distinct()
+    held = [
+        (each.pool, each.pinned)
+        for each in connection.execute(differing)
+        if not satisfies(each.served, each.pinned)
+    ]
+    rebound = sa.tuple_(batches.c.pool, batches.c.binding).in_(held) if held else sa.false()
     may_run = sa.exists().where(
         batches.c.lane_id == lanes.c.id,
         batches.c.state == "active",

@@ -71,6 +71,7 @@ def _bind(
 def _adopt_path_binding(connection: sa.Connection, card: ModelCard) -> None:
     """Pools and batches from before migration 0008 know a folder only by its path."""
     if card.fingerprint:
+        card = card.model_copy(update={"adapters": (), "negative_prompt": ""})
         by_path = binding_of(card.model_copy(update={"fingerprint": None}))
         for table in (pools, batches):
             update = table.update().filter_by(binding=by_path)
@@ -92,7 +93,7 @@ def revision_of(db: Database, names: Sequence[str], model: str) -> str | None:
             return None
         cards = {name: parse_card(card) for name, card in connection.execute(query)}
     bound = (cards[name] for name in names if name in cards)
-    return next((card.revision for card in bound if card.name == model), None)
+    return next((card.revision for card in bound if (card.base or card.name) == model), None)
 
 
 def describe(db: Database) -> list[Pool]:
@@ -105,6 +106,7 @@ def describe(db: Database) -> list[Pool]:
             model=card.name,
             revision=card.revision,
             guardrails=card.guardrails,
+            adapters={adapter.name: adapter.sha256 for adapter in card.adapters},
             bound_at=row.bound_at,
             replicas=row.ready,
         )

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from ...spec.batch import Batch, Cause
-from ...spec.binding import describe_binding
+from ...spec.binding import describe_binding, satisfies
 from ..db.database import Row, now
 from ..db.lanes import OVER_BUDGET
 from ..db.tables import (
@@ -108,7 +108,7 @@ def _obstacles(connection: sa.Connection, batch: BatchRecord) -> list[str]:
     found = []
     if not batch.closed:
         found.append("Submission is still open; if `reelq submit` was cut short, run it again")
-    if serves and batch.binding and serves != batch.binding:
+    if serves and batch.binding and not satisfies(serves, batch.binding):
         found.append(
             f"The batch is pinned to {describe_binding(batch.binding, batch.model)}, and waits "
             f"while pool {batch.pool} serves {describe_binding(serves)}"

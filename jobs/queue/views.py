@@ -181,5 +181,6 @@ def _provenance(job: JobRecord, texts: Texts) -> dict[str, Any] | None:
     if not (job.recipe and job.provenance):
         return None
     recipe = texts.unpack_to_show(job.recipe, job.recipe_negative)
-    approximations = [] if recipe["speedup"] == "none" else [recipe["speedup"]]
+    used = {recipe["speedup"], job.provenance.get("quantization") or "none"}
+    approximations = sorted(used - {"none"})
     return {**job.provenance, "request": recipe, "approximations": approximations}

@@ -127,3 +127,12 @@ def test_jobs_are_timed_through_a_server(live):
     for run in found["runs"]:
         assert 0 < run["prompt_to_frames_seconds"] < run["post_to_mp4_seconds"]
     assert found["backlog"]["busy_seconds"] > 0 and found["backlog"]["jobs"] == 3
+
+
+def test_weights_benchmark_weighs_each_kind_of_step_by_its_count():
+    made = results(f"weights random:tiny {SMALL} --num-inference-steps 8")
+    assert len({run["variant"] for run in made["runs"]}) == 6
+    for run in made["runs"]:
+        denoise = 6 * run["outer_step_seconds"] + 2 * run["inner_step_seconds"]
+        total = run["begin_seconds"] + denoise + made["decode_seconds"]
+        assert run["total_seconds"] == pytest.approx(total)

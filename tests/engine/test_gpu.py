@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+from reelq.bench.weights import random_adapter
 from reelq.engine import denoiser
 from reelq.engine.checkpoint.source import describe
+from reelq.engine.engine import Engine
 from reelq.engine.kernels import ops
 from reelq.engine.model import attention
 from reelq.spec.layout import Layout
@@ -127,6 +129,28 @@ def test_graphs_and_offload_give_the_same_bits(monkeypatch, speedup):
     offload = dict(layout=Layout(offload=True), resident=Residency(0, 0))
     for other in (engine, load_engine("random:tiny", "cuda", dtype="bfloat16", **offload)):
         np.testing.assert_array_equal(render(other, **fields).frames, replayed.frames)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_adapter_follows_float32_with_graphs_and_with_offload(tmp_path, fp8):
+    """This takes the fused kernels and, for an FP8 checkpoint, both kinds of step."""
+    card = TINY.card.in_fp8() if fp8 else TINY.card
+    torch.manual_seed(0)
+    adapter = random_adapter("everything", card.architecture, tmp_path)
+    plan = replace(TINY, card=card.model_copy(update={"adapters": (adapter,)}))
+    offload = replace(plan, layout=Layout(offload=True), resident=Residency(0, 0))
+
+    def latents(plan, scale=2):
+        engine = Engine(plan, None, torch.device("cuda", 0))
+        lora = {"name": "everything", "scale": scale}
+        return render(engine, num_inference_steps=12, guidance_scale=1.5, lora=lora).latents
+
+    ours, (exact, base) = (
+        latents(plan),
+        (latents(replace(plan, dtype="float32"), s) for s in (2, 0)),
+    )
+    assert np.linalg.norm(ours - exact) < 0.15 * np.linalg.norm(base - exact)
+    np.testing.assert_array_equal(latents(offload), ours)
 
 
 def test_no_step_waits_for_the_device():

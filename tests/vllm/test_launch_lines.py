@@ -38,7 +38,7 @@ def launch(monkeypatch, tmp_path):
     def plan_and_stop(options, place=placement.place):
         raise Planned(place(options, Machine((Gpu("H100", 79 * GIB),) * 8, 1000 * GIB, 64)))
 
-    def card_of(model, revision):
+    def card_of(model, revision, base):
         return PUBLISHED_MODELS["-".join(model.split("-")[:2])].model_copy(update={"name": model})
 
     monkeypatch.setattr(placement, "place", plan_and_stop)

@@ -118,7 +118,7 @@ def test_bad_fields_get_a_400_that_names_them(queue):
         (extra(domain_name="av"), "needs an action_mode"),
         (extra(robot_obs={"prompt": "a"}), "outside the OpenPI websocket"),
         ({"extra_params[edge]": "true"}, "edge: reelq has no transfer"),
-        ({"lora": '{"name": "x"}'}, "lora: reelq has no LoRA"),
+        ({"lora_path": "/x"}, "lora_path: send lora as"),
         ({"image_reference": '{"file_id": "file-1"}'}, "file_id takes only"),
         ({"image_reference": "[]"}, "send one file"),
         ({"image_reference": "a", "video_reference": "b"}, "starts from one input"),

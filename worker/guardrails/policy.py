@@ -33,7 +33,9 @@ def _is_nvidias(card: ModelCard) -> bool:
     """A hub model is recognised by its name, and a copy or fine-tune by its shape."""
     published = map(_shape, PUBLISHED_MODELS.values())
     trained = card.name not in RANDOM_MODELS
-    return card.name.lower().startswith("nvidia/") or (trained and _shape(card) in published)
+    return (card.base or card.name).lower().startswith("nvidia/") or (
+        trained and _shape(card) in published
+    )
 
 
 def _shape(card: ModelCard) -> tuple[int, int]:

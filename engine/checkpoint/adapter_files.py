@@ -1,0 +1,240 @@
+"""Reads a LoRA adapter as PEFT, diffusers or NVIDIA's framework saved it, and checks that it fits.
+
+This needs no torch, so a worker refuses a bad adapter before it joins a pool or loads a model.
+"""
+
+import hashlib
+import json
+import math
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError
+
+from ...spec.architecture import TIME_FEATURES, Architecture
+from ...spec.card import Adapter
+from ...spec.errors import CannotServe
+from . import framework, hub
+from .files import (
+    WIDE_DTYPES,
+    StoredTensor,
+    is_folder,
+    open_safetensors,
+    optional_json,
+    refuse_any,
+    stored_tensors,
+)
+
+_USUAL_FILES = "adapter_model.safetensors", "pytorch_lora_weights.safetensors"
+_PEFT_CONFIG = "adapter_config.json"
+# PEFT may put the adapter's own name before `weight`.
+_ROLES = {
+    "down": re.compile(r"(.+)\.(lora_A(\.[\w-]+)?|lora[._]down)\.weight"),
+    "up": re.compile(r"(.+)\.(lora_B(\.[\w-]+)?|lora[._]up)\.weight"),
+    "alpha": re.compile(r"(.+)\.alpha"),
+}
+_NUMBERS = {"F64": "<d", "F32": "<f", "F16": "<e", "I64": "<q", "I32": "<i"}
+_NO_PICKLES = "reelq unpickles nothing, so save the adapter as safetensors"
+
+
+class Factors(NamedTuple):
+    """What an adapter adds to one weight: `gain * up @ down`."""
+
+    up: StoredTensor
+    down: StoredTensor
+    gain: float
+
+
+class _Config(BaseModel):
+    """The settings that decide what the tensors mean, under PEFT's names."""
+
+    r: PositiveInt | None = None
+    lora_alpha: FiniteFloat | None = None
+    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
+    alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
+    use_rslora: bool = False
+    init_lora_weights: bool | str | None = None
+    alora_invocation_tokens: list[int] | None = None
+
+    def rank_of(self, layer: str) -> float | None:
+        return _by_pattern(self.rank_pattern, layer, self.r)
+
+    def gain(self, layer: str, rank: int, alpha: float | None) -> float:
+        if alpha is None:
+            alpha = _by_pattern(self.alpha_pattern, layer, self.lora_alpha)
+        return 1.0 if alpha is None else alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def describe_adapter(name: str, source: str, architecture: Architecture) -> Adapter:
+    """`source` is a file, a folder or a hub id."""
+    try:
+        path = _locate(source)
+        factors = read_adapter(path, architecture)
+        if not factors:
+            raise CannotServe(f"{path} holds no LoRA tensors")
+    except CannotServe as error:
+        raise CannotServe(f"--lora {name}: {error.message}") from None
+    # An update of up to three fused projections is padded with zeros to the rows of all.
+    size = sum(3 * math.prod(up.shape) + math.prod(down.shape) for up, down, _ in factors.values())
+    return Adapter(name=name, sha256=digest_of(factors), parameters=size, path=str(path))
+
+
+def read_adapter(path: Path, architecture: Architecture) -> dict[str, Factors]:
+    """The factors of each layer, by diffusers' name for it. An export may have none."""
+    if path.is_dir():
+        tensors = [each for each in framework.export_tensors(path) if ".lora_" in each.name]
+    else:
+        tensors = stored_tensors(path)
+    config, shapes = _config_of(path), layer_shapes(architecture)
+    layers, problems = defaultdict[str, dict[str, StoredTensor]](dict), []
+    for tensor in tensors:
+        layer, role = _layer_and_role(tensor)
+        if (layer := framework.diffusers_name(layer)) not in shapes:
+            problems.append(f"{tensor.name} is not a LoRA factor of any of its linear layers")
+        elif (other := layers[layer].setdefault(role, tensor)) is not tensor:
+            problems.append(f"{tensor.name} is for the same layer as {other.name}")
+    for layer, parts in layers.items():
+        problems += _misfits(parts, shapes[layer], config)
+    refuse_any(f"The adapter in {path} does not fit the model", problems)
+    layers.pop("lm_head", None)  # Generating video never uses it.
+    return {layer: _factors(layers[layer], config) for layer in sorted(layers)}
+
+
+def digest_of(factors: Mapping[str, Factors]) -> str:
+    digest = hashlib.sha256()
+    for layer, (up, down, gain) in factors.items():
+        digest.update(f"{layer} {gain!r} {up.dtype} {down.dtype} {down.shape}".encode())
+        digest.update(up.read() + down.read())
+    return digest.hexdigest()
+
+
+def _locate(source: str) -> Path:
+    """The adapter's safetensors file, or the folder of the export that holds it."""
+    path = Path(source).expanduser()
+    if not is_folder(str(path)):
+        if path.suffix in (".bin", ".pt", ".pth", ".ckpt"):
+            raise CannotServe(f"{source} is a pickle. {_NO_PICKLES}")
+        if path.is_file():
+            return path.absolute()
+        if path.suffix == ".safetensors" or not hub.is_on_hub(source):
+            raise CannotServe(f"There is no file or folder {source}")
+        path = hub.download(source, None, ["*.safetensors", _PEFT_CONFIG], f"hf download {source}")
+    if framework.export_config(path) is not None:
+        return path.absolute()
+    files = [path / name for name in _USUAL_FILES if (path / name).exists()]
+    if len(files := files or sorted(path.glob("*.safetensors"))) == 1:
+        return files[0].absolute()
+    if files:
+        raise CannotServe(f"{path} holds {len(files)} safetensors files; name one, as {files[0]}")
+    framework.refuse_training_checkpoint(path.absolute())
+    raise CannotServe(f"{path} holds no safetensors file. {_NO_PICKLES}")
+
+
+def _config_of(path: Path) -> _Config:
+    """diffusers keeps the config inside the file, and PEFT and the framework keep it beside it."""
+    folder = path if path.is_dir() else path.parent
+    metadata = {} if path.is_dir() else open_safetensors(path, "numpy").metadata() or {}
+    try:
+        values: dict[str, Any] = json.loads(metadata.get("lora_adapter_metadata", "{}"))
+        values = {key.removeprefix("transformer."): value for key, value in values.items()}
+        values = values or optional_json(folder / _PEFT_CONFIG)
+        config = _Config.model_validate(values or framework.export_config(folder) or {})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise CannotServe(f"{path}: its config's {problem['loc'][0]}: {problem['msg']}") from None
+    except (ValueError, AttributeError):
+        raise CannotServe(f"{path}: its lora_adapter_metadata is not a JSON object") from None
+    if re.match("pissa|olora|corda|loftq|lora_ga", str(config.init_lora_weights).lower()):
+        raise CannotServe(
+            f"{path} was trained with init_lora_weights={config.init_lora_weights}, which changes "
+            "the base model's weights; have PEFT convert it to a plain LoRA when it saves it"
+        )
+    if config.alora_invocation_tokens:
+        raise CannotServe(f"{path} has alora_invocation_tokens, and reelq runs only plain LoRA")
+    return config
+
+
+def layer_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of every linear layer that an adapter can change."""
+    config = architecture.transformer
+    hidden, inner, patch = config.hidden_size, config.intermediate_size, config.patch_latent_dim
+    queries, keys = (
+        heads * config.head_dim
+        for heads in (config.num_attention_heads, config.num_key_value_heads)
+    )
+    block = {}
+    for part, width in (("q", queries), ("k", keys), ("v", keys)):
+        block[f"self_attn.to_{part}"] = block[f"self_attn.add_{part}_proj"] = width, hidden
+    block["self_attn.to_out"] = block["self_attn.to_add_out"] = hidden, queries
+    for mlp in ("mlp", "mlp_moe_gen"):
+        block |= {f"{mlp}.up_proj": (inner, hidden), f"{mlp}.down_proj": (hidden, inner)}
+        if config.gated:
+            block[f"{mlp}.gate_proj"] = inner, hidden
+    shapes = {
+        f"layers.{layer}.{name}": shape
+        for layer in range(config.num_hidden_layers)
+        for name, shape in block.items()
+    }
+    if sound := config.sound_dim:
+        shapes |= {"audio_proj_in": (hidden, sound), "audio_proj_out": (sound, hidden)}
+    return shapes | {
+        "proj_in": (hidden, patch),
+        "proj_out": (patch, hidden),
+        "time_embedder.linear_1": (hidden, TIME_FEATURES),
+        "time_embedder.linear_2": (hidden, hidden),
+        "lm_head": (config.vocab_size, hidden),
+    }
+
+
+def _layer_and_role(tensor: StoredTensor) -> tuple[str, str]:
+    """The layer is named as in the adapter's config. Both are empty for any other tensor."""
+    for role, pattern in _ROLES.items():
+        if match := pattern.fullmatch(framework.unwrapped(tensor.name)):
+            return match[1], role
+    return "", ""
+
+
+def _misfits(
+    parts: Mapping[str, StoredTensor], shape: tuple[int, int], config: _Config
+) -> Iterator[str]:
+    if not ((up := parts.get("up")) and (down := parts.get("down"))):
+        yield f"{next(iter(parts.values())).name} lacks its {'lora_A' if up else 'lora_B'}"
+        return
+    rank = config.rank_of(_layer_and_role(down)[0]) or max([*down.shape[:1], 1])
+    for tensor, expected in ((down, [rank, shape[1]]), (up, [shape[0], rank])):
+        if tensor.shape != expected:
+            yield f"{tensor.name} has shape {tensor.shape}, not {expected}"
+        elif tensor.dtype not in WIDE_DTYPES:
+            yield f"{tensor.name} is {tensor.dtype}, not BF16, F16 or F32"
+    if (alpha := parts.get("alpha")) and not math.isfinite(_number(alpha)):
+        yield f"{alpha.name} is not one finite number"
+
+
+def _factors(parts: Mapping[str, StoredTensor], config: _Config) -> Factors:
+    up, down = parts["up"], parts["down"]
+    alpha = _number(parts["alpha"]) if "alpha" in parts else None
+    return Factors(up, down, config.gain(_layer_and_role(down)[0], down.shape[0], alpha))
+
+
+def _number(tensor: StoredTensor) -> float:
+    if math.prod(tensor.shape) != 1 or tensor.dtype not in ("BF16", *_NUMBERS):
+        return math.nan
+    # A bfloat16 is the upper half of a float32.
+    padding = b"\0\0" if tensor.dtype == "BF16" else b""
+    return float(struct.unpack(_NUMBERS.get(tensor.dtype, "<f"), padding + tensor.read())[0])
+
+
+def _by_pattern(
+    patterns: Mapping[re.Pattern[str], float] | None, layer: str, default: float | None
+) -> float | None:
+    """As in PEFT, the first pattern wins that matches the layer's name, or its last parts."""
+    parts = layer.split(".")
+    endings = [".".join(parts[start:]) for start in range(len(parts))]
+    for pattern, value in (patterns or {}).items():
+        if any(map(pattern.fullmatch, endings[:1] if pattern.pattern[:1] == "^" else endings)):
+            return value
+    return default

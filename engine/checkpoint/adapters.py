@@ -1,0 +1,69 @@
+"""Loads one rank's share of a pool's adapters, which then stay on the device."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ...spec.errors import CannotServe
+from ...spec.plan import GroupPlan
+from ..model.linear import Linear, LoadedAdapter, LowRank
+from ..model.transformer import Tower, blocks_of
+from ..parallel.mesh import Axis
+from .adapter_files import Factors, digest_of, read_adapter
+from .loading import Model
+from .names import block_sources, tower_sources
+from .weights import TensorSlice, read_factors
+
+
+def load_adapters(plan: GroupPlan, model: Model, tensor: Axis) -> dict[str, LoadedAdapter]:
+    """The card's adapters by their SHA-256."""
+    loaded = {}
+    for adapter in plan.card.adapters:
+        factors = read_adapter(Path(adapter.path), model.architecture)
+        text, generation = (
+            _updates(tower, factors, tensor, model.device)
+            for tower in (model.text, model.generation)
+        )
+        # Ranks restart after a fault, by when training may have saved another adapter there.
+        if digest_of(factors) != adapter.sha256:
+            raise CannotServe(
+                f"--lora {adapter.name}: {adapter.path} has changed since the worker started; "
+                "put it back, or restart the worker with --rebind"
+            )
+        loaded[adapter.sha256] = LoadedAdapter(text | generation, changes_text=bool(text))
+    return loaded
+
+
+def _updates(
+    tower: Tower, factors: Mapping[str, Factors], tensor: Axis, device: torch.device
+) -> dict[nn.Module, LowRank]:
+    blocks = (
+        (block, block_sources(block, layer, tensor)) for layer, block in enumerate(blocks_of(tower))
+    )
+    updates = {}
+    for owner, sources in ((tower, tower_sources(tower)), *blocks):
+        for name, slices in sources.items():
+            if any(each.layer in factors for each in slices):
+                layer = owner.get_submodule(name.removesuffix(".weight"))
+                dtype = (
+                    layer.dtype if isinstance(layer, Linear) else owner.get_parameter(name).dtype
+                )
+                updates[layer] = LowRank(
+                    *(each.to(device, dtype) for each in _fuse(slices, factors))
+                )
+    return updates
+
+
+def _fuse(slices: list[TensorSlice], factors: Mapping[str, Factors]) -> LowRank:
+    """One update for the projections of a fused layer, in which each changes only its own rows."""
+    ups, downs = [], []
+    for each in slices:
+        if each.layer in factors:
+            up, down = read_factors(factors[each.layer], each)
+            ups.append(up)
+            downs.append(down)
+        else:
+            ups.append(torch.empty(each.rows, 0))
+    return LowRank(torch.block_diag(*ups), torch.cat(downs))

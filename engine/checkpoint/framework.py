@@ -1,0 +1,97 @@
+"""What cosmos-framework, NVIDIA's trainer, writes: its exports and its names for tensors."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ...spec.architecture import Architecture
+from ...spec.errors import CannotServe
+from .files import StoredTensor, optional_json, shards, stored_tensors
+
+# PEFT, diffusers, ComfyUI and the framework each put their own wrappers' names in front.
+_WRAPPERS = re.compile(r"^((base_model|transformer|diffusion_model|model|net|language_model)\.)+")
+_RENAMED = [
+    (re.compile(rf"\b{theirs}\b"), ours)
+    for theirs, ours in {
+        r"([qkv])_proj_moe_gen": r"add_\1_proj",
+        r"o_proj_moe_gen": "to_add_out",
+        r"([qk])_norm_moe_gen": r"norm_added_\1",
+        r"([qkv])_proj": r"to_\1",
+        r"o_proj": "to_out",
+        r"([qk])_norm": r"norm_\1",
+        r"vae2llm": "proj_in",
+        r"llm2vae": "proj_out",
+        r"action2llm": "action_proj_in",
+        r"llm2action": "action_proj_out",
+        r"sound2llm": "audio_proj_in",
+        r"llm2sound": "audio_proj_out",
+        r"sound_modality_embed": "audio_modality_embed",
+        r"time_embedder\.mlp\.0": "time_embedder.linear_1",
+        r"time_embedder\.mlp\.2": "time_embedder.linear_2",
+    }.items()
+]
+# An export's config may set these differently from its base's.
+_POSITIONS = (
+    *("base_fps", "enable_fps_modulation"),
+    *("unified_3d_mrope_reset_spatial_ids", "unified_3d_mrope_temporal_modality_margin"),
+)
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def diffusers_name(name: str) -> str:
+    """The name that diffusers has for one of the transformer's tensors, whoever saved it."""
+    name = unwrapped(name)
+    for theirs, ours in _RENAMED:
+        name = theirs.sub(ours, name)
+    return name
+
+
+def export_config(folder: Path) -> dict[str, Any] | None:
+    """The settings that a model was trained with, or None if the folder is not an export."""
+    if any(folder.glob("*model_index.json")):
+        return None
+    model = optional_json(folder / "config.json").get("model")
+    config = model.get("config") if isinstance(model, dict) else None
+    return config if isinstance(config, dict) else None
+
+
+def export_files(folder: Path) -> list[Path]:
+    return shards(folder, "model")
+
+
+def export_tensors(folder: Path) -> list[StoredTensor]:
+    return [tensor for path in export_files(folder) for tensor in stored_tensors(path)]
+
+
+def export_architecture(folder: Path, base: Architecture) -> dict[str, Any]:
+    """The base's architecture, less the sound or actions that the fine-tune left out."""
+    shapes = {diffusers_name(tensor.name): tensor.shape for tensor in export_tensors(folder)}
+    trained = (export_config(folder) or {}).get("diffusion_expert_config") or {}
+    own = {key: trained[key] for key in _POSITIONS if key in trained}
+    domains, width = shapes.get("action_proj_out.bias.weight", (0, 0))
+    own |= {"action_gen": bool(width), "action_dim": width, "num_embodiment_domains": domains}
+    sound = base.sound if "audio_modality_embed" in shapes else None
+    return dict(base, transformer=dict(base.transformer) | own, sound=sound, fp8=None)
+
+
+def refuse_training_checkpoint(folder: Path) -> None:
+    """Its index is a pickle, and loading one runs whatever code it holds."""
+    patterns = "*.distcp", "model/*.distcp", "iter_*/model/*.distcp", "*/iter_*/model/*.distcp"
+    if shard := max((path for each in patterns for path in folder.glob(each)), default=None):
+        checkpoint = shard.parents[1] if shard.parent.name == "model" else shard.parent
+        run = next((each for each in checkpoint.parents if (each / "config.yaml").exists()), None)
+        run = run or Path("RUN_DIR")
+        command = [
+            *("python", "-m", "cosmos_framework.scripts.export_model"),
+            *("--checkpoint-path", checkpoint, "--config-file", run / "config.yaml"),
+            *("-o", run / "model"),
+        ]
+        raise CannotServe(
+            f"{folder} holds a training checkpoint, which reelq does not unpickle. Export it in "
+            f"cosmos-framework's environment, and give reelq {run / 'model'}:\n\n"
+            + shlex.join(map(str, command))
+        )
