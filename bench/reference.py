@@ -123,15 +123,21 @@ class Reference:
             for module in modules:
                 nn.Module.to(module, to)
 
+        def cast_outside_blocks(to: torch.dtype) -> None:
+            cast([*outer, vae], to)
+            # The pipeline gives its inputs the type of the transformer's first parameter.
+            for parameter in transformer.parameters(recurse=False):
+                parameter.data = parameter.data.to(to)
+
         hooks = []
         for layer in transformer.layers:
             hooks.append(layer.register_forward_pre_hook(lambda m, _: cast([m], torch.float32)))
             hooks.append(layer.register_forward_hook(lambda m, *_: cast([m], dtype)))
-        cast([*outer, vae], torch.float32)
+        cast_outside_blocks(torch.float32)
         try:
             yield
         finally:
-            cast([*outer, vae], dtype)
+            cast_outside_blocks(dtype)
             for hook in hooks:
                 hook.remove()
 
