@@ -285,6 +285,18 @@ def test_a_paused_job_resumes_with_the_same_bytes(queue, bench):
     assert bulk.timings.paused == pytest.approx(urgent.gpu_seconds, abs=0.05)
 
 
+@pytest.mark.parametrize(("deferrals", "paused"), [(2, True), (3, False)])
+def test_a_job_that_was_often_deferred_is_not_paused(queue, bench, deferrals, paused):
+    """Otherwise a few jobs that kill the ranks would use up its deferrals, and so fail it."""
+    bulk = queue.submit(priority="bulk")
+    queue.sql("UPDATE jobs SET deferrals = :deferrals", deferrals=deferrals)
+    bench.turn(2)
+    urgent = queue.submit(priority="interactive")
+    bulk = bench.attempt(bulk)
+    assert (bulk.status, bool(bulk.timings.paused)) == ("succeeded", paused)
+    assert bench.outcomes(urgent) == ["succeeded"] * paused
+
+
 def rollout(queue, **fields):
     """A policy of three chunks, of two steps each."""
     content = uploads.Content.of("default", io.BytesIO(image(pixels(1, 48, 32)[0])))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from time import monotonic
 
+from ...jobs.queue.transitions import MOST_DEFERRALS
 from ...spec.errors import GuardrailBlocked
 from ..attempt import Attempt
 from ..ranks.group import RankGroup
@@ -33,8 +34,11 @@ class OpenJob:
 
     @property
     def may_be_paused(self) -> bool:
-        is_bulk = self.lease.job.priority == "bulk"
-        return is_bulk and self.steps_left > 0 and self.owed_seconds <= self.lease.step_seconds
+        job = self.lease.job
+        # A paused job is deferred if the other job kills the ranks. That must never fail it.
+        if job.priority != "bulk" or job.deferrals > MOST_DEFERRALS // 2:
+            return False
+        return self.steps_left > 0 and self.owed_seconds <= self.lease.step_seconds
 
     def begin_chunk(self) -> None:
         attempt, inputs = self.attempt, next(self._inputs)
