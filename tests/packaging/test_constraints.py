@@ -1,6 +1,8 @@
-"""The pins for a GPU are the tested ones, apart from torch and what the guardrails add."""
+"""What is imported is declared, and the pins for a GPU are the tested ones."""
 
-from importlib.metadata import distributions
+import re
+import tomllib
+from importlib.metadata import distributions, packages_distributions
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,31 @@ def pins(name):
     lines = (ROOT / name).read_text().splitlines()
     pairs = (line.split("==") for line in lines if line and not line.startswith("#"))
     return {canonicalize_name(package): version for package, version in pairs}
+
+
+def test_every_library_that_the_package_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [names for extra, names in project["optional-dependencies"].items() if extra != "dev"]
+    declared = {
+        canonicalize_name(Requirement(line).name)
+        for lines in (project["dependencies"], *extras)
+        for line in lines
+    }
+    folders = {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"tests", "training"}
+    files = [
+        *ROOT.glob("*.py"),
+        *(file for name in folders for file in (ROOT / name).rglob("*.py")),
+    ]
+    statement = re.compile(r"^ *(?:import (\w+)[\w.]*(?: as \w+)?$|from (\w+)[\w.]* import )", re.M)
+    modules = {"".join(found) for file in files for found in statement.findall(file.read_text())}
+    providers = packages_distributions()
+    undeclared = {
+        module
+        for module in modules & providers.keys()
+        if not declared & set(map(canonicalize_name, providers[module]))
+    }
+    # torch brings the Triton that it needs, and only mypy imports the stubs.
+    assert undeclared - {"reelq", "triton"} == {"mypy_boto3_s3"}
 
 
 def test_only_torch_differs_on_a_gpu():
