@@ -4,6 +4,7 @@ BIN := $(abspath $(VENV))/bin
 # A machine with a GPU gets the torch that has run on one.
 CONSTRAINTS ?= constraints$(shell nvidia-smi -L >/dev/null 2>&1 && echo -gpu).txt
 INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 MYPY_TARGET ?= -p reelq
 
 .PHONY: setup demo test test-slow programs lint types chaos pins
@@ -34,10 +35,10 @@ demo: $(VENV)/.installed
 	@echo "For NVIDIA's Cosmos3-Nano you need a GPU with 48 GB or more; README.md has the steps."
 
 test: lint types programs
-	$(BIN)/pytest -m "not slow" $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 
 test-slow: programs
-	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 programs: setup
 	$(BIN)/python tests/support/programs.py

@@ -5,6 +5,7 @@ database drivers.
 """
 
 import gc
+import os
 import signal
 
 import pytest
@@ -15,6 +16,8 @@ pytest_plugins = ["support.service_fixtures"]
 def pytest_configure():
     # A shell's `&` makes children ignore Ctrl-C, and the commands that we start would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Threads that spin while idle would starve the other process that runs tests.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_collection_finish():
@@ -31,7 +34,7 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {needed} CUDA device(s); this machine has {found}")
 
 
-# The servers are shared by the whole run: a test that kills or freezes one brings it back.
+# All tests of a process share these servers, so a test that kills or freezes one brings it back.
 
 
 @pytest.fixture(scope="session")

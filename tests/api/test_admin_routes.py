@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from reelq.jobs.auth import keys
 from support.api import bearer, http_to, refusal
-from support.service import QUICK, SLOW, until
+from support.service import HELD, QUICK, until
 
 
 def metrics(http):
@@ -86,7 +86,7 @@ def test_a_drained_worker_finishes_its_job_and_the_bill_adds_up(new_site):
         (only,) = site.http.get("/admin/workers").json()["data"]
         return only
 
-    first = site.running(site.submit(SLOW))
+    first = site.running(site.submit(HELD))
     (held,) = worker()["replicas"][0]["jobs"]
     assert held["id"] == first["id"] and held["progress"]["step"] >= 1
     route = f"/admin/workers/{worker()['name']}"

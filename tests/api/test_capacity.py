@@ -214,7 +214,7 @@ def descriptors(count):
 def test_two_thousand_waiting_clients_cost_no_job_an_attempt(
     new_site, database, sockets, hard_limit
 ):
-    site = new_site("embedded")
+    site = new_site("embedded", fresh=True)
     with descriptors(8192):
         server = site.serve()
         process = psutil.Process(server.process.pid)

@@ -9,7 +9,7 @@ import pytest
 
 from reelq.media.gate import check_clip
 from support.commands import runner
-from support.service import SLOW, until
+from support.service import HELD, until
 
 pytestmark = pytest.mark.parametrize("deployment", ["embedded"])
 
@@ -63,14 +63,15 @@ def test_generate_refuses_with_a_reason(reelq, tmp_path, arguments, words):
 
 
 def test_generate_draws_a_bar_and_ctrl_c_cancels_the_job(live, tmp_path):
-    flags = [f"--{k.replace('_', '-')}={v}" for k, v in SLOW.items() if k != "prompt"]
-    command = [sys.executable, "-m", "reelq", "generate", "slow", "--url", live.url, *flags]
+    flags = [f"--{k.replace('_', '-')}={v}" for k, v in HELD.items() if k != "prompt"]
+    flags.insert(0, HELD["prompt"])
+    command = [sys.executable, "-m", "reelq", "generate", "--url", live.url, *flags]
     screen, terminal = pty.openpty()
     env = live.env | {"TERM": "xterm", "COLUMNS": "100"}
     with subprocess.Popen(command, stderr=terminal, cwd=tmp_path, env=env) as process:
         os.close(terminal)
         shown = bytearray()
-        until(lambda: shown.extend(os.read(screen, 65536)) or b" of 200" in shown)
+        until(lambda: shown.extend(os.read(screen, 65536)) or b" of 40" in shown)
         process.send_signal(signal.SIGINT)
         until(lambda: shown.extend(os.read(screen, 65536)) or b"is cancelled" in shown)
     os.close(screen)
@@ -95,7 +96,7 @@ def test_jobs_lists_shows_waits_downloads_and_deletes(live, reelq, tmp_path):
 
 
 def test_waiting_for_a_job_that_does_not_succeed_exits_with_1(live, reelq):
-    name = live.submit(SLOW)["id"]
+    name = live.submit(HELD)["id"]
     assert "still" in reelq("jobs", "wait", name, "--timeout", "0", status=1).err
     reelq("jobs", "cancel", name)
     assert json.loads(reelq("jobs", "wait", name, "--json", status=1).out)["status"] == "cancelled"

@@ -7,7 +7,7 @@ import pytest
 
 from reelq.client import ApiError, Client, JobFailed, Unreachable
 from support.receiver import Receiver, reply
-from support.service import QUICK, SLOW
+from support.service import HELD, QUICK
 
 embedded_only = pytest.mark.parametrize("deployment", ["embedded"])
 
@@ -43,7 +43,7 @@ def test_a_job_is_submitted_followed_saved_and_deleted(live, client, tmp_path):
 
 @embedded_only
 def test_a_wait_times_out_and_a_cancelled_job_leaves_no_file(client, tmp_path):
-    job = client.submit(**SLOW)
+    job = client.submit(**HELD)
     with pytest.raises(TimeoutError, match=job.id):
         client.wait(job, timeout=0.05)
     assert client.cancel(job).status == "cancelled"

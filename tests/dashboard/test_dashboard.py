@@ -11,7 +11,7 @@ from support import programs
 from support.actions import pixels, request_for
 from support.api import serving
 from support.samples import image
-from support.service import PATIENCE, QUICK, SLOW
+from support.service import HELD, PATIENCE, QUICK
 
 MARKUP = (
     "<img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script>"
@@ -19,6 +19,8 @@ MARKUP = (
 )
 PLAYS = "document.querySelector('.screen video')?.currentTime > 0"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +103,6 @@ def test_a_prompt_from_the_form_becomes_a_clip_that_plays(page, live):
     assert all(url.startswith((live.url, "data:")) for url in scripts)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("deployment", ["cluster"])  # There the files are on another origin.
 def test_a_jobs_actions_are_plotted_and_follow_its_clip(page, live):
     start = live.http.post("/uploads", files={"file": image(pixels(1, 48, 32)[0])}).json()["id"]
@@ -119,13 +120,13 @@ def test_a_jobs_actions_are_plotted_and_follow_its_clip(page, live):
 @embedded
 def test_a_job_is_watched_cancelled_and_retried(page, live):
     visit(page, live, "try")
-    generate(page, SLOW | dict(size="256x256"))
-    expect(page.locator(".screen")).to_contain_text(re.compile(r"Step [1-9]\d* of 200"))
+    generate(page, HELD)
+    expect(page.locator(".screen")).to_contain_text(re.compile(r"Step [1-9]\d* of 40"))
     seen = page.locator(".screen .steps").inner_text()
     expect(page.locator(".screen .steps")).not_to_have_text(seen)
 
     page.get_by_role("link", name="Workers").click()
-    expect(page.locator(".replica")).to_contain_text(re.compile(r"Step \d+ of 200"))
+    expect(page.locator(".replica")).to_contain_text(re.compile(r"Step \d+ of 40"))
     click(page, "Drain")
     try:
         expect(status(page)).to_have_text("Draining")

@@ -10,7 +10,7 @@ from reelq.jobs.upkeep.cleaner import clean
 from support.api import http_to, refusal
 from support.disks import fill, small_disk
 from support.queues import Queue
-from support.service import QUICK, SLOW, until
+from support.service import HELD, QUICK, until
 
 CLIP_BYTES = 1 << 20
 
@@ -72,7 +72,7 @@ def test_the_server_stops_restarts_and_goes_on_once_a_job_is_deleted(new_site, d
     server = site.start()
     done = site.succeeded(site.submit())
     next(disk.glob("clips/jobs/*/*")).write_bytes(bytes(8 * CLIP_BYTES))
-    running, waiting = site.running(site.submit(SLOW)), site.submit()
+    running, waiting = site.running(site.submit(HELD)), site.submit()
     submit_until_refused(site.http, disk)
     server.stop(signal.SIGINT)
     fill(disk)

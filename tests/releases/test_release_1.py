@@ -76,7 +76,7 @@ def files_of(folder):
 
 
 def test_todays_code_opens_all_that_release_1_stored(new_site, deployment, release_1, receiver):
-    site = new_site(deployment, lease_seconds=5, webhook_allow="127.0.0.1")
+    site = new_site(deployment, fresh=True, lease_seconds=5, webhook_allow="127.0.0.1")
     old = start(site, **release_1)
     keys = [
         re.search(r"rq_\w+", command(site, "keys", "create", *flags, **release_1))[0]

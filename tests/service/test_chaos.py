@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import random
-import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -20,6 +19,7 @@ from standardwebhooks import Webhook
 
 from reelq.client import Client, Manifest, ReelqError
 from reelq.jobs.errors import DatabaseAway
+from support.hooks import POISON
 from support.proxy import TcpProxy
 from support.receiver import Receiver
 from support.relay import StoreRelay
@@ -28,26 +28,12 @@ from support.service import PATIENCE, QUICK, SLOW, until
 JOBS = int(os.environ.get("REELQ_CHAOS_JOBS", 48))
 SEED = int(os.environ.get("REELQ_CHAOS_SEED", 1))
 LONG_FORM = JOBS >= 500
-CALM_SECONDS = 1.5 * max(1, JOBS / 500)
+CALM_SECONDS = max(1.5, JOBS / 150)
 """The longest pause between two faults of a series. Without pauses, a long run would take hours."""
 LEASE = 3
 ROWS = 8
 ATTEMPTS = 8
 """Enough for the unluckiest job, so that any failure of a sound one is a fault of ours."""
-# Each rank loads this as its `sitecustomize`, and dies as soon as it is given one prompt.
-POISON = """
-import os, sys
-
-if "reelq.worker.ranks.main" in sys.orig_argv:
-    from reelq.worker.ranks.messages import Begin, Channel
-
-    def receive(self, receive=Channel.receive):
-        if isinstance(message := receive(self), Begin) and message.recipe.prompt == "Poison":
-            os._exit(70)
-        return message
-
-    Channel.receive = receive
-"""
 
 pytestmark = pytest.mark.slow
 
@@ -175,7 +161,7 @@ class Chaos:
         self._store_fault("full", chance)
 
     def poisoned_job(self, chance):
-        request = QUICK | {"prompt": "Poison", "priority": chance.choice(["interactive", "bulk"])}
+        request = QUICK | {"prompt": POISON, "priority": chance.choice(["interactive", "bulk"])}
         key = {"Idempotency-Key": f"poison {len(self.poisoned)}"}
         job = insist(self.site, "POST", "/jobs", json=request, headers=key).json()
         self.poisoned.append(job["id"])
@@ -270,13 +256,18 @@ def insist(site, method, path, **options):
     return until(answer, f"{method} {path}")
 
 
+def queued(site):
+    return sql(site, "SELECT count(*) FROM jobs WHERE status = 'queued'")[0][0]
+
+
 def submit_all(site, webhook_url, faults, enough):
     """Submit at least JOBS, and until the faults end. Returns whether each id was cancelled."""
     chance, cancelled = random.Random(SEED), {}
     while not faults.done():
         if len(cancelled) >= JOBS:
             enough.set()
-        request = QUICK | {"num_inference_steps": 20, "seed": chance.randrange(10)}
+        seed = chance.randrange(10)
+        request = QUICK | {"num_inference_steps": 20 if seed == 0 else 2, "seed": seed}
         request |= {"priority": chance.choice(["bulk", "bulk", "normal", "interactive"])}
         key = {"Idempotency-Key": str(len(cancelled))}
         answer = insist(
@@ -284,14 +275,14 @@ def submit_all(site, webhook_url, faults, enough):
         )
         assert answer.status_code == 202, answer.text
         id, cancel = answer.json()["id"], chance.random() < 0.1
-        time.sleep(chance.uniform(0, 0.3 if cancel else 0.1))
+        time.sleep(chance.uniform(0, 0.3) if cancel else 0)
         cancelled[id] = cancel and insist(site, "POST", f"/jobs/{id}/cancel").status_code == 200
-        until(lambda: len(insist(site, "GET", "/jobs?status=queued").json()["data"]) < 20)
+        if len(cancelled) % 10 == 0:
+            until(lambda: queued(site) < 20 or time.sleep(0.2), "room in the queue", 900)
     return cancelled
 
 
-def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(POISON)
+def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed):
     with (
         StoreRelay(seaweed) as store,
         TcpProxy(postgres.port) as proxy,
@@ -305,7 +296,6 @@ def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed, tmp_path):
             max_attempts=ATTEMPTS,
             retention_days=1,
             AWS_ENDPOINT_URL=store.url,
-            PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
         )
         site.migrate()  # The test's own connections are made now, and so bypass the proxy.
         site.env["REELQ_DATABASE_URL"] = proxy.url_for(site.env["REELQ_DATABASE_URL"])
@@ -383,18 +373,20 @@ def at_rest(site):
 
 
 @pytest.mark.parametrize("deployment", ["cluster", "embedded"][: 1 + LONG_FORM])
-def test_memory_descriptors_and_files_level_off(live):
+def test_memory_descriptors_and_files_level_off(new_site, deployment):
     """Half of the jobs are cancelled: while they denoise, or while they are decoded and encoded."""
+    site = new_site(deployment, fresh=True)
+    site.start()
     victims = [SLOW | {"size": "32x32"}, QUICK | {"size": "64x64", "num_frames": 201}]
     samples = []
     for _ in range(4):
         for number in range(JOBS // 4):
-            victim = live.submit(victims[number % 2], prompt=f"Victim {len(samples)} {number}")
-            survivor = live.submit(prompt=f"Survivor {len(samples)} {number}")
-            live.when(victim, lambda job: job["progress"]["step"])
-            assert live.http.post(f"/jobs/{victim['id']}/cancel").status_code == 200
-            live.succeeded(survivor)
-        samples.append(at_rest(live))
+            victim = site.submit(victims[number % 2], prompt=f"Victim {len(samples)} {number}")
+            survivor = site.submit(prompt=f"Survivor {len(samples)} {number}")
+            site.when(victim, lambda job: job["progress"]["step"])
+            assert site.http.post(f"/jobs/{victim['id']}/cancel").status_code == 200
+            site.succeeded(survivor)
+        samples.append(at_rest(site))
     print(f"\nafter each {JOBS // 2} jobs:", *samples, sep="\n")
     halfway, end = samples[1], samples[3]
     assert end["service MB"] < halfway["service MB"] * 1.03

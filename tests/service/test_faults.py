@@ -1,18 +1,18 @@
-"""One cluster, one fault after another. Each test leaves it healthy."""
+"""One cluster, one fault after another. Each test begins with it healthy."""
 
 import hashlib
 import resource
 import signal
 import time
 
+import psutil
 import pytest
 
 from support.relay import StoreRelay
-from support.service import QUICK, SLOW, until
+from support.service import HELD, QUICK, until
 from support.service_fixtures import logs_on_failure, make_site
 
 LEASE = 3
-LONG = SLOW | {"size": "64x64", "num_frames": 9, "seed": 1}
 
 
 @pytest.fixture(scope="module")
@@ -27,30 +27,32 @@ def cluster(request, store):
         request, "cluster", lease_seconds=LEASE, max_attempts=2, AWS_ENDPOINT_URL=store.url
     )
     try:
-        yield site, site.start()
+        site.start()
+        yield site
     finally:
         site.close()
 
 
 @pytest.fixture
-def site(request, cluster, store):
-    site, worker = cluster
-    until(lambda: site.http.get("/health").is_success, "a healthy service")
-    with logs_on_failure(request, [site]):
-        yield site
+def site(request, cluster, worker, store):
+    until(lambda: cluster.http.get("/health").is_success, "a healthy service")
+    with logs_on_failure(request, [cluster]):
+        yield cluster
     store.fault = None
     worker.thaw()
 
 
 @pytest.fixture
 def worker(cluster):
-    return cluster[1]
+    """The running worker, or a new one if an earlier test has stopped it."""
+    running = [each for each in cluster.commands if each.running and "worker" in each.process.args]
+    return running[0] if running else cluster.worker().ready()
 
 
-@pytest.fixture(scope="module")
-def undisturbed(cluster):
-    """The checksum of LONG from a fresh worker."""
-    return cluster[0].succeeded(cluster[0].submit(LONG))["output"]["sha256"]
+@pytest.fixture
+def undisturbed(site):
+    """The checksum of HELD before the test's fault."""
+    return site.succeeded(site.release(site.submit(HELD)))["output"]["sha256"]
 
 
 def meet(store, fault, site):
@@ -78,9 +80,9 @@ def cause_of_ill_health(site):
 def test_a_dead_rank_restarts_the_group_and_the_retry_gives_the_same_clip(
     site, worker, undisturbed
 ):
-    job = site.running(site.submit(LONG))
+    job = site.running(site.submit(HELD))
     worker.ranks[0].kill()
-    job = site.succeeded(job)
+    job = site.succeeded(site.release(job))
     assert (job["attempts"], site.outcomes(job)) == (2, ["failed", "succeeded"])
     assert job["output"]["sha256"] == undisturbed
 
@@ -88,15 +90,15 @@ def test_a_dead_rank_restarts_the_group_and_the_retry_gives_the_same_clip(
 def test_a_job_that_keeps_killing_its_ranks_fails_and_costs_a_paused_one_nothing(
     site, worker, undisturbed
 ):
-    bulk = site.running(site.submit(LONG, priority="bulk"))
-    poison = site.submit(SLOW, priority="interactive")
+    bulk = site.running(site.submit(HELD, priority="bulk"))
+    poison = site.submit(HELD, priority="interactive")
     for attempt in (1, 2):
         site.when(poison, lambda job, n=attempt: job["attempts"] == n and job["progress"]["step"])
         worker.ranks[0].kill()
     error = site.ended(poison)["error"]
     assert error["code"] == "ranks_lost"
     assert error["message"].startswith("Gave up after attempt 2. Rank 0 was killed by signal 9")
-    bulk = site.succeeded(bulk)
+    bulk = site.succeeded(site.release(bulk))
     assert (bulk["attempts"], bulk["output"]["sha256"]) == (1, undisturbed)
     assert site.outcomes(bulk)[0] == "handed_back"
 
@@ -108,7 +110,7 @@ def test_out_of_memory_fails_the_job_with_advice_and_spares_the_next(site, worke
     job = site.ended(site.submit(size="720p", num_frames=401))
     assert (job["error"]["code"], job["attempts"]) == ("out_of_memory", 1)
     assert "1280x720 with 401 frames does not fit" in job["error"]["message"]
-    assert site.succeeded(site.submit(LONG))["output"]["sha256"] == undisturbed
+    assert site.succeeded(site.release(site.submit(HELD)))["output"]["sha256"] == undisturbed
 
 
 def test_a_worker_frozen_inside_a_transaction_loses_its_job_and_records_nothing(site, worker):
@@ -180,15 +182,15 @@ def test_jobs_run_without_redis_and_wake_ups_resume_with_it(site, redis_server, 
 
 
 def test_the_api_may_die_while_a_job_runs(site):
-    job = site.running(site.submit(LONG))
+    job = site.running(site.submit(HELD))
     [api] = [each for each in site.commands if each.running and "api" in each.process.args]
     api.kill()
     site.api().ready()
-    assert site.outcomes(site.succeeded(job)) == ["succeeded"]
+    assert site.outcomes(site.succeeded(site.release(job))) == ["succeeded"]
 
 
 def test_after_three_failed_jobs_a_worker_claims_nothing_until_its_self_test_passes(site, worker):
-    process, unlimited = worker.ranks[0].parent(), resource.RLIM_INFINITY
+    process, unlimited = psutil.Process(worker.process.pid), resource.RLIM_INFINITY
     process.rlimit(resource.RLIMIT_FSIZE, (100, unlimited))  # No clip can be written.
     try:
         for _ in range(2):
@@ -204,8 +206,12 @@ def test_after_three_failed_jobs_a_worker_claims_nothing_until_its_self_test_pas
 
 
 def test_sigterm_lets_a_job_finish_and_claims_no_other(site, worker):
-    running, waiting = site.running(site.submit(LONG)), site.submit()
-    assert worker.stop(signal.SIGTERM) == 0
+    running, waiting = site.running(site.submit(HELD)), site.submit()
+    worker.process.send_signal(signal.SIGTERM)
+    worker.says("Stopping; running jobs have")
+    site.release(running)
+    assert worker.exit_status() == 0
     assert site.outcomes(site.succeeded(running)) == ["succeeded"]
     assert site.get(waiting)["attempts"] == 0
     assert "none is running" in cause_of_ill_health(site)
+    site.http.post(f"/jobs/{waiting['id']}/cancel")

@@ -11,9 +11,7 @@ import numpy as np
 import psutil
 
 from support.engines import SMALL, load_engine, render
-from support.service import MODEL, READY, SLOW, until
-
-LONG = SLOW | {"size": "64x64", "num_frames": 9, "seed": 1}
+from support.service import HELD, MODEL, READY, SLOW, until
 
 
 def moment(job, name):
@@ -73,7 +71,7 @@ def step_held_up(site):
 
 
 def test_cancelling_frees_the_ranks_within_a_step_and_leaves_no_file(live):
-    job = live.running(live.submit(SLOW))
+    job = live.running(live.submit(HELD))
     with step_held_up(live) as worker:
         ranks = worker.ranks
         until(lambda: live.get(job)["progress"] == live.get(job, wait=0.7)["progress"])
@@ -97,10 +95,11 @@ def test_a_flood_of_interactive_jobs_does_not_starve_a_paused_one(live):
 
 
 def test_an_interactive_job_pauses_a_bulk_one_which_then_gives_the_same_bytes(live):
-    undisturbed = live.succeeded(live.submit(LONG, priority="bulk"))
-    bulk = live.running(live.submit(LONG, priority="bulk"))
+    undisturbed = live.succeeded(live.release(live.submit(HELD, priority="bulk")))
+    bulk = live.running(live.submit(HELD, priority="bulk"))
     normal, urgent = live.submit(), live.submit(priority="interactive")
-    bulk, normal, urgent = map(live.succeeded, (bulk, normal, urgent))
+    urgent, bulk = live.succeeded(urgent), live.succeeded(live.release(bulk))
+    normal = live.succeeded(normal)
     assert moment(urgent, "finished_at") < moment(bulk, "finished_at")
     assert moment(urgent, "started_at") < moment(normal, "started_at")
     assert bulk["timings"]["paused"] > 0 and undisturbed["timings"]["paused"] is None

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from support.service import MODEL, QUICK, READY, SLOW, is_gone, until
+from support.service import HELD, MODEL, QUICK, READY, is_gone, until
 
 # The hub's client downloads on a pool of threads, as this does.
 ENDLESS_DOWNLOAD = """
@@ -29,7 +29,7 @@ def test_the_embedded_queue_survives_every_kind_of_stop(new_site):
     site = new_site("embedded", lease_seconds=3600, grace_seconds=1)
     server = site.serve().ready()
     done = site.succeeded(site.submit())
-    job = site.submit(SLOW, size="256x256")
+    job = site.submit(HELD)
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
         site.running(job)
         ranks = server.ranks
@@ -64,7 +64,7 @@ def test_the_embedded_deployment_needs_no_drivers_and_takes_jobs_before_its_work
 
 
 def test_a_data_folder_and_a_port_take_one_server_each(new_site, tmp_path):
-    site = new_site("embedded")
+    site = new_site("embedded", fresh=True)
     api = site.api().ready()
     assert not any(
         "libtorch" in each.path for each in psutil.Process(api.process.pid).memory_maps()

@@ -6,13 +6,13 @@ import av
 import numpy as np
 
 from support.engines import SMALL, load_engine, render
-from support.service import MODEL, SLOW, is_gone, until
+from support.service import HELD, MODEL, is_gone, until
 
 
 def test_a_parallel_layout_makes_the_single_rank_clip_also_after_losing_a_rank(new_site):
     site = new_site("embedded")
     server = site.start("--tensor-parallel-size", 2)
-    cancelled, first_ranks = site.running(site.submit(SLOW)), server.ranks
+    cancelled, first_ranks = site.running(site.submit(HELD)), server.ranks
     site.http.post(f"/jobs/{cancelled['id']}/cancel")
     jobs = [site.succeeded(site.submit(SMALL, seed=7, lossless=True))]
     assert server.ranks == first_ranks and len(first_ranks) == 2
@@ -34,7 +34,7 @@ def test_a_parallel_layout_makes_the_single_rank_clip_also_after_losing_a_rank(n
 def test_two_replicas_share_a_queue_and_pause_only_when_neither_is_free(new_site):
     site = new_site("cluster")
     worker = site.start("--replicas", 2, "--pool", "default", "--pool", "lent")
-    endless = SLOW | {"size": "256x256", "priority": "bulk"}
+    endless = HELD | {"priority": "bulk"}
     first = site.running(site.submit(endless))
     site.succeeded(site.submit(priority="interactive", pool="lent"))
     site.succeeded(site.submit(priority="interactive"))

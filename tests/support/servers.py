@@ -34,10 +34,12 @@ def free_port():
     """A free port whose number plus 10,000, which SeaweedFS also takes, is free too.
 
     Both lie below the ephemeral range, so no outgoing connection takes one while its server
-    is down.
+    is down. Each of pytest-xdist's processes has ports of its own.
     """
+    process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     while True:
-        port = random.SystemRandom().randrange(12_000, 22_000)
+        port = random.SystemRandom().randrange(12_000 + process, 22_000, processes)
         if port in _ports_given:
             continue
         with contextlib.suppress(OSError), socket.socket() as low, socket.socket() as high:

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from reelq.jobs.db.database import open_database
 from reelq.jobs.settings import Settings
 
+from . import forks, hooks
 from .servers import free_port
 
 PATIENCE = 120
@@ -23,7 +24,9 @@ READY = "Application startup complete."
 MODEL = "random:tiny"
 QUICK = dict(prompt="A robot stacks boxes.", size="32x32", num_frames=5, num_inference_steps=2)
 SLOW = QUICK | dict(size="128x128", num_frames=33, num_inference_steps=200)
-"""Runs for many seconds, in short steps."""
+"""Runs for many seconds, in short steps. `HELD` is cheaper and surer, wherever ranks are forked."""
+HELD = QUICK | dict(prompt=hooks.HELD_PROMPT, num_inference_steps=40, seed=1)
+"""Keeps stepping, ever more slowly, and does not end before `site.release(job)`."""
 
 
 def until(condition, what="a condition", seconds=PATIENCE):
@@ -42,12 +45,18 @@ def is_gone(process):
 
 
 class Command:
-    """A running `reelq` command, whose output goes to a file."""
+    """A running `reelq` command, whose output goes to a file.
 
-    def __init__(self, arguments, env, folder, log):
-        self._log = log
+    It is forked, unless it sets a variable such as PYTHONPATH or is to be a `fresh` interpreter.
+    """
+
+    def __init__(self, arguments, env, folder, log, fresh=False):
+        self._log, self._forked = log, forks.can_fork(env) and not fresh
+        start = (
+            functools.partial(forks.Forked, forks.server()) if self._forked else subprocess.Popen
+        )
         with log.open("wb") as file:
-            self.process = subprocess.Popen(
+            self.process = start(
                 [sys.executable, "-m", "reelq", *map(str, arguments)],
                 env=env,
                 cwd=folder,
@@ -66,9 +75,9 @@ class Command:
 
     @property
     def ranks(self):
-        return [
-            child for child in psutil.Process(self.process.pid).children() if not is_gone(child)
-        ]
+        pid = self.process.pid
+        ranks = forks.ranks_of(pid) if self._forked else psutil.Process(pid).children()
+        return [rank for rank in ranks if not is_gone(rank)]
 
     def says(self, text):
         until(lambda: text in self.log or not self.running, repr(text))
@@ -105,11 +114,11 @@ class Site:
     """One installation. Without `servers` it is the embedded deployment.
 
     `servers` is (postgres, redis, seaweed). Settings are given by their lower-case names, such as
-    `lease_seconds=2`, and other variables in upper case.
+    `lease_seconds=2`, and other variables in upper case. With `fresh`, no command is forked.
     """
 
-    def __init__(self, folder, servers=None, **settings):
-        self.folder, self.servers = Path(folder), servers
+    def __init__(self, folder, servers=None, fresh=False, **settings):
+        self.folder, self.servers, self.fresh = Path(folder), servers, fresh
         self.temporary = self.folder / "tmp"
         self.temporary.mkdir(parents=True)
         self.port = free_port()
@@ -123,6 +132,7 @@ class Site:
         self.commands = []
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("REELQ_", "AWS_"))}
         self.env |= {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""}
+        self.env |= {hooks.GATES: str(self.folder)}
         self.env |= _variables(data_dir=self.folder / "data")
         if servers:
             postgres, redis, seaweed = servers
@@ -137,7 +147,7 @@ class Site:
         """Start any command. It is killed when the site closes."""
         log = self.folder / f"{len(self.commands)}-{arguments[0]}.log"
         self.commands.append(
-            Command(arguments, self.env | _variables(**settings), self.folder, log)
+            Command(arguments, self.env | _variables(**settings), self.folder, log, self.fresh)
         )
         return self.commands[-1]
 
@@ -185,6 +195,11 @@ class Site:
         assert job["status"] == "running", job
         return job
 
+    def release(self, job):
+        """Let a `HELD` job run to its end."""
+        (self.folder / job["id"]).touch()
+        return job
+
     def ended(self, job):
         return until(lambda: (now := self.get(job, wait=10))["finished_at"] and now, "the result")
 
@@ -194,13 +209,18 @@ class Site:
         return job
 
     def wait_for_wake_ups(self):
-        """Until jobs start well before the next poll, which comes a second after the last job."""
+        """Until two jobs in a row each send a wake-up that reaches the replica."""
 
-        def starts_at_once():
+        def wake_ups():
+            return sum(command.log.count(hooks.WOKEN) for command in self.commands)
+
+        def wakes_the_replica():
             until(lambda: self.sql("SELECT 1 FROM replicas WHERE state = 'idle'"))
-            return self.succeeded(self.submit())["timings"]["queued"] < 0.2
+            before = wake_ups()
+            self.succeeded(self.submit())
+            return wake_ups() > before
 
-        until(lambda: starts_at_once() and starts_at_once(), "wake-ups")
+        until(lambda: wakes_the_replica() and wakes_the_replica(), "wake-ups")
 
     def download(self, job):
         return self.http.get(self.get(job)["output"]["url"]).raise_for_status().content

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from support.samples import frames_of, image
-from support.service import SLOW
+from support.service import HELD
 from support.service_fixtures import cluster_is_slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -58,7 +58,7 @@ def test_paging_misses_nothing_even_while_deleting(client, order):
 
 @embedded
 def test_a_job_without_a_clip_is_polled_as_failed_with_a_string_code(client, live):
-    video = client.videos.create(prompt="Long", extra_body=SLOW)
+    video = client.videos.create(prompt="Long", extra_body=HELD)
     with pytest.raises(openai.NotFoundError, match="ask again"):
         client.videos.download_content(video.id)
     live.running({"id": video.id})

@@ -1,0 +1,72 @@
+"""What tests add to forked commands and ranks, to steer and watch them without a clock."""
+
+import logging
+import os
+import time
+from pathlib import Path
+
+HELD_PROMPT = "A robot waits at a gate."
+POISON = "A prompt that kills the rank which is given it."
+GATES = "TEST_GATES"
+"""The variable that names a folder. A file there, named after a held job, releases that job."""
+WOKEN = "A wake-up has reached the replica"
+
+
+def install():
+    _use_one_thread()
+    _hold_jobs()
+    _die_of_poison()
+    _log_wake_ups()
+
+
+def _use_one_thread():
+    """A tiny model gains nothing from more, and on a busy machine they wait for each other."""
+    import torch
+
+    torch.set_num_threads(1)
+    torch.set_num_threads = lambda _: None
+
+
+def _hold_jobs():
+    """Each step of a held job first sleeps for longer than the last one, until it is released.
+
+    The job still steps, so it can be paused and cancelled. But it uses no CPU meanwhile, and its
+    40 steps would outlast any test's patience.
+    """
+    from reelq.worker.ranks.handler import Handler
+    from reelq.worker.ranks.messages import Step
+
+    def run(handler, command, run=Handler.run):
+        if (
+            isinstance(command, Step)
+            and HELD_PROMPT in (chain := handler._chains[command.key]).recipe.prompt
+        ):
+            gate = Path(os.environ[GATES], command.key.rpartition("-")[0])
+            deadline = time.monotonic() + 0.03 * 1.2**chain.steps
+            while time.monotonic() < deadline and not gate.exists():
+                time.sleep(0.01)
+        return run(handler, command)
+
+    Handler.run = run
+
+
+def _die_of_poison():
+    from reelq.worker.ranks.handler import Handler
+    from reelq.worker.ranks.messages import Begin
+
+    def run(handler, command, run=Handler.run):
+        if isinstance(command, Begin) and command.recipe.prompt == POISON:
+            os._exit(70)
+        return run(handler, command)
+
+    Handler.run = run
+
+
+def _log_wake_ups():
+    from reelq.worker.replica import Replica
+
+    def wake(replica, wake=Replica.wake):
+        wake(replica)
+        logging.getLogger("reelq.tests").info(WOKEN)
+
+    Replica.wake = wake
