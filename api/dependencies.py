@@ -46,11 +46,6 @@ async def _admin(caller: Caller) -> Identity:
     return caller
 
 
-async def require_admin(request: Request) -> Identity:
-    """`Admin` as a function, for a route that catches the refusal and answers it itself."""
-    return await _admin(await _Bearer()(request))
-
-
 async def _service(request: HTTPConnection) -> JobService:
     service: JobService = request.app.state.service
     return service

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, Response
 
 from ...jobs.auth.keys import Unauthorized
-from ...jobs.errors import Forbidden, NotFound
-from ..dependencies import require_admin
+from ...jobs.errors import NotFound
+from ..dependencies import identify
 from ..errors import error_response
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
@@ -35,8 +35,8 @@ async def page(request: Request) -> Response:
     """
     status, headers = 200, _HEADERS
     try:
-        await require_admin(request)
-    except (Unauthorized, Forbidden) as error:
+        await identify(request)
+    except Unauthorized as error:
         status = error_response(request.scope, error).status_code
         headers = _HEADERS | {"WWW-Authenticate": "Bearer"}
     return Response(_FILES["index.html"].read_bytes(), status, headers, "text/html")

@@ -9,7 +9,7 @@ export const key = {
   forget: () => sessionStorage.removeItem("reelq-key"),
 };
 
-/** Announces `refused` when the key is not good enough, and `changed` after an action. */
+/** Announces `refused` when the key is not valid, and `changed` after an action. */
 export const events = new EventTarget();
 
 export function useEvent(target, name, listener) {
@@ -22,8 +22,10 @@ export function useEvent(target, name, listener) {
 /** A path whose values are escaped: path`jobs/${id}`. */
 export const path = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 
+/** Empty values are left out, and a list repeats its name. */
 export function query(values) {
-  const text = new URLSearchParams(Object.entries(values).filter(([, value]) => value)).toString();
+  const pairs = Object.entries(values).flatMap(([name, each]) => [each].flat().map((value) => [name, value]));
+  const text = new URLSearchParams(pairs.filter(([, value]) => value)).toString();
   return text && `?${text}`;
 }
 
@@ -39,8 +41,8 @@ export async function get(url, init = {}) {
   }
   if (response.ok) return body;
   const error = new Error(body.error?.message ?? `HTTP ${response.status}`);
-  error.refused = response.status === 401 || (response.status === 403 && !init.method);
-  if (error.refused) events.dispatchEvent(new CustomEvent("refused", { detail: error }));
+  error.status = response.status;
+  if (error.status === 401) events.dispatchEvent(new CustomEvent("refused", { detail: error }));
   throw error;
 }
 
@@ -81,6 +83,6 @@ export function usePolled(url, seconds = 2) {
       wanted = false;
       clearTimeout(timer);
     };
-  }, [url, round]);
-  return state;
+  }, [url, round, seconds]);
+  return state.url === url ? state : {};
 }

@@ -21,6 +21,9 @@ const PLACES = {
   },
 };
 
+// The other places show the whole service, which only an admin key may see.
+const OPEN_TO_TENANTS = ["batches", "jobs"];
+
 const Logo = () =>
   html`<span class="logo"><img src="dashboard/static/logo.svg" alt="" />reelq</span>`;
 
@@ -28,7 +31,7 @@ const Logo = () =>
 function route() {
   const [, place, id, search] = location.hash.match(/^#\/([^/?]*)\/?([^?]*)\??(.*)/) ?? [];
   const params = Object.fromEntries(new URLSearchParams(search));
-  return { place: Object.hasOwn(PLACES, place) ? place : "overview", id, params };
+  return { place, id, params };
 }
 
 /** The API's messages put commands between backticks. */
@@ -39,11 +42,13 @@ const Unserved = ({ message }) => html`
   <//>
 `;
 
-function Dashboard() {
-  const [{ place, id, params }, setRoute] = useState(route);
+function Dashboard({ admin }) {
+  const [{ place: asked, id, params }, setRoute] = useState(route);
+  const places = admin ? Object.keys(PLACES) : OPEN_TO_TENANTS;
+  const place = places.includes(asked) ? asked : places[0];
   useEvent(window, "hashchange", () => setRoute(route()));
   const { name, All, One } = PLACES[place];
-  const unserved = usePolled("admin/workers", 3).data?.unserved ?? [];
+  const unserved = usePolled(admin && "admin/workers", 3).data?.unserved ?? [];
   useEffect(() => {
     document.title = `${name} · reelq`;
     scrollTo(0, 0);
@@ -56,10 +61,10 @@ function Dashboard() {
     <aside>
       <${Logo} />
       <nav aria-label="Sections">
-        ${Object.entries(PLACES).map(
-          ([each, { name, icon }]) => html`
+        ${places.map(
+          (each) => html`
             <a href=${link(each)} aria-current=${each === place}>
-              <svg viewBox="0 0 24 24" aria-hidden="true"><path d=${icon} /></svg>${name}
+              <svg viewBox="0 0 24 24" aria-hidden="true"><path d=${PLACES[each].icon} /></svg>${PLACES[each].name}
             </a>
           `,
         )}
@@ -71,7 +76,7 @@ function Dashboard() {
     </aside>
     <main key=${`${place}/${id}`}>
       ${unserved.map((each) => html`<${Unserved} key=${each.pool} message=${each.message} />`)}
-      <${(id && One) || All} id=${id} params=${params} />
+      <${(id && One) || All} id=${id} params=${params} admin=${admin} />
     </main>
   `;
 }
@@ -86,25 +91,29 @@ function SignIn({ refusal, onKey }) {
     <form class="card sign-in" onSubmit=${submit}>
       <${Logo} />
       <label>
-        Admin key
+        API key
         <input name="key" type="password" required autofocus pattern="[ -~]*" autocomplete="current-password" />
       </label>
       ${key.get() && html`<${Notice} kind="failed">${refusal.message}<//>`}
       <button class="primary">Sign in</button>
-      <small><code>reelq keys create --admin</code> makes one. It stays in this tab.</small>
+      <small>A tenant's key shows its own work, and an admin key all. It stays in this tab.</small>
     </form>
   `;
 }
 
 function App() {
-  const [{ admitted, refusal }, setState] = useState({});
+  const [{ admitted, admin, refusal }, setState] = useState({});
   useEvent(events, "refused", (event) => setState({ refusal: event.detail }));
   // Through an outage too: the views say what is wrong, and recover by themselves.
-  const admit = (answer) => answer.refused || setState({ admitted: true });
+  function admit(answer) {
+    if (answer.status === 401) return;
+    setState({ admitted: true, admin: answer.status !== 403 });
+    if (answer instanceof Error && answer.status !== 403) setTimeout(knock, 3000);
+  }
   const knock = () => void get("admin/workers").then(admit, admit);
   useEffect(knock, []);
   if (refusal) return html`<${SignIn} refusal=${refusal} onKey=${knock} />`;
-  return admitted && html`<${Dashboard} />`;
+  return admitted && html`<${Dashboard} admin=${admin} />`;
 }
 
 render(html`<${App} />`, document.getElementById("app"));

@@ -11,7 +11,7 @@ export const verdict = (job) =>
 export const jobLink = (id) => link(path`jobs/${id}`);
 
 /** Each poll signs the link afresh. Keeping the first until it fails spares a reload each time. */
-function Media({ output, fragment = "", ...attributes }) {
+export function Media({ output, fragment = "", ...attributes }) {
   const [held, setHeld] = useState({ url: output.url });
   const fail = () =>
     setHeld(held.renewed || held.url === output.url ? {} : { url: output.url, renewed: true });
@@ -48,15 +48,14 @@ export const Poster = ({ job }) => html`
   </div>
 `;
 
-export const Gallery = ({ jobs, names = [], strip }) => html`
-  <div class="gallery ${strip ? "strip" : ""}">
+export const Gallery = ({ jobs }) => html`
+  <div class="gallery strip">
     ${jobs.map(
-      (job, index) => html`
+      (job) => html`
         <a key=${job.id} href=${jobLink(job.id)}>
           <${Poster} job=${job} />
           ${verdict(job) !== "succeeded" && html`<${Badge} status=${verdict(job)} />`}
           <span class="line">${text(job.request.prompt)}</span>
-          ${names[index] && html`<small class="line">${names[index]}</small>`}
         </a>
       `,
     )}

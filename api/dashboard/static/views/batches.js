@@ -1,6 +1,5 @@
 // Batches with their progress, and one batch with its clips.
 import { path, query, usePolled } from "../api.js";
-import { Gallery } from "../clips.js";
 import { ago, amount, count, duration, moment, percent, plural, words } from "../format.js";
 import { html } from "../html.js";
 import {
@@ -14,17 +13,10 @@ import {
   Page,
   Pager,
   Table,
-  Tabs,
   Tile,
   link,
 } from "../parts.js";
-
-const OUTCOMES = {
-  succeeded: "Succeeded",
-  flagged: "Flagged",
-  failed: "Failed",
-  cancelled: "Cancelled",
-};
+import { Review } from "../review.js";
 
 const ended = ({ rows, counts }) => rows - counts.queued - counts.running;
 
@@ -75,12 +67,9 @@ const Row = ({ batch }) => html`
 `;
 
 export function Batch({ id, params }) {
-  const { tenant, cursor, status = "succeeded" } = params;
   const place = path`batches/${id}`;
-  const polled = usePolled(place + query({ tenant }));
-  const rows = usePolled(`${place}/rows${query({ tenant, cursor, status, limit: 24 })}`, 3);
+  const polled = usePolled(place + query({ tenant: params.tenant }));
   const tools = polled.data && html`<${Steering} batch=${polled.data} />`;
-  const tabs = html`<${Tabs} place=${place} params=${params} name="status" options=${OUTCOMES} chosen=${status} />`;
   return html`
     <${Page} title=${id} back="batches" tools=${tools}>
       <${Loaded} from=${polled}>
@@ -88,10 +77,7 @@ export function Batch({ id, params }) {
           ${batch.warnings.map((warning) => html`<${Notice} kind="flagged">${warning}<//>`)}
           <${Summary} batch=${batch} />
           ${batch.failures.length > 0 && html`<${Causes} causes=${batch.failures} />`}
-          <${Card} title="Clips" aside=${tabs}>
-            <${Loaded} from=${rows}>${({ data }) => html`<${Clips} rows=${data} status=${status} />`}<//>
-          <//>
-          <${Pager} place=${place} params=${params} next=${rows.data?.next_cursor} />
+          <${Review} batch=${batch} place=${place} params=${params} />
         `}
       <//>
     <//>
@@ -128,6 +114,7 @@ const Summary = ({ batch }) => html`
         ${Object.entries(batch.counts).map(
           ([kind, rows]) => rows > 0 && html`<span class=${kind}>${count(rows)} ${kind}</span>`,
         )}
+        ${batch.rejected > 0 && html`<span class="rejected">${count(batch.rejected)} of them rejected</span>`}
       </div>
     </div>
   <//>
@@ -152,10 +139,4 @@ function Causes({ causes }) {
     Rows: ({ rows }) => count(rows),
   };
   return html`<${Card} title="Failures" flush><${Table} columns=${columns} rows=${causes} figures=${2} /><//>`;
-}
-
-function Clips({ rows, status }) {
-  const kept = rows.filter((row) => row.job);
-  if (!kept.length) return html`<${Empty}>No ${status} rows.<//>`;
-  return html`<${Gallery} jobs=${kept.map((row) => row.job)} names=${kept.map((row) => row.id)} />`;
 }

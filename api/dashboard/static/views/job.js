@@ -9,9 +9,9 @@ import { shape } from "./jobs.js";
 
 export const useJob = (id) => usePolled(id && path`jobs/${id}`, 0.7);
 
-export function Job({ id }) {
+export function Job({ id, admin }) {
   const polled = useJob(id);
-  const tools = polled.data && html`<${JobActions} job=${polled.data} />`;
+  const tools = polled.data && html`<${JobActions} job=${polled.data} admin=${admin} />`;
   return html`
     <${Page} title=${html`<code>${id}</code>`} back="jobs" tools=${tools}>
       <${Loaded} from=${polled}>
@@ -33,13 +33,13 @@ export function Job({ id }) {
   `;
 }
 
-export function JobActions({ job }) {
+export function JobActions({ job, admin = true }) {
   const follow = (again) => (location.hash = jobLink(again.id));
   const file = job.output ?? job.artifacts.actions;
   const action = file
     ? html`<a class="button" href=${file.url} download target="_blank">Download</a>`
     : job.finished_at
-      ? html`<${Action} key="retry" url=${path`admin/jobs/${job.id}/retry`} then=${follow}>Retry<//>`
+      ? admin && html`<${Action} key="retry" url=${path`admin/jobs/${job.id}/retry`} then=${follow}>Retry<//>`
       : html`<${Action} key="cancel" url=${path`jobs/${job.id}/cancel`}>Cancel<//>`;
   return html`<${Badge} status=${verdict(job)} />${action}`;
 }
@@ -122,7 +122,7 @@ function Details({ job }) {
 }
 
 function Attempts({ id }) {
-  const attempts = usePolled(path`admin/jobs/${id}/attempts`, 1.5).data?.data;
+  const attempts = usePolled(path`jobs/${id}/attempts`, 1.5).data?.data;
   const columns = {
     Attempt: (each) => html`${each.number} <${Badge} status=${each.outcome} />`,
     Replica: (each) => html`${each.replica} <small>${each.layout}</small>`,

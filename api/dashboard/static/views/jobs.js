@@ -1,4 +1,4 @@
-// Every tenant's jobs, newest first.
+// The jobs that the key may see, newest first.
 import { query, usePolled } from "../api.js";
 import { Poster, jobLink, verdict } from "../clips.js";
 import { ago, count, duration, moment, text, words } from "../format.js";
@@ -11,13 +11,13 @@ const STATUS_TABS = {
   ...Object.fromEntries(STATUSES.map((each) => [each, words(each)])),
 };
 
-export function Jobs({ params }) {
+export function Jobs({ params, admin }) {
   const { status, tenant, pool, priority, cursor } = params;
   const filters = { status, tenant, pool, priority };
   const page = usePolled(`jobs${query({ ...filters, cursor, limit: 25 })}`, 1.5);
   const empty = query(filters)
     ? html`<${Empty} title="No job matches"><a href=${link("jobs")}>Clear the filters</a><//>`
-    : html`<${Empty} title="No jobs yet"><a href=${link("try")}>Try a prompt</a> to make the first.<//>`;
+    : html`<${Empty} title="No jobs yet">${admin && html`<a href=${link("try")}>Try a prompt</a> to make the first.`}<//>`;
   return html`
     <${Page} title="Jobs">
       <${Filters} key=${query(filters)} filters=${filters} />

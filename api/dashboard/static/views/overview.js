@@ -114,7 +114,7 @@ function Latest({ clips }) {
     `;
   }
   const all = html`<a href=${link("jobs", { status: "succeeded" })}>See all</a>`;
-  return html`<${Card} title="Latest clips" aside=${all}><${Gallery} jobs=${clips} strip /><//>`;
+  return html`<${Card} title="Latest clips" aside=${all}><${Gallery} jobs=${clips} /><//>`;
 }
 
 function Usage({ stats, by }) {
