@@ -7,12 +7,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any, get_args
+from contextlib import closing
+from typing import Any
 
 import httpx
 
-from ..spec.actions import Actions
 from ..spec.batch import (
     NAME_PATTERN,
     NAME_RULE,
@@ -21,23 +20,23 @@ from ..spec.batch import (
     BatchRow,
     JobWarning,
     JobWarnings,
-    Outcome,
     Retried,
     RowFilter,
     RowKind,
 )
 from ..spec.errors import InvalidRequest
-from ..spec.job import ACTIONS, Failure, Job
 from ..spec.jsontext import brief
 from ..spec.review import Reviewed
 from .errors import ApiError, Unreachable
-from .export.exporter import DELETED, DOWNLOAD_FAILED, Exported, export
-from .export.folder import Format, local_folder
+from .export.exporter import Exported, destination_at, export
 from .export.hold import holding
+from .export.options import Format, given_options
+from .export.source import Source
+from .judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES, Inquiry, Judge, Judged, endpoint_for
 from .manifest import Manifest
 from .manifest.submission import Changes, Forecast, OnProgress, Submission, Submitted, Upload
 from .review import Named, Review, as_clips, as_scores
-from .session import LONG_CALL_SECONDS, Model, Session
+from .session import LONG_CALL_SECONDS, Session
 
 _POLL_SECONDS = 0.5
 
@@ -49,10 +48,8 @@ def _no_progress(stage: str, done: int, total: int) -> None:
 class Batches:
     """The methods of `client.batches`. Each finds its batch by name."""
 
-    def __init__(
-        self, session: Session, upload: Upload, download: Callable[[Job, Path], Path]
-    ) -> None:
-        self._session, self._upload, self._download = session, upload, download
+    def __init__(self, session: Session, upload: Upload) -> None:
+        self._session, self._upload = session, upload
 
     def submit(
         self,
@@ -198,6 +195,35 @@ class Batches:
         """Stores scores. Each dict names a clip as for `reject`, and has its `score`."""
         return self._review(name).score(as_scores(scores), model)
 
+    def judge(
+        self,
+        name: str,
+        question: str,
+        *,
+        llm_url: str | None = None,
+        llm_model: str | None = None,
+        llm_key: str | None = None,
+        frames: int = DEFAULT_FRAMES,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        reject_below: float | None = None,
+        again: bool = False,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Judged:
+        """Has a vision model score each clip from 0 to 1, and stores its verdicts with the rows.
+
+        The endpoint's settings default to `REELQ_LLM_URL`, `REELQ_LLM_MODEL` and `REELQ_LLM_KEY`,
+        and are not sent to the server. A clip that has a verdict on this question is skipped,
+        unless `again` is set. No clip is rejected unless `reject_below` is given.
+        """
+        model = llm_model or os.environ.get("REELQ_LLM_MODEL") or None
+        inquiry = Inquiry(question, model, frames, concurrency, reject_below, again)
+        endpoint = endpoint_for(llm_url, model, llm_key)
+        with closing(endpoint), holding(self._session, _path(name)):
+            batch = self.get(name)
+            total = batch.counts.succeeded + batch.counts.flagged - batch.rejected
+            judge = Judge(self._session, name, endpoint, inquiry)
+            return judge.run(lambda done: on_progress(done, max(done, total)))
+
     def warnings(self, name: str) -> builtins.list[JobWarning]:
         """The warnings of the rows' jobs, each with how many rows have it."""
         return self._session.ask(JobWarnings, "GET", f"{_path(name)}/warnings").data
@@ -221,58 +247,42 @@ class Batches:
         format: Format = "videofolder",
         include_flagged: bool | None = None,
         shard_size: int | None = None,
+        best: int | None = None,
+        split: Mapping[str, float] | None = None,
+        split_column: str | None = None,
+        name_pattern: str | None = None,
+        reset_flags: bool = False,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Exported:
-        """Brings `folder` up to date with the rows that have ended, fetching only what it lacks.
+        """Brings `folder`, or an s3:// URL, up to date with the rows that have ended.
 
-        A clip stays in the folder until its row's new clip has arrived, even if the server has
-        deleted it. Blank and frozen clips are added if `include_flagged` is True, removed if it
-        is False, and otherwise left as they are. `shard_size` is the most rows in one shard of a
-        webdataset.
+        It fetches only what is lacking. A clip stays until its row's new clip has arrived, even if
+        the server has deleted it. Blank and frozen clips are added if `include_flagged` is True,
+        removed if it is False, and otherwise left as they are. `shard_size` is the most rows in
+        one shard of a webdataset.
+
+        `best` keeps that many outputs of each row, by score. `split` has shares such as
+        `{"val": 0.1}`. The export remembers these, `split_column` and `name_pattern`, until it is
+        given `reset_flags`.
         """
-        path = local_folder(folder)
+        options = given_options(
+            format,
+            shard_size=shard_size,
+            best=best,
+            split=split or None,
+            split_column=split_column,
+            name_pattern=name_pattern,
+        )
+        destination = destination_at(folder)
         with holding(self._session, _path(name)):
-            batch, rows = self.get(name), self.rows(name, status=get_args(Outcome))
-
-            def report(done: int) -> None:
-                on_progress(done, max(done, batch.rows - batch.unfinished))
-
-            fetchers = self._try_download, self._try_actions
-            return export(batch, rows, *fetchers, path, format, shard_size, include_flagged, report)
-
-    def _try_download(self, job: Job, path: Path) -> Failure | None:
-        try:
-            self._download(job, path)
-        except ApiError as error:
-            return self._why_missing(job, error)
-        return None
-
-    def _try_actions(self, job: Job) -> Actions | Failure:
-        try:
-            return self._session.ask(Actions, "GET", f"/jobs/{job.id}/artifacts/{ACTIONS}")
-        except ApiError as error:
-            return self._why_missing(job, error)
-
-    def _why_missing(self, job: Job, error: ApiError) -> Failure:
-        if error.status != 404 and error.code != "checksum_mismatch":
-            raise error  # The other clips would fail in the same way.
-        if self._find(Job, f"/jobs/{job.id}") is None:
-            return DELETED
-        return Failure(code=DOWNLOAD_FAILED, message=error.message)
+            source = Source(self._session, self.get(name))
+            return export(source, destination, options, reset_flags, include_flagged, on_progress)
 
     def _submission(
         self, name: str | None, manifest: Manifest, reset_flags: bool, report: OnProgress
     ) -> Submission:
-        existing = None if name is None else self._find(Batch, _path(name))
+        existing = None if name is None else self._session.find(Batch, _path(name))
         return Submission(self._session, manifest, existing, reset_flags, report)
-
-    def _find(self, model: type[Model], path: str) -> Model | None:
-        try:
-            return self._session.ask(model, "GET", path)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return None
 
     def _review(self, name: str) -> Review:
         return Review(self._session, check_name(name))

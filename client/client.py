@@ -1,7 +1,5 @@
 """Submits jobs, follows them and fetches their clips."""
 
-import functools
-import hashlib
 import json
 import math
 import os
@@ -43,7 +41,7 @@ class Client:
             os.environ.get("REELQ_API_KEY") if api_key is None else api_key,
             retry_seconds,
         )
-        self.batches = Batches(self._session, self.upload, self.download)
+        self.batches = Batches(self._session, self.upload)
 
     def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **fields: Any) -> Job:
         """Queues a clip. `fields` are those of the request, such as `size="480p"`.
@@ -108,14 +106,7 @@ class Client:
         job = self._succeeded(job)
         if job.output is None:
             raise InvalidRequest(f"Job {job.id} has no clip, only {', '.join(job.artifacts)}")
-        target = Path(path)
-        partial = target.with_name(f".{secrets.token_hex(8)}.part")
-        try:
-            save = functools.partial(_save, path=partial, sha256=job.output.sha256)
-            self._session.call("GET", f"{_path(job)}/video", save)
-            return partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        return self._session.download(f"{_path(job)}/video", job.output.sha256, Path(path))
 
     def actions(self, job: Job | str) -> Actions:
         """Waits for a job with an `action_mode` and returns its actions, or raises JobFailed."""
@@ -158,6 +149,14 @@ class Client:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _has_upload(self, upload: str) -> bool:
+        try:
+            return self._session.call("GET", f"/uploads/{quote(upload, safe='')}", lambda _: True)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return False
+
     def _succeeded(self, job: Job | str) -> Job:
         if isinstance(job, str) or not job.finished:
             job = self.wait(job)
@@ -171,17 +170,3 @@ def _path(job: Job | str) -> str:
     if not name.strip("."):
         raise InvalidRequest(f"{name!r} is not a job's id")
     return f"/jobs/{quote(name, safe='', errors='replace')}"
-
-
-def _save(response: httpx.Response, path: Path, sha256: str) -> None:
-    digest = hashlib.sha256()
-    with path.open("wb") as file:
-        for chunk in response.iter_bytes():
-            digest.update(chunk)
-            file.write(chunk)
-    if digest.hexdigest() != sha256:
-        raise ApiError(
-            response.status_code,
-            "checksum_mismatch",
-            f"The clip came with SHA-256 {digest.hexdigest()}, not the recorded {sha256}",
-        )

@@ -1,10 +1,14 @@
 """The connection pool to one server. It retries failed calls, and turns refusals into errors."""
 
 import contextlib
+import functools
+import hashlib
 import itertools
 import random
+import secrets
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
@@ -57,6 +61,24 @@ class Session:
             return model.model_validate_json(answer)
         message = f"{self.url} does not answer as reelq does; check the URL and its version"
         raise ApiError(200, "unexpected_answer", message)
+
+    def find(self, model: type[Model], path: str) -> Model | None:
+        """What a GET answers, or None for a 404."""
+        try:
+            return self.ask(model, "GET", path)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def download(self, path: str, sha256: str, target: Path) -> Path:
+        """`target` appears only once the whole file has arrived and its checksum is right."""
+        partial = target.with_name(f".{secrets.token_hex(8)}.part")
+        try:
+            self.call("GET", path, functools.partial(_save, path=partial, sha256=sha256))
+            return partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def pages(self, page: type[Any], path: str, query: dict[str, Any]) -> Iterator[Any]:
         """The entries of a list, fetched a `page` at a time."""
@@ -126,3 +148,17 @@ def _refusal(response: httpx.Response) -> ApiError:
         place = response.url.copy_with(userinfo=b"", query=None)
         message = f"{place} answered {response.status_code} {response.reason_phrase}"
         return ApiError(response.status_code, "http_error", message)
+
+
+def _save(response: httpx.Response, path: Path, sha256: str) -> None:
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for chunk in response.iter_bytes():
+            digest.update(chunk)
+            file.write(chunk)
+    if digest.hexdigest() != sha256:
+        raise ApiError(
+            response.status_code,
+            "checksum_mismatch",
+            f"The clip came with SHA-256 {digest.hexdigest()}, not the recorded {sha256}",
+        )

@@ -7,11 +7,15 @@ from typing import Annotated
 import typer
 
 from ...client import Client
-from ...client.export.exporter import DELETED, DOWNLOAD_FAILED, Exported
-from ...client.export.folder import DEFAULT_SHARD_SIZE, Format
-from ...spec.errors import ReelqError
-from ..output import ApiKey, AsJson, Url, print_json, printable, reporting, say
-from .batch import Name
+from ...client.export.exporter import Exported
+from ...client.export.options import DEFAULT_SHARD_SIZE, Format
+from ...client.export.plan import DELETED
+from ...client.export.source import DOWNLOAD_FAILED
+from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.jsontext import brief
+from ..flags.request import as_flags
+from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting, say
+from .batch import Name, warning_lines
 from .progress import progress
 
 _NAMES_SHOWN = 5
@@ -19,7 +23,7 @@ _NAMES_SHOWN = 5
 
 def export(
     name: Name,
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="The local folder for the dataset.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A folder, or s3://BUCKET/PREFIX.")],
     format: Annotated[Format, typer.Option(help="The dataset's layout.")] = "videofolder",
     include_flagged: Annotated[
         bool | None,
@@ -37,11 +41,33 @@ def export(
             help=f"The most rows in one shard of a webdataset. Default: {DEFAULT_SHARD_SIZE}.",
         ),
     ] = None,
+    best: Annotated[
+        int | None, typer.Option(min=1, help="Keep this many outputs of each row, by score.")
+    ] = None,
+    split: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=SHARE", help="Set rows apart from train, as in val=0.1. It repeats."
+        ),
+    ] = None,
+    split_column: Annotated[
+        str | None, typer.Option(help="Take each row's split from this column.")
+    ] = None,
+    name_pattern: Annotated[
+        str | None,
+        typer.Option(help="Name the clips after their columns, as in '{id}-{output_index}'."),
+    ] = None,
+    reset_flags: Annotated[
+        bool, typer.Option("--reset-flags", help="Forget the flags of earlier exports to DIR.")
+    ] = False,
     url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Download a batch's clips as a dataset. Run it again to resume or update it."""
+    """Download a batch's clips as a dataset. Run it again to resume or update it.
+
+    DIR remembers --best, --split, --split-column and --name-pattern.
+    """
     with reporting(as_json), Client(url, api_key) as client, progress() as report:
         done = client.batches.export(
             name,
@@ -49,6 +75,11 @@ def export(
             format=format,
             include_flagged=include_flagged,
             shard_size=shard_size,
+            best=best,
+            split=_shares(split or []),
+            split_column=split_column,
+            name_pattern=name_pattern,
+            reset_flags=reset_flags,
             on_progress=partial(report, "Exporting"),
         )
     if as_json:
@@ -56,14 +87,39 @@ def export(
     else:
         print(f"{printable(folder)}: {done.clips:,} clip(s), {done.downloaded:,} of them new.")
     say(_details(done), as_json)
+    for warning in done.warnings:
+        note(f"warning: {printable(warning)}")
     if failed := done.left_out.get(DOWNLOAD_FAILED):
         raise ReelqError(f"{failed:,} clip(s) could not be downloaded; left_out.csv says why")
 
 
+def _shares(flags: list[str]) -> dict[str, float]:
+    shares = {}
+    for pair in (pair for flag in flags for pair in flag.split(",")):
+        name, _, share = pair.partition("=")
+        try:
+            shares[name.strip()] = float(share)
+        except ValueError:
+            raise InvalidRequest(
+                f"--split: {brief(pair)} should look like val=0.1; a column is named with "
+                "--split-column"
+            ) from None
+    return shares
+
+
 def _details(done: Exported) -> Iterator[str]:
+    if flags := dict(done.inherited_flags):
+        if shares := flags.get("split"):
+            flags["split"] = ",".join(f"{name}={share:g}" for name, share in shares.items())
+        yield f"The export remembers these flags: {as_flags(flags)}"
+    if done.splits:
+        yield f"Splits: {', '.join(f'{n:,} {name}' for name, n in sorted(done.splits.items()))}."
     for names, what in (
         (done.replaced, "were removed and replaced by their row's new clip"),
         (done.removed, "were removed because they are blank or frozen"),
+        (done.rejected, "were removed because they are rejected"),
+        (done.pruned, "were removed because their rows are pruned"),
+        (done.not_best, "were removed because they are not among their row's best"),
         (done.outdated, "are from an earlier job of their row, and stay until it has a new clip"),
         (done.only_here, "stay here although the server no longer has them"),
     ):
@@ -78,5 +134,6 @@ def _details(done: Exported) -> Iterator[str]:
             f"{gone:,} row(s) are missing because the server no longer has their clips: retention "
             "or a user deleted their jobs. Submitting them again renders them again."
         )
+    yield from warning_lines(done.job_warnings, "have")
     if done.unfinished:
         yield f"{done.unfinished:,} row(s) have yet to end; export again to add them."

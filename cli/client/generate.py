@@ -1,6 +1,7 @@
 """`reelq generate` makes one clip, on a running server or on a temporary one."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -14,8 +15,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ...client import Client
+from ...client.client import DEFAULT_URL
 from ...client.manifest.action_files import with_action_files
 from ...client.manifest.attachments import is_upload, is_url, stand_in
+from ...client.remake import Original
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import Job, flag_of
 from ...spec.options import EngineOptions
@@ -36,6 +39,15 @@ def generate(
         str | None, typer.Argument(help="The prompt, as text or as a JSON object.")
     ] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from a file.")] = None,
+    origin: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="JOB_OR_RECORD",
+            help="Make a clip again: name its job, its file in an export, or a file with its "
+            "record. Other flags change the request.",
+        ),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -61,17 +73,28 @@ def generate(
     warn = functools.cache(lambda warning: note(f"warning: {warning}"))  # It says each once.
     with reporting(as_json):
         # Check all that can be checked now, before minutes are spent on loading a model.
-        prompt, fields = _prompt(prompt, prompt_file), with_action_files(fields)
+        original = None if origin is None else _original(origin, url, api_key)
+        unchanged = not (prompt or prompt_file or fields.keys() - {"model", "pool", "priority"})
+        if original:
+            url = url or (DEFAULT_URL if _is_job(str(origin)) else None)
+            fields = {"model": original.provenance.model} | original.request() | fields
+            engine = dataclasses.replace(engine, model=fields["model"])
+        text = fields.pop("prompt", None)
+        if prompt or prompt_file or text is None:
+            text = _prompt(prompt, prompt_file)
+        fields = with_action_files(fields)
         file = _input_file(fields.get("input"))
         stand_ins = {"input": stand_in(file)} if file else {}
-        check_without_card(parse_request({"prompt": prompt, **fields, **stand_ins}))
+        check_without_card(parse_request({"prompt": text, **fields, **stand_ins}))
         _check_output(output, fields.get("num_frames") == 1)
 
         server = _remote(url, engine, fields) if url else _temporary(engine, fields)
         with server as (address, request), Client(address, api_key if url else "") as client:
             if file:
                 request = request | {"input": client.upload(file)}
-            job = _follow(client, client.submit(prompt, **request), warn)
+            if original:
+                request = original.with_inputs(client, request)
+            job = _follow(client, client.submit(text, **request), warn)
             path = output or file_name(job)
             with writing(path):
                 client.download(job, path)
@@ -79,9 +102,25 @@ def generate(
 
     for warning in _warnings(job):
         warn(warning)
+    if original and job.output and job.output.sha256 == original.sha256:
+        note("The clip is the same as the original, byte for byte.")
+    elif original and unchanged:
+        causes = original.differences(job) or ["it may have run on another kind of processor"]
+        warn(f"the clip differs from the original: {'; '.join(causes)}")
     if as_json:
         return print_json(job.model_dump() | paths)
     print(*paths.values(), sep="\n")
+
+
+def _original(origin: str, url: str | None, api_key: str | None) -> Original:
+    if not _is_job(origin):
+        return Original.of_file(Path(origin))
+    with Client(url, api_key) as client:
+        return Original.of_job(client.get(origin))
+
+
+def _is_job(origin: str) -> bool:
+    return bool(re.fullmatch(r"job_\w+", origin))
 
 
 def _prompt(text: str | None, file: Path | None) -> str:

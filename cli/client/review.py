@@ -1,7 +1,8 @@
-"""The `reelq batch` commands that list, reject, accept, reseed and score a batch's clips."""
+"""The `reelq batch` commands that list, reject, accept, reseed, score and judge a batch's clips."""
 
 import itertools
 import math
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -9,13 +10,15 @@ import typer
 
 from ...client import Client
 from ...client.clip_lists import read_clips
+from ...client.judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES
 from ...spec.batch import BatchRow, RowKind
-from ...spec.errors import InvalidRequest
+from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ...spec.prompts import plain_text
 from ...spec.review import Reviewed
 from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting
 from .batch import Name
+from .progress import progress
 
 Ids = Annotated[
     list[str] | None,
@@ -140,6 +143,65 @@ def score(
     with reporting(as_json), Client(url, api_key) as client:
         scores = _scored(read_clips(file, _warn), file)
         _print(client.batches.score(name, scores, model=model), "scored", as_json)
+
+
+def judge(
+    name: Name,
+    question: Annotated[
+        str,
+        typer.Option(help="What to ask of each clip, so that yes is good. {COLUMN} is filled in."),
+    ],
+    reject_below: Annotated[
+        float | None, typer.Option(help="Also reject the clips with a lower score, from 0 to 1.")
+    ] = None,
+    llm_url: Annotated[
+        str | None,
+        typer.Option(envvar="REELQ_LLM_URL", help="The endpoint, such as http://gpu1:8000/v1."),
+    ] = None,
+    llm_model: Annotated[
+        str | None, typer.Option(envvar="REELQ_LLM_MODEL", help="The model to ask there.")
+    ] = None,
+    frames: Annotated[int, typer.Option(help="How many frames it is shown.")] = DEFAULT_FRAMES,
+    concurrency: Annotated[
+        int, typer.Option(help="The most clips to ask about at once.")
+    ] = DEFAULT_CONCURRENCY,
+    again: Annotated[
+        bool, typer.Option("--again", help="Also ask about the clips that have a verdict.")
+    ] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have a vision model at an OpenAI-compatible endpoint score each clip.
+
+    Run it again to resume. The endpoint's key, if it has one, is read from REELQ_LLM_KEY.
+    """
+    with reporting(as_json), Client(url, api_key) as client, progress() as report:
+        done = client.batches.judge(
+            name,
+            question,
+            llm_url=llm_url,
+            llm_model=llm_model,
+            frames=frames,
+            concurrency=concurrency,
+            reject_below=reject_below,
+            again=again,
+            on_progress=partial(report, "Judging"),
+        )
+    if as_json:
+        print_json(done)
+    else:
+        rejected = f", {done.rejected:,} rejected" * (reject_below is not None)
+        counts = f"{done.judged:,} clip(s) judged, {done.already_judged:,} judged before{rejected}"
+        print(f"{counts}. The scores are model-labelled.")
+    if done.replaced:
+        note(f"{done.replaced:,} of them had another score, which is replaced.")
+    if done.failed:
+        job_id, cause = next(iter(done.failed.items()))
+        raise ReelqError(
+            f"{len(done.failed):,} clip(s) got no verdict; run it again to try those. "
+            f"For {job_id}: {cause}"
+        )
 
 
 def _named(

@@ -1,33 +1,32 @@
-"""The records of the clips that an export is downloading.
+"""The records of the clips that an export is downloading or moving.
 
 If the export is interrupted, the next one learns from here what those clips are, even if the
 server has deleted them by then.
 """
 
-import shutil
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
 
-from .samples import Sample, to_json
+from .destination import Destination
+from .samples import Sample, parse_sample, to_line
+
+_FOLDER = ".reelq-journal"
 
 
 class Journal:
-    def __init__(self, export_folder: Path) -> None:
-        self._folder = export_folder / ".reelq-journal"
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._pages = destination.names(_FOLDER)
 
-    def groups(self) -> set[int]:
-        return {int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()}
+    def samples(self) -> Iterator[Sample]:
+        """Oldest first."""
+        lines = (line for page in self._pages for line in self._destination.lines(page))
+        return filter(None, map(parse_sample, lines))
 
-    def add(self, group: int, samples: list[Sample]) -> None:
-        self._folder.mkdir(exist_ok=True)
-        with (self._folder / str(group)).open("ab") as file:
-            # The line break comes first, in case an interruption cut the last line short.
-            file.writelines(f"\n{to_json(sample.record)}".encode() for sample in samples)
-
-    def lines(self, group: int) -> list[bytes]:
-        with suppress(FileNotFoundError):
-            return (self._folder / str(group)).read_bytes().splitlines()
-        return []
+    def add(self, samples: list[Sample]) -> None:
+        self._pages.append(page := f"{_FOLDER}/page-{len(self._pages):09d}")
+        self._destination.write(page, b"".join(to_line(sample.record) for sample in samples))
 
     def clear(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        # Newest first, so that the pages of an interrupted clearing are still numbered from 0.
+        for page in reversed(self._pages):
+            self._destination.delete(page)

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import BinaryIO
 
 from ...spec.job import Failure
+from .samples import Sample
 
 # A spreadsheet may see a formula at the start of a cell, or after any separator that it may use.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -23,3 +24,7 @@ class LeftOut:
         self.counts[reason.code] += 1
         cells = row_id, str(output_index), reason.code, reason.message, job_id
         self._csv.writerow(_FORMULA.sub(r"\1'", cell) for cell in cells)
+
+    def add_sample(self, sample: Sample, reason: Failure) -> None:
+        record = sample.record
+        self.add(record["id"], record["output_index"], record["job_id"], reason)

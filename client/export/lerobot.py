@@ -4,22 +4,20 @@ The clips and their records are kept as in a VideoFolder, so an export resumes i
 Episodes and frames are numbered without gaps, so every export writes the tables afresh.
 """
 
+import hashlib
 import json
-from concurrent.futures import Executor
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as arrow
+import pyarrow.parquet
 from numpy.typing import NDArray
 
 from ...spec.actions import Actions
-from ...spec.batch import BatchRow
-from ...spec.job import Failure
-from ..parquet import import_pyarrow
-from .files import replacing, sha256_of
-from .samples import Sample, parse_sample
-from .videofolder import VideoFolder
+from ...spec.job import VIDEO, Failure
+from .loose_clips import LooseClips
+from .samples import Sample
 
 CAMERA = "observation.images.camera"
 
@@ -58,22 +56,26 @@ class _Kind(NamedTuple):
         return f"{self.width}x{self.height} at {self.fps:g} fps with {actions}"
 
 
-class LeRobot(VideoFolder):
+class LeRobot(LooseClips):
     records_file = "meta/clips.jsonl"
 
-    def __init__(self, folder: Path, threads: Executor, stack: ExitStack) -> None:
-        (folder / "meta").mkdir(exist_ok=True)
-        super().__init__(folder, threads, stack)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._kind: _Kind | None = None
         self._episodes: list[dict[str, Any]] = []
         self._actions: list[NDArray[np.float32]] = []
         self._frames = 0
 
-    def prefix(self, group: int) -> str:
-        return f"videos/{CAMERA}/chunk-{group:03d}/"
+    def found(self, journaled: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in super().found(journaled):
+            self._kind = self._kind or _kind_of(sample)
+            yield sample
 
-    def path_of(self, row: BatchRow) -> str:
-        return f"{self.prefix(row.number // self.rows_per_group)}file-{row.number:03d}"
+    def path_of(self, sample: Sample, artifact: str, name: str | None) -> str:
+        if artifact != VIDEO:
+            return super().path_of(sample, artifact, name)
+        chunk = sample.number // self.rows_per_group
+        return f"videos/{CAMERA}/{_FILE.format(chunk_index=chunk, file_index=sample.number)}"
 
     def refusal(self, sample: Sample) -> Failure | None:
         if (kind := _kind_of(sample)) is None:
@@ -82,21 +84,22 @@ class LeRobot(VideoFolder):
             return Failure(
                 code="other_format", message=f"LeRobot needs whole fps, not {kind.fps:g}"
             )
-        self._kind = self._kind or self._kind_on_disk() or kind
+        self._kind = self._kind or kind
         if kind != self._kind:
             message = f"It is {kind}, and this folder's dataset is {self._kind}"
             return Failure(code="other_format", message=message)
         return None
 
-    def write(self, group: int, samples: list[Sample], obsolete: list[Sample]) -> dict[str, str]:
+    def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
         for sample in samples:
             self._add_episode(group, sample)
-        return super().write(group, samples, obsolete)
+        return super().write(group, samples)
 
     def finish(self) -> dict[str, str]:
-        if (kind := self._kind or self._kind_on_disk()) is None:
+        super().finish()
+        if (kind := self._kind) is None:
             return {}
-        arrow, episodes = import_pyarrow(), self._episodes
+        episodes = self._episodes
         tasks = {text: n for n, text in enumerate(dict.fromkeys(e["tasks"][0] for e in episodes))}
         lengths = np.array([episode["length"] for episode in episodes], np.int64)
         starts = np.array([episode["dataset_from_index"] for episode in episodes], np.int64)
@@ -123,21 +126,21 @@ class LeRobot(VideoFolder):
             "meta/stats.json": {"action": _statistics(actions), CAMERA: {"count": [len(actions)]}},
             "meta/info.json": _info(kind, len(episodes), self._frames, len(tasks)),
         }
-        with ExitStack() as stack:  # They replace the old ones together, since they must agree.
-            for name, content in files.items():
-                (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(replacing(path))
-                if isinstance(content, dict):
-                    file.write(json.dumps(content, indent=2).encode())
-                else:
-                    arrow.parquet.write_table(content, file)
-        return {name: str(sha256_of(self._folder / name)) for name in files}
+        digests = {}
+        for name, content in files.items():
+            if isinstance(content, dict):
+                data = json.dumps(content, indent=2).encode()
+            else:
+                pyarrow.parquet.write_table(content, buffer := arrow.BufferOutputStream())
+                data = buffer.getvalue().to_pybytes()
+            self._lists[name].write(data)
+            digests[name] = hashlib.sha256(data).hexdigest()
+        return digests
 
     def _add_episode(self, group: int, sample: Sample) -> None:
         """The clip's last frame has no action, so the episode ends before it."""
         record, video = sample.record, f"videos/{CAMERA}"
         actions = np.array(Actions.model_validate_json(record["actions"]).data, np.float32)
-        self._kind = self._kind or _kind_of(sample)
         self._episodes.append(
             {
                 "episode_index": len(self._episodes),
@@ -159,12 +162,6 @@ class LeRobot(VideoFolder):
         )
         self._actions.append(actions)
         self._frames += len(actions)
-
-    def _kind_on_disk(self) -> _Kind | None:
-        samples = (
-            parse_sample(line) for group in self.groups_on_disk() for line in self._lines(group)
-        )
-        return next((_kind_of(sample) for sample in samples if sample), None)
 
 
 def _kind_of(sample: Sample) -> _Kind | None:

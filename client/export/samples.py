@@ -1,96 +1,165 @@
-"""A sample is a clip in a dataset, with its file name and the record that describes it."""
+"""A sample is a clip in a dataset, with the record that describes it and its other files."""
 
 import json
+import mimetypes
 import re
-from collections.abc import Iterable
-from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple, Self
 
-from ...spec.batch import BatchRow
-from ...spec.job import Job
-from .files import sha256_of
+from ...spec.batch import BatchRow, Verdict
+from ...spec.job import ACTIONS, VIDEO, Job
+from .destination import STAGING
+from .names import default_name
 
-# `datasets` makes a split of the files that have one of these in their name, and drops the rest.
-_SPLIT_WORDS = re.compile(r"train|val|dev|test")
-_MOST_OF_AN_ID = 60
-_FILE_NAME = re.compile(r"([0-9]{7,12}(-[\w-]*)?|file-[0-9]{3,12})\.(mp4|png)")
+FIELDS: dict[str, Any] = {
+    "file_name": "",
+    "id": "",
+    "output_index": 0,
+    "row_number": 0,
+    "prompt": "",
+    "seed": 0,
+    "width": 0,
+    "height": 0,
+    "num_frames": 0,
+    "fps": 0.0,
+    "bytes": 0,
+    "sha256": "",
+    "flag": "",
+    "job_id": "",
+    "metadata": "{}",
+    "request": "{}",
+    "sources": "{}",
+    "provenance": "{}",
+    "warnings": "[]",
+    "artifacts": "{}",
+}
+"""Every record has these. Each has one type, because Arrow reads the records as a table.
+
+The values stand in for those that an older export did not write.
+"""
+OPTIONAL_FIELDS = ("actions", "score", "verdict")
+
+_NUMBERED = re.compile(r"(?:.*/)?(?:file-)?([0-9]{3,12})(?:-[\w-]*)?\.(?:mp4|png)")
+
+
+class File(NamedTuple):
+    path: str
+    sha256: str
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.path).suffix
 
 
 @dataclass(frozen=True)
 class Sample:
     record: dict[str, Any]
-    job: Job | None = None
-    """None for a sample that was read from the folder."""
+    places: dict[str, str] = field(default_factory=dict)
+    """Where the export has each of `files` now: at its path, in staging, or inside a shard."""
+
+    @property
+    def number(self) -> int:
+        return int(self.record["row_number"])
 
     @property
     def path(self) -> str:
         return str(self.record["file_name"])
 
     @property
-    def file_name(self) -> str:
-        return self.path.rpartition("/")[2]
-
-    @property
-    def key(self) -> str:
-        return self.file_name.partition(".")[0]
-
-    @property
-    def number(self) -> int:
-        return int(self.key.removeprefix("file-").partition("-")[0])
-
-    @property
-    def flagged(self) -> bool:
-        return bool(self.record.get("flag"))
-
-    @property
     def sha256(self) -> str:
         return str(self.record["sha256"])
+
+    @property
+    def default_name(self) -> str:
+        return default_name(self.number, self.record["id"], self.record["output_index"])
+
+    @property
+    def files(self) -> dict[str, File]:
+        """The clip and the job's other artifacts, by name."""
+        others = json.loads(self.record["artifacts"]).items()
+        files = {name: File(each["file_name"], each["sha256"]) for name, each in others}
+        return {VIDEO: File(self.path, self.sha256)} | files
+
+    def staged(self, file: File) -> str:
+        """The file's name in the staging folder, which tells its content."""
+        return f"{STAGING}/{self.number:07d}-{file.sha256[:32]}{file.suffix}"
+
+    def with_files(self, files: dict[str, File], places: dict[str, str]) -> Self:
+        others = {
+            name: {"file_name": file.path, "sha256": file.sha256}
+            for name, file in files.items()
+            if name != VIDEO
+        }
+        fields = {"file_name": files[VIDEO].path, "artifacts": to_json(others)}
+        return type(self)(self.record | fields, places)
+
+    def found_at(self, places: dict[str, str]) -> Self | None:
+        """The sample with only those files that have a place. None if the clip has none."""
+        files = {name: file for name, file in self.files.items() if name in places}
+        return self.with_files(files, places) if VIDEO in files else None
 
 
 def parse_sample(document: bytes) -> Sample | None:
     """None if the document is not a record that an export wrote."""
-    with suppress(ValueError, LookupError, TypeError):
-        sample = Sample(json.loads(document))
-        if _FILE_NAME.fullmatch(sample.file_name) and sample.sha256:
-            return sample
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        record = json.loads(document)
+        if "row_number" not in record and (match := _NUMBERED.fullmatch(record["file_name"])):
+            record = record | {"row_number": int(match[1])}
+        if record["row_number"] >= 0:
+            sample = Sample(FIELDS | record)
+            if all(map(_is_safe, sample.files.values())):
+                return sample
     return None
 
 
-def intact(documents: Iterable[bytes], folder: Path, threads: Executor) -> list[Sample]:
-    """The samples of those records whose clips are in the folder, with the right checksum."""
-    samples = list(filter(None, map(parse_sample, documents)))
-    digests = threads.map(sha256_of, [folder / sample.file_name for sample in samples])
-    return [each for each, digest in zip(samples, digests, strict=True) if digest == each.sha256]
-
-
-def key_of(row: BatchRow) -> str:
-    """A row's file name without its suffix. The number makes it unique; the id is for people."""
-    words = re.sub(r"[^A-Za-z0-9_-]+", "_", row.id)[:_MOST_OF_AN_ID].strip("_")
-    words = _SPLIT_WORDS.sub(lambda word: word[0].capitalize(), words)
-    return "-".join(filter(None, (f"{row.number:07d}", words, str(row.output_index or ""))))
-
-
-def sample_of(row: BatchRow, job: Job, path: str) -> Sample:
-    """Each field has one type in all records, because Arrow reads them as a table."""
+def sample_of(row: BatchRow, job: Job) -> Sample:
+    """Its files have only their suffixes for paths, until a layout names them."""
     assert job.output and job.provenance
     prompt, output = job.request["prompt"], job.output
-    record = {
-        "file_name": f"{path}.{'png' if output.num_frames == 1 else 'mp4'}",
+    request = {name: value for name, value in job.request.items() if name != "metadata"}
+    record = FIELDS | {
         "id": row.id,
         "output_index": row.output_index,
+        "row_number": row.number,
         "prompt": prompt if isinstance(prompt, str) else to_json(prompt),
         "seed": job.request["seed"],
         **output.model_dump(include={"width", "height", "num_frames", "fps", "bytes", "sha256"}),
-        "flag": row.reason.code if row.reason else "",
+        "flag": output.flag or "",
         "job_id": job.id,
         "metadata": to_json(job.metadata or {}),
+        "request": to_json(request),
+        "sources": to_json(row.sources),
         "provenance": job.provenance.model_dump_json(),
+        "warnings": to_json(job.warnings),
+        **({"actions": ""} if ACTIONS in job.artifacts else {}),  # The export fetches them later.
+        **score_fields(row.verdict),
     }
-    return Sample(record, job.model_copy(update={"request": {}, "provenance": None}))
+    files = {
+        name: File(f"_{mimetypes.guess_extension(each.content_type) or '.bin'}", each.sha256)
+        for name, each in job.artifacts.items()
+        if name != ACTIONS
+    }
+    clip = File("_.png" if output.num_frames == 1 else "_.mp4", output.sha256)
+    return Sample(record).with_files(files | {VIDEO: clip}, {})
+
+
+def score_fields(verdict: Verdict | None) -> dict[str, Any]:
+    if verdict is None:
+        return {}
+    return {"score": verdict.score, "verdict": verdict.model_dump_json(exclude={"score"})}
 
 
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def to_line(value: object) -> bytes:
+    return f"{to_json(value)}\n".encode()
+
+
+def _is_safe(file: File) -> bool:
+    """An edited record must not make an export move or delete a file outside of its folder."""
+    inside = all(re.fullmatch(r"[^.\\:\0][^\\:\0]*", part) for part in file.path.split("/"))
+    return inside and bool(re.fullmatch("[0-9a-f]{64}", file.sha256))

@@ -1,66 +1,70 @@
-"""Hugging Face's VideoFolder: the clips, and a metadata.jsonl with a line for each."""
+"""Hugging Face's VideoFolder: the clips, and a metadata.jsonl with a line for each.
+
+`datasets` guesses the types of JSON, separately for each split. So a dataset with splits, or one
+whose types it would guess wrongly, has a folder for each split with a metadata.parquet in it.
+`datasets` then reads only those folders.
+"""
 
 from collections import defaultdict
-from concurrent.futures import Executor
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from typing import Any
 
-from ...spec.batch import BatchRow
-from .files import replacing
-from .layout import Layout
-from .samples import Sample, intact, key_of, parse_sample, to_json
+from ...spec.job import VIDEO
+from ...spec.jsontext import brief
+from .columns import Columns
+from .loose_clips import LooseClips
+from .names import looks_like_a_split
+from .samples import FIELDS, Sample
+from .splits import SPLITS, TRAIN
+
+_ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool"}
 
 
-class VideoFolder(Layout):
-    rows_per_group = 1000
-    records_file = "metadata.jsonl"
+class VideoFolder(LooseClips):
+    def prepare(self, columns: Columns) -> None:
+        super().prepare(columns)
+        self._by_split = self._options.has_splits or columns.misread_as_json
+        self._tables: dict[str, Any] = {}
 
-    def __init__(self, folder: Path, threads: Executor, stack: ExitStack) -> None:
-        """The new metadata.jsonl replaces the old one when `stack` closes without an error."""
-        self._folder, self._threads = folder, threads
-        self._path = folder / self.records_file
-        self._offsets = self._index_old_lines()
-        self._metadata = stack.enter_context(replacing(self._path))
+    def path_of(self, sample: Sample, artifact: str, name: str | None) -> str:
+        path = super().path_of(sample, artifact, name)
+        if artifact == VIDEO and self._by_split:
+            return f"{sample.record.get('split', TRAIN)}/{path}"
+        return path
 
-    def prefix(self, group: int) -> str:
-        return f"clips/{group:04d}/"
+    def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
+        records = defaultdict(list)
+        for sample in samples:
+            split, _, path = sample.path.partition("/") if self._by_split else ("", "", sample.path)
+            if self._by_split:
+                records[split].append(sample.record | {"file_name": path})
+            # Inside a split's folder, only the names of further folders can mislead.
+            doubtful = path.rpartition("/")[0] if self._by_split else path
+            if looks_like_a_split(doubtful) and not self.warnings:
+                self.warnings.append(
+                    f"`datasets` takes a name such as {brief(path, 200)} for a split's, and will "
+                    "not load this folder correctly"
+                )
+        for split, some in records.items():
+            self._add_to_table(split, some)
+        return super().write(group, samples)
 
-    def path_of(self, row: BatchRow) -> str:
-        return self.prefix(row.number // self.rows_per_group) + key_of(row)
+    def finish(self) -> dict[str, str]:
+        for table in self._tables.values():
+            table.close()
+        for split in self._earlier_splits.intersection(SPLITS) - self._tables.keys():
+            self._destination.delete(f"{split}/metadata.parquet")
+        return super().finish()
 
-    def download_folder(self, group: int) -> Path:
-        return self._folder / self.prefix(group)
+    def _add_to_table(self, split: str, records: list[dict[str, Any]]) -> None:
+        import pyarrow  # It is slow to import, and most exports do without it.
+        import pyarrow.parquet
 
-    def groups_on_disk(self) -> set[int]:
-        return set(self._offsets)
-
-    def read(self, group: int) -> list[Sample]:
-        return intact(self._lines(group), self.download_folder(group), self._threads)
-
-    def write(self, group: int, samples: list[Sample], obsolete: list[Sample]) -> dict[str, str]:
-        clips = self.download_folder(group)
-        for path in [*clips.glob(".*.part"), *(clips / sample.file_name for sample in obsolete)]:
-            path.unlink(missing_ok=True)
-        self._metadata.writelines(f"{to_json(sample.record)}\n".encode() for sample in samples)
-        return {sample.path: sample.sha256 for sample in samples}
-
-    def _lines(self, group: int) -> list[bytes]:
-        """The group's records, as the last export wrote them."""
-        if group not in self._offsets:
-            return []
-        lines = []
-        with self._path.open("rb") as file:
-            for offset in self._offsets[group]:
-                file.seek(offset)
-                lines.append(file.readline())
-        return lines
-
-    def _index_old_lines(self) -> dict[int, list[int]]:
-        """Where each group's lines start in metadata.jsonl, which may not fit in memory."""
-        offsets, offset = defaultdict(list), 0
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            for line in file:
-                if sample := parse_sample(line):
-                    offsets[sample.number // self.rows_per_group].append(offset)
-                offset += len(line)
-        return offsets
+        if split not in self._tables:
+            types = {name: type(value) for name, value in FIELDS.items()} | self._columns.types
+            types |= {"split": str} if self._options.has_splits else {}
+            schema = pyarrow.schema({name: _ARROW_TYPES[kind] for name, kind in types.items()})
+            file = self._lists[f"{split}/metadata.parquet"]
+            self._tables[split] = pyarrow.parquet.ParquetWriter(file, schema)
+            self._lists.close_first(self._tables[split].close)
+        table = self._tables[split]
+        table.write_table(pyarrow.Table.from_pylist(records, table.schema))

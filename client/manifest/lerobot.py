@@ -12,7 +12,6 @@ from typing import Any
 from ...spec.actions import DOMAINS
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from ..parquet import import_pyarrow
 from .action_files import with_action_files
 from .records import Record, Unreadable, Warn
 
@@ -31,7 +30,11 @@ class Episodes:
     """Each call yields the dataset's records. Their first frames stay on disk until `close`."""
 
     def __init__(self, root: Path, camera: str | None, warn: Warn) -> None:
-        self._root, self._arrow = root, import_pyarrow()
+        import pyarrow  # It is slow to import.
+        import pyarrow.compute
+        import pyarrow.parquet
+
+        self._root, self._arrow = root, pyarrow
         # Any of these means that a file is damaged, or is not as LeRobot writes it.
         self._damage = (
             OSError,

@@ -31,7 +31,7 @@ class Sweep:
             if isinstance(prompt, dict)
             else prompt
         )
-        found = set(_PLACEHOLDER.findall(text)) if isinstance(text, str) else set()
+        found = placeholders(text) if isinstance(text, str) else set()
         self.seen |= found
         used = {name: values for name, values in self.values.items() if name in found}
         if (count := math.prod(map(len, used.values()))) > MAX_COMBINATIONS:
@@ -39,6 +39,10 @@ class Sweep:
                 f"prompt: --vary makes {count:,} rows of it; the limit is {MAX_COMBINATIONS:,}"
             )
         return (dict(zip(used, each, strict=True)) for each in itertools.product(*used.values()))
+
+
+def placeholders(text: str) -> set[str]:
+    return set(_PLACEHOLDER.findall(text))
 
 
 def fill(prompt: Any, values: Mapping[str, str]) -> Any:

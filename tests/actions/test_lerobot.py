@@ -7,7 +7,6 @@ ways that it does.
 import hashlib
 import io
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,9 +96,6 @@ def test_a_damaged_dataset_is_refused_with_the_cause(dataset, monkeypatch):
         Manifest(dataset, camera="side")
     (dataset / "meta/info.json").write_text('{"codebase_version": "v2.1"}')
     with pytest.raises(ReelqError, match=r"convert it to v3\.0"):
-        Manifest(dataset)
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(ReelqError, match=r"pip install '\.\[lerobot\]'"):
         Manifest(dataset)
 
 

@@ -1,6 +1,5 @@
 """Exports, from a real API whose jobs the test ends as it likes."""
 
-import csv
 import hashlib
 import json
 import os
@@ -15,7 +14,7 @@ from reelq.client import Client, ReelqError
 from reelq.client.export import hold
 from reelq.jobs.upkeep import retention
 from support.batches import DAY, clip_of, rows
-from support.readers import datasets, read_back
+from support.readers import datasets, left_out, read_back
 from support.service import until
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
@@ -55,11 +54,6 @@ def ids_in(folder, format):
 
 def clips_in(folder):
     return [name for *_, names in os.walk(folder) for name in names if name.endswith(".mp4")]
-
-
-def left_out(folder):
-    with (folder / "left_out.csv").open(encoding="utf-8-sig", newline="") as file:
-        return {row["id"]: row["reason"] for row in csv.DictReader(file)}
 
 
 @both_formats
@@ -244,7 +238,7 @@ def test_the_command_says_what_it_kept_replaced_and_lacks(bench, reelq, monkeypa
 
 
 def test_a_url_is_not_taken_for_a_folder(bench, reelq, client, tmp_path):
-    assert "is a URL" in reelq("export", "b", "s3://bucket/set", status=1).err
+    assert "is a URL" in reelq("export", "b", "https://host.invalid/set", status=1).err
     with pytest.raises(ReelqError, match="is a URL"):
         client.batches.export("b", Path("gs://bucket/set"))
     reelq("export", "b", "take:2")

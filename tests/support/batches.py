@@ -98,6 +98,7 @@ class Bench:
         self.queue.store.put(key, io.BytesIO(clip), "video/mp4")
         output = OUTPUT | {"sha256": hashlib.sha256(clip).hexdigest(), "bytes": len(clip)}
         output["num_frames"] = json.loads(job.request).get("num_frames", 9)
+        output["fps"] = json.loads(job.request).get("fps", 24)
         output["checks"] = {"blank": ending == "blank", "frozen": ending != "ok"}
         result = dataclasses.replace(result_at(key, output), warnings=list(recipe.warnings))
         if ending == "no video":

@@ -1,5 +1,6 @@
 """Reading an export with the packages that people train with."""
 
+import csv
 import json
 import os
 import tempfile
@@ -11,15 +12,33 @@ import datasets
 import webdataset
 
 
-def read_back(folder, format):
-    """Each sample's record, and the bytes of its clip."""
+def read_splits(folder, format):
+    """By split, each sample's record and the bytes of its clip."""
+    found = {}
     if format == "webdataset":
-        shards = sorted(map(str, folder.glob("*.tar")))
-        samples = list(webdataset.WebDataset(shards, shardshuffle=False))
-        assert all(json.loads(each["json"])["prompt"] == each["txt"].decode() for each in samples)
-        return [(json.loads(each["json"]), each.get("mp4") or each["png"]) for each in samples]
+        for shard in sorted(folder.glob("*.tar")):
+            for each in webdataset.WebDataset([str(shard)], shardshuffle=False):
+                record = json.loads(each["json"])
+                assert record["prompt"] == each["txt"].decode()
+                split = found.setdefault(shard.name.partition("-")[0], [])
+                split.append((record, each.get("mp4") or each["png"]))
+        return found
     with tempfile.TemporaryDirectory() as cache:
         splits = datasets.load_dataset("videofolder", data_dir=str(folder), cache_dir=cache)
-        assert list(splits) == ["train"]
-        samples = splits["train"].cast_column("video", datasets.Video(decode=False))
-        return [(each, Path(each["video"]["path"]).read_bytes()) for each in samples]
+        for name, split in splits.items():
+            samples = split.cast_column("video", datasets.Video(decode=False))
+            clips = [(each, Path(each["video"]["path"]).read_bytes()) for each in samples]
+            found[name.replace("validation", "val")] = clips
+    return found
+
+
+def read_back(folder, format):
+    """The samples of an export that has no splits."""
+    splits = read_splits(folder, format)
+    assert list(splits) == ["train"]
+    return splits["train"]
+
+
+def left_out(folder):
+    with (folder / "left_out.csv").open(encoding="utf-8-sig", newline="") as file:
+        return {row["id"]: row["reason"] for row in csv.DictReader(file)}

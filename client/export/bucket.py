@@ -1,0 +1,177 @@
+"""An export in an S3 bucket, which the caller's own AWS settings give access to.
+
+Each object has its SHA-256 in its metadata, so that checking an export downloads nothing.
+"""
+
+import base64
+import hashlib
+import os
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from ...spec.errors import InvalidRequest, ReelqError
+from .destination import LOCK, STAGING, Destination, sha256_of
+
+_RENEW_SECONDS = 2.0
+_LEASE_SECONDS = 10.0
+_MOST_IN_ONE_PUT = 5 << 30
+_FAILURES = (Boto3Error, BotoCoreError, ClientError)
+
+
+class Bucket(Destination):
+    def __init__(self, bucket: str, prefix: str) -> None:
+        self._bucket, self._prefix = bucket, prefix and f"{prefix}/"
+        self._taken_over = False
+
+    def __str__(self) -> str:
+        return f"s3://{self._bucket}/{self._prefix}"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        # By default boto3 sends a checksum as an HTTP trailer, which GCS and others reject.
+        config = Config(
+            connect_timeout=10,
+            max_pool_connections=32,
+            retries={"mode": "standard"},
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        # EKS and ECS set AWS_REGION, which boto3 does not read.
+        region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION") or None
+        try:
+            self._s3 = boto3.Session(region_name=region).client("s3", config=config)
+            with tempfile.TemporaryDirectory(prefix="reelq-export-") as scratch, self._lease():
+                self._scratch = Path(scratch)
+                (self._scratch / STAGING).mkdir()
+                yield
+        except _FAILURES as error:
+            raise ReelqError(
+                f"Cannot write {self}: {error}. Check the bucket's name and your AWS_* settings"
+            ) from None
+        except OSError as error:
+            raise ReelqError(f"Cannot write {error.filename or self}: {error.strerror}") from None
+
+    def local(self, staged: str) -> Path:
+        return self._scratch / staged
+
+    def names(self, folder: str = "") -> list[str]:
+        pages = self._s3.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=self._prefix + (folder and f"{folder}/"), Delimiter="/"
+        )
+        keys = pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")
+        return sorted(
+            {key.removeprefix(self._prefix).rstrip("/") for key in keys if key} - {folder}
+        )
+
+    def digest(self, name: str) -> str | None:
+        if digest := sha256_of(self.local(name)):
+            return digest
+        with suppress(FileNotFoundError), _finding():
+            if digest := self._s3.head_object(**self._at(name))["Metadata"].get("sha256"):
+                return digest
+            content = hashlib.sha256()  # Another program has put the object there.
+            for chunk in self._s3.get_object(**self._at(name))["Body"].iter_chunks(1 << 20):
+                content.update(chunk)
+            return content.hexdigest()
+        return None
+
+    def open(self, name: str) -> BinaryIO:
+        with suppress(FileNotFoundError):
+            return self.local(name).open("rb")
+        file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115 (the caller closes it)
+        try:
+            with _finding():
+                self._s3.download_fileobj(**self._at(name), Fileobj=file)
+        except BaseException:
+            file.close()
+            raise
+        file.seek(0)
+        return file
+
+    def move(self, name: str, to: str) -> None:
+        if self.local(name).exists():
+            self._upload(self.local(name), to)
+        elif name != to:
+            self._s3.copy_object(**self._at(to), CopySource=self._at(name))
+        if name != to or self.local(name).exists():
+            self.delete(name)
+
+    def delete(self, name: str) -> None:
+        try:
+            self.local(name).unlink()
+        except FileNotFoundError:
+            self._s3.delete_object(**self._at(name))
+
+    def _upload(self, path: Path, name: str) -> None:
+        more: dict[str, Any] = {"Metadata": {"sha256": sha256_of(path)}}
+        if path.stat().st_size > _MOST_IN_ONE_PUT:
+            return self._s3.upload_file(str(path), **self._at(name), ExtraArgs=more)
+        with path.open("rb") as file:
+            # With this checksum, the store refuses an upload that was damaged on the way.
+            md5 = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).digest()
+            file.seek(0)
+            more["ContentMD5"] = base64.b64encode(md5).decode()
+            self._s3.put_object(**self._at(name), Body=file, **more)
+
+    def _at(self, name: str) -> Any:
+        if self._taken_over:
+            raise InvalidRequest(f"Another export has begun to write to {self}; wait for it")
+        return {"Bucket": self._bucket, "Key": self._prefix + name}
+
+    @contextmanager
+    def _lease(self) -> Iterator[None]:
+        """A live export keeps rewriting the lock. One that stays the same was left by a crash."""
+        if found := self._read_lock():
+            deadline = time.monotonic() + _LEASE_SECONDS
+            while time.monotonic() < deadline:
+                time.sleep(_RENEW_SECONDS / 2)
+                if self._read_lock() not in (found, b""):
+                    raise InvalidRequest(f"Another export is writing to {self}; wait for it")
+        done, token = threading.Event(), secrets.token_hex(8).encode()
+
+        def sign() -> None:
+            self._s3.put_object(**self._at(LOCK), Body=b"%s %d" % (token, time.time_ns()))
+
+        def renew() -> None:
+            while not (done.wait(_RENEW_SECONDS) or self._taken_over):
+                with suppress(*_FAILURES):
+                    if (holder := self._read_lock()) and not holder.startswith(token):
+                        self._taken_over = True
+                    else:
+                        sign()
+
+        sign()
+        (thread := threading.Thread(target=renew, name="lease", daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            with suppress(InvalidRequest, *_FAILURES):
+                self._s3.delete_object(**self._at(LOCK))
+
+    def _read_lock(self) -> bytes:
+        with suppress(FileNotFoundError), _finding():
+            return self._s3.get_object(**self._at(LOCK))["Body"].read()
+        return b""
+
+
+@contextmanager
+def _finding() -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        if error.response["Error"]["Code"] in ("404", "NoSuchKey"):
+            raise FileNotFoundError from None
+        raise

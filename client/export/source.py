@@ -1,0 +1,55 @@
+"""The batch on the server, as an export reads it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import get_args
+
+from pydantic import RootModel
+
+from ...spec.actions import Actions
+from ...spec.batch import Batch, BatchRow, Flags, RowFilter, RowKind
+from ...spec.job import ACTIONS, Failure, Job
+from ...spec.review import Rejection
+from ..errors import ApiError
+from ..review import Review
+from ..session import Session
+from .plan import DELETED
+
+DOWNLOAD_FAILED = "download_failed"
+
+
+class Source:
+    def __init__(self, session: Session, batch: Batch) -> None:
+        self._session, self._review, self.batch = session, Review(session, batch.name), batch
+
+    def ended_rows(self) -> Iterator[BatchRow]:
+        return self._review.rows(RowFilter(status=[*get_args(RowKind)]))
+
+    def rejections(self) -> Iterator[Rejection]:
+        return self._review.rejections()
+
+    def untyped_columns(self) -> list[str]:
+        path = f"/batches/{self.batch.name}/flags"
+        flags = self._session.ask(RootModel[Flags | None], "GET", path).root
+        return flags.untyped_columns if flags else []
+
+    def download(self, job_id: str, artifact: str, sha256: str, path: Path) -> Failure | None:
+        """Saves a job's file, or returns why this one file cannot be had."""
+        try:
+            self._session.download(f"/jobs/{job_id}/artifacts/{artifact}", sha256, path)
+        except ApiError as error:
+            return self._why_missing(job_id, error)
+        return None
+
+    def actions(self, job_id: str) -> Actions | Failure:
+        try:
+            return self._session.ask(Actions, "GET", f"/jobs/{job_id}/artifacts/{ACTIONS}")
+        except ApiError as error:
+            return self._why_missing(job_id, error)
+
+    def _why_missing(self, job_id: str, error: ApiError) -> Failure:
+        if error.status != 404 and error.code != "checksum_mismatch":
+            raise error  # The other clips would fail in the same way.
+        if self._session.find(Job, f"/jobs/{job_id}") is None:
+            return DELETED
+        return Failure(code=DOWNLOAD_FAILED, message=error.message)

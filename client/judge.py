@@ -1,0 +1,257 @@
+"""Has a vision model score a batch's clips, and stores each verdict as soon as it is given."""
+
+import io
+import os
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+
+from ..llm import Answer, ChatEndpoint, EndpointAway, MalformedAnswer, QuestionRefused, object_in
+from ..spec.batch import BatchRow, RowFilter
+from ..spec.errors import InvalidRequest, ReelqError
+from ..spec.job import Job
+from ..spec.jsontext import brief, check_json
+from ..spec.prompts import plain_text
+from ..spec.review import MAX_NOTE_CHARACTERS, Clip, ScoredClip
+from .errors import ApiError
+from .manifest.sweep import fill, placeholders
+from .review import Review
+from .session import Session
+
+DEFAULT_FRAMES, MAX_FRAMES = 8, 64
+DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 4, 64
+
+_LONGEST_SIDE = 768
+_TRIES_FOR_AN_ANSWER = 3
+_PATIENCE_SECONDS = 600
+_FIRST_PAUSE_SECONDS = 0.5
+_FAILURES_AT_THE_START = 20
+_TEMPLATE = """These {count} pictures are frames of one generated video, in order.
+It was generated from this prompt: {prompt}
+
+Question: {question}
+
+Reply with only a JSON object: {{"answer": "<your answer in one sentence>", "score": <a number \
+from 0 to 1>}}. The score is 1 for a clear yes or a perfect clip, and 0 for a clear no."""
+
+
+@dataclass
+class Judged:
+    """What a judging run did. All of its verdicts are model-labelled."""
+
+    judged: int = 0
+    already_judged: int = 0
+    """Clips that had a verdict on this question, and were not shown again."""
+    replaced: int = 0
+    """Judged clips that had another score before."""
+    rejected: int = 0
+    failed: dict[str, str] = field(default_factory=dict)
+    """By job, why a clip got no verdict. The next run tries those again."""
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    question: str
+    """`{prompt}` and `{COLUMN}` in it are filled from each row."""
+    model: str | None
+    frames: int
+    concurrency: int
+    reject_below: float | None
+    again: bool
+
+    def __post_init__(self) -> None:
+        check_json(self.question, ("question",))
+        if not self.question.strip() or len(self.question) > MAX_NOTE_CHARACTERS:
+            raise InvalidRequest(f"question: needs 1 to {MAX_NOTE_CHARACTERS:,} characters")
+        if not 1 <= self.frames <= MAX_FRAMES:
+            raise InvalidRequest(f"frames: {self.frames} is not from 1 to {MAX_FRAMES}")
+        if not 1 <= self.concurrency <= MAX_CONCURRENCY:
+            raise InvalidRequest(
+                f"concurrency: {self.concurrency} is not from 1 to {MAX_CONCURRENCY}"
+            )
+        if not 0 <= (self.reject_below or 0) <= 1:
+            raise InvalidRequest(f"reject_below: {self.reject_below:g} is not a score from 0 to 1")
+
+
+def endpoint_for(url: str | None, model: str | None, key: str | None) -> ChatEndpoint:
+    url = url or os.environ.get("REELQ_LLM_URL", "")
+    key = (os.environ.get("REELQ_LLM_KEY", "") if key is None else key).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidRequest("REELQ_LLM_KEY holds characters that no key has; copy it again")
+    with suppress(httpx.InvalidURL):
+        if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
+            return ChatEndpoint(url, model, key)
+    raise InvalidRequest(
+        "Name the judge's endpoint with --llm-url or REELQ_LLM_URL, as in http://gpu1:8000/v1"
+    )
+
+
+class Judge:
+    def __init__(
+        self, session: Session, batch: str, endpoint: ChatEndpoint, inquiry: Inquiry
+    ) -> None:
+        self._session, self._review = session, Review(session, batch)
+        self._endpoint, self._inquiry = endpoint, inquiry
+        self._stopping = threading.Event()
+        self._has_answered, self._quiet_until = False, 0.0
+
+    def run(self, on_progress: Callable[[int], None]) -> Judged:
+        done = Judged()
+        for row, outcome in self._verdicts(done):
+            if isinstance(outcome, ReelqError):
+                done.failed[str(row.job_id)] = outcome.message
+                if (
+                    len(done.failed) == _FAILURES_AT_THE_START
+                    and not done.judged + done.already_judged
+                ):
+                    raise ReelqError(
+                        f"The first {len(done.failed)} clips got no verdict. {outcome}"
+                    )
+            else:
+                done.judged += 1
+                done.replaced += row.verdict is not None
+            on_progress(done.judged + done.already_judged + len(done.failed))
+        if (threshold := self._inquiry.reject_below) is not None:
+            done.rejected = self._reject_below(threshold)
+        return done
+
+    def _verdicts(self, done: Judged) -> Iterator[tuple[BatchRow, ReelqError | None]]:
+        """Judges the clips that need it, with only as many in hand as there are threads."""
+        pending: dict[Future[ReelqError | None], BatchRow] = {}
+
+        def collect(most: int) -> Iterator[tuple[BatchRow, ReelqError | None]]:
+            while len(pending) > most:
+                for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                    yield pending.pop(future), future.result()
+
+        with ThreadPoolExecutor(self._inquiry.concurrency) as threads:
+            try:
+                for row in self._review.rows(RowFilter(status=["succeeded", "flagged"])):
+                    if self._is_judged(row) and not self._inquiry.again:
+                        done.already_judged += 1
+                    elif row.job and row.job.output:
+                        pending[threads.submit(self._judge, row.job)] = row
+                        yield from collect(self._inquiry.concurrency - 1)
+                yield from collect(0)
+            finally:  # The questions that are under way still get their verdicts stored.
+                self._stopping.set()
+
+    def _is_judged(self, row: BatchRow) -> bool:
+        asked, verdict = self._inquiry, row.verdict
+        return bool(
+            verdict and verdict.question == asked.question and asked.model in (None, verdict.model)
+        )
+
+    def _reject_below(self, threshold: float) -> int:
+        """A clip that a person has accepted stays, and so does one with another judge's score."""
+        reason = f"Model-labelled: its score is below {threshold:g} for: {self._inquiry.question}"
+        clips = [
+            Clip(job_id=row.job_id, reason=reason[:MAX_NOTE_CHARACTERS])
+            for row in self._review.rows(RowFilter(score_below=threshold))
+            if self._is_judged(row) and row.decision is None
+        ]
+        return self._review.change("reject", clips).changed
+
+    def _judge(self, job: Job) -> ReelqError | None:
+        """Returns why this one clip got no verdict, and raises what would stop the others too."""
+        assert job.output
+        try:
+            question = _question_for(job, self._inquiry.question)
+            with tempfile.TemporaryDirectory() as folder:
+                clip = Path(folder, "clip")
+                self._session.download(f"/jobs/{job.id}/video", job.output.sha256, clip)
+                frames = _frames(clip, job.output.num_frames, self._inquiry.frames)
+            prompt = plain_text(job.request["prompt"])
+            text = _TEMPLATE.format(count=len(frames), prompt=prompt, question=question)
+            score, answer, model = self._ask_for_verdict(text, frames)
+            verdict = ScoredClip(job_id=job.id, score=score, answer=answer)
+            self._review.score([verdict], model or "unnamed model", self._inquiry.question)
+        except (InvalidRequest, MalformedAnswer, QuestionRefused) as error:
+            return error
+        except ApiError as error:
+            if error.status not in (404, 422) and error.code != "checksum_mismatch":
+                raise
+            return error  # The job was deleted meanwhile, or its file is damaged.
+        return None
+
+    def _ask_for_verdict(self, text: str, frames: list[bytes]) -> tuple[float, str, str]:
+        def ask() -> tuple[float, str, str]:
+            answer = self._ask_patiently(text, frames)
+            return *parse_verdict(answer.text), answer.model
+
+        for _ in range(_TRIES_FOR_AN_ANSWER - 1):
+            with suppress(MalformedAnswer):
+                return ask()
+        return ask()
+
+    def _ask_patiently(self, text: str, frames: list[bytes]) -> Answer:
+        """When the endpoint is busy or down, all threads pause."""
+        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
+        while not self._stopping.wait(max(self._quiet_until - time.monotonic(), 0)):
+            try:
+                answer = self._endpoint.ask(text, frames)
+            except EndpointAway as away:
+                # An endpoint that has never answered is more likely a wrong URL than a restart.
+                self._has_answered |= away.status is not None
+                passing = self._has_answered and (away.status or 500) in (
+                    408,
+                    429,
+                    *range(500, 600),
+                )
+                until = time.monotonic() + max(pause, away.retry_after)
+                if not passing or until > deadline:
+                    message = f"{away}. The verdicts so far are stored; run it again to go on"
+                    raise EndpointAway(message, away.status) from None
+                self._quiet_until, pause = max(self._quiet_until, until), min(2 * pause, 30)
+            else:
+                self._has_answered = True
+                return answer
+        raise EndpointAway("The run has stopped")
+
+
+def parse_verdict(text: str) -> tuple[float, str]:
+    """The score and the answer. A bare yes or no, which reasoning models often give, counts too."""
+    said = text.rpartition("</think>")[2]
+    if bare := re.fullmatch(r"\W*(?:<answer>)?\W*(yes|no)\W*(?:/answer>)?\W*", said, re.I):
+        return float(bare[1].lower() == "yes"), bare[1]
+    found = object_in(said)
+    score, answer = found.get("score"), str(found.get("answer", "")).replace("\0", "")
+    if isinstance(score, str) and re.fullmatch(r"[0-9]*\.?[0-9]+", score):
+        score = float(score)
+    if not isinstance(score, int | float) or not 0 <= score <= 1:
+        raise MalformedAnswer(f"The answer's score is {brief(score)}, not a number from 0 to 1")
+    return float(score), answer[:MAX_NOTE_CHARACTERS]
+
+
+def _question_for(job: Job, question: str) -> str:
+    values = (job.metadata or {}) | {"prompt": plain_text(job.request["prompt"])}
+    if missing := placeholders(question) - values.keys():
+        raise InvalidRequest(f"question: the row has no column to fill {{{min(missing)}}} with")
+    return str(fill(question, {name: str(value) for name, value in values.items()}))
+
+
+def _frames(clip: Path, length: int, count: int) -> list[bytes]:
+    """JPEGs of evenly spaced frames, the first and the last among them."""
+    import av  # It is slow to import.
+
+    wanted = {round(n * (length - 1) / max(count - 1, 1)) for n in range(count)}
+    jpegs = []
+    try:
+        with av.open(clip) as container:
+            for index, frame in enumerate(container.decode(video=0)):
+                if index in wanted:
+                    picture = frame.to_image()  # type: ignore[no-untyped-call]
+                    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+                    picture.save(buffer := io.BytesIO(), "JPEG", quality=90)
+                    jpegs.append(buffer.getvalue())
+    except (av.FFmpegError, IndexError):
+        raise InvalidRequest("The clip cannot be decoded") from None
+    return jpegs

@@ -1,0 +1,64 @@
+"""A stand-in for a vision model, which judges the clips of `demo` by their pixels.
+
+    python pixel_judge.py [PORT]
+
+It answers as an OpenAI-compatible endpoint at http://127.0.0.1:8100/v1. Whatever the question, its
+score says how well the shape has the colour and the direction that the prompt names.
+"""
+
+import base64
+import io
+import json
+import re
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+COLORS = {
+    "red": (232, 48, 48),
+    "green": (40, 208, 72),
+    "blue": (48, 96, 248),
+    "yellow": (252, 220, 24),
+}
+WAYS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
+
+
+def verdict(text: str, frames: NDArray[np.float64]) -> dict[str, object]:
+    color, way = (re.search(rf"\b({'|'.join(words)})\b", text) for words in (COLORS, WAYS))
+    if not (color and way):
+        return {"answer": "The prompt names no colour or no direction.", "score": 0}
+    masks = np.linalg.norm(frames - COLORS[color[1]], axis=-1) < 70
+    areas = masks.mean(axis=(1, 2))
+    if areas.min() == 0:
+        return {"answer": f"Nothing stays {color[1]}.", "score": 0}
+    first, last = (np.argwhere(mask).mean(axis=0) / mask.shape for mask in masks[[0, -1]])
+    travel = np.clip((last - first) @ WAYS[way[1]] / 0.4, 0, 1)
+    steadiness = areas.min() / areas.max()
+    answer = f"It goes {travel:.0%} of the way {way[1]}, and keeps {steadiness:.0%} of its size."
+    return {"answer": answer, "score": round(travel * steadiness, 3)}
+
+
+class Judge(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        *pictures, text = request["messages"][0]["content"]
+        files = (base64.b64decode(each["image_url"]["url"].partition(",")[2]) for each in pictures)
+        frames = np.array([Image.open(io.BytesIO(file)) for file in files], float)
+        message = {"role": "assistant", "content": json.dumps(verdict(text["text"], frames))}
+        body = json.dumps({"model": "pixel-judge", "choices": [{"message": message}]}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments: object) -> None:
+        pass
+
+
+if __name__ == "__main__":
+    ThreadingHTTPServer(
+        ("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 8100), Judge
+    ).serve_forever()

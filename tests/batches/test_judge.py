@@ -1,0 +1,138 @@
+"""`reelq batch judge`, against an endpoint that the test controls."""
+
+import base64
+import io
+import json
+import re
+import subprocess
+import sys
+import threading
+from collections import Counter
+
+import pytest
+from PIL import Image
+
+from reelq.client import judge
+from reelq.llm import MalformedAnswer
+from support import batches
+from support.llm import completion
+from support.receiver import reply
+from support.samples import counting, video
+from support.service import until
+
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"])
+
+
+@pytest.fixture
+def ask(reelq, bench, receiver, monkeypatch):
+    """Runs the command on a batch of six clips that can be decoded."""
+    clip = video(counting(9))
+    monkeypatch.setattr(batches, "clip_of", lambda request: clip)
+    monkeypatch.setattr(judge, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setenv("REELQ_LLM_URL", f"{receiver.url}/v1")
+    monkeypatch.setenv("REELQ_LLM_KEY", "secret")
+    bench.add(batches.rows(6, metadata={"color": "red"}))
+    bench.run(*["ok"] * 6)
+    receiver.answer = scoring
+    return lambda *flags, question="Is it {color}?", status=0: reelq(
+        "batch", "judge", "b", "--question", question, *flags, status=status
+    )
+
+
+def row_of(received):
+    return int(re.search(rb"take (\d)", received.body)[1])
+
+
+def scoring(received):
+    return completion({"answer": "Perhaps", "score": row_of(received) / 10})
+
+
+def scores(bench):
+    return [row.verdict and row.verdict.score for row in bench.rows()]
+
+
+@on_sqlite
+def test_verdicts_are_stored_and_only_a_threshold_rejects(ask, bench, receiver):
+    assert "6 clip(s) judged" in ask("--frames", 3).out
+    *pictures, text = receiver.received[0].json["messages"][0]["content"]
+    files = [base64.b64decode(each["image_url"]["url"].partition(",")[2]) for each in pictures]
+    assert len(set(files)) == 3 and Image.open(io.BytesIO(files[0])).format == "JPEG"
+    assert "Is it red?" in text["text"]
+    assert receiver.received[0].headers["authorization"] == "Bearer secret"
+    assert bench.rows()[2].verdict.model_dump() == dict(
+        score=0.2,
+        answer="Perhaps",
+        model="stand-in",
+        question="Is it {color}?",
+        label="model-labelled",
+    )
+    assert bench.do("get").rejected == 0
+
+    bench.review("accept", "0")
+    assert "0 clip(s) judged, 6 judged before, 2 rejected" in ask("--reject-below", 0.3).out
+    assert [row.id for row in bench.rows(status=["rejected"])] == ["1", "2"]
+    assert len(receiver.received) == 6
+    assert "4 of them had another score" in ask(question="Is it sharp?").err
+    assert "no column to fill {colour}" in ask(question="Is it {colour}?", status=1).err
+    assert "not a score from 0 to 1" in ask("--reject-below", 50, status=1).err
+
+
+@on_sqlite
+def test_it_survives_a_busy_endpoint_and_malformed_answers(ask, bench, receiver):
+    asked, at_once, both_are_in = Counter(), threading.Semaphore(2), threading.Barrier(2)
+    trouble = [reply(429, Retry_After=0), reply(503), completion("Nice!"), reply(body=b"<html>")]
+
+    def answer(received):
+        if not at_once.acquire(blocking=False):
+            return reply(401)
+        asked[row := row_of(received)] += 1
+        if row < 2 and asked[row] == 1:
+            both_are_in.wait(30)
+        at_once.release()
+        if row == 4:
+            return completion({"score": 7})
+        return trouble[asked[row] - 1] if asked[row] <= len(trouble) else scoring(received)
+
+    receiver.answer = answer
+    said = ask("--concurrency", 2, "--reject-below", 0.05, status=1)
+    assert "1 clip(s) got no verdict" in said.err and "score is 7" in said.err
+    assert scores(bench) == [0, 0.1, 0.2, 0.3, None, 0.5] and bench.do("get").rejected == 1
+    receiver.answer = scoring
+    assert json.loads(ask("--json").out)["judged"] == 1
+
+
+@on_sqlite
+def test_a_wrong_setting_stops_it_at_once(ask, receiver, monkeypatch):
+    receiver.answer = lambda received: reply(401)
+    assert "check REELQ_LLM_KEY" in ask("--concurrency", 1, status=1).err
+    assert len(receiver.received) == 1
+    monkeypatch.delenv("REELQ_LLM_URL")
+    assert "--llm-url" in ask(status=1).err
+
+
+@pytest.mark.slow
+@on_sqlite
+def test_killed_halfway_it_resumes_with_no_gap_or_repeat(ask, bench, receiver):
+    receiver.answer = lambda got: scoring(got) if row_of(got) < 3 else receiver.hang(got)
+    command = ["-m", "reelq", "batch", "judge", "b", "--question", "Is it {color}?"]
+    with subprocess.Popen([sys.executable, *command, "--concurrency", "1"]) as process:
+        try:
+            until(lambda: len(receiver.received) == 4, "the fourth question")
+        finally:
+            process.kill()
+    receiver.answer = scoring
+    ask()
+    assert sorted(map(row_of, receiver.received[4:])) == [3, 4, 5]
+    assert scores(bench) == [n / 10 for n in range(6)]
+
+
+def test_answers_are_read_as_models_give_them():
+    readable = {
+        '<think>Is {"score": 0} right?</think>```json\n{"score": "0.5"}\n```': 0.5,
+        "<think>No.</think>\n<answer>\nYes.\n</answer>": 1,
+        "**No**": 0,
+    }
+    assert {text: judge.parse_verdict(text)[0] for text in readable} == readable
+    for text in "No idea", '{"score": NaN}', '{"score": -1}', '{"answer": "yes"}':
+        with pytest.raises(MalformedAnswer):
+            judge.parse_verdict(text)
