@@ -2,7 +2,7 @@
 
 With the argument `SECONDS`, it writes the file's kind and size as JSON. With
 `SECONDS WIDTH HEIGHT COUNT KEEP FIT`, it writes raw RGB frames, each after NumPy's letter for its
-type.
+type. A warning may come between them: `!`, its length in two bytes, and its text.
 """
 
 import json
@@ -20,10 +20,20 @@ from ..spec.sizes import GRID
 from .inputs import MEMORY_BYTES, REFUSED, BadInput
 from .stills import read_still
 
+_RESAMPLING = {
+    "crop": Image.Resampling.LANCZOS,
+    "scene": Image.Resampling.BILINEAR,  # The model's controls were scaled in this way.
+    "control": Image.Resampling.BILINEAR,
+    "levels": Image.Resampling.NEAREST,
+}
+_MOST_CROPPED = 0.34
+_CPU_SECONDS_A_FRAME = 2
+
 
 def main(seconds: str, *task: str) -> None:
     # The limit on CPU time also ends a child whose server has died.
-    _limit(resource.RLIMIT_CPU, 4 * int(seconds))
+    frames = int(task[2]) if task else 0
+    _limit(resource.RLIMIT_CPU, 4 * int(seconds) + _CPU_SECONDS_A_FRAME * frames)
     _limit(resource.RLIMIT_AS, MEMORY_BYTES)
     _limit(resource.RLIMIT_CORE, 0)
     file = sys.stdin.buffer
@@ -41,7 +51,7 @@ def main(seconds: str, *task: str) -> None:
 def _probe(file: BinaryIO) -> bytes:
     found: dict[str, Any] = {"kind": "image"}
     if (picture := read_still(file)) is None:
-        from .movies import measure_movie
+        from .tracks import measure_movie
 
         (picture,) = _video(file, 1, "first")
         list(_video(file, 1, "last"))
@@ -54,12 +64,33 @@ def _frames(
     file: BinaryIO, width: str, height: str, count: str, keep: str, fit: str
 ) -> Iterator[bytes]:
     still, size = read_still(file), (int(width), int(height))
-    for picture in [still] if still else _video(file, int(count), keep):
-        if fit == "crop":
-            pixels = np.asarray(ImageOps.fit(picture, size, Image.Resampling.LANCZOS))
-        else:
+    if still is None and int(count) > 1:
+        from .tracks import speed_warning
+
+        yield _warning(speed_warning(file, int(count), from_end=keep == "last"))
+    as_data = fit in ("control", "levels")
+    for number, picture in enumerate([still] if still else _video(file, int(count), keep, as_data)):
+        if fit == "shrink":
             pixels = _shrunk(picture, size)
+        else:
+            if not number:
+                yield _warning(_crop_warning(picture.size, size))
+            pixels = np.asarray(ImageOps.fit(picture, size, _RESAMPLING[fit]))
         yield pixels.dtype.char.encode() + pixels.tobytes()
+
+
+def _warning(text: str | None) -> bytes:
+    return b"!" + len(data := text.encode()).to_bytes(2) + data if text else b""
+
+
+def _crop_warning(own: tuple[int, int], wanted: tuple[int, int]) -> str | None:
+    ratio = own[0] * wanted[1] / (own[1] * wanted[0])
+    if (lost := 1 - min(ratio, 1 / ratio)) <= _MOST_CROPPED:
+        return None
+    return (
+        f"is {own[0]}x{own[1]}, so cropping it to {wanted[0]}x{wanted[1]} loses {lost:.0%} of the "
+        "picture; choose a size or aspect_ratio nearer to its shape"
+    )
 
 
 def _shrunk(picture: Image.Image, size: tuple[int, int]) -> NDArray[Any]:
@@ -72,10 +103,10 @@ def _shrunk(picture: Image.Image, size: tuple[int, int]) -> NDArray[Any]:
     return np.stack([np.asarray(band) for band in bands], axis=-1)
 
 
-def _video(file: BinaryIO, count: int, keep: str) -> Iterator[Image.Image]:
+def _video(file: BinaryIO, count: int, keep: str, as_data: bool = False) -> Iterator[Image.Image]:
     from .movies import read_movie  # Images need no FFmpeg, which is slow to load.
 
-    return read_movie(file, count, from_end=keep == "last")
+    return read_movie(file, count, from_end=keep == "last", as_data=as_data)
 
 
 def _limit(kind: int, most: int) -> None:

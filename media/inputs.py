@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from ..processes import python_command, python_path
 from ..spec.errors import InvalidRequest
+from ..spec.sizes import Fit
 
 MAX_PIXELS = 80_000_000
 MEMORY_BYTES = 4 << 30
@@ -32,7 +33,6 @@ REFUSED = 3
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 Keep = Literal["first", "last"]
-Fit = Literal["crop", "shrink"]
 
 
 class BadInput(InvalidRequest):
@@ -64,14 +64,24 @@ def read_frames(
 
 
 def stream_frames(
-    file: IO[bytes], width: int, height: int, count: int, keep: Keep = "first", fit: Fit = "crop"
+    file: IO[bytes],
+    width: int,
+    height: int,
+    count: int,
+    keep: Keep = "first",
+    fit: Fit = "crop",
+    warn: Callable[[str], None] = lambda _: None,
 ) -> Generator[NDArray[Any], None, None]:
     """Up to `count` frames of `[height, width, 3]`, each decoded only when it is asked for.
 
     They are uint8, except that one which `shrink` had to scale down is float32 from 0 to 255.
+    `warn` gets the rest of a sentence that starts with the input's name.
     """
     with _child(file, READ_SECONDS, width, height, count, keep, fit) as read:
         while code := read(1):
+            if code == b"!":
+                warn(read(int.from_bytes(read(2))).decode())
+                continue
             dtype = np.dtype({b"B": np.uint8, b"f": np.float32}[code])
             pixels = read(height * width * 3 * dtype.itemsize)
             yield np.frombuffer(pixels, dtype).reshape(height, width, 3)

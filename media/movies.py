@@ -2,120 +2,154 @@
 
 import struct
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice
-from typing import BinaryIO
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, groupby, islice
+from typing import Any, BinaryIO
 
 import av
-from av.container import InputContainer
+import numpy as np
+from av.filter import Graph
 from av.sidedata.sidedata import Type as SideDataType
 from av.video.reformatter import Interpolation
+from numpy.typing import NDArray
 from PIL import Image
 
-from .inputs import MAX_PIXELS, BadInput
+from .colour import Colours, on_white, through_profile
+from .inputs import BadInput
 from .stills import require_within_limit
+from .tracks import DECODER_OPTIONS, Margins, cropped_margins, keyframe_before_last, opened
 
-# Playlists and scripts are FFmpeg formats too, and may name any file or address.
-_SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
-_ACCEPTED = "send a JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF image, or an MP4, MOV, WebM, MKV or AVI"
-_PHOTO_BRANDS = ("heic", "heix", "mif1")
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-# Frames just after a keyframe may refer to those before it.
-_REORDERED_AT_MOST = 16
+# FFmpeg's own decoders of these codecs leave out the alpha channel.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_FIRST_FIELDS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # The keys are FFmpeg's field orders.
+# swscale has no conversion from YCgCo, ICtCp and the other matrices after these.
+_MATRICES = (*range(8), 9)
 
 
-def read_movie(file: BinaryIO, count: int, *, from_end: bool) -> Iterator[Image.Image]:
-    """Up to `count` consecutive frames, in the order in which they play."""
-    start = _keyframe_before_last(file, count) if from_end else 0
-    with _opened(file) as (container, stream):
-        packets = islice(container.demux(stream), start, None)
-        decoded = (frame for packet in packets for frame in stream.decode(packet))
-        frames: Iterable[av.VideoFrame] = (
-            deque(decoded, maxlen=count) if from_end else islice(decoded, count)
-        )
+def read_movie(
+    file: BinaryIO, count: int, *, from_end: bool, as_data: bool = False
+) -> Iterator[Image.Image]:
+    """Up to `count` consecutive frames, in the order in which they play.
+
+    With `as_data`, the levels stay as they are stored, whatever is said of colours or alpha.
+    """
+    start = keyframe_before_last(file, count) if from_end else 0
+    with opened(file) as (container, stream):
+        margins, aspect = cropped_margins(container, stream), float(stream.sample_aspect_ratio or 1)
+        decoder, packets = _decoder(stream), islice(container.demux(stream), start, None)
+        decoded = (frame for packet in packets for frame in decoder.decode(packet))
+        turned = _with_turns(_progressive(decoded, stream.codec_context.field_order))
         frame = None
-        for frame in frames:
-            yield _as_shown(frame, float(stream.sample_aspect_ratio or 1))
+        for frame, matrix in deque(turned, maxlen=count) if from_end else islice(turned, count):
+            width = max(round(frame.width * aspect), 1)
+            require_within_limit(width, frame.height)
+            if as_data:
+                pixels = _converted(frame, width, "rgb24")
+            else:
+                pixels = _in_srgb(frame, width, container.format.name)
+            yield Image.fromarray(_upright(_cropped(pixels, margins, aspect), matrix))
     if frame is None:
         raise BadInput("The video has no frame that decodes; export it again")
 
 
-def measure_movie(file: BinaryIO) -> tuple[int, float | None]:
-    """The number of frames, and their average rate. Nothing is decoded."""
-    with _opened(file) as (container, stream):
-        count = sum(bool(each.size and not each.is_discard) for each in container.demux(stream))
-        return count, float(stream.average_rate or 0) or None
+def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:
+    decoder = own = stream.codec_context
+    has_alpha = any(key.lower() == "alpha_mode" for key in stream.metadata)
+    if has_alpha and own.name in _ALPHA_DECODERS:
+        decoder = av.Codec(_ALPHA_DECODERS[own.name], "r").create("video")
+        for tag in ("colorspace", "color_range", "color_primaries", "color_trc"):
+            setattr(decoder, tag, getattr(own, tag))
+    # Without this flag, a stream's crop on the left is rounded down for the sake of alignment.
+    decoder.options = DECODER_OPTIONS | {"flags": "+unaligned"}
+    decoder.thread_type, decoder.thread_count = "AUTO", 4
+    return decoder
 
 
-@contextmanager
-def _opened(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    file.seek(0)
-    limit = {"max_pixels": str(MAX_PIXELS)}
-    try:
-        container = av.open(
-            file, "r", options=limit, container_options=_SELF_CONTAINED, metadata_errors="ignore"
+def _progressive(frames: Iterator[av.VideoFrame], field_order: int) -> Iterator[av.VideoFrame]:
+    """Deinterlace from the first frame that needs it on. Each frame still gives one."""
+    for first in frames:
+        if first.interlaced_frame:
+            options = "deint=interlaced"
+        elif field_order in _FIRST_FIELDS:  # Some codecs leave it to the container to say so.
+            options = f"deint=all:parity={_FIRST_FIELDS[field_order]}"
+        else:
+            yield first
+            continue
+        for form, alike in groupby(chain([first], frames), _form_of):
+            graph = _deinterlacer(form, options)
+            for frame in chain(alike, [None]):
+                graph.vpush(frame)
+                with suppress(BlockingIOError, EOFError):
+                    while True:
+                        yield graph.vpull()
+
+
+def _with_turns(frames: Iterator[av.VideoFrame]) -> Iterator[tuple[av.VideoFrame, bytes]]:
+    """Each frame with its display matrix. A stream may state that only at its keyframes."""
+    matrix = b""
+    for frame in frames:
+        matrix = bytes(frame.side_data.get(SideDataType.DISPLAYMATRIX) or matrix)
+        yield frame, matrix
+
+
+def _form_of(frame: av.VideoFrame) -> str:
+    size, colours = f"{frame.width}x{frame.height}", f"colorspace={frame.colorspace}"
+    return f"video_size={size}:pix_fmt={frame.format.name}:{colours}:range={frame.color_range}"
+
+
+def _deinterlacer(form: str, options: str) -> Graph:
+    graph = Graph()
+    graph.threads = 1
+    source = graph.add("buffer", f"{form}:time_base=1/1000")
+    bwdif = graph.add("bwdif", f"mode=send_frame:{options}")
+    graph.link_nodes(source, bwdif, graph.add("buffersink")).configure()
+    return graph
+
+
+def _in_srgb(frame: av.VideoFrame, width: int, container: str) -> NDArray[Any]:
+    colours = Colours.coded(frame.color_primaries, frame.color_trc)
+    if colours.is_srgb:
+        pixels = _converted(frame, width, "rgb24")
+        if profile := frame.side_data.get(SideDataType.ICC_PROFILE):
+            pixels = np.asarray(through_profile(Image.fromarray(pixels), bytes(profile)))
+    else:
+        pixels = colours.in_srgb(_converted(frame, width, "rgb48le"))
+    if frame.format.has_palette or any(each.is_alpha for each in frame.format.components):
+        alpha = _converted(frame, width, "rgba")[..., 3]
+        # An AVI of 32 bits a pixel often leaves the fourth byte at zero, and means no alpha by it.
+        if alpha.any() or container != "avi":
+            pixels = np.asarray(on_white(Image.fromarray(pixels), Image.fromarray(alpha)))
+    return pixels
+
+
+def _converted(frame: av.VideoFrame, width: int, format: str) -> NDArray[Any]:
+    """This follows the frame's matrix and range. Without any, they are BT.601 and limited."""
+    if frame.colorspace not in _MATRICES:
+        raise BadInput(
+            f"The video has colour matrix {frame.colorspace} of ITU-T H.273, which FFmpeg cannot "
+            "convert; export it as BT.709"
         )
-    except (av.FFmpegError, OSError):
-        raise BadInput(f"The file is cut short, or no image or video; {_ACCEPTED} video") from None
-    with container:
-        if container.metadata.get("major_brand") in _PHOTO_BRANDS:
-            raise BadInput("The file is a HEIC photo; export it as JPEG")
-        covers = av.stream.Disposition.attached_pic
-        streams = [each for each in container.streams.video if not each.disposition & covers]
-        if not streams:
-            raise BadInput(f"The file holds no picture; {_ACCEPTED} video")
-        stream = streams[0]
-        if stream.codec_context is None:
-            raise BadInput("The video's codec is unknown; export it as H.264")
-        require_within_limit(stream.width, stream.height)
-        stream.codec_context.options = limit
-        stream.thread_type, stream.thread_count = "AUTO", 4
-        yield container, stream
+    if format == "rgb24" and frame.format.name.startswith("gray1"):
+        # FFmpeg's own conversion of a deep grey is a level too high in the upper half.
+        grey = (_converted(frame, width, "gray16le") / 257).round().astype(np.uint8)
+        return np.dstack([grey] * 3)
+    return frame.reformat(width, format=format, interpolation=_ACCURATE, threads=1).to_ndarray()
 
 
-def _keyframe_before_last(file: BinaryIO, count: int) -> int:
-    """The packet at which decoding the last `count` frames starts. Refuses a truncated file."""
-    keyframes, shown = [0], []
-    with _opened(file) as (container, stream):
-        end = 0.0
-        for number, packet in enumerate(container.demux(stream)):
-            if packet.is_corrupt:
-                raise BadInput(f"The video is cut short after {number} frames; copy it again")
-            if packet.is_keyframe:
-                keyframes.append(number)
-            if packet.size and not packet.is_discard:
-                shown.append(number)
-                end = max(end, _end_of(packet))
-        _require_whole(stream, end)
-    # Twice the count, since a packet may hold a frame that is never shown.
-    needed = min(shown[-2 * count - _REORDERED_AT_MOST :], default=0)
-    return max(number for number in keyframes if number <= needed)
+def _cropped(pixels: NDArray[Any], margins: Margins, aspect: float) -> NDArray[Any]:
+    height, width, _ = pixels.shape
+    columns = slice(round(margins.left * aspect), max(width - round(margins.right * aspect), 0))
+    inside = pixels[margins.top : max(height - margins.bottom, 0), columns]
+    return inside if inside.size else pixels
 
 
-def _end_of(packet: "av.Packet[av.VideoStream]") -> float:
-    return float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
-
-
-def _require_whole(stream: av.VideoStream, end: float) -> None:
-    """Refuse a video that ends before the length in its header. A live recording has none."""
-    stated = float((stream.duration or 0) * (stream.time_base or 0))
-    if tagged := stream.metadata.get("DURATION"):
-        hours, minutes, seconds = map(float, tagged.split(":"))
-        stated = 3600 * hours + 60 * minutes + seconds
-    if end < stated - max(2 / float(stream.average_rate or 1), 0.05 * stated):
-        raise BadInput(f"The video is cut short at {end:.1f} of {stated:.1f} s; copy it again")
-
-
-def _as_shown(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
-    width = max(round(frame.width * pixel_aspect), 1)
-    require_within_limit(width, frame.height)
-    rgb = frame.reformat(width=width, format="rgb24", interpolation=_ACCURATE, threads=1)
-    pixels = rgb.to_ndarray()
-    if matrix := frame.side_data.get(SideDataType.DISPLAYMATRIX):
-        # The display matrix moves the pixel (x, y) to (ax + cy, bx + dy).
-        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
-        if abs(b) > abs(a):
-            pixels, a, d = pixels.swapaxes(0, 1), c, b
-        pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
-    return Image.fromarray(pixels)
+def _upright(pixels: NDArray[Any], matrix: bytes) -> NDArray[Any]:
+    if not matrix:
+        return pixels
+    # The display matrix moves the pixel (x, y) to (ax + cy, bx + dy).
+    a, b, _, c, d = struct.unpack_from("5i", matrix)
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

@@ -1,16 +1,31 @@
-"""Reads an image file as a viewer shows it: upright, opaque and in 8-bit sRGB."""
+"""Reads an image file as a viewer shows it: cropped, upright, opaque and in 8-bit sRGB."""
 
 import io
+import re
+import struct
 from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from .colour import Colours, on_white, through_profile
 from .inputs import MAX_PIXELS, BadInput
 
 # Only these formats are read, since some of Pillow's other readers start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"mif1")
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
+_HEADER_BYTES = 1 << 20
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Image.MAX_IMAGE_PIXELS = None  # `require_within_limit` checks instead, with a clearer message.
 
@@ -18,16 +33,30 @@ Image.MAX_IMAGE_PIXELS = None  # `require_within_limit` checks instead, with a c
 def read_still(file: BinaryIO) -> Image.Image | None:
     """The image, or an animation's first frame. None if the file is not an image."""
     file.seek(0)
+    start = file.read(_HEADER_BYTES)
     try:
-        image: Image.Image = Image.open(file, formats=_FORMATS)
-    except UnidentifiedImageError:
-        return None
-    require_within_limit(*image.size)
-    image = _in_eight_bits(ImageOps.exif_transpose(image))
-    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    on_white = Image.new("RGB", image.size, "white")
-    on_white.paste(_in_srgb(image), mask=alpha)
-    return on_white
+        image = _opened(file, is_heif=start[8:12] in _HEIF_BRANDS)
+        image.load()
+    except (OSError, SyntaxError) as error:
+        if start.startswith((_JPEG, _PNG)):
+            image = _despite_flaws(file, error)
+        elif isinstance(error, UnidentifiedImageError):
+            return None
+        else:
+            raise
+    # Pillow does not pass on the colour and crop tags that come before the pixels of these.
+    header = re.split(b"IDAT|mdat", start)[0] if image.format in ("PNG", "AVIF") else b""
+    grey = _in_eight_bits(image)
+    alpha = grey.convert("RGBA").getchannel("A") if grey.has_transparency_data else None
+    if (colours := _stated_colours(image, header)).is_srgb:
+        shown = through_profile(grey, image.info.get("icc_profile"))
+    else:
+        shown = Image.fromarray(colours.in_srgb(np.asarray(grey.convert("RGB"))))
+    shown = on_white(shown, alpha)
+    if image.format == "AVIF":
+        shown = _clean_aperture(shown, header)
+    turn = _turn_of(image)
+    return shown if turn is None else shown.transpose(turn)
 
 
 def require_within_limit(width: int, height: int) -> None:
@@ -38,22 +67,89 @@ def require_within_limit(width: int, height: int) -> None:
         )
 
 
+def _opened(file: BinaryIO, is_heif: bool = False) -> Image.Image:
+    if is_heif:
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    file.seek(0)
+    image = Image.open(file, formats=(*_FORMATS, "HEIF") if is_heif else _FORMATS)
+    require_within_limit(*image.size)
+    return image
+
+
+def _despite_flaws(file: BinaryIO, error: Exception) -> Image.Image:
+    """Read a file that has all its pixels but a flaw elsewhere, such as a missing end marker.
+
+    It is decoded twice, onto different backgrounds and with different bytes after its end. A pixel
+    that the file does not hold then differs between the two.
+    """
+    file.seek(0)
+    content, decoded = file.read(), []
+    ImageFile.LOAD_TRUNCATED_IMAGES = True
+    try:
+        for filler in (0x00, 0xAA):
+            image = _opened(io.BytesIO(content + bytes([filler]) * 4096 + b"\xff\xd9"))
+            image.im = Image.new(image.mode, image.size, filler).im
+            decoded.append(image.tobytes())
+    except (OSError, SyntaxError, ValueError):
+        raise error from None
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = False
+    if decoded[0] != decoded[1]:
+        raise error
+    return image
+
+
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale 16-bit and floating-point greys to 8 bits. Pillow's own conversion would clip them."""
+    """Scale deeper and floating-point greys to 8 bits. Pillow's own conversion would clip them."""
     if not image.mode.startswith(("I", "F")):
         return image
-    white = 1 if image.mode == "F" else 65535
-    levels = np.asarray(image, np.float32) * (255 / white)
-    return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+    tags, values = getattr(image, "tag_v2", {}), np.asarray(image, np.float32)
+    bits = min(tags.get(ExifTags.Base.BitsPerSample, (16,))[0], 16)
+    levels = values * (255 / (1 if image.mode == "F" else 2**bits - 1))
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # In this TIFF, zero is white.
+        levels = 255 - levels
+    grey = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+    if (hidden := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != hidden))
+    return grey
 
 
-def _in_srgb(image: Image.Image) -> Image.Image:
-    colours = image if image.mode in ("CMYK", "L") else image.convert("RGB")
-    if profile := image.info.get("icc_profile"):
-        with suppress(ImageCms.PyCMSError):  # Viewers ignore a broken profile too.
-            srgb = ImageCms.createProfile("sRGB")
-            converted = ImageCms.profileToProfile(
-                colours, io.BytesIO(profile), srgb, outputMode="RGB"
-            )
-            colours = converted or colours
-    return colours.convert("RGB")
+def _stated_colours(image: Image.Image, header: bytes) -> Colours:
+    """The colours that tags other than an ICC profile state, in the formats' order of priority."""
+    info = image.info
+    if found := re.search(rb"\0\0\0\x04cICP(.)(.)", header, re.DOTALL):
+        return Colours.coded(ord(found[1]), ord(found[2]))
+    if info.get("icc_profile") or "srgb" in info:
+        return Colours()
+    if found := re.search(rb"colrnclx\0(.)\0(.)", header, re.DOTALL):
+        return Colours.coded(ord(found[1]), ord(found[2]))
+    if coded := info.get("nclx_profile"):
+        return Colours.coded(coded["color_primaries"], coded["transfer_characteristics"])
+    # Many programs write PNG's older tags with values that only approximate sRGB.
+    gamma, usual = 1 / (info.get("gamma") or 1 / 2.2), Colours().primaries
+    primaries = info.get("chromaticity", ())
+    differ = (
+        len(primaries) == 8 and min(primaries) > 0 and not np.allclose(primaries, usual, 0, 0.005)
+    )
+    return Colours(primaries if differ else usual, None if abs(gamma - 2.2) < 0.05 else gamma)
+
+
+def _clean_aperture(image: Image.Image, header: bytes) -> Image.Image:
+    """Its box holds four fractions: a width, a height, and the offsets of their centre."""
+    if not (found := re.search(rb"\0\0\0\x28clap(.{32})", header, re.DOTALL)):
+        return image
+    width, height, right, down = (a / (b or 1) for a, b in struct.iter_unpack(">iI", found[1]))
+    left, top = (image.width - width) / 2 + right, (image.height - height) / 2 + down
+    inside = 0 <= left <= image.width - width and 0 <= top <= image.height - height
+    if not inside or min(width, height) < 1:
+        return image
+    return image.crop((int(left), int(top), int(left + width), int(top + height)))
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    """Pillow's own `exif_transpose` also rewrites the other tags, and fails on an odd one."""
+    with suppress(SyntaxError, ValueError, TypeError, struct.error):
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None

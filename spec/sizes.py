@@ -4,6 +4,12 @@ import re
 from typing import Literal
 
 AspectRatio = Literal["16:9", "4:3", "1:1", "3:4", "9:16"]
+Fit = Literal["crop", "shrink", "scene", "control", "levels"]
+"""How an input's frames get their size. `shrink` scales them whole, and the others crop them.
+
+`scene` is for deriving a control, and `control` for a given one, whose colours are data and so are
+not converted. `levels` is a control whose pixels are never blended either.
+"""
 
 GRID = 16
 MAX_SIDE = 4096
@@ -50,6 +56,11 @@ def frame_size(size: str, aspect_ratio: AspectRatio | None = None) -> tuple[int,
             f"or use it with a size of {', '.join(TIERS)}"
         )
     return width, height
+
+
+def nearest_canvas(tier: dict[str, tuple[int, int]], width: int, height: int) -> tuple[int, int]:
+    """The size of a tier that is nearest in shape, by the measure that NVIDIA uses."""
+    return min(tier.values(), key=lambda size: abs(size[1] / size[0] - height / width))
 
 
 def nearest_ratio(width: int, height: int) -> AspectRatio:

@@ -15,7 +15,16 @@ from reelq.media.inputs import BadInput, Probe, probe, read_frames
 from reelq.media.movies import read_movie
 from reelq.media.mp4 import Mp4Writer
 from reelq.media.stills import read_still
-from support.samples import QUARTERS, corners, counting, image, quarters, video, with_matrix
+from support.samples import (
+    QUARTERS,
+    corners,
+    counting,
+    image,
+    png_chunk,
+    quarters,
+    video,
+    with_matrix,
+)
 
 UPRIGHT = Image.fromarray(quarters())
 
@@ -40,16 +49,11 @@ def assert_upright(frame, tolerance=6):
     assert np.abs(corners(frame) - QUARTERS).max() <= tolerance
 
 
-def chunk(kind, data):
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-
 def raw_png(width, height, depth, colour_type, rows):
     header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
     data = zlib.compress(b"".join(b"\0" + row for row in rows), 1)
-    return (
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", data) + chunk(b"IEND", b"")
-    )
+    chunks = (b"IHDR", header), (b"IDAT", data), (b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*each) for each in chunks)
 
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

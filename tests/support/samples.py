@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 
 import av
 import numpy as np
@@ -33,6 +34,10 @@ def image(pixels=None, format="PNG", **options):
     file = io.BytesIO()
     picture.save(file, format, **options)
     return file.getvalue()
+
+
+def png_chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
 
 def video(frames=None, format="mp4", codec="libx264", rate=24, prepare=None, **options):

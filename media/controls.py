@@ -1,0 +1,45 @@
+"""Derives an edge or a blur control from a frame, with OpenCV and NVIDIA's presets."""
+
+from typing import Any
+
+import cv2
+from numpy.typing import NDArray
+
+_CANNY_THRESHOLDS = {
+    "very_low": (20, 50),
+    "low": (50, 100),
+    "medium": (100, 200),
+    "high": (200, 300),
+    "very_high": (300, 400),
+}
+# The frame is shrunk by the first factor for the bilateral filter, and by the second afterwards.
+_BLUR_FACTORS = {
+    "very_low": (1, 4),
+    "low": (4, 4),
+    "medium": (2, 10),
+    "high": (1, 16),
+    "very_high": (4, 16),
+}
+# The filter's diameter and its sigmas of colour and space, for a longest side of 720 pixels.
+_BILATERAL = 30, 150, 100
+
+
+def derive(hint: str, preset: str, frame: NDArray[Any]) -> NDArray[Any]:
+    """The frame and its control are both uint8 `[height, width, 3]`."""
+    if hint == "edge":
+        return cv2.cvtColor(cv2.Canny(frame, *_CANNY_THRESHOLDS[preset]), cv2.COLOR_GRAY2RGB)
+    return frame if preset == "none" else _blurred(frame, *_BLUR_FACTORS[preset])
+
+
+def _blurred(frame: NDArray[Any], first: int, second: int) -> NDArray[Any]:
+    height, width, _ = frame.shape
+
+    def resized(pixels: NDArray[Any], factor: int, method: int) -> NDArray[Any]:
+        size = max(width // factor, 1), max(height // factor, 1)
+        return cv2.resize(pixels, size, interpolation=method)
+
+    small = resized(frame, first, cv2.INTER_AREA)
+    diameter, *sigmas = (max(each * (max(small.shape[:2]) / 720), 1) for each in _BILATERAL)
+    filtered = cv2.bilateralFilter(small, round(diameter) | 1, sigmas[0], sigmas[1])
+    smooth = resized(filtered, 1, cv2.INTER_LINEAR)
+    return resized(resized(smooth, second, cv2.INTER_CUBIC), 1, cv2.INTER_CUBIC)

@@ -1,0 +1,163 @@
+"""Opens the track that a player would show, and reads what its packets tell without decoding."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import BinaryIO, NamedTuple
+
+import av
+import av.logging
+from av.container import InputContainer
+
+from .inputs import MAX_PIXELS, BadInput
+from .stills import require_within_limit
+
+# Playlists and scripts are FFmpeg formats too, and may name any file or address.
+_SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
+_ACCEPTED = (
+    "send a JPEG, PNG, HEIC, WebP, AVIF, GIF, BMP or TIFF image, or an MP4, MOV, WebM, MKV or AVI "
+    "video"
+)
+DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
+# Frames just after a keyframe may refer to those before it.
+_REORDERED_AT_MOST = 16
+# Matroska keeps times in milliseconds, and a camera's clock wavers a little.
+_TICK_SECONDS, _STEADY_WITHIN = 0.001, 0.25
+
+
+class Margins(NamedTuple):
+    left: int = 0
+    right: int = 0
+    top: int = 0
+    bottom: int = 0
+
+
+@contextmanager
+def opened(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    file.seek(0)
+    try:
+        container = av.open(
+            file,
+            "r",
+            options=DECODER_OPTIONS,
+            container_options=_SELF_CONTAINED,
+            metadata_errors="ignore",
+        )
+    except (av.FFmpegError, OSError):
+        raise BadInput(f"The file is cut short, or no image or video; {_ACCEPTED}") from None
+    with container:
+        marks = av.stream.Disposition
+        streams = [s for s in container.streams.video if not s.disposition & marks.attached_pic]
+        if not streams:
+            raise BadInput(f"The file holds no picture; {_ACCEPTED}")
+        stream = next((each for each in streams if each.disposition & marks.default), streams[0])
+        if stream.codec_context is None:
+            raise BadInput("The video's codec is unknown; export it as H.264")
+        require_within_limit(stream.width, stream.height)
+        yield container, stream
+
+
+def cropped_margins(container: InputContainer, stream: av.VideoStream) -> Margins:
+    """What the container says to crop. PyAV shows that only in FFmpeg's summary of the file."""
+    level, repeats = av.logging.get_level(), av.logging.get_skip_repeated()
+    av.logging.set_level(av.logging.INFO)
+    av.logging.set_skip_repeated(False)
+    try:
+        summary = container.dumps_format()  # type: ignore[attr-defined]
+    finally:
+        av.logging.set_level(level)
+        av.logging.set_skip_repeated(repeats)
+    own = rf"^  Stream #0:{stream.index}\D.*\n(?:    .*\n)*?"
+    found = re.search(own + r" +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", summary, re.I | re.M)
+    return Margins(*map(int, found.groups())) if found else Margins()
+
+
+def measure_movie(file: BinaryIO) -> tuple[int, float | None]:
+    """The number of frames, and their average rate."""
+    with opened(file) as (container, stream):
+        times, stated = _times(container, stream), float(stream.average_rate or 0)
+    if len(times) < 2 or (span := times[-1] - times[0]) <= 0:
+        return len(times), stated or None
+    # The stated rate is exact if it is true. Matroska states only that of the first frames.
+    is_true = abs(stated * span - (len(times) - 1)) < 0.5
+    return len(times), stated if is_true else (len(times) - 1) / span
+
+
+def speed_warning(file: BinaryIO, count: int, *, from_end: bool) -> str | None:
+    """The model takes frames as evenly spaced, so those of a variable rate change their speed."""
+    with opened(file) as (container, stream):
+        gaps = [later - earlier for earlier, later in pairwise(_times(container, stream))]
+    if count < 2 or not gaps or min(gaps) <= 0:
+        return None
+    mean, used = sum(gaps) / len(gaps), gaps[1 - count :] if from_end else gaps[: count - 1]
+    if all(abs(gap - mean) <= _STEADY_WITHIN * mean + _TICK_SECONDS for gap in used):
+        return None
+    return (
+        f"has a variable frame rate, from {1 / max(gaps):.3g} to {1 / min(gaps):.3g} fps. Its "
+        "frames are taken as evenly spaced, which changes their speed; export it at one rate"
+    )
+
+
+def keyframe_before_last(file: BinaryIO, count: int) -> int:
+    """The packet at which decoding the last `count` frames starts. Refuses a truncated file."""
+    keyframes, shown, lacks_end = [0], [], _lacks_end(file)
+    with opened(file) as (container, stream):
+        end = 0.0
+        for number, packet in enumerate(container.demux(stream)):
+            if packet.is_corrupt:
+                raise BadInput(f"The video is cut short after {number} frames; copy it again")
+            if packet.is_keyframe:
+                keyframes.append(number)
+            if _is_shown(packet):
+                shown.append(number)
+                end = max(end, _start_of(packet) + float((packet.duration or 0) * packet.time_base))
+        if lacks_end:
+            _require_whole(stream, end)
+    # Twice the count, since a packet may hold a frame that is never shown.
+    needed = min(shown[-2 * count - _REORDERED_AT_MOST :], default=0)
+    return max(number for number in keyframes if number <= needed)
+
+
+def _times(container: InputContainer, stream: av.VideoStream) -> list[float]:
+    packets = filter(_is_shown, container.demux(stream))
+    if container.format.name == "avi":  # It stores no times of display, and FFmpeg's are guesses.
+        return [float((packet.dts or 0) * packet.time_base) for packet in packets]
+    return sorted(map(_start_of, packets))
+
+
+def _is_shown(packet: "av.Packet[av.VideoStream]") -> bool:
+    return bool(packet.size and not packet.is_discard)
+
+
+def _start_of(packet: "av.Packet[av.VideoStream]") -> float:
+    return float(((packet.dts or 0) if packet.pts is None else packet.pts) * packet.time_base)
+
+
+def _lacks_end(file: BinaryIO) -> bool:
+    """Whether the file has fewer bytes than its header or index says. A recorder may say none."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    head = file.read(256)
+    if head.startswith(b"RIFF"):
+        if size < 8 + (stated := int.from_bytes(head[4:8], "little")):
+            return stated != 0xFFFFFFFF
+    elif head.startswith(b"\x1a\x45\xdf\xa3") and (at := head.find(b"\x18\x53\x80\x67") + 4) > 3:
+        # Matroska's segment has a size of variable width, in which all ones mean "unknown".
+        width = 9 - head[at].bit_length()
+        unknown = (1 << 7 * width) - 1
+        stated = int.from_bytes(head[at : at + width]) & unknown
+        return stated != unknown and size < at + width + stated
+    with opened(file) as (_, stream):
+        return any(entry.pos + entry.size > size for entry in stream.index_entries)
+
+
+def _require_whole(stream: av.VideoStream, end: float) -> None:
+    """Refuse a video that ends before the length in its header, and so lacks more than an index."""
+    stated = float((stream.duration or 0) * (stream.time_base or 0))
+    if tagged := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        hours, minutes, seconds = map(float, tagged.groups())
+        stated = 3600 * hours + 60 * minutes + seconds
+    if end < stated - max(2 / float(stream.average_rate or 1), 0.05 * stated):
+        raise BadInput(f"The video is cut short at {end:.1f} of {stated:.1f} s; copy it again")
