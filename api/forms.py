@@ -42,11 +42,15 @@ class LongText(UploadFile):
 
 @asynccontextmanager
 async def read_form(
-    request: Request, file_bytes: int, long_fields: tuple[str, ...] = ()
+    request: Request,
+    file_bytes: int,
+    long_fields: tuple[str, ...] = (),
+    extra_file: str | None = None,
 ) -> AsyncIterator[FormData]:
     """A multipart or urlencoded form. Its files are deleted when the block ends.
 
-    A field whose name starts with one of `long_fields` may come back as a `LongText`.
+    A field whose name starts with one of `long_fields` may come back as a `LongText`. The form may
+    have one large file, and another named `extra_file`. `file_bytes` is for the two together.
     """
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     slot, limit = slot_of(request), file_bytes + MAX_BODY_BYTES
@@ -60,6 +64,7 @@ async def read_form(
                 "This route takes a form, as curl sends with -F or --form-string. "
                 "POST /jobs takes JSON"
             )
+    parts.extra_file = extra_file
     if MAX_TEXT_BYTES < (declared := int(request.headers.get("content-length", 0))) <= limit:
         slot.capacity.disk.require(slot.tenant, declared)
     with closing(parts):
@@ -105,6 +110,7 @@ class _Parts:
     """Collects the fields that a parser finds, and holds them to the limits."""
 
     urlencoded = False
+    extra_file: str | None = None
 
     def __init__(self, long_fields: tuple[str, ...]) -> None:
         self.memory_bytes = self._text_bytes = 0
@@ -155,9 +161,17 @@ class _Parts:
                 f"{name[:60]}: this text is over the limit of {MAX_LONG_TEXT_BYTES:,} bytes; "
                 "send the file itself"
             )
-        if self.disk_bytes > value.size > _IN_MEMORY_BYTES:
+        if self.disk_bytes > value.size > _IN_MEMORY_BYTES and self._has_other_file(name, value):
             raise InvalidRequest(f"{name[:60]}: this is the form's second file; send one")
         value.file.write(data)
+
+    def _has_other_file(self, name: str, file: UploadFile) -> bool:
+        return any(
+            (other.size or 0) > _IN_MEMORY_BYTES
+            for field, other in self._fields
+            if isinstance(other, UploadFile) and other is not file
+            if (field == self.extra_file) == (name == self.extra_file)
+        )
 
     def _new_file(self, kind: type[F], filename: bytes) -> F:
         if len(self._files) == _MOST_FILES:

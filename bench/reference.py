@@ -1,9 +1,11 @@
 """diffusers' Cosmos 3 pipeline, the reference that ours is compared with."""
 
 import importlib
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -103,6 +105,43 @@ class Reference:
         latents: Tensor = self.pipeline(recipe.prompt, **arguments).video[0]
         return latents
 
+    def transfer(
+        self,
+        recipe: Recipe,
+        prompts: list[TokenIds],
+        controls: dict[str, NDArray[Any]],
+        stop: Callable[[], bool],
+    ) -> Tensor:
+        """Like `denoise`, for the first chunk of a recipe with controls."""
+        use_schedule(self.pipeline, self._model.scheduler.model_dump(), recipe)
+        # The pipeline adds the two closing tokens itself.
+        texts = iter((prompts[0], prompts[-1]))
+        modular = transfer_pipeline(self.pipeline)
+        modular.text_tokenizer = SimpleNamespace(
+            apply_chat_template=lambda *_, **__: SimpleNamespace(input_ids=next(texts)[:-2]),
+            eos_token_id=prompts[0][-2],
+            convert_tokens_to_ids=lambda _: prompts[0][-1],
+        )
+        seen: list[Tensor] = []
+        step = modular.scheduler.step
+
+        def watched_step(*arguments: Any, **options: Any) -> object:
+            result = step(*arguments, **options)
+            seen.append(result[0][0, 0])
+            if stop():
+                raise _Stop
+            return result
+
+        modular.scheduler.step = watched_step
+        # diffusers logs every exception that leaves one of its blocks.
+        logging.disable(logging.ERROR)
+        try:
+            with suppress(_Stop):
+                modular(**transfer_arguments(recipe, controls))
+        finally:
+            logging.disable(logging.NOTSET)
+        return seen[0]
+
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """Returns `[3, frames, height, width]` floats in [-1, 1], still on the device."""
@@ -168,6 +207,35 @@ def call_arguments(recipe: Recipe) -> dict[str, Any]:
         "guidance_scale": recipe.guidance_scale if recipe.guided else 1.0,
         "generator": torch.Generator().manual_seed(recipe.seed),
         "output_type": "latent",
+    }
+
+
+def transfer_pipeline(pipeline: Any) -> Any:
+    """diffusers has transfer only in its modular pipeline, which this builds from a plain one."""
+    diffusers: Any = importlib.import_module("diffusers")
+    modular = diffusers.Cosmos3OmniBlocks().init_pipeline()
+    for name in ("transformer", "vae", "scheduler", "text_tokenizer"):
+        setattr(modular, name, getattr(pipeline, name))
+    modular.disable_safety_checker()
+    modular.set_progress_bar_config(disable=True)
+    return modular
+
+
+def transfer_arguments(recipe: Recipe, controls: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    """The modular pipeline's arguments. It applies no templates, so it gets our final text."""
+    assert recipe.transfer
+    return call_arguments(recipe) | {
+        "prompt": recipe.prompt,
+        "negative_prompt": recipe.negative_prompt,
+        "use_system_prompt": recipe.system_prompt is not None,
+        "control_videos": {hint: [*map(Image.fromarray, each)] for hint, each in controls.items()},
+        "guidance_interval": recipe.guidance_interval,
+        "control_guidance": recipe.transfer.guidance,
+        "control_guidance_interval": recipe.transfer.guidance_interval,
+        "num_video_frames_per_chunk": recipe.chunk_frames,
+        "num_conditional_frames": recipe.chunk_overlap,
+        "num_first_chunk_conditional_frames": recipe.input_frames,
+        "output_type": "pil",
     }
 
 

@@ -14,7 +14,7 @@ import httpx
 
 from ..spec.actions import Actions
 from ..spec.errors import InvalidRequest
-from ..spec.job import ACTIONS, Job, JobPage, Status
+from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
 from ..spec.request import Priority, Prompt
 from ..spec.upload import Upload
 from .batches import Batches
@@ -98,15 +98,17 @@ class Client:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"Job {job.id} is still {job.status} after {timeout:g} s")
 
-    def download(self, job: Job | str, path: str | os.PathLike[str]) -> Path:
-        """Waits for the job and saves its clip, or raises JobFailed.
+    def download(self, job: Job | str, path: str | os.PathLike[str], artifact: str = VIDEO) -> Path:
+        """Waits for the job and saves its clip or another of its artifacts, or raises JobFailed.
 
         `path` appears only once the whole file has arrived and its checksum is right.
         """
         job = self._succeeded(job)
-        if job.output is None:
-            raise InvalidRequest(f"Job {job.id} has no clip, only {', '.join(job.artifacts)}")
-        return self._session.download(f"{_path(job)}/video", job.output.sha256, Path(path))
+        if (file := job.output if artifact == VIDEO else job.artifacts.get(artifact)) is None:
+            missing = "clip" if artifact == VIDEO else artifact
+            raise InvalidRequest(f"Job {job.id} has no {missing}, only {', '.join(job.artifacts)}")
+        route = "video" if artifact == VIDEO else f"artifacts/{artifact}"
+        return self._session.download(f"{_path(job)}/{route}", file.sha256, Path(path))
 
     def actions(self, job: Job | str) -> Actions:
         """Waits for a job with an `action_mode` and returns its actions, or raises JobFailed."""

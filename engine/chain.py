@@ -1,13 +1,14 @@
 """A job on one rank: a chain of chunks, each a generation that starts from the end of the last.
 
-Most jobs are a chain of one. Between two chunks the whole state of a chain is its counters and
-`previous`, and those are the same in every layout.
+Most jobs are a chain of one. Between two chunks the whole state of a chain is its counters,
+`previous` and `generator`, and those are the same in every layout.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..spec.recipe import Recipe
@@ -26,8 +27,9 @@ class Chain:
         """How many steps have been taken, over all chunks."""
         self.computed_steps = 0
         """How many of those the step cache did not skip."""
-        self.previous: NDArray[np.uint8] | None = None
+        self.previous: NDArray[Any] | None = None
         """The last frames that were decoded, with which the next chunk overlaps."""
+        self.generator = torch.Generator()
         self.generation: Generation | None = None
         """The present chunk, until its decoding starts."""
         self._engine = engine
@@ -38,7 +40,7 @@ class Chain:
         if self.previous is not None:
             inputs = {**inputs, "previous": self.previous}
         self._decodes = {}
-        self.generation = self._engine.begin(self.recipe, inputs, self.chunks_begun)
+        self.generation = self._engine.begin(self.recipe, inputs, self.chunks_begun, self.generator)
         self.chunks_begun += 1
         return self.generation.warnings
 
@@ -74,5 +76,5 @@ class Chain:
             new = piece[max(chunk.overlap - first, 0) : max(chunk.length - first, 0)]
             first += len(piece)
             if len(new):
-                yield new
+                yield new if new.dtype == np.uint8 else new.round().astype(np.uint8)
         self.previous = np.stack(tail) if tail else None

@@ -64,12 +64,14 @@ class Denoiser:
         noisy = torch.cat([stream.noisy_tokens for stream in streams])
         positions = torch.cat([stream.positions for stream in streams])
         shifted = torch.stack([rotary.after_text(config, positions, len(ids)) for ids in prompts])
+        weights = (stream.control_weight for stream in streams)
         return Conditioning(
             streams=tuple((stream.modality, len(stream.positions)) for stream in streams),
             noisy=noisy[None, :, None],
             rotation=rotary.rotation(config, shifted.to(noisy.device)),
             text=self._text.encode(prompts),
             text_lengths=tuple(map(len, prompts)),
+            control_weights=tuple(weight for weight in weights if weight is not None),
         )
 
     def _predict(self, generation: Generation, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -49,14 +49,25 @@ class Engine:
         self._denoiser = Denoiser(self.model.generation, self.text, self.mesh.cfg, recorder)
 
     @torch.no_grad()
-    def begin(self, recipe: Recipe, inputs: modes.Inputs, chunk_number: int = 0) -> Generation:
-        """Encode the prompts and the inputs of one chunk, and draw its initial noise."""
+    def begin(
+        self,
+        recipe: Recipe,
+        inputs: modes.Inputs,
+        chunk_number: int = 0,
+        generator: torch.Generator | None = None,
+    ) -> Generation:
+        """Encode the prompts and the inputs of one chunk, and draw its initial noise.
+
+        The chunks of one job must share a `generator`.
+        """
         chunk = recipe.chunk(chunk_number)
         prompts, warnings = self.text.tokenize(recipe)
         if recipe.speedup == "fp8" and not linear.has_fp8(self.device, self.dtype):
             warnings.append("speedup fp8 needs bfloat16 on an Ada GPU or newer; here it is slower")
         schedule = make_schedule(self.architecture.scheduler, recipe)
-        generator = torch.Generator().manual_seed(chunk.seed)
+        generator = generator or torch.Generator()
+        if chunk.seed is not None:
+            generator.manual_seed(chunk.seed)
         context = modes.Context(self.model, chunk, schedule, prompts, generator)
         streams, branches = modes.build(recipe, inputs, context)
         for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
@@ -80,7 +91,8 @@ class Engine:
         """Decode a stream, one piece at a time.
 
         `video` gives uint8 pieces of `[frames, height, width, 3]`, and every rank must iterate
-        over them. `sound` gives one float32 piece of `[channels, samples]` in [-1, 1], and
+        over them. Those that the next chunk of a long clip starts from are unrounded float32.
+        `sound` gives one float32 piece of `[channels, samples]` in [-1, 1], and
         `actions` one of `[actions, values]` in the model's units.
 
         The iterator keeps only that stream's latents, so the caller may drop the generation to

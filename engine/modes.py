@@ -5,6 +5,7 @@ Nothing below this file knows which mode it is running.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ Inputs = Mapping[str, NDArray[Any]]
 """A chunk's inputs by name.
 
 `input` is `[frames, height, width, 3]` from 0 to 255, already sized. `previous` is the end of the
-chunk before, in the same form. `state` is a robot's own state, in the form of one action.
+chunk before, and `control_edge` and the like are the controls' frames within the chunk, both in
+the same form. `state` is a robot's own state, in the form of one action.
 """
 
 
@@ -47,7 +49,7 @@ class Context:
 def build(
     recipe: Recipe, inputs: Inputs, context: Context
 ) -> tuple[dict[str, Stream], list[Branch]]:
-    mode = clip_with_actions if recipe.actions else clip
+    mode = clip_with_actions if recipe.actions else transfer if recipe.transfer else clip
     return mode(recipe, inputs, context)
 
 
@@ -55,13 +57,37 @@ def clip(
     recipe: Recipe, inputs: Inputs, context: Context
 ) -> tuple[dict[str, Stream], list[Branch]]:
     """Text-, image- or video-to-video, with or without sound. An image is a clip of one frame."""
-    streams = {"video": _video(recipe, context)}
-    if recipe.input_frames:
-        clean = _encode_input(recipe, inputs, context.model)
-        streams["video"].condition_on(clean, recipe.condition_frame_indexes_vision)
+    streams = {"video": _conditioned_video(recipe, inputs, context)}
     if recipe.sound_samples:
         streams["sound"] = _sound(recipe.sound_samples, context)
     return streams, _classifier_free_guidance(recipe, tuple(streams), context)
+
+
+def transfer(
+    recipe: Recipe, inputs: Inputs, context: Context
+) -> tuple[dict[str, Stream], list[Branch]]:
+    """A video that follows its controls, which are clean clips at the video's own positions."""
+    assert recipe.transfer is not None
+    model, video = context.model, _conditioned_video(recipe, inputs, context)
+    streams = {}
+    for control in recipe.controls:
+        frames = _mirrored(inputs[control.name], recipe.chunk_shape[2])
+        latents, given = _encode(frames, model), torch.ones_like(video.given)
+        streams[control.name] = Stream(
+            "video", latents, video.positions, given, None, model.video_decoder, control.weight
+        )
+    streams["video"] = video
+
+    # Control guidance splits the prompt's weight between a pass with the controls and one without.
+    full, *negative = _classifier_free_guidance(recipe, tuple(streams), context)
+    scales = map(recipe.transfer.guidance_at, context.schedule.timesteps)
+    pairs = list(zip(full.weights, scales, strict=True))
+    branches = [
+        Branch(full.prompt, full.streams, tuple(text * control for text, control in pairs)),
+        Branch(full.prompt, ("video",), tuple(text * (1 - control) for text, control in pairs)),
+        *negative,
+    ]
+    return streams, [branch for branch in branches if any(branch.weights)]
 
 
 def clip_with_actions(
@@ -79,6 +105,22 @@ def clip_with_actions(
     video.condition_on(clean, recipe.condition_frame_indexes_vision)
     streams = {"video": video, "actions": _actions(recipe, actions, inputs.get("state"), context)}
     return streams, _classifier_free_guidance(recipe, tuple(streams), context)
+
+
+def _conditioned_video(recipe: Recipe, inputs: Inputs, context: Context) -> Stream:
+    """The first chunk may start from the input, and the others start from the chunk before."""
+    model, video = context.model, _video(recipe, context)
+    # Rounding the frames that the next chunk starts from would change all of that chunk a little.
+    video.decoder = partial(model.video_decoder, unrounded=recipe.chunk_overlap)
+    if context.chunk.overlap:
+        clean = _encode(inputs["previous"], model)
+        video.condition_on(clean, range(clean.shape[1]))
+    elif recipe.input_frames and not context.chunk.number:
+        frames, shape = inputs.get("input"), (recipe.input_frames, recipe.height, recipe.width, 3)
+        if frames is None or frames.shape != shape:
+            raise ValueError(f"This recipe needs an input named 'input' of shape {shape}")
+        video.condition_on(_encode(frames, model), recipe.condition_frame_indexes_vision)
+    return video
 
 
 def _video(recipe: Recipe, context: Context) -> Stream:
@@ -146,12 +188,19 @@ def _from_noise(shape: tuple[int, ...], context: Context) -> tuple[Tensor, Tenso
     )
 
 
-def _encode_input(recipe: Recipe, inputs: Inputs, model: Model) -> Tensor:
-    frames, expected = inputs.get("input"), (recipe.input_frames, recipe.height, recipe.width, 3)
-    if frames is None or frames.shape != expected:
-        raise ValueError(f"This recipe needs an input named 'input' of shape {expected}")
-    latents: Tensor = model.video_encoder(torch.tensor(frames))
+def _encode(frames: NDArray[Any], model: Model) -> Tensor:
+    """Any last frames that do not fill a latent frame are left out."""
+    spare = (len(frames) - 1) % model.architecture.vae.scale_factor_temporal
+    latents: Tensor = model.video_encoder(torch.tensor(frames[: len(frames) - spare]))
     return latents
+
+
+def _mirrored(frames: NDArray[Any], count: int) -> NDArray[Any]:
+    """Fill a short chunk by playing it backwards from its end, as often as it takes."""
+    order = list(range(len(frames)))
+    while len(order) < count:
+        order += order[:0:-1] or order
+    return frames[order[:count]]
 
 
 def _classifier_free_guidance(

@@ -24,6 +24,8 @@ class Stream:
     """None if every frame is given."""
     decoder: Callable[[Tensor], Iterator[Tensor]]
     """Turns the finished latents into pieces of output, lazily."""
+    control_weight: float | None = None
+    """Set for a control: its share in what the video takes from the controls."""
 
     @property
     def noisy_tokens(self) -> Tensor:

@@ -32,10 +32,17 @@ class Size(NamedTuple):
     pixels: int
 
 
-def size_of(model: Architecture, width: int, height: int, num_frames: int) -> Size:
-    """A job holds one chunk at a time, so give its recipe's `chunk_shape`."""
+def size_of_job(model: Architecture, recipe: Recipe) -> Size:
+    """A job holds one chunk at a time."""
+    return size_of(model, *recipe.chunk_shape, len(recipe.controls))
+
+
+def size_of(
+    model: Architecture, width: int, height: int, num_frames: int, controls: int = 0
+) -> Size:
+    """Each control has as many tokens as the video."""
     pixels = round(width * height * (_STILL_SHARE if num_frames == 1 else 1))
-    return Size(model.video_tokens(width, height, num_frames), pixels)
+    return Size((1 + controls) * model.video_tokens(width, height, num_frames), pixels)
 
 
 def largest_size(capacity: Capacity) -> Size:
@@ -71,8 +78,8 @@ def raised_above(size: Size, limit: Size) -> Size:
 
 def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     """Refuse a clip that clearly does not fit, and return a warning for one that may not."""
-    fp8 = recipe.speedup == "fp8"
-    needed = bytes_needed(size_of(model, *recipe.chunk_shape), capacity, fp8)
+    fp8, controls = recipe.speedup == "fp8", len(recipe.controls)
+    needed = bytes_needed(size_of_job(model, recipe), capacity, fp8)
     if needed <= _WARN_AT * capacity.free:
         return []
     arithmetic = (
@@ -83,11 +90,13 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     fitting = (
         shape
         for shape in _smaller_shapes(*recipe.chunk_shape)
-        if bytes_needed(size_of(model, *shape), capacity, fp8) <= _WARN_AT * capacity.free
+        if bytes_needed(size_of(model, *shape, controls), capacity, fp8) <= _WARN_AT * capacity.free
     )
     remedy = next((f"Ask for {_clip(*shape)} or less" for shape in fitting), "No size fits there")
     if recipe.actions:  # Its size is a tier, so it cannot ask for one in pixels.
         remedy = "Ask for a lower tier, or a smaller action_chunk_size"
+    elif recipe.chunk_frames:
+        remedy += ", or lower num_video_frames_per_chunk"
     if needed > _REFUSE_AT * capacity.free:
         raise InvalidRequest(f"size: {arithmetic}. {remedy}")
     return [f"This may run out of memory: {arithmetic}. {remedy}"]

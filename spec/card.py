@@ -6,7 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from .actions import ActionStats
 from .architecture import Architecture, StepPolicy
+from .errors import InvalidRequest
+from .jsontext import brief
 from .request import Speedup
+from .sizes import AspectRatio, frame_size
 
 
 class Defaults(BaseModel):
@@ -22,6 +25,15 @@ class Defaults(BaseModel):
     guidance_interval: tuple[float, float] | None = None
     flow_shift: float = 10
 
+    def frame_size(self, aspect_ratio: AspectRatio | None) -> tuple[int, int]:
+        """A request's own size has been checked, so only a model's default can be refused here."""
+        try:
+            return frame_size(self.size, aspect_ratio)
+        except ValueError as error:
+            raise InvalidRequest(
+                f"size: the model's default, {brief(self.size)}, {error}"
+            ) from None
+
 
 IMAGE_DEFAULTS = Defaults(
     size="1024x1024",
@@ -31,6 +43,16 @@ IMAGE_DEFAULTS = Defaults(
     guidance_interval=(400, 1000),
     flow_shift=3,
 )
+
+
+class TransferDefaults(BaseModel):
+    """A checkpoint's own values for a request with controls. None leaves it to the control."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    num_video_frames_per_chunk: int | None = None
+    guidance_scale: float | None = None
+    control_guidance: float | None = None
 
 
 class Capacity(BaseModel):
@@ -84,6 +106,7 @@ class ModelCard(BaseModel):
     adapters: tuple[Adapter, ...] = ()
     defaults: Defaults = Defaults()
     image_defaults: Defaults = IMAGE_DEFAULTS
+    transfer_defaults: TransferDefaults = TransferDefaults()
     vocabulary: tuple[str, ...] = ()
     """The words that a miniature model knows. A real model has none listed."""
     task: Literal["text2image", "image2video"] | None = None

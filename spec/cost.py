@@ -8,11 +8,23 @@ from .recipe import Recipe
 
 
 def flops(recipe: Recipe, card: ModelCard) -> float:
-    """The work of the whole job, apart from encoding. `guidance_interval` is ignored."""
+    """The work of the whole job, apart from encoding. The guidance intervals are ignored."""
     model, decodes = card.architecture, "video" in recipe.decoded_streams
-    passes = recipe.num_inference_steps * (2 if recipe.guided else 1)
     decoding = decode_flops(model, *recipe.chunk_shape) if decodes else 0
-    return recipe.num_chunks * (passes * pass_flops(model, chunk_tokens(model, recipe)) + decoding)
+    return recipe.num_chunks * (recipe.num_inference_steps * step_flops(model, recipe) + decoding)
+
+
+def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> float:
+    """The work of all branches in one step."""
+    tokens, branches = chunk_tokens(model, recipe), 2 if recipe.guided else 1
+    alone = pass_flops(model, tokens, text_tokens)
+    if not recipe.transfer:
+        return branches * alone
+    # Each control attends together with the video, which passes the linear layers only once.
+    count, config = len(recipe.controls), model.transformer
+    repeated = 2 * config.num_hidden_layers * tokens * config.block_parameters()
+    controlled = count * pass_flops(model, 2 * tokens, text_tokens) - (count - 1) * repeated
+    return branches * controlled + (alone if recipe.transfer.guidance != 1 else 0)
 
 
 def chunk_tokens(model: Architecture, recipe: Recipe) -> int:

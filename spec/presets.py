@@ -1,5 +1,7 @@
 """The published Cosmos 3 shapes, for `random:` models and for arithmetic before a download."""
 
+import re
+
 from .architecture import Architecture, SchedulerConfig, SoundConfig, TransformerConfig, VaeConfig
 from .card import IMAGE_DEFAULTS, Defaults, ModelCard
 
@@ -7,6 +9,12 @@ DEFAULT_MODEL = "nvidia/Cosmos3-Nano"
 EDGE_DEFAULTS = {
     "defaults": Defaults(size="480p", guidance_scale=5, flow_shift=3),
     "image_defaults": IMAGE_DEFAULTS.model_copy(update={"size": "640x640"}),
+}
+
+# These need another attention mask and other inputs. Their index spells the names without dashes.
+_UNSUPPORTED = {
+    "multi-camera": re.compile(r"cosmos-?3.*(transfer-?auto|sim-?auto|multiview)", re.IGNORECASE),
+    "causal": re.compile(r"cosmos-?3.*sim-?(transfer|bimanual)|cosmosdreams", re.IGNORECASE),
 }
 
 _SCHEDULER = SchedulerConfig(
@@ -97,3 +105,14 @@ PUBLISHED_MODELS |= {
     f"{name}-FP8": PUBLISHED_MODELS[name].in_fp8().model_copy(update={"name": f"{name}-FP8"})
     for name in (DEFAULT_MODEL, "nvidia/Cosmos3-Edge")
 }
+
+
+def why_unsupported(name: str) -> str | None:
+    """Ends a sentence about a model, or its pipeline's class, that reelq knows and cannot run."""
+    for kind, pattern in _UNSUPPORTED.items():
+        if pattern.search(name):
+            return (
+                f"is one of NVIDIA's {kind} checkpoints, which reelq does not run; for transfer "
+                "with one camera, use Cosmos3-Nano or Cosmos3-Super"
+            )
+    return None

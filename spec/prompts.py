@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from .controls import Hint
 from .jsontext import check_json
 from .request import JobRequest, Prompt
 from .sizes import nearest_ratio
@@ -25,6 +26,19 @@ _DROID_CAMERAS = (
     "concatenated third-person perspective views of the scene from opposite sides, with the robot "
     "visible."
 )
+_TRANSFER_SYSTEM = (
+    "You are a helpful assistant that generates images or videos following the user's "
+    "instructions and control signals (edge maps, blur, depth, or segmentation)."
+)
+_FOLLOW_CONTROLS = (
+    "Follow the {0} control video precisely: shape, contour, silhouette, position, and motion of "
+    "every visible structure must align with the {0} signal at every frame."
+)
+_TRANSFER_SWITCHES = {
+    "use_duration_template": True,
+    "use_resolution_template": True,
+    "negative_metadata_mode": "same",
+}
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,23 @@ def action_text(request: JobRequest, canvas: Canvas) -> str:
             "actions": [{"time": f"0:00-{minutes}:{seconds:02d}", "description": description}],
         }
     return json.dumps(structured | _stated(canvas))
+
+
+def transfer_texts(request: JobRequest, canvas: Canvas, hints: list[Hint]) -> dict[str, Any]:
+    """The three prompts of a job with controls, in which the templates are on by default."""
+    unset = _TRANSFER_SWITCHES.keys() - request.model_fields_set
+    switches = {name: _TRANSFER_SWITCHES[name] for name in unset}
+    request = request.model_copy(
+        update=switches | {"aspect_ratio": nearest_ratio(canvas.width, canvas.height)}
+    )
+    prompt, system = positive_text(request, canvas), request.system_prompt or _TRANSFER_SYSTEM
+    if request.emphasize_control_in_prompt is not False:
+        prompt += " " + _FOLLOW_CONTROLS.format(", ".join(hints))
+    return {
+        "prompt": prompt,
+        "negative_prompt": negative_text(request, canvas),
+        "system_prompt": None if request.use_system_prompt is False else system,
+    }
 
 
 def negative_text(request: JobRequest, canvas: Canvas) -> str:

@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from .actions import ActionMode, ActionStats
+from .controls import Hint, Preset, input_name
 from .request import Schedule, Speedup
+from .sizes import Fit
 
 RECIPE_VERSION = 1
 """Raise this when a stored recipe would no longer load, or would make a different clip."""
@@ -16,8 +18,7 @@ class Input(NamedTuple):
 
     upload: str
     size: tuple[int, int]
-    fit: Literal["crop", "shrink"]
-    """Whether a frame of another shape is cropped to `size`, or is scaled to it whole."""
+    fit: Fit
     frames: int
     """How many frames a chunk gets."""
     keep: Literal["first", "last"]
@@ -29,7 +30,8 @@ class Chunk(NamedTuple):
     """One generation of a job. A long job is a chain of them, each starting from the last's end."""
 
     number: int
-    seed: int
+    seed: int | None
+    """None if its noise continues from that of the chunk before."""
     start: int
     """The frame of the clip at which it starts."""
     overlap: int
@@ -64,6 +66,37 @@ class AdapterRecipe(BaseModel):
     name: str
     scale: float
     sha256: str
+
+
+class ControlRecipe(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    hint: Hint
+    input: str
+    weight: float
+    """The weights of a job's controls sum to 1."""
+    preset: Preset | None
+    """How the control is derived from `input`, or None if that is the control itself."""
+
+    @property
+    def name(self) -> str:
+        return input_name(self.hint)
+
+    @property
+    def fit(self) -> Fit:
+        return "scene" if self.preset else "levels" if self.hint in ("depth", "seg") else "control"
+
+
+class TransferRecipe(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    controls: tuple[ControlRecipe, ...]
+    guidance: float
+    guidance_interval: tuple[float, float] | None
+
+    def guidance_at(self, timestep: float) -> float:
+        low, high = self.guidance_interval or (timestep, timestep)
+        return self.guidance if low <= timestep <= high else 1
 
 
 class Recipe(BaseModel):
@@ -101,6 +134,7 @@ class Recipe(BaseModel):
     chunk_overlap: int = 0
     actions: ActionRecipe | None = None
     lora: AdapterRecipe | None = None
+    transfer: TransferRecipe | None = None
     warnings: tuple[str, ...] = ()
     version: int = RECIPE_VERSION
 
@@ -125,18 +159,29 @@ class Recipe(BaseModel):
     def chunk(self, number: int) -> Chunk:
         start = number * self._chunk_stride
         length = min(self.chunk_shape[2], self.num_frames - start)
-        return Chunk(number, self.seed + number, start, self.chunk_overlap if number else 0, length)
+        # Each chunk of a rollout is a job that a client could have sent, with the next seed.
+        seed = self.seed + number if self.actions or not number else None
+        return Chunk(number, seed, start, self.chunk_overlap if number else 0, length)
 
     @property
     def inputs(self) -> dict[str, Input]:
         """The uploads that the job reads, by the name under which the engine gets them."""
-        if self.input is None or self.observation:
-            return {}
+        size, chunk_frames = (self.width, self.height), self.chunk_shape[2]
+        controls = {
+            each.name: Input(each.input, size, each.fit, chunk_frames, "first", follows_clip=True)
+            for each in self.controls
+        }
+        if self.input is None or self.observation or not self.input_frames:
+            return controls
         frames, keep = self.input_frames, self.condition_video_keep
         if actions := self.actions:
             follows = actions.mode == "inverse_dynamics"
             return {"input": Input(self.input, actions.picture, "shrink", frames, keep, follows)}
-        return {"input": Input(self.input, (self.width, self.height), "crop", frames, keep)}
+        return {"input": Input(self.input, size, "crop", frames, keep), **controls}
+
+    @property
+    def controls(self) -> tuple[ControlRecipe, ...]:
+        return self.transfer.controls if self.transfer else ()
 
     @property
     def observation(self) -> str | None:

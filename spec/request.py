@@ -30,13 +30,17 @@ from .actions import (
     Row,
     ViewPoint,
 )
+from .controls import HINTS, Control, Hint
 from .errors import InvalidRequest
 from .jsontext import brief, check_json
 from .sizes import ACTION_TIERS, AspectRatio, frame_size
+from .upload import inputs_of
 
 MAX_BODY_BYTES = 1 << 20
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_METADATA_CHARACTERS = 65_536
+MAX_FRAMES = 20_001
+MAX_CHUNK_FRAMES = 2001
 POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
 # The prefix says what the file is, so that a request resolves without a database.
 UPLOAD_PATTERN = r"(image|video)_[0-9a-f]{32}"
@@ -47,6 +51,11 @@ ACTION_FIELDS = (
     *("action_stats", "raw_action_dim"),
 )
 """The fields that mean something only beside `action_mode`."""
+TRANSFER_FIELDS = (
+    *("control_guidance", "control_guidance_interval", "emphasize_control_in_prompt"),
+    "num_first_chunk_conditional_frames",
+)
+"""The fields that mean something only beside `controls`."""
 
 Priority = Literal["interactive", "normal", "bulk"]
 Schedule = Literal["shifted", "checkpoint"]
@@ -54,7 +63,7 @@ Speedup = Literal["none", "fp8", "cache"]
 Prompt = str | dict[str, Any]
 
 # Other servers' and NVIDIA's names for our fields. An error message suggests ours.
-_OTHER_NAMES = {
+_OTHER_NAMES: dict[str, str] = {
     "true_cfg_scale": "guidance_scale",
     "cfg_scale": "guidance_scale",
     "guidance": "guidance_scale",
@@ -77,6 +86,7 @@ _OTHER_NAMES = {
     "negative": "negative_prompt",
     "callback_url": "webhook_url",
     "webhook": "webhook_url",
+    **dict.fromkeys(map(str, HINTS), "controls"),
 }
 _ALIKE = 0.8
 # Words in their own right, which differ from a field's name by a letter or two.
@@ -92,6 +102,15 @@ def _no_boolean(value: object) -> object:
 _NUMBER = BeforeValidator(_no_boolean)
 # The request's schema is copied into OpenAPI's document, where a reference would not resolve.
 _INLINE_STATS = WithJsonSchema(ActionStats.model_json_schema())
+_INLINE_CONTROLS = WithJsonSchema(
+    {
+        "type": "object",
+        "properties": dict.fromkeys(HINTS, Control.model_json_schema()),
+        "additionalProperties": False,
+        "minProperties": 1,
+    }
+)
+FrameCount = Annotated[int, Field(ge=0, le=MAX_CHUNK_FRAMES), _NUMBER]
 Timestep = Annotated[float, Field(ge=0, le=1000), _NUMBER]
 LatentFrame = Annotated[int, Field(ge=0, le=500), _NUMBER]
 
@@ -127,8 +146,11 @@ class JobRequest(BaseModel):
     """
     aspect_ratio: AspectRatio | None = None
     """The shape of a `256p`, `480p` or `720p` frame. The default is 16:9."""
-    num_frames: Annotated[int, Field(ge=1, le=2001), _NUMBER] | None = None
-    """The number of frames, rounded up to 1, 5, 9, 13 and so on. 1 makes a PNG image."""
+    num_frames: Annotated[int, Field(ge=1, le=MAX_FRAMES), _NUMBER] | None = None
+    """The number of frames, rounded up to 1, 5, 9, 13 and so on. 1 makes a PNG image.
+
+    With `controls` it is not rounded, and the default is the control's length.
+    """
     fps: Annotated[float, Field(ge=1, le=120), _NUMBER] | None = None
     """Frames per second."""
     num_inference_steps: Annotated[int, Field(ge=1, le=200), _NUMBER] | None = None
@@ -167,6 +189,23 @@ class JobRequest(BaseModel):
     """Add a soundtrack, made together with the picture."""
     sound_duration: Annotated[float, Field(gt=0, le=120), _NUMBER] | None = None
     """The seconds of sound. The default is the clip's length."""
+    num_video_frames_per_chunk: Annotated[int, Field(ge=2, le=MAX_CHUNK_FRAMES), _NUMBER] | None = (
+        None
+    )
+    """Make a longer clip as a chain of chunks of this length. With `controls` the default is 93."""
+    num_conditional_frames: FrameCount | None = None
+    """How many of a chunk's last frames the next one starts from. The default is 1."""
+    controls: Annotated[dict[Hint, Control], Field(min_length=1), _INLINE_CONTROLS] | None = None
+    """Videos that the clip follows frame by frame, by kind: `edge`, `blur`, `depth`, `seg` or
+    `wsm`. Each is an object with `input`, `weight` and `preset`."""
+    control_guidance: Annotated[float, Field(ge=0, le=20), _NUMBER] | None = None
+    """How closely to follow the controls. 1 turns this guidance off, which saves a pass."""
+    control_guidance_interval: tuple[Timestep, Timestep] | None = None
+    """Apply control guidance only at timesteps from the first value to the second."""
+    emphasize_control_in_prompt: bool | None = None
+    """Append a sentence to the prompt that names the controls. The default is on."""
+    num_first_chunk_conditional_frames: FrameCount | None = None
+    """With `controls`, how many of the first frames of `input` start the clip. The default is 0."""
     action_mode: ActionMode | None = None
     """`forward_dynamics` makes video from actions, `inverse_dynamics` actions from video, and
     `policy` both. Each needs `input` and `domain_name`."""
@@ -225,7 +264,7 @@ class JobRequest(BaseModel):
         _check_length(value, MAX_METADATA_CHARACTERS)
         return value
 
-    @field_validator("guidance_interval")
+    @field_validator("guidance_interval", "control_guidance_interval")
     @classmethod
     def _ascends(cls, value: tuple[float, float] | None) -> tuple[float, float] | None:
         if value and value[0] > value[1]:
@@ -288,6 +327,16 @@ class JobRequest(BaseModel):
         return self
 
     @model_validator(mode="after")
+    def _controls_are_uploads(self) -> Self:
+        for hint, control in (self.controls or {}).items():
+            if control.input is not None and not re.fullmatch(UPLOAD_PATTERN, control.input):
+                raise ValueError(
+                    f"controls.{hint}.input: {brief(control.input)} is not an upload's id; send "
+                    "the file to POST /uploads first"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _size_exists(self) -> Self:
         if self.action_mode and self.size not in (None, *ACTION_TIERS):
             raise ValueError(
@@ -300,6 +349,11 @@ class JobRequest(BaseModel):
             except ValueError as error:
                 raise ValueError(f"size: {brief(self.size)} {error}") from None
         return self
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The uploads that it names, by the name of each input."""
+        return inputs_of(self.model_dump(include={"input", "controls"}))
 
     @property
     def continues_video(self) -> bool:
@@ -360,11 +414,13 @@ def _check_length(value: Prompt | None, limit: int) -> None:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    field = ".".join(str(part)[:60] for part in problem["loc"])
+    field = ".".join(str(part)[:60] for part in problem["loc"] if part != "[key]")
     value = brief(problem["input"])
     match problem["type"]:
         case "missing":
             return f"{field}: this is required"
+        case "extra_forbidden" if problem["loc"][0] == "controls" and len(problem["loc"]) > 1:
+            return f"{field}: unknown field; a control has {', '.join(Control.model_fields)}"
         case "extra_forbidden":
             meant = nearest_field(field)
             return f"{field}: unknown field; " + (

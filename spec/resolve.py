@@ -3,39 +3,45 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import rollout
+from . import rollout, transfer
 from .admission import admit
 from .architecture import DistilledConfig
 from .card import Adapter, Defaults, ModelCard
+from .chunks import Chunking, chunking, require_one_piece, rounded_up
 from .errors import InvalidRequest
 from .jsontext import brief
 from .presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from .prompts import Canvas, negative_text, positive_text, system_text, unknown_words
 from .recipe import AdapterRecipe, Recipe
 from .request import JobRequest, Speedup
-from .sizes import frame_size
 from .trained_for import check_range, check_task
-from .upload import Source
+from .upload import Sources
 
-# This is 720p for 561 frames. The cost of attention grows with its square.
-MAX_VIDEO_TOKENS = 130_000
 MAX_SOUND_SECONDS = 120
 
 
-def resolve(request: JobRequest, card: ModelCard, source: Source | None = None) -> Recipe:
+def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None) -> Recipe:
     """Apply the model's defaults, rounding and templates. A missing seed counts as 0.
 
-    A request with an `action_mode` takes its size and length from `source`, which describes its
-    input. Without one, its recipe is only an estimate.
+    A request with an `action_mode` or `controls` takes its size and length from `sources`, which
+    describe its inputs. Without them, its recipe is only an estimate.
     """
     has_own = "negative_prompt" in request.model_fields_set or request.action_mode
     if card.negative_prompt and not has_own:
         request = request.model_copy(update={"negative_prompt": card.negative_prompt})
-    values = _values(request, card)
-    if request.action_mode:
-        clip, warnings = rollout.resolve_rollout(request, card, values, source)
-    else:
+    sources = sources or {}
+    if not request.action_mode:
         rollout.refuse_stray_fields(request)
+    if request.controls:
+        request = transfer.with_checkpoints_defaults(request, card)
+    else:
+        transfer.refuse_stray_fields(request)
+    values = _values(request, card, sources)
+    if request.action_mode:
+        clip, warnings = rollout.resolve_rollout(request, card, values, sources.get("input"))
+    elif request.controls:
+        clip, warnings = transfer.resolve_transfer(request, card, values, sources)
+    else:
         clip, warnings = _resolve_clip(request, card, values)
     recipe = Recipe(
         **clip,
@@ -63,14 +69,16 @@ def resolve(request: JobRequest, card: ModelCard, source: Source | None = None) 
     return recipe.model_copy(update={"warnings": tuple(warnings)})
 
 
-def check_without_card(request: JobRequest, source: Source | None = None) -> None:
+def check_without_card(request: JobRequest, sources: Sources | None = None) -> None:
     """Refuse what no Cosmos 3 model could run, whatever its defaults turn out to be."""
-    if not request.action_mode:  # The defaults for actions are the same for every model.
+    if request.controls:
+        request = request.model_copy(update={"size": request.size or "256p"})
+    elif not request.action_mode:  # The defaults for actions are the same for every model.
         # This is the shortest clip that leaves a frame to generate after those of the input.
         frames = 4 * max(request.condition_frame_indexes_vision or (1,)) + 5 if request.input else 5
         least = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
         request = request.model_copy(update=least)
-    resolve(request, card_to_guess_with(request), source)
+    resolve(request, card_to_guess_with(request), sources)
 
 
 def card_to_guess_with(request: JobRequest) -> ModelCard:
@@ -85,9 +93,15 @@ def card_to_guess_with(request: JobRequest) -> ModelCard:
 def _resolve_clip(
     request: JobRequest, card: ModelCard, values: Defaults
 ) -> tuple[dict[str, Any], list[str]]:
-    """The fields of the recipe that describe a clip without actions, and any warnings."""
-    canvas = _canvas(request, card, values)
-    warnings = check_task(request, card, canvas.num_frames)
+    """The fields of the recipe that describe a plain clip, and any warnings."""
+    num_frames = rounded_up(card.architecture, values.num_frames)
+    chunk = _chunk(request, card, num_frames)
+    canvas = Canvas(
+        *values.frame_size(request.aspect_ratio), chunk.frames if chunk else num_frames, values.fps
+    )
+    shape = canvas.width, canvas.height, canvas.num_frames
+    require_one_piece(card.architecture, shape, chunked=chunk is not None)
+    warnings = check_task(request, card, num_frames)
     given = _given_frames(request, card, canvas)
     stride = card.architecture.vae.scale_factor_temporal
     fields = {
@@ -96,7 +110,9 @@ def _resolve_clip(
         "system_prompt": system_text(request, canvas, card.use_system_prompt),
         "width": canvas.width,
         "height": canvas.height,
-        "num_frames": canvas.num_frames,
+        "num_frames": num_frames,
+        "chunk_frames": chunk.frames if chunk else None,
+        "chunk_overlap": chunk.overlap if chunk else 0,
         "condition_frame_indexes_vision": given,
         "input_frames": given[-1] * stride + 1 if given else 0,
         "sound_samples": _sound_samples(request, card, canvas),
@@ -104,32 +120,32 @@ def _resolve_clip(
     return fields, warnings
 
 
-def _values(request: JobRequest, card: ModelCard) -> Defaults:
+def _chunk(request: JobRequest, card: ModelCard, num_frames: int) -> Chunking | None:
+    if not request.num_video_frames_per_chunk:
+        return None
+    chunk = chunking(request, card.architecture, num_frames)
+    if chunk.frames >= num_frames:
+        return None
+    if request.generate_sound:
+        raise InvalidRequest(
+            "generate_sound: a chain of chunks has no sound; leave out this or "
+            "num_video_frames_per_chunk"
+        )
+    return chunk
+
+
+def _values(request: JobRequest, card: ModelCard, sources: Sources) -> Defaults:
     defaults = card.image_defaults if request.num_frames == 1 else card.defaults
     asked = request.model_dump(include=set(Defaults.model_fields), exclude_none=True)
     if request.action_mode:
         return rollout.DEFAULTS.model_copy(update=asked)
+    if request.controls:
+        return transfer.defaults(request, card, sources).model_copy(update=asked)
     if isinstance(scheduler := card.architecture.scheduler, DistilledConfig):
         asked |= {"num_inference_steps": len(scheduler.t_list), "guidance_scale": 1.0}
     if request.aspect_ratio not in (None, "1:1") and not request.size:
         asked["size"] = card.defaults.size  # The default size of an image is square.
     return defaults.model_copy(update=asked)
-
-
-def _canvas(request: JobRequest, card: ModelCard, values: Defaults) -> Canvas:
-    try:
-        width, height = frame_size(values.size, request.aspect_ratio)
-    except ValueError as error:
-        raise InvalidRequest(f"size: the model's default, {brief(values.size)}, {error}") from None
-    stride = card.architecture.vae.scale_factor_temporal
-    frames = values.num_frames + -(values.num_frames - 1) % stride
-    tokens = card.architecture.video_tokens(width, height, frames)
-    if tokens > MAX_VIDEO_TOKENS:
-        raise InvalidRequest(
-            f"size {width}x{height} with num_frames {frames} is {tokens:,} video tokens, over "
-            f"the limit of {MAX_VIDEO_TOKENS:,}; ask for a smaller size or fewer frames"
-        )
-    return Canvas(width, height, frames, values.fps)
 
 
 def _given_frames(request: JobRequest, card: ModelCard, canvas: Canvas) -> tuple[int, ...]:
@@ -142,9 +158,11 @@ def _given_frames(request: JobRequest, card: ModelCard, canvas: Canvas) -> tuple
     given = sorted(set(request.condition_frame_indexes_vision or (0, 1)))
     latent_frames = card.architecture.latent_shape(0, 0, canvas.num_frames)[0]
     if given[-1] >= latent_frames or len(given) == latent_frames:
+        chained = canvas.num_frames < (request.num_frames or 0)
+        length = "num_video_frames_per_chunk" if chained else "num_frames"
         raise InvalidRequest(
             f"condition_frame_indexes_vision: {brief(given)} must leave some of the latent frames "
-            f"0 to {latent_frames - 1} to generate, and name no others; raise num_frames from "
+            f"0 to {latent_frames - 1} to generate, and name no others; raise {length} from "
             f"{canvas.num_frames}, or give fewer indexes"
         )
     return tuple(given)
@@ -195,7 +213,9 @@ def _guardrails(request: JobRequest, card: ModelCard) -> bool:
 
 
 def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[str]:
-    if request.num_frames not in (None, recipe.num_frames) and not recipe.actions:
+    if request.num_frames not in (None, recipe.num_frames) and not (
+        recipe.actions or recipe.transfer
+    ):
         yield (
             f"num_frames was rounded up from {request.num_frames} to {recipe.num_frames}: the "
             f"model makes {card.architecture.vae.scale_factor_temporal}k+1 frames"
@@ -212,6 +232,14 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
         yield "system_prompt has no effect unless use_system_prompt is true"
     if request.condition_frame_indexes_vision and not (request.continues_video or recipe.actions):
         yield "condition_frame_indexes_vision has no effect unless input is a video"
+    chains = request.num_video_frames_per_chunk or recipe.chunk_frames
+    if request.num_conditional_frames is not None and not chains:
+        yield "num_conditional_frames has no effect unless num_video_frames_per_chunk is set"
+    if (recipe.lossless or recipe.crf == 0) and not recipe.is_image:
+        yield (
+            f"{'lossless' if recipe.lossless else 'crf 0'} gives H.264 in the High 4:4:4 profile, "
+            "which FFmpeg reads but many players and browsers cannot show; use crf 1 for those"
+        )
     if request.sound_duration and not request.generate_sound:
         yield "sound_duration has no effect unless generate_sound is true"
     if request.guardrails and not card.guardrails:

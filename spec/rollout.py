@@ -11,7 +11,7 @@ from .errors import InvalidRequest
 from .prompts import Canvas, action_text, plain_text, system_text
 from .recipe import ActionRecipe
 from .request import ACTION_FIELDS, JobRequest
-from .sizes import ACTION_TIERS, GRID
+from .sizes import ACTION_TIERS, GRID, nearest_canvas
 from .upload import Source
 
 DEFAULTS = Defaults(size="480p", num_inference_steps=30, guidance_scale=1, flow_shift=10)
@@ -20,7 +20,7 @@ CHUNK_SIZE = 16
 
 _WITHOUT_EFFECT = (
     *("aspect_ratio", "use_duration_template", "use_resolution_template"),
-    "condition_frame_indexes_vision",
+    *("condition_frame_indexes_vision", "num_video_frames_per_chunk", "num_conditional_frames"),
 )
 # Normalised values are mostly from -1 to 1, and a raw pose moves by a few metres at most.
 _SMALL, _LARGE, _LARGE_IF_RAW, _ABSURD = 0.1, 3, 10, 1e6
@@ -135,6 +135,8 @@ def _check_input(request: JobRequest) -> None:
         raise InvalidRequest(f"input: {request.action_mode} needs an image or video to start from")
     if request.action_mode == "forward_dynamics" and not request.action:
         raise InvalidRequest("action: forward_dynamics needs the actions, as a list of rows")
+    if request.controls:
+        raise InvalidRequest("controls: a job with action_mode takes none; leave one of them out")
     if request.generate_sound:
         raise InvalidRequest("generate_sound: a job with action_mode has no sound; leave it out")
     if request.action_mode == "inverse_dynamics" and request.condition_video_keep == "last":
@@ -204,7 +206,7 @@ def _fit(request: JobRequest, source: Source | None) -> tuple[tuple[int, int], t
     width, height = source[:2] if source else canvases["16:9"]
     if not request.is_observation:  # diffusers first scales an input down onto the grid.
         width, height = (side // GRID * GRID or side for side in (width, height))
-    canvas = min(canvases.values(), key=lambda size: abs(size[1] / size[0] - height / width))
+    canvas = nearest_canvas(canvases, width, height)
     scale = min(canvas[0] / width, canvas[1] / height, 1)
     picture = int(scale * width + 0.5), int(scale * height + 0.5)
     if min(picture) < GRID:

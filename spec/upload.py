@@ -6,6 +6,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from .controls import HINTS, input_name
+
+INPUT_NAMES = ("input", *map(input_name, HINTS))
 NOT_UPLOADED = b"not yet uploaded".hex()
 """This hash lets a request be checked and priced before its file has been uploaded."""
 
@@ -20,8 +23,24 @@ def content_hash(tenant: str, file: BinaryIO) -> str:
 
 
 def inputs_of(request: Mapping[str, Any]) -> dict[str, str]:
-    """The uploads that a request names, by the name of each input."""
-    return {"input": request["input"]} if request.get("input") else {}
+    """The uploads that a request names, by the name of each input. It need not be valid."""
+    found, controls = {"input": request.get("input")}, request.get("controls")
+    for hint in HINTS if isinstance(controls, dict) else ():
+        if isinstance(control := request["controls"].get(hint), dict):
+            found[input_name(hint)] = control.get("input")
+    return {name: each for name, each in found.items() if each and isinstance(each, str)}
+
+
+def with_inputs(request: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
+    """A copy of the request in which these replace some of its `inputs_of`."""
+    changed = dict(request)
+    if "input" in inputs:
+        changed["input"] = inputs["input"]
+    for hint in HINTS:
+        if (name := input_name(hint)) in inputs:
+            control = changed["controls"][hint] | {"input": inputs[name]}
+            changed["controls"] = changed["controls"] | {hint: control}
+    return changed
 
 
 class Source(NamedTuple):
@@ -33,6 +52,9 @@ class Source(NamedTuple):
     """None for a video that was uploaded before migration 0009."""
     fps: float | None = None
 
+
+Sources = Mapping[str, Source]
+"""By the name of each input, in the order of `INPUT_NAMES`."""
 
 OBSERVATION = Source(640, 540)
 """The picture of an OpenPI call, which is the size that the DROID policies were trained on."""

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from ..jobs.outages import retrying
 from ..jobs.queue.scheduling import Claim
@@ -98,6 +98,8 @@ class Attempt:
         """Names its generation on the ranks, and its temporary files."""
         self.timings: defaultdict[str, float] = defaultdict(float)
         self.warnings: list[str] = []
+        self.prepared_files: dict[str, BinaryIO] = {}
+        """The artifacts that the prepare stage has made, by name. They have no path to clean up."""
         self.provenance: dict[str, Any] = dict(lease.job.provenance or {})
 
     def warn(self, *warnings: str) -> None:

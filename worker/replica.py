@@ -60,7 +60,7 @@ class Replica:
         self._health = Health(settings, scratch)
         self._faults = FaultHandler(self._leases, self._health, self._exit)
         self.heartbeat = Heartbeat(db, info, self._leases, self._faults)
-        self._preparer = Preparer(settings, db, store)
+        self._preparer = Preparer(settings, db, store, scratch)
         self.finisher = Finisher(settings, store, self._leases, self._health, self._faults, scratch)
         self._owed_for_pause = settings.bulk_share / (1 - settings.bulk_share)
         self._open: list[OpenJob] = []

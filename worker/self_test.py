@@ -26,7 +26,7 @@ def self_test(
     marker.shares_store(db, store)
     card, key = group.plan.card.for_probes(), "self-test"
     recipe, path = resolve(_REQUEST, card), scratch / f"{replica.id}.mp4"
-    writer = writers_for(recipe, card)[VIDEO]
+    writer = writers_for(recipe, card, {})[VIDEO]
     # The clip goes where those of jobs do, since a bucket's policy may allow only other prefixes.
     prefix = attempt_prefix(f"{replica.id}-{key}", 0)
     try:

@@ -22,8 +22,9 @@ from ..capacity import in_turn, slot_of
 from ..dependencies import access_of
 from ..errors import JobFailed
 from ..wire import while_connected
+from .controls import CONTROL_FILE
 from .fields import Fields, Translation
-from .references import Reference, take_reference
+from .references import Reference, reference_to, take_reference
 
 _CANCELLED = Failure(code="cancelled", message="The job was cancelled")
 
@@ -31,15 +32,24 @@ _CANCELLED = Failure(code="cancelled", message="The job was cancelled")
 async def translate(
     http: Request, caller: Identity, service: JobService, fields: Fields, *, image: bool
 ) -> Translation:
+    control_file = fields.pop(CONTROL_FILE, None)
+
     def read() -> tuple[Reference | None, Translation, ModelCard]:
         reference = take_reference(fields)
-        translation = Translation(fields, image=image)
+        translation = Translation(fields, image=image, has_control_file=control_file is not None)
         if url := translation.request.webhook_url:
             access_of(http).guard().check(url, "webhook_url")
         return reference, translation, _card(service, translation.request)
 
     reference, translation, card = await in_turn(http, read)
     source = await reference.upload(http, service, caller) if reference else None
+    for hint, named in translation.control_sources.items():
+        control = (
+            reference_to(CONTROL_FILE, control_file) if named is None else Reference(hint, named)
+        )
+        await in_turn(
+            http, translation.add_control, hint, await control.upload(http, service, caller)
+        )
     await in_turn(http, translation.complete, card, source)
     return translation
 

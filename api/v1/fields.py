@@ -8,24 +8,22 @@ from typing import Any, get_args
 from starlette.datastructures import UploadFile
 
 from ...spec.card import ModelCard
+from ...spec.controls import input_name
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import MAX_DEPTH, brief, check_json, load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, nearest_field, parse_request
 from ...spec.rollout import frame_size_of
 from ...spec.sizes import GRID, MAX_SIDE, TIERS, AspectRatio, frame_size, nearest_ratio
-from ...spec.upload import Source, Upload
+from ...spec.upload import Source, Upload, with_inputs
 from ..wire import TooLarge
 from .actions import translate_actions
+from .controls import translate_controls
 
 Fields = dict[str, Any]
 
 _EXTRAS = ("extra_args", "extra_params")
 _ALIASES = {"sound_gen": "generate_sound", "audio_duration": "sound_duration", "frame_rate": "fps"}
-_LISTS = ("guidance_interval", "condition_frame_indexes_vision")
-_NOT_BUILT = {
-    "observations outside the OpenPI websocket": r"robot_obs|observation",
-    "transfer control": r"edge|blur|depth|seg|wsm|control_\w+",
-}
+_LISTS = ("guidance_interval", "control_guidance_interval", "condition_frame_indexes_vision")
 _MOST_NAMED = 20
 _SHORTEST_VIDEO = 5
 
@@ -71,12 +69,13 @@ def as_object(name: str, value: object) -> Fields:
 class Translation:
     """A request and its warnings. Bad fields are refused here, before any input is fetched."""
 
-    def __init__(self, given: Fields, *, image: bool) -> None:
+    def __init__(self, given: Fields, *, image: bool, has_control_file: bool = False) -> None:
         self.warnings: list[str] = []
         self._rest = _merged(given)
-        _refuse_unbuilt(self._rest)
+        _refuse_observations(self._rest)
         with_actions = bool(self._rest.get("action_mode"))
         self._action_size = translate_actions(self._rest) if with_actions else None
+        self.control_sources = translate_controls(self._rest, has_control_file)
         self._fields = {
             name: self._rest.pop(name) for name in JobRequest.model_fields.keys() & self._rest
         }
@@ -93,6 +92,9 @@ class Translation:
             self.warnings.append(f"num_frames was raised to {_SHORTEST_VIDEO}, the shortest video")
             self._change(num_frames=_SHORTEST_VIDEO)
 
+    def add_control(self, hint: str, upload: Upload) -> None:
+        self._change(**with_inputs(self._fields, {input_name(hint): upload.id}))
+
     def complete(self, card: ModelCard, source: Upload | None) -> None:
         """Add what depends on the model's defaults and on the input."""
         request = self.request
@@ -102,7 +104,7 @@ class Translation:
         if source:
             self._change(input=source.id)
             # vLLM-Omni keeps the default size for Edge, the only model without a gated MLP.
-            shaped = request.size or request.aspect_ratio or request.action_mode
+            shaped = request.size or request.aspect_ratio or request.action_mode or request.controls
             if not shaped and card.architecture.transformer.gated:
                 self._change(size=_shaped_like(source, math.prod(frame_size(card.defaults.size))))
             if self._action_size:
@@ -221,15 +223,13 @@ def _refuse_files(value: object, name: str = "") -> None:
             _refuse_files(item, name or str(key))
 
 
-def _refuse_unbuilt(fields: Fields) -> None:
-    asked = [name for name, value in fields.items() if value not in (False, "false")]
-    refusals = [
-        f"{', '.join(name[:60] for name in names[:_MOST_NAMED])}: reelq has no {feature}"
-        for feature, pattern in _NOT_BUILT.items()
-        if (names := [name for name in asked if re.fullmatch(pattern, name)])
-    ]
-    if refusals:
-        raise InvalidRequest(f"{'. '.join(refusals)}. Use vLLM-Omni for this request")
+def _refuse_observations(fields: Fields) -> None:
+    for name in ("robot_obs", "observation"):
+        if fields.get(name, False) not in (False, "false"):
+            raise InvalidRequest(
+                f"{name}: reelq has no observations outside the OpenPI websocket. Use vLLM-Omni "
+                "for this request"
+            )
 
 
 def _as_list(value: object) -> list[Any]:

@@ -84,7 +84,11 @@ def take_reference(fields: Fields) -> Reference | None:
     given = {name: fields.pop(name) for name in (*REFERENCE_FIELDS, "input") if name in fields}
     if len(given) > 1:
         raise InvalidRequest(f"{' and '.join(given)}: Cosmos 3 starts from one input; send one")
-    return next((Reference(name, _source(name, value)) for name, value in given.items()), None)
+    return next((reference_to(name, value) for name, value in given.items()), None)
+
+
+def reference_to(field: str, value: object) -> Reference:
+    return Reference(field, _source(field, value))
 
 
 def _source(name: str, value: object) -> UploadFile | str:

@@ -28,6 +28,7 @@ from ..forms import form_body, read_form
 from ..wire import BINARY, Name, Stalled, TooLarge
 from .actions import VideoAction
 from .calls import failure_of, open_clip, run_while_connected, translate
+from .controls import CONTROL_FILE
 from .fields import Translation, from_form
 from .references import REFERENCE_FIELDS
 from .video_object import Video, VideoDeleted, VideoList
@@ -37,10 +38,12 @@ router = APIRouter(prefix="/videos")
 _TEXT_FIELDS = (
     *("prompt", "negative_prompt", "model", "size", "seconds", "num_frames", "fps", "seed"),
     *("num_inference_steps", "guidance_scale", "flow_shift", "generate_sound", "sound_duration"),
-    *("image_reference", "video_reference", "extra_params", "webhook_url"),
+    *("image_reference", "video_reference", "extra_params", "control_type", "webhook_url"),
 )
 _FORM = form_body(
-    {name: {"type": "string"} for name in _TEXT_FIELDS} | {"input_reference": BINARY}, "prompt"
+    {name: {"type": "string"} for name in _TEXT_FIELDS}
+    | dict.fromkeys(("input_reference", CONTROL_FILE), BINARY),
+    "prompt",
 )
 _CLIP: dict[int | str, dict[str, Any]] = {
     200: {"description": "The clip", "content": {"video/mp4": {"schema": BINARY}}}
@@ -135,7 +138,9 @@ def delete_video(job_id: str, caller: Caller, service: Service) -> VideoDeleted:
 
 
 async def _read(http: Request, caller: Identity, service: JobService) -> Translation:
-    async with read_form(http, service.settings.max_upload_bytes, REFERENCE_FIELDS) as form:
+    async with read_form(
+        http, service.settings.max_upload_bytes, REFERENCE_FIELDS, CONTROL_FILE
+    ) as form:
         fields = await in_turn(http, from_form, form.multi_items())
         return await translate(http, caller, service, fields, image=False)
 
@@ -148,8 +153,8 @@ def _show(service: JobService, job: Job) -> Video:
         with suppress(InvalidRequest):  # The pool's new model may not accept this request.
             if card := service.router.route(None, job.pool)[1]:
                 model, request = card.name, parse_request(job.request)
-                source = uploads.source_for(service.db, job.tenant, request)
-                recipe = resolve(request, card, source).model_dump()
+                sources = uploads.sources_for(service.db, job.tenant, request)
+                recipe = resolve(request, card, sources).model_dump()
     expires_at = retention.expires_at(service.db, job, service.settings.retention_days)
     return Video.of(job, model, recipe, expires_at)
 

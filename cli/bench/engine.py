@@ -215,6 +215,39 @@ def bench_weights(
             print(f"The FP8 checkpoint peaks at {gib(results['fp8_checkpoint_peak_memory_bytes'])}")
 
 
+@with_engine_flags
+def bench_transfer(
+    engine: EngineOptions,
+    size: Annotated[
+        list[str] | None,
+        typer.Option(help="A size; repeat it for more. diffusers runs the first. Default: 480p."),
+    ] = None,
+    num_frames: Annotated[int, typer.Option(help="The frames in the chunk.")] = 93,
+    seconds: Annotated[float, typer.Option(min=0, help="Time steps for this long.")] = 5,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time one chunk with an edge control beside diffusers, on the same weights."""
+    with reporting(as_json):
+        plan = _one_rank(engine, output)
+        from ...bench.transfer import compare
+
+        fields = {"num_video_frames_per_chunk": num_frames}
+        results = compare(plan, size or ["480p"], fields, seconds, note)
+        if not deliver(results, output, as_json):
+            stages = ("begin_seconds", "step_seconds", "diffusers_step_seconds", "decode_seconds")
+            rows = [
+                (
+                    f"{run['width']}x{run['height']}",
+                    *(f"{run[key]:.3f}" if key in run else "" for key in stages),
+                    f"{run['peak_memory_bytes'] / 2**30:.1f}",
+                )
+                for run in results["runs"]
+            ]
+            heads = "SIZE", "ENCODE, S", "STEP, S", "DIFFUSERS' STEP, S", "DECODE, S", "PEAK, GIB"
+            print_table([heads, *rows])
+
+
 def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
     """The plan for a benchmark that runs the engine in this process, as a rank would."""
     from ...worker.placement import place

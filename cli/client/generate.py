@@ -17,17 +17,18 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from ...client import Client
 from ...client.client import DEFAULT_URL
 from ...client.manifest.action_files import with_action_files
-from ...client.manifest.attachments import is_upload, is_url, stand_in
+from ...client.manifest.attachments import is_upload, is_url, with_stand_ins
 from ...client.remake import Original
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import Job, flag_of
 from ...spec.options import EngineOptions
 from ...spec.request import parse_request
 from ...spec.resolve import check_without_card
+from ...spec.upload import inputs_of, with_inputs
 from ..flags.engine import with_engine_flags
 from ..flags.request import text_or_file, with_request_flags
 from ..output import ApiKey, AsJson, file_name, note, print_json, reporting, writable, writing
-from .jobs import save_actions
+from .jobs import save_beside
 
 
 @with_request_flags
@@ -65,7 +66,8 @@ def generate(
 ) -> None:
     """Make one clip, on the server at --url or on a temporary one.
 
-    With --action-mode, the actions are written beside the clip, as NAME.actions.json.
+    Actions and derived controls are written beside the clip, as NAME.actions.json or
+    NAME.control_edge.mp4.
 
     A temporary server loads the model that --model names, and takes the same engine flags as
     `reelq serve`, such as --dtype.
@@ -83,22 +85,20 @@ def generate(
         if prompt or prompt_file or text is None:
             text = _prompt(prompt, prompt_file)
         fields = with_action_files(fields)
-        file = _input_file(fields.get("input"))
-        stand_ins = {"input": stand_in(file)} if file else {}
-        check_without_card(parse_request({"prompt": text, **fields, **stand_ins}))
+        files = _files_to_upload(fields)
+        check_without_card(parse_request({"prompt": text, **with_stand_ins(fields)}))
         _check_output(output, fields.get("num_frames") == 1)
 
         server = _remote(url, engine, fields) if url else _temporary(engine, fields)
         with server as (address, request), Client(address, api_key if url else "") as client:
-            if file:
-                request = request | {"input": client.upload(file)}
+            request = with_inputs(request, {name: client.upload(files[name]) for name in files})
             if original:
                 request = original.with_inputs(client, request)
             job = _follow(client, client.submit(text, **request), warn)
             path = output or file_name(job)
             with writing(path):
                 client.download(job, path)
-            paths = {"path": path} | save_actions(client, job, path)
+            paths = {"path": path} | save_beside(client, job, path)
 
     for warning in _warnings(job):
         warn(warning)
@@ -131,13 +131,14 @@ def _prompt(text: str | None, file: Path | None) -> str:
     return prompt
 
 
-def _input_file(given: str | None) -> str | None:
-    """The path or URL that has yet to be uploaded, if there is one."""
-    if given is None or is_upload(given):
-        return None
-    if not is_url(given) and not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113
-        raise InvalidRequest(f"--input: {given} is neither a readable file nor an upload's id")
-    return given
+def _files_to_upload(fields: dict[str, Any]) -> dict[str, str]:
+    """The paths and URLs among the request's inputs, by the name of each input."""
+    files = {name: given for name, given in inputs_of(fields).items() if not is_upload(given)}
+    for name, given in files.items():
+        if not is_url(given) and not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113
+            flag = "--input" if name == "input" else "--control"
+            raise InvalidRequest(f"{flag}: {given} is neither a readable file nor an upload's id")
+    return files
 
 
 def _check_output(output: Path | None, is_image: bool) -> None:

@@ -12,7 +12,7 @@ from ...client import Client, JobFailed
 from ...client.admin import AdminClient
 from ...spec.admin import Attempt
 from ...spec.errors import ReelqError
-from ...spec.job import ACTIONS, Job, Status
+from ...spec.job import ACTIONS, VIDEO, Job, Status
 from ...spec.request import Priority
 from ..output import (
     ApiKey,
@@ -104,19 +104,19 @@ def download(
         path = output or file_name(job)
         with writing(path):
             client.download(job, path)
-        paths = {"path": path} | save_actions(client, job, path)
+        paths = {"path": path} | save_beside(client, job, path)
     if as_json:
         return print_json({"id": job.id} | paths)
     print(*paths.values(), sep="\n")
 
 
-def save_actions(client: Client, job: Job, clip: Path) -> dict[str, Path]:
-    """Write the job's actions beside its clip, if it has any. Returns that as `actions_path`."""
-    if ACTIONS not in job.artifacts:
-        return {}
-    with writing(path := clip.with_suffix(".actions.json")):
-        path.write_text(client.actions(job).model_dump_json())
-    return {"actions_path": path}
+def save_beside(client: Client, job: Job, clip: Path) -> dict[str, Path]:
+    """Write the job's other artifacts beside its clip. Returns them as `actions_path` and so on."""
+    paths = {}
+    for name in sorted(job.artifacts.keys() - {VIDEO}):
+        with writing(path := clip.with_suffix(f".{name}.{'json' if name == ACTIONS else 'mp4'}")):
+            paths[f"{name}_path"] = client.download(job, path, name)
+    return paths
 
 
 @app.command()

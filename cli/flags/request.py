@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from ...client.manifest.controls import as_flag_values, from_flags
 from ...spec.actions import ActionStats
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
@@ -21,9 +22,16 @@ from .signature import with_parameters
 
 # The prompt is an argument, and --no-guardrails is among the engine's flags.
 _NOT_FLAGS = ("prompt", "guardrails")
+# These are on by default in a request with controls, so each also has a flag that turns it off.
+_ON_WITH_CONTROLS = (
+    "use_resolution_template",
+    "use_duration_template",
+    "emphasize_control_in_prompt",
+)
 _HELP = {
     "action": "For forward_dynamics: a JSON, CSV or .npy file with one action in each row.",
     "action_stats": "For real units: a JSON file with q01 and q99, or a LeRobot dataset.",
+    "controls": "All controls as one JSON object, in place of --control.",
     "input": "A file, URL or upload's id: an image that starts the clip, or a video to continue.",
     "lora": "The name of one of the pool's adapters. For a temporary server, NAME=PATH.",
 }
@@ -62,6 +70,8 @@ def as_flags(fields: dict[str, Any]) -> str:
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
         if name == "use_system_prompt" and not value:
             words.append("--no-system-prompt")
+        elif name in _ON_WITH_CONTROLS and not value:
+            words.append(f"--no-{flag[2:]}")
         elif isinstance(value, bool):
             words += [flag] if value and name not in _NOT_FLAGS else []
         elif name == "negative_prompt" and (len(text) > 200 or not text.isprintable()):
@@ -72,7 +82,9 @@ def as_flags(fields: dict[str, Any]) -> str:
             words += [flag, value["name"], "--lora-scale", str(value.get("scale", 1))]
         elif name == "action":
             words += [flag, "FILE"]
-        elif name == "guidance_interval":
+        elif name == "controls":
+            words += [word for each in as_flag_values(value) for word in ("--control", each)]
+        elif name.endswith("guidance_interval"):
             words += [flag, *map(str, value)]
         elif isinstance(value, list):
             words += [word for item in value for word in (flag, str(item))]
@@ -131,6 +143,13 @@ def _parameters() -> Iterator[inspect.Parameter]:
             )
         if name == "negative_prompt":
             yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
+        if name == "controls":
+            yield _flag(
+                "control",
+                list[str],
+                "A video to follow, as KIND=FILE, or edge or blur to derive one from --input. It "
+                "may go on with ,weight=W and ,preset=P. Repeat it for several.",
+            )
         if name == "lora":
             yield _flag("lora_scale", float, "How strongly to apply the adapter. Default: 1.")
         if name == "use_system_prompt":
@@ -140,6 +159,8 @@ def _parameters() -> Iterator[inspect.Parameter]:
 def _flag(name: str, kind: Any, text: str) -> inspect.Parameter:
     """A flag that is None if left out. Naming it stops Typer from adding `--no-NAME` too."""
     flag = f"--{name.replace('_', '-')}"
+    if name in _ON_WITH_CONTROLS:
+        flag += f"/--no-{flag[2:]}"
     option = typer.Option(flag, help=text.replace("`", ""))
     keyword = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, keyword, default=None, annotation=Annotated[kind | None, option])
@@ -152,12 +173,17 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
     if flags.pop("no_system_prompt"):
         flags["use_system_prompt"] = False
     flags["lora"] = _lora(flags["lora"], flags.pop("lora_scale"))
+    controls = flags.pop("control")
     fields = {name: value for name, value in flags.items() if value is not None}
-    if "metadata" in fields:
+    for name in fields.keys() & {"metadata", "controls"}:
         try:
-            fields["metadata"] = load_json(fields["metadata"])
+            fields[name] = load_json(fields[name])
         except InvalidRequest as error:
-            raise InvalidRequest(f"--metadata takes a JSON object. {error}") from None
+            raise InvalidRequest(f"--{name} takes a JSON object. {error}") from None
+    if controls:
+        if "controls" in fields:
+            raise InvalidRequest("Give --control or --controls, not both")
+        fields["controls"] = from_flags(controls)
     return fields
 
 

@@ -2,14 +2,16 @@
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
 from ...spec.request import UPLOAD_PATTERN
-from ...spec.upload import NOT_UPLOADED, content_hash
+from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, content_hash, inputs_of, with_inputs
 from .encoding import open_text
 from .records import MAX_RECORD_CHARACTERS, Warn
 
@@ -39,6 +41,17 @@ def stand_in(input: str) -> str:
     return f"{'video' if name.lower().endswith(_VIDEOS) else 'image'}_{NOT_UPLOADED}"
 
 
+def with_stand_ins(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Only a video can be a control, so one is taken for that whatever its name."""
+    return with_inputs(
+        request,
+        {
+            name: stand_in(each) if name == "input" or is_upload(each) else f"video_{NOT_UPLOADED}"
+            for name, each in inputs_of(request).items()
+        },
+    )
+
+
 def expected_id(tenant: str, input: str) -> str:
     """The id that a file would get if it were uploaded, with its kind guessed from its name."""
     if not (is_upload(input) or is_url(input)):
@@ -52,11 +65,16 @@ class Attachments:
         self._folder, self._warn = folder, warn
         self._read = lru_cache(8)(self._read_file)
 
-    def find_input(self, written: object) -> str:
+    def find_input(self, written: object, name: str = "input") -> str:
         """The input's absolute path. An upload's id or a URL is returned unchanged."""
         if isinstance(written, str) and (is_upload(written) or is_url(written)):
             return written
-        return str(self._find("input", written).resolve())
+        return str(self._find(name, written).resolve())
+
+    def with_found_inputs(self, fields: dict[str, Any]) -> dict[str, Any]:
+        named = inputs_of(fields) | {name: fields[name] for name in fields.keys() & {"input"}}
+        found = {name: self.find_input(written, name) for name, written in named.items()}
+        return with_inputs(fields, found)
 
     def source_of(self, written: object) -> str | None:
         """Where an input comes from, for its record. A URL loses its password or signature."""
@@ -84,7 +102,7 @@ class Attachments:
         if isinstance(written, Path):
             written = str(written)
         if not isinstance(written, str) or "://" in written:
-            remedy = "name a file on disk" + " or an http(s) URL" * (column == "input")
+            remedy = "name a file on disk" + " or an http(s) URL" * (column in INPUT_NAMES)
             raise InvalidRequest(f"{column}: {brief(written)} is not a path; {remedy}")
         for spelling in (written, written.strip().replace("\\", "/")):
             if os.path.isfile(path := self._folder / spelling):  # noqa: PTH113 (never raises)

@@ -4,8 +4,9 @@ import re
 import unicodedata
 from functools import lru_cache
 
+from ...spec.controls import HINTS
 from ...spec.jsontext import brief
-from ...spec.request import ACTION_FIELDS, JobRequest, nearest_field
+from ...spec.request import ACTION_FIELDS, TRANSFER_FIELDS, JobRequest, nearest_field
 
 # From the sample files of NVIDIA's cosmos-framework.
 _NVIDIA = {
@@ -19,6 +20,7 @@ _NVIDIA = {
 _ROW_COLUMNS = ("id", "name", "num_outputs", "model_mode", "prompt_path", "negative_prompt_file")
 _NVIDIA_NOT_APPLIED = re.compile(
     r"autoregressive|normalize_cfg|sigma_max|negative_prompt_keep_metadata"
+    r"|max_frames|show_(input|control_condition)|share_vision_temporal_positions"
     r"|(inverse_)?(duration|resolution)_template|(image|video)_save_quality"
 )
 # These are fields only in a row that has an action mode. In any other row they are metadata.
@@ -51,6 +53,10 @@ def doubt_about(column: str, with_actions: bool) -> str | None:
     """A warning for a metadata column that its writer may expect to have an effect."""
     if _NVIDIA_NOT_APPLIED.fullmatch(column):
         return f"column {brief(column)} is a setting that reelq lacks; it is only kept as metadata"
+    if letters(column) in HINTS:  # Datasets often have labels with these names.
+        return None
+    if field_of(column) in TRANSFER_FIELDS:
+        return f"column {brief(column)} is only kept as metadata, in rows without a control"
     if field_of(column):  # Its value does not have the field's form, which has its own warning.
         return None
     if action_field_of(column):

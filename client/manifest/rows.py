@@ -11,13 +11,16 @@ from typing import Any, get_args
 
 from ...spec.actions import DOMAINS, ActionMode
 from ...spec.batch import BATCH_WIDE, CONTENT_FIELDS, MAX_OUTPUTS, Flags, check_fits_batch, row_id
+from ...spec.controls import HINTS, input_name
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from ...spec.request import JobRequest, parse_fields
+from ...spec.request import TRANSFER_FIELDS, JobRequest, parse_fields
 from ...spec.resolve import check_without_card
+from ...spec.upload import inputs_of, with_inputs
 from .action_files import looks_like_actions, with_action_files
-from .attachments import Attachments, stand_in
+from .attachments import Attachments, with_stand_ins
 from .columns import action_field_of, doubt_about, field_of, letters
+from .controls import take_controls
 from .records import Reading, Record, Warn
 from .sweep import Sweep, fill, id_for
 from .values import convert, lacks_form
@@ -28,7 +31,6 @@ _STRUCTURE = {
     *("scene_imagination", "comprehensive_t2i_caption"),
 }
 _PART_OF_A_STRUCTURE = {"resolution", "aspect_ratio", "fps"}
-_TRANSFER_CONTROLS = {"edge", "blur", "depth", "seg", "wsm"}
 _ACTION_MODES = {mode: mode for mode in get_args(ActionMode)} | {"wam": "policy"}
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
@@ -40,11 +42,11 @@ class Row:
     """Whether the id was derived from the content, in which case an equal row has it too."""
     outputs: int
     request: dict[str, Any]
-    """Its `input` is a path, a URL or an upload's id."""
+    """Each of its inputs is a path, a URL or an upload's id."""
     shape: str
     """As JSON, those fields of the request that decide whether it can run and what it costs."""
-    source: str | None
-    """Where its input comes from."""
+    sources: dict[str, str]
+    """Where its inputs come from, by their names."""
 
 
 class RowMaker:
@@ -69,9 +71,9 @@ class RowMaker:
         self._outputs = self._defaults.pop("num_outputs", 1)
         self.sweep = Sweep(self._defaults.pop("vary", {}))
         self._source = self._defaults.pop("input_source", None)
-        if "input" in flags:  # A flag's path is relative to the working folder, not the manifest.
-            here = Attachments(Path(), warn)
-            self._defaults["input"] = here.find_input(flags["input"])
+        here = Attachments(Path(), warn)  # A flag's path is relative to the working folder.
+        self._defaults = here.with_found_inputs(self._defaults)
+        if "input" in flags:
             self._source = here.source_of(flags["input"]) or self._source
         check_fits_batch(request := self._parse(self._defaults))
         self.flags = Flags(
@@ -101,11 +103,14 @@ class RowMaker:
         if record.untyped:
             self.untyped_columns.update(metadata)
         outputs = _checked_outputs(own.pop("num_outputs", self._outputs))
-        written_input = own.get("input")
+        written_input, written = own.get("input"), inputs_of(own)
         self._attach(own)
-        source = self._source
-        if written_input is not None:
-            source = record.source or self._files.source_of(written_input)
+        found = {name: self._files.source_of(each) for name, each in written.items()}
+        if written_input is None:
+            found["input"] = self._source
+        else:
+            found["input"] = record.source or self._files.source_of(written_input)
+        sources = {name: source for name, source in sorted(found.items()) if source}
         if isinstance(own.get("metadata", {}), dict):
             metadata = own.pop("metadata", {}) | metadata
 
@@ -123,11 +128,11 @@ class RowMaker:
             )
             request, shape = self._check(filled, kept, record.defaults, outputs)
             if name is not None:
-                yield Row(id_for(row_id(name), values), False, outputs, request, shape, source)
+                yield Row(id_for(row_id(name), values), False, outputs, request, shape, sources)
                 continue
             content = {key: request[key] for key in filled if key in request}
-            derived = _id_from(content | {"input": written_input}, columns)
-            yield Row(derived, True, outputs, request, shape, source)
+            derived = _id_from(with_inputs(content, written) | {"input": written_input}, columns)
+            yield Row(derived, True, outputs, request, shape, sources)
 
     def _as_told(self, cells: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The cells with the prompt's column renamed, and those that were named as metadata."""
@@ -168,11 +173,14 @@ class RowMaker:
         self, cells: Mapping[str, Any], action_mode: str | None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Split a record into its request fields, which are converted, and its other columns."""
-        fields: dict[str, Any] = {}
+        controls, cells = take_controls(cells)
+        fields: dict[str, Any] = {"controls": controls} if controls else {}
         others = {}
         structured = _is_structured(cells) and not self._reading.prompt_column
         for column, value in cells.items():
             field = field_of(column) or (action_mode and _action_field(column, value, action_mode))
+            if field in TRANSFER_FIELDS and not (controls or "controls" in self._defaults):
+                field = None
             if field and (form := lacks_form(field, value)):
                 field = None
                 if value not in (None, ""):
@@ -190,8 +198,6 @@ class RowMaker:
         if structured:
             return fields | {"prompt": others}, {}
         for column, value in others.items():
-            if column in _TRANSFER_CONTROLS and isinstance(value, dict) and "control_path" in value:
-                raise InvalidRequest(f"{column}: reelq does not make video from a control")
             if doubt := doubt_about(column, bool(action_mode)):
                 self._warn(doubt)
             if isinstance(value, str) and "." in value and "input" not in fields:
@@ -201,9 +207,10 @@ class RowMaker:
     def _warn_of_media(self, column: str, value: str) -> None:
         if column not in self._media_columns and self._files.names_media(value):
             self._media_columns.add(column)
+            meant = input_name(letters(column)) if letters(column) in HINTS else "input"
             self._warn(
                 f"column {brief(column)} names media such as {brief(value)}, but is only kept as "
-                "metadata, so clips do not start from them; if they should, name it input"
+                f"metadata, so clips do not start from them; if they should, name it {meant}"
             )
 
     def _attach(self, own: dict[str, Any]) -> None:
@@ -222,11 +229,13 @@ class RowMaker:
                 'prompt: is missing; give it as "prompt", name its column with --prompt-column, '
                 "or give all such rows one with --prompt"
             )
-        if "input" in own:
-            own["input"] = self._files.find_input(own["input"])
+        if "input" in own or "controls" in own:
+            own |= self._files.with_found_inputs(own)
         match mode := own.pop("model_mode", None):
             case "text2image":
                 own.setdefault("num_frames", 1)
+            case "video2video" if "controls" in own | self._defaults:
+                pass
             case "image2video" | "video2video" if "input" not in own | self._defaults:
                 raise InvalidRequest(f"model_mode: {mode} needs a file in `input` or `vision_path`")
             case _ if isinstance(mode, str) and mode in _ACTION_MODES:
@@ -279,9 +288,7 @@ class RowMaker:
         self._first = False
 
     def _parse(self, fields: dict[str, Any]) -> JobRequest:
-        if "input" in fields:
-            fields = fields | {"input": stand_in(fields["input"])}
-        return parse_fields(fields)
+        return parse_fields(with_stand_ins(fields))
 
     def _try_shape(self, shape: str) -> str | None:
         try:
@@ -298,9 +305,9 @@ def _checked_outputs(outputs: object) -> int:
 
 
 def _checked_fields(request: JobRequest, fields: dict[str, Any]) -> dict[str, Any]:
-    """The parsed `fields` as JSON values, with the real input in place of its stand-in."""
+    """The parsed `fields` as JSON values, with the real inputs in place of their stand-ins."""
     checked = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
-    return checked | {"input": fields["input"]} if "input" in fields else checked
+    return with_inputs(checked, inputs_of(fields))
 
 
 def _action_mode(cells: Mapping[str, Any]) -> str | None:

@@ -10,26 +10,26 @@ from pydantic_core import from_json, to_json
 from ...spec.batch import seed_from
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from .attachments import is_upload, stand_in
+from ...spec.upload import inputs_of, with_inputs
+from .attachments import is_upload, with_stand_ins
 from .pilot import spread
 from .rows import Row
 
-# When the server refuses an input file or a shape of request, all rows that have it become bad.
+# A shape of request includes its files. When the server refuses one of those or the shape, all rows
+# that have it become bad.
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -40000;
-    CREATE TABLE rows (place, problem, id UNIQUE, outputs, shape, input, request, source);
+    CREATE TABLE rows (place, problem, id UNIQUE, outputs, shape, request, sources);
     CREATE TABLE pilot (position INTEGER PRIMARY KEY);
     CREATE TABLE repeats (id PRIMARY KEY, times);
-    CREATE TABLE uploads (input PRIMARY KEY, upload);
-    CREATE TABLE refusals (subject PRIMARY KEY, problem);
+    CREATE TABLE files (file, shape, UNIQUE (file, shape));
+    CREATE TABLE uploads (file PRIMARY KEY, upload);
+    CREATE TABLE refusals (shape PRIMARY KEY, problem);
     CREATE VIEW judged AS
-        SELECT rows.rowid AS position, place, id, outputs, shape, input, upload, request, source,
-            coalesce(rows.problem, of_file.problem, of_shape.problem) AS problem
-        FROM rows
-        LEFT JOIN uploads USING (input)
-        LEFT JOIN refusals AS of_file ON of_file.subject = input
-        LEFT JOIN refusals AS of_shape ON of_shape.subject = shape;
+        SELECT rows.rowid AS position, place, id, outputs, shape, request, sources,
+            coalesce(rows.problem, refusals.problem) AS problem
+        FROM rows LEFT JOIN refusals USING (shape);
     CREATE VIEW good AS SELECT * FROM judged WHERE problem IS NULL;
 """
 _ONLY_THE_PILOT = """
@@ -46,8 +46,11 @@ class Spool:
 
     def add(self, place: str, row: Row) -> None:
         """Equal rows without an id get the suffixes -2, -3 and so on."""
-        insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?)"
-        rest = row.outputs, row.shape, row.request.get("input"), to_json(row.request), row.source
+        insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?)"
+        rest = row.outputs, row.shape, to_json(row.request), to_json(row.sources)
+        for file in inputs_of(row.request).values():
+            if not is_upload(file):
+                self._db.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (file, row.shape))
         name = row.id
         while not self._db.execute(insert, (_storable(place), name, *rest)).rowcount:
             if not row.derived:
@@ -91,13 +94,11 @@ class Spool:
 
     def clips(self) -> Iterator[dict[str, Any]]:
         """The good rows as the server takes them: one for each output, with consecutive seeds."""
-        query = "SELECT id, outputs, upload, request, source FROM good ORDER BY position"
-        for name, outputs, upload, document, source in self._db.execute(query):
-            request = from_json(document)
-            if upload:
-                request["input"] = upload
-            if source:
-                request["sources"] = {"input": source}
+        query = "SELECT id, outputs, request, sources FROM good ORDER BY position"
+        for name, outputs, document, written in self._db.execute(query):
+            request = self._as_uploaded(document)
+            if sources := from_json(written):
+                request["sources"] = sources
             seed = request["seed"] if "seed" in request else seed_from(name)
             for index in range(outputs):
                 yield {"id": name, "output_index": index, **request, "seed": seed + index}
@@ -108,31 +109,40 @@ class Spool:
         The request leaves out an input that has yet to be uploaded, unless its mode needs one.
         """
         query = """
-            SELECT shape, upload, request, id, clips FROM (
-                SELECT min(position) AS first, upload, sum(outputs) AS clips
+            SELECT shape, request, id, clips FROM (
+                SELECT min(position) AS first, sum(outputs) AS clips
                 FROM good GROUP BY shape
             ) JOIN rows ON rows.rowid = first
         """
-        for shape, upload, document, name, clips in self._db.execute(query):
-            request = from_json(document)
-            if (input := upload or request.pop("input", None)) and (
-                is_upload(input) or "action_mode" in request
-            ):
-                request["input"] = stand_in(input)
-            yield shape, request, name, clips
+        for shape, document, name, clips in self._db.execute(query):
+            request = self._as_uploaded(document)
+            needed = "action_mode" in request or "controls" in request
+            if not (needed or is_upload(request.get("input") or "")):
+                request.pop("input", None)
+            yield shape, with_stand_ins(request), name, clips
 
     def files_to_upload(self) -> list[str]:
-        query = "SELECT DISTINCT input FROM good WHERE input IS NOT NULL"
-        return [input for (input,) in self._db.execute(query) if not is_upload(input)]
+        query = "SELECT file FROM files WHERE shape IN (SELECT shape FROM good) ORDER BY rowid"
+        return list(dict.fromkeys(file for (file,) in self._db.execute(query)))
 
-    def note_upload(self, input: str, upload: str) -> None:
-        self._db.execute("REPLACE INTO uploads VALUES (?, ?)", (input, upload))
+    def note_upload(self, file: str, upload: str) -> None:
+        self._db.execute("REPLACE INTO uploads VALUES (?, ?)", (file, upload))
 
-    def note_refusal(self, subject: str, problem: str) -> None:
-        self._db.execute("REPLACE INTO refusals VALUES (?, ?)", (subject, problem))
+    def note_bad_file(self, file: str, problem: str) -> None:
+        query = "REPLACE INTO refusals SELECT shape, ? FROM files WHERE file = ?"
+        self._db.execute(query, (problem, file))
+
+    def note_refusal(self, shape: str, problem: str) -> None:
+        self._db.execute("REPLACE INTO refusals VALUES (?, ?)", (shape, problem))
 
     def close(self) -> None:
         self._db.close()
+
+    def _as_uploaded(self, document: bytes) -> dict[str, Any]:
+        """The request, with the id of each file that has been uploaded in place of its path."""
+        request, query = from_json(document), "SELECT max(upload) FROM uploads WHERE file = ?"
+        ids = {name: self._one(query, file) or file for name, file in inputs_of(request).items()}
+        return with_inputs(request, ids)
 
     def _one(self, query: str, *values: object) -> Any:
         return self._db.execute(query, values).fetchall()[0][0]

@@ -25,6 +25,7 @@ from ...spec.batch import (
 )
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.review import Clip
+from ...spec.upload import inputs_of, with_inputs
 from ..errors import ApiError
 from ..review import Review
 from ..session import Session
@@ -168,10 +169,12 @@ class Submission:
     def _flags_to_remember(self, upload: Upload) -> dict[str, Any]:
         flags = self._manifest._flags.model_dump()
         # The next submission may come from another machine, so a file is remembered by its id.
-        if (input := flags["defaults"].pop("input", None)) and not is_upload(input):
-            input = _try_upload(upload, input)
-        if isinstance(input, str):
-            flags["defaults"]["input"] = input
+        files = inputs_of(flags["defaults"]).items()
+        results = {name: f if is_upload(f) else _try_upload(upload, f) for name, f in files}
+        ids = {name: result for name, result in results.items() if isinstance(result, str)}
+        flags["defaults"] = with_inputs(flags["defaults"], ids)
+        for name in results.keys() - ids:
+            flags["defaults"].pop("input" if name == "input" else "controls", None)
         if self._earlier:  # The batch may keep rows of earlier files.
             flags["untyped_columns"] = sorted(
                 {*flags["untyped_columns"], *self._earlier.untyped_columns}
@@ -213,13 +216,14 @@ class Submission:
                     if isinstance(result, str):
                         self._spool.note_upload(file, result)
                     else:
-                        self._spool.note_refusal(file, f"input: {Path(file).name}: {result}")
+                        self._spool.note_bad_file(file, f"input: {Path(file).name}: {result}")
 
     def _clips_as_if_uploaded(self) -> Iterator[dict[str, Any]]:
         id_of = functools.lru_cache(4096)(expected_id)
         for clip in self._spool.clips():
-            if self._existing and "input" in clip:
-                clip["input"] = id_of(self._existing.tenant, clip["input"])
+            if self._existing:
+                tenant, files = self._existing.tenant, inputs_of(clip)
+                clip = with_inputs(clip, {name: id_of(tenant, files[name]) for name in files})
             yield clip
 
     def _go_through(

@@ -19,7 +19,12 @@ _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)!|NAME\?)|nan", re.I)
 # What a failed export, a repeated header, a row of sums or a shifted cell leaves as a prompt.
 _NOT_A_PROMPT = re.compile(r"none|null|n/?a|prompt|total|sum|[ -@\[-`{-~]+", re.I)
-_NEWER_FORMS = {"lora": '{"name": "...", "scale": 1}'}
+_NEWER_FORMS = {
+    "controls": '{"depth": {"input": "depth.mp4"}}',
+    "num_video_frames_per_chunk": "a number of frames",
+    "num_conditional_frames": "a number of frames",
+    "lora": '{"name": "...", "scale": 1}',
+}
 _BOOLEANS = {
     **dict.fromkeys(("1.0", "wahr", "vrai", "verdadero", "vero", "истина"), True),
     **dict.fromkeys(("0.0", "falsch", "faux", "falso", "ложь"), False),
@@ -182,4 +187,5 @@ _CONVERTERS: dict[str, Callable[[object], object]] = dict(_by_type()) | {
     "action": _text,
     "metadata": _metadata,
     "lora": _object,
+    "controls": _object,
 }

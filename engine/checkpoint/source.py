@@ -17,7 +17,7 @@ from ...spec.architecture import ALWAYS_FP8, DistilledConfig, SchedulerConfig
 from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
 from ...spec.jsontext import brief
-from ...spec.presets import EDGE_DEFAULTS, RANDOM_MODELS
+from ...spec.presets import EDGE_DEFAULTS, RANDOM_MODELS, why_unsupported
 from . import framework
 from .adapter_files import digest_of, read_adapter
 from .files import is_folder, optional_json, read_json
@@ -28,7 +28,7 @@ _INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 _TRANSFORMER, _VAE = "transformer/config.json", "vae/config.json"
 _SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.json"
 _REELQ = "reelq.json"
-_OWN_KEYS = ("defaults", "image_defaults", "vocabulary", "action_stats")
+_OWN_KEYS = ("defaults", "image_defaults", "transfer_defaults", "vocabulary", "action_stats")
 _CONFIGS = [_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND, _REELQ]
 _CODEC_WEIGHTS = ["vae/*.safetensors*", "sound_tokenizer/*.safetensors*"]
 _WEIGHTS = ["transformer/*.safetensors*", *_CODEC_WEIGHTS]
@@ -60,6 +60,7 @@ def describe(model: str, revision: str | None = None, base: str | None = None) -
             "is not one. For an adapter, serve its base model with --lora NAME=PATH"
         )
     if is_on_hub(model):
+        _refuse_unsupported(model, model)
         folder = _download(model, revision, _CONFIGS)
         return _read_card(folder, model, revision=folder.name)
     if revision is not None:
@@ -143,6 +144,9 @@ def _download(model: str, revision: str | None, files: list[str]) -> Path:
 def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
     modular = optional_json(folder / _MODULAR_INDEX)
     index = modular | (optional_json(folder / _INDEX) if modular else read_json(folder / _INDEX))
+    _refuse_unsupported(
+        name, index.get("_class_name"), optional_json(folder / _TRANSFORMER).get("backbone_type")
+    )
     transformer, vae, scheduler = (read_json(folder / f) for f in (_TRANSFORMER, _VAE, _SCHEDULER))
     for file, config, known in ((_INDEX, index, _PIPELINES), (_SCHEDULER, scheduler, _SCHEDULERS)):
         if (found := config.get("_class_name")) not in known:
@@ -162,6 +166,12 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
             | {"name": name, "revision": revision}
             | {"architecture": architecture | {"scheduler": sampler, "sound": sound or None}}
         )
+
+
+def _refuse_unsupported(model: str, *names: object) -> None:
+    for name in names:
+        if reason := why_unsupported(str(name)):
+            raise CannotServe(f"{model} {reason}")
 
 
 def _distilled_task(name: str, index: dict[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,27 @@ def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) 
     return out
 
 
+def attend_per_control(
+    q: Tensor, kv: Tensor, text_lengths: Sequence[int], weights: Sequence[float]
+) -> Tensor:
+    """The model was trained with one control at a time, so each attends with the video alone.
+
+    The tokens are those of each control and then as many of the video; in `kv` the text follows.
+    The video's results are averaged by `weights`. Ulysses needs nothing more, since a rank has
+    every token here.
+    """
+    size = q.shape[1] // (len(weights) + 1)
+    video, lengths = slice(size * len(weights), None), [2 * size + each for each in text_lengths]
+    out, average = torch.empty_like(q), torch.zeros_like(q[:, video], dtype=torch.float32)
+    for index, weight in enumerate(weights):
+        own = slice(size * index, size * (index + 1))
+        pair_q, pair_kv = (torch.cat([x[:, own], x[:, video]], dim=1) for x in (q, kv))
+        out[:, own], of_video = attend(pair_q, pair_kv, lengths).chunk(2, dim=1)
+        average.add_(of_video, alpha=weight)
+    out[:, video] = average
+    return out
+
+
 @functools.cache
 def backend(device: torch.device, dtype: torch.dtype) -> str:
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9

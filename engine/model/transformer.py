@@ -23,7 +23,7 @@ from ...spec.architecture import TIME_FEATURES, TransformerConfig
 from ..kernels import ops
 from ..parallel.tokens import TokenSplit
 from . import rotary
-from .attention import attend
+from .attention import attend, attend_per_control
 from .linear import AddNorm, Linear, Projection, Rows, normal_parameter
 from .modalities import Modalities, Modality
 
@@ -41,6 +41,8 @@ class Conditioning:
     text: Tensor
     """`[layers, batch, longest prompt, key and value heads, head_dim]`, from the text tower."""
     text_lengths: tuple[int, ...]
+    control_weights: tuple[float, ...] = ()
+    """The weight of each control. These are the first streams, and only the video follows them."""
 
     @property
     def shape(self) -> torch.Size:
@@ -101,7 +103,10 @@ class GenerationAttention(Attention):
             conditioning.rotation,
             conditioning.text[self.layer],
         )
-        attended = attend(q, kv, [tokens + length for length in conditioning.text_lengths])
+        if len(weights := conditioning.control_weights) > 1:
+            attended = attend_per_control(q, kv, conditioning.text_lengths, weights)
+        else:
+            attended = attend(q, kv, [tokens + length for length in conditioning.text_lengths])
         update: Tensor = self.out(self.split.by_token(attended))
         return update
 

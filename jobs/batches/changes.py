@@ -14,7 +14,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Status
 from ...spec.request import JobRequest
 from ...spec.resolve import resolve
-from ...spec.upload import Source
+from ...spec.upload import Sources
 from ..db.bulk import among
 from ..db.database import Database
 from ..db.tables import RowRecord, batch_rows, jobs, reviews, superseded_jobs
@@ -219,8 +219,8 @@ def _makes_clip(job: RowJob, draft: Draft, card: ModelCard | None) -> bool:
 def _same_but_for_seed(job: RowJob, draft: Draft, card: ModelCard | None) -> bool:
     had, asked = json.loads(job.request), json.loads(draft.columns["request"])
     try:
-        old = _essence(had, job.request_negative, card, draft.source)
-        return old == _essence(asked, draft.columns["request_negative"], card, draft.source)
+        old = _essence(had, job.request_negative, card, draft.inputs)
+        return old == _essence(asked, draft.columns["request_negative"], card, draft.inputs)
     except InvalidRequest:
         return False
 
@@ -229,14 +229,14 @@ def _essence(
     fields: dict[str, Any],
     negative_digest: str | None,
     card: ModelCard | None,
-    source: Source | None,
+    sources: Sources,
 ) -> str:
     """All that decides a clip but its seed. A digest stands in for a long negative prompt."""
     fields = fields | {"seed": 0, "metadata": None}
     if negative_digest:
         fields["negative_prompt"] = negative_digest
     request = JobRequest.model_validate(fields)
-    return (resolve(request, card, source) if card else request).model_dump_json(
+    return (resolve(request, card, sources) if card else request).model_dump_json(
         exclude={"warnings"}
     )
 

@@ -43,12 +43,12 @@ def estimate(
     for fields in requests:
         try:
             request = parse_request(fields)
-            source = uploads.source_for(db, tenant, request)
-            forecast(request, card, source)
-            if request.input and not request.input.endswith(NOT_UPLOADED):
-                uploads.require(db, tenant, [request.input])
+            sources = uploads.sources_for(db, tenant, request)
+            forecast(request, card, sources)
+            named = request.inputs.values()
+            uploads.require(db, tenant, {each for each in named if not each.endswith(NOT_UPLOADED)})
             recipe = resolve(
-                request, for_any_prompt if card else card_to_guess_with(request), source
+                request, for_any_prompt if card else card_to_guess_with(request), sources
             )
         except InvalidRequest as error:
             costs.append(Cost(error=Failure(code=error.code, message=error.message)))

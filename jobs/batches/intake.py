@@ -12,7 +12,7 @@ from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Outcome, Retried, RowsTaken
 from ...spec.errors import InvalidRequest
 from ...spec.job import Tenant, flag_of
 from ...spec.review import Clip, Reviewed
-from ...spec.upload import NOT_UPLOADED
+from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, inputs_of, with_inputs
 from ..db.bulk import among, insert_many
 from ..db.database import Database, now
 from ..db.lanes import end_of_lane
@@ -58,7 +58,8 @@ def add_rows(
     """Bring the batch in line with these rows, rendering only the clips that it has not made."""
     card = control.pinned_card(db, batch)
     drafts = Drafter(db, texts, batch, card).draft_all(new)
-    require_uploads(db, tenant.name, {draft.columns["input"] for draft in drafts} - {None})
+    named = {draft.columns[name] for draft in drafts for name in INPUT_NAMES}
+    require_uploads(db, tenant.name, named - {None})
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
         changes = compare(db, connection, card, drafts, lock=True)
@@ -366,29 +367,30 @@ def _with_true_inputs(db: Database, batch: BatchRecord, new: NewRows) -> NewRows
     It can compute the hash in a file's id, but only guess its `image_` or `video_`. Of a URL it
     knows neither, so one that the batch has fetched before is taken to give the same file.
     """
-    hashes = [str(row["input"])[-32:] for row in new.rows if row.get("input")]
-    if not hashes:
+    named = [(row, each) for row in new.rows for each in inputs_of(row).values()]
+    if not named:
         return new
-    either = [f"{kind}_{each}" for each in hashes for kind in ("image", "video")]
+    either = [f"{kind}_{each[-32:]}" for _, each in named for kind in ("image", "video")]
     by_hash = sa.select(uploads.c.id).where(among(db, uploads.c.id, either))
-    unfetched = [
-        to_json(row.get("sources"))
-        for row in new.rows
-        if str(row.get("input"))[-32:] == NOT_UPLOADED
-    ]
-    by_source = sa.select(batch_rows.c.sources, jobs.c.input).select_from(WITH_JOBS)
+    unfetched = [to_json(row.get("sources")) for row, each in named if each.endswith(NOT_UPLOADED)]
+    by_source = sa.select(batch_rows.c.sources, *jobs.c[INPUT_NAMES]).select_from(WITH_JOBS)
     by_source = by_source.where(
         batch_rows.c.batch_id == batch.id, among(db, batch_rows.c.sources, unfetched)
     )
     with db.connect() as connection:
         ids: Sequence[str] = connection.scalars(by_hash.filter_by(tenant=batch.tenant)).all()
         known = {upload[-32:]: upload for upload in ids}
-        known |= dict(connection.execute(by_source).all()) if unfetched else {}
+        earlier = connection.execute(by_source).mappings() if unfetched else ()
+        fetched = {(each["sources"], name): each[name] for each in earlier for name in INPUT_NAMES}
 
     def with_input(row: dict[str, Any]) -> dict[str, Any]:
-        digest = str(row.get("input"))[-32:]
-        upload = known.get(to_json(row.get("sources")) if digest == NOT_UPLOADED else digest)
-        return row | {"input": upload} if upload else row
+        true = {
+            name: fetched.get((to_json(row.get("sources")), name))
+            if each.endswith(NOT_UPLOADED)
+            else known.get(each[-32:])
+            for name, each in inputs_of(row).items()
+        }
+        return with_inputs(row, {name: upload for name, upload in true.items() if upload})
 
     return new.model_copy(update={"rows": [with_input(row) for row in new.rows]})
 

@@ -22,7 +22,7 @@ from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, check_json
 from ...spec.request import JobRequest, parse_fields, parse_request
-from ...spec.upload import Source
+from ...spec.upload import Sources
 from ..db.database import Database
 from ..db.tables import BatchRecord, RowRecord, identity_of
 from ..db.texts import Texts, to_json
@@ -44,8 +44,8 @@ class Draft:
     digest: str
     columns: dict[str, Any]
     """The columns of the job that follow from its request."""
-    source: Source | None
-    """Its input, if its recipe depends on that."""
+    inputs: Sources
+    """Its inputs, if its recipe depends on them."""
     sources: str | None = None
     """As JSON, the path or URL that each input came from."""
     adapter: str | None = None
@@ -93,10 +93,10 @@ class Drafter:
         fields = json.loads(document)
         request = parse_request({key: value for key, value in fields.items() if value is not None})
         stored = {"request": to_json(fields), "request_negative": negative_digest}
-        source = uploads.source_for(self._db, self._batch.tenant, request)
-        columns = self._forecast(request, fields, source) | stored
+        inputs = uploads.sources_for(self._db, self._batch.tenant, request)
+        columns = self._forecast(request, fields, inputs) | stored
         place = row.identity, row.row_id, row.output_index
-        return Draft(*place, row.digest, columns, source, row.sources)
+        return Draft(*place, row.digest, columns, inputs, row.sources)
 
     def _store_negative(self, prompt: object) -> tuple[dict[str, Any], str | None]:
         """Store the rows' shared negative prompt once, since it may be far larger than a row.
@@ -125,8 +125,8 @@ class Drafter:
         self._check_destination(request)
 
         fields = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
-        source = uploads.source_for(self._db, self._batch.tenant, request)
-        columns = self._forecast(request, fields, source)
+        inputs = uploads.sources_for(self._db, self._batch.tenant, request)
+        columns = self._forecast(request, fields, inputs)
         if "negative_prompt" in fields:
             document, stored = self._texts.pack(fields | {"priority": "bulk"})
         else:
@@ -135,15 +135,15 @@ class Drafter:
         identity = identity_of(self._batch.id, name, index)
         digest = _digest(fields, stored, self._card.negative_prompt if self._card else "")
         adapter = request.lora.name if request.lora else None
-        return Draft(identity, name, index, digest, columns, source, sources, adapter)
+        return Draft(identity, name, index, digest, columns, inputs, sources, adapter)
 
     def _forecast(
-        self, request: JobRequest, fields: dict[str, Any], source: Source | None
+        self, request: JobRequest, fields: dict[str, Any], inputs: Sources
     ) -> dict[str, Any]:
         """The job's steps and work, computed once for all rows that differ only in content."""
         shape = repr([item for item in fields.items() if item[0] not in CONTENT_FIELDS])
         if shape not in self._forecasts:
-            self._forecasts[shape] = forecast(request, self._card, source)
+            self._forecasts[shape] = forecast(request, self._card, inputs)
             # A warning may be about this row's prompt. The worker adds each job's own later.
             self._forecasts[shape].pop("warnings", None)
         return self._forecasts[shape]

@@ -8,6 +8,7 @@ from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.job import DEFAULT_POOL
 from ...spec.jsontext import brief
+from ...spec.presets import why_unsupported
 from ..db.database import Database
 from ..db.tables import pools
 from .pools import READY_REPLICAS, parse_card
@@ -51,6 +52,8 @@ def _route(
     for name, card in cards.items():
         if card.name == model and pool in (None, name):
             return name, card
+    if reason := why_unsupported(model):
+        raise InvalidRequest(f"model: {brief(model)} {reason}")
     served = ", ".join(f"{card.name} (pool {name})" for name, card in cards.items())
     raise InvalidRequest(
         f"model: {brief(model)} is not served{f' in pool {pool}' if pool else ''}; "

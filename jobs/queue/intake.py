@@ -11,14 +11,14 @@ from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
-from ...spec.admission import size_of
+from ...spec.admission import size_of_job
 from ...spec.card import ModelCard
 from ...spec.cost import flops
 from ...spec.job import PRIORITIES, Tenant
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest
 from ...spec.resolve import check_without_card, resolve
-from ...spec.upload import Source
+from ...spec.upload import INPUT_NAMES, Sources
 from ..db.database import Database, Row, greatest, now
 from ..db.lanes import end_of_lane
 from ..db.tables import JobRecord, has_status, jobs, lanes
@@ -66,17 +66,18 @@ def new_job_id() -> str:
     return f"job_{time.time_ns() // 1000:014x}{secrets.token_hex(7)}"
 
 
-def forecast(request: JobRequest, card: ModelCard | None, source: Source | None) -> dict[str, Any]:
+def forecast(request: JobRequest, card: ModelCard | None, sources: Sources) -> dict[str, Any]:
     """The job's columns that follow from its request. Refuses a request that cannot run."""
+    inputs = dict.fromkeys(INPUT_NAMES) | request.inputs
     if card is None:
-        check_without_card(request, source)
+        check_without_card(request, sources)
         unknown = dict.fromkeys(("work", "need_tokens", "need_pixels", "warnings"))
-        steps = None if request.action_mode else request.num_inference_steps
-        return {"input": request.input, "steps": steps, **unknown}
-    recipe = resolve(request, card, source)
-    size = size_of(card.architecture, *recipe.chunk_shape)
+        chained = request.action_mode or request.controls or request.num_video_frames_per_chunk
+        return {**inputs, "steps": None if chained else request.num_inference_steps, **unknown}
+    recipe = resolve(request, card, sources)
+    size = size_of_job(card.architecture, recipe)
     return {
-        "input": request.input,
+        **inputs,
         "steps": recipe.steps,
         "work": flops(recipe, card),
         "need_tokens": size.tokens,
@@ -170,9 +171,9 @@ class Intake:
                 f"use {brief(tenant.max_priority)}"
             )
         pool, card = self.router.route(request.model, request.pool)
-        known = forecast(request, card, uploads.source_for(self._db, tenant.name, request))
-        if request.input and not observed:
-            uploads.require(self._db, tenant.name, [request.input])
+        known = forecast(request, card, uploads.sources_for(self._db, tenant.name, request))
+        if not observed:
+            uploads.require(self._db, tenant.name, set(request.inputs.values()))
         document, negative = self._texts.pack(request.model_dump(mode="json", exclude_unset=True))
         return known | {
             "id": new_job_id(),

@@ -1,6 +1,6 @@
 """A job's recipe is resolved at its first claim, and stored so that every retry makes that clip."""
 
-from ...spec.admission import size_of
+from ...spec.admission import size_of_job
 from ...spec.binding import binding_of
 from ...spec.cost import flops
 from ...spec.recipe import RECIPE_VERSION, Recipe
@@ -24,9 +24,9 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
         if stored["version"] == RECIPE_VERSION:
             return Recipe.model_validate(stored)
     request = parse_request(texts.unpack(job.request, job.request_negative))
-    recipe = resolve(request, card, uploads.source_for(db, job.tenant, request))
+    recipe = resolve(request, card, uploads.sources_for(db, job.tenant, request))
     document, negative = texts.pack(recipe.model_dump(mode="json"))
-    size = size_of(card.architecture, *recipe.chunk_shape)
+    size = size_of_job(card.architecture, recipe)
     transitions.record(
         db,
         claim.ticket,

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from ...spec.errors import InvalidRequest
 from ...spec.request import UPLOAD_PATTERN, JobRequest
-from ...spec.upload import OBSERVATION, Source, Upload, content_hash
+from ...spec.upload import INPUT_NAMES, OBSERVATION, Source, Sources, Upload, content_hash
 from ..db.database import Database, now
 from ..db.tables import jobs, uploads
 from . import garbage
@@ -81,16 +81,18 @@ def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
     return [Upload.model_validate(row._asdict()) for row in rows]
 
 
-def source_for(db: Database, tenant: str, request: JobRequest) -> Source | None:
-    """The request's input, if its recipe depends on that and the tenant has it."""
+def sources_for(db: Database, tenant: str, request: JobRequest) -> Sources:
+    """Those of the request's inputs that the tenant has, if its recipe depends on them."""
     if request.is_observation:
-        return OBSERVATION
-    if not (request.action_mode and request.input):
-        return None
-    query = sa.select(*_SOURCE).filter_by(id=request.input, tenant=tenant)
+        return {"input": OBSERVATION}
+    if not (request.action_mode or request.controls):
+        return {}
+    inputs = request.inputs
+    query = sa.select(uploads.c.id, *_SOURCE).where(uploads.c.id.in_(inputs.values()))
     with db.connect() as connection:
-        row = connection.execute(query).first()
-    return Source(*row) if row else None
+        rows = connection.execute(query.filter_by(tenant=tenant))
+        found = {row.id: Source(*row[1:]) for row in rows}
+    return {name: found[upload] for name, upload in inputs.items() if upload in found}
 
 
 def locate(db: Database, upload_id: str) -> tuple[str, int]:
@@ -125,7 +127,8 @@ def expire(db: Database, unused_seconds: float, limit: int = 200) -> int:
             return 0
     with db.transaction() as connection:
         these = uploads.c.id.in_(connection.scalars(oldest.with_for_update(skip_locked=True)).all())
-        unused = uploads.delete().where(these, ~sa.exists().where(jobs.c.input == uploads.c.id))
+        unnamed = (~sa.exists().where(jobs.c[name] == uploads.c.id) for name in INPUT_NAMES)
+        unused = uploads.delete().where(these, *unnamed)
         keys = connection.scalars(unused.returning(uploads.c.key)).all()
         for key in keys:
             garbage.add(db, connection, key)

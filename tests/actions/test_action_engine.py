@@ -165,7 +165,7 @@ def test_state_row_matches_a_plain_reference():
     droid = dict(domain_name="droid_lerobot", raw_action_dim=8, action_view_point="concat_view")
     droid |= dict(input="observation_" + "0" * 32, size="480p", fps=15, guidance_scale=3)
     request = parse_request(request_for("policy", **droid, flow_shift=5, num_inference_steps=3))
-    recipe = resolve(request, engine("nano").card, OBSERVATION)
+    recipe = resolve(request, engine("nano").card, {"input": OBSERVATION})
     picture, state = pixels(1, 640, 540), np.linspace(-2, 1, 8, dtype=np.float32)
     ours = run_chain(engine("nano"), recipe, {"input": picture, "state": state})
     assert ours.frames is None and ours.actions.shape == (4, 8)

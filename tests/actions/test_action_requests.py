@@ -28,7 +28,7 @@ RAW_DROID = [[0.004, -0.01, 0.002, 1, 0, 0, 0, 1, 0, 1]] * 16
 
 def recipe(fields, card=NANO, source=(832, 480, 33, 24), **more):
     request = parse_request({"prompt": "Pick up the cup", "domain_name": "umi"} | fields | more)
-    return resolve(request, card, Source(*source))
+    return resolve(request, card, {"input": Source(*source)})
 
 
 def nano_with(**changes):
@@ -78,7 +78,9 @@ def test_a_prompt_that_is_json_already_is_not_wrapped():
 
 def test_cost_and_steps_grow_with_the_chunks_and_memory_does_not():
     requests = (POLICY | dict(prompt="Go", domain_name="umi", num_chunks=n) for n in (1, 10))
-    one, ten = (forecast(parse_request(each), NANO, Source(832, 480)) for each in requests)
+    one, ten = (
+        forecast(parse_request(each), NANO, {"input": Source(832, 480)}) for each in requests
+    )
     assert ten == one | {"work": pytest.approx(10 * one["work"]), "steps": 300}
 
 

@@ -10,6 +10,7 @@ from reelq.client import Client
 from support.actions import BASE, pixels, rows
 from support.commands import runner
 from support.samples import frames_of, image, video
+from support.transfer import lossless
 
 QUICK = BASE | dict(num_inference_steps=2, lossless=True)
 
@@ -25,19 +26,12 @@ def reelq(live, monkeypatch, capsys, tmp_path):
     return runner(live.url, monkeypatch, capsys, tmp_path)
 
 
-def lossless(path, frames):
-    from reelq.media.mp4 import Mp4Writer
-
-    with Mp4Writer(path, frames.shape[2], frames.shape[1], 24, lossless=True) as writer:
-        writer.write(frames)
-    return path
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("deployment", ["embedded"])
 def test_inverse_dynamics_over_a_long_video_equals_its_parts(client, tmp_path):
     def infer(frames, **fields):
-        upload = client.upload(lossless(tmp_path / "in.mp4", frames))
+        (tmp_path / "in.mp4").write_bytes(lossless(frames))
+        upload = client.upload(tmp_path / "in.mp4")
         job = client.submit(**QUICK | fields, action_mode="inverse_dynamics", input=upload)
         clip = client.download(job := client.wait(job), tmp_path / "out.mp4")
         return job, frames_of(clip.read_bytes()), client.actions(job)

@@ -30,7 +30,7 @@ BAD_BODIES = {
     "NaN": (body(guidance_scale=float("nan")), "guidance_scale", "NaN", "finite"),
     "infinity by overflow": ('{"prompt": "a", "fps": 1e999}', "fps", "finite"),
     "zero": (body(num_inference_steps=0), "num_inference_steps", "0", "greater than or equal to 1"),
-    "huge": (body(num_frames=10**30), "num_frames", "10000", "2001"),
+    "huge": (body(num_frames=10**30), "num_frames", "10000", "20001"),
     "endless": ('{"prompt": "a", "seed": ' + "9" * 5000 + "}", "digits"),
     "boolean for a number": (body(seed=True), "seed", "true"),
     "off the grid": (body(size="100x100"), "size", "100x100", "96x96"),

@@ -115,7 +115,7 @@ def test_a_seed_follows_the_row_and_not_its_line_or_the_defaults():
         ({"vision_path": "s3://bucket/a.png"}, "name a file on disk"),
         ({"model_mode": "image2video"}, "needs a file"),
         ({"model_mode": "image2image"}, "not one that reelq has"),
-        ({"edge": {"control_path": "a.mp4"}}, "does not make video from a control"),
+        ({"edge": {"control_path": "a.mp4"}}, "control_edge: there is no file"),
         ({"size": "720p", "num_frames": 2001}, "video tokens"),
         ({"resolution": "1080"}, 'size: "1080p"'),
         ({"priority": "interactive"}, 'a batch runs at "bulk"'),

@@ -32,7 +32,8 @@ def test_a_lossless_clip_holds_the_engines_own_pixels(live, tmp_path):
     assert np.abs(frames.astype(int) - render(load_engine(MODEL)).frames).max() <= 1
 
     assert (job["attempts"], job["progress"]) == (1, {"step": 5, "steps": 5})
-    assert [warning[:31] for warning in job["warnings"]] == ["num_frames was rounded up from "]
+    starts = [warning[:25] for warning in job["warnings"]]
+    assert starts == ["num_frames was rounded up", "lossless gives H.264 in t"]
     names = "queued", "text", "denoise", "decode", "encode", "check", "upload", "total"
     stages = {name: job["timings"][name] for name in names}
     assert all(0 < seconds <= stages["total"] for seconds in stages.values())

@@ -43,7 +43,7 @@ def request_for(mode, **fields):
 
 def recipe_on(card, frames, mode, **fields):
     source = Source(frames.shape[2], frames.shape[1], len(frames))
-    return resolve(parse_request(request_for(mode, **fields)), card, source)
+    return resolve(parse_request(request_for(mode, **fields)), card, {"input": source})
 
 
 def as_read(recipe, frames):

@@ -72,11 +72,11 @@ def test_the_clip_comes_with_its_timing_headers_and_no_redirect(live):
 
 
 @embedded
-def test_transfer_is_refused_by_name(live):
+def test_a_controls_path_is_refused_by_a_server_that_reads_no_files(live):
     form = PLAIN | extras(depth={"control_path": "depth.mp4"}, resolution="720", control_guidance=2)
     refused = curl(f"{live.url}/v1/videos/sync", form)
     assert b"400" in refused.stderr
-    assert json.loads(refused.stdout)["error"]["message"].startswith("depth, control_guidance: ")
+    assert json.loads(refused.stdout)["error"]["message"].startswith("depth: ")
 
 
 @cluster_is_slow

@@ -87,7 +87,7 @@ TRANSLATIONS = [
     ({"user": "ada", "metadata": '{"a": 1}'}, {"metadata": {"user": "ada", "a": 1}}, None),
     ({"priority": "bulk", "model": NANO.name}, {"priority": "bulk", "model": NANO.name}, None),
     ({"true_cfg_scale": "4"}, {}, "did you mean guidance_scale?"),
-    (extra(depth=None, edge=False), {}, "edge is not a field"),
+    (extra(depth=None, edge=False), {}, None),
 ]
 
 
@@ -117,7 +117,7 @@ def test_bad_fields_get_a_400_that_names_them(queue):
         (extra(action_mode="policy", fps=10, action_fps=30), "one action for each frame"),
         (extra(domain_name="av"), "needs an action_mode"),
         (extra(robot_obs={"prompt": "a"}), "outside the OpenPI websocket"),
-        ({"extra_params[edge]": "true"}, "edge: reelq has no transfer"),
+        ({"extra_params[edge]": "true"}, "controls.edge: give it an input"),
         ({"lora_path": "/x"}, "lora_path: send lora as"),
         ({"image_reference": '{"file_id": "file-1"}'}, "file_id takes only"),
         ({"image_reference": "[]"}, "send one file"),

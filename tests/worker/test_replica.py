@@ -23,6 +23,7 @@ from support.actions import pixels, request_for
 from support.queues import TINY
 from support.samples import image
 from support.service import PATIENCE
+from support.transfer import lossless
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
 
@@ -323,8 +324,17 @@ def test_a_rollout_that_is_paused_between_chunks_gives_the_same_files(queue, ben
         assert bulk.artifacts[name].sha256 == undisturbed.artifacts[name].sha256
 
 
-def test_a_rollout_that_is_cancelled_midway_stops_and_leaves_nothing(queue, bench):
-    job = rollout(queue)
+def transfer(queue):
+    """Three chunks of two steps each, with a control that is derived as they go."""
+    content = uploads.Content.of("default", io.BytesIO(lossless(pixels(13, 48, 32))))
+    scene = uploads.add(queue.db, queue.store, content, "video", Source(48, 32, 13, 24)).id
+    chain = dict(size="48x32", num_video_frames_per_chunk=5, num_inference_steps=2)
+    return queue.submit(input=scene, controls={"edge": {}}, **chain)
+
+
+@pytest.mark.parametrize("chain", [rollout, transfer])
+def test_a_chain_that_is_cancelled_midway_stops_and_leaves_nothing(queue, bench, chain):
+    job = chain(queue)
     bench.turn(TURNS_INTO_SECOND_CHUNK)
     assert not bench.replica.finisher.is_empty()
     queue.service.cancel(job.id, None)

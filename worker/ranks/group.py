@@ -150,13 +150,13 @@ class RankGroup:
         model, rate = self.plan.card.architecture, _SLOWEST_FLOPS[self.plan.device]
         text = min(recipe.max_sequence_length, max(len(recipe.prompt), len(recipe.negative_prompt)))
         encoded = recipe.actions.canvas if recipe.actions else (recipe.width, recipe.height)
-        encoding = cost.decode_flops(model, *encoded, recipe.input_frames or 1)
+        frames = recipe.input_frames + recipe.chunk_overlap
+        frames += len(recipe.controls) * recipe.chunk_shape[2]
+        encoding = cost.decode_flops(model, *encoded, frames or 1)
         job = self._open[key] = _Open(
             recipe,
             begin_allowance=(2 * cost.pass_flops(model, text) + encoding) / rate,
-            step_allowance=2
-            * cost.pass_flops(model, cost.chunk_tokens(model, recipe), text)
-            / rate,
+            step_allowance=2 * cost.step_flops(model, recipe, text) / rate,
             decode_allowance=cost.decode_flops(model, *recipe.chunk_shape) / rate,
         )
         begun: Begun = self._ask(Begin(key, recipe, inputs), job.begin_allowance)[0]

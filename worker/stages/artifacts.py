@@ -1,9 +1,10 @@
 """The files that a recipe makes, and how each is written from the decoded streams and checked."""
 
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,8 +35,13 @@ class Writer(Protocol):
         """Raise `InvalidClip`, or return what to add to the job's `output.checks`."""
 
 
-def writers_for(recipe: Recipe, card: ModelCard) -> dict[str, Writer]:
-    """A writer for each of the recipe's artifacts, by name."""
+def writers_for(
+    recipe: Recipe, card: ModelCard, prepared: Mapping[str, BinaryIO]
+) -> dict[str, Writer]:
+    """A writer for each of the recipe's artifacts, by name.
+
+    `prepared` holds the derived controls by the time that the video has been written.
+    """
     if recipe.is_image:
         return {VIDEO: _Png(recipe)}
     sound = card.architecture.sound if recipe.sound_samples else None
@@ -44,6 +50,9 @@ def writers_for(recipe: Recipe, card: ModelCard) -> dict[str, Writer]:
         writers[VIDEO] = _Mp4(recipe, sound.sampling_rate if sound else None)
     if recipe.actions:
         writers[ACTIONS] = _ActionList(recipe.actions, recipe.num_frames - 1)
+    for control in recipe.controls:
+        if control.preset:
+            writers[control.name] = _DerivedControl(recipe, control.name, prepared)
     return writers
 
 
@@ -81,6 +90,23 @@ class _Mp4:
         if self.sampling_rate:
             checks |= check_sound(path, self.recipe.sound_samples / self.sampling_rate)
         return checks
+
+
+@dataclass
+class _DerivedControl:
+    recipe: Recipe
+    name: str
+    prepared: Mapping[str, BinaryIO]
+    extension = "mp4"
+    content_type = "video/mp4"
+
+    def write(self, path: Path, streams: Streams) -> None:
+        with self.prepared[self.name] as source, path.open("wb") as target:
+            shutil.copyfileobj(source, target)
+
+    def check(self, path: Path) -> dict[str, Any]:
+        check_clip(path, *self.recipe.shape, self.recipe.fps)
+        return {}
 
 
 @dataclass

@@ -76,7 +76,7 @@ class Finisher:
 
     def _run(self, attempt: Attempt, recipe: Recipe, pipe: Pipe) -> None:
         lease, succeeded = attempt.lease, False
-        writers = writers_for(recipe, lease.claim.card)
+        writers = writers_for(recipe, lease.claim.card, attempt.prepared_files)
         paths = {
             name: self._scratch / f"{attempt.key}.{_suffix(name, writers)}" for name in writers
         }

@@ -98,8 +98,11 @@ class Decoder(nn.Module):
                 module.fold()
         to_channels_last(self)
 
-    def forward(self, latents: Tensor) -> Iterator[Tensor]:
-        """From `[channels, frames, rows, columns]` to chunks of uint8 `[frames, H, W, 3]`."""
+    def forward(self, latents: Tensor, unrounded: int = 0) -> Iterator[Tensor]:
+        """From `[channels, frames, rows, columns]` to chunks of uint8 `[frames, H, W, 3]`.
+
+        The chunks that hold the last `unrounded` frames are float32 instead, from 0 to 255.
+        """
         config = self.config
         mean, std = latents.new_tensor([config.latents_mean, config.latents_std])
         z = (latents.movedim(0, -1) * std + mean).to(self.conv_in.weight.dtype)
@@ -115,11 +118,14 @@ class Decoder(nn.Module):
             for block in self.up_blocks:
                 x = block(x, split, first=start == 0)
             x = self.conv_out.apply_to(x, split, self.norm_out)[..., : config.out_channels]
-            pixels = _to_pixels(x.float() + self.conv_out.bias, config.patch_size or 1)
+            rounded = (len(z) - end) * config.scale_factor_temporal >= unrounded
+            pixels = _to_pixels(x.float() + self.conv_out.bias, config.patch_size or 1, rounded)
             yield split.strip.join(pixels, config.scale_factor_spatial)
 
 
-def _to_pixels(x: Tensor, patch: int) -> Tensor:
-    levels = ((x / 2 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8)
+def _to_pixels(x: Tensor, patch: int, rounded: bool) -> Tensor:
+    levels = (x / 2 + 0.5).clamp(0, 1) * 255
+    if rounded:
+        levels = levels.round().to(torch.uint8)
     patches = levels.unflatten(-1, (-1, patch, patch))
     return torch.einsum("thwcqp->thpwqc", patches).flatten(3, 4).flatten(1, 2)

@@ -4,6 +4,7 @@ import sqlalchemy as sa
 from sqlalchemy import Boolean, Column, Double, Integer, Text
 
 from ....spec.job import Status
+from ....spec.upload import INPUT_NAMES
 from ..database import Moment
 from .base import Id, Json, metadata, partial_index
 
@@ -96,7 +97,7 @@ jobs = sa.Table(
     Column("created_at", Moment, nullable=False),
     Column("started_at", Moment),
     Column("finished_at", Moment),
-    Column("input", Text),  # This upload is kept for as long as the job is.
+    *(Column(name, Text) for name in INPUT_NAMES),  # These uploads are kept as long as the job is.
     Column("awaited_until", Moment),  # See queue/hang_ups.py.
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
@@ -133,7 +134,7 @@ jobs = sa.Table(
         "jobs_request_negative", "request_negative", where="request_negative IS NOT NULL"
     ),
     partial_index("jobs_recipe_negative", "recipe_negative", where="recipe_negative IS NOT NULL"),
-    partial_index("jobs_input", "input", where="input IS NOT NULL"),
+    *(partial_index(f"jobs_{name}", name, where=f"{name} IS NOT NULL") for name in INPUT_NAMES),
     partial_index(
         "jobs_awaited", "awaited_until", where="awaited_until IS NOT NULL AND finished_at IS NULL"
     ),

@@ -1,0 +1,55 @@
+"""How a long clip without actions is split into overlapping chunks."""
+
+from typing import NamedTuple
+
+from .architecture import Architecture
+from .errors import InvalidRequest
+from .request import MAX_CHUNK_FRAMES, JobRequest
+
+# This is 720p for 561 frames. The cost of attention grows with its square.
+MAX_VIDEO_TOKENS = 130_000
+
+
+class Chunking(NamedTuple):
+    frames: int
+    overlap: int
+
+
+def rounded_up(model: Architecture, frames: int) -> int:
+    """The VAE makes 4k+1 frames."""
+    return frames + -(frames - 1) % model.vae.scale_factor_temporal
+
+
+def chunking(request: JobRequest, model: Architecture, default_frames: int) -> Chunking:
+    frames = rounded_up(model, request.num_video_frames_per_chunk or default_frames)
+    overlap = 1 if request.num_conditional_frames is None else request.num_conditional_frames
+    require_room("num_conditional_frames", overlap, frames)
+    return Chunking(frames, overlap)
+
+
+def require_room(field: str, given: int, chunk_frames: int) -> None:
+    if given >= chunk_frames:
+        raise InvalidRequest(
+            f"{field}: {given} leaves nothing of a chunk of {chunk_frames} frames to generate; "
+            "use fewer, or raise num_video_frames_per_chunk"
+        )
+
+
+def require_one_piece(
+    model: Architecture, shape: tuple[int, int, int], chunked: bool, controlled: bool = False
+) -> None:
+    """Refuse a generation that is too large. A control doubles the tokens that attention sees."""
+    width, height, frames = shape
+    field = "num_video_frames_per_chunk" if chunked else "num_frames"
+    remedy = "" if chunked else ", or chain chunks with num_video_frames_per_chunk"
+    if frames > MAX_CHUNK_FRAMES:
+        raise InvalidRequest(
+            f"num_frames: {frames} is over the limit of {MAX_CHUNK_FRAMES} in one piece; ask for "
+            f"fewer{remedy}"
+        )
+    tokens = model.video_tokens(*shape) * (2 if controlled else 1)
+    if tokens > MAX_VIDEO_TOKENS:
+        raise InvalidRequest(
+            f"size {width}x{height} with {field} {frames} is {tokens:,} video tokens, over the "
+            f"limit of {MAX_VIDEO_TOKENS:,}; ask for a smaller size or fewer frames{remedy}"
+        )

@@ -1,0 +1,37 @@
+"""The control videos that steer a transfer, as a request names them."""
+
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Hint = Literal["edge", "blur", "depth", "seg", "wsm"]
+HINTS: tuple[Hint, ...] = get_args(Hint)
+"""The model takes its controls in this order."""
+DERIVABLE = ("edge", "blur")
+Preset = Literal["none", "very_low", "low", "medium", "high", "very_high"]
+NVIDIA_KEYS = {
+    "control_path": "input",
+    "control_weight": "weight",
+    "preset_edge_threshold": "preset",
+    "preset_blur_strength": "preset",
+}
+"""Our name for each key of a control in NVIDIA's framework and in vLLM-Omni."""
+
+
+class Control(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    input: str | None = None
+    """The control video's id from `POST /uploads`. An edge or a blur may leave it out, and is
+    then derived from the request's `input`."""
+    weight: float = Field(default=1, ge=0, le=1e6)
+    """Its share among several controls. Only the ratios matter."""
+    preset: Preset | None = None
+    """The edge threshold or the blur strength of a derived control. The default is `medium`."""
+
+
+def input_name(hint: str) -> str:
+    """What a control is called among a job's inputs, and among its artifacts if it is derived."""
+    return f"control_{hint}"

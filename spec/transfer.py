@@ -1,0 +1,209 @@
+"""Resolves a request that has `controls`. The defaults are those of vLLM-Omni."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from .architecture import DistilledConfig
+from .card import Defaults, ModelCard
+from .chunks import chunking, require_one_piece, require_room
+from .controls import DERIVABLE, HINTS, Control, Hint, input_name
+from .errors import InvalidRequest
+from .prompts import Canvas, transfer_texts
+from .recipe import ControlRecipe, TransferRecipe
+from .request import MAX_FRAMES, TRANSFER_FIELDS, JobRequest
+from .sizes import TIERS, nearest_canvas
+from .upload import Source, Sources
+
+# The guidance and the control guidance of a control that is used alone.
+_GUIDANCE: dict[Hint, tuple[float, float]] = {
+    "edge": (3, 1.5),
+    "blur": (3, 1.5),
+    "depth": (3, 1.5),
+    "seg": (3, 2),
+    "wsm": (1, 3),
+}
+_FLOW_SHIFT, _CHUNK_FRAMES = 10, 93
+_WSM_FRAMES, _WSM_FPS = 101, 10
+
+
+def refuse_stray_fields(request: JobRequest) -> None:
+    """For a request without `controls`."""
+    if stray := [name for name in TRANSFER_FIELDS if getattr(request, name) is not None]:
+        raise InvalidRequest(f"{', '.join(stray)}: this needs controls; add one, or leave it out")
+
+
+def with_checkpoints_defaults(request: JobRequest, card: ModelCard) -> JobRequest:
+    own = card.transfer_defaults.model_dump(exclude_none=True)
+    return request.model_copy(
+        update={key: own[key] for key in own if getattr(request, key) is None}
+    )
+
+
+def defaults(request: JobRequest, card: ModelCard, sources: Sources) -> Defaults:
+    hints = _hints(request)
+    own: dict[str, float] = {}
+    if len(hints) == 1:
+        own = {"guidance_scale": _GUIDANCE[hints[0]][0], "flow_shift": _FLOW_SHIFT}
+    if hints == ["wsm"]:
+        own["fps"] = _WSM_FPS
+    elif (scene := _scene(sources)) and scene.fps:
+        own["fps"] = min(max(scene.fps, 1), 120)
+    return card.defaults.model_copy(update=own)
+
+
+def resolve_transfer(
+    request: JobRequest, card: ModelCard, values: Defaults, sources: Sources
+) -> tuple[dict[str, Any], list[str]]:
+    """The fields of the recipe that describe the clip and its controls, and any warnings."""
+    model, hints = card.architecture, _hints(request)
+    _check_model(card)
+    _check_request(request)
+    asked = request.controls or {}
+    total = sum(control.weight for control in asked.values())
+    controls = tuple(_control(request, hint, asked[hint], total) for hint in hints)
+    guidance = _GUIDANCE[hints[0]][1] if len(hints) == 1 else 1
+    transfer = TransferRecipe(
+        controls=controls,
+        guidance=guidance if request.control_guidance is None else request.control_guidance,
+        guidance_interval=request.control_guidance_interval,
+    )
+    chunk = chunking(request, model, _WSM_FRAMES if hints == ["wsm"] else _CHUNK_FRAMES)
+    given = request.num_first_chunk_conditional_frames or 0
+    require_room("num_first_chunk_conditional_frames", given, chunk.frames)
+    width, height = _size(request, values, _scene(sources))
+    require_one_piece(model, (width, height, chunk.frames), chunked=True, controlled=True)
+    lengths = _lengths(controls, sources)
+    num_frames = _count_frames(request, lengths, chunk.frames)
+    fields = transfer_texts(request, Canvas(width, height, chunk.frames, values.fps), hints) | {
+        "width": width,
+        "height": height,
+        "num_frames": num_frames,
+        "chunk_frames": chunk.frames,
+        "chunk_overlap": chunk.overlap,
+        "input_frames": given,
+        "condition_frame_indexes_vision": range(model.latent_shape(0, 0, given)[0]),
+        "sound_samples": 0,
+        "transfer": transfer,
+    }
+    return fields, [
+        *_timing_warnings(request, num_frames, lengths, values.fps, _scene(sources)),
+        *_unused_fields(request, controls),
+    ]
+
+
+def _hints(request: JobRequest) -> list[Hint]:
+    return [hint for hint in HINTS if hint in (request.controls or ())]
+
+
+def _scene(sources: Sources) -> Source | None:
+    """The video that gives the clip its shape and rate: the input, or else the first control."""
+    return next(iter(sources.values()), None)
+
+
+def _check_model(card: ModelCard) -> None:
+    if isinstance(card.architecture.scheduler, DistilledConfig):
+        raise InvalidRequest(f"controls: {card.name} is distilled; use Cosmos3-Nano or -Super")
+    if not card.architecture.transformer.gated:  # Only Edge has an MLP without a gate.
+        raise InvalidRequest(
+            f"controls: {card.name} was not trained for transfer; use Cosmos3-Nano or -Super"
+        )
+
+
+def _check_request(request: JobRequest) -> None:
+    if request.generate_sound:
+        raise InvalidRequest("generate_sound: a job with controls has no sound; leave it out")
+    if request.num_frames == 1:
+        raise InvalidRequest("num_frames: a job with controls makes a video; ask for more than 1")
+    if request.input and not request.continues_video:
+        raise InvalidRequest("input: with controls it must be a video, and this is an image")
+    if request.num_first_chunk_conditional_frames and not request.input:
+        raise InvalidRequest("num_first_chunk_conditional_frames: this needs a video as input")
+    if request.condition_video_keep == "last":
+        raise InvalidRequest("condition_video_keep: a job with controls starts at the first frame")
+    if not any(control.weight for control in (request.controls or {}).values()):
+        raise InvalidRequest("controls: every weight is 0; give at least one a weight above 0")
+
+
+def _control(request: JobRequest, hint: Hint, asked: Control, total: float) -> ControlRecipe:
+    weight = asked.weight / total
+    if asked.input is not None:
+        if not asked.input.startswith("video_"):
+            raise InvalidRequest(f"controls.{hint}.input: this is an image; a control is a video")
+        return ControlRecipe(hint=hint, input=asked.input, weight=weight, preset=None)
+    if hint not in DERIVABLE:
+        raise InvalidRequest(
+            f"controls.{hint}.input: this is required, since only edge and blur can be derived"
+        )
+    if request.input is None:
+        raise InvalidRequest(
+            f"controls.{hint}: give it an input of its own, or give the request a video as input "
+            "to derive it from"
+        )
+    preset = asked.preset or "medium"
+    return ControlRecipe(hint=hint, input=request.input, weight=weight, preset=preset)
+
+
+def _size(request: JobRequest, values: Defaults, scene: Source | None) -> tuple[int, int]:
+    if scene and values.size in TIERS and not request.aspect_ratio:
+        return nearest_canvas(TIERS[values.size], scene.width, scene.height)
+    return values.frame_size(request.aspect_ratio)
+
+
+def _lengths(controls: tuple[ControlRecipe, ...], sources: Sources) -> dict[str, int]:
+    """The frames of each video that the clip follows, by its field. Unknown ones are left out."""
+    lengths = {}
+    for control in controls:
+        field = "input" if control.preset else f"controls.{control.hint}"
+        if source := sources.get("input" if control.preset else input_name(control.hint)):
+            if source.num_frames is None:
+                raise InvalidRequest(
+                    f"{field}: this video was uploaded before reelq counted frames; upload it again"
+                )
+            if source.num_frames < 2:
+                raise InvalidRequest(f"{field}: a control needs a video of two frames or more")
+            lengths[field] = source.num_frames
+    return lengths
+
+
+def _count_frames(request: JobRequest, lengths: dict[str, int], chunk_frames: int) -> int:
+    asked = request.num_frames or (_WSM_FRAMES if _hints(request) == ["wsm"] else None)
+    count = min([*lengths.values(), *([asked] if asked else [])], default=chunk_frames)
+    if count > MAX_FRAMES:
+        raise InvalidRequest(
+            f"{min(lengths, key=lengths.__getitem__)}: it has {count:,} frames, over the limit of "
+            f"{MAX_FRAMES:,}; cut it, or take its start with num_frames"
+        )
+    return count
+
+
+def _timing_warnings(
+    request: JobRequest, count: int, lengths: dict[str, int], fps: float, scene: Source | None
+) -> Iterator[str]:
+    if request.num_frames and request.num_frames > count:
+        yield f"num_frames is {count}, not {request.num_frames}: the control ends there"
+    if request.num_frames != count:
+        alone = len(lengths) == 1
+        cause = "wsm's default; set num_frames for more" if alone else "the shortest control's"
+        for field, length in lengths.items():
+            if length > count:
+                yield f"{field} is cut from {length} to {count} frames, which is {cause}"
+    if scene and scene.fps and not math.isclose(scene.fps, fps, rel_tol=0.01):
+        yield (
+            f"fps is {fps:g}, but the source runs at {scene.fps:.4g}, so the clip plays at "
+            f"{fps / scene.fps:.2g} times its speed; set fps to match it"
+        )
+
+
+def _unused_fields(request: JobRequest, controls: tuple[ControlRecipe, ...]) -> Iterator[str]:
+    for hint, control in (request.controls or {}).items():
+        if control.preset and control.input:
+            yield f"controls.{hint}.preset has no effect: this control is given, not derived"
+    derives = any(control.preset for control in controls)
+    if request.input and not (derives or request.num_first_chunk_conditional_frames):
+        yield (
+            "input gives only the clip's shape and rate, since no control is derived from it; to "
+            "start from its frames, set num_first_chunk_conditional_frames"
+        )
+    if request.condition_frame_indexes_vision:
+        yield "condition_frame_indexes_vision has no effect with controls"
