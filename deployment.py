@@ -23,7 +23,7 @@ from .jobs.fleet.pools import revision_of
 from .jobs.outages import every, retrying
 from .jobs.queue import hang_ups
 from .jobs.service import JobService
-from .jobs.settings import Settings
+from .jobs.settings import Settings, load_settings
 from .jobs.storage import marker
 from .jobs.upkeep.timers import start_upkeep
 from .spec.errors import CannotServe
@@ -44,6 +44,7 @@ _START_PATIENCE_SECONDS = 15
 # The name can be fixed, as the lock on the data folder proves that an earlier worker is dead.
 _EMBEDDED_WORKER = "embedded"
 _SCHEMA_CHECK_SECONDS = 1.0
+_LANGUAGE_MODEL = {"llm_url", "llm_model", "llm_key", "llm_timeout_seconds", "upsample_template"}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -95,6 +96,7 @@ class Deployment:
         from .api.app import create_app
         from .api.capacity import raise_descriptor_limit
         from .api.server import HttpServer, listen, url_of
+        from .api.upsampling.upsampler import Upsampler
 
         raise_descriptor_limit()
         service, embedded = self._service, self._settings.database_url is None
@@ -111,6 +113,8 @@ class Deployment:
         self._parts.callback(self._http.close)
         self._parts.callback(service.waiters.dismiss)
         self._http.start()
+        if self._settings.llm_url:
+            self._parts.enter_context(closing(Upsampler(service))).start(self._stopped)
 
     def add_probes(self, port: int) -> None:
         """Answer a supervisor's probes for the worker, which is added next."""
@@ -249,13 +253,13 @@ def place_in_pools(
 
 
 @contextmanager
-def temporary(engine: EngineOptions) -> Iterator[str]:
+def temporary(engine: EngineOptions, *, upsampling: bool = False) -> Iterator[str]:
     """Start an embedded deployment and yield its URL. Afterwards, delete it with all its files."""
     from .worker.placement import place
     from .worker.scratch import scratch_folder
 
     placement = place(engine)
-    with scratch_folder() as folder, Deployment(_settings_apart(folder)) as deployment:
+    with scratch_folder() as folder, Deployment(_settings_apart(folder, upsampling)) as deployment:
         deployment.add_api("127.0.0.1", 0, no_auth=False, alone=False)
         deployment.add_worker(placement, [DEFAULT_POOL], rebind=False)
         deployment.wait_until_ready()
@@ -263,6 +267,7 @@ def temporary(engine: EngineOptions) -> Iterator[str]:
         yield deployment.url
 
 
-def _settings_apart(folder: Path) -> Settings:
-    """Use only the defaults, since the environment's settings describe some other deployment."""
-    return Settings.model_construct(data_dir=folder, min_free_disk_mb=0)
+def _settings_apart(folder: Path, upsampling: bool) -> Settings:
+    """The environment describes some other deployment. Only its language model is shared."""
+    shared = load_settings().model_dump(include=_LANGUAGE_MODEL) if upsampling else {}
+    return Settings.model_construct(data_dir=folder, min_free_disk_mb=0, **shared)

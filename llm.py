@@ -94,6 +94,10 @@ class ChatEndpoint:
                 for piece in response.iter_bytes():
                     if len(body := body + piece) > _MOST_BYTES:
                         raise MalformedAnswer(f"The answer is over {_MOST_BYTES:,} bytes")
+        except httpx.ReadTimeout:
+            raise EndpointAway(
+                f"The language model's endpoint does not answer in {self._http.timeout.read:g} s"
+            ) from None
         except httpx.RequestError as error:
             raise EndpointAway(
                 f"The language model's endpoint does not answer ({type(error).__name__})"

@@ -59,6 +59,7 @@ class Batches:
         skip_invalid: bool = False,
         reset_flags: bool = False,
         prune: bool = False,
+        paused: bool = False,
         webhook_url: str | None = None,
         on_progress: OnProgress = _no_progress,
     ) -> Submitted:
@@ -67,6 +68,7 @@ class Batches:
         The batch remembers the manifest's defaults and `num_outputs`, and applies those that a
         later manifest leaves out. `reset_flags` makes it forget the earlier ones. `prune` takes
         out of the batch the rows that the manifest lacks; their clips stay on the server.
+        `paused` pauses the batch first, so that no row starts until you `resume` it.
 
         If a row is bad, this raises BadRows and queues nothing, unless `skip_invalid` is set. It
         waits for as long as the tenant's queue is full, and is safe to repeat after any failure.
@@ -77,7 +79,7 @@ class Batches:
             if not skip_invalid:
                 manifest.check()  # Bad rows can be reported without a server.
             raise
-        return submission.send(name, self._upload, webhook_url, skip_invalid, prune)
+        return submission.send(name, self._upload, webhook_url, skip_invalid, prune, paused)
 
     def compare(
         self,

@@ -19,7 +19,7 @@ from .db.texts import Texts
 from .errors import Conflict, DatabaseAway, NotFound, StoreAway, StoreBroken, Unavailable
 from .fleet import pools, replicas
 from .fleet.wakeups import Announcer
-from .queue import hang_ups, transitions, views
+from .queue import hang_ups, transitions, upsampling, views
 from .queue.eta import EtaEstimator
 from .queue.intake import Intake
 from .queue.long_polls import Waiters
@@ -71,6 +71,7 @@ class JobService:
 
         `observed` says that its input is an observation which the caller has stored, and no upload.
         """
+        upsampling.require_endpoint(self.settings, [dict(request)])
         lease = self.settings.lease_seconds if while_awaited else None
         job = self._intake.accept(request, tenant, idempotency_key, warnings, lease, observed)
         if job.status == "queued":

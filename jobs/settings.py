@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import DirectoryPath, Field, SecretStr, ValidationError, field_validator
+from pydantic import DirectoryPath, Field, FilePath, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ..spec.errors import CannotServe
@@ -64,6 +64,16 @@ class Settings(BaseSettings):
     """Private hosts and networks that webhooks may reach, separated by commas."""
     admin_key: SecretStr | None = None
     """An admin key to create when the API starts."""
+    llm_url: str | None = Field(None, repr=False)
+    """An OpenAI-compatible endpoint that upsamples prompts, such as `http://host:8000/v1`."""
+    llm_model: str | None = None
+    llm_key: SecretStr | None = None
+    llm_concurrency: int = Field(4, ge=1, le=64)
+    """How many prompts each API process has the endpoint work on at a time."""
+    llm_timeout_seconds: float = Field(300, ge=0.1, le=86400)
+    """How long to wait for one answer, before asking again."""
+    upsample_template: FilePath | None = None
+    """A file with your own instructions for upsampling."""
 
     @property
     def sqlite_path(self) -> Path:
@@ -99,7 +109,7 @@ class Settings(BaseSettings):
                 raise ValueError("should be s3://bucket/prefix or a folder")
         return url
 
-    @field_validator("public_url", "storage_public_url")
+    @field_validator("public_url", "storage_public_url", "llm_url")
     @classmethod
     def _is_http(cls, url: str | None) -> str | None:
         if url and not url.startswith(("http://", "https://")):

@@ -112,6 +112,8 @@ class Provenance(_View):
     """The model that supplied the other parts of a fine-tuned transformer."""
     quantization: Literal["fp8"] | None = None
     """The format of a quantized checkpoint's weights."""
+    upsampled_by: str | None = None
+    """The language model that wrote the prompt."""
     layout: str
     gpus: int
     device: str
@@ -134,9 +136,14 @@ class Job(_View):
     tenant: str
     request: dict[str, Any]
     """The request as it was submitted, with the seed that it was given."""
+    upsampled_prompt: dict[str, Any] | None = None
+    """With `upsample_prompt`, the structured prompt that the language model wrote, once it has."""
     progress: Progress
     queue_position: int | None
-    """The place in the queue, where 1 is next. Later jobs may go first. Null unless queued."""
+    """The place in the queue, where 1 is next. Later jobs may go first.
+
+    Null unless the job is queued, and while its prompt is upsampled.
+    """
     eta_seconds: float | None
     """The expected time until the result. Null until the pool has finished a job."""
     attempts: int
@@ -172,8 +179,8 @@ class Pool(_View):
     model: str
     revision: str | None
     guardrails: bool
-    adapters: dict[str, str] = {}
-    """The names that a request's `lora` can have, each with the SHA-256 of its content."""
+    adapters: list[str] = []
+    """The names that a request's `lora` can have."""
     bound_at: datetime
     replicas: int
     """The number of replicas that are ready for the pool's jobs."""

@@ -75,6 +75,17 @@ def positive_text(request: JobRequest, canvas: Canvas) -> str:
     )
 
 
+def needs_upsampling(request: JobRequest) -> bool:
+    """A prompt that is structured already is used as it is."""
+    return request.upsample_prompt and _as_object(request.prompt) is None
+
+
+def with_upsampled(request: JobRequest, prompt: dict[str, Any]) -> JobRequest:
+    """The empty keys are filled in from the request. They keep the order that training had."""
+    stated = dict.fromkeys(("resolution", "aspect_ratio", "duration", "fps"), "")
+    return request.model_copy(update={"prompt": prompt | stated, "upsample_prompt": False})
+
+
 def action_text(request: JobRequest, canvas: Canvas) -> str:
     """The JSON caption of one chunk of actions. A prompt that is JSON already is not wrapped."""
     if (structured := _as_object(request.prompt)) is None:

@@ -139,6 +139,8 @@ class JobRequest(BaseModel):
     """What to generate: text, or one of Cosmos's structured prompts as a JSON object or string."""
     negative_prompt: Prompt = ""
     """What the clip should avoid, as text or a JSON object. The default is the pool's, if any."""
+    upsample_prompt: bool = False
+    """Have the server's language model turn a short prompt into a structured one first."""
     size: str | None = None
     """The frame size: `WxH` in multiples of 16, or `256p`, `480p` or `720p`.
 
@@ -286,7 +288,7 @@ class JobRequest(BaseModel):
         is_object = isinstance(value, dict) and value.keys() <= Lora.model_fields.keys()
         if not (is_object or isinstance(value, Lora | None)):
             raise ValueError(
-                'is not like {"name": "...", "scale": 1}. GET /pools lists the names; only a '
+                'is not like {"name": "...", "scale": 1}. GET /v1/models lists the names; only a '
                 "worker's --lora NAME=PATH takes a path"
             )
         return value
@@ -334,6 +336,12 @@ class JobRequest(BaseModel):
                     f"controls.{hint}.input: {brief(control.input)} is not an upload's id; send "
                     "the file to POST /uploads first"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_upsampled(self) -> Self:
+        if self.upsample_prompt and self.action_mode:
+            raise ValueError("upsample_prompt: actions were trained on short prompts; leave it out")
         return self
 
     @model_validator(mode="after")

@@ -11,7 +11,14 @@ from .chunks import Chunking, chunking, require_one_piece, rounded_up
 from .errors import InvalidRequest
 from .jsontext import brief
 from .presets import DEFAULT_MODEL, PUBLISHED_MODELS
-from .prompts import Canvas, negative_text, positive_text, system_text, unknown_words
+from .prompts import (
+    Canvas,
+    needs_upsampling,
+    negative_text,
+    positive_text,
+    system_text,
+    unknown_words,
+)
 from .recipe import AdapterRecipe, Recipe
 from .request import JobRequest, Speedup
 from .trained_for import check_range, check_task
@@ -228,6 +235,8 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
             yield "flow_shift has no effect: a distilled model fixes its noise levels"
     elif request.flow_shift is not None and request.schedule == "checkpoint":
         yield "flow_shift has no effect with schedule 'checkpoint'"
+    if request.upsample_prompt and not needs_upsampling(request):
+        yield "upsample_prompt has no effect: the prompt is structured already"
     if request.system_prompt and recipe.system_prompt is None:
         yield "system_prompt has no effect unless use_system_prompt is true"
     if request.condition_frame_indexes_vision and not (request.continues_video or recipe.actions):

@@ -17,6 +17,8 @@ class Model(BaseModel):
     owned_by: str = "reelq"
     root: str
     permission: list[Any] = []
+    adapters: list[str]
+    """The names that `lora` can have, in any of the model's pools."""
 
 
 class ModelList(BaseModel):
@@ -29,4 +31,8 @@ def list_models(caller: Caller, service: Service) -> ModelList:
     """List the models that are served. Those with the most ready replicas come first."""
     pools = sorted(service.pools(), key=lambda pool: -pool.replicas)
     since = {pool.model: int(pool.bound_at.timestamp()) for pool in pools}
-    return ModelList(data=[Model(id=name, root=name, created=at) for name, at in since.items()])
+    models = []
+    for name, at in since.items():
+        adapters = {each for pool in pools if pool.model == name for each in pool.adapters}
+        models.append(Model(id=name, root=name, created=at, adapters=sorted(adapters)))
+    return ModelList(data=models)

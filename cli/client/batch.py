@@ -1,6 +1,9 @@
 """`reelq batch` follows and controls batches."""
 
+import functools
+import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated
 
@@ -75,6 +78,29 @@ def watch(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson =
         raise ReelqError(
             f"{lost:,} row(s) have no clip; `reelq batch retry {name}` queues them again"
         )
+
+
+@app.command()
+def prompts(name: Name, url: Url = None, api_key: ApiKey = None) -> None:
+    """Print each row's upsampled prompt as a line of JSON, waiting for those that are not done."""
+    warn, seen = functools.cache(lambda warning: note(f"warning: {warning}")), set()
+    with reporting(False), Client(url, api_key) as client:
+        for row in client.batches.rows(name):
+            if not (job := row.job) or not job.request.get("upsample_prompt") or row.id in seen:
+                continue
+            seen.add(row.id)
+            while job.status == "queued" and job.queue_position is None:
+                for warning in job.warnings:
+                    warn(warning)
+                time.sleep(0.25)
+                job = client.get(job.id)
+            line = {"id": row.id, "prompt": job.request["prompt"]}
+            line |= {"upsampled_prompt": job.upsampled_prompt}
+            if job.error and not job.upsampled_prompt:
+                line["error"] = job.error.message
+            print(json.dumps(line), flush=True)
+    if not seen:
+        raise ReelqError(f"No row of batch {name} was submitted with --upsample-prompt")
 
 
 @app.command()

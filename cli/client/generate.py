@@ -168,8 +168,11 @@ def _temporary(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     from ...deployment import temporary
 
+    upsampling = bool(fields.get("upsample_prompt"))
+    if upsampling and not os.environ.get("REELQ_LLM_URL"):
+        raise InvalidRequest("--upsample-prompt needs a language model; set REELQ_LLM_URL")
     note(f"Starting a temporary server with {engine.model}")
-    with temporary(engine) as url:
+    with temporary(engine, upsampling=upsampling) as url:
         yield url, {name: value for name, value in fields.items() if name != "model"}
 
 
@@ -219,7 +222,7 @@ def _progress_bar() -> Iterator[Callable[[Job], None]]:
 
 def _stage(job: Job) -> str:
     if job.status == "queued":
-        return f"queued at position {job.queue_position}"
+        return f"queued at position {job.queue_position}" if job.queue_position else "upsampling"
     if job.status != "running":
         return job.status
     if job.progress.step == job.progress.steps:

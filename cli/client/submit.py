@@ -56,6 +56,9 @@ def submit(
     prune: Annotated[
         bool, typer.Option("--prune", help="Take rows that the file lacks out of the batch.")
     ] = False,
+    paused: Annotated[
+        bool, typer.Option("--paused", help="Start no row until `reelq batch resume`.")
+    ] = False,
     prompt: Annotated[
         str | None, typer.Option(help="The prompt of the rows that have none, such as images.")
     ] = None,
@@ -140,6 +143,7 @@ def submit(
                 _report_bad_rows(manifest, skip_invalid)
             else:
                 with Client(url, api_key) as client:
+                    options["paused"] = paused
                     _submit(client, manifest, name, webhook_url, skip_invalid, options, as_json)
                 if sample:
                     note("This is a pilot. Leave out --sample to add the rest; its clips are kept.")
@@ -215,7 +219,9 @@ def _submit(
         say([f"They stay on the server. To undo this and get them back, {undo}"], as_json)
     if done.batch.rejected:
         say([f"{done.batch.rejected:,} rejected clip(s) stay out of its exports."], as_json)
-    if done.batch.unfinished and not as_json:
+    if done.batch.status == "paused":
+        note(f"The batch is paused. Start it with: reelq batch resume {name}")
+    elif done.batch.unfinished and not as_json:
         note(f"Follow it with: reelq batch watch {name}")
 
 

@@ -39,7 +39,7 @@ FIELDS: dict[str, Any] = {
 
 The values stand in for those that an older export did not write.
 """
-OPTIONAL_FIELDS = ("actions", "score", "verdict")
+OPTIONAL_FIELDS = ("upsampled_prompt", "actions", "score", "verdict")
 
 _NUMBERED = re.compile(r"(?:.*/)?(?:file-)?([0-9]{3,12})(?:-[\w-]*)?\.(?:mp4|png)")
 
@@ -124,6 +124,7 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
         "output_index": row.output_index,
         "row_number": row.number,
         "prompt": prompt if isinstance(prompt, str) else to_json(prompt),
+        **({"upsampled_prompt": to_json(job.upsampled_prompt)} if job.upsampled_prompt else {}),
         "seed": job.request["seed"],
         **output.model_dump(include={"width", "height", "num_frames", "fps", "bytes", "sha256"}),
         "flag": output.flag or "",

@@ -146,13 +146,21 @@ class Submission:
         return changes
 
     def send(
-        self, name: str, upload: Upload, webhook_url: str | None, skip_invalid: bool, prune: bool
+        self,
+        name: str,
+        upload: Upload,
+        webhook_url: str | None,
+        skip_invalid: bool,
+        prune: bool,
+        paused: bool,
     ) -> Submitted:
         if prune and skip_invalid:
             raise InvalidRequest("A skipped row would be pruned; pass --prune or --skip-invalid")
         self._prepare(upload, skip_invalid)
         new = {"name": name, "webhook_url": webhook_url, "flags": self._flags_to_remember(upload)}
         self._session.ask(Batch, "POST", "/batches", json=new | self._destination)
+        if paused:
+            self._session.ask(Batch, "POST", f"/batches/{name}/pause")
         post = functools.partial(self._post_when_there_is_room, name, len(self._manifest))
         changes = self._go_through(self._spool.clips(), "Queueing", post)
         if prune:

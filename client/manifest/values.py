@@ -24,6 +24,7 @@ _NEWER_FORMS = {
     "num_video_frames_per_chunk": "a number of frames",
     "num_conditional_frames": "a number of frames",
     "lora": '{"name": "...", "scale": 1}',
+    "upsample_prompt": "true or false",
 }
 _BOOLEANS = {
     **dict.fromkeys(("1.0", "wahr", "vrai", "verdadero", "vero", "истина"), True),

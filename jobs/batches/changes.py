@@ -12,6 +12,7 @@ from ...spec.batch import RowsTaken, next_seed
 from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.job import Status
+from ...spec.prompts import needs_upsampling
 from ...spec.request import JobRequest
 from ...spec.resolve import resolve
 from ...spec.upload import Sources
@@ -236,9 +237,8 @@ def _essence(
     if negative_digest:
         fields["negative_prompt"] = negative_digest
     request = JobRequest.model_validate(fields)
-    return (resolve(request, card, sources) if card else request).model_dump_json(
-        exclude={"warnings"}
-    )
+    made = resolve(request, card, sources) if card else request
+    return f"{made.model_dump_json(exclude={'warnings'})} {needs_upsampling(request)}"
 
 
 def _seeds(seed: int, row_id: str) -> Iterator[int]:

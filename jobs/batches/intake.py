@@ -15,7 +15,7 @@ from ...spec.review import Clip, Reviewed
 from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, inputs_of, with_inputs
 from ..db.bulk import among, insert_many
 from ..db.database import Database, now
-from ..db.lanes import end_of_lane
+from ..db.lanes import SET_ASIDE, last_place
 from ..db.tables import (
     WITH_JOBS,
     BatchRecord,
@@ -301,14 +301,18 @@ def _insert_jobs(
     db: Database, connection: sa.Connection, batch: BatchRecord, drafts: list[Draft]
 ) -> dict[str, str]:
     """Returns the new jobs' ids by the identity of their rows."""
-    last = end_of_lane("place", sa.literal(batch.lane_id), last=True)
-    moment, last_place = connection.execute(sa.select(now(), sa.func.coalesce(last, 0))).one()
+    moment, last = connection.execute(sa.select(now(), last_place(sa.literal(batch.lane_id)))).one()
     shared = {"status": "queued", "priority": "bulk", "created_at": moment}
     shared |= {"lane_id": batch.lane_id, "pool": batch.pool, "tenant": batch.tenant}
     job_ids = {draft.identity: new_job_id() for draft in drafts}
     rows = [
-        {"id": job_ids[draft.identity], "place": place, **shared, **draft.columns}
-        for place, draft in enumerate(drafts, last_place + 1)
+        {
+            "id": job_ids[draft.identity],
+            "place": place - SET_ASIDE if draft.columns["upsampling"] else place,
+            **shared,
+            **draft.columns,
+        }
+        for place, draft in enumerate(drafts, last + 1)
     ]
     insert_many(db, connection, jobs, rows)
     return job_ids

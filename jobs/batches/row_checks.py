@@ -26,6 +26,7 @@ from ...spec.upload import Sources
 from ..db.database import Database
 from ..db.tables import BatchRecord, RowRecord, identity_of
 from ..db.texts import Texts, to_json
+from ..queue import upsampling
 from ..queue.intake import forecast
 from ..storage import uploads
 
@@ -95,6 +96,7 @@ class Drafter:
         stored = {"request": to_json(fields), "request_negative": negative_digest}
         inputs = uploads.sources_for(self._db, self._batch.tenant, request)
         columns = self._forecast(request, fields, inputs) | stored
+        columns["upsampling"] = upsampling.key_of(self._batch.id, row.row_id, request)
         place = row.identity, row.row_id, row.output_index
         return Draft(*place, row.digest, columns, inputs, row.sources)
 
@@ -132,6 +134,7 @@ class Drafter:
         else:
             document = to_json((fields := fields | negative) | {"priority": "bulk"})
         columns = columns | {"request": document, "request_negative": stored}
+        columns["upsampling"] = upsampling.key_of(self._batch.id, name, request)
         identity = identity_of(self._batch.id, name, index)
         digest = _digest(fields, stored, self._card.negative_prompt if self._card else "")
         adapter = request.lora.name if request.lora else None

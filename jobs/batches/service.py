@@ -24,6 +24,7 @@ from ...spec.review import Clips, RejectionPage, Reviewed, Scores, Verb
 from ..db.tables import BatchRecord
 from ..errors import Conflict, NotFound, StoreAway, StoreBroken
 from ..fleet.routing import Router
+from ..queue import upsampling
 from ..service import JobService
 from ..storage import garbage
 from . import control, intake, removal, review, rows, views
@@ -61,6 +62,7 @@ class BatchService:
 
     def add_rows(self, tenant: Tenant, name: str, new: NewRows) -> RowsTaken:
         batch = views.find(self._db, tenant.name, name)
+        upsampling.require_endpoint(self._jobs.settings, (new.defaults | row for row in new.rows))
         if new.dry_run:
             return intake.preview_rows(self._db, self._jobs.texts, batch, new)
         try:

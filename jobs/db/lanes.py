@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...spec.admission import Size
-from .database import now
+from .database import greatest, now
 from .tables import has_status, jobs, lanes, tenants
 
 OVER_BUDGET = sa.select(tenants.c.name).where(tenants.c.over_budget_until > now())
@@ -16,12 +16,37 @@ MAY_RUN = sa.and_(lanes.c.open, lanes.c.tenant.not_in(OVER_BUDGET))
 # A small replica looks only this far for a job that fits it, since a lane may hold a million.
 _LOOK_AHEAD = 1000
 
+SET_ASIDE = 1 << 62
+"""This is taken off a job's place until its prompt is upsampled, which makes the place negative.
 
-def end_of_lane(column: str, lane_id: sa.ColumnElement[int], *, last: bool) -> sa.ScalarSelect[int]:
+Such jobs keep their order, in a range of the lane's index that no claim has to read through.
+"""
+_ZERO = sa.literal_column("0", sa.Integer)
+
+
+def is_ready(table: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
+    return has_status("queued", table) & (table.c.place >= _ZERO)
+
+
+def awaits_prompt(table: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
+    return has_status("queued", table) & (table.c.place < _ZERO)
+
+
+def last_place(lane_id: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
+    """The highest place in a lane, counting the jobs that are set aside; 0 if it is empty."""
+    ready, aside = (end_of_lane("place", lane_id, last=True, aside=each) for each in (False, True))
+    offset = sa.literal_column(str(SET_ASIDE), sa.BigInteger)
+    return greatest(sa.func.coalesce(ready, _ZERO), sa.func.coalesce(aside + offset, _ZERO))
+
+
+def end_of_lane(
+    column: str, lane_id: sa.ColumnElement[int], *, last: bool, aside: bool = False
+) -> sa.ScalarSelect[int]:
+    """A column of the first or last job that is ready, or else of those that are set aside."""
     other = jobs.alias()
     order = (other.c.place.desc(), other.c.id.desc()) if last else (other.c.place, other.c.id)
     query = sa.select(other.c[column]).where(
-        other.c.lane_id == lane_id, has_status("queued", other)
+        other.c.lane_id == lane_id, awaits_prompt(other) if aside else is_ready(other)
     )
     return query.order_by(*order).limit(1).correlate(lanes).scalar_subquery()
 
@@ -33,7 +58,7 @@ def head_of(lane_id: Any, *, due: bool = True, limited: bool = False) -> sa.Sele
     the parameters `max_tokens` and `max_pixels`.
     """
     head = jobs.alias()
-    query = sa.select(head.c.id).where(head.c.lane_id == lane_id, has_status("queued", head))
+    query = sa.select(head.c.id).where(head.c.lane_id == lane_id, is_ready(head))
     if due:
         query = query.where(head.c.not_before.is_(None) | (head.c.not_before <= now()))
     if limited:
@@ -50,7 +75,7 @@ def too_large_for(limits: Iterable[Size]) -> sa.Exists:
     job = jobs.alias()
     return sa.exists().where(
         job.c.lane_id == lanes.c.id,
-        has_status("queued", job),
+        is_ready(job),
         job.c.place < end_of_lane("place", lanes.c.id, last=False) + _LOOK_AHEAD,
         *((job.c.need_tokens > most.tokens) | (job.c.need_pixels > most.pixels) for most in limits),
     )

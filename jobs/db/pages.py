@@ -43,6 +43,7 @@ def _text_bytes(digest: sa.ColumnElement[str]) -> sa.ColumnElement[int]:
 # The request counts twice, since an answer repeats the metadata that it holds.
 JOB_BYTES = (
     bytes_of(jobs.c.request, jobs.c.request, jobs.c.recipe, jobs.c.warnings, jobs.c.error_message)
+    + bytes_of(jobs.c.upsampled_prompt)
     + _text_bytes(jobs.c.request_negative)
     + _text_bytes(jobs.c.recipe_negative)
 )

@@ -106,7 +106,7 @@ def describe(db: Database) -> list[Pool]:
             model=card.name,
             revision=card.revision,
             guardrails=card.guardrails,
-            adapters={adapter.name: adapter.sha256 for adapter in card.adapters},
+            adapters=[adapter.name for adapter in card.adapters],
             bound_at=row.bound_at,
             replicas=row.ready,
         )

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from ...spec.batch import Batch, Cause
 from ...spec.binding import describe_binding, satisfies
 from ..db.database import Row, now
-from ..db.lanes import OVER_BUDGET
+from ..db.lanes import OVER_BUDGET, end_of_lane
 from ..db.tables import (
     WITH_JOBS,
     BatchRecord,
@@ -32,6 +32,7 @@ _REJECTED = sa.select(sa.func.count()).where(
     reviews.c.decision == "rejected",
     sa.exists().where(batch_rows.c.job_id == reviews.c.job_id),
 )
+_TROUBLE = sa.select(end_of_lane("error_message", sa.bindparam("lane"), last=False, aside=True))
 
 
 def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
@@ -57,7 +58,8 @@ def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
             "failures": _causes(connection, batch) if batch.failed or batch.flagged else [],
             "rows_per_hour": rate and round(rate * 3600, 2),
             "eta_seconds": rate and round(unfinished / rate, 1),
-            "warnings": _obstacles(connection, batch) if status == "running" else [],
+            "warnings": (_obstacles(connection, batch) if status == "running" else [])
+            + (_upsampling_trouble(connection, batch) if counts["queued"] else []),
         }
     )
 
@@ -118,3 +120,8 @@ def _obstacles(connection: sa.Connection, batch: BatchRecord) -> list[str]:
     elif batch.unfinished and not connection.scalar(sa.select(ready)):
         found.append(f"No worker is ready in pool {batch.pool}")
     return found
+
+
+def _upsampling_trouble(connection: sa.Connection, batch: BatchRecord) -> list[str]:
+    trouble = connection.scalar(_TROUBLE, {"lane": batch.lane_id})
+    return [str(trouble)] if trouble else []

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from ...spec.admission import Size
 from ...spec.job import PRIORITIES
 from ..db.database import Database, Row
-from ..db.lanes import OVER_BUDGET, end_of_lane
+from ..db.lanes import OVER_BUDGET, end_of_lane, is_ready
 from ..db.tables import JobRecord, has_status, jobs, lanes, pools
 from ..fleet.coverage import Coverage, coverage_of
 from ..fleet.pace import Pace
@@ -48,7 +48,7 @@ _OPEN_LANES = sa.select(
 _NEWEST_LANE = sa.select(sa.func.coalesce(sa.func.max(lanes.c.id), 0))
 _QUEUED = (
     sa.select(*jobs.c["lane_id", "place", "id", "priority", "work"])
-    .where(has_status("queued"), jobs.c.lane_id.in_(sa.bindparam("lanes", expanding=True)))
+    .where(is_ready(), jobs.c.lane_id.in_(sa.bindparam("lanes", expanding=True)))
     .order_by(jobs.c.lane_id, jobs.c.place, jobs.c.id)
     .limit(_SHORT + 1)
 )
@@ -173,7 +173,9 @@ class EtaEstimator:
             self._snapshots.pop(pool, None)
 
     def of(self, job: JobRecord) -> Eta:
-        """The job must be unfinished. Only a queued one has a position."""
+        """The job must be unfinished. Only one that is ready to be claimed has a position."""
+        if job.awaits_prompt:
+            return Eta(warning=job.error_message)
         snapshot = self._snapshot(job.pool)
         pace, replicas = snapshot.pace, snapshot.coverage.replicas
         if job.status == "running":

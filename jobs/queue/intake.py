@@ -16,11 +16,12 @@ from ...spec.card import ModelCard
 from ...spec.cost import flops
 from ...spec.job import PRIORITIES, Tenant
 from ...spec.jsontext import brief
+from ...spec.prompts import needs_upsampling
 from ...spec.request import JobRequest
 from ...spec.resolve import check_without_card, resolve
 from ...spec.upload import INPUT_NAMES, Sources
 from ..db.database import Database, Row, greatest, now
-from ..db.lanes import end_of_lane
+from ..db.lanes import SET_ASIDE, last_place
 from ..db.tables import JobRecord, has_status, jobs, lanes
 from ..db.texts import Texts, to_json
 from ..errors import Forbidden, IdempotencyConflict, QueueFull
@@ -121,8 +122,8 @@ class Intake:
             .where(own.c.batch == sa.literal_column("''"))
             .scalar_subquery()
         )
-        last = end_of_lane("place", lane_id, last=True)
-        place = greatest(sa.func.coalesce(last, 0) + 1, sa.bindparam("least", type_=sa.BigInteger))
+        least, aside = (sa.bindparam(name, type_=sa.BigInteger) for name in ("least", "aside"))
+        place = greatest(last_place(lane_id) + 1, least) - aside
         insert = db.insert(jobs).values(
             status="queued", created_at=now(), lane_id=lane_id, place=place
         )
@@ -176,7 +177,9 @@ class Intake:
             uploads.require(self._db, tenant.name, set(request.inputs.values()))
         document, negative = self._texts.pack(request.model_dump(mode="json", exclude_unset=True))
         return known | {
-            "id": new_job_id(),
+            "id": (job_id := new_job_id()),
+            "upsampling": job_id if needs_upsampling(request) else None,
+            "aside": SET_ASIDE if needs_upsampling(request) else 0,
             "pool": pool,
             "priority": request.priority,
             "tenant": tenant.name,

@@ -1,8 +1,11 @@
 """A job's recipe is resolved at its first claim, and stored so that every retry makes that clip."""
 
+import json
+
 from ...spec.admission import size_of_job
 from ...spec.binding import binding_of
 from ...spec.cost import flops
+from ...spec.prompts import with_upsampled
 from ...spec.recipe import RECIPE_VERSION, Recipe
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
@@ -24,6 +27,8 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
         if stored["version"] == RECIPE_VERSION:
             return Recipe.model_validate(stored)
     request = parse_request(texts.unpack(job.request, job.request_negative))
+    if job.upsampled_prompt:
+        request = with_upsampled(request, json.loads(job.upsampled_prompt))
     recipe = resolve(request, card, uploads.sources_for(db, job.tenant, request))
     document, negative = texts.pack(recipe.model_dump(mode="json"))
     size = size_of_job(card.architecture, recipe)

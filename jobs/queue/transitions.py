@@ -266,6 +266,13 @@ def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> S
     return cancelled
 
 
+def fail_queued(connection: sa.Connection, which: sa.ColumnElement[bool], failure: Failure) -> None:
+    """queued -> failed, for jobs that can never start. It uses no attempt."""
+    query = sa.select(jobs).where(which, has_status("queued")).order_by(jobs.c.id)
+    for row in connection.execute(query.with_for_update()).all():
+        _finish(connection, JobRecord.of(row), "failed", _error(failure))
+
+
 def delete(db: Database, job_ids: Collection[str]) -> list[str]:
     """Remove jobs in any state, and return the prefixes that are garbage now."""
     with db.transaction() as connection:

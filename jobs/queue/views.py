@@ -1,5 +1,6 @@
 """Reading jobs, one or a page, and shaping a row as its owner sees it."""
 
+import json
 import operator
 import re
 from datetime import UTC, datetime, timedelta
@@ -162,6 +163,7 @@ def show(
             output = {**job.output, "url": url, "url_expires_at": expires_at}
     fields = {name: getattr(job, name) for name in _SHOWN_AS_STORED} | {
         "request": request,
+        "upsampled_prompt": job.upsampled_prompt and json.loads(job.upsampled_prompt),
         "metadata": request.get("metadata"),
         "progress": {"step": job.step, "steps": job.steps},
         "queue_position": eta.position,
@@ -183,4 +185,5 @@ def _provenance(job: JobRecord, texts: Texts) -> dict[str, Any] | None:
     recipe = texts.unpack_to_show(job.recipe, job.recipe_negative)
     used = {recipe["speedup"], job.provenance.get("quantization") or "none"}
     approximations = sorted(used - {"none"})
-    return {**job.provenance, "request": recipe, "approximations": approximations}
+    made = {"request": recipe, "approximations": approximations, "upsampled_by": job.upsampled_by}
+    return job.provenance | made

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from reelq.api.v1.fields import Translation
+from reelq.api.v1.models import list_models
 from reelq.client import Manifest
 from reelq.jobs.batches.service import BatchService
 from reelq.jobs.queue.recipes import recipe_of
@@ -46,7 +47,7 @@ def test_request_names_an_adapter_of_its_pool_and_never_a_path(queue):
     next_recipe(queue, replica)
     made_with = queue.get(early.id).provenance.request["lora"]
     assert made_with == {"name": "arm", "scale": 0.5, "sha256": "a" * 64}
-    assert queue.service.pools()[0].adapters == {"arm": "a" * 64}
+    assert list_models(None, queue.service).data[0].adapters == ["arm"]
     assert "/private" not in queue.sql("SELECT card FROM pools")[0].card
     queue.service.router._fresh_until = 0
     for lora, words in (

@@ -63,11 +63,18 @@ class JobRecord:
     finished_at: datetime | None
     input: str | None
     awaited_until: datetime | None
+    upsampling: str | None
+    upsampled_prompt: str | None
+    upsampled_by: str | None
 
     @classmethod
     def of(cls, row: Row) -> Self:
         """From a result that has all of the table's columns, and perhaps others."""
         return cls(*_columns_of(row))
+
+    @property
+    def awaits_prompt(self) -> bool:
+        return self.status == "queued" and self.place < 0
 
     @property
     def layout(self) -> str:

@@ -53,7 +53,7 @@ jobs = sa.Table(
     Column("id", Id, primary_key=True),
     Column("status", Text, nullable=False),
     Column("lane_id", sa.ForeignKey("lanes.id"), nullable=False),
-    Column("place", sa.BigInteger, nullable=False),  # It counts up along the lane.
+    Column("place", sa.BigInteger, nullable=False),  # It counts up along the lane; see lanes.py.
     # These repeat the lane's columns, so that lists need no join.
     Column("pool", Text, nullable=False),
     Column("priority", Text, nullable=False),
@@ -99,6 +99,9 @@ jobs = sa.Table(
     Column("finished_at", Moment),
     *(Column(name, Text) for name in INPUT_NAMES),  # These uploads are kept as long as the job is.
     Column("awaited_until", Moment),  # See queue/hang_ups.py.
+    Column("upsampling", Text),  # Jobs with the same key here share one upsampled prompt.
+    Column("upsampled_prompt", Text),
+    Column("upsampled_by", Text),
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
     ),
@@ -135,6 +138,7 @@ jobs = sa.Table(
     ),
     partial_index("jobs_recipe_negative", "recipe_negative", where="recipe_negative IS NOT NULL"),
     *(partial_index(f"jobs_{name}", name, where=f"{name} IS NOT NULL") for name in INPUT_NAMES),
+    partial_index("jobs_upsampling", "upsampling", where="upsampling IS NOT NULL"),
     partial_index(
         "jobs_awaited", "awaited_until", where="awaited_until IS NOT NULL AND finished_at IS NULL"
     ),

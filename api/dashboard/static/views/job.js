@@ -51,7 +51,9 @@ export function Screen({ job }) {
     succeeded: () => job.output && html`<${Player} job=${job} />`,
     running: () => html`<${Steps} progress=${job.progress} /><small>${left}</small>`,
     queued: () =>
-      html`<span>Position ${count(job.queue_position)} in the queue</span><small>${left}</small>`,
+      job.queue_position
+        ? html`<span>Position ${count(job.queue_position)} in the queue</span><small>${left}</small>`
+        : html`<span>Its prompt is being upsampled</span>`,
   }[job.status];
   const shown = inside?.() ?? html`<small>No clip</small>`;
   return html`<div class="screen ${job.output ? "lit" : ""}">${shown}</div>`;
@@ -81,9 +83,10 @@ function Timings({ timings: { total, ...stages } }) {
   );
 }
 
-function Texts({ job: { request, metadata } }) {
+function Texts({ job: { request, upsampled_prompt, metadata } }) {
   const texts = {
     Prompt: request.prompt,
+    "Upsampled prompt": upsampled_prompt,
     "Negative prompt": request.negative_prompt,
     Metadata: metadata,
   };
@@ -102,6 +105,7 @@ function Details({ job }) {
     Seed: text(job.request.seed),
     Output: output && `${shape(job)}, ${bytes(output.bytes)}`,
     Model: made && [made.model, made.revision].filter(Boolean).join(" at "),
+    Adapter: job.request.lora && `${job.request.lora.name}, at scale ${job.request.lora.scale ?? 1}`,
     "Ran on": made && `${made.gpus} × ${made.device}, ${made.layout}, ${made.dtype}`,
     Sampling:
       made &&

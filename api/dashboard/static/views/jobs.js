@@ -67,6 +67,7 @@ const Row = ({ job }) => html`
 
 function Standing({ job }) {
   if (job.status === "running") return html`<${Steps} progress=${job.progress} />`;
+  if (job.status === "queued" && !job.queue_position) return html`<small>Upsampling</small>`;
   if (job.status === "queued") return html`<small>Position ${count(job.queue_position)}</small>`;
   return html`<small class="line">${job.error?.code ?? `after ${duration(job.timings.total)}`}</small>`;
 }

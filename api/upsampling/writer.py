@@ -1,0 +1,103 @@
+"""Asks the language model for one structured prompt, and checks its answer."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...jobs.settings import Settings
+from ...llm import Answer, ChatEndpoint, MalformedAnswer, QuestionRefused, object_in
+from ...spec.errors import CannotServe, InvalidRequest
+from ...spec.jsontext import brief
+from ...spec.request import parse_request
+from .forms import IMAGE_FORM, VIDEO_FORM, schema_of
+
+TRIES = 3
+# This is twice what the text tower reads by default, which leaves room for a model's reasoning.
+_MOST_TOKENS = 8192
+_TEMPLATE = """\
+You write prompts for a model that generates realistic video and images.
+Expand the description at the end into a detailed prompt for {clip}.
+
+- Keep every fact in the description, and contradict none. Invent plausible details for the rest.
+- Describe only what can be seen or heard. Be concrete, and write in English.
+- Motion must be physically possible, and must fit in the time. Use one shot unless told otherwise.
+- If a picture is attached, it is the first frame. Take the subjects, place and camera from it,
+  except where the description says otherwise.
+- Leave a text or a list empty where it does not apply.
+
+Answer with one JSON object and nothing else. Use these keys in this order, with your own values:
+
+{form}
+
+The description:
+
+{prompt}
+"""
+
+
+class PromptWriter:
+    def __init__(self, settings: Settings) -> None:
+        assert settings.llm_url
+        key = settings.llm_key and settings.llm_key.get_secret_value().strip()
+        endpoint = settings.llm_url, settings.llm_model, key or None, settings.llm_timeout_seconds
+        self._endpoint = ChatEndpoint(*endpoint)
+        path = settings.upsample_template
+        self._template = _read_template(path) if path else _TEMPLATE
+
+    def close(self) -> None:
+        self._endpoint.close()
+
+    def write(
+        self, description: str, seconds: float | None, jpegs: Sequence[bytes]
+    ) -> tuple[dict[str, Any], str]:
+        """The prompt, and the model that wrote it. `seconds` is None for an image."""
+        form = IMAGE_FORM if seconds is None else VIDEO_FORM
+        values = {
+            "prompt": description,
+            "clip": "a still image" if seconds is None else f"a video of {seconds:.1f} seconds",
+            "form": json.dumps(form),
+        }
+        # This is one pass, so that braces in a description stay as they are.
+        text = re.sub(r"\{(prompt|clip|form)\}", lambda name: values[name[1]], self._template)
+        asked_for = form if "{form}" in self._template else None
+        for _ in range(TRIES):
+            try:
+                answer = self._ask(text, jpegs, asked_for)
+                return _checked(object_in(answer.text), asked_for), answer.model
+            except MalformedAnswer as error:
+                last = error
+        raise MalformedAnswer(f"{TRIES} answers in a row were malformed. {last.message}")
+
+    def _ask(self, text: str, jpegs: Sequence[bytes], form: dict[str, Any] | None) -> Answer:
+        """A schema keeps small models to the form, but some endpoints refuse such options."""
+        options: dict[str, Any] = {"max_tokens": _MOST_TOKENS}
+        if form:
+            schema = {"name": "prompt", "strict": True, "schema": schema_of(form)}
+            options["response_format"] = {"type": "json_schema", "json_schema": schema}
+        with suppress(QuestionRefused):
+            return self._endpoint.ask(text, jpegs, **options)
+        return self._endpoint.ask(text, jpegs)
+
+
+def _read_template(path: Path) -> str:
+    try:
+        template = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise CannotServe(f"REELQ_UPSAMPLE_TEMPLATE cannot be read as UTF-8: {error}") from None
+    if "{prompt}" not in template:
+        raise CannotServe(f"REELQ_UPSAMPLE_TEMPLATE: {path} needs {{prompt}} where the prompt goes")
+    return template
+
+
+def _checked(prompt: dict[str, Any], form: dict[str, Any] | None) -> dict[str, Any]:
+    """Refusals also come as JSON, and small models sometimes hand the form back unfilled."""
+    if form and not any(prompt.get(key) and prompt[key] != hint for key, hint in form.items()):
+        raise MalformedAnswer(f"The answer fills in no key of a prompt: {brief(prompt, 120)}")
+    try:
+        parse_request({"prompt": prompt})
+    except InvalidRequest as error:
+        raise MalformedAnswer(f"The answer is no usable {error}") from None
+    return prompt
