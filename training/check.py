@@ -1,20 +1,50 @@
-"""Checks that a server's clips have the colour and direction asked for, from their pixels alone."""
+"""Checks that a server's clips follow their prompts, controls and actions, from pixels alone."""
 
 import argparse
 import random
 import tempfile
 from itertools import product
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from reelq.client import Client
+from reelq.media.mp4 import Mp4Writer
 
-from .scenes import BACKGROUNDS, COLOURS, DIRECTIONS, HELD_OUT, SHAPES, prompt
+from .painter import SCENES, Painter
+from .scenes import (
+    BACKGROUNDS,
+    COLOURS,
+    DIRECTIONS,
+    DOMAIN,
+    FPS,
+    FRAMES,
+    HELD_OUT,
+    PIXELS_AN_ACTION,
+    SHAPES,
+    SIZE,
+    prompt,
+)
 
 Scene = tuple[str, str, str, str | None]
+
+CHECKS = ("prompts", "controls", "actions", "inferred")
+TOLERANCE = 6
+"""How many pixels a shape may be off its path in any frame. The shape is 30 to 40 pixels wide."""
+ACTION_FRAMES = 17
+_ACTING: dict[str, Any] = {"domain_name": DOMAIN, "size": "256p", "fps": FPS}
+
+
+class Drawn(NamedTuple):
+    frames: NDArray[np.uint8]
+    colour: str
+    shape: str
+    path: NDArray[np.float64]
+    actions: list[list[float]]
 
 
 def scenes(count: int) -> list[Scene]:
@@ -31,8 +61,8 @@ def read_frames(path: Path) -> NDArray[np.uint8]:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
-def observe(frames: NDArray[np.uint8]) -> tuple[str, str] | None:
-    """The colour and direction of the moving shape, or None if the clip shows no such shape."""
+def track(frames: NDArray[np.uint8]) -> tuple[str, NDArray[np.float64]] | None:
+    """The shape's colour and its x and y in each frame, or None if the clip shows no such shape."""
     # Backgrounds vary only from top to bottom, and the shape never covers most of a row.
     background = np.median(frames, axis=(0, 2), keepdims=True)
     shape = np.linalg.norm(frames - background, axis=-1) > 50
@@ -40,31 +70,110 @@ def observe(frames: NDArray[np.uint8]) -> tuple[str, str] | None:
     if share.min() < 0.02 or share.max() > 0.15:
         return None
     centres = np.array([np.argwhere(each).mean(axis=0)[::-1] for each in shape])
-    travel, seen = centres[-1] - centres[0], np.median(frames[shape], axis=0)
+    seen = np.median(frames[shape], axis=0)
     colour = min(COLOURS, key=lambda name: np.linalg.norm(seen - COLOURS[name]))
+    return (colour, centres) if np.linalg.norm(seen - COLOURS[colour]) < 60 else None
+
+
+def observe(frames: NDArray[np.uint8]) -> tuple[str, str] | None:
+    """The colour and direction of a shape that crosses the picture."""
+    if (found := track(frames)) is None:
+        return None
+    colour, centres = found
+    travel = centres[-1] - centres[0]
     direction = max(DIRECTIONS, key=lambda name: travel @ DIRECTIONS[name])
     along = travel @ DIRECTIONS[direction]
     straight = along > frames.shape[1] / 4 and along > 0.9 * np.linalg.norm(travel)
-    return (colour, direction) if straight and np.linalg.norm(seen - COLOURS[colour]) < 60 else None
+    return (colour, direction) if straight else None
+
+
+def distance(path: NDArray[np.float64], other: NDArray[np.float64]) -> float:
+    """How far apart two paths get, in pixels."""
+    return float(np.linalg.norm(path - other, axis=1).max())
+
+
+class Checker:
+    """Each check makes case `number` on the server, and says what went wrong, if anything."""
+
+    def __init__(self, client: Client, folder: Path) -> None:
+        self._client, self._folder = client, folder
+
+    def prompts(self, number: int) -> str | None:
+        scene = scenes(number + 1)[number]
+        seen = observe(self._render(prompt(*scene), seed=number))
+        return None if seen == (scene[0], scene[2]) else f"{prompt(*scene)}: saw {seen}"
+
+    def controls(self, number: int) -> str | None:
+        """The clip must take its path from the edges, and its colour from the prompt."""
+        source = wandering_clip(number)
+        colour, _, _, background = scenes(number + 1)[number]
+        text = f"a {colour} {source.shape}" + (f" on {background}" if background else "")
+        fields = {"input": self._upload(source.frames), "controls": {"edge": {}}}
+        return fault_of(self._render(text, seed=number, **fields), colour, source.path)
+
+    def actions(self, number: int) -> str | None:
+        source = wandering_clip(number, ACTION_FRAMES)
+        fields = _ACTING | {"input": self._upload(source.frames[:1]), "action": source.actions}
+        frames = self._render(" ", action_mode="forward_dynamics", seed=number, **fields)
+        return fault_of(frames, source.colour, source.path)
+
+    def inferred(self, number: int) -> str | None:
+        """The actions that are read back from a clip must add up to its path."""
+        source = wandering_clip(number, ACTION_FRAMES)
+        video, mode = self._upload(source.frames), "inverse_dynamics"
+        job = self._client.submit(" ", input=video, action_mode=mode, seed=number, **_ACTING)
+        moved = PIXELS_AN_ACTION * np.cumsum(self._client.actions(job).data, axis=0)
+        return _too_far(distance(source.path[0] + moved, source.path[1:]))
+
+    def _upload(self, frames: NDArray[np.uint8]) -> str:
+        with Mp4Writer(path := self._folder / "input.mp4", SIZE, SIZE, FPS) as writer:
+            writer.write(frames)
+        return self._client.upload(path)
+
+    def _render(self, text: str, **fields: Any) -> NDArray[np.uint8]:
+        job = self._client.submit(text, **fields)
+        return read_frames(self._client.download(job, self._folder / "clip.mp4"))
+
+
+def wandering_clip(number: int, length: int = FRAMES) -> Drawn:
+    """A new clip whose shape gets so far from its start that standing still cannot pass."""
+    torch.manual_seed(10_000 + number)
+    while True:
+        clips = Painter(torch.device("cpu")).draw(1, wandering=True)
+        frames = clips.frames[0, :length].numpy()
+        found = track(frames)
+        if found and distance(found[1], found[1][:1]) > 3 * TOLERANCE:
+            shape, actions = SCENES[clips.scenes[0]][1], clips.actions[0].T[: length - 1]
+            return Drawn(frames, found[0], shape, found[1], actions.tolist())
+
+
+def fault_of(frames: NDArray[np.uint8], colour: str, path: NDArray[np.float64]) -> str | None:
+    found = track(frames)
+    if found is None or found[0] != colour:
+        return f"saw {found[0] if found else 'no'} shape, not a {colour} one"
+    return _too_far(distance(found[1], path))
+
+
+def _too_far(pixels: float) -> str | None:
+    return f"{pixels:.1f} pixels off its path" if pixels > TOLERANCE else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", help="a server that runs the model (default: REELQ_URL)")
-    parser.add_argument("--count", type=int, default=100, help="how many prompts to submit")
-    arguments = parser.parse_args()
-    asked, right = scenes(arguments.count), []
+    parser.add_argument("--count", type=int, default=100, help="how many cases of each check")
+    parser.add_argument("--only", choices=CHECKS, action="append", help="run only this check")
+    arguments, failed = parser.parse_args(), False
     with Client(arguments.url) as client, tempfile.TemporaryDirectory() as folder:
-        jobs = [client.submit(prompt(*scene), seed=seed) for seed, scene in enumerate(asked)]
-        for scene, job in zip(asked, jobs, strict=True):
-            seen = observe(read_frames(client.download(client.wait(job), Path(folder, "clip.mp4"))))
-            if seen == (scene[0], scene[2]):
-                right.append(scene)
-            else:
-                print(f"{prompt(*scene)}: saw {seen}")
-    unseen = [sum(scene[:3] in HELD_OUT for scene in each) for each in (right, asked)]
-    print(f"{len(right)} of {len(asked)} right; {unseen[0]} of {unseen[1]} that training left out")
-    raise SystemExit(len(right) < 0.9 * len(asked))
+        for name in arguments.only or CHECKS:
+            check, right = getattr(Checker(client, Path(folder)), name), 0
+            for number in range(arguments.count):
+                if fault := check(number):
+                    print(f"{name} {number}: {fault}")
+                right += fault is None
+            print(f"{name}: {right} of {arguments.count} right", flush=True)
+            failed |= right < 0.9 * arguments.count
+    raise SystemExit(failed)
 
 
 if __name__ == "__main__":

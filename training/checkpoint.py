@@ -12,9 +12,10 @@ from transformers import PreTrainedTokenizerFast
 from reelq.engine.checkpoint.names import Sources, block_sources, tower_sources
 from reelq.engine.model.transformer import GenerationTower, TextTower, Tower, blocks_of
 from reelq.engine.parallel.mesh import ALONE
+from reelq.spec.actions import DOMAINS
 from reelq.spec.architecture import SchedulerConfig, TransformerConfig
 
-from .scenes import FPS, FRAMES, SIZE, WORDS
+from .scenes import DOMAIN, FPS, FRAMES, SIZE, WORDS
 from .vae import CHANNELS, diffusers
 
 _START, _END, _VISION, _UNKNOWN = "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|unknown|>"
@@ -37,6 +38,9 @@ TRANSFORMER = TransformerConfig(
     unified_3d_mrope_temporal_modality_margin=0,
     enable_fps_modulation=False,
     timestep_scale=0.01,
+    action_gen=True,
+    action_dim=DOMAINS[DOMAIN].width,
+    num_embodiment_domains=DOMAINS[DOMAIN].id + 1,
 )
 SCHEDULER = SchedulerConfig(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
 _DEFAULTS = {
@@ -46,6 +50,12 @@ _DEFAULTS = {
     "num_inference_steps": 20,
     "guidance_scale": 2,
     "flow_shift": SCHEDULER.flow_shift,
+}
+# NVIDIA's guidance for an edge control is too strong for the miniature, and distorts its shapes.
+_TRANSFER_DEFAULTS = {
+    "num_video_frames_per_chunk": FRAMES,
+    "guidance_scale": 1,
+    "control_guidance": 1,
 }
 
 
@@ -70,6 +80,7 @@ def write(folder: Path, text: TextTower, generation: GenerationTower, vae: Any) 
     own = {
         "defaults": _DEFAULTS,
         "image_defaults": _DEFAULTS | {"num_frames": 1},
+        "transfer_defaults": _TRANSFER_DEFAULTS,
         "vocabulary": WORDS,
     }
     (folder / "reelq.json").write_text(json.dumps(own, indent=2) + "\n")

@@ -27,6 +27,7 @@ def parse_arguments(description: str | None, seconds: float) -> argparse.Namespa
     parser.add_argument(
         "--state", type=Path, default=Path("build/training"), help="where progress is saved"
     )
+    parser.add_argument("--start", type=Path, help="a checkpoint whose weights to start from")
     parser.add_argument("--seconds", type=float, default=seconds, help="total training time")
     parser.add_argument("--batch", type=float, default=1, help="a factor on the batch size")
     parser.add_argument("--seed", type=int, default=0)

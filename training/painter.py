@@ -1,12 +1,30 @@
 """Draws training clips on the device, from PyTorch's seeded generator."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from .scenes import BACKGROUNDS, COLOURS, DIRECTIONS, FRAMES, SEEN, SIZE
+from .scenes import BACKGROUNDS, COLOURS, DIRECTIONS, FRAMES, PIXELS_AN_ACTION, SEEN, SIZE
 
 # The default background, None, is drawn as often as all the others together.
 SCENES = [(*each, background) for each in SEEN for background in (None, None, *BACKGROUNDS)]
+
+_LEGS = 3
+
+
+class Clips(NamedTuple):
+    pixels: Tensor
+    """`[count, 3, frames, height, width]` in [-1, 1]."""
+    scenes: Tensor
+    """The index of each clip in `SCENES`."""
+    actions: Tensor
+    """`[count, 2, frames - 1]`: how far the shape moves to the right and down, in actions."""
+
+    @property
+    def frames(self) -> Tensor:
+        """`[count, frames, height, width, 3]` from 0 to 255."""
+        return ((self.pixels.movedim(1, -1) + 1) * 127.5).round().byte()
 
 
 class Painter:
@@ -20,15 +38,16 @@ class Painter:
         depth = torch.linspace(0, 1, SIZE, device=device)
         self._background = ends[:, 0, :, None].lerp(ends[:, 1, :, None], depth)
 
-    def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """Returns `[count, 3, frames, height, width]` in [-1, 1], and the indexes in `SCENES`."""
+    def draw(self, count: int, wandering: bool = False) -> Clips:
+        """Each shape crosses in its scene's direction, or else wanders with no regard to that."""
         device = self._device
         scenes = torch.randint(len(SCENES), (count,), device=device)
-        radius = 15 + 5 * torch.rand(count, 1, 1, device=device)
-        path = self._heading[scenes, :, None] * (60 + 16 * torch.rand(count, 1, 1, device=device))
-        slack = SIZE - 2 * radius - 8 - path.abs()
-        middle = SIZE / 2 + slack * (torch.rand(count, 2, 1, device=device) - 0.5)
-        centre = middle + path * torch.linspace(-0.5, 0.5, FRAMES, device=device)
+        radius = 15 + 5 * self._random(count, 1, 1)
+        room = SIZE - 2 * radius - 8
+        path = self._wander(room) if wandering else self._cross(scenes)
+        path = path - path.amin(2, keepdim=True)
+        slack = room - path.amax(2, keepdim=True)
+        centre = (SIZE - room) / 2 + slack * self._random(count, 2, 1) + path
 
         offsets = (torch.arange(SIZE, device=device) + 0.5 - centre[..., None]).abs()
         x, y = offsets[:, 0, :, None, :], offsets[:, 1, :, :, None]
@@ -36,4 +55,25 @@ class Painter:
         distance = torch.where(is_round, torch.hypot(x, y), torch.maximum(x, y) * 1.1)
         covered = (radius[..., None] - distance + 0.5).clamp(0, 1)[:, None]
         background = self._background[scenes, :, None, :, None]
-        return background.lerp(self._colour[scenes, :, None, None, None], covered), scenes
+        pixels = background.lerp(self._colour[scenes, :, None, None, None], covered)
+        return Clips(pixels, scenes, path.diff() / PIXELS_AN_ACTION)
+
+    def _cross(self, scenes: Tensor) -> Tensor:
+        length = 60 + 16 * self._random(len(scenes), 1, 1)
+        along = torch.linspace(0, 1, FRAMES, device=self._device)
+        return self._heading[scenes, :, None] * length * along
+
+    def _wander(self, room: Tensor) -> Tensor:
+        """Up to three straight legs. Some keep to an axis or stand still, and some paths shake."""
+        count, steps = len(room), torch.arange(FRAMES, device=self._device)
+        speeds = (2.4 * self._random(count, 2, _LEGS) - 1.2).clamp(-1, 1)
+        speeds = speeds * (self._random(count, 2, _LEGS) > 0.2)
+        turns = 1.4 * FRAMES * self._random(count, _LEGS - 1, 1)
+        actions = speeds.gather(2, (steps > turns).sum(1, keepdim=True).expand(-1, 2, -1))
+        shaking = 0.3 * (self._random(count, 1, 1) < 0.25) * torch.randn_like(actions)
+        path = (PIXELS_AN_ACTION * (actions + shaking).clamp(-1, 1)).cumsum(2)
+        extent = path.amax(2, keepdim=True) - path.amin(2, keepdim=True)
+        return path * room / torch.maximum(extent, room)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.rand(shape, device=self._device)

@@ -1,8 +1,10 @@
-"""What the miniature learns: one coloured shape that crosses a plain background."""
+"""What the miniature learns: one coloured shape that moves over a plain background."""
 
 from itertools import product
 
 SIZE, FRAMES, FPS = 128, 25, 16
+DOMAIN, PIXELS_AN_ACTION = "pusht", 4
+"""An action of this domain moves the shape right and down. A value of 1 is so many pixels."""
 
 COLOURS = {
     "red": (232, 48, 48),

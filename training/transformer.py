@@ -1,120 +1,166 @@
 """Trains the miniature's transformer by flow matching, and writes the checkpoint."""
 
-import functools
 import random
-from collections import defaultdict
-from typing import Any
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from reelq.engine.checkpoint.loading import load_model
+from reelq.engine.checkpoint.source import describe
 from reelq.engine.model import rotary
+from reelq.engine.model.modalities import ActionDomain, Modality
 from reelq.engine.model.transformer import Conditioning, GenerationTower, TextTower
+from reelq.engine.parallel.mesh import Mesh
+from reelq.spec.actions import DOMAINS, ActionMode
 from reelq.spec.architecture import Architecture, VaeConfig
+from reelq.spec.plan import GroupPlan
 
 from . import checkpoint
-from .loop import parse_arguments, train
-from .painter import SCENES, Painter
-from .scenes import FPS
-from .vae import diffusers, encode
+from .examples import Examples, encode_clips
+from .loop import Loss, parse_arguments, train
+from .scenes import DOMAIN, FPS
+from .vae import diffusers
 
-_CLIPS = 12_000
-# How many samples of a batch have a prompt of each word count. Guidance needs the empty ones.
-_MIX = {0: 16, 1: 6, 2: 10, 3: 48, 4: 48}
-# The latent frames in successive batches: mostly whole clips, but also images and short clips.
-_LENGTHS = (7, 7, 1, 7, 7, 7, 3, 7)
-_SHIFT = 2.5
-
-
-class Examples:
-    """Encoded clips and their prompts, grouped by length so that all batches have one shape."""
-
-    def __init__(self, vae: Any, count: int, scale: float) -> None:
-        latents, scenes = _encode_clips(vae, count)
-        prompts = defaultdict(list)
-        for clip, scene in enumerate(scenes):
-            for words in _wordings(*SCENES[scene]):
-                ids = checkpoint.token_ids(words)
-                prompts[len(words)].append([clip, *ids, *[0] * (max(_MIX) - len(words))])
-        self._latents = latents
-        self._prompts = {n: torch.tensor(rows, device=vae.device) for n, rows in prompts.items()}
-        self._mix = {n: max(1, int(size * scale)) for n, size in _MIX.items() if n in prompts}
-        marks = len(checkpoint.token_ids([]))
-        self.text_lengths = tuple(n + marks for n, size in self._mix.items() for _ in range(size))
-
-    def batch(self) -> tuple[Tensor, Tensor]:
-        """Returns latents and token ids. Padding comes last, where causal attention ignores it."""
-        picks = []
-        for words, size in self._mix.items():
-            rows = self._prompts[words]
-            picks.append(rows[torch.randint(len(rows), (size,), device=rows.device)])
-        chosen = torch.cat(picks)
-        return self._latents[chosen[:, 0]], chosen[:, 1:]
+_CROSSING_CLIPS, _WANDERING_CLIPS = 6_000, 16_000
+# Where the shape goes is settled at high noise, so controls and actions train more there.
+_SHIFT, _SHIFT_WHEN_STEERED = 2.5, 5
+_ACTION_WEIGHT = 0.1
+_ACTIONS = ActionDomain(DOMAINS[DOMAIN].id)
 
 
-@torch.no_grad()
-def _encode_clips(vae: Any, count: int) -> tuple[Tensor, list[int]]:
-    painter, latents, scenes = Painter(vae.device), [], []
-    for start in range(0, count, 200):
-        clips, drawn = painter.draw(min(200, count - start))
-        latents.append(encode(vae, clips.to(vae.dtype)))
-        scenes += drawn.tolist()
-    mean, std = latents[0].new_tensor([vae.config.latents_mean, vae.config.latents_std])
-    return ((torch.cat(latents).movedim(1, -1) - mean) / std).movedim(-1, 1), scenes
-
-
-def _wordings(colour: str, shape: str, direction: str, background: str | None) -> list[list[str]]:
-    """Five prompts for a scene: an empty one, the usual one twice, a shuffled and a partial one."""
-    subject, place = [colour, shape, direction], [background] if background else []
-    whole = subject + place
-    some = random.sample(subject, random.randint(0 if place else 1, 2)) + place
-    return [[], whole, whole, random.sample(whole, len(whole)), some]
+class _Stream(NamedTuple):
+    modality: Modality
+    clean: Tensor
+    """`[batch, channels, frames, ...]`"""
+    given: Tensor | int
+    """How many of its first frames are not noised: for all samples, or `[batch, 1]`."""
 
 
 class Flow(nn.Module):
-    def __init__(self, model: Architecture, examples: Examples) -> None:
+    """The two towers, with a loss for each mode. Each takes the number of latent frames."""
+
+    def __init__(self, model: Architecture, crossing: Examples, wandering: Examples) -> None:
         super().__init__()
-        self.model, self.examples = model, examples
+        self.model, self.crossing, self.wandering = model, crossing, wandering
         self.text = TextTower(model.transformer)
         self.generation = GenerationTower(model.transformer)
-        self._rotations: dict[tuple[int, int, int], Tensor] = {}
-        nn.init.zeros_(self.generation.modalities.video.proj_out.weight)
+        self._rotation = cache(self._make_rotation)
+        modalities = self.generation.modalities
+        assert modalities.actions is not None
+        nn.init.zeros_(modalities.video.proj_out.weight)
+        nn.init.zeros_(modalities.actions.proj_out.weight)
 
-    def loss(self, frames: int) -> Tensor:
-        clean, ids = self.examples.batch()
-        clean, batch = clean[:, :, :frames], len(ids)
-        level, chance = torch.rand(2, batch, 1, 1, 1, 1, device=ids.device)
-        sigma, noise = _SHIFT * level / (1 + (_SHIFT - 1) * level), torch.randn_like(clean)
-        # Some samples keep their first latent frame clean, as in image-to-video. A few keep two.
-        given = ((chance < 0.2).int() + (chance < 0.05).int()).clamp(max=frames - 1)
-        noisy = torch.arange(frames, device=ids.device)[:, None, None] >= given
+    def start_from(self, folder: Path) -> None:
+        """Take over the weights of a checkpoint, which need not have any for actions."""
+        plan = GroupPlan(describe(str(folder.resolve())))
+        model = load_model(plan, folder, Mesh(), torch.device("cpu"))
+        self.text.load_state_dict(model.text.state_dict())
+        self.generation.load_state_dict(model.generation.state_dict(), strict=False)
 
-        rotation = self._rotation((frames, clean.shape[3], clean.shape[4]), ids.device)
-        tokens = rotation.shape[1]
-        noisy_tokens = noisy.view(batch, frames, 1).expand(-1, -1, tokens // frames)
+    def cycle(self) -> list[Loss]:
+        """The losses of successive batches. Most are of whole clips, and some of shorter ones."""
+        clip = {frames: partial(self.clip, frames) for frames in (1, 3, 7)}
+        transfer = {frames: partial(self.transfer, frames) for frames in (3, 7)}
+        forward = {frames: partial(self.act, "forward_dynamics", frames) for frames in (5, 7)}
+        inverse = {frames: partial(self.act, "inverse_dynamics", frames) for frames in (5, 7)}
+        policy = partial(self.act, "policy", 5)
+        return [
+            *(clip[7], transfer[7], forward[5], inverse[5], clip[7], forward[5]),
+            *(clip[1], transfer[7], forward[7], inverse[5], clip[7], policy),
+            *(clip[3], transfer[3], forward[5], inverse[7], clip[7], transfer[7]),
+        ]
+
+    def clip(self, frames: int) -> Tensor:
+        tensors, ids = self.crossing.batch()
+        video = _Stream("video", tensors["video"][:, :, :frames], _some_given(ids, frames))
+        return self._loss([video], ids, self.crossing, _SHIFT)
+
+    def transfer(self, frames: int) -> Tensor:
+        tensors, ids = self.wandering.batch()
+        control = _Stream("video", tensors["edge"][:, :, :frames], frames)
+        video = _Stream("video", tensors["video"][:, :, :frames], _some_given(ids, frames))
+        return self._loss([control, video], ids, self.wandering, _SHIFT_WHEN_STEERED)
+
+    def act(self, mode: ActionMode, frames: int) -> Tensor:
+        """A policy goes the way that its prompt names. In the other modes the shape wanders."""
+        examples = self.crossing if mode == "policy" else self.wandering
+        tensors, ids = examples.batch()
+        given = frames if mode == "inverse_dynamics" else 1
+        video = torch.cat(
+            [tensors["padded"][:, :, :given], tensors["video"][:, :, given:frames]], 2
+        )
+        count = self.model.vae.scale_factor_temporal * (frames - 1)
+        known = count if mode == "forward_dynamics" else 0
+        actions = _Stream(_ACTIONS, tensors["actions"][..., :count], known)
+        streams = [_Stream("video", video, given), actions]
+        return self._loss(streams, ids, examples, _SHIFT_WHEN_STEERED)
+
+    def _loss(
+        self, streams: list[_Stream], ids: Tensor, examples: Examples, shift: float
+    ) -> Tensor:
+        batch, device = len(ids), ids.device
+        level = torch.rand(batch, 1, device=device)
+        sigma = shift * level / (1 + (shift - 1) * level)
+        shapes = tuple((each.modality, each.clean.shape[2:]) for each in streams)
+        counts, rotation = self._rotation(shapes, examples.text_lengths, device)
+
+        latents, targets, masks, noisy_tokens = [], [], [], []
+        for (_, clean, given), tokens in zip(streams, counts, strict=True):
+            frames, noise = clean.shape[2], torch.randn_like(clean)
+            noisy = (torch.arange(frames, device=device) >= given).expand(batch, frames)
+            shape = batch, 1, frames, *[1] * (clean.dim() - 3)
+            latents.append(clean.lerp(noise, (sigma * noisy).view(shape)))
+            targets.append(noise - clean)
+            masks.append(noisy.reshape(shape))
+            noisy_tokens.append(noisy[..., None].expand(-1, -1, tokens // frames).flatten(1))
         conditioning = Conditioning(
-            streams=(("video", tokens),),
-            noisy=noisy_tokens.reshape(batch, tokens, 1),
+            streams=tuple(zip((each.modality for each in streams), counts, strict=True)),
+            noisy=torch.cat(noisy_tokens, dim=1)[..., None],
             rotation=rotation,
             text=self.text(ids),
-            text_lengths=self.examples.text_lengths,
+            text_lengths=examples.text_lengths,
         )
-        tower, latents = self.generation, [clean.lerp(noise, sigma * noisy)]
+        tower = self.generation
         x = tower.embed(latents, 1000 * sigma.flatten(), conditioning)
-        (velocity,) = tower.unembed(tower(x, conditioning), latents, conditioning)
-        error: Tensor = (velocity.float() - (noise - clean)) * noisy
-        return error.square().mean()
+        velocities = tower.unembed(tower(x, conditioning), latents, conditioning)
+        errors = [
+            ((velocity.float() - target) * mask).square().mean()
+            * (1 if stream.modality == "video" else _ACTION_WEIGHT)
+            for stream, velocity, target, mask in zip(
+                streams, velocities, targets, masks, strict=True
+            )
+        ]
+        return torch.stack(errors).sum()
 
-    def _rotation(self, shape: tuple[int, int, int], device: torch.device) -> Tensor:
-        if shape not in self._rotations:
-            config, video = self.model.transformer, rotary.video_positions(self.model, shape, FPS)
-            each = [rotary.after_text(config, video, n) for n in self.examples.text_lengths]
-            self._rotations[shape] = rotary.rotation(config, torch.stack(each).to(device))
-        return self._rotations[shape]
+    def _make_rotation(
+        self,
+        shapes: tuple[tuple[Modality, torch.Size], ...],
+        text_lengths: tuple[int, ...],
+        device: torch.device,
+    ) -> tuple[list[int], Tensor]:
+        """The token count of each stream, and the rotary embedding of the whole batch."""
+        model, config = self.model, self.model.transformer
+        streams = [
+            rotary.video_positions(model, (shape[0], shape[1], shape[2]), FPS)
+            if modality == "video"
+            else rotary.action_positions(model, range(1, shape[0] + 1), FPS)
+            for modality, shape in shapes
+        ]
+        each = [rotary.after_text(config, torch.cat(streams), length) for length in text_lengths]
+        return [*map(len, streams)], rotary.rotation(config, torch.stack(each).to(device))
+
+
+def _some_given(ids: Tensor, frames: int) -> Tensor:
+    """Some samples keep their first latent frame, as in image-to-video. A few keep two."""
+    chance = torch.rand(len(ids), 1, device=ids.device)
+    return ((chance < 0.25).int() + (chance < 0.05).int()).clamp(max=frames - 1)
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, seconds=80)
+    arguments = parse_arguments(__doc__, seconds=260)
     random.seed(arguments.seed)
     if not (arguments.output / "vae").is_dir():
         raise SystemExit(f"{arguments.output} has no VAE yet; run python -m training.vae first")
@@ -125,12 +171,17 @@ def main() -> None:
         vae=VaeConfig.model_validate(dict(vae.config)),
         scheduler=checkpoint.SCHEDULER,
     )
-    clips = max(8, int(_CLIPS * arguments.batch**2))
-    flow = Flow(model, Examples(vae.to(arguments.device), clips, arguments.batch))
+    vae.to(arguments.device)
+
+    def examples(count: int, wandering: bool) -> Examples:
+        tensors = encode_clips(vae, max(2, int(count * arguments.batch**2)), wandering)
+        return Examples(tensors, arguments.batch)
+
+    flow = Flow(model, examples(_CROSSING_CLIPS, False), examples(_WANDERING_CLIPS, True))
+    if arguments.start:
+        flow.start_from(arguments.start)
     flow.to(arguments.device)
-    losses = {frames: functools.partial(flow.loss, frames) for frames in _LENGTHS}
-    cycle = [losses[frames] for frames in _LENGTHS]
-    train(flow, cycle, arguments.seconds, arguments.state / "transformer.pt")
+    train(flow, flow.cycle(), arguments.seconds, arguments.state / "transformer.pt")
     checkpoint.write(arguments.output, flow.text, flow.generation, vae)
 
 

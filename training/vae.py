@@ -38,10 +38,8 @@ def decode(vae: Any, latents: Tensor) -> Tensor:
     return clips.float()
 
 
-def main() -> None:
-    arguments = parse_arguments(__doc__, seconds=140)
-    painter, batch = Painter(torch.device(arguments.device)), max(1, int(_BATCH * arguments.batch))
-    vae = diffusers.AutoencoderKLWan(
+def _untrained() -> Any:
+    return diffusers.AutoencoderKLWan(
         base_dim=16,
         decoder_base_dim=16,
         z_dim=CHANNELS,
@@ -51,10 +49,28 @@ def main() -> None:
         out_channels=12,
         patch_size=2,
         scale_factor_spatial=16,
-    ).to(arguments.device)
+    )
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, seconds=215)
+    painter, batch = Painter(torch.device(arguments.device)), max(1, int(_BATCH * arguments.batch))
+    start = arguments.start
+    vae = diffusers.AutoencoderKLWan.from_pretrained(start / "vae") if start else _untrained()
+    vae.float().to(arguments.device)
+    # Without attention the encoder is local, so padding a frame changes only the latents near that
+    # edge. Weights that are all zero get no gradient, and so stay zero.
+    for name, parameter in vae.encoder.mid_block.attentions.named_parameters():
+        if "norm" not in name:
+            torch.nn.init.zeros_(parameter)
+
+    def draw(count: int) -> Tensor:
+        """Two thirds of the clips wander, since those are the harder ones."""
+        wandering = painter.draw(count - count // 3, wandering=True).pixels
+        return torch.cat([painter.draw(count // 3).pixels, wandering]) if count > 2 else wandering
 
     def loss() -> Tensor:
-        clips, _ = painter.draw(batch)
+        clips = draw(batch)
         z = encode(vae, clips)
         noise = _MOST_NOISE * torch.rand_like(z[:, :1, :1, :1, :1]) * torch.randn_like(z)
         error = decode(vae, z + noise * z.std(_AXES, keepdim=True)) - clips
@@ -62,7 +78,7 @@ def main() -> None:
 
     train(vae, [loss], arguments.seconds, arguments.state / "vae.pt")
     with torch.no_grad():
-        clips, _ = painter.draw(batch * batch * 4)
+        clips = draw(batch * batch * 4)
         z = encode(vae, clips)
         error = (decode(vae, z).clamp(-1, 1) - clips).square().mean()
         print(f"PSNR on new clips: {10 * (4 / error).log10():.1f} dB")

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from reelq.bench.reference import call_arguments, use_schedule
+from reelq.client import Client
 from reelq.engine.checkpoint.source import describe, fetch
 from reelq.spec.layout import Layout
 from reelq.spec.request import JobRequest
@@ -30,8 +31,8 @@ def demo():
 
 def painted(count):
     torch.manual_seed(0)
-    clips, drawn = Painter(torch.device("cpu")).draw(count)
-    return ((clips.movedim(1, -1) + 1) * 127.5).round().byte().numpy(), drawn.tolist()
+    clips = Painter(torch.device("cpu")).draw(count)
+    return clips.frames.numpy(), clips.scenes.tolist()
 
 
 @pytest.mark.slow
@@ -42,11 +43,15 @@ def test_pixel_check_reads_drawn_clips_and_rejects_others():
     noise = np.random.default_rng(0).integers(0, 256, clips[0].shape, dtype=np.uint8)
     for wrong in (noise, clips[0][[0] * 25], np.zeros_like(noise)):
         assert check.observe(wrong) is None
+    drawn = check.wandering_clip(0)
+    assert check.fault_of(drawn.frames, drawn.colour, drawn.path) is None
+    for wrong in (drawn.frames[[0] * 25], drawn.frames[::-1]):
+        assert "off its path" in check.fault_of(wrong, drawn.colour, drawn.path)
     assert not {scene[:3] for scene in SCENES} & set(scenes.HELD_OUT)
 
 
 @pytest.mark.slow
-def test_service_draws_combinations_that_training_left_out(new_site, tmp_path):
+def test_service_follows_unseen_prompts_a_control_and_actions(new_site, tmp_path):
     site = new_site("embedded")
     site.start(model="demo")
     asked = [*check.scenes(16)[::5], ("red", "ball", "left", None)]
@@ -59,6 +64,10 @@ def test_service_draws_combinations_that_training_left_out(new_site, tmp_path):
         assert job["warnings"] == [] and not job["output"]["checks"]["frozen"]
     (warning,) = site.succeeded(unknown)["warnings"]
     assert all(word in warning for word in scenes.WORDS)
+
+    with Client(site.url) as client:
+        checker = check.Checker(client, tmp_path)
+        assert [checker.controls(0), checker.actions(1), checker.inferred(2)] == [None] * 3
 
 
 @pytest.mark.slow
