@@ -34,13 +34,16 @@ def read_still(file: BinaryIO) -> Image.Image | None:
     """The image, or an animation's first frame. None if the file is not an image."""
     file.seek(0)
     start = file.read(_HEADER_BYTES)
+    is_heif = start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS
     try:
-        image = _opened(file, is_heif=start[8:12] in _HEIF_BRANDS)
+        image = _opened(file, is_heif)
         image.load()
     except (OSError, SyntaxError) as error:
         if start.startswith((_JPEG, _PNG)):
             image = _despite_flaws(file, error)
         elif isinstance(error, UnidentifiedImageError):
+            if is_heif:  # FFmpeg would take one of its tiles for a video.
+                raise BadInput("The HEIC photo is damaged; copy or export it again") from None
             return None
         else:
             raise

@@ -140,6 +140,8 @@ def test_a_heic_photo_is_turned_once():
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     pillow_heif.from_pillow(stored).save(file, quality=95, exif=exif.tobytes(), icc_profile=profile)
     assert_drawn(still(file.getvalue()))
+    with pytest.raises(BadInput, match="HEIC photo is damaged"):
+        still(file.getvalue()[:100])
 
 
 def test_deep_greys_keep_their_transparency_and_direction():
