@@ -39,7 +39,9 @@ class Original:
     def of_job(cls, job: Job) -> "Original":
         if not (job.provenance and job.output):
             raise InvalidRequest(f"--from: job {job.id} is {job.status}, and has made no clip")
-        return cls(job.request, job.provenance, job.output.sha256, {})
+        return cls(
+            _as_rendered(job.request, job.upsampled_prompt), job.provenance, job.output.sha256, {}
+        )
 
     @classmethod
     def of_file(cls, path: Path) -> "Original":
@@ -56,7 +58,8 @@ class Original:
                 json.loads(found.get(key, "{}")) for key in ("request", "sources")
             )
             provenance = Provenance.model_validate_json(found["provenance"])
-            return cls(dict(submitted), provenance, found["sha256"], dict(sources))
+            submitted = _as_rendered(submitted, json.loads(found.get("upsampled_prompt") or "null"))
+            return cls(submitted, provenance, found["sha256"], dict(sources))
         except OSError as error:
             raise InvalidRequest(f"--from: cannot read {path}: {error.strerror}") from None
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -108,6 +111,11 @@ class Original:
             for name, value in old.request.items()
             if new.request.get(name, value) != value and name not in ("warnings", "version")
         ]
+
+
+def _as_rendered(request: dict[str, Any], upsampled: dict[str, Any] | None) -> dict[str, Any]:
+    """A language model that was asked again would write another prompt."""
+    return request | ({"prompt": upsampled, "upsample_prompt": False} if upsampled else {})
 
 
 def _resolved_clip(recipe: dict[str, Any]) -> dict[str, Any]:

@@ -190,6 +190,8 @@ class RowMaker:
             if not field or (structured and column in _PART_OF_A_STRUCTURE):
                 others[column] = value
             elif value is not None and (not _is_blank(value) or field == "negative_prompt"):
+                if self._reading.verbatim and field == "prompt":
+                    self._warn_if_doubtful(value)
                 value = convert(field, value, self._reading.verbatim)
                 if fields.setdefault(field, value) is not value and fields[field] != value:
                     raise InvalidRequest(
@@ -203,6 +205,13 @@ class RowMaker:
             if isinstance(value, str) and "." in value and "input" not in fields:
                 self._warn_of_media(column, value)
         return fields, others
+
+    def _warn_if_doubtful(self, prompt: object) -> None:
+        """--verbatim may be meant for one row, and also let in another, such as a row of sums."""
+        try:
+            convert("prompt", prompt)
+        except InvalidRequest:
+            self._warn(f"{brief(prompt)} is taken for a prompt, because of --verbatim")
 
     def _warn_of_media(self, column: str, value: str) -> None:
         if column not in self._media_columns and self._files.names_media(value):

@@ -145,6 +145,7 @@ def test_a_guess_can_be_overruled(write):
     options = {"prompt_column": "caption", "metadata_columns": ["Size", "id"]}
     assert all("--verbatim" in problem for problem in Manifest(table, **options).problems())
     assert prompts(table, **options, verbatim=True) == ["1969", ":-)", "None"]
+    assert '"None" is taken' in Manifest(table, **options, verbatim=True).warnings[-1]
     assert prompts(write("a.txt", '# 1\n{"a\nnan'), verbatim=True) == ["# 1", '{"a', "nan"]
     assert prompts(write("b.csv", "input\na.txt\n"), prompt="It moves") == ["It moves"]
 

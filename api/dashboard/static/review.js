@@ -150,7 +150,8 @@ function Heading({ row, place, params }) {
 
 const Inputs = ({ row }) =>
   Object.entries(row.input_urls).map(([name, url]) => {
-    const isImage = name === "input" && row.job.request.input.startsWith("image_");
+    const { request } = row.job;
+    const isImage = (request.controls?.[name.replace("control_", "")] ?? request).input.startsWith("image_");
     return html`
       <figure class="input" key=${name}>
         <div class="poster" style=${shapeOf(row.job)}>
