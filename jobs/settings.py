@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import DirectoryPath, Field, FilePath, SecretStr, ValidationError, field_validator
+from pydantic import DirectoryPath, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ..spec.errors import CannotServe
@@ -72,8 +72,8 @@ class Settings(BaseSettings):
     """How many prompts each API process has the endpoint work on at a time."""
     llm_timeout_seconds: float = Field(300, ge=0.1, le=86400)
     """How long to wait for one answer, before asking again."""
-    upsample_template: FilePath | None = None
-    """A file with your own instructions for upsampling."""
+    upsample_template: Path | None = None
+    """A file with your own instructions for upsampling. Only the API needs to have it."""
 
     @property
     def sqlite_path(self) -> Path:

@@ -86,7 +86,7 @@ def _read_template(path: Path) -> str:
     try:
         template = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise CannotServe(f"REELQ_UPSAMPLE_TEMPLATE cannot be read as UTF-8: {error}") from None
+        raise CannotServe(f"REELQ_UPSAMPLE_TEMPLATE cannot be read: {error}") from None
     if "{prompt}" not in template:
         raise CannotServe(f"REELQ_UPSAMPLE_TEMPLATE: {path} needs {{prompt}} where the prompt goes")
     return template

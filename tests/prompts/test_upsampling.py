@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 from PIL import Image
 
 from reelq.api.upsampling.forms import VIDEO_FORM
@@ -279,3 +280,32 @@ def test_batch_is_upsampled_and_read_before_its_clips_are_made(
     both = [(record["prompt"], record["upsampled_prompt"]) for record in records[1:3]]
     assert both == [("A car", '{"context": "A red car"}'), ("A bus", None)]
     assert len(receiver.received) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("database", ["postgres"])
+def test_neither_claims_nor_the_upsampler_read_through_a_backlog_of_prompts(queue, upsampler):
+    replica, first = queue.join(), queue.submit(upsample_prompt=True)
+    kept = "status, lane_id, pool, priority, tenant, request, created_at"
+    queue.sql(
+        f"INSERT INTO jobs (id, place, upsampling, {kept}) "
+        f"SELECT id || n, place + n, id || n, {kept} FROM jobs, generate_series(1, 20000) n"
+    )
+    queue.sql("ANALYZE")
+    statements = []
+
+    def note(connection, cursor, statement, parameters, *_):
+        statements.append((statement, parameters))
+
+    with queue.db.connect() as connection:
+        sa.event.listen(connection.engine, "before_cursor_execute", note)
+        assert queue.claim(replica) is None and turn(upsampler)
+        assert queue.claim(replica).job.id == first.id
+        sa.event.remove(connection.engine, "before_cursor_execute", note)
+        pages = {}
+        for statement, parameters in statements:
+            if "FROM jobs" in statement:
+                explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}"
+                plan = connection.exec_driver_sql(explain, parameters).scalar()[0]["Plan"]
+                pages[statement] = plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
+    assert len(pages) > 4 and {each: n for each, n in pages.items() if n > 100} == {}

@@ -4,11 +4,14 @@ import functools
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from reelq.bench.planning.hardware import GPUS
 from reelq.bench.planning.planner import Planner, card_named
+from reelq.doctor.files import check_files
+from reelq.doctor.reference import Reference
 from reelq.engine.kernels import ops
 from reelq.engine.model import linear
 from reelq.spec.errors import CannotServe, InvalidRequest
@@ -131,3 +134,13 @@ def test_memory_arithmetic_and_planner_know_the_fp8_release():
 
     assert latency(narrow, "h100") / latency(wide, "h100") == pytest.approx(41.2 / 50.3, rel=0.05)
     assert latency(narrow, "a100") == latency(wide, "a100")
+
+
+@pytest.mark.slow
+def test_doctor_reads_the_files_and_gives_diffusers_the_dequantized_weights():
+    (narrow, wide), noise = fp8_checkpoints(), np.zeros((8, 3, 8, 8), np.float32)
+    assert "have every tensor" in check_files(served(narrow).card, narrow)
+    ours, theirs = (
+        Reference(served(each), each).sample(noise, "float32") for each in (narrow, wide)
+    )
+    np.testing.assert_allclose(ours.stepped, theirs.stepped, rtol=0, atol=1e-5)
