@@ -7,6 +7,7 @@ from diffusers.models.transformers import transformer_cosmos3
 from PIL import Image
 
 from reelq.bench.reference import transfer_arguments, transfer_pipeline, use_schedule
+from reelq.bench.transfer import compare
 from reelq.engine import denoiser
 from reelq.engine.checkpoint.source import describe
 from reelq.spec.layout import Layout
@@ -128,6 +129,13 @@ def test_each_chunk_of_a_long_clip_continues_the_one_before(source):
     second = reference("nano", fields | {"input": None}, generator=generator, **end)
     frames = np.concatenate([first.frames, second.frames[5:]])
     assert_same_clip(ours, Clip(first.timesteps, np.stack([first.latents, second.latents]), frames))
+
+
+@pytest.mark.slow
+def test_the_benchmark_gives_diffusers_the_same_work():
+    plan, fields = GroupPlan(describe("random:tiny")), {"num_video_frames_per_chunk": 5}
+    (run,) = compare(plan, ["32x32"], fields, seconds=0, say=print)["runs"]
+    assert run["latents_error"] < 1e-5 and run["step_seconds"] > 0 < run["diffusers_step_seconds"]
 
 
 def two_controls(ranks):
