@@ -11,6 +11,7 @@ from typing import Any
 from ..spec.batch import BATCH_WIDE
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job, Provenance
+from ..spec.prompts import upsampled_fields
 from ..spec.upload import inputs_of
 from .client import Client
 from .export.destination import sha256_of
@@ -115,7 +116,7 @@ class Original:
 
 def _as_rendered(request: dict[str, Any], upsampled: dict[str, Any] | None) -> dict[str, Any]:
     """A language model that was asked again would write another prompt."""
-    return request | ({"prompt": upsampled, "upsample_prompt": False} if upsampled else {})
+    return request | (upsampled_fields(upsampled) if upsampled else {})
 
 
 def _resolved_clip(recipe: dict[str, Any]) -> dict[str, Any]:

@@ -81,9 +81,13 @@ def needs_upsampling(request: JobRequest) -> bool:
 
 
 def with_upsampled(request: JobRequest, prompt: dict[str, Any]) -> JobRequest:
+    return request.model_copy(update=upsampled_fields(prompt))
+
+
+def upsampled_fields(prompt: dict[str, Any]) -> dict[str, Any]:
     """The empty keys are filled in from the request. They keep the order that training had."""
     stated = dict.fromkeys(("resolution", "aspect_ratio", "duration", "fps"), "")
-    return request.model_copy(update={"prompt": prompt | stated, "upsample_prompt": False})
+    return {"prompt": prompt | stated, "upsample_prompt": False}
 
 
 def action_text(request: JobRequest, canvas: Canvas) -> str:

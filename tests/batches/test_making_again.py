@@ -54,3 +54,17 @@ def test_a_record_makes_the_same_clip_again(reelq, tmp_path):
     assert "differs from the original: dtype was bf16" in again(changed)
     assert "not one record" in reelq("generate", "--from", "out/metadata.jsonl", status=1).err
     reelq("batch", "delete", "again", "--yes")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--control edge --size 32x32 --num-video-frames-per-chunk 5",
+        "--action-mode inverse_dynamics --domain-name pusht --action-chunk-size 4 --size 256p",
+    ],
+)
+def test_a_clip_with_controls_or_actions_is_made_again(reelq, tmp_path, flags):
+    (tmp_path / "a.mp4").write_bytes(video(counting(5)))
+    first = "generate", "A ball", "--input", "a.mp4", "--num-inference-steps", 1, "--json"
+    job = json.loads(reelq(*first, *flags.split()).out)
+    assert SAME in reelq("generate", "--from", job["id"], "-o", "again.mp4").err
