@@ -2,8 +2,9 @@
 
 import base64
 import hashlib
-import itertools
 import logging
+import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
@@ -63,15 +64,15 @@ class S3Store:
                 log.info("Created the bucket %s", self._bucket)
 
     def put(self, key: str, source: BinaryIO, content_type: str) -> None:
-        parts = iter(lambda: source.read(PART_BYTES), b"")
-        first = next(parts, b"")
+        start = source.tell()
+        size = source.seek(0, os.SEEK_END) - start
+        source.seek(start)
         with self._reporting():
-            if len(first) < PART_BYTES:
-                self._transfers.put_object(
-                    **self._at(key), **_body(first), ContentType=content_type
-                )
+            if size < PART_BYTES:
+                body = _body(source.read())
+                self._transfers.put_object(**self._at(key), **body, ContentType=content_type)
             else:
-                self._put_in_parts(key, itertools.chain([first], parts), content_type)
+                self._put_in_parts(key, source, math.ceil(size / PART_BYTES), content_type)
 
     def get(self, key: str, target: BinaryIO) -> bool:
         with self._reporting():
@@ -119,7 +120,8 @@ class S3Store:
         with self._reporting():
             return self._clients.sign(self._bucket, self._prefix + key, seconds, save_as)
 
-    def _put_in_parts(self, key: str, parts: Iterator[bytes], content_type: str) -> None:
+    def _put_in_parts(self, key: str, source: BinaryIO, count: int, content_type: str) -> None:
+        """Only one part is in memory at a time."""
         with suppress(StoreBroken):  # An earlier try may have been cut off by an outage.
             self.abort_uploads(key)
         s3, upload = self._transfers, self._at(key)
@@ -128,8 +130,10 @@ class S3Store:
         ]
         try:
             sent: list[Any] = []
-            for number, part in enumerate(parts, 1):
-                answer = s3.upload_part(**upload, **_body(part), PartNumber=number)
+            for number in range(1, count + 1):
+                answer = s3.upload_part(
+                    **upload, **_body(source.read(PART_BYTES)), PartNumber=number
+                )
                 sent.append({"PartNumber": number, "ETag": answer["ETag"]})
             s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
         except BaseException:
