@@ -241,10 +241,11 @@ class Site:
             root = self.folder / "data" / "clips"
             return {str(f.relative_to(root)) for f in root.glob("jobs/*/*")}
         bucket, prefix = self.env["REELQ_STORAGE_URL"].removeprefix("s3://").split("/", 1)
-        pages = self._s3.get_paginator("list_objects_v2").paginate(
-            Bucket=bucket, Prefix=f"{prefix}/jobs/"
-        )
-        keys = (entry["Key"] for page in pages for entry in page.get("Contents", ()))
+        keys, which = [], {"Bucket": bucket, "Prefix": f"{prefix}/jobs/"}
+        # SeaweedFS 4.09's own continuation token ends a listing after its first page.
+        while page := self._s3.list_objects_v2(**which).get("Contents"):
+            keys += [entry["Key"] for entry in page]
+            which["StartAfter"] = keys[-1]
         return {key.removeprefix(f"{prefix}/") for key in keys}
 
     @functools.cached_property
