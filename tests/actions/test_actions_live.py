@@ -6,24 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from reelq.client import Client
 from support.actions import BASE, pixels, rows
-from support.commands import runner
 from support.samples import frames_of, image, video
 from support.transfer import lossless
 
 QUICK = BASE | dict(num_inference_steps=2, lossless=True)
-
-
-@pytest.fixture
-def client(live):
-    with Client(live.url) as client:
-        yield client
-
-
-@pytest.fixture
-def reelq(live, monkeypatch, capsys, tmp_path):
-    return runner(live.url, monkeypatch, capsys, tmp_path)
 
 
 @pytest.mark.slow

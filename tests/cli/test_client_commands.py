@@ -8,15 +8,9 @@ import sys
 import pytest
 
 from reelq.media.gate import check_clip
-from support.commands import runner
 from support.service import HELD, until
 
 pytestmark = pytest.mark.parametrize("deployment", ["embedded"])
-
-
-@pytest.fixture
-def reelq(live, monkeypatch, capsys, tmp_path):
-    return runner(live.url, monkeypatch, capsys, tmp_path)
 
 
 def test_generate_turns_flags_into_a_request_and_saves_the_clip(reelq, tmp_path):

@@ -72,6 +72,22 @@ def live(request, deployment, _live_sites):
         yield _live_sites[deployment]
 
 
+@pytest.fixture
+def client(live):
+    from reelq.client import Client
+
+    with Client(live.url) as client:
+        yield client
+
+
+@pytest.fixture
+def reelq(live, monkeypatch, capsys, tmp_path):
+    """Runs a `reelq` command in this process, against the `live` site."""
+    from .commands import runner
+
+    return runner(live.url, monkeypatch, capsys, tmp_path)
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def database(request):
     return request.param
