@@ -13,7 +13,18 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from ..jobs.auth.keys import Unauthorized
-from ..jobs.errors import Broken, Conflict, Forbidden, NotFound, QueueFull, Unavailable
+from ..jobs.errors import (
+    Broken,
+    Conflict,
+    DatabaseAway,
+    DatabaseBroken,
+    Forbidden,
+    NotFound,
+    QueueFull,
+    StoreAway,
+    StoreBroken,
+    Unavailable,
+)
 from ..spec.errors import CannotServe, InvalidRequest, ReelqError
 from ..spec.job import Failure
 from ..spec.jsontext import brief
@@ -73,7 +84,7 @@ def error_response(scope: Scope, error: ReelqError) -> Response:
         status = error.status
     elif isinstance(error, InvalidRequest) and _is_v1(scope):
         status = 400
-    response = _answer(scope, status, error.code, error.message)
+    response = _answer(scope, status, error.code, _message_for(scope, error))
     if isinstance(error, QueueFull):
         response.headers["Retry-After"] = str(error.retry_after)
     elif isinstance(error, Unavailable):
@@ -119,6 +130,22 @@ def handle_errors(app: FastAPI) -> None:
     async def unexpected(request: Request, error: Exception) -> Response:
         message = "The server hit a bug; its log has the details"
         return _answer(request.scope, 500, "internal_error", message)
+
+
+def _message_for(scope: Scope, error: ReelqError) -> str:
+    """A caller who has shown no valid key is not told where the database or the storage is."""
+    slot = scope.get("slot")
+    if slot and slot.tenant and not scope["path"].startswith("/files/"):
+        return error.message
+    hint = "`reelq doctor` on the server gives the details"
+    if type(error) in (DatabaseAway, DatabaseBroken) and error.__cause__:
+        return f"{error.message.partition(': ')[0]}; {hint}"  # The rest is the driver's text.
+    if (
+        isinstance(error, StoreAway | StoreBroken)
+        and scope["app"].state.access.keyring.known_to_be_required
+    ):
+        return f"The storage does not work; {hint}"
+    return error.message
 
 
 def _is_v1(scope: Scope) -> bool:
