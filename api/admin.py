@@ -114,5 +114,8 @@ def list_attempts(job_id: str, admin: Admin, service: Service) -> Attempts:
 
 @router.post("/jobs/{job_id}/retry", status_code=202, responses=documented(NotFound, Conflict))
 def retry_job(job_id: str, http: Request, admin: Admin, service: Service) -> Job:
-    """Queue a failed or cancelled job's request again, as a new job. Safe to repeat."""
+    """Queue a failed or cancelled job's request again, as a new job.
+
+    Repeating the call returns that same job, unless it too has failed or was cancelled.
+    """
     return history.retry(service, job_id, str(http.base_url))

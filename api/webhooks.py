@@ -23,6 +23,8 @@ class Secret(BaseModel):
 
 class DeliveryQuery(PageQuery):
     job_id: Name | None = None
+    batch: Name | None = None
+    """List only the `batch.completed` webhooks of the batch with this name."""
     status: DeliveryStatus | None = None
     tenant: Name | None = None
     """With an admin key, list only this tenant's deliveries. The default is all tenants."""

@@ -1,4 +1,4 @@
-"""What an operator sees: usage over a window, the workers, and a job's attempts."""
+"""What an operator sees: usage over a window, the workers, and a job's history."""
 
 from datetime import datetime
 from typing import Literal
@@ -181,3 +181,14 @@ class Attempt(_View):
 class Attempts(_View):
     data: list[Attempt]
     """The attempts, oldest first."""
+
+
+class Relations(_View):
+    """The batch row that a job was made for, and the jobs that have the same request."""
+
+    batch: str | None
+    row_id: str | None
+    output_index: int | None
+    retry_of: str | None
+    retries: list[str]
+    """Oldest first. Each is the retry of the one before it."""

@@ -1,13 +1,18 @@
-"""Serves the files in `static`. They hold no data, so only the page itself checks the key."""
+"""Serves the files in `static`, which hold no data and need no key, and a job page's links."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, Response
+from pydantic import BaseModel
 
+from ...jobs import history
 from ...jobs.auth.keys import Unauthorized
-from ...jobs.errors import NotFound
-from ..dependencies import identify
+from ...jobs.errors import Broken, NotFound, Unavailable
+from ...jobs.queue import views
+from ...spec.admin import Relations
+from ...spec.job import VIDEO
+from ..dependencies import Caller, Service, identify
 from ..errors import error_response
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
@@ -27,16 +32,26 @@ _HEADERS = {
 }
 
 
+class Download(BaseModel):
+    name: str
+    url: str
+
+
+class JobLinks(Relations):
+    downloads: dict[str, Download]
+    """One for each of the job's artifacts."""
+
+
 @router.get("")
 async def page(request: Request) -> Response:
     """A browser cannot send a key when it opens a URL, so a 401 holds the page too.
 
-    The page then asks its user for a key.
+    The page then asks its user for a key. In an outage it says so, and waits for the end.
     """
     status, headers = 200, _HEADERS
     try:
         await identify(request)
-    except Unauthorized as error:
+    except (Unauthorized, Unavailable, Broken) as error:
         status = error_response(request.scope, error).status_code
         headers = _HEADERS | {"WWW-Authenticate": "Bearer"}
     return Response(_FILES["index.html"].read_bytes(), status, headers, "text/html")
@@ -48,3 +63,14 @@ async def static_file(name: str) -> FileResponse:
     if path is None or path.suffix not in _TYPES:
         raise NotFound("The dashboard has no such file")
     return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+
+@router.get("/jobs/{job_id}/links")
+def job_links(job_id: str, caller: Caller, service: Service) -> JobLinks:
+    job, downloads = views.find(service.db, job_id, caller.scope), {}
+    for artifact, file in job.files.items():
+        name = (job.id if artifact == VIDEO else f"{job.id}.{artifact}") + Path(file["key"]).suffix
+        downloads[artifact] = Download(
+            name=name, url=service.links.sign_download(file["key"], name)
+        )
+    return JobLinks(**dict(history.relations_of(service.db, job)), downloads=downloads)

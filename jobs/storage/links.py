@@ -31,10 +31,20 @@ class Links:
         if isinstance(self._store, S3Store):
             url, seconds = self._store.presign(key, seconds)
         else:
-            expires = now + seconds
             base = (self._settings.public_url or base_url or self.own_url).rstrip("/")
-            url = f"{base}/files/{key}?expires={expires}&signature={self._signature(key, expires)}"
+            url = f"{base}/{self._path(key, now + seconds)}"
         return url, datetime.fromtimestamp(now + seconds, UTC)
+
+    def sign_download(self, key: str, name: str) -> str:
+        """A link for `<a download=name>` on a page at the API's root.
+
+        Browsers obey that attribute only within one origin. So a folder's link is relative, and
+        S3 is asked to send the name itself.
+        """
+        seconds = self._settings.url_seconds
+        if isinstance(self._store, S3Store):
+            return self._store.presign(key, seconds, save_as=name)[0]
+        return self._path(key, int(time.time()) + seconds)
 
     def follow(self, key: str, expires: int, signature: str) -> Path:
         """Check a link that we have signed, and return its file."""
@@ -46,6 +56,9 @@ class Links:
         if isinstance(self._store, S3Store) or not self._store.exists(key):
             raise NotFound("This clip has been deleted")
         return self._store.path(key)
+
+    def _path(self, key: str, expires: int) -> str:
+        return f"files/{key}?expires={expires}&signature={self._signature(key, expires)}"
 
     def _signature(self, key: str, expires: int) -> str:
         message = f"{expires}:{key}".encode(errors="replace")

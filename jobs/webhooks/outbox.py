@@ -94,11 +94,17 @@ def find(db: Database, delivery_id: str, tenant: str | None) -> Delivery:
     return _one(db, sa.select(deliveries), delivery_id, tenant)
 
 
-def page(db: Database, limit: int, cursor: str | None, **equal: str | None) -> DeliveryPage:
+def page(
+    db: Database, limit: int, cursor: str | None, batch: str | None = None, **equal: str | None
+) -> DeliveryPage:
     """Deliveries, newest first, whose columns have the values given."""
     query = sa.select(deliveries).where(
         *(deliveries.c[column] == value for column, value in equal.items() if value is not None)
     )
+    if batch is not None:  # A batch's event holds the batch as JSON, which starts with its name.
+        start = json.dumps({"name": batch}).removesuffix("}")
+        named = sa.func.substr(deliveries.c.data, 1, len(start)) == start
+        query = query.where(deliveries.c.job_id.is_(None), named)
     if cursor is not None:
         if not re.fullmatch(_ID, cursor):
             raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")

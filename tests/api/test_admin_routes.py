@@ -1,6 +1,8 @@
 """Stats, metrics, draining and logs, as an operator meets them."""
 
+import contextlib
 import json
+import shutil
 import time
 
 import pytest
@@ -8,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from reelq.jobs.auth import keys
 from support.api import bearer, http_to, refusal
+from support.proxy import TcpProxy
+from support.queues import Queue
 from support.service import HELD, QUICK, until
 
 
@@ -74,6 +78,50 @@ def test_only_an_admin_gets_in_and_a_retry_stays_its_tenants(job_service):
     again, twice = (http.post(retry, headers=admin).json() for _ in range(2))
     assert (again["tenant"], again["request"]) == ("ann", job["request"])
     assert twice["id"] == again["id"] != job["id"]
+
+    http.post(f"/jobs/{again['id']}/cancel", headers=user)
+    third, twice = (http.post(retry, headers=admin).json() for _ in range(2))
+    assert (third["status"], third["id"]) == ("queued", twice["id"])
+    links = f"/dashboard/jobs/{job['id']}/links"
+    assert http.get(links, headers=user).json()["retries"] == [again["id"], third["id"]]
+    refusal(http.get(links), 401)
+    refusal(http.get(links, headers=bearer(keys.create(job_service.db, "bob")[1])), 404)
+
+
+def test_a_job_knows_its_row_and_a_batch_its_webhooks(queue):
+    http, replica = http_to(queue.service), queue.join()
+    row = QUICK | {"id": "left/1", "output_index": 3}
+    for name in ("b", "B", "b2"):
+        http.post("/batches", json={"name": name, "webhook_url": f"http://127.0.0.1:1/{name}"})
+        http.post(f"/batches/{name}/rows", json={"rows": [row]}).raise_for_status()
+        queue.complete(queue.claim(replica).ticket)
+        http.post(f"/batches/{name}/close")
+    (delivery,) = http.get("/webhooks/deliveries?batch=b").json()["data"]
+    assert delivery["url"].endswith("/b")
+
+    superseded = http.get("/batches/b/rows").json()["data"][0]["job_id"]
+    http.post("/batches/b/rows", json={"rows": [row | {"seed": 3}]}).raise_for_status()
+    for job_id in (superseded, http.get("/batches/b/rows").json()["data"][0]["job_id"]):
+        links = http.get(f"/dashboard/jobs/{job_id}/links").json()
+        assert (links["batch"], links["row_id"], links["output_index"]) == ("b", "left/1", 3)
+
+
+def test_a_caller_without_a_key_is_not_told_where_the_database_or_the_storage_is(
+    postgres, tmp_path
+):
+    proxy = TcpProxy(postgres.port)
+    with proxy:
+        queue = Queue(tmp_path, proxy.url_for(postgres.create_database()))
+        keys.create(queue.db, "ann")
+        http = http_to(queue.service, "wrong")
+        shutil.rmtree(queue.store.location)
+        assert str(tmp_path) not in refusal(http.get("/health"), 503, "storage_unavailable")
+    with contextlib.closing(queue.service):
+        for path in ("/health", "/health/ready", "/jobs", "/files/a?signature=b"):
+            message = refusal(http.get(path), 503, "database_unavailable")
+            assert "does not answer" in message and "127.0.0.1" not in message
+        page = http.get("/dashboard")
+        assert page.status_code == 503 and "<script" in page.text
 
 
 @pytest.mark.slow
