@@ -1,5 +1,6 @@
 """The `REELQ_*` environment variables of the API and the workers."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -62,6 +63,8 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
     webhook_allow: str = ""
     """Private hosts and networks that webhooks may reach, separated by commas."""
+    cors_origins: str = ""
+    """The origins whose pages may call the API, separated by commas, or `*` for all."""
     admin_key: SecretStr | None = None
     """An admin key to create when the API starts."""
     llm_url: str | None = Field(None, repr=False)
@@ -82,6 +85,17 @@ class Settings(BaseSettings):
     @property
     def max_upload_bytes(self) -> int:
         return round(self.max_upload_mb * 10**6)
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _are_origins(cls, text: str) -> str:
+        """Spell each as a browser does, since they are compared as text."""
+        origins = [each.rstrip("/") for each in text.lower().replace(",", " ").split()]
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", each) for each in origins):
+            raise ValueError("should list origins like https://app.example.com, with no path, or *")
+        return " ".join(
+            re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", each) for each in origins
+        )
 
     @field_validator("database_url")
     @classmethod

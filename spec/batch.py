@@ -66,6 +66,8 @@ def check_fits_batch(request: JobRequest) -> None:
         raise InvalidRequest(
             "webhook_url: a batch has one webhook, not one a row; give it for the whole batch"
         )
+    if request.expires_after is not None:
+        raise InvalidRequest("expires_after: a batch's rows wait for their turn; leave it out")
 
 
 class _Body(BaseModel):

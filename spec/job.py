@@ -17,6 +17,8 @@ PRIORITIES: tuple[Priority, ...] = ("interactive", "normal", "bulk")
 DEFAULT_POOL = "default"
 VIDEO = "video"
 """The name of the artifact that is the job's clip or image."""
+POSTER = "poster"
+"""A clip's first frame is stored under this name, and shown as `output.poster_url`."""
 ACTIONS = "actions"
 """The name of the artifact that lists the actions of a job with an `action_mode`."""
 
@@ -56,6 +58,8 @@ class Output(_View):
     url: str
     """A link that needs no key until `url_expires_at`. Read the job again for a fresh one."""
     url_expires_at: datetime
+    poster_url: str | None = None
+    """A link like `url`, to a JPEG of the clip's first frame. An image has none."""
     sha256: str
     bytes: int
     width: int
@@ -142,8 +146,10 @@ class Job(_View):
     queue_position: int | None
     """The place in the queue, where 1 is next. Later jobs may go first.
 
-    Null unless the job is queued, and while its prompt is upsampled.
+    Null unless the job is queued, and while it is paused or its prompt is upsampled.
     """
+    paused: bool = False
+    """Whether the job is queued in a batch that is paused."""
     eta_seconds: float | None
     """The expected time until the result. Null until the pool has finished a job."""
     attempts: int

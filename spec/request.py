@@ -41,6 +41,8 @@ MAX_PROMPT_CHARACTERS = 100_000
 MAX_METADATA_CHARACTERS = 65_536
 MAX_FRAMES = 20_001
 MAX_CHUNK_FRAMES = 2001
+MAX_STEPS = 200
+MAX_WAIT_SECONDS = 365 * 86400
 POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
 # The prefix says what the file is, so that a request resolves without a database.
 UPLOAD_PATTERN = r"(image|video)_[0-9a-f]{32}"
@@ -155,7 +157,7 @@ class JobRequest(BaseModel):
     """
     fps: Annotated[float, Field(ge=1, le=120), _NUMBER] | None = None
     """Frames per second."""
-    num_inference_steps: Annotated[int, Field(ge=1, le=200), _NUMBER] | None = None
+    num_inference_steps: Annotated[int, Field(ge=1, le=MAX_STEPS), _NUMBER] | None = None
     """The number of denoising steps."""
     guidance_scale: Annotated[float, Field(ge=0, le=20), _NUMBER] | None = None
     """How closely to follow the prompt. 1 or less turns guidance off, which halves the work."""
@@ -242,6 +244,8 @@ class JobRequest(BaseModel):
     """The pool of workers to run in. The default is `default`, unless `model` picks another."""
     priority: Priority = "normal"
     """`interactive` runs first and `bulk` last."""
+    expires_after: Annotated[float, Field(gt=0, le=MAX_WAIT_SECONDS), _NUMBER] | None = None
+    """The seconds within which the job must start. Otherwise it fails with the code `expired`."""
     webhook_url: Annotated[str, Field(max_length=2048)] | None = None
     """A URL that gets a signed POST when the job ends."""
     metadata: dict[str, Any] | None = None

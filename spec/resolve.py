@@ -97,6 +97,13 @@ def card_to_guess_with(request: JobRequest) -> ModelCard:
     return card.model_copy(update={"adapters": (adapter,)})
 
 
+def fixed_values(card: ModelCard) -> dict[str, float]:
+    """The fields that a distilled model decides, whatever a request says."""
+    if isinstance(scheduler := card.architecture.scheduler, DistilledConfig):
+        return {"num_inference_steps": len(scheduler.t_list), "guidance_scale": 1.0}
+    return {}
+
+
 def _resolve_clip(
     request: JobRequest, card: ModelCard, values: Defaults
 ) -> tuple[dict[str, Any], list[str]]:
@@ -148,8 +155,7 @@ def _values(request: JobRequest, card: ModelCard, sources: Sources) -> Defaults:
         return rollout.DEFAULTS.model_copy(update=asked)
     if request.controls:
         return transfer.defaults(request, card, sources).model_copy(update=asked)
-    if isinstance(scheduler := card.architecture.scheduler, DistilledConfig):
-        asked |= {"num_inference_steps": len(scheduler.t_list), "guidance_scale": 1.0}
+    asked |= fixed_values(card)
     if request.aspect_ratio not in (None, "1:1") and not request.size:
         asked["size"] = card.defaults.size  # The default size of an image is square.
     return defaults.model_copy(update=asked)

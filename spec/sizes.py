@@ -42,7 +42,7 @@ def frame_size(size: str, aspect_ratio: AspectRatio | None = None) -> tuple[int,
     """Width and height in pixels. A ValueError says what is wrong with `size`."""
     if size in TIERS:
         return TIERS[size][aspect_ratio or "16:9"]
-    if not (match := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", size)):
+    if not (match := re.fullmatch(r"([0-9]{1,9})[x\N{MULTIPLICATION SIGN}]([0-9]{1,9})", size)):
         raise ValueError(f"is not a size; use WIDTHxHEIGHT, as in 832x480, or {', '.join(TIERS)}")
     width, height = int(match[1]), int(match[2])
     if not (min(width, height) >= GRID and max(width, height) <= MAX_SIDE):

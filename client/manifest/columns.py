@@ -30,7 +30,9 @@ _FOR_ACTIONS = {name: name for name in ("action_mode", *ACTION_FIELDS)} | {
     "image_size": "size",
 }
 _NAMES = {
-    name: name for name in (*JobRequest.model_fields, *_ROW_COLUMNS) if name not in _FOR_ACTIONS
+    name: name
+    for name in (*JobRequest.model_fields, *_ROW_COLUMNS)
+    if name not in (*_FOR_ACTIONS, "expires_after")  # No row can expire, so that is metadata.
 } | _NVIDIA
 _BY_LETTERS = {name.replace("_", ""): field for name, field in _NAMES.items()}
 _ACTIONS_BY_LETTERS = {name.replace("_", ""): field for name, field in _FOR_ACTIONS.items()}

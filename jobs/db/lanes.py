@@ -54,13 +54,16 @@ def end_of_lane(
 def head_of(lane_id: Any, *, due: bool = True, limited: bool = False) -> sa.Select[Any]:
     """The id of a lane's oldest job.
 
-    `due` passes over jobs that wait out a backoff. `limited` passes over those that need more than
-    the parameters `max_tokens` and `max_pixels`.
+    `due` passes over jobs that wait out a backoff or have expired. `limited` passes over those that
+    need more than the parameters `max_tokens` and `max_pixels`.
     """
     head = jobs.alias()
     query = sa.select(head.c.id).where(head.c.lane_id == lane_id, is_ready(head))
     if due:
-        query = query.where(head.c.not_before.is_(None) | (head.c.not_before <= now()))
+        query = query.where(
+            head.c.not_before.is_(None) | (head.c.not_before <= now()),
+            head.c.start_by.is_(None) | (head.c.start_by > now()),
+        )
     if limited:
         query = query.where(
             head.c.place < end_of_lane("place", lane_id, last=False) + _LOOK_AHEAD,

@@ -139,6 +139,7 @@ class Eta(NamedTuple):
     """The time until the job's result."""
     warning: str | None = None
     """Why the job cannot start, unless that is its batch's doing."""
+    paused: bool = False
 
 
 @dataclass
@@ -174,16 +175,17 @@ class EtaEstimator:
 
     def of(self, job: JobRecord) -> Eta:
         """The job must be unfinished. Only one that is ready to be claimed has a position."""
-        if job.awaits_prompt:
-            return Eta(warning=job.error_message)
         snapshot = self._snapshot(job.pool)
+        paused = job.status == "queued" and snapshot.is_paused(job)
+        if job.awaits_prompt:
+            return Eta(warning=job.error_message, paused=paused)
+        if paused:
+            return Eta(paused=True)
         pace, replicas = snapshot.pace, snapshot.coverage.replicas
         if job.status == "running":
             left = round(_seconds_left(job, pace) + pace.finish_seconds, 3) if pace else None
             return Eta(seconds=left)
         jobs_ahead, work_ahead = snapshot.queue.ahead_of(job)
-        if snapshot.is_paused(job):
-            return Eta(jobs_ahead + 1)
         if (obstacle := snapshot.obstacle_of(job)) or pace is None:
             return Eta(jobs_ahead + 1, warning=obstacle)
         # An interactive job does not wait for the bulk jobs that it will pause.

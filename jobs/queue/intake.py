@@ -155,6 +155,8 @@ class Intake:
         insert = self._insert
         if awaited_seconds is not None:
             insert = insert.values(awaited_until=now(awaited_seconds))
+        if request.expires_after is not None:
+            insert = insert.values(start_by=now(request.expires_after))
         if job := self._insert_in_lane(insert, values, tenant):
             return JobRecord.of(job)
         if key is not None and (earlier := self._replay(tenant, key, digest)):

@@ -101,6 +101,7 @@ def _claim_statement(limited: bool) -> sa.Update:
             replica_id=sa.bindparam("replica"),
             provenance=sa.bindparam("origin"),
             not_before=None,
+            start_by=None,
             claimed_at=now(),
             busy_until=now(),
             started_at=sa.func.coalesce(jobs.c.started_at, now()),

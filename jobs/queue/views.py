@@ -10,7 +10,7 @@ from typing import Any, get_args
 import sqlalchemy as sa
 
 from ...spec.errors import InvalidRequest
-from ...spec.job import UNFINISHED, VIDEO, Job, Status
+from ...spec.job import POSTER, UNFINISHED, VIDEO, Job, Status
 from ...spec.jsontext import brief
 from ..db.database import Database, Moment, now
 from ..db.pages import JOB_BYTES, fitting
@@ -155,12 +155,14 @@ def show(
     for name, moment in (("queued", job.started_at), ("total", job.finished_at)):
         if moment:
             timings[name] = (moment - job.created_at).total_seconds()
-    artifacts, output = {}, None
-    for name, file in job.files.items():
+    artifacts, output, files = {}, None, dict(job.files)
+    poster = files.pop(POSTER, None)
+    for name, file in files.items():
         url, expires_at = links.sign(file["key"], base_url)
         artifacts[name] = {**file, "url": url}
         if name == VIDEO and job.output:
             output = {**job.output, "url": url, "url_expires_at": expires_at}
+            output["poster_url"] = poster and links.sign(poster["key"], base_url)[0]
     fields = {name: getattr(job, name) for name in _SHOWN_AS_STORED} | {
         "request": request,
         "upsampled_prompt": job.upsampled_prompt and json.loads(job.upsampled_prompt),
@@ -168,6 +170,7 @@ def show(
         "progress": {"step": job.step, "steps": job.steps},
         "queue_position": eta.position,
         "eta_seconds": eta.seconds,
+        "paused": eta.paused,
         "warnings": [*(job.warnings or ()), *filter(None, [eta.warning])],
         "output": output,
         "artifacts": artifacts,

@@ -325,7 +325,8 @@ def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed):
         assert all(len(of_one_seed) == 1 for of_one_seed in checksums.values())
 
         sql(site, "UPDATE garbage SET due_at = now()")  # the second sweep, which is a day away
-        results = {key for (key,) in site.sql("SELECT output_key FROM jobs")} - {None}
+        made = site.sql("SELECT artifacts FROM jobs WHERE status = 'succeeded'")
+        results = {file["key"] for (files,) in made for file in files.values()}
         until(lambda: site.stored() == results, "the store to hold just the results")
 
         sql(site, "UPDATE deliveries SET due_at = now() WHERE due_at IS NOT NULL")

@@ -70,7 +70,7 @@ def outlast_a_lease(site, job):
 
 
 def files_of(site, job):
-    return [key.rpartition("-")[2] for key in site.stored() if job["id"] in key]
+    return sorted(key.rpartition("-")[2] for key in site.stored() if job["id"] in key)
 
 
 def cause_of_ill_health(site):
@@ -123,7 +123,9 @@ def test_a_worker_frozen_inside_a_transaction_loses_its_job_and_records_nothing(
     site.when(job, lambda job: job["status"] == "queued")
     worker.thaw()
     assert site.outcomes(site.succeeded(job)) == ["failed", "succeeded"]
-    until(lambda: files_of(site, job) == ["2.mp4"], "the first upload to be deleted")
+    until(
+        lambda: files_of(site, job) == ["2.mp4", "2.poster.jpg"], "the first upload to be deleted"
+    )
 
 
 @pytest.mark.parametrize("fault", ["down", "full"])

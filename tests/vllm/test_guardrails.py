@@ -101,7 +101,7 @@ def test_a_checker_that_breaks_releases_nothing_and_costs_no_restart(site, field
     job = site.ended(site.submit(CLIP, **fields))
     assert (job["error"]["code"], job["provenance"]["checks"]) == ("guardrail_error", checks)
     site.succeeded(after := site.submit(CLIP))
-    assert [after["id"] in key for key in site.stored() - before] == [True]
+    assert [after["id"] in key for key in site.stored() - before] == [True, True]
     assert site.commands[0].ranks == ranks
 
 

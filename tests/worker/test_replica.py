@@ -6,7 +6,10 @@ import subprocess
 import threading
 import time
 
+import av
+import numpy as np
 import pytest
+from PIL import Image
 
 from reelq.jobs.errors import DatabaseAway, StoreBroken
 from reelq.jobs.fleet import replicas
@@ -107,6 +110,17 @@ def test_a_clip_is_stored_as_the_artifact_video(queue, bench):
     assert queue.service.artifact(job.id, None, "video").stat().st_size == video.bytes
 
 
+def test_a_clips_poster_is_its_first_frame_and_an_image_has_none(queue, bench):
+    job = bench.attempt(queue.submit(lossless=True))
+    assert ".poster.jpg?" in job.output.poster_url and [*job.artifacts] == ["video"]
+    poster = np.float32(Image.open(queue.service.artifact(job.id, None, "poster")).convert("L"))
+    with av.open(queue.service.artifact(job.id, None)) as clip:
+        frames = [np.float32(frame.to_image().convert("L")) for frame in clip.decode()]
+    errors = [np.abs(frame - poster).mean() for frame in frames]
+    assert errors[0] < min(errors[1:]) / 2
+    assert bench.attempt(queue.submit(num_frames=1)).output.poster_url is None
+
+
 def test_a_blank_clip_succeeds_with_its_verdict(queue, bench, monkeypatch):
     decode = bench.ranks.decode
     monkeypatch.setattr(bench.ranks, "decode", lambda *a: (0 * chunk for chunk in decode(*a)))
@@ -183,7 +197,7 @@ def test_a_store_that_refuses_every_clip_stops_the_replica_and_fails_no_job(
         assert "self-test failed: Access denied" in bench.trouble()
         assert bench.claim_count() == 1
     job = bench.attempt(job)
-    assert job.status == "succeeded" and len(queue.stored()) == 1
+    assert job.status == "succeeded" and len(queue.stored()) == 2  # The clip and its poster.
 
 
 def test_a_missing_table_makes_the_replica_unwell_until_it_is_back(queue, bench):

@@ -8,13 +8,14 @@ from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from ...media.gate import InvalidClip, check_clip, check_image, check_sound
 from ...media.mp4 import Mp4Writer, Sound
 from ...media.png import write_png
 from ...spec.actions import Actions
 from ...spec.card import ModelCard
-from ...spec.job import ACTIONS, VIDEO
+from ...spec.job import ACTIONS, POSTER, VIDEO
 from ...spec.recipe import ActionRecipe, Recipe
 
 Streams = Mapping[str, Iterable[NDArray[Any]]]
@@ -47,7 +48,8 @@ def writers_for(
     sound = card.architecture.sound if recipe.sound_samples else None
     writers: dict[str, Writer] = {}
     if "video" in recipe.decoded_streams:
-        writers[VIDEO] = _Mp4(recipe, sound.sampling_rate if sound else None)
+        writers[VIDEO] = clip = _Mp4(recipe, sound.sampling_rate if sound else None)
+        writers[POSTER] = _Poster(clip)
     if recipe.actions:
         writers[ACTIONS] = _ActionList(recipe.actions, recipe.num_frames - 1)
     for control in recipe.controls:
@@ -73,6 +75,7 @@ class _Png:
 class _Mp4:
     recipe: Recipe
     sampling_rate: int | None
+    first_frame: NDArray[np.uint8] | None = None
     extension = "mp4"
     content_type = "video/mp4"
 
@@ -83,6 +86,8 @@ class _Mp4:
         picture = recipe.width, recipe.height, recipe.fps, recipe.crf, recipe.lossless
         with Mp4Writer(path, *picture, sound) as writer:
             for frames in streams["video"]:
+                if self.first_frame is None:
+                    self.first_frame = frames[:1].copy()
                 writer.write(frames)
 
     def check(self, path: Path) -> dict[str, Any]:
@@ -90,6 +95,20 @@ class _Mp4:
         if self.sampling_rate:
             checks |= check_sound(path, self.recipe.sound_samples / self.sampling_rate)
         return checks
+
+
+@dataclass
+class _Poster:
+    clip: _Mp4
+    extension = "jpg"
+    content_type = "image/jpeg"
+
+    def write(self, path: Path, streams: Streams) -> None:
+        assert self.clip.first_frame is not None
+        Image.fromarray(self.clip.first_frame[0]).save(path, "JPEG", quality=85)
+
+    def check(self, path: Path) -> dict[str, Any]:
+        return {}
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The whole schema. A test checks that the migrations produce exactly these tables."""
 
-from .auth import api_keys, tenants
+from .auth import api_keys, tenants, tokens
 from .base import metadata
 from .batches import (
     HELD,
@@ -63,6 +63,7 @@ __all__ = [
     "superseded_jobs",
     "tenants",
     "texts",
+    "tokens",
     "uploads",
     "webhook_secrets",
 ]

@@ -1,4 +1,4 @@
-"""The tables of tenants and their keys."""
+"""The tables of tenants, their keys and the tokens that those keys make."""
 
 import sqlalchemy as sa
 from sqlalchemy import Boolean, Column, Double, Integer, Text
@@ -29,4 +29,18 @@ api_keys = sa.Table(
     Column("revoked_at", Moment),
     Column("read_only", Boolean, nullable=False, server_default=sa.false()),
     Column("expires_at", Moment),
+)
+
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),  # This is the digest of its secret.
+    Column("key_id", Text),  # This is null if the server had no keys.
+    Column("tenant", Text, nullable=False),
+    Column("job_id", Text),
+    Column("jobs_left", Integer, nullable=False),
+    Column("uploads_left", Integer, nullable=False),
+    Column("gpu_seconds_left", Double, nullable=False),
+    Column("expires_at", Moment, nullable=False),
+    sa.Index("tokens_by_expiry", "expires_at"),
 )

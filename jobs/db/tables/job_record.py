@@ -66,6 +66,8 @@ class JobRecord:
     upsampling: str | None
     upsampled_prompt: str | None
     upsampled_by: str | None
+    token_id: str | None
+    start_by: datetime | None
 
     @classmethod
     def of(cls, row: Row) -> Self:

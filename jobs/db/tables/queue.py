@@ -102,6 +102,8 @@ jobs = sa.Table(
     Column("upsampling", Text),  # Jobs with the same key here share one upsampled prompt.
     Column("upsampled_prompt", Text),
     Column("upsampled_by", Text),
+    Column("token_id", Text),  # The job was submitted with this token, which may read it.
+    Column("start_by", Moment),  # The job expires at this time. Its first claim clears it.
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
     ),
@@ -139,6 +141,9 @@ jobs = sa.Table(
     partial_index("jobs_recipe_negative", "recipe_negative", where="recipe_negative IS NOT NULL"),
     *(partial_index(f"jobs_{name}", name, where=f"{name} IS NOT NULL") for name in INPUT_NAMES),
     partial_index("jobs_upsampling", "upsampling", where="upsampling IS NOT NULL"),
+    partial_index(
+        "jobs_expiring", "start_by", where="start_by IS NOT NULL AND finished_at IS NULL"
+    ),
     partial_index(
         "jobs_awaited", "awaited_until", where="awaited_until IS NOT NULL AND finished_at IS NULL"
     ),
