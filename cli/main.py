@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
+from ..client.installation import needing_the_server
 from ..spec.errors import ReelqError
 from .bench import commands, plan
 from .client import batch, export, generate, jobs, review, submit, usage, workers
@@ -62,7 +63,8 @@ app.command()(doctor.download)
 
 def main() -> None:
     try:
-        app(prog_name="reelq")
+        with needing_the_server():
+            app(prog_name="reelq")
     except ReelqError as error:
         note(f"error: {error}")
         sys.exit(1)

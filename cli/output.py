@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import typer
 from pydantic_core import to_jsonable_python
 
+from ..client.installation import needing_the_server
 from ..spec.errors import ReelqError
 from ..spec.job import Job
 
@@ -41,7 +42,8 @@ def has_subcommand(context: typer.Context) -> bool:
 def reporting(as_json: bool) -> Iterator[None]:
     """Under --json, print an error on stdout as well, in the same form as the API's errors."""
     try:
-        yield
+        with needing_the_server():
+            yield
     except ReelqError as error:
         if as_json:
             print_json({"error": {"code": error.code, "message": error.message}})

@@ -6,12 +6,15 @@ It speaks HTTP only, and imports neither torch nor a database driver.
 from ..spec.batch import Batch
 from ..spec.errors import ReelqError
 from ..spec.job import Job
+from . import installation
+from .async_client import AsyncClient
 from .client import Client
 from .errors import ApiError, JobFailed, Unreachable
 from .manifest import BadRows, Manifest
 
 __all__ = [
     "ApiError",
+    "AsyncClient",
     "BadRows",
     "Batch",
     "Client",
@@ -21,3 +24,5 @@ __all__ = [
     "ReelqError",
     "Unreachable",
 ]
+
+installation.warn_if_hiding_another_version()

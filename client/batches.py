@@ -32,13 +32,14 @@ from .export.exporter import Exported, destination_at, export
 from .export.hold import holding
 from .export.options import Format, given_options
 from .export.source import Source
+from .installation import require
 from .judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES, Inquiry, Judge, Judged, endpoint_for
 from .manifest import Manifest
 from .manifest.submission import Changes, Forecast, OnProgress, Submission, Submitted, Upload
 from .review import Named, Review, as_clips, as_scores
 from .session import LONG_CALL_SECONDS, Session
 
-_POLL_SECONDS = 0.5
+POLL_SECONDS = 0.5
 
 
 def _no_progress(stage: str, done: int, total: int) -> None:
@@ -149,14 +150,12 @@ class Batches:
 
         Raises TimeoutError after `timeout` seconds.
         """
-        deadline = time.monotonic() + timeout
+        start = time.monotonic()
         while True:
             on_update(batch := self.get(name))
-            if batch.status in ("completed", "cancelled"):
+            if has_ended(batch, start, timeout):
                 return batch
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"Batch {name} is still {batch.status} after {timeout:g} s")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def pause(self, name: str) -> Batch:
         """Starts no more of the batch's jobs until `resume`. Running jobs finish."""
@@ -217,6 +216,7 @@ class Batches:
         and are not sent to the server. A clip that has a verdict on this question is skipped,
         unless `again` is set. No clip is rejected unless `reject_below` is given.
         """
+        require("judge", "Judging")
         model = llm_model or os.environ.get("REELQ_LLM_MODEL") or None
         inquiry = Inquiry(question, model, frames, concurrency, reject_below, again)
         endpoint = endpoint_for(llm_url, model, llm_key)
@@ -288,6 +288,15 @@ class Batches:
 
     def _review(self, name: str) -> Review:
         return Review(self._session, check_name(name))
+
+
+def has_ended(batch: Batch, start: float, timeout: float) -> bool:
+    """Whether a wait that began at `start` is over. Raises TimeoutError if its time is up."""
+    if batch.status in ("completed", "cancelled"):
+        return True
+    if time.monotonic() >= start + timeout:
+        raise TimeoutError(f"Batch {batch.name} is still {batch.status} after {timeout:g} s")
+    return False
 
 
 def check_name(name: str) -> str:

@@ -4,24 +4,30 @@ import json
 import math
 import os
 import secrets
-import time
-from collections.abc import Callable, Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Never, Self, overload
 from urllib.parse import quote
 
 import httpx
 
-from ..spec.actions import Actions
+from ..spec.actions import ActionMode, Actions, ViewPoint
+from ..spec.controls import Hint
 from ..spec.errors import InvalidRequest
 from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
-from ..spec.request import Priority, Prompt
+from ..spec.request import JobRequest, Priority, Prompt, Schedule, Speedup
+from ..spec.sizes import AspectRatio
 from ..spec.upload import Upload
 from .batches import Batches
 from .errors import ApiError, JobFailed
+from .inputs import Array, ControlFields, File, LoraFields, Media, opened, with_uploads
 from .manifest.action_files import with_action_files
 from .manifest.attachments import is_url
-from .session import TIMEOUT_SECONDS, Session
+from .session import Session
+from .watch import Watch
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -43,30 +49,90 @@ class Client:
         )
         self.batches = Batches(self._session, self.upload)
 
-    def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **fields: Any) -> Job:
-        """Queues a clip. `fields` are those of the request, such as `size="480p"`.
+    def submit(
+        self,
+        /,
+        prompt: Prompt,
+        *,
+        negative_prompt: Prompt | None = None,
+        upsample_prompt: bool | None = None,
+        size: str | None = None,
+        aspect_ratio: AspectRatio | None = None,
+        num_frames: int | None = None,
+        fps: float | None = None,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        guidance_interval: Sequence[float] | None = None,
+        flow_shift: float | None = None,
+        schedule: Schedule | None = None,
+        seed: int | None = None,
+        use_system_prompt: bool | None = None,
+        system_prompt: str | None = None,
+        use_resolution_template: bool | None = None,
+        use_duration_template: bool | None = None,
+        negative_metadata_mode: Literal["inverse", "same", "none"] | None = None,
+        max_sequence_length: int | None = None,
+        input: Media | None = None,
+        condition_frame_indexes_vision: Sequence[int] | None = None,
+        condition_video_keep: Literal["first", "last"] | None = None,
+        generate_sound: bool | None = None,
+        sound_duration: float | None = None,
+        num_video_frames_per_chunk: int | None = None,
+        num_conditional_frames: int | None = None,
+        controls: Mapping[Hint, ControlFields] | None = None,
+        control_guidance: float | None = None,
+        control_guidance_interval: Sequence[float] | None = None,
+        emphasize_control_in_prompt: bool | None = None,
+        num_first_chunk_conditional_frames: int | None = None,
+        action_mode: ActionMode | None = None,
+        domain_name: str | None = None,
+        action: Sequence[Sequence[float]] | Array | str | os.PathLike[str] | None = None,
+        action_chunk_size: int | None = None,
+        num_chunks: int | None = None,
+        action_view_point: ViewPoint | None = None,
+        action_stats: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        raw_action_dim: int | None = None,
+        lora: LoraFields | None = None,
+        guardrails: bool | None = None,
+        speedup: Speedup | None = None,
+        crf: int | None = None,
+        lossless: bool | None = None,
+        model: str | None = None,
+        pool: str | None = None,
+        priority: Priority | None = None,
+        webhook_url: str | None = None,
+        metadata: dict[str, Any] | None = None,
+        idempotency_key: str | None = None,
+        **fields: Never,  # A type checker refuses other keywords, but they reach the server.
+    ) -> Job:
+        """Queues a clip. The keywords are the request's fields, and None leaves one out.
 
+        `input`, and a control's `input`, is an upload's id or anything that `upload` takes.
         `action` may also be an array or a JSON, CSV or .npy file, and `action_stats` a file of
         statistics or a LeRobot dataset's folder.
 
         Retries never make a second job. With your own `idempotency_key`, neither does running
         your program again.
         """
+        keywords = locals().copy()
+        named = (name for name in JobRequest.model_fields if keywords.get(name) is not None)
+        request = {name: keywords[name] for name in named} | fields
         headers = {
             "Content-Type": "application/json",
             "Idempotency-Key": quote(idempotency_key or secrets.token_urlsafe(16), safe=":/@+="),
         }
-        body = json.dumps({"prompt": prompt, **with_action_files(fields)})
+        body = json.dumps(with_uploads(with_action_files(request), self.upload))
         return self._session.ask(Job, "POST", "/jobs", content=body, headers=headers)
 
-    def upload(self, path: str | os.PathLike[str]) -> str:
+    def upload(self, path: Media) -> str:
         """Stores an image or video, and returns the id to give as `input`. Safe to repeat.
 
-        If `path` is an http(s) URL, the server fetches it.
+        `path` may also be bytes, a binary file object, a `data:` URL, or an http(s) URL, which the
+        server fetches.
         """
         if isinstance(path, str) and is_url(path):
             return self._session.ask(Upload, "POST", "/uploads", data={"url": path}, timeout=300).id
-        with Path(path).open("rb") as file:
+        with opened(path) as file:
             files = {"file": ("input", file)}
             return self._session.ask(Upload, "POST", "/uploads", files=files, timeout=300).id
 
@@ -83,32 +149,44 @@ class Client:
     ) -> Job:
         """Waits until the job has succeeded, failed or been cancelled, and returns it.
 
-        Raises TimeoutError after `timeout` seconds.
+        `on_update` gets the job at first and after each change. Raises TimeoutError after
+        `timeout` seconds.
         """
-        deadline = time.monotonic() + timeout
-        while True:
-            hold = max(min(0.5 if on_update else 25, deadline - time.monotonic()), 0)
-            job = self._session.ask(
-                Job, "GET", _path(job), params={"wait": hold}, timeout=TIMEOUT_SECONDS + hold
-            )
-            if on_update:
-                on_update(job)
-            if job.finished:
-                return job
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"Job {job.id} is still {job.status} after {timeout:g} s")
+        with closing(self._watch(job, timeout, on_update).jobs()) as states:
+            for state in states:
+                if on_update:
+                    on_update(state)
+        return state
 
-    def download(self, job: Job | str, path: str | os.PathLike[str], artifact: str = VIDEO) -> Path:
+    @overload
+    def download(self, job: Job | str, path: None = None, artifact: str = VIDEO) -> bytes: ...
+    @overload
+    def download(
+        self, job: Job | str, path: str | os.PathLike[str], artifact: str = VIDEO
+    ) -> Path: ...
+    @overload
+    def download(self, job: Job | str, path: File, artifact: str = VIDEO) -> File: ...
+    def download(self, job: Job | str, path: Any = None, artifact: str = VIDEO) -> Any:
         """Waits for the job and saves its clip or another of its artifacts, or raises JobFailed.
 
-        `path` appears only once the whole file has arrived and its checksum is right.
+        `path` may also be a binary file object. Without one, this returns the bytes. Nothing is
+        written there until the whole file has arrived and its checksum is right.
         """
         job = self._succeeded(job)
         if (file := job.output if artifact == VIDEO else job.artifacts.get(artifact)) is None:
             missing = "clip" if artifact == VIDEO else artifact
             raise InvalidRequest(f"Job {job.id} has no {missing}, only {', '.join(job.artifacts)}")
-        route = "video" if artifact == VIDEO else f"artifacts/{artifact}"
-        return self._session.download(f"{_path(job)}/{route}", file.sha256, Path(path))
+        route = _path(job) + ("/video" if artifact == VIDEO else f"/artifacts/{artifact}")
+        if isinstance(path, str | os.PathLike):
+            return self._session.download(route, file.sha256, Path(path))
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            self._session.download(route, file.sha256, Path(folder, "file")).open("rb") as whole,
+        ):
+            if path is None:
+                return whole.read()
+            shutil.copyfileobj(whole, path)
+            return path
 
     def actions(self, job: Job | str) -> Actions:
         """Waits for a job with an `action_mode` and returns its actions, or raises JobFailed."""
@@ -158,6 +236,9 @@ class Client:
             if error.status != 404:
                 raise
             return False
+
+    def _watch(self, job: Job | str, timeout: float, on_update: object) -> Watch:
+        return Watch(self._session, _path(job), timeout, wants_progress=on_update is not None)
 
     def _succeeded(self, job: Job | str) -> Job:
         if isinstance(job, str) or not job.finished:

@@ -21,6 +21,7 @@ from ..spec.job import Job
 from ..spec.jsontext import brief, check_json
 from ..spec.prompts import plain_text
 from ..spec.review import MAX_NOTE_CHARACTERS, Clip, ScoredClip
+from .cancellation import stop_if_cancelled
 from .errors import ApiError
 from .manifest.sweep import fill, placeholders
 from .review import Review
@@ -118,6 +119,7 @@ class Judge:
             else:
                 done.judged += 1
                 done.replaced += row.verdict is not None
+            stop_if_cancelled()
             on_progress(done.judged + done.already_judged + len(done.failed))
         if (threshold := self._inquiry.reject_below) is not None:
             done.rejected = self._reject_below(threshold)

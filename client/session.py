@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from .. import __version__
 from ..spec.errors import InvalidRequest, ReelqError
+from .cancellation import stop_if_cancelled
 from .errors import ApiError, Unreachable
 
 T = TypeVar("T")
@@ -44,15 +45,23 @@ class Session:
             headers["Authorization"] = f"Bearer {api_key}"
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         self._retry_seconds = retry_seconds
-        self._has_answered = False
+        self.has_answered = False
         # httpx does not send the key along when a redirect leads to another host, such as S3.
-        self._http = httpx.Client(
-            base_url=base,
-            headers=headers,
-            timeout=TIMEOUT_SECONDS,
-            follow_redirects=True,
-            trust_env=base.host not in ("127.0.0.1", "localhost", "::1"),  # Bypass proxies.
-        )
+        self._options: dict[str, Any] = {
+            "base_url": base,
+            "headers": headers,
+            "timeout": TIMEOUT_SECONDS,
+            "follow_redirects": True,
+            "trust_env": base.host not in ("127.0.0.1", "localhost", "::1"),  # Bypass proxies.
+        }
+        # Each wait holds a connection, so a limit on them would block every other call.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
+        self.http = httpx.Client(**self._options, limits=limits)
+
+    def new_async_http(self) -> httpx.AsyncClient:
+        """It keeps no idle connection, which would belong to an event loop that may end."""
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        return httpx.AsyncClient(**self._options, limits=limits)
 
     def ask(self, model: type[Model], method: str, path: str, **more: Any) -> Model:
         """Make a `call` whose answer is JSON, and parse that as `model`."""
@@ -103,13 +112,14 @@ class Session:
         Lost connections, outages and full queues are retried, even halfway through `read`.
         `on_wait` is called with the cause before each pause.
         """
+        stop_if_cancelled()
         failing_since = None
         for attempt in itertools.count():
             pause = min(0.1 * 2 ** min(attempt, 6), 5) * random.uniform(1, 1.5)
             failure: ApiError | Unreachable
             try:
-                with self._http.stream(method, path, **more) as response:
-                    self._has_answered = True
+                with self.http.stream(method, path, **more) as response:
+                    self.has_answered = True
                     if response.is_success:
                         return read(response)
                     failure = _refusal(response)
@@ -124,18 +134,18 @@ class Session:
                     "the server runs, and that --url or REELQ_URL names it"
                 )
             patience = self._retry_seconds if retry else 0
-            if not self._has_answered:
+            if not self.has_answered:
                 patience = min(patience, _FIRST_CONTACT_SECONDS)
             failing_since = failing_since or time.monotonic()
             if time.monotonic() + pause - failing_since > patience:
                 break
             if on_wait:
                 on_wait(failure)
-            time.sleep(pause)
+            stop_if_cancelled(after=pause)
         raise failure
 
     def close(self) -> None:
-        self._http.close()
+        self.http.close()
 
 
 def _refusal(response: httpx.Response) -> ApiError:
@@ -154,6 +164,7 @@ def _save(response: httpx.Response, path: Path, sha256: str) -> None:
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for chunk in response.iter_bytes():
+            stop_if_cancelled()
             digest.update(chunk)
             file.write(chunk)
     if digest.hexdigest() != sha256:

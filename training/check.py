@@ -120,8 +120,10 @@ class Checker:
     def inferred(self, number: int) -> str | None:
         """The actions that are read back from a clip must add up to its path."""
         source = wandering_clip(number, ACTION_FRAMES)
-        video, mode = self._upload(source.frames), "inverse_dynamics"
-        job = self._client.submit(" ", input=video, action_mode=mode, seed=number, **_ACTING)
+        video = self._upload(source.frames)
+        job = self._client.submit(
+            " ", input=video, action_mode="inverse_dynamics", seed=number, **_ACTING
+        )
         moved = PIXELS_AN_ACTION * np.cumsum(self._client.actions(job).data, axis=0)
         return _too_far(distance(source.path[0] + moved, source.path[1:]))
 

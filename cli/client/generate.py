@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ...client import Client
 from ...client.client import DEFAULT_URL
+from ...client.installation import needing_the_server
 from ...client.manifest.action_files import with_action_files
 from ...client.manifest.attachments import is_upload, is_url, with_stand_ins
 from ...client.remake import Original
@@ -166,7 +167,8 @@ def _remote(
 def _temporary(
     engine: EngineOptions, fields: dict[str, Any]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    from ...deployment import temporary
+    with needing_the_server(", or name a running server with --url or REELQ_URL"):
+        from ...deployment import temporary
 
     upsampling = bool(fields.get("upsample_prompt"))
     if upsampling and not os.environ.get("REELQ_LLM_URL"):

@@ -15,6 +15,8 @@ from typing import Any
 from ...spec.batch import JobWarning, WarningCounter
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import Failure
+from ..cancellation import stop_if_cancelled
+from ..installation import require
 from .cosmos_sft import CosmosSft
 from .destination import STAGING, Destination, Folder, Lists
 from .journal import Journal
@@ -70,6 +72,7 @@ class Exported:
 def destination_at(address: str | os.PathLike[str]) -> Destination:
     """A `Path` reduces a URL's `//` to `/`, and `C:/` is a drive."""
     if bucket := re.fullmatch(r"s3://?([^/]+)/?(.*?)/*", text := os.fspath(address), re.I):
+        require("s3", "An export into a bucket")
         from .bucket import Bucket  # boto3 is slow to import.
 
         return Bucket(*bucket.groups())
@@ -123,6 +126,7 @@ def export(
 
 def _layout_for(format: Format) -> type[Layout]:
     if format == "lerobot":
+        require("lerobot", "An export for LeRobot")
         from .lerobot import LeRobot  # NumPy and pyarrow are slow to import.
 
         return LeRobot
@@ -182,6 +186,7 @@ class _Run:
         for slot, sample, result in zip(slots, planned, results, strict=True):
             if arrived := self._account_for(slot, sample, result):
                 samples.append(arrived)
+            stop_if_cancelled()
             self.done += 1
             self.on_progress(self.done, self.total)
         for record in (sample.record for sample in samples):

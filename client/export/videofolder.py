@@ -10,6 +10,7 @@ from typing import Any
 
 from ...spec.job import VIDEO
 from ...spec.jsontext import brief
+from ..installation import require
 from .columns import Columns
 from .loose_clips import LooseClips
 from .names import looks_like_a_split
@@ -23,6 +24,9 @@ class VideoFolder(LooseClips):
     def prepare(self, columns: Columns) -> None:
         super().prepare(columns)
         self._by_split = self._options.has_splits or columns.misread_as_json
+        if self._by_split:
+            cause = "splits" if self._options.has_splits else "types that JSON would not keep"
+            require("parquet", f"A videofolder with {cause} has a metadata.parquet, which")
         self._tables: dict[str, Any] = {}
 
     def path_of(self, sample: Sample, artifact: str, name: str | None) -> str:

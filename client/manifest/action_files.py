@@ -17,6 +17,7 @@ from typing import Any
 from ...spec.actions import MAX_VALUES
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
+from ..installation import require
 from .encoding import open_text
 
 _MAX_FILE_BYTES = 16 << 20
@@ -129,6 +130,7 @@ def _read_text(path: Path) -> str:
 
 
 def _read_array(path: Path) -> Any:
+    require("npy", "Reading a .npy file")
     import numpy as np
 
     try:

@@ -12,6 +12,7 @@ from typing import Any
 from ...spec.actions import DOMAINS
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
+from ..installation import require
 from .action_files import with_action_files
 from .records import Record, Unreadable, Warn
 
@@ -30,6 +31,7 @@ class Episodes:
     """Each call yields the dataset's records. Their first frames stay on disk until `close`."""
 
     def __init__(self, root: Path, camera: str | None, warn: Warn) -> None:
+        require("lerobot", "Reading a LeRobot dataset")
         import pyarrow  # It is slow to import.
         import pyarrow.compute
         import pyarrow.parquet

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from ..installation import require
 from .attachments import is_media
 from .encoding import lines, open_text
 from .json_rows import read_json
@@ -75,6 +76,7 @@ def _read_file(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     if not magic:
         raise Unreadable("is empty")
     if magic == b"PK\x03\x04":
+        require("xlsx", "Reading a workbook")
         from .workbook import read_workbook  # openpyxl is slow to import.
 
         yield from read_workbook(path, reading, warn)

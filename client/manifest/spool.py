@@ -41,7 +41,7 @@ _ONLY_THE_PILOT = """
 class Spool:
     def __init__(self) -> None:
         # With no name, the database goes to disk once it outgrows its cache, and leaves no file.
-        self._db = sqlite3.connect("")
+        self._db = sqlite3.connect("", check_same_thread=False)  # AsyncClient reads in a thread.
         self._db.executescript(_SCHEMA)
 
     def add(self, place: str, row: Row) -> None:

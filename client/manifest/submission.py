@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -26,6 +25,7 @@ from ...spec.batch import (
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.review import Clip
 from ...spec.upload import inputs_of, with_inputs
+from ..cancellation import stop_if_cancelled
 from ..errors import ApiError
 from ..review import Review
 from ..session import Session
@@ -284,7 +284,7 @@ class Submission:
                 if error.status != 429:
                     raise
                 say_why(error)
-                time.sleep(1)
+                stop_if_cancelled(after=1)
 
     def _post_rows(self, name: str, rows: list[bytes], dry_run: bool, **more: Any) -> RowsTaken:
         body = _body({"defaults": self._manifest._shared, "dry_run": dry_run}, "rows", rows)

@@ -9,6 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from reelq.client.installation import EXTRAS
 from support.guardrail_models import PACKAGE
 
 ROOT = Path(__file__).parents[2]
@@ -43,6 +44,18 @@ def test_every_library_that_the_package_imports_is_declared():
     }
     # torch brings the Triton that it needs, and only mypy imports the stubs.
     assert undeclared - {"reelq", "triton"} == {"mypy_boto3_s3"}
+
+
+def test_the_client_asks_for_what_reelq_does_and_knows_its_extras():
+    whole, client = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "reelq-client")
+    )
+    extras, providers = client["optional-dependencies"], packages_distributions()
+    assert set(client["dependencies"]).union(*extras.values()) < set(whole["dependencies"])
+    assert {extra: [Requirement(line).name for line in extras[extra]] for extra in extras} == {
+        extra: [providers[module][0] for module in modules] for extra, modules in EXTRAS.items()
+    }
 
 
 def test_only_torch_differs_on_a_gpu():

@@ -1,0 +1,108 @@
+"""The forms in which a program can give its inputs, and how each reaches the server."""
+
+import io
+import os
+import shutil
+import tempfile
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NotRequired, Protocol, TypedDict, TypeVar
+
+from ..spec.controls import Preset
+from ..spec.errors import InvalidRequest
+from ..spec.jsontext import brief
+from .errors import ApiError
+from .manifest.attachments import is_upload, is_url
+
+Media = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | io.BufferedIOBase
+"""A path, an http(s) or `data:` URL, the content, or a file that is open for reading bytes."""
+
+
+class _Writable(Protocol):
+    def write(self, content: bytes, /) -> object: ...
+
+
+File = TypeVar("File", bound=_Writable)
+
+
+class Array(Protocol):
+    """NumPy's or torch's."""
+
+    def tolist(self) -> Any: ...
+
+
+class ControlFields(TypedDict, total=False):
+    input: Media | None
+    weight: float
+    preset: Preset | None
+
+
+class LoraFields(TypedDict):
+    name: str
+    scale: NotRequired[float]
+
+
+def is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
+
+
+def with_uploads(fields: dict[str, Any], upload: Callable[[Media], str]) -> dict[str, Any]:
+    """The fields, with an upload's id in place of the request's input and of each control's."""
+
+    def uploaded(owner: Mapping[str, Any], name: str) -> dict[str, Any]:
+        given = owner.get("input")
+        if given is None or (isinstance(given, str) and is_upload(given)):
+            return dict(owner)
+        is_link = isinstance(given, str) and (is_url(given) or is_data_url(given))
+        if isinstance(given, str | os.PathLike) and not (is_link or os.path.isfile(given)):  # noqa: PTH113 (never raises)
+            raise _refusal(f"{name}: {brief(str(given), 200)} is no file, URL or upload's id")
+        return {**owner, "input": upload(given)}
+
+    fields = uploaded(fields, "input")
+    if isinstance(controls := fields.get("controls"), Mapping):
+        fields["controls"] = {}
+        for hint, control in controls.items():
+            if not isinstance(control, Mapping):
+                raise _refusal(f'controls.{hint}: should be a dict, such as {{"input": FILE}}')
+            fields["controls"][hint] = uploaded(control, f"controls.{hint}.input")
+    return fields
+
+
+@contextmanager
+def opened(media: Media) -> Iterator[IO[bytes]]:
+    """The whole content, as a file that a retry can read again."""
+    if isinstance(media, bytes | bytearray | memoryview):
+        yield io.BytesIO(media)
+    elif isinstance(media, str) and is_data_url(media):
+        yield io.BytesIO(_decoded(media))
+    elif isinstance(media, str | os.PathLike):
+        with Path(media).open("rb") as file:
+            yield file
+    elif not (hasattr(media, "read") and isinstance(media.read(0), bytes)):
+        raise InvalidRequest(
+            f"A {type(media).__name__} cannot be uploaded; give a path, a URL, bytes, or a file "
+            'that was opened with "rb"'
+        )
+    else:
+        # A program that has just written the file has not always gone back to its start.
+        if hasattr(media, "seekable") and media.seekable():
+            media.seek(0)
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(media, copy)
+            copy.seek(0)
+            yield copy
+
+
+def _decoded(url: str) -> bytes:
+    try:
+        with urllib.request.DataHandler().data_open(urllib.request.Request(url)) as content:
+            return bytes(content.read())
+    except ValueError:
+        raise InvalidRequest(f"{brief(url)} is not like data:image/png;base64,...") from None
+
+
+def _refusal(message: str) -> ApiError:
+    """Programs catch this error, since it is the one that the server gives for a bad field."""
+    return ApiError(422, InvalidRequest.code, message)
