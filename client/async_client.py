@@ -99,6 +99,8 @@ class AsyncClient(_Threaded):
     jobs = _iterable(Client.jobs)
     cancel = _awaitable(Client.cancel)
     delete = _awaitable(Client.delete)
+    models = _awaitable(Client.models)
+    create_token = _awaitable(Client.create_token)
 
     async def wait(
         self, job: Job | str, *, timeout: float = math.inf, on_update: OnUpdate[Job] | None = None

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Never, Self, overload
 from urllib.parse import quote
@@ -18,8 +19,10 @@ from ..spec.actions import ActionMode, Actions, ViewPoint
 from ..spec.controls import Hint
 from ..spec.errors import InvalidRequest
 from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
+from ..spec.models import Model, Models
 from ..spec.request import JobRequest, Priority, Prompt, Schedule, Speedup
 from ..spec.sizes import AspectRatio
+from ..spec.tokens import Token
 from ..spec.upload import Upload
 from .batches import Batches
 from .errors import ApiError, JobFailed
@@ -100,6 +103,7 @@ class Client:
         model: str | None = None,
         pool: str | None = None,
         priority: Priority | None = None,
+        expires_after: float | None = None,
         webhook_url: str | None = None,
         metadata: dict[str, Any] | None = None,
         idempotency_key: str | None = None,
@@ -115,8 +119,7 @@ class Client:
         your program again.
         """
         keywords = locals().copy()
-        named = (name for name in JobRequest.model_fields if keywords.get(name) is not None)
-        request = {name: keywords[name] for name in named} | fields
+        request = _given({name: keywords.get(name) for name in JobRequest.model_fields}) | fields
         headers = {
             "Content-Type": "application/json",
             "Idempotency-Key": quote(idempotency_key or secrets.token_urlsafe(16), safe=":/@+="),
@@ -200,11 +203,18 @@ class Client:
         pool: str | None = None,
         priority: Priority | None = None,
         batch: str | None = None,
+        error_code: str | None = None,
+        created_after: datetime | None = None,
+        created_before: datetime | None = None,
     ) -> Iterator[Job]:
-        """Your jobs, newest first, fetched a page at a time."""
+        """Your jobs, newest first, fetched a page at a time. A time without a zone is local."""
         query = {"status": status, "pool": pool, "priority": priority, "batch": batch, "limit": 100}
-        given = {name: value for name, value in query.items() if value is not None}
-        return self._session.pages(JobPage, "/jobs", given)
+        query |= {
+            "error_code": error_code,
+            "created_after": _with_zone(created_after),
+            "created_before": _with_zone(created_before),
+        }
+        return self._session.pages(JobPage, "/jobs", _given(query))
 
     def cancel(self, job: Job | str) -> Job:
         """Stops a job that is queued or running."""
@@ -219,6 +229,31 @@ class Client:
         except ApiError as error:
             if error.status != 404:
                 raise
+
+    def models(self) -> list[Model]:
+        """Each pool's model, with its defaults, modes, adapters and limits."""
+        return self._session.ask(Models, "GET", "/models").data
+
+    def create_token(
+        self,
+        job: Job | str | None = None,
+        *,
+        max_jobs: int | None = None,
+        max_gpu_seconds: float | None = None,
+        expires_in: float | None = None,
+    ) -> Token:
+        """Makes a short-lived secret that a browser can send in place of your key.
+
+        It is good for one `job`, or for submitting `max_jobs` that cost at most `max_gpu_seconds`
+        together.
+        """
+        body = {
+            "job_id": job.id if isinstance(job, Job) else job,
+            "max_jobs": max_jobs,
+            "max_gpu_seconds": max_gpu_seconds,
+            "expires_in": expires_in,
+        }
+        return self._session.ask(Token, "POST", "/tokens", json=_given(body))
 
     def close(self) -> None:
         self._session.close()
@@ -246,6 +281,14 @@ class Client:
         if job.status != "succeeded":
             raise JobFailed(job)
         return job
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _with_zone(moment: datetime | None) -> str | None:
+    return None if moment is None else moment.astimezone(moment.tzinfo).isoformat()
 
 
 def _path(job: Job | str) -> str:

@@ -44,7 +44,11 @@ class LoraFields(TypedDict):
     scale: NotRequired[float]
 
 
-def is_data_url(text: str) -> bool:
+def is_link(given: object) -> bool:
+    return isinstance(given, str) and (is_url(given) or _is_data_url(given))
+
+
+def _is_data_url(text: str) -> bool:
     return text[:5].lower() == "data:"
 
 
@@ -55,8 +59,8 @@ def with_uploads(fields: dict[str, Any], upload: Callable[[Media], str]) -> dict
         given = owner.get("input")
         if given is None or (isinstance(given, str) and is_upload(given)):
             return dict(owner)
-        is_link = isinstance(given, str) and (is_url(given) or is_data_url(given))
-        if isinstance(given, str | os.PathLike) and not (is_link or os.path.isfile(given)):  # noqa: PTH113 (never raises)
+        is_path = isinstance(given, str | os.PathLike) and not is_link(given)
+        if is_path and not os.path.isfile(given):  # noqa: PTH113 (never raises)
             raise _refusal(f"{name}: {brief(str(given), 200)} is no file, URL or upload's id")
         return {**owner, "input": upload(given)}
 
@@ -75,7 +79,7 @@ def opened(media: Media) -> Iterator[IO[bytes]]:
     """The whole content, as a file that a retry can read again."""
     if isinstance(media, bytes | bytearray | memoryview):
         yield io.BytesIO(media)
-    elif isinstance(media, str) and is_data_url(media):
+    elif isinstance(media, str) and _is_data_url(media):
         yield io.BytesIO(_decoded(media))
     elif isinstance(media, str | os.PathLike):
         with Path(media).open("rb") as file:

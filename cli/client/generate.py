@@ -16,9 +16,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ...client import Client
 from ...client.client import DEFAULT_URL
+from ...client.inputs import is_link
 from ...client.installation import needing_the_server
 from ...client.manifest.action_files import with_action_files
-from ...client.manifest.attachments import is_upload, is_url, with_stand_ins
+from ...client.manifest.attachments import is_upload, with_stand_ins
 from ...client.remake import Original
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import Job, flag_of
@@ -136,7 +137,8 @@ def _files_to_upload(fields: dict[str, Any]) -> dict[str, str]:
     """The paths and URLs among the request's inputs, by the name of each input."""
     files = {name: given for name, given in inputs_of(fields).items() if not is_upload(given)}
     for name, given in files.items():
-        if not is_url(given) and not (os.path.isfile(given) and os.access(given, os.R_OK)):  # noqa: PTH113
+        is_file = os.path.isfile(given) and os.access(given, os.R_OK)  # noqa: PTH113
+        if not (is_file or is_link(given)):
             flag = "--input" if name == "input" else "--control"
             raise InvalidRequest(f"{flag}: {given} is neither a readable file nor an upload's id")
     return files

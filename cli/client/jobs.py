@@ -3,8 +3,9 @@
 import itertools
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,12 +33,28 @@ app = typer.Typer(help="List, follow, cancel, download and delete jobs.")
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 
 
+def _parse_time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text} is not like 2026-03-01 or 2026-03-01T14:30Z") from None
+
+
+def _time(text: str) -> Any:
+    return typer.Option(
+        parser=_parse_time, metavar="TIME", help=f"{text} Without a zone it is local."
+    )
+
+
 def list_jobs(
     context: typer.Context,
     status: Annotated[Status | None, typer.Option(help="Only jobs in this state.")] = None,
     pool: Annotated[str | None, typer.Option(help="Only jobs of this pool.")] = None,
     priority: Annotated[Priority | None, typer.Option(help="Only jobs of this priority.")] = None,
     batch: Annotated[str | None, typer.Option(help="Only jobs of this batch.")] = None,
+    error_code: Annotated[str | None, typer.Option(help="Only jobs with this error.")] = None,
+    created_after: Annotated[datetime | None, _time("Only jobs after this time.")] = None,
+    created_before: Annotated[datetime | None, _time("Only jobs before this time.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**6, help="The most jobs to show.")] = 20,
     url: Url = None,
     api_key: ApiKey = None,
@@ -47,7 +64,15 @@ def list_jobs(
     if has_subcommand(context):
         return
     with reporting(as_json), Client(url, api_key) as client:
-        found = client.jobs(status=status, pool=pool, priority=priority, batch=batch)
+        found = client.jobs(
+            status=status,
+            pool=pool,
+            priority=priority,
+            batch=batch,
+            error_code=error_code,
+            created_after=created_after,
+            created_before=created_before,
+        )
         jobs = list(itertools.islice(found, limit))
     if as_json:
         return print_json(jobs)
@@ -137,7 +162,7 @@ def delete(job_id: JobId, url: Url = None, api_key: ApiKey = None, as_json: AsJs
 def _state(job: Job) -> str:
     if job.status == "running":
         return f"running {job.progress.step}/{job.progress.steps}"
-    return job.status
+    return "paused" if job.paused else job.status
 
 
 def _prompt(job: Job) -> str:
@@ -174,5 +199,6 @@ def _print_job(job: Job, as_json: bool, attempts: Sequence[Attempt] = ()) -> Non
         *(("warning", warning) for warning in job.warnings),
         ("error", job.error and f"{job.error.code}: {job.error.message}"),
         ("url", job.output and job.output.url),
+        ("poster", job.output and job.output.poster_url),
     ]
     print_table(row for row in rows if row[1] is not None)

@@ -38,7 +38,8 @@ def stand_in(input: str) -> str:
     if is_upload(input):
         return input
     name = re.split("[?#]", input)[0] if is_url(input) else input
-    return f"{'video' if name.lower().endswith(_VIDEOS) else 'image'}_{NOT_UPLOADED}"
+    is_video = name.lower().endswith(_VIDEOS) or name.startswith("data:video/")
+    return f"{'video' if is_video else 'image'}_{NOT_UPLOADED}"
 
 
 def with_stand_ins(request: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,34 @@
+"""`reelq models` shows what each pool's model can do."""
+
+from ...client import Client
+from ...spec.models import Model
+from ..flags.request import as_flags
+from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting
+
+
+def models(url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Show each pool's model, with its modes, adapters, defaults and limits."""
+    with reporting(as_json), Client(url, api_key) as client:
+        found = client.models()
+    if as_json:
+        return print_json(found)
+    if not found:
+        note("No pool has had a worker yet.")
+    for number, model in enumerate(found):
+        if number:
+            print()
+        print_table(row for row in _rows(model) if row[1] != "")
+
+
+def _rows(model: Model) -> list[tuple[str, object]]:
+    defaults = {name: value for name, value in model.defaults.items() if value is not None}
+    return [
+        ("pool", model.pool),
+        ("model", model.model),
+        ("ready replicas", model.replicas),
+        ("modes", ", ".join(model.modes)),
+        ("adapters", ", ".join(model.adapters)),
+        ("domains", ", ".join(model.domains)),
+        ("defaults", as_flags(defaults)),
+        *((name.replace("_", " "), f"{limit:,}") for name, limit in model.limits),
+    ]
