@@ -32,6 +32,12 @@ class Access:
                 "one with `reelq keys create` or set REELQ_ADMIN_KEY; on a network that you "
                 "trust, pass --no-auth"
             )
+        self.origins = settings.cors_origins.split()
+        if "*" in self.origins and not self.keyring.is_required():
+            raise CannotServe(
+                "REELQ_CORS_ORIGINS is *, and this server has no keys, so any web page could use "
+                "it. List your origins, or make a key with `reelq keys create`"
+            )
         self._public = urlsplit(settings.public_url or "")
         self._names = {host.lower(), socket.gethostname().lower(), self._public.hostname} - {None}
         self._guard = AddressGuard().allowing(settings.webhook_allow.replace(",", " ").split())
@@ -49,7 +55,9 @@ class Access:
         if host and not self._is_own(host):
             return f"Host {brief(host)}"
         own = (host or "", self._public.netloc)
-        if origin is not None and origin.partition("://")[2].lower() not in filter(None, own):
+        if origin is None or origin in self.origins:
+            return None
+        if origin.partition("://")[2].lower() not in filter(None, own):
             return f"Origin {brief(origin)}"
         return None
 
@@ -87,5 +95,6 @@ class OwnSiteOnly:
         if not await run_in_threadpool(keyring.is_required):
             raise Forbidden(
                 f"{header} is foreign to this server, which has no keys. Make a key with "
-                "`reelq keys create`, or set REELQ_PUBLIC_URL to the address that you use"
+                "`reelq keys create`, set REELQ_PUBLIC_URL to the address that you use, or "
+                "add your page's origin to REELQ_CORS_ORIGINS"
             )

@@ -3,6 +3,7 @@
 from functools import partial
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 from .. import __version__
@@ -11,7 +12,21 @@ from ..jobs.errors import Forbidden, Unavailable
 from ..jobs.service import JobService
 from ..jobs.webhooks.sender import Sender
 from ..spec.errors import InvalidRequest
-from . import admin, batches, dashboard, jobs, keys, metrics, public, uploads, v1, webhooks
+from . import (
+    admin,
+    batches,
+    dashboard,
+    events,
+    jobs,
+    keys,
+    metrics,
+    models,
+    public,
+    tokens,
+    uploads,
+    v1,
+    webhooks,
+)
 from .access import Access, OwnSiteOnly
 from .admission import Admission
 from .capacity import Capacity
@@ -21,7 +36,7 @@ from .read_only import HideWebhookUrls
 
 _DESCRIPTION = """\
 Generates video with NVIDIA Cosmos 3. Submit with `POST /jobs`, wait with
-`GET /jobs/{job_id}?wait=60` or a webhook, then fetch the job's `output.url`.
+`GET /jobs/{job_id}?wait=60`, its event stream or a webhook, then fetch the job's `output.url`.
 
 Every error is `{"error": {"code", "message"}}`. Times are RFC 3339, in UTC.
 """
@@ -47,18 +62,31 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service, app.state.access, app.state.capacity = service, access, capacity
+    app.state.streams = events.Streams()
     app.add_middleware(HideWebhookUrls)
     app.add_middleware(OwnSiteOnly, access)
     app.add_middleware(Admission, capacity)
+    if access.origins:  # It is outermost, so that a page can read the others' refusals too.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+            allow_private_network=True,
+        )
     handle_errors(app)
 
     of_any_route = documented(Unauthorized, Forbidden, InvalidRequest, Unavailable)
     for router in (
         jobs.router,
+        events.router,
+        models.router,
         uploads.router,
         batches.router,
         webhooks.router,
         keys.router,
+        tokens.router,
         admin.router,
         metrics.router,
     ):

@@ -1,6 +1,8 @@
-"""Fetches a file from a caller's URL, under the guard that keeps private addresses out."""
+"""Reads the file behind a caller's URL. A guard keeps private addresses out."""
 
 import asyncio
+import base64
+import binascii
 import ssl
 from dataclasses import dataclass
 from typing import IO
@@ -13,6 +15,7 @@ from ..jobs.auth.address_guard import GuardedTransport
 from ..spec.errors import InvalidRequest
 from .capacity import slot_of
 from .dependencies import access_of
+from .forms import unquote
 from .wire import TooLarge
 
 _FETCH_SECONDS = 120
@@ -27,6 +30,21 @@ class Copy:
         if self.file.tell() + len(chunk) > self.limit:
             raise TooLarge(f"The file is over the limit of {self.limit:,} bytes; use a smaller one")
         self.file.write(chunk)
+
+
+def scheme_of(text: str) -> str | None:
+    """`http`, `https` or `data`, or None if the text is no such URL."""
+    scheme, colon, _ = text[:6].lower().partition(":")
+    return scheme if colon and scheme in ("http", "https", "data") else None
+
+
+def decode_data_url(url: bytes, copy: Copy) -> None:
+    header, _, text = url.partition(b",")
+    try:
+        data = unquote(text)
+        copy.write(base64.b64decode(data) if header.lower().endswith(b";base64") else data)
+    except binascii.Error as error:
+        raise InvalidRequest(f"The data: URL is not base64 ({error})") from None
 
 
 async def fetch(url: str, http: Request, copy: Copy) -> None:

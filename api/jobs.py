@@ -1,30 +1,31 @@
 """The routes that submit, follow, fetch and remove jobs."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
+from pydantic import AwareDatetime, Field
 
 from ..jobs import history
 from ..jobs.errors import Conflict, NotFound, QueueFull
 from ..spec.admin import Attempts
 from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
-from ..spec.jsontext import load_json
-from ..spec.request import MAX_BODY_BYTES, JobRequest, Priority, parse_request
+from ..spec.request import JobRequest, Priority
 from .capacity import in_turn, slot_of
-from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
-from .errors import documented
-from .wire import (
-    BINARY,
-    Name,
-    PageQuery,
-    Stalled,
-    TooLarge,
-    json_response,
-    read_body,
-    while_connected,
+from .dependencies import (
+    LARGE_PAGES,
+    Caller,
+    IdempotencyKey,
+    JobReader,
+    KeyOrToken,
+    Service,
+    tenant_filter,
 )
+from .errors import documented
+from .submission import submit
+from .wire import BINARY, Name, PageQuery, Stalled, TooLarge, json_response, while_connected
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 
@@ -43,12 +44,22 @@ _VIDEO: dict[int | str, dict[str, Any]] = {
 }
 
 
+_Time = Annotated[
+    AwareDatetime, Field(ge=datetime(1970, 1, 1, tzinfo=UTC), le=datetime(9000, 1, 1, tzinfo=UTC))
+]
+
+
 class JobQuery(PageQuery):
     status: Status | None = None
     pool: Name | None = None
     priority: Priority | None = None
     batch: Name | None = None
     """List only this batch's jobs, superseded ones included."""
+    error_code: Name | None = None
+    """List only the jobs that failed with this code."""
+    created_after: _Time | None = None
+    """List only the jobs that were submitted at this time or later, such as 2026-01-31T00:00Z."""
+    created_before: _Time | None = None
     tenant: Name | None = None
     """With an admin key, list only this tenant's jobs. The default is all tenants."""
 
@@ -62,32 +73,10 @@ class JobQuery(PageQuery):
     openapi_extra=_REQUEST_BODY,
 )
 async def submit_job(
-    http: Request,
-    caller: Caller,
-    service: Service,
-    idempotency_key: Annotated[
-        str | None,
-        Header(
-            alias="Idempotency-Key",
-            min_length=1,
-            max_length=255,
-            description="Repeating a call with this key returns the first call's job. "
-            "The same key with another body gets a 409.",
-        ),
-    ] = None,
+    http: Request, caller: KeyOrToken, service: Service, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Queue one clip. Fields that are left out take the model's defaults."""
-    body = await read_body(http, MAX_BODY_BYTES)
-
-    def submit() -> Job:
-        request = parse_request(load_json(body))
-        if request.webhook_url:
-            access_of(http).guard().check(request.webhook_url, "webhook_url")
-        return service.submit(
-            request, caller.tenant, idempotency_key=idempotency_key, base_url=str(http.base_url)
-        )
-
-    job = await in_turn(http, submit)
+    job = await submit(http, caller, service, idempotency_key)
     response = json_response(job, 202)
     response.headers["Location"] = f"/jobs/{job.id}"
     return response
@@ -107,7 +96,7 @@ def list_jobs(
 async def get_job(
     job_id: str,
     http: Request,
-    caller: Caller,
+    caller: JobReader,
     service: Service,
     wait: Annotated[
         float,
@@ -130,7 +119,7 @@ async def get_job(
 @router.get(
     "/{job_id}/video", response_class=Response, responses=_VIDEO | documented(NotFound, Conflict)
 )
-def get_video(job_id: str, caller: Caller, service: Service) -> Response:
+def get_video(job_id: str, caller: JobReader, service: Service) -> Response:
     """Download the clip of a job that has succeeded. The answer may be a redirect."""
     return get_artifact(job_id, VIDEO, caller, service)
 
@@ -141,7 +130,7 @@ def get_video(job_id: str, caller: Caller, service: Service) -> Response:
     response_class=Response,
     responses=_VIDEO | documented(NotFound, Conflict),
 )
-def get_artifact(job_id: str, name: str, caller: Caller, service: Service) -> Response:
+def get_artifact(job_id: str, name: str, caller: JobReader, service: Service) -> Response:
     """Download one of the job's `artifacts`, such as `video`. The answer may be a redirect."""
     if name == ACTIONS:  # It is small, and a page's script could not follow a redirect to S3.
         return json_response(service.actions(job_id, caller.scope))
@@ -159,7 +148,7 @@ def get_attempts(job_id: str, caller: Caller, service: Service) -> Attempts:
 
 
 @router.post("/{job_id}/cancel", response_model=Job, responses=documented(NotFound, Conflict))
-def cancel_job(job_id: str, http: Request, caller: Caller, service: Service) -> Response:
+def cancel_job(job_id: str, http: Request, caller: JobReader, service: Service) -> Response:
     """Stop a queued or running job. One that has already succeeded or failed gets a 409."""
     return json_response(service.cancel(job_id, caller.scope, base_url=str(http.base_url)))
 

@@ -1,4 +1,4 @@
-"""What a read-only key may not do or see."""
+"""What a read-only key may not do, and what neither it nor a token may see."""
 
 import re
 
@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..jobs.errors import Forbidden
 
-_FLAG = "reelq.read_only"
+_FLAG = "reelq.hide_webhook_urls"
 _TEXT = rb'"(?:[^"\\]|\\.)*"'
 _IN_REQUESTS = re.compile(rb'("webhook_url":)' + _TEXT)
 _IN_DELIVERIES = re.compile(rb'("url":)' + _TEXT)
@@ -18,11 +18,21 @@ def restrict(request: HTTPConnection) -> None:
     """Call this for each request that comes with a read-only key."""
     if request.scope.get("method") not in ("GET", "HEAD"):  # A websocket has none, and makes jobs.
         raise Forbidden("This key is read-only; use one that was made without --read-only")
+    hide_webhook_urls(request)
+
+
+def hide_webhook_urls(request: HTTPConnection) -> None:
     request.scope[_FLAG] = True
 
 
+def as_shown(scope: Scope, document: bytes) -> bytes:
+    """The JSON as this request's caller may see it."""
+    pattern = _IN_DELIVERIES if "/webhooks/" in scope["path"] else _IN_REQUESTS
+    return pattern.sub(rb'\1"(hidden)"', document) if _FLAG in scope else document
+
+
 class HideWebhookUrls:
-    """Middleware that hides webhook URLs from read-only keys, since a URL often holds a token."""
+    """Middleware that hides webhook URLs from those callers, since a URL often holds a secret."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -34,8 +44,7 @@ class HideWebhookUrls:
             if _FLAG in scope and _starts_document(message):
                 return held.append(message)
             if held:
-                pattern = _IN_DELIVERIES if "/webhooks/" in scope["path"] else _IN_REQUESTS
-                message["body"] = pattern.sub(rb'\1"(hidden)"', message["body"])
+                message["body"] = as_shown(scope, message["body"])
                 MutableHeaders(scope=held[0])["content-length"] = str(len(message["body"]))
                 await send(held.pop())
             await send(message)

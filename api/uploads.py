@@ -1,6 +1,8 @@
 """The routes that receive and return the images and videos that jobs start from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, BinaryIO
 
 import anyio
@@ -8,17 +10,18 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 from starlette.datastructures import UploadFile
 
+from ..jobs.auth import tokens
 from ..jobs.auth.keys import Identity
-from ..jobs.errors import NotFound
+from ..jobs.errors import Forbidden, NotFound
 from ..jobs.service import JobService
 from ..jobs.storage import uploads
 from ..media.inputs import BadInput, probe
 from ..spec.errors import InvalidRequest
 from ..spec.upload import Source, Upload
 from .capacity import slot_of
-from .dependencies import Caller, Service
+from .dependencies import Caller, KeyOrToken, Service
 from .errors import documented
-from .fetching import Copy, fetch
+from .fetching import Copy, decode_data_url, fetch, scheme_of
 from .forms import form_body, read_form, temporary_file
 from .wire import BINARY, Stalled, TooLarge, json_response
 
@@ -40,20 +43,17 @@ _FILE: dict[int | str, dict[str, Any]] = {
     responses=documented(Stalled, TooLarge),
     openapi_extra=form_body({"file": BINARY, "url": _URL}),
 )
-async def upload_file(http: Request, caller: Caller, service: Service) -> Response:
+async def upload_file(http: Request, caller: KeyOrToken, service: Service) -> Response:
     """Store an image or video for a request's `input`. The same file always gets the same id."""
-
-    async def store(file: BinaryIO) -> Response:
-        return json_response(await in_decoding_turn(http, lambda: take_in(service, caller, file)))
-
+    if caller.token:
+        caller.token.require_submitting()
     async with read_form(http, service.settings.max_upload_bytes) as form:
         match form.getlist("file"), form.getlist("url"):
             case [UploadFile() as sent], []:
-                return await store(sent.file)
-            case [], [str(url)] if url.lower().startswith(("http://", "https://")):
-                with temporary_file() as file:
-                    await fetch(url, http, Copy(file, service.settings.max_upload_bytes))
-                    return await store(file)
+                store = partial(take_in, service, caller, sent.file)
+                return json_response(await in_decoding_turn(http, store))
+            case [], [str(url)] if scheme_of(url) in ("http", "https"):
+                return json_response(await take_url(http, service, caller, url))
     raise InvalidRequest(
         "file: send one file in this field, as in curl -F file=@start.jpg, or else one http(s) URL "
         "in the field url"
@@ -68,6 +68,35 @@ def download_upload(upload_id: str, caller: Caller, service: Service) -> Respons
         return RedirectResponse(file, headers={"Cache-Control": "no-store"})
     named = {"Content-Disposition": f'attachment; filename="{upload_id}"'}
     return FileResponse(file, media_type="application/octet-stream", headers=AS_ATTACHMENT | named)
+
+
+async def take_url(http: Request, service: JobService, caller: Identity, url: str) -> Upload:
+    """Store the file behind an http(s) or `data:` URL."""
+    is_data = scheme_of(url) == "data"
+    if caller.token and not is_data:
+        raise Forbidden("A token cannot have a URL fetched; upload the file, or send a data: URL")
+    with temporary_file() as file:
+        copy = Copy(file, service.settings.max_upload_bytes)
+        if not is_data:
+            await fetch(url, http, copy)
+
+        def store() -> Upload:
+            if is_data:
+                decode_data_url(url.encode(), copy)
+            file.flush()
+            return take_in(service, caller, file)
+
+        return await in_decoding_turn(http, store)
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Start the message of a file's refusal with the field that named the file."""
+    try:
+        yield
+    except (InvalidRequest, TooLarge) as error:
+        cause = error.message.removeprefix("input: ").removeprefix(f"{field}: ")
+        raise type(error)(f"{field}: {cause}") from None
 
 
 async def in_decoding_turn(http: Request, work: Callable[[], Upload]) -> Upload:
@@ -86,6 +115,8 @@ def take_in(service: JobService, caller: Identity, file: BinaryIO) -> Upload:
         raise BadInput("The file is empty")
     if known := uploads.find(service.db, service.store, content):
         return known
+    if caller.token:
+        tokens.spend_on_upload(service.db, caller.token.id)
     found = probe(file)
     source = Source(found.width, found.height, found.num_frames, found.fps)
     return uploads.add(service.db, service.store, content, found.kind, source)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Request, Response
@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from ..spec.errors import ReelqError
 from ..spec.jsontext import load_json
+from ..spec.request import MAX_BODY_BYTES
 from .capacity import in_turn, slot_of
 
 T = TypeVar("T")
@@ -45,10 +46,16 @@ class PageQuery(BaseModel):
     """The `next_cursor` of the previous page."""
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    slot, chunks, memory = slot_of(request), [], 0
+async def read_body(
+    request: Request, limit: int, check_start: Callable[[bytes], None] | None = None
+) -> bytes:
+    """`check_start` may refuse a long body early, once it is longer than a plain request."""
+    slot, chunks, size, memory = slot_of(request), [], 0, 0
     async for chunk in stream_body(request, limit):
         chunks.append(chunk)
+        if check_start and size <= MAX_BODY_BYTES < size + len(chunk):
+            await in_turn(request, check_start, b"".join(chunks))
+        size += len(chunk)
         slot.hold(slot.capacity.memory, memory := memory + memory_for(chunk))
     return b"".join(chunks)
 

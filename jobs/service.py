@@ -5,12 +5,14 @@ import builtins
 import io
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 from ..spec.actions import Actions
 from ..spec.errors import CannotServe
 from ..spec.job import ACTIONS, UNFINISHED, VIDEO, Job, JobPage, Pool, Status, Tenant
 from ..spec.jsontext import brief
+from ..spec.models import Models, describe
 from ..spec.request import JobRequest, Priority
 from .db import schema
 from .db.database import open_database
@@ -21,7 +23,7 @@ from .fleet import pools, replicas
 from .fleet.wakeups import Announcer
 from .queue import hang_ups, transitions, upsampling, views
 from .queue.eta import EtaEstimator
-from .queue.intake import Intake
+from .queue.intake import Intake, TokenCharge
 from .queue.long_polls import Waiters
 from .settings import Settings
 from .storage import marker, uploads
@@ -66,6 +68,7 @@ class JobService:
         warnings: Sequence[str] = (),
         while_awaited: bool = False,
         observed: bool = False,
+        charge: TokenCharge | None = None,
     ) -> Job:
         """Queue a job. With `while_awaited`, it is cancelled unless `attend` keeps it alive.
 
@@ -73,7 +76,9 @@ class JobService:
         """
         upsampling.require_endpoint(self.settings, [dict(request)])
         lease = self.settings.lease_seconds if while_awaited else None
-        job = self._intake.accept(request, tenant, idempotency_key, warnings, lease, observed)
+        job = self._intake.accept(
+            request, tenant, idempotency_key, warnings, lease, observed, charge
+        )
         if job.status == "queued":
             self.announcer.announce(job.pool)
         return self.show(job, base_url)
@@ -111,12 +116,25 @@ class JobService:
         pool: str | None = None,
         priority: Priority | None = None,
         batch: str | None = None,
+        error_code: str | None = None,
+        created_after: datetime | None = None,
+        created_before: datetime | None = None,
         limit: int = 20,
         cursor: str | None = None,
         base_url: str | None = None,
     ) -> JobPage:
         rows, next_cursor = views.page(
-            self.db, status, limit, cursor, tenant=tenant, pool=pool, priority=priority, batch=batch
+            self.db,
+            status or ("failed" if error_code else None),
+            limit,
+            cursor,
+            tenant=tenant,
+            pool=pool,
+            priority=priority,
+            batch=batch,
+            error_code=error_code,
+            created_after=created_after,
+            created_before=created_before,
         )
         return JobPage(data=[self.show(row, base_url) for row in rows], next_cursor=next_cursor)
 
@@ -205,6 +223,13 @@ class JobService:
 
     def pools(self) -> builtins.list[Pool]:
         return pools.describe(self.db)
+
+    def models(self) -> Models:
+        limit, found = self.settings.max_upload_bytes, []
+        for pool in self.pools():
+            if card := self.router.route(None, pool.name)[1]:
+                found.append(describe(pool.name, card, pool.replicas, limit))
+        return Models(data=found)
 
     def show(self, job: JobRecord, base_url: str | None) -> Job:
         return views.show(job, self.texts, self.etas, self.links, base_url)

@@ -182,7 +182,8 @@ class JobRequest(BaseModel):
     max_sequence_length: Annotated[int, Field(ge=1, le=16384), _NUMBER] = 4096
     """The most tokens of a prompt. A longer prompt is cut, with a warning."""
     input: str | None = None
-    """An id from `POST /uploads`: an image that starts the clip, or a video to continue."""
+    """An image that starts the clip, or a video to continue: an id from `POST /uploads`, or an
+    http(s) or `data:` URL, which the server replaces with such an id."""
     condition_frame_indexes_vision: (
         Annotated[tuple[LatentFrame, ...], Field(min_length=1, max_length=501)] | None
     ) = None

@@ -64,9 +64,10 @@ async def run_while_connected(
     service: JobService,
     requests: Sequence[JobRequest],
     warnings: Sequence[str],
+    key: str | None,
 ) -> list[Job]:
     watch = partial(while_connected, http)
-    return await run_jobs(http, caller, service, requests, watch, warnings=warnings)
+    return await run_jobs(http, caller, service, requests, watch, key, warnings=warnings)
 
 
 async def run_jobs(
@@ -75,17 +76,22 @@ async def run_jobs(
     service: JobService,
     requests: Sequence[JobRequest],
     watch: Callable[[Awaitable[None]], Awaitable[None]],
+    key: str | None = None,
     **options: Any,
 ) -> list[Job]:
-    """Submit the jobs, and return them once all have succeeded. On any error, cancel them.
+    """Submit the jobs, and return them once all have succeeded.
 
+    On any error they are cancelled, unless the caller can come back for them with the same `key`.
     `watch` awaits its argument, and raises if the caller hangs up. `options` are for `submit`.
     """
     ids: list[str] = []
 
     def submit() -> None:
-        for request in requests:
-            job = service.submit(request, caller.tenant, while_awaited=True, **options)
+        for index, request in enumerate(requests):
+            own = f"{key}\n{index}" if key and index else key
+            job = service.submit(
+                request, caller.tenant, idempotency_key=own, while_awaited=not key, **options
+            )
             ids.append(job.id)
 
     def results() -> list[Job]:
@@ -98,12 +104,14 @@ async def run_jobs(
         jobs = await in_turn(http, results)
         for job in jobs:
             if not job.finished:
-                raise Unavailable(f"The server is stopping, so job {job.id} was cancelled")
+                fate = "repeat this call to get job {}" if key else "job {} was cancelled"
+                raise Unavailable(f"The server is stopping, so {fate.format(job.id)}")
             if failure := failure_of(job):
                 raise JobFailed(job.id, failure)
         return jobs
     except BaseException:
-        await asyncio.shield(asyncio.to_thread(_cancel, service, ids))
+        if not key:
+            await asyncio.shield(asyncio.to_thread(_cancel, service, ids))
         raise
 
 

@@ -11,15 +11,16 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 
-from ...jobs.errors import QueueFull
+from ...jobs.errors import Conflict, QueueFull
 from ...jobs.service import JobService
 from ...media.png import converted
+from ...spec.batch import seed_from
 from ...spec.errors import InvalidRequest
 from ...spec.job import Job
 from ...spec.jsontext import load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, Prompt
 from ..capacity import in_turn
-from ..dependencies import Caller, Service
+from ..dependencies import Caller, IdempotencyKey, Service
 from ..errors import documented
 from ..wire import Stalled, TooLarge, json_response, read_body
 from .calls import open_clip, run_while_connected, stage_durations, translate
@@ -76,19 +77,26 @@ _BODY = {
 @router.post(
     "/images/generations",
     response_model=Pictures,
-    responses=documented(Stalled, TooLarge, QueueFull),
+    responses=documented(Conflict, Stalled, TooLarge, QueueFull),
     openapi_extra=_BODY,
 )
-async def generate_images(http: Request, caller: Caller, service: Service) -> Response:
-    """Generate images and return them, however long that takes. Disconnecting cancels them."""
+async def generate_images(
+    http: Request, caller: Caller, service: Service, key: IdempotencyKey = None
+) -> Response:
+    """Generate images and return them, however long that takes.
+
+    Disconnecting cancels them, unless the call has an `Idempotency-Key`.
+    """
     raw = await read_body(http, MAX_BODY_BYTES)
     body = await in_turn(http, lambda: as_object("The body", load_json(raw)))
     fields = {name: value for name, value in body.items() if value is not None}
     delivery = _take_delivery(fields)
     asked = await translate(http, caller, service, fields, image=True)
     first = asked.request.with_seed()
+    if key and asked.request.seed is None:  # A repeated call has to make the very same requests.
+        first = first.model_copy(update={"seed": seed_from(key)})
     requests = [_later(first, index) for index in range(delivery.n)]
-    jobs = await run_while_connected(http, caller, service, requests, asked.warnings)
+    jobs = await run_while_connected(http, caller, service, requests, asked.warnings, key)
     response = await run_in_threadpool(_answer, service, jobs, delivery)
     response.headers["X-Request-Id"] = jobs[0].id
     return response

@@ -1,7 +1,5 @@
 """Turns the image or video that a request starts from into an upload, however it was given."""
 
-import base64
-import binascii
 import json
 import os
 import re
@@ -23,12 +21,10 @@ from ...jobs.storage import uploads
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, check_json
 from ...spec.upload import Upload
-from .. import forms
 from ..capacity import in_turn
-from ..fetching import Copy, fetch
+from ..fetching import Copy, decode_data_url, scheme_of
 from ..forms import LongText, temporary_file
-from ..uploads import in_decoding_turn, take_in
-from ..wire import TooLarge
+from ..uploads import blaming, in_decoding_turn, take_in, take_url
 from .fields import Fields, as_object
 
 REFERENCE_FIELDS = ("input_reference", "image_reference", "video_reference")
@@ -46,11 +42,8 @@ class Reference:
     """A file or long text that came with the request, a URL, a path or an upload's id."""
 
     async def upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
-        try:
+        with blaming(self.field):
             return await self._upload(http, service, caller)
-        except (InvalidRequest, TooLarge) as error:
-            cause = error.message.removeprefix("input: ").removeprefix(f"{self.field}: ")
-            raise type(error)(f"{self.field}: {cause}") from None
 
     async def _upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
         source, settings = self.source, service.settings
@@ -59,19 +52,16 @@ class Reference:
             return known
         if isinstance(source, UploadFile) and not isinstance(source, LongText):
             return await in_decoding_turn(http, partial(take_in, service, caller, source.file))
+        if isinstance(source, str) and scheme_of(source):
+            return await take_url(http, service, caller, source)
         with temporary_file() as file:
             copy = Copy(file, settings.max_upload_bytes)
-            is_remote = isinstance(source, str) and _scheme(source) in ("http", "https")
-            if is_remote:
-                await fetch(str(source), http, copy)
 
             def copy_and_take_in() -> Upload:
                 if isinstance(source, LongText):
                     with _DECODING_LONG_TEXT:
-                        _decode(_data_url_in(self.field, source), copy)
-                elif _scheme(source) == "data":
-                    _decode(source.encode(), copy)
-                elif not is_remote:
+                        decode_data_url(_data_url_in(self.field, source), copy)
+                else:
                     _read(source, settings.allowed_local_media_path, copy)
                 file.flush()
                 return take_in(service, caller, file)
@@ -127,19 +117,6 @@ def _data_url_in(name: str, field: LongText) -> bytes:
                     url: str = json.loads(text[start:end])
                     return url.encode()
     raise InvalidRequest(f"This text has {len(text):,} bytes, and is not one data: URL")
-
-
-def _scheme(url: str) -> str:
-    return url[:6].partition(":")[0].lower()
-
-
-def _decode(url: bytes, copy: Copy) -> None:
-    header, _, text = url.partition(b",")
-    try:
-        data = forms.unquote(text)
-        copy.write(base64.b64decode(data) if header.lower().endswith(b";base64") else data)
-    except binascii.Error as error:
-        raise InvalidRequest(f"The data: URL is not base64 ({error})") from None
 
 
 def _read(url: str, folder: Path | None, copy: Copy) -> None:

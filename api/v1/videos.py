@@ -12,7 +12,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
 from ...jobs.auth.keys import Identity
-from ...jobs.errors import NotFound, QueueFull
+from ...jobs.errors import Conflict, NotFound, QueueFull
 from ...jobs.queue import views
 from ...jobs.service import JobService
 from ...jobs.storage import uploads
@@ -22,7 +22,7 @@ from ...spec.job import ACTIONS, Job
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
 from ..capacity import in_turn
-from ..dependencies import LARGE_PAGES, Caller, Service
+from ..dependencies import LARGE_PAGES, Caller, IdempotencyKey, Service
 from ..errors import NoClip, documented
 from ..forms import form_body, read_form
 from ..wire import BINARY, Name, Stalled, TooLarge
@@ -53,13 +53,18 @@ _CLIP: dict[int | str, dict[str, Any]] = {
 @router.post(
     "/sync",
     response_class=Response,
-    responses=_CLIP | documented(Stalled, TooLarge, QueueFull),
+    responses=_CLIP | documented(Conflict, Stalled, TooLarge, QueueFull),
     openapi_extra=_FORM,
 )
-async def create_video_and_wait(http: Request, caller: Caller, service: Service) -> Response:
-    """Generate a clip and return the MP4, however long that takes. Disconnecting cancels it."""
+async def create_video_and_wait(
+    http: Request, caller: Caller, service: Service, key: IdempotencyKey = None
+) -> Response:
+    """Generate a clip and return the MP4, however long that takes.
+
+    Disconnecting cancels it, unless the call has an `Idempotency-Key`.
+    """
     asked = await _read(http, caller, service)
-    (job,) = await run_while_connected(http, caller, service, [asked.request], asked.warnings)
+    (job,) = await run_while_connected(http, caller, service, [asked.request], asked.warnings, key)
     assert job.provenance
     video = await in_turn(http, _show, service, job)
     response = await run_in_threadpool(_clip, service, job, video)
@@ -76,13 +81,18 @@ async def create_video_and_wait(http: Request, caller: Caller, service: Service)
     return response
 
 
-@router.post("", responses=documented(Stalled, TooLarge, QueueFull), openapi_extra=_FORM)
-async def create_video(http: Request, caller: Caller, service: Service) -> Video:
+@router.post("", responses=documented(Conflict, Stalled, TooLarge, QueueFull), openapi_extra=_FORM)
+async def create_video(
+    http: Request, caller: Caller, service: Service, key: IdempotencyKey = None
+) -> Video:
     """Queue one clip, and answer at once."""
     asked = await _read(http, caller, service)
 
     def submit() -> Video:
-        return _show(service, service.submit(asked.request, caller.tenant, warnings=asked.warnings))
+        job = service.submit(
+            asked.request, caller.tenant, idempotency_key=key, warnings=asked.warnings
+        )
+        return _show(service, job)
 
     return await in_turn(http, submit)
 

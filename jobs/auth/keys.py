@@ -1,6 +1,5 @@
 """Bearer keys, the tenants that they belong to, and those tenants' limits."""
 
-import hashlib
 import logging
 import re
 import secrets
@@ -18,6 +17,8 @@ from ...spec.keys import CreatedKey, Key, Limits, NewKey
 from ..db.database import Database, Row, now
 from ..db.tables import api_keys, tenants
 from ..errors import NotFound
+from . import tokens
+from .digests import digest_of
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,9 @@ class Identity:
     tenant: Tenant
     admin: bool
     read_only: bool = False
+    key_id: str | None = None
+    token: tokens.Grant | None = None
+    """Set if the caller has only a token of that key."""
 
     @property
     def scope(self) -> str | None:
@@ -96,7 +100,7 @@ def adopt_admin_key(db: Database, secret: str) -> None:
     )
     with db.transaction() as connection:
         db.lock(connection, "keys")
-        known = connection.execute(_BY_DIGEST, {"digest": _digest(secret)}).first()
+        known = connection.execute(_BY_DIGEST, {"digest": digest_of(secret)}).first()
         if known is None:
             connection.execute(earlier.values(revoked_at=now()))
             _insert(db, connection, secret, NewKey(admin=True, label=_FROM_SETTINGS))
@@ -112,7 +116,7 @@ def describe(db: Database) -> list[Key]:
 
 def revoke(db: Database, id_or_secret: str) -> Key:
     # The secret is accepted too, since whoever finds a leaked one does not know its id.
-    this = api_keys.c.digest == _digest(id_or_secret)
+    this = api_keys.c.digest == digest_of(id_or_secret)
     if re.fullmatch(r"key_[0-9a-f]+", id_or_secret):
         this |= api_keys.c.id == id_or_secret
     with db.connect() as connection:
@@ -149,7 +153,7 @@ class Keyring:
     def __init__(self, db: Database, admin_secret: str | None = None) -> None:
         """`admin_secret` is the key from the settings, which is stored now."""
         self._db = db
-        self._admin_digest = admin_secret and _digest(admin_secret.strip())
+        self._admin_digest = admin_secret and digest_of(admin_secret.strip())
         if admin_secret:
             adopt_admin_key(db, admin_secret)
         # This never turns false again, so restoring a keyless backup lets nobody in.
@@ -170,12 +174,16 @@ class Keyring:
 
     def recall(self, secret: str) -> Identity | None:
         """What `identify` would say, if that is known without asking the database."""
+        if tokens.is_token(secret):
+            return None
         if not self.known_to_be_required:
             return ANYONE if time.monotonic() < self._keyless_until else None
-        identity, until = self._recent.get(_digest(secret), (None, 0.0))
+        identity, until = self._recent.get(digest_of(secret), (None, 0.0))
         return identity if time.monotonic() < until else None
 
     def identify(self, secret: str) -> Identity:
+        if tokens.is_token(secret):
+            return self._identify_token(secret)
         if not self.is_required():
             return ANYONE
         if not secret:
@@ -183,7 +191,7 @@ class Keyring:
                 "This server needs a key: send `Authorization: Bearer KEY`, or set REELQ_API_KEY. "
                 "Its operator makes one with `reelq keys create`"
             )
-        digest, moment = _digest(secret), time.monotonic()
+        digest, moment = digest_of(secret), time.monotonic()
         key = self._find(digest)
         if key is None and digest == self._admin_digest:  # An older backup has been restored.
             adopt_admin_key(self._db, secret)
@@ -197,28 +205,40 @@ class Keyring:
                 f"Key {key.id} expired at {key.expires_at:%Y-%m-%d %H:%M} UTC; ask the operator "
                 "for a new one"
             )
-        tenant = Tenant(key.tenant, key.max_queued, key.max_priority, key.max_gpu_hours)
-        identity = Identity(tenant, key.admin, key.read_only)
+        identity = Identity(_tenant_of(key), key.admin, key.read_only, key.id)
         self._recent[digest] = identity, moment + _TRUST_SECONDS
         return identity
+
+    def _identify_token(self, secret: str) -> Identity:
+        if (token := tokens.find(self._db, secret)) is None:
+            raise Unauthorized("This server does not know that token; get a new one")
+        if token.expired:
+            raise Unauthorized("This token has expired; get a new one")
+        with self._db.connect() as connection:
+            key = connection.execute(_KEYS.where(api_keys.c.id == token.key_id)).first()
+        # A token from before the first key ends with that key's arrival.
+        if (key.revoked_at or key.expired) if key else self.is_required():
+            raise Unauthorized("The key that made this token is no longer valid; get a new token")
+        # An admin's token may be for another tenant's job. It submits nothing, so needs no limits.
+        tenant = _tenant_of(key) if key and not token.job_id else Tenant(token.tenant)
+        return Identity(tenant, admin=False, token=tokens.Grant(token.id, token.job_id))
 
     def _find(self, digest: str) -> Row | None:
         with self._db.connect() as connection:
             return connection.execute(_BY_DIGEST, {"digest": digest}).first()
 
 
+def _tenant_of(key: Row) -> Tenant:
+    return Tenant(key.tenant, key.max_queued, key.max_priority, key.max_gpu_hours)
+
+
 def _insert(db: Database, connection: sa.Connection, secret: str, new: NewKey) -> Row:
     tenant = {"name": new.tenant, **new.changes()}
     upsert = db.insert(tenants).values(tenant)
     connection.execute(upsert.on_conflict_do_update(index_elements=["name"], set_=tenant))
-    digest, fields = _digest(secret), new.model_dump(exclude=set(Limits.model_fields))
+    digest, fields = digest_of(secret), new.model_dump(exclude=set(Limits.model_fields))
     key = api_keys.insert().values(
         id=f"key_{secrets.token_hex(6)}", digest=digest, created_at=now()
     )
     connection.execute(key.values(fields))
     return connection.execute(_BY_DIGEST, {"digest": digest}).one()
-
-
-def _digest(secret: str) -> str:
-    # A key is 192 random bits, so a slow or salted hash would add nothing.
-    return hashlib.sha256(secret.encode("ascii", "backslashreplace")).hexdigest()

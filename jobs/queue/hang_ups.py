@@ -20,7 +20,9 @@ _AWAITED = sa.select(jobs.c.id).where(
 def renew(db: Database, job_ids: Sequence[str], seconds: float) -> Sequence[str]:
     """Keep these jobs alive for `seconds` more, and return those that have not yet ended."""
     update = jobs.update().where(jobs.c.id.in_(job_ids), jobs.c.finished_at.is_(None))
-    update = update.values(awaited_until=now(seconds))
+    # A job that outlives its caller has no such time, and gets none.
+    until = sa.case((jobs.c.awaited_until.is_not(None), now(seconds)))
+    update = update.values(awaited_until=until)
     with db.connect() as connection:
         return connection.scalars(update.returning(jobs.c.id)).all()
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,7 @@ from ...spec.prompts import needs_upsampling
 from ...spec.request import JobRequest
 from ...spec.resolve import check_without_card, resolve
 from ...spec.upload import INPUT_NAMES, Sources
+from ..auth import tokens
 from ..db.database import Database, Row, greatest, now
 from ..db.lanes import SET_ASIDE, last_place
 from ..db.tables import JobRecord, has_status, jobs, lanes
@@ -54,6 +56,13 @@ class _Count(NamedTuple):
 
 
 _COUNTS = WeakKeyDictionary[Database, dict[Tenant, _Count]]()
+
+
+class TokenCharge(NamedTuple):
+    """What a job takes from the token that it is submitted with."""
+
+    token_id: str
+    gpu_seconds: float
 
 
 class _LaneName(NamedTuple):
@@ -137,10 +146,13 @@ class Intake:
         warnings: Sequence[str] = (),
         awaited_seconds: float | None = None,
         observed: bool = False,
+        charge: TokenCharge | None = None,
     ) -> JobRecord:
         """Commit a new job, or find the one that this idempotency key has made."""
         digest = None
         if key is not None:
+            if charge:  # A token must not be able to replay, and so read, another caller's job.
+                key = f"{key}\n{charge.token_id}"
             body = to_json(request.model_dump(mode="json", exclude_defaults=True))
             digest = hashlib.sha256(body.encode()).hexdigest()
             if earlier := self._replay(tenant, key, digest):
@@ -150,6 +162,7 @@ class Intake:
             with self._db.connect() as connection:
                 require_budget(connection, tenant)
         values |= {"idempotency_key": key, "request_digest": digest}
+        values["token_id"] = charge.token_id if charge else None
         values["warnings"] = [*warnings, *(values["warnings"] or ())] or None
         values["intake_warnings"] = list(warnings) or None
         insert = self._insert
@@ -157,7 +170,7 @@ class Intake:
             insert = insert.values(awaited_until=now(awaited_seconds))
         if request.expires_after is not None:
             insert = insert.values(start_by=now(request.expires_after))
-        if job := self._insert_in_lane(insert, values, tenant):
+        if job := self._insert_in_lane(insert, values, tenant, charge):
             return JobRecord.of(job)
         if key is not None and (earlier := self._replay(tenant, key, digest)):
             return JobRecord.of(earlier)
@@ -191,38 +204,50 @@ class Intake:
         }
 
     def _insert_in_lane(
-        self, insert: sa.Insert, values: dict[str, Any], tenant: Tenant
+        self, insert: sa.Insert, values: dict[str, Any], tenant: Tenant, charge: TokenCharge | None
     ) -> Row | None:
         lane = _LaneName(*(values[name] for name in _LaneName._fields))
         if lane not in self._places:
             open_lane(self._db, *lane)
         values = values | {f"lane_{name}": value for name, value in lane._asdict().items()}
+        store = partial(self._insert_within_limits, insert, values, tenant, charge, lane)
         try:
-            job = self._insert_within_limit(insert, values, tenant, lane)
+            job = store()
         except sa.exc.IntegrityError:  # A backup from before the lane was made has been restored.
             open_lane(self._db, *lane)
-            job = self._insert_within_limit(insert, values, tenant, lane)
+            job = store()
         if job is not None:
             with self._places_lock:
                 self._places[lane] = max(self._places[lane], job.place)
         return job
 
-    def _insert_within_limit(
-        self, insert: sa.Insert, values: dict[str, Any], tenant: Tenant, lane: _LaneName
+    def _insert_within_limits(
+        self,
+        insert: sa.Insert,
+        values: dict[str, Any],
+        tenant: Tenant,
+        charge: TokenCharge | None,
+        lane: _LaneName,
     ) -> Row | None:
-        opening = self._db.connect if tenant.max_queued is None else self._db.transaction
+        opening = (
+            self._db.connect if tenant.max_queued is None and not charge else self._db.transaction
+        )
         with opening() as connection:
             if room(self._db, connection, tenant) == 0:
                 return None
-            return connection.execute(insert, values | {"least": self._next_place(lane)}).first()
+            job = connection.execute(insert, values | {"least": self._next_place(lane)}).first()
+            if job and charge:
+                tokens.spend_on_job(connection, *charge)
+            return job
 
     def _replay(self, tenant: Tenant, key: str, digest: str | None) -> Row | None:
         query = sa.select(jobs).where(jobs.c.tenant == tenant.name, jobs.c.idempotency_key == key)
         with self._db.connect() as connection:
             job = connection.execute(query).first()
         if job is not None and job.request_digest != digest:
+            sent = key.partition("\n")[0]
             raise IdempotencyConflict(
-                f"Idempotency-Key {brief(key)} made {job.id} from another request; "
+                f"Idempotency-Key {brief(sent)} made {job.id} from another request; "
                 "use a new key for a new request"
             )
         return job

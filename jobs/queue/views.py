@@ -45,15 +45,19 @@ def find(db: Database, job_id: str, tenant: str | None) -> JobRecord:
             job = connection.execute(_ONE, {"id": job_id}).first()
         if job is not None and tenant in (None, job.tenant):
             return JobRecord.of(job)
-    raise NotFound(f"There is no job {brief(job_id)}; GET /jobs lists yours")
+    raise no_job(job_id)
+
+
+def no_job(job_id: str) -> NotFound:
+    return NotFound(f"There is no job {brief(job_id)}; GET /jobs lists yours")
 
 
 def page(
-    db: Database, status: Status | None, limit: int, cursor: str | None, **equal: str | None
+    db: Database, status: Status | None, limit: int, cursor: str | None, **filters: object
 ) -> tuple[list[JobRecord], str | None]:
-    """Jobs, newest first, whose columns have the values given, and the cursor that follows."""
-    values: dict[str, Any] = {name: value for name, value in equal.items() if value is not None}
-    if any("\0" in value for value in values.values()):
+    """Jobs, newest first, that pass the filters which are not None, and the cursor that follows."""
+    values: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
+    if any("\0" in str(value) for value in values.values()):
         return [], None
     shape = db.is_sqlite, status, tuple(values), cursor is not None, False
     if cursor is not None:
@@ -119,15 +123,20 @@ def _page_query(
         )
     ).subquery()
     age = order(each.c.created_at)
-    if filters:
+    of_job = {
+        "error_code": each.c.error_code == sa.bindparam("error_code"),
+        "created_after": each.c.created_at >= sa.bindparam("created_after", type_=Moment),
+        "created_before": each.c.created_at < sa.bindparam("created_before", type_=Moment),
+    }
+    if of_group := [name for name in filters if name not in of_job]:
         groups = _BATCHES if "batch" in filters else _SHARES
-        matching = (groups.c[name] == sa.bindparam(name) for name in filters)
+        matching = (groups.c[name] == sa.bindparam(name) for name in of_group)
         both = sa.select(groups, ranges).join_from(groups, ranges, sa.true())
         ranges = both.where(*matching).subquery()
         # Only the index by tenant has this order, so the planner cannot choose another.
         age = age.nulls_first() if oldest_first else age.nulls_last()
     equal = (each.c[column.name] == column for column in ranges.c if column.name in each.c)
-    first = sa.select(each).where(*equal)
+    first = sa.select(each).where(*equal, *(of_job[name] for name in filters if name in of_job))
     if "batch" in filters:  # No index leads to a batch's jobs, but its lifetime narrows the range.
         first = first.where(each.c.created_at.between(ranges.c.since, ranges.c.until))
     if after:

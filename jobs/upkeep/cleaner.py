@@ -1,7 +1,8 @@
-"""Removes what is no longer wanted: expired jobs, unused uploads and texts, and their files."""
+"""Removes expired jobs and tokens, unused uploads and texts, and their files."""
 
 from functools import partial
 
+from ..auth import tokens
 from ..batches.control import sweep_cancelled
 from ..db import texts
 from ..db.database import Database
@@ -21,5 +22,5 @@ def _clean(settings: Settings, db: Database, store: Store) -> int:
     sweep_cancelled(db)
     days = settings.retention_days
     removed = retention.retire(db, days * 86400) if days else 0
-    removed += uploads.expire(db, settings.upload_hours * 3600)
+    removed += uploads.expire(db, settings.upload_hours * 3600) + tokens.forget_expired(db)
     return removed + texts.forget_unused(db) + garbage.sweep(db, store)

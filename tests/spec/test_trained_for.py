@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from reelq.engine.checkpoint.source import describe, fetch
+from reelq.spec import models
 from reelq.spec.errors import InvalidRequest
 from reelq.spec.presets import PUBLISHED_MODELS
 from reelq.spec.request import parse_request
@@ -81,3 +82,9 @@ def test_edge_warns_outside_its_published_range(fields, warned_of):
     edge, nano = (PUBLISHED_MODELS[f"nvidia/Cosmos3-{name}"] for name in ("Edge", "Nano"))
     assert [each.partition(",")[0] for each in recipe(edge, **fields).warnings] == warned_of
     assert recipe(nano, **fields).warnings == ()
+
+
+def test_a_model_for_one_task_is_described_with_only_that_and_its_fixed_steps(card_of):
+    model = models.describe("pool", card_of("Cosmos3-Super-Text2Image-4Step"), 1, 1)
+    assert (model.modes, model.domains) == (["text_to_image"], [])
+    assert model.image_defaults["num_inference_steps"] == 2

@@ -1,11 +1,16 @@
 """A job of /v1/videos/sync lasts as long as its caller. No worker runs, so it never ends alone."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 
-from reelq.jobs.queue import hang_ups
+from reelq.jobs.queue import hang_ups, transitions
+from reelq.spec.job import Tenant
+from reelq.spec.request import JobRequest
+from reelq.spec.resolve import resolve
 from support.api import answer_on, send_by_hand, serving
+from support.queues import TINY, result_at
 from support.servers import free_port
 from support.service import until
 
@@ -13,10 +18,10 @@ LEASE = 3
 
 
 @contextlib.contextmanager
-def waiting(http, site):
+def waiting(http, site, *headers):
     """The socket of a call that has been queued, and its job's id."""
     form = "Content-Type: application/x-www-form-urlencoded", "Content-Length: 8"
-    with send_by_hand(http, "POST /v1/videos/sync", *form, body=b"prompt=a") as call:
+    with send_by_hand(http, "POST /v1/videos/sync", *form, *headers, body=b"prompt=a") as call:
         yield call, until(lambda: site.sql("SELECT id FROM jobs WHERE status = 'queued'"))[0].id
 
 
@@ -43,10 +48,32 @@ def test_the_job_ends_with_its_call_and_not_before(new_queue):
             assert refusal_of(call) == (409, "false", "cancelled")
 
 
+def test_a_call_with_an_idempotency_key_can_hang_up_and_come_back_for_its_clip(queue):
+    replica, key = queue.join(), "Idempotency-Key: once"
+    with serving(queue.service) as http:
+        with waiting(http, queue, key) as (_, job_id):
+            until(lambda: queue.service.waiters._waiting)
+        until(lambda: not queue.service.waiters._waiting)
+        assert hang_ups.cancel_abandoned(queue.db, no_api_runs=True) == []
+        with waiting(http, queue, key) as (call, _):
+            claim = queue.claim(replica)
+            recipe = resolve(JobRequest(prompt="a"), TINY).model_dump_json()
+            transitions.record(queue.db, claim.ticket, recipe=recipe)
+            result = result_at(queue.upload(claim.ticket))
+            result = replace(result, provenance=result.provenance | {"peak_memory_mb": 1})
+            transitions.complete(queue.db, claim.ticket, result, 1)
+            answer = answer_on(call)
+    assert (answer.content, answer.headers["X-Request-Id"]) == (b"clip", job_id)
+    assert len(queue.sql("SELECT id FROM jobs")) == 1
+
+
 def test_upkeep_cancels_only_the_jobs_that_are_no_longer_renewed(queue):
-    kept, renewed, abandoned = (queue.submit().id for _ in range(3))
+    kept, renewed, abandoned = (
+        queue.service.submit(JobRequest(prompt="A cart"), Tenant(), while_awaited=awaited).id
+        for awaited in (False, True, True)
+    )
     hang_ups.renew(queue.db, [renewed], 3600)
-    hang_ups.renew(queue.db, [abandoned], -1)
+    hang_ups.renew(queue.db, [abandoned, kept], -1)
     assert hang_ups.cancel_abandoned(queue.db) == [abandoned]
     assert hang_ups.cancel_abandoned(queue.db, no_api_runs=True) == [renewed]
     assert status_of(queue, kept) == "queued"

@@ -1,0 +1,110 @@
+"""The route that streams a job's progress as server-sent events."""
+
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from ..jobs.errors import DatabaseAway, NotFound
+from ..jobs.service import JobService
+from ..spec.errors import ReelqError
+from ..spec.job import UNFINISHED, Failure, Status
+from .capacity import in_turn, slot_of
+from .dependencies import JobReader, Service, identify
+from .errors import ErrorBody, documented
+from .read_only import as_shown
+
+router = APIRouter(prefix="/jobs", tags=["Jobs"])
+
+_LEAST_SECONDS, _MOST_SECONDS = 0.25, 7.0
+_READS_A_SECOND = 100
+# Proxies close a connection that has been silent for a while.
+_QUIET_SECONDS = 7.0
+_LAST_ID = "end"
+_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {"description": "The events", "content": {"text/event-stream": {}}},
+    204: {"description": "`Last-Event-ID` says that the caller has seen the end"},
+}
+
+
+class Streams:
+    """Paces the streams of one API process, so that many of them do not flood the database.
+
+    Each status has its own pace, so a long queue does not slow the progress of running jobs.
+    """
+
+    def __init__(self) -> None:
+        self._waiting = Counter[Status]()
+
+    @contextmanager
+    def pause(self, status: Status) -> Iterator[float]:
+        """The seconds to wait before reading a job again."""
+        self._waiting[status] += 1
+        try:
+            yield min(max(self._waiting[status] / _READS_A_SECOND, _LEAST_SECONDS), _MOST_SECONDS)
+        finally:
+            self._waiting[status] -= 1
+
+
+@router.get(
+    "/{job_id}/events", response_class=Response, responses=_RESPONSES | documented(NotFound)
+)
+async def follow_job(
+    job_id: str,
+    http: Request,
+    caller: JobReader,
+    service: Service,
+    token: Annotated[str | None, Query(description="A token, for want of a header.")] = None,
+    last_event_id: Annotated[str | None, Header()] = None,
+) -> Response:
+    """Follow a job until it ends. Each event's `data` is the whole job, as it is at that moment."""
+    job = await in_turn(http, service.get, job_id, caller.scope, base_url=str(http.base_url))
+    if job.finished and last_event_id == _LAST_ID:
+        return Response(status_code=204)  # Only this keeps an EventSource from reconnecting.
+    slot_of(http).start_waiting()
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    events = _events(http, service, job_id, caller.scope)
+    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+
+async def _events(
+    http: Request, service: JobService, job_id: str, tenant: str | None
+) -> AsyncIterator[bytes]:
+    """A waiting stream keeps only a hash of its last event, since a job may have a long prompt."""
+    status: Status = "queued"
+    sent, sent_at = 0, time.monotonic()
+    yield b"retry: 1000\n\n"
+    while not service.waiters.dismissed:
+        try:
+            with suppress(DatabaseAway):
+                await identify(http)  # The stream ends with its key or token.
+                status, event = await in_turn(http, _read, http, service, job_id, tenant)
+                if hash(event) != sent:
+                    sent, sent_at = hash(event), time.monotonic()
+                    yield event
+                del event
+        except ReelqError as error:
+            body = ErrorBody(error=Failure(code=error.code, message=error.message))
+            yield f"event: error\ndata: {body.model_dump_json()}\n\n".encode()
+            return
+        if status not in UNFINISHED:
+            return
+        if time.monotonic() - sent_at > _QUIET_SECONDS:
+            sent_at = time.monotonic()
+            yield b":\n\n"
+        with http.app.state.streams.pause(status) as seconds:
+            await service.waiters.until_ended(job_id, seconds)
+
+
+def _read(
+    http: Request, service: JobService, job_id: str, tenant: str | None
+) -> tuple[Status, bytes]:
+    job = service.get(job_id, tenant, base_url=str(http.base_url))
+    # Some readers end a line at characters such as U+2028, so those are escaped.
+    data = as_shown(http.scope, job.model_dump_json(ensure_ascii=True).encode())
+    event_id = _LAST_ID if job.finished else job.status
+    return job.status, b"id: %s\ndata: %s\n\n" % (event_id.encode(), data)

@@ -1,0 +1,88 @@
+"""Turns the body of `POST /jobs` into a job, with the files that its URLs lead to."""
+
+import re
+from typing import Any
+
+from fastapi import Request
+
+from ..jobs.auth import tokens
+from ..jobs.auth.keys import Identity
+from ..jobs.batches.estimate import estimate
+from ..jobs.queue.intake import TokenCharge
+from ..jobs.service import JobService
+from ..spec.errors import InvalidRequest
+from ..spec.job import Job
+from ..spec.jsontext import check_json, load_json
+from ..spec.request import MAX_BODY_BYTES, JobRequest, parse_request
+from ..spec.upload import NOT_UPLOADED, inputs_of, with_inputs
+from .capacity import in_turn
+from .dependencies import access_of
+from .fetching import scheme_of
+from .uploads import blaming, take_url
+from .wire import TooLarge, read_body
+
+MAX_BODY_WITH_FILES_BYTES = 32 << 20
+_DATA_URL = re.compile(rb'"data:[^"]*', re.IGNORECASE)
+
+
+async def submit(http: Request, caller: Identity, service: JobService, key: str | None) -> Job:
+    if caller.token:
+        caller.token.require_submitting()
+    body = await read_body(http, MAX_BODY_WITH_FILES_BYTES, _require_little_text)
+
+    def read() -> tuple[Any, dict[str, str], JobRequest]:
+        """Check the request before any file is fetched, with stand-ins for the files."""
+        _require_little_text(body)
+        fields = load_json(body)
+        named = inputs_of(fields) if isinstance(fields, dict) else {}
+        check_json(urls := {name: each for name, each in named.items() if scheme_of(each)})
+        stand_ins = dict.fromkeys(urls, f"video_{NOT_UPLOADED}")
+        request = parse_request(with_inputs(fields, stand_ins) if urls else fields)
+        if caller.token:
+            tokens.check_request(request)
+        if request.webhook_url:
+            access_of(http).guard().check(request.webhook_url, "webhook_url")
+        return fields, urls, request
+
+    fields, urls, request = await in_turn(http, read)
+    uploaded = {}
+    for name, url in urls.items():
+        with blaming(name):
+            uploaded[name] = (await take_url(http, service, caller, url)).id
+    if uploaded:
+        request = await in_turn(http, parse_request, with_inputs(fields, uploaded))
+    return await in_turn(http, _queue, service, caller, request, key, str(http.base_url))
+
+
+def _require_little_text(body: bytes) -> None:
+    """Only `data:` URLs may make a body long, since other JSON takes far more memory to parse."""
+    if len(body) > MAX_BODY_BYTES:
+        in_urls = sum(url.end() - url.start() for url in _DATA_URL.finditer(body))
+        if len(body) - in_urls > MAX_BODY_BYTES:
+            raise TooLarge(
+                f"The body is over the limit of {MAX_BODY_BYTES:,} bytes, not counting any data: "
+                "URL; send less"
+            )
+
+
+def _queue(
+    service: JobService, caller: Identity, request: JobRequest, key: str | None, base_url: str
+) -> Job:
+    charge = None
+    if caller.token:
+        if caller.tenant.max_priority == "bulk":
+            request = request.model_copy(update={"priority": "bulk"})
+        charge = TokenCharge(caller.token.id, _cost(service, caller, request))
+    return service.submit(
+        request, caller.tenant, idempotency_key=key, base_url=base_url, charge=charge
+    )
+
+
+def _cost(service: JobService, caller: Identity, request: JobRequest) -> float:
+    """The GPU seconds that a dry run would give for this request."""
+    pool, card = service.router.route(request.model, request.pool)
+    fields = request.model_dump(mode="json", exclude_unset=True)
+    [cost] = estimate(service.db, caller.tenant.name, pool, card, [fields]).data
+    if cost.error:
+        raise InvalidRequest(cost.error.message)
+    return cost.gpu_seconds
