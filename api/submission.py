@@ -1,6 +1,7 @@
 """Turns the body of `POST /jobs` into a job, with the files that its URLs lead to."""
 
 import re
+from functools import partial
 from typing import Any
 
 from fastapi import Request
@@ -19,20 +20,21 @@ from .capacity import in_turn
 from .dependencies import access_of
 from .fetching import scheme_of
 from .uploads import blaming, take_url
-from .wire import TooLarge, read_body
+from .wire import read_body, too_large
 
-MAX_BODY_WITH_FILES_BYTES = 32 << 20
+_MAX_BYTES_WITH_FILES = 32 << 20
 _DATA_URL = re.compile(rb'"data:[^"]*', re.IGNORECASE)
 
 
 async def submit(http: Request, caller: Identity, service: JobService, key: str | None) -> Job:
     if caller.token:
         caller.token.require_submitting()
-    body = await read_body(http, MAX_BODY_WITH_FILES_BYTES, _require_little_text)
+    check_size = partial(_require_little_text, http)
+    body = await read_body(http, _MAX_BYTES_WITH_FILES, check_size)
 
     def read() -> tuple[Any, dict[str, str], JobRequest]:
         """Check the request before any file is fetched, with stand-ins for the files."""
-        _require_little_text(body)
+        check_size(body)
         fields = load_json(body)
         named = inputs_of(fields) if isinstance(fields, dict) else {}
         check_json(urls := {name: each for name, each in named.items() if scheme_of(each)})
@@ -54,15 +56,12 @@ async def submit(http: Request, caller: Identity, service: JobService, key: str 
     return await in_turn(http, _queue, service, caller, request, key, str(http.base_url))
 
 
-def _require_little_text(body: bytes) -> None:
+def _require_little_text(http: Request, body: bytes) -> None:
     """Only `data:` URLs may make a body long, since other JSON takes far more memory to parse."""
     if len(body) > MAX_BODY_BYTES:
         in_urls = sum(url.end() - url.start() for url in _DATA_URL.finditer(body))
         if len(body) - in_urls > MAX_BODY_BYTES:
-            raise TooLarge(
-                f"The body is over the limit of {MAX_BODY_BYTES:,} bytes, not counting any data: "
-                "URL; send less"
-            )
+            raise too_large(http, MAX_BODY_BYTES)
 
 
 def _queue(

@@ -113,8 +113,13 @@ async def stream_body(request: Request, limit: int) -> AsyncGenerator[bytes, Non
         patience, received = min(patience, STALL_SECONDS), received + len(chunk)
         if chunk and received <= limit:
             yield chunk
+    raise too_large(request, limit)
+
+
+def too_large(request: Request, limit: int) -> TooLarge:
+    declared = int(request.headers.get("content-length", 0))
     size = f"is {declared:,} bytes," if declared else "is"
-    raise TooLarge(f"The body {size} over the limit of {limit:,} bytes; send less")
+    return TooLarge(f"The body {size} over the limit of {limit:,} bytes; send less")
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:

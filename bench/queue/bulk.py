@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import subprocess
 import tempfile
 import time
@@ -26,7 +25,7 @@ from ...spec.job import DEFAULT_POOL, Tenant
 from ...spec.presets import RANDOM_MODELS
 from ...spec.request import JobRequest
 from .figures import Figure
-from .sandbox import Sandbox, sandbox
+from .sandbox import Sandbox, peak_megabytes, sandbox
 
 _CARD = RANDOM_MODELS["random:nano"]
 _REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(_CARD), "", 1, 60)
@@ -73,7 +72,7 @@ class _Run:
         self.latencies: list[float] = []
         sending = False
         while process.poll() is None:
-            self.megabytes = max(self.megabytes, _peak_megabytes(process))
+            self.megabytes = max(self.megabytes, peak_megabytes(process))
             # Start timing once rows arrive, since the server is idle while the file is read.
             sending = sending or any(batch.name == file.stem for batch in client.batches.list())
             if sending:
@@ -133,7 +132,7 @@ def _single_jobs(run: _Run) -> Figure:
 def _memory(run: _Run, api: "subprocess.Popen[bytes]", what: str) -> list[Figure]:
     return [
         Figure("peak memory of submit", run.megabytes, "MB", what, at_most=_MEGABYTES),
-        Figure("peak memory of the API", _peak_megabytes(api), "MB", what, at_most=_MEGABYTES),
+        Figure("peak memory of the API", peak_megabytes(api), "MB", what, at_most=_MEGABYTES),
     ]
 
 
@@ -183,13 +182,6 @@ def _write(path: Path, pieces: Iterable[str]) -> Path:
     with path.open("w") as file:
         file.writelines(pieces)
     return path
-
-
-def _peak_megabytes(process: "subprocess.Popen[bytes]") -> float:
-    """The process's peak RSS, or 0 if it is exiting."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    found = re.search(r"VmHWM:\s*(\d+) kB", status)
-    return int(found[1]) * 1024 / 1e6 if found else 0
 
 
 def _timed(call: Callable[[], object]) -> float:

@@ -1,6 +1,7 @@
 """A temporary deployment in its own Postgres schema, so that benchmarks never touch real jobs."""
 
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -97,3 +98,10 @@ def sandbox(given: Settings) -> Iterator[Sandbox]:
             data_dir=Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="reelq-"))),
         )
         yield Sandbox(settings, cleanup)
+
+
+def peak_megabytes(process: "subprocess.Popen[bytes]") -> float:
+    """The process's peak RSS, or 0 if it is exiting."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    found = re.search(r"VmHWM:\s*(\d+) kB", status)
+    return int(found[1]) * 1024 / 1e6 if found else 0

@@ -9,7 +9,7 @@ import typer
 from ...spec.errors import CannotServe
 from ..output import AsJson, note, print_json, print_table, reporting
 
-Part = Literal["depth", "batches", "rates", "handover", "bulk", "admin"]
+Part = Literal["depth", "batches", "rates", "handover", "bulk", "admin", "streams"]
 
 
 def queue(
@@ -24,7 +24,7 @@ def queue(
     as_json: AsJson = False,
 ) -> None:
     """Time the queue on REELQ_DATABASE_URL and REELQ_REDIS_URL, in temporary schemas."""
-    from ...bench.queue import admin, bulk, depth, handover, rates
+    from ...bench.queue import admin, bulk, depth, handover, rates, streams
     from ...bench.queue.figures import Figure
     from ...jobs.settings import load_settings
 
@@ -41,6 +41,7 @@ def queue(
             "handover": lambda: handover.measure(settings, jobs=6 * rounds),
             "bulk": lambda: bulk.measure(settings, jobs),
             "admin": lambda: admin.measure(settings, jobs, rounds),
+            "streams": lambda: streams.measure(settings),
         }
         figures = []
         for part in [only] if only else parts:
