@@ -2,6 +2,9 @@
 
 Most jobs are a chain of one. Between two chunks the whole state of a chain is its counters,
 `previous` and `generator`, and those are the same in every layout.
+
+A saved state is of one chunk. To resume a chain, begin and load each of its saved chunks in turn,
+and decode the finished ones as usual. That brings back their frames, and with them `previous`.
 """
 
 from collections.abc import Iterator
@@ -15,6 +18,7 @@ from ..spec.recipe import Recipe
 from .engine import Engine
 from .generation import Generation
 from .modes import Inputs
+from .state import State
 
 
 class Chain:
@@ -51,6 +55,23 @@ class Chain:
         self._engine.step(generation)
         self.steps += 1
         self.computed_steps += generation.computed_steps - computed
+
+    def state(self) -> State:
+        """The present chunk's state. Every rank has the same one."""
+        assert self.generation is not None
+        return {
+            "generation": self.generation.state(),
+            "generator": self.generator.get_state(),
+            "computed_steps": torch.tensor(self.computed_steps),
+        }
+
+    def load(self, state: State) -> None:
+        """Move the chunk that has just begun to a saved state of it."""
+        assert self.generation is not None
+        self._engine.load(self.generation, state["generation"])
+        self.generator.set_state(state["generator"].cpu())
+        self.steps += self.generation.step
+        self.computed_steps = int(state["computed_steps"])
 
     def decode(self, name: str) -> Iterator[NDArray[Any]]:
         """The pieces that this chunk adds to a stream. Calling again goes on with the same ones."""

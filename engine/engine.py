@@ -25,6 +25,7 @@ from .model import linear
 from .parallel.mesh import Mesh
 from .sampling.schedule import make_schedule
 from .sampling.step_cache import StepCache
+from .state import State
 from .text.cache import TextCache
 from .text.encoder import TextEncoder
 from .text.tokenizer import open_tokenizer
@@ -83,9 +84,13 @@ class Engine:
         if cache := generation.cache:
             if step and generation.active_branches(step) != generation.active_branches(step - 1):
                 cache.forget()
-            cache.decide(step, next(iter(generation.denoised.values())).latents)
-        timestep = torch.full((1,), float(generation.schedule.timesteps[step]), device=self.device)
-        generation.advance(self._denoiser.velocities(generation, timestep))
+            cache.decide(step, generation.latents)
+        generation.advance(self._predict(generation))
+
+    @torch.no_grad()
+    def load(self, generation: Generation, state: State) -> None:
+        """Move a generation that has just begun to a saved state, from whichever layout."""
+        generation.load(state, self._predict)
 
     def decode(self, generation: Generation, stream_name: str) -> Iterator[NDArray[Any]]:
         """Decode a stream, one piece at a time.
@@ -105,6 +110,10 @@ class Engine:
         """Wait for the work queued on the device."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def _predict(self, generation: Generation) -> dict[str, Tensor]:
+        timestep = float(generation.schedule.timesteps[generation.step])
+        return self._denoiser.velocities(generation, torch.full((1,), timestep, device=self.device))
 
     def _strategies(
         self, recipe: Recipe, steps: int

@@ -1,8 +1,9 @@
 """A generation in progress. It holds all of its own state, so it can wait while others run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ..spec.recipe import Recipe
@@ -10,8 +11,10 @@ from .graphs import TensorFunction
 from .guidance import Branch
 from .model import linear
 from .model.transformer import Conditioning
+from .sampling.sampler import Sampler
 from .sampling.schedule import Schedule
-from .sampling.step_cache import StepCache
+from .sampling.step_cache import Latents, StepCache
+from .state import State
 from .streams import Stream
 
 StepKind = tuple[tuple[float, ...], linear.Strategy]
@@ -55,6 +58,10 @@ class Generation:
         return {name: stream for name, stream in self.streams.items() if stream.sampler}
 
     @property
+    def latents(self) -> Latents:
+        return {name: stream.latents for name, stream in self.denoised.items()}
+
+    @property
     def linear_strategy(self) -> linear.Strategy:
         return self.strategies[self.step]
 
@@ -66,3 +73,33 @@ class Generation:
             self.streams[name].advance(self.step, velocity)
         self.step += 1
         self.computed_steps += self.cache is None or not self.cache.skips
+
+    def state(self) -> State:
+        """All that the steps so far have changed. The rest follows from the recipe and inputs."""
+        state: State = {"step": torch.tensor(self.step), "latents": self.latents}
+        if not self.done:
+            state["samplers"] = {name: each.state() for name, each in self._samplers.items()}
+            state["cache"] = self.cache.state() if self.cache else {}
+        return state
+
+    def load(self, state: State, predict: Callable[["Generation"], object]) -> None:
+        """Go on from a `state` of the same chunk. This generation must not have taken a step."""
+
+        def rerun(step: int, latents: Latents) -> None:
+            self._move_to(step, latents)
+            predict(self)
+
+        if self.cache:
+            self.cache.load(state.get("cache", {}), rerun)
+        for name, history in state.get("samplers", {}).items():
+            self._samplers[name].load(history)
+        self._move_to(int(state["step"]), state["latents"])
+
+    @property
+    def _samplers(self) -> dict[str, Sampler]:
+        return {name: stream.sampler for name, stream in self.streams.items() if stream.sampler}
+
+    def _move_to(self, step: int, latents: Latents) -> None:
+        self.step = step
+        for name, each in latents.items():
+            self.streams[name].latents = each

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...spec.architecture import DistilledConfig, SchedulerConfig
+from ..state import State
 
 
 def draw_noise(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
@@ -34,6 +35,13 @@ class Renoising:
         clean = x.add(velocity, alpha=-sigma)
         return clean.lerp(draw_noise(clean.shape, self._generator, clean.device), target)
 
+    def state(self) -> State:
+        """The generator belongs to the chain, which saves it."""
+        return {}
+
+    def load(self, state: State) -> None:
+        pass
+
 
 class UniPC:
     """The UniPC solver (Zhao et al. 2023) for flow matching, in its data-prediction form.
@@ -57,6 +65,14 @@ class UniPC:
         self._predictions = [clean, *self._predictions][: self._config.solver_order]
         self._previous = x
         return self._update(x, step) if self._sigmas[step + 1] else clean
+
+    def state(self) -> State:
+        history = [self._previous, *self._predictions] if self._predictions else []
+        return {str(index): tensor for index, tensor in enumerate(history)}
+
+    def load(self, state: State) -> None:
+        if state:
+            self._previous, *self._predictions = (state[str(index)] for index in range(len(state)))
 
     def _update(self, x: Tensor, step: int, corrector: Tensor | None = None) -> Tensor:
         """Move `x` from the noise level of `step` to the next."""

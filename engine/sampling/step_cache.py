@@ -6,16 +6,20 @@ that they would add is extrapolated from their last two runs. The settings are t
 publishes for Cosmos 3.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 from torch import Tensor
 
 from ..parallel.mesh import Axis
+from ..state import State
 
 THRESHOLD = 0.25
 MAX_SKIPS_IN_A_ROW = 2
 SPECTRUM_POWER = 3
+
+Latents = Mapping[str, Tensor]
+"""Those of each denoised stream. The first stream decides whether a step is skipped."""
 
 
 class StepCache:
@@ -30,11 +34,14 @@ class StepCache:
         self._change = 0.0
         self._signal: Tensor | None = None
         self._residuals: dict[Hashable, list[tuple[int, Tensor]]] = {}
+        # The signal and the residuals were computed from these.
+        self._watched: Tensor | None = None
+        self._runs: list[tuple[int, Latents]] = []
 
-    def decide(self, step: int, latents: Tensor) -> None:
+    def decide(self, step: int, latents: Latents) -> None:
         """Set `skips` for `step`. The first and the last step always run."""
-        before, signal = self._signal, _filter(latents, self._sigmas[step])
-        self._step, self._signal, self.skips = step, signal, False
+        before = self._signal
+        signal = self._watch(step, next(iter(latents.values())))
         if before is not None and self._residuals and step < len(self._sigmas) - 2:
             change = (signal - before).abs().mean() / (before.abs().mean() + 1e-16)
             # All ranks go by rank 0's figure, since ranks that decided differently would hang.
@@ -43,10 +50,32 @@ class StepCache:
             self.skips = recent and self._change < THRESHOLD
         if not self.skips:
             self._change, self._last_computed = 0.0, step
+            self._runs = [*self._runs[-1:], (step, latents)]
 
     def forget(self) -> None:
         """Drop the residuals, which makes the next step run. Call it when the branches change."""
-        self._residuals.clear()
+        self._residuals, self._runs = {}, []
+
+    def state(self) -> State:
+        """The residuals are left out. They take gigabytes, and each layout splits them its way."""
+        if self._watched is None:
+            return {}
+        return {
+            "step": torch.tensor(self._step),
+            "change": torch.tensor(self._change, dtype=torch.float64),
+            "watched": self._watched,
+            "runs": {str(step): latents for step, latents in self._runs},
+        }
+
+    def load(self, state: State, rerun: Callable[[int, Latents], object]) -> None:
+        """`rerun` must run the transformer as at that step, which brings its residuals back."""
+        if state:
+            self._runs = sorted((int(step), latents) for step, latents in state["runs"].items())
+            for step, latents in self._runs:
+                self._step = self._last_computed = step
+                rerun(step, latents)
+            self._watch(int(state["step"]), state["watched"])
+            self._change = float(state["change"])
 
     def run(self, blocks: Callable[[Tensor], Tensor], x: Tensor, key: Hashable) -> Tensor:
         """`blocks(x)`, or at a skipped step an estimate of it from earlier calls with `key`."""
@@ -58,6 +87,11 @@ class StepCache:
         out = blocks(x)
         history.append((self._step, out - x))
         return out
+
+    def _watch(self, step: int, latents: Tensor) -> Tensor:
+        self._step, self._watched, self.skips = step, latents, False
+        self._signal = _filter(latents, self._sigmas[step])
+        return self._signal
 
 
 def _filter(latents: Tensor, sigma: float) -> Tensor:

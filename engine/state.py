@@ -1,0 +1,49 @@
+"""A generation's state as named tensors, and as a file. Neither depends on the layout.
+
+Raise `STATE_VERSION` in spec/recipe.py whenever a name or its meaning changes.
+"""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+State = dict[str, Any]
+"""Each value is a tensor or another state. An empty state does not survive in a file.
+
+Nothing changes these tensors in place, so a state stays valid while its generation goes on.
+"""
+
+
+def to_host(state: State) -> dict[str, Tensor]:
+    """Queue a copy of each tensor to the host. Synchronize the device before reading them."""
+    return {name: tensor.to("cpu", non_blocking=True) for name, tensor in _flatten(state)}
+
+
+def write(file: BinaryIO, on_host: Mapping[str, Tensor]) -> None:
+    """NumPy writes in pieces and lets other threads run, so the steps go on meanwhile."""
+    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in on_host.items()}
+    np.savez(file, **arrays)
+
+
+def read(path: Path, device: torch.device) -> State:
+    state: State = {}
+    with np.load(path, allow_pickle=False) as arrays:
+        for name, array in arrays.items():
+            *parents, leaf = name.split("/")
+            node = state
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[leaf] = torch.tensor(array, device=device)
+    return state
+
+
+def _flatten(state: State, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            yield prefix + name, value
+        else:
+            yield from _flatten(value, f"{prefix}{name}/")
