@@ -46,6 +46,8 @@ class Settings(BaseSettings):
     """The wait before a second attempt. It doubles with each further one."""
     grace_seconds: float = Field(25, ge=0, le=86400)
     """How long a worker may go on after SIGTERM."""
+    checkpoint_seconds: float = Field(30, ge=0, le=1e9)
+    """How long a job runs on its GPUs between two saves of its state; 0 saves after every step."""
     bulk_share: float = Field(0.1, ge=0, le=0.9)
     """The least share of a pool's GPU time that waiting `bulk` jobs get."""
     min_free_disk_mb: int = Field(500, ge=0)

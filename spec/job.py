@@ -44,7 +44,7 @@ class _View(BaseModel):
 
 class Progress(_View):
     step: int
-    """Denoising steps done in the current attempt, over all of its chunks."""
+    """Denoising steps done, over all chunks. After a fault, only those that were saved count."""
     steps: int | None
     """The steps in all. Null until the pool has a model, unless the request names a number."""
 
@@ -125,6 +125,10 @@ class Provenance(_View):
     approximations: list[str]
     computed_steps: int | None = None
     """The steps that ran the transformer, which under `speedup: cache` are fewer than all."""
+    resumed_at_step: int | None = None
+    """The steps, over all chunks, that were taken from an earlier attempt. Null if none were."""
+    resumed_from: list[str] = []
+    """The layouts that took those steps. Any other than `layout` changes the clip by rounding."""
     peak_memory_mb: float | None = None
     """The peak memory of any of the replica's ranks so far, in MiB. Null until the job ends."""
     checks: list[str]

@@ -11,6 +11,8 @@ from .sizes import Fit
 
 RECIPE_VERSION = 1
 """Raise this when a stored recipe would no longer load, or would make a different clip."""
+STATE_VERSION = 1
+"""Raise this when a half-done job's saved state would no longer load, or changes its meaning."""
 
 
 class Input(NamedTuple):

@@ -25,7 +25,7 @@ class Lease:
         self.claim, self.job, self.ticket = claim, claim.job, claim.ticket
         self.revoked = threading.Event()
         """Set once the attempt has ended, or its job was cancelled, deleted or given to another."""
-        self.step = 0
+        self.step = claim.job.step
         self.step_seconds = 0.0
         """How long the last step took."""
         self.stepped_at = time.monotonic()

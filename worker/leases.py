@@ -58,7 +58,8 @@ class Leases:
 
     def complete(self, lease: Lease, result: Result, pace: Pace) -> bool:
         ending = partial(transitions.complete, self._db, lease.ticket, result, lease.gpu_seconds)
-        if won := bool(self._end(lease, ending)):
+        won = bool(self._end(lease, ending))
+        if won and not result.provenance.get("resumed_at_step"):  # It did only part of the work.
             with suppress(DatabaseAway):
                 record_pace(self._db, self._replica, lease.job.pool, pace)
         return won

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,11 @@ from .self_test import self_test
 from .stages.finish import Finisher
 from .stages.generate import OpenJob
 from .stages.prepare import Preparer
+from .stages.saves import Saves
 
 log = logging.getLogger(__name__)
 
+_LAST_SAVE_SECONDS = 1
 _LAST_CLIP_SECONDS = 2
 _AV_VERSION = version("av")
 
@@ -61,6 +64,7 @@ class Replica:
         self._faults = FaultHandler(self._leases, self._health, self._exit)
         self.heartbeat = Heartbeat(db, info, self._leases, self._faults)
         self._preparer = Preparer(settings, db, store, scratch)
+        self._saves_of = partial(Saves, settings, db, store, group, scratch)
         self.finisher = Finisher(settings, store, self._leases, self._health, self._faults, scratch)
         self._owed_for_pause = settings.bulk_share / (1 - settings.bulk_share)
         self._open: list[OpenJob] = []
@@ -91,9 +95,14 @@ class Replica:
         self.wake()
 
     def close(self) -> None:
-        """Kill the ranks and hand back every job, except a clip that is almost stored."""
+        """Kill the ranks and hand back every job, except a clip that is almost stored.
+
+        A job whose step is about to end is saved first.
+        """
         self.drain(time.monotonic())
         deadline = time.monotonic() + _LAST_CLIP_SECONDS
+        if self._open and self._thread.is_alive():
+            self._thread.join(_LAST_SAVE_SECONDS)
         while self._thread.is_alive() and time.monotonic() < deadline:
             self._group.kill()  # This repeats, since the ranks may be starting just now.
             self._thread.join(0.05)
@@ -178,20 +187,30 @@ class Replica:
         with self._working_on(attempt):
             prepared = self._preparer.prepare(attempt)
             with self._passing_on_out_of_memory(lease, prepared.recipe):
-                self._open.append(job := OpenJob(attempt, prepared, self._group))
+                saves = self._saves_of(attempt, prepared.recipe)
+                self._open.append(job := OpenJob(attempt, prepared, self._group, saves))
                 job.begin_chunk()
 
     def _advance(self, job: OpenJob) -> None:
         lease, decoded = job.lease, False
         with self._working_on(job.attempt), self._passing_on_out_of_memory(lease, job.recipe):
+            if self._stop_at < math.inf:
+                self._prepare_to_stop(job)
             if job.chunk_is_denoised:
                 decoded = job.finish_chunk(self.finisher)
-            elif time.monotonic() + job.steps_left * lease.step_seconds > self._stop_at:
-                raise Stopping("It would not finish before this worker stops")
             else:
                 job.step()
         if decoded:
             self._close(job.attempt, decoded=True)
+
+    def _prepare_to_stop(self, job: OpenJob) -> None:
+        """Even a job that should finish in time is saved, since that is only an estimate."""
+        for each in self._open:
+            each.save_soon()
+        ends_at = time.monotonic() + job.steps_left * job.lease.step_seconds
+        if job.steps_left and ends_at > self._stop_at:
+            job.save_now()
+            raise Stopping("It would not finish before this worker stops")
 
     @contextmanager
     def _working_on(self, attempt: Attempt) -> Iterator[None]:

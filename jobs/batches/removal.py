@@ -65,7 +65,7 @@ def _delete_some(db: Database, batch_id: int) -> bool:
         for state in has_status("running"), has_status("queued"), jobs.c.finished_at.is_not(None):
             ours = sa.select(jobs.c.id).where(jobs.c.lane_id == batch.lane_id, state)
             if job_ids := connection.scalars(ours.limit(_JOBS_A_STEP)).all():
-                transitions.delete_within(db, connection, job_ids)
+                transitions.delete_within(connection, job_ids)
                 return True
         if not batch.total:
             connection.execute(batches.delete().where(this))

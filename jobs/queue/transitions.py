@@ -20,8 +20,9 @@ from ..db.tables import JobRecord, StoredArtifact, attempts, batches, drains, ha
 from ..fleet.replicas import NAME_IS_TAKEN, ReplicaInfo
 from ..settings import Settings
 from ..stats import ledger
-from ..storage import garbage
-from ..storage.store import attempt_prefix
+from ..storage import garbage, states
+from ..storage.states import SavedState
+from ..storage.store import attempt_prefix, states_prefix
 from ..webhooks import outbox
 from . import batch_counts
 
@@ -127,6 +128,25 @@ def heartbeat(db: Database, ticket: Ticket, lease: float, step: int, gpu_seconds
         return bool(connection.execute(update.values(lease_until=now(lease), **progress)).rowcount)
 
 
+def begin_save(db: Database, ticket: Ticket) -> bool:
+    """Call before uploading a state, so that the file is deleted even if `save` never comes."""
+    return record(db, ticket, furthest_step=sa.func.coalesce(jobs.c.furthest_step, 0))
+
+
+def save(db: Database, state: SavedState) -> bool:
+    """Record a state that has been uploaded. If its attempt is over, it is garbage instead."""
+    held = _held(Ticket(state.job_id, state.attempt))
+    with db.transaction() as connection:
+        if not (job := _lock(connection, held)):
+            states.disown(connection, state)
+            return False
+        states.put(connection, state)
+        if state.step > (job.furthest_step or 0):
+            furthest = {"furthest_step": state.step, "furthest_attempt": state.attempt}
+            connection.execute(jobs.update().where(held).values(furthest))
+        return True
+
+
 _HELD_BY = sa.select(jobs.c.id, jobs.c.attempt).where(
     has_status("running"), jobs.c.replica_id == sa.bindparam("replica"), ~NAME_IS_TAKEN
 )
@@ -143,7 +163,7 @@ def complete(db: Database, ticket: Ticket, result: Result, gpu_seconds: float) -
     """running -> succeeded. True also if this very attempt has succeeded already."""
     with db.transaction() as connection:
         if job := _lock(connection, _held(ticket)):
-            ended = _end_attempt(db, connection, job, "succeeded", gpu_seconds)
+            ended = _end_attempt(connection, job, "succeeded", gpu_seconds)
             first = result.artifacts.get(VIDEO) or next(iter(result.artifacts.values()))
             ended |= {"output_key": first["key"], "output": result.output}
             ended |= {"artifacts": result.artifacts, "step": job.steps or 0}
@@ -167,14 +187,14 @@ def fail(
         job = _lock(connection, _held(ticket))
         if job and provenance:
             connection.execute(jobs.update().where(_held(ticket)).values(provenance=provenance))
-        return _fail(db, connection, job, failure, gpu_seconds, retry) if job else None
+        return _fail(connection, job, failure, gpu_seconds, retry) if job else None
 
 
 def hand_back(db: Database, ticket: Ticket, gpu_seconds: float) -> bool:
     """running -> queued, at once and at no cost in attempts. This is for a worker that stops."""
     with db.transaction() as connection:
         if job := _lock(connection, _held(ticket)):
-            ended = _end_attempt(db, connection, job, "handed_back", gpu_seconds)
+            ended = _end_attempt(connection, job, "handed_back", gpu_seconds)
             _requeue(connection, job, {**ended, "attempts": job.attempts - 1})
         return job is not None
 
@@ -186,12 +206,12 @@ def defer(
     with db.transaction() as connection:
         if not (job := _lock(connection, _held(ticket))):
             return None
-        if job.deferrals >= MOST_DEFERRALS:
+        if job.deferrals >= MOST_DEFERRALS and not job.has_advanced:
             message = f"Gave up after being handed back {job.deferrals} times. {cause.message}"
             last = Failure(code=cause.code, message=message)
-            return _fail(db, connection, job, last, gpu_seconds, None)
-        ended = _end_attempt(db, connection, job, "handed_back", gpu_seconds, **_error(cause))
-        ended |= {"attempts": job.attempts - 1, "deferrals": job.deferrals + 1}
+            return _fail(connection, job, last, gpu_seconds, None)
+        ended = _end_attempt(connection, job, "handed_back", gpu_seconds, **_error(cause))
+        ended |= {"attempts": job.attempts - 1, "deferrals": job.deferrals + (not job.has_advanced)}
         _requeue(connection, job, ended | {"not_before": retry.not_before(job.deferrals)})
         return "queued"
 
@@ -224,7 +244,7 @@ def disown(db: Database, ticket: Ticket) -> None:
     """Mark as garbage whatever an attempt may have uploaded after it lost its job."""
     with db.transaction() as connection:
         if not _lock(connection, _held(ticket)) and not _succeeded(connection, ticket):
-            garbage.add(db, connection, ticket.prefix)
+            garbage.add(connection, ticket.prefix)
 
 
 def expire_leases(
@@ -241,7 +261,7 @@ def expire_leases(
     for job_id in ids:
         with db.transaction() as connection:
             if job := _lock(connection, expired & (jobs.c.id == job_id), skip_locked=True):
-                _fail(db, connection, job, WORKER_LOST, None, retry)
+                _fail(connection, job, WORKER_LOST, None, retry)
                 found.append(job)
     return found
 
@@ -253,7 +273,7 @@ def cancel(db: Database, job_id: str) -> bool:
         if job is None or job.status not in UNFINISHED:
             return False
         running = job.status == "running"
-        ended = _end_attempt(db, connection, job, "cancelled", None) if running else {}
+        ended = _end_attempt(connection, job, "cancelled", None) if running else {}
         _finish(connection, job, "cancelled", ended)
         return True
 
@@ -262,8 +282,11 @@ def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> S
     """queued -> cancelled, for many jobs at once. It sends no webhook, so it is for batches."""
     update = jobs.update().where(which, has_status("queued"))
     update = update.values(status="cancelled", finished_at=now(), not_before=None)
-    cancelled: Sequence[str] = connection.scalars(update.returning(jobs.c.id)).all()
-    ledger.record_cancelled(connection, cancelled)
+    rows = connection.execute(update.returning(jobs.c.id, jobs.c.furthest_step)).all()
+    for row in rows:
+        if row.furthest_step is not None:
+            states.discard(connection, row.id)
+    ledger.record_cancelled(connection, cancelled := [row.id for row in rows])
     return cancelled
 
 
@@ -277,18 +300,20 @@ def fail_queued(connection: sa.Connection, which: sa.ColumnElement[bool], failur
 def delete(db: Database, job_ids: Collection[str]) -> list[str]:
     """Remove jobs in any state, and return the prefixes that are garbage now."""
     with db.transaction() as connection:
-        return delete_within(db, connection, job_ids)
+        return delete_within(connection, job_ids)
 
 
-def delete_within(db: Database, connection: sa.Connection, job_ids: Collection[str]) -> list[str]:
+def delete_within(connection: sa.Connection, job_ids: Collection[str]) -> list[str]:
     """`delete`, inside the caller's transaction."""
     ledger.record_deletion(connection, job_ids)
     gone = jobs.delete().where(jobs.c.id.in_(job_ids))
-    rows = connection.execute(gone.returning(jobs.c.id, jobs.c.attempt, jobs.c.status)).all()
+    columns = jobs.c["id", "attempt", "status", "furthest_step"]
+    rows = connection.execute(gone.returning(*columns)).all()
     with_files = [row for row in rows if row.status in ("running", "succeeded")]
     prefixes = [attempt_prefix(row.id, row.attempt) for row in with_files]
+    prefixes += [states_prefix(row.id) for row in rows if row.furthest_step is not None]
     for prefix in prefixes:
-        garbage.add(db, connection, prefix)
+        garbage.add(connection, prefix)
     batch_counts.record_deletion(connection, [row.id for row in rows])
     return prefixes
 
@@ -314,7 +339,6 @@ def _lock(
 
 
 def _fail(
-    db: Database,
     connection: sa.Connection,
     job: JobRecord,
     failure: Failure,
@@ -322,8 +346,9 @@ def _fail(
     retry: RetryPolicy | None,
 ) -> Status:
     error = _error(failure)
-    ended = _end_attempt(db, connection, job, "failed", gpu_seconds, **error)
-    if retry and job.attempts < retry.max_attempts:
+    ended = _end_attempt(connection, job, "failed", gpu_seconds, **error)
+    if retry and (job.has_advanced or job.attempts < retry.max_attempts):
+        ended["attempts"] = job.attempts - job.has_advanced
         _requeue(connection, job, {**ended, "not_before": retry.not_before(job.attempts - 1)})
         return "queued"
     if retry:
@@ -338,7 +363,6 @@ def _error(failure: Failure) -> dict[str, str]:
 
 
 def _end_attempt(
-    db: Database,
     connection: sa.Connection,
     job: JobRecord,
     outcome: _Outcome,
@@ -363,7 +387,7 @@ def _end_attempt(
     code = error["error_code"] if outcome == "failed" else None
     ledger.record_attempt(connection, job.id, outcome, spent, code)
     if outcome != "succeeded":
-        garbage.add(db, connection, attempt_prefix(job.id, job.attempt))
+        garbage.add(connection, attempt_prefix(job.id, job.attempt))
     return {"lease_until": None, "attempt_gpu_seconds": 0, "gpu_seconds": job.gpu_seconds + spent}
 
 
@@ -374,8 +398,8 @@ def _requeue(connection: sa.Connection, job: JobRecord, changes: dict[str, Any])
         others.c.id == head_of(job.lane_id, due=False).scalar_subquery()
     )
     place = sa.func.coalesce(head.scalar_subquery(), job.place)
-    update = jobs.update().where(jobs.c.id == job.id)
-    connection.execute(update.values(status="queued", step=0, place=place, **changes))
+    update = jobs.update().where(jobs.c.id == job.id).values(step=states.saved_step(job.id))
+    connection.execute(update.values(status="queued", place=place, **changes))
 
 
 def _finish(
@@ -383,6 +407,8 @@ def _finish(
 ) -> None:
     update = jobs.update().where(jobs.c.id == job.id)
     connection.execute(update.values(status=status, finished_at=now(), **changes))
+    if job.furthest_step is not None:
+        states.discard(connection, job.id)
     ledger.record_end(connection, job, status, changes)
     if job.webhook_url:
         outbox.record_result(

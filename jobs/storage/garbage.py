@@ -1,6 +1,7 @@
 """Deleting files. Only prefixes that the database lists as garbage are ever deleted."""
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from ..db.database import Database, now
 from ..db.tables import garbage
@@ -12,9 +13,10 @@ _SECOND_SWEEP_SECONDS = 86400
 _RETRY_SECONDS = 10
 
 
-def add(db: Database, connection: sa.Connection, prefix: str, after_seconds: float = 0) -> None:
+def add(connection: sa.Connection, prefix: str, after_seconds: float = 0) -> None:
     times = {"due_at": now(after_seconds), "forget_at": now(_SECOND_SWEEP_SECONDS)}
-    insert = db.insert(garbage).values(prefix=prefix, **times)
+    dialect = sqlite if connection.dialect.name == "sqlite" else postgresql
+    insert = dialect.insert(garbage).values(prefix=prefix, **times)
     connection.execute(insert.on_conflict_do_update(index_elements=["prefix"], set_=times))
 
 

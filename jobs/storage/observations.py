@@ -26,7 +26,7 @@ def put(
 ) -> None:
     """The pixels are stored as they are, so the worker need not start a decoder."""
     with db.connect() as connection:
-        garbage.add(db, connection, _key(name), after_seconds=_ORPHAN_SECONDS)
+        garbage.add(connection, _key(name), after_seconds=_ORPHAN_SECONDS)
     content = picture.tobytes() + state.astype("<f4").tobytes()
     store.put(_key(name), io.BytesIO(content), "application/octet-stream")
 

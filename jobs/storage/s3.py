@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 PART_BYTES = 16 << 20
 """A file of this size or more goes up in parts. S3 allows 10,000 of them, which is 156 GiB."""
+_KEYS_A_LISTING = 1000
 # These come with a status of 4xx, but a later try may succeed.
 _PASSING = {
     "BadDigest",
@@ -98,8 +99,11 @@ class S3Store:
     def delete_prefix(self, prefix: str) -> None:
         """This also deletes the parts of any upload that a dead process left unfinished."""
         with self._reporting():
-            for key in self._list(prefix):
-                self._quick.delete_object(Bucket=self._bucket, Key=key)
+            while True:
+                for key in (keys := self._list(prefix)):
+                    self._quick.delete_object(Bucket=self._bucket, Key=key)
+                if len(keys) < _KEYS_A_LISTING:
+                    break
             with suppress(StoreBroken):
                 self.abort_uploads(prefix)
 

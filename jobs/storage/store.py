@@ -21,6 +21,11 @@ def attempt_prefix(job_id: str, attempt: int) -> str:
     return f"jobs/{job_id[-2:]}/{job_id}-{attempt}."
 
 
+def states_prefix(job_id: str) -> str:
+    """Starts the key of each of a job's saved states, which outlive their attempts."""
+    return f"jobs/{job_id[-2:]}/{job_id}-state."
+
+
 class FolderStore:
     call_seconds = 0
     """A folder has no timeouts of its own, so a call to a lost mount may hang for ever."""

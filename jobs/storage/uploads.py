@@ -55,14 +55,14 @@ def add(db: Database, store: Store, content: Content, kind: str, source: Source)
     upload = Upload(id=f"{kind}_{content.digest}", bytes=content.bytes, **source._asdict())
     key = f"uploads/{content.digest[-2:]}/{upload.id}-{secrets.token_hex(4)}"
     with db.connect() as connection:  # If we die before a row owns the file, upkeep deletes it.
-        garbage.add(db, connection, key, after_seconds=_ORPHAN_SECONDS)
+        garbage.add(connection, key, after_seconds=_ORPHAN_SECONDS)
     content.file.seek(0)
     store.put(key, content.file, "application/octet-stream")
     with db.transaction() as connection:
         db.lock(connection, upload.id)
         gone = uploads.delete().where(uploads.c.id == upload.id).returning(uploads.c.key)
         if replaced := connection.scalar(gone):  # A worker may still be reading the old file.
-            garbage.add(db, connection, replaced, after_seconds=_ORPHAN_SECONDS)
+            garbage.add(connection, replaced, after_seconds=_ORPHAN_SECONDS)
         row = upload.model_dump() | {"tenant": content.tenant, "key": key, "used_at": now()}
         connection.execute(uploads.insert().values(row | source._asdict()))
         garbage.spare(connection, key)
@@ -131,7 +131,7 @@ def expire(db: Database, unused_seconds: float, limit: int = 200) -> int:
         unused = uploads.delete().where(these, *unnamed)
         keys = connection.scalars(unused.returning(uploads.c.key)).all()
         for key in keys:
-            garbage.add(db, connection, key)
+            garbage.add(connection, key)
         connection.execute(uploads.update().where(these).values(used_at=now()))
     return len(keys)
 

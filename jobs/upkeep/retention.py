@@ -77,7 +77,7 @@ def _retire_batch(db: Database, batch_id: int, age: dict[str, float], limit: int
         if not connection.scalar(_BATCHES_DUE.where(batches.c.id == batch_id), age):
             return 0
         job_ids: Sequence[str] = connection.scalars(_ended_jobs(batch.lane_id, limit)).all()
-        transitions.delete_within(db, connection, job_ids)
+        transitions.delete_within(connection, job_ids)
         if len(job_ids) < limit:
             connection.execute(batches.update().filter_by(id=batch_id).values(expired=True))
     return len(job_ids)

@@ -1,6 +1,5 @@
 """The fault policy, on a replica with a real rank. Each test turns the replica's loop by hand."""
 
-import io
 import os
 import subprocess
 import threading
@@ -14,93 +13,17 @@ from PIL import Image
 from reelq.jobs.errors import DatabaseAway, StoreBroken
 from reelq.jobs.fleet import replicas
 from reelq.jobs.queue import transitions
-from reelq.jobs.storage import uploads
 from reelq.spec.card import Capacity
 from reelq.spec.errors import CannotServe
-from reelq.spec.plan import GroupPlan
-from reelq.spec.upload import Source
-from reelq.worker.ranks.group import OutOfMemory, RankGroup, RanksStuck
-from reelq.worker.replica import Replica
+from reelq.worker.ranks.group import OutOfMemory, RanksStuck
 from reelq.worker.stages import artifacts, limits
-from support.actions import pixels, request_for
-from support.queues import TINY
-from support.samples import image
+from support.replicas import refuse_uploads, rollout, transfer
 from support.service import PATIENCE
-from support.transfer import lossless
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
 
 SMALL = Capacity(replica="small", memory=5000, reserved=0, bytes_per_token=1, bytes_per_pixel=1)
 LARGE = SMALL.model_copy(update={"replica": "large", "memory": 50_000})
-
-
-@pytest.fixture(scope="module")
-def ranks():
-    group = RankGroup(GroupPlan(TINY))
-    yield group
-    group.close()
-
-
-@pytest.fixture
-def queue(new_queue):
-    return new_queue(retry_seconds=0, min_free_disk_mb=0)
-
-
-class Bench:
-    def __init__(self, queue, ranks, scratch):
-        self.queue, self.ranks, self.scratch, self.fatal = queue, ranks, scratch, []
-        self.enrol()
-
-    def enrol(self, **options):
-        queue, self.info = self.queue, self.queue.join(**options)
-        parts = queue.settings, queue.db, queue.store, self.ranks
-        self.replica = Replica(*parts, self.info, self.scratch, self.fatal.append)
-
-    def turn(self, times=1):
-        for _ in range(times):
-            self.replica.wake()
-            self.replica.heartbeat.beat()
-            self.replica.take_turn()
-
-    def attempt(self, job):
-        """The job, after one more of its attempts has ended."""
-        before = len(self.outcomes(job))
-        for _ in range(100):
-            self.turn()
-            is_open = any(each.lease.job.id == job.id for each in self.replica._open)
-            assert is_open or self.replica.finisher.is_empty(within=PATIENCE)
-            if len(self.outcomes(job)) > before:
-                return self.queue.get(job.id)
-        pytest.fail("No attempt ended")
-
-    def outcomes(self, job):
-        query = "SELECT outcome FROM attempts WHERE job_id = :id ORDER BY attempt"
-        return [outcome for (outcome,) in self.queue.sql(query, id=job.id)]
-
-    def trouble(self):
-        """What the replica says of itself at its next turn."""
-        self.turn()
-        return replicas.why_none_is_ready(self.queue.db)
-
-    def claim_count(self):
-        return self.queue.sql("SELECT sum(attempt) FROM jobs")[0][0]
-
-
-@pytest.fixture
-def bench(queue, ranks, tmp_path):
-    if not ranks.alive:
-        ranks.start()
-    yield Bench(queue, ranks, tmp_path)
-    assert list(tmp_path.iterdir()) == []
-
-
-def refuse_uploads(monkeypatch, store, matching, error):
-    def put(key, *arguments, real=store.put):
-        if matching in key:
-            raise error
-        real(key, *arguments)
-
-    monkeypatch.setattr(store, "put", put)
 
 
 def test_a_clip_is_stored_as_the_artifact_video(queue, bench):
@@ -312,14 +235,6 @@ def test_a_job_that_was_often_deferred_is_not_paused(queue, bench, deferrals, pa
     assert bench.outcomes(urgent) == ["succeeded"] * paused
 
 
-def rollout(queue, **fields):
-    """A policy of three chunks, of two steps each."""
-    content = uploads.Content.of("default", io.BytesIO(image(pixels(1, 48, 32)[0])))
-    start = uploads.add(queue.db, queue.store, content, "image", Source(48, 32)).id
-    chain = dict(input=start, num_chunks=3, num_inference_steps=2)
-    return queue.submit(**request_for("policy", **chain | fields))
-
-
 # A job's first turn begins it. Then each chunk takes two steps, and a turn to be decoded.
 TURNS_INTO_SECOND_CHUNK = 5
 
@@ -336,14 +251,6 @@ def test_a_rollout_that_is_paused_between_chunks_gives_the_same_files(queue, ben
     assert bulk.timings.paused and bulk.provenance.computed_steps == 6
     for name in ("video", "actions"):
         assert bulk.artifacts[name].sha256 == undisturbed.artifacts[name].sha256
-
-
-def transfer(queue):
-    """Three chunks of two steps each, with a control that is derived as they go."""
-    content = uploads.Content.of("default", io.BytesIO(lossless(pixels(13, 48, 32))))
-    scene = uploads.add(queue.db, queue.store, content, "video", Source(48, 32, 13, 24)).id
-    chain = dict(size="48x32", num_video_frames_per_chunk=5, num_inference_steps=2)
-    return queue.submit(input=scene, controls={"edge": {}}, **chain)
 
 
 @pytest.mark.parametrize("chain", [rollout, transfer])

@@ -39,6 +39,8 @@ from .messages import (
     NextChunk,
     ReadLatents,
     Ready,
+    Restore,
+    Save,
     Screen,
     Step,
     Stepped,
@@ -172,6 +174,16 @@ class RankGroup:
         # The allowance follows the slowest step, since cached and unguided steps are much quicker.
         generation.slowest_step = max(generation.slowest_step, stepped.seconds)
         generation.step_allowance = 10 * generation.slowest_step
+        return stepped
+
+    def save(self, key: str, part: Path, path: Path) -> None:
+        """Begin to write the present chunk's state; see `Save`."""
+        self._ask(Save(key, part, path), 0)
+
+    def restore(self, key: str, path: Path) -> Stepped:
+        # The step cache runs two steps again.
+        allowance = 2 * self._generation(key).step_allowance
+        stepped: Stepped = self._ask(Restore(key, path), allowance)[0]
         return stepped
 
     def decode(self, key: str, stream: str) -> Iterator[NDArray[Any]]:

@@ -1,10 +1,15 @@
 """Inside a rank: carries out the worker's commands on the engine."""
 
+import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
 from ... import __version__
+from ...engine import state
 from ...engine.chain import Chain
 from ...engine.devices import device_name, peak_memory, take_device
 from ...engine.engine import Engine
@@ -25,6 +30,8 @@ from .messages import (
     NextChunk,
     ReadLatents,
     Ready,
+    Restore,
+    Save,
     Screen,
     Step,
     Stepped,
@@ -69,12 +76,19 @@ class Handler:
                 warnings = self._chains[key].begin_chunk(inputs)
                 engine.synchronize()
                 return Begun(warnings, time.perf_counter() - started)
-            case Step(key):
+            case Step(key) | Restore(key):
                 chain = self._chains[key]
-                chain.step()
+                if isinstance(command, Restore):
+                    chain.load(state.read(command.path, engine.device))
+                else:
+                    chain.step()
                 engine.synchronize()
                 seconds = time.perf_counter() - started
                 return Stepped(chain.steps, chain.recipe.steps, seconds, chain.computed_steps)
+            case Save():
+                if leader:
+                    self._save(command)
+                return None
             case Decode(key, stream, screened):
                 piece = next(self._chains[key].decode(stream), None)
                 if leader and screened and piece is not None:
@@ -90,3 +104,27 @@ class Handler:
                 if engine.device.type == "cpu":
                     return_freed_memory()
                 return None
+
+    def _save(self, command: Save) -> None:
+        """Only the copy to the host comes between two steps. The thread never uses the device."""
+
+        def write() -> None:
+            with _giving_up_on_error(command):
+                with command.part.open("r+b") as file:
+                    state.write(file, on_host)
+                command.part.rename(command.path)
+
+        with _giving_up_on_error(command):
+            on_host = state.to_host(self._chains[command.key].state())
+            self._engine.synchronize()
+            threading.Thread(target=write, daemon=True).start()
+
+
+@contextmanager
+def _giving_up_on_error(command: Save) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with suppress(OSError):
+            command.part.unlink()  # If the worker has deleted it, the state is no longer wanted.
+            print(f"{command.key}: its state could not be written: {error}", file=sys.stderr)

@@ -99,6 +99,26 @@ class Stepped:
 
 
 @dataclass(frozen=True)
+class Save:
+    """Rank 0 writes the present chunk's state into `part`, beside the steps that follow.
+
+    That file must exist. It is renamed to `path` once it is whole, and deleted if that fails.
+    """
+
+    key: str
+    part: Path
+    path: Path
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Moves the chunk that has just begun to a saved state. The answer is `Stepped`."""
+
+    key: str
+    path: Path
+
+
+@dataclass(frozen=True)
 class Decode:
     """Asks for the next piece of one stream."""
 
@@ -142,4 +162,4 @@ class Failed:
     out_of_memory: bool
 
 
-Command = Screen | Begin | NextChunk | Step | Decode | ReadLatents | Drop
+Command = Screen | Begin | NextChunk | Step | Save | Restore | Decode | ReadLatents | Drop

@@ -8,29 +8,34 @@ from ...jobs.queue.transitions import MOST_DEFERRALS
 from ...spec.errors import GuardrailBlocked
 from ..attempt import Attempt
 from ..ranks.group import RankGroup
+from ..ranks.messages import Stepped
 from .finish import Finisher
 from .pipe import Pipe
 from .prepare import Prepared
+from .saves import Saves
 
 
 class OpenJob:
     """A job whose chain of chunks is open on the ranks. It waits there while others are stepped."""
 
-    def __init__(self, attempt: Attempt, prepared: Prepared, group: RankGroup) -> None:
+    def __init__(
+        self, attempt: Attempt, prepared: Prepared, group: RankGroup, saves: Saves
+    ) -> None:
         self.attempt, self.lease, self.recipe = attempt, attempt.lease, prepared.recipe
         self.owed_seconds = 0.0
         """Time that it has earned by being paused, so that interactive jobs cannot starve it."""
         self._group, self._inputs = group, prepared.inputs
-        self._chunks_begun = 0
+        self._saves = saves
+        self._chunks_begun = self._step = 0
         self._pipe: Pipe | None = None
 
     @property
     def steps_left(self) -> int:
-        return self.recipe.steps - self.lease.step
+        return self.recipe.steps - self._step
 
     @property
     def chunk_is_denoised(self) -> bool:
-        return self.lease.step == self._chunks_begun * self.recipe.num_inference_steps
+        return self._step == self._chunks_begun * self.recipe.num_inference_steps
 
     @property
     def may_be_paused(self) -> bool:
@@ -48,20 +53,33 @@ class OpenJob:
             else:
                 begun = self._group.begin(attempt.key, self.recipe, inputs)
         attempt.warn(*begun.warnings)
+        if restored := self._saves.restore(self._chunks_begun):
+            self._moved_to(restored)
+        else:
+            self.lease.step = self._step
         self._chunks_begun += 1
 
     def step(self) -> None:
         self.lease.require_held()
         with self.attempt.timing("denoise"):
             stepped = self._group.step(self.attempt.key)
-        lease = self.lease
-        lease.step, lease.step_seconds, lease.stepped_at = (
-            stepped.step,
-            stepped.seconds,
-            monotonic(),
-        )
-        self.attempt.provenance["computed_steps"] = stepped.computed
+        self._moved_to(stepped)
+        self.lease.step, self.lease.step_seconds = stepped.step, stepped.seconds
         self.owed_seconds = max(self.owed_seconds - stepped.seconds, 0)
+        if self.chunk_is_denoised and self.steps_left:
+            self._saves.write(self._step)  # The ranks forget a chunk when they decode it.
+        self._saves.save_if_due(self._step)
+
+    def save_soon(self) -> None:
+        """For a worker that may stop at any moment. The last step need not wait for its turn."""
+        if self.steps_left:
+            self._saves.save_if_due(self._step, hurry=True)
+        else:
+            self._saves.save(self._step)
+
+    def save_now(self) -> None:
+        self._saves.save(self._step)
+        self._saves.wait()
 
     def finish_chunk(self, finisher: Finisher) -> bool:
         """Decode the chunk for the finishing stage, and begin the next one if there is one.
@@ -86,8 +104,13 @@ class OpenJob:
     def close(self) -> None:
         """Release the inputs, and tell the finishing stage if no more will come."""
         self._inputs.close()
+        self._saves.close()
         if self._pipe:
             self._pipe.close(complete=False)
+
+    def _moved_to(self, stepped: Stepped) -> None:
+        self._step, self.lease.stepped_at = stepped.step, monotonic()
+        self.attempt.provenance["computed_steps"] = stepped.computed
 
     @contextmanager
     def _screening(self, check: str) -> Iterator[None]:

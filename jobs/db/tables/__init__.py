@@ -23,7 +23,7 @@ from .fleet import drains, pools, replica_pools, replicas
 from .job_record import JobRecord, StoredArtifact
 from .queue import attempts, has_status, jobs, lanes, shares, texts
 from .stats import KEY, ledger, rollups
-from .storage import garbage, installation, uploads
+from .storage import garbage, installation, states, uploads
 from .webhooks import deliveries, webhook_secrets
 
 __all__ = [
@@ -60,6 +60,7 @@ __all__ = [
     "reviews",
     "rollups",
     "shares",
+    "states",
     "superseded_jobs",
     "tenants",
     "texts",

@@ -42,6 +42,8 @@ class JobRecord:
     attempt: int
     attempts: int
     deferrals: int
+    furthest_step: int | None
+    furthest_attempt: int | None
     not_before: datetime | None
     replica_id: str | None
     claimed_at: datetime | None
@@ -77,6 +79,11 @@ class JobRecord:
     @property
     def awaits_prompt(self) -> bool:
         return self.status == "queued" and self.place < 0
+
+    @property
+    def has_advanced(self) -> bool:
+        """Whether the latest attempt has saved a state beyond that of any before it."""
+        return self.furthest_attempt == self.attempt
 
     @property
     def layout(self) -> str:

@@ -78,6 +78,10 @@ jobs = sa.Table(
     Column("attempt", Integer, nullable=False, server_default="0"),
     Column("attempts", Integer, nullable=False, server_default="0"),
     Column("deferrals", Integer, nullable=False, server_default="0"),
+    # No state was ever saved beyond this step, and that attempt was the first to get so far. The
+    # step is null only if the store cannot hold any state of the job.
+    Column("furthest_step", Integer),
+    Column("furthest_attempt", Integer),
     Column("not_before", Moment),
     Column("replica_id", Text),
     Column("claimed_at", Moment),

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from sqlalchemy import Column, Integer, Text
 
 from ..database import Moment
-from .base import metadata
+from .base import Json, metadata
 
 installation = sa.Table(
     "installation",
@@ -24,6 +24,19 @@ garbage = sa.Table(
     sa.Index("garbage_due", "due_at"),
 )
 
+# See storage/states.py.
+states = sa.Table(
+    "states",
+    metadata,
+    Column("job_id", sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("chunk", Integer, primary_key=True),
+    Column("step", Integer, nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("layouts", Json, nullable=False),
+    Column("made_for", Text, nullable=False),
+    Column("sha256", Text, nullable=False),
+    Column("bytes", sa.BigInteger, nullable=False),
+)
 
 uploads = sa.Table(
     "uploads",

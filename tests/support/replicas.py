@@ -1,0 +1,79 @@
+"""A replica with a real rank, whose loop the test turns by hand."""
+
+import io
+
+import pytest
+
+from reelq.jobs.fleet import replicas
+from reelq.jobs.storage import uploads
+from reelq.spec.upload import Source
+from reelq.worker.replica import Replica
+from support.actions import pixels, request_for
+from support.samples import image
+from support.service import PATIENCE
+from support.transfer import lossless
+
+
+class Bench:
+    def __init__(self, queue, ranks, scratch):
+        self.queue, self.ranks, self.scratch, self.fatal = queue, ranks, scratch, []
+        self.enrol()
+
+    def enrol(self, **options):
+        queue, self.info = self.queue, self.queue.join(**options)
+        parts = queue.settings, queue.db, queue.store, self.ranks
+        self.replica = Replica(*parts, self.info, self.scratch, self.fatal.append)
+
+    def turn(self, times=1):
+        for _ in range(times):
+            self.replica.wake()
+            self.replica.heartbeat.beat()
+            self.replica.take_turn()
+
+    def attempt(self, job):
+        """The job, after one more of its attempts has ended."""
+        before = len(self.outcomes(job))
+        for _ in range(100):
+            self.turn()
+            is_open = any(each.lease.job.id == job.id for each in self.replica._open)
+            assert is_open or self.replica.finisher.is_empty(within=PATIENCE)
+            if len(self.outcomes(job)) > before:
+                return self.queue.get(job.id)
+        pytest.fail("No attempt ended")
+
+    def outcomes(self, job):
+        query = "SELECT outcome FROM attempts WHERE job_id = :id ORDER BY attempt"
+        return [outcome for (outcome,) in self.queue.sql(query, id=job.id)]
+
+    def trouble(self):
+        """What the replica says of itself at its next turn."""
+        self.turn()
+        return replicas.why_none_is_ready(self.queue.db)
+
+    def claim_count(self):
+        return self.queue.sql("SELECT sum(attempt) FROM jobs")[0][0]
+
+
+def refuse_uploads(monkeypatch, store, matching, error):
+    def put(key, *arguments, real=store.put):
+        if matching in key:
+            raise error
+        real(key, *arguments)
+
+    monkeypatch.setattr(store, "put", put)
+
+
+def rollout(queue, **fields):
+    """A policy of three chunks, of two steps each."""
+    content = uploads.Content.of("default", io.BytesIO(image(pixels(1, 48, 32)[0])))
+    start = uploads.add(queue.db, queue.store, content, "image", Source(48, 32)).id
+    chain = dict(input=start, num_chunks=3, num_inference_steps=2)
+    return queue.submit(**request_for("policy", **chain | fields))
+
+
+def transfer(queue):
+    """Three chunks of two steps each, with a control that is derived as they go."""
+    content = uploads.Content.of("default", io.BytesIO(lossless(pixels(13, 48, 32))))
+    scene = uploads.add(queue.db, queue.store, content, "video", Source(48, 32, 13, 24)).id
+    chain = dict(size="48x32", num_video_frames_per_chunk=5, num_inference_steps=2)
+    return queue.submit(input=scene, controls={"edge": {}}, seed=1, **chain)
