@@ -32,7 +32,7 @@ def measure(
 def _alone(client: Client, **fields: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        job = _result(client, _submit(client, fields))
+        job = result_of(client, _submit(client, fields))
         client.download(job, Path(folder, "clip.mp4"))
         seconds = time.perf_counter() - started
     assert job.output is not None
@@ -48,7 +48,7 @@ def _alone(client: Client, **fields: Any) -> dict[str, Any]:
 
 def _backlog(client: Client, count: int, **fields: Any) -> dict[str, Any]:
     """The share of the time from the first start to the last in which the ranks had no work."""
-    jobs = [_result(client, job) for job in [_submit(client, fields) for _ in range(count)]]
+    jobs = [result_of(client, job) for job in [_submit(client, fields) for _ in range(count)]]
     starts = [job.started_at.timestamp() for job in jobs if job.started_at]
     span, busy = starts[-1] - starts[0], sum(map(_busy, jobs[:-1]))
     return {"jobs": count, "seconds": span, "busy_seconds": busy, "idle_share": 1 - busy / span}
@@ -60,7 +60,7 @@ def _submit(client: Client, fields: dict[str, Any]) -> Job:
     return client.submit(prompt, seed=1, guardrails=False, **fields)
 
 
-def _result(client: Client, job: Job) -> Job:
+def result_of(client: Client, job: Job) -> Job:
     job = client.wait(job)
     if job.status != "succeeded":
         raise JobFailed(job)

@@ -105,6 +105,11 @@ class Original:
             if getattr(old, name) != getattr(new, name)
         ]
         changed += [
+            f"its first steps ran in layout {each}"
+            for each in old.resumed_from
+            if each != old.layout
+        ]
+        changed += [
             f"{name} was {each}" for name, each in old.versions.items() - new.versions.items()
         ]
         return changed + [

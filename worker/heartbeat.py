@@ -56,6 +56,10 @@ class Heartbeat:
         with self._state_lock:
             self._stopped = True
 
+    def announce_stop(self) -> None:
+        """Have the next beat say that the replica takes no more jobs. This never waits."""
+        self._state = "stopping", None
+
     def report(self, state: State, trouble: str | None = None) -> None:
         """Record a change of state. `idle` is always written, since the API turns it to `woken`."""
         with self._state_lock:

@@ -92,6 +92,8 @@ class Replica:
         """Claim no more, and hand back a job that would not finish by that monotonic time."""
         self._stop_at = deadline
         self._stopping.set()
+        if self._open:
+            self.heartbeat.announce_stop()
         self.wake()
 
     def close(self) -> None:

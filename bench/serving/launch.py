@@ -18,14 +18,23 @@ from ...worker.scratch import scratch_folder
 @contextmanager
 def launched(options: EngineOptions) -> Iterator[str]:
     """Yield the server's URL once all replicas are ready. Then stop it and delete its files."""
+    with scratch_folder() as folder, serving(options, folder) as (url, _):
+        yield url
+
+
+@contextmanager
+def serving(
+    options: EngineOptions, folder: Path, **settings: float
+) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
+    """Yield the URL and the process of a server with that data folder, once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     # Drop the REELQ_* settings, so that the benchmark never joins a real deployment.
     env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
+    env |= {f"REELQ_{name.upper()}": str(value) for name, value in settings.items()}
     with ExitStack() as cleanup:
         before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         cleanup.callback(signal.signal, signal.SIGTERM, before)
-        folder = cleanup.enter_context(scratch_folder())
         log = folder / "server.log"
         place = f"--port={port}", f"--data-dir={folder}"
         with log.open("wb") as file:
@@ -34,7 +43,7 @@ def launched(options: EngineOptions) -> Iterator[str]:
         cleanup.callback(server.wait)
         cleanup.callback(server.send_signal, signal.SIGINT)
         _wait_until_ready(server, log)
-        yield f"http://127.0.0.1:{port}"
+        yield f"http://127.0.0.1:{port}", server
 
 
 def _flags(options: EngineOptions) -> list[str]:

@@ -1,10 +1,13 @@
-"""`reelq bench jobs` and `openpi` time whole jobs on a running server."""
+"""`reelq bench jobs` and `openpi` time whole jobs on a running server, and `resume` on its own."""
 
 from typing import Annotated
 
 import typer
 
+from ...spec.options import EngineOptions
+from ..flags.engine import with_engine_flags
 from ..output import ApiKey, AsJson, Url, note, print_table, reporting, writable
+from .engine import NumFrames, Steps
 from .files import Output, Sizes, deliver
 
 
@@ -66,3 +69,36 @@ def bench_openpi(
         if not deliver(results, output, as_json):
             medians = [f"{1000 * seconds:.0f}" for seconds in results["median"].values()]
             print_table([("MEDIAN CALL, MS", "ON THE GPU, MS", "ADDED, MS"), medians])
+
+
+@with_engine_flags
+def bench_resume(
+    engine: EngineOptions,
+    size: Annotated[str | None, typer.Option(help="The frame size. Default: the model's.")] = None,
+    num_frames: NumFrames = None,
+    num_inference_steps: Steps = None,
+    repeats: Annotated[
+        int, typer.Option(min=1, max=100, help="How often to time the job each way.")
+    ] = 1,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a job with and without saving its state, and resume one after SIGTERM."""
+    from ...bench.resume import measure
+    from ...jobs.settings import load_settings
+
+    with reporting(as_json):
+        if output is not None:
+            writable(output)
+        fields = dict(size=size, num_frames=num_frames, num_inference_steps=num_inference_steps)
+        results = measure(engine, load_settings(), fields, repeats, note)
+        if deliver(results, output, as_json):
+            return
+    step = results["resumed_at_step"]
+    fate = f"resumed after step {step}" if step else "finished in the grace period or started again"
+    print(
+        f"Saving cost {results['cost_of_saving']:+.2%} in GPU time.\n"
+        f"SIGTERM came after step {results['steps_done_at_sigterm']}, and the server had exited "
+        f"{results['exit_seconds']:.1f} s later.\n"
+        f"The job {fate}, and has {'the same' if results['same_bytes'] else 'OTHER'} bytes."
+    )

@@ -136,3 +136,13 @@ def test_weights_benchmark_weighs_each_kind_of_step_by_its_count():
         denoise = 6 * run["outer_step_seconds"] + 2 * run["inner_step_seconds"]
         total = run["begin_seconds"] + denoise + made["decode_seconds"]
         assert run["total_seconds"] == pytest.approx(total)
+
+
+@pytest.mark.slow
+def test_resume_compares_two_servers_and_restarts_one(monkeypatch):
+    monkeypatch.setenv("REELQ_CHECKPOINT_SECONDS", "0.2")
+    monkeypatch.setenv("REELQ_GRACE_SECONDS", "0")
+    found = results(f"resume random:tiny {SMALL} --num-inference-steps 100")
+    [without], [saving] = (found[f"gpu_seconds_{each}_saving"] for each in ("without", "with"))
+    assert found["cost_of_saving"] == saving / without - 1
+    assert found["steps_done_at_sigterm"] >= 25 and found["same_bytes"]

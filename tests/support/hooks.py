@@ -3,18 +3,25 @@
 import logging
 import os
 import time
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 HELD_PROMPT = "A robot waits at a gate."
 POISON = "A prompt that kills the rank which is given it."
 GATES = "TEST_GATES"
 """The variable that names a folder. A file there, named after a held job, releases that job."""
+STEP_LIMIT = "step-limit"
+"""A file in that folder. While it exists, no job goes beyond the step that it names."""
+STEP_LOG = "steps-taken"
+"""A file in that folder, which gets a line with the attempt's key for each step."""
 WOKEN = "A wake-up has reached the replica"
 
 
 def install():
     _use_one_thread()
     _hold_jobs()
+    _limit_and_log_steps()
     _die_of_poison()
     _log_wake_ups()
 
@@ -46,6 +53,29 @@ def _hold_jobs():
             while time.monotonic() < deadline and not gate.exists():
                 time.sleep(0.01)
         return run(handler, command)
+
+    Handler.run = run
+
+
+def _limit_and_log_steps():
+    """Under a limit, each step also claims to have taken 0.4 s, so a long job looks long."""
+    from reelq.worker.ranks.handler import Handler
+    from reelq.worker.ranks.messages import Step
+
+    def limit():
+        with suppress(FileNotFoundError):
+            return int(Path(os.environ[GATES], STEP_LIMIT).read_text() or 0)
+
+    def run(handler, command, run=Handler.run):
+        if not (isinstance(command, Step) and GATES in os.environ):
+            return run(handler, command)
+        while (most := limit()) is not None and handler._chains[command.key].steps >= most:
+            time.sleep(0.01)
+        answer = run(handler, command)
+        if handler._engine.mesh.world.rank == 0:
+            with Path(os.environ[GATES], STEP_LOG).open("a") as log:
+                log.write(f"{command.key}\n")
+        return answer if most is None else replace(answer, seconds=0.4)
 
     Handler.run = run
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -199,6 +200,15 @@ class Site:
         """Let a `HELD` job run to its end."""
         (self.folder / job["id"]).touch()
         return job
+
+    def allow_steps(self, count):
+        """Hold every job once it has taken that many steps. None lets them all go on."""
+        limit = self.folder / hooks.STEP_LIMIT
+        limit.unlink() if count is None else limit.write_text(str(count))
+
+    def steps_taken(self):
+        """How many steps the ranks have taken for each attempt, which is named `JOB-NUMBER`."""
+        return Counter((self.folder / hooks.STEP_LOG).read_text().split())
 
     def ended(self, job):
         return until(lambda: (now := self.get(job, wait=10))["finished_at"] and now, "the result")
