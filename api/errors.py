@@ -140,11 +140,9 @@ def _message_for(scope: Scope, error: ReelqError) -> str:
     hint = "`reelq doctor` on the server gives the details"
     if type(error) in (DatabaseAway, DatabaseBroken) and error.__cause__:
         return f"{error.message.partition(': ')[0]}; {hint}"  # The rest is the driver's text.
-    if (
-        isinstance(error, StoreAway | StoreBroken)
-        and scope["app"].state.access.keyring.known_to_be_required
-    ):
-        return f"The storage does not work; {hint}"
+    if isinstance(error, StoreAway | StoreBroken):
+        has_keys = scope["app"].state.access.keyring.known_to_be_required
+        return f"The storage does not work; {hint}" if has_keys else error.message
     return error.message
 
 
