@@ -3,81 +3,37 @@
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from reelq.jobs.auth import keys
 from reelq.jobs.fleet import replicas
 from reelq.spec.job import Tenant
-from support import programs
 from support.actions import pixels, request_for
 from support.api import serving
 from support.batches import Bench, outputs
-from support.samples import image
-from support.service import HELD, PATIENCE, QUICK
-
-MARKUP = (
-    "<img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script>"
-    "</pre></textarea><b id=injected>&amp; ${1+1}"
+from support.pages import (
+    MARKUP,
+    PHONE,
+    PLAYS,
+    click,
+    comes_true,
+    embedded,
+    generate,
+    sign_in,
+    status,
+    visit,
 )
-PLAYS = "document.querySelector('.screen video')?.currentTime > 0"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+from support.samples import image
+from support.service import HELD, QUICK
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=programs.chromium(), args=QUIET)
-
-
-@pytest.fixture
-def page(browser):
-    """Fails its test if a script throws, or the page tries what its content policy forbids."""
-    faults = []
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-        yield page
-    assert faults == []
-
-
-embedded = pytest.mark.parametrize("deployment", ["embedded"])
-
-
-def visit(page, site, place):
-    page.goto(f"{site.url}/dashboard#/{place}")
-
-
-def click(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def status(page):
-    return page.locator(".tools .badge").first
-
-
-def comes_true(page, condition):
-    """`wait_for_function` would need eval, which the page forbids."""
-    for _ in range(PATIENCE * 10):
-        if page.evaluate(condition):
-            return
-        page.wait_for_timeout(100)
-    pytest.fail(condition)
-
-
-def generate(page, request):
-    for name, value in request.items():
-        page.locator(f"form [name={name}]").fill(str(value))
-    click(page, "Generate")
-
-
 def test_a_prompt_from_the_form_becomes_a_clip_that_plays(page, live):
     scripts = []
-    page.on("request", lambda r: r.resource_type != "media" and scripts.append(r.url))
+    page.on(
+        "request", lambda r: r.resource_type not in ("media", "image") and scripts.append(r.url)
+    )
     page.goto(live.url)
     page.get_by_role("link", name="Try a prompt").first.click()
     generate(page, QUICK | dict(size="33x33"))
@@ -101,7 +57,9 @@ def test_a_prompt_from_the_form_becomes_a_clip_that_plays(page, live):
     expect(page.locator("svg[aria-label=Latency] path.running").first).to_have_attribute(
         "d", re.compile(r"^M[0-9.]+ [0-9.]+h0")
     )
-    comes_true(page, "document.querySelector('.poster video')?.readyState >= 2")
+    comes_true(page, "document.querySelector('.poster img')?.naturalWidth === 64")
+    page.locator(".poster").first.hover()
+    comes_true(page, "document.querySelector('.poster video')?.currentTime > 0")
     assert all(url.startswith((live.url, "data:")) for url in scripts)
 
 
@@ -193,13 +151,13 @@ def test_signing_in_to_an_empty_service_steering_a_batch_and_an_outage(page, new
     site.migrate()
     admin, user = (keys.create(site.db, name, admin=name == "ops")[1] for name in ("ops", "ann"))
     api = site.api().ready()
-    page.set_viewport_size({"width": 360, "height": 700})
+    page.set_viewport_size(PHONE)
     visit(page, site, "overview")
-    for key, answer in (("wrong", "key"), (admin, None)):
-        page.get_by_label("API key").fill(key)
-        click(page, "Sign in")
-        if answer:
-            expect(page.get_by_role("alert")).to_contain_text(answer)
+    for key, answer in {" ": "Enter your key", "wrong": "not know", "worse": "2 times"}.items():
+        sign_in(page, key)
+        expect(page.get_by_role("alert")).to_contain_text(answer)
+    sign_in(page, admin)
+    expect(page.locator("h1")).to_have_text("Overview")
     empty = dict(overview="No clips yet", jobs="No jobs yet", batches="No batches yet")
     for place, text in (empty | {"workers": "No worker is running", "try": "will wait"}).items():
         visit(page, site, place)
@@ -220,12 +178,15 @@ def test_signing_in_to_an_empty_service_steering_a_batch_and_an_outage(page, new
     expect(page.locator(".legend")).to_have_text("3 queued")
 
     api.stop()
-    expect(page.get_by_role("alert").first).to_contain_text("does not answer")
+    click(page, "Pause")
+    expect(page.locator(".refusal")).to_contain_text("does not answer")
+    page.mouse.wheel(0, 2000)
+    comes_true(page, "scrollY > 200")
+    expect(page.locator("main > .trouble")).to_be_in_viewport(ratio=1)
     site.api().ready()
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
-@pytest.mark.parametrize("database", ["sqlite"])
 def test_a_lost_worker_is_shown_and_its_waiting_pool_is_named_on_every_page(page, queue):
     queue.join("node1"), queue.submit()
     replicas.mark_lost(queue.db, "node1", MARKUP)
@@ -257,8 +218,7 @@ def review(page, queue):
         bench.add(sorted(clips, key=lambda row: row["output_index"] == 3))  # These came later.
         bench.run("ok", "frozen", *["ok"] * 38)
         page.goto(f"{http.base_url}/dashboard")
-        page.get_by_label("API key").fill(key)
-        click(page, "Sign in")
+        sign_in(page, key)
         page.locator("a.row").click()
         expect(page.locator(".clip")).to_have_count(32)
         yield bench
@@ -268,7 +228,6 @@ def decisions(bench):
     return {(row.id, row.output_index): row.decision for row in bench.rows() if row.decision}
 
 
-@pytest.mark.parametrize("database", ["sqlite"])
 def test_a_tenant_reviews_its_clips_with_the_keys(page, review):
     expect(page.get_by_label("Sections").get_by_role("link")).to_have_text(["Batches", "Jobs"])
     first = page.locator(".take").first
@@ -289,8 +248,6 @@ def test_a_tenant_reviews_its_clips_with_the_keys(page, review):
     expect(page.locator(".take header code")).to_have_text(["8", "9"])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("database", ["sqlite"])
 def test_the_review_filters_by_column_score_and_status(page, review):
     review.score(*[0.9] * 3, 0.2, *[0.6] * 6, 0.1)
     ids = page.locator(".take header code")

@@ -1,22 +1,36 @@
 // Calls to the API, with the key that this tab holds. Paths are relative, for a proxy's prefix.
-import { useEffect, useState } from "./html.js";
+import { useEffect, useLayoutEffect, useRef, useState } from "./html.js";
 
 const PATIENCE_MS = 20_000;
 
 export const key = {
   get: () => sessionStorage.getItem("reelq-key"),
   set: (value) => sessionStorage.setItem("reelq-key", value),
-  forget: () => sessionStorage.removeItem("reelq-key"),
 };
 
-/** Announces `refused` when the key is not valid, and `changed` after an action. */
+/** What the pages remember until the tab closes or its user signs out. */
+export const session = {
+  get: (name) => JSON.parse(sessionStorage.getItem(`reelq ${name}`)),
+  set(name, value) {
+    try {
+      sessionStorage.setItem(`reelq ${name}`, JSON.stringify(value));
+    } catch {} // When the storage is full, the pages work on without remembering.
+    return value;
+  },
+};
+
+/** Announces `answered` for each good answer, `refused` for a bad key, and `changed` after an action. */
 export const events = new EventTarget();
 
+/** The listener is that of the latest render, even if the event comes before any effect has run. */
 export function useEvent(target, name, listener) {
-  useEffect(() => {
-    target.addEventListener(name, listener);
-    return () => target.removeEventListener(name, listener);
-  });
+  const latest = useRef();
+  latest.current = listener;
+  useLayoutEffect(() => {
+    const call = (event) => latest.current(event);
+    target.addEventListener(name, call);
+    return () => target.removeEventListener(name, call);
+  }, [target, name]);
 }
 
 /** A path whose values are escaped: path`jobs/${id}`. */
@@ -30,24 +44,30 @@ export function query(values) {
 }
 
 export async function get(url, init = {}) {
-  const headers = { "Content-Type": "application/json" };
+  const isUpload = init.body instanceof FormData;
+  const headers = { ...(!isUpload && { "Content-Type": "application/json" }), ...init.headers };
   if (key.get()) headers.Authorization = `Bearer ${key.get()}`;
   let response, body;
   try {
-    response = await fetch(url, { ...init, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+    response = await fetch(url, { ...init, headers, signal: isUpload ? null : AbortSignal.timeout(PATIENCE_MS) });
     body = response.status === 204 ? null : JSON.parse(await response.text(), keepLongIntegers);
   } catch {
     throw new Error(`The server does not answer${response ? ` (HTTP ${response.status})` : ""}`);
   }
-  if (response.ok) return body;
+  if (response.ok) {
+    events.dispatchEvent(new Event("answered"));
+    return body;
+  }
   const error = new Error(body.error?.message ?? `HTTP ${response.status}`);
   error.status = response.status;
   if (error.status === 401) events.dispatchEvent(new CustomEvent("refused", { detail: error }));
   throw error;
 }
 
-export async function post(url, body) {
-  const answer = await get(url, { method: "POST", body: JSON.stringify(body) });
+export const isOutage = ({ status = 503 }) => status >= 500;
+
+export async function post(url, body, headers) {
+  const answer = await get(url, { method: "POST", body, headers });
   events.dispatchEvent(new Event("changed"));
   return answer;
 }
@@ -58,7 +78,7 @@ function keepLongIntegers(_, value, context) {
   return rounded && context ? JSON.rawJSON(context.source) : value;
 }
 
-/** `{data, error}` of a URL, read again and again while the tab shows. Data outlasts an error. */
+/** `{data, error}` of a URL, read again and again while the tab shows. Data outlasts any error but a 404. */
 export function usePolled(url, seconds = 2) {
   const [state, setState] = useState({});
   const [round, setRound] = useState(0);
@@ -72,7 +92,7 @@ export function usePolled(url, seconds = 2) {
     async function read() {
       const outcome = await get(url).then(
         (data) => ({ data, error: null }),
-        (error) => ({ error }),
+        (error) => (error.status === 404 ? { error, data: null } : { error }),
       );
       if (!wanted) return;
       setState((before) => ({ ...(before.url === url && before), ...outcome, url }));

@@ -1,7 +1,8 @@
 // The frame around the views: signing in, navigation, and which view an address names.
-import { events, get, key, useEvent, usePolled } from "./api.js";
+import { events, get, isOutage, key, useEvent, usePolled } from "./api.js";
 import { html, render, useEffect, useState } from "./html.js";
-import { Notice, link } from "./parts.js";
+import { link, useRoute } from "./navigation.js";
+import { Notice } from "./parts.js";
 import { Batch, Batches } from "./views/batches.js";
 import { Job } from "./views/job.js";
 import { Jobs } from "./views/jobs.js";
@@ -27,13 +28,6 @@ const OPEN_TO_TENANTS = ["batches", "jobs"];
 const Logo = () =>
   html`<span class="logo"><img src="dashboard/static/logo.svg" alt="" />reelq</span>`;
 
-/** Of an address such as `#/jobs/ID?status=failed`. Ids and names need no escaping. */
-function route() {
-  const [, place, id, search] = location.hash.match(/^#\/([^/?]*)\/?([^?]*)\??(.*)/) ?? [];
-  const params = Object.fromEntries(new URLSearchParams(search));
-  return { place, id, params };
-}
-
 /** The API's messages put commands between backticks. */
 const Unserved = ({ message }) => html`
   <${Notice} kind="flagged unserved">
@@ -43,18 +37,14 @@ const Unserved = ({ message }) => html`
 `;
 
 function Dashboard({ admin }) {
-  const [{ place: asked, id, params }, setRoute] = useState(route);
+  const { place: asked, id, params } = useRoute();
   const places = admin ? Object.keys(PLACES) : OPEN_TO_TENANTS;
   const place = places.includes(asked) ? asked : places[0];
-  useEvent(window, "hashchange", () => setRoute(route()));
   const { name, All, One } = PLACES[place];
   const unserved = usePolled(admin && "admin/workers", 3).data?.unserved ?? [];
-  useEffect(() => {
-    document.title = `${name} · reelq`;
-    scrollTo(0, 0);
-  }, [place, id, params.cursor]);
+  useEffect(() => void (document.title = `${name} · reelq`), [name]);
   const signOut = () => {
-    key.forget();
+    sessionStorage.clear();
     location.reload();
   };
   return html`
@@ -82,19 +72,23 @@ function Dashboard({ admin }) {
 }
 
 function SignIn({ refusal, onKey }) {
-  function submit(event) {
+  const [tries, setTries] = useState(0);
+  const [mistake, setMistake] = useState();
+  async function submit(event) {
     event.preventDefault();
-    key.set(new FormData(event.target).get("key").trim());
-    onKey();
+    const typed = new FormData(event.target).get("key").trim();
+    if (!/^[ -~]+$/.test(typed)) return setMistake(typed ? "A key has only ASCII characters" : "Enter your key");
+    key.set(typed);
+    const answer = await onKey();
+    setMistake(answer.message);
+    setTries(tries + 1);
   }
+  const message = mistake ?? (key.get() && refusal.message);
   return html`
     <form class="card sign-in" onSubmit=${submit}>
       <${Logo} />
-      <label>
-        API key
-        <input name="key" type="password" required autofocus pattern="[ -~]*" autocomplete="current-password" />
-      </label>
-      ${key.get() && html`<${Notice} kind="failed">${refusal.message}<//>`}
+      <label>API key<input name="key" type="password" autofocus autocomplete="current-password" /></label>
+      ${message && html`<${Notice} kind="failed">${message}${tries > 1 && ` (tried ${tries} times)`}<//>`}
       <button class="primary">Sign in</button>
       <small>A tenant's key shows its own work, and an admin key all. It stays in this tab.</small>
     </form>
@@ -104,14 +98,18 @@ function SignIn({ refusal, onKey }) {
 function App() {
   const [{ admitted, admin, refusal }, setState] = useState({});
   useEvent(events, "refused", (event) => setState({ refusal: event.detail }));
-  // Through an outage too: the views say what is wrong, and recover by themselves.
-  function admit(answer) {
-    if (answer.status === 401) return;
-    setState({ admitted: true, admin: answer.status !== 403 });
-    if (answer instanceof Error && answer.status !== 403) setTimeout(knock, 3000);
+  async function knock() {
+    const answer = await get("admin/workers").then(() => ({ status: 200 }), (error) => error);
+    if ([200, 403].includes(answer.status)) setState({ admitted: true, admin: answer.status === 200 });
+    return answer;
   }
-  const knock = () => void get("admin/workers").then(admit, admit);
-  useEffect(knock, []);
+  // A page that opens in an outage shows the views, which say what is wrong and recover by themselves.
+  async function open() {
+    if (!isOutage(await knock())) return;
+    setState({ admitted: true, admin: true });
+    setTimeout(open, 3000);
+  }
+  useEffect(() => void open(), []);
   if (refusal) return html`<${SignIn} refusal=${refusal} onKey=${knock} />`;
   return admitted && html`<${Dashboard} admin=${admin} />`;
 }

@@ -1,4 +1,5 @@
 // A figure over time: stacked bars, or lines.
+import { useEvent } from "./api.js";
 import { html, useLayoutEffect, useRef, useState } from "./html.js";
 import { Card } from "./parts.js";
 
@@ -31,6 +32,9 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
   const every = Math.ceil(76 / slot);
   const labelled = (index) => index % every === every >> 1 && x(index) < width - 20;
   const hover = (event) => setHovered(Math.floor((event.offsetX - LEFT) / slot));
+  // A finger leaves as soon as it has tapped, so its tip stays until a tap elsewhere.
+  const leave = (event) => event.pointerType === "mouse" && setHovered(null);
+  useEvent(document, "pointerdown", (event) => (event.target === frame.current ? hover(event) : setHovered(null)));
 
   const shown = series.filter((_, n) => n === 0 || values.some((own) => own[n]));
   const legend = shown.map((each) => html`<span class=${each.kind}>${each.label}</span>`);
@@ -56,7 +60,7 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
   `;
   return html`
     <${Card} title=${title} aside=${series.length > 1 && html`<div class="legend">${legend}</div>`}>
-      <div class="chart" ref=${frame} onPointerMove=${hover} onPointerLeave=${() => setHovered(null)}>
+      <div class="chart" ref=${frame} onPointerMove=${hover} onPointerLeave=${leave}>
         ${width > LEFT && plot()} ${!most && html`<p class="nothing">Nothing in this window</p>`}
         ${
           most > 0 &&

@@ -41,8 +41,14 @@ export const moment = orDash((time) =>
   new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }),
 );
 
+/** A URL without its password. A user name that stands alone is likely a token, and goes too. */
+export const masked = (url) => url?.replace(/^([^/]*\/\/(?:[^:/?#]*:)?)[^/?#]*@/, "$1•••@");
+
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
+
+/** The options of a menu or of tabs: each of `names` with its label. */
+export const named = (names, show = words) => Object.fromEntries(names.map((name) => [name, show(name)]));
 
 /** A prompt is text, or an object. */
 export const text = (value, indent) =>

@@ -1,15 +1,23 @@
 // The small pieces that every view is made of.
-import { post, query } from "./api.js";
 import { words } from "./format.js";
-import { html, useState } from "./html.js";
+import { html } from "./html.js";
+import { lastList } from "./navigation.js";
 
-export const link = (place, params = {}) => `#/${place}${query(params)}`;
-export const go = (place, params) => (location.hash = link(place, params));
+/** The states whose names do not explain themselves. */
+export const MEANINGS = {
+  blank: "The clip is one flat colour",
+  frozen: "Nothing moves in the clip",
+  flagged: "The clip is blank or frozen",
+  draining: "The worker finishes its jobs, and takes no new ones",
+  drained: "The worker takes no jobs until it is resumed, and is safe to stop",
+  handed_back: "The job went back to the queue, without using up an attempt",
+};
+export const OVERLAP = "Decode and encode run at the same time, so the stages do not add up to the total.";
 
 export const Page = ({ title, back, tools, children }) => html`
   <header class="page">
     <div>
-      ${back && html`<a class="back" href=${link(back)}>← ${words(back)}</a>`}
+      ${back && html`<a class="back" href=${lastList(back)}>← ${words(back)}</a>`}
       <h1>${title}</h1>
     </div>
     <div class="tools">${tools}</div>
@@ -17,17 +25,22 @@ export const Page = ({ title, back, tools, children }) => html`
   ${children}
 `;
 
-export const Card = ({ title, aside, flush, children }) => html`
+export const Card = ({ title, aside, flush, note, children }) => html`
   <section class="card ${flush ? "flush" : ""}">
     ${title && html`<header><h2>${title}</h2>${aside}</header>`} ${children}
+    ${note && html`<footer><small>${note}</small></footer>`}
   </section>
 `;
 
 /** Shows `children(data)` of a poll once there is some, under its error if it has one. */
 export const Loaded = ({ from: { data, error }, children: show }) => html`
-  ${error && html`<${Notice} kind="failed">${error.message}<//>`}
+  <${Trouble} error=${error} />
   ${data ? show(data) : !error && html`<p class="loading">Loading…</p>`}
 `;
+
+/** An error that stays in sight while the page scrolls. */
+export const Trouble = ({ error }) =>
+  error && html`<div class="trouble"><${Notice} kind="failed">${error.message}<//></div>`;
 
 export const Notice = ({ kind, children }) =>
   html`<p class="notice ${kind}" role=${kind === "failed" ? "alert" : "note"}>${children}</p>`;
@@ -36,7 +49,8 @@ export const Empty = ({ title, children }) => html`
   <div class="empty"><strong>${title}</strong><p>${children}</p></div>
 `;
 
-export const Badge = ({ status }) => html`<span class="badge ${status}">${words(status)}</span>`;
+export const Badge = ({ status }) =>
+  html`<span class="badge ${status}" title=${MEANINGS[status]}>${words(status)}</span>`;
 
 export const Tile = ({ label, value, children }) => html`
   <div class="tile"><span>${label}</span><strong>${value}</strong><small>${children}</small></div>
@@ -61,21 +75,6 @@ export function Steps({ progress: { step, steps } }) {
   `;
 }
 
-/** Links that set one parameter of the address; `options` maps its values to their names. */
-export const Tabs = ({ place, params, name, options, chosen }) => html`
-  <nav class="tabs" aria-label=${words(name)}>
-    ${Object.entries(options).map(
-      ([value, label]) => html`
-        <a
-          href=${link(place, { ...params, [name]: value, cursor: null })}
-          aria-current=${value === chosen}
-          >${label}</a
-        >
-      `,
-    )}
-  </nav>
-`;
-
 /** `columns` maps each heading to what shows a row's cell. Those from `figures` on are numbers. */
 export function Table({ columns, rows, figures = 1 }) {
   const align = (index) => (index >= figures ? "figure" : "");
@@ -98,30 +97,3 @@ export const Facts = ({ of }) => html`
     ${Object.entries(of).map(([name, value]) => value && html`<dt>${name}</dt><dd>${value}</dd>`)}
   </dl>
 `;
-
-export function Pager({ place, params, next }) {
-  const to = (cursor, label) =>
-    html`<a class="button" href=${link(place, { ...params, cursor })}>${label}</a>`;
-  const links = [params.cursor && to(null, "First page"), next && to(next, "Next page")];
-  return html`<div class="pager">${links}</div>`;
-}
-
-/** A button that posts to `url`, after asking `question` if there is one. */
-export function Action({ url, question, then, children }) {
-  const [state, setState] = useState({});
-  async function act() {
-    if (question && !confirm(question)) return;
-    setState({ busy: true });
-    try {
-      const answer = await post(url);
-      setState({});
-      then?.(answer);
-    } catch (error) {
-      setState({ error });
-    }
-  }
-  return html`
-    ${state.error && html`<small class="refusal" role="alert">${state.error.message}</small>`}
-    <button disabled=${state.busy} onClick=${act}>${children}</button>
-  `;
-}

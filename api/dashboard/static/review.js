@@ -1,15 +1,16 @@
 // A batch's clips, with each row's outputs beside its input, to be rejected or accepted.
 import { get, path, query, useEvent, usePolled } from "./api.js";
-import { Media, jobLink } from "./clips.js";
+import { Media, Output, STILL, jobLink } from "./clips.js";
 import { amount, text } from "./format.js";
 import { html, useEffect, useRef, useState } from "./html.js";
-import { Badge, Card, Empty, Loaded, Notice, Pager, Tabs, go, link } from "./parts.js";
+import { Filter, Pager, Tabs, amend, amended } from "./navigation.js";
+import { Badge, Card, Empty, Loaded, Trouble } from "./parts.js";
 
 const CLIPS_A_PAGE = 32;
 const TABS = {
   "": "All clips",
   succeeded: "Good",
-  flagged: "Flagged",
+  flagged: "Blank or frozen",
   rejected: "Rejected",
   failed: "Failed",
   cancelled: "Cancelled",
@@ -27,46 +28,34 @@ export function Review({ batch, place, params }) {
   const { status, where, id, score_at_least, score_below, cursor } = params;
   const url = `${place}/rows${query({
     ...{ tenant: batch.tenant, id, score_at_least, score_below, cursor },
-    status: status ?? WITH_CLIPS,
+    status: status ?? (id ? null : WITH_CLIPS),
     where: where?.split(/ & (?=[^=&]+=)/),
     grouped: true,
     limit: CLIPS_A_PAGE,
   })}`;
   // A filter may read the whole batch, so a finished one is read again only for fresh links.
   const page = usePolled(url, batch.completed_at ? 300 : 5);
-  const tabs = html`<${Tabs} place=${place} params=${params} name="status" options=${TABS} chosen=${status ?? ""} />`;
+  const tabs = html`<${Tabs} name="status" options=${TABS} chosen=${status} />`;
   return html`
     <${Card} title="Clips" aside=${tabs}>
       <div class="stack">
-        <${Filters} place=${place} params=${params} />
+        <div class="filters review-filters">
+          ${Object.entries(FILTERS).map(([name, label]) => html`<${Filter} name=${name} label=${label} />`)}
+          <small><kbd>←</kbd><kbd>→</kbd> clip <kbd>↑</kbd><kbd>↓</kbd> row <kbd>X</kbd> reject <kbd>A</kbd> accept</small>
+        </div>
         <${Loaded} from=${page}>
           ${({ data, next_cursor }) =>
             data.length
-              ? html`<${Clips} key=${url} rows=${data} next=${next_cursor} ...${{ batch, place, params }} />`
+              ? html`<${Clips} key=${url} rows=${data} next=${next_cursor} batch=${batch} where=${where} />`
               : html`<${Empty}>No row matches.<//>`}
         <//>
       </div>
     <//>
-    <${Pager} place=${place} params=${params} next=${page.data?.next_cursor} />
+    <${Pager} next=${page.data?.next_cursor} />
   `;
 }
 
-function Filters({ place, params }) {
-  function apply({ target: { name, value } }) {
-    go(place, { ...params, [name]: value.trim(), cursor: null });
-  }
-  return html`
-    <div class="filters review-filters" onChange=${apply}>
-      ${Object.entries(FILTERS).map(
-        ([name, label]) =>
-          html`<input key=${name + params[name]} name=${name} aria-label=${label} placeholder=${label} defaultValue=${params[name]} />`,
-      )}
-      <small><kbd>←</kbd><kbd>→</kbd> clip <kbd>↑</kbd><kbd>↓</kbd> row <kbd>X</kbd> reject <kbd>A</kbd> accept</small>
-    </div>
-  `;
-}
-
-function Clips({ rows, next, batch, place, params }) {
+function Clips({ rows, next, batch, where }) {
   const [chosen, choose] = useState(rows[0].job_id);
   const [decisions, decide, error] = useDecisions(batch);
   const groups = [...rows.reduce((all, row) => all.set(row.id, [...(all.get(row.id) ?? []), row]), new Map()).values()];
@@ -82,17 +71,14 @@ function Clips({ rows, next, batch, place, params }) {
     if (step) {
       const to = /left|right/.test(key) ? rows[at + step] : groups[group + step]?.[0];
       if (to || at < 0) choose((to ?? rows[0]).job_id);
-      else if (step > 0 && next && !event.repeat) go(place, { ...params, cursor: next });
+      else if (step > 0 && next && !event.repeat) amend({ cursor: next });
     } else if (verb && rows[at]?.job?.output && !event.repeat) {
       decide(rows[at], verb);
       choose((rows[at + 1] ?? rows[at]).job_id);
     } else return;
     event.preventDefault();
   }
-  // The listener must see each move at once, since the next key may come before an effect runs.
-  const latest = useRef();
-  latest.current = onKey;
-  useEvent(document, "keydown", (event) => latest.current(event));
+  useEvent(document, "keydown", onKey);
 
   const clip = (row) => html`
     <${Clip}
@@ -105,11 +91,11 @@ function Clips({ rows, next, batch, place, params }) {
     />
   `;
   return html`
-    ${error && html`<div class="unsaved"><${Notice} kind="failed">${error}<//></div>`}
+    <${Trouble} error=${error} />
     ${groups.map(
       (group) => html`
         <section class="take" key=${group[0].id}>
-          <${Heading} row=${group[0]} place=${place} params=${params} />
+          <${Heading} row=${group[0]} where=${where} />
           <div class="outputs"><${Inputs} row=${group[0]} />${group.map(clip)}</div>
         </section>
       `,
@@ -129,15 +115,14 @@ function useDecisions(batch) {
       setDecisions((before) => ({ ...before, [row.job_id]: `${verb}ed` }));
       setError((before) => (before?.of === row.job_id ? null : before));
     } catch ({ message }) {
-      setError({ of: row.job_id, text: `Output ${row.output_index} of ${row.id} was not ${verb}ed. ${message}` });
+      setError({ of: row.job_id, message: `Output ${row.output_index} of ${row.id} was not ${verb}ed. ${message}` });
     }
   }
-  return [decisions, (row, verb) => (queue.current = queue.current.then(() => send(row, verb))), error?.text];
+  return [decisions, (row, verb) => (queue.current = queue.current.then(() => send(row, verb))), error];
 }
 
-function Heading({ row, place, params }) {
-  const narrowed = (pair) =>
-    link(place, { ...params, where: [params.where, pair].filter(Boolean).join(" & "), cursor: null });
+function Heading({ row, where }) {
+  const narrowed = (pair) => amended({ where: [where, pair].filter(Boolean).join(" & ") });
   const column = ([name, value]) =>
     typeof value === "object"
       ? html`<small>${name}=${text(value)}</small>`
@@ -155,7 +140,7 @@ const Inputs = ({ row }) =>
     return html`
       <figure class="input" key=${name}>
         <div class="poster" style=${shapeOf(row.job)}>
-          <${Media} output=${{ url, num_frames: isImage ? 1 : null }} fragment="#t=0.001" preload="metadata" muted controls />
+          <${Media} url=${url} isImage=${isImage} ...${STILL} controls />
         </div>
         <figcaption><small>${[name, row.sources[name]].filter(Boolean).join(": ")}</small></figcaption>
       </figure>
@@ -181,7 +166,7 @@ function Clip({ row, decision, isChosen, choose, decide }) {
   return html`
     <figure ref=${figure} class="clip" data-decision=${decision} aria-current=${isChosen} onClick=${choose}>
       <div class="poster ${row.status}" style=${job && shapeOf(job)}>
-        ${job?.output && html`<${Media} output=${job.output} fragment="#t=0.001" preload="metadata" muted />`}
+        ${job?.output && html`<${Output} job=${job} ...${STILL} />`}
       </div>
       <div class="marks">${[decision, status !== "succeeded" && status].map((each) => each && html`<${Badge} status=${each} />`)}</div>
       <figcaption>

@@ -1,32 +1,22 @@
 // Batches with their progress, and one batch with its clips.
 import { path, query, usePolled } from "../api.js";
-import { ago, amount, count, duration, moment, percent, plural, words } from "../format.js";
+import { Action } from "../buttons.js";
+import { Deliveries } from "../deliveries.js";
+import { ago, amount, count, duration, moment, plural, words } from "../format.js";
 import { html } from "../html.js";
-import {
-  Action,
-  Badge,
-  Bar,
-  Card,
-  Empty,
-  Loaded,
-  Notice,
-  Page,
-  Pager,
-  Table,
-  Tile,
-  link,
-} from "../parts.js";
+import { Pager, link } from "../navigation.js";
+import { Badge, Bar, Card, Empty, Loaded, Notice, Page, Table, Tile } from "../parts.js";
 import { Review } from "../review.js";
 
-const ended = ({ rows, counts }) => rows - counts.queued - counts.running;
+export const batchLink = (name, tenant, params) => link(path`batches/${name}`, { tenant, ...params });
 
-/** Rounded down, so that 100% means all. */
-const done = (batch) => (batch.rows ? Math.floor((100 * ended(batch)) / batch.rows) / 100 : null);
+const made = ({ counts }) => counts.succeeded + counts.flagged;
+const progress = (batch) => `${count(made(batch))} of ${plural(batch.rows, "row")} made`;
 
 function Progress({ batch }) {
   const { succeeded, flagged, failed, cancelled, deleted, running } = batch.counts;
   const parts = { succeeded, flagged, failed, cancelled: cancelled + deleted, running };
-  return html`<${Bar} parts=${parts} total=${batch.rows} label="${ended(batch)} of ${batch.rows} rows" />`;
+  return html`<${Bar} parts=${parts} total=${batch.rows} label=${progress(batch)} />`;
 }
 
 export function Batches({ params }) {
@@ -41,7 +31,7 @@ export function Batches({ params }) {
       <${Loaded} from=${page}>
         ${({ data, next_cursor }) => html`
           <${Card} flush>${data.length ? data.map((batch) => html`<${Row} batch=${batch} />`) : empty}<//>
-          <${Pager} place="batches" params=${params} next=${next_cursor} />
+          <${Pager} next=${next_cursor} />
         `}
       <//>
     <//>
@@ -49,7 +39,7 @@ export function Batches({ params }) {
 }
 
 const Row = ({ batch }) => html`
-  <a class="row" href=${link(path`batches/${batch.name}`, { tenant: batch.tenant })}>
+  <a class="row" href=${batchLink(batch.name, batch.tenant)}>
     <div class="grows">
       <span class="line">${batch.name}</span>
       <small class="line">${[batch.tenant, batch.pool, batch.model].filter(Boolean).join(" · ")}</small>
@@ -57,7 +47,7 @@ const Row = ({ batch }) => html`
     <div class="grows steps">
       <${Progress} batch=${batch} />
       <small>
-        ${count(ended(batch))} of ${plural(batch.rows, "row")}
+        ${progress(batch)}
         ${batch.eta_seconds > 0 && ` · ${duration(Math.ceil(batch.eta_seconds))} to go`}
       </small>
     </div>
@@ -77,6 +67,7 @@ export function Batch({ id, params }) {
           ${batch.warnings.map((warning) => html`<${Notice} kind="flagged">${warning}<//>`)}
           <${Summary} batch=${batch} />
           ${batch.failures.length > 0 && html`<${Causes} causes=${batch.failures} />`}
+          <${Deliveries} of=${{ batch: batch.name, tenant: batch.tenant }} since=${batch.created_at} />
           <${Review} batch=${batch} place=${place} params=${params} />
         `}
       <//>
@@ -90,9 +81,10 @@ function Steering({ batch }) {
     return html`<${Action} key=${verb} url=${url} question=${question}>${words(verb)}<//>`;
   };
   const { status, counts } = batch;
-  const left = plural(batch.rows - ended(batch), "row");
+  const left = plural(counts.queued + counts.running, "row");
   return html`
     <${Badge} status=${status} />
+    <a class="button" href=${link("jobs", { batch: batch.name, tenant: batch.tenant })}>Its jobs</a>
     ${status === "running" && action("pause")} ${status === "paused" && action("resume")}
     ${counts.failed + counts.cancelled > 0 && action("retry")}
     ${["running", "paused"].includes(status) && action("cancel", `Cancel the ${left} left of ${batch.name}?`)}
@@ -101,7 +93,7 @@ function Steering({ batch }) {
 
 const Summary = ({ batch }) => html`
   <div class="tiles">
-    <${Tile} label="Done" value=${percent(done(batch))}>of ${plural(batch.rows, "row")}<//>
+    <${Tile} label="Made" value=${count(made(batch))}>of ${plural(batch.rows, "row")}<//>
     <${batch.completed_at ? Took : Pace} batch=${batch} />
     <${Tile} label="GPU time" value=${duration(batch.gpu_seconds)}>
       for ${batch.tenant}, in pool ${batch.pool}
@@ -112,7 +104,7 @@ const Summary = ({ batch }) => html`
       <${Progress} batch=${batch} />
       <div class="legend">
         ${Object.entries(batch.counts).map(
-          ([kind, rows]) => rows > 0 && html`<span class=${kind}>${count(rows)} ${kind}</span>`,
+          ([kind, rows]) => rows > 0 && html`<span class=${kind}>${count(rows)} ${kind.replace("flagged", "blank or frozen")}</span>`,
         )}
         ${batch.rejected > 0 && html`<span class="rejected">${count(batch.rejected)} of them rejected</span>`}
       </div>
@@ -125,8 +117,8 @@ const Pace = ({ batch: { rows_per_hour, eta_seconds } }) => html`
   <${Tile} label="Time left" value=${duration(eta_seconds && Math.ceil(eta_seconds))}>at that rate<//>
 `;
 
-const Took = ({ batch: { created_at, completed_at } }) => html`
-  <${Tile} label="Took" value=${duration((new Date(completed_at) - new Date(created_at)) / 1000)}>
+const Took = ({ batch: { status, created_at, completed_at } }) => html`
+  <${Tile} label=${status === "cancelled" ? "Cancelled after" : "Took"} value=${duration((new Date(completed_at) - new Date(created_at)) / 1000)}>
     until ${moment(completed_at)}
   <//>
 `;

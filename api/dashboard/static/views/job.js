@@ -1,17 +1,26 @@
 // One job: its clip, where its time went, its attempts and its webhooks.
 import { Actions } from "../actions.js";
 import { path, usePolled } from "../api.js";
+import { Action } from "../buttons.js";
 import { Player, jobLink, verdict } from "../clips.js";
-import { ago, bytes, count, duration, moment, plural, text, words } from "../format.js";
+import { Deliveries } from "../deliveries.js";
+import { bytes, count, duration, masked, moment, plural, text, words } from "../format.js";
 import { html } from "../html.js";
-import { Action, Badge, Bar, Card, Facts, Loaded, Notice, Page, Steps, Table } from "../parts.js";
+import { Badge, Bar, Card, Facts, Loaded, MEANINGS, Notice, OVERLAP, Page, Steps, Table } from "../parts.js";
+import { batchLink } from "./batches.js";
 import { shape } from "./jobs.js";
 
-export const useJob = (id) => usePolled(id && path`jobs/${id}`, 0.7);
+/** The job's poll, and its links to its files, its batch and its retries. */
+export function useJob(id) {
+  const polled = usePolled(id && path`jobs/${id}`, 0.7);
+  // When the job ends, the change of pace reads them again at once.
+  const links = usePolled(id && path`dashboard/jobs/${id}/links`, polled.data?.finished_at ? 5 : 10).data;
+  return { polled, links };
+}
 
 export function Job({ id, admin }) {
-  const polled = useJob(id);
-  const tools = polled.data && html`<${JobActions} job=${polled.data} admin=${admin} />`;
+  const { polled, links } = useJob(id);
+  const tools = polled.data && html`<${JobActions} job=${polled.data} links=${links} admin=${admin} />`;
   return html`
     <${Page} title=${html`<code>${id}</code>`} back="jobs" tools=${tools}>
       <${Loaded} from=${polled}>
@@ -22,27 +31,31 @@ export function Job({ id, admin }) {
             </div>
             <div class="stack">
               ${job.artifacts.actions && html`<${Actions} job=${job} />`}
-              <${Texts} job=${job} /><${Details} job=${job} />
+              <${Texts} job=${job} /><${Details} job=${job} links=${links} />
             </div>
           </div>
           <${Attempts} id=${id} />
-          ${job.request.webhook_url && html`<${Deliveries} id=${id} />`}
+          ${job.request.webhook_url && html`<${Deliveries} of=${{ job_id: id }} />`}
         `}
       <//>
     <//>
   `;
 }
 
-export function JobActions({ job, admin = true }) {
+export function JobActions({ job, links, admin = true }) {
   const follow = (again) => (location.hash = jobLink(again.id));
-  const file = job.output ?? job.artifacts.actions;
-  const action = file
-    ? html`<a class="button" href=${file.url} download target="_blank">Download</a>`
-    : job.finished_at
-      ? admin && html`<${Action} key="retry" url=${path`admin/jobs/${job.id}/retry`} then=${follow}>Retry<//>`
-      : html`<${Action} key="cancel" url=${path`jobs/${job.id}/cancel`}>Cancel<//>`;
-  return html`<${Badge} status=${verdict(job)} />${action}`;
+  function action() {
+    if (!job.finished_at) return html`<${Action} key="cancel" url=${path`jobs/${job.id}/cancel`}>Cancel<//>`;
+    if (!links) return null;
+    const file = links.downloads.video ?? links.downloads.actions;
+    if (job.status === "succeeded") return file && html`<${Download} file=${file} class="button">Download<//>`;
+    if (links.batch) return html`<a class="button" href=${batchLink(links.batch, job.tenant)}>Retry from its batch</a>`;
+    return admin && html`<${Action} key="retry" url=${path`admin/jobs/${job.id}/retry`} then=${follow}>Retry<//>`;
+  }
+  return html`<${Badge} status=${verdict(job)} />${action()}`;
 }
+
+const Download = ({ file, ...rest }) => html`<a href=${file.url} download=${file.name} ...${rest} />`;
 
 /** The clip, or how far it has come. */
 export function Screen({ job }) {
@@ -53,13 +66,14 @@ export function Screen({ job }) {
     queued: () =>
       job.queue_position
         ? html`<span>Position ${count(job.queue_position)} in the queue</span><small>${left}</small>`
-        : html`<span>Its prompt is being upsampled</span>`,
+        : html`<span>${job.paused ? "Its batch is paused" : "Its prompt is being upsampled"}</span>`,
   }[job.status];
   const shown = inside?.() ?? html`<small>No clip</small>`;
   return html`<div class="screen ${job.output ? "lit" : ""}">${shown}</div>`;
 }
 
-export const Remarks = ({ job: { error, warnings } }) => html`
+export const Remarks = ({ job: { error, output, warnings } }) => html`
+  ${output?.flag && html`<${Notice} kind="flagged">${words(output.flag)}: ${MEANINGS[output.flag]}<//>`}
   ${error && html`<${Notice} kind="failed"><code>${error.code}</code> ${error.message}<//>`}
   ${warnings.map((warning) => html`<${Notice} kind="flagged">${warning}<//>`)}
 `;
@@ -76,7 +90,7 @@ function Timings({ timings: { total, ...stages } }) {
   return (
     timed.length > 0 &&
     html`
-      <${Card} title="Stages" aside=${total && html`<small>${duration(total)} in all</small>`}>
+      <${Card} title="Stages" aside=${total && html`<small>${duration(total)} in all</small>`} note=${stages.encode > 0 && OVERLAP}>
         <div class="stages">${timed.map(stage)}</div>
       <//>
     `
@@ -96,9 +110,11 @@ function Texts({ job: { request, upsampled_prompt, metadata } }) {
   );
 }
 
-function Details({ job }) {
+function Details({ job, links }) {
   const { output, provenance: made } = job;
+  const request = { ...job.request, webhook_url: masked(job.request.webhook_url) };
   const facts = {
+    ...(links && related(links, job.tenant)),
     Tenant: job.tenant,
     Pool: `${job.pool}, at ${job.priority} priority`,
     Submitted: moment(job.created_at),
@@ -119,10 +135,22 @@ function Details({ job }) {
       <${Facts} of=${facts} />
       <details>
         <summary>Request and provenance as JSON</summary>
-        <pre>${text({ request: job.request, provenance: made }, 2)}</pre>
+        <pre>${text({ request, provenance: made }, 2)}</pre>
       </details>
     <//>
   `;
+}
+
+function related({ batch, row_id, output_index, retry_of, retries, downloads }, tenant) {
+  const toJob = (id) => html`<div><a href=${jobLink(id)}><code>${id}</code></a></div>`;
+  const files = Object.entries(downloads).map(([name, file]) => html`<${Download} file=${file}>${words(name)}<//>`);
+  return {
+    Batch: batch && html`<a href=${batchLink(batch, tenant)}>${batch}</a>`,
+    Row: row_id && html`<a href=${batchLink(batch, tenant, { id: row_id })}>${row_id}</a>, output ${output_index}`,
+    "Retry of": retry_of && toJob(retry_of),
+    "Retried as": retries.length > 0 && retries.map(toJob),
+    Files: files.length > 1 && html`<div class="tools">${files}</div>`,
+  };
 }
 
 function Attempts({ id }) {
@@ -138,23 +166,5 @@ function Attempts({ id }) {
   return (
     attempts?.length > 0 &&
     html`<${Card} title="Attempts" flush><${Table} columns=${columns} rows=${attempts} figures=${3} /><//>`
-  );
-}
-
-function Deliveries({ id }) {
-  const deliveries = usePolled(path`webhooks/deliveries?job_id=${id}`).data?.data;
-  const answer = (last) => last && (last.error ?? `HTTP ${last.status_code}`);
-  const columns = {
-    Event: (each) => html`<code>${each.type}</code> <${Badge} status=${each.status} />`,
-    To: (each) => html`<span class="wraps">${each.url}</span>`,
-    "Last answer": (each) => html`<span class="wraps">${answer(each.attempts.at(-1))}</span>`,
-    Tries: (each) => count(each.attempts.length),
-    "Last try": (each) => ago(each.attempts.at(-1)?.started_at),
-    "": (each) =>
-      html`<${Action} url=${path`webhooks/deliveries/${each.id}/replay`}>Send again<//>`,
-  };
-  return (
-    deliveries?.length > 0 &&
-    html`<${Card} title="Webhooks" flush><${Table} columns=${columns} rows=${deliveries} figures=${3} /><//>`
   );
 }

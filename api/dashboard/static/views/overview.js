@@ -4,15 +4,18 @@ import { Chart } from "../chart.js";
 import { Gallery } from "../clips.js";
 import { amount, compact, count, duration, money, percent, plural, words } from "../format.js";
 import { html } from "../html.js";
-import { Card, Empty, Loaded, Notice, Page, Table, Tabs, Tile, link } from "../parts.js";
+import { Tabs, link } from "../navigation.js";
+import { Card, Empty, Loaded, Notice, OVERLAP, Page, Table, Tile } from "../parts.js";
 
 const WINDOWS = { "15m": "15 min", "1h": "1 h", "24h": "24 h", "7d": "7 d", "30d": "30 d" };
 const DIMENSIONS = { tenant: "Tenant", pool: "Pool", layout: "Layout", batch: "Batch" };
 const NAMELESS = { tenant: "Idle", layout: "Not started", batch: "Single jobs and idle" };
+const OUTCOMES = ["succeeded", "flagged", "failed", "cancelled"];
 
+const labelOf = (kind) => (kind === "flagged" ? "Blank or frozen" : words(kind));
 const seriesOf = (field, kinds) =>
-  kinds.map((kind) => ({ kind, label: words(kind), value: (point) => point[field][kind] }));
-const JOBS = seriesOf("jobs", ["succeeded", "flagged", "failed", "cancelled"]);
+  kinds.map((kind) => ({ kind, label: labelOf(kind), value: (point) => point[field][kind] }));
+const JOBS = seriesOf("jobs", OUTCOMES);
 const GPU = seriesOf("gpu_seconds", [
   "succeeded",
   "running",
@@ -43,8 +46,7 @@ export function Overview({ params }) {
   const stats = usePolled(`admin/stats${query({ window, group_by: by })}`, 3);
   const fleet = usePolled("admin/workers", 3).data;
   const clips = usePolled("jobs?status=succeeded&limit=10", 5).data?.data.filter((job) => job.output);
-  const tabs = (name, options, chosen) =>
-    html`<${Tabs} place="overview" ...${{ params, name, options, chosen }} />`;
+  const tabs = (name, options, chosen) => html`<${Tabs} ...${{ name, options, chosen }} />`;
   return html`
     <${Page} title="Overview" tools=${tabs("window", WINDOWS, window)}>
       ${
@@ -54,8 +56,15 @@ export function Overview({ params }) {
         No worker is running, so jobs wait. Start one with <code>reelq worker MODEL</code>.
       <//>`
       }
+      ${
+        fleet?.lost.length > 0 &&
+        html`<${Notice} kind="lost">
+        ${plural(fleet.lost.length, "worker")} lost: ${fleet.lost.map((each) => each.name).join(", ")}. <a href=${link("workers")}>See the workers</a>
+      <//>`
+      }
       <${Loaded} from=${stats}>
         ${(stats) => html`
+          <${Period} stats=${stats} />
           <${Tiles} stats=${stats} />
           ${clips && html`<${Latest} clips=${clips} />`}
           <div class="columns">
@@ -68,13 +77,21 @@ export function Overview({ params }) {
             <${Usage} stats=${stats} by=${by} />
           <//>
           <div class="columns">
-            <${Card} title="Latency by stage" flush><${Stages} latency=${stats.latency} /><//>
+            <${Card} title="Latency by stage" flush note=${stats.latency.total && OVERLAP}><${Stages} latency=${stats.latency} /><//>
             <${Card} title="Failures" flush><${Failures} failures=${stats.failures} /><//>
           </div>
         `}
       <//>
     <//>
   `;
+}
+
+/** The API widens a window to whole steps, and its days are those of UTC. */
+function Period({ stats: { since, step } }) {
+  const inDays = ["day", "month"].includes(step);
+  const style = { dateStyle: "medium", timeStyle: "short", timeZone: inDays ? "UTC" : undefined };
+  const start = new Date(since).toLocaleString([], style);
+  return html`<small class="period">From ${start}${inDays && " UTC"} until now, by ${step}</small>`;
 }
 
 function Tiles({ stats }) {
@@ -84,6 +101,7 @@ function Tiles({ stats }) {
     depth.queued > 0 && `oldest ${duration(Math.ceil(depth.oldest_wait_seconds))}`,
     depth.paused > 0 && `${count(depth.paused)} paused`,
   ];
+  const price = `at ${money(stats.node_price)} a node-hour: ${money(stats.cost_per_video_second)} a video-second`;
   return html`
     <div class="tiles">
       <${Tile} label="Queued now" value=${count(depth.queued)}>${queue.filter(Boolean).join(" · ")}<//>
@@ -97,7 +115,7 @@ function Tiles({ stats }) {
         of ${duration(gpu.total)} of GPU time
       <//>
       <${Tile} label="Cost" value=${money(stats.cost)}>
-        ${stats.cost === null ? "Set REELQ_NODE_PRICE" : `${money(stats.cost_per_video_second)} a video-second`}
+        ${stats.cost === null ? "Set REELQ_NODE_PRICE" : price}
       <//>
     </div>
   `;
@@ -123,11 +141,10 @@ function Usage({ stats, by }) {
   const columns = {
     [DIMENSIONS[by]]: ({ name, tenant }) =>
       name
-        ? html`${name} <small>${tenant}</small>`
+        ? html`<span class="wraps name">${name} <small>${tenant}</small></span>`
         : html`<span class="quiet">${NAMELESS[by]}</span>`,
     Queued: (group) => count(group.depth.queued),
-    Succeeded: (group) => count(group.jobs.succeeded),
-    Failed: (group) => count(group.jobs.failed),
+    ...Object.fromEntries(OUTCOMES.map((kind) => [labelOf(kind), (group) => count(group.jobs[kind])])),
     p50: (group) => duration(group.latency.total?.p50),
     p95: (group) => duration(group.latency.total?.p95),
     Video: (group) => duration(group.video_seconds),
@@ -155,7 +172,8 @@ function Failures({ failures }) {
   const columns = {
     Code: ({ code }) => html`<code>${code}</code>`,
     Attempts: ({ attempts }) => count(attempts),
-    Jobs: ({ jobs }) => html`<a href=${link("jobs", { status: "failed" })}>${count(jobs)}</a>`,
+    Jobs: ({ code, jobs }) =>
+      jobs && html`<a href=${link("jobs", { status: "failed", error_code: code })}>${count(jobs)}</a>`,
   };
   return html`<${Table} columns=${columns} rows=${failures} />`;
 }

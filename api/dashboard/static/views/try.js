@@ -1,88 +1,69 @@
-// A form that submits a job, beside the job.
-import { post, usePolled } from "../api.js";
+// A form that submits a job, beside the job and the same request as code.
+import { post, session, usePolled } from "../api.js";
+import { useAction } from "../buttons.js";
 import { jobLink } from "../clips.js";
-import { html, useState } from "../html.js";
-import { Loaded, Notice, Page, go } from "../parts.js";
+import { html, useRef, useState } from "../html.js";
+import { amend } from "../navigation.js";
+import { Loaded, Notice, Page, Trouble } from "../parts.js";
+import { Fields } from "../try/fields.js";
+import { requestOf, useDraft } from "../try/request.js";
+import { Snippets } from "../try/snippets.js";
 import { JobActions, Remarks, Screen, useJob } from "./job.js";
 
-const EXAMPLES = { demo: "a red ball moves left on sand" };
-const NUMBERS = { num_frames: "Frames", num_inference_steps: "Steps", guidance_scale: "Guidance" };
-
 export function Try({ params }) {
-  const polled = useJob(params.job);
+  const { polled, links } = useJob(params.job);
+  const pools = usePolled("models", 3);
+  const models = pools.data?.data ?? [];
+  const [draft, change] = useDraft();
+  const [uploading, setUploading] = useState(0);
+  const model = models.find((each) => each.pool === (draft.pool ?? "default")) ?? models[0];
+  const request = requestOf(draft, model);
+  const result = useRef();
+  const { run, error, button } = useAction(async () => {
+    amend({ job: (await submitOnce(request)).id });
+    result.current?.scrollIntoView({ block: "nearest" });
+  });
+  function submit(event) {
+    event.preventDefault();
+    run();
+  }
   const show = (job) => html`
     <${Screen} job=${job} /><${Remarks} job=${job} />
-    <div class="tools"><${JobActions} job=${job} /><a class="button" href=${jobLink(job.id)}>Details</a></div>
+    <div class="tools"><${JobActions} job=${job} links=${links} /><a class="button" href=${jobLink(job.id)}>Details</a></div>
   `;
+  const waits = `No worker is ready${model ? ` in pool ${model.pool}` : ""}, so the job will wait.`;
   return html`
     <${Page} title="Try a prompt">
+      <${Trouble} error=${pools.error} />
       <div class="columns">
-        <${Form} />
+        <form class="card stack" onSubmit=${submit}>
+          <${Fields} ...${{ draft, change, models, model }} onUpload=${(more) => setUploading((count) => count + more)} />
+          ${pools.data && !model?.replicas && html`<${Notice} kind="flagged">${waits}<//>`}
+          ${error && html`<${Notice} kind="failed">${error.message}<//>`}
+          <button class="primary" ...${button} disabled=${button.disabled || uploading > 0 || !pools.data}>Generate</button>
+        </form>
         <div class="stack">
-          ${
-            params.job
-              ? html`<${Loaded} from=${polled}>${show}<//>`
-              : html`<div class="screen"><small>Your clip plays here</small></div>`
-          }
+          <div class="stack result" ref=${result}>
+            ${
+              params.job
+                ? html`<${Loaded} from=${polled}>${show}<//>`
+                : html`<div class="screen"><small>Your clip plays here</small></div>`
+            }
+          </div>
+          <${Snippets} request=${request} />
         </div>
       </div>
     <//>
   `;
 }
 
-function Form() {
-  const [state, setState] = useState({});
-  const workers = usePolled("admin/workers", 5).data?.data;
-  const pools = new Map(workers?.flatMap((each) => each.pools.map((pool) => [pool, each.model])));
-  const example = EXAMPLES[workers?.[0]?.model] ?? "A robot arm stacks three wooden blocks";
-
-  // Numbers go as text, which the API takes: JavaScript's own cannot hold every seed.
-  async function submit(event) {
-    event.preventDefault();
-    setState({ busy: true });
-    try {
-      const fields = [...new FormData(event.target)].filter(([, value]) => value.trim());
-      go("try", { job: (await post("jobs", Object.fromEntries(fields))).id });
-      setState({});
-    } catch (error) {
-      setState({ error });
-    }
-  }
-  const field = (label, attributes) =>
-    html`<label>${label}<input placeholder="Default" ...${attributes} /></label>`;
-  return html`
-    <form class="card stack" onSubmit=${submit}>
-      <label>Prompt<textarea name="prompt" rows="4" required autofocus placeholder=${example} /></label>
-      <label>Negative prompt<textarea name="negative_prompt" rows="2" /></label>
-      <div class="fields">
-        ${field("Size", { name: "size", list: "sizes" })}
-        ${Object.entries(NUMBERS).map(([name, label]) => field(label, { name, inputmode: "decimal" }))}
-        ${field("Seed", { name: "seed", placeholder: "Random" })}
-        <label>
-          Priority
-          <select name="priority">
-            <option value="interactive">Interactive</option>
-            <option value="normal">Normal</option>
-          </select>
-        </label>
-      </div>
-      <datalist id="sizes">${["256p", "480p", "720p"].map((size) => html`<option value=${size} />`)}</datalist>
-      ${
-        pools.size > 0 &&
-        html`<label>
-        Model
-        <select name="pool">
-          ${[...pools].map(
-            ([pool, model]) =>
-              html`<option key=${pool} value=${pool}>${model}, in pool ${pool}</option>`,
-          )}
-        </select>
-      </label>`
-      }
-      <label class="check"><input type="checkbox" name="generate_sound" value="true" />With sound</label>
-      ${workers?.length === 0 && html`<${Notice} kind="flagged">No worker is running, so the job will wait.<//>`}
-      ${state.error && html`<${Notice} kind="failed">${state.error.message}<//>`}
-      <button class="primary" disabled=${state.busy}>Generate</button>
-    </form>
-  `;
+/** A request keeps its key until it is answered, so pressing again after a lost answer is safe. */
+async function submitOnce(request) {
+  const body = JSON.stringify(request);
+  const earlier = session.get("unanswered");
+  const key = earlier?.body === body ? earlier.key : crypto.getRandomValues(new Uint32Array(4)).join("-");
+  session.set("unanswered", { body, key });
+  const job = await post("jobs", body, { "Idempotency-Key": key });
+  session.set("unanswered", null);
+  return job;
 }

@@ -1,9 +1,10 @@
 // The live and the lost workers, and what each replica is doing.
 import { path, usePolled } from "../api.js";
+import { Action } from "../buttons.js";
 import { jobLink } from "../clips.js";
 import { ago, amount, duration, plural, secondsSince, words } from "../format.js";
 import { html } from "../html.js";
-import { Action, Badge, Card, Empty, Loaded, Page, Steps } from "../parts.js";
+import { Badge, Card, Empty, Loaded, MEANINGS, Page, Steps } from "../parts.js";
 
 export function Workers() {
   const workers = usePolled("admin/workers", 0.7);
@@ -46,7 +47,7 @@ function Worker({ worker, lost }) {
     </div>
   `;
   return html`
-    <${Card} title=${html`${worker.name}<small>${about.filter(Boolean).join(" · ")}</small>`} aside=${tools}>
+    <${Card} title=${html`${worker.name}<small>${about.filter(Boolean).join(" · ")}</small>`} aside=${tools} note=${MEANINGS[status]}>
       ${lost ? html`<${Loss} worker=${worker} />` : html`<div class="replicas">${replicas}</div>`}
     <//>
   `;

@@ -1,0 +1,75 @@
+// A request as a shell command and as a Python program. In both, what a user typed stays text.
+import { key } from "../api.js";
+import { html, useRef, useState } from "../html.js";
+import { Card } from "../parts.js";
+import { Upload } from "./request.js";
+
+const SERVER = new URL(".", location.href).href.replace(/\/$/, "");
+
+export function Snippets({ request }) {
+  const about = key.get() && html`<small>Both read your key from <code>REELQ_API_KEY</code></small>`;
+  return html`
+    <${Card} title="The same request from a program" aside=${about}>
+      <${Snippet} title="curl" code=${curl(request)} /><${Snippet} title="Python" code=${python(request)} />
+    <//>
+  `;
+}
+
+function Snippet({ title, code }) {
+  const block = useRef();
+  const [copied, setCopied] = useState();
+  // Unlike the clipboard's API, this also works on a page that is served without TLS.
+  function copy() {
+    getSelection().selectAllChildren(block.current);
+    if (document.execCommand("copy")) setCopied(code);
+  }
+  return html`
+    <section class="snippet" aria-label=${title}>
+      <header>${title}<button class="plain" onClick=${copy}>${copied === code ? "Copied" : "Copy"}</button></header>
+      <pre ref=${block}>${code}</pre>
+    </section>
+  `;
+}
+
+/** The same file always gets the same id, so the body can name the ids that the uploads answer. */
+function curl(request) {
+  const command = (route) =>
+    `curl ${word(`${SERVER}/${route}`)}${key.get() ? ' -H "Authorization: Bearer $REELQ_API_KEY"' : ""}`;
+  // curl has quoting of its own for a file's name, inside that of the shell.
+  const file = (name) => (/^\w[\w.-]*$/.test(name) ? name : `"./${name.replace(/["\\]/g, "\\$&")}"`);
+  const uploads = [request, ...Object.values(request.controls ?? {})].flatMap((each) => each.input ?? []);
+  return [
+    ...uploads.map(({ name }) => `${command("uploads")} -F ${word(`file=@${file(name)}`)}`),
+    `${command("jobs")} -H 'Content-Type: application/json' -d @- <<'JSON'`,
+    `{\n${fields(request, (name, value) => `  "${name}": ${JSON.stringify(value)}`).join(",\n")}\n}`,
+    "JSON\n",
+  ].join("\n");
+}
+
+const word = (text) => (/^[\w@:/.=-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+function python({ prompt, ...rest }) {
+  return [
+    "from reelq.client import Client\n",
+    `with Client(${literal(SERVER)}) as client:`,
+    "    job = client.submit(",
+    `        ${literal(prompt)},`,
+    ...fields(rest, (name, value) => `        ${name}=${literal(value)},`),
+    "    )",
+    `    client.download(job, f"{job.id}.${rest.num_frames === 1 ? "png" : "mp4"}")\n`,
+  ].join("\n");
+}
+
+/** JSON's strings and numbers mean the same in Python. */
+function literal(value) {
+  if (value instanceof Upload) return literal(value.name);
+  if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
+  if (value && typeof value === "object") {
+    return `{${fields(value, (name, each) => `${literal(name)}: ${literal(each)}`).join(", ")}}`;
+  }
+  const text = JSON.stringify(value);
+  return { true: "True", false: "False", null: "None" }[text] ?? text;
+}
+
+const fields = (object, show) =>
+  Object.entries(object).flatMap(([name, value]) => (value === undefined ? [] : show(name, value)));
