@@ -1,6 +1,11 @@
 """NVIDIA's package on stand-ins for its models, behind vLLM-Omni's own launch line."""
 
+import json
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +19,7 @@ from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint
 from reelq.spec.options import EngineOptions
 from reelq.spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
+from reelq.worker.guardrails import checker
 from reelq.worker.guardrails.blocklist import censor_prompt
 from reelq.worker.guardrails.checker import Guardrails
 from reelq.worker.guardrails.policy import with_policy
@@ -131,6 +137,25 @@ def test_a_whitelisted_word_excuses_only_the_match_that_it_starts(words):
     assume(prompt.count("flat wheel") <= 1)  # Two such matches in a row count as a block.
     assert censor_prompt(lists, prompt)[0] == (LISTED in prompt or "desk in" in prompt)
     assert not censor_prompt(lists, "A flat wheel on a flat cart")[0]
+
+
+@pytest.mark.slow
+def test_the_indexes_change_none_of_the_packages_verdicts(hub):
+    env = os.environ | {name: str(value) for name, value in hub.items()}
+    command = [sys.executable, "-m", "support.blocklist_verdicts"]
+    plain, indexed = json.loads(subprocess.check_output(command, env=env))
+    assert indexed == plain
+    for kind in ("is safe", "by censorship", "by exact match", "by partial match"):
+        assert sum(kind in message for _, message in plain) > 50
+
+
+def test_a_frame_sizes_prior_boxes_are_built_once():
+    package = SimpleNamespace(PriorBox=(real := mock.Mock()))
+    real.side_effect = lambda config, image_size: SimpleNamespace(forward=lambda: image_size)
+    checker._remember_priors(package)
+    sizes = [(16, 32), (16, 32), (32, 16)]
+    assert [package.PriorBox({}, image_size=size).forward() for size in sizes] == sizes
+    assert real.call_count == 2
 
 
 def test_rejected_frames_are_withheld():

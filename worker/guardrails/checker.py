@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 
 from ...spec.errors import GuardrailBlocked, GuardrailError
 from . import blocklist
+from .word_index import index_words
 
 
 class Guardrails:
@@ -23,11 +26,13 @@ class Guardrails:
         with _loading_onto_cpu():
             self._checker = CosmosSafetyChecker()
         self._checker.to(device)
+        _remember_priors(sys.modules[CosmosSafetyChecker.__module__])
         for model in self._checker.text_guardrail.models:
             # Qwen3Guard's `is_safe` answers "safe" if the method that does its work raises.
             model.is_safe = getattr(model, "extract_label_and_categories", model.is_safe)
             if hasattr(model, "censor_prompt"):
                 model.censor_prompt = partial(blocklist.censor_prompt, model)
+                index_words(model)
         judge = self._checker.text_guardrail.run_safety_check
         self._judge: Callable[[str], tuple[bool, str]] = lru_cache(64)(judge)
         # Run every model once, so that a broken one stops the start and does not waste a job.
@@ -51,6 +56,19 @@ class Guardrails:
         if blurred is None:
             raise GuardrailBlocked("Output was blocked by Cosmos3 guardrails. Try another seed")
         return blurred
+
+
+def _remember_priors(package: Any) -> None:
+    """The face detector would build its prior boxes in Python again for each chunk of frames."""
+    prior_box, known = package.PriorBox, dict[tuple[int, int], torch.Tensor]()
+
+    def remembered(config: object, image_size: tuple[int, int]) -> SimpleNamespace:
+        if image_size not in known:
+            known.clear()
+            known[image_size] = prior_box(config, image_size=image_size).forward()
+        return SimpleNamespace(forward=lambda: known[image_size])
+
+    package.PriorBox = remembered
 
 
 @contextmanager
