@@ -7,6 +7,7 @@ import pytest
 
 from reelq.client import ApiError, Client, JobFailed, Unreachable
 from support.receiver import Receiver, reply
+from support.samples import image
 from support.service import HELD, QUICK
 
 embedded_only = pytest.mark.parametrize("deployment", ["embedded"])
@@ -115,3 +116,18 @@ def test_the_example_saves_a_clip_for_each_prompt(live, tmp_path):
     env = os.environ | {"REELQ_URL": live.url}
     subprocess.run([sys.executable, example, "one", "two"], cwd=tmp_path, env=env, check=True)
     assert len(list(tmp_path.glob("job_*.mp4"))) == 2
+
+
+@embedded_only
+def test_a_token_submits_follows_and_downloads_only_its_own_job(live, client):
+    token = client.create_token(max_jobs=1, max_gpu_seconds=1e6, expires_in=600)
+    with Client(live.url, token.token) as browser:
+        clip = browser.download(job := browser.submit(**QUICK, input=image()))
+        with pytest.raises(ApiError) as refused:
+            browser.submit(**QUICK)
+    assert refused.value.code == "token_exhausted"
+    other = client.wait(client.submit(**QUICK))
+    with Client(live.url, client.create_token(job).token) as browser:
+        assert browser.download(job.id) == clip
+        with pytest.raises(ApiError, match="no job"):
+            browser.wait(other)

@@ -1,12 +1,15 @@
-"""`wait` of both clients, against servers whose event streams break or are missing."""
+"""`wait` of both clients, above all where the event stream breaks or is missing."""
 
 import asyncio
 import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from reelq.client import ApiError, AsyncClient, Client, Unreachable
 from support.receiver import reply
+from support.service import HELD, PATIENCE, until
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n"
 NOT_FOUND = reply(404, b'{"error": {"code": "not_found", "message": "No such job"}}')
@@ -89,3 +92,34 @@ def test_an_error_in_on_update_ends_the_wait(wait, receiver):
     script(receiver, events(1, 9))
     with pytest.raises(ZeroDivisionError):
         wait(receiver.url, "job_1", on_update=lambda job: 1 / 0)
+
+
+@pytest.mark.parametrize("deployment", ["embedded"])
+def test_a_real_stream_shows_progress_and_the_end(wait, live):
+    job, seen = live.submit(HELD), []
+
+    def release_once_it_runs(state):
+        seen.append(state.status)
+        if state.progress.step:
+            live.release(job)
+
+    assert wait(live.url, job["id"], on_update=release_once_it_runs).output
+    assert seen[-2:] == ["running", "succeeded"]
+
+
+@pytest.mark.slow
+def test_a_wait_times_out_on_a_quiet_stream_and_outlives_restarts_of_the_api(wait, new_site):
+    site, seen = new_site("embedded"), []
+    api, job = site.api().ready(), site.submit()
+    with pytest.raises(TimeoutError, match="still queued"):
+        wait(site.url, job["id"], timeout=2.1)
+    with ThreadPoolExecutor() as threads:
+        options = {"retry_seconds": PATIENCE, "timeout": PATIENCE, "on_update": seen.append}
+        waiting = threads.submit(wait, site.url, job["id"], **options)
+        for number in signal.SIGTERM, signal.SIGKILL:
+            until(lambda: seen or waiting.done(), "an update")
+            api.stop(number)
+            seen.clear()
+            api = site.api().ready()
+        site.http.post(f"/jobs/{job['id']}/cancel").raise_for_status()
+        assert waiting.result().status == "cancelled"
