@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
@@ -48,8 +48,9 @@ class _Threaded:
             return await asyncio.wrap_future(running)
         except asyncio.CancelledError:
             cancelled.set()
-            if join:
-                await asyncio.gather(asyncio.wrap_future(running), return_exceptions=True)
+            while join and not running.done():
+                with suppress(asyncio.CancelledError):  # anyio cancels a task again and again.
+                    await asyncio.sleep(0.01)
             raise
 
 

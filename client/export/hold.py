@@ -4,6 +4,7 @@ import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import Context
 
 import httpx
 
@@ -37,4 +38,4 @@ def holding(session: Session, batch_path: str) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        hold(0)
+        Context().run(hold, 0)  # In an empty context, even a cancelled task makes this call.

@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import threading
+from functools import partial
 
 import pytest
 
@@ -91,3 +92,33 @@ def test_a_cancelled_call_stops_retrying(receiver):
     asyncio.run(main())
     until(lambda: not any(each.name.startswith("reelq_") for each in threading.enumerate()))
     assert len(receiver.received) == 1
+
+
+@embedded_only
+def test_a_cancelled_export_has_stopped_by_the_time_its_task_ends(client, live, tmp_path):
+    with Manifest([{"id": "a"}, {"id": "b"}], **QUICK) as manifest:
+        client.batches.submit("halted", manifest)
+    client.batches.wait("halted")
+    reported, may_go_on = [], threading.Event()
+
+    def hold_up(done, total):
+        reported.append(done)
+        may_go_on.wait(PATIENCE)
+
+    async def main():
+        async with AsyncClient(live.url) as ours:
+            export = partial(ours.batches.export, "halted", tmp_path, include_flagged=True)
+            task = asyncio.create_task(export(on_progress=hold_up))
+            await asyncio.to_thread(until, lambda: reported)
+            for _ in range(2):
+                task.cancel()
+                await asyncio.sleep(0.02)
+            ended_early = task.done()
+            may_go_on.set()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+            assert (ended_early, reported) == (False, [1])
+            assert (await export()).clips == 2
+
+    asyncio.run(main())
+    client.batches.delete("halted")
