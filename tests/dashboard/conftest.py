@@ -18,7 +18,7 @@ def browser():
 def page(browser):
     """Fails its test if a script throws, or the page tries what its content policy forbids."""
     faults = []
-    with browser.new_context(has_touch=True) as context:
+    with browser.new_context(has_touch=True, locale="en-US") as context:
         context.set_default_timeout(PATIENCE * 1000)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))

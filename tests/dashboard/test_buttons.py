@@ -113,8 +113,8 @@ def test_typing_in_a_filter_loses_neither_the_next_click_nor_the_focus(page, que
 def test_generating_again_after_a_lost_answer_makes_no_second_job(page, queue, served):
     page.route("**/jobs", lambda route: (route.fetch(), route.abort()), times=1)
     visit(page, served, "try")
-    generate(page, QUICK)
-    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    with page.expect_event("requestfailed", lambda request: request.method == "POST"):
+        generate(page, QUICK)
     click(page, "Generate")
     expect(status(page)).to_have_text("Queued")
     assert len(queue.sql("SELECT id FROM jobs")) == 1

@@ -23,7 +23,7 @@ from support.pages import (
 )
 from support.proxy import TcpProxy
 from support.queues import Queue
-from support.service import HELD
+from support.service import HELD, until
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +82,7 @@ def test_a_paused_batchs_jobs_are_paused_and_a_cancelled_one_has_made_nothing(pa
     expect(page.locator(".screen")).to_have_text("Its batch is paused")
 
     follow(page, "b")
+    expect(page.locator("h1")).to_have_text("b")
     page.on("dialog", lambda dialog: dialog.accept())
     click(page, "Cancel")
     expect(status(page)).to_have_text("Cancelled")
@@ -96,8 +97,8 @@ def test_another_tab_shows_none_of_the_former_rows_while_the_api_is_slow(page, q
     expect(page.locator(".row")).to_have_count(1)
     held = []
     page.route("**/jobs?status=failed*", lambda route: held.append(route))
-    with page.expect_request("**/jobs?status=failed*"):
-        follow(page, "Failed")
+    follow(page, "Failed")
+    until(lambda: page.wait_for_timeout(1) or held, "the request")  # Waiting runs the handler.
     expect(page.locator(".loading")).to_be_visible()
     assert page.locator(".row").count() == 0
     held[0].continue_()

@@ -41,6 +41,14 @@ def submitted(page, site):
     return site.succeeded(answer.value.json())["request"]
 
 
+def run_snippets(page, folder, **variables):
+    env = os.environ | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"} | variables
+    for name, program in {"curl": ["sh", "-e"], "Python": [sys.executable]}.items():
+        code = page.get_by_role("region", name=name).locator("pre").text_content()
+        done = subprocess.run([*program, "-c", code], cwd=folder, env=env, capture_output=True)
+        assert done.returncode == 0 and b'"error":{' not in done.stdout, done
+
+
 def test_controls_and_an_adapter_reach_the_job_and_curl_and_python_make_the_same(
     page, new_site, tmp_path
 ):
@@ -74,11 +82,7 @@ def test_controls_and_an_adapter_reach_the_job_and_curl_and_python_make_the_same
     comes_true(page, PLAYS)
 
     assert key not in page.content()
-    env = os.environ | {"REELQ_API_KEY": key, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-    for name, program in {"curl": ["sh", "-e"], "Python": [sys.executable]}.items():
-        code = page.get_by_role("region", name=name).locator("pre").text_content()
-        done = subprocess.run([*program, "-c", code], cwd=tmp_path, env=env, capture_output=True)
-        assert done.returncode == 0 and b'"error":{' not in done.stdout, done
+    run_snippets(page, tmp_path, REELQ_API_KEY=key)
     jobs = [site.succeeded(job) for job in site.http.get("/jobs").json()["data"]]
     assert [job["request"] for job in jobs] == [request] * 3
     assert (tmp_path / f"{jobs[0]['id']}.mp4").read_bytes() == site.download(jobs[2])
@@ -86,7 +90,7 @@ def test_controls_and_an_adapter_reach_the_job_and_curl_and_python_make_the_same
 
 
 @embedded
-def test_actions_come_from_a_file_or_json_and_mistakes_are_named(page, live):
+def test_actions_come_from_a_file_or_json_and_mistakes_are_named(page, live, tmp_path):
     def choose(label, name, content):
         file = {"name": name, "mimeType": "application/octet-stream", "buffer": content}
         page.get_by_label(label).set_input_files(file)
@@ -98,7 +102,7 @@ def test_actions_come_from_a_file_or_json_and_mistakes_are_named(page, live):
     expect(page.locator(".chosen")).to_contain_text("start.png, 64")
     page.get_by_label("Action mode").select_option("forward_dynamics")
     page.get_by_label("Domain").select_option("pusht")
-    numbers = dict(size="256p", num_inference_steps=2, action_chunk_size=4)
+    numbers = dict(size="256p", num_inference_steps=2, action_chunk_size=4, seed=1)
     generate(page, numbers | {"action": "0, 1\n0, up"})
     expect(page.get_by_role("alert")).to_contain_text('action.1.1: "up"')
 
@@ -107,7 +111,14 @@ def test_actions_come_from_a_file_or_json_and_mistakes_are_named(page, live):
     expect(page.locator("[name=action]")).to_have_value("x;y\n0;1\n.5; 1\n\n-1\t0\n-1e-1 0\n")
     assert submitted(page, live)["action"] == moves
     fill(page, {"action": json.dumps({"data": moves[::-1]})})
-    assert submitted(page, live)["action"] == moves[::-1]
+    request = submitted(page, live)
+    assert request["action"] == moves[::-1]
+    (tmp_path / "start.png").write_bytes(image())
+    run_snippets(page, tmp_path)
+    again = [
+        live.succeeded(job)["request"] for job in live.http.get("/jobs?limit=2").json()["data"]
+    ]
+    assert again == [request] * 2
 
     page.get_by_label("Action mode").select_option("")  # The hidden fields must not be sent.
     fill(page, QUICK)

@@ -5,7 +5,6 @@ import { html, useState } from "../html.js";
 import { Options } from "../navigation.js";
 import { DERIVABLE, HINTS, offers } from "./request.js";
 
-const EXAMPLES = { demo: "a red ball moves left on sand" };
 const NUMBERS = { num_frames: "Frames", fps: "Frames a second", num_inference_steps: "Steps", guidance_scale: "Guidance" };
 const PRESETS = ["very_low", "low", "medium", "high", "very_high"];
 const VIEW_POINTS = ["ego_view", "third_person_view", "wrist_view", "concat_view"];
@@ -15,7 +14,7 @@ const ACTION_INPUTS = {
   policy: "Makes actions for the prompt's task, and their clip. The input is its first frame.",
 };
 
-export function Fields({ draft, change, models, model, onUpload }) {
+export function Fields({ draft, change, models, model, example, onUpload }) {
   const offered = offers(model);
   const form = widgets(draft, change, onUpload);
   const { field, area, menu, check, file } = form;
@@ -23,7 +22,6 @@ export function Fields({ draft, change, models, model, onUpload }) {
   const special = draft.action_mode || Object.keys(HINTS).some((hint) => draft[hint]);
   const defaults = special ? {} : Number(draft.num_frames) === 1 ? model?.image_defaults : model?.defaults;
   const pools = Object.fromEntries(models.map((each) => [each.pool, `${each.model}, in pool ${each.pool}`]));
-  const example = EXAMPLES[model?.model] ?? "A robot arm stacks three wooden blocks";
   return html`
     ${area("prompt", "Prompt", { rows: 4, autofocus: true, required: !draft.action_mode, placeholder: example })}
     ${area("negative_prompt", "Negative prompt")}

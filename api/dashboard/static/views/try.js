@@ -10,6 +10,8 @@ import { requestOf, useDraft } from "../try/request.js";
 import { Snippets } from "../try/snippets.js";
 import { JobActions, Remarks, Screen, useJob } from "./job.js";
 
+const EXAMPLES = { demo: "a red ball moves left on sand" };
+
 export function Try({ params }) {
   const { polled, links } = useJob(params.job);
   const pools = usePolled("models", 3);
@@ -18,6 +20,7 @@ export function Try({ params }) {
   const [uploading, setUploading] = useState(0);
   const model = models.find((each) => each.pool === (draft.pool ?? "default")) ?? models[0];
   const request = requestOf(draft, model);
+  const example = EXAMPLES[model?.model] ?? "A robot arm stacks three wooden blocks";
   const result = useRef();
   const { run, error, button } = useAction(async () => {
     amend({ job: (await submitOnce(request)).id });
@@ -37,10 +40,12 @@ export function Try({ params }) {
       <${Trouble} error=${pools.error} />
       <div class="columns">
         <form class="card stack" onSubmit=${submit}>
-          <${Fields} ...${{ draft, change, models, model }} onUpload=${(more) => setUploading((count) => count + more)} />
+          <${Fields} ...${{ draft, change, models, model, example }} onUpload=${(more) => setUploading((count) => count + more)} />
           ${pools.data && !model?.replicas && html`<${Notice} kind="flagged">${waits}<//>`}
-          ${error && html`<${Notice} kind="failed">${error.message}<//>`}
-          <button class="primary" ...${button} disabled=${button.disabled || uploading > 0 || !pools.data}>Generate</button>
+          <footer class="stack">
+            ${error && html`<${Notice} kind="failed">${error.message}<//>`}
+            <button class="primary" ...${button} disabled=${button.disabled || uploading > 0 || !pools.data}>Generate</button>
+          </footer>
         </form>
         <div class="stack">
           <div class="stack result" ref=${result}>
@@ -50,7 +55,7 @@ export function Try({ params }) {
                 : html`<div class="screen"><small>Your clip plays here</small></div>`
             }
           </div>
-          <${Snippets} request=${request} />
+          <${Snippets} request=${request.prompt || request.action_mode ? request : { ...request, prompt: example }} />
         </div>
       </div>
     <//>
