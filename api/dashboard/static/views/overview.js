@@ -101,7 +101,7 @@ function Tiles({ stats }) {
     depth.queued > 0 && `oldest ${duration(Math.ceil(depth.oldest_wait_seconds))}`,
     depth.paused > 0 && `${count(depth.paused)} paused`,
   ];
-  const price = `at ${money(stats.node_price)} a node-hour: ${money(stats.cost_per_video_second)} a video-second`;
+  const price = html`at ${money(stats.node_price)} a node-hour<br />${money(stats.cost_per_video_second)} a video-second`;
   return html`
     <div class="tiles">
       <${Tile} label="Queued now" value=${count(depth.queued)}>${queue.filter(Boolean).join(" · ")}<//>
