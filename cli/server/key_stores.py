@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...client.admin import AdminClient
+from ...client.installation import IS_CLIENT_ONLY
 from ...spec.errors import CannotServe
 from ...spec.job import Tenant
 from ...spec.keys import CreatedKey, Key, Limits, NewKey
@@ -45,17 +46,22 @@ def key_store(
 
     A server's shell often has `REELQ_URL` too, and the first key can only be made on the database.
     """
+    if url and data_dir:
+        raise CannotServe("Give either --url or --data-dir, since they may name different queues")
+    if url or (IS_CLIENT_ONLY and not data_dir):
+        with AdminClient(url, api_key) as client:
+            yield client
+        return
+
     from ...jobs.db import schema
     from ...jobs.db.database import open_database
     from ...jobs.settings import load_settings
 
-    if url and data_dir:
-        raise CannotServe("Give either --url or --data-dir, since they may name different queues")
     settings = load_settings(data_dir=data_dir)
     is_named = settings.database_url or "data_dir" in settings.model_fields_set
     is_new = settings.database_url is None and not settings.sqlite_path.exists()
     may_mean_server = not is_named and os.environ.get("REELQ_URL")
-    if url or (may_mean_server and is_new):
+    if may_mean_server and is_new:
         with AdminClient(url, api_key) as client:
             yield client
         return

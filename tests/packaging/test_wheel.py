@@ -119,6 +119,7 @@ def test_the_client_alone_is_small_makes_a_dataset_and_says_what_it_lacks(live, 
     assert len(list(env.work.glob("clips/**/*.mp4"))) == 2
 
     assert "`pip install .`" in env.run("reelq", "serve", "demo", status=1).stderr
+    assert "has no keys" in env.run("reelq", "keys", "list", status=1).stderr
     with_splits = env.run("reelq", "export", "light", "split", "--split", "val=0.5", status=1)
     assert "pip install 'reelq-client[parquet]'" in with_splits.stderr
     env.run("reelq", "batch", "delete", "light", "--yes")
