@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -141,11 +142,12 @@ class Deployment:
         if self._owns_data:
             replicas.remove(db, name)
         patiently(lambda: worker.join(rebind=rebind))
-        plans = placement.replicas
+        layouts = Counter(plan.layout.label for plan in placement.replicas)
         log.info(
-            "Loading %s for pool %s: %d x %s on %s, as worker %s",
-            *(placement.card.name, ", ".join(pools), len(plans)),
-            *(plans[0].layout.label, plans[0].device, name),
+            "Loading %s for pool %s: %s on %s, as worker %s",
+            *(placement.card.name, ", ".join(pools)),
+            " and ".join(f"{count} x {label}" for label, count in layouts.items()),
+            *(placement.replicas[0].device, name),
         )
         worker.start()
 

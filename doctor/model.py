@@ -175,7 +175,7 @@ class ModelChecks:
 
     def _single_plan(self) -> GroupPlan | None:
         revision = self._planned.card.revision
-        options = replace(self._options, layout=Layout(), replicas=1, revision=revision)
+        options = replace(self._options, layout=Layout(), replicas=1, mix=(), revision=revision)
         try:
             plan = _for_sampling(
                 place(replace(options, guardrails=False, require_guardrails=False))

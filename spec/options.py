@@ -25,6 +25,8 @@ class EngineOptions:
     """bfloat16 on a GPU and float32 on a CPU if None."""
     replicas: int = 1
     layout: Layout = field(default_factory=Layout)
+    mix: tuple[tuple[int, Layout], ...] = ()
+    """How many replicas have each layout. It takes the place of `replicas` and `layout`."""
     max_gpu_memory: float | None = None
     """GiB that a rank may use of its GPU; all that is free if None."""
     init_timeout: float = 1800
@@ -36,3 +38,11 @@ class EngineOptions:
     """The approximation for requests that name none."""
     negative_prompt: str = ""
     """The negative prompt for requests that have none."""
+
+    @property
+    def groups(self) -> tuple[tuple[int, Layout], ...]:
+        return self.mix or ((self.replicas, self.layout),)
+
+    @property
+    def ranks(self) -> int:
+        return sum(count * layout.gpus for count, layout in self.groups)

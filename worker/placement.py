@@ -4,15 +4,15 @@ All of it is arithmetic on shapes, so it is over before any weights are download
 """
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from ..engine.checkpoint.adapter_files import describe_adapter
 from ..engine.checkpoint.hub import is_on_hub
 from ..engine.checkpoint.source import describe
 from ..spec.card import ModelCard
 from ..spec.errors import CannotServe
-from ..spec.layout import Layout, layouts
+from ..spec.layout import Layout, label_of_mix, layouts
 from ..spec.memory import GIB, Footprint, gib, outside_torch
 from ..spec.options import Device, Dtype, EngineOptions
 from ..spec.plan import GroupPlan
@@ -90,15 +90,24 @@ class _Site:
 
     def check(self, card: ModelCard) -> None:
         if self.dtype == "bfloat16" and self.device == "cuda":
-            for gpu in self.machine.gpus[: self.options.layout.gpus * self.options.replicas]:
+            for gpu in self.machine.gpus[: self.options.ranks]:
                 if not gpu.has_bfloat16:
                     raise CannotServe(f"The {gpu.name} has no bfloat16; add --dtype float32")
-        if problem := self._problem(card, self.options.layout, self.options.replicas):
+        if problem := self._problem(card, self.options.groups):
             raise CannotServe(f"Cannot run {card.name}: {problem}. {self._way_out(card)}")
 
     def plans(self, card: ModelCard) -> list[GroupPlan]:
-        layout, replicas = self.options.layout, self.options.replicas
-        footprint, room = self._footprint(card, layout), self._room(layout, replicas)
+        """Each replica takes the next GPUs."""
+        plans, first = [], 0
+        for count, layout in self.options.groups:
+            plan = self._plan(card, layout)
+            for _ in range(count):
+                gpus = range(first, first := first + layout.gpus)
+                plans.append(replace(plan, gpus=tuple(gpus)) if self.device == "cuda" else plan)
+        return plans
+
+    def _plan(self, card: ModelCard, layout: Layout) -> GroupPlan:
+        footprint, room = self._footprint(card, layout), self._room(layout, self.options.ranks)
         if footprint.weights + footprint.work > room:
             log.warning(
                 "%s loads, but its default clip needs about %s beside %s of weights and a rank has "
@@ -109,21 +118,17 @@ class _Site:
             )
         cuda = self.device == "cuda"
         device_name = self.machine.gpus[0].name if cuda else "CPU"
-        return [
-            GroupPlan(
-                card=card,
-                layout=layout,
-                device=self.device,
-                dtype=self.dtype,
-                gpus=tuple(range(first, first + layout.gpus)) if cuda else (),
-                threads=max(1, min(8, self.machine.cores // (replicas * layout.gpus))),
-                memory_limit=room if cuda and self.options.max_gpu_memory else None,
-                resident=footprint.residency(room) if layout.offload else None,
-                capacity=footprint.capacity(f"{layout.gpus} x {device_name}", room),
-                init_timeout=self.options.init_timeout,
-            )
-            for first in range(0, replicas * layout.gpus, layout.gpus)
-        ]
+        return GroupPlan(
+            card=card,
+            layout=layout,
+            device=self.device,
+            dtype=self.dtype,
+            threads=max(1, min(8, self.machine.cores // self.options.ranks)),
+            memory_limit=room if cuda and self.options.max_gpu_memory else None,
+            resident=footprint.residency(room) if layout.offload else None,
+            capacity=footprint.capacity(f"{layout.gpus} x {device_name}", room),
+            init_timeout=self.options.init_timeout,
+        )
 
     def _footprint(self, card: ModelCard, layout: Layout) -> Footprint:
         hopper = self.device == "cuda" and all(gpu.is_hopper for gpu in self.machine.gpus)
@@ -132,48 +137,56 @@ class _Site:
     def _fullest_gpu(self, ranks: int) -> Gpu:
         return min(self.machine.gpus[:ranks], key=lambda gpu: gpu.free)
 
-    def _room(self, layout: Layout, replicas: int) -> int:
-        """Bytes that each rank can allocate."""
-        ranks, cap = layout.gpus * replicas, self.options.max_gpu_memory
+    def _room(self, layout: Layout, ranks: int) -> int:
+        """Bytes that each rank of this layout can allocate, on a node with that many ranks."""
+        cap = self.options.max_gpu_memory
         if self.device == "cpu":
             memory, context = self.machine.memory // ranks, 0
         else:
             memory, context = self._fullest_gpu(ranks).free, outside_torch(layout)
         return max(0, min(memory, int(cap * GIB) if cap else memory) - context)
 
-    def _problem(self, card: ModelCard, layout: Layout, replicas: int) -> str | None:
-        if misfit := layout.misfit(card.architecture.transformer):
-            return misfit
-        ranks = replicas * layout.gpus
+    def _problem(self, card: ModelCard, groups: Sequence[tuple[int, Layout]]) -> str | None:
+        for _, layout in groups:
+            if misfit := layout.misfit(card.architecture.transformer):
+                return misfit
+        ranks = sum(count * layout.gpus for count, layout in groups)
         if self.device == "cuda" and ranks > len(self.machine.gpus):
+            (count, layout), *others = groups
+            degrees = f"tensor {layout.tensor} x CFG {layout.cfg} x Ulysses {layout.ulysses}"
+            asked = f"--mix {label_of_mix(groups)}" if others else f"replicas {count} x {degrees}"
+            return f"{asked} = {ranks} GPUs, and this machine shows {len(self.machine.gpus)}"
+        pinned = []
+        for count, layout in groups:
+            footprint, room = self._footprint(card, layout), self._room(layout, ranks)
+            if footprint.weights > room:
+                return self._too_heavy(footprint.weights, room, ranks)
+            if layout.offload:
+                pinned.append((count * layout.gpus, footprint.host(footprint.residency(room))))
+        if sum(count * host for count, host in pinned) > self.machine.memory:
+            needed = " + ".join(f"{count} x {gib(host)}" for count, host in pinned)
             return (
-                f"replicas {replicas} x tensor {layout.tensor} x CFG {layout.cfg} x Ulysses "
-                f"{layout.ulysses} = {ranks} GPUs, and this machine shows {len(self.machine.gpus)}"
-            )
-        footprint, room = self._footprint(card, layout), self._room(layout, replicas)
-        if footprint.weights > room:
-            gpu = self._fullest_gpu(ranks) if self.device == "cuda" else None
-            taken = (
-                f", of which other processes hold {gib(gpu.used)}" if gpu and gpu.is_shared else ""
-            )
-            return (
-                f"each rank would hold {gib(footprint.weights)} of {self.dtype} weights, and has "
-                f"{gib(room)} of the {gpu.name if gpu else 'host'}'s memory{taken}"
-            )
-        host = footprint.host(footprint.residency(room)) if layout.offload else 0
-        if ranks * host > self.machine.memory:
-            return (
-                f"offload would pin {ranks} x {gib(host)} of host memory, "
+                f"offload would pin {needed} of host memory, "
                 f"and there is {gib(self.machine.memory)}"
             )
         return None
+
+    def _too_heavy(self, weights: int, room: int, ranks: int) -> str:
+        gpu = self._fullest_gpu(ranks) if self.device == "cuda" else None
+        taken = f", of which other processes hold {gib(gpu.used)}" if gpu and gpu.is_shared else ""
+        return (
+            f"each rank would hold {gib(weights)} of {self.dtype} weights, and has "
+            f"{gib(room)} of the {gpu.name if gpu else 'host'}'s memory{taken}"
+        )
 
     def _way_out(self, card: ModelCard) -> str:
         for candidate in (card, with_policy(PUBLISHED_MODELS["nvidia/Cosmos3-Edge"], self.options)):
             for layout, replicas in self._alternatives(candidate):
                 footprint = self._footprint(candidate, layout)
-                roomy = footprint.weights + footprint.work <= self._room(layout, replicas)
-                if roomy and not self._problem(candidate, layout, replicas):
+                roomy = footprint.weights + footprint.work <= self._room(
+                    layout, replicas * layout.gpus
+                )
+                if roomy and not self._problem(candidate, [(replicas, layout)]):
                     model = "" if candidate is card else f"the model {candidate.name} with "
                     flags = f"{layout.flags} --replicas {replicas}".strip()
                     return f"This would work: {model}{flags}"
@@ -183,12 +196,12 @@ class _Site:
 
     def _alternatives(self, card: ModelCard) -> Iterator[tuple[Layout, int]]:
         """Layouts with their replica counts, those nearest to what was asked first."""
-        asked = self.options.layout.gpus
-        most = len(self.machine.gpus) if self.device == "cuda" else asked * self.options.replicas
+        asked = max(layout.gpus for _, layout in self.options.groups)
+        most = len(self.machine.gpus) if self.device == "cuda" else self.options.ranks
         sizes = sorted(range(1, min(most, 64) + 1), key=lambda gpus: abs(gpus - asked))
         for offload in (False, True):
             for gpus in sizes:
                 for layout in layouts(gpus, card.architecture.transformer):
                     if not (offload and layout.hsdp > 1):
-                        replicas = min(self.options.replicas, most // gpus)
+                        replicas = min(self.options.ranks // asked, most // gpus)
                         yield layout.model_copy(update={"offload": offload}), replicas

@@ -28,13 +28,14 @@ _PLAIN = {"speedup": "none", "generate_sound": False, "guidance_interval": None,
 @dataclass(frozen=True)
 class Figure:
     value: float
-    source: Literal["measured", "estimated"] = "estimated"
+    source: Literal["measured", "estimated", "simulated"] = "estimated"
 
 
 @dataclass(frozen=True)
 class Choice:
     replicas: int
     layout: str
+    """For a mix this is the value of `--mix`, and the next two fields are its wide replicas'."""
     gpus_per_replica: int
     latency_seconds: Figure
     video_seconds_per_node_hour: Figure
@@ -44,6 +45,20 @@ class Choice:
     """The peak GPU memory that PyTorch reserves, without the CUDA context and NCCL's buffers."""
     meets_latency: bool
     launch: str
+    interactive_p95_seconds: Figure | None = None
+    """None without a rate of interactive jobs, or if the node cannot keep up with it."""
+
+
+def best_first(choices: Sequence[Choice]) -> list[Choice]:
+    """Those that meet the latency come first, by throughput. The rest follow by latency."""
+
+    def order(each: Choice) -> tuple[bool, float]:
+        if each.meets_latency:
+            return False, -each.video_seconds_per_node_hour.value
+        p95 = each.interactive_p95_seconds
+        return p95 is None, (p95 or each.latency_seconds).value
+
+    return sorted(choices, key=order)
 
 
 def card_named(model: str, *, guardrails: bool) -> ModelCard:
@@ -72,18 +87,22 @@ class Planner:
     node_price: float | None = None
 
     def rank(self, records: Sequence[Record] = ()) -> list[Choice]:
-        """Layouts that meet the latency come first, by throughput. The rest follow by latency."""
+        """The layouts in which all replicas are alike."""
         shipped = [read(path) for path in sorted(DATA.glob("serve-*.json"))]
         runs = [run for record in (*shipped, *records) for run in self.matching_runs(record)]
-        choices = [self._choice(layout, runs) for layout in self._fitting()]
-        return sorted(
-            choices,
-            key=lambda each: (
-                -each.video_seconds_per_node_hour.value
-                if each.meets_latency
-                else each.latency_seconds.value
-            ),
-        )
+        return best_first([self._choice(layout, runs) for layout in self._fitting()])
+
+    def estimate(self, layout: Layout) -> Estimate:
+        return Estimate(self._sized_card, self.recipe, layout, self.gpu)
+
+    def cost_at(self, throughput: Figure) -> Figure | None:
+        price = self.node_price
+        return None if price is None else replace(throughput, value=price / throughput.value)
+
+    def launch(self, *flags: str) -> str:
+        unguarded = self.card.name in PUBLISHED_MODELS and not self.card.guardrails
+        words = ["reelq", "serve", self.card.name, *flags, *["--no-guardrails"] * unguarded]
+        return shlex.join(words)
 
     def matching_runs(self, record: Record) -> list[Figures]:
         """The record's runs of reelq that have the model, GPU and clip that are being planned."""
@@ -143,7 +162,7 @@ class Planner:
 
     def _choice(self, layout: Layout, runs: list[Figures]) -> Choice:
         replicas, clip = self.gpus // layout.gpus, self.recipe.num_frames / self.recipe.fps
-        latency = Figure(Estimate(self._sized_card, self.recipe, layout, self.gpu).latency)
+        latency = Figure(self.estimate(layout).latency)
         throughput = Figure(replicas * clip * 3600 / latency.value)
         memory = Figure(self._memory(layout) / GIB)
         # The latest run of this layout wins, preferring one with the same number of replicas.
@@ -155,22 +174,15 @@ class Planner:
                 throughput = replace(throughput, source="measured")
             if run.peak_memory_mb and not self.card.guardrails:  # Benchmarks run without them.
                 memory = Figure(run.peak_memory_mb / 1024, "measured")
-        price = self.node_price
+        count = ["--replicas", str(replicas)] * (replicas > 1)
         return Choice(
             replicas=replicas,
             layout=layout.label,
             gpus_per_replica=layout.gpus,
             latency_seconds=latency,
             video_seconds_per_node_hour=throughput,
-            cost_per_video_second=(
-                None if price is None else replace(throughput, value=price / throughput.value)
-            ),
+            cost_per_video_second=self.cost_at(throughput),
             memory_gib=memory,
             meets_latency=latency.value <= self.max_latency,
-            launch=self._launch(replicas, layout),
+            launch=self.launch(*count, *layout.flags.split()),
         )
-
-    def _launch(self, replicas: int, layout: Layout) -> str:
-        words = ["reelq", "serve", self.card.name, *["--replicas", str(replicas)] * (replicas > 1)]
-        unguarded = self.card.name in PUBLISHED_MODELS and not self.card.guardrails
-        return shlex.join([*words, *layout.flags.split(), *["--no-guardrails"] * unguarded])

@@ -5,10 +5,10 @@ All of the times are vLLM-Omni's, for text to video with 189 frames and 35 steps
 
 from dataclasses import dataclass
 
+from ...spec.layout import layout_named
 from ...spec.presets import PUBLISHED_MODELS
 from ...spec.request import JobRequest
 from ...spec.resolve import resolve
-from ..serving.layouts import layout_named
 from .estimate import Estimate
 from .hardware import GPUS
 

@@ -35,6 +35,16 @@ def plan(
         float | None,
         typer.Option(min=0, callback=finite, help="The most seconds that a request may take."),
     ] = None,
+    interactive_per_hour: Annotated[
+        float | None,
+        typer.Option(
+            min=0.01,
+            max=1e6,
+            callback=finite,
+            help="Simulate this many interactive jobs an hour beside a bulk backlog, and rank "
+            "mixes of wide and narrow replicas too. --max-latency then limits their p95.",
+        ),
+    ] = None,
     node_price: NodePrice = None,
     no_guardrails: Annotated[
         bool,
@@ -54,6 +64,7 @@ def plan(
 ) -> None:
     """Rank the ways to split a node's GPUs into replicas. Needs no GPU and no download."""
     from ...bench.planning.hardware import GPUS
+    from ...bench.planning.mixes import rank_with_mixes
     from ...bench.planning.planner import Planner, card_named
     from ...bench.serving.record import read
 
@@ -72,6 +83,8 @@ def plan(
             if not planner.matching_runs(record):
                 note(f"warning: {path} has no run of reelq with this model, GPU and clip")
         choices = planner.rank(list(records.values()))
+    if interactive_per_hour:
+        choices = rank_with_mixes(planner, choices, interactive_per_hour)
     best = choices[0]
     if as_json:
         launch = best.launch if best.meets_latency else None
@@ -81,24 +94,32 @@ def plan(
         print(
             f"{card.name} on {gpus} x {GPUS[gpu].name}: {shape}, {recipe.num_inference_steps} steps"
         )
-        _show(choices)
+        _show(choices, simulated=bool(interactive_per_hour))
+    if interactive_per_hour and not best.interactive_p95_seconds:
+        raise CannotServe(
+            f"No layout keeps up with {interactive_per_hour:g} interactive jobs an hour. Plan a "
+            "smaller clip or more GPUs"
+        )
     if not best.meets_latency:
+        quickest = best.interactive_p95_seconds or best.latency_seconds
         raise CannotServe(
             f"No layout answers within {limit:g} s; the quickest takes "
-            f"{best.latency_seconds.value:.1f} s. Allow that, or plan a smaller clip or more GPUs"
+            f"{quickest.value:.1f} s. Allow that, or plan a smaller clip or more GPUs"
         )
 
 
-def _show(choices: "list[Choice]") -> None:
+def _show(choices: "list[Choice]", *, simulated: bool) -> None:
     def cell(figure: "Figure | None", form: str) -> str | None:
         if figure is None:
             return None
-        return ("~" if figure.source == "estimated" else "") + format(figure.value, form)
+        return ("~" if figure.source != "measured" else "") + format(figure.value, form)
 
-    names = "REPLICAS", "LAYOUT", "LATENCY, S", "VIDEO-S/NODE-HOUR", "COST/VIDEO-S", "GiB/GPU", ""
+    latencies = "LATENCY, S", *["INTERACTIVE P95, S"] * simulated
+    names = "REPLICAS", "LAYOUT", *latencies, "VIDEO-S/NODE-HOUR", "COST/VIDEO-S", "GiB/GPU", ""
     rows = [
         (
             *(each.replicas, each.layout, cell(each.latency_seconds, ".1f")),
+            *[cell(each.interactive_p95_seconds, ".1f") or "piles up"] * simulated,
             cell(each.video_seconds_per_node_hour, ",.0f"),
             cell(each.cost_per_video_second, ".3g"),
             cell(each.memory_gib, ".0f"),
@@ -109,6 +130,8 @@ def _show(choices: "list[Choice]") -> None:
     print()
     print_table([names, *rows])
     print("\nFigures with ~ are estimated, and the others measured.")
+    if simulated:
+        print("The p95 and the throughput come from a simulation with a bulk backlog.")
     if choices[0].meets_latency:
         print(f"\n{choices[0].launch}")
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.layout import parse_layouts
 from ...spec.options import EngineOptions
 from ..flags.engine import with_engine_flags
 from ..flags.request import text_or_file, with_request_flags
@@ -158,13 +159,12 @@ def _running(
 def _started(layouts: str | None, engine: EngineOptions) -> "Generator[Target, None, None]":
     """Start a server for each layout. Each one runs until the next is asked for."""
     from ...bench.serving.launch import launched
-    from ...bench.serving.layouts import parse_layouts
     from ...bench.serving.run import Target
     from ...worker.placement import place
 
     if layouts and (engine.replicas, engine.layout.label) != (1, "single"):
         raise InvalidRequest("--layouts names replicas and degrees itself; write 2xcfg2-ulysses2")
-    splits = parse_layouts(layouts) if layouts else [(engine.replicas, engine.layout)]
+    splits = parse_layouts(layouts, "--layouts") if layouts else [(engine.replicas, engine.layout)]
     sweep = [replace(engine, replicas=replicas, layout=layout) for replicas, layout in splits]
     for options in sweep:
         place(options)  # Refuse a layout now, and not hours into the sweep.

@@ -10,7 +10,7 @@ import typer
 
 from ...spec.errors import CannotServe, InvalidRequest
 from ...spec.jsontext import load_json
-from ...spec.layout import Layout
+from ...spec.layout import Layout, parse_layouts
 from ...spec.options import Device, Dtype, EngineOptions
 from ...spec.presets import DEFAULT_MODEL
 from ...spec.prompts import plain_text
@@ -62,6 +62,14 @@ def _engine_options(
     replicas: Annotated[
         int, _flag("How many copies of the model to run, each on its own GPUs.", min=1)
     ] = 1,
+    mix: Annotated[
+        str | None,
+        _flag(
+            "Run replicas of several layouts on one queue, such as 1xcfg2-ulysses2,4x1: one of "
+            "four GPUs and four of one. It replaces --replicas and the flags for a layout.",
+            metavar="LAYOUTS",
+        ),
+    ] = None,
     tensor_parallel_size: Annotated[
         int, _flag("Split each layer's weights across this many GPUs.", min=1)
     ] = 1,
@@ -137,6 +145,11 @@ def _engine_options(
         hsdp_shard_size,
         enable_layerwise_offload,
     )
+    if mix is not None and (replicas, layout) != (1, Layout()):
+        raise CannotServe(
+            "--mix names the replicas and their layouts itself, as in 1xcfg2-ulysses2,4x1 or "
+            "1xtp4,4xoffload; leave out --replicas and the flags for a layout"
+        )
     return EngineOptions(
         model=model,
         revision=revision,
@@ -147,6 +160,7 @@ def _engine_options(
         dtype=dtype,
         replicas=replicas,
         layout=layout,
+        mix=() if mix is None else tuple(parse_layouts(mix, "--mix")),
         max_gpu_memory=max_gpu_memory,
         init_timeout=init_timeout,
         guardrails=guardrails,
@@ -180,11 +194,16 @@ def _negative_prompt(file: Path | None) -> str:
 
 
 def with_engine_flags(
-    command: Callable[..., None], default_model: str = DEFAULT_MODEL
+    command: Callable[..., None], default_model: str = DEFAULT_MODEL, *, mix: bool = False
 ) -> Callable[..., None]:
-    """Give a command the flags above in place of its parameter `engine: EngineOptions`."""
+    """Give a command the flags above in place of its parameter `engine: EngineOptions`.
+
+    Only a command that is about a whole worker asks for `--mix`.
+    """
     flags, ignored = dict(inspect.signature(_engine_options).parameters), ignored_flags()
     flags["model"] = flags["model"].replace(default=default_model)
+    if not mix:
+        del flags["mix"]
     own = inspect.signature(command, eval_str=True).parameters
 
     def run(**values: Any) -> None:

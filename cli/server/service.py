@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -71,7 +72,7 @@ Rebind = Annotated[
 ]
 
 
-@with_engine_flags
+@partial(with_engine_flags, mix=True)
 def serve(
     engine: EngineOptions,
     host: Host = "127.0.0.1",
@@ -114,7 +115,7 @@ def api(
         deployment.run()
 
 
-@with_engine_flags
+@partial(with_engine_flags, mix=True)
 def worker(
     engine: EngineOptions,
     data_dir: DataDir = None,

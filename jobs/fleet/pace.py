@@ -1,15 +1,18 @@
-"""How long a pool's jobs take, as moving averages."""
+"""How long a pool's jobs take, as moving averages: over all of them, and by layout and size."""
 
+import math
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from ..db.database import Database, Row
-from ..db.tables import pools
+from ..db.tables import paces, pools
 from .replicas import ReplicaInfo
 
 # The newest job has this weight in a pool's moving averages.
 _NEWEST = 0.25
+# An H100 does about this many FLOP/s. It serves only until the pool has finished a job.
+_GUESSED_RATE = 5e14
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,29 @@ class Pace:
         return self.busy_seconds * (work / self.work if work else 1)
 
 
+class LayoutPaces:
+    """How long a job takes in each layout of a pool.
+
+    Only jobs of about its size count, since a small job gains little from more GPUs.
+    """
+
+    def __init__(self, connection: sa.Connection, pool: Row) -> None:
+        self._rows = connection.execute(sa.select(paces).filter_by(pool=pool.name)).all()
+        self._overall = Pace.of(pool)
+
+    def seconds(self, work: float | None, layout: str, gpus: int) -> float:
+        """A layout that has not run such a job is taken to scale perfectly, so it gets tried."""
+        work = work or (self._overall.work if self._overall else _GUESSED_RATE)
+        if not self._rows:
+            return work / _GUESSED_RATE / gpus
+        size = _size_class(work)
+        nearest = min(self._rows, key=lambda row: abs(row.size_class - size)).size_class
+        alike = [row for row in self._rows if row.size_class == nearest]
+        own = [row for row in alike if (row.layout, row.size_class) == (layout, size)]
+        gpu_seconds: float = min(row.gpus * row.seconds_per_flop for row in own or alike) * work
+        return gpu_seconds / gpus
+
+
 def record_pace(db: Database, replica_info: ReplicaInfo, pool: str, job: Pace) -> None:
     measured = {
         pools.c.mean_work: job.work,
@@ -44,4 +70,17 @@ def record_pace(db: Database, replica_info: ReplicaInfo, pool: str, job: Pace) -
     }
     update = pools.update().where(pools.c.name == pool, pools.c.binding == replica_info.binding)
     with db.connect() as connection:
-        connection.execute(update.values(means))
+        if connection.execute(update.values(means)).rowcount:
+            connection.execute(_add_to_layout(db, replica_info, pool, job))
+
+
+def _add_to_layout(db: Database, replica: ReplicaInfo, pool: str, job: Pace) -> sa.Insert:
+    key = {"pool": pool, "layout": replica.layout, "size_class": _size_class(job.work)}
+    rate = job.busy_seconds / job.work
+    mean = paces.c.seconds_per_flop * (1 - _NEWEST) + rate * _NEWEST
+    insert = db.insert(paces).values(**key, gpus=replica.gpus, seconds_per_flop=rate)
+    return insert.on_conflict_do_update(index_elements=list(key), set_={"seconds_per_flop": mean})
+
+
+def _size_class(work: float) -> int:
+    return round(math.log2(work))

@@ -12,7 +12,7 @@ from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
 from ...spec.job import Pool
 from ..db.database import Database, now
-from ..db.tables import batches, has_status, jobs, lanes, pools, replica_pools
+from ..db.tables import batches, has_status, jobs, lanes, paces, pools, replica_pools
 from . import pins, replicas
 from .replicas import IN_POOLS, IS_LIVE, IS_READY, ReplicaInfo
 
@@ -137,4 +137,5 @@ def _in_use(connection: sa.Connection, name: str) -> str | None:
 def _unbind(connection: sa.Connection, name: str) -> None:
     # A worker that has other pools lives on, and must no longer count as one of this pool's.
     connection.execute(replica_pools.delete().where(replica_pools.c.pool == name))
+    connection.execute(paces.delete().where(paces.c.pool == name))
     connection.execute(pools.delete().where(pools.c.name == name))

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby, islice
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -26,6 +27,8 @@ IS_LIVE = replicas.c.live_until > now()
 IS_DRAINED = sa.exists().where(drains.c.worker == replicas.c.worker).correlate(replicas)
 IS_READY = sa.and_(IS_LIVE, ~IS_DRAINED, replicas.c.state.in_(("idle", "woken", "busy")))
 _STILL_POLLS = sa.and_(replicas.c.seen_at > now(-3 * POLL_SECONDS), ~IS_DRAINED)
+IS_AT_HAND = sa.and_(IS_READY, _STILL_POLLS)
+"""A job may be left to this replica. That ends after a few silent polls, long before its lease."""
 _OF_NAMESAKE = sa.and_(
     replicas.c.worker == sa.bindparam("worker"), replicas.c.process != sa.bindparam("process")
 )
@@ -118,16 +121,17 @@ def report(db: Database, replica: ReplicaInfo, state: State, trouble: str | None
 
 
 def wake(db: Database, pool: str, count: int) -> list[str]:
-    """Mark up to `count` idle replicas as woken, and return the worker of each.
+    """Mark up to `count` idle replicas of each layout as woken, and return the worker of each.
 
     Only the replica itself makes it idle again, so wake-ups cannot pile up.
     """
     idle = replicas.c.state == "idle"
-    query = sa.select(replicas.c.id).select_from(IN_POOLS)
+    query = sa.select(replicas.c.id, replicas.c.layout).select_from(IN_POOLS)
     query = query.where(replica_pools.c.pool == pool, idle, _STILL_POLLS)
     with db.connect() as connection:
-        ids = connection.scalars(query.order_by(replicas.c.seen_at.desc()).limit(count)).all()
-        if not ids:
+        rows = connection.execute(query.order_by(replicas.c.layout, replicas.c.seen_at.desc()))
+        by_layout = groupby(rows.all(), lambda row: row.layout)
+        if not (ids := [row.id for _, alike in by_layout for row in islice(alike, count)]):
             return []
         update = replicas.update().where(replicas.c.id.in_(ids), idle).values(state="woken")
         return list(connection.scalars(update.returning(replicas.c.worker)))
@@ -136,6 +140,14 @@ def wake(db: Database, pool: str, count: int) -> list[str]:
 def one_is_free(pool: sa.ColumnElement[str]) -> sa.Exists:
     free = replicas.c.state.in_(("idle", "woken"))
     return sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == pool, free, _STILL_POLLS)
+
+
+def has_another_layout(pool: sa.ColumnElement[str]) -> sa.Exists:
+    """Whether a replica of the pool is at hand whose layout is not the parameter `layout`."""
+    another = replicas.c.layout != sa.bindparam("layout")
+    return (
+        sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == pool, another, IS_AT_HAND)
+    )
 
 
 def why_none_is_ready(db: Database) -> str | None:

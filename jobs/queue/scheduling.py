@@ -5,6 +5,8 @@ ended or when the latest job of any rival started, whichever is later, so idling
 The earliest start goes first. A tenant's lanes share its turns in the same way.
 
 A priority that waits for higher ones earns credit, and goes first once that covers its next job.
+
+In a pool with several layouts, a replica chooses among the jobs that fleet/dispatch.py gives it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,8 +27,8 @@ from ..db.tables import JobRecord, drains, jobs, lanes, pools, shares
 from ..errors import DatabaseAway
 from ..fleet.pace import Pace
 from ..fleet.pools import parse_card
-from ..fleet.replicas import POLL_SECONDS, ReplicaInfo, one_is_free
-from . import transitions
+from ..fleet.replicas import POLL_SECONDS, ReplicaInfo, has_another_layout, one_is_free
+from . import mixed_pools, transitions
 from .transitions import Ticket
 
 NORMAL_SHARE = 0.25
@@ -80,24 +82,26 @@ def claim(
     With `preempting_in`, look only in those pools, and only for a job to pause a bulk job for.
     """
     least_shares: dict[Priority, float] = {"bulk": bulk_share, "normal": NORMAL_SHARE}
+    preempting = preempting_in is not None
     for name in replica.pools if preempting_in is None else preempting_in:
-        with db.connect() as connection:
-            pool = connection.execute(_POOL_TO_SERVE, _identity(replica) | {"pool": name}).first()
-        if pool is None:
+        if (pool := _pool_to_serve(db, replica, name)) is None:
             continue
         card = parse_card(pool.card)
         limit, lost = size_limit(replica.capacity, card.capacity), list[int]()
-        while len(lost) < _MOST_RACES and (waiting := _next_lanes(db, name, limit, lost)):
-            lane = _choose(waiting, pool, replica.gpus, least_shares, preempting_in is not None)
+        for _ in range(_MOST_RACES):
+            waiting, offered = _lanes_for(db, replica, pool, lost, idle=not preempting)
+            lane = _choose(waiting, pool, replica.gpus, least_shares, preempting)
             if lane is None:
                 break
-            if job := transitions.claim(db, replica, lane.lane_id, provenance, limit):
+            job_id = offered.get(lane.lane_id)
+            if job := transitions.claim(db, replica, lane.lane_id, provenance, limit, job_id):
                 cost = _expected_seconds(pool, job.work, replica.gpus)
                 rates = _credit_rates(job.priority, waiting, least_shares)
                 claimed = Claim(job, card, limit, cost, rates)
                 _charge(db, claimed, pool, _tenant_clock(waiting, job.priority))
                 return claimed
-            lost.append(lane.lane_id)
+            if job_id is None:
+                lost.append(lane.lane_id)
     return None
 
 
@@ -111,24 +115,54 @@ def settle(db: Database, claim: Claim, gpu_seconds: float) -> None:
 
 
 def pools_to_preempt(db: Database, replica: ReplicaInfo) -> set[str]:
-    """The replica's pools in which an interactive job waits, and no free replica takes it."""
+    """The replica's pools in which an interactive job waits, and no other should take it."""
+    values = {"pools": replica.pools, "layout": replica.layout}
     with db.connect() as connection:
-        return set(connection.scalars(_POOLS_TO_PREEMPT, {"pools": replica.pools}))
+        found = connection.execute(_POOLS_TO_PREEMPT, values).all()
+
+    def falls_to_it(name: str) -> bool:
+        pool = _pool_to_serve(db, replica, name)
+        waiting, _ = _lanes_for(db, replica, pool, [], idle=False) if pool else ([], {})
+        return any(lane.priority == "interactive" for lane in waiting)
+
+    return {name for name, mixed in found if not mixed or falls_to_it(name)}
 
 
 def has_work(db: Database, replica: ReplicaInfo) -> bool:
     """Whether a job waits that the replica could claim, now or after the job's backoff."""
-    with db.connect() as connection:
-        for name in replica.pools:
-            pool = connection.execute(_POOL_TO_SERVE, _identity(replica) | {"pool": name}).first()
-            if pool is None:
-                continue
-            limit = size_limit(replica.capacity, parse_card(pool.card).capacity)
-            head = head_of(lanes.c.id, due=False, limited=limit is not None).correlate(lanes)
-            waiting = sa.select(lanes.c.id).where(lanes.c.pool == name, MAY_RUN, head.exists())
+    for name in replica.pools:
+        if (pool := _pool_to_serve(db, replica, name)) is None:
+            continue
+        limit = size_limit(replica.capacity, parse_card(pool.card).capacity)
+        head = head_of(lanes.c.id, due=False, limited=limit is not None).correlate(lanes)
+        waiting = sa.select(lanes.c.id).where(lanes.c.pool == name, MAY_RUN, head.exists())
+        with db.connect() as connection:
             if connection.execute(waiting.limit(1), transitions.limit_values(limit)).first():
                 return True
     return False
+
+
+def _pool_to_serve(db: Database, replica: ReplicaInfo, name: str) -> Row | None:
+    with db.connect() as connection:
+        return connection.execute(_POOL_TO_SERVE, _identity(replica) | {"pool": name}).first()
+
+
+def _lanes_for(
+    db: Database, replica: ReplicaInfo, pool: Row, skip: list[int], *, idle: bool
+) -> tuple[Sequence[Row], Mapping[int, str | None]]:
+    """The lanes that the replica may claim from, and their jobs where that is not the oldest."""
+    limit = size_limit(replica.capacity, parse_card(pool.card).capacity)
+    waiting = _in_turn(_next_lanes(db, pool.name, limit, skip))
+    if not (waiting and pool.mixed):
+        return waiting, {}
+    offered = mixed_pools.offers(db, replica, pool, waiting, idle=idle)
+    return [lane for lane in waiting if lane.lane_id in offered], offered
+
+
+def _in_turn(waiting: Sequence[Row]) -> list[Row]:
+    """Job ids sort by age, so the older job wins a tie."""
+    clocks: dict[str, float] = {each: _tenant_clock(waiting, each) for each in PRIORITIES}
+    return sorted(waiting, key=lambda lane: (max(lane.served, clocks[lane.priority]), lane.head))
 
 
 def _choose(
@@ -138,13 +172,10 @@ def _choose(
     least_shares: Mapping[Priority, float],
     preempting: bool,
 ) -> Row | None:
-    """The lane whose turn it is, from the next lane of each tenant at each priority."""
+    """The lane whose turn it is, from each tenant's next lanes in the order of their turns."""
     best: dict[str, Row] = {}
-    for priority in PRIORITIES:
-        clock = _tenant_clock(waiting, priority)
-        if rivals := [lane for lane in waiting if lane.priority == priority]:
-            # Job ids sort by age, so the older job wins a tie.
-            best[priority] = min(rivals, key=lambda lane: (max(lane.served, clock), lane.head))
+    for each in waiting:
+        best.setdefault(each.priority, each)
     if preempting:
         if "interactive" not in best:
             return None
@@ -153,7 +184,7 @@ def _choose(
         lane = best.get(priority)
         if lane and share and _credit(pool, priority) >= _expected_seconds(pool, lane.work, gpus):
             return lane
-    return next(iter(best.values()))
+    return next((best[priority] for priority in PRIORITIES if priority in best), None)
 
 
 def _tenant_clock(waiting: Sequence[Row], priority: str) -> float:
@@ -208,7 +239,7 @@ def _add_credit(
 
 
 def _identity(replica: ReplicaInfo) -> dict[str, str]:
-    return {"binding": replica.binding, "worker": replica.worker}
+    return {"binding": replica.binding, "worker": replica.worker, "layout": replica.layout}
 
 
 def _accounts_of(job: JobRecord) -> dict[str, Any]:
@@ -249,7 +280,7 @@ def _next_lanes_query(limited: bool, skipping: bool) -> sa.Select[Any]:
     return sa.select(heads, *of_head).where(heads.c.head.is_not(None))
 
 
-_POOL_TO_SERVE = sa.select(pools).where(
+_POOL_TO_SERVE = sa.select(pools, has_another_layout(pools.c.name).label("mixed")).where(
     pools.c.name == sa.bindparam("pool"),
     pools.c.binding == sa.bindparam("binding"),
     ~sa.exists().where(drains.c.worker == sa.bindparam("worker")),
@@ -261,12 +292,18 @@ _HEAD_SINCE = (
     .correlate(lanes)
     .scalar_subquery()
 )
-_POOLS_TO_PREEMPT = sa.select(lanes.c.pool).where(
-    lanes.c.pool.in_(sa.bindparam("pools", expanding=True)),
-    MAY_RUN,
-    lanes.c.priority == "interactive",
-    # A free replica that has not taken the job within a few polls is too small for it.
-    sa.case((one_is_free(lanes.c.pool), now(-3 * POLL_SECONDS)), else_=now()) >= _HEAD_SINCE,
+_MIXED = has_another_layout(lanes.c.pool)
+_POOLS_TO_PREEMPT = (
+    sa.select(lanes.c.pool, _MIXED)
+    .distinct()
+    .where(
+        lanes.c.pool.in_(sa.bindparam("pools", expanding=True)),
+        MAY_RUN,
+        lanes.c.priority == "interactive",
+        # A free replica that has not taken the job within a few polls is too small for it.
+        sa.case((one_is_free(lanes.c.pool) & ~_MIXED, now(-3 * POLL_SECONDS)), else_=now())
+        >= _HEAD_SINCE,
+    )
 )
 
 # A job is charged to its tenant's share, and then to its lane.

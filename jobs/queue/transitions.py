@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from ...spec.admission import Size
 from ...spec.job import UNFINISHED, VIDEO, Failure, Status
-from ..db.database import Database, now
+from ..db.database import Database, Row, now
 from ..db.lanes import head_of
 from ..db.tables import JobRecord, StoredArtifact, attempts, batches, drains, has_status, jobs
 from ..fleet.replicas import NAME_IS_TAKEN, ReplicaInfo
@@ -68,18 +68,29 @@ def retry_policy(settings: Settings) -> RetryPolicy:
     return RetryPolicy(settings.max_attempts, settings.retry_seconds)
 
 
+def may_be_paused(job: JobRecord | Row) -> bool:
+    """A paused job is deferred if the other job kills the ranks. That must never fail it."""
+    return job.priority == "bulk" and job.deferrals <= MOST_DEFERRALS // 2
+
+
 def claim(
     db: Database,
     replica: ReplicaInfo,
     lane_id: int,
     provenance: dict[str, Any],
     limit: Size | None = None,
+    job_id: str | None = None,
 ) -> JobRecord | None:
-    """queued -> running, for the lane's oldest job. One statement, so it leaves nothing locked."""
-    values = {"lane": lane_id, "replica": replica.id, **replica.identity}
+    """queued -> running, for that job of the lane or else its oldest.
+
+    It is one statement, so it leaves nothing locked.
+    """
+    statement = _claim_statement(limit is not None, job_id is not None)
+    values = {"lane": lane_id, **({"chosen": job_id} if job_id else {})}
+    values |= {"replica": replica.id, **replica.identity}
     values |= {"origin": provenance, "lease": replica.lease_seconds} | limit_values(limit)
     with db.connect() as connection:
-        row = connection.execute(_claim_statement(limit is not None), values).first()
+        row = connection.execute(statement, values).first()
     return JobRecord.of(row) if row else None
 
 
@@ -89,8 +100,10 @@ def limit_values(limit: Size | None) -> dict[str, Any]:
 
 
 @cache
-def _claim_statement(limited: bool) -> sa.Update:
+def _claim_statement(limited: bool, chosen: bool) -> sa.Update:
     head = head_of(sa.bindparam("lane"), limited=limited).with_for_update(skip_locked=True)
+    if chosen:
+        head = head.where(head.selected_columns.id == sa.bindparam("chosen"))
     drained = sa.exists().where(drains.c.worker == sa.bindparam("worker"))
     return (
         jobs.update()

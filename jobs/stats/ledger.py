@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -138,25 +139,19 @@ class Meter:
     """Records the time for which a worker holds its GPUs, loading and draining included."""
 
     def __init__(self, db: Database, joining: Sequence[ReplicaInfo]) -> None:
-        self._db, self._first = db, joining[0]
-        self._gpus = sum(replica.gpus for replica in joining)
+        self._db, self._pool = db, joining[0].pools[0]
+        self._gpus = Counter(replica.layout for replica in joining for _ in range(replica.gpus))
         self._since, self._lock = time.monotonic(), threading.Lock()
 
     def record_uptime(self) -> None:
         """Time that could not be recorded during an outage goes into the next entry."""
         with self._lock, self._db.connect() as connection:
             seconds = time.monotonic() - self._since
-            key = {"pool": self._first.pools[0], "layout": self._first.layout}
-            connection.execute(
-                ledger.insert().values(
-                    kind="uptime",
-                    **key,
-                    tenant="",
-                    batch="",
-                    began_at=now(-seconds),
-                    ended_at=now(),
-                    gpu_seconds=seconds * self._gpus,
-                    node_gpus=self._gpus,
-                )
-            )
+            entry = {"kind": "uptime", "pool": self._pool, "tenant": "", "batch": ""}
+            span = {"began_at": now(-seconds), "ended_at": now(), "node_gpus": self._gpus.total()}
+            by_layout = [
+                {**entry, **span, "layout": layout, "gpu_seconds": seconds * gpus}
+                for layout, gpus in self._gpus.items()
+            ]
+            connection.execute(ledger.insert().values(by_layout))
             self._since += seconds

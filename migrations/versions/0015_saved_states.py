@@ -1,4 +1,4 @@
-"""A half-done job keeps a saved state for each of its chunks."""
+"""A half-done job keeps a saved state for each of its chunks, and each layout has its pace."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -22,4 +22,11 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(
             ["job_id"], ["jobs.id"], name="states_job_id_fkey", ondelete="CASCADE"
         ),
+    )
+    op.create_table(
+        "paces",
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("pool", "layout")),
+        *(sa.Column(name, sa.Integer(), nullable=False) for name in ("size_class", "gpus")),
+        sa.Column("seconds_per_flop", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("pool", "layout", "size_class", name="paces_pkey"),
     )

@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 from reelq.bench.serving.figures import derive
-from reelq.bench.serving.layouts import parse_layouts
 from reelq.bench.serving.record import read
 from reelq.bench.serving.request import Request
 from reelq.bench.serving.run import Benchmark, Target
 from reelq.media.mp4 import Mp4Writer
 from reelq.spec.errors import ReelqError
+from reelq.spec.layout import parse_layouts
 from support.commands import runner
 from support.servers import free_port
 
@@ -223,14 +223,14 @@ def test_a_file_that_an_editor_saved_again_reads_the_same(tmp_path, encoding):
 
 
 def test_layouts_are_the_studys_unless_degrees_are_given():
-    parsed = parse_layouts("1x8, 2x4,4x2,8x1,1xtp8,2xcfg2-ulysses2-offload")
+    parsed = parse_layouts("1x8, 2x4,4x2,8x1,1xtp8,2xcfg2-ulysses2-offload", "--layouts")
     assert [f"{replicas} {layout.label}" for replicas, layout in parsed] == [
         *("1 cfg2-ulysses4-hsdp8", "2 tp4", "4 tp2", "8 single"),
         *("1 tp8", "2 cfg2-ulysses2-offload"),
     ]
     for wrong in ("8", "0x1", "1x0", "1x8,", "1xring2", "1xtp2-tp4"):
         with pytest.raises(ReelqError, match="--layouts"):
-            parse_layouts(wrong)
+            parse_layouts(wrong, "--layouts")
 
 
 def test_a_sweep_refuses_its_last_layout_before_it_starts_the_first(reelq):

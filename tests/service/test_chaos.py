@@ -23,7 +23,7 @@ from support.hooks import POISON
 from support.proxy import TcpProxy
 from support.receiver import Receiver
 from support.relay import StoreRelay
-from support.service import PATIENCE, QUICK, SLOW, until
+from support.service import PATIENCE, QUICK, READY, SLOW, until
 
 JOBS = int(os.environ.get("REELQ_CHAOS_JOBS", 48))
 SEED = int(os.environ.get("REELQ_CHAOS_SEED", 1))
@@ -31,6 +31,7 @@ LONG_FORM = JOBS >= 500
 CALM_SECONDS = max(1.5, JOBS / 150)
 """The longest pause between two faults of a series. Without pauses, a long run would take hours."""
 LEASE = 3
+CHECKPOINT = 0.1
 ROWS = 8
 ATTEMPTS = 8
 """Enough for the unluckiest job, so that any failure of a sound one is a fault of ours."""
@@ -44,7 +45,7 @@ class Chaos:
     def __init__(self, site, store, proxy):
         self.site, self.store, self.proxy = site, store, proxy
         self.postgres, self.redis, self.seaweed = site.servers
-        self.api, self.workers = site.api(), [site.worker() for _ in range(3)]
+        self.api, self.workers = site.api(), [self.start_worker(n) for n in range(3)]
         self.done = Counter()
         self.series = [
             [self.kill_worker, self.kill_rank, self.terminate_worker, self.freeze_worker],
@@ -80,20 +81,25 @@ class Chaos:
                 enough.set()  # If one series has failed, the others should end too.
                 series.result()
 
+    def start_worker(self, number):
+        """The first is a mixed node, and so the pool has two layouts for as long as it lives."""
+        return self.site.worker(*[] if number else ["--mix", "1xcfg2,1x1"])
+
     def kill_worker(self, chance):
         with self._busy_worker() as number:
             self.workers[number].kill()
-            self.workers[number] = self.site.worker()
+            self.workers[number] = self.start_worker(number)
 
     def terminate_worker(self, chance):
         with self._busy_worker() as number:
             assert self.workers[number].stop() == 0
-            self.workers[number] = self.site.worker()
+            self.workers[number] = self.start_worker(number)
 
     def kill_rank(self, chance):
         with self._busy_worker() as number:
             for rank in self.workers[number].ranks:
-                rank.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # Its worker may be quicker.
+                    rank.kill()
 
     def freeze_worker(self, chance):
         with self._busy_worker() as number:
@@ -200,7 +206,7 @@ class Chaos:
         for number, worker in enumerate(self.workers):
             if number not in self._victims and not worker.running:
                 assert "Starting: will try again" in worker.log, worker.log
-                self.workers[number] = self.site.worker()
+                self.workers[number] = self.start_worker(number)
 
     def _store_fault(self, fault, chance):
         set_fault = functools.partial(setattr, self.store, "fault")
@@ -220,7 +226,8 @@ class Chaos:
                 busy = self.site.sql("SELECT replica_id FROM jobs WHERE status = 'running'")
                 for number in set(range(3)) - self._victims:
                     log = self.workers[number].log
-                    if any(f"on replica {replica}" in log for (replica,) in busy):
+                    # A worker exits if one of its replicas is killed before it has first started.
+                    if READY in log and any(f"on replica {replica}" in log for (replica,) in busy):
                         self._victims.add(number)
                         return [number]
                 self.restart_what_could_not_start()
@@ -267,7 +274,7 @@ def submit_all(site, webhook_url, faults, enough):
         if len(cancelled) >= JOBS:
             enough.set()
         seed = chance.randrange(10)
-        request = QUICK | {"num_inference_steps": 20 if seed == 0 else 2, "seed": seed}
+        request = QUICK | {"num_inference_steps": 40 if seed < 3 else 2, "seed": seed}
         request |= {"priority": chance.choice(["bulk", "bulk", "normal", "interactive"])}
         key = {"Idempotency-Key": str(len(cancelled))}
         answer = insist(
@@ -282,6 +289,21 @@ def submit_all(site, webhook_url, faults, enough):
     return cancelled
 
 
+def repeated_steps(site, succeeded):
+    """In words, how many of their steps the ranks took more than once."""
+    taken = Counter()
+    for attempt, steps in site.steps_taken().items():
+        taken[attempt.rpartition("-")[0]] += steps
+    needed = sum(job["progress"]["steps"] for job in succeeded)
+    twice = sum(taken[job["id"]] for job in succeeded) - needed
+    kept = [step for job in succeeded if (step := job["provenance"]["resumed_at_step"])]
+    layouts = Counter(job["provenance"]["layout"] for job in succeeded)
+    return (
+        f"steps done twice: {twice} of {needed} ({twice / needed:.2%}); {len(kept)} jobs resumed, "
+        f"which kept {sum(kept)} steps\nlayouts: {dict(layouts)}"
+    )
+
+
 def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed):
     with (
         StoreRelay(seaweed) as store,
@@ -294,6 +316,7 @@ def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed):
             lease_seconds=LEASE,
             database_timeout_seconds=LEASE,
             max_attempts=ATTEMPTS,
+            checkpoint_seconds=CHECKPOINT,
             retention_days=1,
             AWS_ENDPOINT_URL=store.url,
         )
@@ -321,8 +344,10 @@ def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed):
             assert site.outcomes(job).count("succeeded") == (not cancelled[id])
             if not cancelled[id]:
                 assert hashlib.sha256(site.download(job)).hexdigest() == job["output"]["sha256"]
-                checksums[job["request"]["seed"]].add(job["output"]["sha256"])
-        assert all(len(of_one_seed) == 1 for of_one_seed in checksums.values())
+                made = job["provenance"]
+                if set(made["resumed_from"]) <= {made["layout"]}:
+                    checksums[job["request"]["seed"], made["layout"]].add(job["output"]["sha256"])
+        assert all(len(of_one_kind) == 1 for of_one_kind in checksums.values())
 
         sql(site, "UPDATE garbage SET due_at = now()")  # the second sweep, which is a day away
         made = site.sql("SELECT artifacts FROM jobs WHERE status = 'succeeded'")
@@ -347,6 +372,7 @@ def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed):
     endings = site.sql("SELECT outcome, error_code, count(*) FROM attempts GROUP BY 1, 2")
     assert {"worker_lost"} <= {code for _, code, _ in endings}, "no fault met a job"
     print(f"\n{len(jobs)} jobs, {sum(cancelled.values())} cancelled, seed {SEED}")
+    print(repeated_steps(site, [job for id, job in jobs.items() if not cancelled[id]]))
     print(f"faults: {dict(chaos.done)}\nattempts: {endings}\nwebhooks: {len(receiver.received)}")
 
 

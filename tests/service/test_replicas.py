@@ -4,6 +4,7 @@ import io
 
 import av
 import numpy as np
+import pytest
 
 from support.engines import SMALL, load_engine, render
 from support.service import HELD, MODEL, is_gone, until
@@ -50,3 +51,24 @@ def test_two_replicas_share_a_queue_and_pause_only_when_neither_is_free(new_site
         "running",
         "queued",
     ]
+
+
+@pytest.mark.slow
+def test_a_mixed_node_pauses_the_wide_replica_and_leaves_the_narrow_one_idle(new_site):
+    site = new_site("embedded")
+    server = site.start("--mix", "1xcfg2,1x1")
+    assert len(server.ranks) == 3 and "1 x cfg2 and 1 x single" in server.log
+    # On a busy machine, a replica could otherwise be silent for long enough to count as gone.
+    site.sql(
+        "CREATE TRIGGER at_hand AFTER UPDATE OF state ON replicas "
+        "BEGIN UPDATE replicas SET seen_at = '2999-01-01' WHERE id = NEW.id; END"
+    )
+    until(lambda: len(site.sql("SELECT 1 FROM replicas WHERE seen_at = '2999-01-01'")) == 2)
+    bulk = [site.running(site.submit(HELD, priority="bulk")) for _ in range(2)]
+    assert [job["provenance"]["layout"] for job in bulk] == ["single", "cfg2"]
+    site.succeeded(site.release(bulk[0]))
+    until(lambda: site.sql("SELECT 1 FROM paces"))
+    site.sql("UPDATE paces SET seconds_per_flop = 1")  # No job is overdue at this pace.
+    urgent = site.succeeded(site.submit(priority="interactive", num_inference_steps=40))
+    assert urgent["provenance"]["layout"] == "cfg2"
+    assert site.succeeded(site.release(bulk[1]))["timings"]["paused"] > 0

@@ -49,9 +49,16 @@ class Queue:
         self, name="w", pool_names=("default",), card=TINY, state="busy", capacity=None, **options
     ):
         """Enrol a replica."""
-        lease = self.settings.lease_seconds
+        lease, layout = self.settings.lease_seconds, options.pop("layout", "single")
         replica = ReplicaInfo(
-            f"{name}.0", name, pool_names, binding_of(card), "single", 1, lease, capacity
+            f"{name}.0",
+            name,
+            pool_names,
+            binding_of(card),
+            layout,
+            options.pop("gpus", 1),
+            lease,
+            capacity,
         )
         pools.join(self.db, card, [replica], **options)
         replicas.report(self.db, replica, state)

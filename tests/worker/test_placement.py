@@ -4,10 +4,12 @@ import re
 import shlex
 
 import pytest
+from typer.testing import CliRunner
 
+from reelq.cli.main import app
 from reelq.engine.checkpoint import source
 from reelq.spec.errors import CannotServe
-from reelq.spec.layout import Layout
+from reelq.spec.layout import Layout, parse_layouts
 from reelq.spec.memory import GIB, Footprint, Residency
 from reelq.spec.options import EngineOptions
 from reelq.spec.presets import RANDOM_MODELS
@@ -147,3 +149,42 @@ def test_offload_gives_up_the_text_tower_first():
 def test_generation_layers_have_the_published_parameter_counts(name, billions):
     config = RANDOM_MODELS[f"random:{name}"].architecture.transformer
     assert round(config.num_hidden_layers * config.block_parameters() / 1e9, 2) == billions
+
+
+def mixed(text, model="random:nano"):
+    return EngineOptions(model=model, mix=tuple(parse_layouts(text, "--mix")))
+
+
+def test_a_mix_gives_each_replica_its_own_layout_gpus_and_capacity():
+    wide, *narrow = place(mixed("1xtp2-cfg2,4x1"), node(8)).replicas
+    assert (wide.layout.label, wide.gpus) == ("tp2-cfg2", (0, 1, 2, 3))
+    assert [(each.layout.label, each.gpus) for each in narrow] == [
+        ("single", (gpu,)) for gpu in range(4, 8)
+    ]
+    assert wide.capacity.free > narrow[0].capacity.free
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        (mixed("1xcfg2-ulysses2,5x1"), "--mix 1xcfg2-ulysses2,5x1 = 9 GPUs, and this machine"),
+        (mixed("1x4,1x3"), "tensor 3 does not divide"),
+        (mixed("1x4,4x1", "random:super"), "each rank would hold 120 GiB"),
+    ],
+)
+def test_a_mix_is_refused_if_any_part_of_it_cannot_run(asked, words):
+    with pytest.raises(CannotServe, match=f"{words}.*This would work"):
+        place(asked, node(8))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--mix 1x2,2x1 --replicas 2", "leave out --replicas"),
+        ("--mix 1x2,2x1 --enable-layerwise-offload", "4xoffload"),
+        ("--mix 1x2+2x1", "--mix: .* is neither"),
+    ],
+)
+def test_a_mix_that_is_mistyped_or_contradicted_is_refused(flags, words):
+    result = CliRunner().invoke(app, ["serve", "random:tiny", *flags.split()])
+    assert re.search(words, result.exception.message)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from time import monotonic
 
-from ...jobs.queue.transitions import MOST_DEFERRALS
+from ...jobs.queue import transitions
 from ...spec.errors import GuardrailBlocked
 from ..attempt import Attempt
 from ..ranks.group import RankGroup
@@ -39,9 +39,7 @@ class OpenJob:
 
     @property
     def may_be_paused(self) -> bool:
-        job = self.lease.job
-        # A paused job is deferred if the other job kills the ranks. That must never fail it.
-        if job.priority != "bulk" or job.deferrals > MOST_DEFERRALS // 2:
+        if not transitions.may_be_paused(self.lease.job):
             return False
         return self.steps_left > 0 and self.owed_seconds <= self.lease.step_seconds
 

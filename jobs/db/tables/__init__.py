@@ -19,7 +19,7 @@ from .batches import (
     reviews,
     superseded_jobs,
 )
-from .fleet import drains, pools, replica_pools, replicas
+from .fleet import drains, paces, pools, replica_pools, replicas
 from .job_record import JobRecord, StoredArtifact
 from .queue import attempts, has_status, jobs, lanes, shares, texts
 from .stats import KEY, ledger, rollups
@@ -54,6 +54,7 @@ __all__ = [
     "lanes",
     "ledger",
     "metadata",
+    "paces",
     "pools",
     "replica_pools",
     "replicas",

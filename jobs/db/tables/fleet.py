@@ -22,6 +22,17 @@ pools = sa.Table(
     Column("mean_finish_seconds", Double),
 )
 
+# These are moving averages too, for each layout and size of job. See fleet/pace.py.
+paces = sa.Table(
+    "paces",
+    metadata,
+    Column("pool", Text, primary_key=True),
+    Column("layout", Text, primary_key=True),
+    Column("size_class", Integer, primary_key=True),
+    Column("gpus", Integer, nullable=False),
+    Column("seconds_per_flop", Double, nullable=False),
+)
+
 replicas = sa.Table(
     "replicas",
     metadata,

@@ -1,0 +1,114 @@
+"""Simulates a node that has an endless bulk backlog, and gets interactive jobs at random times.
+
+The service's own `jobs_for` decides where each of those goes. All jobs are alike, and claiming or
+pausing one takes no time.
+"""
+
+import math
+import random
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from ...jobs.fleet.dispatch import CROWD, Candidate, Waiting, jobs_for
+from ...jobs.settings import Settings
+
+_BULK_SHARE = Settings.model_fields["bulk_share"].default
+_INSTANT = 1e-6
+
+
+@dataclass(frozen=True)
+class Times:
+    """How long one job takes on a replica, in seconds."""
+
+    gpus: int
+    steps: int
+    step: float
+    decode: float
+    finish: float
+    """From the end of decoding to the downloaded file. The next job runs meanwhile."""
+
+    @property
+    def busy(self) -> float:
+        return self.steps * self.step + self.decode
+
+
+@dataclass(frozen=True)
+class Outcome:
+    clips_an_hour: float
+    """Bulk and interactive ones together."""
+    p95_seconds: float
+    """The latency of interactive jobs, waiting included. It is infinite if they pile up."""
+
+
+@dataclass
+class _Replica:
+    id: str
+    times: Times
+    bulk_seconds: float
+    """Its time on bulk jobs up to `resumes_at`, which tells where their steps end."""
+    resumes_at: float = 0
+    """The end of its latest interactive job."""
+    owed: float = 0
+    pausable_at: float = 0
+
+    def bulk_seconds_at(self, moment: float) -> float:
+        return self.bulk_seconds + max(moment - self.resumes_at, 0)
+
+    def next_chance(self, moment: float) -> float:
+        """When it can next start a job: after a step that is not the last, or after decoding."""
+        times, start = self.times, max(moment, self.pausable_at)
+        into_job = (self.bulk_seconds_at(start) - _INSTANT) % times.busy
+        steps = math.ceil(into_job / times.step)
+        boundary = steps * times.step if steps < times.steps else times.busy
+        return start + max(boundary - into_job - _INSTANT, 0)
+
+    def as_candidate(self, moment: float) -> Candidate:
+        free_in = self.resumes_at - moment if moment < self.resumes_at else self.times.step / 2
+        return Candidate(self.id, self.times.gpus, idle=False, free_in=free_in)
+
+    def run_interactive(self, moment: float) -> None:
+        """The job that it pauses earns its least share, as in a worker."""
+        self.owed = max(self.owed - (moment - self.resumes_at), 0)
+        self.owed += self.times.busy * _BULK_SHARE / (1 - _BULK_SHARE)
+        self.bulk_seconds = self.bulk_seconds_at(moment)
+        self.resumes_at = moment + self.times.busy
+        self.pausable_at = self.resumes_at + max(self.owed - self.times.step, 0)
+
+
+def simulate(node: Sequence[Times], jobs_an_hour: float, jobs: int, seed: int = 0) -> Outcome:
+    """Run until that many interactive jobs have started. A seed gives every node the same ones."""
+    chance = random.Random(seed)
+    arrivals = deque(accumulate(chance.expovariate(jobs_an_hour / 3600) for _ in range(jobs)))
+    replicas = [_Replica(str(n), each, chance.uniform(0, each.busy)) for n, each in enumerate(node)]
+    seconds = {each.id: each.times.busy for each in replicas}
+    clips_before, waiting, latencies, moment = _bulk_clips(replicas, 0), list[float](), [], 0.0
+    interested = list[_Replica]()
+    while (arrivals or waiting) and len(waiting) < CROWD:
+        chances = ((each.next_chance(moment), each) for each in interested if waiting)
+        moment, replica = min(chances, key=lambda each: each[0], default=(math.inf, replicas[0]))
+        if arrivals and arrivals[0] < moment:
+            moment, interested = arrivals.popleft(), replicas
+            waiting.append(moment)
+            continue
+        asking = Candidate(replica.id, replica.times.gpus, idle=False)
+        others = [each.as_candidate(moment) for each in replicas if each is not replica]
+        queue = [Waiting(str(n), "interactive", seconds, moment - t) for n, t in enumerate(waiting)]
+        if own := jobs_for(asking, others, queue):
+            replica.run_interactive(moment)
+            arrived_at, interested = waiting.pop(int(own[0].id)), replicas
+            latencies.append(replica.resumes_at + replica.times.finish - arrived_at)
+        else:
+            # Until a job comes or starts, the replicas of this layout would get the same answer.
+            interested = [each for each in interested if each.times != replica.times]
+    end = max(each.resumes_at for each in replicas)
+    clips = len(latencies) + _bulk_clips(replicas, end) - clips_before
+    p95 = math.inf if waiting else float(np.percentile(latencies, 95))
+    return Outcome(clips * 3600 / end, p95)
+
+
+def _bulk_clips(replicas: Sequence[_Replica], moment: float) -> float:
+    return sum(each.bulk_seconds_at(moment) / each.times.busy for each in replicas)
