@@ -1,7 +1,7 @@
 """Saves a half-done job's state beside its steps, and loads the state of an earlier attempt.
 
 Rank 0 writes a state to a temporary file, and a thread here uploads and records it. A save that
-fails is logged and costs the job nothing. The next one makes up for it.
+fails is logged and costs the job nothing.
 """
 
 import hashlib
@@ -99,8 +99,9 @@ class Saves:
             self.write(step)
             self._sent, self._sent_at = step, self._lease.busy_seconds
             thread = threading.Thread(target=self._run, args=(step, self._thread), daemon=True)
-            thread.start()
-            self._thread = thread
+            with suppress(RuntimeError):  # The process may have run out of threads.
+                thread.start()
+                self._thread = thread
 
     def wait(self) -> None:
         """Until every save has ended, or the lease has."""
