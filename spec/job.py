@@ -92,7 +92,7 @@ class Timings(_View):
     queued: float | None = None
     """From submission to the first claim."""
     input: float | None = None
-    """Fetching and cropping the image or video."""
+    """Waiting for the inputs to be fetched and decoded, which is often done ahead."""
     text: float | None = None
     denoise: float | None = None
     paused: float | None = None

@@ -1,30 +1,24 @@
 """One attempt at a job: the lease that threads share, and the record that stages pass along."""
 
-import math
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
-from ..jobs.outages import retrying
 from ..jobs.queue.scheduling import Claim
-
-T = TypeVar("T")
-
-
-class Revoked(Exception):
-    """The attempt is over, so whoever works on it should stop and record nothing."""
+from .task import Task
 
 
-class Lease:
-    """A replica's hold on a job. The stages report their progress here for the heartbeat."""
+class Lease(Task):
+    """A replica's hold on a job. The stages report their progress here for the heartbeat.
+
+    It is revoked once the attempt has ended, or its job was cancelled, deleted or given to another.
+    """
 
     def __init__(self, claim: Claim, gpus: int) -> None:
+        super().__init__(claim.job.id)
         self.claim, self.job, self.ticket = claim, claim.job, claim.ticket
-        self.revoked = threading.Event()
-        """Set once the attempt has ended, or its job was cancelled, deleted or given to another."""
         self.step = claim.job.step
         self.step_seconds = 0.0
         """How long the last step took."""
@@ -35,7 +29,6 @@ class Lease:
         self._gpus = gpus
         # The seconds counted so far and the start of the present span change together.
         self._clock: tuple[float, float | None] = 0.0, None
-        self._deadlines: dict[int, tuple[str, float, float]] = {}
 
     @property
     def busy_seconds(self) -> float:
@@ -55,38 +48,10 @@ class Lease:
         finally:
             self._clock = self.busy_seconds, None
 
-    @contextmanager
-    def deadline(self, stage: str, seconds: float) -> Iterator[None]:
-        """Have the heartbeat give the job up if this thread takes longer than that.
-
-        An inner deadline suspends the outer one, which starts afresh afterwards.
-        """
-        thread = threading.get_ident()
-        outer = self._deadlines.get(thread, ("", math.inf, 0))
-        self._deadlines[thread] = stage, seconds, time.monotonic()
-        try:
-            yield
-        finally:
-            self._deadlines[thread] = *outer[:2], time.monotonic()
-
     def overdue(self) -> str | None:
-        """Which stage has missed its deadline, in words. A paused job is stuck behind it too."""
-        for stage, seconds, since in list(self._deadlines.values()):
-            if time.monotonic() - since > seconds:
-                return f"The {stage} stage made no progress in {seconds:.0f} s"
-        return urgent.overdue() if (urgent := self.paused_for) else None
-
-    def require_held(self) -> None:
-        if self.revoked.is_set():
-            raise Revoked
-
-    def retrying(self, call: Callable[[], T], seconds: float = math.inf) -> T:
-        """Repeat a call through an outage, for that long or until the lease is revoked."""
-        return retrying(self.job.id, call, seconds, self._sleep)
-
-    def _sleep(self, seconds: float) -> None:
-        self.revoked.wait(seconds)
-        self.require_held()
+        """A paused job is stuck behind the other job's stages too."""
+        urgent = self.paused_for
+        return super().overdue() or (urgent.overdue() if urgent else None)
 
 
 class Attempt:

@@ -15,7 +15,8 @@ from ..jobs.queue import scheduling, transitions
 from ..jobs.queue.transitions import Result, Ticket, retry_policy
 from ..jobs.settings import Settings
 from ..spec.job import Failure
-from .attempt import Lease, Revoked
+from .attempt import Lease
+from .task import Revoked
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from ..jobs.storage import marker
 from ..jobs.storage.store import Store
 from ..spec.errors import CannotServe, ReelqError
 from ..spec.recipe import Recipe
-from .attempt import Attempt, Lease, Revoked
+from .attempt import Attempt, Lease
 from .faults import FaultHandler, LostWhilePaused, NeedsLargerReplica, Stopping, failure_of
 from .health import Health
 from .heartbeat import Heartbeat
@@ -32,8 +32,9 @@ from .ranks.group import OutOfMemory, RankGroup, RanksLost, RanksStuck
 from .self_test import self_test
 from .stages.finish import Finisher
 from .stages.generate import OpenJob
-from .stages.prepare import Preparer
+from .stages.prepare import LEAD_SECONDS, Preparer
 from .stages.saves import Saves
+from .task import Revoked
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Replica:
         group: RankGroup,
         info: ReplicaInfo,
         scratch: Path,
+        preparer: Preparer,
         on_fatal: Callable[[Exception], None],
     ) -> None:
         self.info = info
@@ -63,7 +65,7 @@ class Replica:
         self._health = Health(settings, scratch)
         self._faults = FaultHandler(self._leases, self._health, self._exit)
         self.heartbeat = Heartbeat(db, info, self._leases, self._faults)
-        self._preparer = Preparer(settings, db, store, scratch)
+        self._preparer = preparer
         self._saves_of = partial(Saves, settings, db, store, group, scratch)
         self.finisher = Finisher(settings, store, self._leases, self._health, self._faults, scratch)
         self._owed_for_pause = settings.bulk_share / (1 - settings.bulk_share)
@@ -187,10 +189,14 @@ class Replica:
         log.info("%s: attempt %d on replica %s", lease.job.id, lease.job.attempts, self.info.id)
         attempt = Attempt(lease)
         with self._working_on(attempt):
-            prepared = self._preparer.prepare(attempt)
-            with self._passing_on_out_of_memory(lease, prepared.recipe):
-                saves = self._saves_of(attempt, prepared.recipe)
-                self._open.append(job := OpenJob(attempt, prepared, self._group, saves))
+            reader = self._preparer.prepare(attempt)
+            with self._passing_on_out_of_memory(lease, reader.recipe):
+                try:
+                    saves = self._saves_of(attempt, reader.recipe)
+                except BaseException:
+                    reader.close()
+                    raise
+                self._open.append(job := OpenJob(attempt, reader, self._group, saves))
                 job.begin_chunk()
 
     def _advance(self, job: OpenJob) -> None:
@@ -202,6 +208,9 @@ class Replica:
                 decoded = job.finish_chunk(self.finisher)
             else:
                 job.step()
+                if not job.end_is_expected and job.seconds_left <= LEAD_SECONDS:
+                    job.end_is_expected = True
+                    self._preparer.expect_end_of(lease.claim)
         if decoded:
             self._close(job.attempt, decoded=True)
 
@@ -209,7 +218,7 @@ class Replica:
         """Even a job that should finish in time is saved, since that is only an estimate."""
         for each in self._open:
             each.save_soon()
-        ends_at = time.monotonic() + job.steps_left * job.lease.step_seconds
+        ends_at = time.monotonic() + job.seconds_left
         if job.steps_left and ends_at > self._stop_at:
             job.save_now()
             raise Stopping("It would not finish before this worker stops")

@@ -26,6 +26,7 @@ from .placement import Placement
 from .ranks.group import RankGroup
 from .replica import Replica
 from .stages.limits import patience_seconds
+from .stages.prepare import Preparer
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Worker:
         self._consuming = threading.Event()
         self._process = secrets.token_hex(8)
         self._held_jobs_at, self._is_stopping = 0.0, False
+        self._preparer = Preparer(settings, db, store, scratch)
         self._replicas = []
         for index, plan in enumerate(placement.replicas):
             info = ReplicaInfo(
@@ -74,7 +76,8 @@ class Worker:
                 process=self._process,
             )
             group = RankGroup(plan, patience_seconds(settings))
-            self._replicas.append(Replica(settings, db, store, group, info, scratch, self._die))
+            parts = settings, db, store, group, info, scratch, self._preparer
+            self._replicas.append(Replica(*parts, self._die))
         self._meter = Meter(db, [replica.info for replica in self._replicas])
 
     @property
@@ -111,6 +114,7 @@ class Worker:
             log.warning("This worker is drained; `reelq workers resume %s` lifts that", self.name)
 
     def start(self) -> None:
+        self._preparer.start()
         for replica in self._replicas:
             replica.start()
         self._consuming = wakeups.listen(self._settings, self.name, self._wake)
@@ -161,6 +165,7 @@ class Worker:
         leaving.join(_CLOSE_SECONDS)
 
     def _leave(self) -> None:
+        self._preparer.close()
         closing = [threading.Thread(target=each.close, daemon=True) for each in self._replicas]
         for thread in closing:
             thread.start()

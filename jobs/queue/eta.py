@@ -233,5 +233,13 @@ class EtaEstimator:
         )
 
 
+def seconds_left_in(connection: sa.Connection, pool: str) -> list[float]:
+    """How long each of the pool's running jobs will keep its replica, once a job has been timed."""
+    measured = connection.execute(_PACE, {"pool": pool}).first()
+    if not (pace := measured and Pace.of(measured)):
+        return []
+    return [_seconds_left(job, pace) for job in connection.execute(_RUNNING, {"pool": pool})]
+
+
 def _seconds_left(job: Row | JobRecord, pace: Pace) -> float:
     return pace.seconds(job.work) * (1 - job.step / job.steps if job.steps else 1)

@@ -4,12 +4,14 @@ import json
 
 from ...spec.admission import size_of_job
 from ...spec.binding import binding_of
+from ...spec.card import ModelCard
 from ...spec.cost import flops
 from ...spec.prompts import with_upsampled
 from ...spec.recipe import RECIPE_VERSION, Recipe
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
 from ..db.database import Database
+from ..db.tables import JobRecord
 from ..db.texts import Texts
 from ..storage import uploads
 from . import transitions
@@ -26,10 +28,7 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
         stored = texts.unpack(job.recipe, job.recipe_negative)
         if stored["version"] == RECIPE_VERSION:
             return Recipe.model_validate(stored)
-    request = parse_request(texts.unpack(job.request, job.request_negative))
-    if job.upsampled_prompt:
-        request = with_upsampled(request, json.loads(job.upsampled_prompt))
-    recipe = resolve(request, card, uploads.sources_for(db, job.tenant, request))
+    recipe = recipe_for(db, texts, job, card)
     document, negative = texts.pack(recipe.model_dump(mode="json"))
     size = size_of_job(card.architecture, recipe)
     transitions.record(
@@ -45,3 +44,11 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
         warnings=list(dict.fromkeys([*(job.intake_warnings or ()), *recipe.warnings])),
     )
     return recipe
+
+
+def recipe_for(db: Database, texts: Texts, job: JobRecord, card: ModelCard) -> Recipe:
+    """Resolve the job's request for this model, and store nothing."""
+    request = parse_request(texts.unpack(job.request, job.request_negative))
+    if job.upsampled_prompt:
+        request = with_upsampled(request, json.loads(job.upsampled_prompt))
+    return resolve(request, card, uploads.sources_for(db, job.tenant, request))

@@ -152,7 +152,7 @@ def _lanes_for(
 ) -> tuple[Sequence[Row], Mapping[int, str | None]]:
     """The lanes that the replica may claim from, and their jobs where that is not the oldest."""
     limit = size_limit(replica.capacity, parse_card(pool.card).capacity)
-    waiting = _in_turn(_next_lanes(db, pool.name, limit, skip))
+    waiting = _in_turn(next_lanes(db, pool.name, limit, skip))
     if not (waiting and pool.mixed):
         return waiting, {}
     offered = mixed_pools.offers(db, replica, pool, waiting, idle=idle)
@@ -247,7 +247,7 @@ def _accounts_of(job: JobRecord) -> dict[str, Any]:
     return share | {"job_lane_id": job.lane_id}
 
 
-def _next_lanes(db: Database, pool: str, limit: Size | None, skip: list[int]) -> Sequence[Row]:
+def next_lanes(db: Database, pool: str, limit: Size | None, skip: list[int]) -> Sequence[Row]:
     query = _next_lanes_query(limit is not None, bool(skip))
     with db.connect() as connection:
         values = {"pool": pool, "skip": skip} | transitions.limit_values(limit)

@@ -8,6 +8,7 @@ from reelq.jobs.fleet import replicas
 from reelq.jobs.storage import uploads
 from reelq.spec.upload import Source
 from reelq.worker.replica import Replica
+from reelq.worker.stages.prepare import Preparer
 from support.actions import pixels, request_for
 from support.samples import image
 from support.service import PATIENCE
@@ -22,7 +23,8 @@ class Bench:
     def enrol(self, **options):
         queue, self.info = self.queue, self.queue.join(**options)
         parts = queue.settings, queue.db, queue.store, self.ranks
-        self.replica = Replica(*parts, self.info, self.scratch, self.fatal.append)
+        self.preparer = Preparer(*parts[:3], self.scratch)
+        self.replica = Replica(*parts, self.info, self.scratch, self.preparer, self.fatal.append)
 
     def turn(self, times=1):
         for _ in range(times):

@@ -13,12 +13,13 @@ from PIL import Image
 from reelq.jobs.errors import DatabaseAway, StoreBroken
 from reelq.jobs.fleet import replicas
 from reelq.jobs.queue import transitions
+from reelq.jobs.storage import uploads
 from reelq.spec.card import Capacity
 from reelq.spec.errors import CannotServe
 from reelq.worker.ranks.group import OutOfMemory, RanksStuck
 from reelq.worker.stages import artifacts, limits
 from support.replicas import refuse_uploads, rollout, transfer
-from support.service import PATIENCE
+from support.service import PATIENCE, until
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
 
@@ -346,3 +347,56 @@ def test_the_heartbeat_slows_down_during_a_long_first_step(queue, bench):
     lease.stepped_at -= 60
     assert bench.replica.heartbeat._pause_seconds() == 0.5
     bench.attempt(lease.job)
+
+
+def read_ahead(bench, running):
+    """Take that job's first step, and make the pass that this asks for. Returns the readers."""
+    bench.turn(2)
+    ending = bench.preparer._ending.get_nowait()
+    assert ending.job.id == running.id
+    bench.preparer.read_ahead(ending)
+    return dict(bench.preparer._ahead)
+
+
+def test_the_next_jobs_inputs_are_read_ahead_without_claiming_it(queue, bench, monkeypatch):
+    running, following, later = queue.submit(), transfer(queue), transfer(queue)
+    [(job_id, reader)] = read_ahead(bench, running).items()
+    assert (job_id, queue.get(job_id).status) == (following.id, "queued")
+    until(lambda: not reader._ready.empty())
+    with monkeypatch.context() as patch:
+        patch.setattr(uploads, "fetch", None)
+        ahead = bench.attempt(following)
+    late = bench.attempt(later)
+    assert ahead.status == "succeeded" and ahead.warnings == late.warnings
+    for name in ("video", "control_edge"):
+        assert ahead.artifacts[name].sha256 == late.artifacts[name].sha256
+
+
+def test_a_job_that_another_replica_took_is_no_longer_read(queue, bench):
+    running, taken = queue.submit(), transfer(queue)
+    reader = read_ahead(bench, running)[taken.id]
+    bench.preparer.read_ahead(claim := queue.claim(queue.join("other")))
+    assert (claim.job.id, bench.preparer._ahead) == (taken.id, {})
+    until(lambda: not reader._thread.is_alive())
+    bench.attempt(running)
+
+
+def test_a_fault_while_reading_ahead_costs_the_job_nothing(queue, bench, monkeypatch):
+    running, following = queue.submit(), rollout(queue)
+    with monkeypatch.context() as patch:
+        patch.setattr(uploads, "fetch", None)
+        reader = read_ahead(bench, running)[following.id]
+        until(lambda: reader.has_failed)
+    assert bench.attempt(following).status == "succeeded"
+    assert bench.outcomes(following) == ["succeeded"]
+
+
+def test_an_input_that_hangs_defers_its_job_and_frees_the_replica(queue, bench, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(uploads, "fetch", lambda *_: released.wait())
+    monkeypatch.setattr(limits, "transfer_seconds", lambda *_: 0.01)
+    monkeypatch.setattr("reelq.worker.stages.reader._CLOSE_SECONDS", 0)
+    job = bench.attempt(rollout(queue))
+    released.set()
+    assert (job.status, job.attempts) == ("queued", 0)
+    assert queue.sql("SELECT error_code FROM attempts") == [("stage_overdue",)]

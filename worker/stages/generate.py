@@ -11,20 +11,19 @@ from ..ranks.group import RankGroup
 from ..ranks.messages import Stepped
 from .finish import Finisher
 from .pipe import Pipe
-from .prepare import Prepared
+from .reader import Reader
 from .saves import Saves
 
 
 class OpenJob:
     """A job whose chain of chunks is open on the ranks. It waits there while others are stepped."""
 
-    def __init__(
-        self, attempt: Attempt, prepared: Prepared, group: RankGroup, saves: Saves
-    ) -> None:
-        self.attempt, self.lease, self.recipe = attempt, attempt.lease, prepared.recipe
+    def __init__(self, attempt: Attempt, reader: Reader, group: RankGroup, saves: Saves) -> None:
+        self.attempt, self.lease, self.recipe = attempt, attempt.lease, reader.recipe
         self.owed_seconds = 0.0
         """Time that it has earned by being paused, so that interactive jobs cannot starve it."""
-        self._group, self._inputs = group, prepared.inputs
+        self.end_is_expected = False
+        self._group, self._reader = group, reader
         self._saves = saves
         self._chunks_begun = self._step = 0
         self._pipe: Pipe | None = None
@@ -32,6 +31,11 @@ class OpenJob:
     @property
     def steps_left(self) -> int:
         return self.recipe.steps - self._step
+
+    @property
+    def seconds_left(self) -> float:
+        """An estimate for the remaining steps, without decoding."""
+        return self.steps_left * self.lease.step_seconds
 
     @property
     def chunk_is_denoised(self) -> bool:
@@ -44,7 +48,7 @@ class OpenJob:
         return self.steps_left > 0 and self.owed_seconds <= self.lease.step_seconds
 
     def begin_chunk(self) -> None:
-        attempt, inputs = self.attempt, next(self._inputs)
+        attempt, inputs = self.attempt, self._reader.next_chunk(self.attempt)
         with attempt.timing("text"), self._screening("prompt_guardrail"):
             if self._chunks_begun:
                 begun = self._group.next_chunk(attempt.key, inputs)
@@ -101,7 +105,7 @@ class OpenJob:
 
     def close(self) -> None:
         """Release the inputs, and tell the finishing stage if no more will come."""
-        self._inputs.close()
+        self._reader.close()
         self._saves.close()
         if self._pipe:
             self._pipe.close(complete=False)

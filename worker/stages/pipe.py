@@ -9,7 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..attempt import Lease, Revoked
+from ..attempt import Lease
+from ..task import Revoked
 
 Piece = NDArray[Any]
 

@@ -1,56 +1,87 @@
-"""The first stage: resolve a job's recipe, and fetch and decode its inputs. It needs no GPU."""
+"""The first stage: resolve a job's recipe, and start to read its inputs. It needs no GPU.
 
-import tempfile
-from collections.abc import Generator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+While a job is about to end, the inputs of those that should come next are read ahead. That claims
+nothing, so those jobs stay free for any replica, and a wrong guess costs only CPU time.
+"""
+
+import math
+import threading
+from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import islice, repeat
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
-from numpy.typing import NDArray
+from queue import Empty, SimpleQueue
 
 from ...jobs.db.database import Database
 from ...jobs.db.texts import Texts
+from ...jobs.outages import Outage
 from ...jobs.queue import transitions
-from ...jobs.queue.recipes import recipe_of
+from ...jobs.queue.recipes import recipe_for, recipe_of
+from ...jobs.queue.scheduling import Claim
+from ...jobs.queue.upcoming import upcoming_with_inputs
 from ...jobs.settings import Settings
-from ...jobs.storage import observations, uploads
 from ...jobs.storage.store import Store
-from ...media.inputs import READ_SECONDS, stream_frames
-from ...media.mp4 import Mp4Writer
 from ...spec.admission import fits, raised_above, size_of_job
-from ...spec.recipe import ControlRecipe, Input, Recipe
+from ...spec.errors import InvalidRequest
+from ...spec.recipe import Recipe
 from ..attempt import Attempt, Lease
 from ..faults import NeedsLargerReplica
-from . import limits
+from .reader import Reader
 
-Inputs = dict[str, NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class Prepared:
-    recipe: Recipe
-    inputs: Generator[Inputs, None, None]
-    """Each chunk's inputs by name, read when they are asked for. Close it to release the files."""
+LEAD_SECONDS = 3
+"""Reading ahead begins when a job has this much denoising left."""
+_KEPT_SECONDS = 60
+_MOST_BYTES_AHEAD = 2 << 30
 
 
 class Preparer:
-    def __init__(self, settings: Settings, db: Database, store: Store, scratch: Path) -> None:
-        self._settings, self._db, self._store, self._texts = settings, db, store, Texts(db)
-        self._scratch = scratch
+    """A worker's replicas share one, since any of them may get a job that it has read ahead."""
 
-    def prepare(self, attempt: Attempt) -> Prepared:
+    def __init__(self, settings: Settings, db: Database, store: Store, scratch: Path) -> None:
+        self._db, self._texts = db, Texts(db)
+        self._new_reader = partial(Reader, settings, db, store, scratch)
+        self._ahead: dict[str, Reader] = {}
+        self._ending = SimpleQueue[Claim | None]()
+        self._thread = threading.Thread(target=self._run, name="read ahead", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._ending.put(None)
+
+    def prepare(self, attempt: Attempt) -> Reader:
         lease, claim = attempt.lease, attempt.lease.claim
-        recipe = lease.retrying(partial(recipe_of, self._db, self._texts, claim))
-        attempt.warn(*(lease.job.intake_warnings or ()), *recipe.warnings)
-        # A job that was accepted before its pool had a model is measured only now.
-        size = size_of_job(claim.card.architecture, recipe)
-        if claim.size_limit and not fits(size, claim.size_limit):
-            raise NeedsLargerReplica("It needs a larger replica than this one")
-        return Prepared(recipe, self._inputs(attempt, recipe))
+        ahead = self._ahead.pop(lease.job.id, None)
+        with ExitStack() as unused:
+            if ahead:
+                unused.callback(ahead.close)
+            recipe = lease.retrying(partial(recipe_of, self._db, self._texts, claim))
+            attempt.warn(*(lease.job.intake_warnings or ()), *recipe.warnings)
+            # A job that was accepted before its pool had a model is measured only now.
+            size = size_of_job(claim.card.architecture, recipe)
+            if claim.size_limit and not fits(size, claim.size_limit):
+                raise NeedsLargerReplica("It needs a larger replica than this one")
+            # A fault from before the claim may have passed, so it is not held against the job.
+            if ahead and ahead.recipe == recipe and not ahead.has_failed:
+                unused.pop_all()
+                return ahead
+        return self._new_reader(lease.job.id, recipe)
+
+    def expect_end_of(self, claim: Claim) -> None:
+        """Say that a replica will soon claim again. This never waits."""
+        self._ending.put(claim)
+
+    def read_ahead(self, ending: Claim) -> None:
+        """One pass. It drops the readers of jobs that are no longer next."""
+        jobs = upcoming_with_inputs(self._db, ending.job.pool, LEAD_SECONDS)
+        self._keep_only({job.id for job in jobs})
+        for job in jobs:
+            if job.id not in self._ahead:
+                with suppress(InvalidRequest):  # Its claim will fail it with this error.
+                    recipe = recipe_for(self._db, self._texts, job, ending.card)
+                    held = [each.recipe for each in list(self._ahead.values())]
+                    if sum(map(_chunk_bytes, [recipe, *held])) <= _MOST_BYTES_AHEAD:
+                        self._ahead[job.id] = self._new_reader(job.id, recipe)
 
     def reserve_for_larger(self, lease: Lease, recipe: Recipe) -> bool:
         """Keep replicas of this size from a job that ran out of memory, if there is a larger."""
@@ -60,103 +91,24 @@ class Preparer:
             lease.retrying(partial(transitions.record, self._db, lease.ticket, **columns))
         return limit is not None
 
-    def _inputs(self, attempt: Attempt, recipe: Recipe) -> Generator[Inputs, None, None]:
-        if recipe.observation:
-            yield self._observation(attempt, recipe.observation)
-            return
-        with ExitStack() as stack:
-            readers = {
-                name: stack.enter_context(closing(self._chunks_of(attempt, recipe, name)))
-                for name in recipe.inputs
-            }
-            for _ in range(recipe.num_chunks):
-                found = ((name, next(reader, None)) for name, reader in readers.items())
-                yield {name: frames for name, frames in found if frames is not None}
+    def _run(self) -> None:
+        outage = Outage("Reading ahead")
+        while True:
+            try:
+                ending = self._ending.get(timeout=_KEPT_SECONDS)
+            except Empty:
+                self._keep_only(set())
+                continue
+            if ending is None:
+                return self._keep_only(set())
+            with outage.tolerated():
+                self.read_ahead(ending)
 
-    def _observation(self, attempt: Attempt, name: str) -> Inputs:
-        def get() -> Inputs:
-            with attempt.lease.deadline("input", self._transfer_seconds(0)):
-                picture, state = observations.get(self._store, name)
-            return {"input": picture, "state": state}
+    def _keep_only(self, job_ids: set[str]) -> None:
+        for job_id in set(self._ahead) - job_ids:
+            if reader := self._ahead.pop(job_id, None):
+                reader.close()
 
-        with attempt.timing("input"):
-            return attempt.lease.retrying(get, limits.STORE_PATIENCE_SECONDS)
 
-    def _chunks_of(
-        self, attempt: Attempt, recipe: Recipe, name: str
-    ) -> Generator[NDArray[Any], None, None]:
-        """One input's `[frames, height, width, 3]` for each chunk that gets any."""
-        source, lease = recipe.inputs[name], attempt.lease
-        total = recipe.num_frames if source.follows_clip else source.frames
-        seconds = READ_SECONDS + limits.patience_seconds(self._settings)
-        stream = self._frames(attempt, name, source, total)
-        for control in recipe.controls:
-            if control.name == name and control.preset:
-                stream = self._derived(attempt, recipe, control, stream)
-        frames: list[NDArray[Any]] = []
-        with closing(stream):
-            for chunk in map(recipe.chunk, range(recipe.num_chunks if source.follows_clip else 1)):
-                wanted = chunk.length if source.follows_clip else source.frames
-                frames = frames[len(frames) - chunk.overlap :]
-                # The last chunk reads to the end, which completes the stream's work and frees it.
-                count = wanted - len(frames) if chunk.start + wanted < total else None
-                with attempt.timing("input"), lease.deadline("input", seconds):
-                    frames += islice(stream, count)
-                if recipe.actions:  # The engine fills a short chunk of a control in its own way.
-                    frames += frames[-1:] * (source.frames - len(frames))
-                yield np.stack(frames)
-
-    def _frames(
-        self, attempt: Attempt, name: str, source: Input, total: int
-    ) -> Generator[NDArray[Any], None, None]:
-        """Exactly `total` frames of an input."""
-
-        def warn(warning: str) -> None:
-            attempt.warn(f"{name} {warning}")
-
-        with tempfile.TemporaryFile() as file:
-            fetch = partial(self._fetch, attempt.lease, source, file)
-            attempt.lease.retrying(fetch, limits.STORE_PATIENCE_SECONDS)
-            count, arguments = 0, (*source.size, total, source.keep, source.fit, warn)
-            with closing(stream_frames(file, *arguments)) as stream:
-                for frame in stream:
-                    attempt.lease.require_held()
-                    count += 1
-                    yield frame
-        if count < total:
-            warn(
-                f"has {count} of the {total} frames that condition the clip, so its last one is "
-                "repeated"
-            )
-            yield from repeat(frame, total - count)
-
-    def _derived(
-        self,
-        attempt: Attempt,
-        recipe: Recipe,
-        control: ControlRecipe,
-        scene: Generator[NDArray[Any], None, None],
-    ) -> Generator[NDArray[Any], None, None]:
-        """The control's frames, which also go into a lossless file that becomes its artifact."""
-        from ...media.controls import derive  # Only these jobs need OpenCV, which is slow to load.
-
-        assert control.preset
-        path = self._scratch / f"{attempt.key}.{control.name}.part"
-        picture = recipe.width, recipe.height, recipe.fps
-        with closing(scene), Mp4Writer(path, *picture, lossless=True) as writer:
-            for frame in scene:
-                derived = derive(control.hint, control.preset, frame)
-                writer.write(derived[None])
-                yield derived
-        attempt.prepared_files[control.name] = path.open("rb")
-        path.unlink()
-
-    def _fetch(self, lease: Lease, source: Input, file: BinaryIO) -> None:
-        key, size = uploads.locate(self._db, source.upload)
-        file.seek(0)
-        with lease.deadline("input", self._transfer_seconds(size)):
-            uploads.fetch(self._store, source.upload, key, file)
-            file.flush()
-
-    def _transfer_seconds(self, size: int) -> float:
-        return limits.transfer_seconds(self._settings, self._store, size)
+def _chunk_bytes(recipe: Recipe) -> int:
+    return sum(3 * each.frames * math.prod(each.size) for each in recipe.inputs.values())

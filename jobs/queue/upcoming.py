@@ -1,0 +1,47 @@
+"""Guesses which jobs will be claimed next, so that workers can read their inputs ahead."""
+
+import sqlalchemy as sa
+
+from ...spec.job import PRIORITIES
+from ...spec.upload import INPUT_NAMES
+from ..db.database import Database
+from ..db.lanes import is_ready
+from ..db.tables import JobRecord, jobs
+from .eta import seconds_left_in
+from .scheduling import next_lanes
+
+_MOST_JOBS = 16
+
+_FIRST_OF_LANE = (
+    sa.select(jobs.c.id, sa.func.coalesce(*jobs.c[INPUT_NAMES]).label("input"))
+    .where(jobs.c.lane_id == sa.bindparam("lane"), is_ready())
+    .order_by(jobs.c.place, jobs.c.id)
+    .limit(sa.bindparam("count", type_=sa.Integer))
+)
+
+
+def upcoming_with_inputs(db: Database, pool: str, within: float) -> list[JobRecord]:
+    """Of the jobs that the pool should start within that many seconds, those that have inputs.
+
+    One starts for each running job that ends. Higher priorities go first, and tenants take turns.
+    """
+    waiting = sorted(
+        next_lanes(db, pool, None, []),
+        key=lambda lane: (PRIORITIES.index(lane.priority), lane.served, lane.head),
+    )
+    if not waiting:
+        return []
+    with db.connect() as connection:
+        ending = sum(left <= within for left in seconds_left_in(connection, pool))
+        count = min(max(ending, 1), _MOST_JOBS)
+        turns = [
+            (PRIORITIES.index(lane.priority), turn, order, job)
+            for order, lane in enumerate(waiting[:count])
+            for turn, job in enumerate(
+                connection.execute(_FIRST_OF_LANE, {"lane": lane.lane_id, "count": count}).all()
+            )
+        ]
+        if not (ids := [job.id for *_, job in sorted(turns)[:count] if job.input]):
+            return []
+        rows = connection.execute(sa.select(jobs).where(jobs.c.id.in_(ids)).order_by(jobs.c.id))
+        return [JobRecord.of(row) for row in rows]

@@ -1,0 +1,185 @@
+"""Fetches and decodes a job's inputs in a thread, one chunk ahead of the GPUs."""
+
+import secrets
+import tempfile
+import threading
+from collections.abc import Generator
+from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import partial
+from itertools import islice, repeat
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...jobs.db.database import Database
+from ...jobs.settings import Settings
+from ...jobs.storage import observations, uploads
+from ...jobs.storage.store import Store
+from ...media.inputs import READ_SECONDS, stream_frames
+from ...media.mp4 import Mp4Writer
+from ...spec.recipe import ControlRecipe, Input, Recipe
+from ..attempt import Attempt
+from ..faults import Overdue
+from ..task import Task
+from . import limits
+
+Inputs = dict[str, NDArray[Any]]
+
+_POLL_SECONDS = 0.05
+_CLOSE_SECONDS = 5
+
+
+class Reader:
+    """It starts at once, and needs an attempt only to hand a chunk over. It must be closed."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        db: Database,
+        store: Store,
+        scratch: Path,
+        job_id: str,
+        recipe: Recipe,
+    ) -> None:
+        self.recipe, self.has_failed = recipe, False
+        self._settings, self._db, self._store, self._scratch = settings, db, store, scratch
+        self._task = Task(job_id)
+        self._warnings: list[str] = []
+        self._files: dict[str, BinaryIO] = {}
+        self._ready = SimpleQueue[Inputs | Exception]()
+        self._taken = threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._run, name=f"read {job_id}", daemon=True)
+        self._thread.start()
+
+    def next_chunk(self, attempt: Attempt) -> Inputs:
+        """Wait for the next chunk's inputs, or raise the error that reading them met."""
+        found = None
+        with (
+            attempt.timing("input") if self.recipe.input or self.recipe.controls else nullcontext()
+        ):
+            while found is None:
+                attempt.lease.require_held()
+                if cause := self._task.overdue():
+                    raise Overdue(cause)
+                with suppress(Empty):
+                    found = self._ready.get(timeout=_POLL_SECONDS)
+        if isinstance(found, Exception):
+            raise found
+        attempt.warn(*self._warnings)
+        attempt.prepared_files |= self._files
+        self._taken.release()
+        return found
+
+    def close(self) -> None:
+        self._task.revoked.set()
+        self._taken.release()
+        self._thread.join(_CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        try:
+            with closing(self._inputs()) as chunks:
+                for inputs in chunks:
+                    self._ready.put(inputs)
+                    self._taken.acquire()
+                    self._task.require_held()
+        except Exception as error:
+            self.has_failed = True
+            self._ready.put(error)
+
+    def _inputs(self) -> Generator[Inputs, None, None]:
+        recipe = self.recipe
+        if recipe.observation:
+            yield self._observation(recipe.observation)
+            return
+        with ExitStack() as stack:
+            readers = {
+                name: stack.enter_context(closing(self._chunks_of(name))) for name in recipe.inputs
+            }
+            for _ in range(recipe.num_chunks):
+                found = ((name, next(reader, None)) for name, reader in readers.items())
+                yield {name: frames for name, frames in found if frames is not None}
+
+    def _observation(self, name: str) -> Inputs:
+        def get() -> Inputs:
+            with self._task.deadline("input", self._transfer_seconds(0)):
+                picture, state = observations.get(self._store, name)
+            return {"input": picture, "state": state}
+
+        return self._task.retrying(get, limits.STORE_PATIENCE_SECONDS)
+
+    def _chunks_of(self, name: str) -> Generator[NDArray[Any], None, None]:
+        """One input's `[frames, height, width, 3]` for each chunk that gets any."""
+        recipe = self.recipe
+        source = recipe.inputs[name]
+        total = recipe.num_frames if source.follows_clip else source.frames
+        seconds = READ_SECONDS + limits.patience_seconds(self._settings)
+        stream = self._frames(name, source, total)
+        for control in recipe.controls:
+            if control.name == name and control.preset:
+                stream = self._derived(control, stream)
+        frames: list[NDArray[Any]] = []
+        with closing(stream):
+            for chunk in map(recipe.chunk, range(recipe.num_chunks if source.follows_clip else 1)):
+                wanted = chunk.length if source.follows_clip else source.frames
+                frames = frames[len(frames) - chunk.overlap :]
+                # The last chunk reads to the end, which completes the stream's work and frees it.
+                count = wanted - len(frames) if chunk.start + wanted < total else None
+                with self._task.deadline("input", seconds):
+                    frames += islice(stream, count)
+                if recipe.actions:  # The engine fills a short chunk of a control in its own way.
+                    frames += frames[-1:] * (source.frames - len(frames))
+                yield np.stack(frames)
+
+    def _frames(self, name: str, source: Input, total: int) -> Generator[NDArray[Any], None, None]:
+        """Exactly `total` frames of an input."""
+
+        def warn(warning: str) -> None:
+            self._warnings.append(f"{name} {warning}")
+
+        with tempfile.TemporaryFile() as file:
+            fetch = partial(self._fetch, source, file)
+            self._task.retrying(fetch, limits.STORE_PATIENCE_SECONDS)
+            count, arguments = 0, (*source.size, total, source.keep, source.fit, warn)
+            with closing(stream_frames(file, *arguments)) as stream:
+                for frame in stream:
+                    self._task.require_held()
+                    count += 1
+                    yield frame
+        if count < total:
+            warn(
+                f"has {count} of the {total} frames that condition the clip, so its last one is "
+                "repeated"
+            )
+            yield from repeat(frame, total - count)
+
+    def _derived(
+        self,
+        control: ControlRecipe,
+        scene: Generator[NDArray[Any], None, None],
+    ) -> Generator[NDArray[Any], None, None]:
+        """The control's frames, which also go into a lossless file that becomes its artifact."""
+        from ...media.controls import derive  # Only these jobs need OpenCV, which is slow to load.
+
+        assert control.preset
+        path = self._scratch / f"{secrets.token_hex(8)}.{control.name}.part"
+        picture = self.recipe.width, self.recipe.height, self.recipe.fps
+        with closing(scene), Mp4Writer(path, *picture, lossless=True) as writer:
+            for frame in scene:
+                derived = derive(control.hint, control.preset, frame)
+                writer.write(derived[None])
+                yield derived
+        self._files[control.name] = path.open("rb")
+        path.unlink()
+
+    def _fetch(self, source: Input, file: BinaryIO) -> None:
+        key, size = uploads.locate(self._db, source.upload)
+        file.seek(0)
+        with self._task.deadline("input", self._transfer_seconds(size)):
+            uploads.fetch(self._store, source.upload, key, file)
+            file.flush()
+
+    def _transfer_seconds(self, size: int) -> float:
+        return limits.transfer_seconds(self._settings, self._store, size)
