@@ -5,8 +5,10 @@ The two run one after the other, since they would not fit on the GPU together.
 
 import hashlib
 import math
+import os
+import statistics
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,13 @@ from torch import Tensor
 from ..engine.checkpoint.source import fetch
 from ..engine.devices import peak_memory, take_device
 from ..engine.engine import Engine
+from ..engine.generation import Generation
+from ..engine.sparse.attention import STEPS_PER_CHOICE
 from ..engine.text.cache import TokenIds
 from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
+from ..spec.sparse import FORCING, forced_share
 from .reference import Reference
 from .timing import Clock, decode_latents, enough, header, release_memory, step_seconds
 
@@ -64,6 +69,7 @@ class _Case:
     noise: Tensor
     stages: Stages
     sample: Sample
+    sparse_attention: dict[str, float | None] | None
 
 
 def compare(
@@ -102,8 +108,10 @@ def _run_ours(
     seconds: float,
     say: Callable[[str], None],
 ) -> list[_Case]:
+    forced = forced_share(plan.card, os.environ.get(FORCING))
     say(f"Loading {plan.card.name}")
     engine, cases = Engine(plan, folder, device), []
+    engine.forced_share = forced
     for recipe in recipes:
         say(f"reelq at {recipe.width}x{recipe.height}")
         # Every size starts like a new worker. Otherwise it would find the prompts of the size
@@ -122,7 +130,7 @@ def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
     noise = video.latents
     engine.step(generation)
     laps, change = [clock.lap()], video.latents - noise
-    while not generation.done and not enough(laps, seconds):
+    while not generation.done and not _enough(generation, laps, seconds):
         engine.step(generation)
         laps.append(clock.lap())
     frames = np.concatenate(decode_latents(engine, generation, noise[:, :_COMPARED_FRAMES]))
@@ -131,7 +139,23 @@ def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
         pass
     stages = _stages(recipe, text, laps, clock.lap(), engine.device)
     sample = Sample(change.cpu(), torch.from_numpy(frames))
-    return _Case(recipe, engine.text.tokenize(recipe)[0], noise.cpu(), stages, sample)
+    report = None
+    if (sparse := generation.sparse) and (later := laps[sparse.first_step :]):
+        # The mean, since only some steps choose. The first steps are dense, as in an exact job.
+        step, left = statistics.mean(later), recipe.num_inference_steps - len(laps)
+        total = stages.total_seconds + left * (step - stages.step_seconds)
+        stages = replace(stages, step_seconds=step, total_seconds=total)
+        dense = {"dense_step_seconds": step_seconds(laps[: sparse.first_step])}
+        report = sparse.tally.report(engine.forced_share) | dense
+    return _Case(recipe, engine.text.tokenize(recipe)[0], noise.cpu(), stages, sample, report)
+
+
+def _enough(generation: Generation, laps: list[float], seconds: float) -> bool:
+    """Sparse steps are timed in whole rounds, from one choice of blocks to the next."""
+    if not generation.sparse:
+        return enough(laps, seconds)
+    later = laps[generation.sparse.first_step :]
+    return bool(later) and not len(later) % STEPS_PER_CHOICE and sum(later) >= seconds
 
 
 def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Stages, Sample]:
@@ -172,6 +196,7 @@ def _describe(case: _Case) -> dict[str, Any]:
         "num_frames": recipe.num_frames,
         "num_inference_steps": recipe.num_inference_steps,
         "speedup": recipe.speedup,
+        "sparse_attention": case.sparse_attention,
         "text_tokens": [len(ids) for ids in case.prompts],
         "first_step_sha256": hashlib.sha256(case.sample.change.numpy().tobytes()).hexdigest(),
         "ours": asdict(case.stages),

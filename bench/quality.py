@@ -19,7 +19,7 @@ from ..engine.engine import Engine
 from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from ..spec.request import Speedup
+from ..spec.request import COMBINED, Speedup, Speedups, approximations
 from .timing import Clock, header
 
 Frames = NDArray[np.uint8]
@@ -31,19 +31,25 @@ _GAIN = 8
 def compare(
     plan: GroupPlan, recipes: list[Recipe], picture: Path, say: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Render each recipe with each `speedup`, and save the middle frames side by side."""
+    """Render each recipe with each `speedup`, and save the middle frames side by side.
+
+    The recipes must be sparse, so that they have an `attention_tolerance`.
+    """
     device = take_device(plan)
     engine, runs, rows = Engine(plan, fetch(plan.card), device), [], []
     warm_up(engine)
     # The first clip of a size is slower than later ones, so keep it out of the times.
-    _render(engine, recipes[0].model_copy(update={"num_inference_steps": 1}))
+    _render(engine, _with(recipes[0], "none").model_copy(update={"num_inference_steps": 1}))
     for recipe in recipes:
         say(recipe.prompt[:80])
-        engine.begin(recipe, {})  # Cache the prompt, so that no speedup's time includes it.
+        # This caches the prompt, so that no speedup's time includes it.
+        for warning in engine.begin(recipe, {}).warnings:
+            say(warning)
         clips = {}
-        for speedup in get_args(Speedup):
-            clips[speedup], run = _render(engine, recipe.model_copy(update={"speedup": speedup}))
-            runs.append(run | differences(clips[speedup], clips["none"], device))
+        for speedup in (*get_args(Speedup), *COMBINED):
+            name = speedup if isinstance(speedup, str) else ",".join(speedup)
+            clips[name], run = _render(engine, _with(recipe, speedup))
+            runs.append(run | {"speedup": name} | differences(clips[name], clips["none"], device))
         rows.append(_tiles({name: clip[len(clip) // 2] for name, clip in clips.items()}))
     _sheet(rows).save(picture, "PNG")
     return header("quality", plan, device) | {"runs": runs}
@@ -81,13 +87,19 @@ def _ssim(a: Tensor, b: Tensor) -> float:
     return float(((2 * product + c1) / (squares + c1) * structure).mean())
 
 
+def _with(recipe: Recipe, speedup: Speedups) -> Recipe:
+    tolerance = recipe.attention_tolerance if "sparse" in approximations(speedup) else None
+    return recipe.model_copy(update={"speedup": speedup, "attention_tolerance": tolerance})
+
+
 def _render(engine: Engine, recipe: Recipe) -> tuple[Frames, dict[str, Any]]:
     clock = Clock(engine.device)
     generation = engine.begin(recipe, {})
     while not generation.done:
         engine.step(generation)
     frames = np.concatenate(list(engine.decode(generation, "video")))
-    run = recipe.model_dump(include={"prompt", "speedup", "num_inference_steps"})
+    run = recipe.model_dump(include={"prompt", "num_inference_steps", "attention_tolerance"})
+    run["sparse_attention"] = generation.sparse and generation.sparse.tally.report(None)
     return frames, run | {"computed_steps": generation.computed_steps, "seconds": clock.lap()}
 
 

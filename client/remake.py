@@ -22,7 +22,7 @@ _LISTS = ("metadata.jsonl", "meta/clips.jsonl")
 # A server may have other defaults for these by now, so the resolved values are asked for.
 _SAMPLING = (
     *("seed", "fps", "num_inference_steps", "guidance_scale", "guidance_interval", "schedule"),
-    *("flow_shift", "speedup", "crf", "lossless", "max_sequence_length"),
+    *("flow_shift", "speedup", "attention_tolerance", "crf", "lossless", "max_sequence_length"),
 )
 # These shaped the final texts, and would be applied to them a second time.
 _TEXT_SWITCHES = ("use_resolution_template", "use_duration_template", "upsample_prompt")

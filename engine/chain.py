@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..spec.recipe import Recipe
+from ..spec.sparse import Tally
 from .engine import Engine
 from .generation import Generation
 from .modes import Inputs
@@ -31,6 +32,7 @@ class Chain:
         """How many steps have been taken, over all chunks."""
         self.computed_steps = 0
         """How many of those the step cache did not skip."""
+        self._earlier_chunks = Tally()
         self.previous: NDArray[Any] | None = None
         """The last frames that were decoded, with which the next chunk overlaps."""
         self.generator = torch.Generator()
@@ -38,6 +40,18 @@ class Chain:
         """The present chunk, until its decoding starts."""
         self._engine = engine
         self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
+
+    @property
+    def sparse_attention(self) -> dict[str, float | None] | None:
+        """What sparse attention has done in all chunks so far, or None if the job has none."""
+        if "sparse" not in self.recipe.speedups:
+            return None
+        return self._tally.report(self._engine.forced_share)
+
+    @property
+    def _tally(self) -> Tally:
+        sparse = self.generation and self.generation.sparse
+        return self._earlier_chunks.plus(sparse.tally) if sparse else self._earlier_chunks
 
     def begin_chunk(self, inputs: Inputs) -> list[str]:
         """Begin the next chunk, and return its warnings."""
@@ -80,6 +94,7 @@ class Chain:
             self._decodes = {each: self._engine.decode(self.generation, each) for each in streams}
             if "video" in streams:
                 self._decodes["video"] = self._new_frames(self._decodes["video"])
+            self._earlier_chunks = self._tally
             self.generation = None  # This frees its memory for the decoder.
         return self._decodes[name]
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -32,10 +33,11 @@ class Denoiser:
         seeing = defaultdict(list)
         for branch in branches:
             seeing[branch.streams].append(branch)
-        return [
-            BranchGroup(group, self._condition([streams[n] for n in names], self._own_share(group)))
-            for names, group in seeing.items()
-        ]
+        groups = []
+        for names, group in seeing.items():
+            own = [group[index] for index in self._own_share(len(group))]
+            groups.append(BranchGroup(group, self._condition([streams[n] for n in names], own)))
+        return groups
 
     def velocities(self, generation: Generation, timestep: Tensor) -> dict[str, Tensor]:
         """The guided velocity of each denoised stream. Use them before the next call."""
@@ -43,21 +45,24 @@ class Denoiser:
         weights = tuple(branch.weights[generation.step] for branch in generation.branches)
         kind_of_step = weights, generation.linear_strategy
         run = partial(self._predict, generation)
-        velocities = generation.graphs.get(kind_of_step, run)(inputs)
-        if self._recorder and kind_of_step not in generation.graphs and _suits_a_graph(generation):
+        # Sparse attention reads its checks on the host, which a graph cannot do.
+        dense = generation.sparse is None or generation.sparse.is_dense
+        graph = generation.graphs.get(kind_of_step) if dense else None
+        velocities = (graph or run)(inputs)
+        if self._recorder and dense and not graph and _suits_a_graph(generation):
             # Recording comes after a real run, which has initialised the libraries and keeps the
             # GPU busy in the meantime.
             generation.graphs[kind_of_step] = self._recorder.record(run, inputs)
         return dict(zip(generation.denoised, velocities, strict=True))
 
-    def _own_share(self, branches: list[Branch]) -> list[Branch]:
-        """The branches that this rank runs under CFG parallelism.
+    def _own_share(self, branches: int) -> list[int]:
+        """The indexes of the branches that this rank runs under CFG parallelism.
 
         If they do not divide evenly, some are repeated. Every rank must do the same amount of
         work, since all take part in the same collectives.
         """
-        count = math.ceil(len(branches) / self._cfg.size)
-        return [branches[(self._cfg.rank * count + i) % len(branches)] for i in range(count)]
+        count = math.ceil(branches / self._cfg.size)
+        return [(self._cfg.rank * count + i) % branches for i in range(count)]
 
     def _condition(self, streams: list[Stream], branches: list[Branch]) -> Conditioning:
         config, prompts = self._tower.config, [branch.prompt for branch in branches]
@@ -96,12 +101,15 @@ class Denoiser:
     ) -> dict[Branch, dict[str, Tensor]]:
         """Each stream's velocity, for at least those branches that have a weight at this step."""
         branches, conditioning = group.branches, group.conditioning
-        active = [i for i, branch in enumerate(branches) if branch.weights[generation.step]]
+        own, active = self._own_share(len(branches)), group.active(generation.step)
         if not active:
             return {}
         if self._cfg.size == 1:  # Under CFG parallelism, no rank may leave its share out.
             needed = slice(active[0], active[-1] + 1)
-            branches, conditioning = branches[needed], conditioning.select(needed)
+            branches, own, conditioning = branches[needed], own[needed], conditioning.select(needed)
+        if generation.sparse:
+            attention = generation.sparse.for_batch(generation.groups.index(group), own, active)
+            conditioning = replace(conditioning, attention=attention)
 
         names, tower, cache = branches[0].streams, self._tower, generation.cache
         seen = [latents[name] for name in names]

@@ -25,7 +25,10 @@ from .model import linear
 from .parallel.mesh import Mesh
 from .sampling.schedule import make_schedule
 from .sampling.step_cache import StepCache
+from .sparse.attention import Group, SparseAttention
+from .sparse.tiles import Tiles
 from .state import State
+from .streams import Stream
 from .text.cache import TextCache
 from .text.encoder import TextEncoder
 from .text.tokenizer import open_tokenizer
@@ -40,6 +43,8 @@ class Engine:
         self.architecture = plan.card.architecture
         self.device, self.dtype = device, getattr(torch, plan.dtype)
         self.mesh = mesh or Mesh()
+        self.forced_share: float | None = None
+        """For benchmarks: the share of its blocks that sparse attention keeps, at any error."""
         tokenizer = open_tokenizer(folder, self.architecture.transformer.vocab_size)
         self.model = load_model(plan, folder, self.mesh, device)
         self._adapters = load_adapters(plan, self.model, self.mesh.tensor)
@@ -63,7 +68,7 @@ class Engine:
         """
         chunk = recipe.chunk(chunk_number)
         prompts, warnings = self.text.tokenize(recipe)
-        if recipe.speedup == "fp8" and not linear.has_fp8(self.device, self.dtype):
+        if "fp8" in recipe.speedups and not linear.has_fp8(self.device, self.dtype):
             warnings.append("speedup fp8 needs bfloat16 on an Ada GPU or newer; here it is slower")
         schedule = make_schedule(self.architecture.scheduler, recipe)
         generator = generator or torch.Generator()
@@ -74,16 +79,28 @@ class Engine:
         for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
         with linear.using(for_text):
             groups = self._denoiser.prepare(streams, branches)
-        cache = StepCache(schedule.sigmas, self.mesh.world) if recipe.speedup == "cache" else None
-        return Generation(recipe, schedule, streams, branches, groups, warnings, cache, strategies)
+        cache = StepCache(schedule.sigmas, self.mesh.world) if "cache" in recipe.speedups else None
+        sparse = None
+        if tolerance := recipe.attention_tolerance:
+            tiled = [self._tile([streams[n] for n in each.branches[0].streams]) for each in groups]
+            config, steps = self.architecture.transformer, len(schedule.timesteps)
+            sparse = SparseAttention(config, tiled, steps, tolerance, self.mesh, self.forced_share)
+            if not sparse.choices:
+                warnings.append("speedup sparse has no effect: too few video tokens are generated")
+        return Generation(
+            recipe, schedule, streams, branches, groups, warnings, cache, sparse, strategies
+        )
 
     @torch.no_grad()
     def step(self, generation: Generation) -> None:
         """Queue one denoising step on the device. `synchronize` waits for it."""
-        step = generation.step
-        if cache := generation.cache:
-            if step and generation.active_branches(step) != generation.active_branches(step - 1):
+        step, cache = generation.step, generation.cache
+        if step and generation.active_branches(step) != generation.active_branches(step - 1):
+            if cache:
                 cache.forget()
+            if generation.sparse:
+                generation.sparse.forget(step)
+        if cache:
             cache.decide(step, generation.latents)
         generation.advance(self._predict(generation))
 
@@ -112,15 +129,30 @@ class Engine:
             torch.cuda.synchronize(self.device)
 
     def _predict(self, generation: Generation) -> dict[str, Tensor]:
-        timestep = float(generation.schedule.timesteps[generation.step])
+        step, cache = generation.step, generation.cache
+        if generation.sparse and not (cache and cache.skips):
+            branches = [len(group.active(step)) for group in generation.groups]
+            generation.sparse.begin_step(step, branches, cache.rerun_steps if cache else [])
+        timestep = float(generation.schedule.timesteps[step])
         return self._denoiser.velocities(generation, torch.full((1,), timestep, device=self.device))
+
+    def _tile(self, streams: list[Stream]) -> Group:
+        """With several controls, each attends with the video alone, which is the last stream."""
+        controls = [each for each in streams if each.control_weight is not None]
+        calls = [[each, streams[-1]] for each in controls] or [streams]
+        tiles = []
+        for call in calls:
+            optional = [each.noisy_tokens.cpu() & (each.modality == "video") for each in call]
+            positions = [each.positions for each in call]
+            tiles.append(Tiles.of(positions, torch.cat(optional), self.device))
+        return Group(sum(len(each.positions) for each in calls[0]), tiles)
 
     def _strategies(
         self, recipe: Recipe, steps: int
     ) -> tuple[linear.Strategy, list[linear.Strategy]]:
         """How the linear layers compute in the text tower, and at each step."""
         policy = self.architecture.fp8
-        if recipe.speedup == "fp8":
+        if "fp8" in recipe.speedups:
             policy = policy or StepPolicy()
         elif not linear.has_fp8(self.device, self.dtype):
             policy = None

@@ -14,6 +14,7 @@ from .model.transformer import Conditioning
 from .sampling.sampler import Sampler
 from .sampling.schedule import Schedule
 from .sampling.step_cache import Latents, StepCache
+from .sparse.attention import SparseAttention
 from .state import State
 from .streams import Stream
 
@@ -29,6 +30,10 @@ class BranchGroup:
     conditioning: Conditioning
     """For all of the branches, or under CFG parallelism for this rank's share of them."""
 
+    def active(self, step: int) -> list[int]:
+        """The indexes of the branches that have a weight at this step."""
+        return [index for index, branch in enumerate(self.branches) if branch.weights[step]]
+
 
 @dataclass
 class Generation:
@@ -39,6 +44,7 @@ class Generation:
     groups: list[BranchGroup]
     warnings: list[str]
     cache: StepCache | None
+    sparse: SparseAttention | None
     strategies: list[linear.Strategy]
     """How the linear layers compute at each step."""
     step: int = 0
@@ -80,6 +86,10 @@ class Generation:
         if not self.done:
             state["samplers"] = {name: each.state() for name, each in self._samplers.items()}
             state["cache"] = self.cache.state() if self.cache else {}
+        if self.sparse:
+            # Loading runs the cache's last steps again, which must find what they found before.
+            reruns = self.cache.rerun_steps if self.cache and not self.done else []
+            state["sparse"] = self.sparse.state(before=min(reruns, default=None))
         return state
 
     def load(self, state: State, predict: Callable[["Generation"], object]) -> None:
@@ -89,6 +99,8 @@ class Generation:
             self._move_to(step, latents)
             predict(self)
 
+        if self.sparse:
+            self.sparse.load(state["sparse"])
         if self.cache:
             self.cache.load(state.get("cache", {}), rerun)
         for name, history in state.get("samplers", {}).items():

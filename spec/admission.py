@@ -13,6 +13,7 @@ from .errors import InvalidRequest
 from .memory import gib
 from .recipe import Recipe
 from .sizes import GRID
+from .sparse import BLOCK, PAGE
 
 # These are shares of a replica's free memory. On an H100, the measured peaks of large requests
 # were 0.9 to 1.1 times the estimate.
@@ -51,9 +52,24 @@ def largest_size(capacity: Capacity) -> Size:
     return Size(*(min(int(free / unit), _UNLIMITED) for unit in units))
 
 
-def bytes_needed(size: Size, capacity: Capacity, fp8: bool = False) -> float:
+def bytes_needed(size: Size, capacity: Capacity, fp8: bool = False, choices: float = 0) -> float:
     denoising = size.tokens * capacity.bytes_per_token * (capacity.fp8_factor if fp8 else 1)
-    return max(denoising, size.pixels * capacity.bytes_per_pixel)
+    return max(denoising + choices, size.pixels * capacity.bytes_per_pixel)
+
+
+def choice_bytes(model: Architecture, recipe: Recipe, video_tokens: int) -> float:
+    """Sparse attention keeps a byte for each layer, branch, key head, block and page, on each rank.
+
+    Its copies of one branch's queries and keys are about as large as what the MLP needs later.
+    """
+    if "sparse" not in recipe.speedups:
+        return 0
+    # There are two branches. A control doubles their queries, and control guidance adds a third.
+    calls = 4 * len(recipe.controls) + 1 if recipe.controls else 2
+    # A saved state goes back two computed steps under the cache, so earlier choices are kept too.
+    copies = 2 if "cache" in recipe.speedups else 1
+    heads = model.transformer.num_hidden_layers * model.transformer.num_key_value_heads
+    return copies * calls * heads * video_tokens**2 / (BLOCK * PAGE)
 
 
 def size_limit(own: Capacity | None, largest: Capacity | None) -> Size | None:
@@ -78,8 +94,13 @@ def raised_above(size: Size, limit: Size) -> Size:
 
 def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     """Refuse a clip that clearly does not fit, and return a warning for one that may not."""
-    fp8, controls = recipe.speedup == "fp8", len(recipe.controls)
-    needed = bytes_needed(size_of_job(model, recipe), capacity, fp8)
+
+    def needed_for(shape: tuple[int, int, int]) -> float:
+        size = size_of(model, *shape, len(recipe.controls))
+        choices = choice_bytes(model, recipe, model.video_tokens(*shape))
+        return bytes_needed(size, capacity, "fp8" in recipe.speedups, choices)
+
+    needed = needed_for(recipe.chunk_shape)
     if needed <= _WARN_AT * capacity.free:
         return []
     arithmetic = (
@@ -90,7 +111,7 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     fitting = (
         shape
         for shape in _smaller_shapes(*recipe.chunk_shape)
-        if bytes_needed(size_of(model, *shape, controls), capacity, fp8) <= _WARN_AT * capacity.free
+        if needed_for(shape) <= _WARN_AT * capacity.free
     )
     remedy = next((f"Ask for {_clip(*shape)} or less" for shape in fitting), "No size fits there")
     if recipe.actions:  # Its size is a tier, so it cannot ask for one in pixels.

@@ -105,6 +105,17 @@ class Timings(_View):
     """From submission to the result."""
 
 
+class SparseAttention(_View):
+    share: float
+    """The share of attention's blocks that was computed, over all the steps that ran."""
+    error: float
+    """The most that a key head lost of its attention, in any layer and step that stayed sparse."""
+    fallbacks: int
+    """How often a layer exceeded `attention_tolerance`, and was computed again densely."""
+    forced_share: float | None = None
+    """Set if a benchmark forced the share, in which case no layer fell back."""
+
+
 class Provenance(_View):
     """All that it takes to make the same clip again."""
 
@@ -125,6 +136,8 @@ class Provenance(_View):
     approximations: list[str]
     computed_steps: int | None = None
     """The steps that ran the transformer, which under `speedup: cache` are fewer than all."""
+    sparse_attention: SparseAttention | None = None
+    """What `speedup: sparse` computed and measured. Null for any other job."""
     resumed_at_step: int | None = None
     """The steps, over all chunks, that were taken from an earlier attempt. Null if none were."""
     resumed_from: list[str] = []

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from .actions import ActionMode, ActionStats
 from .controls import Hint, Preset, input_name
-from .request import Schedule, Speedup
+from .request import Schedule, Speedups, approximations
 from .sizes import Fit
 
 RECIPE_VERSION = 1
@@ -128,9 +128,11 @@ class Recipe(BaseModel):
     sound_samples: int
     """The length of the sound, or 0 for a silent clip."""
     guardrails: bool
-    speedup: Speedup
+    speedup: Speedups
     crf: int
     lossless: bool
+    attention_tolerance: float | None = None
+    """Set if and only if attention is sparse."""
     chunk_frames: int | None = None
     """The frames that each chunk generates, or None if the clip is made in one piece."""
     chunk_overlap: int = 0
@@ -196,6 +198,10 @@ class Recipe(BaseModel):
         if self.actions:
             return ("actions",) if self.observation else ("actions", "video")
         return ("sound", "video") if self.sound_samples else ("video",)
+
+    @property
+    def speedups(self) -> set[str]:
+        return approximations(self.speedup)
 
     @property
     def is_image(self) -> bool:

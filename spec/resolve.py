@@ -20,7 +20,8 @@ from .prompts import (
     unknown_words,
 )
 from .recipe import AdapterRecipe, Recipe
-from .request import JobRequest, Speedup
+from .request import JobRequest, Speedups, approximations
+from .sparse import DEFAULT_TOLERANCE
 from .trained_for import check_range, check_task
 from .upload import Sources
 
@@ -50,6 +51,7 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         clip, warnings = transfer.resolve_transfer(request, card, values, sources)
     else:
         clip, warnings = _resolve_clip(request, card, values)
+    speedup, tolerance = _speedup(request, card), request.attention_tolerance or DEFAULT_TOLERANCE
     recipe = Recipe(
         **clip,
         max_sequence_length=request.max_sequence_length,
@@ -63,7 +65,8 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         input=request.input,
         condition_video_keep=request.condition_video_keep,
         guardrails=_guardrails(request, card),
-        speedup=_speedup(request, card),
+        speedup=speedup,
+        attention_tolerance=tolerance if "sparse" in approximations(speedup) else None,
         lora=_adapter(request, card),
         crf=request.crf,
         lossless=request.lossless,
@@ -197,12 +200,14 @@ def _sound_samples(request: JobRequest, card: ModelCard, canvas: Canvas) -> int:
     return round(seconds * sound.sampling_rate)
 
 
-def _speedup(request: JobRequest, card: ModelCard) -> Speedup:
-    if request.speedup == "cache" and card.architecture.fp8:
+def _speedup(request: JobRequest, card: ModelCard) -> Speedups:
+    if "cache" in approximations(request.speedup) and card.architecture.fp8:
         raise InvalidRequest(
             f"speedup: {card.name} is quantized to FP8, whose rounding errors a cache amplifies "
             "into flicker; leave it out"
         )
+    if isinstance(request.speedup, tuple):
+        return tuple(sorted(request.speedup))
     return request.speedup if "speedup" in request.model_fields_set else card.speedup
 
 
@@ -255,6 +260,8 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
             f"{'lossless' if recipe.lossless else 'crf 0'} gives H.264 in the High 4:4:4 profile, "
             "which FFmpeg reads but many players and browsers cannot show; use crf 1 for those"
         )
+    if request.attention_tolerance and not recipe.attention_tolerance:
+        yield "attention_tolerance has no effect unless speedup is or includes sparse"
     if request.sound_duration and not request.generate_sound:
         yield "sound_duration has no effect unless generate_sound is true"
     if request.guardrails and not card.guardrails:

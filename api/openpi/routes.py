@@ -25,7 +25,7 @@ from .messages import pack, unpack
 router = APIRouter()
 
 _QUERY_FIELDS = (
-    *("pool", "model", "seed", "guardrails", "speedup"),
+    *("pool", "model", "seed", "guardrails", "speedup", "attention_tolerance"),
     *("num_inference_steps", "guidance_scale", "flow_shift", "action_chunk_size"),
 )
 

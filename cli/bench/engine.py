@@ -11,7 +11,6 @@ from ...spec.memory import gib
 from ...spec.options import EngineOptions
 from ...spec.plan import GroupPlan
 from ...spec.presets import RANDOM_MODELS
-from ...spec.request import Speedup
 from ..flags.engine import with_engine_flags
 from ..flags.request import text_or_file
 from ..output import AsJson, note, print_table, reporting, writable
@@ -35,7 +34,11 @@ def bench_engine(
     num_frames: NumFrames = None,
     num_inference_steps: Steps = None,
     speedup: Annotated[
-        Speedup, typer.Option(help="An approximation for reelq's engine. diffusers stays exact.")
+        str,
+        typer.Option(
+            help="For reelq's engine: none, fp8, cache, sparse, sparse,fp8 or sparse,cache. "
+            "diffusers stays exact."
+        ),
     ] = "none",
     prompt_file: Annotated[
         Path | None, typer.Option(help="Read the prompt from this file. Default: a short one.")
@@ -119,6 +122,9 @@ def bench_quality(
     size: Annotated[str | None, typer.Option(help="The frame size. Default: the model's.")] = None,
     num_frames: NumFrames = None,
     num_inference_steps: Steps = None,
+    attention_tolerance: Annotated[
+        float | None, typer.Option(help="What sparse attention may lose. Default: 0.05.")
+    ] = None,
     picture: Annotated[
         Path, typer.Option(help="Write the frames side by side to this PNG file.")
     ] = Path("quality.png"),
@@ -132,7 +138,8 @@ def bench_quality(
         from ...bench.timing import recipes
 
         fields = {"num_frames": num_frames, "num_inference_steps": num_inference_steps}
-        asked = [fields | {"prompt": prompt} for prompt in prompts or _PROMPTS]
+        sparse = {"speedup": "sparse", "attention_tolerance": attention_tolerance}
+        asked = [fields | sparse | {"prompt": prompt} for prompt in prompts or _PROMPTS]
         cases = [recipes(plan.card, [size], each)[0] for each in asked]
         results = compare(plan, cases, writable(picture), note)
         if not deliver(results, output, as_json):
@@ -145,12 +152,12 @@ def bench_quality(
                     run["psnr"] and f"{run['psnr']:.1f}",
                     f"{run['ssim']:.4f}",
                     f"{run['flicker']:.2f}",
+                    describe_sparse(run["sparse_attention"]),
                 )
                 for run in results["runs"]
             ]
-            print_table(
-                [("PROMPT", "SPEEDUP", "STEPS", "SECONDS", "PSNR", "SSIM", "FLICKER"), *rows]
-            )
+            names = "PROMPT", "SPEEDUP", "STEPS", "SECONDS", "PSNR", "SSIM", "FLICKER", "ATTENTION"
+            print_table([names, *rows])
             note(f"The frames are in {picture}")
 
 
@@ -277,7 +284,21 @@ def _print_comparison(run: dict[str, Any]) -> None:
         rows.append(("against float32", _error(errors["ours"]), _error(errors["diffusers"]), ""))
     print(f"{run['size']}, {run['num_frames']} frames, {run['num_inference_steps']} steps")
     print_table(rows)
+    if sparse := run["sparse_attention"]:
+        dense = sparse["dense_step_seconds"]
+        print(
+            f"The first, dense steps took {dense:.3f} s, {dense / ours['step_seconds']:.2f}x the "
+            f"later ones. All steps together: {describe_sparse(sparse)}"
+        )
     print()
+
+
+def describe_sparse(report: dict[str, Any] | None) -> str | None:
+    if report is None:
+        return None
+    forced = report["forced_share"]
+    ending = f"FORCED to {forced:.0%}" if forced else f"{report['fallbacks']} fallbacks"
+    return f"{report['share']:.0%} of blocks, error {report['error']:.3f}, {ending}"
 
 
 def _error(error: dict[str, Any]) -> str:

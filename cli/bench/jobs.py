@@ -7,7 +7,7 @@ import typer
 from ...spec.options import EngineOptions
 from ..flags.engine import with_engine_flags
 from ..output import ApiKey, AsJson, Url, note, print_table, reporting, writable
-from .engine import NumFrames, Steps
+from .engine import NumFrames, Steps, describe_sparse
 from .files import Output, Sizes, deliver
 
 
@@ -15,7 +15,10 @@ def bench_jobs(
     sizes: Sizes = None,
     speedups: Annotated[
         list[str] | None,
-        typer.Option("--speedup", help="An approximation to time. May be repeated. Default: none."),
+        typer.Option(
+            "--speedup",
+            help="What to time, such as fp8 or sparse,fp8. May be repeated. Default: none.",
+        ),
     ] = None,
     backlog: Annotated[
         int,
@@ -40,10 +43,16 @@ def bench_jobs(
         results = measure(client, sizes or [None], speedups or ["none"], backlog, note)
         if deliver(results, output, as_json):
             return
-    names = "SIZE", "SPEEDUP", "PROMPT TO FRAMES, S", "POST TO MP4, S"
+    names = "SIZE", "SPEEDUP", "PROMPT TO FRAMES, S", "POST TO MP4, S", "STEPS RUN", "ATTENTION"
     times = "prompt_to_frames_seconds", "post_to_mp4_seconds"
     rows = [
-        (run["size"], run["speedup"], *(f"{run[key]:.2f}" for key in times))
+        (
+            run["size"],
+            run["speedup"],
+            *(f"{run[key]:.2f}" for key in times),
+            run["provenance"]["computed_steps"],
+            describe_sparse(run["provenance"]["sparse_attention"]),
+        )
         for run in results["runs"]
     ]
     print_table([names, *rows])

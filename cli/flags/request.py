@@ -138,7 +138,7 @@ def _parameters() -> Iterator[inspect.Parameter]:
         if name not in _NOT_FLAGS:
             yield _flag(
                 name,
-                _flag_type(field.annotation),
+                list[str] if name == "speedup" else _flag_type(field.annotation),
                 _HELP.get(name, " ".join((field.description or "").split())),
             )
         if name == "negative_prompt":
@@ -173,6 +173,7 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
     if flags.pop("no_system_prompt"):
         flags["use_system_prompt"] = False
     flags["lora"] = _lora(flags["lora"], flags.pop("lora_scale"))
+    flags["speedup"] = _speedup(flags["speedup"]) if flags["speedup"] else None
     controls = flags.pop("control")
     fields = {name: value for name, value in flags.items() if value is not None}
     for name in fields.keys() & {"metadata", "controls"}:
@@ -185,6 +186,11 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
             raise InvalidRequest("Give --control or --controls, not both")
         fields["controls"] = from_flags(controls)
     return fields
+
+
+def _speedup(flags: list[str]) -> str:
+    """Only `sparse` combines. Otherwise the last flag counts, as with any repeated flag."""
+    return ",".join(dict.fromkeys(flags)) if "sparse" in flags else flags[-1]
 
 
 def _lora(name: str | None, scale: float | None) -> dict[str, Any] | None:

@@ -25,6 +25,7 @@ _NEWER_FORMS = {
     "num_conditional_frames": "a number of frames",
     "lora": '{"name": "...", "scale": 1}',
     "upsample_prompt": "true or false",
+    "attention_tolerance": "a number between 0 and 1",
 }
 _BOOLEANS = {
     **dict.fromkeys(("1.0", "wahr", "vrai", "verdadero", "vero", "истина"), True),

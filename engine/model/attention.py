@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import torch
@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 log = logging.getLogger(__name__)
+
+LayerAttention = Callable[[int, int, Tensor, Tensor, Sequence[int]], Tensor]
+"""Takes the numbers of a generation block and of a control, and then what `attend` takes."""
 
 
 def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) -> Tensor:
@@ -29,8 +32,17 @@ def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) 
     return out
 
 
+def dense(layer: int, control: int, q: Tensor, kv: Tensor, lengths: Sequence[int]) -> Tensor:
+    """The exact `LayerAttention`."""
+    return attend(q, kv, lengths)
+
+
 def attend_per_control(
-    q: Tensor, kv: Tensor, text_lengths: Sequence[int], weights: Sequence[float]
+    attention: Callable[[int, Tensor, Tensor, Sequence[int]], Tensor],
+    q: Tensor,
+    kv: Tensor,
+    text_lengths: Sequence[int],
+    weights: Sequence[float],
 ) -> Tensor:
     """The model was trained with one control at a time, so each attends with the video alone.
 
@@ -44,7 +56,7 @@ def attend_per_control(
     for index, weight in enumerate(weights):
         own = slice(size * index, size * (index + 1))
         pair_q, pair_kv = (torch.cat([x[:, own], x[:, video]], dim=1) for x in (q, kv))
-        out[:, own], of_video = attend(pair_q, pair_kv, lengths).chunk(2, dim=1)
+        out[:, own], of_video = attention(index, pair_q, pair_kv, lengths).chunk(2, dim=1)
         average.add_(of_video, alpha=weight)
     out[:, video] = average
     return out

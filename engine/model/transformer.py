@@ -13,6 +13,7 @@ yet, so that the addition is fused with the next norm. On one GPU, `split` only 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -23,14 +24,14 @@ from ...spec.architecture import TIME_FEATURES, TransformerConfig
 from ..kernels import ops
 from ..parallel.tokens import TokenSplit
 from . import rotary
-from .attention import attend, attend_per_control
+from .attention import LayerAttention, attend, attend_per_control, dense
 from .linear import AddNorm, Linear, Projection, Rows, normal_parameter
 from .modalities import Modalities, Modality
 
 
 @dataclass(frozen=True)
 class Conditioning:
-    """What the generation tower reads besides latents and timesteps. No step changes it."""
+    """What the generation tower reads besides latents and timesteps, and how it attends."""
 
     streams: tuple[tuple[Modality, int], ...]
     """The modality and token count of each stream, in the order in which their tokens follow."""
@@ -43,6 +44,7 @@ class Conditioning:
     text_lengths: tuple[int, ...]
     control_weights: tuple[float, ...] = ()
     """The weight of each control. These are the first streams, and only the video follows them."""
+    attention: LayerAttention = dense
 
     @property
     def shape(self) -> torch.Size:
@@ -103,10 +105,11 @@ class GenerationAttention(Attention):
             conditioning.rotation,
             conditioning.text[self.layer],
         )
+        attention = partial(conditioning.attention, self.layer)
         if len(weights := conditioning.control_weights) > 1:
-            attended = attend_per_control(q, kv, conditioning.text_lengths, weights)
+            attended = attend_per_control(attention, q, kv, conditioning.text_lengths, weights)
         else:
-            attended = attend(q, kv, [tokens + length for length in conditioning.text_lengths])
+            attended = attention(0, q, kv, [tokens + each for each in conditioning.text_lengths])
         update: Tensor = self.out(self.split.by_token(attended))
         return update
 

@@ -38,6 +38,11 @@ class StepCache:
         self._watched: Tensor | None = None
         self._runs: list[tuple[int, Latents]] = []
 
+    @property
+    def rerun_steps(self) -> list[int]:
+        """The steps that `load` would run again."""
+        return [step for step, _ in self._runs]
+
     def decide(self, step: int, latents: Latents) -> None:
         """Set `skips` for `step`. The first and the last step always run."""
         before = self._signal

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from ...spec.errors import InvalidRequest
 from ...spec.job import POSTER, UNFINISHED, VIDEO, Job, Status
 from ...spec.jsontext import brief
+from ...spec.request import approximations
 from ..db.database import Database, Moment, now
 from ..db.pages import JOB_BYTES, fitting
 from ..db.tables import JobRecord, batches, jobs, shares
@@ -195,7 +196,7 @@ def _provenance(job: JobRecord, texts: Texts) -> dict[str, Any] | None:
     if not (job.recipe and job.provenance):
         return None
     recipe = texts.unpack_to_show(job.recipe, job.recipe_negative)
-    used = {recipe["speedup"], job.provenance.get("quantization") or "none"}
-    approximations = sorted(used - {"none"})
-    made = {"request": recipe, "approximations": approximations, "upsampled_by": job.upsampled_by}
+    quantization = job.provenance.get("quantization") or "none"
+    used = sorted(approximations(recipe["speedup"]) | approximations(quantization))
+    made = {"request": recipe, "approximations": used, "upsampled_by": job.upsampled_by}
     return job.provenance | made

@@ -105,11 +105,23 @@ def test_ranks_count_the_bytes_that_each_axis_sends():
 def test_quality_compares_each_approximation_with_the_exact_clip(tmp_path):
     picture = tmp_path / "quality.png"
     words = f"quality random:tiny {SMALL} --num-inference-steps 12 --prompt a --picture"
-    exact, fp8, cache = results(words, picture)["runs"]
+    exact, fp8, cache, *sparse = results(words, picture)["runs"]
+    assert [run["speedup"] for run in sparse] == ["sparse", "fp8,sparse", "cache,sparse"]
     assert (exact["psnr"], exact["ssim"], exact["flicker"]) == (None, pytest.approx(1), 0)
     assert fp8["computed_steps"] == 12 > cache["computed_steps"]
     assert all(20 < run["psnr"] < 80 and run["flicker"] > 0 for run in (fp8, cache))
-    assert Image.open(picture).size == (5 * 66, 16 + 66)
+    assert Image.open(picture).size == (11 * 66, 16 + 66)
+
+
+@pytest.mark.slow
+def test_a_forced_share_is_timed_over_a_whole_round_after_the_dense_steps(monkeypatch):
+    monkeypatch.setenv("REELQ_FORCE_SPARSE_SHARE", "0.4")
+    words = "engine random:tiny --device cpu --size 320x320 --num-frames 21 --no-reference"
+    (run,) = results(words, "--speedup=sparse", "--num-inference-steps=12", "--seconds=0")["runs"]
+    report = run["sparse_attention"]
+    assert run["ours"]["steps_timed"] == 3 + 6 and report["forced_share"] == 0.4
+    # Of 600 keys, 72 fill no page, and one page of 176 comes nearest to the share.
+    assert report["share"] == pytest.approx((3 + 6 * (72 + 176) / 600) / 9, abs=1e-4)
 
 
 def test_steady_error_is_not_flicker():

@@ -16,6 +16,8 @@ from reelq.engine.checkpoint.source import describe
 from reelq.engine.engine import Engine
 from reelq.engine.kernels import ops
 from reelq.engine.model import attention
+from reelq.engine.sparse import attention as sparse_attention
+from reelq.engine.sparse import blocks, paged
 from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
@@ -32,6 +34,7 @@ from support.engines import (
     render,
 )
 from support.oracle import reference
+from support.planted import attend_masked, lost_by_row, page_shares, paged_case
 
 pytestmark = pytest.mark.gpu
 TINY = GroupPlan(describe("random:tiny"), device="cuda", dtype="bfloat16", gpus=(0,))
@@ -151,6 +154,41 @@ def test_adapter_follows_float32_with_graphs_and_with_offload(tmp_path, fp8):
     )
     assert np.linalg.norm(ours - exact) < 0.15 * np.linalg.norm(base - exact)
     np.testing.assert_array_equal(latents(offload), ours)
+
+
+@pytest.mark.parametrize("text", [1, 11, 12, 400])
+@pytest.mark.parametrize("portable", [False, True])
+@torch.no_grad()
+def test_sparse_attention_in_bfloat16_follows_a_mask(monkeypatch, portable, text):
+    q, kv, tiles, kept = paged_case(text, "cuda", torch.bfloat16)
+    if portable:
+        monkeypatch.setattr(paged, "backend", lambda *_: "sdpa")
+    elif attention.backend(q.device, q.dtype) == "sdpa":
+        pytest.skip("This needs FlashAttention-3")
+    else:
+        monkeypatch.delattr(paged, "_portable")
+    out, again, exact = torch.empty_like(q), torch.empty_like(q), attend_masked(q, kv, tiles, kept)
+    error = blocks.attend_kept(q, kv, tiles, kept, 1, out)
+    assert (out - exact).norm() / exact.norm() < 1 / 128
+    assert torch.equal(blocks.attend_kept(q, kv, tiles, kept, 1, again), error)
+    assert torch.equal(out, again)
+    checked = page_shares(q, kv, tiles, blocks.checked_rows(len(tiles.blocks), 1))
+    torch.testing.assert_close(error, lost_by_row(checked, kept).mean((1, 2, 3)), rtol=0, atol=1e-3)
+    choosing = page_shares(q, kv, tiles, slice(blocks.CHOOSING_ROWS)).mean((1, 3))
+    torch.testing.assert_close(blocks.weigh(q, kv, tiles), choosing, rtol=1 / 128, atol=0)
+
+
+@pytest.mark.parametrize("tolerance", [0.01, 0.9])
+def test_sparse_steps_bypass_the_graph_that_dense_ones_replay(monkeypatch, tolerance):
+    monkeypatch.setattr(sparse_attention, "STEPS_PER_CHOICE", 2)
+    fields = dict(size="320x320", num_frames=25, num_inference_steps=12)
+    fields |= dict(speedup="sparse", attention_tolerance=tolerance)
+    engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
+    replayed = finish(engine, generation := begin(engine, **fields))
+    assert len(generation.graphs) == 1
+    assert (generation.sparse.tally.skipped > 0) == (tolerance == 0.9)
+    monkeypatch.setattr(denoiser, "GRAPH_TOKENS", 0)
+    np.testing.assert_array_equal(render(engine, **fields).frames, replayed.frames)
 
 
 def test_no_step_waits_for_the_device():

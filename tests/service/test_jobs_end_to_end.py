@@ -9,6 +9,7 @@ from datetime import datetime
 import av
 import numpy as np
 import psutil
+import pytest
 
 from support.engines import SMALL, load_engine, render
 from support.service import HELD, MODEL, READY, SLOW, until
@@ -48,7 +49,16 @@ def test_an_approximation_is_recorded_with_the_clip(live):
         live.succeeded(live.submit(speedup=s))["provenance"] for s in ("none", "cache")
     )
     assert (exact["approximations"], exact["computed_steps"]) == ([], 2)
-    assert cached["approximations"] == ["cache"]
+    assert (cached["approximations"], cached["sparse_attention"]) == (["cache"], None)
+
+
+@pytest.mark.slow
+def test_sparse_attention_reports_its_share_and_error(live):
+    fields = dict(size="320x320", num_frames=21, attention_tolerance=0.9)
+    made = live.succeeded(live.submit(speedup=["sparse", "fp8"], **fields))["provenance"]
+    assert made["approximations"] == made["request"]["speedup"] == ["fp8", "sparse"]
+    report = made["sparse_attention"]
+    assert 0.5 < report["share"] < 1 and 0 < report["error"] <= 0.9 and not report["forced_share"]
 
 
 def test_an_idle_replica_is_woken(live):

@@ -43,7 +43,7 @@ def run(engine, recipe, folder, resume_at=None):
     chain, saved = Chain(engine, recipe), {}
     decoded = {name: [] for name in recipe.decoded_streams}
     for number in range(recipe.num_chunks):
-        chain.begin_chunk(_inputs(recipe, number))
+        chain.begin_chunk(inputs_of(recipe, number))
         end = (number + 1) * recipe.num_inference_steps
         if resume_at and chain.steps < resume_at:
             chain.load(state.read(folder / str(min(resume_at, end)), engine.device))
@@ -60,18 +60,20 @@ def run(engine, recipe, folder, resume_at=None):
             with (folder / str(step)).open("wb") as file:
                 state.write(file, on_host)
     streams = {name: np.concatenate(pieces) for name, pieces in decoded.items()}
-    return streams | {"computed_steps": np.array(chain.computed_steps)}
+    sparse = {"sparse": chain.sparse_attention} if chain.sparse_attention else {}
+    return streams | sparse | {"computed_steps": np.array(chain.computed_steps)}
 
 
 def assert_resumes_exactly(engine, recipe, folder):
     unbroken = run(engine, recipe, folder)
     assert unbroken["video"].std() > 10, "flat frames would agree with anything"
-    assert (unbroken["computed_steps"] < recipe.steps) == (recipe.speedup == "cache")
+    assert (unbroken["computed_steps"] < recipe.steps) == ("cache" in recipe.speedups)
     for step in range(1, recipe.steps + 1):
         np.testing.assert_equal(run(engine, recipe, folder, step), unbroken, f"from step {step}")
+    return unbroken
 
 
-def _inputs(recipe, number):
+def inputs_of(recipe, number):
     chunk = recipe.chunk(number)
     return {
         name: actions.pixels(chunk.length if each.follows_clip else each.frames, *each.size, number)

@@ -1,5 +1,6 @@
 """Inside a rank: carries out the worker's commands on the engine."""
 
+import os
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from ...engine.model.attention import backend
 from ...engine.parallel.mesh import Mesh
 from ...engine.warm_up import warm_up
 from ...spec.errors import GuardrailBlocked, GuardrailError, InvalidRequest
+from ...spec.sparse import FORCING, forced_share
 from ..guardrails.checker import Guardrails
 from ..hardware import return_freed_memory
 from .messages import (
@@ -45,7 +47,9 @@ class Handler:
         device = take_device(plan, load.rank)
         if plan.card.guardrails and load.rank == 0:
             self._guardrails = Guardrails(device)
+        forced = forced_share(plan.card, os.environ.get(FORCING))
         self._engine = Engine(plan, load.folder, device, mesh)
+        self._engine.forced_share = forced
         warm_up(self._engine)
         self._chains: dict[str, Chain] = {}
 
@@ -84,7 +88,8 @@ class Handler:
                     chain.step()
                 engine.synchronize()
                 seconds = time.perf_counter() - started
-                return Stepped(chain.steps, chain.recipe.steps, seconds, chain.computed_steps)
+                work = chain.computed_steps, chain.sparse_attention
+                return Stepped(chain.steps, chain.recipe.steps, seconds, *work)
             case Save():
                 if leader:
                     self._save(command)

@@ -96,6 +96,7 @@ class Stepped:
     seconds: float
     computed: int
     """Steps so far that `speedup: cache` did not skip."""
+    sparse_attention: Mapping[str, float | None] | None
 
 
 @dataclass(frozen=True)

@@ -113,6 +113,8 @@ class OpenJob:
     def _moved_to(self, stepped: Stepped) -> None:
         self._step, self.lease.stepped_at = stepped.step, monotonic()
         self.attempt.provenance["computed_steps"] = stepped.computed
+        if stepped.sparse_attention:
+            self.attempt.provenance["sparse_attention"] = stepped.sparse_attention
 
     @contextmanager
     def _screening(self, check: str) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""`speedup: sparse`: block-sparse attention that chooses its blocks, and checks its choice."""

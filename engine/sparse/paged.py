@@ -1,0 +1,54 @@
+"""Attention to the keys that a page table lists: FlashAttention-3 on Hopper, SDPA elsewhere."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...spec.sparse import PAGE
+from ..model.attention import backend
+
+# The portable path copies the keys of a few entries at a time, up to about this many values.
+_VALUES_AT_A_TIME = 1 << 26
+
+
+def attend_paged(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, checked: slice
+) -> tuple[Tensor, Tensor]:
+    """Entry i of `q` attends to the first `lengths[i]` keys of the pages `table[i]`.
+
+    `q` is `[entries, rows, heads, head_dim]`, and `k` and `v` are `[pages, PAGE, 1, head_dim]`.
+    `table` and `lengths` are int32. Returns the result, shaped like `q`, and the log-sum-exp of
+    the scores of the `checked` rows, as `[entries, heads, rows]` in float32.
+    """
+    # The wheel takes pages only if they are its own tiles, which have 176 keys at this head size,
+    # and only if an entry has more than 128 queries.
+    suits = q.shape[3] == 128 and q.shape[1] * q.shape[2] > 128
+    if suits and backend(q.device, q.dtype) == "flash-attention-3":
+        out, log_sums, *_ = torch.ops.fa3_fwd.fwd(
+            q, k, v, seqused_k=lengths, page_table=table, num_splits=1
+        )
+        return out, log_sums[..., checked]
+    return _portable(q, k, v, table, lengths, checked)
+
+
+def _portable(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, checked: slice
+) -> tuple[Tensor, Tensor]:
+    counts, head_dim = (-(-lengths // PAGE)).tolist(), q.shape[3]
+    per_key = 2 * head_dim + q[0, checked, :, 0].numel()
+    at_a_time = max(1, _VALUES_AT_A_TIME // (max(counts) * PAGE * per_key))
+    out = torch.empty_like(q)
+    log_sums = torch.empty_like(q[:, checked, :, 0], dtype=torch.float32)
+    # Entries of similar lengths go together, since each is padded to the longest among them.
+    ordered = sorted(counts, reverse=True)
+    for index, entries in enumerate(lengths.argsort(descending=True, stable=True).split(at_a_time)):
+        pages = table[entries, : ordered[index * at_a_time]]
+        keys, values = (x[pages].view(len(entries), 1, -1, head_dim) for x in (k, v))
+        used = torch.arange(keys.shape[2], device=q.device) < lengths[entries, None, None, None]
+        own = q[entries]
+        attended = F.scaled_dot_product_attention(own.flatten(1, 2)[:, None], keys, values, used)
+        out[entries] = attended.reshape(own.shape)
+        sample = own[:, checked].float() * head_dim**-0.5
+        scores = torch.einsum("erhd,ekd->erhk", sample, keys[:, 0].float())
+        log_sums[entries] = scores.masked_fill_(~used, -torch.inf).logsumexp(-1)
+    return out, log_sums.mT

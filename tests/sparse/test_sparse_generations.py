@@ -1,0 +1,178 @@
+"""Sparse attention through the engine: in every mode and layout, and across a saved state.
+
+Random weights attend almost evenly, so only a large tolerance lets them leave a page out.
+"""
+
+import functools
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from reelq.engine import modes, state
+from reelq.engine.chain import Chain
+from reelq.engine.checkpoint.source import describe
+from reelq.engine.sampling import step_cache
+from reelq.engine.sparse import attention, blocks
+from reelq.spec.layout import Layout
+from reelq.spec.memory import Residency
+from reelq.spec.plan import GroupPlan
+from reelq.spec.sparse import PAGE
+from support import actions, transfer
+from support.engines import IMAGE, begin, load_engine, recipe_for, slow
+from support.ranks import on_ranks
+from support.resuming import inputs_of, run
+
+TINY = describe("random:tiny")
+LOOSE = dict(speedup="sparse", attention_tolerance=0.9, num_inference_steps=3)
+CLIP = LOOSE | dict(size="320x320", num_frames=21, negative_prompt="blurry, " * 5)
+CONTROLS = dict(controls=transfer.given(depth=1, seg=2), control_guidance=2)
+# Guidance starts and stops, and the layers choose again, among steps that are skipped.
+LONGER = dict(num_inference_steps=12, guidance_interval=[800, 950])
+CASES = {
+    "text": recipe_for(TINY, **CLIP),
+    "picture": recipe_for(TINY, **LOOSE, size="768x768", num_frames=1, guidance_scale=1),
+    "image with sound": recipe_for(TINY, **CLIP, input=IMAGE, generate_sound=True),
+    "transfer": transfer.recipe_with(TINY, 9, **LOOSE | CONTROLS, size="448x448"),
+    "policy": actions.recipe_on(
+        TINY, actions.pixels(1, 320, 192), "policy", **LOOSE, size="256p", action_chunk_size=32
+    ),
+    "fp8": recipe_for(TINY, **CLIP | dict(speedup=["sparse", "fp8"], num_inference_steps=7)),
+    "cache": recipe_for(TINY, **CLIP | LONGER | dict(speedup=["sparse", "cache"])),
+}
+
+
+@functools.cache
+def tiny():
+    return load_engine(TINY.name)
+
+
+def coarsely_encoded(frames, model):
+    """Stands in for the VAE, which would take most of these tests' time."""
+    return (
+        torch.tensor(frames[::4, ::16, ::16] / 128 - 1).float().movedim(-1, 0).repeat(16, 1, 1, 1)
+    )
+
+
+def denoise(engine, recipe, folder=None, resume_at=None):
+    """The video's latents and the report. Rank 0 saves each step in the folder, unless resuming."""
+    threshold, step_cache.THRESHOLD = step_cache.THRESHOLD, 2.0  # so that random weights skip
+    chain = Chain(engine, recipe)
+    with mock.patch.object(modes, "_encode", coarsely_encoded):
+        chain.begin_chunk(inputs_of(recipe, 0))
+    if resume_at:
+        chain.load(state.read(folder / str(resume_at), engine.device))
+    while not chain.generation.done:
+        chain.step()
+        if folder and not resume_at and engine.mesh.world.rank == 0:
+            with (folder / str(chain.steps)).open("wb") as file:
+                state.write(file, state.to_host(chain.state()))
+    step_cache.THRESHOLD = threshold
+    assert (chain.computed_steps < chain.steps) == ("cache" in recipe.speedups)
+    return chain.generation.streams["video"].latents.numpy(), chain.sparse_attention
+
+
+@functools.cache
+def alone(case):
+    return denoise(tiny(), CASES[case])
+
+
+def without_sparse(recipe):
+    speedup = min(recipe.speedups - {"sparse"}, default="none")
+    return recipe.model_copy(update={"speedup": speedup, "attention_tolerance": None})
+
+
+@pytest.mark.parametrize("case", [each if each == "text" else slow(each) for each in CASES])
+def test_every_mode_leaves_blocks_out_and_is_dense_when_it_keeps_all(monkeypatch, case):
+    latents, report = alone(case)
+    dense, nothing = denoise(tiny(), without_sparse(CASES[case]))
+    assert nothing is None and 0.4 < report["share"] < 0.95 and 0.05 < report["error"] <= 0.9
+    assert np.abs(latents - dense).max() > 1e-3 and np.isfinite(latents).all()
+
+    monkeypatch.setattr(tiny(), "forced_share", 1)
+    whole, report = denoise(tiny(), CASES[case])
+    assert report["share"] == 1 and report["error"] < 1e-5
+    # FP8 turns a difference in the last bit into one of a whole level.
+    np.testing.assert_allclose(whole, dense, rtol=0, atol=0.1 if case == "fp8" else 1e-4)
+    assert not np.array_equal(whole, dense), "the pages were never used"
+
+
+def test_random_weights_stay_dense_and_give_the_exact_bits():
+    recipe = recipe_for(TINY, **CLIP | dict(attention_tolerance=None))
+    latents, report = denoise(tiny(), recipe)
+    assert report == dict(share=1, error=0, fallbacks=0, forced_share=None)
+    np.testing.assert_array_equal(latents, denoise(tiny(), without_sparse(recipe))[0])
+
+
+def test_a_small_clip_is_dense_with_a_warning():
+    assert "too few video tokens" in begin(tiny(), speedup="sparse").warnings[0]
+    assert begin(tiny(), **CLIP).warnings == []
+
+
+def test_text_sound_and_given_frames_are_on_no_optional_page(monkeypatch):
+    seen, real = [], blocks.weigh
+    monkeypatch.setattr(blocks, "weigh", lambda *each: seen.append(each[2]) or real(*each))
+    denoise(tiny(), CASES["image with sound"])
+    optional = seen[0].keys[: seen[0].pages * PAGE]
+    assert len(seen[0].keys) > 600 and 100 <= optional.min() < optional.max() < 600
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["cache", "fp8", "transfer"])
+def test_it_resumes_from_every_step_to_the_same_bits(case, tmp_path):
+    unbroken = denoise(tiny(), CASES[case], tmp_path)
+    for step in range(1, CASES[case].steps + 1):
+        np.testing.assert_equal(denoise(tiny(), CASES[case], tmp_path, step), unbroken, str(step))
+
+
+@pytest.mark.slow
+def test_a_chain_reports_on_all_its_chunks_also_when_resumed(tmp_path):
+    fields = CLIP | dict(size="256x256", num_frames=49, num_video_frames_per_chunk=25)
+    recipe = recipe_for(TINY, **fields)
+    unbroken = run(tiny(), recipe, tmp_path)
+    assert recipe.num_chunks == 2 and unbroken["sparse"]["share"] < 0.95
+    assert unbroken["sparse"] != denoise(tiny(), recipe)[1]
+    np.testing.assert_equal(run(tiny(), recipe, tmp_path, 5), unbroken)
+
+
+def falling_back(engine):
+    aim, attention.AIM = attention.AIM, 10
+    recipe = recipe_for(TINY, **CLIP | dict(attention_tolerance=0.05))
+    result, attention.AIM = denoise(engine, recipe), aim
+    return result
+
+
+def on_each_rank(engine, narrow, wide):
+    results = {case: denoise(engine, CASES[case]) for case in ("image with sound", "transfer")}
+    results["cache"] = denoise(engine, CASES["cache"], wide)
+    engine.mesh.world.gather(torch.zeros(1))  # The others wait here for rank 0's files.
+    resumed = [denoise(engine, CASES["cache"], folder, 7) for folder in (wide, narrow)]
+    return results, *resumed, falling_back(engine)
+
+
+def assert_close(ours, expected):
+    np.testing.assert_allclose(ours[0], expected[0], rtol=0, atol=1e-4)
+    assert ours[1] == pytest.approx(expected[1], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    # Two ranks share each of this model's key heads in the first.
+    [Layout(tensor=2, ulysses=2, offload=True), Layout(cfg=2, ulysses=2, hsdp=2)],
+    ids=lambda layout: layout.label,
+)
+def test_every_rank_of_a_layout_decides_and_resumes_as_one_rank_does(layout, tmp_path):
+    (narrow := tmp_path / "narrow").mkdir()
+    denoise(tiny(), CASES["cache"], narrow)
+    fallen = falling_back(tiny())
+    assert fallen[1] == dict(share=1, error=0, fallbacks=2, forced_share=None)
+    plan = GroupPlan(TINY, layout, resident=Residency(0, 0) if layout.offload else None)
+    for results, resumed, widened, fell in on_ranks(plan, on_each_rank, narrow, tmp_path):
+        for case, result in results.items():
+            assert_close(result, alone(case))
+        np.testing.assert_equal(resumed, results["cache"])
+        assert_close(widened, alone("cache"))
+        assert_close(fell, fallen)
+    assert_close(denoise(tiny(), CASES["cache"], tmp_path, 7), alone("cache"))

@@ -1,0 +1,124 @@
+"""Asking for sparse attention, and what a job and the benchmarks say of it."""
+
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from reelq.cli.flags.request import as_flags, with_request_flags
+from reelq.client.manifest.records import Reading, Record
+from reelq.client.manifest.rows import RowMaker
+from reelq.spec.admission import choice_bytes
+from reelq.spec.card import Capacity
+from reelq.spec.errors import CannotServe, InvalidRequest
+from reelq.spec.presets import RANDOM_MODELS
+from reelq.spec.recipe import Recipe
+from reelq.spec.request import parse_request
+from reelq.spec.resolve import resolve
+from reelq.spec.sparse import forced_share
+
+NANO = RANDOM_MODELS["random:nano"]
+
+
+def recipe(card=NANO, **fields):
+    return resolve(parse_request({"prompt": "A robot"} | fields), card)
+
+
+@pytest.mark.parametrize(
+    ("asked", "stored", "tolerance"),
+    [
+        ("fp8", "fp8", None),
+        (["cache"], "cache", None),
+        ("sparse", "sparse", 0.05),
+        (["sparse", "fp8"], ["fp8", "sparse"], 0.05),
+        ("sparse, cache", ["cache", "sparse"], 0.05),
+        ('["fp8", "sparse"]', ["fp8", "sparse"], 0.05),
+    ],
+)
+def test_one_speedup_stays_a_string_and_several_have_one_order(asked, stored, tolerance):
+    made = recipe(speedup=asked)
+    fields = made.model_dump(mode="json")
+    assert (fields["speedup"], fields["attention_tolerance"]) == (stored, tolerance)
+    assert Recipe.model_validate_json(made.model_dump_json()) == made
+
+
+@pytest.mark.parametrize(
+    "speedup",
+    [
+        [],
+        "",
+        None,
+        3,
+        [{}],
+        ["sparse", "none"],
+        ["sparse"] * 2,
+        ["sparse", "fp8", "cache"],
+        "spars",
+    ],
+    ids=str,
+)
+def test_other_speedups_are_refused_with_the_choices(speedup):
+    with pytest.raises(InvalidRequest, match=r"^speedup: .* list of 'sparse' with either"):
+        recipe(speedup=speedup)
+
+
+def test_a_quantized_checkpoint_takes_sparse_attention_but_still_no_cache():
+    assert recipe(NANO.in_fp8(), speedup="sparse").speedups == {"sparse"}
+    with pytest.raises(InvalidRequest, match="is quantized"):
+        recipe(NANO.in_fp8(), speedup=["sparse", "cache"])
+
+
+def test_a_tolerance_is_a_share_and_needs_sparse_attention():
+    assert recipe(speedup="sparse", attention_tolerance=0.2).attention_tolerance == 0.2
+    stray = recipe(attention_tolerance=0.2)
+    assert stray.attention_tolerance is None and "has no effect" in stray.warnings[0]
+    for tolerance in 0, 1, 5, True:
+        with pytest.raises(InvalidRequest, match=r"^attention_tolerance: "):
+            recipe(speedup="sparse", attention_tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("flags", "speedup"),
+    [
+        ("--speedup sparse,fp8", ("fp8", "sparse")),
+        (as_flags({"speedup": ["sparse", "cache"]}), ("cache", "sparse")),
+        ("--speedup fp8 --speedup none", "none"),
+    ],
+)
+def test_flags_combine_only_with_sparse(flags, speedup):
+    app, seen = typer.Typer(), []
+    app.command()(with_request_flags(lambda fields: seen.append(fields)))
+    CliRunner().invoke(app, flags.split(), catch_exceptions=False)
+    assert recipe(**seen[0]).speedup == speedup
+
+
+def test_a_column_is_the_tolerance_only_if_it_holds_a_share():
+    maker = RowMaker(Path(), {}, Reading(), lambda _: None)
+    cells = {"prompt": "A robot", "speedup": "Sparse, FP8"}
+    field, label = (
+        next(maker.make(Record("row 1", cells | {"attention tolerance": each}))).request
+        for each in ("0,1", "high")
+    )
+    assert (field["speedup"], field["attention_tolerance"]) == (["sparse", "fp8"], 0.1)
+    assert label["metadata"] == {"attention tolerance": "high"}
+
+
+def test_the_choices_count_towards_a_jobs_memory():
+    needed = choice_bytes(NANO.architecture, recipe(speedup="sparse"), 44_160)
+    assert needed == pytest.approx(36 * 2 * 8 * 345 * 250, rel=0.01)
+    small = Capacity(replica="a", memory=10**6, reserved=0, bytes_per_token=1, bytes_per_pixel=0.1)
+    card = NANO.model_copy(update={"capacity": small})
+    assert not recipe(card).warnings
+    with pytest.raises(InvalidRequest, match="Ask for"):
+        recipe(card, speedup="sparse")
+
+
+def test_only_random_weights_take_a_forced_share():
+    real = NANO.model_copy(update={"name": "nvidia/Cosmos3-Nano"})
+    assert (forced_share(NANO, "0.25"), forced_share(real, None)) == (0.25, None)
+    with pytest.raises(CannotServe, match="only for timing random weights"):
+        forced_share(real, "0.25")
+    for text in "25", "25%", "0", "nan":
+        with pytest.raises(CannotServe, match="is not a share"):
+            forced_share(NANO, text)
