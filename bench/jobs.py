@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -10,26 +10,29 @@ from uuid import uuid4
 from ..client import Client, JobFailed
 from ..spec.job import Job
 
+_PROMPT = "A robot arm stacks boxes in warehouse"
+
 
 def measure(
     client: Client,
     sizes: Sequence[str | None],
     speedups: Sequence[str],
     backlog: int,
+    fields: Mapping[str, Any],
     say: Callable[[str], None],
 ) -> dict[str, Any]:
     """One job for each size and speedup; then `backlog` jobs at once, at the first size."""
     runs = []
     for speedup in speedups:
         for size in sizes:
-            run = _alone(client, size=size, speedup=speedup)
+            run = _alone(client, {**fields, "size": size, "speedup": speedup})
             say(f"{run['size']}, speedup {speedup}: {run['post_to_mp4_seconds']:.2f} s")
             runs.append(run)
-    idle = _backlog(client, backlog, size=sizes[0]) if backlog > 1 else None
+    idle = _backlog(client, backlog, {**fields, "size": sizes[0]}) if backlog > 1 else None
     return {"format": 1, "benchmark": "jobs", "runs": runs, "backlog": idle}
 
 
-def _alone(client: Client, **fields: Any) -> dict[str, Any]:
+def _alone(client: Client, fields: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         job = result_of(client, _submit(client, fields))
@@ -46,18 +49,30 @@ def _alone(client: Client, **fields: Any) -> dict[str, Any]:
     }
 
 
-def _backlog(client: Client, count: int, **fields: Any) -> dict[str, Any]:
-    """The share of the time from the first start to the last in which the ranks had no work."""
+def _backlog(client: Client, count: int, fields: dict[str, Any]) -> dict[str, Any]:
+    """The share of the time from the first start to the last in which the ranks had no work.
+
+    The times of jobs that share steps overlap, so they give no such share.
+    """
     jobs = [result_of(client, job) for job in [_submit(client, fields) for _ in range(count)]]
     starts = [job.started_at.timestamp() for job in jobs if job.started_at]
     span, busy = starts[-1] - starts[0], sum(map(_busy, jobs[:-1]))
-    return {"jobs": count, "seconds": span, "busy_seconds": busy, "idle_share": 1 - busy / span}
+    ended_at = max(job.finished_at.timestamp() for job in jobs if job.finished_at)
+    shared = sum(job.provenance.shared_steps for job in jobs if job.provenance)
+    return {
+        "jobs": count,
+        "seconds": span,
+        "busy_seconds": None if shared else busy,
+        "idle_share": None if shared else 1 - busy / span,
+        "seconds_a_job": (ended_at - starts[0]) / count,
+        "shared_steps": shared,
+    }
 
 
 def _submit(client: Client, fields: dict[str, Any]) -> Job:
-    # A new prompt, which no text cache holds.
-    prompt = f"A robot arm stacks boxes in warehouse {uuid4().hex[:6]}."
-    return client.submit(prompt, seed=1, guardrails=False, **fields)
+    request: dict[str, Any] = {"prompt": _PROMPT, "seed": 1, "guardrails": False} | fields
+    # The ending makes it a new prompt, which no cache holds.
+    return client.submit(f"{request.pop('prompt')} {uuid4().hex[:6]}.", **request)
 
 
 def result_of(client: Client, job: Job) -> Job:

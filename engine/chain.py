@@ -32,6 +32,8 @@ class Chain:
         """How many steps have been taken, over all chunks."""
         self.computed_steps = 0
         """How many of those the step cache did not skip."""
+        self.shared_steps = 0
+        """How many of those went through the transformer together with another job's."""
         self._earlier_chunks = Tally()
         self.previous: NDArray[Any] | None = None
         """The last frames that were decoded, with which the next chunk overlaps."""
@@ -62,13 +64,16 @@ class Chain:
         self.chunks_begun += 1
         return self.generation.warnings
 
-    def step(self) -> None:
-        generation = self.generation
-        assert generation is not None
-        computed = generation.computed_steps
-        self._engine.step(generation)
-        self.steps += 1
-        self.computed_steps += generation.computed_steps - computed
+    def step(self, *others: "Chain") -> None:
+        """Take one step, and one of each of the other chains with it."""
+        chains = self, *others
+        generations = [each.generation for each in chains if each.generation]
+        before = [(each.computed_steps, each.shared_steps) for each in generations]
+        self._engine.step(*generations)
+        for chain, generation, (computed, shared) in zip(chains, generations, before, strict=True):
+            chain.steps += 1
+            chain.computed_steps += generation.computed_steps - computed
+            chain.shared_steps += generation.shared_steps - shared
 
     def state(self) -> State:
         """The present chunk's state. Every rank has the same one."""
@@ -77,6 +82,7 @@ class Chain:
             "generation": self.generation.state(),
             "generator": self.generator.get_state(),
             "computed_steps": torch.tensor(self.computed_steps),
+            "shared_steps": torch.tensor(self.shared_steps),
         }
 
     def load(self, state: State) -> None:
@@ -86,6 +92,7 @@ class Chain:
         self.generator.set_state(state["generator"].cpu())
         self.steps += self.generation.step
         self.computed_steps = int(state["computed_steps"])
+        self.shared_steps = int(state["shared_steps"])
 
     def decode(self, name: str) -> Iterator[NDArray[Any]]:
         """The pieces that this chunk adds to a stream. Calling again goes on with the same ones."""

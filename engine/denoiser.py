@@ -1,10 +1,11 @@
-"""Runs the generation tower for each branch of a generation, and guides the velocities."""
+"""Runs the generation tower for each branch of some generations, and guides the velocities."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,19 @@ from .text.encoder import TextEncoder
 
 # A step with more tokens than this is not limited by kernel launches, so it gets no CUDA graph.
 GRAPH_TOKENS = 8192
+# A shared step's graph serves only until a generation ends, so it needs this many replays ahead.
+_LEAST_REPLAYS = 4
+
+
+class _Part(NamedTuple):
+    """The branches of one group that this rank runs at this step, with their inputs."""
+
+    generation: Generation
+    group: BranchGroup
+    branches: list[Branch]
+    conditioning: Conditioning
+    timestep: Tensor
+    latents: list[Tensor]
 
 
 class Denoiser:
@@ -39,21 +53,25 @@ class Denoiser:
             groups.append(BranchGroup(group, self._condition([streams[n] for n in names], own)))
         return groups
 
-    def velocities(self, generation: Generation, timestep: Tensor) -> dict[str, Tensor]:
-        """The guided velocity of each denoised stream. Use them before the next call."""
-        inputs = [timestep, *(stream.latents[None] for stream in generation.streams.values())]
-        weights = tuple(branch.weights[generation.step] for branch in generation.branches)
-        kind_of_step = weights, generation.linear_strategy
-        run = partial(self._predict, generation)
+    def velocities(self, generations: Sequence[Generation]) -> list[dict[str, Tensor]]:
+        """The guided velocity of each denoised stream. Use them before the next call.
+
+        Several generations share one pass, so they need the same linear strategy and no cache.
+        """
+        inputs = [tensor for each in generations for tensor in _inputs_of(each)]
+        leader, kind = generations[0], tuple(each.kind_of_step for each in generations)
+        if (company := [g for each in generations[1:] for g in each.groups]) != leader.company:
+            leader.graphs, leader.company = {}, company
+        run = partial(self._predict, generations)
         # Sparse attention reads its checks on the host, which a graph cannot do.
-        dense = generation.sparse is None or generation.sparse.is_dense
-        graph = generation.graphs.get(kind_of_step) if dense else None
-        velocities = (graph or run)(inputs)
-        if self._recorder and dense and not graph and _suits_a_graph(generation):
+        dense = all(each.sparse is None or each.sparse.is_dense for each in generations)
+        graph = leader.graphs.get(kind) if dense else None
+        velocities = iter((graph or run)(inputs))
+        if self._recorder and dense and not graph and _suit_a_graph(generations):
             # Recording comes after a real run, which has initialised the libraries and keeps the
             # GPU busy in the meantime.
-            generation.graphs[kind_of_step] = self._recorder.record(run, inputs)
-        return dict(zip(generation.denoised, velocities, strict=True))
+            leader.graphs[kind] = self._recorder.record(run, inputs)
+        return [{name: next(velocities) for name in each.denoised} for each in generations]
 
     def _own_share(self, branches: int) -> list[int]:
         """The indexes of the branches that this rank runs under CFG parallelism.
@@ -79,55 +97,79 @@ class Denoiser:
             control_weights=tuple(weight for weight in weights if weight is not None),
         )
 
-    def _predict(self, generation: Generation, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The part of a step that a CUDA graph can replay, from the timestep and the latents."""
-        timestep, latents = inputs[0], dict(zip(generation.streams, inputs[1:], strict=True))
+    def _predict(self, generations: Sequence[Generation], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The part of a step that a CUDA graph can replay, from the timesteps and the latents."""
+        given, parts = iter(inputs), []
+        for each in generations:
+            timestep, latents = next(given), {name: next(given) for name in each.streams}
+            groups = (group for group in each.groups if group.active(each.step))
+            parts += [self._part(each, group, timestep, latents) for group in groups]
+        # A generation that is alone may be large, so its groups take turns to save memory.
+        passes = [parts] if len(generations) > 1 else [[part] for part in parts]
         predicted: dict[Branch, dict[str, Tensor]] = {}
-        with linear.using(generation.linear_strategy):
-            for group in generation.groups:
-                predicted |= self._run_group(generation, group, timestep, latents)
-        active = generation.active_branches(generation.step)
+        with linear.using(generations[0].linear_strategy):
+            for together in passes:
+                predicted |= self._run_pass(together)
         return [
-            guide({branch: predicted[branch][name].float() for branch in active}, generation.step)
-            for name in generation.denoised
+            guide(
+                {b: predicted[b][name].float() for b in each.active_branches(each.step)}, each.step
+            )
+            for each in generations
+            for name in each.denoised
         ]
 
-    def _run_group(
+    def _part(
         self,
         generation: Generation,
         group: BranchGroup,
         timestep: Tensor,
         latents: Mapping[str, Tensor],
-    ) -> dict[Branch, dict[str, Tensor]]:
-        """Each stream's velocity, for at least those branches that have a weight at this step."""
+    ) -> _Part:
         branches, conditioning = group.branches, group.conditioning
         own, active = self._own_share(len(branches)), group.active(generation.step)
-        if not active:
-            return {}
         if self._cfg.size == 1:  # Under CFG parallelism, no rank may leave its share out.
             needed = slice(active[0], active[-1] + 1)
             branches, own, conditioning = branches[needed], own[needed], conditioning.select(needed)
         if generation.sparse:
             attention = generation.sparse.for_batch(generation.groups.index(group), own, active)
             conditioning = replace(conditioning, attention=attention)
+        seen = [latents[name] for name in branches[0].streams]
+        return _Part(generation, group, branches, conditioning, timestep, seen)
 
-        names, tower, cache = branches[0].streams, self._tower, generation.cache
-        seen = [latents[name] for name in names]
-        blocks = partial(tower, conditioning=conditioning)
-        x = tower.embed(seen, timestep, conditioning)
-        x = blocks(x) if cache is None else cache.run(blocks, x, key=group)
-        velocities = [self._cfg.gather(each) for each in tower.unembed(x, seen, conditioning)]
-        return {
-            branch: {name: each[index] for name, each in zip(names, velocities, strict=True)}
-            for index, branch in enumerate(branches)
-        }
+    def _run_pass(self, parts: Sequence[_Part]) -> dict[Branch, dict[str, Tensor]]:
+        """Each stream's velocity, for at least those branches that have a weight at this step."""
+        tower, conditionings = self._tower, [part.conditioning for part in parts]
+        rows = [tower.embed(part.latents, part.timestep, part.conditioning) for part in parts]
+        if len(parts) > 1:
+            rows = [*torch.split(tower(torch.cat(rows), *conditionings), list(map(len, rows)))]
+        elif cache := parts[0].generation.cache:
+            rows = [cache.run(lambda x: tower(x, *conditionings), rows[0], key=parts[0].group)]
+        else:
+            rows = [tower(rows[0], *conditionings)]
+        predicted = {}
+        for part, x in zip(parts, rows, strict=True):
+            own = tower.unembed(x, part.latents, part.conditioning)
+            streams = dict(zip(part.branches[0].streams, map(self._cfg.gather, own), strict=True))
+            for index, branch in enumerate(part.branches):
+                predicted[branch] = {name: each[index] for name, each in streams.items()}
+        return predicted
 
 
-def _suits_a_graph(generation: Generation) -> bool:
+def _inputs_of(generation: Generation) -> list[Tensor]:
+    """The timestep, and then the latents of each stream."""
+    latents = [stream.latents[None] for stream in generation.streams.values()]
+    timestep = float(generation.schedule.timesteps[generation.step])
+    return [torch.full((1,), timestep, device=latents[0].device), *latents]
+
+
+def _suit_a_graph(generations: Sequence[Generation]) -> bool:
     """A graph cannot hold the step cache, which does different work at every step."""
+    if len(generations) > 1 and min(each.steps_left for each in generations) <= _LEAST_REPLAYS:
+        return False
     tokens = sum(
-        len(generation.streams[name].positions)
-        for branch in generation.active_branches(generation.step)
+        len(each.streams[name].positions)
+        for each in generations
+        for branch in each.active_branches(each.step)
         for name in branch.streams
     )
-    return generation.cache is None and tokens <= GRAPH_TOKENS
+    return generations[0].cache is None and tokens <= GRAPH_TOKENS

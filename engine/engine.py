@@ -92,17 +92,19 @@ class Engine:
         )
 
     @torch.no_grad()
-    def step(self, generation: Generation) -> None:
-        """Queue one denoising step on the device. `synchronize` waits for it."""
-        step, cache = generation.step, generation.cache
-        if step and generation.active_branches(step) != generation.active_branches(step - 1):
-            if cache:
-                cache.forget()
-            if generation.sparse:
-                generation.sparse.forget(step)
-        if cache:
-            cache.decide(step, generation.latents)
-        generation.advance(self._predict(generation))
+    def step(self, *generations: Generation) -> None:
+        """Queue one denoising step of each generation on the device. `synchronize` waits for it.
+
+        Those that multiply by the same weights share a pass, which may change their rounding.
+        """
+        passes: dict[object, list[Generation]] = {}
+        for each in generations:
+            _decide_approximations(each)
+            passes.setdefault(each.cache or each.linear_strategy, []).append(each)
+        for together in passes.values():
+            for each, velocities in zip(together, self._predict(*together), strict=True):
+                each.advance(velocities)
+                each.shared_steps += len(together) > 1
 
     @torch.no_grad()
     def load(self, generation: Generation, state: State) -> None:
@@ -128,13 +130,13 @@ class Engine:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _predict(self, generation: Generation) -> dict[str, Tensor]:
-        step, cache = generation.step, generation.cache
-        if generation.sparse and not (cache and cache.skips):
-            branches = [len(group.active(step)) for group in generation.groups]
-            generation.sparse.begin_step(step, branches, cache.rerun_steps if cache else [])
-        timestep = float(generation.schedule.timesteps[step])
-        return self._denoiser.velocities(generation, torch.full((1,), timestep, device=self.device))
+    def _predict(self, *generations: Generation) -> list[dict[str, Tensor]]:
+        for each in generations:
+            step, cache = each.step, each.cache
+            if each.sparse and not (cache and cache.skips):
+                branches = [len(group.active(step)) for group in each.groups]
+                each.sparse.begin_step(step, branches, cache.rerun_steps if cache else [])
+        return self._denoiser.velocities(generations)
 
     def _tile(self, streams: list[Stream]) -> Group:
         """With several controls, each attends with the video alone, which is the last stream."""
@@ -165,6 +167,18 @@ class Engine:
             text(*adapting) if adapter and adapter.changes_text else text(),
             [fp8 if policy and policy.is_fp8(step, steps) else plain for step in range(steps)],
         )
+
+
+def _decide_approximations(generation: Generation) -> None:
+    """What the cache and sparse attention have learnt is void once the branches change."""
+    step, cache = generation.step, generation.cache
+    if step and generation.active_branches(step) != generation.active_branches(step - 1):
+        if cache:
+            cache.forget()
+        if generation.sparse:
+            generation.sparse.forget(step)
+    if cache:
+        cache.decide(step, generation.latents)
 
 
 @torch.no_grad()

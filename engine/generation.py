@@ -51,12 +51,20 @@ class Generation:
     """How many steps have been taken."""
     computed_steps: int = 0
     """How many of those the step cache did not skip."""
-    graphs: dict[StepKind, TensorFunction] = field(default_factory=dict)
-    """The CUDA graph of each kind of step that has run so far."""
+    shared_steps: int = 0
+    """How many of those went through the transformer together with another generation's."""
+    graphs: dict[tuple[StepKind, ...], TensorFunction] = field(default_factory=dict)
+    """The CUDA graph of each kind of step that it has led in its present `company`."""
+    company: list[BranchGroup] = field(default_factory=list)
+    """The other generations' groups, whose tensors those graphs read."""
 
     @property
     def done(self) -> bool:
-        return self.step == len(self.schedule.timesteps)
+        return not self.steps_left
+
+    @property
+    def steps_left(self) -> int:
+        return len(self.schedule.timesteps) - self.step
 
     @property
     def denoised(self) -> dict[str, Stream]:
@@ -70,6 +78,10 @@ class Generation:
     @property
     def linear_strategy(self) -> linear.Strategy:
         return self.strategies[self.step]
+
+    @property
+    def kind_of_step(self) -> StepKind:
+        return tuple(branch.weights[self.step] for branch in self.branches), self.linear_strategy
 
     def active_branches(self, step: int) -> list[Branch]:
         return [branch for branch in self.branches if branch.weights[step]]

@@ -136,6 +136,8 @@ class Provenance(_View):
     approximations: list[str]
     computed_steps: int | None = None
     """The steps that ran the transformer, which under `speedup: cache` are fewer than all."""
+    shared_steps: int = 0
+    """The steps taken together with other jobs under `--max-batch`, which changes the rounding."""
     sparse_attention: SparseAttention | None = None
     """What `speedup: sparse` computed and measured. Null for any other job."""
     resumed_at_step: int | None = None

@@ -27,6 +27,8 @@ class EngineOptions:
     layout: Layout = field(default_factory=Layout)
     mix: tuple[tuple[int, Layout], ...] = ()
     """How many replicas have each layout. It takes the place of `replicas` and `layout`."""
+    max_batch: int = 1
+    """How many small jobs may share their steps on one replica."""
     max_gpu_memory: float | None = None
     """GiB that a rank may use of its GPU; all that is free if None."""
     init_timeout: float = 1800

@@ -23,4 +23,6 @@ class GroupPlan:
     resident: Residency | None = None
     """Under offload, the number of blocks that stay on the GPU."""
     capacity: Capacity | None = None
+    max_batch: int = 1
+    """How many small jobs may share their steps."""
     init_timeout: float = 1800

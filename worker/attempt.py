@@ -25,33 +25,36 @@ class Lease(Task):
         self.stepped_at = time.monotonic()
         self.reported_gpu_seconds = 0.0
         """What the database has been told so far."""
-        self.paused_for: Lease | None = None
+        self.waits_for: Lease | None = None
+        """Another job of its replica, while the replica's loop works on that one."""
         self._gpus = gpus
-        # The seconds counted so far and the start of the present span change together.
-        self._clock: tuple[float, float | None] = 0.0, None
+        # The seconds counted so far, and the start and share of the present span change together.
+        self._clock = 0.0, 0.0, 0.0
 
     @property
     def busy_seconds(self) -> float:
         """How long the job has kept its replica from other jobs, up to this moment."""
-        counted, since = self._clock
-        return counted + (0 if since is None else time.monotonic() - since)
+        counted, since, share = self._clock
+        return counted + share * (time.monotonic() - since)
 
     @property
     def gpu_seconds(self) -> float:
         return self.busy_seconds * self._gpus
 
     @contextmanager
-    def holding_replica(self) -> Iterator[None]:
-        self._clock = self.busy_seconds, time.monotonic()
+    def holding_replica(self, share: float = 1) -> Iterator[None]:
+        """Count that share of the block's time. An inner block's share replaces an outer one's."""
+        outer = self._clock[2]
+        self._clock = self.busy_seconds, time.monotonic(), share
         try:
             yield
         finally:
-            self._clock = self.busy_seconds, None
+            self._clock = self.busy_seconds, time.monotonic(), outer
 
     def overdue(self) -> str | None:
-        """A paused job is stuck behind the other job's stages too."""
-        urgent = self.paused_for
-        return super().overdue() or (urgent.overdue() if urgent else None)
+        """A job that waits for another is stuck behind that one's stages too."""
+        other = self.waits_for
+        return super().overdue() or (Task.overdue(other) if other else None)
 
 
 class Attempt:

@@ -18,7 +18,7 @@ from ..spec.job import Failure
 from .attempt import Lease
 from .health import Health
 from .leases import Leases
-from .ranks.group import OutOfMemory, RanksStuck
+from .ranks.group import OutOfMemory, RanksLost, RanksStuck
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,8 @@ class NeedsLargerReplica(ReelqError):
     code = "out_of_memory"
 
 
-class LostWhilePaused(ReelqError):
-    """The ranks died under the job that this one was paused for."""
-
-    code = "ranks_lost"
+class LostBesideOthers(RanksLost):
+    """The ranks died or ran out of memory, and another of their jobs may be the cause."""
 
 
 class Overdue(ReelqError):
@@ -73,7 +71,7 @@ class HostExhausted(ReelqError):
 POLICY: dict[type[Exception], tuple[JobCost, ReplicaCost]] = {
     Stopping: (JobCost.HAND_BACK, ReplicaCost.NOTHING),
     NeedsLargerReplica: (JobCost.DEFER, ReplicaCost.NOTHING),
-    LostWhilePaused: (JobCost.DEFER, ReplicaCost.NOTHING),
+    LostBesideOthers: (JobCost.DEFER, ReplicaCost.NOTHING),
     StoreAway: (JobCost.DEFER, ReplicaCost.SELF_TEST),
     HostExhausted: (JobCost.DEFER, ReplicaCost.SELF_TEST),
     Overdue: (JobCost.DEFER, ReplicaCost.SELF_TEST),

@@ -12,6 +12,7 @@ from ..jobs.fleet.pace import Pace, record_pace
 from ..jobs.fleet.replicas import ReplicaInfo
 from ..jobs.outages import retrying
 from ..jobs.queue import scheduling, transitions
+from ..jobs.queue.sharing import Vacancy
 from ..jobs.queue.transitions import Result, Ticket, retry_policy
 from ..jobs.settings import Settings
 from ..spec.job import Failure
@@ -39,16 +40,19 @@ class Leases:
         return list(self._held.values())
 
     def claim(
-        self, provenance: dict[str, Any], preempting_in: Sequence[str] | None = None
+        self,
+        provenance: dict[str, Any],
+        preempting_in: Sequence[str] | None = None,
+        vacancy: Vacancy | None = None,
     ) -> Lease | None:
-        db, replica = self._db, self._replica
+        db, replica, share = self._db, self._replica, self._bulk_share
         try:
             if self._claim_in_doubt:
                 # The last claim got no answer, but it may have been committed.
                 for ticket in transitions.held_by(db, replica) - set(self._held):
                     transitions.defer(db, ticket, _UNCONFIRMED, 0, self._retry)
             self._claim_in_doubt = True
-            claim = scheduling.claim(db, replica, provenance, self._bulk_share, preempting_in)
+            claim = scheduling.claim(db, replica, provenance, share, preempting_in, vacancy)
             self._claim_in_doubt = False
         except DatabaseAway:
             return None

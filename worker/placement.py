@@ -127,6 +127,7 @@ class _Site:
             memory_limit=room if cuda and self.options.max_gpu_memory else None,
             resident=footprint.residency(room) if layout.offload else None,
             capacity=footprint.capacity(f"{layout.gpus} x {device_name}", room),
+            max_batch=self.options.max_batch,
             init_timeout=self.options.init_timeout,
         )
 

@@ -1,7 +1,8 @@
 """One group of ranks, and the loop that owns it.
 
-Each turn of the loop does one thing: it advances the job on top of the stack of open jobs, looks
-after the ranks, or claims. Preemption pushes a second job on that stack.
+Each turn of the loop does one thing: it advances the running jobs, looks after the ranks, or
+claims. Up to `--max-batch` jobs of one priority run together. Preemption opens jobs of a higher
+priority after the bulk ones, which wait until those have ended.
 """
 
 import logging
@@ -18,20 +19,21 @@ from typing import Any
 from ..jobs.db.database import Database
 from ..jobs.errors import Broken, Unavailable
 from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo
+from ..jobs.queue.sharing import Vacancy, vacancy_beside
 from ..jobs.settings import Settings
 from ..jobs.storage import marker
 from ..jobs.storage.store import Store
 from ..spec.errors import CannotServe, ReelqError
 from ..spec.recipe import Recipe
 from .attempt import Attempt, Lease
-from .faults import FaultHandler, LostWhilePaused, NeedsLargerReplica, Stopping, failure_of
+from .faults import FaultHandler, LostBesideOthers, NeedsLargerReplica, Stopping, failure_of
 from .health import Health
 from .heartbeat import Heartbeat
 from .leases import Leases
 from .ranks.group import OutOfMemory, RankGroup, RanksLost, RanksStuck
 from .self_test import self_test
 from .stages.finish import Finisher
-from .stages.generate import OpenJob
+from .stages.generate import OpenJob, step_together
 from .stages.prepare import LEAD_SECONDS, Preparer
 from .stages.saves import Saves
 from .task import Revoked
@@ -40,6 +42,8 @@ log = logging.getLogger(__name__)
 
 _LAST_SAVE_SECONDS = 1
 _LAST_CLIP_SECONDS = 2
+# Looking for a job to share steps with delays a step, so a vain look is not repeated for this long.
+_JOIN_SECONDS = 0.1
 _AV_VERSION = version("av")
 
 
@@ -67,9 +71,11 @@ class Replica:
         self.heartbeat = Heartbeat(db, info, self._leases, self._faults)
         self._preparer = preparer
         self._saves_of = partial(Saves, settings, db, store, group, scratch)
-        self.finisher = Finisher(settings, store, self._leases, self._health, self._faults, scratch)
+        helpers = self._leases, self._health, self._faults
+        self.finisher = Finisher(settings, store, *helpers, scratch, group.plan.max_batch)
         self._owed_for_pause = settings.bulk_share / (1 - settings.bulk_share)
         self._open: list[OpenJob] = []
+        self._joinable_at = 0.0
         self._store_proven = False
         self._stop_at = math.inf
         self._woken, self._stopping = threading.Event(), threading.Event()
@@ -82,6 +88,11 @@ class Replica:
     @property
     def running(self) -> bool:
         return self._thread.is_alive()
+
+    @property
+    def _batch(self) -> list[OpenJob]:
+        """The open jobs that are not paused."""
+        return [job for job in self._open if job.priority == self._open[-1].priority]
 
     def start(self) -> None:
         self.heartbeat.start()
@@ -134,11 +145,11 @@ class Replica:
 
     def take_turn(self) -> None:
         """One turn of the loop. It waits for at most a poll if there is nothing to do."""
-        if self._open:
-            if urgent := self._claim_to_preempt(self._open[-1]):
-                self._begin(urgent)
-            else:
-                self._advance(self._open[-1])
+        if batch := self._batch:
+            if lease := self._claim_to_preempt(batch) or self._claim_to_join(batch):
+                self._begin(lease)
+            elif all(map(self._bring_to_next_step, batch)):
+                self._step(batch)
         elif not self._prove_store():
             self.heartbeat.report("starting", "It has yet to find the API's mark in the store")
             self._stopping.wait(POLL_SECONDS / 4)
@@ -161,24 +172,43 @@ class Replica:
         self.heartbeat.report("idle")
         return self._claim()  # A job that came before that report has woken nobody.
 
-    def _claim_to_preempt(self, running: OpenJob) -> Lease | None:
-        """A job to pause this one for. With `--pool a --pool b`, b never preempts a job of a."""
+    def _claim_to_preempt(self, batch: list[OpenJob]) -> Lease | None:
+        """A job to pause these for. With `--pool a --pool b`, b never preempts a job of a."""
         wanted, ours = self.heartbeat.pools_to_preempt, self.info.pools
-        if not (wanted and running.may_be_paused):
+        if not (wanted and all(job.may_be_paused for job in batch)):
             return None
-        pools = [pool for pool in ours[: ours.index(running.lease.job.pool) + 1] if pool in wanted]
-        if not pools or not self.finisher.has_room() or self._health.trouble():
+        pools = [pool for pool in ours[: ours.index(batch[0].lease.job.pool) + 1] if pool in wanted]
+        if not pools or not self._can_take_more():
             return None
         if urgent := self._claim(pools):
-            lease, running.lease.paused_for = running.lease, urgent
-            log.info("%s: paused after step %d for %s", lease.job.id, lease.step, urgent.job.id)
+            for lease in (job.lease for job in batch):
+                log.info("%s: paused after step %d for %s", lease.job.id, lease.step, urgent.job.id)
         return urgent
 
-    def _claim(self, preempting_in: list[str] | None = None) -> Lease | None:
+    def _claim_to_join(self, batch: list[OpenJob]) -> Lease | None:
+        """A job to share steps with. Paused jobs would starve if others could join for ever."""
+        paused = [job.lease.job for job in self._open if job not in batch]
+        if len(batch) >= self._group.plan.max_batch or time.monotonic() < self._joinable_at:
+            return None
+        if any(job.chunk_is_denoised or (paused and job.lease.step_seconds) for job in batch):
+            return None
+        vacancy = vacancy_beside([job.lease.job for job in batch], paused, self.info.capacity)
+        lease = self._claim(vacancy=vacancy) if vacancy and self._can_take_more() else None
+        if not lease:
+            self._joinable_at = time.monotonic() + _JOIN_SECONDS
+        return lease
+
+    def _can_take_more(self) -> bool:
+        return self.finisher.has_room() and not self._health.trouble()
+
+    def _claim(
+        self, preempting_in: list[str] | None = None, vacancy: Vacancy | None = None
+    ) -> Lease | None:
         if self._stopping.is_set():
             return None
         try:
-            if lease := self._leases.claim(_provenance(self._group), preempting_in):
+            if lease := self._leases.claim(_provenance(self._group), preempting_in, vacancy):
+                self._joinable_at = 0
                 self.heartbeat.wake()
             return lease
         except Broken as error:
@@ -190,7 +220,7 @@ class Replica:
         attempt = Attempt(lease)
         with self._working_on(attempt):
             reader = self._preparer.prepare(attempt)
-            with self._passing_on_out_of_memory(lease, reader.recipe):
+            with self._placing_blame(lease, reader.recipe):
                 try:
                     saves = self._saves_of(attempt, reader.recipe)
                 except BaseException:
@@ -199,20 +229,29 @@ class Replica:
                 self._open.append(job := OpenJob(attempt, reader, self._group, saves))
                 job.begin_chunk()
 
-    def _advance(self, job: OpenJob) -> None:
-        lease, decoded = job.lease, False
-        with self._working_on(job.attempt), self._passing_on_out_of_memory(lease, job.recipe):
+    def _bring_to_next_step(self, job: OpenJob) -> bool:
+        """Returns True if the job can step. Otherwise it has ended, or has decoded a chunk."""
+        decoded = False
+        with self._working_on(job.attempt), self._placing_blame(job.lease, job.recipe):
             if self._stop_at < math.inf:
                 self._prepare_to_stop(job)
-            if job.chunk_is_denoised:
-                decoded = job.finish_chunk(self.finisher)
-            else:
-                job.step()
-                if not job.end_is_expected and job.seconds_left <= LEAD_SECONDS:
-                    job.end_is_expected = True
-                    self._preparer.expect_end_of(lease.claim)
+            job.lease.require_held()
+            if not job.chunk_is_denoised:
+                return True
+            decoded = job.finish_chunk(self.finisher)
         if decoded:
             self._close(job.attempt, decoded=True)
+        return False
+
+    def _step(self, batch: list[OpenJob]) -> None:
+        """A fault ends the first job here. The others end with it if it has killed the ranks."""
+        first = batch[0]
+        with self._working_on(first.attempt), self._placing_blame(first.lease, first.recipe):
+            step_together(self._group, batch)
+            for job in batch:
+                if not job.end_is_expected and job.seconds_left <= LEAD_SECONDS:
+                    job.end_is_expected = True
+                    self._preparer.expect_end_of(job.lease.claim)
 
     def _prepare_to_stop(self, job: OpenJob) -> None:
         """Even a job that should finish in time is saved, since that is only an estimate."""
@@ -227,6 +266,8 @@ class Replica:
     def _working_on(self, attempt: Attempt) -> Iterator[None]:
         """Charge the block's time to the attempt, and close the attempt if the block fails."""
         lease = attempt.lease
+        for job in self._open:
+            job.lease.waits_for = lease
         with lease.holding_replica():
             try:
                 yield
@@ -239,42 +280,49 @@ class Replica:
                 killed_by_us = self._stopping.is_set() and isinstance(error, RanksLost)
                 fault = Stopping("This worker is stopping") if killed_by_us else error
                 self._faults.handle(lease, fault, attempt.provenance)
+            finally:
+                for job in self._open:
+                    job.lease.waits_for = None
         self._close(attempt, decoded=False)
 
     @contextmanager
-    def _passing_on_out_of_memory(self, lease: Lease, recipe: Recipe) -> Iterator[None]:
+    def _placing_blame(self, lease: Lease, recipe: Recipe) -> Iterator[None]:
+        """Spare a job that may run well if it is alone, or on a larger replica."""
         try:
             yield
-        except OutOfMemory as error:
-            if self._preparer.reserve_for_larger(lease, recipe):
+        except (RanksLost, OutOfMemory) as error:
+            if len(self._batch) > 1:
+                cause = "ran out of memory" if isinstance(error, OutOfMemory) else "were lost"
+                raise LostBesideOthers(f"Its ranks {cause} while it shared them") from error
+            if isinstance(error, OutOfMemory) and self._preparer.reserve_for_larger(lease, recipe):
                 raise NeedsLargerReplica(error.message) from None
             raise
 
     def _close(self, attempt: Attempt, *, decoded: bool) -> None:
-        """Free the ranks of an attempt, settle its charge, and resume the job that it paused."""
+        """Free the ranks of an attempt, settle its charge, and credit the jobs that it paused."""
         lease = attempt.lease
-        if self._open and self._open[-1].lease is lease:
-            self._open.pop().close()
+        for job in [each for each in self._open if each.lease is lease]:
+            self._open.remove(job)
+            job.close()
         with lease.holding_replica():
             with suppress(RanksLost, OutOfMemory):
                 self._group.drop(attempt.key)
             if not (decoded or self._group.alive or self._stopping.is_set()):
-                self._give_up_paused_jobs()
+                self._give_up_other_jobs()
                 self._restart_ranks()  # The job that the ranks died under pays for their restart.
         self._leases.settle(
             lease, lease.gpu_seconds if decoded else self._leases.charge_rest(lease)
         )
-        for paused in self._open:
-            paused.lease.paused_for = None
+        for paused in (job for job in self._open if job.priority != lease.job.priority):
             paused.attempt.timings["paused"] += lease.busy_seconds
             paused.owed_seconds += lease.busy_seconds * self._owed_for_pause
 
-    def _give_up_paused_jobs(self) -> None:
+    def _give_up_other_jobs(self) -> None:
         while self._open:
             job = self._open.pop()
             job.close()
             lease = job.lease
-            self._faults.handle(lease, LostWhilePaused("Its ranks were lost while it was paused"))
+            self._faults.handle(lease, LostBesideOthers("Its ranks were lost under another job"))
             self._leases.settle(lease, lease.gpu_seconds)
 
     def _prove_store(self) -> bool:

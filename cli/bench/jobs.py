@@ -1,9 +1,11 @@
 """`reelq bench jobs` and `openpi` time whole jobs on a running server, and `resume` on its own."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import load_json
 from ...spec.options import EngineOptions
 from ..flags.engine import with_engine_flags
 from ..output import ApiKey, AsJson, Url, note, print_table, reporting, writable
@@ -25,9 +27,17 @@ def bench_jobs(
         typer.Option(
             min=0,
             max=1000,
-            help="Also queue this many jobs at once, and measure the idle time between them.",
+            help="Also queue this many jobs at once, and measure the seconds that each adds.",
         ),
     ] = 0,
+    request: Annotated[
+        str,
+        typer.Option(
+            metavar="JSON",
+            help='More fields for every job, such as {"num_frames": 17, "input": "start.png"}.',
+            show_default=False,
+        ),
+    ] = "{}",
     url: Url = None,
     api_key: ApiKey = None,
     output: Output = None,
@@ -40,7 +50,8 @@ def bench_jobs(
     with reporting(as_json), Client(url, api_key) as client:
         if output is not None:
             writable(output)
-        results = measure(client, sizes or [None], speedups or ["none"], backlog, note)
+        fields = _fields_in(request)
+        results = measure(client, sizes or [None], speedups or ["none"], backlog, fields, note)
         if deliver(results, output, as_json):
             return
     names = "SIZE", "SPEEDUP", "PROMPT TO FRAMES, S", "POST TO MP4, S", "STEPS RUN", "ATTENTION"
@@ -56,8 +67,20 @@ def bench_jobs(
         for run in results["runs"]
     ]
     print_table([names, *rows])
-    if results["backlog"]:
-        print(f"Idle between the jobs of a backlog: {results['backlog']['idle_share']:.2%}")
+    if queued := results["backlog"]:
+        shared = queued["shared_steps"]
+        ending = f"{shared} steps shared" if shared else f"{queued['idle_share']:.2%} idle"
+        print(f"Under a backlog: {queued['seconds_a_job']:.3f} s a job, {ending}")
+
+
+def _fields_in(request: str) -> dict[str, Any]:
+    try:
+        fields = load_json(request)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"--request takes a JSON object. {error}") from None
+    if not isinstance(fields, dict) or fields.keys() & {"size", "speedup"}:
+        raise InvalidRequest("--request takes a JSON object; size and speedup have their own flags")
+    return fields
 
 
 def bench_openpi(

@@ -70,6 +70,15 @@ def _engine_options(
             metavar="LAYOUTS",
         ),
     ] = None,
+    max_batch: Annotated[
+        int,
+        _flag(
+            "Let each replica step up to this many small jobs together. Their clips then differ "
+            "by rounding from one run to the next.",
+            min=1,
+            max=16,
+        ),
+    ] = 1,
     tensor_parallel_size: Annotated[
         int, _flag("Split each layer's weights across this many GPUs.", min=1)
     ] = 1,
@@ -161,6 +170,7 @@ def _engine_options(
         replicas=replicas,
         layout=layout,
         mix=() if mix is None else tuple(parse_layouts(mix, "--mix")),
+        max_batch=max_batch,
         max_gpu_memory=max_gpu_memory,
         init_timeout=init_timeout,
         guardrails=guardrails,
@@ -194,16 +204,16 @@ def _negative_prompt(file: Path | None) -> str:
 
 
 def with_engine_flags(
-    command: Callable[..., None], default_model: str = DEFAULT_MODEL, *, mix: bool = False
+    command: Callable[..., None], default_model: str = DEFAULT_MODEL, *, worker: bool = False
 ) -> Callable[..., None]:
     """Give a command the flags above in place of its parameter `engine: EngineOptions`.
 
-    Only a command that is about a whole worker asks for `--mix`.
+    Only a command that is about a whole `worker` gets `--mix` and `--max-batch`.
     """
     flags, ignored = dict(inspect.signature(_engine_options).parameters), ignored_flags()
     flags["model"] = flags["model"].replace(default=default_model)
-    if not mix:
-        del flags["mix"]
+    if not worker:
+        del flags["mix"], flags["max_batch"]
     own = inspect.signature(command, eval_str=True).parameters
 
     def run(**values: Any) -> None:

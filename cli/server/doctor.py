@@ -14,7 +14,7 @@ from ..output import AsJson, note, print_json, reporting, say
 from .service import DataDir, Pools
 
 
-@partial(with_engine_flags, default_model="", mix=True)
+@partial(with_engine_flags, default_model="", worker=True)
 def doctor(
     engine: EngineOptions,
     data_dir: DataDir = None,

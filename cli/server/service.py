@@ -72,7 +72,7 @@ Rebind = Annotated[
 ]
 
 
-@partial(with_engine_flags, mix=True)
+@partial(with_engine_flags, worker=True)
 def serve(
     engine: EngineOptions,
     host: Host = "127.0.0.1",
@@ -115,7 +115,7 @@ def api(
         deployment.run()
 
 
-@partial(with_engine_flags, mix=True)
+@partial(with_engine_flags, worker=True)
 def worker(
     engine: EngineOptions,
     data_dir: DataDir = None,

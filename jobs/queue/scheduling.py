@@ -28,7 +28,7 @@ from ..errors import DatabaseAway
 from ..fleet.pace import Pace
 from ..fleet.pools import parse_card
 from ..fleet.replicas import POLL_SECONDS, ReplicaInfo, has_another_layout, one_is_free
-from . import mixed_pools, transitions
+from . import mixed_pools, sharing, transitions
 from .transitions import Ticket
 
 NORMAL_SHARE = 0.25
@@ -76,10 +76,12 @@ def claim(
     provenance: dict[str, Any],
     bulk_share: float,
     preempting_in: Sequence[str] | None = None,
+    vacancy: sharing.Vacancy | None = None,
 ) -> Claim | None:
     """Take the next job of the replica's first pool that has one.
 
     With `preempting_in`, look only in those pools, and only for a job to pause a bulk job for.
+    With a `vacancy`, take the next job only if it fills that.
     """
     least_shares: dict[Priority, float] = {"bulk": bulk_share, "normal": NORMAL_SHARE}
     preempting = preempting_in is not None
@@ -89,11 +91,13 @@ def claim(
         card = parse_card(pool.card)
         limit, lost = size_limit(replica.capacity, card.capacity), list[int]()
         for _ in range(_MOST_RACES):
-            waiting, offered = _lanes_for(db, replica, pool, lost, idle=not preempting)
+            waiting, offered = _lanes_for(db, replica, pool, lost, idle=not (preempting or vacancy))
             lane = _choose(waiting, pool, replica.gpus, least_shares, preempting)
             if lane is None:
                 break
             job_id = offered.get(lane.lane_id)
+            if vacancy and not sharing.fills(db, vacancy, job_id := job_id or lane.head):
+                return None
             if job := transitions.claim(db, replica, lane.lane_id, provenance, limit, job_id):
                 cost = _expected_seconds(pool, job.work, replica.gpus)
                 rates = _credit_rates(job.priority, waiting, least_shares)

@@ -117,6 +117,24 @@ def test_float32_on_the_gpu_matches_diffusers(name):
         assert_same_clip(render(engine, **fields), reference(name, fields))
 
 
+def test_graphs_of_shared_steps_give_the_same_bits_as_jobs_come_and_go(monkeypatch):
+    def run():
+        first, second, third = (
+            begin(engine, prompt="A car " * steps, num_inference_steps=steps)
+            for steps in (20, 8, 9)
+        )
+        for company in second, third:
+            while not company.done:
+                engine.step(first, company)
+        return len(first.graphs), [finish(engine, each).latents for each in (first, second, third)]
+
+    engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
+    graphs, replayed = run()
+    monkeypatch.setattr(denoiser, "GRAPH_TOKENS", 0)
+    assert graphs == 1
+    np.testing.assert_equal(run(), (0, replayed))
+
+
 @pytest.mark.parametrize("speedup", ["none", "fp8"])
 def test_graphs_and_offload_give_the_same_bits(monkeypatch, speedup):
     fields = dict(num_inference_steps=12, speedup=speedup, input=IMAGE, generate_sound=True)

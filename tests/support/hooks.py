@@ -74,8 +74,8 @@ def _limit_and_log_steps():
         answer = run(handler, command)
         if handler._engine.mesh.world.rank == 0:
             with Path(os.environ[GATES], STEP_LOG).open("a") as log:
-                log.write(f"{command.key}\n")
-        return answer if most is None else replace(answer, seconds=0.4)
+                log.write("".join(f"{key}\n" for key in (command.key, *command.others)))
+        return answer if most is None else [replace(each, seconds=0.4) for each in answer]
 
     Handler.run = run
 

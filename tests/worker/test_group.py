@@ -27,7 +27,7 @@ def recipe(**fields):
 
 def clip(group, **fields):
     group.begin("clip", recipe(**fields), {})
-    while (stepped := group.step("clip")).step < stepped.steps:
+    while (stepped := group.step("clip")[0]).step < stepped.steps:
         pass
     frames = np.concatenate(list(group.decode("clip", "video")))
     group.drop("clip")

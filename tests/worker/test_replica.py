@@ -180,7 +180,7 @@ def test_a_claim_whose_answer_was_lost_costs_no_attempt(queue, bench, monkeypatc
 
 
 def run_out_of_memory(monkeypatch, ranks):
-    def step(key):
+    def step(*keys):
         raise OutOfMemory("Rank 0 ran out of memory")
 
     monkeypatch.setattr(ranks, "step", step)

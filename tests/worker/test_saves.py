@@ -50,9 +50,9 @@ def count_steps(monkeypatch, ranks, dying_at=None):
     taken = []
 
     def step(key, real=ranks.step):
-        if (stepped := real(key)).step == dying_at:
+        if (stepped := real(key))[0].step == dying_at:
             raise RanksLost("Rank 0 exited")
-        taken.append(stepped.step)
+        taken.append(stepped[0].step)
         return stepped
 
     monkeypatch.setattr(ranks, "step", step)

@@ -168,12 +168,15 @@ class RankGroup:
         begun: Begun = self._ask(NextChunk(key, inputs), self._generation(key).begin_allowance)[0]
         return begun
 
-    def step(self, key: str) -> Stepped:
-        generation = self._generation(key)
-        stepped: Stepped = self._ask(Step(key), generation.step_allowance)[0]
+    def step(self, key: str, *others: str) -> list[Stepped]:
+        """Take one step of each of these jobs together."""
+        jobs = [self._generation(each) for each in (key, *others)]
+        allowance = sum(job.step_allowance for job in jobs)
+        stepped: list[Stepped] = self._ask(Step(key, others), allowance)[0]
         # The allowance follows the slowest step, since cached and unguided steps are much quicker.
-        generation.slowest_step = max(generation.slowest_step, stepped.seconds)
-        generation.step_allowance = 10 * generation.slowest_step
+        for job in jobs:
+            job.slowest_step = max(job.slowest_step, stepped[0].seconds)
+            job.step_allowance = 10 * job.slowest_step
         return stepped
 
     def save(self, key: str, part: Path, path: Path) -> None:

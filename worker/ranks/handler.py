@@ -80,16 +80,15 @@ class Handler:
                 warnings = self._chains[key].begin_chunk(inputs)
                 engine.synchronize()
                 return Begun(warnings, time.perf_counter() - started)
-            case Step(key) | Restore(key):
-                chain = self._chains[key]
-                if isinstance(command, Restore):
-                    chain.load(state.read(command.path, engine.device))
-                else:
-                    chain.step()
+            case Step(key, others):
+                chains = [self._chains[each] for each in (key, *others)]
+                Chain.step(*chains)
                 engine.synchronize()
-                seconds = time.perf_counter() - started
-                work = chain.computed_steps, chain.sparse_attention
-                return Stepped(chain.steps, chain.recipe.steps, seconds, *work)
+                return [_progress_of(each, time.perf_counter() - started) for each in chains]
+            case Restore(key, path):
+                self._chains[key].load(state.read(path, engine.device))
+                engine.synchronize()
+                return _progress_of(self._chains[key], time.perf_counter() - started)
             case Save():
                 if leader:
                     self._save(command)
@@ -123,6 +122,11 @@ class Handler:
             on_host = state.to_host(self._chains[command.key].state())
             self._engine.synchronize()
             threading.Thread(target=write, daemon=True).start()
+
+
+def _progress_of(chain: Chain, seconds: float) -> Stepped:
+    work = chain.computed_steps, chain.shared_steps, chain.sparse_attention
+    return Stepped(chain.steps, chain.recipe.steps, seconds, *work)
 
 
 @contextmanager

@@ -85,7 +85,10 @@ class Begun:
 
 @dataclass(frozen=True)
 class Step:
+    """The answer is a `Stepped` for this job, and then one for each of the `others`."""
+
     key: str
+    others: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,8 @@ class Stepped:
     seconds: float
     computed: int
     """Steps so far that `speedup: cache` did not skip."""
+    shared: int
+    """Steps so far that shared a pass with another job."""
     sparse_attention: Mapping[str, float | None] | None
 
 

@@ -30,9 +30,9 @@ from .pipe import Pipe
 
 log = logging.getLogger(__name__)
 
-# No job is claimed while this many are being finished. That bounds memory and temporary files, and
-# how many jobs a slow store can hold up.
-_MOST_JOBS = 2
+# No job is claimed while this many batches are being finished. That bounds memory and temporary
+# files, and how many jobs a slow store can hold up.
+_MOST_BATCHES = 2
 
 
 class Finisher:
@@ -46,7 +46,9 @@ class Finisher:
         health: Health,
         faults: FaultHandler,
         scratch: Path,
+        max_batch: int,
     ) -> None:
+        self._most_jobs = _MOST_BATCHES * max_batch
         self._settings, self._store, self._scratch = settings, store, scratch
         self._leases, self._health, self._faults = leases, health, faults
         self._finishing: set[Lease] = set()
@@ -55,7 +57,7 @@ class Finisher:
     def has_room(self, within: float = 0) -> bool:
         # A thread that hangs after its job was given up must not take a place for ever.
         def room() -> bool:
-            return sum(not lease.revoked.is_set() for lease in self._finishing) < _MOST_JOBS
+            return sum(not lease.revoked.is_set() for lease in self._finishing) < self._most_jobs
 
         with self._changed:
             return self._changed.wait_for(room, within)

@@ -1,10 +1,11 @@
 """The middle stage: a job's time on the ranks. The replica's loop advances it step by step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from time import monotonic
 
 from ...jobs.queue import transitions
+from ...spec.cost import step_flops
 from ...spec.errors import GuardrailBlocked
 from ..attempt import Attempt
 from ..ranks.group import RankGroup
@@ -20,9 +21,11 @@ class OpenJob:
 
     def __init__(self, attempt: Attempt, reader: Reader, group: RankGroup, saves: Saves) -> None:
         self.attempt, self.lease, self.recipe = attempt, attempt.lease, reader.recipe
+        self.priority = self.lease.job.priority
         self.owed_seconds = 0.0
         """Time that it has earned by being paused, so that interactive jobs cannot starve it."""
         self.end_is_expected = False
+        self.step_work = step_flops(group.plan.card.architecture, self.recipe)
         self._group, self._reader = group, reader
         self._saves = saves
         self._chunks_begun = self._step = 0
@@ -61,10 +64,7 @@ class OpenJob:
             self.lease.step = self._step
         self._chunks_begun += 1
 
-    def step(self) -> None:
-        self.lease.require_held()
-        with self.attempt.timing("denoise"):
-            stepped = self._group.step(self.attempt.key)
+    def record_step(self, stepped: Stepped) -> None:
         self._moved_to(stepped)
         self.lease.step, self.lease.step_seconds = stepped.step, stepped.seconds
         self.owed_seconds = max(self.owed_seconds - stepped.seconds, 0)
@@ -113,6 +113,7 @@ class OpenJob:
     def _moved_to(self, stepped: Stepped) -> None:
         self._step, self.lease.stepped_at = stepped.step, monotonic()
         self.attempt.provenance["computed_steps"] = stepped.computed
+        self.attempt.provenance["shared_steps"] = stepped.shared
         if stepped.sparse_attention:
             self.attempt.provenance["sparse_attention"] = stepped.sparse_attention
 
@@ -126,3 +127,15 @@ class OpenJob:
             raise
         if self.recipe.guardrails:
             self.attempt.checked(check)
+
+
+def step_together(group: RankGroup, jobs: Sequence[OpenJob]) -> None:
+    """Take one step of each job, and split its time between them by their arithmetic."""
+    work = sum(job.step_work for job in jobs)
+    with ExitStack() as clocks:
+        for job in jobs:
+            clocks.enter_context(job.lease.holding_replica(job.step_work / work))
+            clocks.enter_context(job.attempt.timing("denoise"))
+        answers = group.step(*(job.attempt.key for job in jobs))
+    for job, stepped in zip(jobs, answers, strict=True):
+        job.record_step(stepped)

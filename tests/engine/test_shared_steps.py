@@ -1,0 +1,84 @@
+"""Generations that share their steps give the clips that they give alone, up to rounding."""
+
+import numpy as np
+import pytest
+
+from reelq.engine.chain import Chain
+from reelq.engine.checkpoint.source import describe
+from reelq.spec.layout import Layout
+from reelq.spec.plan import GroupPlan
+from support.checkpoints import checkpoint
+from support.engines import begin, load_engine, slow
+from support.ranks import on_ranks
+from support.resuming import cases, inputs_of
+
+
+def run(engine, most):
+    """Every mode and approximation. One job joins at each step, until `most` are open."""
+    waiting, running, made = list(cases(engine.card).items()), {}, {}
+    while waiting or running:
+        if waiting and len(running) < most:
+            name, recipe = waiting.pop(0)
+            running[name], made[name] = Chain(engine, recipe), {}
+            running[name].begin_chunk(inputs_of(recipe, 0))
+        Chain.step(*running.values())
+        for name, chain in list(running.items()):
+            if chain.generation.done:
+                for stream in chain.recipe.decoded_streams:
+                    made[name].setdefault(stream, []).extend(chain.decode(stream))
+                if chain.steps < chain.recipe.steps:
+                    chain.begin_chunk(inputs_of(chain.recipe, chain.chunks_begun))
+                else:
+                    made[name] = made[name], running.pop(name).shared_steps
+    return made
+
+
+def assert_as_alone(together, alone):
+    for name, (streams, shared_steps) in together.items():
+        assert (shared_steps > 0, alone[name][1]) == ("cache" not in name, 0), name
+        assert np.concatenate(streams["video"]).std() > 10, "flat frames would agree with anything"
+        for stream, pieces in streams.items():
+            ours, expected = (
+                np.float32(np.concatenate(x)) for x in (pieces, alone[name][0][stream])
+            )
+            assert np.abs(ours - expected).max() <= (1 if stream == "video" else 1e-4), name
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return load_engine(checkpoint("nano"))
+
+
+@pytest.fixture(scope="module")
+def alone(engine):
+    return run(engine, 1)
+
+
+def test_jobs_of_every_mode_join_and_leave_between_steps(engine, alone):
+    assert_as_alone(run(engine, 6), alone)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [slow(Layout(tensor=2, ulysses=2)), slow(Layout(cfg=2, hsdp=2))],
+    ids=lambda layout: layout.label,
+)
+def test_several_ranks_share_steps_too(layout, alone):
+    for made in on_ranks(GroupPlan(describe(str(checkpoint("nano"))), layout), run, 6):
+        assert_as_alone(made, alone)
+
+
+def test_a_shared_step_reads_the_weights_once(engine):
+    rows = []
+    generations = [begin(engine), begin(engine, size="32x32", guidance_scale=1)]
+    block = engine.model.generation.blocks[0]
+    with block.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]))):
+        engine.step(*generations)
+    assert rows == [2 * 6 + 3]
+
+
+def test_steps_in_fp8_are_not_shared_with_exact_ones(engine):
+    pair = [begin(engine, speedup=each, num_inference_steps=8) for each in ("none", "fp8")]
+    for _ in range(8):
+        engine.step(*pair)
+    assert [each.shared_steps for each in pair] == [6, 6]
