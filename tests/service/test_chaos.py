@@ -82,8 +82,8 @@ class Chaos:
                 series.result()
 
     def start_worker(self, number):
-        """The first is a mixed node, and so the pool has two layouts for as long as it lives."""
-        return self.site.worker(*[] if number else ["--mix", "1xcfg2,1x1"])
+        """The first is a mixed node, which gives the pool two layouts. The second shares steps."""
+        return self.site.worker(*(["--mix", "1xcfg2,1x1"], ["--max-batch", "3"], [])[number])
 
     def kill_worker(self, chance):
         with self._busy_worker() as number:
@@ -297,10 +297,11 @@ def repeated_steps(site, succeeded):
     needed = sum(job["progress"]["steps"] for job in succeeded)
     twice = sum(taken[job["id"]] for job in succeeded) - needed
     kept = [step for job in succeeded if (step := job["provenance"]["resumed_at_step"])]
+    shared = sum(job["provenance"]["shared_steps"] for job in succeeded)
     layouts = Counter(job["provenance"]["layout"] for job in succeeded)
     return (
         f"steps done twice: {twice} of {needed} ({twice / needed:.2%}); {len(kept)} jobs resumed, "
-        f"which kept {sum(kept)} steps\nlayouts: {dict(layouts)}"
+        f"which kept {sum(kept)} steps\nlayouts: {dict(layouts)}; {shared} shared steps"
     )
 
 
@@ -345,7 +346,7 @@ def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed):
             if not cancelled[id]:
                 assert hashlib.sha256(site.download(job)).hexdigest() == job["output"]["sha256"]
                 made = job["provenance"]
-                if set(made["resumed_from"]) <= {made["layout"]}:
+                if set(made["resumed_from"]) <= {made["layout"]} and not made["shared_steps"]:
                     checksums[job["request"]["seed"], made["layout"]].add(job["output"]["sha256"])
         assert all(len(of_one_kind) == 1 for of_one_kind in checksums.values())
 

@@ -1,11 +1,13 @@
 """Several ranks to a replica, and several replicas to a worker, through the whole service."""
 
 import io
+import json
 
 import av
 import numpy as np
 import pytest
 
+from support.commands import runner
 from support.engines import SMALL, load_engine, render
 from support.service import HELD, MODEL, is_gone, until
 
@@ -72,3 +74,15 @@ def test_a_mixed_node_pauses_the_wide_replica_and_leaves_the_narrow_one_idle(new
     urgent = site.succeeded(site.submit(priority="interactive", num_inference_steps=40))
     assert urgent["provenance"]["layout"] == "cfg2"
     assert site.succeeded(site.release(bulk[1]))["timings"]["paused"] > 0
+
+
+def test_a_backlog_shares_steps_and_the_benchmark_says_so(new_site, monkeypatch, capsys, tmp_path):
+    site = new_site("embedded")
+    site.start("--max-batch", 4)
+    reelq = runner(site.url, monkeypatch, capsys, tmp_path)
+    request = json.dumps(dict(prompt="A car", num_frames=5, num_inference_steps=100))
+    flags = "bench", "jobs", "--size", "32x32", "--backlog", 4, "--json", "--request"
+    results = json.loads(reelq(*flags, request).out)
+    assert results["runs"][0]["provenance"]["shared_steps"] == 0
+    assert results["backlog"]["shared_steps"] > 0 and results["backlog"]["idle_share"] is None
+    assert "their own flags" in reelq(*flags, '{"size": "64x64"}', status=1).out

@@ -192,7 +192,11 @@ class Site:
         return until(lambda: condition(now := self.get(job)) and now, f"a change of {job['id']}")
 
     def running(self, job, step=1):
-        job = self.when(job, lambda job: job["progress"]["step"] >= step or job["finished_at"])
+        def has_got_there(job):
+            # A job that waits to be resumed shows the step of its saved state.
+            return job["status"] != "queued" and job["progress"]["step"] >= step
+
+        job = self.when(job, lambda job: has_got_there(job) or job["finished_at"])
         assert job["status"] == "running", job
         return job
 
