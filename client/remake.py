@@ -109,6 +109,8 @@ class Original:
             for each in old.resumed_from
             if each != old.layout
         ]
+        if old.shared_steps or new.shared_steps:
+            changed.append("one of the two shared its steps with other jobs")
         changed += [
             f"{name} was {each}" for name, each in old.versions.items() - new.versions.items()
         ]

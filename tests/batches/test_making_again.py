@@ -52,6 +52,8 @@ def test_a_record_makes_the_same_clip_again(reelq, tmp_path):
     assert SAME in again(elsewhere, "--input", "moved.png")
     changed = first | {"sha256": "0", "provenance": first["provenance"].replace("float32", "bf16")}
     assert "differs from the original: dtype was bf16" in again(changed)
+    shared = json.dumps(json.loads(first["provenance"]) | {"shared_steps": 2})
+    assert "shared its steps" in again(changed | {"provenance": shared})
     assert "not one record" in reelq("generate", "--from", "out/metadata.jsonl", status=1).err
     reelq("batch", "delete", "again", "--yes")
 
