@@ -53,7 +53,8 @@ types: setup
 		--cache-dir $(CURDIR)/.mypy_cache $(MYPY_TARGET))
 
 chaos: setup
-	REELQ_CHAOS_JOBS=$${REELQ_CHAOS_JOBS:-500} $(BIN)/pytest -s tests/service/test_chaos.py
+	REELQ_CHAOS_JOBS=$${REELQ_CHAOS_JOBS:-500} $(BIN)/pytest -s -o faulthandler_timeout=0 \
+		tests/service/test_chaos.py
 
 # Rewrites constraints.txt from what is installed, and copies those pins to the end of
 # constraints-gpu.txt. torch pins its own CUDA libraries.

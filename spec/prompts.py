@@ -77,7 +77,11 @@ def positive_text(request: JobRequest, canvas: Canvas) -> str:
 
 def needs_upsampling(request: JobRequest) -> bool:
     """A prompt that is structured already is used as it is."""
-    return request.upsample_prompt and _as_object(request.prompt) is None
+    return request.upsample_prompt and not is_structured(request.prompt)
+
+
+def is_structured(prompt: Prompt) -> bool:
+    return _as_object(prompt) is not None
 
 
 def with_upsampled(request: JobRequest, prompt: dict[str, Any]) -> JobRequest:

@@ -13,6 +13,7 @@ from ...client import Batch, Client
 from ...client.batches import Batches
 from ...spec.batch import JobWarning
 from ...spec.errors import ReelqError
+from ...spec.prompts import is_structured
 from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting, say
 from .progress import progress
 
@@ -89,7 +90,8 @@ def prompts(name: Name, url: Url = None, api_key: ApiKey = None) -> None:
             if not (job := row.job) or not job.request.get("upsample_prompt") or row.id in seen:
                 continue
             seen.add(row.id)
-            while job.status == "queued" and job.queue_position is None:
+            is_plain = not is_structured(job.request["prompt"])
+            while is_plain and job.status == "queued" and job.upsampled_prompt is None:
                 for warning in job.warnings:
                     warn(warning)
                 time.sleep(0.25)

@@ -279,6 +279,9 @@ def test_batch_is_upsampled_and_read_before_its_clips_are_made(
     assert read == ['{"context": "A red car"'] * 2 + ["A bus"] * 2
     both = [(record["prompt"], record["upsampled_prompt"]) for record in records[1:3]]
     assert both == [("A car", '{"context": "A red car"}'), ("A bus", None)]
+    (tmp_path / "rows.json").write_text('[{"prompt": {"context": "A van"}}]')
+    reelq("submit", "rows.json", "--name=c", "--upsample-prompt", "--paused")
+    assert json.loads(reelq("batch", "prompts", "c").out)["upsampled_prompt"] is None
     assert len(receiver.received) == 1
 
 
