@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import mean
 from typing import Any
 from uuid import uuid4
 
@@ -66,7 +67,13 @@ def _backlog(client: Client, count: int, fields: dict[str, Any]) -> dict[str, An
         "idle_share": None if shared else 1 - busy / span,
         "seconds_a_job": (ended_at - starts[0]) / count,
         "shared_steps": shared,
+        "mean_timings": _mean_timings(jobs),
     }
+
+
+def _mean_timings(jobs: Sequence[Job]) -> dict[str, float]:
+    timings = [job.timings.model_dump() for job in jobs]
+    return {stage: mean(each[stage] or 0 for each in timings) for stage in timings[0]}
 
 
 def _submit(client: Client, fields: dict[str, Any]) -> Job:
