@@ -19,9 +19,9 @@ from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint
 from reelq.spec.options import EngineOptions
 from reelq.spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
-from reelq.worker.guardrails import checker
 from reelq.worker.guardrails.blocklist import censor_prompt
 from reelq.worker.guardrails.checker import Guardrails
+from reelq.worker.guardrails.detector import remember_priors
 from reelq.worker.guardrails.policy import with_policy
 from support import guardrail_models
 from support.checkpoints import checkpoint
@@ -152,7 +152,7 @@ def test_the_indexes_change_none_of_the_packages_verdicts(hub):
 def test_a_frame_sizes_prior_boxes_are_built_once():
     package = SimpleNamespace(PriorBox=(real := mock.Mock()))
     real.side_effect = lambda config, image_size: SimpleNamespace(forward=lambda: image_size)
-    checker._remember_priors(package)
+    remember_priors(package)
     sizes = [(16, 32), (16, 32), (32, 16)]
     assert [package.PriorBox({}, image_size=size).forward() for size in sizes] == sizes
     assert real.call_count == 2

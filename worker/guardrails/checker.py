@@ -5,10 +5,8 @@ Run as a program, it downloads the models and tries them, and exits with the cau
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,17 +14,25 @@ from numpy.typing import NDArray
 
 from ...spec.errors import GuardrailBlocked, GuardrailError
 from . import blocklist
+from .detector import Replayed, remember_priors
 from .word_index import index_words
 
 
 class Guardrails:
+    # The detector has its own stream, so the GPU decodes the next frames while it needs the CPU.
+    _stream: torch.cuda.Stream | None = None
+
     def __init__(self, device: torch.device) -> None:
         from cosmos_guardrail import CosmosSafetyChecker
 
         with _loading_onto_cpu():
             self._checker = CosmosSafetyChecker()
         self._checker.to(device)
-        _remember_priors(sys.modules[CosmosSafetyChecker.__module__])
+        remember_priors(sys.modules[CosmosSafetyChecker.__module__])
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device, priority=-1)
+            for blurring in self._checker.video_guardrail.postprocessors:
+                blurring.net = Replayed(blurring.net, device)
         for model in self._checker.text_guardrail.models:
             # Qwen3Guard's `is_safe` answers "safe" if the method that does its work raises.
             model.is_safe = getattr(model, "extract_label_and_categories", model.is_safe)
@@ -51,24 +57,11 @@ class Guardrails:
 
     def check_frames(self, frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Blurs the faces. Each frame is judged alone, so the size of a chunk does not matter."""
-        with _failing_closed("frames"):
+        with _failing_closed("frames"), self._stream or nullcontext():
             blurred: NDArray[np.uint8] | None = self._checker.check_video_safety(frames.copy())
         if blurred is None:
             raise GuardrailBlocked("Output was blocked by Cosmos3 guardrails. Try another seed")
         return blurred
-
-
-def _remember_priors(package: Any) -> None:
-    """The face detector would build its prior boxes in Python again for each chunk of frames."""
-    prior_box, known = package.PriorBox, dict[tuple[int, int], torch.Tensor]()
-
-    def remembered(config: object, image_size: tuple[int, int]) -> SimpleNamespace:
-        if image_size not in known:
-            known.clear()
-            known[image_size] = prior_box(config, image_size=image_size).forward()
-        return SimpleNamespace(forward=lambda: known[image_size])
-
-    package.PriorBox = remembered
 
 
 @contextmanager
