@@ -251,7 +251,7 @@ class Replica:
             for job in batch:
                 if not job.end_is_expected and job.seconds_left <= LEAD_SECONDS:
                     job.end_is_expected = True
-                    self._preparer.expect_end_of(job.lease.claim)
+                    self._preparer.expect_claim_after(job.lease.claim)
 
     def _prepare_to_stop(self, job: OpenJob) -> None:
         """Even a job that should finish in time is saved, since that is only an estimate."""

@@ -61,7 +61,7 @@ class Worker:
         self._consuming = threading.Event()
         self._process = secrets.token_hex(8)
         self._held_jobs_at, self._is_stopping = 0.0, False
-        self._preparer = Preparer(settings, db, store, scratch)
+        self._preparer = Preparer(settings, db, store, scratch, placement.replicas[0].max_batch)
         self._replicas = []
         for index, plan in enumerate(placement.replicas):
             info = ReplicaInfo(

@@ -20,10 +20,11 @@ _FIRST_OF_LANE = (
 )
 
 
-def upcoming_with_inputs(db: Database, pool: str, within: float) -> list[JobRecord]:
+def upcoming_with_inputs(db: Database, pool: str, within: float, least: int = 1) -> list[JobRecord]:
     """Of the jobs that the pool should start within that many seconds, those that have inputs.
 
-    One starts for each running job that ends. Higher priorities go first, and tenants take turns.
+    One starts for each running job that ends, and `least` start in any case. Higher priorities go
+    first, and tenants take turns.
     """
     waiting = sorted(
         next_lanes(db, pool, None, []),
@@ -33,7 +34,7 @@ def upcoming_with_inputs(db: Database, pool: str, within: float) -> list[JobReco
         return []
     with db.connect() as connection:
         ending = sum(left <= within for left in seconds_left_in(connection, pool))
-        count = min(max(ending, 1), _MOST_JOBS)
+        count = min(max(ending, least), _MOST_JOBS)
         turns = [
             (PRIORITIES.index(lane.priority), turn, order, job)
             for order, lane in enumerate(waiting[:count])

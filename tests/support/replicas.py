@@ -23,7 +23,7 @@ class Bench:
     def enrol(self, **options):
         queue, self.info = self.queue, self.queue.join(**options)
         parts = queue.settings, queue.db, queue.store, self.ranks
-        self.preparer = Preparer(*parts[:3], self.scratch)
+        self.preparer = Preparer(*parts[:3], self.scratch, self.ranks.plan.max_batch)
         self.replica = Replica(*parts, self.info, self.scratch, self.preparer, self.fatal.append)
 
     def turn(self, times=1):

@@ -10,6 +10,7 @@ from reelq.spec.plan import GroupPlan
 from reelq.worker import attempt, replica
 from reelq.worker.ranks.group import OutOfMemory, RankGroup
 from support.queues import TINY
+from support.replicas import rollout
 from support.service import PATIENCE, until
 
 pytestmark = pytest.mark.parametrize(
@@ -154,3 +155,13 @@ def test_a_stopping_worker_saves_every_job_of_a_batch(queue, bench, steps):
     made = [job.provenance for job in finish(bench, *ids)]
     assert steps == [ids] * 3
     assert [(each.resumed_at_step, each.shared_steps) for each in made] == [(1, 3)] * 2
+
+
+def test_a_job_that_was_not_read_ahead_has_its_company_read_beside_it(queue, bench):
+    first, *company, last = (rollout(queue).id for _ in range(4))
+    bench.turn()
+    bench.preparer.read_ahead(bench.preparer._ending.get_nowait())
+    assert set(company) <= set(bench.preparer._ahead)
+    bench.turn(2)
+    assert bench.preparer._ending.empty()
+    finish(bench, first, *company, last)

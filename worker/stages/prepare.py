@@ -36,8 +36,10 @@ _MOST_BYTES_AHEAD = 2 << 30
 class Preparer:
     """A worker's replicas share one, since any of them may get a job that it has read ahead."""
 
-    def __init__(self, settings: Settings, db: Database, store: Store, scratch: Path) -> None:
-        self._db, self._texts = db, Texts(db)
+    def __init__(
+        self, settings: Settings, db: Database, store: Store, scratch: Path, max_batch: int
+    ) -> None:
+        self._db, self._texts, self._max_batch = db, Texts(db), max_batch
         self._new_reader = partial(Reader, settings, db, store, scratch)
         self._ahead: dict[str, Reader] = {}
         self._ending = SimpleQueue[Claim | None]()
@@ -65,15 +67,19 @@ class Preparer:
             if ahead and ahead.recipe == recipe and not ahead.has_failed:
                 unused.pop_all()
                 return ahead
+        if recipe.inputs and self._max_batch > 1:
+            self.expect_claim_after(
+                claim
+            )  # Otherwise each job that joins it would be read in turn.
         return self._new_reader(lease.job.id, recipe)
 
-    def expect_end_of(self, claim: Claim) -> None:
+    def expect_claim_after(self, claim: Claim) -> None:
         """Say that a replica will soon claim again. This never waits."""
         self._ending.put(claim)
 
     def read_ahead(self, ending: Claim) -> None:
         """One pass. It drops the readers of jobs that are no longer next."""
-        jobs = upcoming_with_inputs(self._db, ending.job.pool, LEAD_SECONDS)
+        jobs = upcoming_with_inputs(self._db, ending.job.pool, LEAD_SECONDS, self._max_batch)
         self._keep_only({job.id for job in jobs})
         for job in jobs:
             if job.id not in self._ahead:
