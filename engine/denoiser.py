@@ -14,10 +14,12 @@ from .generation import BranchGroup, Generation
 from .graphs import GraphRecorder
 from .guidance import Branch, guide
 from .model import linear, rotary
+from .model.packing import run_packed
 from .model.transformer import Conditioning, GenerationTower
 from .parallel.mesh import Axis
 from .streams import Stream
-from .text.encoder import TextEncoder
+from .text.cache import TokenIds
+from .text.encoder import TextEncoder, Unread
 
 # A step with more tokens than this is not limited by kernel launches, so it gets no CUDA graph.
 GRAPH_TOKENS = 8192
@@ -42,22 +44,31 @@ class Denoiser:
     ) -> None:
         self._tower, self._text, self._cfg, self._recorder = tower, text, cfg, recorder
 
-    def prepare(self, streams: Mapping[str, Stream], branches: list[Branch]) -> list[BranchGroup]:
-        """Group the branches by the streams that they see, and encode their prompts."""
+    def prepare(
+        self, streams: Mapping[str, Stream], branches: list[Branch], unread: list[Unread] | None
+    ) -> list[BranchGroup]:
+        """Group the branches by the streams that they see, and encode their prompts.
+
+        Short prompts are left for the first step, if there is a list for the `unread` ones.
+        """
         seeing = defaultdict(list)
         for branch in branches:
             seeing[branch.streams].append(branch)
         groups = []
         for names, group in seeing.items():
             own = [group[index] for index in self._own_share(len(group))]
-            groups.append(BranchGroup(group, self._condition([streams[n] for n in names], own)))
+            prompts = [branch.prompt for branch in own]
+            conditioning = self._condition([streams[n] for n in names], prompts, unread)
+            groups.append(BranchGroup(group, conditioning))
         return groups
 
     def velocities(self, generations: Sequence[Generation]) -> list[dict[str, Tensor]]:
         """The guided velocity of each denoised stream. Use them before the next call.
 
-        Several generations share one pass, so they need the same linear strategy and no cache.
+        Several generations share one pass, so they need the same linear strategy, and `can_share`.
         """
+        unread = [each.unread.pop() for each in generations for _ in range(len(each.unread))]
+        self._text.read(unread, together=len(generations) > 1)
         inputs = [tensor for each in generations for tensor in _inputs_of(each)]
         leader, kind = generations[0], tuple(each.kind_of_step for each in generations)
         if (company := [g for each in generations[1:] for g in each.groups]) != leader.company:
@@ -82,8 +93,10 @@ class Denoiser:
         count = math.ceil(branches / self._cfg.size)
         return [(self._cfg.rank * count + i) % branches for i in range(count)]
 
-    def _condition(self, streams: list[Stream], branches: list[Branch]) -> Conditioning:
-        config, prompts = self._tower.config, [branch.prompt for branch in branches]
+    def _condition(
+        self, streams: list[Stream], prompts: list[TokenIds], unread: list[Unread] | None
+    ) -> Conditioning:
+        config = self._tower.config
         noisy = torch.cat([stream.noisy_tokens for stream in streams])
         positions = torch.cat([stream.positions for stream in streams])
         shifted = torch.stack([rotary.after_text(config, positions, len(ids)) for ids in prompts])
@@ -92,7 +105,7 @@ class Denoiser:
             streams=tuple((stream.modality, len(stream.positions)) for stream in streams),
             noisy=noisy[None, :, None],
             rotation=rotary.rotation(config, shifted.to(noisy.device)),
-            text=self._text.encode(prompts),
+            text=self._text.encode(prompts, unread),
             text_lengths=tuple(map(len, prompts)),
             control_weights=tuple(weight for weight in weights if weight is not None),
         )
@@ -141,11 +154,11 @@ class Denoiser:
         tower, conditionings = self._tower, [part.conditioning for part in parts]
         rows = [tower.embed(part.latents, part.timestep, part.conditioning) for part in parts]
         if len(parts) > 1:
-            rows = [*torch.split(tower(torch.cat(rows), *conditionings), list(map(len, rows)))]
+            rows = run_packed(tower, rows, conditionings)
         elif cache := parts[0].generation.cache:
-            rows = [cache.run(lambda x: tower(x, *conditionings), rows[0], key=parts[0].group)]
+            rows = [cache.run(lambda x: tower(x, conditionings[0]), rows[0], key=parts[0].group)]
         else:
-            rows = [tower(rows[0], *conditionings)]
+            rows = [tower(rows[0], conditionings[0])]
         predicted = {}
         for part, x in zip(parts, rows, strict=True):
             own = tower.unembed(x, part.latents, part.conditioning)

@@ -30,7 +30,7 @@ from .sparse.tiles import Tiles
 from .state import State
 from .streams import Stream
 from .text.cache import TextCache
-from .text.encoder import TextEncoder
+from .text.encoder import TextEncoder, Unread
 from .text.tokenizer import open_tokenizer
 
 
@@ -50,6 +50,8 @@ class Engine:
         self._adapters = load_adapters(plan, self.model, self.mesh.tensor)
         cache = TextCache(Footprint(plan.card, plan.layout, plan.dtype).text_cache)
         self.text = TextEncoder(tokenizer, self.model.text, cache, self.mesh, device)
+        # Under HSDP, ranks with different prompts must run the text tower equally often.
+        self._reads_late = plan.max_batch > 1 and self.mesh.shard.size == 1
         plain_gpu = device.type == "cuda" and plan.layout.gpus == 1 and not plan.layout.offload
         recorder = GraphRecorder(device) if plain_gpu else None
         self._denoiser = Denoiser(self.model.generation, self.text, self.mesh.cfg, recorder)
@@ -77,8 +79,9 @@ class Engine:
         context = modes.Context(self.model, chunk, schedule, prompts, generator)
         streams, branches = modes.build(recipe, inputs, context)
         for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
+        unread: list[Unread] = []
         with linear.using(for_text):
-            groups = self._denoiser.prepare(streams, branches)
+            groups = self._denoiser.prepare(streams, branches, unread if self._reads_late else None)
         cache = StepCache(schedule.sigmas, self.mesh.world) if "cache" in recipe.speedups else None
         sparse = None
         if tolerance := recipe.attention_tolerance:
@@ -88,7 +91,7 @@ class Engine:
             if not sparse.choices:
                 warnings.append("speedup sparse has no effect: too few video tokens are generated")
         return Generation(
-            recipe, schedule, streams, branches, groups, warnings, cache, sparse, strategies
+            recipe, schedule, streams, branches, groups, warnings, cache, sparse, strategies, unread
         )
 
     @torch.no_grad()
@@ -100,7 +103,7 @@ class Engine:
         passes: dict[object, list[Generation]] = {}
         for each in generations:
             _decide_approximations(each)
-            passes.setdefault(each.cache or each.linear_strategy, []).append(each)
+            passes.setdefault(each.linear_strategy if each.can_share else id(each), []).append(each)
         for together in passes.values():
             for each, velocities in zip(together, self._predict(*together), strict=True):
                 each.advance(velocities)

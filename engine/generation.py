@@ -17,6 +17,7 @@ from .sampling.step_cache import Latents, StepCache
 from .sparse.attention import SparseAttention
 from .state import State
 from .streams import Stream
+from .text.encoder import Unread
 
 StepKind = tuple[tuple[float, ...], linear.Strategy]
 """The branches' weights and the linear strategy. Steps that share them run the same kernels."""
@@ -47,6 +48,8 @@ class Generation:
     sparse: SparseAttention | None
     strategies: list[linear.Strategy]
     """How the linear layers compute at each step."""
+    unread: list[Unread]
+    """Its prompts that go through the text tower at the first step, with its company's."""
     step: int = 0
     """How many steps have been taken."""
     computed_steps: int = 0
@@ -65,6 +68,12 @@ class Generation:
     @property
     def steps_left(self) -> int:
         return len(self.schedule.timesteps) - self.step
+
+    @property
+    def can_share(self) -> bool:
+        """Whether it runs every block, with plain attention, so that it can share a pass."""
+        controls = max(len(group.conditioning.control_weights) for group in self.groups)
+        return not (self.cache or (self.sparse and self.sparse.choices) or controls > 1)
 
     @property
     def denoised(self) -> dict[str, Stream]:

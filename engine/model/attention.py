@@ -3,7 +3,8 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,20 @@ log = logging.getLogger(__name__)
 
 LayerAttention = Callable[[int, int, Tensor, Tensor, Sequence[int]], Tensor]
 """Takes the numbers of a generation block and of a control, and then what `attend` takes."""
+
+
+class Runs(NamedTuple):
+    """Samples that follow each other in one sequence of tokens."""
+
+    lengths: list[int]
+    bounds: Tensor
+    """Where each sample starts, and then where the last one ends."""
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> Self:
+        # A CUDA graph can record filling a tensor, but not copying one from the host.
+        full = functools.partial(torch.full, (), dtype=torch.int32, device=device)
+        return cls(lengths, torch.stack([full(each) for each in accumulate(lengths, initial=0)]))
 
 
 def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) -> Tensor:
@@ -29,6 +44,23 @@ def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) 
         samples = slice(start, start := start + len(list(run)))
         k, v = kv[samples, :length].chunk(2, dim=2)
         kernel(q[samples], k, v, causal, out[samples])
+    return out
+
+
+def attend_ragged(q: Tensor, kv: Tensor, queries: Runs, keys: Runs) -> Tensor:
+    """Like `attend`, for samples of any lengths in tensors of `[tokens, heads, head_dim]`."""
+    if backend(q.device, q.dtype) != "flash-attention-3":
+        samples = zip(torch.split(q, queries.lengths), torch.split(kv, keys.lengths), strict=True)
+        return torch.cat([attend(a[None], b[None], [len(b)])[0] for a, b in samples])
+    out: Tensor = torch.ops.fa3_fwd.fwd(
+        q,
+        *kv.chunk(2, dim=1),
+        cu_seqlens_q=queries.bounds,
+        cu_seqlens_k=keys.bounds,
+        max_seqlen_q=max(queries.lengths),
+        max_seqlen_k=max(keys.lengths),
+        num_splits=1,
+    )[0]
     return out
 
 

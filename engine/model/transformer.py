@@ -95,31 +95,22 @@ class GenerationAttention(Attention):
         super().__init__(config, qk_norm=True)
         self.layer = layer
 
-    def forward(self, x: Rows, conditionings: Sequence[Conditioning]) -> Tensor:
-        shapes = [each.shape for each in conditionings]
-        rotated = list(map(self._rotate, self.split.unpack(self.qkv(x), shapes), conditionings))
-        attended = [self._attend(q, kv, conditioning) for q, kv, conditioning in rotated]
-        update: Tensor = self.out(self.split.pack(attended))
-        return update
-
-    def _rotate(
-        self, qkv: Tensor, conditioning: Conditioning
-    ) -> tuple[Tensor, Tensor, Conditioning]:
+    def forward(self, x: Rows, conditioning: Conditioning) -> Tensor:
         q, kv = ops.norm_rotate(
-            self.split.by_head(qkv, *conditioning.shape),
+            self.split.by_head(self.qkv(x), *conditioning.shape),
             self.split.key_heads,
             (self.q_norm, self.k_norm),
             self.eps,
             conditioning.rotation,
             conditioning.text[self.layer],
         )
-        return q, kv, conditioning
-
-    def _attend(self, q: Tensor, kv: Tensor, conditioning: Conditioning) -> Tensor:
         attention, lengths = partial(conditioning.attention, self.layer), conditioning.text_lengths
         if len(weights := conditioning.control_weights) > 1:
-            return self.split.by_token(attend_per_control(attention, q, kv, lengths, weights))
-        return self.split.by_token(attention(0, q, kv, [q.shape[1] + each for each in lengths]))
+            attended = attend_per_control(attention, q, kv, lengths, weights)
+        else:
+            attended = attention(0, q, kv, [q.shape[1] + each for each in lengths])
+        update: Tensor = self.out(self.split.by_token(attended))
+        return update
 
 
 class MLP(nn.Module):
@@ -158,10 +149,10 @@ class TextBlock(Block):
 
 class GenerationBlock(Block):
     def forward(
-        self, x: Tensor, update: Tensor | None, conditionings: Sequence[Conditioning]
+        self, x: Tensor, update: Tensor | None, conditioning: Conditioning
     ) -> tuple[Tensor, Tensor]:
         x, normed = self.attention_norm(x, update)
-        x, normed = self.mlp_norm(x, self.attention(normed, conditionings))
+        x, normed = self.mlp_norm(x, self.attention(normed, conditioning))
         return x, self.mlp(normed)
 
 
@@ -217,11 +208,10 @@ class GenerationTower(nn.Module):
         x = x + self.embed_time(timesteps).to(x.dtype)[:, None] * conditioning.noisy
         return self.split.scatter(x.expand(*conditioning.shape, -1))
 
-    def forward(self, x: Tensor, *conditionings: Conditioning) -> Tensor:
-        """`x` holds the rows for each conditioning in turn. Those of one never see another's."""
+    def forward(self, x: Tensor, conditioning: Conditioning) -> Tensor:
         update = None
         for block in self.blocks:
-            x, update = block(x, update, conditionings)
+            x, update = block(x, update, conditioning)
         return ops.add_norm(x, update, self.norm, self.config.rms_norm_eps)[1]
 
     def unembed(

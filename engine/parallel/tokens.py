@@ -6,7 +6,6 @@ for their own heads of all tokens, and after it they trade back. The tokens are 
 multiple of the ranks, and the padding is removed for attention, so no real token attends to it.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -68,22 +67,6 @@ class TokenSplit:
         outgoing = self._pad(attended).unflatten(1, (self.ulysses.size, -1)).transpose(0, 1)
         # The result is [rank, batch, tokens, heads, head_dim], with each rank's heads in turn.
         return self.ulysses.all_to_all(outgoing).flatten(1, 2).transpose(0, 1).flatten(1)
-
-    def unpack(self, rows: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-        """Split a projection of several batches' rows, given each one's `[batch, tokens]`.
-
-        The projection has gathered all rows of each tensor-parallel rank in turn.
-        """
-        counts = [batch * -(-tokens // self._ranks) for batch, tokens in shapes]
-        by_rank = torch.unflatten(rows, 0, (self.tensor.size, -1))
-        return [each.flatten(0, 1) for each in torch.split(by_rank, counts, dim=1)]
-
-    def pack(self, parts: Sequence[Tensor]) -> Tensor:
-        """The inverse of `unpack`."""
-        if len(parts) == 1:
-            return parts[0]
-        by_rank = [torch.unflatten(each, 0, (self.tensor.size, -1)) for each in parts]
-        return torch.cat(by_rank, dim=1).flatten(0, 1)
 
     @property
     def _ranks(self) -> int:

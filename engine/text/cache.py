@@ -16,6 +16,9 @@ class TextCache:
         self._limit = limit
         self._entries: OrderedDict[Hashable, Tensor] = OrderedDict()
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def get(self, key: Hashable) -> Tensor | None:
         if key in self._entries:
             self._entries.move_to_end(key)

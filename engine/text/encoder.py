@@ -1,5 +1,9 @@
 """Tokenizes a recipe's prompts, and runs the text tower on those that are not in the cache."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,6 +14,17 @@ from ..parallel.mesh import Mesh
 from ..parallel.tokens import own_keys_and_values
 from .cache import TextCache, TokenIds
 from .tokenizer import Tokenizer
+
+# A prompt with more tokens than this is not limited by kernel launches, so it is read alone.
+_SHORT_TOKENS = 256
+
+
+class Unread(NamedTuple):
+    """A prompt whose keys and values have yet to be written to their `place`."""
+
+    ids: TokenIds
+    strategy: linear.Strategy
+    place: Tensor
 
 
 class TextEncoder:
@@ -40,28 +55,47 @@ class TextEncoder:
             prompts.append((*ids[:limit], *self._tokenizer.closing))
         return prompts, warnings
 
-    def encode(self, prompts: list[TokenIds]) -> Tensor:
+    def encode(self, prompts: list[TokenIds], unread: list[Unread] | None = None) -> Tensor:
         """The keys and values, as `[layers, prompts, longest prompt, heads, head_dim]`.
 
         Each prompt is encoded alone, so that its bits do not depend on the others or on the cache.
+        If `unread` is given, a short new prompt is only added to it, for a later call of `read`.
         """
-        encoded = [self._keys_and_values(ids) for ids in prompts]
-        layers, _, *heads = encoded[0].shape
-        text = encoded[0].new_zeros(layers, len(prompts), max(map(len, prompts)), *heads)
-        for index, kv in enumerate(encoded):
-            text[:, index, : kv.shape[1]] = kv
+        config, strategy = self._tower.config, linear.selected()
+        shape = config.num_hidden_layers, len(prompts), max(map(len, prompts))
+        heads = 2 * max(1, self._tower.split.key_heads // self._mesh.ulysses.size), config.head_dim
+        text = torch.zeros(*shape, *heads, dtype=self._tower.embedding.dtype, device=self._device)
+        for index, ids in enumerate(prompts):
+            place = text[:, index, : len(ids)]
+            if unread is None or len(ids) > _SHORT_TOKENS or (ids, strategy) in self.cache:
+                place.copy_(self._keys_and_values(ids))
+            else:
+                unread.append(Unread(ids, strategy, place))
         return text
+
+    def read(self, unread: Sequence[Unread], together: bool) -> None:
+        """Prompts that are read `together` share a pass. It rounds otherwise, so none is cached."""
+        passes = defaultdict[tuple[linear.Strategy, object], list[Unread]](list)
+        for each in unread:
+            passes[each.strategy, together or each.ids].append(each)
+        for (strategy, _), own in passes.items():
+            prompts = list(dict.fromkeys(each.ids for each in own))
+            with linear.using(strategy):
+                alone = len(prompts) == 1
+                kv = self._keys_and_values(prompts[0])[:, None] if alone else self._run(prompts)
+            for each in own:
+                each.place.copy_(kv[:, prompts.index(each.ids), : len(each.ids)])
 
     def _keys_and_values(self, ids: TokenIds) -> Tensor:
         key = ids, linear.selected()  # The strategy holds the adapter and its scale.
         kv = self.cache.get(key)
         any_missed = self._any_hsdp_rank(kv is None)
         if kv is None:
-            kv = self._run_tower(ids)
+            kv = self._run([ids])[:, 0]
             self.cache.put(key, kv)
         elif any_missed:
             # Another rank is running the tower, and needs this rank's shard of every block.
-            self._run_tower(ids[:1])
+            self._run([ids[:1]])
         return kv
 
     def _any_hsdp_rank(self, flag: bool) -> bool:
@@ -70,6 +104,8 @@ class TextEncoder:
             return flag
         return bool(self._mesh.shard.gather(torch.tensor([int(flag)], device=self._device)).any())
 
-    def _run_tower(self, ids: TokenIds) -> Tensor:
-        kv = self._tower(torch.tensor([ids], device=self._device))
-        return own_keys_and_values(kv[:, 0], self._mesh.ulysses)
+    def _run(self, prompts: list[TokenIds]) -> Tensor:
+        """The tower is causal, so the padding after a shorter prompt does not reach it."""
+        padded = [ids + (0,) * (max(map(len, prompts)) - len(ids)) for ids in prompts]
+        kv = self._tower(torch.tensor(padded, device=self._device))
+        return own_keys_and_values(kv, self._mesh.ulysses)

@@ -110,6 +110,30 @@ def test_attention_in_bfloat16_follows_float32(head, lengths, causal):
     assert (ours - exact).norm() / exact.norm() < 1 / 128
 
 
+@torch.no_grad()
+def test_ragged_attention_in_bfloat16_follows_float32():
+    def attend(q, kv):
+        runs = (attention.Runs.of(each, q.device) for each in ([1, 120, 300], [8, 161, 700]))
+        return attention.attend_ragged(q, kv, *runs).cpu().float()
+
+    torch.manual_seed(0)
+    q, kv = noise(421, 8, 128), noise(869, 4, 128)
+    exact = attend(q.cpu().float(), kv.cpu().float())
+    assert ((attend(q, kv) - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))).max() < 1 / 128
+
+
+def test_shared_steps_in_bfloat16_stay_as_close_to_float32_as_lone_ones():
+    jobs = [dict(prompt="A car " * n, size=f"{32 * n}x64", num_inference_steps=8) for n in (1, 3)]
+    engine = load_engine("random:tiny", "cuda", dtype="bfloat16", max_batch=2)
+    exact, together = load_engine("random:tiny", "cuda"), [begin(engine, **job) for job in jobs]
+    while not together[0].done:
+        engine.step(*together)
+    for job, generation in zip(jobs, together, strict=True):
+        shared, alone = finish(engine, generation).latents, render(engine, **job).latents
+        truth = render(exact, **job).latents
+        assert np.linalg.norm(shared - truth) < 1.5 * np.linalg.norm(alone - truth)
+
+
 @pytest.mark.parametrize("name", ["nano", "super", "edge"])
 def test_float32_on_the_gpu_matches_diffusers(name):
     engine = load_engine(checkpoint(name), "cuda")

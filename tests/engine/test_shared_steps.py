@@ -7,15 +7,17 @@ from reelq.engine.chain import Chain
 from reelq.engine.checkpoint.source import describe
 from reelq.spec.layout import Layout
 from reelq.spec.plan import GroupPlan
+from support import transfer
 from support.checkpoints import checkpoint
-from support.engines import begin, load_engine, slow
+from support.engines import begin, finish, load_engine, render, slow
 from support.ranks import on_ranks
 from support.resuming import cases, inputs_of
 
 
 def run(engine, most):
     """Every mode and approximation. One job joins at each step, until `most` are open."""
-    waiting, running, made = list(cases(engine.card).items()), {}, {}
+    one_control = transfer.recipe_with(engine.card, 13, controls=transfer.given(depth=1))
+    waiting, running, made = [("control", one_control), *cases(engine.card).items()], {}, {}
     while waiting or running:
         if waiting and len(running) < most:
             name, recipe = waiting.pop(0)
@@ -35,7 +37,8 @@ def run(engine, most):
 
 def assert_as_alone(together, alone):
     for name, (streams, shared_steps) in together.items():
-        assert (shared_steps > 0, alone[name][1]) == ("cache" not in name, 0), name
+        shares = "cache" not in name and name != "transfer"  # That one has two controls.
+        assert (shared_steps > 0, alone[name][1]) == (shares, 0), name
         assert np.concatenate(streams["video"]).std() > 10, "flat frames would agree with anything"
         for stream, pieces in streams.items():
             ours, expected = (
@@ -46,12 +49,12 @@ def assert_as_alone(together, alone):
 
 @pytest.fixture(scope="module")
 def engine():
-    return load_engine(checkpoint("nano"))
+    return load_engine(checkpoint("nano"), max_batch=6)
 
 
 @pytest.fixture(scope="module")
-def alone(engine):
-    return run(engine, 1)
+def alone():
+    return run(load_engine(checkpoint("nano")), 1)
 
 
 def test_jobs_of_every_mode_join_and_leave_between_steps(engine, alone):
@@ -64,7 +67,8 @@ def test_jobs_of_every_mode_join_and_leave_between_steps(engine, alone):
     ids=lambda layout: layout.label,
 )
 def test_several_ranks_share_steps_too(layout, alone):
-    for made in on_ranks(GroupPlan(describe(str(checkpoint("nano"))), layout), run, 6):
+    plan = GroupPlan(describe(str(checkpoint("nano"))), layout, max_batch=6)
+    for made in on_ranks(plan, run, 6):
         assert_as_alone(made, alone)
 
 
@@ -75,6 +79,21 @@ def test_a_shared_step_reads_the_weights_once(engine):
     with block.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]))):
         engine.step(*generations)
     assert rows == [2 * 6 + 3]
+
+
+def test_new_short_prompts_are_read_in_one_pass_that_later_jobs_do_not_inherit(engine):
+    prompts, passes = ["A red car", "A blue bus turns left", "A red car", "far " * 300], []
+    engine.text.cache.clear()
+    with engine.model.text.register_forward_pre_hook(lambda _, ids: passes.append(len(ids[0]))):
+        generations = [begin(engine, prompt=each) for each in prompts]
+        assert passes == [1]
+        engine.step(*generations)
+        assert passes == [1, 3]  # The third is the negative prompt.
+    plain = load_engine(checkpoint("nano"))
+    for prompt, generation in zip(prompts, generations, strict=True):
+        expected = render(plain, prompt=prompt).latents
+        np.testing.assert_allclose(finish(engine, generation).latents, expected, atol=1e-4)
+        np.testing.assert_array_equal(render(engine, prompt=prompt).latents, expected)
 
 
 def test_steps_in_fp8_are_not_shared_with_exact_ones(engine):

@@ -93,7 +93,7 @@ def test_step_policy_is_followed_only_on_a_card_with_fp8(
     folder = shutil.copytree(fp8_checkpoints()[0], tmp_path / "model")
     edit_json(folder / "transformer/config.json", quantization_config=quantization_config(policy))
     engine, seen = engine_of(served(folder)), []
-    monkeypatch.setattr(engine.text, "encode", lambda _: seen.append(linear.selected()))
+    monkeypatch.setattr(engine.text, "encode", lambda *_: seen.append(linear.selected()))
 
     def kinds():
         strategies = begin(engine, num_inference_steps=8).strategies
