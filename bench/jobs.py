@@ -45,7 +45,7 @@ def _alone(client: Client, fields: dict[str, Any]) -> dict[str, Any]:
         "speedup": fields["speedup"],
         "prompt_to_frames_seconds": _busy(job),
         "post_to_mp4_seconds": seconds,
-        "output": job.output.model_dump(exclude={"url", "url_expires_at"}),
+        "output": job.output.model_dump(exclude={"url", "url_expires_at", "poster_url"}),
         **job.model_dump(mode="json", include={"timings", "provenance"}),
     }
 

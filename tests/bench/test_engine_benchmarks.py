@@ -139,6 +139,8 @@ def test_jobs_are_timed_through_a_server(live):
     for run in found["runs"]:
         assert 0 < run["prompt_to_frames_seconds"] < run["post_to_mp4_seconds"]
     assert found["backlog"]["busy_seconds"] > 0 and found["backlog"]["jobs"] == 3
+    assert found["backlog"]["mean_timings"]["denoise"] > 0
+    assert "signature" not in str(found), "a results file is passed around, so it holds no link"
 
 
 def test_weights_benchmark_weighs_each_kind_of_step_by_its_count():
