@@ -65,10 +65,11 @@ class Denoiser:
     def velocities(self, generations: Sequence[Generation]) -> list[dict[str, Tensor]]:
         """The guided velocity of each denoised stream. Use them before the next call.
 
-        Several generations share one pass, so they need the same linear strategy, and `can_share`.
+        Several generations share one pass, so each must allow that and have the same strategy.
         """
-        unread = [each.unread.pop() for each in generations for _ in range(len(each.unread))]
-        self._text.read(unread, together=len(generations) > 1)
+        self._text.read([p for each in generations for p in each.unread], len(generations) > 1)
+        for each in generations:
+            each.unread.clear()
         inputs = [tensor for each in generations for tensor in _inputs_of(each)]
         leader, kind = generations[0], tuple(each.kind_of_step for each in generations)
         if (company := [g for each in generations[1:] for g in each.groups]) != leader.company:

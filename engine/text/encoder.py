@@ -74,10 +74,10 @@ class TextEncoder:
         return text
 
     def read(self, unread: Sequence[Unread], together: bool) -> None:
-        """Prompts that are read `together` share a pass. It rounds otherwise, so none is cached."""
-        passes = defaultdict[tuple[linear.Strategy, object], list[Unread]](list)
+        """Prompts read `together` share a pass. That changes their bits, so they are not cached."""
+        passes = defaultdict[tuple[linear.Strategy, TokenIds], list[Unread]](list)
         for each in unread:
-            passes[each.strategy, together or each.ids].append(each)
+            passes[each.strategy, () if together else each.ids].append(each)
         for (strategy, _), own in passes.items():
             prompts = list(dict.fromkeys(each.ids for each in own))
             with linear.using(strategy):

@@ -39,6 +39,7 @@ class Replayed(nn.Module):
             return graph([frames])
         results = self._run([frames])
         if frames.shape[2] * frames.shape[3] <= GRAPH_PIXELS:
+            torch.cuda.empty_cache()  # PyTorch cannot do this to make room while it records.
             self._graphs = {frames.shape: self._recorder.record(self._run, [frames])}
         return results
 

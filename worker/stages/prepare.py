@@ -68,9 +68,8 @@ class Preparer:
                 unused.pop_all()
                 return ahead
         if recipe.inputs and self._max_batch > 1:
-            self.expect_claim_after(
-                claim
-            )  # Otherwise each job that joins it would be read in turn.
+            # Otherwise the inputs of the jobs that join this one would be read one after another.
+            self.expect_claim_after(claim)
         return self._new_reader(lease.job.id, recipe)
 
     def expect_claim_after(self, claim: Claim) -> None:
