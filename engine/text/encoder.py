@@ -11,7 +11,7 @@ from ...spec.recipe import Recipe
 from ..model import linear
 from ..model.transformer import TextTower
 from ..parallel.mesh import Mesh
-from ..parallel.tokens import own_keys_and_values
+from ..parallel.tokens import TokenSplit, own_keys_and_values
 from .cache import TextCache, TokenIds
 from .tokenizer import Tokenizer
 
@@ -63,7 +63,8 @@ class TextEncoder:
         """
         config, strategy = self._tower.config, linear.selected()
         shape = config.num_hidden_layers, len(prompts), max(map(len, prompts))
-        heads = 2 * max(1, self._tower.split.key_heads // self._mesh.ulysses.size), config.head_dim
+        key_heads = TokenSplit(config, self._mesh.tensor, self._mesh.ulysses).key_heads
+        heads = 2 * key_heads, config.head_dim
         text = torch.zeros(*shape, *heads, dtype=self._tower.embedding.dtype, device=self._device)
         for index, ids in enumerate(prompts):
             place = text[:, index, : len(ids)]
