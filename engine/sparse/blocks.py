@@ -62,14 +62,15 @@ def attend_kept(
     sample has rows of every block, and other ones at each `turn`.
     """
     (key_heads, blocks, _), (tokens, _, head_dim) = kept.shape, q.shape
-    heads = torch.arange(2 * key_heads, device=q.device)[:, None]
+    heads = torch.arange(key_heads, device=q.device)
     # Each of the three rearrangements is one pass, which gathers a token's part for one key head.
-    by_head = (tiles.blocks.flatten() * key_heads + heads[:key_heads]).flatten()
+    by_head = (tiles.blocks.flatten() * key_heads + heads[:, None]).flatten()
     entries = q.reshape(tokens * key_heads, -1).index_select(0, by_head)
     entries = entries.view(key_heads * blocks, BLOCK, -1, head_dim)
     keys = torch.cat([tiles.keys, torch.arange(tokens, len(kv), device=q.device)])
     keys = F.pad(keys, (0, padding := -len(keys) % PAGE))
-    paged = kv.reshape(-1, head_dim).index_select(0, (keys * 2 * key_heads + heads).flatten())
+    # Moving 16 bytes as one element makes this copy twice as fast.
+    paged = kv.view(torch.complex128).transpose(0, 1).index_select(1, keys).view(kv.dtype)
     k, v = paged.view(2, -1, PAGE, 1, head_dim)
 
     # Only a list's last page may be partial. That one holds the text's end, so it is always kept.
@@ -80,7 +81,7 @@ def attend_kept(
     lengths = kept.sum(-1, dtype=torch.int32).flatten() * PAGE - padding
     checked = checked_rows(blocks, turn)
     attended, sparse = attend_paged(entries, k, v, table, lengths, checked)
-    by_token = (tiles.rows[:, None] + heads[:key_heads].T * blocks * BLOCK).flatten()
+    by_token = (tiles.rows[:, None] + heads * blocks * BLOCK).flatten()
     rows = attended.view(len(by_head), -1)
     torch.index_select(rows, 0, by_token, out=out.view(len(by_token), -1))
 
