@@ -165,3 +165,11 @@ def test_a_job_that_was_not_read_ahead_has_its_company_read_beside_it(queue, ben
     bench.turn(2)
     assert bench.preparer._ending.empty()
     finish(bench, first, *company, last)
+
+
+def test_no_company_is_read_ahead_for_a_job_that_none_can_join(queue, bench):
+    job = rollout(queue).id
+    queue.sql("UPDATE jobs SET need_tokens = 2049 WHERE id = :id RETURNING id", id=job)
+    bench.turn()
+    assert bench.preparer._ending.empty()
+    finish(bench, job)
