@@ -21,7 +21,7 @@ from reelq.engine.sparse import blocks, paged
 from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
-from reelq.worker.guardrails.detector import Replayed
+from reelq.worker.guardrails.detector import FrameByFrame
 from reelq.worker.ranks.group import OutOfMemory, RankGroup
 from support.checkpoints import checkpoint
 from support.engines import (
@@ -235,13 +235,17 @@ def test_sparse_steps_bypass_the_graph_that_dense_ones_replay(monkeypatch, toler
 
 
 @torch.no_grad()
-def test_a_replayed_face_detector_gives_the_same_bits_as_sizes_change():
-    net, launched = torch.nn.Conv2d(3, 8, 3).cuda(), []
-    net.register_forward_pre_hook(lambda _, inputs: launched.append(inputs[0].shape[-1]))
-    replayed = Replayed(net, torch.device("cuda", 0))
-    for side in 32, 32, 32, 48, 48, 1024, 1024, 48:
-        frame = noise(1, 3, side, side, dtype=torch.float32)
-        assert torch.equal(torch.stack(replayed(frame)), net.forward(frame))
+def test_the_face_detector_gives_each_frame_its_own_bits_as_sizes_change():
+    conv, launched = torch.nn.Conv2d(3, 8, 3).cuda(), []
+
+    def net(frame):
+        launched.append(frame.shape[-1])
+        return [conv(frame)]
+
+    detector = FrameByFrame(net, torch.device("cuda", 0))
+    for count, side in (1, 32), (5, 32), (3, 48), (2, 1024), (2, 48):
+        frames = noise(count, 3, side, side, dtype=torch.float32)
+        assert torch.equal(*detector(frames), torch.cat([conv(each[None]) for each in frames]))
     # A small size is launched once and recorded once, and a large one is launched every time.
     assert launched == [32, 32, 48, 48, 1024, 1024]
 

@@ -49,7 +49,7 @@ class RetinaFace(torch.nn.Module):
     def forward(self, frames):
         if frames.shape[-1] == int(os.environ.get("BREAKING_WIDTH", BREAKING_WIDTH)):
             raise RuntimeError("the detector broke")
-        return torch.zeros(1, 1, 4), self.scores, None
+        return torch.zeros(1, 1, 4), self.scores, torch.zeros(1, 1, 10)
 
 
 def install(folder):

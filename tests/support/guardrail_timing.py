@@ -16,7 +16,7 @@ from retinaface.data import cfg_re50
 from retinaface.models.retinaface import RetinaFace
 
 from reelq.bench.timing import Clock
-from reelq.worker.guardrails import detector
+from reelq.engine.graphs import GraphRecorder
 
 SIZES, FRAMES = ((320, 192), (832, 480), (1280, 720)), 189
 folder, draw = Path(sys.argv[1]), random.Random(0)
@@ -42,13 +42,13 @@ torch.save(net.state_dict(), models / "face_blur_filter/Resnet50_Final.pth")
 if torch.cuda.is_available():
     gpu = torch.device("cuda", 0)
     torch.backends.cudnn.allow_tf32 = False  # A rank has the same setting.
-    detector.GRAPH_PIXELS = 1 << 30  # Replays follow each other with no gap.
-    replayed = detector.Replayed(net.to(gpu), gpu)
+    net.to(gpu)
     for width, height in SIZES:
         frame = 64 * torch.randn(1, 3, height, width, device=gpu)
-        launched = replayed(frame)
-        assert all(map(torch.equal, launched, replayed(frame)))
+        net(frame)
+        # Replays follow each other with no gap, so none of this time is the host's.
+        replay = GraphRecorder(gpu).record(lambda inputs: net(*inputs), [frame])
         clock = Clock(gpu)
         for _ in range(FRAMES):
-            replayed(frame)
+            replay([frame])
         print(f"{width}x{height}: {clock.lap():.2f} s for {FRAMES} frames")

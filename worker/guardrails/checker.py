@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...spec.errors import GuardrailBlocked, GuardrailError
 from . import blocklist
-from .detector import Replayed, remember_priors
+from .detector import FrameByFrame, remember_priors
 from .word_index import index_words
 
 
@@ -31,8 +31,9 @@ class Guardrails:
         remember_priors(sys.modules[CosmosSafetyChecker.__module__])
         if device.type == "cuda":
             self._stream = torch.cuda.Stream(device, priority=-1)
-            for blurring in self._checker.video_guardrail.postprocessors:
-                blurring.net = Replayed(blurring.net, device)
+        for blurring in self._checker.video_guardrail.postprocessors:
+            # The package waits for the device after each batch, so larger batches wait less.
+            blurring.net, blurring.batch_size = FrameByFrame(blurring.net, device), 64
         for model in self._checker.text_guardrail.models:
             # Qwen3Guard's `is_safe` answers "safe" if the method that does its work raises.
             model.is_safe = getattr(model, "extract_label_and_categories", model.is_safe)

@@ -26,21 +26,26 @@ def remember_priors(package: Any) -> None:
     package.PriorBox = remembered
 
 
-class Replayed(nn.Module):
-    """Runs the detector's network as a CUDA graph. The next call overwrites its results."""
+class FrameByFrame(nn.Module):
+    """Takes a batch, and runs the network on each frame alone, since batching changes rounding."""
 
     def __init__(self, net: nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.net, self._recorder = net, GraphRecorder(device)
+        self.net = net
+        self._recorder = GraphRecorder(device) if device.type == "cuda" else None
         self._graphs: dict[torch.Size, TensorFunction] = {}
 
     def forward(self, frames: Tensor) -> list[Tensor]:
-        if graph := self._graphs.get(frames.shape):
-            return graph([frames])
-        results = self._run([frames])
-        if frames.shape[2] * frames.shape[3] <= GRAPH_PIXELS:
+        results = map(self._detect, frames.split(1))
+        return [torch.cat(each) for each in zip(*results, strict=True)]
+
+    def _detect(self, frame: Tensor) -> list[Tensor]:
+        if graph := self._graphs.get(frame.shape):
+            return [each.clone() for each in graph([frame])]
+        results = self._run([frame])
+        if self._recorder and frame.shape[2] * frame.shape[3] <= GRAPH_PIXELS:
             torch.cuda.empty_cache()  # PyTorch cannot do this to make room while it records.
-            self._graphs = {frames.shape: self._recorder.record(self._run, [frames])}
+            self._graphs = {frame.shape: self._recorder.record(self._run, [frame])}
         return results
 
     def _run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
