@@ -32,7 +32,7 @@ class Vacancy(NamedTuple):
 def vacancy_beside(
     running: Sequence[JobRecord], paused: Sequence[JobRecord], capacity: Capacity | None
 ) -> Vacancy | None:
-    if not all(_may_share(job, SMALL_TOKENS) for job in running):
+    if not all(map(may_share, running)):
         return None
     room = SMALL_TOKENS
     if capacity:
@@ -47,9 +47,9 @@ def fills(db: Database, vacancy: Vacancy, job_id: str) -> bool:
     query = query.filter_by(id=job_id, pool=vacancy.pool, priority=vacancy.priority)
     with db.connect() as connection:
         job = connection.execute(query).first()
-    return job is not None and _may_share(job, vacancy.most_tokens)
+    return job is not None and may_share(job, vacancy.most_tokens)
 
 
-def _may_share(job: JobRecord | Row, most_tokens: int) -> bool:
+def may_share(job: JobRecord | Row, most_tokens: int = SMALL_TOKENS) -> bool:
     """A fault defers all jobs of a shared step. They then run alone, which finds its cause."""
     return job.need_tokens is not None and job.need_tokens <= most_tokens and not job.deferrals

@@ -17,7 +17,7 @@ from ...jobs.outages import Outage
 from ...jobs.queue import transitions
 from ...jobs.queue.recipes import recipe_for, recipe_of
 from ...jobs.queue.scheduling import Claim
-from ...jobs.queue.sharing import vacancy_beside
+from ...jobs.queue.sharing import may_share
 from ...jobs.queue.upcoming import upcoming_with_inputs
 from ...jobs.settings import Settings
 from ...jobs.storage.store import Store
@@ -68,7 +68,7 @@ class Preparer:
             if ahead and ahead.recipe == recipe and not ahead.has_failed:
                 unused.pop_all()
                 return ahead
-        if recipe.inputs and self._max_batch > 1 and vacancy_beside([lease.job], [], None):
+        if recipe.inputs and self._max_batch > 1 and may_share(lease.job):
             # Otherwise the inputs of the jobs that join this one would be read one after another.
             self.expect_claim_after(claim)
         return self._new_reader(lease.job.id, recipe)
