@@ -5,6 +5,7 @@ import base64
 import json
 from datetime import UTC, datetime
 
+import httpx
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
@@ -148,6 +149,26 @@ def test_a_receiver_that_never_answers_or_speaks_no_tls_is_a_failure(
     end_job(job_service, receiver.url.replace("http:", "https:"))
     send_due(job_service)
     assert newest(job_service).attempts[0].error
+
+
+@embedded_only
+@pytest.mark.parametrize("bytes_sent", [0, 20])
+def test_a_webhook_that_breaks_off_is_sent_again_whole(
+    job_service, receiver, monkeypatch, bytes_sent
+):
+    async def break_off(stream):
+        yield b"".join(stream)[:bytes_sent]
+        raise httpx.WriteError("The connection is gone")
+
+    job = end_job(job_service, receiver.url)
+    with monkeypatch.context() as broken:
+        broken.setattr(httpx.ByteStream, "__aiter__", break_off)
+        send_due(job_service)
+    assert newest(job_service).status == "pending"
+    hurry(job_service)
+    send_due(job_service)
+    assert newest(job_service).status == "delivered"
+    assert [sent.json["data"]["id"] for sent in receiver.received] == [job.id]
 
 
 @embedded_only

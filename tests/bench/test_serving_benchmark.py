@@ -21,6 +21,7 @@ from reelq.media.mp4 import Mp4Writer
 from reelq.spec.errors import ReelqError
 from reelq.spec.layout import parse_layouts
 from support.commands import runner
+from support.receiver import whole_body
 from support.servers import free_port
 
 SHAPE = dict(size="64x64", num_frames=9)
@@ -66,7 +67,9 @@ class Omni(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        server, body = self.server, whole_body(self)
+        if body is None:
+            return
         message = message_from_bytes(
             f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body
         )

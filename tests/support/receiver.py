@@ -27,6 +27,13 @@ def reply(status=200, body=b"", **headers):
     return "\r\n".join([*head, "", ""]).encode() + body
 
 
+def whole_body(handler):
+    """None if the sender broke off, since a real server hands no such request to its app."""
+    length = int(handler.headers.get("Content-Length", 0))
+    body = handler.rfile.read(length)
+    return body if len(body) == length else None
+
+
 class Receiver(ThreadingHTTPServer):
     """`answer(received)` returns the bytes to send; it may block until `closing` is set."""
 
@@ -57,7 +64,8 @@ class Receiver(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def respond(self):
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        if (body := whole_body(self)) is None:
+            return
         headers = {name.lower(): value for name, value in self.headers.items()}
         received = Received(self.command, self.path, headers, body)
         self.server.received.append(received)

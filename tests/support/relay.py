@@ -6,6 +6,8 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from .receiver import whole_body
+
 _FULL = b"<Error><Code>InsufficientStorage</Code><Message>No space left</Message></Error>"
 
 
@@ -36,10 +38,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         relay, fault = self.server, self.server.fault
-        length = int(self.headers.get("Content-Length", 0))
-        body = self.rfile.read(length)
+        body = whole_body(self)
         relay.uploads_met += bool(fault and self.command == "PUT")
-        if fault == "down" or len(body) < length:
+        if fault == "down" or body is None:
             self.close_connection = True
             return
         if fault == "full" and self.command == "PUT":

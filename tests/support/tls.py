@@ -13,6 +13,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import redis
 
+from .receiver import whole_body
 from .servers import Redis
 
 AWS_GUIDE = Path(__file__).parents[2] / "docs/guides/aws.md"
@@ -96,7 +97,8 @@ class _Request(BaseHTTPRequestHandler):
         if "X-Amz-Trailer" in self.headers:
             self.close_connection = True
             return self.refuse(400, "InvalidArgument")
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if (body := whole_body(self)) is None:
+            return
         resource, query = unquote(address.path).strip("/"), parse_qs(address.query, True)
         action = _action(self.command, "/" in resource, query)
         server.requests.append((self.command, query))
