@@ -19,7 +19,7 @@ from ..engine.engine import Engine
 from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from ..spec.request import COMBINED, Speedup, Speedups, approximations
+from ..spec.speedups import COMBINED, Speedup, Speedups, approximations
 from .timing import Clock, header
 
 Frames = NDArray[np.uint8]

@@ -20,8 +20,9 @@ from ..spec.controls import Hint
 from ..spec.errors import InvalidRequest
 from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
 from ..spec.models import Model, Models
-from ..spec.request import JobRequest, Priority, Prompt, Schedule, Speedup
+from ..spec.request import JobRequest, Priority, Prompt, Schedule
 from ..spec.sizes import AspectRatio
+from ..spec.speedups import Speedup
 from ..spec.tokens import Token
 from ..spec.upload import Upload
 from .batches import Batches

@@ -8,8 +8,8 @@ from .actions import ActionStats
 from .architecture import Architecture, StepPolicy
 from .errors import InvalidRequest
 from .jsontext import brief
-from .request import Speedup
 from .sizes import AspectRatio, frame_size
+from .speedups import Speedup
 
 
 class Defaults(BaseModel):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from .layout import Layout
 from .presets import DEFAULT_MODEL
-from .request import Speedup
+from .speedups import Speedup
 
 Device = Literal["cuda", "cpu"]
 Dtype = Literal["bfloat16", "float32"]

@@ -6,8 +6,9 @@ from pydantic import BaseModel, ConfigDict
 
 from .actions import ActionMode, ActionStats
 from .controls import Hint, Preset, input_name
-from .request import Schedule, Speedups, approximations
+from .request import Schedule
 from .sizes import Fit
+from .speedups import Speedups, approximations
 
 RECIPE_VERSION = 1
 """Raise this when a stored recipe would no longer load, or would make a different clip."""

@@ -5,8 +5,8 @@ import itertools
 import json
 import re
 import secrets
-from collections.abc import Collection, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, get_args
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -34,6 +34,7 @@ from .controls import HINTS, Control, Hint
 from .errors import InvalidRequest
 from .jsontext import brief, check_json
 from .sizes import ACTION_TIERS, AspectRatio, frame_size
+from .speedups import Speedups, parse_speedups
 from .upload import inputs_of
 
 MAX_BODY_BYTES = 1 << 20
@@ -61,10 +62,6 @@ TRANSFER_FIELDS = (
 
 Priority = Literal["interactive", "normal", "bulk"]
 Schedule = Literal["shifted", "checkpoint"]
-Speedup = Literal["none", "fp8", "cache", "sparse"]
-Speedups = Speedup | tuple[Speedup, ...]
-"""One approximation, or several that combine. One alone is never a tuple."""
-COMBINED: tuple[tuple[Speedup, ...], ...] = (("fp8", "sparse"), ("cache", "sparse"))
 Prompt = str | dict[str, Any]
 
 # Other servers' and NVIDIA's names for our fields. An error message suggests ours.
@@ -237,10 +234,7 @@ class JobRequest(BaseModel):
     guardrails: bool | None = None
     """Whether to screen the prompt and the frames. The default is the pool's policy."""
     speedup: Speedups = "none"
-    """An approximation: `fp8` linear layers, a `cache` that skips steps, or `sparse` attention.
-
-    `none` is exact. `sparse` combines with one of the others, in a list or as `sparse,fp8`.
-    """
+    """The approximations to use: one name or a list. `none` is exact."""
     attention_tolerance: Annotated[float, Field(gt=0, lt=1), _NUMBER] | None = None
     """The share of its attention that a layer may lose under `sparse`. The default is 0.05."""
     crf: Annotated[int, Field(ge=0, le=51), _NUMBER] = 18
@@ -289,17 +283,7 @@ class JobRequest(BaseModel):
     @field_validator("speedup", mode="before")
     @classmethod
     def _speedups_combine(cls, value: object) -> object:
-        # A flag, a form or a spreadsheet gives a list as text, with or without JSON's brackets.
-        names = re.findall(r'[^][",\s]+', value) if isinstance(value, str) else value
-        if isinstance(names, list | tuple) and all(each in get_args(Speedup) for each in names):
-            if len(names) == 1:
-                return names[0]
-            if tuple(sorted(names)) in COMBINED:
-                return names
-        raise ValueError(
-            "is not allowed; it should be 'sparse', 'none', 'fp8' or 'cache', or a list of "
-            "'sparse' with either 'fp8' or 'cache'"
-        )
+        return parse_speedups(value)
 
     @field_validator("input")
     @classmethod
@@ -431,11 +415,6 @@ def _parse(model: type[JobRequest], data: object) -> JobRequest:
     except ValidationError as error:
         problems = error.errors(include_url=False)[:8]
         raise InvalidRequest(". ".join(_explain(problem) for problem in problems)) from None
-
-
-def approximations(speedup: str | Sequence[str]) -> set[str]:
-    """The names in a `speedup`, which is one of them or a list."""
-    return ({speedup} if isinstance(speedup, str) else set(speedup)) - {"none"}
 
 
 def nearest_field(name: str, among: Collection[str] = JobRequest.model_fields) -> str | None:

@@ -20,8 +20,9 @@ from .prompts import (
     unknown_words,
 )
 from .recipe import AdapterRecipe, Recipe
-from .request import JobRequest, Speedups, approximations
+from .request import JobRequest
 from .sparse import DEFAULT_TOLERANCE
+from .speedups import approximations, chosen_speedups, has_tolerance
 from .trained_for import check_range, check_task
 from .upload import Sources
 
@@ -51,7 +52,14 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         clip, warnings = transfer.resolve_transfer(request, card, values, sources)
     else:
         clip, warnings = _resolve_clip(request, card, values)
-    speedup, tolerance = _speedup(request, card), request.attention_tolerance or DEFAULT_TOLERANCE
+    asked_speedup = request.speedup if "speedup" in request.model_fields_set else None
+    speedup = chosen_speedups(asked_speedup, card.speedup)
+    if "cache" in approximations(request.speedup) and card.architecture.fp8:
+        raise InvalidRequest(
+            f"speedup: {card.name} is quantized to FP8, whose rounding errors a cache amplifies "
+            "into flicker; leave it out"
+        )
+    tolerance = request.attention_tolerance or DEFAULT_TOLERANCE
     recipe = Recipe(
         **clip,
         max_sequence_length=request.max_sequence_length,
@@ -66,7 +74,7 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         condition_video_keep=request.condition_video_keep,
         guardrails=_guardrails(request, card),
         speedup=speedup,
-        attention_tolerance=tolerance if "sparse" in approximations(speedup) else None,
+        attention_tolerance=tolerance if has_tolerance(speedup) else None,
         lora=_adapter(request, card),
         crf=request.crf,
         lossless=request.lossless,
@@ -198,17 +206,6 @@ def _sound_samples(request: JobRequest, card: ModelCard, canvas: Canvas) -> int:
             f"{MAX_SOUND_SECONDS} s of sound; set sound_duration, or raise fps"
         )
     return round(seconds * sound.sampling_rate)
-
-
-def _speedup(request: JobRequest, card: ModelCard) -> Speedups:
-    if "cache" in approximations(request.speedup) and card.architecture.fp8:
-        raise InvalidRequest(
-            f"speedup: {card.name} is quantized to FP8, whose rounding errors a cache amplifies "
-            "into flicker; leave it out"
-        )
-    if isinstance(request.speedup, tuple):
-        return tuple(sorted(request.speedup))
-    return request.speedup if "speedup" in request.model_fields_set else card.speedup
 
 
 def _adapter(request: JobRequest, card: ModelCard) -> AdapterRecipe | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ...spec.request import Speedup
+from ...spec.speedups import Speedup
 from ..output import note
 
 Quantization = Literal["none", "fp8"]

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from ...spec.errors import InvalidRequest
 from ...spec.job import POSTER, UNFINISHED, VIDEO, Job, Status
 from ...spec.jsontext import brief
-from ...spec.request import approximations
+from ...spec.speedups import approximations
 from ..db.database import Database, Moment, now
 from ..db.pages import JOB_BYTES, fitting
 from ..db.tables import JobRecord, batches, jobs, shares
