@@ -1,4 +1,4 @@
-"""Runs the generation tower for each branch of some generations, and guides the velocities."""
+"""Runs the generation tower for each branch of some generations."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .generation import BranchGroup, Generation
 from .graphs import GraphRecorder
-from .guidance import Branch, guide
+from .guard import Batch
+from .guidance import Branch, Predictions
 from .model import linear, rotary
 from .model.packing import run_packed
 from .model.transformer import Conditioning, GenerationTower
@@ -45,25 +46,30 @@ class Denoiser:
         self._tower, self._text, self._cfg, self._recorder = tower, text, cfg, recorder
 
     def prepare(
-        self, streams: Mapping[str, Stream], branches: list[Branch], unread: list[Unread] | None
+        self,
+        streams: Mapping[str, Stream],
+        branches: list[Branch],
+        unread: list[Unread] | None,
+        first_alone: bool,
     ) -> list[BranchGroup]:
         """Group the branches by the streams that they see, and encode their prompts.
 
         Short prompts are left for the first step, if there is a list for the `unread` ones.
+        With `first_alone`, the first branch gets its own group, so it can run without the others.
         """
         seeing = defaultdict(list)
         for branch in branches:
-            seeing[branch.streams].append(branch)
+            seeing[branch.streams, first_alone and branch is branches[0]].append(branch)
         groups = []
-        for names, group in seeing.items():
+        for (names, _), group in seeing.items():
             own = [group[index] for index in self._own_share(len(group))]
             prompts = [branch.prompt for branch in own]
             conditioning = self._condition([streams[n] for n in names], prompts, unread)
             groups.append(BranchGroup(group, conditioning))
         return groups
 
-    def velocities(self, generations: Sequence[Generation]) -> list[dict[str, Tensor]]:
-        """The guided velocity of each denoised stream. Use them before the next call.
+    def predict(self, generations: Sequence[Generation]) -> list[Predictions]:
+        """The velocities of each generation's running branches. Use them before the next call.
 
         Several generations share one pass, so each must allow that and have the same strategy.
         """
@@ -75,15 +81,21 @@ class Denoiser:
         if (company := [g for each in generations[1:] for g in each.groups]) != leader.company:
             leader.graphs, leader.company = {}, company
         run = partial(self._predict, generations)
-        # Sparse attention reads its checks on the host, which a graph cannot do.
-        dense = all(each.sparse is None or each.sparse.is_dense for each in generations)
-        graph = leader.graphs.get(kind) if dense else None
+        # Approximate attention reads its checks on the host, which a graph cannot do.
+        exact = all(map(_attends_exactly, generations))
+        graph = leader.graphs.get(kind) if exact else None
         velocities = iter((graph or run)(inputs))
-        if self._recorder and dense and not graph and _suit_a_graph(generations):
+        if self._recorder and exact and not graph and _suit_a_graph(generations):
             # Recording comes after a real run, which has initialised the libraries and keeps the
             # GPU busy in the meantime.
             leader.graphs[kind] = self._recorder.record(run, inputs)
-        return [{name: next(velocities) for name in each.denoised} for each in generations]
+        return [
+            {
+                branch: {name: next(velocities) for name in generation.denoised}
+                for branch in generation.running_branches
+            }
+            for generation in generations
+        ]
 
     def _own_share(self, branches: int) -> list[int]:
         """The indexes of the branches that this rank runs under CFG parallelism.
@@ -116,20 +128,18 @@ class Denoiser:
         given, parts = iter(inputs), []
         for each in generations:
             timestep, latents = next(given), {name: next(given) for name in each.streams}
-            groups = (group for group in each.groups if group.active(each.step))
-            parts += [self._part(each, group, timestep, latents) for group in groups]
+            parts += [self._part(each, group, timestep, latents) for group in each.running_groups]
         # A generation that is alone may be large, so its groups take turns to save memory.
         passes = [parts] if len(generations) > 1 else [[part] for part in parts]
-        predicted: dict[Branch, dict[str, Tensor]] = {}
+        predicted: Predictions = {}
         with linear.using(generations[0].linear_strategy):
             for together in passes:
                 predicted |= self._run_pass(together)
         return [
-            guide(
-                {b: predicted[b][name].float() for b in each.active_branches(each.step)}, each.step
-            )
-            for each in generations
-            for name in each.denoised
+            predicted[branch][name].float()
+            for generation in generations
+            for branch in generation.running_branches
+            for name in generation.denoised
         ]
 
     def _part(
@@ -144,13 +154,18 @@ class Denoiser:
         if self._cfg.size == 1:  # Under CFG parallelism, no rank may leave its share out.
             needed = slice(active[0], active[-1] + 1)
             branches, own, conditioning = branches[needed], own[needed], conditioning.select(needed)
+        batch = Batch(generation.groups.index(group), own, active)
         if generation.sparse:
-            attention = generation.sparse.for_batch(generation.groups.index(group), own, active)
-            conditioning = replace(conditioning, attention=attention)
+            conditioning = replace(conditioning, attention=generation.sparse.for_batch(batch))
+        if generation.fp8_attention and generation.attends_in_fp8:
+            guarded = generation.fp8_attention.guarded(
+                conditioning.attention, batch, generation.step
+            )
+            conditioning = replace(conditioning, attention=guarded, fp8_heads=True)
         seen = [latents[name] for name in branches[0].streams]
         return _Part(generation, group, branches, conditioning, timestep, seen)
 
-    def _run_pass(self, parts: Sequence[_Part]) -> dict[Branch, dict[str, Tensor]]:
+    def _run_pass(self, parts: Sequence[_Part]) -> Predictions:
         """Each stream's velocity, for at least those branches that have a weight at this step."""
         tower, conditionings = self._tower, [part.conditioning for part in parts]
         rows = [tower.embed(part.latents, part.timestep, part.conditioning) for part in parts]
@@ -176,6 +191,11 @@ def _inputs_of(generation: Generation) -> list[Tensor]:
     return [torch.full((1,), timestep, device=latents[0].device), *latents]
 
 
+def _attends_exactly(generation: Generation) -> bool:
+    dense = generation.sparse is None or generation.sparse.is_dense
+    return dense and not generation.attends_in_fp8
+
+
 def _suit_a_graph(generations: Sequence[Generation]) -> bool:
     """A graph cannot hold the step cache, which does different work at every step."""
     if len(generations) > 1 and min(each.steps_left for each in generations) <= _LEAST_REPLAYS:
@@ -183,7 +203,7 @@ def _suit_a_graph(generations: Sequence[Generation]) -> bool:
     tokens = sum(
         len(each.streams[name].positions)
         for each in generations
-        for branch in each.active_branches(each.step)
+        for branch in each.running_branches
         for name in branch.streams
     )
     return generations[0].cache is None and tokens <= GRAPH_TOKENS

@@ -12,23 +12,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..spec.architecture import StepPolicy
+from ..spec.forcing import Forced
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from . import modes
+from . import approximations, fp8_attention, modes
 from .checkpoint.adapters import load_adapters
 from .checkpoint.loading import load_model
 from .denoiser import Denoiser
 from .generation import Generation
 from .graphs import GraphRecorder
+from .guidance import Predictions
 from .model import linear
 from .parallel.mesh import Mesh
 from .sampling.schedule import make_schedule
-from .sampling.step_cache import StepCache
-from .sparse.attention import Group, SparseAttention
-from .sparse.tiles import Tiles
 from .state import State
-from .streams import Stream
 from .text.cache import TextCache
 from .text.encoder import TextEncoder, Unread
 from .text.tokenizer import open_tokenizer
@@ -43,8 +41,9 @@ class Engine:
         self.architecture = plan.card.architecture
         self.device, self.dtype = device, getattr(torch, plan.dtype)
         self.mesh = mesh or Mesh()
-        self.forced_share: float | None = None
-        """For benchmarks: the share of its blocks that sparse attention keeps, at any error."""
+        self.forced = Forced()
+        self.least_fp8_tokens = fp8_attention.LEAST_TOKENS
+        """A smaller clip attends in BF16, whatever it asks for."""
         tokenizer = open_tokenizer(folder, self.architecture.transformer.vocab_size)
         self.model = load_model(plan, folder, self.mesh, device)
         self._adapters = load_adapters(plan, self.model, self.mesh.tensor)
@@ -79,20 +78,23 @@ class Engine:
         context = modes.Context(self.model, chunk, schedule, prompts, generator)
         streams, branches = modes.build(recipe, inputs, context)
         for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
+        can_round = fp8_attention.is_available(self.device, self.dtype)
+        least_tokens = self.least_fp8_tokens if can_round else None
+        unused = approximations.find_unused(recipe, streams, branches, self.mesh, least_tokens)
+        warnings += [f"speedup {name} has no effect: {reason}" for name, reason in unused.items()]
         unread: list[Unread] = []
         with linear.using(for_text):
-            groups = self._denoiser.prepare(streams, branches, unread if self._reads_late else None)
-        cache = StepCache(schedule.sigmas, self.mesh.world) if "cache" in recipe.speedups else None
-        sparse = None
-        if tolerance := recipe.attention_tolerance:
-            tiled = [self._tile([streams[n] for n in each.branches[0].streams]) for each in groups]
-            config, steps = self.architecture.transformer, len(schedule.timesteps)
-            sparse = SparseAttention(config, tiled, steps, tolerance, self.mesh, self.forced_share)
-            if not sparse.choices:
-                warnings.append("speedup sparse has no effect: too few video tokens are generated")
-        return Generation(
-            recipe, schedule, streams, branches, groups, warnings, cache, sparse, strategies, unread
+            groups = self._denoiser.prepare(
+                streams,
+                branches,
+                unread if self._reads_late else None,
+                first_alone="guidance_cache" in recipe.speedups.difference(unused),
+            )
+        generation = Generation(
+            recipe, schedule, streams, branches, groups, warnings, strategies, unread, unused=unused
         )
+        approximations.add_to(generation, self.architecture.transformer, self.mesh, self.forced)
+        return generation
 
     @torch.no_grad()
     def step(self, *generations: Generation) -> None:
@@ -102,11 +104,11 @@ class Engine:
         """
         passes: dict[object, list[Generation]] = {}
         for each in generations:
-            _decide_approximations(each)
+            each.decide()
             passes.setdefault(each.linear_strategy if each.can_share else id(each), []).append(each)
         for together in passes.values():
-            for each, velocities in zip(together, self._predict(*together), strict=True):
-                each.advance(velocities)
+            for each, predicted in zip(together, self._predict(*together), strict=True):
+                each.advance(predicted)
                 each.shared_steps += len(together) > 1
 
     @torch.no_grad()
@@ -133,24 +135,10 @@ class Engine:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _predict(self, *generations: Generation) -> list[dict[str, Tensor]]:
-        for each in generations:
-            step, cache = each.step, each.cache
-            if each.sparse and not (cache and cache.skips):
-                branches = [len(group.active(step)) for group in each.groups]
-                each.sparse.begin_step(step, branches, cache.rerun_steps if cache else [])
-        return self._denoiser.velocities(generations)
-
-    def _tile(self, streams: list[Stream]) -> Group:
-        """With several controls, each attends with the video alone, which is the last stream."""
-        controls = [each for each in streams if each.control_weight is not None]
-        calls = [[each, streams[-1]] for each in controls] or [streams]
-        tiles = []
-        for call in calls:
-            optional = [each.noisy_tokens.cpu() & (each.modality == "video") for each in call]
-            positions = [each.positions for each in call]
-            tiles.append(Tiles.of(positions, torch.cat(optional), self.device))
-        return Group(sum(len(each.positions) for each in calls[0]), tiles)
+    def _predict(self, *generations: Generation) -> list[Predictions]:
+        for generation in generations:
+            generation.count_attention(self.architecture.transformer.num_hidden_layers)
+        return self._denoiser.predict(generations)
 
     def _strategies(
         self, recipe: Recipe, steps: int
@@ -170,18 +158,6 @@ class Engine:
             text(*adapting) if adapter and adapter.changes_text else text(),
             [fp8 if policy and policy.is_fp8(step, steps) else plain for step in range(steps)],
         )
-
-
-def _decide_approximations(generation: Generation) -> None:
-    """What the cache and sparse attention have learnt is void once the branches change."""
-    step, cache = generation.step, generation.cache
-    if step and generation.active_branches(step) != generation.active_branches(step - 1):
-        if cache:
-            cache.forget()
-        if generation.sparse:
-            generation.sparse.forget(step)
-    if cache:
-        cache.decide(step, generation.latents)
 
 
 @torch.no_grad()

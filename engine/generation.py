@@ -1,26 +1,28 @@
 """A generation in progress. It holds all of its own state, so it can wait while others run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from ..spec.recipe import Recipe
+from ..spec.tally import Tally
+from .fp8_attention import Fp8Attention
 from .graphs import TensorFunction
-from .guidance import Branch
+from .guidance import Branch, Predictions, guide
+from .guidance_cache import GuidanceCache
 from .model import linear
 from .model.transformer import Conditioning
 from .sampling.sampler import Sampler
 from .sampling.schedule import Schedule
 from .sampling.step_cache import Latents, StepCache
 from .sparse.attention import SparseAttention
-from .state import State
+from .state import State, tally_from_tensor, tally_to_tensor
 from .streams import Stream
 from .text.encoder import Unread
 
-StepKind = tuple[tuple[float, ...], linear.Strategy]
-"""The branches' weights and the linear strategy. Steps that share them run the same kernels."""
+StepKind = tuple[tuple[bool, ...], linear.Strategy]
+"""Which branches run, and the linear strategy. Steps that share them run the same kernels."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,13 @@ class BranchGroup:
         """The indexes of the branches that have a weight at this step."""
         return [index for index, branch in enumerate(self.branches) if branch.weights[step]]
 
+    def scores(self, step: int) -> int:
+        """How many scores exact attention has in one layer at this step, without the text's."""
+        tokens, controls = self.conditioning.shape[1], len(self.conditioning.control_weights)
+        # Each control attends with the video alone, and has as many tokens.
+        per_branch = controls * (2 * tokens // (controls + 1)) ** 2 if controls else tokens**2
+        return len(self.active(step)) * per_branch
+
 
 @dataclass
 class Generation:
@@ -44,12 +53,16 @@ class Generation:
     branches: list[Branch]
     groups: list[BranchGroup]
     warnings: list[str]
-    cache: StepCache | None
-    sparse: SparseAttention | None
     strategies: list[linear.Strategy]
     """How the linear layers compute at each step."""
     unread: list[Unread]
     """Its prompts that go through the text tower at the first step, with its company's."""
+    cache: StepCache | None = None
+    guidance_cache: GuidanceCache | None = None
+    sparse: SparseAttention | None = None
+    fp8_attention: Fp8Attention | None = None
+    unused: dict[str, str] = field(default_factory=dict)
+    """Why an approximation that the recipe asks for stays off, by its name."""
     step: int = 0
     """How many steps have been taken."""
     computed_steps: int = 0
@@ -73,7 +86,49 @@ class Generation:
     def can_share(self) -> bool:
         """Whether it runs every block, with plain attention, so that it can share a pass."""
         controls = max(len(group.conditioning.control_weights) for group in self.groups)
-        return not (self.cache or (self.sparse and self.sparse.choices) or controls > 1)
+        sparse = self.sparse and self.sparse.choices
+        return not (self.cache or sparse or self.attends_in_fp8 or controls > 1)
+
+    @property
+    def skips(self) -> bool:
+        """Whether the step cache skips the blocks at this step."""
+        return self.cache is not None and self.cache.skips
+
+    @property
+    def attends_in_fp8(self) -> bool:
+        return self.fp8_attention is not None and self.step in self.fp8_attention.steps
+
+    @property
+    def reuses_guidance(self) -> bool:
+        """Whether the other branches are estimated from the first at this step."""
+        if self.guidance_cache is None:
+            return False
+        if self.skips:
+            return self.guidance_cache.can_estimate
+        return self.step in self.guidance_cache.reused
+
+    @property
+    def running_groups(self) -> list[BranchGroup]:
+        """The groups that go through the transformer at this step."""
+        if self.reuses_guidance:
+            return self.groups[:1]
+        return [group for group in self.groups if group.active(self.step)]
+
+    @property
+    def running_branches(self) -> list[Branch]:
+        return self.branches[:1] if self.reuses_guidance else self.active_branches(self.step)
+
+    @property
+    def tallies(self) -> dict[str, Tally]:
+        """What each approximation that checks itself has done so far, by its name."""
+        tallies = {}
+        if self.sparse:
+            tallies["sparse"] = self.sparse.guard.tally
+        if self.fp8_attention:
+            tallies["fp8_attention"] = self.fp8_attention.guard.tally
+        if self.guidance_cache and "guidance_cache" in self.recipe.speedups:
+            tallies["guidance_cache"] = self.guidance_cache.tally
+        return tallies
 
     @property
     def denoised(self) -> dict[str, Stream]:
@@ -90,16 +145,51 @@ class Generation:
 
     @property
     def kind_of_step(self) -> StepKind:
-        return tuple(branch.weights[self.step] for branch in self.branches), self.linear_strategy
+        running = self.running_branches
+        return tuple(branch in running for branch in self.branches), self.linear_strategy
 
     def active_branches(self, step: int) -> list[Branch]:
         return [branch for branch in self.branches if branch.weights[step]]
 
-    def advance(self, velocities: Mapping[str, Tensor]) -> None:
-        for name, velocity in velocities.items():
+    def decide(self) -> None:
+        """Decide what the caches leave out of this step."""
+        step = self.step
+        # What the approximations have learnt is void once the branches change.
+        if step and self.active_branches(step) != self.active_branches(step - 1):
+            if self.cache:
+                self.cache.forget()
+            if self.guidance_cache:
+                self.guidance_cache.forget()
+            if self.sparse:
+                self.sparse.forget(step)
+        if self.cache:
+            self.cache.decide(step, self.latents)
+        if self.guidance_cache and not self.skips:
+            self.guidance_cache.decide(step)
+
+    def count_attention(self, layers: int) -> None:
+        """Tell the approximations of attention that this step is about to run."""
+        if self.skips or not (self.sparse or self.fp8_attention):
+            return
+        scores = layers * sum(group.scores(self.step) for group in self.running_groups)
+        if self.sparse:
+            self.sparse.begin_step(self.step, scores, self.cache.rerun_steps if self.cache else [])
+        if self.fp8_attention:
+            self.fp8_attention.guard.count(scores)
+
+    def advance(self, predicted: Predictions) -> None:
+        """Take the step, with the predictions of the branches that ran."""
+        if self.guidance_cache and self.reuses_guidance:
+            predicted = self.guidance_cache.estimate(predicted)
+        elif self.guidance_cache and not self.skips:
+            self.guidance_cache.refresh(self.step, predicted, self.denoised)
+        for name, velocity in guide(predicted, self.step).items():
             self.streams[name].advance(self.step, velocity)
         self.step += 1
-        self.computed_steps += self.cache is None or not self.cache.skips
+        if not self.skips:
+            self.computed_steps += 1
+        if self.guidance_cache and self.done:
+            self.guidance_cache.forget()  # This keeps a finished chunk's state small.
 
     def state(self) -> State:
         """All that the steps so far have changed. The rest follows from the recipe and inputs."""
@@ -107,6 +197,10 @@ class Generation:
         if not self.done:
             state["samplers"] = {name: each.state() for name, each in self._samplers.items()}
             state["cache"] = self.cache.state() if self.cache else {}
+        if self.guidance_cache:
+            state["guidance_cache"] = self.guidance_cache.state()
+        if self.fp8_attention:
+            state["fp8_tally"] = tally_to_tensor(self.fp8_attention.guard.tally)
         if self.sparse:
             # Loading runs the cache's last steps again, which must find what they found before.
             reruns = self.cache.rerun_steps if self.cache and not self.done else []
@@ -122,8 +216,13 @@ class Generation:
 
         if self.sparse:
             self.sparse.load(state["sparse"])
+        if self.guidance_cache and "guidance_cache" in state:
+            self.guidance_cache.load(state["guidance_cache"])
         if self.cache:
             self.cache.load(state.get("cache", {}), rerun)
+        if self.fp8_attention:
+            # This comes after the reruns, which would otherwise be counted twice.
+            self.fp8_attention.guard.tally = tally_from_tensor(state["fp8_tally"])
         for name, history in state.get("samplers", {}).items():
             self._samplers[name].load(history)
         self._move_to(int(state["step"]), state["latents"])

@@ -1,6 +1,5 @@
 """Guidance: the transformer predicts once for each branch, and the predictions are combined."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +9,8 @@ from .text.cache import TokenIds
 
 @dataclass(frozen=True, eq=False)
 class Branch:
+    """One prediction of the transformer. A generation's first sees the prompt and every stream."""
+
     prompt: TokenIds
     streams: tuple[str, ...]
     """The names of the streams that it sees, in token order. It must see all that are denoised."""
@@ -20,14 +21,19 @@ class Branch:
     """
 
 
-def guide(velocities: Mapping[Branch, Tensor], step: int) -> Tensor:
-    """The weighted sum of the branches' velocities.
+Predictions = dict[Branch, dict[str, Tensor]]
+"""Each branch's velocity for each denoised stream, in float32 and in the branches' own order."""
+
+
+def guide(predicted: Predictions, step: int) -> dict[str, Tensor]:
+    """The weighted sum of the branches' velocities, for each stream.
 
     The sum is taken relative to the last branch. For two branches that is the usual
     `negative + scale * (positive - negative)`, which rounds as it does in diffusers.
     """
-    *others, (_, base) = velocities.items()
-    guided = base
-    for branch, velocity in others:
-        guided = guided + branch.weights[step] * (velocity - base)
+    *others, (_, base) = predicted.items()
+    guided = dict(base)
+    for branch, velocities in others:
+        for name, velocity in velocities.items():
+            guided[name] = guided[name] + branch.weights[step] * (velocity - base[name])
     return guided

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..spec.tally import Tally
+
 State = dict[str, Any]
 """Each value is a tensor or another state. An empty state does not survive in a file.
 
@@ -39,6 +41,15 @@ def read(path: Path, device: torch.device) -> State:
                 node = node.setdefault(parent, {})
             node[leaf] = torch.tensor(array, device=device)
     return state
+
+
+def tally_to_tensor(tally: Tally) -> Tensor:
+    return torch.tensor(tally, dtype=torch.float64)
+
+
+def tally_from_tensor(saved: Tensor) -> Tally:
+    work, approximated, error, fallbacks = saved.tolist()
+    return Tally(work, approximated, error, int(fallbacks))
 
 
 def _flatten(state: State, prefix: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -13,7 +13,7 @@ from .errors import InvalidRequest
 from .memory import gib
 from .recipe import Recipe
 from .sizes import GRID
-from .sparse import BLOCK, PAGE
+from .sparse import BLOCK, FP8_PAGE, PAGE
 
 # These are shares of a replica's free memory. On an H100, the measured peaks of large requests
 # were 0.9 to 1.1 times the estimate.
@@ -69,7 +69,9 @@ def choice_bytes(model: Architecture, recipe: Recipe, video_tokens: int) -> floa
     # A saved state goes back two computed steps under the cache, so earlier choices are kept too.
     copies = 2 if "cache" in recipe.speedups else 1
     heads = model.transformer.num_hidden_layers * model.transformer.num_key_value_heads
-    return copies * calls * heads * video_tokens**2 / (BLOCK * PAGE)
+    # FP8 attention has pages of its own size, and so its own choices.
+    sizes = (PAGE, FP8_PAGE) if "fp8_attention" in recipe.speedups else (PAGE,)
+    return copies * calls * heads * sum(video_tokens**2 / (BLOCK * page) for page in sizes)
 
 
 def size_limit(own: Capacity | None, largest: Capacity | None) -> Size | None:

@@ -1,13 +1,14 @@
-"""The approximations that a request may ask for, and which of them combine."""
+"""The approximations that a request may ask for. Any of them combine."""
 
 import re
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-Speedup = Literal["none", "fp8", "cache", "sparse"]
+Speedup = Literal["none", "fast", "cache", "fp8", "fp8_attention", "guidance_cache", "sparse"]
 Speedups = Speedup | tuple[Speedup, ...]
-"""One approximation, or several that combine. One alone is never a tuple."""
-COMBINED: tuple[tuple[Speedup, ...], ...] = (("fp8", "sparse"), ("cache", "sparse"))
+"""One name, or several. One alone is never a tuple."""
+FAST = ("cache", "fp8", "fp8_attention")
+"""What `fast` stands for. NVIDIA's NIM runs these three kinds of approximation by default."""
 
 
 def parse_speedups(value: object) -> object:
@@ -17,23 +18,32 @@ def parse_speedups(value: object) -> object:
     if isinstance(names, list | tuple) and all(name in get_args(Speedup) for name in names):
         if len(names) == 1:
             return names[0]
-        if tuple(sorted(names)) in COMBINED:
+        if names and "none" not in names and len(set(names)) == len(names):
             return names
     raise ValueError(
-        "is not allowed; it should be 'sparse', 'none', 'fp8' or 'cache', or a list of "
-        "'sparse' with either 'fp8' or 'cache'"
+        "is not allowed; it should be 'none', or one or more of 'fast', 'cache', 'fp8', "
+        "'fp8_attention', 'guidance_cache' and 'sparse', each named once"
     )
 
 
 def approximations(speedup: str | Sequence[str]) -> set[str]:
-    """The names in a `speedup`, which is one of them or a list."""
-    return ({speedup} if isinstance(speedup, str) else set(speedup)) - {"none"}
+    """The approximations that a `speedup` asks for, with `fast` spelt out."""
+    names = {speedup} if isinstance(speedup, str) else set(speedup)
+    if "fast" in names:
+        names.update(FAST)
+    return names - {"none", "fast"}
 
 
 def chosen_speedups(asked: Speedups | None, pool_default: Speedups) -> Speedups:
-    """What a job runs with: the request's `speedup` if it has one, or else the pool's."""
-    chosen = pool_default if asked is None else asked
-    return tuple(sorted(chosen)) if isinstance(chosen, tuple) else chosen
+    """What a job runs with: the request's `speedup` if it has one, or else the pool's.
+
+    A recipe never holds `fast`, so it makes the same clip if that name comes to mean more.
+    """
+    chosen = approximations(pool_default if asked is None else asked)
+    names: list[Speedup] = sorted(name for name in get_args(Speedup) if name in chosen)
+    if len(names) > 1:
+        return tuple(names)
+    return names[0] if names else "none"
 
 
 def has_tolerance(speedup: Speedups) -> bool:

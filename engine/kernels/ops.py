@@ -18,6 +18,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 FP8_CAPABILITY = (8, 9)
+FP8_MAX = 448
+# FP8 is as precise for small values as for large ones, so a scale that comes from a sample can
+# leave room for values this many times as large.
+_HEADROOM = 16
 
 
 class Fp8Rows(NamedTuple):
@@ -25,6 +29,27 @@ class Fp8Rows(NamedTuple):
 
     values: Tensor
     scales: Tensor
+
+
+class Calibration(NamedTuple):
+    """How attention's inputs are brought into FP8's range."""
+
+    centres: Tensor
+    """`[batch, key heads then value heads, head_dim]`: what is subtracted before rounding."""
+    scales: Tensor
+    """`[batch, 3, key heads]` in float32: the scales that restore queries, keys and values."""
+
+
+class Fp8Heads(NamedTuple):
+    """Attention's inputs in FP8 E4M3, shaped as `norm_rotate` gives them, but without the text."""
+
+    q: Tensor
+    kv: Tensor
+    centres: Tensor
+    scales: Tensor
+
+    def sample(self, index: int) -> "Fp8Heads":
+        return Fp8Heads(*(part[index] for part in self))
 
 
 def _fused_in(
@@ -105,8 +130,8 @@ def norm_rotate(
 
 @_fused_in("transformer", FP8_CAPABILITY)
 def quantize(x: Tensor) -> Fp8Rows:
-    """Round to FP8, with one scale for each row. The largest E4M3 value is 448."""
-    scales = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / 448
+    """Round to FP8, with one scale for each row."""
+    scales = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
     return Fp8Rows((x / scales).to(torch.float8_e4m3fn), scales)
 
 
@@ -121,6 +146,60 @@ def add_norm_fp8(
 @_fused_in("transformer", FP8_CAPABILITY)
 def activate_fp8(x: Tensor, gated: bool) -> Fp8Rows:
     return quantize(activate(x, gated))
+
+
+def calibrate(q: Tensor, kv: Tensor) -> Calibration:
+    """Find centres and scales from a sample of tokens, as `norm_rotate` gives them.
+
+    Trained keys and values have large offsets, which would use up FP8's three bits. Softmax
+    ignores an offset of all keys, and one of all values can be added back, so any centre is exact.
+    """
+    key_heads = kv.shape[2] // 2
+    parts = q.unflatten(2, (key_heads, -1)).flatten(3), kv
+    largest = torch.cat([part.abs().amax((1, 3)) for part in parts], dim=1).float()
+    scales = largest.clamp(min=1e-12) * (_HEADROOM / FP8_MAX)
+    return Calibration(kv.mean(1), scales.view(-1, 3, key_heads))
+
+
+def round_heads(q: Tensor, kv: Tensor, calibration: Calibration) -> Fp8Heads:
+    """Centre the keys and values of the tokens of `q`, and round all three to FP8."""
+    centres, scales = calibration
+
+    def rounded(x: Tensor, units: Tensor) -> Tensor:
+        return (x / units[:, None, :, None]).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+
+    q_units = scales[:, 0].repeat_interleave(q.shape[2] // scales.shape[2], dim=1)
+    centred = kv[:, : q.shape[1]].float() - centres[:, None]
+    return Fp8Heads(rounded(q, q_units), rounded(centred, scales[:, 1:].flatten(1)), *calibration)
+
+
+@_fused_in("transformer", FP8_CAPABILITY)
+def norm_rotate_fp8(
+    qkv: Tensor,
+    key_heads: int,
+    gains: tuple[Tensor | None, Tensor | None],
+    eps: float,
+    rotation: Tensor,
+    text: Tensor,
+    calibration: Calibration,
+) -> tuple[Tensor, Tensor, Fp8Heads]:
+    """What `norm_rotate` returns, and its copy in FP8."""
+    q, kv = norm_rotate(qkv, key_heads, gains, eps, rotation, text)
+    return q, kv, round_heads(q, kv, calibration)
+
+
+@_fused_in("transformer")
+def merge_attention(
+    out: Tensor, log_sums: Tensor, centres: Tensor, other: Tensor, other_log_sums: Tensor
+) -> None:
+    """Combine the results of attending to two sets of keys, in `out`.
+
+    Both results are `[tokens, heads, head_dim]`, and the log-sum-exps of their scores are
+    `[heads, tokens]`. The values behind `out` lacked their `centres`, `[key heads, head_dim]`.
+    """
+    restored = out.float() + centres.repeat_interleave(out.shape[1] // len(centres), dim=0)
+    share = (log_sums - other_log_sums).sigmoid().T[..., None]
+    out.copy_(other.float().lerp(restored, share))
 
 
 @_fused_in("vae")

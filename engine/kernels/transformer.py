@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .ops import Fp8Rows
+from .ops import Calibration, Fp8Heads, Fp8Rows
 
 
 @triton.jit
@@ -123,6 +123,21 @@ def activate_fp8(x: Tensor, gated: bool) -> Fp8Rows:
 
 
 @triton.jit
+def _store_rounded(
+    out: tl.tensor,
+    centres: tl.tensor,
+    scales: tl.tensor,
+    values: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+) -> None:
+    """Store `values` in FP8, less any `centres`. Those beyond the scale's range saturate."""
+    if centres is not None:
+        values -= tl.load(centres + at, inside).to(tl.float32)
+    tl.store(out + at, (values * (1.0 / scales)).to(tl.float8e4nv), inside)
+
+
+@triton.jit
 def _rotate_heads(
     source: tl.tensor,
     target: tl.tensor,
@@ -133,6 +148,10 @@ def _rotate_heads(
     half: tl.constexpr,
     head_block: tl.constexpr,
     half_block: tl.constexpr,
+    rounded: tl.tensor = None,
+    centres: tl.tensor = None,
+    scales: tl.tensor = None,
+    heads_per_scale: tl.constexpr = 1,
 ) -> None:
     head = tl.arange(0, head_block)[:, None]
     pair = tl.arange(0, half_block)[None, :]
@@ -146,8 +165,14 @@ def _rotate_heads(
         b = b * scale * tl.load(gain + half + pair, pair < half).to(tl.float32)
     cos = tl.load(rotation + pair, pair < half)
     sin = tl.load(rotation + half + pair, pair < half)
-    tl.store(target + at, a * cos - b * sin, inside)
-    tl.store(target + at + half, b * cos + a * sin, inside)
+    low = a * cos - b * sin
+    tl.store(target + at, low, inside)
+    high = b * cos + a * sin
+    tl.store(target + at + half, high, inside)
+    if rounded is not None:
+        units = tl.load(scales + head // heads_per_scale, head < heads, other=1.0)
+        _store_rounded(rounded, centres, units, low, at, inside)
+        _store_rounded(rounded, centres, units, high, at + half, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "text_tokens", "sample_stride", "token_stride"])
@@ -159,6 +184,10 @@ def _norm_rotate(
     text: tl.tensor,
     q: tl.tensor,
     kv: tl.tensor,
+    q_fp8: tl.tensor,
+    kv_fp8: tl.tensor,
+    centres: tl.tensor,
+    scales: tl.tensor,
     tokens: int,
     text_tokens: int,
     sample_stride: int,
@@ -181,9 +210,29 @@ def _norm_rotate(
         row = qkv + (sample * sample_stride + token * token_stride) * (q_width + 2 * k_width)
         angles = rotation + (sample * tokens + token) * 2 * half
         queries = q + (sample * tokens + token) * q_width
-        _rotate_heads(row, queries, q_gain, angles, eps, q_heads, half, q_block, half_block)
-        _rotate_heads(row + q_width, keys, k_gain, angles, eps, k_heads, half, k_block, half_block)
-        tl.store(keys + k_width + column, tl.load(row + q_width + k_width + column, inside), inside)
+        if q_fp8 is None:
+            own_q, own_kv, own_centres, q_scales, k_scales = None, None, None, None, None
+        else:
+            own_q = q_fp8 + (sample * tokens + token) * q_width
+            own_kv = kv_fp8 + (sample * tokens + token) * 2 * k_width
+            own_centres = centres + sample * 2 * k_width
+            q_scales = scales + sample * 3 * k_heads
+            k_scales = q_scales + k_heads
+        _rotate_heads(
+            *(row, queries, q_gain, angles, eps, q_heads, half, q_block, half_block),
+            *(own_q, None, q_scales, q_heads // k_heads),
+        )
+        _rotate_heads(
+            *(row + q_width, keys, k_gain, angles, eps, k_heads, half, k_block, half_block),
+            *(own_kv, own_centres, k_scales),
+        )
+        values = tl.load(row + q_width + k_width + column, inside)
+        tl.store(keys + k_width + column, values, inside)
+        if q_fp8 is not None:
+            units = tl.load(k_scales + k_heads + column // (2 * half), inside, other=1.0)
+            _store_rounded(
+                own_kv, own_centres, units, values.to(tl.float32), k_width + column, inside
+            )
     elif text is not None:
         cached = text + (sample * text_tokens + token - tokens) * 2 * k_width
         tl.store(keys + column, tl.load(cached + column, inside), inside)
@@ -197,7 +246,9 @@ def norm_rotate(
     eps: float,
     rotation: Tensor,
     text: Tensor | None = None,
+    fp8: Fp8Heads | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """The kernel also writes into `fp8`, if that is given."""
     batch, tokens, heads, head_dim = qkv.shape
     query_heads, text_tokens = heads - 2 * key_heads, 0 if text is None else text.shape[1]
     q = qkv.new_empty(batch, tokens, query_heads, head_dim)
@@ -212,6 +263,7 @@ def norm_rotate(
         text,
         q,
         kv,
+        *(fp8 or [None] * 4),
         tokens,
         text_tokens,
         *strides,
@@ -220,3 +272,66 @@ def norm_rotate(
         *map(triton.next_power_of_2, sizes),
     )
     return q, kv
+
+
+def norm_rotate_fp8(
+    qkv: Tensor,
+    key_heads: int,
+    gains: tuple[Tensor | None, Tensor | None],
+    eps: float,
+    rotation: Tensor,
+    text: Tensor,
+    calibration: Calibration,
+) -> tuple[Tensor, Tensor, Fp8Heads]:
+    batch, tokens, heads, head_dim = qkv.shape
+    q, kv = (
+        qkv.new_empty(batch, tokens, count, head_dim, dtype=torch.float8_e4m3fn)
+        for count in (heads - 2 * key_heads, 2 * key_heads)
+    )
+    fp8 = Fp8Heads(q, kv, *calibration)
+    return *norm_rotate(qkv, key_heads, gains, eps, rotation, text, fp8), fp8
+
+
+# A sample's log-sum-exps start at any address, depending on the number of tokens.
+@triton.jit(do_not_specialize=["tokens", "log_sums", "other_log_sums"])
+def _merge_attention(
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    centres: tl.tensor,
+    other: tl.tensor,
+    other_log_sums: tl.tensor,
+    tokens: int,
+    heads: tl.constexpr,
+    key_heads: tl.constexpr,
+    head_dim: tl.constexpr,
+    head_block: tl.constexpr,
+    dim_block: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.arange(0, head_block)
+    own = tl.load(log_sums + row * tokens + token, row < heads)
+    share = tl.sigmoid(own - tl.load(other_log_sums + row * tokens + token, row < heads))
+    head, dim = row[:, None], tl.arange(0, dim_block)[None, :]
+    inside, at = (head < heads) & (dim < head_dim), (token * heads + head) * head_dim + dim
+    centre = tl.load(centres + head // (heads // key_heads) * head_dim + dim, inside)
+    restored = tl.load(out + at, inside).to(tl.float32) + centre.to(tl.float32)
+    rest = tl.load(other + at, inside).to(tl.float32)
+    tl.store(out + at, rest + share[:, None] * (restored - rest), inside)
+
+
+def merge_attention(
+    out: Tensor, log_sums: Tensor, centres: Tensor, other: Tensor, other_log_sums: Tensor
+) -> None:
+    tokens, heads, head_dim = out.shape
+    _merge_attention[(tokens,)](
+        out,
+        log_sums,
+        centres,
+        other,
+        other_log_sums,
+        tokens,
+        heads,
+        len(centres),
+        head_dim,
+        *map(triton.next_power_of_2, (heads, head_dim)),
+    )

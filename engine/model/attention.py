@@ -10,10 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels import ops
+from ..kernels.ops import Fp8Heads
+
 log = logging.getLogger(__name__)
 
-LayerAttention = Callable[[int, int, Tensor, Tensor, Sequence[int]], Tensor]
-"""Takes the numbers of a generation block and of a control, and then what `attend` takes."""
+LayerAttention = Callable[[int, int, Tensor, Tensor, Sequence[int], Fp8Heads | None], Tensor]
+"""Takes the numbers of a generation block and of a control, and then what `attend` takes.
+
+If the last argument holds the heads in FP8, it attends with those.
+"""
 
 
 class Runs(NamedTuple):
@@ -64,15 +70,54 @@ def attend_ragged(q: Tensor, kv: Tensor, queries: Runs, keys: Runs) -> Tensor:
     return out
 
 
-def dense(layer: int, control: int, q: Tensor, kv: Tensor, lengths: Sequence[int]) -> Tensor:
-    """The exact `LayerAttention`."""
-    return attend(q, kv, lengths)
+def attend_fp8(q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads) -> Tensor:
+    """Like `attend`, on Hopper, in FP8 for every key but the text's."""
+    q_scales, k_scales, v_scales = fp8.scales.unbind(1)
+    out = torch.empty_like(q)
+    _, log_sums, *_ = torch.ops.fa3_fwd.fwd(
+        fp8.q,
+        *fp8.kv.chunk(2, dim=2),
+        out=out,
+        q_descale=q_scales,
+        k_descale=k_scales,
+        v_descale=v_scales,
+        # Giving lengths selects the kernel's dynamic scheduler, which is 2% faster on an H100.
+        seqused_k=q.new_full((len(q),), fp8.kv.shape[1], dtype=torch.int32),
+        pack_gqa=False,
+        num_splits=1,
+    )
+    for index, length in enumerate(lengths):
+        text = kv[index, fp8.kv.shape[1] : length]
+        add_text(q[index], text, fp8.centres[index], out[index], log_sums[index])
+    return out
+
+
+def add_text(q: Tensor, text: Tensor, centres: Tensor, out: Tensor, log_sums: Tensor) -> Tensor:
+    """Complete one sample's FP8 result in `out`, by attending to the text in BF16.
+
+    The text comes from another tower, so the video's centres and scales do not suit it, and a few
+    of its keys can take most of the attention. Returns the log-sum-exps of the text's scores.
+    """
+    (k, v), (k_centres, v_centres) = text[None].chunk(2, dim=2), centres.chunk(2)
+    # Scores can be compared only if the same centre has been taken from every key.
+    of_text, text_log_sums, *_ = torch.ops.fa3_fwd.fwd(q[None], k - k_centres, v, num_splits=1)
+    own: Tensor = text_log_sums[0]
+    ops.merge_attention(out, log_sums, v_centres, of_text[0], own)
+    return own
+
+
+def dense(
+    layer: int, control: int, q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads | None
+) -> Tensor:
+    """The `LayerAttention` that attends to every key."""
+    return attend(q, kv, lengths) if fp8 is None else attend_fp8(q, kv, lengths, fp8)
 
 
 def attend_per_control(
-    attention: Callable[[int, Tensor, Tensor, Sequence[int]], Tensor],
+    attention: Callable[[int, Tensor, Tensor, Sequence[int], Fp8Heads | None], Tensor],
     q: Tensor,
     kv: Tensor,
+    fp8: Fp8Heads | None,
     text_lengths: Sequence[int],
     weights: Sequence[float],
 ) -> Tensor:
@@ -85,10 +130,15 @@ def attend_per_control(
     size = q.shape[1] // (len(weights) + 1)
     video, lengths = slice(size * len(weights), None), [2 * size + each for each in text_lengths]
     out, average = torch.empty_like(q), torch.zeros_like(q[:, video], dtype=torch.float32)
+
+    def pair(x: Tensor, control: slice) -> Tensor:
+        return torch.cat([x[:, control], x[:, video]], dim=1)
+
     for index, weight in enumerate(weights):
         own = slice(size * index, size * (index + 1))
-        pair_q, pair_kv = (torch.cat([x[:, own], x[:, video]], dim=1) for x in (q, kv))
-        out[:, own], of_video = attention(index, pair_q, pair_kv, lengths).chunk(2, dim=1)
+        rounded = fp8._replace(q=pair(fp8.q, own), kv=pair(fp8.kv, own)) if fp8 else None
+        attended = attention(index, pair(q, own), pair(kv, own), lengths, rounded)
+        out[:, own], of_video = attended.chunk(2, dim=1)
         average.add_(of_video, alpha=weight)
     out[:, video] = average
     return out

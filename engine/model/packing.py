@@ -35,7 +35,7 @@ def _pack(conditionings: Sequence[Conditioning]) -> Conditioning:
     queries = Runs.of([tokens for tokens, _ in samples], first.text.device)
     keys = Runs.of([tokens + text.shape[1] for tokens, text in samples], first.text.device)
 
-    def attention(layer: int, control: int, q: Tensor, kv: Tensor, _: Sequence[int]) -> Tensor:
+    def attention(layer: int, control: int, q: Tensor, kv: Tensor, *_: object) -> Tensor:
         pairs = zip(torch.split(kv[0], queries.lengths), samples, strict=True)
         with_text = torch.cat([part for own, (_, text) in pairs for part in (own, text[layer])])
         return attend_ragged(q[0], with_text, queries, keys)[None]

@@ -22,11 +22,16 @@ from torch import Tensor, nn
 
 from ...spec.architecture import TIME_FEATURES, TransformerConfig
 from ..kernels import ops
+from ..kernels.ops import Fp8Heads
 from ..parallel.tokens import TokenSplit
 from . import rotary
 from .attention import LayerAttention, attend, attend_per_control, dense
 from .linear import AddNorm, Linear, Projection, Rows, normal_parameter
 from .modalities import Modalities, Modality
+
+# FP8 attention takes its centres and scales from one token in this many. The number is prime, so
+# that the sample covers a frame's columns.
+_CALIBRATION_STRIDE = 61
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Conditioning:
     control_weights: tuple[float, ...] = ()
     """The weight of each control. These are the first streams, and only the video follows them."""
     attention: LayerAttention = dense
+    fp8_heads: bool = False
+    """Whether `attention` also gets the queries, keys and values in FP8."""
 
     @property
     def shape(self) -> torch.Size:
@@ -96,21 +103,25 @@ class GenerationAttention(Attention):
         self.layer = layer
 
     def forward(self, x: Rows, conditioning: Conditioning) -> Tensor:
-        q, kv = ops.norm_rotate(
-            self.split.by_head(self.qkv(x), *conditioning.shape),
-            self.split.key_heads,
-            (self.q_norm, self.k_norm),
-            self.eps,
-            conditioning.rotation,
-            conditioning.text[self.layer],
-        )
+        q, kv, fp8 = self._heads(x, conditioning)
         attention, lengths = partial(conditioning.attention, self.layer), conditioning.text_lengths
         if len(weights := conditioning.control_weights) > 1:
-            attended = attend_per_control(attention, q, kv, lengths, weights)
+            attended = attend_per_control(attention, q, kv, fp8, lengths, weights)
         else:
-            attended = attention(0, q, kv, [q.shape[1] + each for each in lengths])
+            attended = attention(0, q, kv, [q.shape[1] + length for length in lengths], fp8)
         update: Tensor = self.out(self.split.by_token(attended))
         return update
+
+    def _heads(self, x: Rows, conditioning: Conditioning) -> tuple[Tensor, Tensor, Fp8Heads | None]:
+        """The queries, the keys and values with the text's, and their FP8 copy if it is wanted."""
+        qkv = self.split.by_head(self.qkv(x), *conditioning.shape)
+        norms = self.split.key_heads, (self.q_norm, self.k_norm), self.eps
+        rotation, text = conditioning.rotation, conditioning.text[self.layer]
+        if not conditioning.fp8_heads:
+            return *ops.norm_rotate(qkv, *norms, rotation, text), None
+        few = slice(None, None, _CALIBRATION_STRIDE)
+        sample = ops.norm_rotate(qkv[:, few], *norms, rotation[:, few].contiguous())
+        return ops.norm_rotate_fp8(qkv, *norms, rotation, text, ops.calibrate(*sample))
 
 
 class MLP(nn.Module):

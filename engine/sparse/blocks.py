@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec.sparse import BLOCK, PAGE
-from ..model.attention import attend
+from ...spec.sparse import BLOCK
+from ..kernels.ops import Fp8Heads
+from ..model.attention import add_text, attend
 from .paged import attend_paged
 from .tiles import Tiles
 
@@ -26,9 +27,9 @@ def weigh(q: Tensor, kv: Tensor, tiles: Tiles) -> Tensor:
     So the dense kernel does this work, `head_dim` pages at a time, and no scores are stored.
     """
     key_heads, head_dim = kv.shape[1] // 2, q.shape[2]
-    optional = tiles.keys[: tiles.pages * PAGE]
+    optional = tiles.keys[: tiles.pages * tiles.page]
     page = optional.new_full((len(kv),), -1)
-    page[optional] = torch.arange(len(optional), device=q.device) // PAGE
+    page[optional] = torch.arange(len(optional), device=q.device) // tiles.page
     sample = q.index_select(0, tiles.blocks[:, :CHOOSING_ROWS].flatten())
     probe, shares = kv.clone(), []
     for first in range(0, tiles.pages, head_dim):
@@ -54,42 +55,82 @@ def heaviest(shares: Tensor, count: int) -> Tensor:
 
 
 def attend_kept(
-    q: Tensor, kv: Tensor, tiles: Tiles, kept: Tensor, turn: int, out: Tensor
+    q: Tensor,
+    kv: Tensor,
+    tiles: Tiles,
+    kept: Tensor,
+    turn: int,
+    out: Tensor,
+    fp8: Fp8Heads | None = None,
 ) -> Tensor:
     """Attend to the pages that are `kept`, shaped as `weigh` gives them, and to those always kept.
 
     Returns each key head's error: the mean share of attention that a sample of rows lost. The
     sample has rows of every block, and other ones at each `turn`.
     """
+    key_heads, checked = len(kept), checked_rows(len(tiles.blocks), turn)
+    if fp8 is None:
+        return _lost(*_attend_pages(q, kv, None, tiles, kept, checked, out))
+
+    every_row, dense = _attend_pages(fp8.q, fp8.kv, fp8.scales, tiles, kept, checked, out)
+    by_token = every_row[:, tiles.rows].mT.flatten(0, 1).contiguous()
+    text = add_text(q, kv[len(q) :], fp8.centres, out, by_token)
+    text = text[:, tiles.blocks[:, checked].flatten()].view(key_heads, -1, dense.shape[1]).mT
+    sparse = every_row.unflatten(1, (-1, BLOCK))[:, :, checked].flatten(1, 2)
+    return _lost(sparse.logaddexp(text), dense.logaddexp(text))
+
+
+def _lost(kept_log_sums: Tensor, all_log_sums: Tensor) -> Tensor:
+    lost: Tensor = 1 - (kept_log_sums - all_log_sums).exp()
+    return lost.mean((1, 2))
+
+
+def _attend_pages(
+    q: Tensor,
+    kv: Tensor,
+    scales: Tensor | None,
+    tiles: Tiles,
+    kept: Tensor,
+    checked: slice,
+    out: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Write the result to `out`, and return the log-sum-exps over the kept keys and over all keys.
+
+    Both are `[key heads, rows, query heads of each]`, for the `checked` rows of each block. In FP8,
+    which has `scales`, the first is for all of its rows, since the text has yet to be added.
+    """
     (key_heads, blocks, _), (tokens, _, head_dim) = kept.shape, q.shape
     heads = torch.arange(key_heads, device=q.device)
     # Each of the three rearrangements is one pass, which gathers a token's part for one key head.
     by_head = (tiles.blocks.flatten() * key_heads + heads[:, None]).flatten()
-    entries = q.reshape(tokens * key_heads, -1).index_select(0, by_head)
+    entries = _select(q.reshape(tokens * key_heads, -1), 0, by_head)
     entries = entries.view(key_heads * blocks, BLOCK, -1, head_dim)
     keys = torch.cat([tiles.keys, torch.arange(tokens, len(kv), device=q.device)])
-    keys = F.pad(keys, (0, padding := -len(keys) % PAGE))
-    # Moving 16 bytes as one element makes this copy twice as fast.
-    paged = kv.view(torch.complex128).transpose(0, 1).index_select(1, keys).view(kv.dtype)
-    k, v = paged.view(2, -1, PAGE, 1, head_dim)
+    padding = -len(keys) % tiles.page
+    keys = F.pad(keys, (0, padding))
+    k, v = _select(kv.transpose(0, 1), 1, keys).view(2, -1, tiles.page, 1, head_dim)
 
-    # Only a list's last page may be partial. That one holds the text's end, so it is always kept.
-    pages = len(keys) // PAGE
+    # Only a list's last page may be partial, so that one is always kept. No list is empty then.
+    pages = len(keys) // tiles.page
     every = torch.arange(len(k), dtype=torch.int32, device=q.device).view(key_heads, 1, pages)
-    kept = F.pad(kept, (0, pages - tiles.pages), value=True)
+    kept = F.pad(kept[..., : pages - 1], (0, max(pages - tiles.pages, 1)), value=True)
     table = torch.where(kept, every, every[..., -1:]).flatten(0, 1).contiguous().sort().values
-    lengths = kept.sum(-1, dtype=torch.int32).flatten() * PAGE - padding
-    checked = checked_rows(blocks, turn)
-    attended, sparse = attend_paged(entries, k, v, table, lengths, checked)
+    lengths = kept.sum(-1, dtype=torch.int32).flatten() * tiles.page - padding
+    wanted = checked if scales is None else slice(None)
+    attended, sparse = attend_paged(entries, k, v, scales, table, lengths, wanted)
     by_token = (tiles.rows[:, None] + heads * blocks * BLOCK).flatten()
-    rows = attended.view(len(by_head), -1)
+    rows = attended.to(out.dtype).view(len(by_head), -1)
     torch.index_select(rows, 0, by_token, out=out.view(len(by_token), -1))
 
     sample = entries[:, checked].reshape(key_heads, -1, *entries.shape[2:]).contiguous()
     whole = lengths.new_full((key_heads,), len(kv))
-    _, dense = attend_paged(sample, k, v, every[:, 0], whole, slice(None))
-    lost = 1 - (sparse.mT.reshape(dense.mT.shape) - dense.mT).exp()
-    return lost.mean((1, 2))
+    _, dense = attend_paged(sample, k, v, scales, every[:, 0], whole, slice(None))
+    return sparse.mT.reshape(key_heads, -1, sparse.shape[1]), dense.mT
+
+
+def _select(x: Tensor, dim: int, indexes: Tensor) -> Tensor:
+    """`index_select` that moves 16 bytes as one element, which is at least twice as fast."""
+    return x.view(torch.complex128).index_select(dim, indexes).view(x.dtype)
 
 
 def checked_rows(blocks: int, turn: int) -> slice:

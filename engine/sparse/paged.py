@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec.sparse import PAGE
 from ..model.attention import backend
 
 # The portable path copies the keys of a few entries at a time, up to about this many values.
@@ -12,31 +11,55 @@ _VALUES_AT_A_TIME = 1 << 26
 
 
 def attend_paged(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, checked: slice
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scales: Tensor | None,
+    table: Tensor,
+    lengths: Tensor,
+    checked: slice,
 ) -> tuple[Tensor, Tensor]:
     """Entry i of `q` attends to the first `lengths[i]` keys of the pages `table[i]`.
 
-    `q` is `[entries, rows, heads, head_dim]`, and `k` and `v` are `[pages, PAGE, 1, head_dim]`.
-    `table` and `lengths` are int32. Returns the result, shaped like `q`, and the log-sum-exp of
-    the scores of the `checked` rows, as `[entries, heads, rows]` in float32.
+    `q` is `[entries, rows, heads, head_dim]`, and `k` and `v` are `[pages, keys, 1, head_dim]`.
+    Each key head has an equal run of the entries and of the pages. In FP8, `scales` is
+    `[3, key heads]`. `table` and `lengths` are int32. Returns the result, shaped like `q`, and the
+    log-sum-exp of the scores of the `checked` rows, as `[entries, heads, rows]` in float32.
     """
-    # The wheel takes pages only if they are its own tiles, which have 176 keys at this head size,
-    # and only if an entry has more than 128 queries.
+    # The wheel takes pages only if they are its own tiles, which they are at this head size, and
+    # only if an entry has more than 128 queries.
     suits = q.shape[3] == 128 and q.shape[1] * q.shape[2] > 128
-    if suits and backend(q.device, q.dtype) == "flash-attention-3":
+    dtype = q.dtype if scales is None else torch.bfloat16
+    if suits and backend(q.device, dtype) == "flash-attention-3":
+        options: dict[str, object] = {}
+        if scales is not None:
+            by_entry = _spread(scales, len(q))[..., None]
+            options.update(zip(("q_descale", "k_descale", "v_descale"), by_entry, strict=True))
+            options["pack_gqa"] = False  # This is 7% faster in FP8.
         out, log_sums, *_ = torch.ops.fa3_fwd.fwd(
-            q, k, v, seqused_k=lengths, page_table=table, num_splits=1
+            q, k, v, seqused_k=lengths, page_table=table, num_splits=1, **options
         )
         return out, log_sums[..., checked]
+    if scales is not None:
+        q, k, v = (
+            x.float() * _spread(units, len(x)).view(-1, 1, 1, 1)
+            for x, units in zip((q, k, v), scales, strict=True)
+        )
     return _portable(q, k, v, table, lengths, checked)
+
+
+def _spread(scales: Tensor, count: int) -> Tensor:
+    """Repeat each key head's scale, so that there are `count` in all."""
+    return scales.repeat_interleave(count // scales.shape[-1], dim=-1)
 
 
 def _portable(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, checked: slice
 ) -> tuple[Tensor, Tensor]:
-    counts, head_dim = (-(-lengths // PAGE)).tolist(), q.shape[3]
+    page, head_dim = k.shape[1], q.shape[3]
+    counts = (-(-lengths // page)).tolist()
     per_key = 2 * head_dim + q[0, checked, :, 0].numel()
-    at_a_time = max(1, _VALUES_AT_A_TIME // (max(counts) * PAGE * per_key))
+    at_a_time = max(1, _VALUES_AT_A_TIME // (max(counts) * page * per_key))
     out = torch.empty_like(q)
     log_sums = torch.empty_like(q[:, checked, :, 0], dtype=torch.float32)
     # Entries of similar lengths go together, since each is padded to the longest among them.

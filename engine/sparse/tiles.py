@@ -22,14 +22,18 @@ class Tiles:
     """`[tokens]`: the pages that may be left out, and then the keys that are always kept."""
     pages: int
     """How many pages may be left out."""
+    page: int
+    """How many keys a page has."""
 
     @classmethod
-    def of(cls, positions: Sequence[Tensor], optional: Tensor, device: torch.device) -> Self | None:
+    def of(
+        cls, positions: Sequence[Tensor], optional: Tensor, device: torch.device, page: int = PAGE
+    ) -> Self | None:
         """From each stream's positions, and whether each of their keys may be left out.
 
         None if there are too few such keys to choose from.
         """
-        if (pages := int(optional.sum()) // PAGE) < 2:
+        if (pages := int(optional.sum()) // page) < 2:
             return None
         # Streams share positions. Moving them apart in time gives each its own tiles.
         gap = torch.tensor([2 * float(torch.cat(list(positions)).max()) + 1, 0, 0])
@@ -44,12 +48,12 @@ class Tiles:
         rows = torch.empty_like(tokens).scatter_reduce(
             0, blocks.flatten(), torch.arange(blocks.numel()), "amin", include_self=False
         )
-        keys = torch.cat([_in_tiles(tokens[optional], places, PAGE), tokens[~optional]])
-        return cls(blocks.to(device), rows.to(device), keys.to(device), pages)
+        keys = torch.cat([_in_tiles(tokens[optional], places, page), tokens[~optional]])
+        return cls(blocks.to(device), rows.to(device), keys.to(device), pages, page)
 
     def share(self, pages: float) -> float:
         """The share of the keys that a block attends to, if it keeps this many optional pages."""
-        return 1 - (self.pages - pages) * PAGE / len(self.keys)
+        return 1 - (self.pages - pages) * self.page / len(self.keys)
 
 
 def _in_tiles(tokens: Tensor, places: Tensor, size: int) -> Tensor:

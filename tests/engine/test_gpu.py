@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from reelq.bench.weights import random_adapter
-from reelq.engine import denoiser
+from reelq.engine import denoiser, guidance_cache
 from reelq.engine.checkpoint.source import describe
 from reelq.engine.engine import Engine
 from reelq.engine.kernels import ops
@@ -89,6 +89,36 @@ def test_kernel_is_within_one_rounding_of_its_definition(name):
         torch.testing.assert_close(fused, plain, rtol=1.1 * rounding, atol=1e-3)
 
 
+@pytest.mark.parametrize(("heads", "head"), [((48, 8), 128), ((12, 2), 16)])
+@torch.no_grad()
+def test_heads_are_rounded_to_fp8_as_they_are_rotated(heads, head):
+    torch.manual_seed(0)
+    (count, key_heads), gains = heads, (noise(head), noise(head))
+    qkv = noise(2, 37, count, head) + 3 * noise(2, 1, count, head)
+    qkv[0, 1, -1] *= 1000  # This is beyond the scale that the sample gives.
+    rotation, text = noise(2, 37, head, dtype=torch.float32), noise(2, 11, 2 * key_heads, head)
+    q, kv = ops.norm_rotate(qkv, key_heads, gains, 1e-6, rotation, text)
+    calibration = ops.calibrate(q[:, :37:5], kv[:, :37:5])
+    *wide, fp8 = ops.norm_rotate_fp8(qkv, key_heads, gains, 1e-6, rotation, text, calibration)
+    torch.testing.assert_close(wide, [q, kv])
+    # The kernel rounds from float32, so the definition starts from float32 too.
+    plain = inspect.unwrap(ops.norm_rotate)(qkv.float(), key_heads, gains, 1e-6, rotation)
+    for ours, defined in zip(fp8[:2], ops.round_heads(*plain, calibration), strict=False):
+        torch.testing.assert_close(ours.float(), defined.float(), rtol=1.1 / 8, atol=2**-9)
+        assert (ours.float() != defined.float()).float().mean() < 0.01
+
+
+@torch.no_grad()
+def test_two_results_of_attention_are_merged_by_their_log_sums():
+    torch.manual_seed(0)
+    log_sums = 30 * noise(2, 12, 37, dtype=torch.float32)
+    out, rest = noise(37, 12, 128), (log_sums[0], noise(3, 128), noise(37, 12, 128), log_sums[1])
+    expected = out.clone()
+    ops.merge_attention(out, *rest)
+    inspect.unwrap(ops.merge_attention)(expected, *rest)
+    torch.testing.assert_close(out, expected, rtol=1.1 / 128, atol=1e-3)
+
+
 @pytest.mark.parametrize("rows", [1, 129, 2200])
 @torch.no_grad()
 def test_fused_projection_takes_any_number_of_rows(rows):
@@ -160,8 +190,9 @@ def test_graphs_of_shared_steps_give_the_same_bits_as_jobs_come_and_go(monkeypat
     np.testing.assert_equal(run(), (0, replayed))
 
 
-@pytest.mark.parametrize("speedup", ["none", "fp8"])
+@pytest.mark.parametrize("speedup", ["none", "fp8", "guidance_cache"])
 def test_graphs_and_offload_give_the_same_bits(monkeypatch, speedup):
+    monkeypatch.setattr(guidance_cache, "TOLERANCE", 10)
     fields = dict(num_inference_steps=12, speedup=speedup, input=IMAGE, generate_sound=True)
     engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
     paused = begin(engine, **fields)
@@ -169,7 +200,7 @@ def test_graphs_and_offload_give_the_same_bits(monkeypatch, speedup):
         engine.step(paused)
     render(engine, size="128x128")
     replayed = finish(engine, paused)
-    assert len(paused.graphs) == (2 if speedup == "fp8" else 1)
+    assert len(paused.graphs) == (1 if speedup == "none" else 2)
 
     monkeypatch.setattr(denoiser, "GRAPH_TOKENS", 0)
     offload = dict(layout=Layout(offload=True), resident=Residency(0, 0))
@@ -229,7 +260,7 @@ def test_sparse_steps_bypass_the_graph_that_dense_ones_replay(monkeypatch, toler
     engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
     replayed = finish(engine, generation := begin(engine, **fields))
     assert len(generation.graphs) == 1
-    assert (generation.sparse.tally.skipped > 0) == (tolerance == 0.9)
+    assert (generation.tallies["sparse"].approximated > 0) == (tolerance == 0.9)
     monkeypatch.setattr(denoiser, "GRAPH_TOKENS", 0)
     np.testing.assert_array_equal(render(engine, **fields).frames, replayed.frames)
 
@@ -275,6 +306,7 @@ def test_nothing_compiles_after_warm_up_and_history_changes_no_bit(monkeypatch, 
         dict(prompt="word " * 700, size="320x192", num_frames=33),
         dict(prompt="word", size="80x48", guidance_scale=1, num_frames=1),
         dict(speedup="fp8", num_inference_steps=9, size="16x16"),
+        dict(speedup="fast,guidance_cache", num_inference_steps=12, size="1712x1712"),
     ]
     monkeypatch.setitem(os.environ, "TRITON_CACHE_DIR", str(tmp_path))
     group, runs = RankGroup(TINY), []

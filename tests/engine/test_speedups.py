@@ -1,4 +1,4 @@
-"""The two approximations: what they skip or round, and that they do so only when asked."""
+"""The step cache and FP8 linear layers: what they skip or round, and only when asked."""
 
 import diffusers
 import numpy as np

@@ -6,26 +6,8 @@ import pytest
 import torch
 
 from reelq.engine.sparse import blocks, paged
+from support.hopper import wheel
 from support.planted import attend_masked, lost_by_row, page_shares, paged_case
-
-
-def wheel(q, k, v, *, seqused_k, page_table, num_splits):
-    """What `mha_fwd` in FlashAttention-3's flash_api.cpp demands and returns, for paged keys."""
-    entries, rows, heads, head_dim = q.shape
-    assert k.shape == v.shape and k.shape[1:] == (176, 1, head_dim) and head_dim == 128
-    assert rows * heads > 128 and num_splits == 1
-    assert all(each.is_contiguous() for each in (q, k, v, seqused_k, page_table))
-    assert seqused_k.dtype == page_table.dtype == torch.int32
-    assert seqused_k.shape == (entries,) and page_table.shape[:-1] == (entries,)
-    assert page_table.min() >= 0 and page_table.max() < len(k)
-    assert seqused_k.min() > 0 and seqused_k.max() <= 176 * page_table.shape[1]
-    assert v.isfinite().all(), "the kernel multiplies a partial page's unused values by zero"
-    out, log_sums = torch.empty_like(q), torch.empty(entries, heads, rows)
-    for entry, (pages, length) in enumerate(zip(page_table, seqused_k, strict=True)):
-        keys, values = (x[pages].flatten(0, 2)[:length] for x in (k, v))
-        scores = q[entry] @ keys.T / head_dim**0.5
-        out[entry], log_sums[entry] = scores.softmax(-1) @ values, scores.logsumexp(-1).T
-    return out, log_sums, None, None
 
 
 # With 693 tokens of video, 11 of text fill the last page exactly.

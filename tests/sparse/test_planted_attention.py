@@ -5,10 +5,11 @@ import functools
 import pytest
 import torch
 
+from reelq.engine.guard import Batch
 from reelq.engine.model.attention import attend
 from reelq.engine.parallel.mesh import Mesh
 from reelq.engine.sparse import blocks
-from reelq.engine.sparse.attention import STEPS_PER_CHOICE, Group, SparseAttention
+from reelq.engine.sparse.attention import STEPS_PER_CHOICE, SparseAttention
 from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.sparse import BLOCK, PAGE
 from support.planted import PLACES, TEXT, TOKENS, lost_by_row, page_shares, planted, tiles
@@ -20,16 +21,16 @@ CONFIG = RANDOM_MODELS["random:tiny"].architecture.transformer.model_copy(
 
 
 def layer(steps=4, **more):
-    return SparseAttention(CONFIG, [Group(TOKENS, [tiles()])], steps, TOLERANCE, Mesh(), **more)
+    return SparseAttention(CONFIG, {(0, 0, False): tiles()}, steps, TOLERANCE, Mesh(), **more)
 
 
 def take_step(sparse, step, q, kv):
-    sparse.begin_step(step, [1], [])
-    return sparse.for_batch(0, [0], [0])(0, 0, q[None], kv[None], [len(kv)])[0]
+    sparse.begin_step(step, TOKENS**2, [])
+    return sparse.for_batch(Batch(0, [0], [0]))(0, 0, q[None], kv[None], [len(kv)], None)[0]
 
 
 def choice(sparse):
-    return sparse.choices[0, 0, 0]
+    return sparse.choices[0, (0, 0, False)]
 
 
 @functools.cache
@@ -62,7 +63,7 @@ def test_pages_are_weighed_by_the_attention_of_the_choosing_rows():
 def test_blocks_are_found_and_the_tolerance_holds_over_all_rows(pattern):
     sparse, (q, kv) = layer(), planted(pattern)
     out, kept = take_step(sparse, 1, q, kv), choice(sparse).kept[0]
-    assert sparse.tally.report(None)["share"] == pytest.approx(choice(sparse).share, abs=1e-4)
+    assert 1 - sparse.guard.tally.share == pytest.approx(choice(sparse).share, abs=1e-4)
     assert 0 < (out - exact(pattern)).norm() / exact(pattern).norm() < 3 * TOLERANCE
 
     shares = page_shares(q, kv, tiles())
@@ -70,7 +71,9 @@ def test_blocks_are_found_and_the_tolerance_holds_over_all_rows(pattern):
     assert kept[of_blocks > TOLERANCE].float().mean() > 0.97
     assert kept.sum() <= blocks.all_but(of_blocks, TOLERANCE / 2).sum() < kept.numel() / 2
     assert lost.mean((1, 2, 3)).max() <= TOLERANCE
-    assert sparse.tally.error == pytest.approx(lost.mean((1, 2, 3)).max().item(), abs=TOLERANCE / 5)
+    assert sparse.guard.tally.error == pytest.approx(
+        lost.mean((1, 2, 3)).max().item(), abs=TOLERANCE / 5
+    )
     assert (lost > 5 * TOLERANCE).float().mean() < 0.02
 
 
@@ -91,13 +94,13 @@ def test_a_choice_serves_several_steps_and_is_checked_on_other_rows_at_each(monk
 def test_drift_makes_the_layer_dense_in_the_same_step_until_it_chooses_again():
     sparse = layer()
     take_step(sparse, 1, *planted("local"))
-    error = sparse.tally.error
+    error = sparse.guard.tally.error
     for step in 2, 3:
         assert torch.equal(take_step(sparse, step, *planted("local", 6)), exact("local", 6))
-        assert choice(sparse).kept is None and sparse.tally.fallbacks == 1
-    assert sparse.tally.error == error, "a result that was thrown away is not reported"
+        assert choice(sparse).kept is None and sparse.guard.tally.fallbacks == 1
+    assert sparse.guard.tally.error == error, "a result that was thrown away is not reported"
     take_step(sparse, 1 + STEPS_PER_CHOICE, *planted("local", 6))
-    assert choice(sparse).share < 0.3 and sparse.tally.fallbacks == 1
+    assert choice(sparse).share < 0.3 and sparse.guard.tally.fallbacks == 1
 
 
 @pytest.mark.slow
@@ -108,7 +111,7 @@ def test_under_slow_drift_no_result_is_used_that_is_a_fifth_over_the_tolerance()
         take_step(sparse, step, q, kv)
         if (kept := choice(sparse).kept) is not None:
             losses.append(lost_by_row(page_shares(q, kv, tiles()), kept[0]).mean((1, 2, 3)).max())
-    assert len(losses) > 1 and sparse.tally.fallbacks == 1
+    assert len(losses) > 1 and sparse.guard.tally.fallbacks == 1
     assert max(losses) <= 1.2 * TOLERANCE
 
 
@@ -118,7 +121,7 @@ def test_a_choice_that_suits_only_its_own_sample_is_caught():
     misleading = torch.zeros_like(q)
     misleading[sample] = q[sample]
     take_step(sparse, 1, misleading, kv)
-    assert choice(sparse).kept is None and sparse.tally.fallbacks == 1
+    assert choice(sparse).kept is None and sparse.guard.tally.fallbacks == 1
     assert choice(sparse).due == 1 + 2 * STEPS_PER_CHOICE
 
 
@@ -130,11 +133,14 @@ def test_a_dense_layer_is_probed_ever_more_rarely(monkeypatch):
     for step in range(100):
         take_step(sparse, step, q, kv)
     assert probed == [25, 37, 61]
-    assert sparse.tally.report(None) == dict(share=1, error=0, fallbacks=0, forced_share=None)
+    assert sparse.guard.tally == (100 * TOKENS**2, 0, 0, 0)
 
 
 def test_a_forced_share_is_kept_whatever_the_check_finds():
     sparse, (q, kv) = layer(forced_share=0.25), planted("local")
     take_step(sparse, 1, torch.zeros_like(q), kv)
     assert choice(sparse).share == pytest.approx(0.25, abs=PAGE / TOKENS / 2)
-    assert sparse.tally.error == pytest.approx(0.75, abs=0.03) and sparse.tally.fallbacks == 0
+    assert (
+        sparse.guard.tally.error == pytest.approx(0.75, abs=0.03)
+        and sparse.guard.tally.fallbacks == 0
+    )

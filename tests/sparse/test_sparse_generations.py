@@ -15,12 +15,13 @@ from reelq.engine.chain import Chain
 from reelq.engine.checkpoint.source import describe
 from reelq.engine.sampling import step_cache
 from reelq.engine.sparse import attention, blocks
+from reelq.spec.forcing import Forced
 from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
 from reelq.spec.sparse import PAGE
 from support import actions, transfer
-from support.engines import IMAGE, begin, load_engine, recipe_for, slow
+from support.engines import IMAGE, begin, coarsely_encoded, load_engine, recipe_for, slow
 from support.ranks import on_ranks
 from support.resuming import inputs_of, run
 
@@ -48,13 +49,6 @@ def tiny():
     return load_engine(TINY.name)
 
 
-def coarsely_encoded(frames, model):
-    """Stands in for the VAE, which would take most of these tests' time."""
-    return (
-        torch.tensor(frames[::4, ::16, ::16] / 128 - 1).float().movedim(-1, 0).repeat(16, 1, 1, 1)
-    )
-
-
 def denoise(engine, recipe, folder=None, resume_at=None):
     """The video's latents and the report. Rank 0 saves each step in the folder, unless resuming."""
     threshold, step_cache.THRESHOLD = step_cache.THRESHOLD, 2.0  # so that random weights skip
@@ -70,7 +64,7 @@ def denoise(engine, recipe, folder=None, resume_at=None):
                 state.write(file, state.to_host(chain.state()))
     step_cache.THRESHOLD = threshold
     assert (chain.computed_steps < chain.steps) == ("cache" in recipe.speedups)
-    return chain.generation.streams["video"].latents.numpy(), chain.sparse_attention
+    return chain.generation.streams["video"].latents.numpy(), chain.reports.get("sparse_attention")
 
 
 @functools.cache
@@ -90,7 +84,7 @@ def test_every_mode_leaves_blocks_out_and_is_dense_when_it_keeps_all(monkeypatch
     assert nothing is None and 0.4 < report["share"] < 0.95 and 0.05 < report["error"] <= 0.9
     assert np.abs(latents - dense).max() > 1e-3 and np.isfinite(latents).all()
 
-    monkeypatch.setattr(tiny(), "forced_share", 1)
+    monkeypatch.setattr(tiny(), "forced", Forced(sparse_share=1))
     whole, report = denoise(tiny(), CASES[case])
     assert report["share"] == 1 and report["error"] < 1e-5
     # FP8 turns a difference in the last bit into one of a whole level.
@@ -131,8 +125,8 @@ def test_a_chain_reports_on_all_its_chunks_also_when_resumed(tmp_path):
     fields = CLIP | dict(size="256x256", num_frames=49, num_video_frames_per_chunk=25)
     recipe = recipe_for(TINY, **fields)
     unbroken = run(tiny(), recipe, tmp_path)
-    assert recipe.num_chunks == 2 and unbroken["sparse"]["share"] < 0.95
-    assert unbroken["sparse"] != denoise(tiny(), recipe)[1]
+    assert recipe.num_chunks == 2 and unbroken["sparse_attention"]["share"] < 0.95
+    assert unbroken["sparse_attention"] != denoise(tiny(), recipe)[1]
     np.testing.assert_equal(run(tiny(), recipe, tmp_path, 5), unbroken)
 
 

@@ -12,11 +12,11 @@ from reelq.client.manifest.rows import RowMaker
 from reelq.spec.admission import choice_bytes
 from reelq.spec.card import Capacity
 from reelq.spec.errors import CannotServe, InvalidRequest
+from reelq.spec.forcing import GUIDANCE_REUSE, SPARSE_SHARE, Forced
 from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.recipe import Recipe
 from reelq.spec.request import parse_request
 from reelq.spec.resolve import resolve
-from reelq.spec.sparse import forced_share
 
 NANO = RANDOM_MODELS["random:nano"]
 
@@ -34,6 +34,8 @@ def recipe(card=NANO, **fields):
         (["sparse", "fp8"], ["fp8", "sparse"], 0.05),
         ("sparse, cache", ["cache", "sparse"], 0.05),
         ('["fp8", "sparse"]', ["fp8", "sparse"], 0.05),
+        ("fast", ["cache", "fp8", "fp8_attention"], None),
+        ("guidance_cache,fp8,fast", ["cache", "fp8", "fp8_attention", "guidance_cache"], None),
     ],
 )
 def test_one_speedup_stays_a_string_and_several_have_one_order(asked, stored, tolerance):
@@ -53,20 +55,19 @@ def test_one_speedup_stays_a_string_and_several_have_one_order(asked, stored, to
         [{}],
         ["sparse", "none"],
         ["sparse"] * 2,
-        ["sparse", "fp8", "cache"],
+        ["fast", "none"],
         "spars",
     ],
     ids=str,
 )
 def test_other_speedups_are_refused_with_the_choices(speedup):
-    with pytest.raises(InvalidRequest, match=r"^speedup: .* list of 'sparse' with either"):
+    with pytest.raises(InvalidRequest, match=r"^speedup: .* one or more of 'fast'"):
         recipe(speedup=speedup)
 
 
-def test_a_quantized_checkpoint_takes_sparse_attention_but_still_no_cache():
-    assert recipe(NANO.in_fp8(), speedup="sparse").speedups == {"sparse"}
-    with pytest.raises(InvalidRequest, match="is quantized"):
-        recipe(NANO.in_fp8(), speedup=["sparse", "cache"])
+def test_a_quantized_checkpoint_takes_every_approximation():
+    made = recipe(NANO.in_fp8(), speedup="fast,guidance_cache,sparse")
+    assert made.speedups == {"cache", "fp8", "fp8_attention", "guidance_cache", "sparse"}
 
 
 def test_a_tolerance_is_a_share_and_needs_sparse_attention():
@@ -84,9 +85,11 @@ def test_a_tolerance_is_a_share_and_needs_sparse_attention():
         ("--speedup sparse,fp8", ("fp8", "sparse")),
         (as_flags({"speedup": ["sparse", "cache"]}), ("cache", "sparse")),
         ("--speedup fp8 --speedup none", "none"),
+        ("--speedup sparse --speedup none --speedup fp8", "fp8"),
+        ("--speedup fp8 --speedup cache,fp8", ("cache", "fp8")),
     ],
 )
-def test_flags_combine_only_with_sparse(flags, speedup):
+def test_repeated_flags_combine_until_one_says_none(flags, speedup):
     app, seen = typer.Typer(), []
     app.command()(with_request_flags(lambda fields: seen.append(fields)))
     CliRunner().invoke(app, flags.split(), catch_exceptions=False)
@@ -114,11 +117,15 @@ def test_the_choices_count_towards_a_jobs_memory():
         recipe(card, speedup="sparse")
 
 
-def test_only_random_weights_take_a_forced_share():
+def test_only_random_weights_can_be_forced():
     real = NANO.model_copy(update={"name": "nvidia/Cosmos3-Nano"})
-    assert (forced_share(NANO, "0.25"), forced_share(real, None)) == (0.25, None)
-    with pytest.raises(CannotServe, match="only for timing random weights"):
-        forced_share(real, "0.25")
+    both = {SPARSE_SHARE: "0.25", GUIDANCE_REUSE: "1"}
+    assert (Forced.of(NANO, both), Forced.of(real, {})) == ((0.25, True), (None, False))
+    for name, value in both.items():
+        with pytest.raises(CannotServe, match=f"{name} is only for timing random weights"):
+            Forced.of(real, {name: value})
     for text in "25", "25%", "0", "nan":
         with pytest.raises(CannotServe, match="is not a share"):
-            forced_share(NANO, text)
+            Forced.of(NANO, {SPARSE_SHARE: text})
+    with pytest.raises(CannotServe, match="is not 1"):
+        Forced.of(NANO, {GUIDANCE_REUSE: "0"})

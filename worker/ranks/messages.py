@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...spec.errors import ReelqError
 from ...spec.plan import GroupPlan
 from ...spec.recipe import Recipe
+from ...spec.tally import Reports
 
 
 class Channel:
@@ -101,7 +102,8 @@ class Stepped:
     """Steps so far that `speedup: cache` did not skip."""
     shared: int
     """Steps so far that shared a pass with another job."""
-    sparse_attention: Mapping[str, float | None] | None
+    reports: Reports
+    """What the approximations that check themselves add to the provenance."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,91 @@
+"""Gives a new generation the approximations that its recipe asks for, where they can help."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ..spec.architecture import TransformerConfig
+from ..spec.forcing import Forced
+from ..spec.recipe import Recipe
+from ..spec.sparse import FP8_PAGE, PAGE
+from .fp8_attention import Fp8Attention, inner_steps
+from .generation import Generation
+from .guidance import Branch
+from .guidance_cache import GuidanceCache
+from .model import linear
+from .parallel.mesh import Mesh
+from .sampling.step_cache import StepCache
+from .sparse.attention import Call, SparseAttention
+from .sparse.tiles import Tiles
+from .streams import Stream
+
+
+def find_unused(
+    recipe: Recipe,
+    streams: Mapping[str, Stream],
+    branches: Sequence[Branch],
+    mesh: Mesh,
+    least_fp8_tokens: int | None,
+) -> dict[str, str]:
+    """Say why any approximation that the recipe asks for must stay off, by its name.
+
+    `least_fp8_tokens` is None if the device cannot attend in FP8.
+    """
+    reasons = {}
+    if "fp8_attention" in recipe.speedups:
+        if least_fp8_tokens is None:
+            reasons["fp8_attention"] = "it needs bfloat16 and FlashAttention-3 on a Hopper GPU"
+        elif sum(len(stream.positions) for stream in streams.values()) < least_fp8_tokens:
+            reasons["fp8_attention"] = "a clip this small is faster with attention in bfloat16"
+        elif not inner_steps(len(branches[0].weights)):
+            reasons["fp8_attention"] = "the first and last three steps stay in bfloat16"
+    if "guidance_cache" in recipe.speedups:
+        if len(branches) == 1:
+            reasons["guidance_cache"] = "this job has no guidance"
+        elif mesh.cfg.size > 1:
+            reasons["guidance_cache"] = "under CFG parallelism the branches run side by side"
+    return reasons
+
+
+def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced: Forced) -> None:
+    """Add each approximation that was asked for. One that stays off is there to give its report."""
+    asked, steps = generation.recipe.speedups, len(generation.schedule.timesteps)
+    used = asked.difference(generation.unused)
+    fp8_steps = inner_steps(steps) if "fp8_attention" in used else []
+    if "fp8_attention" in asked:
+        generation.fp8_attention = Fp8Attention(config, fp8_steps, mesh)
+    if "cache" in asked:
+        generation.cache = StepCache(generation.schedule.sigmas, mesh.world)
+    fp8_linears = any(isinstance(strategy, linear.Fp8) for strategy in generation.strategies)
+    steadies_skips = "cache" in asked and bool(fp8_linears or fp8_steps)
+    if "guidance_cache" in asked or steadies_skips:
+        generation.guidance_cache = GuidanceCache(
+            generation.branches,
+            mesh.world,
+            saves_passes="guidance_cache" in used,
+            steadies_skips=steadies_skips,
+            forced=forced.guidance_reuse,
+        )
+    if tolerance := generation.recipe.attention_tolerance:
+        tiles, share = _tile(generation, bool(fp8_steps)), forced.sparse_share
+        generation.sparse = SparseAttention(config, tiles, steps, tolerance, mesh, share)
+        if not tiles:
+            warning = "speedup sparse has no effect: too few video tokens are generated"
+            generation.warnings.append(warning)
+
+
+def _tile(generation: Generation, also_fp8: bool) -> dict[Call, Tiles]:
+    """The tiles of each attention call that has enough keys to choose from."""
+    pages = {False: PAGE, True: FP8_PAGE} if also_fp8 else {False: PAGE}
+    tiled = {}
+    for number, group in enumerate(generation.groups):
+        streams = [generation.streams[name] for name in group.branches[0].streams]
+        # With several controls, each attends with the video alone, which is the last stream.
+        pairs = [[stream, streams[-1]] for stream in streams if stream.control_weight is not None]
+        for control, seen in enumerate(pairs or [streams]):
+            noisy = [stream.noisy_tokens.cpu() & (stream.modality == "video") for stream in seen]
+            positions, device = [stream.positions for stream in seen], seen[0].latents.device
+            for in_fp8, page in pages.items():
+                if tiles := Tiles.of(positions, torch.cat(noisy), device, page):
+                    tiled[number, control, in_fp8] = tiles
+    return tiled
