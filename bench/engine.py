@@ -23,9 +23,10 @@ from ..engine.generation import Generation
 from ..engine.sparse.attention import STEPS_PER_CHOICE
 from ..engine.text.cache import TokenIds
 from ..engine.warm_up import warm_up
+from ..spec.forcing import Forced
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from ..spec.sparse import FORCING, forced_share
+from ..spec.tally import Reports, reports
 from .reference import Reference
 from .timing import Clock, decode_latents, enough, header, release_memory, step_seconds
 
@@ -69,7 +70,7 @@ class _Case:
     noise: Tensor
     stages: Stages
     sample: Sample
-    sparse_attention: dict[str, float | None] | None
+    reports: Reports
 
 
 def compare(
@@ -108,10 +109,10 @@ def _run_ours(
     seconds: float,
     say: Callable[[str], None],
 ) -> list[_Case]:
-    forced = forced_share(plan.card, os.environ.get(FORCING))
+    forced = Forced.of(plan.card, os.environ)
     say(f"Loading {plan.card.name}")
     engine, cases = Engine(plan, folder, device), []
-    engine.forced_share = forced
+    engine.forced = forced
     for recipe in recipes:
         say(f"reelq at {recipe.width}x{recipe.height}")
         # Every size starts like a new worker. Otherwise it would find the prompts of the size
@@ -139,19 +140,25 @@ def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
         pass
     stages = _stages(recipe, text, laps, clock.lap(), engine.device)
     sample = Sample(change.cpu(), torch.from_numpy(frames))
-    report = None
-    if (sparse := generation.sparse) and (later := laps[sparse.first_step :]):
+    reported = reports(generation.tallies, generation.unused, engine.forced)
+    if recipe.speedups - {"sparse"}:
+        stages = replace(stages, step_seconds=statistics.mean(laps))
+    elif (sparse := generation.sparse) and (later := laps[sparse.first_step :]):
         # The mean, since only some steps choose. The first steps are dense, as in an exact job.
         step, left = statistics.mean(later), recipe.num_inference_steps - len(laps)
         total = stages.total_seconds + left * (step - stages.step_seconds)
         stages = replace(stages, step_seconds=step, total_seconds=total)
-        dense = {"dense_step_seconds": step_seconds(laps[: sparse.first_step])}
-        report = sparse.tally.report(engine.forced_share) | dense
-    return _Case(recipe, engine.text.tokenize(recipe)[0], noise.cpu(), stages, sample, report)
+        reported["sparse_attention"]["dense_step_seconds"] = step_seconds(laps[: sparse.first_step])
+    return _Case(recipe, engine.text.tokenize(recipe)[0], noise.cpu(), stages, sample, reported)
 
 
 def _enough(generation: Generation, laps: list[float], seconds: float) -> bool:
-    """Sparse steps are timed in whole rounds, from one choice of blocks to the next."""
+    """Sparse steps are timed in whole rounds, from one choice of blocks to the next.
+
+    Under any other approximation the steps differ too much to extrapolate, so all of them run.
+    """
+    if generation.recipe.speedups - {"sparse"}:
+        return False
     if not generation.sparse:
         return enough(laps, seconds)
     later = laps[generation.sparse.first_step :]
@@ -196,7 +203,8 @@ def _describe(case: _Case) -> dict[str, Any]:
         "num_frames": recipe.num_frames,
         "num_inference_steps": recipe.num_inference_steps,
         "speedup": recipe.speedup,
-        "sparse_attention": case.sparse_attention,
+        "sparse_attention": None,
+        **case.reports,
         "text_tokens": [len(ids) for ids in case.prompts],
         "first_step_sha256": hashlib.sha256(case.sample.change.numpy().tobytes()).hexdigest(),
         "ours": asdict(case.stages),

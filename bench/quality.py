@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,39 +19,46 @@ from ..engine.engine import Engine
 from ..engine.warm_up import warm_up
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from ..spec.speedups import COMBINED, Speedup, Speedups, approximations
+from ..spec.speedups import Speedups, has_tolerance
+from ..spec.tally import reports
 from .timing import Clock, header
 
 Frames = NDArray[np.uint8]
 
 _LABEL_HEIGHT, _TILE_WIDTH = 16, 480
 _GAIN = 8
+_EXACT: dict[str, Speedups] = {"none": "none"}
 
 
 def compare(
-    plan: GroupPlan, recipes: list[Recipe], picture: Path, say: Callable[[str], None]
+    plan: GroupPlan,
+    recipes: list[Recipe],
+    speedups: Mapping[str, Speedups],
+    picture: Path,
+    say: Callable[[str], None],
 ) -> dict[str, Any]:
-    """Render each recipe with each `speedup`, and save the middle frames side by side.
+    """Render each recipe exactly and with each named `speedup`, and save the middle frames.
 
     The recipes must be sparse, so that they have an `attention_tolerance`.
     """
     device = take_device(plan)
-    engine, runs, rows = Engine(plan, fetch(plan.card), device), [], []
+    engine, middles = Engine(plan, fetch(plan.card), device), []
+    runs: list[dict[str, Any]] = []
     warm_up(engine)
     # The first clip of a size is slower than later ones, so keep it out of the times.
     _render(engine, _with(recipes[0], "none").model_copy(update={"num_inference_steps": 1}))
     for recipe in recipes:
         say(recipe.prompt[:80])
         # This caches the prompt, so that no speedup's time includes it.
-        for warning in engine.begin(recipe, {}).warnings:
-            say(warning)
+        engine.begin(recipe, {})
         clips = {}
-        for speedup in (*get_args(Speedup), *COMBINED):
-            name = speedup if isinstance(speedup, str) else ",".join(speedup)
+        for name, speedup in {**_EXACT, **speedups}.items():
             clips[name], run = _render(engine, _with(recipe, speedup))
             runs.append(run | {"speedup": name} | differences(clips[name], clips["none"], device))
-        rows.append(_tiles({name: clip[len(clip) // 2] for name, clip in clips.items()}))
-    _sheet(rows).save(picture, "PNG")
+        middles.append({name: clip[len(clip) // 2] for name, clip in clips.items()})
+    for warning in dict.fromkeys(warning for run in runs for warning in run["warnings"]):
+        say(warning)
+    _sheet(middles).save(picture, "PNG")
     return header("quality", plan, device) | {"runs": runs}
 
 
@@ -88,7 +95,7 @@ def _ssim(a: Tensor, b: Tensor) -> float:
 
 
 def _with(recipe: Recipe, speedup: Speedups) -> Recipe:
-    tolerance = recipe.attention_tolerance if "sparse" in approximations(speedup) else None
+    tolerance = recipe.attention_tolerance if has_tolerance(speedup) else None
     return recipe.model_copy(update={"speedup": speedup, "attention_tolerance": tolerance})
 
 
@@ -99,29 +106,26 @@ def _render(engine: Engine, recipe: Recipe) -> tuple[Frames, dict[str, Any]]:
         engine.step(generation)
     frames = np.concatenate(list(engine.decode(generation, "video")))
     run = recipe.model_dump(include={"prompt", "num_inference_steps", "attention_tolerance"})
-    run["sparse_attention"] = generation.sparse and generation.sparse.tally.report(None)
+    run |= {"warnings": generation.warnings, "sparse_attention": None}
+    run |= reports(generation.tallies, generation.unused, engine.forced)
     return frames, run | {"computed_steps": generation.computed_steps, "seconds": clock.lap()}
 
 
-def _tiles(frames: dict[str, Frames]) -> dict[str, Frames]:
-    exact = frames.pop("none")
-    errors = {
-        f"{name}: error x{_GAIN}": (_GAIN * abs(frame.astype(int) - exact)).clip(0, 255)
-        for name, frame in frames.items()
-    }
-    return {"exact": exact} | frames | {name: x.astype(np.uint8) for name, x in errors.items()}
-
-
-def _sheet(rows: list[dict[str, Frames]]) -> Image.Image:
-    height, width, _ = rows[0]["exact"].shape
+def _sheet(prompts: list[dict[str, Frames]]) -> Image.Image:
+    """A column for each speedup. Each prompt has a row of frames, and below it their errors."""
+    rows = []
+    for frames in prompts:
+        errors = (_GAIN * abs(frame.astype(int) - frames["none"]) for frame in frames.values())
+        rows += [list(frames.values()), [error.clip(0, 255).astype(np.uint8) for error in errors]]
+    height, width, _ = rows[0][0].shape
     scale = min(1, _TILE_WIDTH / width)
     width, height = round(width * scale), round(height * scale)
     size = (width + 2) * len(rows[0]), _LABEL_HEIGHT + (height + 2) * len(rows)
     sheet = Image.new("RGB", size, "white")
-    for column, label in enumerate(rows[0]):
+    for column, label in enumerate(prompts[0]):
         left = column * (width + 2)
         ImageDraw.Draw(sheet).text((left + 2, 2), label, "black")
         for index, row in enumerate(rows):
-            tile = Image.fromarray(row[label]).resize((width, height))
+            tile = Image.fromarray(row[column]).resize((width, height))
             sheet.paste(tile, (left, _LABEL_HEIGHT + index * (height + 2)))
     return sheet

@@ -22,6 +22,10 @@ _PROMPTS = (
     "A blue square moves up on sand",
     "A yellow ball moves down on grass",
 )
+_COMPARED = (
+    *("fp8", "cache", "fp8_attention", "guidance_cache", "sparse"),
+    *("fast", "fast,guidance_cache"),
+)
 
 NumFrames = Annotated[int | None, typer.Option(help="Frames in a clip. Default: the model's.")]
 Steps = Annotated[int | None, typer.Option(help="Denoising steps. Default: the model's.")]
@@ -35,10 +39,7 @@ def bench_engine(
     num_inference_steps: Steps = None,
     speedup: Annotated[
         str,
-        typer.Option(
-            help="For reelq's engine: none, fp8, cache, sparse, sparse,fp8 or sparse,cache. "
-            "diffusers stays exact."
-        ),
+        typer.Option(help="For reelq's engine, such as fast or sparse,fp8. diffusers stays exact."),
     ] = "none",
     prompt_file: Annotated[
         Path | None, typer.Option(help="Read the prompt from this file. Default: a short one.")
@@ -122,6 +123,17 @@ def bench_quality(
     size: Annotated[str | None, typer.Option(help="The frame size. Default: the model's.")] = None,
     num_frames: NumFrames = None,
     num_inference_steps: Steps = None,
+    guidance_scale: Annotated[
+        float | None, typer.Option(help="The strength of guidance. Default: the model's.")
+    ] = None,
+    speedups: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--speedup",
+            help="What to compare with the exact clip, such as fast,sparse. May be repeated. "
+            "Default: each approximation, fast, and fast,guidance_cache.",
+        ),
+    ] = None,
     attention_tolerance: Annotated[
         float | None, typer.Option(help="What sparse attention may lose. Default: 0.05.")
     ] = None,
@@ -139,9 +151,14 @@ def bench_quality(
 
         fields = {"num_frames": num_frames, "num_inference_steps": num_inference_steps}
         sparse = {"speedup": "sparse", "attention_tolerance": attention_tolerance}
-        asked = [fields | sparse | {"prompt": prompt} for prompt in prompts or _PROMPTS]
+        guidance = {"guidance_scale": guidance_scale}
+        asked = [fields | guidance | sparse | {"prompt": prompt} for prompt in prompts or _PROMPTS]
+        compared = {
+            name: recipes(plan.card, [size], fields | {"speedup": name})[0].speedup
+            for name in speedups or _COMPARED
+        }
         cases = [recipes(plan.card, [size], each)[0] for each in asked]
-        results = compare(plan, cases, writable(picture), note)
+        results = compare(plan, cases, compared, writable(picture), note)
         if not deliver(results, output, as_json):
             rows = [
                 (
@@ -152,11 +169,11 @@ def bench_quality(
                     run["psnr"] and f"{run['psnr']:.1f}",
                     f"{run['ssim']:.4f}",
                     f"{run['flicker']:.2f}",
-                    describe_sparse(run["sparse_attention"]),
+                    describe_checks(run),
                 )
                 for run in results["runs"]
             ]
-            names = "PROMPT", "SPEEDUP", "STEPS", "SECONDS", "PSNR", "SSIM", "FLICKER", "ATTENTION"
+            names = "PROMPT", "SPEEDUP", "STEPS", "SECONDS", "PSNR", "SSIM", "FLICKER", "CHECKS"
             print_table([names, *rows])
             note(f"The frames are in {picture}")
 
@@ -284,21 +301,31 @@ def _print_comparison(run: dict[str, Any]) -> None:
         rows.append(("against float32", _error(errors["ours"]), _error(errors["diffusers"]), ""))
     print(f"{run['size']}, {run['num_frames']} frames, {run['num_inference_steps']} steps")
     print_table(rows)
-    if sparse := run["sparse_attention"]:
-        dense = sparse["dense_step_seconds"]
-        print(
-            f"The first, dense steps took {dense:.3f} s, {dense / ours['step_seconds']:.2f}x the "
-            f"later ones. All steps together: {describe_sparse(sparse)}"
-        )
+    if dense := (run["sparse_attention"] or {}).get("dense_step_seconds"):
+        ratio = dense / ours["step_seconds"]
+        print(f"The first, dense steps took {dense:.3f} s, {ratio:.2f}x the later ones.")
+    if checks := describe_checks(run):
+        print(f"All steps together: {checks}")
     print()
 
 
-def describe_sparse(report: dict[str, Any] | None) -> str | None:
-    if report is None:
-        return None
-    forced = report["forced_share"]
-    ending = f"FORCED to {forced:.0%}" if forced else f"{report['fallbacks']} fallbacks"
-    return f"{report['share']:.0%} of blocks, error {report['error']:.3f}, {ending}"
+def describe_checks(provenance: dict[str, Any]) -> str | None:
+    """What the approximations that check themselves did, in one line."""
+    parts = []
+    if sparse := provenance.get("sparse_attention"):
+        forced = sparse["forced_share"]
+        ending = f"FORCED to {forced:.0%}" if forced else f"{sparse['fallbacks']} fallbacks"
+        parts.append(f"{sparse['share']:.0%} of blocks, error {sparse['error']:.3f}, {ending}")
+    if fp8 := provenance.get("fp8_attention"):
+        figures = f"error {fp8['error']:.3f}, {fp8['fallbacks']} fallbacks"
+        used = f"{fp8['share']:.0%} of attention in FP8, {figures}"
+        parts.append("attention not in FP8" if fp8["unused"] else used)
+    if guidance := provenance.get("guidance_cache"):
+        ending = ", FORCED" if guidance["forced"] else ""
+        parts.append(
+            f"{guidance['saved_passes']} passes saved, drift {guidance['drift']:.3f}{ending}"
+        )
+    return "; ".join(parts) or None
 
 
 def _error(error: dict[str, Any]) -> str:

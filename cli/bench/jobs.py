@@ -9,7 +9,7 @@ from ...spec.jsontext import load_json
 from ...spec.options import EngineOptions
 from ..flags.engine import with_engine_flags
 from ..output import ApiKey, AsJson, Url, note, print_table, reporting, writable
-from .engine import NumFrames, Steps, describe_sparse
+from .engine import NumFrames, Steps, describe_checks
 from .files import Output, Sizes, deliver
 
 
@@ -19,7 +19,7 @@ def bench_jobs(
         list[str] | None,
         typer.Option(
             "--speedup",
-            help="What to time, such as fp8 or sparse,fp8. May be repeated. Default: none.",
+            help="What to time, such as fast or sparse,fp8. May be repeated. Default: none.",
         ),
     ] = None,
     backlog: Annotated[
@@ -54,7 +54,7 @@ def bench_jobs(
         results = measure(client, sizes or [None], speedups or ["none"], backlog, fields, note)
         if deliver(results, output, as_json):
             return
-    names = "SIZE", "SPEEDUP", "PROMPT TO FRAMES, S", "POST TO MP4, S", "STEPS RUN", "ATTENTION"
+    names = "SIZE", "SPEEDUP", "PROMPT TO FRAMES, S", "POST TO MP4, S", "STEPS RUN", "CHECKS"
     times = "prompt_to_frames_seconds", "post_to_mp4_seconds"
     rows = [
         (
@@ -62,7 +62,7 @@ def bench_jobs(
             run["speedup"],
             *(f"{run[key]:.2f}" for key in times),
             run["provenance"]["computed_steps"],
-            describe_sparse(run["provenance"]["sparse_attention"]),
+            describe_checks(run["provenance"]),
         )
         for run in results["runs"]
     ]
