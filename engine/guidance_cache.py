@@ -21,7 +21,7 @@ from .parallel.mesh import Axis
 from .state import State, tally_from_tensor, tally_to_tensor
 from .streams import Stream
 
-FULL_SHARE_OF_STEPS = 0.4
+FULL_SHARE_OF_STEPS = 0.25
 """These first steps lay out the scene, so every branch runs at those that are computed."""
 MOST_REUSES_IN_A_ROW = 3
 TOLERANCE = 0.2

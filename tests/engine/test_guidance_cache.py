@@ -52,8 +52,8 @@ def test_steady_differences_are_reused_without_error(weights):
     kinds, errors, tally = follow(
         branches_with(*weights), lambda step: [10.0 + step + n for n in range(len(weights))]
     )
-    assert kinds == "RRRRRRRR---R---R---R" and max(errors) < 1e-6
-    assert (tally.work, tally.approximated) == (STEPS * len(weights), 9 * (len(weights) - 1))
+    assert kinds == "RRRRR---R---R---R---" and max(errors) < 1e-6
+    assert (tally.work, tally.approximated) == (STEPS * len(weights), 12 * (len(weights) - 1))
 
 
 def test_the_faster_the_difference_drifts_the_more_often_it_is_refreshed():
@@ -63,17 +63,17 @@ def test_the_faster_the_difference_drifts_the_more_often_it_is_refreshed():
 
     rates = [share * guidance_cache.TOLERANCE for share in (0.3, 0.45, 0.9, 1.1)]
     runs = [follow(branches_with(6, -5), drifting(rate)) for rate in rates]
-    assert [kinds[7:13] for kinds, _, _ in runs] == ["R---R-", "R--R--", "R-R-R-", "RRRRRR"]
+    assert [kinds[4:10] for kinds, _, _ in runs] == ["R---R-", "R--R--", "R-R-R-", "RRRRRR"]
     assert all(max(errors) <= guidance_cache.TOLERANCE for _, errors, _ in runs)
     assert [tally.error for _, _, tally in runs] == pytest.approx(
         [4 * rates[0], 3 * rates[1], 2 * rates[2], 0], abs=1e-4
     )
-    assert follow(branches_with(6, -5), drifting(1), forced=True)[0][7:13] == "R---R-"
+    assert follow(branches_with(6, -5), drifting(1), forced=True)[0][4:10] == "R---R-"
 
 
 def test_a_jump_is_reported_and_followed_by_another_refresh():
     kinds, _, tally = follow(branches_with(6, -5), lambda step: [10.0, 10.0 if step < 10 else 11.0])
-    assert kinds == "RRRRRRRR---RR---R---" and tally.error == pytest.approx(1)
+    assert kinds == "RRRRR---R---RR---R--" and tally.error == pytest.approx(1)
 
 
 @functools.cache
@@ -101,8 +101,8 @@ def test_only_the_first_branch_runs_between_refreshes_and_a_change_of_branches_i
     with mock.patch.object(tiny(), "forced", Forced(guidance_reuse=True)):
         passes, generation = rows_of_each_step(tiny(), **fields)
     assert rows_of_each_step(tiny(), **fields | dict(speedup="none"))[0] == "11222222222221"
-    assert passes == "11222211121111"
-    assert generation.tallies["guidance_cache"][:2] == (25, 6)
+    assert passes == "11221112111211"
+    assert generation.tallies["guidance_cache"][:2] == (25, 7)
 
 
 def test_a_cache_that_always_refreshes_gives_the_exact_clip(monkeypatch):
