@@ -129,7 +129,7 @@ def _attend_pages(
 
 
 def _select(x: Tensor, dim: int, indexes: Tensor) -> Tensor:
-    """`index_select` that moves 16 bytes as one element, which is at least twice as fast."""
+    """`index_select` that moves 16 bytes as one element, which halves the time for the keys."""
     return x.view(torch.complex128).index_select(dim, indexes).view(x.dtype)
 
 

@@ -13,19 +13,17 @@ import numpy as np
 import pytest
 import torch
 
-from reelq.engine import fp8_attention, modes, state
-from reelq.engine.chain import Chain
+from reelq.engine import fp8_attention
 from reelq.engine.checkpoint.source import describe
 from reelq.engine.engine import Engine
-from reelq.engine.sampling import step_cache
 from reelq.spec.forcing import Forced
 from reelq.spec.layout import Layout
 from reelq.spec.plan import GroupPlan
 from support import transfer
-from support.engines import begin, coarsely_encoded, load_engine, recipe_for, slow
+from support.engines import begin, load_engine, recipe_for, slow
 from support.hopper import on_hopper
 from support.ranks import on_ranks
-from support.resuming import inputs_of
+from support.resuming import denoised_chain
 
 TINY = describe("random:tiny")
 NAMES = ("cache", "fp8", "fp8_attention", "guidance_cache", "sparse")
@@ -51,8 +49,6 @@ def tiny(device="cpu"):
 def everything_applies(engine):
     with (
         on_hopper(engine.device),
-        mock.patch.object(step_cache, "THRESHOLD", 2.0),
-        mock.patch.object(modes, "_encode", coarsely_encoded),
         mock.patch.multiple(engine, least_fp8_tokens=0, forced=Forced(guidance_reuse=True)),
     ):
         yield
@@ -61,17 +57,7 @@ def everything_applies(engine):
 def denoise(engine, recipe, folder=None, resume_at=None):
     """The latents and the reports. Rank 0 saves each step in the folder, unless resuming."""
     with everything_applies(engine):
-        chain = Chain(engine, recipe)
-        chain.begin_chunk(inputs_of(recipe, 0))
-        if resume_at:
-            chain.load(state.read(folder / str(resume_at), engine.device))
-        while not chain.generation.done:
-            chain.step()
-            if folder and not resume_at and engine.mesh.world.rank == 0:
-                on_host = state.to_host(chain.state())
-                engine.synchronize()
-                with (folder / str(chain.steps)).open("wb") as file:
-                    state.write(file, on_host)
+        chain = denoised_chain(engine, recipe, folder, resume_at)
         reports = chain.reports | {"computed_steps": chain.computed_steps}
     return chain.generation.streams["video"].latents.cpu().numpy(), reports
 

@@ -4,16 +4,12 @@ Random weights attend almost evenly, so only a large tolerance lets them leave a
 """
 
 import functools
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from reelq.engine import modes, state
-from reelq.engine.chain import Chain
 from reelq.engine.checkpoint.source import describe
-from reelq.engine.sampling import step_cache
 from reelq.engine.sparse import attention, blocks
 from reelq.spec.forcing import Forced
 from reelq.spec.layout import Layout
@@ -21,9 +17,9 @@ from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
 from reelq.spec.sparse import PAGE
 from support import actions, transfer
-from support.engines import IMAGE, begin, coarsely_encoded, load_engine, recipe_for, slow
+from support.engines import IMAGE, begin, load_engine, recipe_for, slow
 from support.ranks import on_ranks
-from support.resuming import inputs_of, run
+from support.resuming import denoised_chain, run
 
 TINY = describe("random:tiny")
 LOOSE = dict(speedup="sparse", attention_tolerance=0.9, num_inference_steps=3)
@@ -51,18 +47,7 @@ def tiny():
 
 def denoise(engine, recipe, folder=None, resume_at=None):
     """The video's latents and the report. Rank 0 saves each step in the folder, unless resuming."""
-    threshold, step_cache.THRESHOLD = step_cache.THRESHOLD, 2.0  # so that random weights skip
-    chain = Chain(engine, recipe)
-    with mock.patch.object(modes, "_encode", coarsely_encoded):
-        chain.begin_chunk(inputs_of(recipe, 0))
-    if resume_at:
-        chain.load(state.read(folder / str(resume_at), engine.device))
-    while not chain.generation.done:
-        chain.step()
-        if folder and not resume_at and engine.mesh.world.rank == 0:
-            with (folder / str(chain.steps)).open("wb") as file:
-                state.write(file, state.to_host(chain.state()))
-    step_cache.THRESHOLD = threshold
+    chain = denoised_chain(engine, recipe, folder, resume_at)
     assert (chain.computed_steps < chain.steps) == ("cache" in recipe.speedups)
     return chain.generation.streams["video"].latents.numpy(), chain.reports.get("sparse_attention")
 
