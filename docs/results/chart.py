@@ -10,6 +10,7 @@ PUBLISHED = {
     "vLLM-Omni, as published": (6.97, 58.17, 202.29),
     "SGLang, as published": (6.46, 55.05, 195.89),
 }
+NIM = (3.34, 24.7, 86.2)
 
 
 def main() -> None:
@@ -19,10 +20,15 @@ def main() -> None:
     rows = {"diffusers": [run["diffusers"]["total_seconds"] for run in engine], **PUBLISHED}
     for name, speedup in (("reelq, exact", "none"), ("reelq, fp8", "fp8")):
         rows[name] = [run["prompt_to_frames_seconds"] for run in jobs if run["speedup"] == speedup]
+    rows["NVIDIA NIM, approximate, as published"] = NIM
+    fast = json.loads((HERE / "speedups.json").read_text())["measured"]["runs"]
+    rows["reelq, fast, 17 steps computed"] = [
+        run["prompt_to_frames_seconds"] for run in fast if run["speedup"] == "fast"
+    ]
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "reelq", "font.size": 10})
-    figure, panels = plt.subplots(1, 3, figsize=(9, 2.4), sharey=True, layout="constrained")
-    colours = ["#b4b9c4"] * 3 + ["#2f5fe0", "#9db5f3"]
+    figure, panels = plt.subplots(1, 3, figsize=(9, 3), sharey=True, layout="constrained")
+    colours = ["#b4b9c4"] * 3 + ["#2f5fe0", "#9db5f3", "#b4b9c4", "#9db5f3"]
     for index, (panel, size) in enumerate(zip(panels, ("256p", "480p", "720p"), strict=True)):
         bars = panel.barh(list(rows), [each[index] for each in rows.values()], color=colours)
         panel.bar_label(bars, fmt="%.1f s", padding=3)
