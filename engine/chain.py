@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..spec.recipe import Recipe
-from ..spec.sparse import Tally
+from ..spec.tally import Reports, Tally, reports
 from .engine import Engine
 from .generation import Generation
 from .modes import Inputs
@@ -34,7 +34,8 @@ class Chain:
         """How many of those the step cache did not skip."""
         self.shared_steps = 0
         """How many of those went through the transformer together with another job's."""
-        self._earlier_chunks = Tally()
+        self._earlier_chunks: dict[str, Tally] = {}
+        self._unused: dict[str, str] = {}
         self.previous: NDArray[Any] | None = None
         """The last frames that were decoded, with which the next chunk overlaps."""
         self.generator = torch.Generator()
@@ -44,16 +45,18 @@ class Chain:
         self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
 
     @property
-    def sparse_attention(self) -> dict[str, float | None] | None:
-        """What sparse attention has done in all chunks so far, or None if the job has none."""
-        if "sparse" not in self.recipe.speedups:
-            return None
-        return self._tally.report(self._engine.forced_share)
+    def reports(self) -> Reports:
+        """What the approximations have done in all chunks so far, as fields of the provenance."""
+        return reports(self._tallies, self._unused, self._engine.forced)
 
     @property
-    def _tally(self) -> Tally:
-        sparse = self.generation and self.generation.sparse
-        return self._earlier_chunks.plus(sparse.tally) if sparse else self._earlier_chunks
+    def _tallies(self) -> dict[str, Tally]:
+        if self.generation is None:
+            return self._earlier_chunks
+        return {
+            name: self._earlier_chunks.get(name, Tally()).plus(tally)
+            for name, tally in self.generation.tallies.items()
+        }
 
     def begin_chunk(self, inputs: Inputs) -> list[str]:
         """Begin the next chunk, and return its warnings."""
@@ -62,6 +65,7 @@ class Chain:
         self._decodes = {}
         self.generation = self._engine.begin(self.recipe, inputs, self.chunks_begun, self.generator)
         self.chunks_begun += 1
+        self._unused = self.generation.unused
         return self.generation.warnings
 
     def step(self, *others: "Chain") -> None:
@@ -101,7 +105,7 @@ class Chain:
             self._decodes = {each: self._engine.decode(self.generation, each) for each in streams}
             if "video" in streams:
                 self._decodes["video"] = self._new_frames(self._decodes["video"])
-            self._earlier_chunks = self._tally
+            self._earlier_chunks = self._tallies
             self.generation = None  # This frees its memory for the decoder.
         return self._decodes[name]
 

@@ -9,7 +9,7 @@ from .architecture import Architecture, StepPolicy
 from .errors import InvalidRequest
 from .jsontext import brief
 from .sizes import AspectRatio, frame_size
-from .speedups import Speedup
+from .speedups import Speedups
 
 
 class Defaults(BaseModel):
@@ -113,8 +113,8 @@ class ModelCard(BaseModel):
     """The only task that a distilled checkpoint was trained for."""
     use_system_prompt: bool = False
     """Whether the checkpoint wants a system prompt in every mode."""
-    speedup: Speedup = "none"
-    """The approximation that the operator chose for requests that name none."""
+    speedup: Speedups = "none"
+    """The approximations that the operator chose for requests that name none."""
     negative_prompt: str = ""
     """The operator's negative prompt for requests that have none."""
     action_stats: ActionStats | dict[str, ActionStats] | None = None

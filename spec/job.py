@@ -116,6 +116,29 @@ class SparseAttention(_View):
     """Set if a benchmark forced the share, in which case no layer fell back."""
 
 
+class Fp8Attention(_View):
+    share: float
+    """The share of attention that ran in FP8, over all the steps that ran. The rest was BF16."""
+    error: float
+    """The largest relative error of a key head, in any layer and step that ran in FP8."""
+    fallbacks: int
+    """How often a layer failed its check, and ran in BF16 for that step."""
+    unused: str | None = None
+    """Why attention stayed in BF16 throughout, if the GPU or the job ruled FP8 out."""
+
+
+class GuidanceCache(_View):
+    passes: int
+    """The passes of the transformer that ran: one for each branch at each computed step."""
+    saved_passes: int
+    drift: float
+    """The largest relative error of the guided velocity that a refresh found after any reuse."""
+    forced: bool = False
+    """Whether a benchmark forced the sparsest schedule."""
+    unused: str | None = None
+    """Why the cache stayed off, if the layout or the job ruled it out."""
+
+
 class Provenance(_View):
     """All that it takes to make the same clip again."""
 
@@ -140,6 +163,10 @@ class Provenance(_View):
     """The steps taken together with other jobs under `--max-batch`, which changes the rounding."""
     sparse_attention: SparseAttention | None = None
     """What `speedup: sparse` computed and measured. Null for any other job."""
+    fp8_attention: Fp8Attention | None = None
+    """The same for `speedup: fp8_attention`."""
+    guidance_cache: GuidanceCache | None = None
+    """The same for `speedup: guidance_cache`."""
     resumed_at_step: int | None = None
     """The steps, over all chunks, that were taken from an earlier attempt. Null if none were."""
     resumed_from: list[str] = []

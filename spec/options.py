@@ -5,7 +5,7 @@ from typing import Literal
 
 from .layout import Layout
 from .presets import DEFAULT_MODEL
-from .speedups import Speedup
+from .speedups import Speedups
 
 Device = Literal["cuda", "cpu"]
 Dtype = Literal["bfloat16", "float32"]
@@ -36,8 +36,8 @@ class EngineOptions:
     """False turns them off for a model that has them."""
     require_guardrails: bool = False
     """True turns them on for any model, and lets no request opt out."""
-    speedup: Speedup = "none"
-    """The approximation for requests that name none."""
+    speedup: Speedups = "none"
+    """The approximations for requests that name none."""
     negative_prompt: str = ""
     """The negative prompt for requests that have none."""
 

@@ -22,7 +22,7 @@ from .prompts import (
 from .recipe import AdapterRecipe, Recipe
 from .request import JobRequest
 from .sparse import DEFAULT_TOLERANCE
-from .speedups import approximations, chosen_speedups, has_tolerance
+from .speedups import chosen_speedups, has_tolerance
 from .trained_for import check_range, check_task
 from .upload import Sources
 
@@ -54,11 +54,6 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         clip, warnings = _resolve_clip(request, card, values)
     asked_speedup = request.speedup if "speedup" in request.model_fields_set else None
     speedup = chosen_speedups(asked_speedup, card.speedup)
-    if "cache" in approximations(request.speedup) and card.architecture.fp8:
-        raise InvalidRequest(
-            f"speedup: {card.name} is quantized to FP8, whose rounding errors a cache amplifies "
-            "into flicker; leave it out"
-        )
     tolerance = request.attention_tolerance or DEFAULT_TOLERANCE
     recipe = Recipe(
         **clip,

@@ -95,8 +95,9 @@ def distance(path: NDArray[np.float64], other: NDArray[np.float64]) -> float:
 class Checker:
     """Each check makes case `number` on the server, and says what went wrong, if anything."""
 
-    def __init__(self, client: Client, folder: Path) -> None:
+    def __init__(self, client: Client, folder: Path, speedup: str | None = None) -> None:
         self._client, self._folder = client, folder
+        self._fields: dict[str, Any] = {"speedup": speedup} if speedup else {}
 
     def prompts(self, number: int) -> str | None:
         scene = scenes(number + 1)[number]
@@ -122,7 +123,7 @@ class Checker:
         source = wandering_clip(number, ACTION_FRAMES)
         video = self._upload(source.frames)
         job = self._client.submit(
-            " ", input=video, action_mode="inverse_dynamics", seed=number, **_ACTING
+            " ", input=video, action_mode="inverse_dynamics", seed=number, **_ACTING, **self._fields
         )
         moved = PIXELS_AN_ACTION * np.cumsum(self._client.actions(job).data, axis=0)
         return _too_far(distance(source.path[0] + moved, source.path[1:]))
@@ -133,7 +134,7 @@ class Checker:
         return self._client.upload(path)
 
     def _render(self, text: str, **fields: Any) -> NDArray[np.uint8]:
-        job = self._client.submit(text, **fields)
+        job = self._client.submit(text, **fields, **self._fields)
         return read_frames(self._client.download(job, self._folder / "clip.mp4"))
 
 
@@ -165,10 +166,11 @@ def main() -> None:
     parser.add_argument("--url", help="a server that runs the model (default: REELQ_URL)")
     parser.add_argument("--count", type=int, default=100, help="how many cases of each check")
     parser.add_argument("--only", choices=CHECKS, action="append", help="run only this check")
+    parser.add_argument("--speedup", help="the approximations to use, such as fast")
     arguments, failed = parser.parse_args(), False
     with Client(arguments.url) as client, tempfile.TemporaryDirectory() as folder:
         for name in arguments.only or CHECKS:
-            check, right = getattr(Checker(client, Path(folder)), name), 0
+            check, right = getattr(Checker(client, Path(folder), arguments.speedup), name), 0
             for number in range(arguments.count):
                 if fault := check(number):
                     print(f"{name} {number}: {fault}")

@@ -17,6 +17,7 @@ from ..spec.memory import GIB, Footprint, gib, outside_torch
 from ..spec.options import Device, Dtype, EngineOptions
 from ..spec.plan import GroupPlan
 from ..spec.presets import PUBLISHED_MODELS
+from ..spec.speedups import approximations
 from .guardrails.policy import with_policy
 from .hardware import Gpu, Machine
 
@@ -58,14 +59,14 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
 
 def _as_served(card: ModelCard, options: EngineOptions) -> ModelCard:
     """Add the operator's adapters and defaults."""
-    quantized = card.architecture.fp8 is not None
-    if quantized and options.speedup == "cache":
-        raise CannotServe(f"{card.name} is quantized, and so takes no cache; drop --cache-backend")
+    speedup = options.speedup
+    if card.architecture.fp8:  # It multiplies in FP8 without being asked.
+        speedup = "cache" if "cache" in approximations(speedup) else "none"
     adapters = (describe_adapter(*each, card.architecture) for each in sorted(options.adapters))
     return card.model_copy(
         update={
             "adapters": tuple(adapters),
-            "speedup": "none" if quantized else options.speedup,
+            "speedup": speedup,
             "negative_prompt": options.negative_prompt,
         }
     )

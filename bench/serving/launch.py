@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ...spec.errors import CannotServe
 from ...spec.options import EngineOptions
+from ...spec.speedups import approximations
 from ...worker.scratch import scratch_folder
 
 
@@ -56,8 +57,8 @@ def _flags(options: EngineOptions) -> list[str]:
         *options.layout.flags.split(),
         *["--no-guardrails"] * (not options.guardrails),
         *["--require-guardrails"] * options.require_guardrails,
-        *["--quantization=fp8"] * (options.speedup == "fp8"),
-        *["--cache-backend=sea_cache"] * (options.speedup == "cache"),
+        *["--quantization=fp8"] * ("fp8" in approximations(options.speedup)),
+        *["--cache-backend=sea_cache"] * ("cache" in approximations(options.speedup)),
         options.model,
     ]
 

@@ -189,8 +189,11 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _speedup(flags: list[str]) -> str:
-    """Only `sparse` combines. Otherwise the last flag counts, as with any repeated flag."""
-    return ",".join(dict.fromkeys(flags)) if "sparse" in flags else flags[-1]
+    """Repeated flags combine, but `none` cancels those before it."""
+    names: list[str] = []
+    for flag in flags:
+        names = [] if flag == "none" else [*names, *flag.split(",")]
+    return ",".join(dict.fromkeys(names)) if names else "none"
 
 
 def _lora(name: str | None, scale: float | None) -> dict[str, Any] | None:

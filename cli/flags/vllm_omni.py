@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ...spec.speedups import Speedup
+from ...spec.speedups import Speedups
 from ..output import note
 
 Quantization = Literal["none", "fp8"]
@@ -22,12 +22,10 @@ _SETTINGS = (
 )
 
 
-def default_speedup(quantization: Quantization, cache_backend: CacheBackend) -> Speedup:
+def default_speedup(quantization: Quantization, cache_backend: CacheBackend) -> Speedups:
     if cache_backend == "none":
         return quantization
-    if quantization != "none":
-        note("warning: --quantization has no effect, since reelq cannot combine it with a cache")
-    return "cache"
+    return "cache" if quantization == "none" else ("cache", quantization)
 
 
 def ignored_flags() -> dict[str, inspect.Parameter]:

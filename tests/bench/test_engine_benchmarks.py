@@ -105,12 +105,12 @@ def test_ranks_count_the_bytes_that_each_axis_sends():
 def test_quality_compares_each_approximation_with_the_exact_clip(tmp_path):
     picture = tmp_path / "quality.png"
     words = f"quality random:tiny {SMALL} --num-inference-steps 12 --prompt a --picture"
-    exact, fp8, cache, *sparse = results(words, picture)["runs"]
-    assert [run["speedup"] for run in sparse] == ["sparse", "fp8,sparse", "cache,sparse"]
+    exact, fp8, cache, *others = results(words, picture)["runs"]
+    assert [run["speedup"] for run in others[-2:]] == ["fast", "fast,guidance_cache"]
     assert (exact["psnr"], exact["ssim"], exact["flicker"]) == (None, pytest.approx(1), 0)
     assert fp8["computed_steps"] == 12 > cache["computed_steps"]
     assert all(20 < run["psnr"] < 80 and run["flicker"] > 0 for run in (fp8, cache))
-    assert Image.open(picture).size == (11 * 66, 16 + 66)
+    assert Image.open(picture).size == (8 * 66, 16 + 2 * 66)
 
 
 @pytest.mark.slow

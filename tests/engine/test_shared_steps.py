@@ -69,6 +69,8 @@ def test_jobs_of_every_mode_join_and_leave_between_steps(engine, alone):
 def test_several_ranks_share_steps_too(layout, alone):
     plan = GroupPlan(describe(str(checkpoint("nano"))), layout, max_batch=6)
     for made in on_ranks(plan, run, 6):
+        if layout.cfg > 1:  # The guidance cache stays off there, so that clip is another.
+            del made["reused guidance"]
         assert_as_alone(made, alone)
 
 

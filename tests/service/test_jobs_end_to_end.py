@@ -53,6 +53,15 @@ def test_an_approximation_is_recorded_with_the_clip(live):
 
 
 @pytest.mark.slow
+def test_fast_is_spelt_out_and_each_approximation_reports_what_it_did(live):
+    job = live.succeeded(live.submit(speedup="fast,guidance_cache", num_inference_steps=8))
+    made = job["provenance"]
+    assert made["approximations"] == ["cache", "fp8", "fp8_attention", "guidance_cache"]
+    assert made["fp8_attention"]["share"] == 0 and "Hopper" in made["fp8_attention"]["unused"]
+    passes = made["guidance_cache"]
+    assert passes["passes"] + passes["saved_passes"] == 2 * made["computed_steps"]
+
+
 def test_sparse_attention_reports_its_share_and_error(live):
     fields = dict(size="320x320", num_frames=21, attention_tolerance=0.9)
     made = live.succeeded(live.submit(speedup=["sparse", "fp8"], **fields))["provenance"]

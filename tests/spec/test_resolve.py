@@ -107,7 +107,7 @@ def test_only_an_input_video_brings_the_system_prompt_by_default():
         (NANO, dict(generate_sound=True, num_frames=1), "has no sound"),
         (NANO, dict(generate_sound=True, fps=1), "limit of 120 s"),
         (EDGE, dict(generate_sound=True), "Cosmos3-Edge makes no sound"),
-        (NANO, dict(speedup="fp8,cache"), "'none', 'fp8' or 'cache'"),
+        (NANO, dict(speedup="fp8,none"), "'none', or one or more of"),
         (NANO, dict(true_cfg_scale=4), "did you mean guidance_scale"),
         (NANO, dict(prompt='{"a": NaN}'), "prompt.a: NaN"),
     ],

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 
 from reelq.engine.checkpoint.source import describe, fetch
 from reelq.engine.devices import take_device
@@ -52,6 +53,12 @@ def recipe_for(card, **fields):
 def input_frames(recipe):
     shape = (recipe.input_frames, recipe.height, recipe.width, 3)
     return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+
+
+def coarsely_encoded(frames, model):
+    """Stands in for the VAE's encoder, where that would take most of a test's time."""
+    latents = torch.tensor(frames[::4, ::16, ::16] / 128 - 1, device=model.device)
+    return latents.float().movedim(-1, 0).repeat(16, 1, 1, 1)
 
 
 def begin(engine, **fields):

@@ -41,7 +41,7 @@ def planted(pattern, drift=0):
 def allowed(found, kept, keys):
     """`[key heads, tokens, keys]`: the mask that a choice of pages stands for."""
     mask = torch.ones(*kept.shape[:2], keys, dtype=torch.bool, device=kept.device)
-    mask[..., found.keys[: found.pages * PAGE]] = kept.repeat_interleave(PAGE, dim=-1)
+    mask[..., found.keys[: found.pages * found.page]] = kept.repeat_interleave(found.page, dim=-1)
     return mask[:, found.rows // BLOCK]
 
 
@@ -54,7 +54,10 @@ def scores(q, kv):
 
 def page_shares(q, kv, found, rows=slice(None)):
     """`[key heads, query heads of each, blocks, rows, pages]`: each row's share for each page."""
-    sample, pages = found.blocks[:, rows], found.keys[: found.pages * PAGE].view(-1, PAGE)
+    sample, pages = (
+        found.blocks[:, rows],
+        found.keys[: found.pages * found.page].view(-1, found.page),
+    )
     own = scores(q[sample.flatten()], kv)
     # The floor keeps out subnormal numbers, which are slow.
     weights = own.sub_(own.amax(-1, keepdim=True)).clamp_(min=-50).softmax(-1)
@@ -72,11 +75,11 @@ def attend_masked(q, kv, found, kept):
     return torch.einsum("hgtk,khd->thgd", weights.softmax(-1), values).flatten(1, 2)
 
 
-def paged_case(text, device="cpu", dtype=torch.float32, group=4):
+def paged_case(text, device="cpu", dtype=torch.float32, group=4, page=PAGE):
     """Nano's head size, with a given frame, a random choice of pages and `text` more keys."""
     generator = torch.Generator().manual_seed(text)
     places = torch.cartesian_prod(*(torch.arange(float(side)) for side in (7, 9, 11)))
-    found = Tiles.of([places], places[:, 0] > 0, torch.device(device))
+    found = Tiles.of([places], places[:, 0] > 0, torch.device(device), page)
     q = torch.randn(len(places), 2 * group, 128, generator=generator)
     kv = torch.randn(len(places) + text, 4, 128, generator=generator)
     kept = torch.rand(2, len(found.blocks), found.pages, generator=generator) < 0.5

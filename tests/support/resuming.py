@@ -1,12 +1,14 @@
 """Runs a chain on the engine directly, saving it after every step or resuming it from there."""
 
+from unittest import mock
+
 import numpy as np
 
-from reelq.engine import state
+from reelq.engine import modes, state
 from reelq.engine.chain import Chain
 from reelq.engine.sampling import step_cache
 from support import actions, transfer
-from support.engines import IMAGE, VIDEO, recipe_for
+from support.engines import IMAGE, VIDEO, coarsely_encoded, recipe_for
 
 
 def cases(card):
@@ -28,6 +30,7 @@ def cases(card):
         "policy": actions.recipe_on(card, frames[:1], "policy", num_chunks=2),
         "fp8": recipe_for(card, **size, speedup="fp8", num_inference_steps=8),
         "cache": recipe_for(card, **size, **windows, speedup="cache", generate_sound=True),
+        "reused guidance": recipe_for(card, **size, speedup="guidance_cache"),
         "cached transfer": transfer.recipe_with(
             card, 13, **controls, speedup="cache", num_inference_steps=5
         ),
@@ -60,8 +63,25 @@ def run(engine, recipe, folder, resume_at=None):
             with (folder / str(step)).open("wb") as file:
                 state.write(file, on_host)
     streams = {name: np.concatenate(pieces) for name, pieces in decoded.items()}
-    sparse = {"sparse": chain.sparse_attention} if chain.sparse_attention else {}
-    return streams | sparse | {"computed_steps": np.array(chain.computed_steps)}
+    return streams | chain.reports | {"computed_steps": np.array(chain.computed_steps)}
+
+
+def denoised_chain(engine, recipe, folder=None, resume_at=None):
+    """Denoise the first chunk, without the VAE. Rank 0 saves each step in the folder, if any."""
+    chain = Chain(engine, recipe)
+    with mock.patch.object(modes, "_encode", coarsely_encoded):
+        chain.begin_chunk(inputs_of(recipe, 0))
+    if resume_at:
+        chain.load(state.read(folder / str(resume_at), engine.device))
+    while not chain.generation.done:
+        with mock.patch.object(step_cache, "THRESHOLD", 2.0):  # so that random weights skip
+            chain.step()
+        if folder and not resume_at and engine.mesh.world.rank == 0:
+            on_host = state.to_host(chain.state())
+            engine.synchronize()
+            with (folder / str(chain.steps)).open("wb") as file:
+                state.write(file, on_host)
+    return chain
 
 
 def assert_resumes_exactly(engine, recipe, folder):

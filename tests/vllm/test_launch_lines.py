@@ -81,7 +81,7 @@ def test_each_line_gives_its_plan(launch, model, flags, layout, guardrails):
         ("", "none", None),
         ("--quantization fp8", "fp8", None),
         ("--cache-backend sea_cache --usp 2", "cache", None),
-        ("--cache-backend cache_dit --quantization fp8", "cache", "--quantization has no effect"),
+        ("--cache-backend cache_dit --quantization fp8", ("cache", "fp8"), None),
         ("--cache-backend sea_cache --cache-config {}", "cache", "--cache-config is a flag of"),
         ("--vae-use-tiling --vae-fast-path channels_last", "none", "--vae-use-tiling is a flag of"),
     ],

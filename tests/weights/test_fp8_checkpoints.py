@@ -14,7 +14,7 @@ from reelq.doctor.files import check_files
 from reelq.doctor.reference import Reference
 from reelq.engine.kernels import ops
 from reelq.engine.model import linear
-from reelq.spec.errors import CannotServe, InvalidRequest
+from reelq.spec.errors import CannotServe
 from reelq.spec.layout import Layout
 from reelq.spec.memory import GIB, Footprint, Residency
 from support.checkpoints import edit_json
@@ -104,11 +104,9 @@ def test_step_policy_is_followed_only_on_a_card_with_fp8(
     assert kinds() == text + steps
 
 
-def test_cache_is_refused():
-    with pytest.raises(InvalidRequest, match=r"speedup: .* is quantized"):
-        recipe_for(plan().card, speedup="cache")
-    with pytest.raises(CannotServe, match="--cache-backend"):
-        served(fp8_checkpoints()[0], speedup="cache")
+def test_a_pools_default_keeps_the_cache_and_drops_fp8():
+    for asked, kept in (("cache", "fp8"), "cache"), ("fp8", "none"):
+        assert served(fp8_checkpoints()[0], speedup=asked).card.speedup == kept
 
 
 def test_missing_scale_and_unknown_policy_are_named(tmp_path):

@@ -18,7 +18,7 @@ from ...engine.model.attention import backend
 from ...engine.parallel.mesh import Mesh
 from ...engine.warm_up import warm_up
 from ...spec.errors import GuardrailBlocked, GuardrailError, InvalidRequest
-from ...spec.sparse import FORCING, forced_share
+from ...spec.forcing import Forced
 from ..guardrails.checker import Guardrails
 from ..hardware import return_freed_memory
 from .messages import (
@@ -47,9 +47,9 @@ class Handler:
         device = take_device(plan, load.rank)
         if plan.card.guardrails and load.rank == 0:
             self._guardrails = Guardrails(device)
-        forced = forced_share(plan.card, os.environ.get(FORCING))
+        forced = Forced.of(plan.card, os.environ)
         self._engine = Engine(plan, load.folder, device, mesh)
-        self._engine.forced_share = forced
+        self._engine.forced = forced
         warm_up(self._engine)
         self._chains: dict[str, Chain] = {}
 
@@ -125,7 +125,7 @@ class Handler:
 
 
 def _progress_of(chain: Chain, seconds: float) -> Stepped:
-    work = chain.computed_steps, chain.shared_steps, chain.sparse_attention
+    work = chain.computed_steps, chain.shared_steps, chain.reports
     return Stepped(chain.steps, chain.recipe.steps, seconds, *work)
 
 

@@ -114,8 +114,7 @@ class OpenJob:
         self._step, self.lease.stepped_at = stepped.step, monotonic()
         self.attempt.provenance["computed_steps"] = stepped.computed
         self.attempt.provenance["shared_steps"] = stepped.shared
-        if stepped.sparse_attention:
-            self.attempt.provenance["sparse_attention"] = stepped.sparse_attention
+        self.attempt.provenance.update(stepped.reports)
 
     @contextmanager
     def _screening(self, check: str) -> Iterator[None]:
