@@ -55,6 +55,11 @@ class RetryQuery(OwnerQuery):
     """Also give blank and frozen rows another seed."""
 
 
+class FlagsQuery(OwnerQuery):
+    finished: bool = False
+    """Give the flags of the last submission that was finished, if a later one was cut short."""
+
+
 class HoldQuery(OwnerQuery):
     seconds: Annotated[float, Field(ge=0, le=600)] = 60
     """How long the hold lasts from now. 0 ends it."""
@@ -82,7 +87,7 @@ Owner = Annotated[str, Depends(_named_owner)]
     | documented(Conflict, Stalled, TooLarge),
     openapi_extra=body_of(NewBatch),
 )
-async def open_batch(http: Request, caller: Caller, batches: Batches) -> Response:
+async def open_batch(http: Request, owner: Owner, batches: Batches) -> Response:
     """Create a batch, or return the one that has this name. Add its rows next, then close it."""
     new = await read_model(http, NewBatch, MAX_BYTES_A_CALL)
     if new.flags:
@@ -90,7 +95,7 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
     if (url := new.webhook_url) is not None:
         parse_fields({"webhook_url": url})
         await in_turn(http, lambda: access_of(http).guard().check(url, "webhook_url"))
-    batch, made = await in_turn(http, batches.open, caller.tenant.name, new)
+    batch, made = await in_turn(http, batches.open, owner, new)
     response = json_response(batch, 201 if made else 200)
     response.headers["Location"] = f"/batches/{batch.name}"
     return response
@@ -99,10 +104,10 @@ async def open_batch(http: Request, caller: Caller, batches: Batches) -> Respons
 @router.post(
     "/estimate", responses=documented(Stalled, TooLarge), openapi_extra=body_of(EstimateRequest)
 )
-async def estimate_cost(http: Request, caller: Caller, batches: Batches) -> Estimate:
+async def estimate_cost(http: Request, owner: Owner, batches: Batches) -> Estimate:
     """Estimate each request's GPU seconds and bytes, or say why it cannot run. Queues nothing."""
     asked = await read_model(http, EstimateRequest, MAX_BYTES_A_CALL)
-    return await in_turn(http, batches.estimate, caller.tenant.name, asked)
+    return await in_turn(http, batches.estimate, owner, asked)
 
 
 @router.get("")
@@ -132,9 +137,11 @@ def count_warnings(name: str, owner: Owner, batches: Batches) -> JobWarnings:
 
 
 @router.get("/{name}/flags", responses=documented(NotFound))
-def get_flags(name: str, owner: Owner, batches: Batches) -> Flags | None:
+def get_flags(
+    name: str, caller: Caller, batches: Batches, query: Annotated[FlagsQuery, Query()]
+) -> Flags | None:
     """Show the flags that the batch remembers, or null if it was never given any."""
-    return batches.flags(owner, name)
+    return batches.flags(_owner(caller, query).name, name, query.finished)
 
 
 @router.post(
@@ -143,19 +150,20 @@ def get_flags(name: str, owner: Owner, batches: Batches) -> Flags | None:
     responses=_STEERING | documented(Stalled, TooLarge, QueueFull),
     openapi_extra=body_of(NewRows),
 )
-async def add_rows(name: str, http: Request, caller: Caller, batches: Batches) -> RowsTaken:
+async def add_rows(
+    name: str,
+    http: Request,
+    caller: Caller,
+    batches: Batches,
+    query: Annotated[OwnerQuery, Query()],
+) -> RowsTaken:
     """Queue the rows that are missing or changed. No clip that a row has had is rendered again.
 
     The call is safe to repeat. If one row is invalid, none is queued. A 429 means that the rows
     that fit under your limit are queued, and that you should send the same call again later.
     """
-    return await in_turn(
-        http,
-        batches.add_rows,
-        caller.tenant,
-        name,
-        await read_model(http, NewRows, MAX_BYTES_A_CALL),
-    )
+    owner, new = _owner(caller, query), await read_model(http, NewRows, MAX_BYTES_A_CALL)
+    return await in_turn(http, batches.add_rows, owner, name, new)
 
 
 @router.get(

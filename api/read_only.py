@@ -1,6 +1,8 @@
 """What a read-only key may not do, and what neither it nor a token may see."""
 
+import json
 import re
+from typing import Any
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
@@ -9,14 +11,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..jobs.errors import Forbidden
 
 _FLAG = "reelq.hide_webhook_urls"
-_TEXT = rb'"(?:[^"\\]|\\.)*"'
-_IN_REQUESTS = re.compile(rb'("webhook_url":)' + _TEXT)
-_IN_DELIVERIES = re.compile(rb'("url":)' + _TEXT)
+_HIDDEN = "(hidden)"
+# An export holds retention off, and a read-only key may export.
+_HOLD = re.compile(r"/batches/[^/]+/hold$")
 
 
 def restrict(request: HTTPConnection) -> None:
     """Call this for each request that comes with a read-only key."""
-    if request.scope.get("method") not in ("GET", "HEAD"):  # A websocket has none, and makes jobs.
+    reads = request.scope.get("method") in ("GET", "HEAD")  # A websocket has none, and makes jobs.
+    if not (reads or _HOLD.search(request.scope["path"])):
         raise Forbidden("This key is read-only; use one that was made without --read-only")
     hide_webhook_urls(request)
 
@@ -27,8 +30,21 @@ def hide_webhook_urls(request: HTTPConnection) -> None:
 
 def as_shown(scope: Scope, document: bytes) -> bytes:
     """The JSON as this request's caller may see it."""
-    pattern = _IN_DELIVERIES if "/webhooks/" in scope["path"] else _IN_REQUESTS
-    return pattern.sub(rb'\1"(hidden)"', document) if _FLAG in scope else document
+    if _FLAG not in scope or not (b'"webhook_url"' in document or b'"next_attempt_at"' in document):
+        return document
+    answer = json.loads(document)
+    for entry in answer.get("data", [answer]):
+        _hide(entry)
+    return json.dumps(answer, separators=(",", ":")).encode()
+
+
+def _hide(entry: dict[str, Any]) -> None:
+    """Hide the URL of a delivery, a job or a row's job, and leave the user's own data alone."""
+    if "next_attempt_at" in entry:
+        entry["url"] = _HIDDEN
+    request = (entry.get("job") or entry).get("request")
+    if request and request.get("webhook_url"):
+        request["webhook_url"] = _HIDDEN
 
 
 class HideWebhookUrls:

@@ -11,6 +11,7 @@ from ..jobs.auth.keys import Identity
 from ..jobs.batches.estimate import estimate
 from ..jobs.queue.intake import TokenCharge
 from ..jobs.service import JobService
+from ..spec.batch import EstimateRequest
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job
 from ..spec.jsontext import check_json, load_json
@@ -81,7 +82,8 @@ def _cost(service: JobService, caller: Identity, request: JobRequest) -> float:
     """The GPU seconds that a dry run would give for this request."""
     pool, card = service.router.route(request.model, request.pool)
     fields = request.model_dump(mode="json", exclude_unset=True)
-    [cost] = estimate(service.db, caller.tenant.name, pool, card, [fields]).data
+    asked = EstimateRequest(requests=[fields])
+    [cost] = estimate(service.db, caller.tenant.name, pool, card, asked).data
     if cost.error:
         raise InvalidRequest(cost.error.message)
     return cost.gpu_seconds

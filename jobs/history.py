@@ -8,7 +8,7 @@ from ..spec.admin import Attempt, Attempts, Relations
 from ..spec.job import Failure, Job, Tenant
 from ..spec.request import parse_request
 from .db.database import Database, Row
-from .db.tables import JobRecord, attempts, batch_rows, jobs, lanes, superseded_jobs
+from .db.tables import JobRecord, attempts, batch_rows, clips, jobs, lanes
 from .errors import Conflict
 from .fleet.replicas import worker_of
 from .queue import views
@@ -60,7 +60,7 @@ def relations_of(db: Database, job: JobRecord) -> Relations:
         identity = connection.scalar(
             sa.union_all(
                 sa.select(batch_rows.c.identity).filter_by(job_id=job.id),
-                sa.select(superseded_jobs.c.identity).filter_by(job_id=job.id),
+                sa.select(clips.c.identity).filter_by(job_id=job.id),
             )
         )
         _, output_index, row_id = identity.split("/", 2) if identity else (None, None, None)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -27,8 +27,10 @@ RowEnd = Literal[Outcome, "pruned"]
 RowStatus = Literal["queued", "running", RowEnd]
 RowKind = Literal[RowEnd, "rejected"]
 
-# These fields change neither what a request costs nor whether a model can run it.
-CONTENT_FIELDS = {"prompt", "negative_prompt", "seed", "metadata"}
+# Whether a model can run a request does not depend on these fields.
+_CONTENT_FIELDS = {"prompt", "negative_prompt", "seed", "metadata"}
+# Prompts that differ in length by less than this cost about the same.
+_CHARACTERS_OF_A_CLASS = 512
 # The batch decides these fields for all of its rows.
 BATCH_WIDE = {"model", "pool", "priority", "webhook_url"}
 
@@ -53,6 +55,13 @@ def seed_from(name: str) -> int:
 def next_seed(seed: int, name: str) -> int:
     """The seed that reseeding gives to the row `name` after `seed`."""
     return seed_from(f"{seed} {name}")
+
+
+def shape_of(fields: Mapping[str, Any]) -> str:
+    """A key that requests share if they differ only in ways that hardly change their cost."""
+    settings = [item for item in fields.items() if item[0] not in _CONTENT_FIELDS]
+    length = len(str(fields.get("prompt"))) + len(str(fields.get("negative_prompt")))
+    return repr((settings, length // _CHARACTERS_OF_A_CLASS))
 
 
 def check_fits_batch(request: JobRequest) -> None:
@@ -81,6 +90,21 @@ class _Destination(_Body):
     """The pool to run in; `default` unless `model` picks another."""
 
 
+class Reading(_Body):
+    """How a batch's file is read."""
+
+    encoding: str | None = None
+    sheet: str | None = None
+    camera: str | None = None
+    prompt_column: str | None = None
+    metadata_columns: list[str] = []
+    """Columns that are metadata, whatever their names or values suggest."""
+    verbatim: bool = False
+    """Accept prompts that look like spreadsheet errors, such as "1969" or "None"."""
+    dataset_stats: bool = False
+    """Give each episode of a LeRobot dataset that dataset's own `action_stats`."""
+
+
 class Flags(_Body):
     """What `reelq submit` applied to a batch's rows, and applies again if it is left out."""
 
@@ -94,6 +118,8 @@ class Flags(_Body):
     """Where the `input` among the defaults came from."""
     untyped_columns: list[str] = []
     """Columns that came from a table, where even numbers are text. Exports infer their types."""
+    reading: Annotated[Reading | None, Field(exclude_if=lambda reading: reading is None)] = None
+    """How the file is read. It is absent from flags that release 2 stored."""
 
 
 class NewBatch(_Destination):
@@ -115,10 +141,23 @@ class NewRows(_Body):
     """Request fields for the rows that leave them out."""
     dry_run: bool = False
     """Answer what the call would do, and change nothing."""
+    itemize: bool = False
+    """In a dry run, also answer with `to_send` and `to_render`."""
+
+
+class InputShape(_Body):
+    width: Annotated[int, Field(ge=1, le=65536)]
+    height: Annotated[int, Field(ge=1, le=65536)]
+    num_frames: Annotated[int, Field(ge=1, lt=2**31)]
+    fps: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
 
 
 class EstimateRequest(_Destination):
     requests: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS_A_CALL)]
+    defaults: dict[str, Any] = {}
+    """Request fields for the requests that leave them out."""
+    inputs: dict[str, InputShape] = {}
+    """Describes files that have yet to be uploaded, under the made-up ids that requests give."""
 
 
 _Text = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
@@ -204,6 +243,8 @@ class Batch(_View):
     status: BatchStatus
     closed: bool
     """Whether submission is over. Only a closed batch completes; a new row reopens it."""
+    incomplete: bool = False
+    """Whether a submission has begun and not been finished."""
     pool: str
     model: str | None
     """Null until the pool's first worker has started."""
@@ -266,6 +307,8 @@ class BatchRow(_View):
     """The row's current job, or null if that was deleted."""
     job_id: str | None = None
     """That job's id, even after it was deleted. Null for a pruned row."""
+    clip_id: str | None = None
+    """The id of the row's clip, which stays if another job renders that clip again."""
     decision: Literal["accepted", "rejected"] | None = None
     """What a review made of the row's clip. It does not change `status`."""
     verdict: Verdict | None = None
@@ -299,6 +342,10 @@ class RowsTaken(_View):
     """Finished clips that changed rows give up. They stay on the server, and can be restored."""
     superseded_gpu_seconds: float = 0
     """The GPU time that those clips took."""
+    to_send: list[int] = []
+    """With `itemize`, the positions in `rows` of those that would change the batch."""
+    to_render: list[int] = []
+    """With `itemize`, the positions of those whose clip has yet to be rendered."""
 
 
 class Retried(_View):

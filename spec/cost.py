@@ -1,22 +1,48 @@
 """Floating-point operations that a generation takes, by stage."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 from .architecture import Architecture
 from .card import ModelCard
 from .recipe import Recipe
 
+# Only a worker has the tokenizer, so text is counted roughly, in whole blocks of about this size.
+_CHARACTERS_A_BLOCK, _TOKENS_A_BLOCK = 512, 128
+
+
+class _Shares(NamedTuple):
+    """What an approximation leaves of the time of linear layers and attention, and of passes."""
+
+    linear: float = 1
+    attention: float = 1
+    passes: float = 1
+
+
+# These are from docs/performance/engine.md. What `sparse` saves depends on the weights, and may be
+# nothing, so it counts as exact.
+_USUAL_SHARES = {
+    "fp8": _Shares(linear=0.67),
+    "cache": _Shares(passes=18 / 35),
+}
+
 
 def flops(recipe: Recipe, card: ModelCard) -> float:
-    """The work of the whole job, apart from encoding. The guidance intervals are ignored."""
-    model, decodes = card.architecture, "video" in recipe.decoded_streams
-    decoding = decode_flops(model, *recipe.chunk_shape) if decodes else 0
-    return recipe.num_chunks * (recipe.num_inference_steps * step_flops(model, recipe) + decoding)
+    """The work of the whole job apart from encoding, less what its approximations usually save.
+
+    The guidance intervals are ignored.
+    """
+    model, text = card.architecture, _text_tokens(recipe)
+    steps = recipe.num_inference_steps * step_flops(model, recipe, text)
+    decoding = 0.0
+    if "video" in recipe.decoded_streams:
+        decoding = decode_flops(model, *recipe.chunk_shape)
+    return recipe.num_chunks * (steps * _share_left(model, recipe, text) + decoding)
 
 
 def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> float:
-    """The work of all branches in one step."""
-    tokens, branches = chunk_tokens(model, recipe), 2 if recipe.guided else 1
+    """The work of all branches in one exact step."""
+    tokens, branches = _chunk_tokens(model, recipe), 2 if recipe.guided else 1
     alone = pass_flops(model, tokens, text_tokens)
     if not recipe.transfer:
         return branches * alone
@@ -27,10 +53,37 @@ def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> flo
     return branches * controlled + (alone if recipe.transfer.guidance != 1 else 0)
 
 
-def chunk_tokens(model: Architecture, recipe: Recipe) -> int:
-    """The tokens of one chunk's video and actions."""
-    shape = recipe.chunk_shape
-    return model.video_tokens(*shape) + (shape[2] - 1 if recipe.actions else 0)
+def _text_tokens(recipe: Recipe) -> int:
+    """Estimate the tokens of text that a branch attends to, as a mean over the branches."""
+    texts = [recipe.prompt, recipe.negative_prompt] if recipe.guided else [recipe.prompt]
+    characters = sum(map(len, texts)) // len(texts)
+    return characters // _CHARACTERS_A_BLOCK * _TOKENS_A_BLOCK
+
+
+def _chunk_tokens(model: Architecture, recipe: Recipe) -> int:
+    """The tokens of one chunk's video, actions and sound."""
+    tokens = model.video_tokens(*recipe.chunk_shape)
+    if recipe.actions:
+        tokens += recipe.chunk_shape[2] - 1
+    if model.sound:
+        seconds = recipe.sound_samples / model.sound.sampling_rate
+        tokens += round(seconds * model.transformer.sound_latent_fps)
+    return tokens
+
+
+def _share_left(model: Architecture, recipe: Recipe, text_tokens: int) -> float:
+    """The share of the exact steps' time that the job's approximations usually leave."""
+    tokens = _chunk_tokens(model, recipe) * (2 if recipe.transfer else 1)
+    config = model.transformer
+    linear = 2 * config.num_hidden_layers * tokens * config.block_parameters()
+    linear_share = linear / pass_flops(model, tokens, text_tokens)
+    in_linears, in_attention, in_all = linear_share, 1 - linear_share, 1.0
+    for name in recipe.speedups & _USUAL_SHARES.keys():
+        shares = _USUAL_SHARES[name]
+        in_linears *= shares.linear
+        in_attention *= shares.attention
+        in_all *= shares.passes
+    return (in_linears + in_attention) * in_all
 
 
 def pass_flops(model: Architecture, tokens: int, text_tokens: int = 0) -> float:

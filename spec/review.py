@@ -32,11 +32,11 @@ class Clip(_Body):
     """Names one clip, or all outputs of a row."""
 
     id: _Id | None = None
-    """A row's id. If no row has it, it is taken for a job's id."""
+    """A row's id, or that of a row which was swept. If none has it, it is taken for a job's."""
     output_index: Annotated[int, Field(ge=0, lt=MAX_OUTPUTS)] | None = None
     """One of the row's outputs. The default is all of them."""
     job_id: _Id | None = None
-    """Names the very clip, even if its row has another by now. `id` is then ignored."""
+    """A job's id or a `clip_id`. It names the very clip, and `id` is then ignored."""
     reason: Note | None = None
     """Why it is rejected. Exports list this."""
 
@@ -82,6 +82,7 @@ class Reviewed(_View):
 
 
 class Rejection(_View):
+    clip_id: str
     job_id: str
     id: str
     output_index: int

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ...spec.actions import DOMAINS, ActionMode
-from ...spec.batch import BATCH_WIDE, CONTENT_FIELDS, MAX_OUTPUTS, Flags, check_fits_batch, row_id
+from ...spec.batch import BATCH_WIDE, MAX_OUTPUTS, Flags, check_fits_batch, row_id
 from ...spec.controls import HINTS, input_name
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
@@ -30,6 +30,7 @@ _STRUCTURE = {
     *("subjects", "background_setting", "aesthetics", "cinematography", "temporal_caption"),
     *("scene_imagination", "comprehensive_t2i_caption"),
 }
+CONTENT_FIELDS = {"prompt", "negative_prompt", "seed", "metadata"}
 _PART_OF_A_STRUCTURE = {"resolution", "aspect_ratio", "fps"}
 _ACTION_MODES = {mode: mode for mode in get_args(ActionMode)} | {"wam": "policy"}
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode

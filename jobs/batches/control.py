@@ -83,9 +83,12 @@ def set_webhook(db: Database, batch_id: int, url: str) -> None:
         connection.execute(batches.update().filter_by(id=batch_id).values(webhook_url=url))
 
 
-def set_flags(db: Database, batch_id: int, flags: Flags) -> None:
-    values = {"flags": flags.model_dump_json()}
-    insert = db.insert(batch_flags).values(batch_id=batch_id, **values)
+def begin_submission(db: Database, batch_id: int, flags: Flags) -> None:
+    """Store the flags. Until the batch is closed, it also keeps those from before."""
+    stored = flags.model_dump_json()
+    insert = db.insert(batch_flags).values(batch_id=batch_id, flags=stored, earlier="null")
+    earlier = sa.func.coalesce(batch_flags.c.earlier, batch_flags.c.flags)
+    values = {"flags": stored, "earlier": earlier}
     with db.connect() as connection:
         connection.execute(insert.on_conflict_do_update(index_elements=["batch_id"], set_=values))
 
@@ -102,6 +105,7 @@ def hold(db: Database, batch_id: int, holder: str, seconds: float) -> None:
 
 def close(db: Database, batch_id: int) -> None:
     with changing(db, batch_id) as (connection, _):
+        connection.execute(batch_flags.update().filter_by(batch_id=batch_id).values(earlier=None))
         batch_counts.count(connection, batch_id, {}, closed=True)
 
 

@@ -1,11 +1,10 @@
 """Estimates the GPU time and storage of requests, and finds those that a pool cannot run."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.batch import Cost, Estimate
+from ...spec.batch import Cost, Estimate, EstimateRequest
 from ...spec.card import ModelCard
 from ...spec.cost import flops
 from ...spec.errors import InvalidRequest
@@ -13,7 +12,7 @@ from ...spec.job import Failure
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import parse_request
 from ...spec.resolve import card_to_guess_with, resolve
-from ...spec.upload import NOT_UPLOADED
+from ...spec.upload import NOT_UPLOADED, Source
 from ..db.database import Database
 from ..db.tables import has_status, jobs
 from ..queue.intake import forecast
@@ -33,20 +32,26 @@ class _Scale:
 
 
 def estimate(
-    db: Database, tenant: str, pool: str, card: ModelCard | None, requests: list[dict[str, Any]]
+    db: Database, tenant: str, pool: str, card: ModelCard | None, asked: EstimateRequest
 ) -> Estimate:
     """A pool that has no model yet is taken to serve the default one."""
     model = card or PUBLISHED_MODELS[DEFAULT_MODEL]
     scale = _measure(db, pool, model)
     # One request stands for many prompts, so the warning about unknown words is left to clients.
     for_any_prompt, costs = model.model_copy(update={"vocabulary": ()}), []
-    for fields in requests:
+    described = {name: Source(**dict(shape)) for name, shape in asked.inputs.items()}
+    for fields in asked.requests:
         try:
-            request = parse_request(fields)
-            sources = uploads.sources_for(db, tenant, request)
+            request = parse_request(asked.defaults | fields)
+            stored = uploads.sources_for(db, tenant, request)
+            sources = {
+                name: source
+                for name, upload in request.inputs.items()
+                if (source := stored.get(name) or described.get(upload))
+            }
             forecast(request, card, sources)
-            named = request.inputs.values()
-            uploads.require(db, tenant, {each for each in named if not each.endswith(NOT_UPLOADED)})
+            named = {*request.inputs.values()} - described.keys()
+            uploads.require(db, tenant, {name for name in named if not name.endswith(NOT_UPLOADED)})
             recipe = resolve(
                 request, for_any_prompt if card else card_to_guess_with(request), sources
             )

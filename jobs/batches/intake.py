@@ -1,55 +1,34 @@
 """Gives jobs to a batch's new, changed, retried and reseeded rows, a bounded number at a time."""
 
-import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Outcome, Retried, RowsTaken
+from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Retried, RowsTaken
 from ...spec.errors import InvalidRequest
-from ...spec.job import Tenant, flag_of
+from ...spec.job import Tenant
 from ...spec.review import Clip, Reviewed
 from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, inputs_of, with_inputs
-from ..db.bulk import among, insert_many
-from ..db.database import Database, now
-from ..db.lanes import SET_ASIDE, last_place
-from ..db.tables import (
-    WITH_JOBS,
-    BatchRecord,
-    RowRecord,
-    batch_rows,
-    jobs,
-    superseded_jobs,
-    uploads,
-)
+from ..db.bulk import among
+from ..db.database import Database
+from ..db.tables import WITH_JOBS, BatchRecord, RowRecord, batch_rows, jobs, uploads
 from ..db.texts import Texts, to_json
 from ..errors import QueueFull
 from ..fleet import pins
-from ..queue import batch_counts, transitions
-from ..queue.intake import new_job_id, room
+from ..queue import transitions
+from ..queue.intake import room
 from ..stats.budgets import require_budget
 from ..storage.uploads import require as require_uploads
 from . import control
-from .changes import (
-    Change,
-    RowJob,
-    compare,
-    differ_by_reseeding,
-    earlier_job_ids,
-    find_jobs,
-    find_rows,
-    tally,
-)
+from .applying import apply
+from .changes import Change, compare, itemize, tally
+from .clips import RowClips, clips_of, differ_by_reseeding, find_rows
 from .row_checks import Draft, Drafter
 from .selection import Selected, select_clips
 
 _RETRY_AFTER_SECONDS = 2
-UPDATE_ROW = batch_rows.update().where(batch_rows.c.identity == sa.bindparam("row"))
-_UPDATE_JOB = jobs.update().where(jobs.c.id == sa.bindparam("job"))
-_END_OF_JOB = sa.select(jobs.c.finished_at).where(jobs.c.id == sa.bindparam("job"))
 
 
 def add_rows(
@@ -62,9 +41,10 @@ def add_rows(
     require_uploads(db, tenant.name, named - {None})
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
-        changes = compare(db, connection, card, drafts, lock=True)
+        rows = find_rows(db, connection, [draft.identity for draft in drafts])
+        changes = compare(db, connection, card, drafts, rows, lock=True)
         fitting = _fitting(db, connection, tenant, changes)
-        running = _apply(db, connection, batch, fitting, closed=False)
+        running = apply(db, connection, batch, fitting, closed=False)
         if adapters := {change.draft.adapter for change in fitting if change.draft.adapter}:
             db.lock(connection, "pools")
             pins.pin_adapters(connection, batch.id, adapters)
@@ -81,7 +61,10 @@ def preview_rows(db: Database, texts: Texts, batch: BatchRecord, new: NewRows) -
     card = control.pinned_card(db, batch)
     drafts = Drafter(db, texts, batch, card).draft_all(_with_true_inputs(db, batch, new))
     with db.connect() as connection:
-        return tally(compare(db, connection, card, drafts, lock=False), len(drafts))
+        rows = find_rows(db, connection, [draft.identity for draft in drafts])
+        changes = compare(db, connection, card, drafts, rows, lock=False)
+    taken = tally(changes, len(drafts))
+    return taken.model_copy(update=itemize(drafts, rows, changes)) if new.itemize else taken
 
 
 def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed: bool) -> Retried:
@@ -120,9 +103,9 @@ def reseed(
     """Give these rows a new job with another seed. Their clips are kept as superseded."""
     drafter = Drafter(db, texts, batch, control.pinned_card(db, batch))
     with db.connect() as connection:
-        named = {each for some in select_clips(db, connection, batch, clips) for each in some}
+        named = {clip for some in select_clips(db, connection, batch, clips) for clip in some}
     ended = "succeeded", "flagged", "failed", "cancelled"
-    current = sorted((each.row for each in named if each.is_current), key=lambda row: row.number)
+    current = sorted((clip.row for clip in named if clip.is_current), key=lambda row: row.number)
     rows = [row for row in current if row.outcome in ended]
     done = _render_again(db, drafter, tenant, batch, rows, reseeded=ended)
     if done.left:
@@ -136,39 +119,18 @@ def undo_reseeding(
 ) -> None:
     """Give rows these earlier clips back, where only reseeding has set them aside."""
     card = control.pinned_card(db, batch)
-    rows = {each.row: each.job_id for each in earlier}
-    drafts = _draft_again(db, Drafter(db, texts, batch, card), list(rows))
+    wanted = {clip.row: clip.job_id for clip in earlier}
+    drafts = _draft_again(db, Drafter(db, texts, batch, card), wanted)
     with control.changing(db, batch.id) as (connection, batch):
-        found = find_jobs(
-            db, connection, [*rows.values(), *(row.job_id for row in rows)], lock=True
-        )
-        changes = [
-            Change(draft, row, found[row.job_id], old)
-            for row, draft in _still_current(db, connection, drafts, found)
-            if (old := found.get(rows[row]))
-            and old.status == "succeeded"
-            and differ_by_reseeding(old, draft, card)
-        ]
-        running = _apply(db, connection, batch, changes)
+        changes = []
+        for row, draft, known in _still_current(db, connection, drafts):
+            for clip in known.earlier:
+                is_wanted = clip.job_id == wanted[row] and clip.status in ("succeeded", None)
+                if is_wanted and differ_by_reseeding(draft, clip, card):
+                    changes.append(Change(draft, row, known.current, clip, renders=False))
+        running = apply(db, connection, batch, changes)
     for job_id in running:
         transitions.cancel(db, job_id)
-
-
-def set_aside(
-    db: Database, connection: sa.Connection, old: Sequence[tuple[RowJob, str]]
-) -> list[str]:
-    """Cancel the queued ones of these jobs, and remember those that have a clip or may get one.
-
-    Each comes with the identity of its row. Returns the running ones, for the caller to cancel.
-    """
-    transitions.cancel_queued(connection, among(db, jobs.c.id, [job.id for job, _ in old]))
-    links = [
-        {"job_id": job.id, "identity": identity}
-        for job, identity in old
-        if job.status in ("running", "succeeded")
-    ]
-    insert_many(db, connection, superseded_jobs, links)
-    return [job.id for job, _ in old if job.status == "running"]
 
 
 def _render_again(
@@ -183,44 +145,46 @@ def _render_again(
     drafts = _draft_again(db, drafter, rows)
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
-        ended = find_jobs(db, connection, [row.job_id for row in rows], lock=True)
-        earlier = earlier_job_ids(db, connection, [row.identity for row in rows])
-        past = find_jobs(db, connection, [*chain.from_iterable(earlier.values())], lock=False)
         changes = []
-        for row, draft in _still_current(db, connection, drafts, ended):
+        for row, draft, known in _still_current(db, connection, drafts):
+            if known.current is None or known.current.status is None:
+                continue  # Its job was deleted, and its inputs may have expired with that.
             if row.outcome in reseeded:
-                used = {past[job_id].seed for job_id in earlier[row.identity] if job_id in past}
-                draft = draft.reseeded(used | {ended[row.job_id].seed})
-            changes.append(Change(draft, row, ended[row.job_id]))
+                used = {clip.seed for clip in known}
+                changes.append(Change(draft.reseeded(used), row, known.current))
+            else:
+                changes.append(Change(draft, row, known.current, known.current))
         fitting = _fitting(db, connection, tenant, changes)
-        _apply(db, connection, batch, fitting)
+        apply(db, connection, batch, fitting)
     return Retried(retried=len(fitting), left=len(changes) - len(fitting))
 
 
 def _draft_again(
-    db: Database, drafter: Drafter, rows: Sequence[RowRecord]
+    db: Database, drafter: Drafter, rows: Collection[RowRecord]
 ) -> dict[RowRecord, Draft]:
+    """Draft each row from the request of its current clip."""
     with db.connect() as connection:
-        found = find_jobs(db, connection, [row.job_id for row in rows], lock=False)
+        known = clips_of(db, connection, rows, lock=False)
     drafts = {}
     for row in rows:
-        with suppress(InvalidRequest):  # The row can never run, so it stays as it is.
-            if job := found.get(row.job_id):
-                drafts[row] = drafter.draft_again(row, job.request, job.request_negative)
+        clip = known[row.identity].current
+        if clip and clip.request:
+            with suppress(InvalidRequest):  # The row can never run, so it stays as it is.
+                drafts[row] = drafter.draft_again(row, clip.request, clip.request_negative)
     return drafts
 
 
 def _still_current(
-    db: Database, connection: sa.Connection, drafts: dict[RowRecord, Draft], locked: Collection[str]
-) -> list[tuple[RowRecord, Draft]]:
-    """Leaves out the rows that a submission or a deletion has changed since they were read."""
-    stored = find_rows(db, connection, [row.identity for row in drafts])
+    db: Database, connection: sa.Connection, drafts: dict[RowRecord, Draft]
+) -> list[tuple[RowRecord, Draft, RowClips]]:
+    """Lock the rows' jobs, and leave out the rows that have changed since they were drafted."""
+    known = clips_of(db, connection, drafts, lock=True)
+    stored = find_rows(db, connection, known)
     return [
-        (row, draft)
+        (row, draft, known[row.identity])
         for row, draft in drafts.items()
         if (found := stored.get(row.identity))
         and (found.job_id, found.digest) == (row.job_id, row.digest)
-        and row.job_id in locked
     ]
 
 
@@ -228,141 +192,19 @@ def _fitting(
     db: Database, connection: sa.Connection, tenant: Tenant, changes: list[Change]
 ) -> list[Change]:
     """Those of the changes that keep the tenant within its limit on queued jobs."""
-    if not all(change.reused for change in changes):
+    if any(change.renders for change in changes):
         require_budget(connection, tenant)
     if (places := room(db, connection, tenant)) is None:
         return changes
     fitting = []
     for change in changes:
         # A new job that replaces an unfinished one takes over its place.
-        if not change.reused and (change.row is None or change.row.outcome):
+        if change.renders and (change.row is None or change.row.outcome):
             if places <= 0:
                 continue
             places -= 1
         fitting.append(change)
     return fitting
-
-
-def _apply(
-    db: Database,
-    connection: sa.Connection,
-    batch: BatchRecord,
-    changes: list[Change],
-    **columns: Any,
-) -> list[str]:
-    """Write the changes. Returns the superseded jobs that are running, for the caller to cancel."""
-    _update_reused_jobs(connection, changes)
-    if kept := [_as_submitted(change) for change in changes if change.keeps_job]:
-        connection.execute(UPDATE_ROW, kept)
-    if len(kept) == len(changes):
-        return []
-    new = [change.draft for change in changes if not change.row]
-    moved = [change for change in changes if change.row and not change.keeps_job]
-    rendered_again = [change.draft for change in moved if not change.reused]
-    job_ids = _insert_jobs(db, connection, batch, rendered_again + new)
-    _insert_rows(db, connection, batch, new, job_ids)
-    counts: dict[str, float] = {"total": len(new)}
-    running = []
-    if moved:
-        restored = [change.reused.id for change in moved if change.reused]
-        connection.execute(
-            superseded_jobs.delete().where(among(db, superseded_jobs.c.job_id, restored))
-        )
-        old = [(change.current, change.draft.identity) for change in moved if change.current]
-        running = set_aside(db, connection, old)
-        counts |= _move_rows(db, connection, moved, job_ids)
-        counts["superseded"] = sum(change.supersedes for change in moved)
-    db.lock(connection, "pools")
-    batch_counts.count(connection, batch.id, counts, **columns)
-    return running
-
-
-def _as_submitted(change: Change) -> dict[str, Any]:
-    """The values for `UPDATE_ROW` that say how the row now reads."""
-    draft, sources = change.draft, change.draft.sources
-    if change.row and change.keeps_job:  # An older client sends no sources.
-        sources = sources or change.row.sources
-    return {"row": draft.identity, "digest": draft.digest, "sources": sources}
-
-
-def _update_reused_jobs(connection: sa.Connection, changes: list[Change]) -> None:
-    """Give them the request as it now reads. Each keeps its seed, which may be from reseeding."""
-    updates = []
-    for change in changes:
-        if job := change.reused:
-            fields = json.loads(change.draft.columns["request"])
-            fields["seed"] = job.seed
-            updates.append({"job": job.id, "request": to_json(fields)})
-    if updates:
-        connection.execute(_UPDATE_JOB, updates)
-
-
-def _insert_jobs(
-    db: Database, connection: sa.Connection, batch: BatchRecord, drafts: list[Draft]
-) -> dict[str, str]:
-    """Returns the new jobs' ids by the identity of their rows."""
-    moment, last = connection.execute(sa.select(now(), last_place(sa.literal(batch.lane_id)))).one()
-    shared = {"status": "queued", "priority": "bulk", "created_at": moment}
-    shared |= {"lane_id": batch.lane_id, "pool": batch.pool, "tenant": batch.tenant}
-    job_ids = {draft.identity: new_job_id() for draft in drafts}
-    rows = [
-        {
-            "id": job_ids[draft.identity],
-            "place": place - SET_ASIDE if draft.columns["upsampling"] else place,
-            **shared,
-            **draft.columns,
-        }
-        for place, draft in enumerate(drafts, last + 1)
-    ]
-    insert_many(db, connection, jobs, rows)
-    return job_ids
-
-
-def _insert_rows(
-    db: Database,
-    connection: sa.Connection,
-    batch: BatchRecord,
-    drafts: list[Draft],
-    job_ids: dict[str, str],
-) -> None:
-    rows = [
-        {
-            "batch_id": batch.id,
-            "number": number,
-            "identity": draft.identity,
-            "row_id": draft.row_id,
-            "output_index": draft.output_index,
-            "digest": draft.digest,
-            "job_id": job_ids[draft.identity],
-            "sources": draft.sources,
-        }
-        for number, draft in enumerate(drafts, batch.total)
-    ]
-    insert_many(db, connection, batch_rows, rows)
-
-
-def _move_rows(
-    db: Database, connection: sa.Connection, moved: list[Change], job_ids: dict[str, str]
-) -> dict[str, float]:
-    """Point the rows at their new or restored jobs. Returns what that adds to the counters."""
-    # Read again, since a job may have ended between the reading of its row and its locking.
-    before = find_rows(db, connection, [change.draft.identity for change in moved]).values()
-    updates, after = [], []
-    for change in moved:
-        draft, job = change.draft, change.reused
-        outcome: Outcome | None = None
-        cause = None
-        if job:
-            cause = flag_of(job.output["checks"]) if job.output else None
-            outcome = "flagged" if cause else "succeeded"
-        job_id = job.id if job else job_ids[draft.identity]
-        updates.append(
-            _as_submitted(change)
-            | {"job": job_id, "job_id": job_id, "outcome": outcome, "cause": cause}
-        )
-        after.append(outcome)
-    connection.execute(UPDATE_ROW.values(ended_at=_END_OF_JOB.scalar_subquery()), updates)
-    return batch_counts.difference([row.outcome for row in before], after)
 
 
 def _with_true_inputs(db: Database, batch: BatchRecord, new: NewRows) -> NewRows:

@@ -7,39 +7,42 @@ import sqlalchemy as sa
 
 from ...spec.review import Clip, Reviewed
 from ..db.database import Database
-from ..db.tables import HELD, BatchRecord, batch_rows, batches, has_status, jobs, reviews
+from ..db.tables import HELD, BatchRecord, batch_rows, batches, clips, has_status, jobs
 from ..errors import Conflict
 from ..queue import batch_counts, transitions
 from ..queue.intake import new_job_id
 from . import control
-from .changes import find_jobs, find_rows
-from .intake import UPDATE_ROW, set_aside
+from .applying import UPDATE_ROW
+from .clips import clips_of, find_rows, set_aside
 from .selection import select_clips
 
 _JOBS_A_STEP = 500
 _ROWS_A_STEP = 5000
 
 
-def prune(db: Database, batch: BatchRecord, clips: Sequence[Clip]) -> Reviewed:
+def prune(db: Database, batch: BatchRecord, named: Sequence[Clip]) -> Reviewed:
     """A pruned row stays as a marker with no job, so that exports learn of it.
 
     Its clip is kept as a superseded one is, and comes back if the row is sent again.
     """
     with control.changing(db, batch.id) as (connection, batch):
-        named = {each.row for some in select_clips(db, connection, batch, clips) for each in some}
-        rows = {row.job_id: row.identity for row in named if row.outcome != "pruned"}
-        found = find_jobs(db, connection, rows, lock=True).values()
-        running = set_aside(db, connection, [(job, rows[job.id]) for job in found])
+        selected = {
+            clip.row for some in select_clips(db, connection, batch, named) for clip in some
+        }
+        rows = [row for row in selected if row.outcome != "pruned"]
+        known = clips_of(db, connection, rows, lock=True)
+        leaving = [(row, clip) for row in rows if (clip := known[row.identity].current)]
+        running = set_aside(db, connection, leaving)
         # Read again, since a job may have ended between the reading of its row and its locking.
-        before = [row.outcome for row in find_rows(db, connection, rows.values()).values()]
+        before = [row.outcome for row in find_rows(db, connection, known).values()]
         if rows:
-            marks = [{"row": identity, "job_id": new_job_id()} for identity in rows.values()]
+            marks = [{"row": row.identity, "job_id": new_job_id()} for row in rows]
             connection.execute(UPDATE_ROW.values(outcome="pruned", cause=None), marks)
             counts = batch_counts.difference(before, ["pruned"] * len(before))
             batch_counts.count(connection, batch.id, counts)
     for job_id in running:
         transitions.cancel(db, job_id)
-    return Reviewed(changed=len(rows), unchanged=len(named) - len(rows))
+    return Reviewed(changed=len(rows), unchanged=len(selected) - len(rows))
 
 
 def delete(db: Database, batch: BatchRecord) -> None:
@@ -65,15 +68,15 @@ def _delete_some(db: Database, batch_id: int) -> bool:
         for state in has_status("running"), has_status("queued"), jobs.c.finished_at.is_not(None):
             ours = sa.select(jobs.c.id).where(jobs.c.lane_id == batch.lane_id, state)
             if job_ids := connection.scalars(ours.limit(_JOBS_A_STEP)).all():
-                transitions.delete_within(connection, job_ids)
+                transitions.delete_within(connection, job_ids, keep_clips=False)
                 return True
         if not batch.total:
             connection.execute(batches.delete().where(this))
             return False
         left = max(batch.total - _ROWS_A_STEP, 0)
         last = (batch_rows.c.batch_id == batch_id) & (batch_rows.c.number >= left)
-        their_reviews = reviews.c.identity.in_(sa.select(batch_rows.c.identity).where(last))
-        connection.execute(reviews.delete().where(their_reviews))
+        their_clips = clips.c.identity.in_(sa.select(batch_rows.c.identity).where(last))
+        connection.execute(clips.delete().where(their_clips))
         gone = connection.scalars(batch_rows.delete().where(last).returning(batch_rows.c.outcome))
         counts = batch_counts.difference(gone.all(), []) | {"total": left - batch.total}
         batch_counts.count(connection, batch_id, counts, closed=True)

@@ -1,4 +1,4 @@
-"""Rejects, accepts and scores clips. A review belongs to a clip's job, and outlives it."""
+"""Rejects, accepts and scores clips. A review belongs to the clip, and outlives its jobs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,100 +9,105 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.review import Clip, Rejection, RejectionPage, Reviewed, Scores
 from ..db.bulk import among
-from ..db.database import Database
-from ..db.tables import BatchRecord, batch_rows, reviews
+from ..db.database import Database, Row
+from ..db.tables import BatchRecord, batch_rows, clips, jobs
 from . import control
-from .changes import find_jobs
+from .clips import add_entries
 from .selection import Selected, select_clips
 
 _NO_REASON = "It was rejected in review"
+_UPDATE = clips.update().where(clips.c.job_id == sa.bindparam("job"))
 
 
-def reject(db: Database, batch: BatchRecord, clips: Sequence[Clip]) -> Reviewed:
+def reject(db: Database, batch: BatchRecord, named: Sequence[Clip]) -> Reviewed:
     with control.changing(db, batch.id) as (connection, batch):
-        found = select_clips(db, connection, batch, clips)
-        named = {
-            each.job_id: (each, clip.reason)
-            for clip, some in zip(clips, found, strict=True)
-            for each in some
+        found = select_clips(db, connection, batch, named)
+        reasons = {
+            clip: name.reason for name, some in zip(named, found, strict=True) for clip in some
         }
-        before = _stored(db, connection, list(named))
-        found_jobs = find_jobs(db, connection, named, lock=False)
+        entries = _entries(db, connection, [*reasons])
         changes = {}
-        for job_id, (each, reason) in named.items():
-            old = before.get(job_id, {})
-            values = {"decision": "rejected", "reason": reason or old.get("reason") or _NO_REASON}
-            # With these, the clip is recognised even after its job has been deleted.
-            if job := found_jobs.get(job_id):
-                values |= {"request": job.request, "request_negative": job.request_negative}
-                values["sha256"] = job.output and job.output["sha256"]
-            changes[each] = values
+        for clip, reason in reasons.items():
+            earlier = entries[clip.job_id].reason if clip.job_id in entries else None
+            changes[clip] = {"decision": "rejected", "reason": reason or earlier or _NO_REASON}
         return _write(db, connection, changes)
 
 
 def accept(
-    db: Database, batch: BatchRecord, clips: Sequence[Clip]
+    db: Database, batch: BatchRecord, named: Sequence[Clip]
 ) -> tuple[Reviewed, list[Selected]]:
-    """Also returns those of the clips that their rows no longer have."""
+    """Accept the clips. Also returns those that their rows no longer have."""
     with control.changing(db, batch.id) as (connection, batch):
-        named = [each for some in select_clips(db, connection, batch, clips) for each in some]
-        changes = {each: {"decision": "accepted", "reason": None} for each in named}
-        return _write(db, connection, changes), [each for each in named if not each.is_current]
+        found = [clip for some in select_clips(db, connection, batch, named) for clip in some]
+        changes = {clip: {"decision": "accepted", "reason": None} for clip in found}
+        return _write(db, connection, changes), [clip for clip in found if not clip.is_current]
 
 
 def score(db: Database, batch: BatchRecord, scores: Scores) -> Reviewed:
-    """A clip has one score, so a new one replaces the old."""
+    """Store each clip's score, in place of any that it had."""
+    scorer = {"model": scores.model, "question": scores.question}
     with control.changing(db, batch.id) as (connection, batch):
         changes = {}
         found = select_clips(db, connection, batch, scores.clips)
-        for clip, some in zip(scores.clips, found, strict=True):
-            if len(outputs := [each for each in some if each.row.outcome != "pruned"] or some) > 1:
+        for name, some in zip(scores.clips, found, strict=True):
+            outputs = [clip for clip in some if clip.row.outcome != "pruned"] or some
+            if len(outputs) > 1:
                 raise InvalidRequest(
-                    f"id: {brief(clip.id)} has {len(outputs)} outputs; say which one the score is "
+                    f"id: {brief(name.id)} has {len(outputs)} outputs; say which one the score is "
                     "for with output_index or job_id"
                 )
-            changes[outputs[0]] = clip.model_dump(include={"score", "answer"})
-            changes[outputs[0]] |= scores.model_dump(include={"model", "question"})
+            changes[outputs[0]] = {"score": name.score, "answer": name.answer} | scorer
         return Reviewed() if scores.dry_run else _write(db, connection, changes)
 
 
 def rejections(db: Database, batch: BatchRecord, limit: int, cursor: str | None) -> RejectionPage:
     """All rejected clips of the batch, including those whose rows have had another job since."""
     query = (
-        sa.select(*reviews.c["job_id", "sha256", "reason"])
-        .add_columns(batch_rows.c.row_id.label("id"), batch_rows.c.output_index)
-        .join_from(reviews, batch_rows, reviews.c.identity == batch_rows.c.identity)
-        .where(reviews.c.batch_id == batch.id, reviews.c.decision == "rejected")
-        .where(reviews.c.job_id > (cursor or "").replace("\0", ""))
+        sa.select(*clips.c["id", "job_id", "sha256", "reason"], jobs.c.output)
+        .add_columns(batch_rows.c.row_id, batch_rows.c.output_index)
+        .join_from(clips, batch_rows, clips.c.identity == batch_rows.c.identity)
+        .outerjoin(jobs, jobs.c.id == clips.c.job_id)
+        .where(clips.c.batch_id == batch.id, clips.c.decision == "rejected")
+        .where(clips.c.job_id > (cursor or "").replace("\0", ""))
     )
     with db.connect() as connection:
-        found = connection.execute(query.order_by(reviews.c.job_id).limit(limit + 1)).all()
-    return RejectionPage(
-        data=[Rejection(**row._asdict()) for row in found[:limit]],
-        next_cursor=found[limit - 1].job_id if len(found) > limit else None,
-    )
+        found = connection.execute(query.order_by(clips.c.job_id).limit(limit + 1)).all()
+    shown = [
+        Rejection(
+            clip_id=clip.id,
+            job_id=clip.job_id,
+            id=clip.row_id,
+            output_index=clip.output_index,
+            sha256=clip.output["sha256"] if clip.output else clip.sha256,
+            reason=clip.reason,
+        )
+        for clip in found[:limit]
+    ]
+    return RejectionPage(data=shown, next_cursor=shown[-1].job_id if len(found) > limit else None)
 
 
-def _stored(db: Database, connection: sa.Connection, job_ids: list[str]) -> dict[str, Any]:
-    found = connection.execute(sa.select(reviews).where(among(db, reviews.c.job_id, job_ids)))
-    return {review.job_id: review._asdict() for review in found}
+def _entries(db: Database, connection: sa.Connection, found: Sequence[Selected]) -> dict[str, Row]:
+    """The reviews that these clips have, by the id of their job."""
+    review = clips.c["id", "job_id", "decision", "reason", "score", "answer", "model", "question"]
+    these = among(db, clips.c.job_id, [clip.job_id for clip in found])
+    return {entry.job_id: entry for entry in connection.execute(sa.select(*review).where(these))}
 
 
 def _write(
     db: Database, connection: sa.Connection, changes: dict[Selected, dict[str, Any]]
 ) -> Reviewed:
     """Set these columns of each clip's review, and leave its others as they are."""
-    clips = {each: values for each, values in changes.items() if each.has_clip}
-    before = _stored(db, connection, [each.job_id for each in clips])
-    rows = []
-    for each, values in clips.items():
-        key = {"job_id": each.job_id, "batch_id": each.row.batch_id, "identity": each.row.identity}
-        old = before.get(each.job_id) or dict.fromkeys(reviews.c.keys()) | key
-        if old | values != old:
-            rows.append(old | values)
-    if rows:
-        insert = db.insert(reviews)
-        upsert = insert.on_conflict_do_update(index_elements=["job_id"], set_=dict(insert.excluded))
-        connection.execute(upsert, rows)
-    skipped = len(changes) - len(clips)
-    return Reviewed(changed=len(rows), unchanged=len(clips) - len(rows), skipped=skipped)
+    entries = _entries(db, connection, [*changes])
+    updates, unchanged = {}, 0
+    for clip, values in changes.items():
+        entry = entries.get(clip.job_id)
+        is_rendered_again = entry is not None and entry.id != entry.job_id
+        if entry and values.items() <= entry._asdict().items():
+            unchanged += 1
+        elif clip.has_clip or is_rendered_again:
+            updates[clip] = values | {"job": clip.job_id}
+    if updates:
+        add_entries(db, connection, [(clip.row, clip.job_id) for clip in updates])
+        connection.execute(_UPDATE, [*updates.values()])
+    skipped = len(changes) - len(updates) - unchanged
+    return Reviewed(changed=len(updates), unchanged=unchanged, skipped=skipped)

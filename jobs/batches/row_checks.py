@@ -9,7 +9,6 @@ from typing import Any
 
 from ...spec.batch import (
     BATCH_WIDE,
-    CONTENT_FIELDS,
     MAX_OUTPUTS,
     MAX_SOURCE_CHARACTERS,
     NewRows,
@@ -17,6 +16,7 @@ from ...spec.batch import (
     next_seed,
     row_id,
     seed_from,
+    shape_of,
 )
 from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
@@ -50,13 +50,22 @@ class Draft:
     sources: str | None = None
     """As JSON, the path or URL that each input came from."""
     adapter: str | None = None
+    is_reseeded: bool = False
 
-    def reseeded(self, used: Collection[int]) -> "Draft":
+    @property
+    def seed(self) -> int:
+        return int(json.loads(self.columns["request"])["seed"])
+
+    def with_seed(self, seed: int) -> "Draft":
+        request = to_json(json.loads(self.columns["request"]) | {"seed": seed})
+        return replace(self, columns=self.columns | {"request": request})
+
+    def reseeded(self, used: Collection[int | None]) -> "Draft":
         """The draft with the first seed of its row's sequence that is not among `used`."""
-        fields = json.loads(self.columns["request"])
-        while fields["seed"] in used:
-            fields["seed"] = next_seed(fields["seed"], self.row_id)
-        return replace(self, columns=self.columns | {"request": to_json(fields)})
+        seed = self.seed
+        while seed in used:
+            seed = next_seed(seed, self.row_id)
+        return replace(self.with_seed(seed), is_reseeded=True)
 
 
 class Drafter:
@@ -144,7 +153,7 @@ class Drafter:
         self, request: JobRequest, fields: dict[str, Any], inputs: Sources
     ) -> dict[str, Any]:
         """The job's steps and work, computed once for all rows that differ only in content."""
-        shape = repr([item for item in fields.items() if item[0] not in CONTENT_FIELDS])
+        shape = shape_of(fields)
         if shape not in self._forecasts:
             self._forecasts[shape] = forecast(request, self._card, inputs)
             # A warning may be about this row's prompt. The worker adds each job's own later.

@@ -14,23 +14,25 @@ from ...spec.jsontext import brief
 from ...spec.upload import inputs_of
 from ..db.database import Database, Row
 from ..db.pages import JOB_BYTES, fitting
-from ..db.tables import WITH_JOBS, BatchRecord, JobRecord, RowRecord, batch_rows, jobs, reviews
+from ..db.tables import WITH_JOBS, BatchRecord, JobRecord, RowRecord, batch_rows, clips, jobs
 from ..queue.batch_summary import REASONS
 from ..storage import uploads
 
 _ROWS_A_COUNT = 50_000
-_REVIEW = reviews.c["decision", "reason", "score", "answer", "model", "question"]
-_OF_ROW = reviews.c.job_id == batch_rows.c.job_id
+_REVIEW = clips.c["decision", "reason", "score", "answer", "model", "question"]
+_WITH_CLIPS = batch_rows.outerjoin(clips, clips.c.job_id == batch_rows.c.job_id)
+_WITH_CLIPS_AND_JOBS = _WITH_CLIPS.outerjoin(jobs, jobs.c.id == batch_rows.c.job_id)
+_REQUEST = "coalesce(jobs.request, clips.request)"
 # Each gives a key of the request's metadata, or else a field of the request, as text.
-_POSTGRES_COLUMN = """coalesce(
-    CAST(jobs.request AS json) -> 'metadata' ->> :name, CAST(jobs.request AS json) ->> :name
-) = :value"""
-_SQLITE_COLUMN = """(
+_POSTGRES_COLUMN = f"""coalesce(
+    CAST({_REQUEST} AS json) -> 'metadata' ->> :name, CAST({_REQUEST} AS json) ->> :name
+)"""
+_SQLITE_COLUMN = f"""(
     SELECT CASE WHEN type IN ('true', 'false') THEN type ELSE CAST(value AS text) END FROM (
-        SELECT key, type, value FROM json_each(jobs.request, '$.metadata')
-        UNION ALL SELECT key, type, value FROM json_each(jobs.request)
+        SELECT key, type, value FROM json_each({_REQUEST}, '$.metadata')
+        UNION ALL SELECT key, type, value FROM json_each({_REQUEST})
     ) WHERE key = :name
-) = :value"""
+)"""
 
 
 def row_page(
@@ -53,13 +55,15 @@ def row_page(
         query = query.where(sa.tuple_(*order) > sa.tuple_(*_positions(cursor, len(order))))
     with db.connect() as connection:
         places = connection.execute(query).all()
+        if not places:
+            _require_columns(db, connection, batch, only.where)
         measured = connection.execute(_with_jobs(batch, places, number, JOB_BYTES.label("bytes")))
         sizes = {row.number: row.bytes for row in measured}
         shown = places[: fitting((sizes.get(place.number, 0) for place in places[:limit]), limit)]
         if more := len(shown) < len(places):  # A page ends with a whole group, if it has one.
             shown = [each for each in shown if each.first != places[len(shown)].first] or shown
         # One statement, so that a row and its job are seen at the same moment.
-        columns = batch_rows, jobs, *_REVIEW
+        columns = batch_rows, jobs, clips.c.id.label("clip_id"), *_REVIEW
         found = {row.number: row for row in connection.execute(_with_jobs(batch, shown, *columns))}
     rows = [found[place.number] for place in shown if place.number in found]
     row_jobs = [row.id and show_job(JobRecord.of(row)) for row in rows]
@@ -90,10 +94,10 @@ def count_warnings(db: Database, batch: BatchRecord) -> JobWarnings:
 
 
 def _matching(db: Database, batch: BatchRecord, only: RowFilter) -> sa.Select[Any]:
-    outcome, source = batch_rows.c.outcome, sa.outerjoin(batch_rows, reviews, _OF_ROW)
+    outcome = batch_rows.c.outcome
     conditions = [batch_rows.c.batch_id == batch.id]
     if only.status:
-        kept = reviews.c.decision.is_distinct_from("rejected")
+        kept = clips.c.decision.is_distinct_from("rejected")
         either = outcome.in_(only.status) & kept
         conditions.append(either | ~kept if "rejected" in only.status else either)
     else:
@@ -101,26 +105,55 @@ def _matching(db: Database, batch: BatchRecord, only: RowFilter) -> sa.Select[An
     if only.id is not None:
         conditions.append(batch_rows.c.row_id == only.id)
     if only.score_at_least is not None:
-        conditions.append(reviews.c.score >= only.score_at_least)
+        conditions.append(clips.c.score >= only.score_at_least)
     if only.score_below is not None:
-        conditions.append(reviews.c.score < only.score_below)
-    if only.where:
-        source = source.join(jobs, jobs.c.id == batch_rows.c.job_id)
-    query = sa.select(batch_rows.c.number).select_from(source).where(*conditions)
+        conditions.append(clips.c.score < only.score_below)
     for pair in only.where:
         name, _, value = pair.partition("=")
-        test = sa.text(_SQLITE_COLUMN if db.is_sqlite else _POSTGRES_COLUMN)
-        test = test.bindparams(sa.bindparam("name", name, unique=True))
-        query = query.where(test.bindparams(sa.bindparam("value", value, unique=True)))
-    return query
+        conditions.append(_equals(_column(db, name), value))
+    source = _WITH_CLIPS_AND_JOBS if only.where else _WITH_CLIPS
+    return sa.select(batch_rows.c.number).select_from(source).where(*conditions)
+
+
+def _column(db: Database, name: str) -> sa.ColumnElement[str]:
+    text = sa.text(_SQLITE_COLUMN if db.is_sqlite else _POSTGRES_COLUMN)
+    return sa.type_coerce(text.bindparams(sa.bindparam("name", name, unique=True)), sa.Text)
+
+
+def _equals(cell: sa.ColumnElement[str], value: str) -> sa.ColumnElement[bool]:
+    """Compare as a person would, for whom 1 is 1.0 and TRUE is true."""
+    if value.lower() in ("true", "false"):
+        return sa.func.lower(cell) == value.lower()
+    if number := re.fullmatch(r"(-?[0-9]+)(?:\.([0-9]*?)0*)?", value):
+        whole, decimals = number[1], number[2] or ""
+        # Zeros may be cut from the end only of a cell that has a point.
+        shortest = f"{whole}.{decimals}" if decimals else whole
+        return (cell == shortest) | (sa.func.rtrim(cell, "0") == f"{whole}.{decimals}")
+    return cell == value
+
+
+def _require_columns(
+    db: Database, connection: sa.Connection, batch: BatchRecord, where: Sequence[str]
+) -> None:
+    """Refuse a filter on a column that no row has, since that is a mistake and not an answer."""
+    request = sa.func.coalesce(jobs.c.request, clips.c.request)
+    requests = sa.select(request).select_from(_WITH_CLIPS_AND_JOBS).limit(1)
+    requests = requests.where(batch_rows.c.batch_id == batch.id, request.is_not(None))
+    for name in (pair.partition("=")[0] for pair in where):
+        if connection.scalar(requests.where(_column(db, name).is_not(None))):
+            continue
+        if example := connection.scalar(requests):
+            fields = json.loads(example)
+            names = [*(fields.pop("metadata", None) or ()), *fields]
+            raise InvalidRequest(
+                f"where: no row has a column {brief(name)}; the first has {brief(names, 400)}"
+            )
 
 
 def _with_jobs(batch: BatchRecord, places: Sequence[Row], *columns: Any) -> sa.Select[Any]:
-    source = batch_rows.outerjoin(jobs, jobs.c.id == batch_rows.c.job_id).outerjoin(
-        reviews, _OF_ROW
-    )
     these = batch_rows.c.number.in_([place.number for place in places])
-    return sa.select(*columns).select_from(source).where(batch_rows.c.batch_id == batch.id, these)
+    query = sa.select(*columns).select_from(_WITH_CLIPS_AND_JOBS)
+    return query.where(batch_rows.c.batch_id == batch.id, these)
 
 
 def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str]) -> BatchRow:
@@ -140,6 +173,7 @@ def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str])
         reason=reason,
         job=job,
         job_id=None if status == "pruned" else row.job_id,
+        clip_id=None if status == "pruned" else found.clip_id or row.job_id,
         decision=found.decision,
         verdict=None if found.score is None else Verdict.model_validate(found._asdict()),
         sources=json.loads(row.sources or "{}"),

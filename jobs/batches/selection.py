@@ -1,8 +1,10 @@
 """Finds the rows and jobs that a call names, by a row's id or by a job's."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -11,7 +13,7 @@ from ...spec.jsontext import brief
 from ...spec.review import Clip
 from ..db.bulk import among
 from ..db.database import Database
-from ..db.tables import BatchRecord, RowRecord, batch_rows, identity_of, reviews, superseded_jobs
+from ..db.tables import BatchRecord, RowRecord, batch_rows, clips
 
 _UNKNOWN_SHOWN = 5
 _MOST_SELECTED = 10_000
@@ -34,66 +36,85 @@ class Selected:
 
 
 def select_clips(
-    db: Database, connection: sa.Connection, batch: BatchRecord, clips: Sequence[Clip]
+    db: Database, connection: sa.Connection, batch: BatchRecord, named: Sequence[Clip]
 ) -> list[list[Selected]]:
-    """What each of `clips` names. Refuses all of them if one names nothing."""
-    by_id = _rows_by_id(db, connection, batch, [clip for clip in clips if not clip.job_id])
-    as_jobs = {str(clip.job_id or clip.id) for clip in clips if clip.job_id or clip.id not in by_id}
-    by_job = _rows_by_job(db, connection, batch, as_jobs)
+    """What each of `named` stands for. Refuses all of them if one names nothing."""
+    by_id = _rows_by_id(db, connection, batch, {str(name.id) for name in named if not name.job_id})
+    as_jobs = {str(name.job_id or name.id) for name in named if name.job_id or name.id not in by_id}
+    by_job = _clips_by_job(db, connection, batch, as_jobs)
 
-    def select(clip: Clip) -> list[Selected]:
-        if not clip.job_id and clip.id in by_id:
-            rows = (row for row in by_id[clip.id] if clip.output_index in (None, row.output_index))
-            return [Selected(row, row.job_id) for row in rows]
-        job_id = str(clip.job_id or clip.id)
-        return [Selected(by_job[job_id], job_id)] if job_id in by_job else []
+    def select(name: Clip) -> list[Selected]:
+        given = str(name.job_id or name.id)
+        if given in by_job:
+            return [by_job[given]]
+        if name.job_id:
+            return []
+        rows = by_id.get(given) or _rows_of_sweep(connection, batch, given)
+        return [
+            Selected(row, row.job_id)
+            for row in rows
+            if name.output_index in (None, row.output_index)
+        ]
 
-    found = [select(clip) for clip in clips]
-    if unknown := [_name(clip) for clip, some in zip(clips, found, strict=True) if not some]:
-        more = len(unknown) - _UNKNOWN_SHOWN
+    found = [select(name) for name in named]
+    if unknown := [_name(name) for name, some in zip(named, found, strict=True) if not some]:
+        shown = ", ".join(unknown[:_UNKNOWN_SHOWN])
+        if len(unknown) > _UNKNOWN_SHOWN:
+            shown += f" and {len(unknown) - _UNKNOWN_SHOWN:,} more"
         raise InvalidRequest(
-            f"Nothing was changed, as batch {batch.name} has no row or clip "
-            f"{', '.join(unknown[:_UNKNOWN_SHOWN])}{f' and {more:,} more' * (more > 0)}; "
+            f"Nothing was changed, as batch {batch.name} has no row or clip {shown}; "
             f"`reelq batch rows {batch.name}` lists them"
         )
-    if (count := sum(map(len, found))) > _MOST_SELECTED:
+    if sum(map(len, found)) > _MOST_SELECTED:
         raise InvalidRequest(
-            f"These ids have {count:,} outputs, and a call takes {_MOST_SELECTED:,}; name fewer"
+            f"These ids have more than the {_MOST_SELECTED:,} outputs that a call takes; name fewer"
         )
     return found
 
 
+def _rows_of_sweep(connection: sa.Connection, batch: BatchRecord, own_id: str) -> list[RowRecord]:
+    """The rows that `--vary` has made of the row with this id, such as `a/color=red` of `a`."""
+    # "0" follows "/" in byte order.
+    below = (batch_rows.c.row_id > f"{own_id}/") & (batch_rows.c.row_id < f"{own_id}0")
+    query = _rows_in(batch).where(below).limit(_MOST_SELECTED + 1)
+    swept = re.compile(rf"{re.escape(own_id)}/[\w-]+=")
+    return [RowRecord.of(row) for row in connection.execute(query) if swept.match(row.row_id)]
+
+
+def _rows_in(batch: BatchRecord) -> sa.Select[Any]:
+    # The addition keeps the planner from scanning a batch that is newer than its statistics.
+    return sa.select(batch_rows).where(batch_rows.c.batch_id + 0 == batch.id)
+
+
 def _rows_by_id(
-    db: Database, connection: sa.Connection, batch: BatchRecord, clips: Sequence[Clip]
+    db: Database, connection: sa.Connection, batch: BatchRecord, ids: Collection[str]
 ) -> dict[str | None, list[RowRecord]]:
-    exact = [
-        identity_of(batch.id, str(clip.id), clip.output_index)
-        for clip in clips
-        if clip.output_index is not None
-    ]
-    queries = [sa.select(batch_rows).where(among(db, batch_rows.c.identity, exact))]
-    # This reads the whole batch, because an index on the id would slow every submission.
-    if whole := [str(clip.id) for clip in clips if clip.output_index is None]:
-        ours = sa.select(batch_rows).filter_by(batch_id=batch.id)
-        queries.append(ours.where(among(db, batch_rows.c.row_id, whole)))
-    rows = defaultdict(list)
-    for row in {RowRecord.of(row) for query in queries for row in connection.execute(query)}:
-        rows[row.row_id].append(row)
-    return {name: sorted(some, key=lambda row: row.number) for name, some in rows.items()}
+    query = _rows_in(batch).where(among(db, batch_rows.c.row_id, ids))
+    rows: dict[str | None, list[RowRecord]] = defaultdict(list)
+    for row in connection.execute(query.order_by(batch_rows.c.number)):
+        rows[row.row_id].append(RowRecord.of(row))
+    return dict(rows)
 
 
-def _rows_by_job(
-    db: Database, connection: sa.Connection, batch: BatchRecord, job_ids: Collection[str]
-) -> dict[str, RowRecord]:
-    rows: dict[str, RowRecord] = {}
-    for table in (batch_rows.alias(), superseded_jobs, reviews) if job_ids else ():
+def _clips_by_job(
+    db: Database, connection: sa.Connection, batch: BatchRecord, ids: Collection[str]
+) -> dict[str, Selected]:
+    """Find clips by the id of their job, or by their own, which is that of an earlier job."""
+    found: dict[str, Selected] = {}
+    if not ids:
+        return found
+    for row in connection.execute(_rows_in(batch).where(among(db, batch_rows.c.job_id, ids))):
+        found[row.job_id] = Selected(RowRecord.of(row), row.job_id)
+    for column in clips.c.job_id, clips.c.id:
         query = (
-            sa.select(batch_rows, table.c.job_id.label("named"))
-            .join_from(table, batch_rows, table.c.identity == batch_rows.c.identity)
-            .where(among(db, table.c.job_id, job_ids))
+            _rows_in(batch)
+            .add_columns(column.label("given"), clips.c.job_id.label("latest"))
+            .join(clips, clips.c.identity == batch_rows.c.identity)
+            .where(among(db, column, [*set(ids) - found.keys()]))
         )
-        rows |= {row.named: RowRecord.of(row) for row in connection.execute(query)}
-    return {job_id: row for job_id, row in rows.items() if row.batch_id == batch.id}
+        for row in connection.execute(query):
+            found[row.given] = Selected(RowRecord.of(row), row.latest)
+    return found
 
 
 def _name(clip: Clip) -> str:

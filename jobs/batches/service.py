@@ -57,7 +57,7 @@ class BatchService:
         if new.webhook_url not in (None, batch.webhook_url):
             control.set_webhook(self._db, batch.id, new.webhook_url)
         if new.flags:
-            control.set_flags(self._db, batch.id, new.flags)
+            control.begin_submission(self._db, batch.id, new.flags)
         return self.get(tenant, new.name), made
 
     def add_rows(self, tenant: Tenant, name: str, new: NewRows) -> RowsTaken:
@@ -82,7 +82,7 @@ class BatchService:
         if named.dry_run:
             with db.connect() as connection:
                 found = select_clips(db, connection, batch, named.clips)
-            return Reviewed(job_ids=[each.job_id for some in found for each in some])
+            return Reviewed(job_ids=[clip.job_id for some in found for clip in some])
         match verb:
             case "reject":
                 return review.reject(db, batch, named.clips)
@@ -133,8 +133,8 @@ class BatchService:
     def hold(self, tenant: str, name: str, holder: str, seconds: float) -> None:
         control.hold(self._db, views.find(self._db, tenant, name).id, holder, seconds)
 
-    def flags(self, tenant: str, name: str) -> Flags | None:
-        return views.flags_of(self._db, views.find(self._db, tenant, name))
+    def flags(self, tenant: str, name: str, finished: bool = False) -> Flags | None:
+        return views.flags_of(self._db, views.find(self._db, tenant, name), finished)
 
     def get(self, tenant: str, name: str) -> Batch:
         return views.find_and_show(self._db, tenant, name)
@@ -160,7 +160,7 @@ class BatchService:
         return rows.row_page(self._db, batch, only, limit, cursor, show_job, link_to)
 
     def estimate(self, tenant: str, asked: EstimateRequest) -> Estimate:
-        return estimate(self._db, tenant, *self._route(asked.model, asked.pool), asked.requests)
+        return estimate(self._db, tenant, *self._route(asked.model, asked.pool), asked)
 
     def _route(self, model: str | None, pool: str | None) -> tuple[str, ModelCard | None]:
         return Router(self._db).route(model, pool)

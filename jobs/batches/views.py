@@ -28,10 +28,13 @@ def find_and_show(db: Database, tenant: str, name: str) -> Batch:
         return summarise(connection, batch)
 
 
-def flags_of(db: Database, batch: BatchRecord) -> Flags | None:
+def flags_of(db: Database, batch: BatchRecord, finished: bool) -> Flags | None:
+    """The batch's flags. With `finished`, those of the last submission that was not cut short."""
+    flags = batch_flags.c.flags
+    wanted = sa.func.coalesce(batch_flags.c.earlier, flags) if finished else flags
     with db.connect() as connection:
-        stored = connection.scalar(sa.select(batch_flags.c.flags).filter_by(batch_id=batch.id))
-    return Flags.model_validate_json(stored) if stored else None
+        stored = connection.scalar(sa.select(wanted).where(batch_flags.c.batch_id == batch.id))
+    return None if stored in (None, "null") else Flags.model_validate_json(str(stored))
 
 
 def page(db: Database, tenant: str | None, limit: int, cursor: str | None) -> BatchPage:

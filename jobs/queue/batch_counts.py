@@ -8,11 +8,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from ...spec.batch import RowEnd
 from ...spec.job import Status, flag_of
 from ..db.database import now
-from ..db.tables import BatchRecord, batch_rows, batches
+from ..db.tables import BatchRecord, batch_rows, batches, clips, jobs
 from ..fleet import pins
 from ..webhooks import outbox
 from .batch_summary import summarise
@@ -35,6 +36,30 @@ def record_end(
             ended[0],
             {outcome: len(ended), "gpu_seconds": changes.get("gpu_seconds", 0)},
         )
+
+
+def remember_clips(connection: sa.Connection, job_ids: Collection[str]) -> None:
+    """Copy into `clips` what these jobs asked for. Call it before they are deleted."""
+    copied = "request", "request_negative", "upsampled_prompt", "upsampled_by"
+    query = (
+        sa.select(jobs.c.id, jobs.c.output, *jobs.c[copied])
+        .add_columns(sa.func.coalesce(batch_rows.c.batch_id, clips.c.batch_id).label("batch_id"))
+        .add_columns(sa.func.coalesce(batch_rows.c.identity, clips.c.identity).label("identity"))
+        .outerjoin(batch_rows, batch_rows.c.job_id == jobs.c.id)
+        .outerjoin(clips, clips.c.job_id == jobs.c.id)
+        .where(jobs.c.id.in_(job_ids), jobs.c.priority == "bulk")
+    )
+    entries = []
+    for job in connection.execute(query.order_by(jobs.c.id).with_for_update(of=jobs)):
+        if job.identity:
+            entry = job._asdict() | {"job_id": job.id}
+            output = entry.pop("output")
+            entries.append(entry | {"sha256": output and output.get("sha256")})
+    if entries:
+        insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(clips)
+        values = {name: insert.excluded[name] for name in (*copied, "sha256")}
+        upsert = insert.on_conflict_do_update(index_elements=["job_id"], set_=values)
+        connection.execute(upsert, entries)
 
 
 def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None:

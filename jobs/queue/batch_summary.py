@@ -9,12 +9,13 @@ from ..db.lanes import OVER_BUDGET, end_of_lane
 from ..db.tables import (
     WITH_JOBS,
     BatchRecord,
+    batch_flags,
     batch_rows,
+    clips,
     has_status,
     jobs,
     pools,
     replica_pools,
-    reviews,
 )
 from ..fleet.replicas import IN_POOLS, IS_READY
 from ..stats.budgets import held_back
@@ -26,11 +27,15 @@ REASONS = {
     "deleted": "The job was deleted, by its owner or by retention",
     "pruned": "The row was pruned from the batch",
 }
+_INCOMPLETE = (
+    "Submission is still open, so the batch is incomplete; if `reelq submit` was cut short, run it "
+    "again"
+)
 _RATE_OVER_ROWS = 100
 _REJECTED = sa.select(sa.func.count()).where(
-    reviews.c.batch_id == sa.bindparam("batch"),
-    reviews.c.decision == "rejected",
-    sa.exists().where(batch_rows.c.job_id == reviews.c.job_id),
+    clips.c.batch_id == sa.bindparam("batch"),
+    clips.c.decision == "rejected",
+    sa.exists().where(batch_rows.c.job_id == clips.c.job_id),
 )
 _TROUBLE = sa.select(end_of_lane("error_message", sa.bindparam("lane"), last=False, aside=True))
 
@@ -48,6 +53,12 @@ def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
         running = min(connection.execute(held).scalar_one(), unfinished)
         counts |= {"queued": unfinished - running, "running": running}
     rate = _rows_per_second(connection, batch) if status == "running" else None
+    incomplete = status != "cancelled" and _is_incomplete(connection, batch)
+    warnings = [_INCOMPLETE] if incomplete else []
+    if status == "running":
+        warnings += _obstacles(connection, batch)
+    if counts["queued"]:
+        warnings += _upsampling_trouble(connection, batch)
     return Batch.model_validate(
         vars(batch)
         | {
@@ -58,10 +69,18 @@ def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
             "failures": _causes(connection, batch) if batch.failed or batch.flagged else [],
             "rows_per_hour": rate and round(rate * 3600, 2),
             "eta_seconds": rate and round(unfinished / rate, 1),
-            "warnings": (_obstacles(connection, batch) if status == "running" else [])
-            + (_upsampling_trouble(connection, batch) if counts["queued"] else []),
+            "incomplete": incomplete,
+            "warnings": warnings,
         }
     )
+
+
+def _is_incomplete(connection: sa.Connection, batch: BatchRecord) -> bool:
+    """A submission that has stored its flags may have been cut short before it changed a row."""
+    begun = sa.exists().where(
+        batch_flags.c.batch_id == batch.id, batch_flags.c.earlier.is_not(None)
+    )
+    return not batch.closed or bool(connection.scalar(sa.select(begun)))
 
 
 def _rows_per_second(connection: sa.Connection, batch: BatchRecord) -> float | None:
@@ -108,8 +127,6 @@ def _obstacles(connection: sa.Connection, batch: BatchRecord) -> list[str]:
     serves = connection.scalar(sa.select(pools.c.binding).filter_by(name=batch.pool))
     ready = sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == batch.pool, IS_READY)
     found = []
-    if not batch.closed:
-        found.append("Submission is still open; if `reelq submit` was cut short, run it again")
     if serves and batch.binding and not satisfies(serves, batch.binding):
         found.append(
             f"The batch is pinned to {describe_binding(batch.binding, batch.model)}, and waits "

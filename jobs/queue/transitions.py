@@ -316,8 +316,15 @@ def delete(db: Database, job_ids: Collection[str]) -> list[str]:
         return delete_within(connection, job_ids)
 
 
-def delete_within(connection: sa.Connection, job_ids: Collection[str]) -> list[str]:
-    """`delete`, inside the caller's transaction."""
+def delete_within(
+    connection: sa.Connection, job_ids: Collection[str], *, keep_clips: bool = True
+) -> list[str]:
+    """`delete`, inside the caller's transaction.
+
+    With `keep_clips`, a batch remembers what the jobs of its rows asked for.
+    """
+    if keep_clips:
+        batch_counts.remember_clips(connection, job_ids)
     ledger.record_deletion(connection, job_ids)
     gone = jobs.delete().where(jobs.c.id.in_(job_ids))
     columns = jobs.c["id", "attempt", "status", "furthest_step"]

@@ -207,7 +207,7 @@ def test_deleting_a_batch_leaves_nothing_of_it_and_frees_its_name(bench, monkeyp
     assert not transitions.heartbeat(bench.queue.db, running.ticket, 30, 1, 1)
     assert bench.queue.sql("SELECT id FROM jobs") == [(single.id,)]
     assert len(bench.queue.stored()) == 1
-    for table in "batches", "batch_rows", "reviews", "superseded_jobs":
+    for table in "batches", "batch_rows", "clips":
         assert bench.queue.sql(f"SELECT * FROM {table}") == []
     with pytest.raises(NotFound):
         bench.do("get")

@@ -15,9 +15,8 @@ from .batches import (
     batch_holds,
     batch_rows,
     batches,
+    clips,
     identity_of,
-    reviews,
-    superseded_jobs,
 )
 from .fleet import drains, paces, pools, replica_pools, replicas
 from .job_record import JobRecord, StoredArtifact
@@ -44,6 +43,7 @@ __all__ = [
     "batch_holds",
     "batch_rows",
     "batches",
+    "clips",
     "deliveries",
     "drains",
     "garbage",
@@ -58,11 +58,9 @@ __all__ = [
     "pools",
     "replica_pools",
     "replicas",
-    "reviews",
     "rollups",
     "shares",
     "states",
-    "superseded_jobs",
     "tenants",
     "texts",
     "tokens",

@@ -56,7 +56,7 @@ batch_rows = sa.Table(
     # The batch, output index and row id in one column. With separate columns, the query planner
     # takes a batch that is newer than its statistics for empty, and scans it for every lookup.
     Column("identity", Id, nullable=False, unique=True),
-    Column("row_id", Text, nullable=False),
+    Column("row_id", Id, nullable=False),
     Column("output_index", Integer, nullable=False),
     # A hash of the request as it was submitted, metadata included. Reseeding does not change it.
     Column("digest", Text, nullable=False),
@@ -68,16 +68,7 @@ batch_rows = sa.Table(
     partial_index(
         "batch_rows_ended", "batch_id", "outcome", "ended_at", where="outcome IS NOT NULL"
     ),
-)
-
-# The jobs that a row had before its current one. If the row returns to the request of one of
-# them, it gets that job back.
-superseded_jobs = sa.Table(
-    "superseded_jobs",
-    metadata,
-    Column("job_id", sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
-    Column("identity", Id, nullable=False),
-    sa.Index("superseded_jobs_of_row", "identity"),
+    sa.Index("batch_rows_by_id", "row_id"),
 )
 
 # Not a column of `batches`, which is read at every job's end: a negative prompt can be large.
@@ -86,6 +77,8 @@ batch_flags = sa.Table(
     metadata,
     Column("batch_id", sa.ForeignKey("batches.id", ondelete="CASCADE"), primary_key=True),
     Column("flags", Text, nullable=False),
+    # While a submission is unfinished, the flags from before it as JSON, which may be "null".
+    Column("earlier", Text),
 )
 
 # Retention waits for every hold, each of which a running export renews.
@@ -97,26 +90,31 @@ batch_holds = sa.Table(
     Column("held_until", Moment, nullable=False),
 )
 
-# What was decided about a clip, and its score. It outlives the job, as an exported clip does.
-reviews = sa.Table(
-    "reviews",
+# What is known of a clip beyond its job. A clip gets an entry once it is reviewed, reseeded or set
+# aside, or its job is deleted. `job_id` has no foreign key, because the clip outlives the job.
+clips = sa.Table(
+    "clips",
     metadata,
-    Column("job_id", Id, primary_key=True),
-    Column("batch_id", sa.ForeignKey("batches.id", ondelete="CASCADE"), nullable=False),
+    Column("id", Id, primary_key=True),  # This is the id that its job had when the entry was made.
+    Column("job_id", Id, nullable=False, unique=True),
     Column("identity", Id, nullable=False),
-    Column("decision", Text),
-    Column("reason", Text),
-    # A rejection copies these from the job, so that the clip is not made or exported again.
-    Column("sha256", Text),
+    Column("batch_id", sa.ForeignKey("batches.id", ondelete="CASCADE"), nullable=False),
+    Column("set_aside_at", Moment),  # Its row last gave it up at this time.
+    # Deleting a job copies these from it, so that the clip is still recognised and can be remade.
     Column("request", Text),
     Column("request_negative", Text),
+    Column("upsampled_prompt", Text),
+    Column("upsampled_by", Text),
+    Column("sha256", Text),
+    Column("decision", Text),
+    Column("reason", Text),
     Column("score", Double),
     Column("answer", Text),
     Column("model", Text),
     Column("question", Text),
-    sa.CheckConstraint("decision IN ('accepted', 'rejected')", name="reviews_decision"),
-    sa.Index("reviews_of_batch", "batch_id", "decision", "job_id"),
-    sa.Index("reviews_of_row", "identity"),
+    sa.CheckConstraint("decision IN ('accepted', 'rejected')", name="clips_decision"),
+    sa.Index("clips_of_batch", "batch_id", "decision", "job_id"),
+    sa.Index("clips_of_row", "identity"),
 )
 
 HELD = sa.exists().where(batch_holds.c.batch_id == batches.c.id, batch_holds.c.held_until > now())

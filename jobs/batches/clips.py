@@ -1,0 +1,205 @@
+"""The clips that a row has or has had, and the one test of whether a request asks for one of them.
+
+A clip is identified by its row, its output index and what it asks for. Its review, its score and
+the seed that reseeding gave it belong to the clip, and so pass from one of its jobs to the next.
+"""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from ...spec.batch import next_seed
+from ...spec.card import ModelCard
+from ...spec.errors import InvalidRequest
+from ...spec.job import Status
+from ...spec.prompts import needs_upsampling
+from ...spec.request import JobRequest
+from ...spec.resolve import resolve
+from ...spec.upload import Sources
+from ..db.bulk import among
+from ..db.database import Database, Row, now
+from ..db.tables import RowRecord, batch_rows, clips, jobs
+from ..queue import transitions
+from .row_checks import Draft
+
+# A row that was reseeded more often than this is rendered again when its metadata changes.
+_MOST_RESEEDS = 100
+_JOB = jobs.c["id", "status", "request", "request_negative", "output", "gpu_seconds"]
+
+
+@dataclass(frozen=True, slots=True)
+class KnownClip:
+    """One of a row's clips, with what is needed of its latest job."""
+
+    id: str
+    job_id: str
+    status: Status | None
+    """None if the job was deleted."""
+    request: str | None
+    """None if the job was deleted before migration 0017."""
+    request_negative: str | None
+    output: dict[str, Any] | None
+    gpu_seconds: float
+    rejected: bool
+    upsampled: tuple[str, str | None] | None
+    """The prompt that a language model wrote for its deleted job, and that model's name."""
+
+    @property
+    def seed(self) -> int | None:
+        return int(json.loads(self.request)["seed"]) if self.request else None
+
+
+@dataclass(frozen=True, slots=True)
+class RowClips:
+    current: KnownClip | None
+    """None for a pruned row."""
+    earlier: list[KnownClip]
+    """The one that the row had last comes first."""
+
+    def __iter__(self) -> Iterator[KnownClip]:
+        if self.current:
+            yield self.current
+        yield from self.earlier
+
+
+def find_rows(
+    db: Database, connection: sa.Connection, identities: Collection[str]
+) -> dict[str, RowRecord]:
+    """The rows that the batch has of these, by identity."""
+    these = among(db, batch_rows.c.identity, list(identities))
+    found = connection.execute(sa.select(batch_rows).where(these))
+    return {row.identity: RowRecord.of(row) for row in found}
+
+
+def clips_of(
+    db: Database, connection: sa.Connection, rows: Collection[RowRecord], *, lock: bool
+) -> dict[str, RowClips]:
+    """The clips of each row, by its identity.
+
+    With `lock`, their jobs can neither end nor be deleted before the transaction does.
+    """
+    if not rows:
+        return {}
+    of_rows = among(db, clips.c.identity, [row.identity for row in rows])
+    job_ids = [row.job_id for row in rows]
+    job_ids += connection.scalars(sa.select(clips.c.job_id).where(of_rows))
+    of_clips = sa.select(*_JOB).where(among(db, jobs.c.id, job_ids)).order_by(jobs.c.id)
+    if lock:
+        of_clips = of_clips.with_for_update()
+    live = {job.id: job for job in connection.execute(of_clips)}
+
+    # The entries are read after the jobs, because deleting a job writes its request into one.
+    latest_first = clips.c.set_aside_at.desc().nulls_last(), clips.c.job_id.desc()
+    entries: dict[str, dict[str, Row]] = {row.identity: {} for row in rows}
+    for entry in connection.execute(sa.select(clips).where(of_rows).order_by(*latest_first)):
+        entries[entry.identity][entry.job_id] = entry
+    found = {}
+    for row in rows:
+        own = entries[row.identity]
+        current = _known(row.job_id, own.pop(row.job_id, None), live.get(row.job_id))
+        earlier = [_known(job_id, entry, live.get(job_id)) for job_id, entry in own.items()]
+        found[row.identity] = RowClips(None if row.outcome == "pruned" else current, earlier)
+    return found
+
+
+def asks_for(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
+    """Whether the draft differs from the clip's request only in ways that leave the clip alone.
+
+    Those are metadata, a default that is spelt out, and a seed that came from reseeding.
+    """
+    return clip.seed in _seeds(draft.seed, draft.row_id) and _same_but_for_seed(draft, clip, card)
+
+
+def differ_by_reseeding(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
+    """Whether reseeding leads from the clip to the draft, or from the draft to the clip."""
+    if clip.seed is not None and draft.seed in _seeds(clip.seed, draft.row_id):
+        return _same_but_for_seed(draft, clip, card)
+    return asks_for(draft, clip, card)
+
+
+def set_aside(
+    db: Database, connection: sa.Connection, leaving: Sequence[tuple[RowRecord, KnownClip]]
+) -> list[str]:
+    """Note that these rows no longer have these clips, and cancel those that are queued.
+
+    Returns the jobs that are running, for the caller to cancel.
+    """
+    these = [clip.job_id for _, clip in leaving]
+    transitions.cancel_queued(connection, among(db, jobs.c.id, these))
+    rendered = [
+        (row, clip.job_id) for row, clip in leaving if clip.status in ("running", "succeeded")
+    ]
+    add_entries(db, connection, rendered)
+    connection.execute(
+        clips.update().where(among(db, clips.c.job_id, these)).values(set_aside_at=now())
+    )
+    return [clip.job_id for _, clip in leaving if clip.status == "running"]
+
+
+def add_entries(
+    db: Database, connection: sa.Connection, jobs_of_rows: Sequence[tuple[RowRecord, str]]
+) -> None:
+    """Give an entry in `clips` to each of these jobs that has none."""
+    entries = [
+        {"id": job_id, "job_id": job_id, "batch_id": row.batch_id, "identity": row.identity}
+        for row, job_id in jobs_of_rows
+    ]
+    if entries:
+        connection.execute(db.insert(clips).on_conflict_do_nothing(), entries)
+
+
+def pass_on(connection: sa.Connection, job_ids: dict[str, str]) -> None:
+    """Hand each clip, by its id, to the job that renders it again."""
+    if moves := [{"clip": clip_id, "job_id": job_id} for clip_id, job_id in job_ids.items()]:
+        connection.execute(clips.update().where(clips.c.id == sa.bindparam("clip")), moves)
+
+
+def _known(job_id: str, entry: Row | None, job: Row | None) -> KnownClip:
+    asked = job or entry
+    upsampled = None
+    if entry and entry.upsampled_prompt:
+        upsampled = entry.upsampled_prompt, entry.upsampled_by
+    return KnownClip(
+        id=entry.id if entry else job_id,
+        job_id=job_id,
+        status=job.status if job else None,
+        request=asked.request if asked else None,
+        request_negative=asked.request_negative if asked else None,
+        output=job.output if job else None,
+        gpu_seconds=job.gpu_seconds if job else 0,
+        rejected=entry is not None and entry.decision == "rejected",
+        upsampled=upsampled,
+    )
+
+
+def _same_but_for_seed(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
+    if clip.request is None:
+        return False
+    asked = draft.columns["request"], draft.columns["request_negative"]
+    try:
+        had = _resolved(clip.request, clip.request_negative, card, draft.inputs)
+        return had == _resolved(*asked, card, draft.inputs)
+    except InvalidRequest:
+        return False
+
+
+def _resolved(
+    document: str, negative_digest: str | None, card: ModelCard | None, sources: Sources
+) -> str:
+    """All that decides a clip but its seed. A digest stands in for a long negative prompt."""
+    fields = json.loads(document) | {"seed": 0, "metadata": None}
+    if negative_digest:
+        fields["negative_prompt"] = negative_digest
+    request = JobRequest.model_validate(fields)
+    made = resolve(request, card, sources) if card else request
+    return f"{made.model_dump_json(exclude={'warnings'})} {needs_upsampling(request)}"
+
+
+def _seeds(seed: int, row_id: str) -> Iterator[int]:
+    """The seed, and those that reseeding gives the row after it."""
+    for _ in range(1 + _MOST_RESEEDS):
+        yield seed
+        seed = next_seed(seed, row_id)
