@@ -45,7 +45,7 @@ def _root(
 
 app.command()(generate.generate)
 app.add_typer(jobs.app, name="jobs")
-app.command()(submit.submit)
+app.command(cls=submit.SubmitCommand)(submit.submit)
 for verb in (review.rows, review.reject, review.accept, review.reseed, review.score, review.judge):
     batch.app.command()(verb)
 app.add_typer(batch.app, name="batch")

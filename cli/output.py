@@ -77,6 +77,15 @@ def print_json(value: object) -> None:
     print(json.dumps(to_jsonable_python(value)))
 
 
+def print_json_list(values: Iterable[object]) -> None:
+    """Print a JSON array as its items arrive, so that memory does not grow with their number."""
+    opening = "["
+    for value in values:
+        print(opening, json.dumps(to_jsonable_python(value)), sep="", end="")
+        opening = ", "
+    print("[]" if opening == "[" else "]")
+
+
 def print_table(rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns. No cell is cut or wrapped, so that an id can be copied or piped."""
     cells = [[_cell(value) for value in row] for row in rows]

@@ -159,6 +159,7 @@ class AsyncBatches(_Threaded):
     export = _awaitable(Batches.export, join=True)
 
     get = _awaitable(Batches.get)
+    flags = _awaitable(Batches.flags)
     list = _iterable(Batches.list)
     rows = _iterable(Batches.rows)
     pause = _awaitable(Batches.pause)

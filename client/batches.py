@@ -6,8 +6,9 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -17,7 +18,6 @@ from ..spec.batch import (
     NAME_RULE,
     Batch,
     BatchPage,
-    BatchRow,
     JobWarning,
     JobWarnings,
     Retried,
@@ -27,7 +27,8 @@ from ..spec.batch import (
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from ..spec.review import Reviewed
-from .errors import ApiError, Unreachable
+from .clip_lists import Named, read_clips, with_scores
+from .errors import ApiError
 from .export.exporter import Exported, destination_at, export
 from .export.hold import holding
 from .export.options import Format, given_options
@@ -35,9 +36,16 @@ from .export.source import Source
 from .installation import require
 from .judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES, Inquiry, Judge, Judged, endpoint_for
 from .manifest import Manifest
-from .manifest.submission import Changes, Forecast, OnProgress, Submission, Submitted, Upload
-from .review import Named, Review, as_clips, as_scores
+from .manifest.flags import as_keywords
+from .manifest.manifest import Rows
+from .manifest.python_rows import plain
+from .review import Review
+from .rows import Row
 from .session import LONG_CALL_SECONDS, Session
+from .submission.estimate import Forecast
+from .submission.memory import fetch_flags
+from .submission.plan import OnProgress, Plan
+from .submission.submit import Preview, Submission, Submitted, Upload, preview
 
 POLL_SECONDS = 0.5
 
@@ -55,7 +63,7 @@ class Batches:
     def submit(
         self,
         name: str,
-        manifest: Manifest,
+        manifest: Manifest | Rows,
         *,
         skip_invalid: bool = False,
         reset_flags: bool = False,
@@ -66,44 +74,48 @@ class Batches:
     ) -> Submitted:
         """Queues the manifest's new and changed rows, and closes the batch.
 
-        The batch remembers the manifest's defaults and `num_outputs`, and applies those that a
-        later manifest leaves out. `reset_flags` makes it forget the earlier ones. `prune` takes
+        `manifest` may also be anything that `Manifest` takes. The batch remembers all of its
+        keywords but `sample`, and applies those that a later one leaves out.
+        `reset_flags` makes it forget the earlier ones. `prune` takes
         out of the batch the rows that the manifest lacks; their clips stay on the server.
         `paused` pauses the batch first, so that no row starts until you `resume` it.
 
         If a row is bad, this raises BadRows and queues nothing, unless `skip_invalid` is set. It
         waits for as long as the tenant's queue is full, and is safe to repeat after any failure.
         """
-        try:
-            submission = self._submission(name, manifest, reset_flags, on_progress)
-        except (ApiError, Unreachable):
-            if not skip_invalid:
-                manifest.check()  # Bad rows can be reported without a server.
-            raise
-        return submission.send(name, self._upload, webhook_url, skip_invalid, prune, paused)
+        with _opened(manifest) as opened:
+            plan = self._plan(name, opened, reset_flags)
+            submission = Submission(self._session, name, plan, self._upload, on_progress)
+            return submission.send(webhook_url, skip_invalid, prune, paused)
 
     def compare(
         self,
         name: str,
-        manifest: Manifest,
+        manifest: Manifest | Rows,
         *,
         reset_flags: bool = False,
         prune: bool = False,
         on_progress: OnProgress = _no_progress,
-    ) -> Changes:
+    ) -> Preview:
         """What `submit` would do with the manifest's good rows. It changes nothing."""
-        return self._submission(name, manifest, reset_flags, on_progress).compare(prune)
+        with _opened(manifest) as opened:
+            return preview(self._session, self._plan(name, opened, reset_flags), prune, on_progress)
 
     def estimate(
-        self, manifest: Manifest, name: str | None = None, *, reset_flags: bool = False
+        self, manifest: Manifest | Rows, name: str | None = None, *, reset_flags: bool = False
     ) -> Forecast:
-        """What all good rows would cost, in the pool and with the flags of the batch `name`.
+        """What the good rows would cost, apart from those that the batch `name` has rendered.
 
         Rows that the model cannot run are added to the manifest's problems.
         """
-        return self._submission(name, manifest, reset_flags, _no_progress).forecast(
-            read_prompts=True
-        )
+        with _opened(manifest) as opened:
+            plan = self._plan(name, opened, reset_flags)
+            return preview(self._session, plan, False, _no_progress).forecast
+
+    def flags(self, name: str) -> dict[str, Any] | None:
+        """The flags of the batch's last finished submission, as the keywords of a `Manifest`."""
+        flags = fetch_flags(self._session, check_name(name), finished=True)
+        return as_keywords(flags) if flags else None
 
     def get(self, name: str) -> Batch:
         """The batch as it is now."""
@@ -121,14 +133,14 @@ class Batches:
         where: Mapping[str, object] | None = None,
         score_at_least: float | None = None,
         score_below: float | None = None,
-    ) -> Iterator[BatchRow]:
+    ) -> Iterator[Row]:
         """The batch's rows in the order of submission, or those that match all that is given.
 
         `status` picks ended rows by outcome, and a rejected row counts only as `rejected`. `where`
-        has values of the rows' columns.
+        has values of the rows' columns. `pandas.DataFrame` takes the result as it is.
         """
         pairs = [
-            f"{column}={value if isinstance(value, str) else json.dumps(value)}"
+            f"{column}={value if isinstance(value, str) else json.dumps(plain(value))}"
             for column, value in (where or {}).items()
         ]
         only: dict[str, Any] = {
@@ -137,7 +149,8 @@ class Batches:
             "score_at_least": score_at_least,
             "score_below": score_below,
         }
-        return self._review(name).rows(RowFilter.model_construct(None, **only))
+        found = self._review(name).rows(RowFilter.model_construct(None, **only))
+        return (Row.model_construct(None, **vars(row)) for row in found)
 
     def wait(
         self,
@@ -179,22 +192,26 @@ class Batches:
 
         Each of `clips` is a row's id, which names all of its outputs, a job's id, a row from
         `rows`, or a dict with `id` and `output_index`, or `job_id`, and perhaps its own `reason`.
+        They may also be a DataFrame of such rows, or the `Path` of a file.
         """
-        return self._review(name).change("reject", as_clips(clips, reason))
+        with_reasons = ({"reason": reason} | clip for clip in read_clips(clips))
+        return self._review(name).change("reject", with_reasons)
 
     def accept(self, name: str, clips: Named) -> Reviewed:
         """Takes a rejection back. Naming the job that a reseeding replaced undoes that too."""
-        return self._review(name).change("accept", as_clips(clips))
+        return self._review(name).change("accept", read_clips(clips))
 
     def reseed(self, name: str, clips: Named) -> Reviewed:
         """Renders rows again with another seed. Their earlier clips stay on the server."""
-        return self._review(name).change("reseed", as_clips(clips))
+        return self._review(name).change("reseed", read_clips(clips))
 
-    def score(
-        self, name: str, scores: Iterable[Mapping[str, Any]], *, model: str | None = None
-    ) -> Reviewed:
-        """Stores scores. Each dict names a clip as for `reject`, and has its `score`."""
-        return self._review(name).score(as_scores(scores), model)
+    def score(self, name: str, scores: Named, *, model: str | None = None) -> Reviewed:
+        """Stores scores. Each row names a clip as for `reject`, and has its `score` or is left out.
+
+        `scores` is a path, a DataFrame, or an iterable of dicts.
+        """
+        clips = read_clips(Path(scores) if isinstance(scores, str) else scores)
+        return self._review(name).score(with_scores(clips), model)
 
     def judge(
         self,
@@ -251,6 +268,7 @@ class Batches:
         shard_size: int | None = None,
         best: int | None = None,
         split: Mapping[str, float] | None = None,
+        split_by: str | None = None,
         split_column: str | None = None,
         name_pattern: str | None = None,
         reset_flags: bool = False,
@@ -258,20 +276,21 @@ class Batches:
     ) -> Exported:
         """Brings `folder`, or an s3:// URL, up to date with the rows that have ended.
 
-        It fetches only what is lacking. A clip stays until its row's new clip has arrived, even if
-        the server has deleted it. Blank and frozen clips are added if `include_flagged` is True,
-        removed if it is False, and otherwise left as they are. `shard_size` is the most rows in
-        one shard of a webdataset.
+        It fetches only what is lacking. A clip stays until its row's new clip has arrived, and a
+        file that leaves goes to `.reelq-removed` unless the server still has it. Blank and frozen
+        clips are added if `include_flagged` is True, removed if it is False, and otherwise left as
+        they are. `shard_size` is the most rows in one shard of a webdataset.
 
         `best` keeps that many outputs of each row, by score. `split` has shares such as
-        `{"val": 0.1}`. The export remembers these, `split_column` and `name_pattern`, until it is
-        given `reset_flags`.
+        `{"val": 0.1}`, and goes by scene, or by the column `split_by`. The export remembers these,
+        `split_column` and `name_pattern`, until it is given `reset_flags`.
         """
         options = given_options(
             format,
             shard_size=shard_size,
             best=best,
             split=split or None,
+            split_by=split_by,
             split_column=split_column,
             name_pattern=name_pattern,
         )
@@ -280,14 +299,17 @@ class Batches:
             source = Source(self._session, self.get(name))
             return export(source, destination, options, reset_flags, include_flagged, on_progress)
 
-    def _submission(
-        self, name: str | None, manifest: Manifest, reset_flags: bool, report: OnProgress
-    ) -> Submission:
-        existing = None if name is None else self._session.find(Batch, _path(name))
-        return Submission(self._session, manifest, existing, reset_flags, report)
+    def _plan(self, name: str | None, manifest: Manifest, reset_flags: bool) -> Plan:
+        batch = None if name is None else self._session.find(Batch, _path(name))
+        return Plan(self._session, manifest, batch, reset_flags)
 
     def _review(self, name: str) -> Review:
         return Review(self._session, check_name(name))
+
+
+def _opened(manifest: Manifest | Rows) -> AbstractContextManager[Manifest]:
+    """A caller's own manifest stays open."""
+    return nullcontext(manifest) if isinstance(manifest, Manifest) else Manifest(manifest)
 
 
 def has_ended(batch: Batch, start: float, timeout: float) -> bool:

@@ -29,7 +29,7 @@ from .batches import Batches
 from .errors import ApiError, JobFailed
 from .inputs import Array, ControlFields, File, LoraFields, Media, opened, with_uploads
 from .manifest.action_files import with_action_files
-from .manifest.attachments import is_url
+from .manifest.files import is_url
 from .session import Session
 from .watch import Watch
 

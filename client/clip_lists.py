@@ -1,37 +1,67 @@
-"""Reads a file that names clips of a batch, perhaps with a reason or a score for each."""
+"""Reads the clips that a caller names, perhaps with a reason or a score for each."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..spec.batch import Reading
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
-from .manifest.columns import letters
-from .manifest.encoding import lines, open_text
+from .manifest.names import letters
+from .manifest.python_rows import entries_of, read_entries
 from .manifest.readers import read_records
-from .manifest.records import Reading, Record, Unreadable, Warn
+from .manifest.records import Record, Unreadable, Warn
 from .manifest.tables import NoHeader
+from .manifest.text import lines, open_text
 from .manifest.values import decimal, integer
 
-_COLUMNS = {letters(name): name for name in ("id", "job_id", "output_index", "reason", "score")}
+Named = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
+"""A file, a DataFrame, or one or more ids, rows or dicts."""
+
+_COLUMNS = {
+    letters(name): name
+    for name in ("id", "job_id", "first_job_id", "output_index", "reason", "score", "answer")
+}
 
 
-def read_clips(path: Path, warn: Warn) -> list[dict[str, Any]]:
+def read_clips(named: Named, warn: Warn = lambda warning: None) -> Iterator[dict[str, Any]]:
+    """The clips, each with those of the columns above that it has. A text is an id, not a path."""
+    if isinstance(named, os.PathLike):
+        records, where = _records_in(Path(named), warn), f"{named} "
+    else:
+        entries = [named] if isinstance(named, str | int | Mapping) else entries_of(named)
+        records, where = read_entries(entries, text_column="id"), ""
+    for record in records:
+        try:
+            yield _clip(record)
+        except (InvalidRequest, ValueError) as error:
+            raise InvalidRequest(f"{where}{record.place}: {error}") from None
+
+
+def with_scores(
+    clips: Iterable[dict[str, Any]], warn: Warn = lambda warning: None
+) -> Iterator[dict[str, Any]]:
+    """Those of the clips that have a score. It is a mistake if there are some and none has."""
+    scored = lacking = 0
+    for clip in clips:
+        if "score" in clip:
+            scored += 1
+            yield clip
+        else:
+            lacking += 1
+    if lacking and not scored:
+        raise InvalidRequest('No row has a score; put them in a column named "score"')
+    if lacking:
+        warn(f"{lacking:,} row(s) of the file have no score, and are left out")
+
+
+def _records_in(path: Path, warn: Warn) -> Iterator[Record]:
     """The file is a table or JSON with an `id` or `job_id`, or text with an id on each line."""
     if not path.is_file():
         raise Unreadable(f"{path}: there is no such file")
-    clips = []
-    for record in _records(path, warn):
-        try:
-            clips.append(_clip(record))
-        except (InvalidRequest, ValueError) as error:
-            raise InvalidRequest(f"{path} {record.place}: {error}") from None
-    return clips
-
-
-def _records(path: Path, warn: Warn) -> Iterator[Record]:
-    for column in "id", "job_id":
+    for column in "id", "job_id", "first_job_id":
         try:
             yield from read_records(path, Reading(prompt_column=column), warn)
             return
@@ -39,7 +69,7 @@ def _records(path: Path, warn: Warn) -> Iterator[Record]:
             continue
     if path.suffix.lower() not in (".txt", ""):
         raise Unreadable(f'{path}: has no column named "id" or "job_id"; add a header')
-    with open_text(path, None, warn) as file:
+    with open_text(path) as file:
         for number, line in enumerate(lines(file), 1):
             if line.strip():
                 yield Record(f"line {number}", {"id": line.strip()})
@@ -53,6 +83,8 @@ def _clip(record: Record) -> dict[str, Any]:
         for column, value in record.cells.items()
         if letters(column) in _COLUMNS and value not in (None, "")
     }
+    if "first_job_id" in clip:  # It stays the same when the clip gets another job.
+        clip["job_id"] = clip.pop("first_job_id")
     if "id" not in clip and "job_id" not in clip:
         raise InvalidRequest('names no clip; give it an "id" or a "job_id"')
     if not isinstance(clip.get("reason", ""), str):  # `reelq batch rows --json` has an object here.

@@ -14,7 +14,7 @@ from ..spec.controls import Preset
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from .errors import ApiError
-from .manifest.attachments import is_upload, is_url
+from .manifest.files import is_upload, is_url
 
 Media = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | io.BufferedIOBase
 """A path, an http(s) or `data:` URL, the content, or a file that is open for reading bytes."""

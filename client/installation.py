@@ -16,7 +16,8 @@ EXTRAS = {
     "npy": ("numpy",),
     "parquet": ("pyarrow",),
     "s3": ("boto3",),
-    "xlsx": ("openpyxl",),
+    "video": ("av",),
+    "xlsx": ("python_calamine",),
 }
 """The modules that each extra of reelq-client brings. The whole reelq has them all."""
 
@@ -26,6 +27,10 @@ IS_CLIENT_ONLY = not (_PACKAGE / "api" / "__init__.py").exists()
 
 class NotInstalled(ReelqError):
     code = "not_installed"
+
+
+def has(extra: str) -> bool:
+    return all(map(find_spec, EXTRAS[extra]))
 
 
 def require(extra: str, purpose: str) -> None:

@@ -15,7 +15,7 @@ from ..spec.prompts import upsampled_fields
 from ..spec.upload import inputs_of
 from .client import Client
 from .export.destination import sha256_of
-from .manifest.attachments import is_url
+from .manifest.files import is_url
 
 _MOST_BYTES = 16 << 20
 _LISTS = ("metadata.jsonl", "meta/clips.jsonl")

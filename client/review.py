@@ -1,7 +1,7 @@
 """Calls the routes that list a batch's rows and review its clips, any number at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -9,13 +9,10 @@ from ..spec.batch import BatchRow, RowFilter, RowPage
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from ..spec.review import Clip, Rejection, RejectionPage, Reviewed, ScoredClip, Verb
+from .calls import JSON, body_of, in_calls
 from .session import Session
 
-Named = Iterable[str | int | BatchRow | Mapping[str, Any]]
-_Kind = TypeVar("_Kind", bound=Clip)
-
 _ROWS_A_PAGE = 200
-_CLIPS_A_CALL = 150  # These fit into a call even if each has the longest reason.
 
 
 class Review:
@@ -29,53 +26,48 @@ class Review:
     def rejections(self) -> Iterator[Rejection]:
         return self._session.pages(RejectionPage, f"{self._path}/rejections", {"limit": 1000})
 
-    def change(self, verb: Verb, clips: Sequence[Clip]) -> Reviewed:
-        """If the batch lacks one of the clips, none is changed."""
+    def change(self, verb: Verb, clips: Iterable[Clip | Mapping[str, Any]]) -> Reviewed:
+        """Reject, accept, reseed or prune the clips. If the batch lacks one, none is changed."""
+        calls = _checked_calls(Clip, clips)
         if verb == "reseed":
             # A call that names jobs can be repeated, where one that names rows would reseed twice.
-            found = self._post(verb, clips, dry_run=True).job_ids
-            clips = [Clip(job_id=job_id) for job_id in dict.fromkeys(found)]
-        elif len(clips) > _CLIPS_A_CALL:
-            self._post(verb, clips, dry_run=True)
-        return self._post(verb, clips)
+            found = self._post(verb, calls, dry_run=True).job_ids
+            calls = [*in_calls({"job_id": job_id} for job_id in dict.fromkeys(found))]
+        elif len(calls) > 1:
+            self._post(verb, calls, dry_run=True)
+        return self._post(verb, calls)
 
     def score(
-        self, clips: Sequence[ScoredClip], model: str | None, question: str | None = None
+        self,
+        clips: Iterable[ScoredClip | Mapping[str, Any]],
+        model: str | None,
+        question: str | None = None,
     ) -> Reviewed:
-        if len(clips) > _CLIPS_A_CALL:
-            self._post("scores", clips, dry_run=True)
-        return self._post("scores", clips, model=model, question=question)
+        calls = _checked_calls(ScoredClip, clips)
+        if len(calls) > 1:
+            self._post("scores", calls, dry_run=True)
+        return self._post("scores", calls, model=model, question=question)
 
-    def _post(self, route: str, clips: Sequence[Clip], **more: Any) -> Reviewed:
-        sums = Reviewed().model_dump()
-        for start in range(0, max(len(clips), 1), _CLIPS_A_CALL):
-            some = [
-                each.model_dump(exclude_none=True) for each in clips[start : start + _CLIPS_A_CALL]
-            ]
-            body = {"clips": some, **more}
+    def _post(self, route: str, calls: list[list[bytes]], **fields: Any) -> Reviewed:
+        sums, path = Reviewed().model_dump(), f"{self._path}/{route}"
+        for clips in calls or [[]]:  # Even without clips, an unknown batch gets its error.
+            body = body_of(fields, "clips", clips)
             for name, value in self._session.ask(
-                Reviewed, "POST", f"{self._path}/{route}", json=body
+                Reviewed, "POST", path, content=body, headers=JSON
             ):
                 sums[name] += value
         return Reviewed(**sums)
 
 
-def as_clips(named: Named, reason: str | None = None) -> list[Clip]:
-    def fields(each: object) -> Mapping[str, Any]:
-        if isinstance(each, BatchRow):
-            return {"id": each.id, "output_index": each.output_index, "job_id": each.job_id}
-        return each if isinstance(each, Mapping) else {"id": each}
-
-    entries = [named] if isinstance(named, str | BatchRow | Mapping) else named
-    return [_parse(Clip, {"reason": reason, **fields(each)}) for each in entries]
+def _checked_calls(
+    kind: type[Clip], clips: Iterable[Clip | Mapping[str, Any]]
+) -> list[list[bytes]]:
+    checked = (clip if isinstance(clip, Clip) else _parse(kind, clip) for clip in clips)
+    return [*in_calls(clip.model_dump(exclude_none=True) for clip in checked)]
 
 
-def as_scores(scores: Iterable[Mapping[str, Any]]) -> list[ScoredClip]:
-    return [_parse(ScoredClip, each) for each in scores]
-
-
-def _parse(kind: type[_Kind], fields: Mapping[str, Any]) -> _Kind:
-    """Other keys are ignored, so that an export's record names its clip."""
+def _parse(kind: type[Clip], fields: Mapping[str, Any]) -> Clip:
+    """Other keys are ignored, so that a row with a score also names a clip to reject."""
     try:
         return kind.model_validate({key: fields[key] for key in kind.model_fields if key in fields})
     except ValidationError as error:

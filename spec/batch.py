@@ -307,8 +307,8 @@ class BatchRow(_View):
     """The row's current job, or null if that was deleted."""
     job_id: str | None = None
     """That job's id, even after it was deleted. Null for a pruned row."""
-    clip_id: str | None = None
-    """The id of the row's clip, which stays if another job renders that clip again."""
+    first_job_id: str | None = None
+    """The job that first made the row's clip. It stays if another renders that clip again."""
     decision: Literal["accepted", "rejected"] | None = None
     """What a review made of the row's clip. It does not change `status`."""
     verdict: Verdict | None = None

@@ -1,5 +1,6 @@
 """A job as its owner sees it."""
 
+import html
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -7,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
+from .jsontext import brief
 from .request import Priority
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -191,6 +193,21 @@ class Job(_View):
     @property
     def finished(self) -> bool:
         return self.status not in UNFINISHED
+
+    def __repr__(self) -> str:
+        prompt = brief(self.request.get("prompt"))
+        return f"Job(id={self.id!r}, status={self.status!r}, prompt={prompt})"
+
+    def _repr_html_(self) -> str:
+        """Show the job in a notebook, with its clip or image once it has one."""
+        about = self.error.message if self.error else brief(self.request.get("prompt"), 200)
+        caption = f"<p><code>{html.escape(self.id)}</code> {self.status}: {html.escape(about)}</p>"
+        if self.output is None:
+            return caption
+        source = f'src="{html.escape(self.output.url)}" style="max-width: 100%"'
+        if self.output.num_frames == 1:
+            return f"<img {source}>{caption}"
+        return f"<video {source} controls loop playsinline></video>{caption}"
 
 
 class JobPage(_View):

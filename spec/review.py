@@ -36,7 +36,7 @@ class Clip(_Body):
     output_index: Annotated[int, Field(ge=0, lt=MAX_OUTPUTS)] | None = None
     """One of the row's outputs. The default is all of them."""
     job_id: _Id | None = None
-    """A job's id or a `clip_id`. It names the very clip, and `id` is then ignored."""
+    """A job's id or a `first_job_id`. It names the very clip, and `id` is then ignored."""
     reason: Note | None = None
     """Why it is rejected. Exports list this."""
 
@@ -82,7 +82,7 @@ class Reviewed(_View):
 
 
 class Rejection(_View):
-    clip_id: str
+    first_job_id: str
     job_id: str
     id: str
     output_index: int

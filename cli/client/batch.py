@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from ...client.batches import Batches
 from ...spec.batch import JobWarning
 from ...spec.errors import ReelqError
 from ...spec.prompts import is_structured
+from ..flags.request import as_flags
 from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting, say
 from .progress import progress
 
@@ -48,10 +49,11 @@ def status(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson 
     """Show a batch's counts, rate, remaining time, failures by cause, and its jobs' warnings."""
     with reporting(as_json), Client(url, api_key) as client:
         batch, warnings = client.batches.get(name), client.batches.warnings(name)
+        advice = [how_to_finish_or_undo(client.batches.flags(name))] if batch.incomplete else []
     if as_json:
         return print_json(batch.model_dump() | {"job_warnings": warnings})
     _print_batch(batch, as_json)
-    say(warning_lines(warnings, "have"), as_json)
+    say([*warning_lines(warnings, "have"), *advice], as_json)
 
 
 @app.command()
@@ -168,9 +170,21 @@ def delete(
 
 
 def warning_lines(warnings: Iterable[JobWarning], have: str) -> Iterator[str]:
-    for each in warnings:
-        example = f"{each.example_id}: {each.message}"
-        yield f"{each.rows:,} clip(s) {have} a warning like that of {example}"
+    for warning in warnings:
+        example = f"{warning.example_id}: {warning.message}"
+        yield f"{warning.rows:,} clip(s) {have} a warning like that of {example}"
+
+
+def how_to_undo(earlier_flags: dict[str, Any] | None) -> str:
+    flags = "and the flags of that time" if earlier_flags is None else as_flags(earlier_flags)
+    return f"submit the earlier file again with --reset-flags {flags}".rstrip()
+
+
+def how_to_finish_or_undo(earlier_flags: dict[str, Any] | None) -> str:
+    finish = "To finish the submission, run it again."
+    if earlier_flags is None:
+        return finish
+    return f"{finish} To undo it, adding --prune if it has added rows, {how_to_undo(earlier_flags)}"
 
 
 def _confirmed(question: str) -> bool:

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from ...client import Client
+from ...client.export.destination import REMOVED
 from ...client.export.exporter import Exported
 from ...client.export.options import DEFAULT_SHARD_SIZE, Format
-from ...client.export.plan import DELETED
+from ...client.export.selection import DELETED, UNJUDGED
 from ...client.export.source import DOWNLOAD_FAILED
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
@@ -47,7 +48,15 @@ def export(
     split: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME=SHARE", help="Set rows apart from train, as in val=0.1. It repeats."
+            metavar="NAME=SHARE", help="Set scenes apart from train, as in val=0.1. It repeats."
+        ),
+    ] = None,
+    split_by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Keep rows with one value in this column, or one id, in the same split. Default: "
+            "rows that share their input, or else a control, or else their prompt.",
         ),
     ] = None,
     split_column: Annotated[
@@ -66,7 +75,7 @@ def export(
 ) -> None:
     """Download a batch's clips as a dataset. Run it again to resume or update it.
 
-    DIR remembers --best, --split, --split-column and --name-pattern.
+    DIR remembers --best, --split, --split-by, --split-column and --name-pattern.
     """
     with reporting(as_json), Client(url, api_key) as client, progress() as report:
         done = client.batches.export(
@@ -77,6 +86,7 @@ def export(
             shard_size=shard_size,
             best=best,
             split=_shares(split or []),
+            split_by=split_by,
             split_column=split_column,
             name_pattern=name_pattern,
             reset_flags=reset_flags,
@@ -91,6 +101,8 @@ def export(
         note(f"warning: {printable(warning)}")
     if failed := done.left_out.get(DOWNLOAD_FAILED):
         raise ReelqError(f"{failed:,} clip(s) could not be downloaded; left_out.csv says why")
+    if not done.clips and done.left_out.get(DELETED.code):
+        raise ReelqError("The export is empty, since the server no longer has the batch's clips")
 
 
 def _shares(flags: list[str]) -> dict[str, float]:
@@ -114,18 +126,26 @@ def _details(done: Exported) -> Iterator[str]:
         yield f"The export remembers these flags: {as_flags(flags)}"
     if done.splits:
         yield f"Splits: {', '.join(f'{n:,} {name}' for name, n in sorted(done.splits.items()))}."
+    if done.moved:
+        yield f"{done.moved:,} clip(s) moved to another split."
     for names, what in (
         (done.replaced, "were removed and replaced by their row's new clip"),
         (done.removed, "were removed because they are blank or frozen"),
         (done.rejected, "were removed because they are rejected"),
         (done.pruned, "were removed because their rows are pruned"),
         (done.not_best, "were removed because they are not among their row's best"),
+        (done.unfit, "were removed because the format's reader would drop them"),
         (done.outdated, "are from an earlier job of their row, and stay until it has a new clip"),
         (done.only_here, "stay here although the server no longer has them"),
     ):
         if names:
             more = ", and more that --json lists" if len(names) > _NAMES_SHOWN else ""
             yield f"{len(names):,} clip(s) {what}: {', '.join(names[:_NAMES_SHOWN])}{more}."
+    if done.set_aside:
+        yield (
+            f"{len(done.set_aside):,} file(s) that the server cannot give back are kept in "
+            f"{REMOVED}/. Delete them there once you are sure."
+        )
     if done.left_out:
         reasons = ", ".join(f"{rows:,} {reason}" for reason, rows in done.left_out.items())
         yield f"Left out, and listed in left_out.csv: {reasons}."
@@ -134,6 +154,8 @@ def _details(done: Exported) -> Iterator[str]:
             f"{gone:,} row(s) are missing because the server no longer has their clips: retention "
             "or a user deleted their jobs. Submitting them again renders them again."
         )
+    if unjudged := done.left_out.get(UNJUDGED.code):
+        yield f"{unjudged:,} clip(s) wait for a score, as from `reelq batch judge`."
     yield from warning_lines(done.job_warnings, "have")
     if done.unfinished:
         yield f"{done.unfinished:,} row(s) have yet to end; export again to add them."

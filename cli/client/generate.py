@@ -19,7 +19,7 @@ from ...client.client import DEFAULT_URL
 from ...client.inputs import is_link
 from ...client.installation import needing_the_server
 from ...client.manifest.action_files import with_action_files
-from ...client.manifest.attachments import is_upload, with_stand_ins
+from ...client.manifest.files import is_upload, with_stand_ins
 from ...client.remake import Original
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import Job, flag_of

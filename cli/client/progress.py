@@ -4,49 +4,69 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..output import note, printable
 
-Report = Callable[..., None]
+_FIRST_LINE_SECONDS = 2
 _LINE_EVERY_SECONDS = 10
 
 
+class Progress:
+    """Shows what is reported to it until its `with` block ends."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._stage = self._latest = self._printed = ""
+        self._due = 0.0
+
+    def __enter__(self) -> None:
+        if sys.stderr.isatty():
+            self._bar = _new_bar()
+            self._task = self._bar.add_task("", total=None, tail="")
+            self._bar.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._end_stage()
+
+    def report(self, doing: str, done: int, total: int | None = None, detail: str = "") -> None:
+        tail = f"{done:,}{'' if total is None else f'/{total:,}'}  {detail}".rstrip()
+        if self._bar:
+            fields = {"completed": done, "total": total, "tail": printable(tail)}
+            self._bar.update(self._task, description=doing, **fields)
+            return
+        # In a log, a stage that is soon over prints nothing.
+        now = time.monotonic()
+        if doing != self._stage:
+            self._end_stage()
+            self._stage, self._due = doing, now + _FIRST_LINE_SECONDS
+        self._latest = f"{doing}: {tail}"
+        if now >= self._due:
+            note(self._latest)
+            self._due, self._printed = now + _LINE_EVERY_SECONDS, self._latest
+
+    def _end_stage(self) -> None:
+        """A stage that has printed a line also prints how it ended."""
+        if self._printed not in ("", self._latest):
+            note(self._latest)
+        self._printed = ""
+
+
 @contextmanager
-def progress() -> Iterator[Report]:
-    """Yields `report(doing, done, total=None, detail="")`."""
-    if sys.stderr.isatty():
-        yield from _bar()
-    else:
-        yield _lines()
+def progress() -> Iterator[Callable[..., None]]:
+    """Yields the `report` of a new `Progress`."""
+    shown = Progress()
+    with shown:
+        yield shown.report
 
 
-def _bar() -> Iterator[Report]:
+def _new_bar() -> Any:
+    from rich import progress as bars
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(24)
-    tail = TextColumn("{task.fields[tail]}", markup=False)
-    with Progress(*columns, tail, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None, tail="")
-
-        def report(doing: str, done: int, total: int | None = None, detail: str = "") -> None:
-            tail = printable(_tail(done, total, detail))
-            bar.update(task, description=doing, completed=done, total=total, tail=tail)
-
-        yield report
-
-
-def _lines() -> Report:
-    last_doing, last_time = None, time.monotonic()
-
-    def report(doing: str, done: int, total: int | None = None, detail: str = "") -> None:
-        nonlocal last_doing, last_time
-        if doing != last_doing or time.monotonic() - last_time > _LINE_EVERY_SECONDS:
-            last_doing, last_time = doing, time.monotonic()
-            note(f"{doing}: {_tail(done, total, detail)}")
-
-    return report
-
-
-def _tail(done: int, total: int | None, detail: str) -> str:
-    return f"{done:,}{'' if total is None else f'/{total:,}'}  {detail}".rstrip()
+    stage = bars.TextColumn("{task.description}", markup=False)
+    tail = bars.TextColumn("{task.fields[tail]}", markup=False)
+    console = Console(stderr=True)
+    return bars.Progress(stage, bars.BarColumn(24), tail, console=console, transient=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -9,14 +10,14 @@ from typing import Annotated, Any, get_args
 import typer
 
 from ...client import Client
-from ...client.clip_lists import read_clips
+from ...client.clip_lists import read_clips, with_scores
 from ...client.judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES
 from ...spec.batch import BatchRow, RowKind
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ...spec.prompts import plain_text
 from ...spec.review import Reviewed
-from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting
+from ..output import ApiKey, AsJson, Url, note, print_json, print_json_list, print_table, reporting
 from .batch import Name
 from .progress import progress
 
@@ -30,6 +31,10 @@ File = Annotated[
     Path | None,
     typer.Option("--file", help="An id on each line, or a table or JSON with an id or job_id."),
 ]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN=VALUE", help="Only rows with this value. Repeats."),
+]
 Below = Annotated[float | None, typer.Option(help="Only clips whose score is below this.")]
 AtLeast = Annotated[float | None, typer.Option(help="Only clips whose score is this or more.")]
 Every = Annotated[
@@ -37,6 +42,7 @@ Every = Annotated[
 ]
 
 _PROMPT_SHOWN = 60
+_ROWS_A_TABLE = 10_000
 
 
 def rows(
@@ -45,10 +51,7 @@ def rows(
         list[str] | None,
         typer.Option(help=f"Only rows that ended so: {', '.join(get_args(RowKind))}. Repeats."),
     ] = None,
-    where: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN=VALUE", help="Only rows with this value. Repeats."),
-    ] = None,
+    where: Where = None,
     below: Below = None,
     at_least: AtLeast = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The most rows to show.")] = None,
@@ -58,28 +61,26 @@ def rows(
 ) -> None:
     """List a batch's rows with their jobs, scores and reasons."""
     with reporting(as_json), Client(url, api_key) as client:
-        if wrong := [pair for pair in where or () if "=" not in pair]:
-            raise InvalidRequest(f"--where: {brief(wrong[0])} should look like color=red")
         kinds: Any = status or ()  # The server checks them.
-        columns = dict(pair.split("=", 1) for pair in where or ())
-        if len(columns) < len(where or ()):
-            raise InvalidRequest("--where: a row must match all of them, so name a column once")
         found = client.batches.rows(
-            name, status=kinds, where=columns, score_at_least=at_least, score_below=below
+            name, status=kinds, where=_columns(where), score_at_least=at_least, score_below=below
         )
         found = itertools.islice(found, limit)
         if as_json:
-            return print_json([*found])
-        table = [_cells(row) for row in found]
-    if not table:
-        return note("No row matches.")
-    print_table([("ID", "OUTPUT", "STATUS", "SCORE", "JOB", "PROMPT OR REASON"), *table])
+            return print_json_list(found)
+        lines = map(_cells, found)
+        if not (page := [*itertools.islice(lines, _ROWS_A_TABLE)]):
+            note("No row matches.")
+        while page:  # A long list is several tables, so that memory does not grow with it.
+            print_table([("ID", "OUTPUT", "STATUS", "SCORE", "JOB", "PROMPT OR REASON"), *page])
+            page = [*itertools.islice(lines, _ROWS_A_TABLE)]
 
 
 def reject(
     name: Name,
     ids: Ids = None,
     file: File = None,
+    where: Where = None,
     below: Below = None,
     every: Every = False,
     reason: Annotated[str | None, typer.Option(help="Why. Exports list it.")] = None,
@@ -91,7 +92,7 @@ def reject(
     if below is not None:
         reason = reason or f"Its score is below {below:g}"
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _named(client, name, ids, file, every, below=below)
+        clips = _named(client, name, ids, file, where, every, below=below)
         _print(client.batches.reject(name, clips, reason=reason), "rejected", as_json)
 
 
@@ -99,6 +100,7 @@ def accept(
     name: Name,
     ids: Ids = None,
     file: File = None,
+    where: Where = None,
     at_least: AtLeast = None,
     every: Every = False,
     url: Url = None,
@@ -107,7 +109,7 @@ def accept(
 ) -> None:
     """Take a rejection back, or let a blank or frozen clip into exports."""
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _named(client, name, ids, file, every, at_least=at_least)
+        clips = _named(client, name, ids, file, where, every, at_least=at_least)
         _print(client.batches.accept(name, clips), "accepted", as_json)
 
 
@@ -115,6 +117,7 @@ def reseed(
     name: Name,
     ids: Ids = None,
     file: File = None,
+    where: Where = None,
     below: Below = None,
     every: Every = False,
     url: Url = None,
@@ -123,7 +126,7 @@ def reseed(
 ) -> None:
     """Render clips again with another seed. The earlier ones stay on the server."""
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _named(client, name, ids, file, every, below=below)
+        clips = _named(client, name, ids, file, where, every, below=below)
         _print(client.batches.reseed(name, clips), "reseeded", as_json)
 
 
@@ -141,7 +144,7 @@ def score(
 ) -> None:
     """Store your own scores with the clips, for --best and --below. Higher is better."""
     with reporting(as_json), Client(url, api_key) as client:
-        scores = _scored(read_clips(file, _warn), file)
+        scores = with_scores(read_clips(file, _warn), _warn)
         _print(client.batches.score(name, scores, model=model), "scored", as_json)
 
 
@@ -191,7 +194,7 @@ def judge(
     if as_json:
         print_json(done)
     else:
-        rejected = f", {done.rejected:,} rejected" * (reject_below is not None)
+        rejected = "" if reject_below is None else f", {done.rejected:,} rejected"
         counts = f"{done.judged:,} clip(s) judged, {done.already_judged:,} judged before{rejected}"
         print(f"{counts}. The scores are model-labelled.")
     if done.replaced:
@@ -204,39 +207,50 @@ def judge(
         )
 
 
+def _columns(where: list[str] | None) -> dict[str, str]:
+    pairs = where or []
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise InvalidRequest(f"--where: {brief(wrong[0])} should look like color=red")
+    columns = dict(pair.split("=", 1) for pair in pairs)
+    if len(columns) < len(pairs):
+        raise InvalidRequest("--where: a row must match all of them, so name a column once")
+    return columns
+
+
 def _named(
     client: Client,
     name: str,
     ids: list[str] | None,
     file: Path | None,
+    where: list[str] | None,
     every: bool,
     **bound: float | None,
-) -> list[Any]:
+) -> Iterator[Any]:
     """The clips that a command line names. `bound` is the command's `below` or `at_least`."""
     [(kind, threshold)] = bound.items()
     flag = f"--{kind.replace('_', '-')}"
-    if threshold is None:
-        if not (ids or file):
-            raise InvalidRequest(f"Name the clips by their ids, with --file, or with {flag} SCORE")
-        listed = read_clips(file, _warn) if file else []
-        if any("score" in clip for clip in listed) and not every:
-            raise InvalidRequest(f"{file} has scores; pass {flag} SCORE to go by them, or --all")
-        return [*(ids or ()), *listed]
-    if ids or every or not math.isfinite(threshold):
+    if threshold is not None and (ids or every or not math.isfinite(threshold)):
         raise InvalidRequest(f"{flag} takes a number, and picks the clips itself; give no ids")
-    if file is None:
-        only: dict[str, Any] = {f"score_{kind}": threshold}
-        return [{"job_id": row.job_id} for row in client.batches.rows(name, **only)]
-    scores = _scored(read_clips(file, _warn), file)
-    return [clip for clip in scores if (clip["score"] < threshold) == (kind == "below")]
-
-
-def _scored(clips: list[dict[str, Any]], file: Path) -> list[dict[str, Any]]:
-    if not (scored := [clip for clip in clips if "score" in clip]):
-        raise InvalidRequest(f'{file} has no scores; put them in a column named "score"')
-    if lacking := len(clips) - len(scored):
-        _warn(f"{lacking:,} row(s) of {file} have no score, and are left out")
-    return scored
+    if where and (ids or file):
+        raise InvalidRequest("--where picks the clips itself; give no ids and no --file")
+    if file and threshold is not None:
+        scored = with_scores(read_clips(file, _warn), _warn)
+        yield from (clip for clip in scored if (clip["score"] < threshold) == (kind == "below"))
+    elif where or threshold is not None:
+        only: dict[str, Any] = {"where": _columns(where), f"score_{kind}": threshold}
+        yield from ({"job_id": row.job_id} for row in client.batches.rows(name, **only))
+    elif ids or file:
+        yield from ids or ()
+        for clip in read_clips(file, _warn) if file else ():
+            if "score" in clip and not every:
+                raise InvalidRequest(
+                    f"{file} has scores; pass {flag} SCORE to go by them, or --all"
+                )
+            yield clip
+    else:
+        raise InvalidRequest(
+            f"Name the clips by their ids, or with --file, --where or {flag} SCORE"
+        )
 
 
 def _warn(text: str) -> None:
@@ -246,8 +260,8 @@ def _warn(text: str) -> None:
 def _print(done: Reviewed, verb: str, as_json: bool) -> None:
     if as_json:
         return print_json(done.model_dump(exclude={"job_ids"}))
-    unchanged = f", {done.unchanged:,} were so already" * bool(done.unchanged)
-    skipped = f", {done.skipped:,} skipped for having no clip" * bool(done.skipped)
+    unchanged = f", {done.unchanged:,} were so already" if done.unchanged else ""
+    skipped = f", {done.skipped:,} skipped for having no clip" if done.skipped else ""
     print(f"{done.changed:,} clip(s) {verb}{unchanged}{skipped}.")
 
 

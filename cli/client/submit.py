@@ -1,8 +1,10 @@
 """`reelq submit` queues a file of prompts as a batch."""
 
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any
 
 import typer
@@ -10,13 +12,50 @@ from rich.filesize import decimal
 
 from ...client import ApiError, BadRows, Client, Manifest, Unreachable
 from ...client.batches import check_name
-from ...client.manifest.submission import Changes
+from ...client.export.destination import REMOVED
+from ...client.submission.estimate import Forecast
+from ...client.submission.plan import Changes
+from ...client.submission.submit import Submitted
 from ...spec.batch import MAX_OUTPUTS
-from ...spec.errors import InvalidRequest
+from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.request import ACTION_FIELDS, TRANSFER_FIELDS
+from ..flags.groups import GroupedCommand
 from ..flags.request import as_flags, parse_vary, with_request_flags
 from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting, say
-from .batch import warning_lines
-from .progress import progress
+from .batch import how_to_finish_or_undo, how_to_undo, warning_lines
+from .progress import Progress
+
+
+class SubmitCommand(GroupedCommand):
+    groups = MappingProxyType(
+        {
+            "Arguments": ["file"],
+            "Everyday": [
+                *(
+                    "name",
+                    "dry_run",
+                    "size",
+                    "num_frames",
+                    "num_outputs",
+                    "vary",
+                    "sample",
+                    "prompt",
+                ),
+                *("negative_prompt_file", "speedup", "help"),
+            ],
+            "The batch": [
+                *("skip_invalid", "prune", "paused", "reset_flags", "webhook_url", "model", "pool"),
+            ],
+            "Reading the file": [
+                *("prompt_column", "metadata_column", "verbatim", "encoding", "sheet", "camera"),
+            ],
+            "The server": ["url", "api_key", "as_json"],
+            "Inputs and controls": ["input", "control", "controls", *TRANSFER_FIELDS],
+            "Actions": ["action_mode", *ACTION_FIELDS],
+        }
+    )
+    rest = "Other request fields"
+    unlisted = "priority", "expires_after"  # A batch's rows run at `bulk`, and wait for their turn.
 
 
 @with_request_flags
@@ -72,7 +111,7 @@ def submit(
     verbatim: Annotated[
         bool,
         typer.Option(
-            "--verbatim", help="Take as a prompt even what looks like a mistake, as 1969."
+            "--verbatim", help="Accept prompts that look like mistakes, such as 1969 or None."
         ),
     ] = False,
     reset_flags: Annotated[
@@ -90,7 +129,8 @@ def submit(
         bool, typer.Option("--skip-invalid", help="Submit the good rows even if others are bad.")
     ] = False,
     encoding: Annotated[
-        str | None, typer.Option(help="The file's encoding, such as cp1250. Default: detected.")
+        str | None,
+        typer.Option(help="The code page of a file that is not Unicode, such as cp1250."),
     ] = None,
     sheet: Annotated[
         str | None, typer.Option(help="The sheet to read, if several in the workbook have prompts.")
@@ -105,8 +145,8 @@ def submit(
     """Queue a file of prompts as a batch.
 
     A request flag, such as --size, applies to the rows that do not set that field. The batch
-    remembers these flags, --num-outputs, --vary and --prompt, so you can leave them out the next
-    time.
+    remembers these flags, --num-outputs, --vary, --prompt and those for reading the file, so you
+    can leave them out the next time.
 
     --webhook-url is called once, when the batch completes. --dry-run --json prints each request.
     """
@@ -117,105 +157,94 @@ def submit(
         if name is not None:
             check_name(name)
         webhook_url = fields.pop("webhook_url", None)
-        with progress() as report:
-            manifest = Manifest(
-                file,
-                num_outputs=num_outputs,
-                vary=parse_vary(vary or []),
-                sample=sample,
-                prompt=prompt,
-                prompt_column=prompt_column,
-                metadata_columns=metadata_column or (),
-                verbatim=verbatim,
-                encoding=encoding,
-                sheet=sheet,
-                camera=camera,
-                on_progress=lambda rows: report("Reading", rows),
-                **fields,
-            )
-        options = {"reset_flags": reset_flags, "prune": prune}
-        with manifest:
-            for warning in manifest.warnings:
-                note(f"warning: {printable(warning)}")
-            if name is None or dry_run:
-                with Client(url, api_key, retry_seconds=0) as client:
-                    _dry_run(client, manifest, name, options, as_json)
-                _report_bad_rows(manifest, skip_invalid)
-            else:
-                with Client(url, api_key) as client:
-                    options["paused"] = paused
-                    _submit(client, manifest, name, webhook_url, skip_invalid, options, as_json)
-                if sample:
-                    note("This is a pilot. Leave out --sample to add the rest; its clips are kept.")
-
-
-def _dry_run(
-    client: Client, manifest: Manifest, name: str | None, options: dict[str, Any], as_json: bool
-) -> None:
-    lines = []
-    try:
-        cost = client.batches.estimate(manifest, name, reset_flags=options["reset_flags"])
-        basis = "its pool's recent jobs" if cost.measured else "nominal figures for an H100"
-        lines.append(
-            f"All of them come to about {_hours(cost.gpu_hours)} and {decimal(cost.bytes)} on "
-            f"{cost.model}, going by {basis}."
+        bar = Progress()
+        manifest = Manifest(
+            file,
+            num_outputs=num_outputs,
+            vary=parse_vary(vary or []),
+            sample=sample,
+            prompt=prompt,
+            prompt_column=prompt_column,
+            metadata_columns=metadata_column or (),
+            verbatim=verbatim,
+            encoding=encoding,
+            sheet=sheet,
+            camera=camera,
+            on_progress=functools.partial(bar.report, "Reading"),
+            **fields,
         )
-        lines += warning_lines(cost.warnings, "would get")
-        if name:
-            with progress() as report:
-                changes = client.batches.compare(name, manifest, **options, on_progress=report)
-            lines += [
-                f"Batch {name} would get: {_counts(changes)}.",
-                *_details(changes, "would be"),
-            ]
+        options: dict[str, Any] = {"reset_flags": reset_flags, "prune": prune}
+        with manifest:
+            if name is None or dry_run:
+                with Client(url, api_key, retry_seconds=0) as client, bar:
+                    lines = _preview(client, manifest, name, options | {"on_progress": bar.report})
+                return _print_dry_run(manifest, lines, skip_invalid, as_json)
+            options |= {"paused": paused, "webhook_url": webhook_url, "skip_invalid": skip_invalid}
+            try:
+                with Client(url, api_key) as client, bar:
+                    done = client.batches.submit(name, manifest, on_progress=bar.report, **options)
+            except BadRows:
+                _report_rows(manifest, skip_invalid)
+                raise
+            except (KeyboardInterrupt, ReelqError) as error:
+                _say_how_far_it_got(url, api_key, name, error)
+                raise
+            _report_rows(manifest, skip_invalid)
+        _print_submitted(name, done, as_json)
+        if sample:
+            note("This is a pilot. Leave out --sample to add the rest; its clips are kept.")
+
+
+def _preview(
+    client: Client, manifest: Manifest, name: str | None, options: dict[str, Any]
+) -> list[str]:
+    """What the server says of the rows, as sentences."""
+    try:
+        if name is None:
+            return [*_cost(client.batches.estimate(manifest))]
+        changes = client.batches.compare(name, manifest, **options)
     except (Unreachable, ApiError) as error:
         if error.code in ("invalid_request", "conflict"):  # The real run would be refused too.
             raise
         lacking = "estimate, and no comparison with the batch," if name else "estimate"
-        lines.append(f"There is no {lacking} without a server. {error}")
-    _warn_of_braces(manifest)
+        return [f"There is no {lacking} without a server. {error}"]
+    return [
+        *_cost(changes.forecast),
+        f"Batch {name} would get: {_counts(changes)}.",
+        *_details(changes, "would be"),
+    ]
+
+
+def _cost(cost: Forecast) -> Iterator[str]:
+    basis = "its pool's recent jobs" if cost.measured else "nominal figures for an H100"
+    yield (
+        f"The {cost.clips:,} that are left to render come to about {_hours(cost.gpu_hours)} and "
+        f"{decimal(cost.bytes)} on {cost.model}, going by {basis}."
+    )
+    if cost.unknown_lengths:
+        yield (
+            f"It may be far more: {cost.unknown_lengths:,} clip(s) follow a video whose length is "
+            "not known here. It is a URL or is unreadable, or reelq-client[video] is missing."
+        )
+    yield from warning_lines(cost.warnings, "would get")
+
+
+def _print_dry_run(manifest: Manifest, lines: list[str], skip_invalid: bool, as_json: bool) -> None:
     if as_json:
         for request in manifest.requests():
             print(json.dumps(request))
     say([f"{len(manifest):,} clip(s) in the good rows. Nothing was queued.", *lines], as_json)
+    _report_rows(manifest, skip_invalid)
 
 
-def _submit(
-    client: Client,
-    manifest: Manifest,
-    name: str,
-    webhook_url: str | None,
-    skip_invalid: bool,
-    options: dict[str, Any],
-    as_json: bool,
-) -> None:
-    try:
-        with progress() as report:
-            done = client.batches.submit(
-                name,
-                manifest,
-                skip_invalid=skip_invalid,
-                **options,
-                webhook_url=webhook_url,
-                on_progress=report,
-            )
-    except BadRows:
-        _report_bad_rows(manifest, skip_invalid)
-        raise
-    _report_bad_rows(manifest, skip_invalid)
-    _warn_of_braces(manifest)
+def _print_submitted(name: str, done: Submitted, as_json: bool) -> None:
     if as_json:
         print_json(done)
     else:
         print(f"Batch {name}: {_counts(done)}.")
     say(_details(done, "are"), as_json)
     if done.superseded_clips:
-        flags = (
-            "and the flags of that time"
-            if done.earlier_flags is None
-            else as_flags(done.earlier_flags)
-        )
-        undo = f"submit the earlier file again with --reset-flags {flags}".rstrip()
+        undo = how_to_undo(done.earlier_flags)
         say([f"They stay on the server. To undo this and get them back, {undo}"], as_json)
     if done.batch.rejected:
         say([f"{done.batch.rejected:,} rejected clip(s) stay out of its exports."], as_json)
@@ -225,9 +254,18 @@ def _submit(
         note(f"Follow it with: reelq batch watch {name}")
 
 
-def _warn_of_braces(manifest: Manifest) -> None:
-    for name in manifest.unfilled[:5]:
-        note(f"warning: {{{name}}} stays in the prompts as it is; --vary {name}=A,B would fill it")
+def _say_how_far_it_got(url: Url, api_key: ApiKey, name: str, cause: BaseException) -> None:
+    """Say whether a submission that has stopped left its batch half changed."""
+    try:
+        with Client(url, api_key, retry_seconds=0) as client:
+            if client.batches.get(name).incomplete:
+                advice = how_to_finish_or_undo(client.batches.flags(name))
+                return note(f"The submission was interrupted, so {name} is incomplete. {advice}")
+    except ReelqError as error:
+        if error.code != "not_found" and isinstance(cause, KeyboardInterrupt):
+            return note("The submission was interrupted. Run the same command again to finish it.")
+    if isinstance(cause, KeyboardInterrupt):
+        note("The submission was interrupted. The batch is not left half changed.")
 
 
 def _counts(changes: Changes) -> str:
@@ -254,10 +292,15 @@ def _details(changes: Changes, are: str) -> Iterator[str]:
         )
         if changes.added > changes.redone:
             yield "Note that a row without an id becomes a new row when any of its columns changes."
-    if changes.pruned:
+    if kept := changes.pruned - changes.pruned_for_good:
         yield (
-            f"{changes.pruned:,} row(s) {are} pruned. The server keeps their clips, and gives them "
-            "back if you submit those rows again."
+            f"{kept:,} row(s) {are} pruned. The server keeps their clips, and gives them back if "
+            "you submit those rows again."
+        )
+    if changes.pruned_for_good:
+        yield (
+            f"{changes.pruned_for_good:,} row(s) whose clips the server no longer has {are} "
+            f"pruned. An export that has those moves them to {REMOVED}/."
         )
     if changes.superseded_clips:
         yield (
@@ -271,8 +314,11 @@ def _hours(hours: float) -> str:
     return f"{hours:,.{digits}f} GPU hours"
 
 
-def _report_bad_rows(manifest: Manifest, skip_invalid: bool) -> None:
-    """List every bad row, and fail if they stop the submission."""
+def _report_rows(manifest: Manifest, skip_invalid: bool) -> None:
+    """Say how the file was read, list every bad row, and fail if they stop the submission."""
+    note(printable(manifest.summary))
+    for warning in manifest.warnings:
+        note(f"warning: {printable(warning)}")
     bad = 0
     for problem in manifest.problems():
         note(printable(problem))

@@ -1,6 +1,5 @@
 """Makes a flag of each request field. They come from the model, so that none is forgotten."""
 
-import codecs
 import csv
 import inspect
 import io
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from ...client.manifest.controls import as_flag_values, from_flags
+from ...client.manifest.text import read_text
 from ...spec.actions import ActionStats
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
@@ -30,7 +30,8 @@ _ON_WITH_CONTROLS = (
 )
 _HELP = {
     "action": "For forward_dynamics: a JSON, CSV or .npy file with one action in each row.",
-    "action_stats": "For real units: a JSON file with q01 and q99, or a LeRobot dataset.",
+    "action_stats": "For real units: a JSON file with q01 and q99, a LeRobot dataset, or "
+    "`dataset` for the one that is submitted. With `none`, actions go in as they are.",
     "controls": "All controls as one JSON object, in place of --control.",
     "input": "A file, URL or upload's id: an image that starts the clip, or a video to continue.",
     "lora": "The name of one of the pool's adapters. For a temporary server, NAME=PATH.",
@@ -78,6 +79,8 @@ def as_flags(fields: dict[str, Any]) -> str:
             words += ["--negative-prompt-file", "FILE"]
         elif name == "vary":
             words += [word for each in value.items() for word in (flag, _as_vary(*each))]
+        elif name == "metadata_columns":
+            words += [word for column in value for word in ("--metadata-column", column)]
         elif name == "lora":
             words += [flag, value["name"], "--lora-scale", str(value.get("scale", 1))]
         elif name == "action":
@@ -120,17 +123,11 @@ def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:
     if text is not None:
         raise InvalidRequest(f"Give the {name.replace('-', ' ')} or --{name}-file, not both")
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BODY_BYTES + 1)
-        if len(data) > MAX_BODY_BYTES:
-            raise InvalidRequest(f"--{name}-file: {path} is over {MAX_BODY_BYTES:,} bytes")
-        # PowerShell's `>` and Notepad's "Unicode" write UTF-16.
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").strip()
+        return read_text(path, MAX_BODY_BYTES).strip()
     except OSError as error:
         raise InvalidRequest(f"--{name}-file: cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"--{name}-file: {path} is not UTF-8 text; save it as such") from None
+    except InvalidRequest as error:
+        raise InvalidRequest(f"--{name}-file: {path} {error}") from None
 
 
 def _parameters() -> Iterator[inspect.Parameter]:

@@ -6,33 +6,26 @@ Each object has its SHA-256 in its metadata, so that checking an export download
 import base64
 import hashlib
 import os
-import secrets
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import boto3
-from boto3.exceptions import Boto3Error
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ClientError
 
-from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.errors import ReelqError
+from .bucket_lease import FAILURES, Lease
 from .destination import LOCK, STAGING, Destination, sha256_of
 
-_RENEW_SECONDS = 2.0
-_LEASE_SECONDS = 10.0
 _MOST_IN_ONE_PUT = 5 << 30
-_FAILURES = (Boto3Error, BotoCoreError, ClientError)
 
 
 class Bucket(Destination):
     def __init__(self, bucket: str, prefix: str) -> None:
         self._bucket, self._prefix = bucket, prefix and f"{prefix}/"
-        self._taken_over = False
 
     def __str__(self) -> str:
         return f"s3://{self._bucket}/{self._prefix}"
@@ -51,11 +44,12 @@ class Bucket(Destination):
         region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION") or None
         try:
             self._s3 = boto3.Session(region_name=region).client("s3", config=config)
-            with tempfile.TemporaryDirectory(prefix="reelq-export-") as scratch, self._lease():
+            self._lease = Lease(self._s3, self._bucket, self._prefix + LOCK, str(self))
+            with tempfile.TemporaryDirectory(prefix="reelq-export-") as scratch, self._lease.held():
                 self._scratch = Path(scratch)
                 (self._scratch / STAGING).mkdir()
                 yield
-        except _FAILURES as error:
+        except FAILURES as error:
             raise ReelqError(
                 f"Cannot write {self}: {error}. Check the bucket's name and your AWS_* settings"
             ) from None
@@ -100,18 +94,23 @@ class Bucket(Destination):
         return file
 
     def move(self, name: str, to: str) -> None:
-        if self.local(name).exists():
-            self._upload(self.local(name), to)
+        is_local = self.local(name).exists()
+        if is_local or name != to:
+            self.copy(name, to)
+        if is_local:
+            self.local(name).unlink()
         elif name != to:
-            self._s3.copy_object(**self._at(to), CopySource=self._at(name))
-        if name != to or self.local(name).exists():
             self.delete(name)
 
+    def copy(self, name: str, to: str) -> None:
+        if self.local(name).exists():
+            self._upload(self.local(name), to)
+        else:
+            self._s3.copy_object(**self._at(to), CopySource=self._at(name))
+
     def delete(self, name: str) -> None:
-        try:
-            self.local(name).unlink()
-        except FileNotFoundError:
-            self._s3.delete_object(**self._at(name))
+        self.local(name).unlink(missing_ok=True)
+        self._s3.delete_object(**self._at(name))
 
     def _upload(self, path: Path, name: str) -> None:
         more: dict[str, Any] = {"Metadata": {"sha256": sha256_of(path)}}
@@ -125,46 +124,8 @@ class Bucket(Destination):
             self._s3.put_object(**self._at(name), Body=file, **more)
 
     def _at(self, name: str) -> Any:
-        if self._taken_over:
-            raise InvalidRequest(f"Another export has begun to write to {self}; wait for it")
+        self._lease.check()
         return {"Bucket": self._bucket, "Key": self._prefix + name}
-
-    @contextmanager
-    def _lease(self) -> Iterator[None]:
-        """A live export keeps rewriting the lock. One that stays the same was left by a crash."""
-        if found := self._read_lock():
-            deadline = time.monotonic() + _LEASE_SECONDS
-            while time.monotonic() < deadline:
-                time.sleep(_RENEW_SECONDS / 2)
-                if self._read_lock() not in (found, b""):
-                    raise InvalidRequest(f"Another export is writing to {self}; wait for it")
-        done, token = threading.Event(), secrets.token_hex(8).encode()
-
-        def sign() -> None:
-            self._s3.put_object(**self._at(LOCK), Body=b"%s %d" % (token, time.time_ns()))
-
-        def renew() -> None:
-            while not (done.wait(_RENEW_SECONDS) or self._taken_over):
-                with suppress(*_FAILURES):
-                    if (holder := self._read_lock()) and not holder.startswith(token):
-                        self._taken_over = True
-                    else:
-                        sign()
-
-        sign()
-        (thread := threading.Thread(target=renew, name="lease", daemon=True)).start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-            with suppress(InvalidRequest, *_FAILURES):
-                self._s3.delete_object(**self._at(LOCK))
-
-    def _read_lock(self) -> bytes:
-        with suppress(FileNotFoundError), _finding():
-            return self._s3.get_object(**self._at(LOCK))["Body"].read()
-        return b""
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Turns users' metadata into columns that have one type each, as a table needs."""
 
 import json
+import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -26,16 +27,22 @@ _SURELY_SEEN = 2_000_000
 class Columns:
     """`survey` every record first, and then `complete` each."""
 
-    def __init__(self, untyped: Collection[str]) -> None:
+    def __init__(self, untyped: Collection[str], split_column: str | None) -> None:
         """The `untyped` columns come from a table, where even a number is text."""
         self._untyped = {name for name in untyped if not re.search(r"(^|[_ -])id$", name, re.I)}
         self._kinds: dict[str, set[type]] = {}
         self._dates: dict[str, set[bool]] = defaultdict(set)
         self._only_in_metadata: set[str] = set()
         self._characters, self._starts_late = 0, False
+        self._filled: Counter[str] = Counter()
+        self._records = 0
+        # A column `split` that gives the splits becomes that field, so nothing of it is lost.
+        self._in_use = {"split"} if (split_column or "").lower() == "split" else set()
 
     def survey(self, record: dict[str, Any]) -> None:
+        self._records += 1
         for name, value in self._values(record).items():
+            self._filled[name] += 1
             if name not in self._kinds:
                 if len(self._kinds) >= MAX_COLUMNS and name not in OPTIONAL_FIELDS:
                     self._only_in_metadata.add(name)
@@ -58,7 +65,7 @@ class Columns:
         return self._starts_late or any(len(both) > 1 for both in self._dates.values())
 
     def warnings(self) -> Iterator[str]:
-        if names := sorted(self._only_in_metadata):
+        if names := sorted(self._only_in_metadata - self._in_use):
             yield (
                 f"The column(s) {brief(names, 200)} are only inside metadata, since a record has "
                 f"such a field itself, or already has {MAX_COLUMNS} of your columns"
@@ -76,6 +83,22 @@ class Columns:
                 value = kind(value) if _common({_kind(value), *kinds}) is kind else None
             columns[name] = value
         return {name: record[name] for name in FIELDS} | columns
+
+    def without_nulls(self, record: dict[str, Any]) -> dict[str, Any]:
+        """A completed record in which each column has one JSON type, whichever rows a reader sees.
+
+        A column with gaps has NaN in them if it is numbers, and otherwise becomes text, with "".
+        """
+        filled = dict(record)
+        for name, kinds in self._kinds.items():
+            value = record.get(name)
+            if self._filled[name] == self._records and value is not None:
+                continue
+            if kinds <= {int, float}:
+                filled[name] = math.nan if value is None else float(value)
+            elif not isinstance(value, str):
+                filled[name] = "" if value is None else to_json(value)
+        return filled
 
     def _values(self, record: dict[str, Any]) -> dict[str, Any]:
         own = {name: record.get(name) for name in OPTIONAL_FIELDS}

@@ -5,42 +5,36 @@ from contextlib import suppress
 from typing import Any
 
 from ...spec.job import Failure
-from .loose_clips import LooseClips
+from .layout import Layout
 from .samples import Sample, to_line
-from .splits import SPLITS, TRAIN
+from .splits import TRAIN
 
-# NVIDIA's loader drops a clip that is outside of these limits.
+# NVIDIA's loader silently drops a clip that is outside of these limits.
 _LEAST_FRAMES = 61
 _MOST_SECONDS = 61
 
 
-class CosmosSft(LooseClips):
-    _too_short = _too_long = 0
-
+class CosmosSft(Layout):
     def refusal(self, sample: Sample) -> Failure | None:
-        if sample.record["num_frames"] == 1:
-            return Failure(code="other_format", message="NVIDIA's loader takes no images")
-        return None
+        frames = sample.record["num_frames"]
+        if frames < _LEAST_FRAMES:
+            fault = f"fewer than {_LEAST_FRAMES} frames, and this has {frames}"
+        elif (seconds := frames / sample.record["fps"]) > _MOST_SECONDS:
+            fault = f"over {_MOST_SECONDS} s, and this lasts {seconds:.0f} s"
+        else:
+            return None
+        return Failure(code="other_format", message=f"NVIDIA's loader drops clips of {fault}")
+
+    def made_from(self, sample: Sample) -> list[str]:
+        return [f"{sample.split}.jsonl"]
 
     def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
         for sample in samples:
-            line = _line(sample.record)
-            self._too_short += line["nb_frames"] < _LEAST_FRAMES
-            self._too_long += line["duration"] > _MOST_SECONDS
-            self._lists[f"{line['split']}.jsonl"].write(to_line(line))
+            self._lists[f"{sample.split}.jsonl"].write(to_line(_line(sample.record)))
         return super().write(group, samples)
 
     def finish(self) -> dict[str, str]:
         self._lists[f"{TRAIN}.jsonl"].flush()  # An empty dataset has the file too.
-        for split in self._earlier_splits.intersection(SPLITS):
-            if f"{split}.jsonl" not in self._lists:
-                self._destination.delete(f"{split}.jsonl")
-        for clips, fault in (
-            (self._too_short, f"have fewer than {_LEAST_FRAMES} frames"),
-            (self._too_long, f"last over {_MOST_SECONDS} s"),
-        ):
-            if clips:
-                self.warnings.append(f"{clips:,} clip(s) {fault}, so NVIDIA's loader drops them")
         return super().finish()
 
 

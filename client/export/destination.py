@@ -1,6 +1,8 @@
 """Where an export goes. Files are named by their path in the export, with forward slashes."""
 
 import hashlib
+import os
+import secrets
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,6 +16,8 @@ from ...spec.errors import InvalidRequest, ReelqError
 
 STAGING = ".reelq-staging"
 """Files wait in this folder of the export until they are moved to their place."""
+REMOVED = ".reelq-removed"
+"""Keeps the files that have left the dataset, and that the server cannot give back."""
 LOCK = ".reelq-export.lock"
 
 
@@ -48,6 +52,10 @@ class Destination(ABC):
         """
 
     @abstractmethod
+    def copy(self, name: str, to: str) -> None:
+        """As `move`, but the file keeps its first name too."""
+
+    @abstractmethod
     def delete(self, name: str) -> None: ...
 
     def lines(self, name: str) -> Iterator[bytes]:
@@ -55,12 +63,8 @@ class Destination(ABC):
             yield from file
 
     def write(self, name: str, content: bytes) -> None:
-        self.local(draft := draft_of(name)).write_bytes(content)
+        self.local(draft := new_draft()).write_bytes(content)
         self.move(draft, name)
-
-    def clear(self, folder: str) -> None:
-        for name in self.names(folder):
-            self.delete(name)
 
 
 class Folder(Destination):
@@ -107,6 +111,15 @@ class Folder(Destination):
             shutil.move(self._path / name, target)
         self._vacated.update(PurePosixPath(name).parents[:-1])
 
+    def copy(self, name: str, to: str) -> None:
+        draft = new_draft()
+        try:
+            os.link(self._path / name, self._path / draft)
+        except OSError:  # Some file systems have no links.
+            shutil.copyfile(self._path / name, self._path / draft)
+        self.move(draft, to)
+        self.delete(draft)  # Renaming does nothing if both names are links to one file.
+
     def delete(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)
         self._vacated.update(PurePosixPath(name).parents[:-1])
@@ -123,17 +136,24 @@ class Lists:
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
         self._files: dict[str, BinaryIO] = {}
+        self._drafts: dict[str, str] = {}
         self._closing = ExitStack()
 
     def __getitem__(self, name: str) -> BinaryIO:
         if name not in self._files:
-            path = self._destination.local(draft_of(name))
+            self._drafts[name] = new_draft()
+            path = self._destination.local(self._drafts[name])
             self._closing.callback(path.unlink, missing_ok=True)
             self._files[name] = self._closing.enter_context(path.open("wb"))
         return self._files[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    def digest(self, name: str) -> str:
+        """The SHA-256 of what has been written to a list."""
+        self._files[name].flush()
+        return str(sha256_of(self._destination.local(self._drafts[name])))
 
     def close_first(self, close: Callable[[], None]) -> None:
         """For something that writes to one of the files when it is closed."""
@@ -142,15 +162,16 @@ class Lists:
     def publish(self) -> None:
         for file in self._files.values():
             file.close()
-        for name in self._files:
-            self._destination.move(draft_of(name), name)
+        for name, draft in self._drafts.items():
+            self._destination.move(draft, name)
 
     def close(self) -> None:
         self._closing.close()
 
 
-def draft_of(name: str) -> str:
-    return f"{STAGING}/{name.replace('/', '-')}.part"
+def new_draft() -> str:
+    """A name under which to write a file until it is complete."""
+    return f"{STAGING}/{secrets.token_hex(8)}.part"
 
 
 def sha256_of(path: Path) -> str | None:

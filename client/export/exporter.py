@@ -1,4 +1,7 @@
-"""Brings a folder or bucket up to date with a batch: it makes a plan, and then carries it out."""
+"""Brings a folder or bucket up to date with a batch.
+
+An export plans and checks, then adds, then publishes its lists, and only then removes.
+"""
 
 import itertools
 import json
@@ -6,7 +9,6 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,29 +16,35 @@ from typing import Any
 
 from ...spec.batch import JobWarning, WarningCounter
 from ...spec.errors import InvalidRequest, ReelqError
-from ...spec.job import Failure
+from ...spec.job import VIDEO, Failure
 from ..cancellation import stop_if_cancelled
 from ..installation import require
 from .cosmos_sft import CosmosSft
-from .destination import STAGING, Destination, Folder, Lists
+from .destination import REMOVED, STAGING, Destination, Folder, Lists
+from .holdings import Holdings
+from .inventory import Inventory
 from .journal import Journal
 from .layout import Layout
 from .left_out import LeftOut
-from .marker import marker_for
+from .marker import Marker, marker_for
 from .options import Format, Options
 from .plan import Plan
-from .samples import Sample
-from .slots import Slot, Slots
+from .samples import Sample, to_line
+from .scratch import Scratch
+from .selection import Selection, Slot
 from .source import Source
 from .videofolder import VideoFolder
 from .webdataset import WebDataset
 
-_DOWNLOADS_AT_ONCE = 8
+_SCHEMA = """
+    CREATE TABLE published (path PRIMARY KEY);
+    CREATE TABLE contents (sha PRIMARY KEY);
+"""
 
 
 @dataclass
 class Exported:
-    """What an export did. The lists from `replaced` to `only_here` hold clips' `file_name`."""
+    """What an export did. The lists from `replaced` to `set_aside` hold paths in the export."""
 
     clips: int = 0
     """How many clips the dataset now has."""
@@ -56,10 +64,16 @@ class Exported:
     """Removed, because their row was pruned."""
     not_best: list[str] = field(default_factory=list)
     """Removed, because other outputs of their row have higher scores."""
+    unfit: list[str] = field(default_factory=list)
+    """Removed, because the format's own reader would drop them."""
     outdated: list[str] = field(default_factory=list)
     """Kept, although their row has another job now, until that job gives a clip."""
     only_here: list[str] = field(default_factory=list)
     """Kept, although the server no longer has them."""
+    set_aside: list[str] = field(default_factory=list)
+    """Files that went to `.reelq-removed`, since the server cannot give them back."""
+    moved: int = 0
+    """How many clips are in another split than before."""
     splits: dict[str, int] = field(default_factory=dict)
     """How many clips each split has."""
     warnings: list[str] = field(default_factory=list)
@@ -89,39 +103,21 @@ def export(
     include_flagged: bool | None,
     on_progress: Callable[[int, int], None],
 ) -> Exported:
-    """The lists at the top of the export are replaced last, and only if all went well."""
     with destination.locked(), ExitStack() as stack:
-        options, inherited = marker_for(destination, source.batch, given, reset_flags)
+        marker, inherited = marker_for(destination, source.batch, given, reset_flags)
         lists = stack.enter_context(closing(Lists(destination)))
-        slots = stack.enter_context(closing(Slots()))
-        threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
-        stack.callback(threads.shutdown, cancel_futures=True)
-        layout = _layout_for(options.format)(destination, options, lists, threads)
-        journal, left_out = Journal(destination), LeftOut(lists["left_out.csv"])
-        plan = Plan(slots, layout, left_out, options, include_flagged)
-        run = _Run(source, destination, layout, plan, journal, left_out, threads, on_progress)
+        scratch = stack.enter_context(closing(Scratch()))
         try:
-            plan.add_found(layout.found(journal.samples()), source.rejections())
-            plan.add_rows(source.ended_rows())
-            plan.finish(source.untyped_columns())
-            options.write(destination)
-            run.release(slots)
+            run = _Run(source, destination, marker, lists, scratch, include_flagged)
+            marker.write(destination)
+            run.add(on_progress)
+            lists.publish()
+            run.remove()
         except sqlite3.OperationalError as error:
             message = f"Cannot keep the records ({error}); point TMPDIR at a disk with more room"
             raise ReelqError(message) from None
-        sums = lists["SHA256SUMS"]
-        for group, some in itertools.groupby(slots, lambda s: s.number // layout.rows_per_group):
-            sums.write(_checksums(run.update(group, [*some], bool(options.name_pattern))))
-        sums.write(_checksums(layout.finish()))
-        lists.publish()
-        journal.clear()
-        destination.clear(STAGING)
-    result = run.result
-    result.left_out, result.inherited_flags = dict(left_out.counts), inherited
-    result.unfinished = max(source.batch.rows - plan.rows_ended, 0)
-    result.warnings = plan.warnings + layout.warnings
-    result.job_warnings = run.job_warnings.counts()
-    return result
+    run.result.inherited_flags = inherited
+    return run.result
 
 
 def _layout_for(format: Format) -> type[Layout]:
@@ -134,131 +130,207 @@ def _layout_for(format: Format) -> type[Layout]:
     return layouts.get(format, VideoFolder)
 
 
-def _checksums(files: dict[str, str]) -> bytes:
-    return "".join(f"{sha}  {name}\n" for name, sha in files.items()).encode()
-
-
-@dataclass
 class _Run:
-    source: Source
-    destination: Destination
-    layout: Layout
-    plan: Plan
-    journal: Journal
-    left_out: LeftOut
-    threads: Executor
-    on_progress: Callable[[int, int], None]
-    result: Exported = field(default_factory=Exported)
-    job_warnings: WarningCounter = field(default_factory=WarningCounter)
-    done: int = 0
-    total: int = 0
+    """Making one plans the export and checks it, and changes no file of the dataset."""
 
-    def release(self, slots: Slots) -> None:
-        """Remove the clips that leave, and free the names of those that get another."""
-        for slot in slots:
-            if had := slot.had:
-                self.layout.discard(
-                    self.plan.leftovers.get(slot.number, set()) - {*had.places.values()}
-                )
-                if slot.removal:
-                    getattr(self.result, slot.removal).append(had.path)
-                staying = slot.kept and self.plan.placed(had, slot.wanted or had)
-                if (places := self.layout.release(had, staying)) != had.places:
-                    slot.had = Sample(had.record, places)
-                    slots.save(slot)
-        self.total = slots.count()[0]
+    def __init__(
+        self,
+        source: Source,
+        destination: Destination,
+        options: Marker,
+        lists: Lists,
+        scratch: Scratch,
+        include_flagged: bool | None,
+    ) -> None:
+        self._source, self._destination, self._lists = source, destination, lists
+        self._scratch, self._holdings = scratch, Holdings(destination, scratch)
+        scratch.create(_SCHEMA)
+        layout = _layout_for(options.format)(destination, options, lists, self._holdings, scratch)
+        self._layout, self._journal = layout, Journal(destination)
+        self._inventory = Inventory(destination, layout, self._journal, self._holdings, scratch)
+        self._left_out = LeftOut(lists["left_out.csv"])
+        selection = Selection(self._inventory, layout, self._left_out, scratch, include_flagged)
+        selection.choose(source.ended_rows(), source.rejections())
+        if options.best:
+            selection.keep_the_best(options.best)
+        self._selection = selection
+        self._plan = Plan(selection, layout, options, source.untyped_columns(), scratch)
+        self._plan.refuse_to_overwrite(destination, self._holdings)
+        self._job_warnings, self._done = WarningCounter(), 0
+        self.result = Exported(
+            unfinished=max(source.batch.rows - selection.rows_ended, 0),
+            warnings=self._plan.warnings,
+        )
 
-    def update(self, group: int, slots: list[Slot], names_are_users: bool) -> dict[str, str]:
-        """Bring one group up to date. Returns the SHA-256 of each of its files."""
-        slots = [slot for slot in slots if slot.sample]
-        failures = [*self.threads.map(self._add_actions, slots)]
-        planned = [self.plan.placed(slot.sample, slot.sample) for slot in slots if slot.sample]
-        if names_are_users:
-            [*self.threads.map(self._refuse_to_overwrite, slots, planned)]
-        if changed := [
+    def add(self, on_progress: Callable[[int, int], None]) -> None:
+        """Put every planned file in its place, and write the lists that are to be published."""
+        self._journal.add_earlier(
             sample
-            for slot, sample, failure in zip(slots, planned, failures, strict=True)
-            if not failure and (not slot.kept or slot.kept.record != sample.record)
-        ]:
-            self.journal.add(changed)
-        samples = []
-        results = self.threads.map(self._bring, slots, planned, failures)
-        for slot, sample, result in zip(slots, planned, results, strict=True):
-            if arrived := self._account_for(slot, sample, result):
-                samples.append(arrived)
+            for sample in self._inventory.samples(["listed"])
+            if sample != self._plan.sample_for(sample.number)
+        )
+        self._scratch.for_each(self._make_way, self._holdings.files())
+        size = self._layout.rows_per_group
+        for group, slots in itertools.groupby(self._selection, lambda slot: slot.number // size):
+            samples = self._fill([*slots], on_progress)
+            for sample in samples:
+                self._count(sample)
+            self._list(self._layout.write(group, samples))
+        self._list(self._layout.finish())
+        self.result.left_out = dict(self._left_out.counts)
+        self.result.job_warnings = self._job_warnings.counts()
+
+    def remove(self) -> None:
+        """Take away the files that the published dataset does not have."""
+        self._layout.tidy()
+        self._scratch.for_each(self._remove_if_unlisted, self._holdings.files())
+        gone = set()
+        for sample in self._inventory.samples():
+            for path in self._layout.made_from(sample):
+                if not (path in gone or path in self._lists or self._is_published(path)):
+                    self._destination.delete(path)
+                    gone.add(path)
+        self._journal.clear()
+        self.result.set_aside = sorted(self._holdings.set_aside)
+
+    def _make_way(self, file: tuple[str, str | None]) -> None:
+        """Stage a file whose name is planned for other bytes, so that those can overwrite it."""
+        path, _ = file
+        planned = self._plan.file_like(path)
+        if planned and planned != file:
+            # Where case does not matter, the file would keep its old spelling.
+            self._holdings.stage(path, keep=planned[0] == path)
+
+    def _fill(self, slots: list[Slot], on_progress: Callable[[int, int], None]) -> list[Sample]:
+        """Bring one group's files, and return the samples that the dataset has of it."""
+        for slot in slots:
+            if slot.had and slot.removal:
+                getattr(self.result, slot.removal).append(slot.had.path)
+        planned = [
+            (slot, sample) for slot in slots if (sample := self._plan.sample_for(slot.number))
+        ]
+        completed = [*self._scratch.map(self._with_actions, (sample for _, sample in planned))]
+        self._journal.add_later(
+            sample
+            for (slot, _), sample in zip(planned, completed, strict=True)
+            if isinstance(sample, Sample) and sample != slot.had
+        )
+        samples, failed = [], []
+        arrivals = self._scratch.map(self._bring, completed)
+        for (slot, sample), arrival in zip(planned, arrivals, strict=True):
+            if isinstance(arrival, Failure):
+                self._left_out.add_sample(sample, arrival)
+                failed.append(slot)
+            else:
+                self._account_for(slot, *arrival)
+                samples.append(arrival[0])
             stop_if_cancelled()
-            self.done += 1
-            self.on_progress(self.done, self.total)
-        for record in (sample.record for sample in samples):
-            self.job_warnings.add(json.loads(record["warnings"]), record["id"])
-            if split := record.get("split"):
-                self.result.splits[split] = self.result.splits.get(split, 0) + 1
-        self.result.clips += len(samples)
-        return self.layout.write(group, samples)
+            self._done += 1
+            on_progress(self._done, self._plan.count)
+        samples += filter(None, map(self._fall_back, failed))
+        return sorted(samples, key=lambda sample: sample.number)
 
-    def _add_actions(self, slot: Slot) -> Failure | None:
-        if not slot.wanted or "actions" not in (record := slot.wanted.record):
-            return None
-        old = slot.had.record if slot.had else {}
-        if old.get("job_id") == record["job_id"] and old.get("actions"):
-            record["actions"] = old["actions"]
-        elif isinstance(fetched := self.source.actions(record["job_id"]), Failure):
-            return fetched
-        else:
-            record["actions"] = fetched.model_dump_json()
-        return None
+    def _with_actions(self, sample: Sample) -> Sample | Failure:
+        if sample.record.get("actions") != "":
+            return sample
+        actions = self._source.actions(sample.record["job_id"])
+        if isinstance(actions, Failure):
+            return actions
+        return Sample(sample.record | {"actions": actions.model_dump_json()})
 
-    def _refuse_to_overwrite(self, slot: Slot, sample: Sample) -> None:
-        """Any other file under a user's name may be theirs, or a clip that they have edited."""
-        ours = slot.kept and sample.path in slot.kept.places.values()
-        if not ours and self.destination.digest(sample.path) not in (None, sample.sha256):
-            raise InvalidRequest(
-                f"{sample.path} in {self.destination} would be overwritten; move it away"
-            )
-
-    def _bring(
-        self, slot: Slot, sample: Sample, failure: Failure | None
-    ) -> tuple[Sample, bool] | Failure:
-        """Put a sample in its place. Also returns whether a file had to be downloaded."""
-        if failure:
-            return failure
-        had, places, downloaded = slot.kept, {}, False
+    def _bring(self, sample: Sample | Failure) -> tuple[Sample, bool] | Failure:
+        """Get and place the sample's files. Also returns whether one had to be downloaded."""
+        if isinstance(sample, Failure):
+            return sample
+        downloads: dict[str, str] = {}
         for name, file in sample.files.items():
-            if had and name in had.places and had.files[name].sha256 == file.sha256:
-                places[name] = had.places[name]
-                continue
-            places[name] = staged = sample.staged(file)
-            if self.destination.digest(staged) != file.sha256:
-                path, downloaded = self.destination.local(staged), True
-                if failure := self.source.download(
-                    sample.record["job_id"], name, file.sha256, path
-                ):
+            if not self._holdings.has(file.sha256):
+                staged = f"{STAGING}/{sample.number:07d}-{file.sha256[:32]}{file.suffix}"
+                target = self._destination.local(staged)
+                failure = self._source.download(sample.record["job_id"], name, file.sha256, target)
+                if failure:
+                    for path, sha in downloads.items():
+                        self._holdings.note(path, sha)
                     return failure
-        sample = self.layout.settle(Sample(sample.record, places))
-        if had:
-            self.layout.discard(
-                {*had.places.values()} - {*places.values(), *sample.places.values()}
-            )
-        return sample, downloaded
+                downloads[staged] = file.sha256
+        if self._layout.has_loose_files:
+            self._place(sample, {sha: path for path, sha in downloads.items()})
+        else:
+            for path, sha in downloads.items():
+                self._holdings.note(path, sha)
+        return sample, bool(downloads)
 
-    def _account_for(
-        self, slot: Slot, planned: Sample, result: tuple[Sample, bool] | Failure
-    ) -> Sample | None:
-        """Note what became of a row, and return the sample that the dataset has for it."""
-        had = slot.kept
-        if isinstance(result, Failure):
-            self.left_out.add_sample(planned, result)
-            if not (had and slot.wanted):
-                return None
-            self.journal.add([sample := self.plan.placed(had, slot.wanted)])
+    def _place(self, sample: Sample, downloads: dict[str, str]) -> None:
+        for path, sha in sample.files.values():
+            if sha in downloads:
+                self._destination.move(downloads.pop(sha), path)
+                self._holdings.note(path, sha)
+            else:
+                self._holdings.put(sha, path)
+
+    def _fall_back(self, slot: Slot) -> Sample | None:
+        """Keep the row's earlier clip in place of one that could not be downloaded."""
+        sample = slot.kept and self._plan.fall_back_on(slot.kept, self._destination, self._holdings)
+        if sample:
+            self._journal.add_later([sample])
+            for path, sha in sample.files.values():
+                if self._holdings.content_at(path) not in (None, sha):
+                    self._holdings.stage(path, keep=True)
+            self._bring(sample)
             self.result.outdated.append(sample.path)
-            return self.layout.settle(sample)
-        (sample, downloaded), batch = result, self.source.batch
-        self.result.downloaded += downloaded
-        if not slot.wanted:
-            # A database that was restored from a backup may not know the row at all.
-            gone = slot.job_is_gone or slot.number >= batch.rows + batch.pruned
-            (self.result.only_here if gone else self.result.outdated).append(sample.path)
-        elif had and had.sha256 != sample.sha256:
-            self.result.replaced.append(had.path)
         return sample
+
+    def _account_for(self, slot: Slot, sample: Sample, downloaded: bool) -> None:
+        result, batch, had = self.result, self._source.batch, slot.kept
+        if downloaded:
+            result.downloaded += 1
+        # A database that was restored from a backup may not know the row at all.
+        if slot.job_is_gone or slot.number >= batch.rows + batch.pruned:
+            result.only_here.append(sample.path)
+        elif not slot.wanted:
+            result.outdated.append(sample.path)
+        if had and had.sha256 != sample.sha256:
+            result.replaced.append(had.path)
+        elif had and had.split != sample.split:
+            result.moved += 1
+
+    def _count(self, sample: Sample) -> None:
+        record = sample.record
+        self.result.clips += 1
+        self._job_warnings.add(json.loads(record["warnings"]), record["id"])
+        if split := record.get("split"):
+            self.result.splits[split] = self.result.splits.get(split, 0) + 1
+        for file in sample.files.values():
+            self._scratch.run("INSERT OR IGNORE INTO contents VALUES (?)", file.sha256)
+
+    def _list(self, files: dict[str, str]) -> None:
+        sums = self._lists["SHA256SUMS"]
+        for path, sha in files.items():
+            sums.write(f"{sha}  {path}\n".encode())
+            self._scratch.run("INSERT OR IGNORE INTO published VALUES (?)", path)
+
+    def _is_published(self, path: str) -> bool:
+        return bool(self._scratch.value("SELECT 1 FROM published WHERE path = ?", path))
+
+    def _remove_if_unlisted(self, file: tuple[str, str | None]) -> None:
+        """Delete a file if the dataset or the server has its bytes, and otherwise set it aside."""
+        path, sha = file
+        if self._is_published(path):
+            return
+        if sha and not self._scratch.value("SELECT 1 FROM contents WHERE sha = ?", sha):
+            owners = self._inventory.owners_of(sha)
+            if not any(self._source.can_give(one.record["job_id"], name) for one, name in owners):
+                self._set_aside(path, sha, owners)
+        self._holdings.delete(path)
+
+    def _set_aside(self, path: str, sha: str, owners: list[tuple[Sample, str]]) -> None:
+        """A clip takes its record along, so that a later export can bring it back."""
+        if not owners:  # The file was edited or damaged.
+            self._holdings.keep_a_copy(path, sha)
+        for sample, name in reversed(owners):
+            artifact = "" if name == VIDEO else f".{name}"
+            file_name = f"{sample.default_name}{artifact}{sample.files[name].suffix}"
+            self._holdings.keep_a_copy(path, sha, file_name)
+            if name == VIDEO:
+                record = f"{REMOVED}/{sha[:12]}-{sample.default_name}.json"
+                self._destination.write(record, to_line(sample.record))

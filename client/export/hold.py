@@ -9,6 +9,7 @@ from contextvars import Context
 import httpx
 
 from ...spec.errors import ReelqError
+from ..errors import ApiError
 from ..session import Session
 
 _HOLD_SECONDS = 60
@@ -21,16 +22,23 @@ def holding(session: Session, batch_path: str) -> Iterator[None]:
     done, holder = threading.Event(), secrets.token_hex(8)
 
     def hold(seconds: float) -> None:
-        # An export must also work while the server's database takes no writes.
+        path, query = f"{batch_path}/hold", {"seconds": seconds, "holder": holder}
+        session.call("POST", path, httpx.Response.read, retry=False, params=query)
+
+    def try_to_hold(seconds: float) -> None:
         with suppress(ReelqError):
-            path, query = f"{batch_path}/hold", {"seconds": seconds, "holder": holder}
-            session.call("POST", path, httpx.Response.read, retry=False, params=query)
+            hold(seconds)
 
     def renew() -> None:
         while not done.wait(_RENEW_SECONDS):
-            hold(_HOLD_SECONDS)
+            try_to_hold(_HOLD_SECONDS)
 
-    hold(_HOLD_SECONDS)
+    try:
+        hold(_HOLD_SECONDS)
+    except ReelqError as error:
+        # An export must also work while the database takes no writes, when nothing is deleted.
+        if isinstance(error, ApiError) and error.status == 403:
+            raise
     thread = threading.Thread(target=renew, name="hold", daemon=True)
     thread.start()
     try:
@@ -38,4 +46,4 @@ def holding(session: Session, batch_path: str) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        Context().run(hold, 0)  # In an empty context, even a cancelled task makes this call.
+        Context().run(try_to_hold, 0)  # In an empty context, even a cancelled task can call.

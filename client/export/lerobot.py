@@ -1,13 +1,15 @@
 """LeRobot v3: each clip is an episode, with its actions in a table of frames.
 
-The clips and their records are kept as in a VideoFolder, so an export resumes in the same way.
-Episodes and frames are numbered without gaps, so every export writes the tables afresh.
+The clips and their records are kept as in a VideoFolder, and each episode's video is made from its
+clip. Episodes and frames are numbered without gaps, so every export writes the tables afresh.
 """
 
-import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as arrow
@@ -15,14 +17,20 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from ...spec.actions import Actions
-from ...spec.job import VIDEO, Failure
-from .loose_clips import LooseClips
-from .samples import Sample
+from ...spec.job import Failure
+from .destination import new_draft
+from .episode_videos import PIXEL_FORMAT, QUANTILES, encode, pixel_statistics
+from .layout import Layout
+from .samples import Sample, to_json
 
 CAMERA = "observation.images.camera"
 
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _ONLY_FILE = "chunk-000/file-000.parquet"
+_FRAMES, _EPISODES = f"data/{_ONLY_FILE}", f"meta/episodes/{_ONLY_FILE}"
+_VIDEOS_MADE = ".reelq-episodes"
+"""Lists each group's videos with the clips that they were made from, so that none is made twice."""
+_EPISODES_A_ROW_GROUP = 250
 _COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 # LeRobot reads the tasks with pandas, and expects their text to be the index.
 _TASKS_AS_PANDAS = {
@@ -56,112 +64,175 @@ class _Kind(NamedTuple):
         return f"{self.width}x{self.height} at {self.fps:g} fps with {actions}"
 
 
-class LeRobot(LooseClips):
+class _Video(NamedTuple):
+    clip_sha256: str
+    sha256: str
+    levels: list[list[int]]
+
+
+class LeRobot(Layout):
     records_file = "meta/clips.jsonl"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._kind: _Kind | None = None
-        self._episodes: list[dict[str, Any]] = []
-        self._actions: list[NDArray[np.float32]] = []
-        self._frames = 0
+        self._tasks: dict[str, int] = {}
+        self._episodes = self._frames = 0
+        self._tables: dict[str, Any] = {}
+        self._levels = np.zeros((3, 256), np.int64)
+        # Exact percentiles need all values, so each column of each feature is kept in a file.
+        self._values: dict[tuple[str, int], IO[bytes]] = defaultdict(self._new_file)
 
-    def found(self, journaled: Iterable[Sample]) -> Iterator[Sample]:
-        for sample in super().found(journaled):
+    def listed(self) -> Iterator[Sample]:
+        for sample in super().listed():
             self._kind = self._kind or _kind_of(sample)
             yield sample
-
-    def path_of(self, sample: Sample, artifact: str, name: str | None) -> str:
-        if artifact != VIDEO:
-            return super().path_of(sample, artifact, name)
-        chunk = sample.number // self.rows_per_group
-        return f"videos/{CAMERA}/{_FILE.format(chunk_index=chunk, file_index=sample.number)}"
 
     def refusal(self, sample: Sample) -> Failure | None:
         if (kind := _kind_of(sample)) is None:
             return Failure(code="no_actions", message="A LeRobot episode needs an action_mode")
         if kind.fps % 1:
-            return Failure(
-                code="other_format", message=f"LeRobot needs whole fps, not {kind.fps:g}"
-            )
+            message = f"LeRobot needs whole fps, not {kind.fps:g}"
+            return Failure(code="other_format", message=message)
         self._kind = self._kind or kind
         if kind != self._kind:
             message = f"It is {kind}, and this folder's dataset is {self._kind}"
             return Failure(code="other_format", message=message)
         return None
 
+    def made_from(self, sample: Sample) -> list[str]:
+        return [self._video_path(sample), _FRAMES, _EPISODES]
+
     def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
+        videos = self._make_videos(group, samples)
+        episodes, frames = [], []
         for sample in samples:
-            self._add_episode(group, sample)
-        return super().write(group, samples)
+            levels = np.array(videos[self._video_path(sample)].levels)
+            episode, table = self._add_episode(group, sample, levels)
+            episodes.append(episode)
+            frames.append(table)
+            # A row group is what LeRobot reads at once, and this bounds the export's memory too.
+            if len(frames) == _EPISODES_A_ROW_GROUP or sample is samples[-1]:
+                self._append(_FRAMES, arrow.concat_tables(frames))
+                self._append(_EPISODES, arrow.Table.from_pylist(episodes))
+                episodes, frames = [], []
+        return super().write(group, samples) | {
+            path: video.sha256 for path, video in videos.items()
+        }
 
     def finish(self) -> dict[str, str]:
         super().finish()
-        if (kind := self._kind) is None:
+        if self._kind is None:
             return {}
-        episodes = self._episodes
-        tasks = {text: n for n, text in enumerate(dict.fromkeys(e["tasks"][0] for e in episodes))}
-        lengths = np.array([episode["length"] for episode in episodes], np.int64)
-        starts = np.array([episode["dataset_from_index"] for episode in episodes], np.int64)
-        actions = np.concatenate([np.empty((0, kind.values), np.float32), *self._actions])
-        frame_index = np.arange(self._frames) - starts.repeat(lengths)
-        frames = {
-            "action": arrow.FixedSizeListArray.from_arrays(actions.ravel(), kind.values),
-            "timestamp": (frame_index / kind.fps).astype(np.float32),
-            "frame_index": frame_index,
-            "episode_index": np.arange(len(episodes)).repeat(lengths),
-            "index": np.arange(self._frames),
-            "task_index": np.array([tasks[e["tasks"][0]] for e in episodes], np.int64).repeat(
-                lengths
-            ),
+        tasks = {"task_index": [*self._tasks.values()], "task": [*self._tasks]}
+        as_pandas = {"pandas": json.dumps(_TASKS_AS_PANDAS)}
+        self._append("meta/tasks.parquet", arrow.table(tasks, metadata=as_pandas))
+        for table in self._tables.values():
+            table.close()
+        documents = {
+            "meta/stats.json": self._statistics_of_all(),
+            "meta/info.json": _info(self._kind, self._episodes, self._frames, len(self._tasks)),
         }
-        files = {
-            f"data/{_ONLY_FILE}": arrow.table(frames),
-            f"meta/episodes/{_ONLY_FILE}": arrow.Table.from_pylist(episodes),
-            "meta/tasks.parquet": arrow.table(
-                {"task_index": [*tasks.values()], "task": [*tasks]},
-                metadata={"pandas": json.dumps(_TASKS_AS_PANDAS)},
-            ),
-            # Training puts ImageNet's statistics under the camera, and older versions need its key.
-            "meta/stats.json": {"action": _statistics(actions), CAMERA: {"count": [len(actions)]}},
-            "meta/info.json": _info(kind, len(episodes), self._frames, len(tasks)),
-        }
-        digests = {}
-        for name, content in files.items():
-            if isinstance(content, dict):
-                data = json.dumps(content, indent=2).encode()
-            else:
-                pyarrow.parquet.write_table(content, buffer := arrow.BufferOutputStream())
-                data = buffer.getvalue().to_pybytes()
-            self._lists[name].write(data)
-            digests[name] = hashlib.sha256(data).hexdigest()
-        return digests
+        for name, document in documents.items():
+            self._lists[name].write(json.dumps(document, indent=2).encode())
+        return {name: self._lists.digest(name) for name in (*self._tables, *documents)}
 
-    def _add_episode(self, group: int, sample: Sample) -> None:
-        """The clip's last frame has no action, so the episode ends before it."""
+    def _video_path(self, sample: Sample) -> str:
+        chunk = sample.number // self.rows_per_group
+        return f"videos/{CAMERA}/{_FILE.format(chunk_index=chunk, file_index=sample.number)}.mp4"
+
+    def _make_videos(self, group: int, samples: list[Sample]) -> dict[str, _Video]:
+        """Each sample's video by its path. Only those that are missing or outdated are made."""
+        name, known = f"{_VIDEOS_MADE}/{group:04d}.json", {}
+        with suppress(ValueError, TypeError, AttributeError):
+            listed = json.loads(b"".join(self._destination.lines(name)))
+            known = {path: _Video(*video) for path, video in listed.items()}
+
+        def make(sample: Sample) -> tuple[str, _Video]:
+            path = self._video_path(sample)
+            video = known.get(path)
+            is_current = video and video.clip_sha256 == sample.sha256
+            if video and is_current and self._destination.digest(path) == video.sha256:
+                return path, video
+            draft = new_draft()
+            with self._destination.open(sample.path) as clip:
+                levels = encode(clip, self._destination.local(draft), int(sample.record["fps"]))
+            video = _Video(sample.sha256, str(self._destination.digest(draft)), levels.tolist())
+            self._destination.move(draft, path)
+            return path, video
+
+        videos = dict(self._scratch.map(make, samples))
+        if videos != known:
+            self._destination.write(name, to_json(videos).encode())
+        return videos
+
+    def _add_episode(
+        self, group: int, sample: Sample, levels: NDArray[np.int64]
+    ) -> tuple[dict[str, Any], Any]:
+        """The episode's entry and its table of frames. No action follows the clip's last frame."""
         record, video = sample.record, f"videos/{CAMERA}"
         actions = np.array(Actions.model_validate_json(record["actions"]).data, np.float32)
-        self._episodes.append(
-            {
-                "episode_index": len(self._episodes),
-                "tasks": [record["prompt"]],
-                "length": len(actions),
-                "dataset_from_index": self._frames,
-                "dataset_to_index": self._frames + len(actions),
-                "data/chunk_index": 0,
-                "data/file_index": 0,
-                "meta/episodes/chunk_index": 0,
-                "meta/episodes/file_index": 0,
-                f"{video}/chunk_index": group,
-                f"{video}/file_index": sample.number,
-                f"{video}/from_timestamp": 0.0,
-                f"{video}/to_timestamp": len(actions) / record["fps"],
-                "row_id": record["id"],
-                "job_id": record["job_id"],
-            }
-        )
-        self._actions.append(actions)
-        self._frames += len(actions)
+        length, task = len(actions), self._tasks.setdefault(record["prompt"], len(self._tasks))
+        features = {
+            "action": actions,
+            "timestamp": (np.arange(length) / record["fps"]).astype(np.float32),
+            "frame_index": np.arange(length),
+            "episode_index": np.full(length, self._episodes),
+            "index": np.arange(length) + self._frames,
+            "task_index": np.full(length, task),
+        }
+        statistics = {CAMERA: pixel_statistics(levels) | {"count": [length]}}
+        for name, values in features.items():
+            columns = values.reshape(length, -1).astype(np.float64)
+            statistics[name] = _statistics(columns)
+            for number, column in enumerate(columns.T):
+                self._values[name, number].write(column.tobytes())
+        episode = {
+            "episode_index": self._episodes,
+            "tasks": [record["prompt"]],
+            "length": length,
+            "dataset_from_index": self._frames,
+            "dataset_to_index": self._frames + length,
+            "data/chunk_index": 0,
+            "data/file_index": 0,
+            "meta/episodes/chunk_index": 0,
+            "meta/episodes/file_index": 0,
+            f"{video}/chunk_index": group,
+            f"{video}/file_index": sample.number,
+            f"{video}/from_timestamp": 0.0,
+            f"{video}/to_timestamp": length / record["fps"],
+            "row_id": record["id"],
+            "job_id": record["job_id"],
+        }
+        for name, figures in statistics.items():
+            episode |= {f"stats/{name}/{figure}": value for figure, value in figures.items()}
+        self._episodes, self._frames = self._episodes + 1, self._frames + length
+        self._levels += levels
+        rows = arrow.FixedSizeListArray.from_arrays(actions.ravel(), actions.shape[1])
+        return episode, arrow.table(features | {"action": rows})
+
+    def _append(self, name: str, table: Any) -> None:
+        if name not in self._tables:
+            self._tables[name] = pyarrow.parquet.ParquetWriter(self._lists[name], table.schema)
+            self._lists.close_first(self._tables[name].close)
+        self._tables[name].write_table(table)
+
+    def _statistics_of_all(self) -> dict[str, Any]:
+        if not self._frames:
+            return {}
+        statistics: dict[str, Any] = defaultdict(lambda: defaultdict(list))
+        for (name, _), file in self._values.items():
+            file.seek(0)
+            column = np.frombuffer(file.read(), np.float64)
+            for figure, [value] in _statistics(column[:, None]).items():
+                statistics[name][figure].append(value)
+        statistics[CAMERA] = pixel_statistics(self._levels)
+        return {name: figures | {"count": [self._frames]} for name, figures in statistics.items()}
+
+    def _new_file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (it is closed with the lists)
+        self._lists.close_first(file.close)
+        return file
 
 
 def _kind_of(sample: Sample) -> _Kind | None:
@@ -172,13 +243,12 @@ def _kind_of(sample: Sample) -> _Kind | None:
     return _Kind(*picture, actions["domain_name"], actions["width"], actions["stats"] is None)
 
 
-def _statistics(actions: NDArray[np.float32]) -> dict[str, Any]:
-    if not len(actions):
-        return {}
-    figures = {"min": actions.min(0), "max": actions.max(0)}
-    figures |= {"mean": actions.mean(0, np.float64), "std": actions.std(0, np.float64)}
-    figures |= {f"q{n:02d}": np.percentile(actions, n, axis=0) for n in (1, 10, 50, 90, 99)}
-    return {name: each.tolist() for name, each in figures.items()} | {"count": [len(actions)]}
+def _statistics(columns: NDArray[np.float64]) -> dict[str, Any]:
+    figures = {"min": columns.min(0), "max": columns.max(0)}
+    figures |= {"mean": columns.mean(0), "std": columns.std(0)}
+    for percent, figure in zip(QUANTILES, np.percentile(columns, QUANTILES, axis=0), strict=True):
+        figures[f"q{percent:02d}"] = figure
+    return {name: figure.tolist() for name, figure in figures.items()} | {"count": [len(columns)]}
 
 
 def _info(kind: _Kind, episodes: int, frames: int, tasks: int) -> dict[str, Any]:
@@ -186,7 +256,7 @@ def _info(kind: _Kind, episodes: int, frames: int, tasks: int) -> dict[str, Any]
         return {"dtype": dtype, "shape": shape, "names": None} | more
 
     video = {"height": kind.height, "width": kind.width, "codec": "h264", "fps": int(kind.fps)}
-    video |= {"channels": 3, "is_depth_map": False}
+    video |= {"pix_fmt": PIXEL_FORMAT, "channels": 3, "is_depth_map": False}
     return {
         "codebase_version": "v3.0",
         "robot_type": kind.domain_name,
@@ -204,7 +274,8 @@ def _info(kind: _Kind, episodes: int, frames: int, tasks: int) -> dict[str, Any]
             CAMERA: feature(
                 *("video", kind.height, kind.width, 3),
                 names=["height", "width", "channels"],
-                info={f"video.{name}": each for name, each in video.items()} | {"has_audio": False},
+                info={f"video.{name}": value for name, value in video.items()}
+                | {"has_audio": False},
             ),
             "action": feature("float32", kind.values, info={"normalized": kind.normalized}),
             "timestamp": feature("float32", 1),

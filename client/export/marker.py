@@ -57,4 +57,6 @@ def marker_for(
         raise InvalidRequest(f"{destination} has shards of {old.shard_size} rows; keep that size")
     replaced = given.model_fields_set | ({"split", "split_column"} if given.has_splits else set())
     kept = {} if reset_flags else old.model_dump(include=REMEMBERED - replaced, exclude_none=True)
+    if given.split_column:
+        kept.pop("split_by", None)
     return new.model_copy(update=kept | {"shard_size": old.shard_size}), kept

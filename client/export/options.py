@@ -12,7 +12,7 @@ Format = Literal["videofolder", "webdataset", "lerobot", "cosmos-sft"]
 
 # A shard of this many clips is about a gigabyte at 720p.
 DEFAULT_SHARD_SIZE = 200
-REMEMBERED = {"best", "split", "split_column", "name_pattern"}
+REMEMBERED = {"best", "split", "split_by", "split_column", "name_pattern"}
 """A later export into the same place applies those of these that it leaves out."""
 
 
@@ -21,6 +21,7 @@ class Options(BaseModel):
     shard_size: int = DEFAULT_SHARD_SIZE
     best: int | None = None
     split: dict[str, float] | None = None
+    split_by: str | None = None
     split_column: str | None = None
     name_pattern: str | None = None
 
@@ -33,13 +34,17 @@ def given_options(format: Format, **given: Any) -> Options:
     """Checks a caller's options. Those that are None count as left out."""
     if format not in get_args(Format):
         raise InvalidRequest(f"format: {format!r} is not one of {', '.join(get_args(Format))}")
-    options = Options(format=format, **{k: each for k, each in given.items() if each is not None})
+    options = Options(
+        format=format, **{name: value for name, value in given.items() if value is not None}
+    )
     if given["shard_size"] is not None and (format != "webdataset" or options.shard_size < 1):
         raise InvalidRequest("shard_size: is a number of rows, and only for a webdataset")
     if options.best is not None and options.best < 1:
         raise InvalidRequest(f"best: {options.best} is not a number of clips")
     if options.split and options.split_column:
         raise InvalidRequest("split: give shares or a column, not both")
+    if options.split_by and options.split_column:
+        raise InvalidRequest("split_by: groups the rows for --split; leave it out with a column")
     if options.has_splits and format == "lerobot":
         raise InvalidRequest("split: a LeRobot export has no splits; make a batch for each")
     check_shares(options.split or {})

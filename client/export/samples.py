@@ -2,16 +2,20 @@
 
 import json
 import mimetypes
+import pickle
 import re
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self
 
 from ...spec.batch import BatchRow, Verdict
 from ...spec.job import ACTIONS, VIDEO, Job
-from .destination import STAGING
 from .names import default_name
+from .splits import SPLITS, TRAIN
 
 FIELDS: dict[str, Any] = {
     "file_name": "",
@@ -28,6 +32,7 @@ FIELDS: dict[str, Any] = {
     "sha256": "",
     "flag": "",
     "job_id": "",
+    "first_job_id": "",
     "metadata": "{}",
     "request": "{}",
     "sources": "{}",
@@ -40,6 +45,8 @@ FIELDS: dict[str, Any] = {
 The values stand in for those that an older export did not write.
 """
 OPTIONAL_FIELDS = ("upsampled_prompt", "actions", "score", "verdict")
+UNDECODED = ".bytes"
+"""In a shard, this ending keeps readers from decoding an artifact that some samples lack."""
 
 _NUMBERED = re.compile(r"(?:.*/)?(?:file-)?([0-9]{3,12})(?:-[\w-]*)?\.(?:mp4|png)")
 
@@ -50,14 +57,12 @@ class File(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        return PurePosixPath(self.path).suffix
+        return PurePosixPath(self.path.removesuffix(UNDECODED)).suffix
 
 
 @dataclass(frozen=True)
 class Sample:
     record: dict[str, Any]
-    places: dict[str, str] = field(default_factory=dict)
-    """Where the export has each of `files` now: at its path, in staging, or inside a shard."""
 
     @property
     def number(self) -> int:
@@ -72,33 +77,50 @@ class Sample:
         return str(self.record["sha256"])
 
     @property
+    def first_job_id(self) -> str:
+        """What identifies the clip on the server, whichever job has made it."""
+        return str(self.record["first_job_id"])
+
+    @property
+    def split(self) -> str:
+        return str(self.record.get("split", TRAIN))
+
+    @property
+    def score(self) -> float | None:
+        return self.record.get("score")
+
+    @property
     def default_name(self) -> str:
         return default_name(self.number, self.record["id"], self.record["output_index"])
 
-    @property
+    @cached_property
     def files(self) -> dict[str, File]:
         """The clip and the job's other artifacts, by name."""
         others = json.loads(self.record["artifacts"]).items()
-        files = {name: File(each["file_name"], each["sha256"]) for name, each in others}
+        files = {name: File(file["file_name"], file["sha256"]) for name, file in others}
         return {VIDEO: File(self.path, self.sha256)} | files
 
-    def staged(self, file: File) -> str:
-        """The file's name in the staging folder, which tells its content."""
-        return f"{STAGING}/{self.number:07d}-{file.sha256[:32]}{file.suffix}"
-
-    def with_files(self, files: dict[str, File], places: dict[str, str]) -> Self:
+    def with_files(self, files: dict[str, File]) -> Self:
         others = {
             name: {"file_name": file.path, "sha256": file.sha256}
             for name, file in files.items()
             if name != VIDEO
         }
         fields = {"file_name": files[VIDEO].path, "artifacts": to_json(others)}
-        return type(self)(self.record | fields, places)
+        return type(self)(self.record | fields)
 
-    def found_at(self, places: dict[str, str]) -> Self | None:
-        """The sample with only those files that have a place. None if the clip has none."""
-        files = {name: file for name, file in self.files.items() if name in places}
-        return self.with_files(files, places) if VIDEO in files else None
+    def with_only(self, is_held: Callable[[str], bool]) -> Self | None:
+        """The sample without the files whose SHA-256 is not held. None if its clip is not."""
+        files = {name: file for name, file in self.files.items() if is_held(file.sha256)}
+        return self.with_files(files) if VIDEO in files else None
+
+    def pack(self) -> bytes:
+        """The sample in a form that is small and quick, for a temporary database."""
+        return zlib.compress(pickle.dumps(self.record), 1)
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Self:
+        return cls(pickle.loads(zlib.decompress(packed)))
 
 
 def parse_sample(document: bytes) -> Sample | None:
@@ -108,8 +130,11 @@ def parse_sample(document: bytes) -> Sample | None:
         if "row_number" not in record and (match := _NUMBERED.fullmatch(record["file_name"])):
             record = record | {"row_number": int(match[1])}
         if record["row_number"] >= 0:
-            sample = Sample(FIELDS | record)
-            if all(map(_is_safe, sample.files.values())):
+            for name in OPTIONAL_FIELDS:  # A shard's record has "" or NaN for a missing value.
+                if record.get(name) == "" or record.get(name) != record.get(name):
+                    record[name] = None
+            sample = Sample(FIELDS | {"first_job_id": record.get("job_id", "")} | record)
+            if sample.split in SPLITS and all(map(_is_safe, sample.files.values())):
                 return sample
     return None
 
@@ -129,6 +154,7 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
         **output.model_dump(include={"width", "height", "num_frames", "fps", "bytes", "sha256"}),
         "flag": output.flag or "",
         "job_id": job.id,
+        "first_job_id": row.first_job_id or job.id,
         "metadata": to_json(job.metadata or {}),
         "request": to_json(request),
         "sources": to_json(row.sources),
@@ -138,12 +164,12 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
         **score_fields(row.verdict),
     }
     files = {
-        name: File(f"_{mimetypes.guess_extension(each.content_type) or '.bin'}", each.sha256)
-        for name, each in job.artifacts.items()
+        name: File(f"_{mimetypes.guess_extension(file.content_type) or '.bin'}", file.sha256)
+        for name, file in job.artifacts.items()
         if name != ACTIONS
     }
     clip = File("_.png" if output.num_frames == 1 else "_.mp4", output.sha256)
-    return Sample(record).with_files(files | {VIDEO: clip}, {})
+    return Sample(record).with_files(files | {VIDEO: clip})
 
 
 def score_fields(verdict: Verdict | None) -> dict[str, Any]:

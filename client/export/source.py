@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from pydantic import RootModel
+import httpx
 
 from ...spec.actions import Actions
-from ...spec.batch import Batch, BatchRow, Flags, RowFilter, RowKind
+from ...spec.batch import Batch, BatchRow, RowFilter, RowKind
 from ...spec.job import ACTIONS, Failure, Job
 from ...spec.review import Rejection
 from ..errors import ApiError
 from ..review import Review
 from ..session import Session
-from .plan import DELETED
+from ..submission.memory import fetch_flags
+from .selection import DELETED
 
 DOWNLOAD_FAILED = "download_failed"
 
@@ -29,8 +30,7 @@ class Source:
         return self._review.rejections()
 
     def untyped_columns(self) -> list[str]:
-        path = f"/batches/{self.batch.name}/flags"
-        flags = self._session.ask(RootModel[Flags | None], "GET", path).root
+        flags = fetch_flags(self._session, self.batch.name)
         return flags.untyped_columns if flags else []
 
     def download(self, job_id: str, artifact: str, sha256: str, path: Path) -> Failure | None:
@@ -40,6 +40,15 @@ class Source:
         except ApiError as error:
             return self._why_missing(job_id, error)
         return None
+
+    def can_give(self, job_id: str, artifact: str) -> bool:
+        """Whether the job still exists, and the store still has that file of it."""
+        path, first_byte = f"/jobs/{job_id}/artifacts/{artifact}", {"Range": "bytes=0-0"}
+        try:
+            self._session.call("GET", path, httpx.Response.read, headers=first_byte)
+        except ApiError:
+            return False
+        return True
 
     def actions(self, job_id: str) -> Actions | Failure:
         try:

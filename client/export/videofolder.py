@@ -1,53 +1,57 @@
 """Hugging Face's VideoFolder: the clips, and a metadata.jsonl with a line for each.
 
 `datasets` guesses the types of JSON, separately for each split. So a dataset with splits, or one
-whose types it would guess wrongly, has a folder for each split with a metadata.parquet in it.
-`datasets` then reads only those folders.
+whose types or splits it would guess wrongly, has a folder for each split with a metadata.parquet
+in it. `datasets` then reads only those folders.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
+from ...spec.errors import InvalidRequest
 from ...spec.job import VIDEO
 from ...spec.jsontext import brief
 from ..installation import require
 from .columns import Columns
-from .loose_clips import LooseClips
+from .layout import Layout
 from .names import looks_like_a_split
 from .samples import FIELDS, Sample
-from .splits import SPLITS, TRAIN
+from .splits import SPLITS
 
 _ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool"}
 
 
-class VideoFolder(LooseClips):
-    def prepare(self, columns: Columns) -> None:
-        super().prepare(columns)
+class VideoFolder(Layout):
+    def prepare(self, columns: Columns, samples: Iterable[Sample], names: Iterable[str]) -> None:
+        super().prepare(columns, samples, names)
         self._by_split = self._options.has_splits or columns.misread_as_json
+        for name in filter(looks_like_a_split, names):
+            # Inside a split's folder, only the names of further folders can mislead.
+            if looks_like_a_split(name.rpartition("/")[0]):
+                raise InvalidRequest(
+                    f"name_pattern: `datasets` would take the folder of {brief(name, 200)} for a "
+                    "split, and drop other clips; use --split-column, or put that value after the "
+                    "last / of the pattern"
+                )
+            self._by_split = True
         if self._by_split:
-            cause = "splits" if self._options.has_splits else "types that JSON would not keep"
-            require("parquet", f"A videofolder with {cause} has a metadata.parquet, which")
+            require("parquet", "This videofolder needs a metadata.parquet, which")
         self._tables: dict[str, Any] = {}
 
-    def path_of(self, sample: Sample, artifact: str, name: str | None) -> str:
-        path = super().path_of(sample, artifact, name)
-        if artifact == VIDEO and self._by_split:
-            return f"{sample.record.get('split', TRAIN)}/{path}"
-        return path
+    def path_of(self, sample: Sample, artifact: str, suffix: str, name: str | None) -> str:
+        path = super().path_of(sample, artifact, suffix, name)
+        return f"{sample.split}/{path}" if artifact == VIDEO and self._by_split else path
+
+    def made_from(self, sample: Sample) -> list[str]:
+        folder = sample.path.partition("/")[0]
+        return [f"{folder}/metadata.parquet"] if folder in SPLITS else []
 
     def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
         records = defaultdict(list)
-        for sample in samples:
-            split, _, path = sample.path.partition("/") if self._by_split else ("", "", sample.path)
-            if self._by_split:
-                records[split].append(sample.record | {"file_name": path})
-            # Inside a split's folder, only the names of further folders can mislead.
-            doubtful = path.rpartition("/")[0] if self._by_split else path
-            if looks_like_a_split(doubtful) and not self.warnings:
-                self.warnings.append(
-                    f"`datasets` takes a name such as {brief(path, 200)} for a split's, and will "
-                    "not load this folder correctly"
-                )
+        for sample in samples if self._by_split else ():
+            split, _, path = sample.path.partition("/")
+            records[split].append(sample.record | {"file_name": path})
         for split, some in records.items():
             self._add_to_table(split, some)
         return super().write(group, samples)
@@ -55,8 +59,6 @@ class VideoFolder(LooseClips):
     def finish(self) -> dict[str, str]:
         for table in self._tables.values():
             table.close()
-        for split in self._earlier_splits.intersection(SPLITS) - self._tables.keys():
-            self._destination.delete(f"{split}/metadata.parquet")
         return super().finish()
 
     def _add_to_table(self, split: str, records: list[dict[str, Any]]) -> None:

@@ -1,148 +1,182 @@
-"""WebDataset: tar shards in which a clip, its record and its prompt share a name."""
+"""WebDataset: tar shards in which a clip, its record and its prompt share a name.
+
+`datasets` takes a dataset's members and columns from its first five samples. So every sample has
+every member, if only as an empty file, and every column has a value.
+"""
 
 import hashlib
 import io
 import re
-import shutil
 import tarfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from ...spec.job import VIDEO
-from .destination import draft_of
+from .columns import Columns
+from .destination import new_draft
 from .layout import Layout
-from .samples import Sample, parse_sample, to_json
-from .splits import SPLITS, TRAIN
+from .samples import UNDECODED, Sample, parse_sample, to_json
+from .splits import SPLITS
 
 # `datasets` tells the shards from the lists beside them, and their splits, by this name.
 _SHARD = re.compile(rf"({'|'.join(SPLITS)})-([0-9]{{6,}})\.tar")
 _CONTENTS = ".reelq-shards"
 """Has the records of each shard under the shard's SHA-256, so that a sound one is not read."""
+_EMPTY = hashlib.sha256().hexdigest()
 
 
 class _Shard(NamedTuple):
     sha256: str
-    fingerprint: str | None
-    """That of its records. None if the shard is damaged."""
+    is_ours: bool
+    """False for a file that has no sample of this name's split and group."""
+    is_sound: bool
+    fingerprint: str | None = None
+    """The hash of its list under `_CONTENTS`, if it has one."""
 
 
 class WebDataset(Layout):
+    has_loose_files = False
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.rows_per_group = self._options.shard_size
         self._shards: dict[str, _Shard] = {}
+        self._written: set[str] = set()
 
-    def found(self, journaled: Iterable[Sample]) -> Iterator[Sample]:
+    def listed(self) -> Iterator[Sample]:
         names = [*filter(_SHARD.fullmatch, self._destination.names())]
-        digests = self._threads.map(self._destination.digest, names)
-        for name, digest in zip(names, digests, strict=True):
-            listed = self._destination.lines(f"{_CONTENTS}/{digest}")
-            samples, sound = [*filter(None, map(parse_sample, listed))], True
+        for name, sha in zip(
+            names, self._scratch.map(self._destination.digest, names), strict=True
+        ):
+            contents = b"".join(self._destination.lines(f"{_CONTENTS}/{sha}"))
+            samples, is_sound = [*filter(None, map(parse_sample, contents.split(b"\n")))], True
             if not samples:
-                samples, sound = self._inspect(name)
+                samples, is_sound = self._inspect(name)
             samples = [sample for sample in samples if self._shard_of(sample) == name]
-            if samples:  # A shard that is unreadable, or was renamed, is left to its owner.
-                self._shards[name] = _Shard(str(digest), _fingerprint(samples) if sound else None)
-            yield from (Sample(each.record, dict.fromkeys(each.files, name)) for each in samples)
-        yield from filter(None, self._in_threads(partial(self._locate, at_path=False), journaled))
+            fingerprint = hashlib.sha256(contents).hexdigest() if contents else None
+            self._shards[name] = _Shard(str(sha), bool(samples), is_sound, fingerprint)
+            self._note_members(name, samples)
+            yield from samples
 
-    def path_of(self, sample: Sample, artifact: str, name: str | None) -> str:
-        return sample.default_name + ("" if artifact == VIDEO else f".{artifact}")
+    def prepare(self, columns: Columns, samples: Iterable[Sample], names: Iterable[str]) -> None:
+        super().prepare(columns, samples, names)
+        kinds: Counter[tuple[str, str]] = Counter()
+        total = 0
+        for sample in samples:
+            kinds.update((artifact, file.suffix) for artifact, file in sample.files.items())
+            total += 1
+        self._lacked_by_some = {kind for kind, count in kinds.items() if count < total}
+        self._endings = sorted(self._ending_of(*kind) for kind in kinds)
+
+    def path_of(self, sample: Sample, artifact: str, suffix: str, name: str | None) -> str:
+        return sample.default_name + self._ending_of(artifact, suffix)
 
     def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
-        wanted = defaultdict(list)
+        by_shard = defaultdict(list)
         for sample in samples:
-            wanted[self._shard_of(sample)].append(sample)
-        changed = {
-            name: some
-            for name, some in wanted.items()
-            if name not in self._shards or self._shards[name].fingerprint != _fingerprint(some)
-        }
-        self._unpack(changed)
-        for name, some in changed.items():
-            self._pack(name, some)
-        for name in {f"{split}-{group:06d}.tar" for split in SPLITS} - wanted.keys():
-            if self._shards.pop(name, None):
-                self._destination.delete(name)
-        for sample in (sample for some in changed.values() for sample in some):
-            for file in sample.files.values():
-                self._destination.delete(sample.staged(file))
-        return {name: self._shards[name].sha256 for name in sorted(wanted)}
+            by_shard[self._shard_of(sample)].append(sample)
+        for name, some in by_shard.items():
+            # The last line makes a shard count as changed when it needs other empty members.
+            lines = [*map(self._document, some), to_json(self._endings).encode()]
+            contents, old = b"\n".join(lines), self._shards.get(name)
+            if old is None or old.fingerprint != hashlib.sha256(contents).hexdigest():
+                self._replace(name, some, contents)
+        self._written.update(by_shard)
+        return {name: self._shards[name].sha256 for name in sorted(by_shard)}
 
     def finish(self) -> dict[str, str]:
-        current = {f"{_CONTENTS}/{shard.sha256}" for shard in self._shards.values()}
-        for name in set(self._destination.names(_CONTENTS)) - current:
-            self._destination.delete(name)
         return {}
 
+    def tidy(self) -> None:
+        for name, shard in self._shards.items():
+            if shard.is_ours and name not in self._written:
+                self._give_up(name, staying=set())
+                self._destination.delete(name)
+        current = {f"{_CONTENTS}/{self._shards[name].sha256}" for name in self._written}
+        for name in set(self._destination.names(_CONTENTS)) - current:
+            self._destination.delete(name)
+
+    def _ending_of(self, artifact: str, suffix: str) -> str:
+        if artifact == VIDEO:
+            return suffix
+        undecoded = UNDECODED if (artifact, suffix) in self._lacked_by_some else ""
+        return f".{artifact}{suffix}{undecoded}"
+
     def _shard_of(self, sample: Sample) -> str:
-        return f"{sample.record.get('split', TRAIN)}-{sample.number // self.rows_per_group:06d}.tar"
+        return f"{sample.split}-{sample.number // self.rows_per_group:06d}.tar"
+
+    def _document(self, sample: Sample) -> bytes:
+        return to_json(self._columns.without_nulls(sample.record)).encode()
+
+    def _note_members(self, shard: str, samples: list[Sample]) -> None:
+        for sample in samples:
+            for file in sample.files.values():
+                self._holdings.note_member(file.sha256, shard, file.path)
 
     def _inspect(self, shard: str) -> tuple[list[Sample], bool]:
         """A shard's samples whose clips are intact, and whether it is free of any damage."""
-        samples, digests, sound = [], {}, False
-        with suppress(tarfile.TarError), self._read(shard) as tar:
+        samples, digests, is_whole = [], {}, False
+        with suppress(tarfile.TarError), self._holdings.reading(shard) as tar:
             for member in tar:
                 with _open(tar, member) as file:
                     if member.name.partition(".")[2] == "json":
                         samples.append(parse_sample(file.read()))
                     else:
                         digests[member.name] = hashlib.file_digest(file, "sha256").hexdigest()
-            sound = tar.fileobj.seek(0, io.SEEK_END) % tarfile.RECORDSIZE == 0  # type: ignore
+            is_whole = tar.fileobj.seek(0, io.SEEK_END) % tarfile.RECORDSIZE == 0  # type: ignore
         intact: list[Sample] = []
         expected: dict[str, str] = {}
         for sample in filter(None, samples):
-            files = sample.files
-            expected |= dict(files.values())
+            expected |= dict(sample.files.values())
             expected[f"{sample.default_name}.txt"] = hashlib.sha256(_caption(sample)).hexdigest()
-            places = {name: shard for name, file in files.items() if file in digests.items()}
-            intact += filter(None, [sample.found_at(places)])
-        return intact, sound and digests == expected
+            sound = {sha for path, sha in sample.files.values() if digests.get(path) == sha}
+            if whole := sample.with_only(sound.__contains__):
+                intact.append(whole)
+        filled = {name: sha for name, sha in digests.items() if sha != _EMPTY or name in expected}
+        return intact, is_whole and filled == expected
 
-    def _unpack(self, changed: dict[str, list[Sample]]) -> None:
-        """Stage those files of the changed shards that lie in shards now."""
-        members: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
-        for target, samples in changed.items():
-            for sample in samples:
-                for name, file in sample.files.items():
-                    if (place := sample.places[name]) != (staged := sample.staged(file)):
-                        members[place][file.path] = staged, target
-        for shard, needed in members.items():
-            with self._read(shard) as tar:
-                while needed and (member := tar.next()):
-                    if member.name in needed:
-                        staged, target = needed.pop(member.name)
-                        path = self._destination.local(staged)
-                        with _open(tar, member) as content, path.open("wb") as copy:
-                            shutil.copyfileobj(content, copy)
-                        if target != shard:  # For a moment, this will be the only copy.
-                            self._destination.move(staged, staged)
+    def _replace(self, shard: str, samples: list[Sample], contents: bytes) -> None:
+        needed = {file.sha256 for sample in samples for file in sample.files.values()}
+        packed_in = defaultdict(set)
+        for sha in needed:
+            if not self._holdings.file_with(sha):
+                packed_in[str(self._holdings.shard_with(sha))].add(sha)
+        for other, shas in packed_in.items():
+            self._holdings.unpack(other, shas, lasting=False)
+        draft = self._pack(samples)
+        if shard in self._shards:
+            self._give_up(shard, staying=needed)
+        sha = str(self._destination.digest(draft))
+        self._destination.write(f"{_CONTENTS}/{sha}", contents)
+        self._destination.move(draft, shard)
+        self._shards[shard] = _Shard(sha, is_ours=True, is_sound=True)
+        self._note_members(shard, samples)
+        self._scratch.for_each(self._holdings.unstage, needed)
 
-    def _pack(self, shard: str, samples: list[Sample]) -> None:
+    def _give_up(self, name: str, staying: set[str]) -> None:
+        """Save what a shard holds besides the `staying` contents, before it goes."""
+        shard = self._shards[name]
+        if not (shard.is_ours and shard.is_sound):
+            self._holdings.keep_a_copy(name, shard.sha256)
+        self._holdings.release(name, staying)
+
+    def _pack(self, samples: list[Sample]) -> str:
         """Members get no dates or owners, so that the same samples give the same bytes."""
-        destination, draft = self._destination, draft_of(shard)
-        with tarfile.open(destination.local(draft), "w") as tar:
+        draft = new_draft()
+        with tarfile.open(self._destination.local(draft), "w") as tar:
             for sample in samples:
-                for file in sample.files.values():
-                    with destination.open(sample.staged(file)) as content:
-                        _add(tar, file.path, content)
-                _add(tar, f"{sample.default_name}.json", io.BytesIO(_document(sample)))
-                _add(tar, f"{sample.default_name}.txt", io.BytesIO(_caption(sample)))
-        self._shards[shard] = packed = _Shard(str(destination.digest(draft)), _fingerprint(samples))
-        destination.write(f"{_CONTENTS}/{packed.sha256}", b"\n".join(map(_document, samples)))
-        destination.move(draft, shard)
-
-    @contextmanager
-    def _read(self, shard: str) -> Iterator[tarfile.TarFile]:
-        # `ignore_zeros` also skips a damaged header, so that the samples behind it are still found.
-        with (
-            self._destination.open(shard) as file,
-            tarfile.open(fileobj=file, mode="r:", ignore_zeros=True) as tar,
-        ):
-            yield tar
+                name, files = sample.default_name, dict(sample.files.values())
+                for path, sha in files.items():
+                    with self._destination.open(str(self._holdings.file_with(sha))) as content:
+                        _add(tar, path, content)
+                for ending in self._endings:
+                    if name + ending not in files:
+                        _add(tar, name + ending, io.BytesIO())
+                _add(tar, f"{name}.json", io.BytesIO(self._document(sample)))
+                _add(tar, f"{name}.txt", io.BytesIO(_caption(sample)))
+        return draft
 
 
 def _add(tar: tarfile.TarFile, name: str, content: IO[bytes]) -> None:
@@ -157,15 +191,6 @@ def _open(tar: tarfile.TarFile, member: tarfile.TarInfo) -> io.BufferedReader:
     if not isinstance(file, io.BufferedReader):
         raise tarfile.TarError(f"{member.name} is not a file")
     return file
-
-
-def _document(sample: Sample) -> bytes:
-    """`datasets` fails on a column that starts with nulls, so a missing value is left out."""
-    return to_json({key: each for key, each in sample.record.items() if each is not None}).encode()
-
-
-def _fingerprint(samples: list[Sample]) -> str:
-    return hashlib.sha256(b"".join(map(_document, samples))).hexdigest()
 
 
 def _caption(sample: Sample) -> bytes:

@@ -1,80 +1,216 @@
-"""Maps a column's name, ours or NVIDIA's, to a request field. Any other column is metadata."""
+"""Decides once, for a whole table, which columns are request fields and which are metadata.
 
+A column whose meaning is clear is taken. One that could be meant either way is refused.
+"""
+
+import difflib
 import re
-import unicodedata
-from functools import lru_cache
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from ...spec.controls import HINTS
+from ...spec.batch import Reading
+from ...spec.controls import input_name
+from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from ...spec.request import ACTION_FIELDS, TRANSFER_FIELDS, JobRequest, nearest_field
+from ...spec.request import nearest_field
+from .action_files import looks_like_actions
+from .files import Files
+from .names import CONTROLS, FIELDS, FOR_ACTIONS, KINDS, letters, spelling
+from .records import Record
+from .tables import no_header
+from .values import action_mode_of
 
-# From the sample files of NVIDIA's cosmos-framework.
-_NVIDIA = {
-    "num_steps": "num_inference_steps",
-    "guidance": "guidance_scale",
-    "shift": "flow_shift",
-    "resolution": "size",
-    "enable_sound": "generate_sound",
-    "vision_path": "input",
+# A row with one of these keys and no `prompt` is itself one of Cosmos's structured prompts.
+_STRUCTURE = {
+    *("subjects", "background_setting", "aesthetics", "cinematography", "temporal_caption"),
+    *("scene_imagination", "comprehensive_t2i_caption"),
 }
-_ROW_COLUMNS = ("id", "name", "num_outputs", "model_mode", "prompt_path", "negative_prompt_file")
-_NVIDIA_NOT_APPLIED = re.compile(
+_PART_OF_A_STRUCTURE = {"resolution", "aspect_ratio", "fps"}
+_PROMPTS = ("prompt", "prompt_path")
+_NVIDIA_ONLY = re.compile(
     r"autoregressive|normalize_cfg|sigma_max|negative_prompt_keep_metadata"
     r"|max_frames|show_(input|control_condition)|share_vision_temporal_positions"
     r"|(inverse_)?(duration|resolution)_template|(image|video)_save_quality"
 )
-# These are fields only in a row that has an action mode. In any other row they are metadata.
-_FOR_ACTIONS = {name: name for name in ("action_mode", *ACTION_FIELDS)} | {
-    "action_path": "action",
-    "view_point": "action_view_point",
-    "image_size": "size",
-}
-_NAMES = {
-    name: name
-    for name in (*JobRequest.model_fields, *_ROW_COLUMNS)
-    if name not in (*_FOR_ACTIONS, "expires_after")  # No row can expire, so that is metadata.
-} | _NVIDIA
-_BY_LETTERS = {name.replace("_", ""): field for name, field in _NAMES.items()}
-_ACTIONS_BY_LETTERS = {name.replace("_", ""): field for name, field in _FOR_ACTIONS.items()}
+_NAMES_SHOWN = 12
 
 
-@lru_cache(4096)
-def field_of(column: str) -> str | None:
-    """The field that a column sets, ignoring case, spaces and dashes. None if it is metadata."""
-    return _BY_LETTERS.get(letters(column))
+class UnclearColumns(InvalidRequest):
+    """A column may be meant as a field or as metadata, and the clips depend on which."""
+
+    code = "unclear_columns"
 
 
-@lru_cache(4096)
-def action_field_of(column: str) -> str | None:
-    """The field that a column sets in a row with an action mode, if it is one of those."""
-    return _ACTIONS_BY_LETTERS.get(letters(column))
+@dataclass(frozen=True)
+class ColumnMap:
+    fields: Mapping[str, str]
+    """The field that each column sets. A control's is its input's name, such as `control_seg`."""
+    metadata: tuple[str, ...]
+
+    def __str__(self) -> str:
+        fields = [
+            column if letters(column) == letters(name) else f"{column} as {name}"
+            for column, name in self.fields.items()
+        ]
+        groups = {"Fields": fields, "Metadata": self.metadata}
+        return " ".join(f"{title}: {_listed(names)}." for title, names in groups.items() if names)
+
+    def warnings(self) -> Iterator[str]:
+        for column in filter(_NVIDIA_ONLY.fullmatch, self.metadata):
+            name = brief(column)
+            yield f"column {name} is a setting that reelq lacks; it is only kept as metadata"
 
 
-@lru_cache(4096)
-def doubt_about(column: str, with_actions: bool) -> str | None:
-    """A warning for a metadata column that its writer may expect to have an effect."""
-    if _NVIDIA_NOT_APPLIED.fullmatch(column):
-        return f"column {brief(column)} is a setting that reelq lacks; it is only kept as metadata"
-    if letters(column) in HINTS:  # Datasets often have labels with these names.
-        return None
-    if field_of(column) in TRANSFER_FIELDS:
-        return f"column {brief(column)} is only kept as metadata, in rows without a control"
-    if field_of(column):  # Its value does not have the field's form, which has its own warning.
-        return None
-    if action_field_of(column):
-        if with_actions or letters(column) in ("action", "imagesize", "viewpoint"):
-            return None  # Datasets often have labels with these names.
-        return (
-            f"column {brief(column)} is only kept as metadata, in rows whose action_mode is not "
-            "forward_dynamics, inverse_dynamics or policy"
-        )
-    names = _NAMES | _FOR_ACTIONS if with_actions else _NAMES
-    if (meant := nearest_field(column, names)) in names:
-        return f"column {brief(column)} is only kept as metadata; did you mean {meant}?"
-    return None
+@dataclass
+class _Evidence:
+    """What a column's values show about it."""
+
+    has_values: bool = False
+    file: str | None = None
+    """A value that is written like the path of a video or an array, or is a folder's."""
+    media: str | None = None
+    """A value that names an image, video or array that exists."""
+    has_objects: bool = False
+    has_actions: bool = False
 
 
-@lru_cache(4096)
-def letters(column: str) -> str:
-    """A column's name without its case, spaces and dashes, which do not matter."""
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", column).lower())
+@dataclass
+class Survey:
+    """Looks at every record, and then decides what the columns are."""
+
+    reading: Reading
+    files: Files
+    _columns: dict[str, _Evidence] = field(default_factory=dict)
+    _has_action_mode: bool = False
+    _is_table: bool = False
+
+    def add(self, record: Record) -> None:
+        self._is_table |= record.untyped
+        self._has_action_mode |= "action_mode" in record.suggested
+        for column, value in record.cells.items():
+            evidence = self._columns.get(column) or self._columns.setdefault(column, _Evidence())
+            name = spelling(column)
+            if value is None or value == "":
+                continue
+            evidence.has_values = True
+            if name in ("action_mode", "model_mode") and not self._is_set_apart(column):
+                self._has_action_mode |= action_mode_of(value) is not None
+            elif name in ("action", "action_path", "state"):
+                evidence.has_actions = evidence.has_actions or looks_like_actions(value)
+            elif name not in FIELDS:
+                self._examine(column, value, evidence)
+
+    def decide(self, defaults: Mapping[str, Any]) -> ColumnMap:
+        """The map for a table whose rows get these request fields from flags."""
+        has_actions = self._has_action_mode or "action_mode" in defaults
+        found = {column: self._field_of(column, has_actions) for column in self._columns}
+        # NVIDIA's transfer samples have their input under this name.
+        if "controls" in defaults or {*found.values()} & {"controls", *CONTROLS}:
+            for column in found:
+                if spelling(column) == "video_path" and not self._is_set_apart(column):
+                    found[column] = "input"
+        fields = {column: name for column, name in found.items() if name}
+        metadata = [column for column, name in found.items() if not name]
+        doubts = {
+            column: doubt
+            for column in metadata
+            if not self._is_set_apart(column) and (doubt := self._doubt(column, has_actions))
+        }
+        if doubts:
+            raise UnclearColumns(
+                f"{' '.join(doubts.values())} Rename such a column, or keep it as metadata with "
+                + metadata_flags(doubts)
+            )
+        if self._is_table and "prompt" not in defaults and {*fields.values()}.isdisjoint(_PROMPTS):
+            raise no_header(self.reading)
+        return ColumnMap(fields, tuple(metadata))
+
+    def _examine(self, column: str, value: object, evidence: _Evidence) -> None:
+        if isinstance(value, dict) or (isinstance(value, str) and value.startswith("{")):
+            evidence.has_objects = True
+        elif isinstance(value, str):
+            if not evidence.file and _may_be_a_control(column) and self.files.is_path(value):
+                evidence.file = value
+            if not evidence.media and "." in value and self.files.names_media(value):
+                evidence.media = value
+
+    def _field_of(self, column: str, has_actions: bool) -> str | None:
+        name, evidence = spelling(column), self._columns[column]
+        if self.reading.prompt_column and letters(column) == letters(self.reading.prompt_column):
+            return "prompt"
+        if self._is_set_apart(column):
+            return None
+        if name in CONTROLS:
+            return input_name(CONTROLS[name])
+        if name in KINDS:  # Datasets often have labels with these names, such as `depth: 3`.
+            return input_name(KINDS[name]) if evidence.file or evidence.has_objects else None
+        if name in ("action", "action_path"):  # This too may be a label, such as "pick up".
+            return "action" if evidence.has_actions else None
+        if name in FOR_ACTIONS:
+            is_field = has_actions and (name != "state" or evidence.has_actions)
+            return FOR_ACTIONS[name] if is_field else None
+        return FIELDS.get(name)
+
+    def _is_set_apart(self, column: str) -> bool:
+        """Whether a flag makes it metadata. `--prompt-column` does that to a column `prompt`."""
+        if self.reading.prompt_column and spelling(column) in _PROMPTS:
+            return True
+        return letters(column) in map(letters, self.reading.metadata_columns)
+
+    def _doubt(self, column: str, has_actions: bool) -> str | None:
+        """Why a column that no field has may yet be meant to have an effect."""
+        evidence = self._columns[column]
+        if example := evidence.file or evidence.media:
+            meant = _nearest_control(column) if evidence.file else "input"
+            return (
+                f"Column {brief(column)} names files such as {brief(example)}, which no clip would "
+                f"use; did you mean {meant}?"
+            )
+        if spelling(column) or not evidence.has_values or _NVIDIA_ONLY.fullmatch(column):
+            return None
+        names = FIELDS | FOR_ACTIONS if has_actions else FIELDS
+        field_name = nearest_field(column, names)
+        # A field's name with a further word, such as `prompt_id`, is no misspelling.
+        is_compound = re.split(r"[\s_-]", column.lower())[0] in ("prompt", "input", "model", "seed")
+        if field_name not in names or field_name in ("id", "name", "input") or is_compound:
+            return None
+        return f"Column {brief(column)} is no field; did you mean {names[field_name]}?"
+
+
+def with_structured_prompt(record: Record, reading: Reading) -> Record:
+    """If the record is itself a structured prompt, move all but its fields under `prompt`."""
+    cells = record.cells
+    if record.untyped or reading.prompt_column or _STRUCTURE.isdisjoint(cells):
+        return record
+    if any(spelling(column) in _PROMPTS for column in cells):
+        return record
+    set_apart = {letters(column) for column in reading.metadata_columns}
+    prompt, others = {}, {}
+    for column, value in cells.items():
+        name = spelling(column)
+        is_control = name in CONTROLS or (name in KINDS and isinstance(value, dict))
+        is_field = (name in FIELDS and column not in _PART_OF_A_STRUCTURE) or is_control
+        if is_field or letters(column) in set_apart:
+            others[column] = value
+        else:
+            prompt[column] = value
+    return replace(record, cells=others | {"prompt": prompt})
+
+
+def metadata_flags(columns: Collection[str]) -> str:
+    return shlex.join(word for column in columns for word in ("--metadata-column", column))
+
+
+def _may_be_a_control(column: str) -> bool:
+    return bool(re.search("cont|depth|seg|edge|blur|wsm|^vis$", letters(column)))
+
+
+def _nearest_control(column: str) -> str:
+    return difflib.get_close_matches(column.lower(), CONTROLS, n=1, cutoff=0)[0]
+
+
+def _listed(names: Collection[str]) -> str:
+    shown = ", ".join(list(names)[:_NAMES_SHOWN])
+    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"

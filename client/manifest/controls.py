@@ -2,53 +2,35 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from ...spec.controls import HINTS, NVIDIA_KEYS, input_name
+from ...spec.controls import HINTS, NVIDIA_KEYS
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
-from .attachments import is_media, is_upload, is_url
-from .columns import letters
+from .names import CONTROLS
 
-_FILE_COLUMNS = {letters(input_name(hint)): hint for hint in HINTS}
 _OPTION = re.compile(r"(.*),(weight|preset)=([^,]*)", re.DOTALL)
 
 
-def take_controls(cells: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A row's controls, and its other cells."""
-    controls: dict[str, Any] = {}
-    others = {}
-    for column, value in cells.items():
-        if not (found := _controls_in(column, value)):
-            others[column] = value
-        elif twice := found.keys() & controls:
-            raise InvalidRequest(f"controls: {brief(column)} gives {min(twice)} again; keep one")
-        controls |= found
-    return controls, others
-
-
-def _controls_in(column: str, value: object) -> dict[str, Any]:
-    """The controls that a cell gives. A label such as `depth: 3` or `edge: true` gives none."""
-    name = letters(column)
-    if name in _FILE_COLUMNS and isinstance(value, str):
-        is_file = is_media(value.strip()) or is_upload(value) or is_url(value)
-        return {_FILE_COLUMNS[name]: {"input": value}} if is_file else {}
-    if name not in ("controls", *HINTS):
-        return {}
-    if isinstance(value, str) and value.startswith("{"):
-        with suppress(InvalidRequest):
+def control_in(field: str, value: Any) -> dict[str, Any]:
+    """The controls in a cell, by kind. `field` is `controls`, or the name of one control."""
+    try:
+        if isinstance(value, str) and value.startswith("{"):
             value = load_json(value)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{field}: {error}") from None
+    if field == "controls":
+        if not (isinstance(value, dict) and all(isinstance(one, dict) for one in value.values())):
+            raise InvalidRequest(
+                f'controls: {brief(value)} is not like {{"depth": {{"input": "depth.mp4"}}}}'
+            )
+        return value
+    if isinstance(value, str):
+        return {CONTROLS[field]: {"input": value}}
     if not isinstance(value, dict):
-        return {}
-    if name == "controls":
-        objects = all(isinstance(each, dict) for each in value.values())
-        return value if objects and not value.keys().isdisjoint(HINTS) else {}
-    if value and value.keys().isdisjoint(NVIDIA_KEYS):
-        return {}
-    return {
-        name: {NVIDIA_KEYS.get(key, key): each for key, each in value.items() if each is not None}
-    }
+        raise InvalidRequest(f"{field}: {brief(value)} is neither a video's path nor an object")
+    given = {NVIDIA_KEYS.get(key, key): item for key, item in value.items() if item is not None}
+    return {CONTROLS[field]: given}
 
 
 def from_flags(flags: list[str]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -10,64 +9,64 @@ from pathlib import Path
 from typing import Any
 
 from ...spec.actions import DOMAINS
-from ...spec.errors import InvalidRequest
+from ...spec.batch import Reading
 from ...spec.jsontext import brief
 from ..installation import require
 from .action_files import with_action_files
 from .records import Record, Unreadable, Warn
+from .text import read_text, require_content
 
 _INFO = "meta/info.json"
+_MAX_INFO_BYTES = 16 << 20
+_ACTION_FEATURES = ("action", "actions")  # OpenPI's converters use the second name.
 
 
 def is_dataset(path: Path) -> bool:
     with suppress(OSError):
-        return (path / _INFO).is_file() and any(
-            (path / name).is_dir() for name in ("data", "videos")
-        )
+        has_frames = (path / "data").is_dir() or (path / "videos").is_dir()
+        return (path / _INFO).is_file() and (has_frames or not any(path.glob("*.json*")))
     return False
 
 
-class Episodes:
-    """Each call yields the dataset's records. Their first frames stay on disk until `close`."""
+def read_episodes(root: Path, reading: Reading, frames: Path, warn: Warn) -> Iterator[Record]:
+    """A record for each episode. Its first frame is saved in the folder `frames`."""
+    require("lerobot", "Reading a LeRobot dataset")
+    return _Episodes(root, reading, frames, warn).records()
 
-    def __init__(self, root: Path, camera: str | None, warn: Warn) -> None:
-        require("lerobot", "Reading a LeRobot dataset")
+
+class _Episodes:
+    def __init__(self, root: Path, reading: Reading, frames: Path, warn: Warn) -> None:
         import pyarrow  # It is slow to import.
         import pyarrow.compute
         import pyarrow.parquet
 
-        self._root, self._arrow = root, pyarrow
+        self._root, self._frames, self._arrow = root, frames, pyarrow
         # Any of these means that a file is damaged, or is not as LeRobot writes it.
         self._damage = (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
+            *(OSError, ValueError, LookupError, TypeError, AttributeError),
             self._arrow.ArrowException,
         )
-        self._steps_of, self._images_of = (
-            lru_cache(1)(self._read_steps),
-            lru_cache(1)(self._read_images),
-        )
+        self._steps_of = lru_cache(1)(self._read_steps)
+        self._images_of = lru_cache(1)(self._read_images)
         try:
-            self._info = json.loads((root / _INFO).read_text("utf-8-sig"))
+            self._info = json.loads(read_text(self._file(_INFO), _MAX_INFO_BYTES))
             self._check_info()
-            self._camera = self._choose_camera(camera, warn)
-            self._defaults = self._read_defaults(warn)
-            tasks = self._arrow.parquet.read_table(root / "meta/tasks.parquet").to_pylist()
-            # The text is the index of a pandas table, which older versions leave unnamed.
-            self._tasks = {
-                t["task_index"]: t.get("task", t.get("__index_level_0__")) for t in tasks
-            }
+            features = self._info["features"]
+            self._action = next((name for name in _ACTION_FEATURES if name in features), None)
+            self._camera = self._choose_camera(reading.camera, warn)
+            self._tasks = self._read_tasks()
         except self._damage as error:
             raise Unreadable(f"{root}: its meta folder cannot be read: {_cause(error)}") from None
-        self._frames = tempfile.TemporaryDirectory(prefix="reelq-frames-")
+        self._suggested = {"action_mode": "forward_dynamics", "fps": self._info["fps"]}
+        if self._info.get("robot_type") in DOMAINS:
+            self._suggested["domain_name"] = self._info["robot_type"]
+        if reading.dataset_stats:
+            self._suggested |= with_action_files({"action_stats": root})
 
-    def __call__(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         for path in sorted(self._root.glob("meta/episodes/*/*.parquet")):
             try:
-                names = self._arrow.parquet.read_schema(path).names
+                names = self._arrow.parquet.read_schema(self._file(path)).names
                 columns = [name for name in names if not name.startswith("stats/")]
                 episodes = self._arrow.parquet.read_table(path, columns=columns).to_pylist()
             except self._damage as error:
@@ -79,8 +78,14 @@ class Episodes:
                 except self._damage as error:
                     yield Record(place, problem=f"cannot be read: {_cause(error)}")
 
-    def close(self) -> None:
-        self._frames.cleanup()
+    def _file(self, name: str | Path) -> Path:
+        """The dataset's file of that name, once it is known not to be a pointer of Git LFS."""
+        path = name if isinstance(name, Path) else self._root / name
+        try:
+            require_content(path)
+        except Unreadable as error:
+            raise Unreadable(f"{path}: {error}") from None
+        return path
 
     def _check_info(self) -> None:
         if not str(version := self._info.get("codebase_version")).startswith("v3."):
@@ -88,15 +93,21 @@ class Episodes:
                 f"{self._root}: is a LeRobot dataset of version {brief(version)}; convert it to "
                 "v3.0 with LeRobot's own script"
             )
-        if "action" not in (features := self._info["features"]):
+        if not (self._root / "data").is_dir():
             raise Unreadable(
-                f"{self._root}: has no feature named action, only {', '.join(features)}"
+                f"{self._root}: has a LeRobot dataset's meta folder, but not its data; download "
+                "the whole dataset"
             )
 
     def _choose_camera(self, wanted: str | None, warn: Warn) -> str:
         features = self._info["features"]
-        cameras: list[str] = [n for n in features if features[n]["dtype"] in ("video", "image")]
-        chosen = [name for name in cameras if wanted in (None, name, name.rpartition(".")[2])]
+        cameras: list[str] = [
+            name for name, feature in features.items() if feature["dtype"] in ("video", "image")
+        ]
+        if wanted is None:
+            chosen = [name for name in cameras if not _is_depth(name, features[name])]
+        else:
+            chosen = [name for name in cameras if wanted in (name, name.rpartition(".")[2])]
         if not chosen:
             has = f"only {', '.join(cameras)}" if cameras else "nor any other"
             raise Unreadable(f"{self._root}: has no camera {wanted or 'to start from'}, {has}")
@@ -104,17 +115,15 @@ class Episodes:
             warn(f"clips start from {chosen[0]}; --camera chooses {' or '.join(chosen[1:])}")
         return chosen[0]
 
-    def _read_defaults(self, warn: Warn) -> dict[str, Any]:
-        defaults = {"action_mode": "forward_dynamics", "fps": self._info["fps"]}
-        if self._info.get("robot_type") in DOMAINS:
-            defaults["domain_name"] = self._info["robot_type"]
-        # Our own exports say so if their actions are in the model's units.
-        if not (self._info["features"]["action"].get("info") or {}).get("normalized"):
-            try:
-                defaults |= with_action_files({"action_stats": self._root})
-            except InvalidRequest as error:
-                warn(f"the dataset's own statistics cannot be used. {error}")
-        return defaults
+    def _read_tasks(self) -> dict[int, str]:
+        """The text is the index of a pandas table, whose name varies between converters."""
+        table = self._arrow.parquet.read_table(self._file("meta/tasks.parquet"))
+        texts = [field.name for field in table.schema if "string" in str(field.type)]
+        index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+        named = [name for name in ("task", *index) if name in texts] or texts
+        if not named or (named is texts and len(texts) > 1):
+            raise ValueError(f"tasks.parquet has no column named task, only {table.schema.names}")
+        return dict(zip(table["task_index"].to_pylist(), table[named[0]].to_pylist(), strict=True))
 
     def _record(self, place: str, episode: dict[str, Any]) -> Record:
         number, data = episode["episode_index"], self._file_of(episode, "data", "data_path")
@@ -122,14 +131,17 @@ class Episodes:
         steps = self._steps_of(data).filter(field("episode_index") == number).sort_by("frame_index")
         if len(steps) != episode["length"] or not len(steps):
             raise ValueError(f"{data.name} has {len(steps)} of its {episode['length']} frames")
-        frame = Path(self._frames.name, f"episode-{number:06d}.png")
-        if not frame.exists():
-            self._first_frame(episode, data).convert("RGB").save(frame)
-        task = self._tasks[steps["task_index"][0].as_py()]
-        cells = {"id": frame.stem, "prompt": task or " ", "input": frame, "episode_index": number}
-        defaults = self._defaults | {"action": steps["action"].to_pylist()}
+        frame = self._frames / f"episode-{number:06d}.png"
+        self._first_frame(episode, data).convert("RGB").save(frame)
+        indexes = dict.fromkeys(steps["task_index"].to_pylist())
+        tasks = [self._tasks[index] for index in indexes if self._tasks[index]]
+        prompt = ", then ".join([task.rstrip(". ") for task in tasks[:-1]] + tasks[-1:]) or " "
+        cells = {"id": frame.stem, "prompt": prompt, "input": str(frame), "episode_index": number}
+        suggested = dict(self._suggested)
+        if self._action:
+            suggested["action"] = steps[self._action].to_pylist()
         source = f"{self._root.as_posix()}#episode={number}&camera={self._camera}"
-        return Record(place, cells, defaults=defaults, source=source)
+        return Record(place, cells, suggested=suggested, source=source)
 
     def _first_frame(self, episode: dict[str, Any], data: Path) -> Any:
         import av
@@ -154,10 +166,12 @@ class Episodes:
 
     def _file_of(self, episode: dict[str, Any], prefix: str, template: str) -> Path:
         indexes = {name: episode[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
-        return self._root / str(self._info[template]).format(video_key=self._camera, **indexes)
+        return self._file(str(self._info[template]).format(video_key=self._camera, **indexes))
 
     def _read_steps(self, path: Path) -> Any:
-        columns = ["episode_index", "frame_index", "task_index", "action"]
+        columns = ["episode_index", "frame_index", "task_index"]
+        if self._action:
+            columns.append(self._action)
         return self._arrow.parquet.read_table(path, columns=columns)
 
     def _read_images(self, path: Path) -> dict[int, bytes]:
@@ -165,6 +179,11 @@ class Episodes:
         columns, first = ["episode_index", self._camera], [("frame_index", "==", 0)]
         rows = self._arrow.parquet.read_table(path, columns=columns, filters=first).to_pylist()
         return {row["episode_index"]: row[self._camera]["bytes"] for row in rows}
+
+
+def _is_depth(name: str, feature: dict[str, Any]) -> bool:
+    info = feature.get("info") or feature.get("video_info") or {}
+    return bool(info.get("video.is_depth_map") or info.get("is_depth_map") or "depth" in name)
 
 
 def _cause(error: BaseException) -> str:

@@ -2,20 +2,24 @@
 
 import itertools
 import os
-import sqlite3
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.batch import Flags, Reading
+from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from . import lerobot
+from . import flags, lerobot
+from .python_rows import entries_of, plain, read_entries
 from .readers import read_records
-from .records import Reading, Record, Unreadable
-from .replay import Replay
-from .rows import RowMaker
-from .spool import Spool
+from .records import Record, Unreadable
 from .sweep import Sweep
+from .table import Records, Table, make_table
+
+Rows = str | os.PathLike[str] | Iterable[Any]
+"""A path, a DataFrame, or an iterable of dicts or of prompts."""
 
 _MAX_WARNINGS = 50
 
@@ -27,19 +31,20 @@ class BadRows(InvalidRequest):
 
 
 class Manifest:
-    """The rows of a file, a folder of JSON or media files, a LeRobot dataset, or some dicts.
+    """The rows of a file, a folder, a LeRobot dataset, a DataFrame, or some dicts or prompts.
 
     `defaults` are request fields for the rows that leave them out, `num_outputs` is how many clips
-    each row gets, and `vary` has the values of each `{NAME}` in the prompts. Submitting to a batch
-    adds those that the batch remembers. `sample` keeps only a spread of that many rows.
+    each row gets, and `vary` has the values of each `{NAME}` in the prompts. `sample` keeps only a
+    spread of that many rows.
 
-    A bad row does not raise an error, but is listed by `problems`. A source that cannot be read at
-    all does.
+    The source is read when the manifest is first used, so that a batch can add the flags that it
+    remembers. A source that cannot be read raises an error then. A bad row does not, and is listed
+    by `problems`.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+        source: Rows,
         *,
         num_outputs: int | None = None,
         vary: Mapping[str, Iterable[object]] | None = None,
@@ -55,70 +60,102 @@ class Manifest:
     ) -> None:
         if sample is not None and sample < 1:
             raise InvalidRequest(f"sample: {sample} is not a number of rows")
-        self.warnings: list[str] = []
-        self.unfilled: list[str] = []
-        """The names in braces that prompts have, and for which `vary` has no values."""
-        self._sample = sample
-        self._reading = Reading(
-            encoding=encoding and _known(encoding),
-            sheet=sheet,
-            prompt_column=prompt_column,
-            metadata_columns=frozenset(metadata_columns),
-            verbatim=verbatim,
-            has_prompt=defaults.get("prompt") is not None,
-        )
-        self._records: Callable[[], Iterator[Record]]
-        self._closable: Replay | lerobot.Episodes | None = None
-        if isinstance(source, str | os.PathLike) and lerobot.is_dataset(Path(source)):
-            self._folder = Path(source)
-            self._records = self._closable = lerobot.Episodes(self._folder, camera, self._warn)
-        elif camera is not None:
-            raise InvalidRequest("camera: is only for a LeRobot dataset, which has meta/info.json")
-        elif isinstance(source, str | os.PathLike):
-            path = Path(source)
-            self._folder = path if path.is_dir() else path.parent
-            self._records = lambda: read_records(path, self._reading, self._warn)
-        else:
-            self._folder = Path()
-            self._records = self._closable = Replay(source)
-        given: dict[str, Any] = defaults | {
+        if isinstance(metadata_columns, str):
+            metadata_columns = [metadata_columns]
+        given = defaults | {
             "num_outputs": num_outputs,
             "vary": Sweep(vary or {}).values or None,
+            "prompt_column": prompt_column,
+            "metadata_columns": [*metadata_columns] or None,
+            "verbatim": verbatim or None,
+            "encoding": encoding,
+            "sheet": sheet,
+            "camera": camera,
         }
-        self._given = {name: value for name, value in given.items() if value is not None}
-        self._inherited: dict[str, Any] = {}
-        self._load(self._given, on_progress)
+        self._given = {name: plain(value) for name, value in given.items() if value is not None}
+        # Which sizes exist depends on the mode, which a batch may remember.
+        flags.check({name: value for name, value in self._given.items() if name != "size"})
+        self.sample, self._on_progress = sample, on_progress or (lambda rows: None)
+        self._cleanup = ExitStack()
+        self._warnings: list[str] = []
+        self._keywords: dict[str, Any] = {}
+        self._table: Table | None = None
+        self._path: Path | None = None
+        self._entries: Records | None = None
+        if isinstance(source, str | os.PathLike):
+            self._path = Path(source)
+            if not os.path.exists(source):  # noqa: PTH110 (never raises)
+                raise Unreadable(f"{source}: cannot be read: No such file or directory")
+        else:
+            self._entries = Records(read_entries(entries_of(source)))
+            self._cleanup.callback(self._entries.close)
+        self.is_dataset = self._path is not None and lerobot.is_dataset(self._path)
+        for name in "camera", "action_stats":
+            is_for_dataset = name == "camera" or self._given.get(name) == flags.DATASET_STATS
+            if name in self._given and is_for_dataset and not self.is_dataset:
+                raise InvalidRequest(f"{name}: is only for a LeRobot dataset, with meta/info.json")
 
     def __len__(self) -> int:
         """How many clips the good rows ask for."""
-        return self._spool.count_clips()
+        return self.table.rows.count_clips()
+
+    @property
+    def table(self) -> Table:
+        """The rows under the flags of the batch that they last went to, or else under their own."""
+        return self._table or self.read(None)[0]
+
+    @property
+    def summary(self) -> str:
+        """What the rows and columns were taken for."""
+        modes = ", ".join(f"{rows:,} {mode}" for mode, rows in self.table.rows.count_modes())
+        return f"Rows: {modes or 'none that can run'}. {self.table.columns}"
+
+    @property
+    def warnings(self) -> list[str]:
+        unfilled = [
+            f"{{{name}}} stays in the prompts as it is; --vary {name}=A,B would fill it"
+            for name in self.table.unfilled[:5]
+        ]
+        return self._warnings + unfilled
 
     @property
     def bad_rows(self) -> int:
-        return self._spool.count_bad()
+        return self.table.rows.count_bad()
 
     def problems(self) -> Iterator[str]:
         """Where each bad row is and what is wrong with it, in file order."""
-        return (f"{place}: {problem}" for place, problem in self._spool.problems())
+        return (f"{place}: {problem}" for place, problem in self.table.rows.problems())
 
     def check(self) -> None:
-        """Raises BadRows if any row is bad."""
+        """Raise BadRows if any row is bad."""
         if bad := self.bad_rows:
             first = ". ".join(itertools.islice(self.problems(), 3))
             raise BadRows(f"{bad:,} row(s) cannot run, so nothing was queued. {first}")
 
     def requests(self) -> Iterator[dict[str, Any]]:
         """The request for each clip, in file order. `input` is a path until it is uploaded."""
-        shared = self._shared | self._destination
-        for clip in self._spool.clips():
+        shared = self.table.shared | self.table.destination
+        for clip in self.table.rows.clips():
             del clip["id"], clip["output_index"]
             clip.pop("sources", None)
             yield clip | {field: value for field, value in shared.items() if field not in clip}
 
+    def read(self, remembered: Flags | None) -> tuple[Table, dict[str, Any]]:
+        """Read the rows with a batch's flags under their own. Also returns those that applied."""
+        keywords, inherited = flags.merge(self._given, remembered)
+        if self._table is None or keywords != self._keywords:
+            try:
+                table = self._make_table(keywords)
+            except InvalidRequest as error:
+                if not inherited:
+                    raise
+                hint = f"The batch remembers {brief(inherited, 200)}, which --reset-flags forgets"
+                raise type(error)(f"{error}. {hint}") from None
+            self._table, self._keywords = table, keywords
+        return self._table, inherited
+
     def close(self) -> None:
-        self._spool.close()
-        if self._closable:
-            self._closable.close()
+        self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self
@@ -126,65 +163,33 @@ class Manifest:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _inherit(self, remembered: dict[str, Any]) -> dict[str, Any]:
-        """Apply those of a batch's flags that were not given, and return them."""
-        missing = {name: value for name, value in remembered.items() if name not in self._given}
-        if "input" in self._given:
-            missing.pop("input_source", None)
-        # Of the remembered values to vary, those of each name count as a flag of their own.
-        vary, given_vary = remembered.get("vary", {}), self._given.get("vary", {})
-        if missing_vary := {name: each for name, each in vary.items() if name not in given_vary}:
-            missing["vary"] = missing_vary
-        if missing != self._inherited:
-            earlier = self._spool
-            try:
-                self._load(missing | self._given | {"vary": vary | given_vary}, None)
-            except InvalidRequest as error:
-                hint = f"The batch remembers {brief(missing, 200)}, which --reset-flags forgets"
-                raise InvalidRequest(f"{error}. {hint}") from None
-            earlier.close()
-            self._inherited = missing
-        return missing
+    def _make_table(self, keywords: dict[str, Any]) -> Table:
+        checked, self._warnings = flags.check(keywords), []
+        destination = {name: keywords[name] for name in keywords.keys() & {"model", "pool"}}
+        folder = Path()
+        if self._path:
+            folder = self._path if self._path.is_dir() else self._path.parent
+        with ExitStack() as stack:
+            records = self._entries
+            if records is None:
+                records = Records(self._read_path(checked.reading or Reading()))
+                stack.callback(records.close)
+            table = make_table(
+                records, folder, checked, destination, self.sample, self._warn, self._on_progress
+            )
+        self._cleanup.callback(table.rows.close)
+        unused = [name for name in table.unused if name in self._given.get("vary", {})]
+        if unused and not table.rows.count_bad():
+            raise InvalidRequest(f"vary: no prompt has {{{unused[0]}}} in it to be filled")
+        return table
 
-    def _load(self, flags: dict[str, Any], on_progress: Callable[[int], None] | None) -> None:
-        maker, spool, count = RowMaker(self._folder, flags, self._reading, self._warn), Spool(), 0
-        try:
-            for count, record in enumerate(self._records(), 1):
-                try:
-                    if record.problem:
-                        raise InvalidRequest(record.problem)
-                    for row in maker.make(record):
-                        spool.add(record.place, row)
-                except InvalidRequest as error:
-                    spool.add_bad(record.place, error.message)
-                if on_progress and count % 1000 == 0:
-                    on_progress(count)
-            if self._sample:
-                spool.keep_sample(self._sample)
-        except sqlite3.OperationalError as error:
-            message = f"Cannot keep the rows ({error}); point TMPDIR at a disk with more room"
-            raise ReelqError(message) from None
-        if not count:
-            raise Unreadable(". ".join(["There are no rows to submit", *self.warnings]))
-        sweep = maker.sweep
-        if (unused := self._given.get("vary", {}).keys() - sweep.seen) and not spool.count_bad():
-            raise InvalidRequest(f"vary: no prompt has {{{min(unused)}}} in it to be filled")
-        # `Submission` reads these too.
-        untyped = sorted(maker.untyped_columns | sweep.values.keys())
-        self._flags = maker.flags.model_copy(
-            update={"vary": sweep.values, "untyped_columns": untyped}
-        )
-        self._spool, self.unfilled = spool, sorted(sweep.seen - sweep.values.keys())
-        self._shared, self._destination = maker.shared, maker.destination
+    def _read_path(self, reading: Reading) -> Iterator[Record]:
+        assert self._path
+        if not self.is_dataset:
+            return read_records(self._path, reading, self._warn)
+        frames = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="reelq-frames-"))
+        return lerobot.read_episodes(self._path, reading, Path(frames), self._warn)
 
     def _warn(self, text: str) -> None:
-        if text not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
-            self.warnings.append(text)
-
-
-def _known(encoding: str) -> str:
-    try:
-        "".encode(encoding)
-    except (LookupError, ValueError):
-        raise InvalidRequest(f"encoding: {brief(encoding)} is unknown; try cp1252") from None
-    return encoding
+        if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.append(text)

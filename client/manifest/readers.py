@@ -4,15 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
+from ...spec.batch import Reading
 from ..installation import require
-from .attachments import is_media
-from .encoding import lines, open_text
+from .files import is_media
 from .json_rows import read_json
-from .records import Reading, Record, Unreadable, Warn
+from .records import Record, Unreadable, Warn
 from .tables import Header, find_dialect, no_header, read_delimited
+from .text import lines, open_text
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
@@ -58,8 +60,8 @@ def _read_member(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     empty = True
     try:
         for record in read_records(path, reading, warn):
-            record.place, record.file, empty = f"{path.name} {record.place}", path.name, False
-            yield record
+            empty = False
+            yield replace(record, place=f"{path.name} {record.place}", file=path.name)
     except Unreadable as error:
         yield Record(path.name, problem=error.message.removeprefix(f"{path}: "))
     else:
@@ -77,13 +79,15 @@ def _read_file(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
         raise Unreadable("is empty")
     if magic == b"PK\x03\x04":
         require("xlsx", "Reading a workbook")
-        from .workbook import read_workbook  # openpyxl is slow to import.
+        from .workbook import read_workbook  # Its library is an extra.
 
         yield from read_workbook(path, reading, warn)
         return
     if magic.startswith((b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b", b"%PDF")):
         raise Unreadable(f"is a binary, packed or encrypted file; {_FORMATS}")
-    with open_text(path, reading.encoding, warn) as file:
+    with open_text(path, reading.encoding) as file:
+        if not (reading.encoding or file.encoding.lower().startswith("utf")):
+            warn(f"is not UTF-8, and is read as {file.encoding}; --encoding names another")
         if _is_json(path) or _STARTS_AS_JSON.match(file.read(4096)):
             file.seek(0)
             yield from read_json(file, named_as_lines=suffix != ".json")
@@ -103,7 +107,8 @@ def _read_file(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
 
 def _is_table(separator: str, header: Header) -> bool:
     """Whether a .txt file is a table, and not prompts of which one contains ", prompt,"."""
-    return separator == "\t" or header.known > 1 or (header.number == len(header.names) == 1)
+    is_whole_line = header.number == len(header.names) == 1
+    return header.known > 1 or (header.has_prompt and (separator == "\t" or is_whole_line))
 
 
 def _read_prompts(file: TextIO, verbatim: bool) -> Iterator[Record]:

@@ -12,13 +12,13 @@ MAX_RECORD_CHARACTERS = 2 << 20
 Warn = Callable[[str], None]
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Record:
     place: str
     """Where the row is in its file, such as "line 12"."""
     cells: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
-    defaults: dict[str, Any] = field(default_factory=dict)
+    suggested: dict[str, Any] = field(default_factory=dict)
     """Request fields that the file suggests. Unlike its cells, they give way to flags."""
     file: str | None = None
     """The name of its file, if the manifest is a folder."""
@@ -26,21 +26,6 @@ class Record:
     """Whether it comes from a table, where every value is text."""
     source: str | None = None
     """Where its input comes from, if the file that `cells` names is only a temporary one."""
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What the user has said about how a file is to be read."""
-
-    encoding: str | None = None
-    sheet: str | None = None
-    prompt_column: str | None = None
-    metadata_columns: frozenset[str] = frozenset()
-    """Columns that are metadata, whatever their names suggest."""
-    verbatim: bool = False
-    """Take as a prompt even what looks like a mistake."""
-    has_prompt: bool = False
-    """Whether there is a prompt for the rows that have none."""
 
 
 class Unreadable(InvalidRequest):

@@ -1,17 +1,19 @@
 """Keeps checked rows in a temporary database, so that memory does not grow with a manifest."""
 
+import hashlib
+import itertools
 import sqlite3
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from ...spec.batch import seed_from
+from ...spec.batch import Cost, seed_from, shape_of
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.upload import inputs_of, with_inputs
-from .attachments import is_upload, with_stand_ins
+from .files import is_upload
 from .pilot import spread
 from .rows import Row
 
@@ -19,23 +21,43 @@ from .rows import Row
 # that have it become bad.
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
-    PRAGMA cache_size = -40000;
-    CREATE TABLE rows (place, problem, id UNIQUE, outputs, shape, request, sources);
+    PRAGMA cache_size = -20000;
+    CREATE TABLE rows (place, problem, id UNIQUE, outputs, mode, shape, request, sources);
+    CREATE TABLE seeds (position, picture, first, outputs);
     CREATE TABLE pilot (position INTEGER PRIMARY KEY);
     CREATE TABLE repeats (id PRIMARY KEY, times);
     CREATE TABLE files (file, shape, UNIQUE (file, shape));
     CREATE TABLE uploads (file PRIMARY KEY, upload);
-    CREATE TABLE refusals (shape PRIMARY KEY, problem);
+    CREATE TABLE shapes (first INTEGER PRIMARY KEY, clips);
+    CREATE TABLE costs (shape PRIMARY KEY, problem, seconds, bytes);
     CREATE VIEW judged AS
-        SELECT rows.rowid AS position, place, id, outputs, shape, request, sources,
-            coalesce(rows.problem, refusals.problem) AS problem
-        FROM rows LEFT JOIN refusals USING (shape);
+        SELECT rows.rowid AS position, place, id, outputs, mode, shape, request, sources, seconds,
+            bytes, coalesce(rows.problem, costs.problem) AS problem
+        FROM rows LEFT JOIN costs USING (shape);
     CREATE VIEW good AS SELECT * FROM judged WHERE problem IS NULL;
+"""
+_OVERLAPPING_SEEDS = """
+    SELECT position, first, lower, lower_outputs, (SELECT place FROM rows WHERE rowid = other)
+    FROM (
+        SELECT position, first, lag(position) OVER alike AS other, lag(first) OVER alike AS lower,
+            lag(outputs) OVER alike AS lower_outputs
+        FROM seeds WINDOW alike AS (PARTITION BY picture ORDER BY first, position)
+    ) WHERE first > lower AND first - lower < lower_outputs
 """
 _ONLY_THE_PILOT = """
     DROP VIEW good;
     CREATE VIEW good AS SELECT * FROM judged JOIN pilot USING (position) WHERE problem IS NULL;
 """
+
+
+class Shape(NamedTuple):
+    """Some good rows that differ only in their prompts, seeds and metadata."""
+
+    key: bytes
+    request: dict[str, Any]
+    """That of the first of them."""
+    example_id: str
+    clips: int
 
 
 class Spool:
@@ -46,11 +68,12 @@ class Spool:
 
     def add(self, place: str, row: Row) -> None:
         """Equal rows without an id get the suffixes -2, -3 and so on."""
-        insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?)"
-        rest = row.outputs, row.shape, to_json(row.request), to_json(row.sources)
+        insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?)"
+        shape = _digest(shape_of(row.request))
+        rest = row.outputs, row.mode, shape, to_json(row.request), to_json(row.sources)
         for file in inputs_of(row.request).values():
             if not is_upload(file):
-                self._db.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (file, row.shape))
+                self._db.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (file, shape))
         name = row.id
         while not self._db.execute(insert, (_storable(place), name, *rest)).rowcount:
             if not row.derived:
@@ -58,15 +81,31 @@ class Spool:
                 raise InvalidRequest(f"id: {brief(name)} is also that of {earlier}; change one")
             again = "INSERT INTO repeats VALUES (?, 2) ON CONFLICT DO UPDATE SET times = times + 1"
             name = f"{row.id}-{self._one(f'{again} RETURNING times', row.id)}"
+        if "seed" in row.request:
+            picture = _digest(repr(sorted((row.request | {"seed": 0, "metadata": 0}).items())))
+            insert = "INSERT INTO seeds VALUES (last_insert_rowid(), ?, ?, ?)"
+            self._db.execute(insert, (picture, row.request["seed"], row.outputs))
 
     def add_bad(self, place: str, problem: str) -> None:
         insert = "INSERT INTO rows (place, problem) VALUES (?, ?)"
         self._db.execute(insert, (_storable(place), _storable(problem)))
 
+    def refuse_overlapping_seeds(self) -> None:
+        """Mark as bad each row whose first clip is also a further output of another row."""
+        for position, seed, lower, outputs, place in self._db.execute(
+            _OVERLAPPING_SEEDS
+        ).fetchall():
+            problem = (
+                f"seed: {seed} would repeat clips of {place}, whose {outputs} outputs take the "
+                f"seeds from {lower}; put seeds at least {outputs} apart, or leave them out"
+            )
+            self._db.execute("UPDATE rows SET problem = ? WHERE rowid = ?", (problem, position))
+
     def keep_sample(self, count: int) -> None:
         """From now on, only a spread of this many of the good rows counts as good."""
         positions = array(
-            "q", (each for (each,) in self._db.execute("SELECT position FROM good ORDER BY 1"))
+            "q",
+            (position for (position,) in self._db.execute("SELECT position FROM good ORDER BY 1")),
         )
 
         def columns_of(position: int) -> Any:
@@ -84,6 +123,11 @@ class Spool:
 
     def count_clips(self) -> int:
         return int(self._one("SELECT total(outputs) FROM good"))
+
+    def count_modes(self) -> list[tuple[str, int]]:
+        """How many good rows each mode has, the most common first."""
+        query = "SELECT mode, count(*) FROM good GROUP BY 1 ORDER BY 2 DESC, 1"
+        return self._db.execute(query).fetchall()
 
     def count_bad(self) -> int:
         return int(self._one("SELECT count(problem) FROM judged"))
@@ -103,23 +147,21 @@ class Spool:
             for index in range(outputs):
                 yield {"id": name, "output_index": index, **request, "seed": seed + index}
 
-    def shapes(self) -> Iterator[tuple[str, dict[str, Any], str, int]]:
-        """Each distinct shape, the request and id of its first row, and how many clips have it.
+    def costs(self) -> Iterator[tuple[float, int]]:
+        """The GPU seconds and the bytes of each of `clips`."""
+        query = "SELECT outputs, seconds, bytes FROM good ORDER BY position"
+        for outputs, seconds, size in self._db.execute(query):
+            yield from itertools.repeat((seconds, size), outputs)
 
-        The request leaves out an input that has yet to be uploaded, unless its mode needs one.
-        """
-        query = """
-            SELECT shape, request, id, clips FROM (
-                SELECT min(position) AS first, sum(outputs) AS clips
-                FROM good GROUP BY shape
-            ) JOIN rows ON rows.rowid = first
-        """
-        for shape, document, name, clips in self._db.execute(query):
-            request = self._as_uploaded(document)
-            needed = "action_mode" in request or "controls" in request
-            if not (needed or is_upload(request.get("input") or "")):
-                request.pop("input", None)
-            yield shape, with_stand_ins(request), name, clips
+    def shapes(self) -> Iterator[Shape]:
+        """The shapes of the good rows. Their costs may be noted on the way."""
+        self._db.execute("DELETE FROM shapes")
+        self._db.execute(
+            "INSERT INTO shapes SELECT min(position), sum(outputs) FROM good GROUP BY shape"
+        )
+        query = "SELECT shape, request, id, clips FROM shapes JOIN rows ON rows.rowid = first"
+        for key, document, name, clips in self._db.execute(query):
+            yield Shape(key, self._as_uploaded(document), name, clips)
 
     def files_to_upload(self) -> list[str]:
         query = "SELECT file FROM files WHERE shape IN (SELECT shape FROM good) ORDER BY rowid"
@@ -129,11 +171,13 @@ class Spool:
         self._db.execute("REPLACE INTO uploads VALUES (?, ?)", (file, upload))
 
     def note_bad_file(self, file: str, problem: str) -> None:
-        query = "REPLACE INTO refusals SELECT shape, ? FROM files WHERE file = ?"
+        query = "REPLACE INTO costs SELECT shape, ?, 0, 0 FROM files WHERE file = ?"
         self._db.execute(query, (problem, file))
 
-    def note_refusal(self, shape: str, problem: str) -> None:
-        self._db.execute("REPLACE INTO refusals VALUES (?, ?)", (shape, problem))
+    def note_cost(self, shape: bytes, cost: Cost) -> None:
+        problem = cost.error.message if cost.error else None
+        values = shape, problem, cost.gpu_seconds, cost.bytes
+        self._db.execute("REPLACE INTO costs VALUES (?, ?, ?, ?)", values)
 
     def close(self) -> None:
         self._db.close()
@@ -146,6 +190,10 @@ class Spool:
 
     def _one(self, query: str, *values: object) -> Any:
         return self._db.execute(query, values).fetchall()[0][0]
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()[:16]
 
 
 def _storable(text: str) -> str:

@@ -9,12 +9,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
+from ...spec.batch import Reading
 from ...spec.jsontext import brief
-from .columns import field_of, letters
-from .encoding import lines
-from .records import MAX_RECORD_CHARACTERS, Reading, Record, Unreadable, Warn
+from .names import CONTROLS, FIELDS, KINDS, letters, spelling
+from .records import MAX_RECORD_CHARACTERS, Record, Unreadable, Warn
+from .text import lines
 
 HEADER_WITHIN = 50
+_WITHOUT_A_PROMPT = {"id", "input", "vision_path", "video_path", *KINDS, *CONTROLS}
 # A separator that never occurs. In a table of one column, commas may be left unquoted.
 _NO_SEPARATOR = "\x1f"
 
@@ -31,8 +33,13 @@ class Header:
     number: int
     names: list[str]
     """The columns' names in lower case, with underscores for spaces. Empty if one has no name."""
+    has_prompt: bool
     known: int
     """How many of the names are request fields."""
+
+    @property
+    def rank(self) -> tuple[bool, int, int]:
+        return self.has_prompt, self.known, len(self.names)
 
 
 class NoHeader(Unreadable):
@@ -50,15 +57,22 @@ def no_header(reading: Reading) -> NoHeader:
 
 
 def find_header(head: Iterable[Line], reading: Reading) -> Header | None:
-    """The row that names a prompt column. If several do, the one that names the most fields."""
-    headers, named = [], reading.prompt_column and letters(reading.prompt_column)
-    keys = {"prompt", "prompt_path"} | ({"input"} if reading.has_prompt else set())
+    """The row that names a prompt column, and of several the one that names the most fields.
+
+    A table whose prompt is a flag has none, so a row that names an id or an input will do too.
+    """
+    headers = []
     for line in head:
-        fields = [field_of(cell) for cell in line.cells if len(cell) < 100]
-        if named in map(letters, line.cells) if named else not keys.isdisjoint(fields):
-            names = [_column_name(cell) for cell in line.cells]
-            headers.append(Header(line.number, names, sum(map(bool, fields))))
-    return max(headers, key=lambda header: (header.known, len(header.names)), default=None)
+        names = [spelling(cell) for cell in line.cells if len(cell) < 100]
+        if reading.prompt_column:
+            has_prompt = is_header = letters(reading.prompt_column) in map(letters, line.cells)
+        else:
+            has_prompt = "prompt" in names or "prompt_path" in names
+            is_header = has_prompt or not _WITHOUT_A_PROMPT.isdisjoint(names)
+        if is_header:
+            known = len([name for name in names if name in FIELDS or name in _WITHOUT_A_PROMPT])
+            headers.append(Header(line.number, [*map(_column_name, line.cells)], has_prompt, known))
+    return max(headers, key=lambda header: header.rank, default=None)
 
 
 def records(table: Iterable[Line], header: Header, unit: str, warn: Warn) -> Iterator[Record]:
@@ -74,12 +88,21 @@ def records(table: Iterable[Line], header: Header, unit: str, warn: Warn) -> Ite
         elif line.problem:
             yield Record(place, problem=line.problem)
         elif any(line.cells):
-            pairs = itertools.zip_longest(header.names, line.cells, fillvalue="")
-            cells = {name: cell for name, cell in pairs if cell}
-            if cells.pop("", None):
-                warn("a column without a name is left out")
-            # Without a "prompt" key, the row might be taken for a structured prompt.
-            yield Record(place, {"prompt": None} | cells, untyped=True)
+            yield Record(place, _by_name(line, header, place), untyped=True)
+
+
+def _by_name(line: Line, header: Header, place: str) -> dict[str, str]:
+    cells: dict[str, str] = {}
+    for number, (name, cell) in enumerate(itertools.zip_longest(header.names, line.cells), 1):
+        if name and cell:
+            cells[name] = cell
+        elif cell and not (cell.isdigit() and not any(header.names[:number])):
+            # Only pandas's index, which is numbers on the far left, may go without a name.
+            raise Unreadable(
+                f"{place}: column {number} has {brief(cell)}, and no name; give it one in the "
+                "header, or delete it"
+            )
+    return cells
 
 
 def find_dialect(file: TextIO, reading: Reading) -> tuple[str, Header] | None:
@@ -88,7 +111,7 @@ def find_dialect(file: TextIO, reading: Reading) -> tuple[str, Header] | None:
     for separator in (_NO_SEPARATOR, ",", ";", "\t", "|"):
         if header := find_header(itertools.islice(_split(file, separator), HEADER_WITHIN), reading):
             found.append((separator, header))
-    return max(found, key=lambda each: (each[1].known, len(each[1].names)), default=None)
+    return max(found, key=lambda dialect: dialect[1].rank, default=None)
 
 
 def read_delimited(file: TextIO, separator: str, header: Header, warn: Warn) -> Iterator[Record]:
@@ -151,7 +174,9 @@ def _split(file: TextIO, separator: str, quoted: bool = True) -> Iterator[Line]:
         except StopIteration:
             return
         except csv.Error:
-            taken = f", taking in all up to line {reader.line_num}" * (reader.line_num > number)
+            taken = (
+                f", taking in all up to line {reader.line_num}" if reader.line_num > number else ""
+            )
             remedy = 'quote the whole cell, and write a quote inside it as ""'
             yield Line(number, [], f"a quote opens a cell but does not end it{taken}; {remedy}")
 

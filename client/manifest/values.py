@@ -10,23 +10,17 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, Literal, get_args, get_origin
 
+from ...spec.actions import ActionMode
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
-from ...spec.request import JobRequest, parse_fields
+from ...spec.request import JobRequest
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})(e[+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)!|NAME\?)|nan", re.I)
 # What a failed export, a repeated header, a row of sums or a shifted cell leaves as a prompt.
 _NOT_A_PROMPT = re.compile(r"none|null|n/?a|prompt|total|sum|[ -@\[-`{-~]+", re.I)
-_NEWER_FORMS = {
-    "controls": '{"depth": {"input": "depth.mp4"}}',
-    "num_video_frames_per_chunk": "a number of frames",
-    "num_conditional_frames": "a number of frames",
-    "lora": '{"name": "...", "scale": 1}',
-    "upsample_prompt": "true or false",
-    "attention_tolerance": "a number between 0 and 1",
-}
+_ACTION_MODES = {mode: mode for mode in get_args(ActionMode)} | {"wam": "policy"}
 _BOOLEANS = {
     **dict.fromkeys(("1.0", "wahr", "vrai", "verdadero", "vero", "истина"), True),
     **dict.fromkeys(("0.0", "falsch", "faux", "falso", "ложь"), False),
@@ -44,18 +38,9 @@ def convert(field: str, value: Any, verbatim: bool = False) -> Any:
         raise InvalidRequest(f"{field}: {brief(value)} {error}") from None
 
 
-def lacks_form(field: str, value: object) -> str | None:
-    """For a field that is newer than some files with such a column, the form that it must have.
-
-    None if the value has that form. With any other value, the column stays metadata.
-    """
-    if field not in _NEWER_FORMS:
-        return None
-    try:
-        parse_fields({field: convert(field, value)})
-    except InvalidRequest:
-        return _NEWER_FORMS[field]
-    return None if value is not None else _NEWER_FORMS[field]
+def action_mode_of(value: object) -> str | None:
+    """The action mode that a value names, as ours or as one of NVIDIA's `model_mode`."""
+    return _ACTION_MODES.get(_plain(value)) if isinstance(value, str) else None
 
 
 def _plain(text: str) -> str:
@@ -161,6 +146,12 @@ def _object(value: object) -> object:
     return load_json(value) if isinstance(value, str) else value
 
 
+def _lora(value: object) -> object:
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        return {"name": value.strip()}
+    return _object(value)
+
+
 def _by_type() -> Iterator[tuple[str, Callable[[object], object]]]:
     converters = {
         int: integer,
@@ -188,6 +179,7 @@ _CONVERTERS: dict[str, Callable[[object], object]] = dict(_by_type()) | {
     "model_mode": _keyword,
     "action": _text,
     "metadata": _metadata,
-    "lora": _object,
+    "lora": _lora,
+    "action_mode": lambda value: action_mode_of(value) or value,
     "controls": _object,
 }

@@ -143,7 +143,7 @@ def _move_rows(
     """Point the rows at their new or restored jobs. Returns what that adds to the counters."""
     # Read again, since a job may have ended between the reading of its row and its locking.
     before = clips.find_rows(db, connection, [change.draft.identity for change in moved]).values()
-    updates = []
+    updates: list[dict[str, Any]] = []
     for change in moved:
         if change.after and not change.renders:
             job_id, (outcome, cause) = change.after.job_id, _ending_of(change.after)

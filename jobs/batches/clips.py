@@ -110,7 +110,9 @@ def asks_for(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
 
     Those are metadata, a default that is spelt out, and a seed that came from reseeding.
     """
-    return clip.seed in _seeds(draft.seed, draft.row_id) and _same_but_for_seed(draft, clip, card)
+    if clip.seed is None or clip.seed not in _seeds(draft.seed, draft.row_id):
+        return False
+    return _same_but_for_seed(draft, clip, card)
 
 
 def differ_by_reseeding(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:

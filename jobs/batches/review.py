@@ -74,7 +74,7 @@ def rejections(db: Database, batch: BatchRecord, limit: int, cursor: str | None)
         found = connection.execute(query.order_by(clips.c.job_id).limit(limit + 1)).all()
     shown = [
         Rejection(
-            clip_id=clip.id,
+            first_job_id=clip.id,
             job_id=clip.job_id,
             id=clip.row_id,
             output_index=clip.output_index,

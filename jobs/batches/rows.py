@@ -63,7 +63,7 @@ def row_page(
         if more := len(shown) < len(places):  # A page ends with a whole group, if it has one.
             shown = [each for each in shown if each.first != places[len(shown)].first] or shown
         # One statement, so that a row and its job are seen at the same moment.
-        columns = batch_rows, jobs, clips.c.id.label("clip_id"), *_REVIEW
+        columns = batch_rows, jobs, clips.c.id.label("first_job_id"), *_REVIEW
         found = {row.number: row for row in connection.execute(_with_jobs(batch, shown, *columns))}
     rows = [found[place.number] for place in shown if place.number in found]
     row_jobs = [row.id and show_job(JobRecord.of(row)) for row in rows]
@@ -173,7 +173,7 @@ def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str])
         reason=reason,
         job=job,
         job_id=None if status == "pruned" else row.job_id,
-        clip_id=None if status == "pruned" else found.clip_id or row.job_id,
+        first_job_id=None if status == "pruned" else found.first_job_id or row.job_id,
         decision=found.decision,
         verdict=None if found.score is None else Verdict.model_validate(found._asdict()),
         sources=json.loads(row.sources or "{}"),

@@ -9,6 +9,7 @@ import pytest
 from reelq.client import Manifest
 from reelq.client.manifest.action_files import with_action_files
 from reelq.spec.errors import InvalidRequest
+from support.batches import LFS_POINTER
 from support.engines import IMAGE
 
 ROWS = [[0.5, -0.25, 1.0], [0.125, 0.0, -1.0]]
@@ -22,6 +23,8 @@ FILES = {
     "pandas's numbered columns": TABLE.to_csv(index=False),
     "pandas's index": TABLE.to_csv(),
     "a German spreadsheet": "Lauf 1;;\r\n\r\nx;y;z\r\n0,5;-0,25;1\r\n0,125;0;-1\r\n;;\r\n",
+    "lists in cells": pd.DataFrame({"action": ROWS}).to_csv(index=False),
+    "arrays in cells": pd.DataFrame({"action": [*np.array(ROWS)]}).to_csv(),
     "NumPy's text": "# x y z\n5.0e-01 -2.5e-01 1\n  0.125   0  -1\n",
 }
 
@@ -55,6 +58,9 @@ def test_actions_are_read_from_arrays(tmp_path):
         (b"1,2,O.5\n4,5,6\n", 'line 1: "O.5"'),
         (b"1,2\n#DIV/0!,4\n", 'line 2: "#DIV/0!"'),
         (b"0,1\n0.5,0.25\n", "may be a header or an action"),
+        (b"0,1,2\n1,0,0.5\n", "may be a header or an action"),
+        (b"// Two steps\n[[0.5, 1], [1, 0.5]]\n", "line "),
+        (LFS_POINTER.encode(), "Git LFS pointer"),
         (b"nan,nan\n4,5\n", 'line 1: "nan"'),
         (b"[[1, NaN]]", "NaN is not a finite number"),
     ],
@@ -92,13 +98,35 @@ def test_a_table_names_its_action_files_relative_to_itself(tmp_path):
     )
     with Manifest(manifest, input=IMAGE) as rows:
         forward, policy = rows.requests()
-        assert [*rows.problems()] == ["line 4: action: row 0 has 2 values, and av takes 9"]
+        [problem] = rows.problems()
+    assert problem.startswith("line 4: action: row 0 has 2 values, and av takes 9")
     assert (forward["action"], forward["action_stats"]) == ([[0.5, 1], [-1, 0.25]], STATS)
     assert (policy["num_chunks"], policy["metadata"]) == (2, {"action": "push left"})
 
 
 def test_without_an_action_mode_those_columns_stay_metadata():
-    labels = dict(action="pick", action_mode="teleop", domain_name="kitchen", num_chunks=3)
+    labels = dict(action="pick", domain_name="kitchen", num_chunks=3)
     with Manifest([{"prompt": "A robot", "image_size": 480, **labels}]) as rows:
         assert next(rows.requests())["metadata"] == {"image_size": 480, **labels}
-        assert len(rows.warnings) == 3 and all("only kept as" in each for each in rows.warnings)
+        assert rows.warnings == []
+
+
+def test_actions_without_a_mode_are_refused(tmp_path):
+    rows = {"action": [[0.5, 1]]}, {"action_mode": "forward_dynamic", "domain_name": "pusht"}
+    for row in rows:
+        [problem] = Manifest([{"prompt": "Push", "input": IMAGE} | row]).problems()
+        assert "action_mode" in problem and "--metadata-column" in problem
+
+
+def test_of_several_sets_of_statistics_none_is_taken_unasked(tmp_path):
+    sets = {"shelf": {"action": STATS}, "drawer": {"action": {"q01": [0], "q99": [9]}}}
+    (path := tmp_path / "statistics.json").write_text(json.dumps(sets))
+    with pytest.raises(InvalidRequest, match=r"for shelf\.action, drawer\.action; choose one"):
+        read(path, "action_stats")
+    for key in "shelf", "shelf.action", "shelf/action":
+        assert read(f"{path}#{key}", "action_stats") == STATS
+
+
+def test_a_first_action_that_counts_up_is_kept_below_a_header(tmp_path):
+    (path := tmp_path / "actions.csv").write_text("dx,dy\n0,1\n1,0\n")
+    assert read(path) == [[0, 1], [1, 0]]

@@ -6,9 +6,12 @@ ways that it does.
 
 import hashlib
 import io
+import itertools
 import json
+import shutil
 from pathlib import Path
 
+import av
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,7 +24,7 @@ from reelq.jobs.storage import uploads
 from reelq.spec.actions import Actions
 from reelq.spec.upload import Source
 from support.actions import request_for, rows
-from support.batches import Bench, serving
+from support.batches import LFS_POINTER, Bench, serving
 from support.queues import OUTPUT, PROVENANCE
 from support.samples import counting, frames_of, image, video
 
@@ -76,7 +79,59 @@ def test_an_episode_is_a_row(dataset):
     assert not Path(second["input"]).exists()
     assert (first["prompt"], second["prompt"], second["fps"]) == ("Wipe", "Öffne", 10)
     assert (first["action"], second["action"]) == (ACTIONS[:13].tolist(), ACTIONS[13:].tolist())
-    assert (first["action_mode"], first["action_stats"]["q99"]) == ("forward_dynamics", [0.02] * 10)
+    assert first["action_mode"] == "forward_dynamics" and "action_stats" not in first
+    with Manifest(dataset, domain_name="umi", action_stats="dataset") as manifest:
+        assert next(manifest.requests())["action_stats"]["q99"] == [0.02] * 10
+
+
+def change(dataset, steps=lambda table: table, features=lambda found: found):
+    path, info = dataset / f"data/{FIRST}.parquet", dataset / "meta/info.json"
+    steps(pd.read_parquet(path)).to_parquet(path)
+    described = json.loads(info.read_text())
+    info.write_text(json.dumps(described | {"features": features(described["features"])}))
+
+
+def requests_of(dataset, **flags):
+    with Manifest(dataset, **{"domain_name": "umi"} | flags) as manifest:
+        manifest.check()
+        return list(manifest.requests()), manifest.warnings
+
+
+def test_actions_may_have_another_name_or_be_missing(dataset):
+    def renamed(features):
+        return {name.replace("action", "actions"): kind for name, kind in features.items()}
+
+    change(dataset, lambda table: table.rename(columns={"action": "actions"}), renamed)
+    assert requests_of(dataset)[0][1]["action"] == ACTIONS[13:].tolist()
+    change(dataset, features=lambda found: {name: found[name] for name in found if "." in name})
+    assert len(requests_of(dataset, action_mode="policy")[0]) == 2
+    with pytest.raises(ReelqError, match="action"):
+        requests_of(dataset)
+
+
+def test_every_task_of_an_episode_is_in_its_prompt_whatever_their_column_is_named(dataset):
+    tasks = pd.DataFrame({"task_index": [0, 1], "instruction": ["Open it", "Go to the drawer."]})
+    tasks.to_parquet(dataset / "meta/tasks.parquet")
+    change(dataset, lambda table: table.assign(task_index=[1] * 2 + [0] * 15))
+    prompts = [request["prompt"] for request in requests_of(dataset)[0]]
+    assert prompts == ["Go to the drawer, then Open it", "Open it"]
+
+
+def test_a_depth_stream_is_not_taken_for_the_camera(dataset):
+    depth = {"observation.images.range": {"dtype": "video", "info": {"video.is_depth_map": True}}}
+    change(dataset, features=lambda found: depth | found)
+    assert requests_of(dataset)[1][0].startswith("clips start from observation.images.top")
+
+
+def test_a_few_chunks_may_come_from_an_episode_that_is_too_long(dataset):
+    def lengthen(table):
+        return pd.concat([table.iloc[[0] * 4500].assign(frame_index=range(4500)), table.iloc[13:]])
+
+    change(dataset, lengthen)
+    episodes = dataset / f"meta/episodes/{FIRST}.parquet"
+    pd.read_parquet(episodes).assign(length=[4500, 4]).to_parquet(episodes)
+    with Manifest(dataset, domain_name="umi", num_chunks=2) as manifest:
+        assert next(manifest.requests())["action"][:32] == [ACTIONS[0].tolist()] * 32
 
 
 def test_flags_win_over_what_the_dataset_suggests(dataset):
@@ -87,16 +142,22 @@ def test_flags_win_over_what_the_dataset_suggests(dataset):
 
 
 def test_a_damaged_dataset_is_refused_with_the_cause(dataset, monkeypatch):
-    (dataset / f"videos/observation.images.top/{FIRST}.mp4").write_text("a pointer of Git LFS")
+    (dataset / f"videos/observation.images.top/{FIRST}.mp4").write_text("damaged")
     with Manifest(dataset, domain_name="umi") as manifest:
         assert (
             "episode 1: cannot be read: file-000.mp4 does not decode" in [*manifest.problems()][1]
         )
     with pytest.raises(ReelqError, match=r"no camera side, only observation\.images\.top"):
-        Manifest(dataset, camera="side")
+        requests_of(dataset, camera="side")
+    (dataset / f"data/{FIRST}.parquet").write_text(LFS_POINTER)
+    with pytest.raises(ReelqError, match=r"file-000\.parquet: is only a Git LFS pointer"):
+        requests_of(dataset)
+    shutil.rmtree(dataset / "data"), shutil.rmtree(dataset / "videos")
+    with pytest.raises(ReelqError, match="meta folder, but not its data"):
+        requests_of(dataset)
     (dataset / "meta/info.json").write_text('{"codebase_version": "v2.1"}')
     with pytest.raises(ReelqError, match=r"convert it to v3\.0"):
-        Manifest(dataset)
+        requests_of(dataset)
 
 
 class Rollouts(Bench):
@@ -139,9 +200,16 @@ def episodes_of(folder):
         indexes = {
             name: episode[f"videos/{camera}/{name}"] for name in ("chunk_index", "file_index")
         }
-        clip = frames_of(
-            (folder / info["video_path"].format(video_key=camera, **indexes)).read_bytes()
-        )
+        path = folder / info["video_path"].format(video_key=camera, **indexes)
+        clip = frames_of(path.read_bytes())
+        with av.open(path) as file:
+            keyframes = [frame.key_frame for frame in file.decode(video=0)]
+        assert all(first or second for first, second in itertools.pairwise(keyframes))
+        actions, pixels = np.stack(own["action"]), np.stack(clip) / 255
+        np.testing.assert_allclose(episode["stats/action/mean"], actions.mean(0), atol=1e-6)
+        np.testing.assert_allclose(episode["stats/action/max"], actions.max(0))
+        assert episode["stats/index/min"] == episode["dataset_from_index"]
+        assert episode[f"stats/{camera}/mean"][0][0][0] == pytest.approx(pixels.mean(), abs=0.01)
         assert len(clip) == len(own) + 1 == episode["length"] + 1
         np.testing.assert_allclose(own["timestamp"], np.arange(len(own)) / info["fps"], atol=1e-4)
         found.append((tasks.iloc[own["task_index"].iloc[0]].name, np.stack(own["action"]).tolist()))
@@ -169,6 +237,7 @@ def test_an_export_grows_resumes_and_reads_back(queue, tmp_path):
         bench.succeed(late)
         client.delete(others[0].job.id)
         next(tmp_path.glob("videos/*/*/file-002.mp4")).write_bytes(b"damaged")
+        next(tmp_path.glob("clips/*/0000002-*.mp4")).unlink()
         done = client.batches.export("b", tmp_path, format="lerobot")
         assert (done.clips, done.downloaded, len(done.only_here)) == (3, 2, 1)
         assert episodes_of(tmp_path) == expected

@@ -69,3 +69,30 @@ def test_a_tenant_has_its_own_names_and_an_admin_reaches_them(queue):
     paused = http.post("/batches/b/pause?tenant=alice", headers=admin).json()
     assert (paused["tenant"], paused["status"], paused["rows"]) == ("alice", "paused", 2)
     assert len(http.get("/batches", headers=admin).json()["data"]) == 2
+
+
+def test_an_admin_makes_and_fills_another_tenants_batch(queue):
+    http = http_to(queue.service, keys.create(queue.db, "ops", admin=True)[1])
+    assert http.post("/batches?tenant=ann", json={"name": "b"}).json()["tenant"] == "ann"
+    assert http.post("/batches/b/rows?tenant=ann", json={"rows": rows(2)}).json()["added"] == 2
+    assert queue.sql("SELECT DISTINCT tenant FROM jobs") == [("ann",)]
+
+
+def test_a_read_only_key_sees_links_and_the_users_own_values(queue):
+    metadata = {"webhook_url": "mine", "url": "mine too", "request": {"webhook_url": "also mine"}}
+    owner = bearer(keys.create(queue.db, "ann")[1])
+    http = http_to(queue.service, keys.create(queue.db, "ann", read_only=True)[1])
+    http.post("/batches", json={"name": "webhooks"}, headers=owner)
+    http.post("/batches/webhooks/rows", json={"rows": rows(1, metadata=metadata)}, headers=owner)
+    queue.run_next(queue.join())
+    [row] = http.get("/batches/webhooks/rows").json()["data"]
+    assert row["job"]["metadata"] == row["job"]["request"]["metadata"] == metadata
+    assert row["job"]["output"]["url"].startswith("http")
+
+
+def test_a_filter_compares_numbers_and_switches_as_a_person_would(bench):
+    values = [1, 1.0, "1.00", "10", 1.5, "1.50", "TRUE", True, 0, "0.0", "100"]
+    bench.add([row | {"metadata": {"v": values[row["id"]]}} for row in rows(len(values))])
+    expected = {"1": [0, 1, 2], "1.0": [0, 1, 2], "10": [3], "1.5": [4, 5], "true": [6, 7]}
+    for value, numbers in (expected | {"0": [8, 9], "7": []}).items():
+        assert [row.number for row in bench.rows(where=[f"v={value}"])] == numbers, value

@@ -4,11 +4,13 @@ import hashlib
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from reelq.client import ReelqError
-from reelq.client.export import bucket
+from reelq.client.export import bucket, bucket_lease
+from reelq.client.export.exporter import destination_at
 from support.batches import clip_of, rows
 from support.readers import read_splits
 from support.service import until
@@ -40,7 +42,7 @@ class Place:
         assert sorted((folder / "SHA256SUMS").read_text().splitlines()) == sorted(
             f"{hashlib.sha256((folder / key).read_bytes()).hexdigest()}  {key}"
             for key in self.files()
-            if key.endswith((".mp4", ".tar"))
+            if key.endswith((".mp4", ".tar")) and not key.startswith(".reelq-removed/")
         )
         return {name: [int(record["id"]) for record, _ in each] for name, each in found.items()}
 
@@ -73,8 +75,26 @@ def test_a_bucket_is_repaired_split_and_updated(
     assert export().downloaded == 1
     bench.review("reject", "3")
     bench.expire()
-    assert len(export(split={"val": 0.5}).only_here) == 3
+    assert len(export(split={"val": 0.5}, split_by="id").only_here) == 3
     assert place.ids(tmp_path, format) == {"train": [1], "val": [0, 2]}
+
+
+def test_of_exports_that_start_together_exactly_one_gets_the_bucket(place, database):
+    def contend(start, outcomes):
+        start.wait()
+        try:
+            with destination_at(place.url).locked():
+                outcomes.append("held")
+                until(lambda: len(outcomes) == 3, "the others to give up")
+        except ReelqError as error:
+            outcomes.append(error.message.split(" to ")[0])
+
+    for _ in range(4):
+        start, outcomes = threading.Barrier(3), []
+        with ThreadPoolExecutor(3) as threads:
+            [*threads.map(contend, [start] * 3, [outcomes] * 3)]
+        assert sorted(outcomes) == ["Another export is writing"] * 2 + ["held"]
+    assert place.files() == []
 
 
 @pytest.mark.slow
@@ -117,7 +137,7 @@ def test_killed_halfway_it_resumes_with_no_gap_or_repeat(
         finally:
             process.kill()
             killed.set()
-    monkeypatch.setattr(bucket, "_LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(bucket_lease, "_LEASE_SECONDS", 0.1)
     assert client.batches.export("b", place.url, format=format).downloaded == 4
     assert sum(job_id not in late for job_id in fetched) == 8
     assert place.ids(tmp_path, format) == {"train": [*range(12)]}

@@ -34,7 +34,7 @@ def write_jsonl(path, rows):
 
 
 def test_a_dry_run_needs_no_server_and_lists_every_bad_row(tmp_path, monkeypatch, capsys):
-    file = write_jsonl(tmp_path / "a.jsonl", [*rows(30, fps=0), *rows(32, 30, seed=4, sede=1)])
+    file = write_jsonl(tmp_path / "a.jsonl", [*rows(30, fps=0), *rows(32, 30, seed=4, take=1)])
     (tmp_path / "negative.txt").write_text("blur")
     flags = "--dry-run", "--json", "--negative-prompt-file", tmp_path / "negative.txt"
     with socket.socket() as deaf:
@@ -43,9 +43,9 @@ def test_a_dry_run_needs_no_server_and_lists_every_bad_row(tmp_path, monkeypatch
         failed = reelq("submit", file, *flags, status=1)
         skipped = reelq("submit", file, *flags, "--skip-invalid")
     assert all(f"line {line}: fps: 0" in failed.err for line in range(1, 31))
-    assert "did you mean seed?" in failed.err
+    assert "Rows: 2 text-to-video. Fields: id, prompt, fps, seed. Metadata: take." in failed.err
     assert [json.loads(line) for line in skipped.out.splitlines()] == [
-        {"prompt": f"A robot, take {n}", "seed": 4, "metadata": {"sede": 1}}
+        {"prompt": f"A robot, take {n}", "seed": 4, "metadata": {"take": 1}}
         | {"negative_prompt": "blur"}
         for n in (30, 31)
     ]

@@ -14,7 +14,7 @@ from reelq.client import Client, ReelqError
 from reelq.client.export import hold
 from reelq.jobs.upkeep import retention
 from support.batches import DAY, clip_of, rows
-from support.readers import datasets, left_out, read_back
+from support.readers import datasets, left_out, media_in, read_back
 from support.service import until
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
@@ -44,7 +44,7 @@ def ids_in(folder, format):
     listed = dict(
         line.split("  ")[::-1] for line in (folder / "SHA256SUMS").read_text().splitlines()
     )
-    files = [file for file in folder.rglob("*") if file.suffix in (".mp4", ".tar", ".part")]
+    files = media_in(folder)
     assert listed == {
         file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
         for file in files

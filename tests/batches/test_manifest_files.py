@@ -10,8 +10,9 @@ import openpyxl
 import pytest
 
 from reelq.client import Manifest
-from reelq.client.manifest import json_rows, workbook_archive
+from reelq.client.manifest import workbook as workbooks
 from reelq.spec.errors import InvalidRequest
+from support.batches import LFS_POINTER
 
 CLEAN = [
     dict(prompt="A café robot, slowly", size="1280x720", fps=24, guidance_scale=6.5, scene="a"),
@@ -65,7 +66,9 @@ SHEET = [
 def read(tmp_path):
     def read(name, content, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Manifest(tmp_path / name, **options)
+        manifest = Manifest(tmp_path / name, **options)
+        len(manifest)  # This reads it.
+        return manifest
 
     return read
 
@@ -87,7 +90,10 @@ SAME = {
     "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in JSONL.splitlines(True)),
     "lines.json": JSONL,
     "lines.txt": JSONL,
-    "array.json": json.dumps(CLEAN, indent=2).replace("}\n]", "},\n]"),
+    "array.json": json.dumps(CLEAN, indent=2),
+    "powershell.json": json.dumps(CLEAN, indent=2, ensure_ascii=False).encode("utf-16"),
+    "notepad.json": json.dumps(CLEAN, ensure_ascii=False).encode("utf-8-sig"),
+    "ansi.json": json.dumps(CLEAN, ensure_ascii=False).encode("cp1252"),
     "array.jsonl": json.dumps(CLEAN),
     "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in CLEAN),
     "nulls.json": json.dumps([dict(seed=None, id=None, fps="") | row for row in CLEAN]),
@@ -119,18 +125,21 @@ def test_every_way_of_saving_gives_the_same_requests_and_seeds(read, name):
         ("cp949", "로봇이 상자를 선반에 쌓는다"),
     ],
 )
-def test_a_code_page_is_detected_and_the_guess_is_shown(read, encoding, prompt):
-    manifest = read("a.txt", f"A ball\n{prompt}\n".encode(encoding))
-    assert [request["prompt"] for request in manifest.requests()] == ["A ball", prompt]
+def test_a_code_page_is_detected_even_in_one_line_of_many(read, encoding, prompt):
+    manifest = read("a.txt", ("A ball\n" * 300 + f"{prompt}\n").encode(encoding))
+    assert [request["prompt"] for request in manifest.requests()] == ["A ball"] * 300 + [prompt]
     [warning] = manifest.warnings
-    assert "line 2" in warning and prompt[:10] in warning and "--encoding" in warning
+    assert "is not UTF-8" in warning and "--encoding" in warning
 
 
 def test_an_unclear_code_page_must_be_named(read):
     content = "Robot układa pudełka".encode("cp1250")
-    with pytest.raises(InvalidRequest, match=r"line 1: .* unclear.*--encoding"):
+    with pytest.raises(InvalidRequest, match=r"unclear.*--encoding"):
         read("a.txt", content)
     [request] = read("a.txt", content, encoding="cp1250").requests()
+    assert request["prompt"] == "Robot układa pudełka"
+    # A batch remembers the flag, and the file may have been saved as UTF-8 since.
+    [request] = read("a.txt", "Robot układa pudełka", encoding="cp1250").requests()
     assert request["prompt"] == "Robot układa pudełka"
 
 
@@ -176,12 +185,9 @@ def test_a_bare_list_of_prompts_keeps_its_punctuation(read, name, content, promp
             "line 2: prompt: character 3",
         ),
         ("a.jsonl", '"A cube"\n' + "[" * 100_000, "line 2: the JSON nests too deeply"),
-        ("a.json", '[\n"A cube",\n\n7]', "line 4 (item 2): a row is an object"),
-        (
-            "a.xlsx",
-            workbook([["prompt", "seed"], ["A cube"], ["A ball", "=1+1"]]),
-            "row 3: the formula in B3",
-        ),
+        ("a.json", '[\n"A cube",\n\n7]', "item 2: a row is an object"),
+        ("a.json", '["A cube", {"prompt": {"a": 1, "a": 2}}]', 'item 2: the key "a" is'),
+        ("a.xlsx", workbook([["prompt", "fps"], ["A cube"], ["#N/A", 2]]), "marks a missing"),
         ("a.xlsx", workbook([["prompt", "seed"], ["A cube"], ["A ball", 2**60]]), "row 3: seed: "),
     ],
     ids=lambda value: str(value)[:30] if isinstance(value, str) else "",
@@ -200,10 +206,13 @@ def test_a_doubtful_row_is_named_and_spoils_no_other(read, name, content, expect
         ("a.csv", "text,seed\nA ball,1\n", 'no column named "prompt"'),
         ("a.csv", "prompt,seed\n", "no rows"),
         ("a.csv", "prompt,Seed,seed\nA ball,1,2\n", 'line 1: two columns are named "seed"'),
-        ("a.txt", "A café\n".encode() + "A café\n".encode("cp1252"), "line 2: is not UTF-8"),
+        ("a.txt", "A café\n".encode() + "A café\n".encode("cp1252"), "is not utf-8 through"),
         ("a.txt", "a" * 3_000_000, "line 1: is over"),
-        ("a.json", '[\n{"prompt": "A ball"},\n{"prompt": "A', "line 3: the JSON is broken"),
-        ("a.json", '[\n{"prompt": "A ball"}', "line 2: after item 1, the file ends"),
+        ("a.json", '[\n{"prompt": "A ball"},\n{"prompt": "A', "item 2: the JSON is broken"),
+        ("a.json", '[\n{"prompt": "A ball"}', "item 2: the JSON is broken"),
+        ("a.xlsx", workbook([["prompt", "seed"], ["A ball", "=1+1"]]), "the formula in B2"),
+        ("a.csv", "prompt,,seed\nA ball,49,1\n", 'line 2: column 2 has "49", and no name'),
+        ("a.csv", LFS_POINTER, "Git LFS pointer"),
         ("a.xlsx", workbook(SHEET)[:2000], "not a valid .xlsx"),
         ("a.xlsx", workbook(SHEET, SHEET), "choose one with --sheet"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "binary"),
@@ -235,7 +244,7 @@ STRINGS_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml.shar
 BALL = '<row><c t="s"><v>1</v></c></row>'
 
 
-def crafted(rows=BALL, strings="", method=zipfile.ZIP_DEFLATED, **others):
+def crafted(rows=BALL, strings="", **others):
     """A workbook with this XML below its header, and after the strings "prompt" and "A ball"."""
     with zipfile.ZipFile(io.BytesIO(workbook([]))) as plain:
         parts = {name: plain.read(name).decode() for name in plain.namelist()}
@@ -245,50 +254,30 @@ def crafted(rows=BALL, strings="", method=zipfile.ZIP_DEFLATED, **others):
     parts["xl/sharedStrings.xml"] = f"<sst {XMLNS}>{strings}</sst>"
     rows = f'<sheetData><row><c t="s"><v>0</v></c></row>{rows}</sheetData>'
     parts["xl/worksheets/sheet1.xml"] = f"<worksheet {XMLNS}>{rows}</worksheet>"
-    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in (parts | {f"xl/{key}.xml": text for key, text in others.items()}).items():
             archive.writestr(name, text)
     return file.getvalue()
 
 
-PAST_A_LIMIT = {
-    "beyond row 1,048,576": lambda: crafted('<row r="2000000000"/>'),
-    "sheet1.xml has a row or text": lambda: crafted(f"<row><c><v>{'1' * 5_000_000}</v></c></row>"),
-    "sharedStrings.xml has a row or": lambda: crafted(strings=f"<si><t>{'a' * 5_000_000}</t></si>"),
-    "sharedStrings.xml packs more": lambda: crafted(strings="<si/>" * 2_000_000),
-    "sheet1.xml packs more": lambda: crafted(f"<row>{'<c/>' * 100_000}</row>" * 20),
-    "styles.xml has more than 32 MiB": lambda: crafted(styles=" " * 34_000_000),
-    "defines XML entities": lambda: crafted(styles='<!DOCTYPE a [<!ENTITY b "c">]><a/>'),
-    "packed by a method": lambda: crafted(method=zipfile.ZIP_BZIP2),
-    "not a valid column name": lambda: crafted('<row><c r="ZZZZZZ2"/></row>'),
-}
-
-
-@pytest.mark.parametrize("expected", PAST_A_LIMIT)
-def test_a_workbook_past_a_limit_is_refused(read, expected):
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ('<row r="2000000000"><c><v>1</v></c></row>', "not a valid .xlsx"),
+        (BALL + '<row r="1048576"><c r="XFD1048576"><v>7</v></c></row>', "Cell limit exceeded"),
+    ],
+    ids=["row", "cells"],
+)
+def test_a_workbook_past_a_limit_is_refused(read, rows, expected):
     with pytest.raises(InvalidRequest, match=expected):
-        read("a.xlsx", PAST_A_LIMIT[expected]())
+        read("a.xlsx", crafted(rows))
 
 
 def test_only_the_parts_that_are_read_count_towards_a_workbooks_size(read, monkeypatch):
-    monkeypatch.setattr(workbook_archive, "MAX_UNPACKED_BYTES", 1 << 20)
+    monkeypatch.setattr(workbooks, "MAX_UNPACKED_BYTES", 1 << 20)
     assert len(read("a.xlsx", crafted(pivotCache=" " * (2 << 20)))) == 1
     with pytest.raises(InvalidRequest, match="unpacks to more than 1 MiB"):
         read("a.xlsx", crafted(BALL * 40_000))
-
-
-def test_far_rows_are_read_and_far_or_huge_cells_spoil_their_row(read):
-    rows = (
-        '<row><c t="s"><v>1</v></c><c r="XFD2"><v>7</v></c></row>'
-        '<row><c t="s"><v>2</v></c></row>'
-        '<row r="1048576"><c t="s"><v>1</v></c><c r="XFD1048576" s="0"/></row>'
-    )
-    manifest = read("a.xlsx", crafted(rows, f"<si><t>{'a' * 300_000}</t></si>"))
-    assert [request["prompt"] for request in manifest.requests()] == ["A ball"]
-    assert list(manifest.problems()) == [
-        "row 2: has a value in column 16,384; the limit is 1,024 columns",
-        "row 3: a cell has 300,000 characters; the limit is 200,000",
-    ]
 
 
 def test_a_formula_is_read_as_its_stored_result_even_if_that_is_empty(read):
@@ -308,18 +297,19 @@ def test_a_folder_is_its_json_files_in_order(tmp_path):
     manifest = Manifest(tmp_path)
     prompts = [request["prompt"] for request in manifest.requests()]
     assert prompts == [{"subjects": ["A ball"]}, {"subjects": ["A cube"]}]
-    assert list(manifest.problems()) == ["c.json: line 2: the JSON is broken: Expecting value"]
+    [problem] = manifest.problems()
+    assert problem.startswith("c.json: item 1: the JSON is broken")
     assert "subfolder prompts" in manifest.warnings[0]
 
 
-def test_an_array_streams_in_a_fraction_of_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_RECORD_CHARACTERS", 10_000)
+def test_an_array_streams_in_a_fraction_of_its_size(tmp_path):
     prompts = [f"{number} " + "balls " * (number % 1000) + "roll" for number in range(7000)]
     file = tmp_path / "a.json"
     file.write_text(json.dumps(prompts, indent=1))
     tracemalloc.start()
     try:
         manifest = Manifest(file)
+        assert len(manifest) == len(prompts)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

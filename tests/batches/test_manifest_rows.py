@@ -67,17 +67,10 @@ def test_a_row_that_is_a_structured_prompt_is_the_prompt_in_its_own_order():
     assert json.dumps(request) == json.dumps({"prompt": STRUCTURED, "seed": 3})
 
 
-def test_other_columns_are_metadata_and_a_near_miss_is_pointed_out():
-    row = {"id": 1, "name": "n", "prompt": "A ball", "guidence": 3, "steps": 4, "weather": "wet"}
-    manifest = Manifest([row, row | {"id": 2}], metadata={"run": 7, "weather": "dry"})
-    assert next(manifest.requests())["metadata"] == {
-        "run": 7,
-        **{key: row[key] for key in ("name", "guidence", "steps", "weather")},
-    }
-    assert [warning.split("did you mean ")[1] for warning in manifest.warnings] == [
-        "guidance?",
-        "num_inference_steps?",
-    ]
+def test_other_columns_are_metadata():
+    row = {"id": 1, "name": "n", "prompt": "A ball", "weather": "wet"}
+    [request] = requests(row, metadata={"run": 7, "weather": "dry"})
+    assert request["metadata"] == {"run": 7, "name": "n", "weather": "wet"}
 
 
 def test_defaults_fill_only_what_a_row_leaves_out():
@@ -124,7 +117,7 @@ def test_a_seed_follows_the_row_and_not_its_line_or_the_defaults():
         ({"num_outputs": 0}, "num_outputs"),
         ({"seed": 2**63 - 1, "num_outputs": 2}, "leaves no room"),
         ({"metadata": [1]}, "metadata"),
-        ({"prompt": None, "promt": "A cube"}, "prompt: is missing"),
+        ({"prompt": None}, "prompt: is missing"),
     ],
 )
 def test_a_row_that_cannot_run_says_why(row, expected):

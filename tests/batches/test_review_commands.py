@@ -3,6 +3,8 @@
 import io
 import json
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from support.batches import outputs, rows
@@ -65,3 +67,36 @@ def test_a_batch_is_deleted_only_after_a_yes(reelq, bench, monkeypatch):
     reelq("batch", "delete", "b", "--yes")
     assert [job["id"] for job in json.loads(reelq("jobs", "--json").out)] == [other.id]
     assert bench.queue.stored() == set()
+
+
+def test_clips_are_named_by_a_column_or_by_the_row_that_was_swept(reelq, bench, tmp_path):
+    (tmp_path / "a.csv").write_text("id,prompt,speed\na,A {color} ball,1.0\na/b,A cube,10\n")
+    said = reelq("submit", "a.csv", "--name", "b", "--vary", "color=red,blue")
+    assert said.err.count("\n") == 2  # It prints how it read the file, a hint, and no progress.
+    bench.run("ok", "ok", "ok")
+    assert "2 clip(s) rejected" in reelq("batch", "reject", "b", "a").out
+    reelq("batch", "accept", "b", "--where", "speed=1", "--where", "color=red")
+    assert rejected(bench) == [("a/color=blue", 0)]
+    refused = reelq("batch", "reject", "b", "--where", "colour=red", status=1).err
+    assert 'no row has a column "colour"' in refused and '"color"' in refused
+
+
+def test_rows_and_scores_pass_through_pandas(bench, client, tmp_path):
+    (tmp_path / "a.csv").write_text("id,prompt,scene\n1,A ball,lab\n2,A <b>cube,yard\n")
+    client.batches.submit("b", tmp_path / "a.csv")
+    bench.run("ok", "ok")
+    frame = pd.DataFrame(client.batches.rows("b"))
+    assert frame[["id", "status", "prompt", "scene"]].values.tolist() == [
+        ["1", "succeeded", "A ball", "lab"],
+        ["2", "succeeded", "A <b>cube", "yard"],
+    ]
+    assert client.batches.score("b", frame.assign(score=[np.float32(0.5), np.nan])).changed == 1
+    client.batches.reject("b", frame[frame.scene == "yard"])
+    (tmp_path / "s.csv").write_text("id,score\n2,0.25\n")
+    client.batches.score("b", str(tmp_path / "s.csv"))
+    assert pd.DataFrame(client.batches.rows("b")).score.tolist() == [0.5, 0.25]
+    assert rejected(bench) == [("2", 0)]
+
+    job = bench.rows()[1].job
+    assert len(repr(job)) < 120 and job._repr_html_().startswith('<video src="http')
+    assert "<b>" not in job._repr_html_()

@@ -10,7 +10,7 @@ from reelq.client.export import columns
 from reelq.client.export.destination import Folder
 from reelq.client.export.splits import split_by_share
 from support.batches import clip_of, outputs, rows
-from support.readers import left_out, read_back, read_splits
+from support.readers import left_out, media_in, read_back, read_splits
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
 both_formats = pytest.mark.parametrize("format", ["videofolder", "webdataset"])
@@ -36,7 +36,7 @@ def clips_in(folder, format):
     found = read_splits(folder, format)
     assert all(clip == clip_of(record) for each in found.values() for record, clip in each)
     assert all(r.get("split", "train") == name for name in found for r, _ in found[name])
-    files = {file for file in folder.rglob("*") if file.suffix in (".mp4", ".tar")}
+    files = media_in(folder)
     sums = (line.split("  ", 1) for line in (folder / "SHA256SUMS").read_text().splitlines())
     assert {folder / name: sha for sha, name in sums} == {
         file: hashlib.sha256(file.read_bytes()).hexdigest() for file in files
@@ -77,8 +77,8 @@ def test_the_best_outputs_are_kept_but_no_only_copy_is_lost(bench, export, folde
     with pytest.raises(ReelqError, match="none of the 9 clips has a score"):
         export(best=1)
     bench.score(0.1, -1, None, 0.9, None, None, 0.5, -1, None)
-    assert "3 clip(s) have no score" in export(best=1).warnings[0]
-    assert clips_in(folder, format) == {"train": ["1.0", "2.0", "0.1"]}
+    assert export(best=1).left_out == {"unjudged": 4, "not_best": 3}
+    assert clips_in(folder, format) == {"train": ["1.0", "0.1"]}
     verdict = json.loads(read_back(folder, format)[0][0]["verdict"])
     assert (verdict["model"], verdict["label"]) == ("a-judge", "model-labelled")
 
@@ -88,16 +88,18 @@ def test_the_best_outputs_are_kept_but_no_only_copy_is_lost(bench, export, folde
     assert (done.inherited_flags, len(done.not_best), done.left_out["not_best"]) == (
         {"best": 1},
         1,
-        5,
+        2,
     )
-    assert clips_in(folder, format) == {"train": ["2.0", "0.2", "1.2"]}
+    assert clips_in(folder, format) == {"train": ["0.2", "1.2"]}
     assert export(reset_flags=True).clips == 8
     bench.expire()
-    assert "only copy" in export(best=1).warnings[-1]
+    assert len(export(best=1).set_aside) == 6
+    assert clips_in(folder, format) == {"train": ["0.2", "1.2"]}
+    assert len(export(reset_flags=True).only_here) == 8
     assert len(clips_in(folder, format)["train"]) == 8
 
 
-def test_a_split_depends_only_on_the_id_and_grows_without_moving_rows(database):
+def test_a_split_depends_only_on_the_group_and_grows_without_moving_rows(database):
     def split(**shares):
         return [split_by_share(str(n), shares) for n in range(5000)]
 
@@ -135,7 +137,7 @@ def test_only_copies_survive_an_interrupted_change_of_splits(
     monkeypatch.undo()
     expected = {"train": [], "val": []}
     for n in range(6):
-        expected[split_by_share(str(n), shares)] += [f"{n}.0", f"{n}.1"]
+        expected[split_by_share(f"A robot, take {n}", shares)] += [f"{n}.0", f"{n}.1"]
     assert allowed > 2 and done.splits == {name: len(each) for name, each in expected.items()}
     assert clips_in(folder, format) == expected
     export(reset_flags=True)
@@ -187,32 +189,41 @@ def test_no_name_leaves_the_folder_collides_or_overwrites(bench, export, folder,
     submit("b", "a", "d", "c")
     assert export().downloaded == 0 and len(clips_in(folder, "videofolder")["train"]) == 4
     (folder / "mine.mp4").write_text("mine")
-    submit("mine", "a", "a train passes", "c")
+    submit("mine", "a", "b", "c")
+    before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
     with pytest.raises(ReelqError, match="would be overwritten"):
-        export()
-    (folder / "mine.mp4").unlink()
-    done = export()
-    assert done.downloaded == 0 and "for a split's" in done.warnings[0]
+        export(name_pattern="{scene}.mp4", best=1)
+    assert {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()} == before
 
 
-def test_cosmos_sft_lists_each_split_and_warns_of_what_the_loader_drops(bench, reelq, folder):
+def test_a_name_that_datasets_takes_for_a_split_loses_no_clip(bench, export, folder):
+    scenes = "a train passes", "test", "lab"
+    bench.add([row | {"metadata": {"scene": scenes[row["id"]]}} for row in rows(3)])
+    bench.run("ok", "ok", "ok")
+    with pytest.raises(ReelqError, match="would take the folder"):
+        export(name_pattern="{scene}/{id}")
+    export(name_pattern="{scene}")
+    assert clips_in(folder, "videofolder") == {"train": ["0.0", "1.0", "2.0"]}
+
+
+def test_cosmos_sft_lists_each_split_and_leaves_out_what_the_loader_drops(bench, reelq, folder):
     structure = {"subjects": ["A robot"]}
-    shapes = [(61, 24), (57, 24), (1, 24), (65, 1)]
+    shapes = [(61, 24), (57, 24), (1, 24), (65, 1), (65, 24)]
     table = [
-        row | dict(zip(("num_frames", "fps"), shapes[row["id"]], strict=True)) for row in rows(4)
+        row | dict(zip(("num_frames", "fps"), shapes[row["id"]], strict=True)) for row in rows(5)
     ]
     bench.add([table[0] | {"prompt": structure, "metadata": {"part": "val"}}, *table[1:]])
-    bench.run(*["ok"] * 4)
+    bench.run(*["ok"] * 5)
     said = reelq("export", "b", folder, "--format", "cosmos-sft", "--split-column", "part")
-    assert "1 clip(s) have fewer than 61 frames" in said.err and "1 clip(s) last over" in said.err
-    assert "Splits: 2 train, 1 val." in said.out and left_out(folder) == {"2": "other_format"}
+    assert "Splits: 1 train, 1 val." in said.out
+    assert left_out(folder) == dict.fromkeys("123", "other_format")
     [line] = records(folder, "val.jsonl")
     [window] = line["t2w_windows"]
     assert (line["duration"], window["start_frame"], window["end_frame"]) == (61 / 24, 0, 60)
     assert window["caption_json"]["subjects"] == ["A robot"]
     assert (folder / line["vision_path"]).is_file()
     reelq("export", "b", folder, "--format", "cosmos-sft", "--reset-flags")
-    assert len(records(folder, "train.jsonl")) == 3 and not (folder / "val.jsonl").exists()
+    assert len(records(folder, "train.jsonl")) == 2 and not (folder / "val.jsonl").exists()
     for flag, problem in ("val=10", "a tenth is 0.1"), ("part", "--split-column"), ("x=.1", "val"):
         assert problem in reelq("export", "b", "other", "--split", flag, status=1).err
 
@@ -268,7 +279,9 @@ def test_every_artifact_and_warning_is_exported(bench, export, folder, format):
     assert b"edges 1" in holder.read_bytes() and "rounded up" in record["warnings"]
     bench.review("reject", "0", "1")
     export()
-    assert not [file for file in folder.rglob("*") if file.suffix in (".mp4", ".tar")]
+    assert not media_in(folder)
+    [damaged] = folder.glob(".reelq-removed/*")
+    assert b"EDGES 1" in damaged.read_bytes()
 
 
 def test_an_edited_record_cannot_reach_a_file_outside(bench, export, folder, tmp_path):

@@ -6,9 +6,10 @@ import shlex
 import pytest
 from PIL import Image
 
-from reelq.client import BadRows, Manifest
-from reelq.client.manifest import submission
+from reelq.client import BadRows, Manifest, calls
+from reelq.client.submission.submit import Submission
 from support.batches import rows
+from support.samples import counting, video
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
 
@@ -87,7 +88,7 @@ def test_the_client_applies_remembered_flags_to_a_generator(bench, client, monke
             ({"scene": Local("a") if row["id"] else "b"} | row for row in rows(count)), **flags
         )
 
-    monkeypatch.setattr(submission, "MAX_ROWS_A_CALL", 2)
+    monkeypatch.setattr(calls, "MAX_ROWS_A_CALL", 2)
     client.batches.submit("b", manifest(3, fps=12, num_outputs=2))
     with manifest(4) as again:
         done = client.batches.submit("b", again)
@@ -117,3 +118,88 @@ def test_a_refused_submission_leaves_the_flags_alone(bench, client):
     with pytest.raises(BadRows):
         client.batches.submit("b", Manifest(rows(1, crf=99), fps=30))
     assert bench.do("flags").defaults == {"fps": 12}
+
+
+def test_a_batch_remembers_how_its_file_is_read(reelq, bench, tmp_path):
+    table = (
+        "caption,prompt,size,num_frame\n1969,Ein Ball,large,3\nUkłada {color},Ein Würfel,small,4\n"
+    )
+    (tmp_path / "a.csv").write_bytes(table.encode("cp1250"))
+    flags = "--prompt-column caption --metadata-column size --metadata-column num_frame --verbatim"
+    reelq("submit", "a.csv", "--name", "b", *flags.split(), "--encoding=cp1250", "--vary=color=red")
+    for given in (), ("--metadata-column", "size"):
+        again = reelq("submit", "a.csv", "--name", "b", *given)
+        assert "0 added, 0 changed, 2 unchanged" in again.out
+        assert "--metadata-column num_frame" in again.out and "{color}" not in again.err
+
+
+def test_a_remembered_prompt_serves_a_table_that_has_none(reelq, bench, tmp_path):
+    (tmp_path / "a.csv").write_text("id,color\na,red\n")
+    assert "--prompt-column" in reelq("submit", "a.csv", "--name", "b", status=1).err
+    reelq("submit", "a.csv", "--name", "b", "--prompt", "A ball")
+    assert "1 unchanged" in reelq("submit", "a.csv", "--name", "b").out
+
+
+def test_a_column_that_a_batch_has_as_metadata_is_not_taken_unasked(reelq, bench, tmp_path):
+    bench.add(rows(1, metadata={"lora": "arm"}))
+    bench.run("ok")
+    (tmp_path / "a.csv").write_text('id,prompt,lora\n0,"A robot, take 0",arm\n')
+    assert "--metadata-column lora" in reelq("submit", "a.csv", "--name", "b", status=1).err
+    assert "1 unchanged" in reelq("submit", "a.csv", "--name", "b", "--metadata-column=lora").out
+
+
+@pytest.mark.parametrize("calls_made", [0, 1])
+@pytest.mark.parametrize("way_on", ["finish", "undo"])
+def test_an_interrupted_submission_says_so_and_is_finished_or_undone(
+    submit, reelq, bench, monkeypatch, calls_made, way_on
+):
+    before, add_rows = [row.job_id for row in bench.rows()], Submission._post_when_there_is_room
+    allowed = iter(range(calls_made))
+
+    def press_ctrl_c(*call):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        add_rows(*call)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(calls, "MAX_ROWS_A_CALL", 2)
+        patch.setattr(Submission, "_post_when_there_is_room", press_ctrl_c)
+        said = reelq("submit", "a.csv", "--name", "b", "--size", "32x32", status=130).err
+    status = reelq("batch", "status", "b").out
+    assert "was interrupted" in said and "incomplete" in status
+    if way_on == "finish":
+        status = submit()
+        assert bench.counts() == {"queued": 6}
+    undo = status.partition("submit the earlier file again with")[2].splitlines()[0]
+    assert undo in said and "--size" not in undo
+    submit(*shlex.split(undo))
+    assert [row.job_id for row in bench.rows()] == before and not bench.do("get").incomplete
+
+
+def test_an_estimate_counts_the_work_that_is_left(bench, client, tmp_path):
+    def hours(rows=({"prompt": "A ball"},), name=None, **flags):
+        return client.batches.estimate(Manifest(rows, size="32x32", **flags), name).gpu_hours
+
+    plain = hours()
+    assert hours(speedup="cache") < hours(speedup="fp8") < plain
+    assert hours([{"prompt": "A ball " * 2000}]) > 2 * plain
+    assert hours(negative_prompt="blur " * 2000) > 2 * plain
+    assert hours(generate_sound=True, sound_duration=120) > 2 * plain
+    for frames in 93, 93 + 9 * 92:
+        (tmp_path / f"{frames}.mp4").write_bytes(video([*counting(1)] * frames))
+    short, long = (
+        hours(input=tmp_path / f"{frames}.mp4", controls={"edge": {}}, num_conditional_frames=1)
+        for frames in (93, 921)
+    )
+    assert long == pytest.approx(10 * short) and bench.queue.sql("SELECT id FROM uploads") == []
+
+    client.batches.submit("b", Manifest(rows(4), size="32x32"))
+    bench.run("ok", "ok", "ok")
+    assert client.batches.estimate(rows(5), "b").clips == 2
+    assert hours(rows(5), "b") == pytest.approx(hours(rows(2))) and hours(rows(3), "b") == 0
+
+
+def test_help_leads_with_the_everyday_flags(reelq):
+    shown = reelq("submit", "--help").out
+    places = [shown.index(text) for text in ("Everyday:", "--name", "Reading the file:", "--crf")]
+    assert places == sorted(places) and "--priority" not in shown and "--expires-after" not in shown

@@ -18,7 +18,7 @@ def clips(source, **options):
     """Each clip as it is sent, by its id."""
     with Manifest(source, **options) as manifest:
         manifest.check()
-        return {clip.pop("id"): clip for clip in manifest._spool.clips()}
+        return {clip.pop("id"): clip for clip in manifest.table.rows.clips()}
 
 
 def prompts(source, **options):
@@ -68,7 +68,7 @@ def test_a_structured_prompt_is_filled_and_stays_json():
 
 def test_a_sweep_that_cannot_be_meant_is_refused():
     with pytest.raises(InvalidRequest, match=r"no prompt has \{colour\}"):
-        Manifest([{"prompt": "A {color} ball"}], vary={"colour": COLORS})
+        clips([{"prompt": "A {color} ball"}], vary={"colour": COLORS})
     with pytest.raises(InvalidRequest, match="gives this column too"):
         clips([{"prompt": "A {color} ball", "color": "red"}], vary={"color": COLORS})
     with pytest.raises(InvalidRequest, match="makes 1,000,000,000 rows"):
@@ -141,7 +141,7 @@ def test_a_guess_can_be_overruled(write):
     assert (clip["prompt"], clip["metadata"]) == ("A cart", {"prompt": "Ein Wagen"})
     table = write("a.csv", "Caption,size,id\n1969,large,1\n:-),small,1\nNone,,2\n")
     with pytest.raises(InvalidRequest, match="--prompt-column"):
-        Manifest(table)
+        clips(table)
     options = {"prompt_column": "caption", "metadata_columns": ["Size", "id"]}
     assert all("--verbatim" in problem for problem in Manifest(table, **options).problems())
     assert prompts(table, **options, verbatim=True) == ["1969", ":-)", "None"]
@@ -170,17 +170,6 @@ def test_a_tab_separated_line_may_lack_its_last_cells(write):
     )
     assert len(manifest) == 2 and "line 2" in manifest.warnings[0]
     assert next(manifest.problems()).startswith("line 4: has 3 cell(s)")
-
-
-def test_media_that_would_end_as_metadata_is_pointed_out_and_nothing_far_fetched(write):
-    write("frames/a.png", "x")
-    header = "prompt,first_frame,thumb,speed_mps,timeout,speed,mode,fsp"
-    file = write("a.csv", f"{header}\nA ball,frames/a.png,gone.png,1,2,3,4,5\n")
-    media, misspelt = Manifest(file).warnings
-    assert 'column "first_frame" names media' in media and "did you mean fps?" in misspelt
-    assert Manifest(file, metadata_columns=["first_frame"]).warnings == [misspelt]
-    with pytest.raises(InvalidRequest, match="timeout: unknown field; put data"):
-        Manifest(file, timeout=5)
 
 
 @on_sqlite

@@ -1,25 +1,20 @@
 """Release 1 itself writes a database, a store and an export, and today's code carries on."""
 
 import hashlib
-import io
 import json
 import re
-import subprocess
-import tarfile
-from pathlib import Path
 
 import pytest
 from standardwebhooks import Webhook
 
 from reelq.client import Client
 from support.receiver import reply
+from support.releases import RELEASE_1, checked_out, command, start
 from support.samples import counting, image, video
 from support.service import QUICK, SLOW, until
 
 pytestmark = pytest.mark.slow
 
-RELEASE_1 = "24ef206"
-ROOT = Path(__file__).parents[2]
 LONG = SLOW | {"size": "64x64", "num_frames": 9, "seed": 1}
 CLIP = dict(prompt="A robot stacks boxes.", size="64x48", num_frames=9, seed=1)
 MODES = [
@@ -39,13 +34,7 @@ CHANGING = {"url", "url_expires_at", "queue_position", "eta_seconds"}
 @pytest.fixture(scope="module")
 def release_1(tmp_path_factory):
     """The setting that makes a command run release 1."""
-    archive = subprocess.run(["git", "archive", RELEASE_1], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs commit {RELEASE_1}; fetch the whole history")
-    folder = tmp_path_factory.mktemp("release-1")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder / "reelq", filter="data")
-    return {"PYTHONPATH": folder}
+    return checked_out(RELEASE_1, tmp_path_factory)
 
 
 def assert_holds(new, old, path=()):
@@ -55,21 +44,6 @@ def assert_holds(new, old, path=()):
             assert_holds(new[name], old[name], (*path, name))
     else:
         assert new == old, path
-
-
-def command(site, *arguments, **settings):
-    running = site.run(*arguments, **settings)
-    assert running.exit_status() == 0, running.log
-    return running.log
-
-
-def start(site, **release):
-    """The processes of the deployment, once they are ready."""
-    if not site.servers:
-        return [site.serve(**release).ready()]
-    command(site, "migrate", **release)
-    api = site.run("api", "--port", site.port, **release).ready()
-    return [api, site.worker(**release).ready()]
 
 
 def files_of(folder):

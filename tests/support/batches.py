@@ -19,6 +19,7 @@ from reelq.spec.review import Clips, Scores
 from .queues import OUTPUT, result_at
 
 DAY = 86400
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9000\n"
 
 
 def rows(count, start=0, **fields):

@@ -39,6 +39,12 @@ def read_back(folder, format):
     return splits["train"]
 
 
+def media_in(folder):
+    """The clips, shards and drafts in an export, apart from those that it has set aside."""
+    files = (file for file in folder.rglob("*") if ".reelq-removed" not in file.parts)
+    return {file for file in files if file.suffix in (".mp4", ".tar", ".part")}
+
+
 def left_out(folder):
     with (folder / "left_out.csv").open(encoding="utf-8-sig", newline="") as file:
         return {row["id"]: row["reason"] for row in csv.DictReader(file)}

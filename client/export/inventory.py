@@ -1,0 +1,85 @@
+"""Finds the clips that a destination holds already, with their records."""
+
+from collections.abc import Iterable, Iterator
+
+from .destination import REMOVED, STAGING, Destination
+from .holdings import Holdings
+from .journal import Journal
+from .layout import Layout
+from .samples import Sample, parse_sample
+from .scratch import Scratch
+
+_SCHEMA = """
+    CREATE TABLE found (position INTEGER PRIMARY KEY, number, origin, sample);
+    CREATE INDEX found_by_number ON found (number);
+    CREATE TABLE origins (sha, position, artifact);
+    CREATE INDEX origins_by_content ON origins (sha);
+"""
+
+
+class Inventory:
+    """Every record that earlier exports left in the lists, the journal or the removed files."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        layout: Layout,
+        journal: Journal,
+        holdings: Holdings,
+        scratch: Scratch,
+    ) -> None:
+        self._holdings, self._db = holdings, scratch
+        self._db.create(_SCHEMA)
+        removed = destination.names(REMOVED)
+        records = [name for name in removed if name.endswith(".json")]
+        for name in destination.names(STAGING):
+            if name.endswith(".part"):
+                destination.delete(name)
+        scratch.for_each(holdings.look_at, {*removed, *destination.names(STAGING)} - {*records})
+        documents = scratch.map(lambda name: b"".join(destination.lines(name)), records)
+        self._add("removed", filter(None, map(parse_sample, documents)))
+        # Of a row's records, the last is the newest.
+        self._add("journal", journal.earlier())
+        self._add("listed", layout.listed())
+        self._add("journal", journal.later())
+        in_dataset = (sample for origin, sample in self._records() if origin != "removed")
+        scratch.for_each(holdings.look_at, layout.own_files(in_dataset))
+
+    def numbers(self) -> Iterator[int]:
+        """The number of each row that has a record, in order."""
+        numbers = self._db.pages("(SELECT DISTINCT number FROM found)", "number")
+        return (number for (number,) in numbers)
+
+    def of_row(self, number: int) -> tuple[Sample | None, list[Sample]]:
+        """The row's sample in the dataset, and all whose clips are intact, the newest first."""
+        query = "SELECT origin, sample FROM found WHERE number = ? ORDER BY position DESC"
+        intact = [
+            (origin, sample)
+            for origin, packed in self._db.all(query, number)
+            if (sample := Sample.unpack(packed).with_only(self._holdings.has))
+        ]
+        in_dataset = next((sample for origin, sample in intact if origin != "removed"), None)
+        return in_dataset, [sample for _, sample in intact]
+
+    def samples(self, origins: Iterable[str] = ("listed", "journal")) -> Iterator[Sample]:
+        wanted = set(origins)
+        return (sample for origin, sample in self._records() if origin in wanted)
+
+    def owners_of(self, sha: str) -> list[tuple[Sample, str]]:
+        """Some samples that have a file with that content, each with that artifact's name."""
+        query = """
+            SELECT sample, artifact FROM origins JOIN found USING (position)
+            WHERE sha = ? ORDER BY position DESC LIMIT 16
+        """
+        return [(Sample.unpack(packed), name) for packed, name in self._db.all(query, sha)]
+
+    def _add(self, origin: str, samples: Iterable[Sample]) -> None:
+        insert = "INSERT INTO found VALUES (NULL, ?, ?, ?) RETURNING position"
+        for sample in samples:
+            [(position,)] = self._db.all(insert, sample.number, origin, sample.pack())
+            for name, file in sample.files.items():
+                self._db.run("INSERT INTO origins VALUES (?, ?, ?)", file.sha256, position, name)
+
+    def _records(self) -> Iterator[tuple[str, Sample]]:
+        for _, origin, packed in self._db.pages("found", "position", "origin", "sample"):
+            yield origin, Sample.unpack(packed)

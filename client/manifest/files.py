@@ -1,0 +1,151 @@
+"""Finds the files that rows name: prompts, and the images and videos that clips start from."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import brief, load_json
+from ...spec.request import UPLOAD_PATTERN
+from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, content_hash, inputs_of, with_inputs
+from .records import MAX_RECORD_CHARACTERS
+from .text import read_text, require_content
+
+_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".ogv", ".3gp")
+_IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic")
+_ARRAYS = (".npy", ".npz", ".exr", ".pfm", ".h5", ".hdf5")
+_URL = re.compile(r"https?://[^/?#\s\[\]][^\0-\x1f\ud800-\udfff]*|https?://\[[\da-f:.]+\]\S*", re.I)
+_SECRET_IN_QUERY = re.compile(r"sig|token|key|credential|secret|auth", re.I)
+
+
+def is_media(name: str) -> bool:
+    return name.lower().endswith(_VIDEOS + _IMAGES)
+
+
+def is_url(input: str) -> bool:
+    return bool(_URL.fullmatch(input))
+
+
+def is_upload(input: str) -> bool:
+    return bool(re.fullmatch(UPLOAD_PATTERN, input))
+
+
+def stand_in(input: str) -> str:
+    """A made-up upload id, with which a request can be checked before its file is uploaded."""
+    if is_upload(input):
+        return input
+    name = re.split("[?#]", input)[0] if is_url(input) else input
+    is_video = name.lower().endswith(_VIDEOS) or name.startswith("data:video/")
+    return f"{'video' if is_video else 'image'}_{NOT_UPLOADED}"
+
+
+def with_stand_ins(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Only a video can be a control, so one is taken for that whatever its name."""
+    return with_inputs(
+        request,
+        {
+            name: stand_in(each) if name == "input" or is_upload(each) else f"video_{NOT_UPLOADED}"
+            for name, each in inputs_of(request).items()
+        },
+    )
+
+
+def expected_id(tenant: str, input: str) -> str:
+    """The id that a file would get if it were uploaded, with its kind guessed from its name."""
+    if not (is_upload(input) or is_url(input)):
+        with suppress(OSError), Path(input).open("rb") as file:
+            return f"{stand_in(input).partition('_')[0]}_{content_hash(tenant, file)}"
+    return stand_in(input)
+
+
+class Files:
+    """The files that the rows of one manifest name, by paths that start at its `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._read_prompt = lru_cache(8)(_read_prompt)
+        self._find_input = lru_cache(1024)(self._find_media)
+
+    def with_found_inputs(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The fields with each input's absolute path. An upload's id or a URL stays as it is."""
+        if not isinstance(fields.get("input", ""), str):
+            raise InvalidRequest(f"input: {brief(fields['input'])} is not a path")
+        named = inputs_of(fields).items()
+        return with_inputs(fields, {name: self._find_input(name, path) for name, path in named})
+
+    def source_of(self, written: str) -> str | None:
+        """Where an input comes from, for its record. A URL loses its password or signature."""
+        if is_url(written):
+            url, _, query = re.sub(r"//[^/?#]*@", "//", written, count=1).partition("?")
+            return f"{url}?{query}" if query and not _SECRET_IN_QUERY.search(query) else url
+        return None if is_upload(written) else self._find("input", written).as_posix()
+
+    def is_path(self, value: str) -> bool:
+        """Whether a value is written like a file of pictures, or is the path of anything."""
+        if is_upload(value) or is_url(value) or _has_pictures(value):
+            return True
+        return bool(value.strip(". ")) and locate(self.folder, value) is not None
+
+    def names_media(self, value: str) -> bool:
+        """Whether a value names an image, a video or an array that exists, or the URL of one."""
+        if is_url(value):
+            return _has_pictures(value.partition("?")[0])
+        return _has_pictures(value) and locate(self.folder, value) is not None
+
+    def read_prompt(self, column: str, written: object) -> object:
+        path = self._find(column, written)
+        with _naming(column, written):
+            return self._read_prompt(path)
+
+    def _find_media(self, name: str, written: str) -> str:
+        if is_upload(written) or is_url(written):
+            return written
+        path = self._find(name, written)
+        with _naming(name, written):
+            require_content(path)
+            if path.suffix.lower() in _ARRAYS:
+                raise InvalidRequest("is an array; save it as an image or a video")
+        return str(path.resolve())
+
+    def _find(self, column: str, written: object) -> Path:
+        if not isinstance(written, str) or "://" in written:
+            remedy = "name a file on disk"
+            if column in INPUT_NAMES:
+                remedy += " or an http(s) URL"
+            raise InvalidRequest(f"{column}: {brief(written)} is not a path; {remedy}")
+        path = locate(self.folder, written)
+        if path is None:
+            missing = brief(written, 200)
+            raise InvalidRequest(f"{column}: there is no file {missing} in {self.folder}")
+        if not path.is_file():
+            raise InvalidRequest(f"{column}: {brief(written, 200)} is a folder; name one file")
+        return path
+
+
+def locate(folder: Path, written: str) -> Path | None:
+    """The file or folder of that path, which may have been written on Windows."""
+    for spelling in written, written.strip().replace("\\", "/"):
+        if os.path.exists(folder / spelling):  # noqa: PTH110 (never raises)
+            return folder / spelling
+    return None
+
+
+def _has_pictures(name: str) -> bool:
+    return name.strip().lower().endswith(_VIDEOS + _IMAGES + _ARRAYS)
+
+
+def _read_prompt(path: Path) -> object:
+    text = read_text(path, MAX_RECORD_CHARACTERS)  # A request's own limit is far lower.
+    return load_json(text) if path.suffix.lower() == ".json" else text
+
+
+@contextmanager
+def _naming(column: str, written: object) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidRequest, OSError) as error:
+        raise InvalidRequest(f"{column}: {brief(written, 200)}: {error}") from None

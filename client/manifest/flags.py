@@ -1,0 +1,101 @@
+"""Merges the flags of a submission with those that its batch remembers, and checks them.
+
+Flags are given as the keywords of `Manifest`, and a batch stores them as `Flags`.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...spec.batch import BATCH_WIDE, MAX_OUTPUTS, Flags, Reading, check_fits_batch
+from ...spec.errors import InvalidRequest
+from ...spec.jsontext import brief
+from ...spec.request import JobRequest, parse_fields
+from ...spec.upload import inputs_of, with_inputs
+from .action_files import with_action_files
+from .files import Files, with_stand_ins
+from .sweep import Sweep
+from .values import convert
+
+DATASET_STATS = "dataset"
+"""As `action_stats`, this takes the statistics of the LeRobot dataset that is submitted."""
+_OF_READING = Reading.model_fields.keys() - {"dataset_stats"}
+
+
+def merge(
+    given: Mapping[str, Any], remembered: Flags | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return all keywords that apply, and those of them that only the batch has given."""
+    if remembered is None:
+        return dict(given), {}
+    earlier = as_keywords(remembered)
+    inherited = {name: value for name, value in earlier.items() if name not in given}
+    merged = inherited | dict(given)
+    if "input" in inherited:
+        merged["input_source"] = remembered.input_source
+    # Each name to vary, and each column of metadata, counts as a flag of its own.
+    vary = given.get("vary", {})
+    if further := {name: values for name, values in remembered.vary.items() if name not in vary}:
+        inherited["vary"], merged["vary"] = further, further | vary
+    columns = given.get("metadata_columns", [])
+    if others := [name for name in earlier.get("metadata_columns", []) if name not in columns]:
+        inherited["metadata_columns"], merged["metadata_columns"] = others, others + columns
+    return merged, inherited
+
+
+def as_keywords(flags: Flags) -> dict[str, Any]:
+    keywords = flags.defaults | flags.model_dump(
+        exclude_defaults=True, include={"num_outputs", "vary"}
+    )
+    reading = flags.reading or Reading()
+    if reading.dataset_stats:
+        keywords["action_stats"] = DATASET_STATS
+    return keywords | reading.model_dump(exclude_defaults=True, include=_OF_READING)
+
+
+def check(keywords: Mapping[str, Any]) -> Flags:
+    """The keywords as flags, in which each file has its absolute path. It drops model and pool."""
+    fields = dict(keywords)
+    reading = {name: fields.pop(name) for name in _OF_READING & fields.keys()}
+    if isinstance(fields.get("action_stats"), str) and fields["action_stats"] == DATASET_STATS:
+        reading["dataset_stats"] = bool(fields.pop("action_stats"))
+    if "encoding" in reading:
+        _check_encoding(reading["encoding"])
+    outputs = checked_outputs(convert("num_outputs", fields.pop("num_outputs", 1)))
+    vary, source = Sweep(fields.pop("vary", {})).values, fields.pop("input_source", None)
+    for name, value in fields.items():
+        fields[name] = convert(name, value, name == "prompt" or reading.get("verbatim", False))
+    here = Files(Path())  # A flag's path is relative to the working folder.
+    found = here.with_found_inputs(with_action_files(fields))
+    if "input" in fields:
+        source = here.source_of(fields["input"]) or source
+    request = parse_fields(with_stand_ins(found))
+    check_fits_batch(request)
+    return Flags(
+        defaults=as_sent(request, found),
+        num_outputs=outputs,
+        vary=vary,
+        input_source=source,
+        reading=Reading(**reading),
+    )
+
+
+def as_sent(request: JobRequest, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The request that `fields` gave, as JSON values and with their files for its stand-ins."""
+    checked = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
+    return with_inputs(checked, inputs_of(fields))
+
+
+def checked_outputs(outputs: object) -> int:
+    if isinstance(outputs, float) and outputs.is_integer():  # pandas has no gaps in integers.
+        outputs = int(outputs)
+    if type(outputs) is not int or not 1 <= outputs <= MAX_OUTPUTS:
+        raise InvalidRequest(f"num_outputs: {brief(outputs)} is not from 1 to {MAX_OUTPUTS:,}")
+    return outputs
+
+
+def _check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except (LookupError, ValueError):
+        raise InvalidRequest(f"encoding: {brief(encoding)} is unknown; try cp1252") from None

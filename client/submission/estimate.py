@@ -1,0 +1,144 @@
+"""Asks the server what a table's rows would cost, and which of them its model cannot run."""
+
+import hashlib
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...spec.batch import Estimate, InputShape, JobWarning, WarningCounter
+from ...spec.prompts import plain_text, unknown_words
+from ...spec.upload import inputs_of, with_inputs
+from ..calls import JSON, body_of, in_calls
+from ..installation import has
+from ..manifest.files import is_upload, is_url, with_stand_ins
+from ..manifest.spool import Shape
+from ..manifest.table import Table
+from ..session import Session
+
+_SHAPES_AT_A_TIME = 1000
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What it would take to render those of a manifest's good rows that have no clip yet."""
+
+    model: str
+    clips: int
+    gpu_hours: float
+    bytes: int
+    measured: bool
+    """True if the estimate rests on the pool's recent jobs, false if on figures for an H100."""
+    unknown_lengths: int
+    """How many clips of the manifest follow a video whose length is unknown until its upload."""
+    warnings: list[JobWarning]
+    """Those warnings of the rows' jobs that can be known before they run."""
+
+
+class Prices:
+    """Notes in the table what each shape of request costs, or why it cannot run.
+
+    With `probe`, it reads the size and length of the videos that have yet to be uploaded.
+    """
+
+    def __init__(
+        self, session: Session, table: Table, destination: Mapping[str, str], probe: bool
+    ) -> None:
+        self._session, self._table, self._destination = session, table, destination
+        self._probe = probe and has("video")
+        self._warnings, self._unknown_lengths = WarningCounter(), 0
+        shapes = table.rows.shapes()
+        # Even without a good row there is one call, which finds the model.
+        self._answer = self._ask([], {})
+        while some := [*itertools.islice(shapes, _SHAPES_AT_A_TIME)]:
+            self._price(some)
+
+    def forecast(self, is_left: Iterable[int]) -> Forecast:
+        """Sum up the clips for which `is_left`, which follows the table's order, is true."""
+        clips, seconds, size = 0, 0.0, 0
+        for cost in itertools.compress(self._table.rows.costs(), is_left):
+            clips, seconds, size = clips + 1, seconds + cost[0], size + cost[1]
+        model = self._answer.model
+        for clip in self._table.rows.clips():
+            self._warnings.add(_prompt_warnings(clip, model, self._answer.vocabulary), clip["id"])
+        return Forecast(
+            model=model,
+            clips=clips,
+            gpu_hours=seconds / 3600,
+            bytes=size,
+            measured=self._answer.measured,
+            unknown_lengths=self._unknown_lengths,
+            warnings=self._warnings.counts(),
+        )
+
+    def _price(self, shapes: list[Shape]) -> None:
+        inputs: dict[str, InputShape] = {}
+        requests = [self._as_asked(shape, inputs) for shape in shapes]
+        costs = [cost for some in in_calls(requests) for cost in self._ask(some, inputs).data]
+        for shape, cost in zip(shapes, costs, strict=True):
+            self._warnings.add(cost.warnings, shape.example_id, shape.clips)
+            self._table.rows.note_cost(shape.key, cost)
+
+    def _as_asked(self, shape: Shape, inputs: dict[str, InputShape]) -> dict[str, Any]:
+        """The request with an id for each file. Those that can be described go into `inputs`."""
+        request = dict(shape.request)
+        files = {name: file for name, file in inputs_of(request).items() if not is_upload(file)}
+        if not ("action_mode" in request or "controls" in request):
+            if files:  # It hardly changes the cost, and only its name would tell its kind.
+                del request["input"]
+            return request
+        request, described = with_stand_ins(request), {}
+        for name, file in files.items():
+            if self._probe and not is_url(file) and (found := _shape_of_file(Path(file))):
+                kind = inputs_of(request)[name].partition("_")[0]
+                described[name] = f"{kind}_{hashlib.sha256(file.encode()).hexdigest()[:32]}"
+                inputs[described[name]] = found
+        follows_video = "controls" in request or request["action_mode"] == "inverse_dynamics"
+        if follows_video and len(described) < len(files):
+            self._unknown_lengths += shape.clips
+        return with_inputs(request, described)
+
+    def _ask(self, requests: list[bytes], inputs: dict[str, InputShape]) -> Estimate:
+        fields = {**self._destination, "defaults": self._table.shared, "inputs": inputs}
+        body = body_of(fields, "requests", requests)
+        return self._session.ask(Estimate, "POST", "/batches/estimate", content=body, headers=JSON)
+
+
+def _shape_of_file(path: Path) -> InputShape | None:
+    """Read the size and length without decoding. The server says what is wrong with a bad file."""
+    import av
+
+    unreadable = av.FFmpegError, OSError, LookupError, ValueError
+    # These options keep a file that is a playlist from naming other files or hosts.
+    options = {"protocol_whitelist": "none"}
+    with (
+        suppress(*unreadable),
+        path.open("rb") as file,
+        av.open(file, "r", container_options=options) as container,
+    ):
+        stream = container.streams.video[0]
+        frames = stream.frames or len([None for packet in container.demux(stream) if packet.size])
+        rate = stream.guessed_rate or stream.average_rate
+        return InputShape(
+            width=stream.width,
+            height=stream.height,
+            num_frames=frames,
+            fps=float(rate) if rate and frames > 1 else None,
+        )
+    return None
+
+
+def _prompt_warnings(
+    clip: dict[str, Any], model: str, vocabulary: Collection[str]
+) -> Iterator[str]:
+    """Only a worker can count tokens. But a word is at least one, so some cuts are certain."""
+    text, limit = plain_text(clip["prompt"]), clip.get("max_sequence_length")
+    if limit and (words := len(text.split())) > limit:
+        yield (
+            f"prompt has {words} words, and will be cut to {limit} tokens; raise "
+            "max_sequence_length to keep it whole"
+        )
+    if "action_mode" not in clip:  # Such a prompt is wrapped in further words.
+        yield from unknown_words(text, model, vocabulary)

@@ -1,0 +1,151 @@
+"""Works out what a manifest would do to a batch, and changes nothing."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...spec.batch import Batch, RowFilter, RowsTaken
+from ...spec.upload import inputs_of, with_inputs
+from ..calls import JSON, body_of, in_calls
+from ..manifest import Manifest
+from ..manifest.files import expected_id
+from ..manifest.flags import as_keywords
+from ..review import Review
+from ..session import Session
+from .memory import Memory, fetch_flags
+
+OnProgress = Callable[[str, int, int], None]
+"""Is called with the name of the current stage, how much of it is done, and its total."""
+
+_COUNTS = RowsTaken.model_fields.keys() - {"to_send", "to_render"}
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a manifest does to a batch. Each output of a row counts as one row."""
+
+    added: int
+    changed: int
+    unchanged: int
+    skipped: int
+    """Bad rows."""
+    others: int
+    """Rows of the batch that this manifest does not have, and that stay."""
+    pruned: int
+    """Such rows that `prune` takes out of the batch."""
+    pruned_for_good: int
+    """Pruned rows whose jobs were deleted, so that only an export can still have their clips."""
+    updated: int
+    """Unchanged rows whose job is updated in place, for example with new metadata."""
+    restored: int
+    """Changed or pruned rows that get back a clip that they had earlier."""
+    redone: int
+    """Added rows that are rendered again because the server no longer has their job."""
+    superseded_clips: int
+    """Finished clips that changed rows give up. They stay on the server, and can be restored."""
+    superseded_gpu_hours: float
+    inherited_flags: dict[str, Any]
+    """The flags that the manifest left out and that the batch remembered."""
+    earlier_flags: dict[str, Any] | None
+    """The flags of the batch's last finished submission. None if that had none."""
+
+
+@dataclass
+class Steps:
+    """What there is to do. The two arrays have a byte for each of the table's clips."""
+
+    to_send: bytearray = field(default_factory=bytearray)
+    to_render: bytearray = field(default_factory=bytearray)
+    to_prune: list[tuple[str, int]] = field(default_factory=list)
+    """The id and output index of each."""
+
+
+class Plan:
+    """A manifest, read with the flags of its batch. `batch` is None until that is created."""
+
+    def __init__(
+        self, session: Session, manifest: Manifest, batch: Batch | None, reset_flags: bool
+    ) -> None:
+        self._session, self.manifest, self.batch = session, manifest, batch
+        memory = Memory.of(session, batch) if batch else Memory(None, [])
+        self.remembered = memory.flags
+        flags = None if reset_flags else memory.flags_for(manifest.is_dataset)
+        self.table, self._inherited = manifest.read(flags)
+        if not reset_flags:
+            memory.check(self.table)
+        self.destination = ({"pool": batch.pool} if batch else {}) | self.table.destination
+
+    def compare(self, prune: bool, report: OnProgress) -> tuple[Changes, Steps]:
+        """Ask the server what each good row would do."""
+        steps, total = Steps(), len(self.manifest)
+        sums: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
+        unmatched = self.batch.rows if self.batch else 0
+        if self.batch:
+            for rows in in_calls(self._clips_with_ids(self.batch.tenant)):
+                if unmatched <= 0 and not self.batch.pruned:
+                    break
+                report("Comparing", len(steps.to_send), total)
+                taken = self._preview(self.batch.name, rows)
+                steps.to_send += _marks(taken.to_send, len(rows))
+                steps.to_render += _marks(taken.to_render, len(rows))
+                for name in _COUNTS:
+                    sums[name] += getattr(taken, name)
+                unmatched -= taken.changed + taken.unchanged + taken.redone
+            report("Comparing", total, total)
+        # Once all of the batch's rows have been met, the rest can only be new.
+        new = b"\1" * (total - len(steps.to_send))
+        steps.to_send += new
+        steps.to_render += new
+        sums["added"] += len(new)
+
+        others, deleted = max(unmatched, 0), 0
+        if prune and others and not self.manifest.bad_rows:
+            steps.to_prune, deleted = self._lacking()
+        changes = Changes(
+            superseded_gpu_hours=sums.pop("superseded_gpu_seconds") / 3600,
+            **sums,
+            skipped=self.manifest.bad_rows,
+            others=0 if self.manifest.sample else others - len(steps.to_prune),
+            pruned=len(steps.to_prune),
+            pruned_for_good=deleted,
+            inherited_flags=self._inherited,
+            earlier_flags=self._earlier_flags(),
+        )
+        return changes, steps
+
+    def _clips_with_ids(self, tenant: str) -> Iterator[dict[str, Any]]:
+        """The clips, with the id that each file has or would get as an upload."""
+        id_of = functools.lru_cache(4096)(expected_id)
+        for clip in self.table.rows.clips():
+            files = inputs_of(clip)
+            yield with_inputs(clip, {name: id_of(tenant, file) for name, file in files.items()})
+
+    def _preview(self, name: str, rows: list[bytes]) -> RowsTaken:
+        fields = {"defaults": self.table.shared, "dry_run": True, "itemize": True}
+        body, path = body_of(fields, "rows", rows), f"/batches/{name}/rows"
+        return self._session.ask(RowsTaken, "POST", path, content=body, headers=JSON)
+
+    def _lacking(self) -> tuple[list[tuple[str, int]], int]:
+        """The batch's rows that the table does not have, and how many of them have no job."""
+        assert self.batch
+        lacking, deleted = [], 0
+        for row in Review(self._session, self.batch.name).rows(RowFilter()):
+            if not self.table.rows.has(row.id, row.output_index):
+                lacking.append((row.id, row.output_index))
+                if row.job is None:
+                    deleted += 1
+        return lacking, deleted
+
+    def _earlier_flags(self) -> dict[str, Any] | None:
+        flags = self.remembered
+        if self.batch and self.batch.incomplete:
+            flags = fetch_flags(self._session, self.batch.name, finished=True)
+        return as_keywords(flags) if flags else None
+
+
+def _marks(positions: list[int], count: int) -> bytearray:
+    marks = bytearray(count)
+    for position in positions:
+        marks[position] = 1
+    return marks

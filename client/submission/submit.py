@@ -1,0 +1,150 @@
+"""Previews a submission, or applies it: first the checks, then the uploads, then the rows."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...spec.batch import Batch, RowsTaken
+from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.upload import inputs_of, with_inputs
+from ..calls import JSON, body_of, in_calls
+from ..cancellation import stop_if_cancelled
+from ..errors import ApiError
+from ..manifest.files import is_upload
+from ..review import Review
+from ..session import Session
+from .estimate import Forecast, Prices
+from .plan import Changes, OnProgress, Plan, Steps
+
+Upload = Callable[[str], str]
+
+_UPLOADS_AT_ONCE = 4
+_UPLOADS_BETWEEN_REPORTS = 32
+
+
+@dataclass(frozen=True)
+class Preview(Changes):
+    forecast: Forecast
+
+
+@dataclass(frozen=True)
+class Submitted(Changes):
+    batch: Batch
+
+
+def preview(session: Session, plan: Plan, prune: bool, report: OnProgress) -> Preview:
+    """What `Submission.send` would do. It uploads and changes nothing."""
+    prices = Prices(session, plan.table, plan.destination, probe=True)
+    changes, steps = plan.compare(prune, report)
+    return Preview(**vars(changes), forecast=prices.forecast(steps.to_render))
+
+
+@dataclass(frozen=True)
+class Submission:
+    session: Session
+    name: str
+    plan: Plan
+    upload: Upload
+    report: OnProgress
+
+    def send(
+        self, webhook_url: str | None, skip_invalid: bool, prune: bool, paused: bool
+    ) -> Submitted:
+        if prune and skip_invalid:
+            raise InvalidRequest("A skipped row would be pruned; pass --prune or --skip-invalid")
+        self._prepare(skip_invalid)
+        changes, steps = self.plan.compare(prune, self.report)
+        new = {"name": self.name, "webhook_url": webhook_url, "flags": self._flags_to_remember()}
+        # From here until it is closed, the batch says that it is incomplete.
+        self.session.ask(Batch, "POST", "/batches", json=new | self.plan.destination)
+        if paused:
+            self.session.ask(Batch, "POST", f"/batches/{self.name}/pause")
+        self._apply(steps)
+        batch = self.session.ask(Batch, "POST", f"/batches/{self.name}/close")
+        return Submitted(**vars(changes), batch=batch)
+
+    def _prepare(self, skip_invalid: bool) -> None:
+        """Find every bad row before any row is queued, taking the cheapest steps first."""
+        manifest, table = self.plan.manifest, self.plan.table
+
+        def stop_if_bad() -> None:
+            if not skip_invalid or not manifest:
+                manifest.check()
+
+        stop_if_bad()
+        Prices(self.session, table, self.plan.destination, probe=False)
+        stop_if_bad()
+        if files := table.rows.files_to_upload():
+            self._upload_all(files)
+            Prices(self.session, table, self.plan.destination, probe=False)
+            stop_if_bad()
+
+    def _upload_all(self, files: list[str]) -> None:
+        rows = self.plan.table.rows
+        with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
+            for start in range(0, len(files), _UPLOADS_BETWEEN_REPORTS):
+                some = files[start : start + _UPLOADS_BETWEEN_REPORTS]
+                self.report("Uploading", start, len(files))
+                for file, result in zip(some, threads.map(self._try_upload, some), strict=True):
+                    if isinstance(result, str):
+                        rows.note_upload(file, result)
+                    else:
+                        rows.note_bad_file(file, f"input: {Path(file).name}: {result}")
+        self.report("Uploading", len(files), len(files))
+
+    def _try_upload(self, file: str) -> str | ReelqError:
+        """The upload's id, or why this one file cannot be used."""
+        try:
+            return file if is_upload(file) else self.upload(file)
+        except OSError as error:
+            return ReelqError(f"cannot be read: {error.strerror}")
+        except ApiError as error:
+            if error.status not in (413, 422):
+                raise
+            return error
+
+    def _flags_to_remember(self) -> dict[str, Any]:
+        flags = self.plan.table.flags.model_dump()
+        # The next submission may come from another machine, so a file is remembered by its id.
+        results = {name: self._try_upload(f) for name, f in inputs_of(flags["defaults"]).items()}
+        ids = {name: result for name, result in results.items() if isinstance(result, str)}
+        flags["defaults"] = with_inputs(flags["defaults"], ids)
+        for name in results.keys() - ids:
+            flags["defaults"].pop("input" if name == "input" else "controls", None)
+        if earlier := self.plan.remembered:  # The batch may keep rows of earlier files.
+            flags["untyped_columns"] = sorted({*flags["untyped_columns"], *earlier.untyped_columns})
+        return flags
+
+    def _apply(self, steps: Steps) -> None:
+        done, total = 0, sum(steps.to_send)
+        for rows in in_calls(itertools.compress(self.plan.table.rows.clips(), steps.to_send)):
+            self.report("Queueing", done, total)
+            self._post_when_there_is_room(rows, functools.partial(self._say_why, done, total))
+            done += len(rows)
+        self.report("Queueing", done, total)
+        if steps.to_prune:
+            clips = ({"id": name, "output_index": index} for name, index in steps.to_prune)
+            Review(self.session, self.name).change("prune", clips)
+
+    def _post_when_there_is_room(
+        self, rows: list[bytes], on_wait: Callable[[ReelqError], None]
+    ) -> None:
+        """A full queue may take days to drain, so this goes on after the session has given up."""
+        body = body_of({"defaults": self.plan.table.shared}, "rows", rows)
+        call = RowsTaken, "POST", f"/batches/{self.name}/rows"
+        while True:
+            try:
+                self.session.ask(*call, content=body, headers=JSON, on_wait=on_wait)
+                return
+            except ApiError as error:
+                if error.status != 429:
+                    raise
+                on_wait(error)
+                stop_if_cancelled(after=1)
+
+    def _say_why(self, done: int, total: int, cause: ReelqError) -> None:
+        self.report("Waiting for room" if cause.code == "queue_full" else "Retrying", done, total)
