@@ -9,7 +9,7 @@ import typer
 from ...spec.errors import CannotServe
 from ..output import AsJson, note, print_json, print_table, reporting
 
-Part = Literal["depth", "batches", "rates", "handover", "bulk", "admin", "streams"]
+Part = Literal["depth", "batches", "rates", "handover", "bulk", "commands", "admin", "streams"]
 
 
 def queue(
@@ -24,7 +24,7 @@ def queue(
     as_json: AsJson = False,
 ) -> None:
     """Time the queue on REELQ_DATABASE_URL and REELQ_REDIS_URL, in temporary schemas."""
-    from ...bench.queue import admin, bulk, depth, handover, rates, streams
+    from ...bench.queue import admin, bulk, commands, depth, handover, rates, streams
     from ...bench.queue.figures import Figure
     from ...jobs.settings import load_settings
 
@@ -40,6 +40,7 @@ def queue(
             "rates": lambda: rates.measure(settings, rounds, seconds),
             "handover": lambda: handover.measure(settings, jobs=6 * rounds),
             "bulk": lambda: bulk.measure(settings, jobs),
+            "commands": lambda: commands.measure(settings, jobs // 10),
             "admin": lambda: admin.measure(settings, jobs, rounds),
             "streams": lambda: streams.measure(settings),
         }

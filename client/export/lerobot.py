@@ -13,7 +13,6 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as arrow
-import pyarrow.parquet
 from numpy.typing import NDArray
 
 from ...spec.actions import Actions
@@ -21,6 +20,7 @@ from ...spec.job import Failure
 from .destination import new_draft
 from .episode_videos import PIXEL_FORMAT, QUANTILES, encode, pixel_statistics
 from .layout import Layout
+from .parquet import Tables
 from .samples import Sample, to_json
 
 CAMERA = "observation.images.camera"
@@ -28,9 +28,11 @@ CAMERA = "observation.images.camera"
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _ONLY_FILE = "chunk-000/file-000.parquet"
 _FRAMES, _EPISODES = f"data/{_ONLY_FILE}", f"meta/episodes/{_ONLY_FILE}"
+_TASKS = "meta/tasks.parquet"
 _VIDEOS_MADE = ".reelq-episodes"
 """Lists each group's videos with the clips that they were made from, so that none is made twice."""
-_EPISODES_A_ROW_GROUP = 250
+_FRAMES_A_ROW_GROUP = 10_000
+_EPISODE_TYPES = {"tasks": arrow.list_(arrow.string()), "row_id": "string", "job_id": "string"}
 _COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 # LeRobot reads the tasks with pandas, and expects their text to be the index.
 _TASKS_AS_PANDAS = {
@@ -78,7 +80,7 @@ class LeRobot(Layout):
         self._kind: _Kind | None = None
         self._tasks: dict[str, int] = {}
         self._episodes = self._frames = 0
-        self._tables: dict[str, Any] = {}
+        self._tables = Tables(self._lists)
         self._levels = np.zeros((3, 256), np.int64)
         # Exact percentiles need all values, so each column of each feature is kept in a file.
         self._values: dict[tuple[str, int], IO[bytes]] = defaultdict(self._new_file)
@@ -101,20 +103,21 @@ class LeRobot(Layout):
         return None
 
     def made_from(self, sample: Sample) -> list[str]:
-        return [self._video_path(sample), _FRAMES, _EPISODES]
+        return [self._video_path(sample), _FRAMES, _EPISODES, _TASKS]
 
     def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
         videos = self._make_videos(group, samples)
         episodes, frames = [], []
         for sample in samples:
             levels = np.array(videos[self._video_path(sample)].levels)
-            episode, table = self._add_episode(group, sample, levels)
+            episode, own_frames = self._add_episode(group, sample, levels)
             episodes.append(episode)
-            frames.append(table)
+            frames += own_frames
             # A row group is what LeRobot reads at once, and this bounds the export's memory too.
-            if len(frames) == _EPISODES_A_ROW_GROUP or sample is samples[-1]:
-                self._append(_FRAMES, arrow.concat_tables(frames))
-                self._append(_EPISODES, arrow.Table.from_pylist(episodes))
+            if len(frames) >= _FRAMES_A_ROW_GROUP or sample is samples[-1]:
+                action = arrow.list_(arrow.float32(), len(frames[0]["action"]))
+                self._tables.append(_FRAMES, frames, {"action": action, "timestamp": "float32"})
+                self._tables.append(_EPISODES, episodes, _EPISODE_TYPES)
                 episodes, frames = [], []
         return super().write(group, samples) | {
             path: video.sha256 for path, video in videos.items()
@@ -124,18 +127,19 @@ class LeRobot(Layout):
         super().finish()
         if self._kind is None:
             return {}
-        tasks = {"task_index": [*self._tasks.values()], "task": [*self._tasks]}
-        as_pandas = {"pandas": json.dumps(_TASKS_AS_PANDAS)}
-        self._append("meta/tasks.parquet", arrow.table(tasks, metadata=as_pandas))
-        for table in self._tables.values():
-            table.close()
+        if tasks := [{"task_index": index, "task": task} for task, index in self._tasks.items()]:
+            types, as_pandas = (
+                {"task_index": "int64", "task": "string"},
+                json.dumps(_TASKS_AS_PANDAS),
+            )
+            self._tables.append(_TASKS, tasks, types, {"pandas": as_pandas})
         documents = {
             "meta/stats.json": self._statistics_of_all(),
             "meta/info.json": _info(self._kind, self._episodes, self._frames, len(self._tasks)),
         }
         for name, document in documents.items():
             self._lists[name].write(json.dumps(document, indent=2).encode())
-        return {name: self._lists.digest(name) for name in (*self._tables, *documents)}
+        return {name: self._lists.digest(name) for name in (*self._tables.close(), *documents)}
 
     def _video_path(self, sample: Sample) -> str:
         chunk = sample.number // self.rows_per_group
@@ -168,8 +172,8 @@ class LeRobot(Layout):
 
     def _add_episode(
         self, group: int, sample: Sample, levels: NDArray[np.int64]
-    ) -> tuple[dict[str, Any], Any]:
-        """The episode's entry and its table of frames. No action follows the clip's last frame."""
+    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The episode's entry and its frames. No action follows the clip's last frame."""
         record, video = sample.record, f"videos/{CAMERA}"
         actions = np.array(Actions.model_validate_json(record["actions"]).data, np.float32)
         length, task = len(actions), self._tasks.setdefault(record["prompt"], len(self._tasks))
@@ -208,14 +212,8 @@ class LeRobot(Layout):
             episode |= {f"stats/{name}/{figure}": value for figure, value in figures.items()}
         self._episodes, self._frames = self._episodes + 1, self._frames + length
         self._levels += levels
-        rows = arrow.FixedSizeListArray.from_arrays(actions.ravel(), actions.shape[1])
-        return episode, arrow.table(features | {"action": rows})
-
-    def _append(self, name: str, table: Any) -> None:
-        if name not in self._tables:
-            self._tables[name] = pyarrow.parquet.ParquetWriter(self._lists[name], table.schema)
-            self._lists.close_first(self._tables[name].close)
-        self._tables[name].write_table(table)
+        frames = zip(*(values.tolist() for values in features.values()), strict=True)
+        return episode, [dict(zip(features, frame, strict=True)) for frame in frames]
 
     def _statistics_of_all(self) -> dict[str, Any]:
         if not self._frames:

@@ -7,7 +7,6 @@ in it. `datasets` then reads only those folders.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from ...spec.errors import InvalidRequest
 from ...spec.job import VIDEO
@@ -37,7 +36,9 @@ class VideoFolder(Layout):
             self._by_split = True
         if self._by_split:
             require("parquet", "This videofolder needs a metadata.parquet, which")
-        self._tables: dict[str, Any] = {}
+            from .parquet import Tables  # pyarrow is slow to import, and is an extra.
+
+            self._tables = Tables(self._lists)
 
     def path_of(self, sample: Sample, artifact: str, suffix: str, name: str | None) -> str:
         path = super().path_of(sample, artifact, suffix, name)
@@ -53,24 +54,16 @@ class VideoFolder(Layout):
             split, _, path = sample.path.partition("/")
             records[split].append(sample.record | {"file_name": path})
         for split, some in records.items():
-            self._add_to_table(split, some)
+            self._tables.append(f"{split}/metadata.parquet", some, self._arrow_types())
         return super().write(group, samples)
 
     def finish(self) -> dict[str, str]:
-        for table in self._tables.values():
-            table.close()
+        if self._by_split:
+            self._tables.close()
         return super().finish()
 
-    def _add_to_table(self, split: str, records: list[dict[str, Any]]) -> None:
-        import pyarrow  # It is slow to import, and most exports do without it.
-        import pyarrow.parquet
-
-        if split not in self._tables:
-            types = {name: type(value) for name, value in FIELDS.items()} | self._columns.types
-            types |= {"split": str} if self._options.has_splits else {}
-            schema = pyarrow.schema({name: _ARROW_TYPES[kind] for name, kind in types.items()})
-            file = self._lists[f"{split}/metadata.parquet"]
-            self._tables[split] = pyarrow.parquet.ParquetWriter(file, schema)
-            self._lists.close_first(self._tables[split].close)
-        table = self._tables[split]
-        table.write_table(pyarrow.Table.from_pylist(records, table.schema))
+    def _arrow_types(self) -> dict[str, str]:
+        types = {name: type(value) for name, value in FIELDS.items()} | self._columns.types
+        if self._options.has_splits:
+            types["split"] = str
+        return {name: _ARROW_TYPES[kind] for name, kind in types.items()}

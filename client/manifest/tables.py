@@ -94,8 +94,8 @@ def records(table: Iterable[Line], header: Header, unit: str, warn: Warn) -> Ite
 def _by_name(line: Line, header: Header, place: str) -> dict[str, str]:
     cells: dict[str, str] = {}
     for number, (name, cell) in enumerate(itertools.zip_longest(header.names, line.cells), 1):
-        if name and cell:
-            cells[name] = cell
+        if name and (cell or spelling(name) == "prompt"):
+            cells[name] = cell or ""
         elif cell and not (cell.isdigit() and not any(header.names[:number])):
             # Only pandas's index, which is numbers on the far left, may go without a name.
             raise Unreadable(

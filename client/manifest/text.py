@@ -62,7 +62,7 @@ def _encoding_of(path: Path, code_page: str | None) -> str:
     # Lines of plain ASCII read the same in every code page, and would drown out the others.
     with path.open("rb") as file:
         every = iter(lambda: file.readline(MAX_RECORD_CHARACTERS), b"")
-        telling = (line for line in every if not line.isascii() or b"\0" in line)
+        telling = (line for line in every if not line.isascii() or line.count(0) > 1)
         sample = b"".join(itertools.islice(telling, _SAMPLE_LINES))
     guess = chardet.detect(sample, include_encodings=_UNICODE + _CODE_PAGES, prefer_superset=True)
     encoding = guess["encoding"] or "utf-8"

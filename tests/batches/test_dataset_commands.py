@@ -11,7 +11,7 @@ import av
 import pytest
 from PIL import Image
 
-from reelq.bench.queue import bulk
+from reelq.bench.queue import bulk, commands
 from reelq.client import Client, Manifest
 from reelq.jobs.auth import keys
 from reelq.jobs.settings import Settings
@@ -196,3 +196,9 @@ def test_the_bulk_benchmark_measures_every_target(postgres):
     figures = bulk.measure(Settings(database_url=postgres.create_database()), rows=3000)
     assert len(figures) == 11 and all(figure.value > 0 for figure in figures)
     assert figures[0].detail.startswith("3,000 rows")
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_commands_runs_each_at_both_sizes(postgres):
+    figures = commands.measure(Settings(database_url=postgres.create_database()), rows=100)
+    assert len(figures) == 32 and all(figure.value > 0 for figure in figures)

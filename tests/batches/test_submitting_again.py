@@ -178,8 +178,9 @@ def test_an_interrupted_submission_says_so_and_is_finished_or_undone(
 
 def test_an_estimate_counts_the_work_that_is_left(bench, client, tmp_path):
     def hours(rows=({"prompt": "A ball"},), name=None, **flags):
-        return client.batches.estimate(Manifest(rows, size="32x32", **flags), name).gpu_hours
+        return client.batches.estimate(Manifest(rows, **shape, **flags), name).gpu_hours
 
+    shape = {"size": "32x32", "num_inference_steps": 100}
     plain = hours()
     assert hours(speedup="cache") < hours(speedup="fp8") < plain
     assert hours([{"prompt": "A ball " * 2000}]) > 2 * plain
@@ -193,7 +194,7 @@ def test_an_estimate_counts_the_work_that_is_left(bench, client, tmp_path):
     )
     assert long == pytest.approx(10 * short) and bench.queue.sql("SELECT id FROM uploads") == []
 
-    client.batches.submit("b", Manifest(rows(4), size="32x32"))
+    client.batches.submit("b", Manifest(rows(4), **shape))
     bench.run("ok", "ok", "ok")
     assert client.batches.estimate(rows(5), "b").clips == 2
     assert hours(rows(5), "b") == pytest.approx(hours(rows(2))) and hours(rows(3), "b") == 0
