@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -99,9 +99,15 @@ def _run(box: Sandbox, *arguments: str) -> _Cost:
 def _finish_all(box: Sandbox) -> None:
     """Stand in for the workers: give every job a file of a few bytes, and a real job's record."""
     recipe = resolve(JobRequest(prompt=_PROMPT), _CARD)
-    provenance = {"model": _CARD.name, "revision": None, "layout": "single", "gpus": 1}
+    provenance: dict[str, Any] = {
+        "model": _CARD.name,
+        "revision": None,
+        "layout": "single",
+        "gpus": 1,
+    }
     provenance |= {"device": "cuda", "dtype": "bfloat16", "checks": [], "versions": {}}
-    shown = recipe.model_dump(include={"width", "height", "num_frames", "fps"}) | {"checks": {}}
+    shown = recipe.model_dump(include={"width", "height", "num_frames", "fps"})
+    shown["checks"] = {}
     update = jobs.update().where(jobs.c.id == sa.bindparam("job"))
     update = update.values(status="succeeded", recipe=recipe.model_dump_json())
     update = update.values(provenance=provenance, finished_at=jobs.c.created_at)

@@ -32,6 +32,7 @@ _TASKS = "meta/tasks.parquet"
 _VIDEOS_MADE = ".reelq-episodes"
 """Lists each group's videos with the clips that they were made from, so that none is made twice."""
 _FRAMES_A_ROW_GROUP = 10_000
+_FRAME_TYPES = {"action": arrow.list_(arrow.float32()), "timestamp": "float32"}
 _EPISODE_TYPES = {"tasks": arrow.list_(arrow.string()), "row_id": "string", "job_id": "string"}
 _COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 # LeRobot reads the tasks with pandas, and expects their text to be the index.
@@ -115,8 +116,7 @@ class LeRobot(Layout):
             frames += own_frames
             # A row group is what LeRobot reads at once, and this bounds the export's memory too.
             if len(frames) >= _FRAMES_A_ROW_GROUP or sample is samples[-1]:
-                action = arrow.list_(arrow.float32(), len(frames[0]["action"]))
-                self._tables.append(_FRAMES, frames, {"action": action, "timestamp": "float32"})
+                self._tables.append(_FRAMES, frames, _FRAME_TYPES)
                 self._tables.append(_EPISODES, episodes, _EPISODE_TYPES)
                 episodes, frames = [], []
         return super().write(group, samples) | {
