@@ -23,8 +23,11 @@ def a_lerobot_dataset(folder):
     [
         ("judge", lambda client, folder: client.batches.judge("a", "Is it sharp?")),
         ("s3", lambda client, folder: client.batches.export("a", "s3://bucket/a")),
-        ("xlsx", lambda client, folder: Manifest(written(folder / "a.xlsx", b"PK\x03\x04"))),
-        ("lerobot", lambda client, folder: Manifest(a_lerobot_dataset(folder))),
+        (
+            "xlsx",
+            lambda client, folder: Manifest(written(folder / "a.xlsx", b"PK\x03\x04")).check(),
+        ),
+        ("lerobot", lambda client, folder: Manifest(a_lerobot_dataset(folder)).check()),
         (
             "npy",
             lambda client, at: client.submit("a", action=written(at / "a", b"\x93NUMPY")),
