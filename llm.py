@@ -1,27 +1,46 @@
-"""Asks a language model behind an OpenAI-compatible endpoint. Upsampling and judging both do."""
+"""Asks a language model behind an OpenAI-compatible endpoint, for the upsampler and the judge."""
 
+import asyncio
 import base64
 import json
 import re
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import httpx
 
 from .spec.errors import InvalidRequest, ReelqError
 from .spec.jsontext import brief, check_json
 
+T = TypeVar("T")
+
 TIMEOUT_SECONDS = 300
+TRIES = 3
 _CONNECT_SECONDS = 10
 _MOST_BYTES = 4 << 20
-# These statuses blame the question. Any other error would meet every question alike.
+_MOST_SEARCHED_CHARACTERS = 200_000
+_PROBE = {"messages": [{"role": "user", "content": "Reply with the word OK."}]}
+
 _REFUSALS = (400, 413, 415, 422)
+_CRASHES = (500, 502, 504)
 _HINTS = {
     401: "check REELQ_LLM_KEY",
+    402: "check the account's balance",
     403: "check REELQ_LLM_KEY",
     404: "check REELQ_LLM_MODEL, and that REELQ_LLM_URL ends in /v1",
 }
+# A 400 may also mean a bad key or an empty balance, unless its words blame the question.
+_QUESTION_WORDS = r"too (long|large)|context|image|picture|multimodal|content.?(policy|filter)"
+_BUSY_WORDS = r"rate.?limit|too many requests|overloaded"
+_SCHEMA_WORDS = r"response_format|schema|grammar"
+
+# Models mark their reasoning as <think>, <thought>, [THINK], <seed:think> and the like.
+_REASONING = r"(?:\w+:)?(?:think|thought|reason|analysis|reflection|scratchpad)\w*"
+_REASONING_STARTS = re.compile(rf"\s*[<\[◁]\|?(?:begin_of_)?{_REASONING}\|?[>\]▷]", re.I)
+_REASONING_ENDS = re.compile(
+    rf"[<\[◁]\|?(?:/|end_of_){_REASONING}\|?[>\]▷]|<\|channel\|>final<\|message\|>", re.I
+)
+_OBJECT_STARTS = re.compile(r'\{\s*"')
 
 
 class EndpointAway(ReelqError):
@@ -35,24 +54,53 @@ class EndpointAway(ReelqError):
 
 
 class QuestionRefused(ReelqError):
-    """The endpoint will never take this question, as when a text model is shown a picture."""
+    """The endpoint works, but not for this question, as when a text model is shown a picture."""
 
     code = "llm_refused"
 
 
 class MalformedAnswer(ReelqError):
-    """The model did not answer in the form that was asked for. Asking again may help."""
+    """The model did not answer in the form that was asked for."""
 
     code = "llm_malformed"
 
 
-class Answer(NamedTuple):
-    text: str
+class _Crashed(EndpointAway):
+    """The call broke or timed out, which the endpoint or the question may have caused."""
+
+
+class Answer(NamedTuple, Generic[T]):
+    value: T
     model: str
 
 
+class _Dialect(NamedTuple):
+    """The options that an endpoint takes."""
+
+    limit: str | None
+    """The name of its limit on tokens."""
+    schema: bool
+
+    def options(self, max_tokens: int | None, schema: dict[str, Any] | None) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if self.limit and max_tokens:
+            options[self.limit] = max_tokens
+        if self.schema and schema:
+            named = {"name": "answer", "strict": True, "schema": schema}
+            options["response_format"] = {"type": "json_schema", "json_schema": named}
+        return options
+
+
+# The best come first. A schema matters most, since it keeps a small model to the form.
+_DIALECTS = [
+    _Dialect(limit, schema)
+    for schema in (True, False)
+    for limit in ("max_tokens", "max_completion_tokens", None)
+]
+
+
 class ChatEndpoint:
-    """Safe to share between threads. No error message holds the URL or the key."""
+    """One endpoint's client. Threads may share it. No error message holds the URL or the key."""
 
     def __init__(
         self, url: str, model: str | None, key: str | None, timeout: float = TIMEOUT_SECONDS
@@ -61,74 +109,207 @@ class ChatEndpoint:
         base = httpx.URL(url)
         path = base.path.rstrip("/").removesuffix("/chat/completions")
         self._url = base.copy_with(path=f"{path}/chat/completions")
-        self._model, self._key = model, key
-        self._http = httpx.Client(
-            headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
-        )
+        self._model, self._key, self._timeout = model, key, timeout
+        self._tls = httpx.create_ssl_context()
+        self._dialect: _Dialect | None = None
+        """The dialect in which the endpoint last answered."""
+        self._closed = False
 
     def close(self) -> None:
-        self._http.close()
+        """Make no more calls, not even for a question that is under way."""
+        self._closed = True
 
-    def ask(self, text: str, jpegs: Sequence[bytes] = (), **options: Any) -> Answer:
-        """Ask once. `options` are further fields of the request, such as `temperature`."""
+    def ask(
+        self,
+        text: str,
+        read: Callable[[str], T],
+        jpegs: Sequence[bytes] = (),
+        max_tokens: int | None = None,
+        schema: dict[str, Any] | None = None,
+    ) -> Answer[T]:
+        """Ask until `read` takes the answer, which it gets without the model's reasoning.
+
+        `read` raises `MalformedAnswer` to have it asked again. Of the errors that this raises,
+        only `EndpointAway` concerns other questions too.
+        """
         content = [*map(_picture, jpegs), {"type": "text", "text": text}] if jpegs else text
-        question = {"messages": [{"role": "user", "content": content}], **options}
-        body = self._post(question | ({"model": self._model} if self._model else {}))
-        try:
-            completion = json.loads(body)
-            choice = completion["choices"][0]
-            said = choice["message"]["content"]
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise MalformedAnswer("The endpoint's answer is not a chat completion") from None
-        if choice.get("finish_reason") == "length":
-            raise MalformedAnswer("The answer was cut off at the model's limit on tokens")
-        if not isinstance(said, str):
-            raise MalformedAnswer("The answer holds no text")
-        return Answer(said, self._model or self._quotable(str(completion.get("model", ""))))
+        question = {"messages": [{"role": "user", "content": content}]}
+        for _ in range(TRIES):
+            try:
+                completion = self._complete_in_dialect(question, max_tokens, schema)
+                model = self._model or self._quotable(str(completion.get("model", "")))
+                return Answer(read(_final_text(completion["choices"][0])), model)
+            except MalformedAnswer as error:
+                failure: ReelqError = MalformedAnswer(
+                    f"{TRIES} answers in a row were malformed. {error}"
+                )
+            except _Crashed as error:
+                self._require_up(error)
+                failure = QuestionRefused(f"{error}. It answers other questions")
+        raise failure
 
-    def _post(self, question: dict[str, Any]) -> bytes:
-        body = b""
+    def _require_up(self, error: ReelqError) -> None:
+        """Raise the error as an outage if the endpoint fails the simplest question too."""
         try:
-            with self._http.stream("POST", self._url, json=question) as response:
-                for piece in response.iter_bytes():
-                    if len(body := body + piece) > _MOST_BYTES:
-                        raise MalformedAnswer(f"The answer is over {_MOST_BYTES:,} bytes")
-        except httpx.ReadTimeout:
-            raise EndpointAway(
-                f"The language model's endpoint does not answer in {self._http.timeout.read:g} s"
+            self._complete(_PROBE)
+        except EndpointAway as away:
+            raise EndpointAway(error.message, away.status, away.retry_after) from None
+        except ReelqError:
+            raise EndpointAway(error.message, status=400) from None
+
+    def _complete_in_dialect(
+        self, question: dict[str, Any], max_tokens: int | None, schema: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """Try the dialects until the endpoint takes one, and start with that one next time."""
+        known = self._dialect
+        dialects = _DIALECTS[_DIALECTS.index(known) :] if known else _DIALECTS
+        while True:
+            dialect = dialects[0]
+            options = dialect.options(max_tokens, schema)
+            try:
+                completion = self._complete(question | options)
+            except (QuestionRefused, _Crashed) as error:
+                untried = [
+                    other for other in dialects if other.options(max_tokens, schema) != options
+                ]
+                if dialect.limit and dialect.limit in error.message:
+                    dialects = [other for other in untried if other.limit != dialect.limit]
+                elif dialect.schema and re.search(_SCHEMA_WORDS, error.message, re.I):
+                    dialects = [other for other in untried if not other.schema]
+                elif isinstance(error, _Crashed) or re.search(_QUESTION_WORDS, error.message, re.I):
+                    raise
+                else:
+                    self._require_up(error)
+                    dialects = [] if known else untried
+                if not dialects:
+                    raise
+            else:
+                self._dialect = dialect
+                return completion
+
+    def _complete(self, question: dict[str, Any]) -> dict[str, Any]:
+        """Make one call, and return a chat completion that has a choice."""
+        if self._closed:
+            raise EndpointAway("The language model's client has been closed")
+        named = {"model": self._model} if self._model else {}
+        try:
+            response, body = asyncio.run(self._post(question | named))
+        except TimeoutError:
+            raise _Crashed(
+                f"The language model's endpoint does not answer in {self._timeout:g} s"
             ) from None
         except httpx.RequestError as error:
             raise EndpointAway(
                 f"The language model's endpoint does not answer ({type(error).__name__})"
             ) from None
+        try:
+            document = json.loads(body)
+        except (ValueError, RecursionError):
+            document = None
         status = response.status_code
+        if response.is_success:
+            # A gateway sends its 200 early, and reports a later error in the body.
+            match document:
+                case {"error": dict(error)} | {"choices": [{"error": dict(error)}, *_]} if error:
+                    code = str(error.get("code"))
+                    status = int(code) if re.fullmatch(r"[45][0-9]{2}", code) else 500
+                case {"choices": [{"message": dict()}, *_]}:
+                    return dict(document)
+                case _:
+                    status = 500
+        raise self._error(response, status, body.decode(errors="replace"))
+
+    async def _post(self, question: dict[str, Any]) -> tuple[httpx.Response, bytes]:
+        """Post within one deadline. httpx's own timeouts start again with each byte."""
+        headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
+        timeout, body = httpx.Timeout(None, connect=_CONNECT_SECONDS), bytearray()
+        async with (
+            asyncio.timeout(self._timeout),
+            httpx.AsyncClient(headers=headers, timeout=timeout, verify=self._tls) as http,
+            http.stream("POST", self._url, json=question) as response,
+        ):
+            async for piece in response.aiter_bytes():
+                body += piece
+                if len(body) > _MOST_BYTES:
+                    raise MalformedAnswer(f"The answer is over {_MOST_BYTES:,} bytes")
+        return response, bytes(body)
+
+    def _error(self, response: httpx.Response, status: int, body: str) -> ReelqError:
+        """Sort a failed call by its status, which may be the one inside a 200."""
+        said = self._quotable(body)
+        if response.is_success and re.search(_BUSY_WORDS, said, re.I):
+            status = 429
+        message = f"The language model's endpoint answered {response.status_code}"
+        if said and status not in (401, 403):  # These may quote a part of the key.
+            message += f": {said}"
+        if status in _HINTS:
+            message += f"; {_HINTS[status]}"
         if status in _REFUSALS:
-            reason = self._quotable(body.decode(errors="replace"))
-            raise QuestionRefused(f"The language model's endpoint answered {status}: {reason}")
-        if not response.is_success:
-            hint = f"; {_HINTS[status]}" if status in _HINTS else ""
-            wait = response.headers.get("retry-after", "")
-            raise EndpointAway(
-                f"The language model's endpoint answered {status}{hint}",
-                status,
-                float(wait) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", wait) else 0,
-            )
-        return body
+            return QuestionRefused(message)
+        wait = response.headers.get("retry-after", "")
+        retry_after = float(wait) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", wait) else 0
+        kind = _Crashed if status in _CRASHES else EndpointAway
+        return kind(message, status, retry_after)
 
     def _quotable(self, text: str) -> str:
-        text = text.replace(self._key, "***") if self._key else text
+        text = text.replace(self._url.netloc.decode(), "***")
+        if self._key:
+            text = text.replace(self._key, "***")
         return "".join(filter(str.isprintable, " ".join(text.split())[:300]))
 
 
-def object_in(answer: str) -> dict[str, Any]:
-    """The JSON object in an answer. Models often add reasoning, a code fence or a sentence."""
-    text = answer.rpartition("</think>")[2]
-    with suppress(ValueError, RecursionError, InvalidRequest):
-        found: dict[str, Any] = json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+def last_object(text: str, keys: Collection[str] | None = None) -> dict[str, Any]:
+    """Find the last JSON object that has one of `keys`, among sentences and code fences.
+
+    Earlier objects are drafts, so none of them stands in for a last one that is broken.
+    """
+    text, position = text[-_MOST_SEARCHED_CHARACTERS:], 0
+    found: dict[str, Any] | None = None
+    try:
+        while start := _OBJECT_STARTS.search(text, position):
+            try:
+                candidate, position = json.JSONDecoder().raw_decode(text, start.start())
+            except json.JSONDecodeError as error:
+                found, position = None, max(error.pos, start.end())
+            else:
+                if keys is None or not candidate.keys().isdisjoint(keys):
+                    found = candidate
         check_json(found)
-        return found
-    raise MalformedAnswer(f"The answer holds no valid JSON object: {brief(text.strip(), 120)}")
+    except (ValueError, RecursionError, InvalidRequest):
+        found = None
+    if found is None:
+        raise MalformedAnswer(
+            f"The answer holds no whole JSON object of the form asked for: {brief(text, 120)}"
+        )
+    return found
+
+
+def _final_text(choice: dict[str, Any]) -> str:
+    """The text of a completion's choice, without the reasoning before it."""
+    message = choice["message"]
+    if choice.get("finish_reason") == "length":
+        raise MalformedAnswer("The answer was cut off at the model's limit on tokens")
+    if message.get("refusal") or choice.get("finish_reason") == "content_filter":
+        reason = message.get("refusal") or "content_filter"
+        raise QuestionRefused(f"The language model refused: {brief(reason, 200)}")
+    # A server that sees no end of the reasoning puts the whole answer there.
+    for field in "content", "reasoning_content", "reasoning":
+        if text := _text_of(message.get(field)).strip():
+            break
+    final = _REASONING_ENDS.split(text)[-1].strip()
+    if not final or _REASONING_STARTS.match(final):
+        raise MalformedAnswer("The answer holds no text beyond the model's reasoning")
+    return final
+
+
+def _text_of(content: object) -> str:
+    """Join a message's content, which is text or a list of parts of any type."""
+    match content:
+        case str(text) | {"type": "text" | "output_text", "text": str(text)}:
+            return text
+        case [*parts]:
+            return "".join(map(_text_of, parts))
+    return ""
 
 
 def _picture(jpeg: bytes) -> dict[str, Any]:

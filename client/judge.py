@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from ..llm import Answer, ChatEndpoint, EndpointAway, MalformedAnswer, QuestionRefused, object_in
+from ..llm import Answer, ChatEndpoint, EndpointAway, MalformedAnswer, QuestionRefused, last_object
 from ..spec.batch import BatchRow, RowFilter
 from ..spec.errors import InvalidRequest, ReelqError
 from ..spec.job import Job
@@ -31,7 +31,6 @@ DEFAULT_FRAMES, MAX_FRAMES = 8, 64
 DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 4, 64
 
 _LONGEST_SIDE = 768
-_TRIES_FOR_AN_ANSWER = 3
 _PATIENCE_SECONDS = 600
 _FIRST_PAUSE_SECONDS = 0.5
 _FAILURES_AT_THE_START = 20
@@ -173,7 +172,7 @@ class Judge:
                 frames = _frames(clip, job.output.num_frames, self._inquiry.frames)
             prompt = plain_text(job.request["prompt"])
             text = _TEMPLATE.format(count=len(frames), prompt=prompt, question=question)
-            score, answer, model = self._ask_for_verdict(text, frames)
+            (score, answer), model = self._ask_patiently(text, frames)
             verdict = ScoredClip(job_id=job.id, score=score, answer=answer)
             self._review.score([verdict], model or "unnamed model", self._inquiry.question)
         except (InvalidRequest, MalformedAnswer, QuestionRefused) as error:
@@ -184,22 +183,12 @@ class Judge:
             return error  # The job was deleted meanwhile, or its file is damaged.
         return None
 
-    def _ask_for_verdict(self, text: str, frames: list[bytes]) -> tuple[float, str, str]:
-        def ask() -> tuple[float, str, str]:
-            answer = self._ask_patiently(text, frames)
-            return *parse_verdict(answer.text), answer.model
-
-        for _ in range(_TRIES_FOR_AN_ANSWER - 1):
-            with suppress(MalformedAnswer):
-                return ask()
-        return ask()
-
-    def _ask_patiently(self, text: str, frames: list[bytes]) -> Answer:
-        """When the endpoint is busy or down, all threads pause."""
+    def _ask_patiently(self, text: str, frames: list[bytes]) -> Answer[tuple[float, str]]:
+        """Ask for a verdict. While the endpoint is busy or down, all threads pause."""
         deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
         while not self._stopping.wait(max(self._quiet_until - time.monotonic(), 0)):
             try:
-                answer = self._endpoint.ask(text, frames)
+                answer = self._endpoint.ask(text, parse_verdict, frames)
             except EndpointAway as away:
                 # An endpoint that has never answered is more likely a wrong URL than a restart.
                 self._has_answered |= away.status is not None
@@ -219,12 +208,11 @@ class Judge:
         raise EndpointAway("The run has stopped")
 
 
-def parse_verdict(text: str) -> tuple[float, str]:
+def parse_verdict(said: str) -> tuple[float, str]:
     """The score and the answer. A bare yes or no, which reasoning models often give, counts too."""
-    said = text.rpartition("</think>")[2]
     if bare := re.fullmatch(r"\W*(?:<answer>)?\W*(yes|no)\W*(?:/answer>)?\W*", said, re.I):
         return float(bare[1].lower() == "yes"), bare[1]
-    found = object_in(said)
+    found = last_object(said, ["answer", "score"])
     score, answer = found.get("score"), str(found.get("answer", "")).replace("\0", "")
     if isinstance(score, str) and re.fullmatch(r"[0-9]*\.?[0-9]+", score):
         score = float(score)

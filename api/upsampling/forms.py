@@ -95,6 +95,8 @@ IMAGE_FORM: dict[str, Any] = {
     ),
     "comprehensive_t2i_caption": "the whole image, in one paragraph",
 }
+CAPTIONS = "temporal_caption", "comprehensive_t2i_caption"
+"""The keys that describe the whole clip by themselves."""
 
 
 def schema_of(form: Any) -> dict[str, Any]:

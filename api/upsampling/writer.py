@@ -3,20 +3,24 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...jobs.settings import Settings
-from ...llm import Answer, ChatEndpoint, MalformedAnswer, QuestionRefused, object_in
+from ...llm import Answer, ChatEndpoint, MalformedAnswer, last_object
 from ...spec.errors import CannotServe, InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.request import parse_request
-from .forms import IMAGE_FORM, VIDEO_FORM, schema_of
+from .forms import CAPTIONS, IMAGE_FORM, VIDEO_FORM, schema_of
 
-TRIES = 3
-# This is twice what the text tower reads by default, which leaves room for a model's reasoning.
+# This is several times a whole prompt, which leaves room for a model's reasoning.
 _MOST_TOKENS = 8192
+_FEWEST_KEYS = 3
+_REFUSAL = re.compile(
+    r"\W*(sorry|as an ai|i(.m| am) (sorry|unable|not able)|i (can.?(no)?t|won.t|will not|apolog))",
+    re.IGNORECASE,
+)
 _TEMPLATE = """\
 You write prompts for a model that generates realistic video and images.
 Expand the description at the end into a detailed prompt for {clip}.
@@ -52,7 +56,7 @@ class PromptWriter:
 
     def write(
         self, description: str, seconds: float | None, jpegs: Sequence[bytes]
-    ) -> tuple[dict[str, Any], str]:
+    ) -> Answer[dict[str, Any]]:
         """The prompt, and the model that wrote it. `seconds` is None for an image."""
         form = IMAGE_FORM if seconds is None else VIDEO_FORM
         values = {
@@ -63,23 +67,8 @@ class PromptWriter:
         # This is one pass, so that braces in a description stay as they are.
         text = re.sub(r"\{(prompt|clip|form)\}", lambda name: values[name[1]], self._template)
         asked_for = form if "{form}" in self._template else None
-        for _ in range(TRIES):
-            try:
-                answer = self._ask(text, jpegs, asked_for)
-                return _checked(object_in(answer.text), asked_for), answer.model
-            except MalformedAnswer as error:
-                last = error
-        raise MalformedAnswer(f"{TRIES} answers in a row were malformed. {last.message}")
-
-    def _ask(self, text: str, jpegs: Sequence[bytes], form: dict[str, Any] | None) -> Answer:
-        """A schema keeps small models to the form, but some endpoints refuse such options."""
-        options: dict[str, Any] = {"max_tokens": _MOST_TOKENS}
-        if form:
-            schema = {"name": "prompt", "strict": True, "schema": schema_of(form)}
-            options["response_format"] = {"type": "json_schema", "json_schema": schema}
-        with suppress(QuestionRefused):
-            return self._endpoint.ask(text, jpegs, **options)
-        return self._endpoint.ask(text, jpegs)
+        schema = schema_of(asked_for) if asked_for else None
+        return self._endpoint.ask(text, partial(_prompt_in, asked_for), jpegs, _MOST_TOKENS, schema)
 
 
 def _read_template(path: Path) -> str:
@@ -92,10 +81,15 @@ def _read_template(path: Path) -> str:
     return template
 
 
-def _checked(prompt: dict[str, Any], form: dict[str, Any] | None) -> dict[str, Any]:
-    """Refusals also come as JSON, and small models sometimes hand the form back unfilled."""
-    if form and not any(prompt.get(key) and prompt[key] != hint for key, hint in form.items()):
-        raise MalformedAnswer(f"The answer fills in no key of a prompt: {brief(prompt, 120)}")
+def _prompt_in(form: dict[str, Any] | None, answer: str) -> dict[str, Any]:
+    """Read the prompt. Refusals also come as JSON, and small models hand the form back unfilled."""
+    prompt = last_object(answer, form)
+    if any(isinstance(value, str) and _REFUSAL.match(value) for value in prompt.values()):
+        raise MalformedAnswer(f"The answer is a refusal: {brief(prompt, 120)}")
+    if form:
+        filled = {key for key, hint in form.items() if prompt.get(key) and prompt[key] != hint}
+        if len(filled) < _FEWEST_KEYS and filled.isdisjoint(CAPTIONS):
+            raise MalformedAnswer(f"The answer does not describe the clip: {brief(prompt, 120)}")
     try:
         parse_request({"prompt": prompt})
     except InvalidRequest as error:

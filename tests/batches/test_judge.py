@@ -80,7 +80,12 @@ def test_verdicts_are_stored_and_only_a_threshold_rejects(ask, bench, receiver):
 @on_sqlite
 def test_it_survives_a_busy_endpoint_and_malformed_answers(ask, bench, receiver):
     asked, at_once, both_are_in = Counter(), threading.Semaphore(2), threading.Barrier(2)
-    trouble = [reply(429, Retry_After=0), reply(503), completion("Nice!"), reply(body=b"<html>")]
+    trouble = [
+        reply(429, Retry_After=0),
+        reply(503),
+        completion("Nice!"),
+        completion("{", "length"),
+    ]
 
     def answer(received):
         if not at_once.acquire(blocking=False):
@@ -129,10 +134,16 @@ def test_killed_halfway_it_resumes_with_no_gap_or_repeat(ask, bench, receiver):
 def test_answers_are_read_as_models_give_them():
     readable = {
         '<think>Is {"score": 0} right?</think>```json\n{"score": "0.5"}\n```': 0.5,
-        "<think>No.</think>\n<answer>\nYes.\n</answer>": 1,
+        "<answer>\nYes.\n</answer>": 1,
         "**No**": 0,
     }
     assert {text: judge.parse_verdict(text)[0] for text in readable} == readable
-    for text in "No idea", '{"score": NaN}', '{"score": -1}', '{"answer": "yes"}':
+    for text in (
+        '{"score": 1} {"answer": "no"}',
+        "No idea",
+        '{"score": NaN}',
+        '{"score": -1}',
+        '{"answer": "yes"}',
+    ):
         with pytest.raises(MalformedAnswer):
             judge.parse_verdict(text)

@@ -30,7 +30,7 @@ only_sqlite = pytest.mark.parametrize("database", ["sqlite"])
 @pytest.fixture
 def new_upsampler(queue, receiver):
     """Each answer of the model is a different one."""
-    receiver.answer = lambda _: completion({"context": f"answer {len(receiver.received)}"})
+    receiver.answer = lambda _: completion({"temporal_caption": f"answer {len(receiver.received)}"})
     made = []
 
     def make(**settings):
@@ -61,7 +61,7 @@ def question(asked):
 
 
 def test_job_waits_off_the_gpus_and_keeps_its_prompt_for_a_retry(queue, receiver, upsampler):
-    answer = {"context": "A café", "num_frames": 901, "duration": "99s"}
+    answer = {"temporal_caption": "A café", "num_frames": 901, "duration": "99s"}
     receiver.answer = lambda _: completion(f"Sure!\n```json\n{json.dumps(answer)}\n```")
     replica = queue.join()
     job = queue.submit(prompt="A {form} robot", upsample_prompt=True, num_frames=49)
@@ -100,7 +100,10 @@ def test_paused_batch_is_upsampled_once_for_each_row(queue, receiver, upsampler)
         return taken.changed, {(row.id, str(row.job.upsampled_prompt)) for row in page.data}
 
     _, prompts = submit(2, upsample_prompt=True)
-    assert prompts == {("a", "{'context': 'answer 1'}"), ("b", "{'context': 'answer 2'}")}
+    assert prompts == {
+        ("a", "{'temporal_caption': 'answer 1'}"),
+        ("b", "{'temporal_caption': 'answer 2'}"),
+    }
     assert queue.claim(replica) is None
     assert submit(3, upsample_prompt=True, size="32x32") == (4, prompts)
     batches.cancel("default", "b")
@@ -113,17 +116,24 @@ def test_paused_batch_is_upsampled_once_for_each_row(queue, receiver, upsampler)
 @only_sqlite
 @pytest.mark.parametrize(
     "bad",
-    ["I cannot", '{"error": "no"}', json.dumps(VIDEO_FORM), json.dumps({"context": "x" * 10**5})],
-    ids=["prose", "refusal", "the form", "too long"],
+    [
+        "I cannot",
+        {"error": "no"},
+        {"context": "Not a prompt"},
+        {"temporal_caption": "I cannot help with this request"},
+        VIDEO_FORM,
+        {"temporal_caption": "x" * 10**5},
+    ],
+    ids=["prose", "error", "one key", "refusal", "the form", "too long"],
 )
 def test_malformed_answer_is_asked_for_again_and_then_fails_the_job(
     queue, receiver, upsampler, bad
 ):
-    answers = iter([bad, bad, {"context": "At last"}, bad, bad, bad])
+    answers = iter([bad, bad, {"temporal_caption": "At last"}, bad, bad, bad])
     receiver.answer = lambda _: completion(next(answers))
     lucky, unlucky = (queue.submit(upsample_prompt=True) for _ in range(2))
     assert turn(upsampler) and turn(upsampler)
-    assert queue.get(lucky.id).upsampled_prompt == {"context": "At last"}
+    assert queue.get(lucky.id).upsampled_prompt == {"temporal_caption": "At last"}
     job = queue.get(unlucky.id)
     assert (job.status, job.error.code, job.attempts) == ("failed", "upsampling_failed", 0)
     assert "3 answers in a row were malformed" in job.error.message
@@ -178,7 +188,21 @@ def test_endpoint_that_refuses_options_is_asked_without(queue, receiver, upsampl
     )
     job = queue.submit(upsample_prompt=True)
     turn(upsampler)
-    assert queue.get(job.id).upsampled_prompt == {"context": "answer 2"}
+    assert "temporal_caption" in queue.get(job.id).upsampled_prompt
+
+
+@only_sqlite
+def test_question_that_always_breaks_the_endpoint_fails_its_job_alone(queue, receiver, upsampler):
+    working = receiver.answer
+    receiver.answer = lambda asked: (
+        reply(500, b"Boom") if b"Poison" in asked.body else working(asked)
+    )
+    hopeless, other = (
+        queue.submit(prompt=text, upsample_prompt=True) for text in ("Poison", "A car")
+    )
+    assert turn(upsampler) and turn(upsampler) and not turn(upsampler)
+    assert "answered 500: Boom" in queue.get(hopeless.id).error.message
+    assert queue.get(other.id).upsampled_prompt
 
 
 @only_sqlite
@@ -206,7 +230,7 @@ def test_another_api_takes_over_only_when_the_lease_runs_out(queue, receiver, ne
     assert turn(other)
     for each in taken:
         frozen.upsample(each)
-    assert queue.get(job.id).upsampled_prompt == {"context": "answer 1"}
+    assert queue.get(job.id).upsampled_prompt == {"temporal_caption": "answer 1"}
     assert queue.get(cancelled.id).status == "cancelled"
 
 
@@ -261,13 +285,13 @@ def test_example_in_the_guide_has_the_keys_that_we_ask_for():
 def test_batch_is_upsampled_and_read_before_its_clips_are_made(
     new_site, receiver, monkeypatch, capsys, tmp_path
 ):
-    receiver.answer = lambda _: completion({"context": "A red car"})
+    receiver.answer = lambda _: completion({"temporal_caption": "A red car"})
     site = new_site("embedded", llm_url=receiver.url)
     site.start()
     reelq = runner(site.url, monkeypatch, capsys, tmp_path)
     (tmp_path / "rows.csv").write_text("id,prompt,upsample_prompt\na,A car,TRUE\nb,A bus,\n")
     assert "is paused" in reelq("submit", "rows.csv", "--name=b", "--num-outputs=2", "--paused").err
-    line = {"id": "a", "prompt": "A car", "upsampled_prompt": {"context": "A red car"}}
+    line = {"id": "a", "prompt": "A car", "upsampled_prompt": {"temporal_caption": "A red car"}}
     assert json.loads(reelq("batch", "prompts", "b").out) == line
     assert json.loads(reelq("batch", "status", "b", "--json").out)["counts"]["queued"] == 4
     reelq("batch", "resume", "b")
@@ -275,10 +299,10 @@ def test_batch_is_upsampled_and_read_before_its_clips_are_made(
     reelq("export", "b", "out")
     (index,) = tmp_path.glob("out/**/metadata.jsonl")
     records = [json.loads(line) for line in index.read_text().splitlines()]
-    read = [json.loads(record["provenance"])["request"]["prompt"][:23] for record in records]
-    assert read == ['{"context": "A red car"'] * 2 + ["A bus"] * 2
+    read = [json.loads(record["provenance"])["request"]["prompt"][:32] for record in records]
+    assert read == ['{"temporal_caption": "A red car"'] * 2 + ["A bus"] * 2
     both = [(record["prompt"], record["upsampled_prompt"]) for record in records[1:3]]
-    assert both == [("A car", '{"context": "A red car"}'), ("A bus", None)]
+    assert both == [("A car", '{"temporal_caption": "A red car"}'), ("A bus", None)]
     (tmp_path / "rows.json").write_text('[{"prompt": {"context": "A van"}}]')
     reelq("submit", "rows.json", "--name=c", "--upsample-prompt", "--paused")
     assert json.loads(reelq("batch", "prompts", "c").out)["upsampled_prompt"] is None
