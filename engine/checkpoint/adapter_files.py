@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter as PEFT, diffusers or NVIDIA's framework saved it, and checks that it fits.
+"""Reads a LoRA adapter as its trainer saved it, and checks that it fits the model.
 
 This needs no torch, so a worker refuses a bad adapter before it joins a pool or loads a model.
 """
@@ -18,6 +18,7 @@ from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError
 from ...spec.architecture import TIME_FEATURES, Architecture
 from ...spec.card import Adapter
 from ...spec.errors import CannotServe
+from ...spec.jsontext import brief
 from . import framework, hub
 from .files import (
     WIDE_DTYPES,
@@ -37,6 +38,15 @@ _ROLES = {
     "up": re.compile(r"(.+)\.(lora_B(\.[\w-]+)?|lora[._]up)\.weight"),
     "alpha": re.compile(r"(.+)\.alpha"),
 }
+_ALPHA_HEADERS = "lora_alpha", "alpha", "network_alpha", "ss_network_alpha"
+_PEFTS_ALPHA = 8
+# PEFT's other initialisations take the adapter's first value out of the base model's weights.
+_PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# With any of these settings, a layer does more than add the product of its two factors.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication"),
+    *("arrow_config", "kasa_config"),
+)
 _NUMBERS = {"F64": "<d", "F32": "<f", "F16": "<e", "I64": "<q", "I32": "<i"}
 _NO_PICKLES = "reelq unpickles nothing, so save the adapter as safetensors"
 
@@ -58,7 +68,6 @@ class _Config(BaseModel):
     alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
     use_rslora: bool = False
     init_lora_weights: bool | str | None = None
-    alora_invocation_tokens: list[int] | None = None
 
     def rank_of(self, layer: str) -> float | None:
         return _by_pattern(self.rank_pattern, layer, self.r)
@@ -93,7 +102,7 @@ def read_adapter(path: Path, architecture: Architecture) -> dict[str, Factors]:
     layers, problems = defaultdict[str, dict[str, StoredTensor]](dict), []
     for tensor in tensors:
         layer, role = _layer_and_role(tensor)
-        if (layer := framework.diffusers_name(layer)) not in shapes:
+        if (layer := framework.diffusers_name(framework.with_dots(layer))) not in shapes:
             problems.append(f"{tensor.name} is not a LoRA factor of any of its linear layers")
         elif (other := layers[layer].setdefault(role, tensor)) is not tensor:
             problems.append(f"{tensor.name} is for the same layer as {other.name}")
@@ -142,20 +151,39 @@ def _config_of(path: Path) -> _Config:
         values: dict[str, Any] = json.loads(metadata.get("lora_adapter_metadata", "{}"))
         values = {key.removeprefix("transformer."): value for key, value in values.items()}
         values = values or optional_json(folder / _PEFT_CONFIG)
-        config = _Config.model_validate(values or framework.export_config(folder) or {})
+        values = values or framework.export_config(folder) or {}
+        if values.get("lora_alpha") is None:
+            default = _PEFTS_ALPHA if "peft_type" in values else None
+            values["lora_alpha"] = _header_alpha(path, metadata) or default
+        config = _Config.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         raise CannotServe(f"{path}: its config's {problem['loc'][0]}: {problem['msg']}") from None
     except (ValueError, AttributeError):
         raise CannotServe(f"{path}: its lora_adapter_metadata is not a JSON object") from None
-    if re.match("pissa|olora|corda|loftq|lora_ga", str(config.init_lora_weights).lower()):
+    if config.init_lora_weights not in _PLAIN_INITIALISATIONS:
         raise CannotServe(
             f"{path} was trained with init_lora_weights={config.init_lora_weights}, which changes "
             "the base model's weights; have PEFT convert it to a plain LoRA when it saves it"
         )
-    if config.alora_invocation_tokens:
-        raise CannotServe(f"{path} has alora_invocation_tokens, and reelq runs only plain LoRA")
+    if variants := [key for key in _VARIANTS if values.get(key)]:
+        raise CannotServe(f"{path} has {variants[0]}, and reelq runs only plain LoRA")
     return config
+
+
+def _header_alpha(path: Path, metadata: Mapping[str, str]) -> float | None:
+    """The alpha that a trainer has left in the file's header, if any."""
+    stated = {key: metadata[key] for key in _ALPHA_HEADERS if metadata.get(key, "None") != "None"}
+    try:
+        alphas = {float(value) for value in stated.values()}
+    except ValueError:
+        alphas = set()
+    if stated and len(alphas) != 1:
+        raise CannotServe(
+            f"{path}: its header's {brief(stated, 120)} is not one alpha; put the right one in "
+            f"an {_PEFT_CONFIG} beside it, as lora_alpha"
+        )
+    return alphas.pop() if alphas else None
 
 
 def layer_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
@@ -191,9 +219,11 @@ def layer_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
 
 
 def _layer_and_role(tensor: StoredTensor) -> tuple[str, str]:
-    """The layer is named as in the adapter's config. Both are empty for any other tensor."""
+    """The layer as PEFT named it in training, and the role. Both are empty for other tensors."""
+    # PEFT and diffusers each put a prefix before that name when they save.
+    name = re.sub(r"^(.*?base_model\.model\.|transformer\.)", "", tensor.name)
     for role, pattern in _ROLES.items():
-        if match := pattern.fullmatch(framework.unwrapped(tensor.name)):
+        if match := pattern.fullmatch(name):
             return match[1], role
     return "", ""
 
@@ -232,9 +262,9 @@ def _by_pattern(
     patterns: Mapping[re.Pattern[str], float] | None, layer: str, default: float | None
 ) -> float | None:
     """As in PEFT, the first pattern wins that matches the layer's name, or its last parts."""
-    parts = layer.split(".")
-    endings = [".".join(parts[start:]) for start in range(len(parts))]
+    # A layer may have been wrapped before PEFT saw its name, or after.
+    names = layer, framework.without_training_wrappers(layer)
     for pattern, value in (patterns or {}).items():
-        if any(map(pattern.fullmatch, endings[:1] if pattern.pattern[:1] == "^" else endings)):
+        if any(re.match(rf"(.*\.)?({pattern.pattern})$", name) for name in names):
             return value
     return default

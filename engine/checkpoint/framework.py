@@ -10,7 +10,10 @@ from ...spec.errors import CannotServe
 from .files import StoredTensor, optional_json, shards, stored_tensors
 
 # PEFT, diffusers, ComfyUI and the framework each put their own wrappers' names in front.
-_WRAPPERS = re.compile(r"^((base_model|transformer|diffusion_model|model|net|language_model)\.)+")
+_OUTER = "base_model|transformer|diffusion_model|unet|model|net|language_model"
+# Compiling, DDP, FSDP and activation checkpointing may wrap a module at any depth.
+_INNER = "_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module"
+_KOHYAS_WRAPPERS = re.compile(rf"^lora_(({_OUTER}|{_INNER})_)+")
 _RENAMED = [
     (re.compile(rf"\b{theirs}\b"), ours)
     for theirs, ours in {
@@ -38,13 +41,23 @@ _POSITIONS = (
 )
 
 
-def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+def without_training_wrappers(name: str) -> str:
+    return re.sub(rf"\b({_INNER})\.", "", name)
+
+
+def with_dots(name: str) -> str:
+    """Restore the dots in a layer's name from kohya's trainers, which write underscores."""
+    if not _KOHYAS_WRAPPERS.match(name):
+        return name
+    name = re.sub(rf"_({_INNER})(?=_)", "", _KOHYAS_WRAPPERS.sub("", name))
+    name = re.sub(r"^layers_(\d+)_(self_attn|mlp_moe_gen|mlp)_", r"layers.\1.\2.", name)
+    name = re.sub(r"^time_embedder_mlp_", "time_embedder.mlp.", name)
+    return re.sub(r"^time_embedder_", "time_embedder.", name)
 
 
 def diffusers_name(name: str) -> str:
     """The name that diffusers has for one of the transformer's tensors, whoever saved it."""
-    name = unwrapped(name)
+    name = re.sub(rf"^(({_OUTER})\.)+", "", without_training_wrappers(name))
     for theirs, ours in _RENAMED:
         name = theirs.sub(ours, name)
     return name

@@ -4,15 +4,18 @@ import functools
 import shutil
 from dataclasses import replace
 
+import diffusers
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from reelq.engine.checkpoint.adapter_files import read_adapter
 from reelq.spec.errors import CannotServe
 from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
-from support.checkpoints import checkpoint, edit_json
+from support.checkpoints import TRANSFORMERS, checkpoint, edit_json
 from support.engines import assert_same_clip, begin, finish, render, slow
 from support.oracle import engine, reference
 from support.ranks import on_ranks
@@ -106,8 +109,8 @@ def digest(path):
     return served(checkpoint("nano"), adapters={"a": path}).card.adapters[0].sha256
 
 
-def saved(folder, tensors):
-    save_file(tensors, path := folder / "a.safetensors")
+def saved(folder, tensors, header=None):
+    save_file(tensors, path := folder / "a.safetensors", header)
     return path
 
 
@@ -126,6 +129,10 @@ def test_every_way_to_save_an_adapter_gives_the_same_content(tmp_path):
     ways["alphas"] = digest(
         saved(tmp_path, renamed("lora_A", "lora.down", "transformer.") | alphas)
     )
+    for key in "alpha", "lora_alpha", "ss_network_alpha":
+        ways[key] = digest(saved(tmp_path, adapter_tensors("nvidia"), {key: "8.0"}))
+    wrapped = renamed(".self_attn", "._checkpoint_wrapped_module.self_attn", "module._orig_mod.")
+    ways["wrappers"] = digest(saved(tmp_path, wrapped, {"alpha": "8"}))
     no_config = digest(saved(tmp_path, renamed(".weight", ".default.weight")))
     config = tmp_path / "config.json"
     for alpha, name in ((8, "framework"), (4, "the rank")):
@@ -133,6 +140,35 @@ def test_every_way_to_save_an_adapter_gives_the_same_content(tmp_path):
         ways[name] = digest(saved(tmp_path, framework_names(adapter_tensors("nvidia"))))
     assert ways.pop("the rank") == no_config != original
     assert ways == dict.fromkeys(ways, original)
+
+
+def test_kohyas_names_reach_every_linear_layer(tmp_path):
+    dotted = adapter_tensors("whole")
+    for names in dotted, framework_names(dotted):
+        joined = {}
+        for name, tensor in names.items():
+            layer, half, _ = name.rsplit(".", 2)
+            half = {"lora_A": "lora_down", "lora_B": "lora_up"}[half]
+            joined[f"lora_unet_{layer.replace('.', '_')}.{half}.weight"] = tensor
+        assert digest(saved(tmp_path, joined)) == digest(saved(tmp_path, dotted))
+
+
+def test_patterns_give_the_strength_that_peft_gives_to_a_wrapped_model(tmp_path):
+    trained = torch.nn.Module()
+    trained.transformer = diffusers.Cosmos3OmniTransformer(**TRANSFORMERS["nano"])
+    patterns = {r"transformer\.layers\.0\..*": 1, r"^layers\.1\..*": 2, r"2\.self_attn\.\w+": 3}
+    config = peft.LoraConfig(
+        target_modules=["add_q_proj"], r=4, lora_alpha=6, alpha_pattern=patterns
+    )
+    peft.get_peft_model(trained, config).save_pretrained(tmp_path)
+    theirs = [layer.self_attn.add_q_proj.scaling["default"] for layer in trained.transformer.layers]
+    ours = read_adapter(tmp_path / "adapter_model.safetensors", engine("nano").architecture)
+    assert [factors.gain for factors in ours.values()] == theirs == [1 / 4, 6 / 4, 3 / 4]
+
+
+def test_header_with_two_alphas_is_refused(tmp_path):
+    with pytest.raises(CannotServe, match="is not one alpha"):
+        digest(saved(tmp_path, adapter_tensors("nvidia"), {"alpha": "1", "lora_alpha": "2"}))
 
 
 Q = "layers.0.self_attn.add_q_proj"
@@ -166,6 +202,8 @@ def test_flawed_adapter_stops_the_start_and_is_named(tmp_path, words):
     ("change", "words"),
     [
         ({"init_lora_weights": "pissa_niter_4"}, "changes the base model's weights"),
+        ({"init_lora_weights": "astra"}, "changes the base model's weights"),
+        ({"layer_replication": [[0, 2], [1, 3]]}, "only plain LoRA"),
         ({"r": 8}, r"has shape \[4, 64\], not \[8, 64\]"),
         ({"lora_alpha": "much"}, "config's lora_alpha"),
     ],
