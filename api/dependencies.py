@@ -3,8 +3,10 @@
 A token opens only the routes that take `KeyOrToken` or `JobReader`.
 """
 
-from collections.abc import AsyncIterator
-from typing import Annotated
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
+from typing import Annotated, TypeVar
 
 from fastapi import Depends, Header, Request
 from fastapi.openapi.models import HTTPBearer
@@ -14,12 +16,16 @@ from starlette.requests import HTTPConnection
 
 from ..jobs.auth import tokens
 from ..jobs.auth.keys import Identity, Unauthorized
-from ..jobs.errors import Forbidden
+from ..jobs.errors import DatabaseAway, Forbidden
 from ..jobs.queue import views
 from ..jobs.service import JobService
 from .access import Access
 from .capacity import in_turn, slot_of
 from .read_only import hide_webhook_urls, restrict
+
+T = TypeVar("T")
+
+_RECHECK_SECONDS = 5
 
 
 async def identify(request: HTTPConnection) -> Identity:
@@ -33,6 +39,20 @@ async def identify(request: HTTPConnection) -> Identity:
             raise Unauthorized("token: this takes a token from POST /tokens, and never a key")
     keyring = access_of(request).keyring
     return keyring.recall(secret) or await run_in_threadpool(keyring.identify, secret)
+
+
+async def while_authorized(request: HTTPConnection, work: Awaitable[T]) -> T:
+    """Await `work`, but raise `Unauthorized` if the caller's key or token ends meanwhile."""
+    working = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([working], timeout=_RECHECK_SECONDS))[0]:
+            with suppress(DatabaseAway):
+                await identify(request)
+        result = working.result()
+        await identify(request)
+        return result
+    finally:
+        working.cancel()
 
 
 class _Bearer(SecurityBase):

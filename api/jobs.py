@@ -22,6 +22,7 @@ from .dependencies import (
     KeyOrToken,
     Service,
     tenant_filter,
+    while_authorized,
 )
 from .errors import documented
 from .submission import submit
@@ -107,9 +108,8 @@ async def get_job(
     base_url = str(http.base_url)
     if wait:
         slot_of(http).start_waiting()
-        job = await while_connected(
-            http, service.wait(job_id, caller.scope, wait, base_url=base_url)
-        )
+        waiting = service.wait(job_id, caller.scope, wait, base_url=base_url)
+        job = await while_connected(http, while_authorized(http, waiting))
     else:
         job = await in_turn(http, service.get, job_id, caller.scope, base_url=base_url)
     return json_response(job)

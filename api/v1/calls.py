@@ -19,7 +19,7 @@ from ...spec.job import VIDEO, Failure, Job
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import JobRequest
 from ..capacity import in_turn, slot_of
-from ..dependencies import access_of
+from ..dependencies import access_of, while_authorized
 from ..errors import JobFailed
 from ..wire import while_connected
 from .controls import CONTROL_FILE
@@ -100,7 +100,7 @@ async def run_jobs(
     slot_of(http).start_waiting()
     try:
         await in_turn(http, submit)
-        await watch(service.attend(ids, urgent=requests[0].is_observation))
+        await watch(while_authorized(http, service.attend(ids, requests[0].is_observation)))
         jobs = await in_turn(http, results)
         for job in jobs:
             if not job.finished:

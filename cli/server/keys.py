@@ -46,7 +46,10 @@ TenantName = Annotated[
     str, typer.Option(help="The team or user. All keys of a tenant share its jobs and limits.")
 ]
 MaxQueued = Annotated[
-    int | None, typer.Option(min=1, max=MAX_LIMIT, help="The most jobs that the tenant may queue.")
+    str | None,
+    typer.Option(
+        metavar="N|none", help="The most jobs that the tenant may queue, or none to lift the limit."
+    ),
 ]
 MaxPriority = Annotated[
     Priority | None, typer.Option(help="The highest priority that the tenant may ask for.")
@@ -91,8 +94,7 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Create a key and print it. It is shown only once, and from now on requests need a key."""
-    limits: dict[str, Any] = {"max_queued": max_queued, "max_priority": max_priority}
-    limits = {name: value for name, value in limits.items() if value} | _budget(max_gpu_hours)
+    limits = _changes(max_queued, max_priority, max_gpu_hours)
     new = NewKey(
         tenant=tenant, admin=admin, read_only=read_only, expires_at=expires, label=label, **limits
     )
@@ -143,41 +145,36 @@ def limit(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set a tenant's limits.
-
-    Leaving out --max-queued or --max-priority lifts that limit. A budget stays until you change it.
-    """
-    highest, budget = max_priority or Tenant.max_priority, _budget(max_gpu_hours)
-    limits = Limits(max_queued=max_queued, max_priority=highest, **budget)
+    """Change a tenant's limits, and show them. A limit that you leave out stays as it is."""
+    limits = Limits(**_changes(max_queued, max_priority, max_gpu_hours))
     with reporting(as_json), key_store(url, api_key, data_dir) as store:
-        before = next((key for key in store.list_keys() if key.tenant == tenant), None)
         after = store.set_limits(tenant, limits)
-    if before and before.max_queued and not max_queued:
-        _warn_of_lifting(f"--max-queued {before.max_queued}")
-    if before and before.max_priority != highest and not max_priority:
-        _warn_of_lifting(f"--max-priority {before.max_priority}")
     if as_json:
         return print_json(after)
-    most, hours = max_queued or "any number of", after.max_gpu_hours
+    most, hours = after.max_queued or "any number of", after.max_gpu_hours
     print(
-        f"Tenant {tenant} may queue {most} jobs, at priorities up to {highest}"
+        f"Tenant {tenant} may queue {most} jobs, at priorities up to {after.max_priority}"
         + ("" if hours is None else f", and use {hours:g} GPU hours a month")
     )
 
 
-def _warn_of_lifting(flag: str) -> None:
-    note(f"warning: this lifted {flag}, which you left out. To keep it, run this again with it")
-
-
-def _budget(text: str | None) -> dict[str, Any]:
-    """The change that `--max-gpu-hours` asks for."""
-    if text is None:
-        return {}
-    try:
-        return Limits(max_gpu_hours=None if text.lower() == "none" else float(text)).changes()
-    except ValueError:
-        message = "give a number of hours such as 500, or none"
-        raise typer.BadParameter(message, param_hint="'--max-gpu-hours'") from None
+def _changes(
+    max_queued: str | None, max_priority: Priority | None, max_gpu_hours: str | None
+) -> dict[str, Any]:
+    """The limits that the flags name, with None for one that is to be lifted."""
+    changes: dict[str, Any] = {"max_priority": max_priority} if max_priority else {}
+    for name, text, remedy in (
+        ("max_queued", max_queued, f"give a number of jobs from 1 to {MAX_LIMIT:,}, or none"),
+        ("max_gpu_hours", max_gpu_hours, "give a number of hours such as 500, or none"),
+    ):
+        if text is None:
+            continue
+        try:
+            limit = Limits.model_validate({name: None if text.lower() == "none" else text})
+        except ValueError:
+            raise typer.BadParameter(remedy, param_hint=f"'--{name.replace('_', '-')}'") from None
+        changes |= limit.changes()
+    return changes
 
 
 def _row(key: Key) -> tuple[object, ...]:

@@ -2,14 +2,16 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from starlette.testclient import WebSocketDenialResponse
 
+from reelq.api import dependencies
 from reelq.jobs.auth import keys
 from reelq.spec.job import Tenant
 from support.api import bearer, http_to, refusal
-from support.service import QUICK
+from support.service import QUICK, until
 
 sqlite_only = pytest.mark.parametrize("database", ["sqlite"])
 
@@ -42,20 +44,21 @@ def test_an_admin_manages_keys_and_limits_through_the_url(queue, served, cli, mo
     assert "another tenant" in cli("usage", "--api-key", secret, "--tenant", "ops", status=1).err
     assert json.loads(cli("usage", "--tenant", "ann", "--json").out)["max_queued"] == 5
 
-    lifting = cli("keys", "limit", "--tenant", "ann", "--max-queued", 9)
-    assert "lifted --max-priority normal" in lifting.err and "--max-queued" not in lifting.err
-    assert keys.find_tenant(queue.db, "ann") == Tenant("ann", 9, "interactive", 0)
+    cli("keys", "limit", "--tenant", "ann", "--max-queued", 9)
+    assert keys.find_tenant(queue.db, "ann") == Tenant("ann", 9, "normal", 0)
     changed = served.patch(
         "/admin/tenants/ann", json={"max_gpu_hours": 2.5}, headers=bearer(secret)
     )
     refusal(changed, 403)
-    lifting = cli("keys", "limit", "--tenant", "ann", "--max-gpu-hours", "none")
-    assert "lifted --max-queued 9" in lifting.err
+    assert "may queue 9 jobs" in cli("keys", "limit", "--tenant", "ann", "--max-gpu-hours", 500).out
+    assert keys.find_tenant(queue.db, "ann") == Tenant("ann", 9, "normal", 500)
+    cli("keys", "limit", "--tenant", "ann", "--max-gpu-hours", "none", "--max-queued", "none")
+    assert keys.find_tenant(queue.db, "ann") == Tenant("ann", None, "normal", None)
     assert served.post("/jobs", json=QUICK, headers=bearer(secret)).status_code == 202
 
     assert "no tenant" in cli("keys", "limit", "--tenant", "nobody", status=1).err
     assert "in the future" in cli("keys", "create", "--expires", "2020-01-01", status=1).err
-    for flags in (["--expires", "soon"], ["--max-gpu-hours", "-1"], ["--max-gpu-hours", "nan"]):
+    for flags in (["--expires", "soon"], ["--max-queued", "0"], ["--max-gpu-hours", "nan"]):
         cli("keys", "create", *flags, status=2)
     cli("keys", "revoke", secret)
     assert "revoked" in refusal(served.get("/jobs", headers=bearer(secret)), 401)
@@ -70,6 +73,21 @@ def test_a_patch_keeps_the_limits_that_it_leaves_out(queue):
     changed = http.patch("/admin/tenants/ops", json={"max_gpu_hours": 2.5}).json()
     assert Tenant(**changed) == Tenant("ops", 3, "interactive", 2.5)
     assert "max_hours" in refusal(http.patch("/admin/tenants/ops", json={"max_hours": 1}), 422)
+
+
+@sqlite_only
+@pytest.mark.parametrize("job_ends", [True, False])
+def test_a_wait_ends_with_its_key(queue, served, monkeypatch, job_ends):
+    monkeypatch.setattr(dependencies, "_RECHECK_SECONDS", 600 if job_ends else 0.05)
+    (key, secret), replica = keys.create(queue.db, "ann"), queue.join()
+    job = queue.submit("ann")
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(served.get, f"/jobs/{job.id}?wait=600", headers=bearer(secret))
+        until(lambda: queue.service.waiters._waiting)
+        keys.revoke(queue.db, key.id)
+        if job_ends:
+            queue.run_next(replica)
+        assert "revoked" in refusal(waiting.result(), 401)
 
 
 def test_a_key_ends_when_it_expires(queue):
