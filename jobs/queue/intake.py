@@ -155,7 +155,7 @@ class Intake:
                 key = f"{key}\n{charge.token_id}"
             body = to_json(request.model_dump(mode="json", exclude_defaults=True))
             digest = hashlib.sha256(body.encode()).hexdigest()
-            if earlier := self._replay(tenant, key, digest):
+            if earlier := self._replay(tenant, key, digest, request):
                 return JobRecord.of(earlier)
         values = self._values(request.with_seed(), tenant, observed)
         if tenant.max_gpu_hours is not None:
@@ -172,7 +172,7 @@ class Intake:
             insert = insert.values(start_by=now(request.expires_after))
         if job := self._insert_in_lane(insert, values, tenant, charge):
             return JobRecord.of(job)
-        if key is not None and (earlier := self._replay(tenant, key, digest)):
+        if key is not None and (earlier := self._replay(tenant, key, digest, request)):
             return JobRecord.of(earlier)
         raise QueueFull(
             f"Tenant {tenant.name} has {tenant.max_queued} jobs queued, which is its limit; "
@@ -240,17 +240,29 @@ class Intake:
                 tokens.spend_on_job(connection, *charge)
             return job
 
-    def _replay(self, tenant: Tenant, key: str, digest: str | None) -> Row | None:
+    def _replay(
+        self, tenant: Tenant, key: str, digest: str | None, request: JobRequest
+    ) -> Row | None:
         query = sa.select(jobs).where(jobs.c.tenant == tenant.name, jobs.c.idempotency_key == key)
         with self._db.connect() as connection:
             job = connection.execute(query).first()
-        if job is not None and job.request_digest != digest:
+        if job is not None and (job.request_digest != digest or self._names_differ(job, request)):
             sent = key.partition("\n")[0]
             raise IdempotencyConflict(
                 f"Idempotency-Key {brief(sent)} made {job.id} from another request; "
                 "use a new key for a new request"
             )
         return job
+
+    def _names_differ(self, job: Row, request: JobRequest) -> bool:
+        """Whether only one of the two requests names some field.
+
+        A digest leaves out defaults. But `speedup: none`, for one, overrides its pool's choice.
+        """
+        stored = self._texts.unpack(job.request, job.request_negative)
+        named = {name for name, value in stored.items() if value is not None}
+        asked = request.model_dump(exclude_unset=True, exclude_none=True)
+        return named - {"seed"} != asked.keys() - {"seed"}
 
     def _next_place(self, lane: _LaneName) -> int:
         """Concurrent inserts cannot see each other's places, so this process numbers its own."""

@@ -95,6 +95,18 @@ def test_racing_submissions_with_one_idempotency_key_make_one_job(live, request)
     live.succeeded(answers[0].json())
 
 
+@pytest.mark.parametrize("database", ["sqlite"])
+def test_an_idempotency_key_tells_a_default_that_is_spelt_out_from_none(served):
+    def send(key, **fields):
+        return served.post("/jobs", json=QUICK | fields, headers={"Idempotency-Key": key})
+
+    for name, value in {"speedup": "none", "negative_prompt": ""}.items():
+        assert send(name).json()["id"] == send(name, fps=None).json()["id"]
+        refusal(send(name, **{name: value}), 409, "idempotency_conflict")
+    long = {"negative_prompt": "blurry " * 100}
+    assert send("long", **long).json()["id"] == send("long", **long).json()["id"]
+
+
 @cluster_is_slow
 def test_a_clip_comes_whole_and_in_ranges_by_either_address(live):
     assert live.http.get("/v1/health").json() == {"status": "healthy"}
