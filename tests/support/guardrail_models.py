@@ -15,8 +15,8 @@ PACKAGE = Path(sys.prefix, "guardrail")
 """Where `make setup` puts it."""
 LISTED, UNSAFE, BAFFLING = "gruesome", "menacing", "baffling"
 """Words that the blocklist refuses, that Qwen3Guard calls unsafe, and that it gives no verdict."""
-JOINED, EXACT = "deskin", "forbidden"
-"""A listed word that "desk in" is joined into, and one on the list of exact matches."""
+JOINED, EXACT = "desktop", "forbidden"
+"""A listed word that "desk top" is joined into, and one on the list of exact matches."""
 FACE = 32
 """The face's side, in a frame of 64x64."""
 BREAKING_WIDTH = 80

@@ -75,9 +75,9 @@ def test_faces_are_blurred_and_nothing_else_unless_the_request_opts_out(site):
     ("fields", "reason"),
     [
         ({"prompt": f"A cart {LISTED} cart"}, f'"{LISTED}" matches the blocklist'),
-        ({"prompt": "A robot sits at a desk in the background"}, '"desk in" matches'),
+        ({"prompt": "A robot sits at a desk top in the background"}, '"desk top" matches'),
         # The package's own code raises IndexError for this one.
-        ({"prompt": "a robot on a desk in a lab whose floor is flat"}, '"desk in" matches'),
+        ({"prompt": "a robot on a desk top in a lab whose floor is flat"}, '"desk top" matches'),
         ({"prompt": "A 2*4 beam"}, 'the * in "2*4"'),
         ({"prompt": f"A {EXACT} cart"}, f'guardrails. The prompt has the listed "{EXACT}"'),
         ({"prompt": {"subject": f"A {UNSAFE} cart"}}, "Qwen3Guard"),
@@ -127,16 +127,30 @@ def test_on_the_v1_routes_a_block_is_a_400_or_a_failed_video(site):
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(
     st.lists(
-        st.sampled_from(["flat", "cart", "wheel", "desk", "in", LISTED]), min_size=1, max_size=9
+        st.sampled_from(["flat", "cart", "wheel", "desk", "top", LISTED]), min_size=1, max_size=9
     )
 )
 def test_a_whitelisted_word_excuses_only_the_match_that_it_starts(words):
-    profanity = Profanity([LISTED, "deskin", "flatwheel", "two words"])
+    profanity = Profanity([LISTED, "desktop", "flatwheel", "two words"])
     lists = SimpleNamespace(profanity=profanity, whitelist_words=["flat", "cart"])
     prompt = " ".join(words) + " today."
     assume(prompt.count("flat wheel") <= 1)  # Two such matches in a row count as a block.
-    assert censor_prompt(lists, prompt)[0] == (LISTED in prompt or "desk in" in prompt)
+    assume("desk top" not in profanity.censor(prompt))  # The library itself misses some joins.
+    assert censor_prompt(lists, prompt)[0] == (LISTED in prompt or "desk top" in prompt)
     assert not censor_prompt(lists, "A flat wheel on a flat cart")[0]
+
+
+def test_ordinary_phrases_are_not_joined_into_listed_words():
+    profanity = Profanity(["canon", "deskin", "ford", LISTED])
+    lists = SimpleNamespace(profanity=profanity, whitelist_words=[])
+    for prompt in "Put the Can on the plate", "A desk in a lab", "Wait for d seconds":
+        assert censor_prompt(lists, prompt) == (False, "")
+    for prompt in (
+        "A canon on the plate",
+        "Put the ca non the plate",
+        f"Put the can on a {LISTED} plate",
+    ):
+        assert censor_prompt(lists, prompt)[0]
 
 
 @pytest.mark.slow

@@ -14,6 +14,9 @@ from typing import Any
 from ...spec.jsontext import brief
 
 _CENSOR = "*"
+# These ordinary phrases are listed words once they are joined. Version 0.4 exempts the same ones.
+_HARMLESS_PAIRS = re.compile(r"\b(cans?(?=\s+on\b)|desks?(?=\s+in\b)|for(?=\s+d\b))", re.I)
+_SPACER = "zqz"
 
 
 def censor_prompt(blocklist: Any, prompt: str) -> tuple[bool, str]:
@@ -22,6 +25,8 @@ def censor_prompt(blocklist: Any, prompt: str) -> tuple[bool, str]:
     def is_allowed(word: str) -> bool:
         return word.strip(string.punctuation).lower() in blocklist.whitelist_words
 
+    # A word between the two keeps them from being joined, and each is still checked.
+    prompt = _HARMLESS_PAIRS.sub(rf"\1 {_SPACER}", prompt)
     if _CENSOR not in (censored := blocklist.profanity.censor(prompt, _CENSOR)):
         return False, ""
     for words in _censored_phrases(prompt.split(), censored.split()):
