@@ -210,8 +210,8 @@ class ChatEndpoint:
         if response.is_success:
             # A gateway sends its 200 early, and reports a later error in the body.
             match document:
-                case {"error": dict(error)} | {"choices": [{"error": dict(error)}, *_]} if error:
-                    code = str(error.get("code"))
+                case {"error": dict(fault)} | {"choices": [{"error": dict(fault)}, *_]} if fault:
+                    code = str(fault.get("code"))
                     status = int(code) if re.fullmatch(r"[45][0-9]{2}", code) else 500
                 case {"choices": [{"message": dict()}, *_]}:
                     return dict(document)
