@@ -19,7 +19,7 @@ from ..spec.upload import NOT_UPLOADED, inputs_of, with_inputs
 from .capacity import in_turn
 from .dependencies import access_of
 from .fetching import scheme_of
-from .uploads import blaming, take_url
+from .uploads import blaming, measure_old_videos, take_url
 from .wire import read_body, too_large
 
 _MAX_BYTES_WITH_FILES = 32 << 20
@@ -53,6 +53,7 @@ async def submit(http: Request, caller: Identity, service: JobService, key: str 
             uploaded[name] = (await take_url(http, service, caller, url)).id
     if uploaded:
         request = await in_turn(http, parse_request, with_inputs(fields, uploaded))
+    await measure_old_videos(http, service, caller, request)
     return await in_turn(http, _queue, service, caller, request, key, str(http.base_url))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import anyio
 from fastapi import APIRouter, Request, Response
@@ -17,16 +17,18 @@ from ..jobs.service import JobService
 from ..jobs.storage import uploads
 from ..media.inputs import BadInput, probe
 from ..spec.errors import InvalidRequest
+from ..spec.request import JobRequest
 from ..spec.upload import Source, Upload
-from .capacity import slot_of
+from .capacity import in_turn, slot_of
 from .dependencies import Caller, KeyOrToken, Service
 from .errors import documented
 from .fetching import Copy, decode_data_url, fetch, scheme_of
 from .forms import form_body, read_form, temporary_file
 from .wire import BINARY, Stalled, TooLarge, json_response
 
-router = APIRouter(tags=["Uploads"])
+T = TypeVar("T")
 
+router = APIRouter(tags=["Uploads"])
 
 AS_ATTACHMENT = {"Content-Disposition": "attachment", "X-Content-Type-Options": "nosniff"}
 """Keeps a browser from opening a user's file as a page of this site."""
@@ -99,11 +101,31 @@ def blaming(field: str) -> Iterator[None]:
         raise type(error)(f"{field}: {cause}") from None
 
 
-async def in_decoding_turn(http: Request, work: Callable[[], Upload]) -> Upload:
+async def in_decoding_turn(http: Request, work: Callable[[], T]) -> T:
     """Do `work` in a thread once a decoder is free. One tenant can never have all of them."""
     slot = slot_of(http)
     async with slot.capacity.uploads[slot.tenant]:
         return await anyio.to_thread.run_sync(work, limiter=slot.capacity.decoders)
+
+
+async def measure_old_videos(
+    http: Request, service: JobService, caller: Identity, request: JobRequest
+) -> None:
+    """Record the length and rate of the request's videos, which release 1 stored without them."""
+
+    def measure(upload_id: str) -> None:
+        with temporary_file() as file:
+            uploads.fetch(service.store, upload_id, uploads.locate(service.db, upload_id)[0], file)
+            file.flush()
+            found = probe(file)
+        uploads.record_measures(service.db, upload_id, found.num_frames, found.fps)
+
+    if not (request.continues_video or request.controls):
+        return
+    sources = await in_turn(http, uploads.sources_for, service.db, caller.tenant.name, request)
+    for name, source in sources.items():
+        if source.num_frames is None:
+            await in_decoding_turn(http, partial(measure, request.inputs[name]))
 
 
 def take_in(service: JobService, caller: Identity, file: BinaryIO) -> Upload:

@@ -222,15 +222,21 @@ def transfer_pipeline(pipeline: Any) -> Any:
 
 
 def transfer_arguments(recipe: Recipe, controls: dict[str, NDArray[Any]]) -> dict[str, Any]:
-    """The modular pipeline's arguments. It applies no templates, so it gets our final text."""
+    """The modular pipeline's arguments. It applies no templates, so it gets our final text.
+
+    It multiplies control guidance by text guidance, so it gets ours divided by that. One value
+    fits only if the text is guided at every step at which the controls are.
+    """
     assert recipe.transfer
+    timestep = (recipe.transfer.guidance_interval or recipe.guidance_interval or (0,))[0]
+    controlled, free = recipe.control_weights(timestep)
     return call_arguments(recipe) | {
         "prompt": recipe.prompt,
         "negative_prompt": recipe.negative_prompt,
         "use_system_prompt": recipe.system_prompt is not None,
         "control_videos": {hint: [*map(Image.fromarray, each)] for hint, each in controls.items()},
         "guidance_interval": recipe.guidance_interval,
-        "control_guidance": recipe.transfer.guidance,
+        "control_guidance": controlled / (controlled + free),
         "control_guidance_interval": recipe.transfer.guidance_interval,
         "num_video_frames_per_chunk": recipe.chunk_frames,
         "num_conditional_frames": recipe.chunk_overlap,

@@ -96,12 +96,15 @@ class Client:
         action_view_point: ViewPoint | None = None,
         action_stats: Mapping[str, Any] | str | os.PathLike[str] | None = None,
         raw_action_dim: int | None = None,
+        state: Sequence[float] | None = None,
+        format_prompt_as_json: bool | None = None,
         lora: LoraFields | None = None,
         guardrails: bool | None = None,
         speedup: Speedup | Sequence[Speedup] | None = None,
         attention_tolerance: float | None = None,
         crf: int | None = None,
         lossless: bool | None = None,
+        as_release: int | None = None,
         model: str | None = None,
         pool: str | None = None,
         priority: Priority | None = None,
@@ -115,7 +118,7 @@ class Client:
 
         `input`, and a control's `input`, is an upload's id or anything that `upload` takes.
         `action` may also be an array or a JSON, CSV or .npy file, and `action_stats` a file of
-        statistics or a LeRobot dataset's folder.
+        statistics, a LeRobot dataset's folder or "none".
 
         Retries never make a second job. With your own `idempotency_key`, neither does running
         your program again.

@@ -12,6 +12,7 @@ from ..spec.batch import BATCH_WIDE
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job, Provenance
 from ..spec.prompts import upsampled_fields
+from ..spec.request import RELEASE
 from ..spec.upload import inputs_of
 from .client import Client
 from .export.destination import sha256_of
@@ -73,6 +74,8 @@ class Original:
         recipe, ignored = self.provenance.request, {*BATCH_WIDE, "metadata", "expires_after"}
         request = {name: each for name, each in self.submitted.items() if name not in ignored}
         request |= {name: recipe.get(name) for name in _SAMPLING}
+        if (release := recipe.get("release", 2)) < RELEASE:
+            request["as_release"] = release
         if request["schedule"] == "checkpoint":
             del request["flow_shift"]
         # Actions and controls take the clip's shape from their inputs, and add to the prompt.

@@ -29,7 +29,7 @@ Inputs = Mapping[str, NDArray[Any]]
 
 `input` is `[frames, height, width, 3]` from 0 to 255, already sized. `previous` is the end of the
 chunk before, and `control_edge` and the like are the controls' frames within the chunk, both in
-the same form. `state` is a robot's own state, in the form of one action.
+the same form. `state` is the robot's state from an OpenPI call, in the form of one action.
 """
 
 
@@ -80,11 +80,10 @@ def transfer(
 
     # Control guidance splits the prompt's weight between a pass with the controls and one without.
     full, *negative = _classifier_free_guidance(recipe, tuple(streams), context)
-    scales = map(recipe.transfer.guidance_at, context.schedule.timesteps)
-    pairs = list(zip(full.weights, scales, strict=True))
+    controlled, free = zip(*map(recipe.control_weights, context.schedule.timesteps), strict=True)
     branches = [
-        Branch(full.prompt, full.streams, tuple(text * control for text, control in pairs)),
-        Branch(full.prompt, ("video",), tuple(text * (1 - control) for text, control in pairs)),
+        Branch(full.prompt, full.streams, controlled),
+        Branch(full.prompt, ("video",), free),
         *negative,
     ]
     return streams, [branch for branch in branches if any(branch.weights)]
@@ -103,7 +102,8 @@ def clip_with_actions(
     _, _, rows, columns = video.latents.shape
     clean = model.video_encoder(torch.from_numpy(frames))[..., :rows, :columns]
     video.condition_on(clean, recipe.condition_frame_indexes_vision)
-    streams = {"video": video, "actions": _actions(recipe, actions, inputs.get("state"), context)}
+    state = inputs["state"].tolist() if "state" in inputs else actions.state
+    streams = {"video": video, "actions": _actions(recipe, actions, state, context)}
     return streams, _classifier_free_guidance(recipe, tuple(streams), context)
 
 
@@ -145,7 +145,7 @@ def _sound(samples: int, context: Context) -> Stream:
 
 
 def _actions(
-    recipe: Recipe, actions: ActionRecipe, state: NDArray[Any] | None, context: Context
+    recipe: Recipe, actions: ActionRecipe, state: list[float] | None, context: Context
 ) -> Stream:
     """One token for each frame after the first. A state is one more, at the first frame."""
     architecture, chunk = context.model.architecture, context.chunk
@@ -161,7 +161,7 @@ def _actions(
     positions = rotary.action_positions(architecture, frames, recipe.fps)
     modality, latents = ActionDomain(actions.domain_id), noise.mT[: actions.width].contiguous()
     stream = Stream(modality, latents, positions, given, sampler, decode)
-    known = [] if state is None else [state.tolist()]
+    known = [] if state is None else [state]
     if actions.given:
         known = actions.given[chunk.start :][: len(frames)]
         known += known[-1:] * (len(frames) - len(known))

@@ -6,6 +6,7 @@ import cv2
 from numpy.typing import NDArray
 
 _CANNY_THRESHOLDS = {
+    "none": (20, 50),
     "very_low": (20, 50),
     "low": (50, 100),
     "medium": (100, 200),
@@ -14,11 +15,11 @@ _CANNY_THRESHOLDS = {
 }
 # The frame is shrunk by the first factor for the bilateral filter, and by the second afterwards.
 _BLUR_FACTORS = {
-    "very_low": (1, 4),
-    "low": (4, 4),
+    "very_low": (4, 4),
+    "low": (1, 4),
     "medium": (2, 10),
-    "high": (1, 16),
-    "very_high": (4, 16),
+    "high": (4, 16),
+    "very_high": (1, 16),
 }
 # The filter's diameter and its sigmas of colour and space, for a longest side of 720 pixels.
 _BILATERAL = 30, 150, 100

@@ -1,8 +1,8 @@
 """The child process in which `inputs.py` decodes a file. The file is its standard input.
 
 With the argument `SECONDS`, it writes the file's kind and size as JSON. With
-`SECONDS WIDTH HEIGHT COUNT KEEP FIT`, it writes raw RGB frames, each after NumPy's letter for its
-type. A warning may come between them: `!`, its length in two bytes, and its text.
+`SECONDS WIDTH HEIGHT COUNT KEEP FIT FPS`, it writes raw RGB frames, each after NumPy's letter for
+its type. A warning may come between them: `!`, its length in two bytes, and its text.
 """
 
 import json
@@ -61,15 +61,12 @@ def _probe(file: BinaryIO) -> bytes:
 
 
 def _frames(
-    file: BinaryIO, width: str, height: str, count: str, keep: str, fit: str
+    file: BinaryIO, width: str, height: str, count: str, keep: str, fit: str, fps: str
 ) -> Iterator[bytes]:
     still, size = read_still(file), (int(width), int(height))
-    if still is None and int(count) > 1:
-        from .tracks import speed_warning
-
-        yield _warning(speed_warning(file, int(count), from_end=keep == "last"))
     as_data = fit in ("control", "levels")
-    for number, picture in enumerate([still] if still else _video(file, int(count), keep, as_data)):
+    pictures = [still] if still else _video(file, int(count), keep, as_data, float(fps))
+    for number, picture in enumerate(pictures):
         if fit == "shrink":
             pixels = _shrunk(picture, size)
         else:
@@ -103,9 +100,13 @@ def _shrunk(picture: Image.Image, size: tuple[int, int]) -> NDArray[Any]:
     return np.stack([np.asarray(band) for band in bands], axis=-1)
 
 
-def _video(file: BinaryIO, count: int, keep: str, as_data: bool = False) -> Iterator[Image.Image]:
-    from .movies import read_movie  # Images need no FFmpeg, which is slow to load.
+def _video(
+    file: BinaryIO, count: int, keep: str, as_data: bool = False, fps: float = 0
+) -> Iterator[Image.Image]:
+    from .movies import read_movie, sample_movie  # Images need no FFmpeg, which is slow to load.
 
+    if fps:
+        return sample_movie(file, count, fps, from_end=keep == "last", as_data=as_data)
     return read_movie(file, count, from_end=keep == "last", as_data=as_data)
 
 

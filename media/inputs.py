@@ -71,13 +71,15 @@ def stream_frames(
     keep: Keep = "first",
     fit: Fit = "crop",
     warn: Callable[[str], None] = lambda _: None,
+    fps: float | None = None,
 ) -> Generator[NDArray[Any], None, None]:
     """Up to `count` frames of `[height, width, 3]`, each decoded only when it is asked for.
 
     They are uint8, except that one which `shrink` had to scale down is float32 from 0 to 255.
-    `warn` gets the rest of a sentence that starts with the input's name.
+    `warn` gets the rest of a sentence that starts with the input's name. With `fps`, a video is
+    sampled at that rate. Otherwise its frames come as they are stored.
     """
-    with _child(file, READ_SECONDS, width, height, count, keep, fit) as read:
+    with _child(file, READ_SECONDS, width, height, count, keep, fit, fps or 0) as read:
         while code := read(1):
             if code == b"!":
                 warn(read(int.from_bytes(read(2))).decode())

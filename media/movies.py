@@ -1,10 +1,10 @@
 """Reads the first or last frames of a video file, as a player shows them."""
 
 import struct
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, repeat
 from typing import Any, BinaryIO
 
 import av
@@ -18,7 +18,14 @@ from PIL import Image
 from .colour import Colours, on_white, through_profile
 from .inputs import BadInput
 from .stills import require_within_limit
-from .tracks import DECODER_OPTIONS, Margins, cropped_margins, keyframe_before_last, opened
+from .tracks import (
+    DECODER_OPTIONS,
+    Margins,
+    cropped_margins,
+    frames_at_rate,
+    keyframe_before_last,
+    opened,
+)
 
 _ACCURATE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 # FFmpeg's own decoders of these codecs leave out the alpha channel.
@@ -52,6 +59,17 @@ def read_movie(
             yield Image.fromarray(_upright(_cropped(pixels, margins, aspect), matrix))
     if frame is None:
         raise BadInput("The video has no frame that decodes; export it again")
+
+
+def sample_movie(
+    file: BinaryIO, count: int, fps: float, *, from_end: bool, as_data: bool
+) -> Iterator[Image.Image]:
+    """Up to `count` frames that are evenly spaced in time, whatever the video's own rate."""
+    chosen = frames_at_rate(file, fps, count, from_end=from_end)
+    span, repeats = max(chosen, default=0) + 1, Counter(chosen)
+    pictures = read_movie(file, span, from_end=from_end, as_data=as_data)
+    for number, picture in enumerate(pictures):
+        yield from repeat(picture, repeats[span - 1 - number if from_end else number])
 
 
 def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:

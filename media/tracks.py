@@ -1,7 +1,9 @@
 """Opens the track that a player would show, and reads what its packets tell without decoding."""
 
+import math
 import os
 import re
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -23,8 +25,6 @@ _ACCEPTED = (
 DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
 # Frames just after a keyframe may refer to those before it.
 _REORDERED_AT_MOST = 16
-# Matroska keeps times in milliseconds, and a camera's clock wavers a little.
-_TICK_SECONDS, _STEADY_WITHIN = 0.001, 0.25
 
 
 class Margins(NamedTuple):
@@ -85,19 +85,23 @@ def measure_movie(file: BinaryIO) -> tuple[int, float | None]:
     return len(times), stated if is_true else (len(times) - 1) / span
 
 
-def speed_warning(file: BinaryIO, count: int, *, from_end: bool) -> str | None:
-    """The model takes frames as evenly spaced, so those of a variable rate change their speed."""
+def frames_at_rate(file: BinaryIO, fps: float, count: int, *, from_end: bool) -> list[int]:
+    """Choose the frames that are showing at up to `count` evenly spaced times.
+
+    They are numbered from the first frame, or with `from_end` backwards from the last.
+    """
     with opened(file) as (container, stream):
-        gaps = [later - earlier for earlier, later in pairwise(_times(container, stream))]
-    if count < 2 or not gaps or min(gaps) <= 0:
-        return None
-    mean, used = sum(gaps) / len(gaps), gaps[1 - count :] if from_end else gaps[: count - 1]
-    if all(abs(gap - mean) <= _STEADY_WITHIN * mean + _TICK_SECONDS for gap in used):
-        return None
-    return (
-        f"has a variable frame rate, from {1 / max(gaps):.3g} to {1 / min(gaps):.3g} fps. Its "
-        "frames are taken as evenly spaced, which changes their speed; export it at one rate"
-    )
+        times = _times(container, stream)
+    if len(times) < 2 or times[-1] <= times[0]:
+        return list(range(min(count, len(times))))
+    gap = (times[-1] - times[0]) / (len(times) - 1)
+    offsets = sorted(abs(time - times[-1 if from_end else 0]) for time in times)
+    if len(set(times)) < len(times):  # Times that repeat cannot be true.
+        offsets = [number * gap for number in range(len(times))]
+    # A clock wavers and a container rounds, so a frame also counts a little before its time.
+    changes = [later - min(later - earlier, 1 / fps) / 2 for earlier, later in pairwise(offsets)]
+    count = min(count, math.ceil(len(times) * gap * fps))
+    return [bisect(changes, number / fps) for number in range(count)]
 
 
 def keyframe_before_last(file: BinaryIO, count: int) -> int:

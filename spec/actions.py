@@ -1,15 +1,19 @@
 """Actions: the domains that Cosmos 3 knows, the units of their values, and a job's list of them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MAX_ACTIONS = 10_000
 """The most actions of one job, over all of its chunks."""
 MAX_WIDTH = 64
+CHUNK_SIZE, MAX_CHUNK_SIZE = 16, 400
+"""The usual and the greatest number of actions that the model handles at a time."""
 MAX_VALUES = 40_000
 """The most numbers in a request's `action`. So many always fit into the body of a request."""
+
+DOMAIN_PATTERN = r"^[a-z0-9][a-z0-9_.-]{0,62}$"
 
 ActionMode = Literal["forward_dynamics", "inverse_dynamics", "policy"]
 ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view"]
@@ -18,20 +22,21 @@ Row = Annotated[
     Field(min_length=1, max_length=MAX_WIDTH),
 ]
 
-# NVIDIA's framework uses this in place of the range of a column that never varies.
+# NVIDIA's framework divides by no smaller range than this.
 _LEAST_RANGE = 1e-8
 
 
 class Domain(NamedTuple):
     """A kind of robot or vehicle, which has action projections of its own in the model."""
 
-    id: int
-    width: int
+    id: Annotated[int, Field(ge=0)]
+    """Its row in those projections."""
+    width: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
     """How many values an action has."""
     other_widths: tuple[int, ...] = ()
     """The widths that `raw_action_dim` may ask for instead."""
     raw: bool = False
-    """True if NVIDIA's examples give its poses in metres, and publish no statistics."""
+    """True if the model takes its actions in real units, with no statistics."""
 
 
 # These are from NVIDIA's framework, with the older names that diffusers still uses.
@@ -51,13 +56,21 @@ DOMAINS = {
         "robomind-franka-dual": Domain(12, 20),
         "robomind-ur": Domain(13, 10),
         "agibotworld embodiment_c_gripper embodiment_c_gripper_ext": Domain(15, 29),
-        "agibot_gear_gripper agibot_gear_gripper_ext": Domain(15, 29),
+        "agibot_gear_gripper agibot_gear_gripper_ext geniesim3_g2a": Domain(15, 29),
         "xdof_yam molmoact2_yam abc_yam": Domain(16, 20),
-        "robotwin": Domain(17, 14),
+        "robotwin robodojo": Domain(17, 14),
         "fractal": Domain(20, 10),
         "drawanything": Domain(21, 3),
         "behavior1k_lerobot": Domain(22, 23),
         "maniparena": Domain(23, 20),
+        "webhumanaction_body": Domain(24, 57),
+        "so101-molmo-midtrain-15hz": Domain(25, 10),
+        "so100-molmo-midtrain-15hz": Domain(26, 10),
+        "so101-bimanual-midtrain-conditional": Domain(27, 20),
+        "geniesim3_g2a_joint": Domain(28, 16),
+        "maniparena_mobile": Domain(29, 29),
+        "robocasa": Domain(30, 10, other_widths=(15, 20)),
+        "webhumanaction_hand": Domain(31, 48),
     }.items()
     for name in names.split()
 }
@@ -71,6 +84,20 @@ class ActionStats(BaseModel):
     q01: Row
     q99: Row
 
+    @model_validator(mode="before")
+    @classmethod
+    def _widen_flat_columns(cls, values: Any) -> Any:
+        """A column that seldom moves has equal percentiles. It takes `min` and `max`, if given."""
+        match values:
+            case {"q01": [*lows], "q99": [*highs], "min": [*least], "max": [*most]} if (
+                len(lows) == len(highs) == len(least) == len(most)
+            ):
+                for column in range(len(lows)):
+                    if lows[column] == highs[column]:
+                        lows[column], highs[column] = least[column], most[column]
+                return {"q01": lows, "q99": highs}
+        return values
+
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
         if len(self.q01) != len(self.q99):
@@ -80,12 +107,18 @@ class ActionStats(BaseModel):
                 raise ValueError(f"has q01 above q99 in column {column}; swap them")
         return self
 
+    @property
+    def unpadded_width(self) -> int:
+        """The number of columns before the zeros with which OpenPI pads its statistics."""
+        ranges = enumerate(zip(self.q01, self.q99, strict=True), 1)
+        return max((count for count, bounds in ranges if any(bounds)), default=0)
+
     def normalize(self, rows: Iterable[Sequence[float]]) -> list[list[float]]:
         """From real units to the model's. As in NVIDIA's framework, outliers are not clamped."""
         ranges = list(zip(self.q01, self.q99, strict=True))
         return [
             [
-                2 * (value - low) / max(high - low, _LEAST_RANGE) - 1
+                2 * (value - low) / max(high - low, _LEAST_RANGE) - 1 if high > low else -1.0
                 for value, (low, high) in zip(row, ranges, strict=True)
             ]
             for row in rows

@@ -6,7 +6,15 @@ Defaults are those of diffusers' classes, which a config file may leave out.
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 TIME_FEATURES = 256
 """The sines and cosines from which a timestep is embedded."""
@@ -150,6 +158,7 @@ class DistilledConfig(_Config):
 
     t_list: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field(min_length=1)
     sample_type: Literal["sde"] = "sde"
+    stochastic_sampling: Literal[True] = True
     num_train_timesteps: PositiveInt = 1000
     shift: float = 1.0
     use_dynamic_shifting: Literal[False] = False
@@ -158,6 +167,12 @@ class DistilledConfig(_Config):
     use_beta_sigmas: Literal[False] = False
     invert_sigmas: Literal[False] = False
     shift_terminal: None = None
+
+    @field_validator("t_list", mode="before")
+    @classmethod
+    def _drop_final_zero(cls, levels: Any) -> Any:
+        """NVIDIA's framework takes the list with or without the level after the last step."""
+        return levels[:-1] if isinstance(levels, list) and levels[-1:] == [0] else levels
 
 
 class SchedulerConfig(_Config):
@@ -241,6 +256,10 @@ class Architecture(_Config):
         if self.sound and self.sound.vocoder_input_dim != self.transformer.sound_dim:
             raise ValueError("the sound tokenizer's channels are not the transformer's sound_dim")
         return self
+
+    @property
+    def is_distilled(self) -> bool:
+        return isinstance(self.scheduler, DistilledConfig)
 
     def latent_shape(self, width: int, height: int, num_frames: int) -> tuple[int, int, int]:
         """Latent frames, rows and columns."""

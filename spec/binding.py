@@ -14,10 +14,20 @@ from .card import ModelCard
 _FOLDER = "folder:"
 _ADAPTER, _NEGATIVE = "adapter ", "negative prompt"
 _DIGITS = 16
+# Stored pools, batches and saved states know these weights of `demo` by their name alone.
+_DEMO_OF_RELEASE_2 = "demo", "d25b8b6c6b8a7862"
+
+
+def identity_of(card: ModelCard) -> str:
+    """A model's fingerprint, or the name of one that has none."""
+    if card.fingerprint is None or (card.name, card.fingerprint) == _DEMO_OF_RELEASE_2:
+        return card.name
+    return card.fingerprint
 
 
 def binding_of(card: ModelCard) -> str:
-    model = _FOLDER + card.fingerprint if card.fingerprint else card.name
+    identity = identity_of(card)
+    model = identity if identity == card.name else _FOLDER + identity
     policy = "required" if card.guardrails_required else "on" if card.guardrails else "off"
     speedup = [] if card.speedup == "none" else [card.speedup]
     extras = {_ADAPTER + each.name: each.sha256[:_DIGITS] for each in card.adapters}

@@ -1,15 +1,17 @@
 """What the service knows of a model without loading it."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from .actions import ActionStats
+from .actions import DOMAIN_PATTERN, DOMAINS, ActionStats, Domain, ViewPoint
 from .architecture import Architecture, StepPolicy
 from .errors import InvalidRequest
 from .jsontext import brief
-from .sizes import AspectRatio, frame_size
+from .request import parse_fields
+from .sizes import TIERS, AspectRatio, frame_size, nearest_canvas
 from .speedups import Speedup
+from .upload import Source
 
 
 class Defaults(BaseModel):
@@ -25,8 +27,13 @@ class Defaults(BaseModel):
     guidance_interval: tuple[float, float] | None = None
     flow_shift: float = 10
 
-    def frame_size(self, aspect_ratio: AspectRatio | None) -> tuple[int, int]:
-        """A request's own size has been checked, so only a model's default can be refused here."""
+    def frame_size(
+        self, aspect_ratio: AspectRatio | None, source: Source | None = None
+    ) -> tuple[int, int]:
+        """The width and height. Without `aspect_ratio`, a tier takes the shape of `source`."""
+        if source and self.size in TIERS and not aspect_ratio:
+            return nearest_canvas(TIERS[self.size], source.width, source.height)
+        # A request's own size has been checked, so only a model's default can be refused here.
         try:
             return frame_size(self.size, aspect_ratio)
         except ValueError as error:
@@ -53,6 +60,45 @@ class TransferDefaults(BaseModel):
     num_video_frames_per_chunk: int | None = None
     guidance_scale: float | None = None
     control_guidance: float | None = None
+
+
+class Policy(BaseModel):
+    """What a policy was trained on. Most of these are defaults for requests in its domain."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    domain_name: str
+    raw_action_dim: int | None = None
+    action_chunk_size: int | None = None
+    action_view_point: ViewPoint | None = None
+    format_prompt_as_json: bool | None = None
+    size: str | None = None
+    fps: float | None = None
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+    guidance_interval: tuple[float, float] | None = None
+    flow_shift: float | None = None
+    takes_state: bool = False
+    """Whether it starts from the robot's state, which a request must then give."""
+    view_description: str = ""
+    """Says how its cameras are tiled. It follows the prompt's sentence for its view point."""
+
+    @model_validator(mode="after")
+    def _suits_a_request(self) -> Self:
+        try:
+            parse_fields(self.request_fields | {"action_mode": "policy"})
+        except InvalidRequest as error:
+            raise ValueError(error.message) from None
+        return self
+
+    @property
+    def request_fields(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"takes_state", "view_description"}, exclude_none=True)
+
+    @property
+    def drives_droid(self) -> bool:
+        """Whether it takes and gives DROID's joint positions, as OpenPI's clients expect."""
+        return self.takes_state and (self.domain_name, self.raw_action_dim) == ("droid_lerobot", 8)
 
 
 class Capacity(BaseModel):
@@ -96,10 +142,12 @@ class ModelCard(BaseModel):
 
     name: str
     """A hub id, a folder, `demo` or `random:SHAPE`."""
+    served_names: tuple[str, ...] = ()
+    """Other names by which requests may ask for it."""
     revision: str | None = None
     """The hub commit that is served, which is that of `base` if there is one."""
     fingerprint: str | None = None
-    """Identifies the contents of a model in a folder, wherever that folder is mounted."""
+    """Identifies the contents of `demo`, or of a model in a folder, wherever that is mounted."""
     base: str | None = None
     """For a fine-tune that NVIDIA's framework exported, the model that has its other parts."""
     architecture: Architecture
@@ -110,7 +158,11 @@ class ModelCard(BaseModel):
     vocabulary: tuple[str, ...] = ()
     """The words that a miniature model knows. A real model has none listed."""
     task: Literal["text2image", "image2video"] | None = None
-    """The only task that a distilled checkpoint was trained for."""
+    """The only task that the checkpoint was trained for."""
+    policy: Policy | None = None
+    """Set if the checkpoint was trained to drive a robot."""
+    domains: dict[Annotated[str, Field(pattern=DOMAIN_PATTERN)], Domain] = {}
+    """The domains that the checkpoint declares. They go before the published ones."""
     use_system_prompt: bool = False
     """Whether the checkpoint wants a system prompt in every mode."""
     speedup: Speedup = "none"
@@ -125,6 +177,13 @@ class ModelCard(BaseModel):
     """Whether a request may not opt out."""
     capacity: Capacity | None = None
     """On a pool's card, the memory of the largest replica that the pool has had."""
+
+    @property
+    def all_domains(self) -> dict[str, Domain]:
+        return DOMAINS | self.domains
+
+    def answers_to(self, model: str) -> bool:
+        return model == self.name or model in self.served_names
 
     def for_probes(self) -> Self:
         """The card for warm-ups and self-tests, whose exact clips every checkpoint must accept."""

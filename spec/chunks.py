@@ -8,6 +8,8 @@ from .request import MAX_CHUNK_FRAMES, JobRequest
 
 # This is 720p for 561 frames. The cost of attention grows with its square.
 MAX_VIDEO_TOKENS = 130_000
+# These are two latent frames, the fewest that show motion.
+_MOVING_FRAMES = 5
 
 
 class Chunking(NamedTuple):
@@ -22,7 +24,10 @@ def rounded_up(model: Architecture, frames: int) -> int:
 
 def chunking(request: JobRequest, model: Architecture, default_frames: int) -> Chunking:
     frames = rounded_up(model, request.num_video_frames_per_chunk or default_frames)
-    overlap = 1 if request.num_conditional_frames is None else request.num_conditional_frames
+    overlap = request.num_conditional_frames
+    if overlap is None:
+        # One frame says nothing of motion, so it is enough only where a control carries that.
+        overlap = 1 if request.controls or frames <= _MOVING_FRAMES else _MOVING_FRAMES
     require_room("num_conditional_frames", overlap, frames)
     return Chunking(frames, overlap)
 

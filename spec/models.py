@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from .actions import DOMAINS, ActionMode
+from .actions import ActionMode
 from .admission import largest_size
-from .card import Defaults, ModelCard
+from .card import Defaults, ModelCard, Policy
 from .chunks import MAX_VIDEO_TOKENS
 from .errors import InvalidRequest
 from .request import MAX_CHUNK_FRAMES, MAX_FRAMES, MAX_PROMPT_CHARACTERS, MAX_STEPS, JobRequest
@@ -63,6 +63,8 @@ class Model(_View):
     modes: list[Mode]
     domains: list[str]
     """The names that a request's `domain_name` can have."""
+    policy: Policy | None = None
+    """What the model was trained on, if it is a policy."""
     defaults: dict[str, Any]
     """The values of request fields that are left out. Controls and actions have their own."""
     image_defaults: dict[str, Any]
@@ -88,7 +90,9 @@ def describe(pool: str, card: ModelCard, replicas: int, max_upload_bytes: int) -
 
     modes = [mode for mode, fields in _EXAMPLES.items() if accepts(**fields)]
     domains = [
-        name for name in DOMAINS if accepts(action_mode="policy", domain_name=name, input=_IMAGE)
+        name
+        for name in card.all_domains
+        if accepts(action_mode="inverse_dynamics", domain_name=name, input=_VIDEO)
     ]
     if domains:
         modes += ["forward_dynamics", "inverse_dynamics", "policy"]
@@ -102,6 +106,7 @@ def describe(pool: str, card: ModelCard, replicas: int, max_upload_bytes: int) -
         adapters=[adapter.name for adapter in card.adapters],
         modes=modes,
         domains=domains,
+        policy=card.policy,
         defaults=_in_force(card, card.defaults),
         image_defaults=_in_force(card, card.image_defaults),
         limits=ModelLimits(

@@ -14,6 +14,8 @@ Dtype = Literal["bfloat16", "float32"]
 @dataclass(frozen=True)
 class EngineOptions:
     model: str = DEFAULT_MODEL
+    served_names: tuple[str, ...] = ()
+    """Other names by which requests may ask for the model."""
     revision: str | None = None
     base_model: str | None = None
     """The model that supplies all but the transformer, if `model` is the framework's export."""

@@ -3,13 +3,32 @@
 import re
 
 from .architecture import Architecture, SchedulerConfig, SoundConfig, TransformerConfig, VaeConfig
-from .card import IMAGE_DEFAULTS, Defaults, ModelCard
+from .card import IMAGE_DEFAULTS, Defaults, ModelCard, Policy
 
 DEFAULT_MODEL = "nvidia/Cosmos3-Nano"
 EDGE_DEFAULTS = {
-    "defaults": Defaults(size="480p", guidance_scale=5, flow_shift=3),
+    "defaults": Defaults(size="480p", num_frames=121, guidance_scale=5, flow_shift=3),
     "image_defaults": IMAGE_DEFAULTS.model_copy(update={"size": "640x640"}),
 }
+# These are the settings of NVIDIA's server for its DROID policies.
+DROID_POLICY = Policy(
+    domain_name="droid_lerobot",
+    raw_action_dim=8,
+    action_chunk_size=32,
+    action_view_point="concat_view",
+    size="480p",
+    fps=15,
+    num_inference_steps=4,
+    guidance_scale=3,
+    flow_shift=5,
+    takes_state=True,
+    view_description=(
+        "The top row is from the wrist-mounted camera. The bottom row contains two horizontally "
+        "concatenated third-person perspective views of the scene from opposite sides, with the "
+        "robot visible."
+    ),
+)
+EDGE_DROID_POLICY = DROID_POLICY.model_copy(update={"guidance_interval": (960.0, 1001.0)})
 
 # These need another attention mask and other inputs. Their index spells the names without dashes.
 _UNSUPPORTED = {
@@ -93,6 +112,12 @@ RANDOM_MODELS = {
         ("random:edge", _EDGE, _VAE, None, EDGE_DEFAULTS),
         ("random:tiny", _TINY, _TINY_VAE, _TINY_SOUND, _TINY_DEFAULTS),
     ]
+}
+RANDOM_MODELS |= {
+    f"{name}-policy": RANDOM_MODELS[name].model_copy(
+        update={"name": f"{name}-policy", "policy": DROID_POLICY}
+    )
+    for name in ("random:nano", "random:tiny")
 }
 
 PUBLISHED_MODELS = {

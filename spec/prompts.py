@@ -21,11 +21,6 @@ _FRAMINGS = {
     "wrist_view": "This video is captured from a wrist-mounted camera.",
     "concat_view": "This video contains concatenated views from multiple camera perspectives.",
 }
-_DROID_CAMERAS = (
-    "The top row is from the wrist-mounted camera. The bottom row contains two horizontally "
-    "concatenated third-person perspective views of the scene from opposite sides, with the robot "
-    "visible."
-)
 _TRANSFER_SYSTEM = (
     "You are a helpful assistant that generates images or videos following the user's "
     "instructions and control signals (edge maps, blur, depth, or segmentation)."
@@ -56,7 +51,9 @@ class Canvas:
 def system_text(request: JobRequest, canvas: Canvas, on_by_default: bool) -> str | None:
     wanted = request.use_system_prompt
     continues = request.continues_video and not request.action_mode
-    if not ((on_by_default or continues) if wanted is None else wanted):
+    if wanted is None:
+        wanted = on_by_default or continues or bool(request.system_prompt)
+    if not wanted:
         return None
     # The model was trained with the typo in "a give prompt".
     own = f"You are a helpful assistant who will generate {canvas.medium}s from a give prompt."
@@ -94,15 +91,15 @@ def upsampled_fields(prompt: dict[str, Any]) -> dict[str, Any]:
     return {"prompt": prompt | stated, "upsample_prompt": False}
 
 
-def action_text(request: JobRequest, canvas: Canvas) -> str:
-    """The JSON caption of one chunk of actions. A prompt that is JSON already is not wrapped."""
+def action_text(request: JobRequest, canvas: Canvas, view_description: str) -> str:
+    """The caption of one chunk of actions. A prompt that is JSON already is not wrapped."""
     if (structured := _as_object(request.prompt)) is None:
         description = plain_text(request.prompt)
+        framing = f"{_FRAMINGS[request.action_view_point or 'ego_view']} {view_description}".strip()
+        if request.format_prompt_as_json is False:
+            return _plain_caption(description, framing, canvas)
         if description and not description.endswith((".", "!", "?")):
             description += "."
-        framing = _FRAMINGS[request.action_view_point or "ego_view"]
-        if request.is_observation:
-            framing += f" {_DROID_CAMERAS}"
         minutes, seconds = divmod(round(canvas.num_frames / canvas.fps), 60)
         structured = {
             "cinematography": {"framing": framing},
@@ -142,6 +139,17 @@ def unknown_words(text: str, model: str, vocabulary: Collection[str]) -> list[st
         f"{model} is a miniature model, and knows no word of this prompt. "
         f"It knows: {', '.join(vocabulary)}"
     ]
+
+
+def _plain_caption(description: str, framing: str, canvas: Canvas) -> str:
+    """As NVIDIA's framework captions actions without JSON. It rounds the duration down."""
+    if not description:
+        return ""
+    seconds = math.floor(canvas.num_frames / canvas.fps)
+    return (
+        f"{description.removesuffix('.')}. {framing} The video is {seconds:.1f} seconds long and "
+        f"is of {canvas.fps:.0f} FPS. This video is of {canvas.height}x{canvas.width} resolution."
+    )
 
 
 def _stated(canvas: Canvas) -> dict[str, Any]:

@@ -16,6 +16,15 @@ STATE_VERSION = 1
 """Raise this when a half-done job's saved state would no longer load, or changes its meaning."""
 
 
+# Releases 1 and 2 had NVIDIA's first blur presets, which it has since put in order.
+_EARLIER_BLURS: dict[Preset, Preset] = {
+    "very_low": "low",
+    "low": "very_low",
+    "high": "very_high",
+    "very_high": "high",
+}
+
+
 class Input(NamedTuple):
     """The frames that a job reads from one upload."""
 
@@ -58,6 +67,8 @@ class ActionRecipe(BaseModel):
     """The width and height to which frames are padded before they are encoded."""
     picture: tuple[int, int]
     """The width and height of the input on that canvas."""
+    state: list[float] | None = None
+    """The robot's state at the first frame, in the request's units."""
 
     def in_model_units(self, rows: list[list[float]]) -> list[list[float]]:
         return self.stats.normalize(rows) if self.stats else rows
@@ -103,13 +114,15 @@ class TransferRecipe(BaseModel):
 
 
 class Recipe(BaseModel):
+    """A field that is added later defaults to what the recipes that are stored without it mean."""
+
     model_config = ConfigDict(frozen=True)
 
     prompt: str
     """The final text, templates included."""
     negative_prompt: str
     system_prompt: str | None
-    max_sequence_length: int
+    max_sequence_length: int | None
     width: int
     height: int
     num_frames: int
@@ -140,6 +153,10 @@ class Recipe(BaseModel):
     actions: ActionRecipe | None = None
     lora: AdapterRecipe | None = None
     transfer: TransferRecipe | None = None
+    input_fps: float | None = None
+    """The rate at which its videos are sampled. None takes their frames as they are stored."""
+    release: int = 2
+    """The release whose clip it makes."""
     warnings: tuple[str, ...] = ()
     version: int = RECIPE_VERSION
 
@@ -215,6 +232,26 @@ class Recipe(BaseModel):
     def guides_at(self, timestep: float) -> bool:
         low, high = self.guidance_interval or (timestep, timestep)
         return self.guided and low <= timestep <= high
+
+    def control_weights(self, timestep: float) -> tuple[float, float]:
+        """The weights of a transfer's two passes with the prompt: with its controls, and without.
+
+        They sum to the text guidance. As in vLLM-Omni, the first is the control guidance itself,
+        unless that is off. Releases 1 and 2 multiplied the two, as diffusers does.
+        """
+        assert self.transfer
+        text = self.guidance_scale if self.guides_at(timestep) else 1
+        control = self.transfer.guidance_at(timestep)
+        if control == 1 or self.release <= 2:
+            return text * control, text * (1 - control)
+        return control, text - control
+
+    def preset_of(self, control: ControlRecipe) -> Preset:
+        """Today's name for the preset with which a control is derived."""
+        assert control.preset
+        if control.hint == "blur" and self.release <= 2:
+            return _EARLIER_BLURS.get(control.preset, control.preset)
+        return control.preset
 
     @property
     def _chunk_stride(self) -> int:

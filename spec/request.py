@@ -21,8 +21,10 @@ from pydantic import (
 )
 
 from .actions import (
-    DOMAINS,
+    CHUNK_SIZE,
+    DOMAIN_PATTERN,
     MAX_ACTIONS,
+    MAX_CHUNK_SIZE,
     MAX_VALUES,
     MAX_WIDTH,
     ActionMode,
@@ -37,11 +39,15 @@ from .sizes import ACTION_TIERS, AspectRatio, frame_size
 from .speedups import Speedups, parse_speedups
 from .upload import inputs_of
 
+RELEASE = 3
+"""This release. Its number is stored with each job, which keeps its defaults through upgrades."""
 MAX_BODY_BYTES = 1 << 20
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_METADATA_CHARACTERS = 65_536
 MAX_FRAMES = 20_001
 MAX_CHUNK_FRAMES = 2001
+MAX_PROMPT_TOKENS = 16_384
+MAX_FPS = 120
 MAX_STEPS = 200
 MAX_WAIT_SECONDS = 365 * 86400
 POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
@@ -51,7 +57,7 @@ UPLOAD_PATTERN = r"(image|video)_[0-9a-f]{32}"
 _OBSERVATION_PATTERN = r"observation_[0-9a-f]{32}"
 ACTION_FIELDS = (
     *("domain_name", "action", "action_chunk_size", "num_chunks", "action_view_point"),
-    *("action_stats", "raw_action_dim"),
+    *("action_stats", "raw_action_dim", "state", "format_prompt_as_json"),
 )
 """The fields that mean something only beside `action_mode`."""
 TRANSFER_FIELDS = (
@@ -103,7 +109,7 @@ def _no_boolean(value: object) -> object:
 
 _NUMBER = BeforeValidator(_no_boolean)
 # The request's schema is copied into OpenAPI's document, where a reference would not resolve.
-_INLINE_STATS = WithJsonSchema(ActionStats.model_json_schema())
+_INLINE_STATS = WithJsonSchema({"anyOf": [ActionStats.model_json_schema(), {"const": "none"}]})
 _INLINE_CONTROLS = WithJsonSchema(
     {
         "type": "object",
@@ -113,7 +119,8 @@ _INLINE_CONTROLS = WithJsonSchema(
     }
 )
 FrameCount = Annotated[int, Field(ge=0, le=MAX_CHUNK_FRAMES), _NUMBER]
-Timestep = Annotated[float, Field(ge=0, le=1000), _NUMBER]
+# NVIDIA ends an interval at 1001 to include the first step.
+Timestep = Annotated[float, Field(ge=0, le=1001), _NUMBER]
 LatentFrame = Annotated[int, Field(ge=0, le=500), _NUMBER]
 
 
@@ -149,14 +156,14 @@ class JobRequest(BaseModel):
     With `action_mode` it is one of those tiers or `704p`, and the frames keep the input's shape.
     """
     aspect_ratio: AspectRatio | None = None
-    """The shape of a `256p`, `480p` or `720p` frame. The default is 16:9."""
+    """The shape of a `256p`, `480p` or `720p` frame. The default is the input's, or 16:9."""
     num_frames: Annotated[int, Field(ge=1, le=MAX_FRAMES), _NUMBER] | None = None
     """The number of frames, rounded up to 1, 5, 9, 13 and so on. 1 makes a PNG image.
 
     With `controls` it is not rounded, and the default is the control's length.
     """
-    fps: Annotated[float, Field(ge=1, le=120), _NUMBER] | None = None
-    """Frames per second."""
+    fps: Annotated[float, Field(ge=1, le=MAX_FPS), _NUMBER] | None = None
+    """Frames per second. The default is the rate of the input video or control, if there is one."""
     num_inference_steps: Annotated[int, Field(ge=1, le=MAX_STEPS), _NUMBER] | None = None
     """The number of denoising steps."""
     guidance_scale: Annotated[float, Field(ge=0, le=20), _NUMBER] | None = None
@@ -170,17 +177,17 @@ class JobRequest(BaseModel):
     seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1), _NUMBER] | None = None
     """The random seed. If it is left out, one is drawn at submission."""
     use_system_prompt: bool | None = None
-    """Put a system prompt before both prompts. The default is on only with an input video."""
+    """Put a system prompt before both prompts. It is on with an input video or `system_prompt`."""
     system_prompt: str | None = None
-    """The system prompt to use instead of Cosmos's own, if one is used."""
+    """The system prompt to use instead of Cosmos's own."""
     use_resolution_template: bool = False
     """Append a sentence to the prompt that states the frame size."""
     use_duration_template: bool = False
     """Append a sentence to the prompt that states the length and frame rate."""
     negative_metadata_mode: Literal["inverse", "same", "none"] = "inverse"
     """How the negative prompt gets the templates' sentences: negated, unchanged or not at all."""
-    max_sequence_length: Annotated[int, Field(ge=1, le=16384), _NUMBER] = 4096
-    """The most tokens of a prompt. A longer prompt is cut, with a warning."""
+    max_sequence_length: Annotated[int, Field(ge=1, le=MAX_PROMPT_TOKENS), _NUMBER] | None = None
+    """Cut a longer prompt to this many tokens. By default nothing is cut."""
     input: str | None = None
     """An image that starts the clip, or a video to continue: an id from `POST /uploads`, or an
     http(s) or `data:` URL, which the server replaces with such an id."""
@@ -199,7 +206,7 @@ class JobRequest(BaseModel):
     )
     """Make a longer clip as a chain of chunks of this length. With `controls` the default is 93."""
     num_conditional_frames: FrameCount | None = None
-    """How many of a chunk's last frames the next one starts from. The default is 1."""
+    """How many of a chunk's last frames the next one starts from: 5, or 1 with `controls`."""
     controls: Annotated[dict[Hint, Control], Field(min_length=1), _INLINE_CONTROLS] | None = None
     """Videos that the clip follows frame by frame, by kind: `edge`, `blur`, `depth`, `seg` or
     `wsm`. Each is an object with `input`, `weight` and `preset`."""
@@ -218,17 +225,26 @@ class JobRequest(BaseModel):
     """The robot or vehicle that acts, such as `av`, `umi` or `droid_lerobot`."""
     action: Annotated[list[Row], Field(min_length=1, max_length=MAX_ACTIONS)] | None = None
     """For `forward_dynamics`, a list of rows: one action for each frame after the first."""
-    action_chunk_size: Annotated[int, Field(ge=4, le=400, multiple_of=4), _NUMBER] | None = None
-    """How many actions the model handles at a time. The default is 16."""
+    action_chunk_size: (
+        Annotated[int, Field(ge=4, le=MAX_CHUNK_SIZE, multiple_of=4), _NUMBER] | None
+    ) = None
+    """How many actions the model handles at a time. The default is the policy's, or 16."""
     num_chunks: Annotated[int, Field(ge=1, le=MAX_ACTIONS), _NUMBER] | None = None
     """The chunks to chain. The default covers all of the actions or the video, or is 1."""
     action_view_point: ViewPoint | None = None
     """Where the camera is: `ego_view`, the default, `third_person_view`, `wrist_view` or
     `concat_view`."""
-    action_stats: Annotated[ActionStats, _INLINE_STATS] | None = None
-    """`q01` and `q99` of each column. With them, actions go in and come out in real units."""
+    action_stats: Annotated[ActionStats | Literal["none"], _INLINE_STATS] | None = None
+    """`q01` and `q99` of each column. With them, actions go in and come out in real units.
+
+    The default is the checkpoint's. With `none`, actions reach the model as they are, unchecked.
+    """
     raw_action_dim: Annotated[int, Field(ge=1, le=MAX_WIDTH), _NUMBER] | None = None
-    """The values in one action, for a domain that has several forms: `libero` or DROID."""
+    """The values in one action, for a domain that has several forms, such as `libero`."""
+    state: Row | None = None
+    """The robot's present state, for a policy that takes one. It has the form of one action."""
+    format_prompt_as_json: bool | None = None
+    """With `action_mode`, wrap the prompt in a JSON caption. The default is on."""
     lora: Annotated[Lora, WithJsonSchema(Lora.model_json_schema())] | None = None
     """The `name` of one of the pool's adapters, and a `scale`, which is 1 by default."""
     guardrails: bool | None = None
@@ -241,6 +257,8 @@ class JobRequest(BaseModel):
     """The H.264 quality. A lower value gives a better picture and a larger file."""
     lossless: bool = False
     """Encode losslessly, as RGB H.264 that decodes to exactly the generated pixels."""
+    as_release: Annotated[int, Field(ge=1, le=RELEASE), _NUMBER] | None = None
+    """Make the clip that this release of reelq made, with its defaults and its faults."""
     model: Annotated[str, Field(min_length=1, max_length=512)] | None = None
     """Run in a pool that serves this model."""
     pool: Annotated[str, Field(pattern=POOL_PATTERN)] | None = None
@@ -253,6 +271,19 @@ class JobRequest(BaseModel):
     """A URL that gets a signed POST when the job ends."""
     metadata: dict[str, Any] | None = None
     """Any JSON object of your own. It is returned with the job, unchanged."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unused_actions(cls, values: Any) -> Any:
+        return without_unused_actions(values) if isinstance(values, dict) else values
+
+    @field_validator("action_stats", mode="before")
+    @classmethod
+    def _stats_or_none(cls, value: object) -> object:
+        """Pick the union's member here, so that an error speaks only of the one that was meant."""
+        if isinstance(value, str) and value != "none":
+            raise ValueError('is neither "none" nor an object with q01 and q99')
+        return value if value in (None, "none") else ActionStats.model_validate(value)
 
     @field_validator("prompt", "negative_prompt", mode="before")
     @classmethod
@@ -308,15 +339,20 @@ class JobRequest(BaseModel):
     @field_validator("domain_name")
     @classmethod
     def _is_domain(cls, value: str | None) -> str | None:
-        if (name := value and value.strip().lower()) is not None and name not in DOMAINS:
-            raise ValueError(f"is not a domain; use one of {', '.join(DOMAINS)}")
+        """A checkpoint may declare domains of its own, so only the name's form is known here."""
+        if value is None:
+            return None
+        if not re.fullmatch(DOMAIN_PATTERN, name := value.strip().lower()):
+            raise ValueError("is not a domain; GET /models lists them")
         return name
 
     @field_validator("action")
     @classmethod
     def _actions_fit(cls, value: list[Row] | None) -> list[Row] | None:
         if (count := sum(map(len, value or ()))) > MAX_VALUES:
-            raise ValueError(f"has {count:,} values; the limit is {MAX_VALUES:,}")
+            raise ValueError(
+                f"has {count:,} values; the limit is {MAX_VALUES:,}. Take its start with num_chunks"
+            )
         return value
 
     @field_validator("webhook_url")
@@ -383,6 +419,16 @@ class JobRequest(BaseModel):
     def is_observation(self) -> bool:
         return self.input is not None and self.input.startswith("observation_")
 
+    @property
+    def release(self) -> int:
+        return self.as_release or RELEASE
+
+    def stored_by(self, release: int) -> Self:
+        """The request of a job or batch that this release stored, unless it names a release."""
+        if self.as_release or release == RELEASE:
+            return self
+        return self.model_copy(update={"as_release": release})
+
     def with_seed(self) -> Self:
         """The same request with a seed, so that every retry gives the same clip."""
         if self.seed is not None:
@@ -392,6 +438,26 @@ class JobRequest(BaseModel):
 
 class _PartialRequest(JobRequest):
     prompt: Prompt = ""
+
+
+def without_unused_actions(fields: dict[str, Any]) -> dict[str, Any]:
+    """Shorten an `action` that is over the limits, if `num_chunks` or `num_frames` uses less."""
+
+    def number(name: str) -> int:
+        return int(text) if re.fullmatch(r"[0-9]{1,9}", text := str(fields.get(name))) else 0
+
+    match fields.get("action"):
+        case [[_, *_] as first, *_] as rows:
+            most = min(MAX_ACTIONS, MAX_VALUES // len(first))
+        case _:
+            return fields
+    chunks, size = number("num_chunks"), number("action_chunk_size")
+    used = number("num_frames") - 1 if number("num_frames") else chunks * (size or CHUNK_SIZE)
+    if not 0 < used <= most < len(rows):
+        return fields
+    # A policy's checkpoint may have longer chunks than usual.
+    kept = max(used, min(chunks * (size or MAX_CHUNK_SIZE), most))
+    return fields | {"action": rows[:kept]}
 
 
 def parse_request(data: object) -> JobRequest:

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import rollout, transfer
+from .actions import DOMAINS, Domain
 from .admission import admit
 from .architecture import DistilledConfig
-from .card import Adapter, Defaults, ModelCard
+from .card import Adapter, Defaults, ModelCard, Policy
 from .chunks import Chunking, chunking, require_one_piece, rounded_up
 from .errors import InvalidRequest
 from .jsontext import brief
-from .presets import DEFAULT_MODEL, PUBLISHED_MODELS
+from .presets import DEFAULT_MODEL, DROID_POLICY, PUBLISHED_MODELS
 from .prompts import (
     Canvas,
     needs_upsampling,
@@ -20,11 +21,13 @@ from .prompts import (
     unknown_words,
 )
 from .recipe import AdapterRecipe, Recipe
+from .releases import as_release_2
 from .request import JobRequest
 from .sparse import DEFAULT_TOLERANCE
 from .speedups import approximations, chosen_speedups, has_tolerance
+from .timing import frame_rate, leading_video
 from .trained_for import check_range, check_task
-from .upload import Sources
+from .upload import Source, Sources
 
 MAX_SOUND_SECONDS = 120
 
@@ -32,26 +35,31 @@ MAX_SOUND_SECONDS = 120
 def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None) -> Recipe:
     """Apply the model's defaults, rounding and templates. A missing seed counts as 0.
 
-    A request with an `action_mode` or `controls` takes its size and length from `sources`, which
-    describe its inputs. Without them, its recipe is only an estimate.
+    A request with inputs takes its shape, rate and length from `sources`, which describe them.
+    Without those, its recipe is only an estimate.
     """
     has_own = "negative_prompt" in request.model_fields_set or request.action_mode
     if card.negative_prompt and not has_own:
         request = request.model_copy(update={"negative_prompt": card.negative_prompt})
     sources = sources or {}
-    if not request.action_mode:
+    if request.release <= 2:
+        request, card, sources = as_release_2(request, card, sources)
+    if request.action_mode:
+        request = rollout.with_checkpoints_defaults(request, card)
+    else:
         rollout.refuse_stray_fields(request)
     if request.controls:
         request = transfer.with_checkpoints_defaults(request, card)
     else:
         transfer.refuse_stray_fields(request)
-    values = _values(request, card, sources)
+    values, video = _values(request, card, sources), leading_video(sources)
+    task_warnings = check_task(request, card, rounded_up(card.architecture, values.num_frames))
     if request.action_mode:
         clip, warnings = rollout.resolve_rollout(request, card, values, sources.get("input"))
     elif request.controls:
         clip, warnings = transfer.resolve_transfer(request, card, values, sources)
     else:
-        clip, warnings = _resolve_clip(request, card, values)
+        clip, warnings = _resolve_clip(request, card, values, sources.get("input")), task_warnings
     asked_speedup = request.speedup if "speedup" in request.model_fields_set else None
     speedup = chosen_speedups(asked_speedup, card.speedup)
     if "cache" in approximations(request.speedup) and card.architecture.fp8:
@@ -78,6 +86,8 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         lora=_adapter(request, card),
         crf=request.crf,
         lossless=request.lossless,
+        input_fps=video.fps if video and request.release > 2 else None,
+        release=request.release,
     )
     warnings += _warnings(request, card, recipe)
     if not recipe.actions:
@@ -91,7 +101,9 @@ def check_without_card(request: JobRequest, sources: Sources | None = None) -> N
     """Refuse what no Cosmos 3 model could run, whatever its defaults turn out to be."""
     if request.controls:
         request = request.model_copy(update={"size": request.size or "256p"})
-    elif not request.action_mode:  # The defaults for actions are the same for every model.
+    elif request.action_mode:  # The checkpoint may have statistics of its own.
+        request = request.model_copy(update={"action_stats": request.action_stats or "none"})
+    else:
         # This is the shortest clip that leaves a frame to generate after those of the input.
         frames = 4 * max(request.condition_frame_indexes_vision or (1,)) + 5 if request.input else 5
         least = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
@@ -100,12 +112,24 @@ def check_without_card(request: JobRequest, sources: Sources | None = None) -> N
 
 
 def card_to_guess_with(request: JobRequest) -> ModelCard:
-    """Stands in for the card of a pool that has had no worker yet, and may get any adapter."""
-    card = PUBLISHED_MODELS[DEFAULT_MODEL]
-    if request.lora is None:
-        return card
-    adapter = Adapter(name=request.lora.name, sha256="", parameters=0)
-    return card.model_copy(update={"adapters": (adapter,)})
+    """Stands in for the card of a pool that has had no worker yet.
+
+    That pool may get guardrails, and whichever adapter, domain or policy the request needs.
+    """
+    needed: dict[str, Any] = {"guardrails": True}
+    if request.lora:
+        needed["adapters"] = (Adapter(name=request.lora.name, sha256="", parameters=0),)
+    name = request.domain_name
+    if request.action_mode == "policy" and name is None:
+        name = "its_own"
+    if name and name not in DOMAINS:
+        needed["domains"] = {name: Domain(0, rollout.width_shown(request) or 1)}
+    if name and (request.state or request.domain_name is None):
+        width = len(request.state) if request.state else None
+        needed["policy"] = Policy(domain_name=name, raw_action_dim=width, takes_state=bool(width))
+    if request.is_observation:
+        needed["policy"] = DROID_POLICY
+    return PUBLISHED_MODELS[DEFAULT_MODEL].model_copy(update=needed)
 
 
 def fixed_values(card: ModelCard) -> dict[str, float]:
@@ -116,20 +140,24 @@ def fixed_values(card: ModelCard) -> dict[str, float]:
 
 
 def _resolve_clip(
-    request: JobRequest, card: ModelCard, values: Defaults
-) -> tuple[dict[str, Any], list[str]]:
-    """The fields of the recipe that describe a plain clip, and any warnings."""
+    request: JobRequest, card: ModelCard, values: Defaults, source: Source | None
+) -> dict[str, Any]:
+    """The fields of the recipe that describe a plain clip."""
     num_frames = rounded_up(card.architecture, values.num_frames)
     chunk = _chunk(request, card, num_frames)
-    canvas = Canvas(
-        *values.frame_size(request.aspect_ratio), chunk.frames if chunk else num_frames, values.fps
-    )
+    size = values.frame_size(request.aspect_ratio, source)
+    canvas = Canvas(*size, chunk.frames if chunk else num_frames, values.fps)
     shape = canvas.width, canvas.height, canvas.num_frames
     require_one_piece(card.architecture, shape, chunked=chunk is not None)
-    warnings = check_task(request, card, num_frames)
     given = _given_frames(request, card, canvas)
     stride = card.architecture.vae.scale_factor_temporal
-    fields = {
+    input_frames = given[-1] * stride + 1 if given else 0
+    if source and source.num_frames and source.num_frames < input_frames:
+        raise InvalidRequest(
+            f"input: it has {source.num_frames} frame(s), and condition_frame_indexes_vision "
+            f"{brief(given)} takes {input_frames}; give a longer video, or fewer indexes"
+        )
+    return {
         "prompt": positive_text(request, canvas),
         "negative_prompt": negative_text(request, canvas),
         "system_prompt": system_text(request, canvas, card.use_system_prompt),
@@ -139,10 +167,9 @@ def _resolve_clip(
         "chunk_frames": chunk.frames if chunk else None,
         "chunk_overlap": chunk.overlap if chunk else 0,
         "condition_frame_indexes_vision": given,
-        "input_frames": given[-1] * stride + 1 if given else 0,
+        "input_frames": input_frames,
         "sound_samples": _sound_samples(request, card, canvas),
     }
-    return fields, warnings
 
 
 def _chunk(request: JobRequest, card: ModelCard, num_frames: int) -> Chunking | None:
@@ -163,13 +190,14 @@ def _values(request: JobRequest, card: ModelCard, sources: Sources) -> Defaults:
     defaults = card.image_defaults if request.num_frames == 1 else card.defaults
     asked = request.model_dump(include=set(Defaults.model_fields), exclude_none=True)
     if request.action_mode:
-        return rollout.DEFAULTS.model_copy(update=asked)
-    if request.controls:
-        return transfer.defaults(request, card, sources).model_copy(update=asked)
-    asked |= fixed_values(card)
-    if request.aspect_ratio not in (None, "1:1") and not request.size:
-        asked["size"] = card.defaults.size  # The default size of an image is square.
-    return defaults.model_copy(update=asked)
+        defaults = rollout.DEFAULTS
+    elif request.controls:
+        defaults = transfer.defaults(request, card)
+    else:
+        asked |= fixed_values(card)
+        if request.aspect_ratio not in (None, "1:1") and not request.size:
+            asked["size"] = card.defaults.size  # The default size of an image is square.
+    return defaults.model_copy(update=asked | {"fps": frame_rate(request, sources, defaults.fps)})
 
 
 def _given_frames(request: JobRequest, card: ModelCard, canvas: Canvas) -> tuple[int, ...]:
@@ -193,6 +221,8 @@ def _given_frames(request: JobRequest, card: ModelCard, canvas: Canvas) -> tuple
 
 
 def _sound_samples(request: JobRequest, card: ModelCard, canvas: Canvas) -> int:
+    if request.sound_duration and "generate_sound" not in request.model_fields_set:
+        raise InvalidRequest("sound_duration: this needs generate_sound; set it, or leave this out")
     if not request.generate_sound:
         return 0
     if (sound := card.architecture.sound) is None:
@@ -224,6 +254,11 @@ def _adapter(request: JobRequest, card: ModelCard) -> AdapterRecipe | None:
 def _guardrails(request: JobRequest, card: ModelCard) -> bool:
     if request.guardrails is False and card.guardrails_required:
         raise InvalidRequest("guardrails: this pool's operator requires them; leave the field out")
+    if request.guardrails and not card.guardrails and request.release > 2:
+        raise InvalidRequest(
+            "guardrails: this pool has none, so nothing could be checked; leave the field out, or "
+            "start its workers with --require-guardrails"
+        )
     return card.guardrails and request.guardrails is not False
 
 
@@ -235,7 +270,7 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
             f"num_frames was rounded up from {request.num_frames} to {recipe.num_frames}: the "
             f"model makes {card.architecture.vae.scale_factor_temporal}k+1 frames"
         )
-    if isinstance(card.architecture.scheduler, DistilledConfig):
+    if card.architecture.is_distilled:
         for field in ("num_inference_steps", "guidance_scale"):
             if getattr(request, field) not in (None, fixed := getattr(recipe, field)):
                 yield f"{field} is {fixed:g}: a distilled model fixes it"
@@ -246,7 +281,7 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
     if request.upsample_prompt and not needs_upsampling(request):
         yield "upsample_prompt has no effect: the prompt is structured already"
     if request.system_prompt and recipe.system_prompt is None:
-        yield "system_prompt has no effect unless use_system_prompt is true"
+        yield "system_prompt has no effect, since use_system_prompt is false"
     if request.condition_frame_indexes_vision and not (request.continues_video or recipe.actions):
         yield "condition_frame_indexes_vision has no effect unless input is a video"
     chains = request.num_video_frames_per_chunk or recipe.chunk_frames
@@ -260,7 +295,7 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
     if request.attention_tolerance and not recipe.attention_tolerance:
         yield "attention_tolerance has no effect unless speedup is or includes sparse"
     if request.sound_duration and not request.generate_sound:
-        yield "sound_duration has no effect unless generate_sound is true"
+        yield "sound_duration has no effect, since generate_sound is false"
     if request.guardrails and not card.guardrails:
         yield "guardrails were asked for, but this pool has none: nothing was checked"
     yield from unknown_words(recipe.prompt, card.name, card.vocabulary)

@@ -4,26 +4,25 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .actions import DOMAINS, MAX_ACTIONS, ActionStats
-from .architecture import DistilledConfig
-from .card import Defaults, ModelCard
+from . import units
+from .actions import CHUNK_SIZE, MAX_ACTIONS, ActionStats, Domain
+from .card import Defaults, ModelCard, Policy
 from .errors import InvalidRequest
+from .jsontext import brief
 from .prompts import Canvas, action_text, plain_text, system_text
 from .recipe import ActionRecipe
 from .request import ACTION_FIELDS, JobRequest
-from .sizes import ACTION_TIERS, GRID, nearest_canvas
+from .sizes import ACTION_TIERS, GRID, nearest_canvas, tier_for
+from .timing import count_frames
 from .upload import Source
 
 DEFAULTS = Defaults(size="480p", num_inference_steps=30, guidance_scale=1, flow_shift=10)
-"""These are the defaults of NVIDIA's framework, for every model."""
-CHUNK_SIZE = 16
+"""These are the defaults of NVIDIA's framework, for every model that is no policy."""
 
 _WITHOUT_EFFECT = (
     *("aspect_ratio", "use_duration_template", "use_resolution_template"),
     *("condition_frame_indexes_vision", "num_video_frames_per_chunk", "num_conditional_frames"),
 )
-# Normalised values are mostly from -1 to 1, and a raw pose moves by a few metres at most.
-_SMALL, _LARGE, _LARGE_IF_RAW, _ABSURD = 0.1, 3, 10, 1e6
 
 
 def refuse_stray_fields(request: JobRequest) -> None:
@@ -35,34 +34,55 @@ def refuse_stray_fields(request: JobRequest) -> None:
         )
 
 
+def with_checkpoints_defaults(request: JobRequest, card: ModelCard) -> JobRequest:
+    """Fill in what a policy was trained on, if the request is in its domain."""
+    if (policy := _policy_for(request, card)) is None:
+        return request
+    own = policy.request_fields
+    if request.action_mode == "inverse_dynamics":  # Its actions are at its video's rate.
+        own.pop("fps", None)
+    return request.model_copy(
+        update={name: value for name, value in own.items() if getattr(request, name) is None}
+    )
+
+
 def resolve_rollout(
     request: JobRequest, card: ModelCard, values: Defaults, source: Source | None
 ) -> tuple[dict[str, Any], list[str]]:
     """The fields of the recipe that describe the clip and its actions, and any warnings."""
     assert request.action_mode
-    domain_name, width = _domain(request)
-    _check_model(card, domain_name, width)
+    policy = _policy_for(request, card)
+    if request.is_observation and not (policy and policy.drives_droid):
+        raise InvalidRequest(f"model: {card.name} is no DROID policy, so it cannot drive a robot")
+    domain_name, domain, width = _domain(request, card)
+    _check_model(card, domain_name, domain, width)
     _check_input(request)
-    stats = _stats(request, card, domain_name, width)
+    stats = units.stats_for(request, card, domain_name, width)
     chunk_size = request.action_chunk_size or CHUNK_SIZE
     available = _available_actions(request, source)
     count = _count_actions(request, chunk_size, available)
-    size, picture = _fit(request, source)
-    frame_width, frame_height = frame_size_of(request, source)
+    _check_state(request, card, policy, width, chained=count > chunk_size)
+    size, picture = _fit(request, card, source)
+    frame_width, frame_height = frame_size_of(request, card, source)
     actions = ActionRecipe(
         mode=request.action_mode,
         domain_name=domain_name,
-        domain_id=DOMAINS[domain_name].id,
+        domain_id=domain.id,
         width=width,
         given=(request.action or [])[:count] if request.action_mode == "forward_dynamics" else None,
         stats=stats,
         canvas=size,
         picture=picture,
+        state=request.state,
     )
+    _check_units(request, actions, domain)
+    same_view = policy and policy.action_view_point == request.action_view_point
     canvas = Canvas(*size, chunk_size + 1, values.fps)
     input_frames = canvas.num_frames if request.action_mode == "inverse_dynamics" else 1
     fields = {
-        "prompt": action_text(request, canvas),
+        "prompt": action_text(
+            request, canvas, policy.view_description if policy and same_view else ""
+        ),
         "negative_prompt": plain_text(request.negative_prompt),
         "system_prompt": system_text(request, canvas, card.use_system_prompt),
         "width": frame_width,
@@ -79,27 +99,48 @@ def resolve_rollout(
     }
     return fields, [
         *_length_warnings(request, chunk_size, count, available),
-        *_unit_warnings(actions),
         *_other_warnings(request, values.fps, source),
     ]
 
 
-def frame_size_of(request: JobRequest, source: Source | None) -> tuple[int, int]:
+def frame_size_of(request: JobRequest, card: ModelCard, source: Source | None) -> tuple[int, int]:
     """The clip's width and height. The padding is cropped off in whole pixels of the latents."""
-    width, height = _fit(request, source)[1]
+    width, height = _fit(request, card, source)[1]
     return width // GRID * GRID, height // GRID * GRID
 
 
-def _domain(request: JobRequest) -> tuple[str, int]:
-    """The domain's name, and the width of the job's actions."""
+def width_shown(request: JobRequest) -> int | None:
+    """The number of values in an action, going by the request alone."""
+    if request.raw_action_dim:
+        return request.raw_action_dim
+    if row := request.action[0] if request.action else request.state:
+        return len(row)
+    stats = request.action_stats
+    return stats.unpadded_width if isinstance(stats, ActionStats) else None
+
+
+def _policy_for(request: JobRequest, card: ModelCard) -> Policy | None:
+    """The checkpoint's policy, if the request names its domain, or asks for a policy of any."""
+    if card.policy is None:
+        return None
+    asks_for_any = request.action_mode == "policy" and request.domain_name is None
+    return card.policy if asks_for_any or request.domain_name == card.policy.domain_name else None
+
+
+def _domain(request: JobRequest, card: ModelCard) -> tuple[str, Domain, int]:
+    """The domain with its name, and the width of the job's actions."""
     if (name := request.domain_name) is None:
         raise InvalidRequest("domain_name: action_mode needs one, such as av, umi or droid_lerobot")
-    domain, rows = DOMAINS[name], request.action or []
-    widths = domain.width, *domain.other_widths
+    if (domain := card.all_domains.get(name)) is None:
+        raise InvalidRequest(
+            f"domain_name: {brief(name)} is not a domain; use one of "
+            f"{', '.join(card.all_domains)}, or declare it in the checkpoint's reelq.json"
+        )
+    widths, rows = (domain.width, *domain.other_widths), request.action or []
     width = request.raw_action_dim or domain.width
-    if name == "libero" and not request.raw_action_dim:  # Its width depends on the dataset.
-        shown = rows[0] if rows else request.action_stats.q01 if request.action_stats else []
-        width = len(shown) if len(shown) in widths else width
+    # Only a policy knows DROID's joints. The other domains' widths depend on the dataset.
+    if name != "droid_lerobot" and (shown := width_shown(request)) and shown in widths:
+        width = shown
     if width not in widths:
         raise InvalidRequest(
             f"raw_action_dim: {name} takes {' or '.join(map(str, widths))} values, not {width}"
@@ -111,18 +152,18 @@ def _domain(request: JobRequest) -> tuple[str, int]:
             raise InvalidRequest(
                 f"action: row {number} has {len(row)} values, and {name} takes {width}{hint}"
             )
-    return name, width
+    return name, domain, width
 
 
-def _check_model(card: ModelCard, domain_name: str, width: int) -> None:
+def _check_model(card: ModelCard, domain_name: str, domain: Domain, width: int) -> None:
     config = card.architecture.transformer
     if not config.action_channels:
         raise InvalidRequest(f"action_mode: {card.name} has no action weights; use another model")
-    if isinstance(card.architecture.scheduler, DistilledConfig):
+    if card.architecture.is_distilled:
         raise InvalidRequest(f"action_mode: {card.name} is distilled for video; use a base model")
-    if width > config.action_channels or DOMAINS[domain_name].id >= config.num_embodiment_domains:
+    if width > config.action_channels or domain.id >= config.num_embodiment_domains:
         raise InvalidRequest(
-            f"domain_name: {domain_name} is domain {DOMAINS[domain_name].id} with {width} values, "
+            f"domain_name: {domain_name} is domain {domain.id} with {width} values, "
             f"and {card.name} has {config.num_embodiment_domains} domains of up to "
             f"{config.action_channels} values"
         )
@@ -143,18 +184,35 @@ def _check_input(request: JobRequest) -> None:
         raise InvalidRequest("condition_video_keep: inverse_dynamics starts at the first frame")
 
 
-def _stats(request: JobRequest, card: ModelCard, name: str, width: int) -> ActionStats | None:
-    own = card.action_stats
-    stats = request.action_stats or (own.get(name) if isinstance(own, dict) else own)
-    if stats and name == "umi" and len(stats.q01) == 2 * width:
-        # NVIDIA's file is for two arms, and its framework uses the first.
-        return ActionStats(q01=stats.q01[:width], q99=stats.q99[:width])
-    if stats and len(stats.q01) != width:
-        whose = "these" if request.action_stats else f"those in the reelq.json of {card.name}"
+def _check_state(
+    request: JobRequest, card: ModelCard, policy: Policy | None, width: int, chained: bool
+) -> None:
+    if not (policy and policy.takes_state and request.action_mode == "policy"):
+        if request.state:
+            raise InvalidRequest(
+                f"state: {card.name} takes none for {request.action_mode} in "
+                f"{request.domain_name}; leave it out, or use a policy that was trained with one"
+            )
+        return
+    if not request.is_observation and len(request.state or ()) != width:
         raise InvalidRequest(
-            f"action_stats: {whose} have {len(stats.q01)} values, and {name} takes {width}"
+            f"state: {card.name} starts from the robot's present state; give its {width} values, "
+            "in the form of one action"
         )
-    return stats
+    if chained:
+        raise InvalidRequest(
+            f"num_chunks: {card.name} needs the robot's state for each chunk; ask for one at a time"
+        )
+
+
+def _check_units(request: JobRequest, actions: ActionRecipe, domain: Domain) -> None:
+    field, rows = ("state", [actions.state]) if actions.state else ("action", actions.given)
+    if not rows or request.action_stats == "none" or request.release <= 2:
+        return
+    if actions.stats:
+        units.require_within_stats(field, rows, actions.stats)
+    else:
+        units.require_model_units(field, rows, actions.domain_name, domain)
 
 
 def _available_actions(request: JobRequest, source: Source | None) -> int | None:
@@ -163,13 +221,9 @@ def _available_actions(request: JobRequest, source: Source | None) -> int | None
         return len(request.action or ())
     if request.action_mode == "policy" or source is None:
         return None
-    if source.num_frames is None:
-        raise InvalidRequest(
-            "input: this video was uploaded before reelq counted frames; upload it again"
-        )
-    if source.num_frames < 2:
+    if (frames := count_frames("input", source)) < 2:
         raise InvalidRequest("input: inverse_dynamics needs a video of two frames or more")
-    return source.num_frames - 1
+    return frames - 1
 
 
 def _count_actions(request: JobRequest, chunk_size: int, available: int | None) -> int:
@@ -199,9 +253,11 @@ def _count_actions(request: JobRequest, chunk_size: int, available: int | None) 
     return count
 
 
-def _fit(request: JobRequest, source: Source | None) -> tuple[tuple[int, int], tuple[int, int]]:
+def _fit(
+    request: JobRequest, card: ModelCard, source: Source | None
+) -> tuple[tuple[int, int], tuple[int, int]]:
     """The tier's canvas that is nearest in shape to the input, and the input's size on it."""
-    tier = request.size or DEFAULTS.size
+    tier = request.size or _tier(card, source)
     canvases = ACTION_TIERS[tier]
     width, height = source[:2] if source else canvases["16:9"]
     if not request.is_observation:  # diffusers first scales an input down onto the grid.
@@ -216,6 +272,13 @@ def _fit(request: JobRequest, source: Source | None) -> tuple[tuple[int, int], t
     return canvas, picture
 
 
+def _tier(card: ModelCard, source: Source | None) -> str:
+    """The input's own tier, since the model was not trained on a canvas that is mostly padding."""
+    tier = tier_for(source.width, source.height) if source else DEFAULTS.size
+    is_edge = not card.architecture.transformer.gated  # Edge is made for up to 480p.
+    return "480p" if is_edge and tier == "720p" else tier
+
+
 def _origin(request: JobRequest) -> str:
     return "the input video" if request.action_mode == "inverse_dynamics" else "the action list"
 
@@ -227,40 +290,11 @@ def _length_warnings(
         return
     if count < available:
         field = "num_frames" if request.num_frames else "num_chunks"
-        yield f"{field} cuts {_origin(request)} from {available} actions to the first {count}"
+        yield f"{field} cuts {_origin(request)} to the first {count} actions"
     if spare := -count % chunk_size:
         yield (
             f"{_origin(request)} is {spare} short of filling its last chunk of {chunk_size} "
             f"actions, so its end is repeated; the result stops at {count} actions"
-        )
-
-
-def _unit_warnings(actions: ActionRecipe) -> Iterator[str]:
-    """The model takes any numbers without complaint, so wrong units would go unnoticed."""
-    if not actions.given:
-        return
-    rows = actions.in_model_units(actions.given)
-    sizes = [max(map(abs, column)) for column in zip(*rows, strict=True)]
-    largest = max(sizes)
-    where = f"column {sizes.index(largest)} reaches {largest:.3g}"
-    if largest > _ABSURD:
-        cause = "action_stats: under them" if actions.stats else "action:"
-        raise InvalidRequest(f"{cause} {where}, where the model expects -1 to 1; check the units")
-    if actions.stats:
-        if largest > _LARGE:
-            yield f"action is far outside action_stats: once normalised, {where}; check the units"
-        return
-    domain = DOMAINS[actions.domain_name]
-    raw = domain.raw or (actions.domain_name, actions.width) == ("droid_lerobot", 8)
-    # A rotation and a gripper are near 1 in any units, so only the translation tells.
-    motion = largest if raw else max(sizes[:3])
-    remedy = "give action_stats to send real units"
-    if largest > (_LARGE_IF_RAW if raw else _LARGE):
-        yield f"action looks unnormalised: {where}, where the model expects -1 to 1; {remedy}"
-    elif 0 < motion < _SMALL:
-        yield (
-            f"action looks unnormalised: its motion is at most {motion:.2g}, where the model "
-            f"expects -1 to 1, so little will move; {remedy}"
         )
 
 
@@ -272,4 +306,4 @@ def _other_warnings(request: JobRequest, fps: float, source: Source | None) -> I
         yield f"action has no effect: {request.action_mode} predicts the actions"
     own_fps = source.fps if source and request.action_mode == "inverse_dynamics" else None
     if own_fps and not math.isclose(own_fps, fps, rel_tol=0.01):
-        yield f"fps is {fps:g}, but the input video runs at {own_fps:.4g}; set fps to match it"
+        yield f"fps is {fps:g}, but the input video runs at {own_fps:.4g}; leave fps out to keep it"

@@ -63,5 +63,11 @@ def nearest_canvas(tier: dict[str, tuple[int, int]], width: int, height: int) ->
     return min(tier.values(), key=lambda size: abs(size[1] / size[0] - height / width))
 
 
+def tier_for(width: int, height: int) -> str:
+    """The tier on which NVIDIA's framework trains with an input of this size."""
+    shorter = min(width, height)
+    return "256p" if shorter <= 256 else "480p" if shorter <= 640 else "720p"
+
+
 def nearest_ratio(width: int, height: int) -> AspectRatio:
     return min(_RATIOS, key=lambda name: abs(_RATIOS[name] - width / height))

@@ -3,7 +3,6 @@
 A checkpoint runs any request, but outside its training it makes a poor clip without any error.
 """
 
-from .architecture import DistilledConfig
 from .card import ModelCard
 from .errors import InvalidRequest
 from .request import JobRequest
@@ -14,16 +13,20 @@ _EDGE_FEWEST_FRAMES, _EDGE_MOST_FRAMES, _EDGE_USUAL_FRAMES = 50, 150, 121
 _EDGE_MOST_PIXELS = max(width * height for width, height in TIERS["480p"].values())
 
 
-def check_task(request: JobRequest, card: ModelCard, num_frames: int) -> list[str]:
+def check_task(request: JobRequest, card: ModelCard, num_frames: int | None) -> list[str]:
     """Refuse what a single-task checkpoint cannot do, or warn if its task is not known."""
+    if card.task and (request.action_mode or request.controls):
+        field = "action_mode" if request.action_mode else "controls"
+        raise InvalidRequest(f"{field}: {card.name} was trained only for {card.task}")
     makes_image = num_frames == 1
     animates_image = request.input is not None and not request.continues_video
     if card.task == "text2image" and not makes_image:
         raise InvalidRequest(f"num_frames: {card.name} makes only images; set num_frames to 1")
     if card.task == "image2video" and not animates_image:
         raise InvalidRequest(f"input: {card.name} only animates an image; give one as input")
-    distilled = isinstance(card.architecture.scheduler, DistilledConfig)
-    if distilled and not (makes_image or animates_image):
+    # An export is its user's own student, which may have learnt any task.
+    doubtful = card.architecture.is_distilled and not card.base
+    if doubtful and not (makes_image or animates_image):
         return [
             f"{card.name} is distilled, and NVIDIA's distilled models only make images or animate "
             "one, so this clip may be poor"

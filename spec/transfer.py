@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .architecture import DistilledConfig
 from .card import Defaults, ModelCard
 from .chunks import chunking, require_one_piece, require_room
 from .controls import DERIVABLE, HINTS, Control, Hint, input_name
@@ -12,7 +11,7 @@ from .errors import InvalidRequest
 from .prompts import Canvas, transfer_texts
 from .recipe import ControlRecipe, TransferRecipe
 from .request import MAX_FRAMES, TRANSFER_FIELDS, JobRequest
-from .sizes import TIERS, nearest_canvas
+from .timing import count_frames, leading_video
 from .upload import Source, Sources
 
 # The guidance and the control guidance of a control that is used alone.
@@ -24,7 +23,9 @@ _GUIDANCE: dict[Hint, tuple[float, float]] = {
     "wsm": (1, 3),
 }
 _FLOW_SHIFT, _CHUNK_FRAMES = 10, 93
-_WSM_FRAMES, _WSM_FPS = 101, 10
+_WSM_FRAMES = 101
+# Exporters trim a few frames. Videos whose lengths differ by more are not of the same scene.
+_SLACK_SHARE, _SLACK_SECONDS = 0.05, 0.25
 
 
 def refuse_stray_fields(request: JobRequest) -> None:
@@ -40,15 +41,11 @@ def with_checkpoints_defaults(request: JobRequest, card: ModelCard) -> JobReques
     )
 
 
-def defaults(request: JobRequest, card: ModelCard, sources: Sources) -> Defaults:
+def defaults(request: JobRequest, card: ModelCard) -> Defaults:
     hints = _hints(request)
     own: dict[str, float] = {}
     if len(hints) == 1:
         own = {"guidance_scale": _GUIDANCE[hints[0]][0], "flow_shift": _FLOW_SHIFT}
-    if hints == ["wsm"]:
-        own["fps"] = _WSM_FPS
-    elif (scene := _scene(sources)) and scene.fps:
-        own["fps"] = min(max(scene.fps, 1), 120)
     return card.defaults.model_copy(update=own)
 
 
@@ -71,10 +68,13 @@ def resolve_transfer(
     chunk = chunking(request, model, _WSM_FRAMES if hints == ["wsm"] else _CHUNK_FRAMES)
     given = request.num_first_chunk_conditional_frames or 0
     require_room("num_first_chunk_conditional_frames", given, chunk.frames)
-    width, height = _size(request, values, _scene(sources))
+    scene = leading_video(sources)
+    width, height = values.frame_size(request.aspect_ratio, scene)
     require_one_piece(model, (width, height, chunk.frames), chunked=True, controlled=True)
-    lengths = _lengths(controls, sources)
-    num_frames = _count_frames(request, lengths, chunk.frames)
+    videos = _videos(request, sources)
+    rate = scene.fps if scene else None
+    lengths = {field: count_frames(field, video, rate) for field, video in videos.items()}
+    num_frames = _clip_length(request, videos, lengths, rate, chunk.frames)
     fields = transfer_texts(request, Canvas(width, height, chunk.frames, values.fps), hints) | {
         "width": width,
         "height": height,
@@ -87,7 +87,7 @@ def resolve_transfer(
         "transfer": transfer,
     }
     return fields, [
-        *_timing_warnings(request, num_frames, lengths, values.fps, _scene(sources)),
+        *_timing_warnings(request, num_frames, lengths, values.fps, scene),
         *_unused_fields(request, controls),
     ]
 
@@ -96,13 +96,8 @@ def _hints(request: JobRequest) -> list[Hint]:
     return [hint for hint in HINTS if hint in (request.controls or ())]
 
 
-def _scene(sources: Sources) -> Source | None:
-    """The video that gives the clip its shape and rate: the input, or else the first control."""
-    return next(iter(sources.values()), None)
-
-
 def _check_model(card: ModelCard) -> None:
-    if isinstance(card.architecture.scheduler, DistilledConfig):
+    if card.architecture.is_distilled:
         raise InvalidRequest(f"controls: {card.name} is distilled; use Cosmos3-Nano or -Super")
     if not card.architecture.transformer.gated:  # Only Edge has an MLP without a gate.
         raise InvalidRequest(
@@ -144,35 +139,57 @@ def _control(request: JobRequest, hint: Hint, asked: Control, total: float) -> C
     return ControlRecipe(hint=hint, input=request.input, weight=weight, preset=preset)
 
 
-def _size(request: JobRequest, values: Defaults, scene: Source | None) -> tuple[int, int]:
-    if scene and values.size in TIERS and not request.aspect_ratio:
-        return nearest_canvas(TIERS[values.size], scene.width, scene.height)
-    return values.frame_size(request.aspect_ratio)
+def _videos(request: JobRequest, sources: Sources) -> dict[str, Source]:
+    """The videos whose lengths bear on the clip's, by their field. Unknown ones are left out."""
+    controls = request.controls or {}
+    names = {f"controls.{hint}": input_name(hint) for hint in _hints(request)}
+    videos = {field: sources[name] for field, name in names.items() if name in sources}
+    if scene := sources.get("input"):
+        given = request.num_first_chunk_conditional_frames or 0
+        if request.release > 2 and count_frames("input", scene) < given:
+            raise InvalidRequest(
+                f"num_first_chunk_conditional_frames: input has only {scene.num_frames} frame(s)"
+            )
+        # An input that only gives the shape or the first frames may end early.
+        lasts = all(_seconds(scene) >= _seconds(video) for video in videos.values())
+        if lasts or any(control.input is None for control in controls.values()):
+            videos = {"input": scene} | videos
+    return videos
 
 
-def _lengths(controls: tuple[ControlRecipe, ...], sources: Sources) -> dict[str, int]:
-    """The frames of each video that the clip follows, by its field. Unknown ones are left out."""
-    lengths = {}
-    for control in controls:
-        field = "input" if control.preset else f"controls.{control.hint}"
-        if source := sources.get("input" if control.preset else input_name(control.hint)):
-            if source.num_frames is None:
-                raise InvalidRequest(
-                    f"{field}: this video was uploaded before reelq counted frames; upload it again"
-                )
-            if source.num_frames < 2:
-                raise InvalidRequest(f"{field}: a control needs a video of two frames or more")
-            lengths[field] = source.num_frames
-    return lengths
+def _seconds(video: Source) -> float:
+    return (video.num_frames or 0) / (video.fps or 1)
 
 
-def _count_frames(request: JobRequest, lengths: dict[str, int], chunk_frames: int) -> int:
-    asked = request.num_frames or (_WSM_FRAMES if _hints(request) == ["wsm"] else None)
-    count = min([*lengths.values(), *([asked] if asked else [])], default=chunk_frames)
+def _clip_length(
+    request: JobRequest,
+    videos: dict[str, Source],
+    lengths: dict[str, int],
+    rate: float | None,
+    default: int,
+) -> int:
+    """The frames of the shortest video, unless `num_frames` takes fewer."""
+    if not lengths:
+        return request.num_frames or default
+    field = min(lengths, key=lengths.__getitem__)
+    shortest, longest = lengths[field], max(lengths.values())
+    if shortest < 2:
+        raise InvalidRequest(f"{field}: a control needs a video of two frames or more")
+    count = min(request.num_frames or shortest, shortest)
     if count > MAX_FRAMES:
         raise InvalidRequest(
-            f"{min(lengths, key=lengths.__getitem__)}: it has {count:,} frames, over the limit of "
-            f"{MAX_FRAMES:,}; cut it, or take its start with num_frames"
+            f"{field}: it has {count:,} frames, over the limit of {MAX_FRAMES:,}; cut it, or take "
+            "its start with num_frames"
+        )
+    if count == request.num_frames:
+        return count
+    rate = rate or 1
+    slowest_frame = max(rate / (video.fps or rate) for video in videos.values())
+    if longest - shortest > max(slowest_frame, min(_SLACK_SHARE * longest, _SLACK_SECONDS * rate)):
+        found = ", ".join(f"{name} {length}" for name, length in lengths.items())
+        raise InvalidRequest(
+            f"num_frames: the videos differ in length, with these frames at the clip's rate: "
+            f"{found}. Cut them alike, or set num_frames to {shortest} or less to take their start"
         )
     return count
 
@@ -183,15 +200,13 @@ def _timing_warnings(
     if request.num_frames and request.num_frames > count:
         yield f"num_frames is {count}, not {request.num_frames}: the control ends there"
     if request.num_frames != count:
-        alone = len(lengths) == 1
-        cause = "wsm's default; set num_frames for more" if alone else "the shortest control's"
         for field, length in lengths.items():
             if length > count:
-                yield f"{field} is cut from {length} to {count} frames, which is {cause}"
+                yield f"{field} is cut from {length} to {count} frames, the shortest video's"
     if scene and scene.fps and not math.isclose(scene.fps, fps, rel_tol=0.01):
         yield (
             f"fps is {fps:g}, but the source runs at {scene.fps:.4g}, so the clip plays at "
-            f"{fps / scene.fps:.2g} times its speed; set fps to match it"
+            f"{fps / scene.fps:.2g} times its speed; leave fps out to keep it"
         )
 
 

@@ -64,6 +64,7 @@ def _as_served(card: ModelCard, options: EngineOptions) -> ModelCard:
     adapters = (describe_adapter(*each, card.architecture) for each in sorted(options.adapters))
     return card.model_copy(
         update={
+            "served_names": options.served_names,
             "adapters": tuple(adapters),
             "speedup": "none" if quantized else options.speedup,
             "negative_prompt": options.negative_prompt,
@@ -151,6 +152,8 @@ class _Site:
         for _, layout in groups:
             if misfit := layout.misfit(card.architecture.transformer):
                 return misfit
+            if layout.cfg > 1 and card.architecture.is_distilled:
+                return "it is distilled and has no guidance, so CFG 2 would idle half of the GPUs"
         ranks = sum(count * layout.gpus for count, layout in groups)
         if self.device == "cuda" and ranks > len(self.machine.gpus):
             (count, layout), *others = groups

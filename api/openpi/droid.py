@@ -11,18 +11,8 @@ from ...spec.actions import Actions
 from ...spec.errors import InvalidRequest
 from ...spec.upload import OBSERVATION
 
-REQUEST = {
-    "action_mode": "policy",
-    "domain_name": "droid_lerobot",
-    "raw_action_dim": 8,
-    "action_chunk_size": 32,
-    "action_view_point": "concat_view",
-    "fps": 15,
-    "num_inference_steps": 4,
-    "guidance_scale": 3,
-    "flow_shift": 5,
-    "priority": "interactive",
-}
+REQUEST = {"action_mode": "policy", "priority": "interactive"}
+"""The other fields of a call's request are the policy's own defaults."""
 METADATA = {
     "image_resolution": [OBSERVATION.height, OBSERVATION.width],
     "n_external_cameras": 2,

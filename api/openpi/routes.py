@@ -26,7 +26,8 @@ router = APIRouter()
 
 _QUERY_FIELDS = (
     *("pool", "model", "seed", "guardrails", "speedup", "attention_tolerance"),
-    *("num_inference_steps", "guidance_scale", "flow_shift", "action_chunk_size"),
+    *("num_inference_steps", "guidance_scale", "guidance_interval", "flow_shift"),
+    *("action_chunk_size", "format_prompt_as_json"),
 )
 
 
@@ -48,12 +49,16 @@ class _Connection:
         if unknown := [name for name in socket.query_params if name not in _QUERY_FIELDS]:
             known = ", ".join(_QUERY_FIELDS)
             raise InvalidRequest(f"{brief(unknown[0])} is not a parameter here; use {known}")
-        self._request("A check of the parameters", observations.new_id())
+        self._fields: dict[str, Any] = droid.REQUEST | dict(socket.query_params)
+        if interval := self._fields.get("guidance_interval"):
+            self._fields["guidance_interval"] = interval.strip("[]").split(",")
+        self._asked = self._request("A check of the parameters", observations.new_id())
         self._slot.hold(self._slot.capacity.robots, 1)
         self._slot.start_waiting()
 
     async def serve(self, wrap: Callable[[NDArray[np.float32]], object]) -> None:
         socket = self._socket
+        self._fields["pool"] = await in_turn(socket, self._pool)
         await socket.accept()
         self._next = asyncio.ensure_future(socket.receive())
         try:
@@ -110,5 +115,18 @@ class _Connection:
             working.cancel()
 
     def _request(self, prompt: str, observation: str) -> JobRequest:
-        own = {"prompt": prompt, "input": observation}
-        return parse_request(droid.REQUEST | dict(self._socket.query_params) | own)
+        return parse_request(self._fields | {"prompt": prompt, "input": observation})
+
+    def _pool(self) -> str:
+        """Find a DROID policy. Another model's numbers would reach the arm as joint angles."""
+        model, pool = self._asked.model, self._asked.pool
+        self._service.router.route(model, pool)
+        for name, card in self._service.router.cards().items():
+            fits = pool in (None, name) and (model is None or card.answers_to(model))
+            if fits and card.policy and card.policy.drives_droid:
+                return name
+        where = "No pool that this URL names" if model or pool else "No pool"
+        raise InvalidRequest(
+            f"{where} serves a DROID policy; start a worker with one, such as "
+            "nvidia/Cosmos3-Nano-Policy-DROID, or declare yours in its reelq.json"
+        )

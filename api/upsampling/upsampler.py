@@ -109,6 +109,7 @@ class Upsampler:
         settings = self._settings
         try:
             request = JobRequest.model_validate(json.loads(job.request) | {"negative_prompt": ""})
+            request = request.stored_by(job.release)
             question = plain_text(request.prompt), self._seconds(job, request), self._jpegs(request)
             prompt, model = self._writer.write(*question)
         except (EndpointAway, Unavailable, Broken) as error:

@@ -144,7 +144,9 @@ class Planner:
 
     def _layouts(self) -> Iterator[Layout]:
         for gpus in range(1, self.gpus + 1):
-            yield from layouts(gpus, self.card.architecture.transformer)
+            for layout in layouts(gpus, self.card.architecture.transformer):
+                if layout.cfg == 1 or not self.card.architecture.is_distilled:
+                    yield layout
 
     @property
     def _sized_card(self) -> ModelCard:

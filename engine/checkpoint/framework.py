@@ -5,9 +5,10 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ...spec.architecture import Architecture
+from ...spec.architecture import Architecture, DistilledConfig
 from ...spec.errors import CannotServe
 from .files import StoredTensor, optional_json, shards, stored_tensors
+from .settings import POSITIONS
 
 # PEFT, diffusers, ComfyUI and the framework each put their own wrappers' names in front.
 _OUTER = "base_model|transformer|diffusion_model|unet|model|net|language_model"
@@ -34,11 +35,6 @@ _RENAMED = [
         r"time_embedder\.mlp\.2": "time_embedder.linear_2",
     }.items()
 ]
-# An export's config may set these differently from its base's.
-_POSITIONS = (
-    *("base_fps", "enable_fps_modulation"),
-    *("unified_3d_mrope_reset_spatial_ids", "unified_3d_mrope_temporal_modality_margin"),
-)
 
 
 def without_training_wrappers(name: str) -> str:
@@ -65,8 +61,11 @@ def diffusers_name(name: str) -> str:
 
 def export_config(folder: Path) -> dict[str, Any] | None:
     """The settings that a model was trained with, or None if the folder is not an export."""
-    if any(folder.glob("*model_index.json")):
-        return None
+    return None if any(folder.glob("*model_index.json")) else training_config(folder)
+
+
+def training_config(folder: Path) -> dict[str, Any] | None:
+    """The framework's settings, which its converter also leaves in diffusers' layout."""
     model = optional_json(folder / "config.json").get("model")
     config = model.get("config") if isinstance(model, dict) else None
     return config if isinstance(config, dict) else None
@@ -81,14 +80,29 @@ def export_tensors(folder: Path) -> list[StoredTensor]:
 
 
 def export_architecture(folder: Path, base: Architecture) -> dict[str, Any]:
-    """The base's architecture, less the sound or actions that the fine-tune left out."""
+    """The base's architecture with the export's own settings, less what that has no tensors for."""
     shapes = {diffusers_name(tensor.name): tensor.shape for tensor in export_tensors(folder)}
-    trained = (export_config(folder) or {}).get("diffusion_expert_config") or {}
-    own = {key: trained[key] for key in _POSITIONS if key in trained}
+    config = export_config(folder) or {}
+    expert = config.get("diffusion_expert_config") or {}
+    own = {key: expert[key] for key in POSITIONS if key in expert}
+    if "timestep_range" in expert:
+        own["timestep_scale"] = expert["timestep_range"] / base.scheduler.num_train_timesteps
+    own["sound_latent_fps"] = config.get("sound_latent_fps", base.transformer.sound_latent_fps)
     domains, width = shapes.get("action_proj_out.bias.weight", (0, 0))
     own |= {"action_gen": bool(width), "action_dim": width, "num_embodiment_domains": domains}
-    sound = base.sound if "audio_modality_embed" in shapes else None
-    return dict(base, transformer=dict(base.transformer) | own, sound=sound, fp8=None)
+    scheduler = fixed_steps(config) or base.scheduler
+    is_distilled = isinstance(scheduler, DistilledConfig)
+    if is_distilled and config.get("fixed_step_sampler_config", True) is None:
+        raise CannotServe(f"{folder} is not distilled, so give it a --base-model that is not")
+    sound = base.sound if "audio_modality_embed" in shapes and not is_distilled else None
+    transformer = dict(base.transformer) | own
+    return dict(base, transformer=transformer, scheduler=scheduler, sound=sound, fp8=None)
+
+
+def fixed_steps(config: dict[str, Any]) -> DistilledConfig | None:
+    """The sampler of a student, or None for a model that is not distilled."""
+    fixed = config.get("fixed_step_sampler_config")
+    return DistilledConfig.model_validate(fixed) if fixed else None
 
 
 def refuse_training_checkpoint(folder: Path) -> None:

@@ -19,6 +19,7 @@ from ..model.transformer import Block, GenerationTower, TextTower, Tower, blocks
 from ..parallel.mesh import Axis, Mesh
 from ..parallel.offload import Slots, StreamedBlocks, blocks_to_stream
 from ..parallel.tokens import TokenSplit
+from . import purpose
 from .names import ACTION_EMBEDDING, Sources, block_sources, codec_sources, tower_sources
 from .weights import TensorSlice, Weights, open_transformer, open_weights
 
@@ -45,7 +46,11 @@ def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.d
     weights = open_transformer(plan.card, folder)
     if ACTION_EMBEDDING not in weights:  # A fine-tune may keep its base's config without them.
         model.generation.modalities.actions = None
-    weights.require(each for tower in towers for each in _all_slices(tower, mesh.tensor))
+    slices = [part for tower in towers for part in _all_slices(tower, mesh.tensor)]
+    weights.require(slices)
+    own_folder = Path(plan.card.name) if plan.card.base else folder
+    ignored = purpose.ignored(own_folder) if own_folder else []
+    weights.refuse_others({part.name for part in slices}, ignored)
     _load_codecs(model, folder, dtype)
     for tower in towers:
         _fill(tower, tower_sources(tower), weights, dtype, device)

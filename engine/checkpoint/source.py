@@ -5,7 +5,6 @@ The worker's own process uses this, so it must not import torch.
 
 import hashlib
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,11 +13,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...spec.architecture import ALWAYS_FP8, DistilledConfig, SchedulerConfig
+from ...spec.binding import identity_of
 from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
 from ...spec.jsontext import brief
 from ...spec.presets import EDGE_DEFAULTS, RANDOM_MODELS, why_unsupported
-from . import framework
+from . import framework, purpose, settings
 from .adapter_files import digest_of, read_adapter
 from .files import is_folder, optional_json, read_json
 from .hub import download, is_on_hub
@@ -27,9 +27,10 @@ _SHIPPED = {"demo": Path(__file__).parents[1] / "demo"}
 _INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 _TRANSFORMER, _VAE = "transformer/config.json", "vae/config.json"
 _SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.json"
-_REELQ = "reelq.json"
-_OWN_KEYS = ("defaults", "image_defaults", "transfer_defaults", "vocabulary", "action_stats")
-_CONFIGS = [_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND, _REELQ]
+_CONFIGS = [
+    *(_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND),
+    *("config.json", purpose.CHECKPOINT, purpose.REELQ),
+]
 _CODEC_WEIGHTS = ["vae/*.safetensors*", "sound_tokenizer/*.safetensors*"]
 _WEIGHTS = ["transformer/*.safetensors*", *_CODEC_WEIGHTS]
 _SAMPLE_BYTES, _SAMPLE_EVERY_BYTES = 4096, 4 << 20
@@ -67,10 +68,9 @@ def describe(model: str, revision: str | None = None, base: str | None = None) -
         raise CannotServe(f"--revision is for hub models, and {model} is not one; leave it out")
     if model in RANDOM_MODELS:
         return RANDOM_MODELS[model]
-    if model in _SHIPPED:
-        return _read_card(_SHIPPED[model], model, revision=None)
-    if is_folder(model):
-        card = _read_card(folder, str(folder), revision=None)
+    if model in _SHIPPED or is_folder(model):
+        folder = _SHIPPED.get(model) or Path(model).resolve()
+        card = _read_card(folder, model if model in _SHIPPED else str(folder), revision=None)
         return card.model_copy(update={"fingerprint": _fingerprint(_files(folder, _WEIGHTS))})
     raise CannotServe(
         f"There is no model {model!r}. Give a hub id such as nvidia/Cosmos3-Nano, a folder in "
@@ -108,18 +108,26 @@ def _describe_export(folder: Path, base: str | None, revision: str | None) -> Mo
             f"{folder} is an export of cosmos-framework, which holds only the transformer. Name "
             "the model that it was tuned from, as in --base-model nvidia/Cosmos3-Nano"
         )
-    card, own = describe(base, revision), optional_json(folder / _REELQ)
+    card, trained = describe(base, revision), framework.export_config(folder) or {}
+    settings.check_training(str(folder), trained, purpose.ignored(folder), is_export=True)
     with _explaining_bad_config(str(folder)):
-        tuned = ModelCard.model_validate(
-            dict(card, name=str(folder), base=card.name)
-            | {"architecture": framework.export_architecture(folder, card.architecture)}
-            | {key: own[key] for key in _OWN_KEYS if key in own}
-        )
+        architecture = framework.export_architecture(folder, card.architecture)
+        own = {"name": str(folder), "base": card.name, "architecture": architecture}
+        tuned = purpose.with_purpose(ModelCard.model_validate(dict(card) | own), folder)
     # Samples could miss an adapter, which is all that differs between the exports of a LoRA run.
     adapter = digest_of(read_adapter(folder, tuned.architecture))
-    rest = f"{card.fingerprint or card.name} {adapter}"
+    rest = f"{identity_of(card)} {adapter}"
+    # The same tensors make other clips under these, so no batch may mix the two.
+    if _sampling(tuned) != _sampling(card):
+        rest += f" {_sampling(tuned)}"
     fingerprint = _fingerprint(framework.export_files(folder), rest.encode())
     return tuned.model_copy(update={"fingerprint": fingerprint})
+
+
+def _sampling(card: ModelCard) -> tuple[object, ...]:
+    config, scheduler = card.architecture.transformer, card.architecture.scheduler
+    levels = scheduler.t_list if isinstance(scheduler, DistilledConfig) else None
+    return levels, config.timestep_scale, config.sound_latent_fps
 
 
 def _fingerprint(files: list[Path], rest: bytes = b"") -> str:
@@ -151,39 +159,35 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
     for file, config, known in ((_INDEX, index, _PIPELINES), (_SCHEDULER, scheduler, _SCHEDULERS)):
         if (found := config.get("_class_name")) not in known:
             raise CannotServe(f"{name}: {file} is for {found}; reelq runs {' or '.join(known)}")
+    trained, ignored = framework.training_config(folder) or {}, purpose.ignored(folder)
+    settings.check_transformer(name, transformer, ignored)
+    settings.check_training(name, trained, ignored, is_export=False)
     fp8 = _step_policy(name, transformer.get("quantization_config"))
     with _explaining_bad_config(name):
         architecture = {"transformer": transformer, "vae": vae, "fp8": fp8}
         sampler = _sampler(scheduler, index)
         has_sound = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
         sound = optional_json(folder / _SOUND) if has_sound else None
-        card = EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {}
-        own = optional_json(folder / _REELQ)
-        return ModelCard.model_validate(
-            card
-            | (_distilled_task(name, index) if isinstance(sampler, DistilledConfig) else {})
-            | {key: own[key] for key in _OWN_KEYS if key in own}
+        is_distilled = isinstance(sampler, DistilledConfig)
+        if framework.fixed_steps(trained) and not is_distilled:
+            raise CannotServe(
+                f"{name}: config.json has a fixed_step_sampler_config, and {_SCHEDULER} has none; "
+                "convert the checkpoint again"
+            )
+        card = ModelCard.model_validate(
+            (EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {})
             | {"name": name, "revision": revision}
             | {"architecture": architecture | {"scheduler": sampler, "sound": sound or None}}
+            # For other checkpoints this says nothing, since diffusers saves it as on by default.
+            | {"use_system_prompt": is_distilled and bool(index.get("default_use_system_prompt"))}
         )
+        return purpose.with_purpose(card, folder)
 
 
 def _refuse_unsupported(model: str, *names: object) -> None:
     for name in names:
         if reason := why_unsupported(str(name)):
             raise CannotServe(f"{model} {reason}")
-
-
-def _distilled_task(name: str, index: dict[str, Any]) -> dict[str, Any]:
-    """Only a distilled checkpoint's name tells its task.
-
-    Other checkpoints ignore the index's system prompt, since diffusers saves it as on by default.
-    """
-    tasks = re.findall(r"(text2image|image2video)[-_]?4step", name.lower())
-    return {
-        "task": tasks[-1] if tasks else None,
-        "use_system_prompt": index.get("default_use_system_prompt") or False,
-    }
 
 
 def _sampler(config: dict[str, Any], index: dict[str, Any]) -> SchedulerConfig | DistilledConfig:

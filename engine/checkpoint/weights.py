@@ -1,9 +1,11 @@
 """Reads a checkpoint's tensors from safetensors files, or makes them up for a `random:` model."""
 
 import math
+import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +19,14 @@ from .files import WIDE_DTYPES, StoredTensor, open_safetensors, refuse_any, shar
 from .framework import diffusers_name, export_files
 
 _FP8 = "F8_E4M3"
+# Generating video uses none of these tensors.
+_HARMLESS = (
+    r"lm_head\..*|norm\.weight",  # They make text.
+    r"(visual|vision_encoder|projector)\..*",  # They let the reasoner see pictures.
+    r".*\.(input_scale|weight_scale|(input|weight)_quantizer\._(amax|scale))",  # FP8 has scales.
+    r".*\binv_freq|action_pos_embed\..*",  # The rotary positions are computed.
+    r"(audio|action)_(proj_in\..*|proj_out\..*|modality_embed)",  # A config may turn these off.
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,9 @@ class Weights(Protocol):
 
     def require(self, slices: Iterable[TensorSlice]) -> None:
         """Raise `CannotServe` if a tensor is missing or has the wrong shape. Reads no data."""
+
+    def refuse_others(self, used: Collection[str], ignored: Collection[str]) -> None:
+        """Raise `CannotServe` for a tensor that is neither used nor harmless nor `ignored`."""
 
     def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
         """The slice in any dtype, either on `device` or in host memory."""
@@ -105,6 +118,24 @@ class FileWeights:
         problems = (problem for wanted in slices for problem in self._problems(wanted))
         refuse_any(f"The weights in {self._folder} do not match their config", problems)
 
+    def refuse_others(self, used: Collection[str], ignored: Collection[str]) -> None:
+        merged = {
+            diffusers_name(half.name)
+            for up, down, _ in self._merged.values()
+            for half in (up, down)
+        }
+        unknown = [
+            name
+            for name in sorted(self._tensors.keys() - {*used, *merged})
+            if not any(re.fullmatch(pattern, name) for pattern in _HARMLESS)
+            if not any(fnmatchcase(name, pattern) for pattern in ignored)
+        ]
+        refuse_any(
+            f"reelq would not use these tensors in {self._folder}; if they are harmless, list them "
+            "under ignore in reelq.json",
+            unknown,
+        )
+
     def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
         stored = self._tensors[wanted.name]
         tensor: Tensor = stored[wanted.part]
@@ -141,6 +172,9 @@ class RandomWeights:
         return True
 
     def require(self, slices: Iterable[TensorSlice]) -> None:
+        pass
+
+    def refuse_others(self, used: Collection[str], ignored: Collection[str]) -> None:
         pass
 
     def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:

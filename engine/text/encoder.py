@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...spec.errors import InvalidRequest
 from ...spec.recipe import Recipe
+from ...spec.request import MAX_PROMPT_TOKENS
 from ..model import linear
 from ..model.transformer import TextTower
 from ..parallel.mesh import Mesh
@@ -47,7 +49,12 @@ class TextEncoder:
         prompts, warnings, limit = [], [], recipe.max_sequence_length
         for name, text in texts.items():
             ids = self._tokenizer.encode(text, recipe.system_prompt)
-            if len(ids) > limit:
+            if limit is None and len(ids) > MAX_PROMPT_TOKENS:
+                raise InvalidRequest(
+                    f"{name}: it has {len(ids):,} tokens, over the limit of {MAX_PROMPT_TOKENS:,}; "
+                    "shorten it, or set max_sequence_length to have it cut"
+                )
+            if limit and len(ids) > limit:
                 warnings.append(
                     f"{name} was cut from {len(ids)} to {limit} tokens; "
                     "raise max_sequence_length to keep it whole"

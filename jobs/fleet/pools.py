@@ -58,7 +58,8 @@ def _bind(
             _unbind(connection, name)
         elif not rebind:
             # Requests name a folder by the path that the pool's first worker gave.
-            card = card.model_copy(update={"name": bound.name})
+            served_names = tuple(dict.fromkeys([*bound.served_names, *card.served_names]))
+            card = card.model_copy(update={"name": bound.name, "served_names": served_names})
             capacities.append(bound.capacity)
     largest = max(filter(None, capacities), key=lambda each: prod(largest_size(each)), default=None)
     card = card.model_copy(update={"capacity": largest})
@@ -70,7 +71,7 @@ def _bind(
 
 def _adopt_path_binding(connection: sa.Connection, card: ModelCard) -> None:
     """Pools and batches from before migration 0008 know a folder only by its path."""
-    if card.fingerprint:
+    if card.fingerprint and card.name.startswith("/"):
         card = card.model_copy(update={"adapters": (), "negative_prompt": ""})
         by_path = binding_of(card.model_copy(update={"fingerprint": None}))
         for table in (pools, batches):

@@ -30,13 +30,17 @@ class Router:
                 return _route(model, pool, self._cards)
             except InvalidRequest:
                 pass  # The pool may have been bound this instant.
+        return _route(model, pool, self.cards())
+
+    def cards(self) -> dict[str, ModelCard]:
+        """Read each pool's card afresh. The pools come in the order in which they are preferred."""
         preferred = READY_REPLICAS == 0, pools.c.name != DEFAULT_POOL, pools.c.name
         query = sa.select(pools.c.name, pools.c.card).order_by(*preferred)
         with self._db.connect() as connection:
             rows = connection.execute(query).all()
         self._cards = {name: parse_card(card) for name, card in rows}
         self._fresh_until = time.monotonic() + _CARDS_FRESH_SECONDS
-        return _route(model, pool, self._cards)
+        return self._cards
 
 
 def _route(
@@ -50,7 +54,7 @@ def _route(
     if model is None:
         return pool or DEFAULT_POOL, cards.get(pool or DEFAULT_POOL)
     for name, card in cards.items():
-        if card.name == model and pool in (None, name):
+        if card.answers_to(model) and pool in (None, name):
             return name, card
     if reason := why_unsupported(model):
         raise InvalidRequest(f"model: {brief(model)} {reason}")

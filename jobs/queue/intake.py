@@ -78,16 +78,16 @@ def new_job_id() -> str:
 
 def forecast(request: JobRequest, card: ModelCard | None, sources: Sources) -> dict[str, Any]:
     """The job's columns that follow from its request. Refuses a request that cannot run."""
-    inputs = dict.fromkeys(INPUT_NAMES) | request.inputs
+    given = dict.fromkeys(INPUT_NAMES) | request.inputs | {"release": request.release}
     if card is None:
         check_without_card(request, sources)
         unknown = dict.fromkeys(("work", "need_tokens", "need_pixels", "warnings"))
         chained = request.action_mode or request.controls or request.num_video_frames_per_chunk
-        return {**inputs, "steps": None if chained else request.num_inference_steps, **unknown}
+        return {**given, "steps": None if chained else request.num_inference_steps, **unknown}
     recipe = resolve(request, card, sources)
     size = size_of_job(card.architecture, recipe)
     return {
-        **inputs,
+        **given,
         "steps": recipe.steps,
         "work": flops(recipe, card),
         "need_tokens": size.tokens,

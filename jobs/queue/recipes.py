@@ -29,7 +29,8 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
         if stored["version"] == RECIPE_VERSION:
             return Recipe.model_validate(stored)
     recipe = recipe_for(db, texts, job, card)
-    document, negative = texts.pack(recipe.model_dump(mode="json"))
+    fields = recipe.model_dump(mode="json")
+    document, negative = texts.pack(fields)
     size = size_of_job(card.architecture, recipe)
     transitions.record(
         db,
@@ -43,12 +44,13 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
         need_pixels=size.pixels,
         warnings=list(dict.fromkeys([*(job.intake_warnings or ()), *recipe.warnings])),
     )
-    return recipe
+    return Recipe.model_validate(fields)  # Saved states go by the fields that were stored.
 
 
 def recipe_for(db: Database, texts: Texts, job: JobRecord, card: ModelCard) -> Recipe:
     """Resolve the job's request for this model, and store nothing."""
     request = parse_request(texts.unpack(job.request, job.request_negative))
+    request = request.stored_by(job.release)
     if job.upsampled_prompt:
         request = with_upsampled(request, json.loads(job.upsampled_prompt))
     return resolve(request, card, uploads.sources_for(db, job.tenant, request))

@@ -82,10 +82,10 @@ def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
 
 
 def sources_for(db: Database, tenant: str, request: JobRequest) -> Sources:
-    """Those of the request's inputs that the tenant has, if its recipe depends on them."""
+    """Those of the request's inputs that the tenant has."""
     if request.is_observation:
         return {"input": OBSERVATION}
-    if not (request.action_mode or request.controls):
+    if not (request.input or request.controls):
         return {}
     inputs = request.inputs
     query = sa.select(uploads.c.id, *_SOURCE).where(uploads.c.id.in_(inputs.values()))
@@ -93,6 +93,12 @@ def sources_for(db: Database, tenant: str, request: JobRequest) -> Sources:
         rows = connection.execute(query.filter_by(tenant=tenant))
         found = {row.id: Source(*row[1:]) for row in rows}
     return {name: found[upload] for name, upload in inputs.items() if upload in found}
+
+
+def record_measures(db: Database, upload_id: str, num_frames: int, fps: float | None) -> None:
+    with db.connect() as connection:
+        this = uploads.update().filter_by(id=upload_id)
+        connection.execute(this.values(num_frames=num_frames, fps=fps))
 
 
 def locate(db: Database, upload_id: str) -> tuple[str, int]:

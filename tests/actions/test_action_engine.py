@@ -12,6 +12,7 @@ from reelq.engine import denoiser
 from reelq.spec.errors import InvalidRequest
 from reelq.spec.layout import Layout
 from reelq.spec.plan import GroupPlan
+from reelq.spec.presets import DROID_POLICY
 from reelq.spec.request import parse_request
 from reelq.spec.resolve import resolve
 from reelq.spec.upload import OBSERVATION
@@ -27,7 +28,7 @@ from support.actions import (
     run_chain,
 )
 from support.checkpoints import KARRAS, checkpoint, copy_of, edit_json, pipeline
-from support.engines import load_engine, render, slow
+from support.engines import IMAGE, load_engine, render, slow
 from support.oracle import engine
 from support.ranks import on_ranks
 
@@ -165,13 +166,19 @@ def test_state_row_matches_a_plain_reference():
     droid = dict(domain_name="droid_lerobot", raw_action_dim=8, action_view_point="concat_view")
     droid |= dict(input="observation_" + "0" * 32, size="480p", fps=15, guidance_scale=3)
     request = parse_request(request_for("policy", **droid, flow_shift=5, num_inference_steps=3))
-    recipe = resolve(request, engine("nano").card, {"input": OBSERVATION})
+    card = engine("nano").card.model_copy(update={"policy": DROID_POLICY})
+    recipe = resolve(request, card, {"input": OBSERVATION})
     picture, state = pixels(1, 640, 540), np.linspace(-2, 1, 8, dtype=np.float32)
     ours = run_chain(engine("nano"), recipe, {"input": picture, "state": state})
     assert ours.frames is None and ours.actions.shape == (4, 8)
     expected = state_row_reference(recipe, picture, state)
     np.testing.assert_allclose(ours.actions, expected, rtol=0, atol=1e-4)
     assert json.loads(recipe.prompt)["cinematography"]["framing"].endswith("the robot visible.")
+
+    over_http = request.model_copy(update={"input": IMAGE, "state": state.tolist()})
+    recipe = resolve(over_http, card, {"input": OBSERVATION})
+    ours = run_chain(engine("nano"), recipe, {"input": picture})
+    np.testing.assert_allclose(ours.actions, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("mode", ["forward_dynamics", "policy"])

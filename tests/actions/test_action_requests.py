@@ -49,6 +49,14 @@ def test_every_domain_resolves_with_its_width(name):
     assert (made.domain_name, made.width) == (name, len(made.given[0]))
 
 
+def test_the_frameworks_newer_domains_are_known():
+    assert [DOMAINS[name][:2] for name in ("robocasa", "so101-molmo-midtrain-15hz")] == [
+        (30, 10),
+        (25, 10),
+    ]
+    assert recipe(FORWARD, domain_name="robocasa", action=[[0.5] * 15]).actions.width == 15
+
+
 def test_domains_are_those_of_diffusers():
     from diffusers.pipelines.cosmos import pipeline_cosmos3_omni as theirs
 
@@ -94,6 +102,13 @@ def test_cost_and_steps_grow_with_the_chunks_and_memory_does_not():
         (FORWARD, dict(action=[[1e39] * 10]), "action.0.0"),
         (FORWARD, dict(action=[[True] * 10]), "action.0.0"),
         (FORWARD, dict(action=[[1e7] * 10]), "check the units"),
+        (FORWARD, dict(action=RAW_DROID), "its motion is at most 0.01"),
+        (FORWARD, dict(action=[[0.2, 0, 0, 0.8, 0.6, 0, -0.6, 0.8, 0, 1]]), "a true rotation"),
+        (FORWARD, dict(action=[[256, 300]] * 16, domain_name="pusht"), "column 1 reaches 300"),
+        (FORWARD, dict(action_stats=STATS), "under them, column 0 of action reaches 49"),
+        (FORWARD, dict(action_stats="dataset"), 'is neither "none" nor'),
+        (FORWARD, dict(action_stats={"q01": [0]}), "action_stats.q99: this is required"),
+        (POLICY, dict(state=[0.5] * 10), "state: random:nano takes none"),
         (FORWARD, dict(action=[]), "action: []"),
         (FORWARD, dict(action=None), "needs the actions"),
         (FORWARD, dict(action=rows(1) * 4001), "the limit is 40,000"),
@@ -136,14 +151,11 @@ def test_a_card_from_before_actions_loads_and_has_none():
     ("fields", "more", "frames", "words"),
     [
         (FORWARD, dict(action=rows(20)), 21, "12 short of filling its last chunk"),
-        (FORWARD, dict(action=rows(32), num_chunks=1), 17, "from 32 actions to the first 16"),
+        (FORWARD, dict(action=rows(32), num_chunks=1), 17, "to the first 16 actions"),
         (INVERSE, dict(num_frames=17), 17, "num_frames cuts the input video"),
         (INVERSE, dict(source=(64, 64, 10)), 10, "the input video is 7 short"),
-        (INVERSE, dict(source=(64, 64, 17, 10)), 17, "the input video runs at 10"),
+        (INVERSE, dict(source=(64, 64, 17, 10), fps=24), 17, "the input video runs at 10"),
         (POLICY, dict(action=rows(16)), 17, "action has no effect"),
-        (FORWARD, dict(action=RAW_DROID), 17, "its motion is at most 0.01"),
-        (FORWARD, dict(action=[[256, 300]] * 16, domain_name="pusht"), 17, "column 1 reaches 300"),
-        (FORWARD, dict(action_stats=STATS), 17, "far outside action_stats"),
     ],
 )
 def test_nothing_doubtful_passes_silently(fields, more, frames, words):
@@ -167,6 +179,60 @@ def test_statistics_come_from_the_request_or_else_the_checkpoint():
         assert recipe(POLICY, card).actions.stats.model_dump() == STATS
         assert recipe(POLICY, card, action_stats=two_arms).actions.stats.q01 == [-1] * 10
     assert recipe(POLICY, card, domain_name="fractal").actions.stats is None
+
+
+def test_none_sends_actions_as_they_are_whatever_the_checkpoint_has():
+    card = ModelCard.model_validate(NANO.model_dump() | {"action_stats": STATS})
+    made = recipe(FORWARD, card, action=RAW_DROID, action_stats="none")
+    assert (made.actions.in_model_units(made.actions.given), made.warnings) == (RAW_DROID, ())
+
+
+def test_statistics_may_be_padded_with_zeros_and_nothing_else():
+    padded = {name: values + [0] * 22 for name, values in STATS.items()}
+    assert recipe(POLICY, action_stats=padded).actions.stats.model_dump() == STATS
+    with pytest.raises(InvalidRequest, match="these have 10 values, and av takes 9"):
+        recipe(POLICY, action_stats=padded, domain_name="av")
+
+
+def test_a_flat_column_takes_its_extremes_or_is_named():
+    flat = {"q01": [-1, 0], "q99": [1, 0]}
+    still, moving = [[0.5, 1e-7]] * 16, [[0.5, 0]] * 15 + [[9, 0.2]]
+
+    def last_row(action, stats):
+        made = recipe(FORWARD, domain_name="pusht", action=action, action_stats=stats).actions
+        return made.in_model_units(made.given)[-1]
+
+    assert last_row(still, flat) == [0.5, -1]
+    assert last_row(moving, flat | {"min": [-9, 0], "max": [9, 0.2]}) == [9, 1]
+    with pytest.raises(InvalidRequest, match="q01 and q99 of column 1 are both 0"):
+        last_row(moving, flat)
+
+
+def test_an_episode_over_the_limits_is_taken_if_its_start_is_asked_for():
+    episode = rows(4100)
+    assert recipe(FORWARD, action=episode, num_chunks=2).actions.given == episode[:32]
+    assert recipe(FORWARD, action=episode, num_frames=101).actions.given == episode[:100]
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "canvas"),
+    [
+        ("nano", (96, 96), (256, 256)),
+        ("nano", (640, 480), (736, 544)),
+        ("nano", (1920, 1080), (1280, 720)),
+        ("edge", (1920, 1080), (832, 480)),
+    ],
+)
+def test_the_input_picks_the_tier(model, source, canvas):
+    assert recipe(POLICY, RANDOM_MODELS[f"random:{model}"], source).actions.canvas == canvas
+
+
+def test_a_plain_caption_is_that_of_nvidias_server():
+    assert recipe(POLICY, format_prompt_as_json=False, fps=10).prompt == (
+        "Pick up the cup. This video is captured from a first-person perspective looking at the "
+        "scene. The video is 1.0 seconds long and is of 10 FPS. "
+        "This video is of 480x832 resolution."
+    )
 
 
 def test_libero_takes_its_width_from_the_actions():

@@ -19,11 +19,13 @@ from reelq.api.openpi import droid
 from reelq.api.openpi.messages import MAX_MESSAGE_BYTES
 from reelq.jobs.auth import keys
 from reelq.jobs.storage import observations
+from reelq.spec.presets import RANDOM_MODELS
 from support.actions import pixels
 from support.api import refusal, serving
 from support.service import PATIENCE, until
 from support.service_fixtures import cluster_is_slow
 
+POLICY = RANDOM_MODELS["random:tiny-policy"]
 PATH = "/v1/realtime/robot/openpi"
 CAMERAS = dict(zip(droid.CAMERAS, pixels(3, 64, 36), strict=True))
 SEEN = CAMERAS | {
@@ -75,7 +77,9 @@ def refused_handshake(*arguments, **options):
 
 
 @cluster_is_slow
-def test_a_call_is_a_job_with_actions_and_no_clip(live):
+def test_a_call_is_a_job_with_actions_and_no_clip(new_site, deployment):
+    live = new_site(deployment)
+    live.start(model=POLICY.name)
     quick = "?seed=3&action_chunk_size=4&num_inference_steps=1"
     with robot(live.url, PATH + quick) as socket:
         socket.send(packed(SEEN))  # A second message may follow before the first is answered.
@@ -126,6 +130,7 @@ def test_three_cameras_are_tiled_as_nvidias_server_tiles_them():
 
 @on_sqlite
 def test_a_bad_message_gets_an_error_and_makes_no_job(queue):
+    queue.join(card=POLICY)
     objects = {b"__ndarray__": True, b"dtype": "|O", b"shape": (1,), b"data": pickle.dumps([1])}
     short = {b"__ndarray__": True, b"dtype": "<f4", b"shape": (2**40,), b"data": b"1234"}
     with serving(queue.service) as http, robot(http.base_url) as socket:
@@ -150,13 +155,32 @@ def test_a_bad_message_gets_an_error_and_makes_no_job(queue):
 
 
 @on_sqlite
+def test_only_a_policy_drives_a_robot(queue):
+    with serving(queue.service) as http:
+        assert "serves a DROID policy" in refused_handshake(http.base_url)[1]
+        queue.join()
+        assert "serves a DROID policy" in refused_handshake(http.base_url)[1]
+        queue.join("arm", ("robots",), POLICY)
+        for query in "?pool=default", "?model=random:tiny":
+            assert "serves a DROID policy" in refused_handshake(http.base_url, PATH + query)[1]
+        with robot(http.base_url, PATH + "?guidance_interval=960,1001") as socket:
+            socket.send(packed(SEEN))
+            (job,) = until(lambda: queue.service.list(None).data)
+            assert (job.pool, job.request["guidance_interval"]) == ("robots", [960, 1001])
+        with robot(http.base_url) as socket:
+            queue.join("other", ("robots",), rebind=True)
+            queue.service.router.cards()
+            assert "is no DROID policy" in ask(socket, SEEN)
+
+
+@on_sqlite
 def test_hanging_up_cancels_the_job_and_deletes_the_observation(queue):
+    queue.join(card=POLICY)
     with serving(queue.service) as http:
         with robot(http.base_url) as socket:
             socket.send(packed(SEEN))
             (job,) = until(lambda: queue.service.list(None).data)
-            expected = {"num_inference_steps": 4, "guidance_scale": 3, "action_chunk_size": 32}
-            assert job.request | expected == job.request
+            assert job.progress.steps == 4
             picture, state = observations.get(queue.store, job.request["input"])
             assert (picture.shape, state[-1]) == ((1, 540, 640, 3), 0.75)
         until(lambda: not list(queue.store.path("observations").iterdir()))
@@ -166,6 +190,7 @@ def test_hanging_up_cancels_the_job_and_deletes_the_observation(queue):
 @on_sqlite
 def test_the_handshake_and_each_call_are_held_to_the_rules_of_http(queue, monkeypatch):
     monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
+    queue.join(card=POLICY)
     capacity = Capacity()
     capacity.robots.total = 1
     with serving(queue.service, capacity=capacity) as http:

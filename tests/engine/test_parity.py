@@ -11,6 +11,7 @@ from reelq.engine.codecs.vae import decoder
 from reelq.engine.sampling.sampler import UniPC
 from reelq.engine.sampling.schedule import make_schedule
 from reelq.spec.architecture import SchedulerConfig
+from reelq.spec.errors import InvalidRequest
 from reelq.spec.presets import RANDOM_MODELS
 from support.checkpoints import KARRAS, TRANSFORMERS, pipeline
 from support.engines import assert_same_clip, recipe_for, render, sweep
@@ -118,3 +119,11 @@ def test_sampler_follows_the_checkpoints_scheduler_config(changes):
         x = theirs.step(torch.sin(3 * x), timestep, x).prev_sample
         ours = sampler.advance(step, ours, torch.sin(3 * ours))
         torch.testing.assert_close(ours, x, rtol=0, atol=1e-5)
+
+
+def test_a_long_prompt_is_cut_only_if_a_limit_is_asked_for():
+    nano = engine("nano")
+    (prompt, _), warnings = nano.text.tokenize(recipe_for(nano.card, prompt="x" * 5000))
+    assert len(prompt) > 5000 and not warnings
+    with pytest.raises(InvalidRequest, match="set max_sequence_length"):
+        nano.text.tokenize(recipe_for(nano.card, prompt="x" * 17_000))

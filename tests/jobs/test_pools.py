@@ -129,4 +129,12 @@ def test_a_folders_fingerprint_follows_its_weights_alone(tmp_path):
         weights.seek(1 << 20)
         weights.write(bytes(32 << 10))
     assert describe(str(first)).fingerprint != describe(str(second)).fingerprint
-    assert describe("demo").fingerprint is None
+    assert describe("demo").fingerprint == describe(str(first)).fingerprint
+
+
+def test_demo_with_other_weights_is_another_model(queue):
+    demo = describe("demo")
+    queue.join("release 2", card=demo.model_copy(update={"fingerprint": None}))
+    queue.join("same", card=demo)
+    with pytest.raises(CannotServe, match=r"this worker has demo \(contents 2222\)"):
+        queue.join("retrained", card=demo.model_copy(update={"fingerprint": "2222"}))

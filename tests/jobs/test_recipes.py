@@ -46,13 +46,20 @@ def test_a_distilled_model_gets_its_own_steps(queue):
     assert queue.get(job.id).progress.steps == 2
 
 
-def test_a_pool_that_gains_guardrails_screens_the_job_and_drops_the_old_warning(queue):
-    queue.join()
+def test_a_job_that_asked_for_guardrails_never_runs_without(queue):
     request = JobRequest(prompt="A robot", guardrails=True)
     job = queue.service.submit(request, Tenant(), warnings=["foo was ignored"])
-    assert not next_recipe(queue, TINY).guardrails and len(queue.get(job.id).warnings) == 2
     assert next_recipe(queue, TINY.model_copy(update={"guardrails": True})).guardrails
-    assert queue.get(job.id).warnings == ["foo was ignored"]
+    assert queue.get(job.id).warnings[0] == "foo was ignored"
+    with pytest.raises(InvalidRequest, match="this pool has none"):
+        next_recipe(queue, TINY)
+
+
+def test_a_job_keeps_the_defaults_of_the_release_that_stored_it(queue):
+    queue.submit(num_frames=17, num_video_frames_per_chunk=9)
+    assert next_recipe(queue, TINY).chunk_overlap == 5
+    queue.sql("UPDATE jobs SET release = 2, recipe = NULL")
+    assert next_recipe(queue, TINY).chunk_overlap == 1
 
 
 def test_sound_is_not_dropped_in_silence(queue):

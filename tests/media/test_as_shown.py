@@ -14,11 +14,11 @@ from PIL import Image, ImageCms
 
 from reelq.media.controls import derive
 from reelq.media.inputs import BadInput, stream_frames
-from reelq.media.movies import read_movie
+from reelq.media.movies import read_movie, sample_movie
 from reelq.media.stills import read_still
-from reelq.media.tracks import measure_movie, speed_warning
+from reelq.media.tracks import measure_movie
 from support.actions import pixels
-from support.samples import QUARTERS, corners, image, png_chunk, quarters, video
+from support.samples import QUARTERS, corners, counting, image, png_chunk, quarters, video
 
 # From linear sRGB, as ITU-R BT.2087 and the Display P3 profile give them.
 TO_BT2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]
@@ -265,14 +265,22 @@ def test_only_missing_frames_make_a_video_cut_short():
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
-def test_a_variable_rate_is_measured_and_warned_of(format):
+def test_a_variable_rate_is_measured_and_made_even(format):
     def clip(times):
-        return io.BytesIO(encoded([frame_of(quarters()) for _ in times], format, times=times))
+        frames = [frame_of(frame) for frame in counting(len(times))]
+        return io.BytesIO(encoded(frames, format, times=times, options={"qp": "0"}))
 
-    steady, varying = clip(range(9)), clip([0, 1, 2, 3, 4, 7, 10, 13, 16])
-    assert (measure_movie(steady), speed_warning(steady, 9, from_end=False)) == ((9, 24), None)
-    assert measure_movie(varying) == (9, pytest.approx(12, rel=0.07))
-    assert "has a variable frame rate, from 8 to 24" in speed_warning(varying, 5, from_end=False)
+    def numbers(file, count, fps, from_end=False):
+        pictures = sample_movie(file, count, fps, from_end=from_end, as_data=False)
+        return [round(np.mean(picture) / 4) for picture in pictures]
+
+    steady, varying = clip(range(9)), clip([0, 2, 4, 6, 8, 14, 20, 26, 32])
+    assert measure_movie(steady) == (9, 24)
+    assert measure_movie(varying) == (9, pytest.approx(6, rel=0.07))
+    assert numbers(steady, 9, 24) == numbers(steady, 9, 23.976) == list(range(9))
+    assert numbers(steady, 9, 8) == [0, 3, 6]
+    assert numbers(steady, 3, 12, from_end=True) == [4, 6, 8]
+    assert numbers(varying, 5, 4) == [0, 3, 5, 6, 7]
 
 
 @pytest.mark.parametrize(
@@ -299,6 +307,7 @@ def test_scaling_a_segmentation_makes_no_new_label_and_a_heavy_crop_is_warned_of
 def test_derived_controls_are_opencvs_with_the_published_presets():
     frame = cv2.GaussianBlur(pixels(1, 480, 64)[0], (5, 5), 1)
     for preset, thresholds in {
+        "none": (20, 50),
         "very_low": (20, 50),
         "medium": (100, 200),
         "high": (200, 300),
@@ -313,3 +322,19 @@ def test_derived_controls_are_opencvs_with_the_published_presets():
     tenth = cv2.resize(cv2.resize(half, (480, 64)), (48, 6), interpolation=cv2.INTER_CUBIC)
     expected = cv2.resize(tenth, (480, 64), interpolation=cv2.INTER_CUBIC)
     np.testing.assert_array_equal(derive("blur", "medium", frame), expected)
+
+
+@pytest.mark.parametrize(
+    ("preset", "first", "second"),
+    [("very_low", 4, 4), ("low", 1, 4), ("high", 4, 16), ("very_high", 1, 16)],
+)
+def test_blur_presets_are_nvidias_corrected_ones(preset, first, second):
+    frame = pixels(1, 192, 64)[0]
+    small = cv2.resize(frame, (192 // first, 64 // first), interpolation=cv2.INTER_AREA)
+    scale = 192 / first / 720
+    filtered = cv2.bilateralFilter(small, round(30 * scale) | 1, 150 * scale, 100 * scale)
+    size, cubic = (192 // second, 64 // second), {"interpolation": cv2.INTER_CUBIC}
+    coarse = cv2.resize(cv2.resize(filtered, (192, 64)), size, **cubic)
+    np.testing.assert_array_equal(
+        derive("blur", preset, frame), cv2.resize(coarse, (192, 64), **cubic)
+    )

@@ -66,15 +66,18 @@ def test_an_image_starts_the_clip_and_sound_comes_with_it(live, tmp_path):
 
 
 @pytest.mark.parametrize("deployment", ["embedded"])
-@pytest.mark.parametrize(("count", "taken"), [(9, [4, 5, 6, 7, 8]), (3, [0, 1, 2, 2, 2])])
-def test_a_video_is_continued_from_its_end(live, count, taken):
-    source = video(counting(count))
+def test_a_video_is_continued_from_its_end_at_its_own_rate(live):
+    source = video(counting(9), rate=60)
     fields = SMALL | dict(input=upload(live, source), condition_video_keep="last")
+    # Release 1 measured no upload.
+    live.sql("UPDATE uploads SET num_frames = NULL, fps = NULL WHERE id = :id", id=fields["input"])
     job = live.succeeded(live.submit(**fields))
-    given = np.stack(counting(count))[taken]
-    assert np.abs(frames_of(source)[taken].astype(int) - given).max() <= 2
+    given = np.stack(counting(9))[4:]
+    assert np.abs(frames_of(source)[4:].astype(int) - given).max() <= 2
     assert np.abs(frames_of(live.download(job)) - direct(job, given)[0]).mean() < 1
-    assert any("has 3 of the 5 frames" in each for each in job["warnings"]) == (count == 3)
+    assert job["output"]["fps"] == 60
+    short = fields | {"prompt": "A robot", "input": upload(live, video(counting(3)))}
+    assert "it has 3 frame(s)" in live.http.post("/jobs", json=short).text
 
 
 @pytest.mark.parametrize("deployment", ["embedded"])

@@ -25,7 +25,7 @@ def recipe(card=NANO, **fields):
     ("card", "fields", "expected"),
     [
         (NANO, {}, (1280, 720, 189, 35, 6, 10, None)),
-        (EDGE, {}, (832, 480, 189, 35, 5, 3, None)),
+        (EDGE, {}, (832, 480, 121, 35, 5, 3, None)),
         (NANO, dict(num_frames=1), (1024, 1024, 1, 50, 7, 3, (400, 1000))),
         (EDGE, dict(num_frames=1), (640, 640, 1, 50, 7, 3, (400, 1000))),
         (NANO, dict(num_frames=1, aspect_ratio="9:16"), (720, 1280, 1, 50, 7, 3, (400, 1000))),
@@ -39,7 +39,7 @@ def test_defaults_follow_the_model_and_the_mode(card, fields, expected):
     sampling = r.num_inference_steps, r.guidance_scale, r.flow_shift, r.guidance_interval
     assert (*shape, *sampling) == expected
     assert (r.prompt, r.negative_prompt, r.system_prompt) == ("A cat", "", None)
-    assert len(r.warnings) == (card is EDGE and r.num_frames == 189)  # It is made for up to 150.
+    assert not r.warnings
 
 
 @pytest.mark.parametrize(("asked", "made"), [(2, 5), (5, 5), (6, 9), (120, 121)])
@@ -122,15 +122,19 @@ def test_refusal_names_the_cause(card, fields, words):
     "fields",
     [
         dict(flow_shift=3, schedule="checkpoint"),
-        dict(system_prompt="Be brief"),
+        dict(system_prompt="Be brief", use_system_prompt=False),
         dict(condition_frame_indexes_vision=[0], input=IMAGE),
-        dict(sound_duration=2),
+        dict(sound_duration=2, generate_sound=False),
     ],
     ids=lambda fields: next(iter(fields)),
 )
 def test_field_without_effect_gets_a_warning(fields):
     (warning,) = recipe(**fields).warnings
     assert warning.startswith(f"{next(iter(fields))} has no effect")
+
+
+def test_a_system_prompt_of_ones_own_is_used():
+    assert recipe(system_prompt="Be brief").system_prompt == "Be brief"
 
 
 def test_without_a_card_only_the_impossible_is_refused():

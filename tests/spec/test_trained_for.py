@@ -71,7 +71,7 @@ def test_only_a_distilled_checkpoint_turns_the_system_prompt_on(card_of):
 @pytest.mark.parametrize(
     ("fields", "warned_of"),
     [
-        ({}, ["num_frames is 189"]),
+        ({}, []),
         ({"num_frames": 49}, ["num_frames is 49"]),
         ({"num_frames": 121, "size": "720p"}, ["size is 1280x720"]),
         ({"num_frames": 149, "size": "640x640"}, []),

@@ -30,8 +30,13 @@ CASES = {
             num_conditional_frames=3,
             negative_prompt="blurry",
             guidance_interval=[0, 990],
-            control_guidance_interval=[900, 1000],
+            control_guidance_interval=[900, 990],
         ),
+    ),
+    "release 2's guidance, which is diffusers' own": (
+        9,
+        1,
+        dict(controls=given(edge=1), as_release=2),
     ),
     "shorter than a chunk, without text guidance": (3, 1, dict(controls=given(wsm=1))),
     "starting from the input, without overlap or control guidance": (
@@ -75,6 +80,31 @@ def test_one_control_matches_diffusers(case, monkeypatch):
     ours = run_chunks(engine("nano"), recipe, videos)
     assert (len(ours.latents), len(ours.frames)) == (chunks, length)
     assert_same_clip(ours, from_diffusers(recipe, videos, monkeypatch))
+
+
+@pytest.mark.parametrize(
+    ("fields", "weights"),
+    [
+        ({}, [1.5, 1.5, -2]),
+        ({"control_guidance": 1}, [3, -2]),
+        ({"guidance_scale": 1}, [1.5, -0.5]),
+        ({"guidance_interval": [0, 950]}, [1.5, -0.5, 0]),
+        ({"control_guidance_interval": [0, 950]}, [3, 0, -2]),
+        ({"as_release": 2}, [4.5, -1.5, -2]),
+    ],
+    ids=str,
+)
+def test_the_passes_weigh_what_they_weigh_in_vllm_omni(fields, weights):
+    """In order: the prompt with the control, the prompt alone, and the negative prompt."""
+    recipe = recipe_with(engine("nano").card, 9, controls=given(edge=1), **fields)
+    branches = engine("nano").begin(recipe, videos_for(recipe, 9)).branches
+    assert [branch.weights[0] for branch in branches] == weights
+
+
+def test_diffusers_gets_the_control_guidance_divided_by_the_text_guidance():
+    recipe = recipe_with(engine("nano").card, 9, controls=given(edge=1))
+    arguments = transfer_arguments(recipe, {})
+    assert (arguments["guidance_scale"], arguments["control_guidance"]) == (3, 0.5)
 
 
 def test_several_controls_attend_one_at_a_time(monkeypatch):

@@ -33,7 +33,7 @@ def recipe_of(card=NANO, sources=None, **fields):
         (given(blur=1), (3, 1.5, 200, 93, 30)),
         (given(depth=1), (3, 1.5, 200, 93, 30)),
         (given(seg=1), (3, 2, 200, 93, 30)),
-        (given(wsm=1), (1, 3, 101, 101, 10)),
+        (given(wsm=1), (1, 3, 200, 101, 30)),
         (given(wsm=1, edge=1), (6, 1, 200, 93, 30)),
     ],
 )
@@ -83,10 +83,9 @@ def test_a_tier_takes_the_shape_of_the_source(fields, size):
     [
         (dict(controls=given(seg=1), num_frames=300), "num_frames is 200, not 300"),
         (dict(controls=given(seg=1), fps=15), "plays at 0.5 times its speed"),
-        (dict(controls=given(wsm=1), fps=30), "cut from 200 to 101 frames, which is wsm's default"),
         (
-            dict(controls=given(seg=1, depth=1), sources={"control_seg": Source(16, 9, 50, 30)}),
-            "controls.depth is cut from 200 to 50 frames",
+            dict(controls=given(seg=1, depth=1), sources={"control_seg": Source(16, 9, 197, 30)}),
+            "controls.depth is cut from 200 to 197 frames",
         ),
         (dict(controls={"edge": {"input": VIDEO, "preset": "low"}}), "preset has no effect"),
         (dict(controls=given(seg=1), input=VIDEO), "input gives only the clip's shape"),
@@ -129,6 +128,7 @@ SEG = dict(controls=given(seg=1))
         (dict(controls={"edge": {"control_path": "a"}}), "a control has input, weight, preset"),
         (dict(controls={"canny": {}}), "controls.canny: .*'edge', 'blur'"),
         (dict(edge=True), "did you mean controls"),
+        (dict(sound_duration=2), "needs generate_sound"),
         (dict(control_guidance=2), "needs controls"),
         (dict(size="256p", num_frames=2005), "chain chunks with num_video_frames_per_chunk"),
         (
@@ -144,7 +144,7 @@ def test_what_cannot_run_is_refused_with_its_cause(fields, cause):
 
 def test_a_long_clip_needs_the_memory_of_one_chunk_and_the_work_of_all():
     one = recipe_of(num_frames=93, num_video_frames_per_chunk=93)
-    many = recipe_of(num_frames=1 + 92 * 200, num_video_frames_per_chunk=93)
+    many = recipe_of(num_frames=5 + 88 * 200, num_video_frames_per_chunk=93)
     assert (one.chunk_frames, many.num_chunks, many.steps) == (None, 200, 200 * 35)
     assert size_of_job(NANO.architecture, many) == size_of_job(NANO.architecture, one)
     assert cost.flops(many, NANO) == pytest.approx(200 * cost.flops(one, NANO))

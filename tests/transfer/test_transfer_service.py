@@ -63,6 +63,22 @@ def test_a_derived_control_given_back_makes_the_same_clip(live, tmp_path):
     assert (given.output.sha256, given.warnings) == (derived.output.sha256, [])
 
 
+@pytest.mark.parametrize("deployment", ["embedded"])
+def test_controls_of_different_rates_are_paired_by_time(live):
+    def control(frames, fps):
+        return {
+            "input": live.http.post("/uploads", files={"file": lossless(frames, fps)}).json()["id"]
+        }
+
+    def clip(seg):
+        controls = {"depth": control(DEPTH[:6], 10), "seg": seg}
+        job = live.succeeded(live.submit(QUICK, controls=controls))
+        return job["output"]["sha256"], job["warnings"]
+
+    assert clip(control(SCENE[:18], 30)) == clip(control(SCENE[:18:3], 10))
+    assert clip(control(SCENE[:3], 5)) == clip(control(SCENE[:3].repeat(2, axis=0), 10))
+
+
 def add(queue, content, tenant="default"):
     content = uploads.Content.of(tenant, io.BytesIO(content))
     return uploads.add(queue.db, queue.store, content, "video", Source(48, 32, 20, 24)).id
@@ -91,6 +107,7 @@ def test_a_manifest_takes_nvidias_rows_and_keeps_labels_as_metadata(queue, cli):
         {
             "name": "column",
             "control_seg": "scene.mp4",
+            "num_frames": 5,
             "controls": {"depth": {"input": "depth.mp4"}},
         },
         {"name": "labels", "depth": 3, "edge": True, "controls": "manual", "control_guidance": 2},

@@ -26,6 +26,7 @@ from ...spec import cost
 from ...spec.errors import CannotServe, ReelqError
 from ...spec.plan import GroupPlan
 from ...spec.recipe import Recipe
+from ...spec.request import MAX_PROMPT_TOKENS
 from ..guardrails.policy import require_guardrails_load
 from .messages import (
     Begin,
@@ -150,7 +151,8 @@ class RankGroup:
             texts = tuple(filter(None, (recipe.system_prompt, recipe.prompt)))
             self._ask(Screen(key, texts), sum(map(len, texts)) / _SLOWEST_SCREENING)
         model, rate = self.plan.card.architecture, _SLOWEST_FLOPS[self.plan.device]
-        text = min(recipe.max_sequence_length, max(len(recipe.prompt), len(recipe.negative_prompt)))
+        characters = max(len(recipe.prompt), len(recipe.negative_prompt))
+        text = min(recipe.max_sequence_length or MAX_PROMPT_TOKENS, characters)
         encoded = recipe.actions.canvas if recipe.actions else (recipe.width, recipe.height)
         frames = recipe.input_frames + recipe.chunk_overlap
         frames += len(recipe.controls) * recipe.chunk_shape[2]

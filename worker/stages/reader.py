@@ -143,7 +143,7 @@ class Reader:
             fetch = partial(self._fetch, source, file)
             self._task.retrying(fetch, limits.STORE_PATIENCE_SECONDS)
             count, arguments = 0, (*source.size, total, source.keep, source.fit, warn)
-            with closing(stream_frames(file, *arguments)) as stream:
+            with closing(stream_frames(file, *arguments, self.recipe.input_fps)) as stream:
                 for frame in stream:
                     self._task.require_held()
                     count += 1
@@ -163,12 +163,12 @@ class Reader:
         """The control's frames, which also go into a lossless file that becomes its artifact."""
         from ...media.controls import derive  # Only these jobs need OpenCV, which is slow to load.
 
-        assert control.preset
+        preset = self.recipe.preset_of(control)
         path = self._scratch / f"{secrets.token_hex(8)}.{control.name}.part"
         picture = self.recipe.width, self.recipe.height, self.recipe.fps
         with closing(scene), Mp4Writer(path, *picture, lossless=True) as writer:
             for frame in scene:
-                derived = derive(control.hint, control.preset, frame)
+                derived = derive(control.hint, preset, frame)
                 writer.write(derived[None])
                 yield derived
         self._files[control.name] = path.open("rb")

@@ -49,7 +49,9 @@ class Saves:
         self._settings, self._db, self._store, self._group = settings, db, store, group
         self._scratch, self._attempt, self._lease = scratch, attempt, attempt.lease
         self._chunk_steps = recipe.num_inference_steps
-        made_for = STATE_VERSION, pin_to(binding_of(group.plan.card)), recipe.model_dump_json()
+        # A recipe that an earlier release stored lacks today's fields, as its states' digest does.
+        stored = recipe.model_dump_json(exclude_unset=True)
+        made_for = STATE_VERSION, pin_to(binding_of(group.plan.card)), stored
         self._made_for = hashlib.sha256(repr(made_for).encode()).hexdigest()
         self._earlier: list[SavedState] = []
         if self._lease.job.furthest_step:

@@ -70,6 +70,7 @@ class JobRecord:
     upsampled_by: str | None
     token_id: str | None
     start_by: datetime | None
+    release: int
 
     @classmethod
     def of(cls, row: Row) -> Self:

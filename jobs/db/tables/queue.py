@@ -108,6 +108,8 @@ jobs = sa.Table(
     Column("upsampled_by", Text),
     Column("token_id", Text),  # The job was submitted with this token, which may read it.
     Column("start_by", Moment),  # The job expires at this time. Its first claim clears it.
+    # The release whose defaults the job keeps. See spec/releases.py.
+    Column("release", Integer, nullable=False, server_default="2"),
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
     ),
