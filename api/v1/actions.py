@@ -20,13 +20,14 @@ class VideoAction(BaseModel):
     domain_id: int
 
     @classmethod
-    def of(cls, actions: Actions, mode: str) -> Self:
+    def of(cls, actions: Actions, recipe: dict[str, Any]) -> Self:
+        """`recipe` is the `actions` of the job's resolved request."""
         return cls(
             data=actions.data,
             shape=actions.shape,
             raw_action_dim=actions.shape[1],
-            action_mode=mode,
-            domain_id=DOMAINS[actions.domain_name].id,
+            action_mode=recipe["mode"],
+            domain_id=recipe["domain_id"],
         )
 
 
@@ -44,8 +45,8 @@ def translate_actions(fields: dict[str, Any]) -> str | None:
         rate = fields.pop("action_fps")
         if _number(fields.setdefault("fps", rate)) != _number(rate):
             raise InvalidRequest("action_fps: reelq takes one action for each frame; set it to fps")
-    for name in fields.keys() & {"action", "action_stats"}:
-        if isinstance(fields[name], str):
+    for name in fields.keys() & {"action", "action_stats", "state"}:
+        if isinstance(fields[name], str) and fields[name] != "none":
             try:
                 fields[name] = load_json(fields[name])
             except InvalidRequest as error:

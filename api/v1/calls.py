@@ -14,6 +14,7 @@ from ...jobs.auth.keys import Identity
 from ...jobs.errors import DatabaseAway, DatabaseBroken, NotFound, Unavailable
 from ...jobs.queue import transitions
 from ...jobs.service import JobService
+from ...jobs.storage import uploads
 from ...spec.card import ModelCard
 from ...spec.job import VIDEO, Failure, Job
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
@@ -21,6 +22,7 @@ from ...spec.request import JobRequest
 from ..capacity import in_turn, slot_of
 from ..dependencies import access_of, while_authorized
 from ..errors import JobFailed
+from ..uploads import measure_old_videos
 from ..wire import while_connected
 from .controls import CONTROL_FILE
 from .fields import Fields, Translation
@@ -42,7 +44,8 @@ async def translate(
         return reference, translation, _card(service, translation.request)
 
     reference, translation, card = await in_turn(http, read)
-    source = await reference.upload(http, service, caller) if reference else None
+    if reference:
+        await in_turn(http, translation.add_input, await reference.upload(http, service, caller))
     for hint, named in translation.control_sources.items():
         control = (
             reference_to(CONTROL_FILE, control_file) if named is None else Reference(hint, named)
@@ -50,7 +53,10 @@ async def translate(
         await in_turn(
             http, translation.add_control, hint, await control.upload(http, service, caller)
         )
-    await in_turn(http, translation.complete, card, source)
+    request = translation.request
+    await measure_old_videos(http, service, caller, request)
+    sources = await in_turn(http, uploads.sources_for, service.db, caller.tenant.name, request)
+    await in_turn(http, translation.complete, card, sources)
     return translation
 
 

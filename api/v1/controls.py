@@ -71,9 +71,6 @@ def _translate_options(fields: dict[str, Any]) -> None:
         raise InvalidRequest(
             "share_vision_temporal_positions: reelq always gives a control the clip's own times"
         )
-    for name in ("show_input", "show_control_condition"):
-        if fields.get(name) in _OFF:  # One that is on is reported as ignored.
-            fields.pop(name, None)
     if "resolution" in fields:
         tier = f"{str(fields.pop('resolution')).removesuffix('p')}p"
         if not fields.keys() & {"size", "width"}:

@@ -1,4 +1,4 @@
-"""Translates vLLM-Omni's fields into a request. A field that we ignore becomes a warning."""
+"""Translates vLLM-Omni's fields into a request. One that changes nothing here gets a warning."""
 
 import math
 import re
@@ -13,8 +13,9 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import MAX_DEPTH, brief, check_json, load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, nearest_field, parse_request
 from ...spec.rollout import frame_size_of
-from ...spec.sizes import GRID, MAX_SIDE, TIERS, AspectRatio, frame_size, nearest_ratio
-from ...spec.upload import Source, Upload, with_inputs
+from ...spec.sizes import GRID, MAX_SIDE, AspectRatio, frame_size, nearest_ratio
+from ...spec.timing import frame_rate
+from ...spec.upload import Source, Sources, Upload, with_inputs
 from ..wire import TooLarge
 from .actions import translate_actions
 from .controls import translate_controls
@@ -24,6 +25,13 @@ Fields = dict[str, Any]
 _EXTRAS = ("extra_args", "extra_params")
 _ALIASES = {"sound_gen": "generate_sound", "audio_duration": "sound_duration", "frame_rate": "fps"}
 _LISTS = ("guidance_interval", "control_guidance_interval", "condition_frame_indexes_vision")
+# vLLM-Omni obeys these, so ignoring one would give its caller another clip than it asked for.
+_UNSUPPORTED = {
+    "num_outputs_per_prompt": "a call makes one video; send one for each seed, or n for images",
+    "enable_frame_interpolation": "reelq interpolates no frames; ask for a higher fps",
+    "show_input": "reelq returns the clip alone",
+    "show_control_condition": "reelq returns the clip alone; a derived control is an artifact",
+}
 _MOST_NAMED = 20
 _SHORTEST_VIDEO = 5
 
@@ -84,6 +92,7 @@ class Translation:
         self._read_structured()
         self._read_lora()
         self._read_hints()
+        self._refuse_unmet()
         self._warn_of(list(self._rest))
         if image:
             self._fields["num_frames"] = 1
@@ -95,20 +104,22 @@ class Translation:
     def add_control(self, hint: str, upload: Upload) -> None:
         self._change(**with_inputs(self._fields, {input_name(hint): upload.id}))
 
-    def complete(self, card: ModelCard, source: Upload | None) -> None:
-        """Add what depends on the model's defaults and on the input."""
+    def add_input(self, upload: Upload) -> None:
+        self._change(input=upload.id)
+
+    def complete(self, card: ModelCard, sources: Sources) -> None:
+        """Add what depends on the model's defaults and on the inputs."""
         request = self.request
         if self._seconds and request.num_frames is None:
-            frames = int(self._seconds * (request.fps or card.defaults.fps))
+            frames = int(self._seconds * frame_rate(request, sources, card.defaults.fps))
             self._change(num_frames=max(frames, _SHORTEST_VIDEO))
-        if source:
-            self._change(input=source.id)
-            # vLLM-Omni keeps the default size for Edge, the only model without a gated MLP.
+        if source := sources.get("input"):
+            # Edge, the only model without a gated MLP, keeps to its tier as in vLLM-Omni.
             shaped = request.size or request.aspect_ratio or request.action_mode or request.controls
             if not shaped and card.architecture.transformer.gated:
                 self._change(size=_shaped_like(source, math.prod(frame_size(card.defaults.size))))
             if self._action_size:
-                made = "{}x{}".format(*frame_size_of(request, Source(source.width, source.height)))
+                made = "{}x{}".format(*frame_size_of(request, card, source))
                 if made != self._action_size:
                     self.warnings.append(
                         f"size is {made}, not {self._action_size}: with action_mode the input is "
@@ -132,7 +143,7 @@ class Translation:
         if size == "auto" and width and height:
             size = f"{int(width)}x{int(height)}"
         elif size == "auto" and (width or height):
-            self.warnings.append("width and height have no effect unless both are given")
+            raise InvalidRequest("width and height: give both, or give size")
         shapes = list(get_args(AspectRatio))
         if match := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", str(size)):
             sides = [side - side % GRID or side for side in map(int, match.groups())]
@@ -146,11 +157,10 @@ class Translation:
             return
         if (ratio := str(asked).replace(",", ":")) in shapes:
             self._fields["aspect_ratio"] = ratio
+        elif match:
+            self.warnings.append(f"aspect_ratio {brief(asked)} has no effect beside size {size}")
         else:
-            self.warnings.append(
-                f"aspect_ratio {brief(asked)} has no effect: it shapes a size of "
-                f"{', '.join(TIERS)}, and is one of {', '.join(get_args(AspectRatio))}"
-            )
+            raise InvalidRequest(f"aspect_ratio: {brief(asked)} is not one of {', '.join(shapes)}")
 
     def _read_structured(self) -> None:
         fields = self._fields
@@ -188,6 +198,17 @@ class Translation:
         self._warn_of([f"video_codec_options.{name}" for name in codec])
         if self._rest.pop("generator_device", "cpu") != "cpu":
             self.warnings.append("generator_device has no effect: noise is drawn on the CPU")
+
+    def _refuse_unmet(self) -> None:
+        """Refuse an unknown field that asks for something which the clip would then lack."""
+        for name in list(self._rest):
+            if name in _UNSUPPORTED:
+                usual = "1" if name == "num_outputs_per_prompt" else "false"
+                if str(self._rest.pop(name)).lower() != usual:
+                    raise InvalidRequest(f"{name}: {_UNSUPPORTED[name]}")
+        for name in list(self._rest)[:_MOST_NAMED]:
+            if (meant := nearest_field(name)) and meant not in self._fields:
+                raise InvalidRequest(f"{name[:60]}: unknown field; did you mean {meant}?")
 
     def _warn_of(self, unknown: list[str]) -> None:
         for name in unknown[:_MOST_NAMED]:
@@ -239,7 +260,7 @@ def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _shaped_like(source: Upload, area: int) -> str:
+def _shaped_like(source: Source, area: int) -> str:
     ratio = source.width / source.height
     sides = (round(math.sqrt(area * each)) // GRID * GRID for each in (ratio, 1 / ratio))
     return "x".join(str(min(max(side, GRID), MAX_SIDE)) for side in sides)

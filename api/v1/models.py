@@ -33,12 +33,16 @@ class ModelList(BaseModel):
 def list_models(caller: Caller, service: Service) -> ModelList:
     """List the models that are served. Those with the most ready replicas come first."""
     pools = sorted(service.pools(), key=lambda pool: -pool.replicas)
-    since = {pool.model: int(pool.bound_at.timestamp()) for pool in pools}
-    models = []
-    for name, at in since.items():
-        adapters = {each for pool in pools if pool.model == name for each in pool.adapters}
-        models.append(Model(id=name, root=name, created=at, adapters=sorted(adapters)))
-    return ModelList(data=models)
+    cards, models = service.router.cards(), dict[str, Model]()
+    for pool in pools:
+        served_names = cards[pool.name].served_names if pool.name in cards else ()
+        for name in *served_names, pool.model:
+            new = Model(
+                id=name, root=pool.model, created=int(pool.bound_at.timestamp()), adapters=[]
+            )
+            model = models.setdefault(name, new)
+            model.adapters = sorted({*model.adapters, *pool.adapters})
+    return ModelList(data=list(models.values()))
 
 
 @router.get("/models/{model_id:path}", responses=documented(NotFound))

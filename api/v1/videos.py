@@ -118,8 +118,9 @@ def list_videos(
 def get_video_job(job_id: str, caller: Caller, service: Service) -> Video:
     """Get a video's status. If its job has failed, the answer is a 200 with `error` set."""
     video = _show(service, job := service.get(job_id, caller.scope))
-    if ACTIONS in job.artifacts:
-        video.action = VideoAction.of(service.actions(job.id, None), job.request["action_mode"])
+    if ACTIONS in job.artifacts and job.provenance:
+        recipe = job.provenance.request["actions"]
+        video.action = VideoAction.of(service.actions(job.id, None), recipe)
     return video
 
 

@@ -10,8 +10,9 @@ from ..output import note
 _HARMLESS = {
     *("pipeline", "async_chunk", "distributed_executor_backend", "stages", "stage_id"),
     *("max_num_seqs", "enforce_eager", "trust_remote_code", "model_class_name", "model_config"),
-    *("guardrails", "offload_guardrail_models"),
+    *("guardrails", "offload_guardrail_models", "policy_server_config", "default_sampling_params"),
 }
+_USUAL_SAMPLING = {"extra_args": {"format_prompt_as_json": True}}
 
 
 def leaves_guardrails_on(path: Path) -> bool:
@@ -21,6 +22,11 @@ def leaves_guardrails_on(path: Path) -> bool:
             model_config = stage.get("model_config") or {}
         case _:
             raise CannotServe(f"--deploy-config: {path} should have `stages`, a list of one stage")
+    if (stage.get("default_sampling_params") or _USUAL_SAMPLING) != _USUAL_SAMPLING:
+        raise CannotServe(
+            "--deploy-config: reelq would make other clips than default_sampling_params asks for; "
+            "put those defaults in the checkpoint's reelq.json, or in each request"
+        )
     if ignored := [str(key) for key in (*config, *stage, *model_config) if key not in _HARMLESS]:
         note(f"warning: --deploy-config: {', '.join(ignored)} has no effect; use reelq's flags")
     if not isinstance(wanted := model_config.get("guardrails", True), bool):

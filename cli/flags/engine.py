@@ -38,6 +38,10 @@ def _engine_options(
     revision: Annotated[
         str | None, _flag("The model's branch, tag or commit on Hugging Face.")
     ] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        _flag("Another name by which requests may ask for the model. May be repeated."),
+    ] = None,
     base_model: Annotated[
         str | None,
         _flag("If MODEL is an export of NVIDIA's framework, the model that it was tuned from."),
@@ -135,11 +139,12 @@ def _engine_options(
     deploy_config: Annotated[
         Path | None, _flag("A vLLM-Omni YAML file. Only its guardrails setting is used.")
     ] = None,
-    # These let vLLM-Omni's launch lines work. The last two ask for what reelq always does.
+    # These let vLLM-Omni's launch lines work. The last three ask for nothing that reelq needs.
     cosmos3_no_guardrails: Annotated[
         bool, _flag("", "--cosmos3-no-guardrails", hidden=True)
     ] = False,
     omni: Annotated[bool, _flag("", "--omni", hidden=True)] = False,
+    trust_remote_code: Annotated[bool, _flag("", "--trust-remote-code", hidden=True)] = False,
     model_class_name: Annotated[_Pipeline | None, _flag("", hidden=True)] = None,
 ) -> EngineOptions:
     configured = leaves_guardrails_on(deploy_config) if deploy_config else True
@@ -161,6 +166,7 @@ def _engine_options(
         )
     return EngineOptions(
         model=model,
+        served_names=tuple(served_model_name or ()),
         revision=revision,
         base_model=base_model,
         adapters=_adapters(lora or []),
@@ -208,12 +214,12 @@ def with_engine_flags(
 ) -> Callable[..., None]:
     """Give a command the flags above in place of its parameter `engine: EngineOptions`.
 
-    Only a command that is about a whole `worker` gets `--mix` and `--max-batch`.
+    Only a command that is about a whole `worker` gets `--mix`, `--max-batch` and a served name.
     """
     flags, ignored = dict(inspect.signature(_engine_options).parameters), ignored_flags()
     flags["model"] = flags["model"].replace(default=default_model)
     if not worker:
-        del flags["mix"], flags["max_batch"]
+        del flags["mix"], flags["max_batch"], flags["served_model_name"]
     own = inspect.signature(command, eval_str=True).parameters
 
     def run(**values: Any) -> None:

@@ -17,6 +17,7 @@ _SETTINGS = (
     "cache_config",
     "diffusion_attention_backend",
     "diffusion_attention_config",
+    "robot_openpi_idle_timeout",
     "vae_fast_path",
     "vae_patch_parallel_size",
 )

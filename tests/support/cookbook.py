@@ -43,9 +43,16 @@ IMAGE = {
 
 
 def small(fields):
-    """The same request at a size that a CPU makes at once."""
+    """The same request at a size that a CPU makes at once, and for a pool without guardrails."""
     less = dict(size="64x48", num_frames="9", num_inference_steps="2", sound_duration="0.375")
-    return {name: less.get(name, value) for name, value in fields.items()}
+    fields = {name: less.get(name, value) for name, value in fields.items()}
+    if "extra_params" in fields:
+        fields["extra_params"] = json.dumps(
+            json.loads(fields["extra_params"]) | {"guardrails": False}
+        )
+    if "extra_args" in fields:
+        fields["extra_args"] = fields["extra_args"] | {"guardrails": False}
+    return fields
 
 
 def curl(url, form, *flags):

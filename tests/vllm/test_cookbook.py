@@ -43,8 +43,7 @@ def test_curl_and_requests_get_the_same_video(live, name, tmp_path):
     job = live.get({"id": answer.headers["X-Request-Id"]})
     assert job["request"]["prompt"] == form["prompt"]
     assert bool(job["provenance"]["request"]["input"]) == bool(reference)
-    unchecked = ["guardrails were asked for, but this pool has none: nothing was checked"]
-    assert job["warnings"] == ([] if "without" in name else unchecked)
+    assert job["warnings"] == []
 
 
 @pytest.mark.parametrize("database", ["sqlite"])

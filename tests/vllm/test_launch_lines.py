@@ -62,6 +62,7 @@ def launch(monkeypatch, tmp_path):
         ("Super-Image2Video-4Step", LARGE, "tp4-offload", True),
         ("Nano", "--cfg-parallel-size 2", "cfg2", True),
         ("Nano", "--ulysses-degree 2", "ulysses2", True),
+        ("Nano", "--trust-remote-code", "single", True),
         ("Nano", "--no-guardrails", "single", False),
         ("Nano", "--cosmos3-no-guardrails", "single", False),
         ("Nano", "--deploy-config config.yaml", "single", False),
@@ -94,6 +95,11 @@ def test_flags_for_speed_set_the_default_of_requests(launch, flags, speedup, war
     assert warning in result.output if warning else "warning" not in result.output
 
 
+def test_a_policys_line_names_its_model_and_its_timeout(launch):
+    result = launch("Nano", "--served-model-name arm --robot-openpi-idle-timeout 0")
+    assert result.exception.args[0].card.served_names == ("arm",)
+
+
 def test_what_else_a_deploy_config_sets_gets_a_warning(launch):
     result = launch("Nano", "--deploy-config config.yaml", "stages: [{devices: '0,1'}]")
     assert result.exception.args[0].card.guardrails and "devices has no effect" in result.output
@@ -106,6 +112,11 @@ def test_what_else_a_deploy_config_sets_gets_a_warning(launch):
         ("--deploy-config config.yaml", "stages: [", "not YAML"),
         ("--deploy-config config.yaml", "guardrails: false", "a list of one stage"),
         ("--deploy-config config.yaml", CONFIG.replace("s: false", "s: 'no'"), "true or false"),
+        (
+            "--deploy-config config.yaml",
+            "stages: [{default_sampling_params: {seed: 1}}]",
+            "other clips",
+        ),
         ("--no-guardrails --require-guardrails", "", "choose one"),
     ],
 )

@@ -72,7 +72,7 @@ TRANSLATIONS = [
     (extra(**PASSED_ON), PASSED_ON, None),
     ({"width": "832", "height": "480"}, {"size": "832x480"}, None),
     ({"width": "832", "height": "480", "size": "320x192"}, {"size": "320x192"}, None),
-    ({"width": "832"}, {}, "unless both"),
+    ({"num_outputs_per_prompt": "1", "show_input": "false"}, {}, None),
     ({"size": "1920x1080", "num_frames": "5"}, {"size": "1920x1072", "num_frames": 5}, "down"),
     ({"seconds": "4"}, {"num_frames": 96}, "up from 96 to 97"),
     ({"seconds": "3", "fps": "7"}, {"num_frames": 21, "fps": 7}, None),
@@ -86,7 +86,8 @@ TRANSLATIONS = [
     ({"size": "832x480", "aspect_ratio": "1:1"}, {"size": "832x480"}, "has no effect"),
     ({"user": "ada", "metadata": '{"a": 1}'}, {"metadata": {"user": "ada", "a": 1}}, None),
     ({"priority": "bulk", "model": NANO.name}, {"priority": "bulk", "model": NANO.name}, None),
-    ({"true_cfg_scale": "4"}, {}, "did you mean guidance_scale?"),
+    ({"true_cfg_scale": "4", "guidance_scale": "5"}, {"guidance_scale": 5}, "was ignored"),
+    ({"quality": "high"}, {}, "was ignored"),
     (extra(depth=None, edge=False), {}, None),
 ]
 
@@ -103,6 +104,11 @@ def test_bad_fields_get_a_400_that_names_them(queue):
         ({"prompt": ""}, "prompt: this is required"),
         ({"prompt": "a\0"}, "NUL"),
         ({"model": "sora-2"}, "use one of nvidia/Cosmos3-Nano"),
+        ({"width": "832"}, "give both"),
+        ({"aspect_ratio": "21:9"}, "is not one of 16:9"),
+        ({"num_outputs_per_prompt": "2"}, "a call makes one video"),
+        ({"num_inference_step": "4"}, "did you mean num_inference_steps?"),
+        (extra(guardrails=True), "this pool has none"),
         ({"size": "8x8"}, "out of range"),
         ({"size": "0x0"}, "out of range"),
         ({"seconds": "soon"}, "seconds: "),
@@ -112,7 +118,7 @@ def test_bad_fields_get_a_400_that_names_them(queue):
         ({"extra_params": "[]"}, "not a JSON object"),
         ({"a" + "[a]" * 5000: "1"}, "nests deeper"),
         (extra(action_mode="policy", domain_name="av"), "policy needs an image"),
-        (extra(action_mode="policy", domain_id=31), "31 is no published domain"),
+        (extra(action_mode="policy", domain_id=18), "18 is no published domain"),
         (extra(action_mode="policy", domain_id=1, domain_name="umi"), '1 is av, not "umi"'),
         (extra(action_mode="policy", fps=10, action_fps=30), "one action for each frame"),
         (extra(domain_name="av"), "needs an action_mode"),
@@ -138,10 +144,25 @@ def test_unescaped_utf8_survives_an_urlencoded_form(queue):
     assert answer.json()["prompt"] == "café é"
 
 
-@pytest.mark.parametrize(("card", "size"), [(NANO, "672x1344"), (EDGE, "832x480")])
+@pytest.mark.parametrize(("card", "size"), [(NANO, "672x1344"), (EDGE, "480x832")])
 def test_an_input_shapes_the_size_that_is_left_out(queue, card, size):
     tall = {"input_reference": image(quarters(40, 80))}
     assert send(queue, {}, card, files=tall).json()["size"] == size
+
+
+def test_seconds_are_counted_at_the_inputs_rate(queue):
+    made = send(queue, {"seconds": "2"}, files={"input_reference": video(rate=10)}).json()
+    assert (made["fps"], made["num_frames"]) == (10, 21)
+
+
+def test_a_model_answers_to_its_served_name(queue):
+    card = NANO.model_copy(update={"served_names": ("cosmos",)})
+    assert job_of(queue, {"model": "cosmos"}, card=card).pool == "default"
+    listed = app_of(queue.service, None).get("/v1/models").json()["data"]
+    assert [(model["id"], model["root"]) for model in listed] == [
+        ("cosmos", NANO.name),
+        (NANO.name, NANO.name),
+    ]
 
 
 def url(address, kind="image"):
