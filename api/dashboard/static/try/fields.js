@@ -76,12 +76,13 @@ function Acting({ draft, change, form: { field, area, menu }, model, modes }) {
     <small>${ACTION_INPUTS[draft.action_mode]}</small>
     <div class="fields">
       ${menu("domain_name", "Domain", { "": "Choose one", ...named(model.domains ?? [], String) })}
-      ${menu("action_view_point", "View point", named(VIEW_POINTS))}
+      ${menu("action_view_point", "View point", named(VIEW_POINTS), model.policy?.action_view_point ?? undefined)}
       ${field("raw_action_dim", "Values an action")}
-      ${field("action_chunk_size", "Actions a chunk", 16)} ${field("num_chunks", "Chunks")}
+      ${field("action_chunk_size", "Actions a chunk", model.policy?.action_chunk_size ?? 16)} ${field("num_chunks", "Chunks")}
     </div>
     ${draft.action_mode === "forward_dynamics" && given}
-    ${area("action_stats", "Statistics, for real units", { rows: 1, placeholder: '{"q01": […], "q99": […]}' })}
+    ${draft.action_mode === "policy" && model.policy?.takes_state && area("state", "The robot's state", { rows: 1, required: true, placeholder: "[…]" })}
+    ${area("action_stats", "Statistics, for real units", { rows: 1, placeholder: '{"q01": […], "q99": […]}, or none' })}
   `;
   return html`
     <fieldset class="stack">

@@ -62,6 +62,7 @@ export function requestOf(draft, model) {
       ...read(String, "action_mode", "domain_name", "action_view_point"),
       ...read(number, "action_chunk_size", "num_chunks", "raw_action_dim"),
       ...read(json, "action_stats"),
+      ...(draft.action_mode === "policy" && model.policy?.takes_state && read(json, "state")),
       ...(draft.action_mode === "forward_dynamics" && read(rows, "action")),
     }),
     ...(offered.adapters.includes(draft.lora) && { lora: { name: draft.lora, scale: number(draft.scale) } }),
