@@ -32,7 +32,7 @@ def _engine_options(
         str,
         typer.Argument(
             help="A Hugging Face model id, a folder in diffusers' layout, demo, or "
-            "random:nano|super|edge|tiny for random weights."
+            "random:nano|super|edge|tiny|nano-policy|tiny-policy for random weights."
         ),
     ] = DEFAULT_MODEL,
     revision: Annotated[
