@@ -29,10 +29,30 @@ def test_nano_is_tested_in_shards():
     assert len(list(checkpoint("nano").glob("transformer/*-of-*.safetensors"))) > 1
 
 
+# The configs of Cosmos3-Nano or -Edge have these too.
+UNUSED_BY_DIFFUSERS = dict(
+    backbone_type="cosmos3_edge_nemotron_dense",
+    freeze_und=False,
+    initializer_range=0.02,
+    joint_attn_implementation="two_way",
+    max_action_dim=64,
+    max_position_embeddings=262144,
+    model_type="qwen3_vl_text",
+    position_embedding_type="unified_3d_mrope",
+    qk_norm=False,
+    qk_norm_for_diffusion=True,
+    temporal_compression_factor=4,
+    temporal_compression_factor_sound=1,
+    use_cache=True,
+    use_moe=True,
+    video_temporal_causal=False,
+)
+
+
 def test_published_quirks_change_nothing(tmp_path):
     folder = copy_of("edge", tmp_path)
     edit_json(folder / "model_index.json", _class_name="Cosmos3OmniDiffusersPipeline")
-    edit_json(folder / "transformer/config.json", qk_norm=False, backbone_type="nemotron")
+    edit_json(folder / "transformer/config.json", **UNUSED_BY_DIFFUSERS)
     edit_json(folder / "vae/config.json", clip_output=False)
     edit_json(folder / SCHEDULER, _class_name="Cosmos3EdgeUniPCMultistepScheduler")
     edit_tensors(
