@@ -75,7 +75,7 @@ def resolve_rollout(
         picture=picture,
         state=request.state,
     )
-    _check_units(request, actions, domain)
+    _check_units(request, card, actions)
     same_view = policy and policy.action_view_point == request.action_view_point
     canvas = Canvas(*size, chunk_size + 1, values.fps)
     input_frames = canvas.num_frames if request.action_mode == "inverse_dynamics" else 1
@@ -205,14 +205,14 @@ def _check_state(
         )
 
 
-def _check_units(request: JobRequest, actions: ActionRecipe, domain: Domain) -> None:
+def _check_units(request: JobRequest, card: ModelCard, actions: ActionRecipe) -> None:
     field, rows = ("state", [actions.state]) if actions.state else ("action", actions.given)
     if not rows or request.action_stats == "none" or request.release <= 2:
         return
     if actions.stats:
         units.require_within_stats(field, rows, actions.stats)
     else:
-        units.require_model_units(field, rows, actions.domain_name, domain)
+        units.require_model_units(field, rows, card, actions.domain_name)
 
 
 def _available_actions(request: JobRequest, source: Source | None) -> int | None:

@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from .actions import ActionStats, Domain
+from .actions import ActionStats
 from .card import ModelCard
 from .errors import InvalidRequest
 from .request import JobRequest
@@ -59,18 +59,24 @@ def require_within_stats(field: str, rows: Rows, stats: ActionStats) -> None:
             )
 
 
-def require_model_units(field: str, rows: Rows, name: str, domain: Domain) -> None:
+def require_model_units(field: str, rows: Rows, card: ModelCard, name: str) -> None:
     """Refuse values that come without statistics, and do not look like the model's own."""
     sizes = [max(map(abs, column)) for column in zip(*rows, strict=True)]
     largest = max(sizes)
+    reach = f"column {sizes.index(largest)} reaches {largest:.3g}"
     # DROID's policies take joint angles as they are.
-    raw = domain.raw or (name, len(sizes)) == ("droid_lerobot", 8)
+    if card.all_domains[name].raw or (name, len(sizes)) == ("droid_lerobot", 8):
+        # A domain that the checkpoint declares may have any units.
+        if largest > _LARGE_IF_RAW and name not in card.domains:
+            raise InvalidRequest(
+                f"{field}: {reach}, and {name} takes metres and radians; convert it, or set "
+                'action_stats to "none" to send it as it is'
+            )
+        return
     # A rotation and a gripper are near 1 in any units, so only the translation tells.
     motion = max(sizes[:3])
-    if largest > (_LARGE_IF_RAW if raw else _LARGE):
-        cause = f"column {sizes.index(largest)} reaches {largest:.3g}"
-    elif raw:
-        return
+    if largest > _LARGE:
+        cause = reach
     elif field == "action" and 0 < motion < _SMALL:
         cause = f"its motion is at most {motion:.2g}"
     elif name != "libero" and _has_true_rotations(rows):  # LIBERO's statistics leave them alone.

@@ -105,6 +105,7 @@ def test_cost_and_steps_grow_with_the_chunks_and_memory_does_not():
         (FORWARD, dict(action=RAW_DROID), "its motion is at most 0.01"),
         (FORWARD, dict(action=[[0.2, 0, 0, 0.8, 0.6, 0, -0.6, 0.8, 0, 1]]), "a true rotation"),
         (FORWARD, dict(action=[[256, 300]] * 16, domain_name="pusht"), "column 1 reaches 300"),
+        (FORWARD, dict(action=[[90] * 9] * 16, domain_name="av"), "av takes metres and radians"),
         (FORWARD, dict(action_stats=STATS), "under them, column 0 of action reaches 49"),
         (FORWARD, dict(action_stats="dataset"), 'is neither "none" nor'),
         (FORWARD, dict(action_stats={"q01": [0]}), "action_stats.q99: this is required"),
@@ -185,6 +186,12 @@ def test_none_sends_actions_as_they_are_whatever_the_checkpoint_has():
     card = ModelCard.model_validate(NANO.model_dump() | {"action_stats": STATS})
     made = recipe(FORWARD, card, action=RAW_DROID, action_stats="none")
     assert (made.actions.in_model_units(made.actions.given), made.warnings) == (RAW_DROID, ())
+
+
+def test_a_declared_raw_domain_may_have_any_units():
+    arm = {"domains": {"arm": {"id": 30, "width": 6, "raw": True}}}
+    card, degrees = ModelCard.model_validate(NANO.model_dump() | arm), [[90.0] * 6] * 16
+    assert recipe(FORWARD, card, domain_name="arm", action=degrees).actions.given == degrees
 
 
 def test_statistics_may_be_padded_with_zeros_and_nothing_else():

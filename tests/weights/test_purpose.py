@@ -84,7 +84,7 @@ def test_a_droid_policy_brings_the_settings_that_it_was_trained_with(card_of):
         ({}, "state: .* give its 8 values"),
         ({"state": STATE[:7]}, "state: .* give its 8 values"),
         ({"state": STATE, "num_chunks": 2}, "one at a time"),
-        ({"state": [30.0] * 8}, "check the units"),
+        ({"state": [30.0] * 8}, "metres and radians"),
         ({"state": STATE, "domain_name": "av"}, "takes none"),
     ]:
         with pytest.raises(InvalidRequest, match=words):
