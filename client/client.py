@@ -96,7 +96,7 @@ class Client:
         action_view_point: ViewPoint | None = None,
         action_stats: Mapping[str, Any] | str | os.PathLike[str] | None = None,
         raw_action_dim: int | None = None,
-        state: Sequence[float] | None = None,
+        state: Sequence[float] | Array | None = None,
         format_prompt_as_json: bool | None = None,
         lora: LoraFields | None = None,
         guardrails: bool | None = None,
@@ -125,6 +125,8 @@ class Client:
         """
         keywords = locals().copy()
         request = _given({name: keywords.get(name) for name in JobRequest.model_fields}) | fields
+        if state is not None and hasattr(state, "tolist"):
+            request["state"] = state.tolist()
         headers = {
             "Content-Type": "application/json",
             "Idempotency-Key": quote(idempotency_key or secrets.token_urlsafe(16), safe=":/@+="),

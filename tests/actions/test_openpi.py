@@ -17,11 +17,13 @@ from websockets.sync.client import connect
 from reelq.api.capacity import Capacity
 from reelq.api.openpi import droid
 from reelq.api.openpi.messages import MAX_MESSAGE_BYTES
+from reelq.client import Client
 from reelq.jobs.auth import keys
 from reelq.jobs.storage import observations
 from reelq.spec.presets import RANDOM_MODELS
 from support.actions import pixels
 from support.api import refusal, serving
+from support.samples import image
 from support.service import PATIENCE, until
 from support.service_fixtures import cluster_is_slow
 
@@ -171,6 +173,15 @@ def test_only_a_policy_drives_a_robot(queue):
             queue.join("other", ("robots",), rebind=True)
             queue.service.router.cards()
             assert "is no DROID policy" in ask(socket, SEEN)
+
+
+@on_sqlite
+def test_a_program_can_give_the_policy_a_state_over_http(queue):
+    queue.join(card=POLICY)
+    cameras, state = image(pixels(1, 64, 48)[0]), np.arange(8, dtype="float32") / 8
+    with serving(queue.service) as http, Client(str(http.base_url)) as client:
+        job = client.submit("Go", action_mode="policy", input=cameras, state=state)
+    assert (job.request["state"], job.progress.steps) == (state.tolist(), 4)
 
 
 @on_sqlite
