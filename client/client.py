@@ -94,7 +94,7 @@ class Client:
         action_chunk_size: int | None = None,
         num_chunks: int | None = None,
         action_view_point: ViewPoint | None = None,
-        action_stats: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        action_stats: Mapping[str, Any] | Literal["none"] | str | os.PathLike[str] | None = None,
         raw_action_dim: int | None = None,
         state: Sequence[float] | Array | None = None,
         format_prompt_as_json: bool | None = None,
