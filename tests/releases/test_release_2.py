@@ -1,14 +1,11 @@
 """What release 2 stored keeps its look under today's other defaults."""
 
-import io
 import json
-import subprocess
-import tarfile
-from pathlib import Path
 
 import pytest
 
 from support.actions import pixels
+from support.releases import unpack_release
 from support.samples import image
 from support.service import SLOW, until
 from support.transfer import lossless
@@ -22,15 +19,7 @@ CHUNKED = CLIP | dict(num_video_frames_per_chunk=9)
 
 @pytest.fixture(scope="module")
 def release_2(tmp_path_factory):
-    """The setting that makes a command run release 2."""
-    root = Path(__file__).parents[2]
-    archive = subprocess.run(["git", "archive", RELEASE_2], cwd=root, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs commit {RELEASE_2}; fetch the whole history")
-    folder = tmp_path_factory.mktemp("release-2")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder / "reelq", filter="data")
-    return {"PYTHONPATH": folder}
+    return unpack_release(RELEASE_2, tmp_path_factory.mktemp("release-2"))
 
 
 def changed_requests(site):
