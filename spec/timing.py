@@ -13,7 +13,7 @@ def leading_video(sources: Sources) -> Source | None:
 def frame_rate(request: JobRequest, sources: Sources, default: float) -> float:
     """The request's rate, or else that of its leading video, or else `default`."""
     video = leading_video(sources)
-    if request.fps or video is None:
+    if request.fps or video is None or not (request.continues_video or request.controls):
         return request.fps or default
     if video.num_frames is None:
         raise InvalidRequest(

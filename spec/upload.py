@@ -49,7 +49,7 @@ class Source(NamedTuple):
     width: int
     height: int
     num_frames: int | None = 1
-    """None for a video that was uploaded before migration 0009."""
+    """None for a file that was uploaded before migration 0009."""
     fps: float | None = None
 
 

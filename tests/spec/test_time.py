@@ -81,3 +81,7 @@ def test_a_tier_takes_the_shape_of_an_image():
     portrait = {"input": Source(3000, 4000)}
     assert recipe_of(portrait, input=IMAGE).shape[:2] == (832, 1104)
     assert recipe_of(portrait, input=IMAGE, aspect_ratio="16:9").shape[:2] == (1280, 720)
+
+
+def test_an_image_that_release_1_stored_needs_no_rate():
+    assert recipe_of({"input": Source(832, 480, None)}, input=IMAGE).fps == 24
