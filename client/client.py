@@ -94,14 +94,17 @@ class Client:
         action_chunk_size: int | None = None,
         num_chunks: int | None = None,
         action_view_point: ViewPoint | None = None,
-        action_stats: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        action_stats: Mapping[str, Any] | Literal["none"] | str | os.PathLike[str] | None = None,
         raw_action_dim: int | None = None,
+        state: Sequence[float] | Array | None = None,
+        format_prompt_as_json: bool | None = None,
         lora: LoraFields | None = None,
         guardrails: bool | None = None,
         speedup: Speedup | Sequence[Speedup] | None = None,
         attention_tolerance: float | None = None,
         crf: int | None = None,
         lossless: bool | None = None,
+        as_release: int | None = None,
         model: str | None = None,
         pool: str | None = None,
         priority: Priority | None = None,
@@ -115,13 +118,15 @@ class Client:
 
         `input`, and a control's `input`, is an upload's id or anything that `upload` takes.
         `action` may also be an array or a JSON, CSV or .npy file, and `action_stats` a file of
-        statistics or a LeRobot dataset's folder.
+        statistics, a LeRobot dataset's folder or "none".
 
         Retries never make a second job. With your own `idempotency_key`, neither does running
         your program again.
         """
         keywords = locals().copy()
         request = _given({name: keywords.get(name) for name in JobRequest.model_fields}) | fields
+        if state is not None and hasattr(state, "tolist"):
+            request["state"] = state.tolist()
         headers = {
             "Content-Type": "application/json",
             "Idempotency-Key": quote(idempotency_key or secrets.token_urlsafe(16), safe=":/@+="),

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 from .errors import InvalidRequest
 from .job import Failure, Job
 from .jsontext import brief, check_json
-from .request import POOL_PATTERN, JobRequest
+from .request import POOL_PATTERN, RELEASE, JobRequest
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
 NAME_RULE = "up to 100 letters, digits, dots, dashes and underscores, a letter or digit first"
@@ -249,6 +249,8 @@ class Batch(_View):
     model: str | None
     """Null until the pool's first worker has started."""
     revision: str | None
+    release: int = RELEASE
+    """The release of reelq whose defaults its rows keep."""
     rows: int
     counts: Counts
     superseded: int

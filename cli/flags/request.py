@@ -22,11 +22,12 @@ from .signature import with_parameters
 
 # The prompt is an argument, and --no-guardrails is among the engine's flags.
 _NOT_FLAGS = ("prompt", "guardrails")
-# These are on by default in a request with controls, so each also has a flag that turns it off.
+# These are on by default with controls or actions, so each also has a flag that turns it off.
 _ON_WITH_CONTROLS = (
     "use_resolution_template",
     "use_duration_template",
     "emphasize_control_in_prompt",
+    "format_prompt_as_json",
 )
 _HELP = {
     "action": "For forward_dynamics: a JSON, CSV or .npy file with one action in each row.",
@@ -87,6 +88,8 @@ def as_flags(fields: dict[str, Any]) -> str:
             words += [flag, "FILE"]
         elif name == "controls":
             words += [word for each in as_flag_values(value) for word in ("--control", each)]
+        elif name == "state":
+            words += [flag, json.dumps(value)]
         elif name.endswith("guidance_interval"):
             words += [flag, *map(str, value)]
         elif isinstance(value, list):
@@ -173,11 +176,11 @@ def _fields(flags: dict[str, Any]) -> dict[str, Any]:
     flags["speedup"] = _speedup(flags["speedup"]) if flags["speedup"] else None
     controls = flags.pop("control")
     fields = {name: value for name, value in flags.items() if value is not None}
-    for name in fields.keys() & {"metadata", "controls"}:
+    for name in fields.keys() & {"metadata", "controls", "state"}:
         try:
             fields[name] = load_json(fields[name])
         except InvalidRequest as error:
-            raise InvalidRequest(f"--{name} takes a JSON object. {error}") from None
+            raise InvalidRequest(f"--{name} takes JSON. {error}") from None
     if controls:
         if "controls" in fields:
             raise InvalidRequest("Give --control or --controls, not both")

@@ -90,7 +90,8 @@ def _read_stats(given: Any, folder: Path) -> Any:
         raise InvalidRequest(
             f"has statistics for {', '.join(choices)}; choose one, as in FILE#{choices[-1]}"
         )
-    return {name: _plain(sets[chosen[0]][name]) for name in ("q01", "q99")}
+    found = sets[chosen[0]]
+    return {name: _plain(found[name]) for name in ("q01", "q99", "min", "max") if name in found}
 
 
 def _quantile_sets(value: object, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:

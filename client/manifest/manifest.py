@@ -11,10 +11,12 @@ from typing import Any, Self
 from ...spec.batch import Flags, Reading
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
+from ...spec.request import RELEASE
 from . import flags, lerobot
 from .python_rows import entries_of, plain, read_entries
 from .readers import read_records
 from .records import Record, Unreadable
+from .rows import Setting
 from .sweep import Sweep
 from .table import Records, Table, make_table
 
@@ -78,7 +80,7 @@ class Manifest:
         self.sample, self._on_progress = sample, on_progress or (lambda rows: None)
         self._cleanup = ExitStack()
         self._warnings: list[str] = []
-        self._keywords: dict[str, Any] = {}
+        self._read_with: tuple[dict[str, Any], int] | None = None
         self._table: Table | None = None
         self._path: Path | None = None
         self._entries: Records | None = None
@@ -140,18 +142,23 @@ class Manifest:
             clip.pop("sources", None)
             yield clip | {field: value for field, value in shared.items() if field not in clip}
 
-    def read(self, remembered: Flags | None) -> tuple[Table, dict[str, Any]]:
-        """Read the rows with a batch's flags under their own. Also returns those that applied."""
+    def read(
+        self, remembered: Flags | None, release: int = RELEASE
+    ) -> tuple[Table, dict[str, Any]]:
+        """Read the rows with a batch's flags under their own. Also returns those that applied.
+
+        `release` is the one whose defaults that batch keeps.
+        """
         keywords, inherited = flags.merge(self._given, remembered)
-        if self._table is None or keywords != self._keywords:
+        if self._table is None or (keywords, release) != self._read_with:
             try:
-                table = self._make_table(keywords)
+                table = self._make_table(keywords, release)
             except InvalidRequest as error:
                 if not inherited:
                     raise
                 hint = f"The batch remembers {brief(inherited, 200)}, which --reset-flags forgets"
                 raise type(error)(f"{error}. {hint}") from None
-            self._table, self._keywords = table, keywords
+            self._table, self._read_with = table, (keywords, release)
         return self._table, inherited
 
     def close(self) -> None:
@@ -163,9 +170,10 @@ class Manifest:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _make_table(self, keywords: dict[str, Any]) -> Table:
+    def _make_table(self, keywords: dict[str, Any], release: int) -> Table:
         checked, self._warnings = flags.check(keywords), []
         destination = {name: keywords[name] for name in keywords.keys() & {"model", "pool"}}
+        setting = Setting(checked, destination, release)
         folder = Path()
         if self._path:
             folder = self._path if self._path.is_dir() else self._path.parent
@@ -174,9 +182,7 @@ class Manifest:
             if records is None:
                 records = Records(self._read_path(checked.reading or Reading()))
                 stack.callback(records.close)
-            table = make_table(
-                records, folder, checked, destination, self.sample, self._warn, self._on_progress
-            )
+            table = make_table(records, folder, setting, self.sample, self._warn, self._on_progress)
         self._cleanup.callback(table.rows.close)
         unused = [name for name in table.unused if name in self._given.get("vary", {})]
         if unused and not table.rows.count_bad():

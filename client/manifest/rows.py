@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...spec.actions import MAX_VALUES
 from ...spec.batch import Flags, check_fits_batch, row_id, shape_of
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from ...spec.request import JobRequest, parse_fields
+from ...spec.request import JobRequest, parse_fields, without_unused_actions
 from ...spec.resolve import check_without_card
 from ...spec.upload import inputs_of, with_inputs
 from .action_files import with_action_files
@@ -42,17 +41,22 @@ class Row:
     """Where its inputs come from, by their names."""
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What applies to all rows of a table."""
+
+    flags: Flags
+    destination: Mapping[str, str]
+    """The model and the pool, if flags name them."""
+    release: int
+    """The release whose defaults the rows' batch keeps."""
+
+
 class RowMaker:
     """Applies a table's column map and flags to each of its records."""
 
-    def __init__(
-        self,
-        columns: ColumnMap,
-        flags: Flags,
-        destination: Mapping[str, str],
-        files: Files,
-        warn: Warn,
-    ) -> None:
+    def __init__(self, columns: ColumnMap, setting: Setting, files: Files, warn: Warn) -> None:
+        flags, self._release = setting.flags, setting.release
         self._columns, self._flags, self._files, self._warn = columns, flags, files, warn
         self._verbatim = bool(flags.reading and flags.reading.verbatim)
         # A negative prompt may be far larger than a row, so it is sent once in each call.
@@ -61,7 +65,7 @@ class RowMaker:
         self._runnable: set[str] = set()
         self._is_first = True
         self.sweep = Sweep(flags.vary)
-        self.destination = dict(destination)
+        self.destination = dict(setting.destination)
         """The batch's model and pool, from the flags or else from the first row."""
 
     def rows_of(self, record: Record) -> Iterator[Row]:
@@ -213,7 +217,7 @@ class RowMaker:
         if (request.seed or 0) + outputs > 2**63:
             raise InvalidRequest(f"seed: {request.seed} leaves no room for {outputs} outputs")
         if (shape := shape_of(with_ids)) not in self._runnable:
-            check_without_card(request)
+            check_without_card(request.stored_by(self._release))
             if len(self._runnable) < _SHAPES_REMEMBERED and not request.action:
                 self._runnable.add(shape)
         return request
@@ -233,13 +237,9 @@ class RowMaker:
 def _with_suggested(fields: dict[str, Any], suggested: dict[str, Any]) -> dict[str, Any]:
     """Add those of a dataset's own values that suit the row's mode."""
     both = suggested | fields
-    if "action" in fields or "action" not in suggested:
-        return both
-    if both["action_mode"] != "forward_dynamics":
-        del both["action"]
-    elif "num_chunks" in both:  # The chunks may need only the start of an episode that is too long.
-        both["action"] = both["action"][: MAX_VALUES // len(both["action"][0])]
-    return both
+    if "action" not in fields and both.get("action_mode") != "forward_dynamics":
+        both.pop("action", None)
+    return without_unused_actions(both)
 
 
 def _mode_of(request: JobRequest) -> str:

@@ -3,7 +3,7 @@
 import pickle
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ...spec.errors import InvalidRequest, ReelqError
 from .columns import ColumnMap, Survey, with_structured_prompt
 from .files import Files
 from .records import Record, Unreadable, Warn
-from .rows import RowMaker
+from .rows import RowMaker, Setting
 from .spool import Spool
 
 _RECORDS_BETWEEN_REPORTS = 1000
@@ -46,6 +46,7 @@ class Table:
     rows: Spool
     destination: dict[str, str]
     """The model and the pool, if flags or rows name them."""
+    release: int
     unfilled: list[str]
     """The names in braces that prompts have, and for which `vary` has no values."""
     unused: list[str]
@@ -61,8 +62,7 @@ class Table:
 def make_table(
     records: Records,
     folder: Path,
-    flags: Flags,
-    destination: Mapping[str, str],
+    setting: Setting,
     sample: int | None,
     warn: Warn,
     on_progress: Callable[[int], None],
@@ -70,6 +70,7 @@ def make_table(
     """A bad record becomes a bad row. Columns that are unclear raise an error."""
     if not records.count:
         raise Unreadable("There are no rows to submit")
+    flags = setting.flags
     reading, files = flags.reading or Reading(), Files(folder)
     survey = Survey(reading, files)
     for record in records:
@@ -78,7 +79,7 @@ def make_table(
     for warning in columns.warnings():
         warn(warning)
 
-    maker, rows = RowMaker(columns, flags, destination, files, warn), Spool()
+    maker, rows = RowMaker(columns, setting, files, warn), Spool()
     untyped = set(flags.vary)
     try:
         for count, record in enumerate(records, 1):
@@ -99,6 +100,7 @@ def make_table(
         columns=columns,
         rows=rows,
         destination=maker.destination,
+        release=setting.release,
         unfilled=sorted(maker.sweep.seen - flags.vary.keys()),
         unused=sorted(flags.vary.keys() - maker.sweep.seen),
     )

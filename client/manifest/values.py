@@ -178,6 +178,7 @@ _CONVERTERS: dict[str, Callable[[object], object]] = dict(_by_type()) | {
     "num_outputs": integer,
     "model_mode": _keyword,
     "action": _text,
+    "state": _numbers,
     "metadata": _metadata,
     "lora": _lora,
     "action_mode": lambda value: action_mode_of(value) or value,

@@ -83,25 +83,21 @@ class Prices:
 
     def _as_asked(self, shape: Shape, inputs: dict[str, InputShape]) -> dict[str, Any]:
         """The request with an id for each file. Those that can be described go into `inputs`."""
-        request = dict(shape.request)
-        files = {name: file for name, file in inputs_of(request).items() if not is_upload(file)}
-        if not ("action_mode" in request or "controls" in request):
-            if files:  # It hardly changes the cost, and only its name would tell its kind.
-                del request["input"]
-            return request
-        request, described = with_stand_ins(request), {}
+        request, described = with_stand_ins(shape.request), {}
+        files = {name: f for name, f in inputs_of(shape.request).items() if not is_upload(f)}
         for name, file in files.items():
             if self._probe and not is_url(file) and (found := _shape_of_file(Path(file))):
-                kind = inputs_of(request)[name].partition("_")[0]
+                kind = "video" if found.num_frames > 1 else "image"
                 described[name] = f"{kind}_{hashlib.sha256(file.encode()).hexdigest()[:32]}"
                 inputs[described[name]] = found
-        follows_video = "controls" in request or request["action_mode"] == "inverse_dynamics"
+        follows_video = "controls" in request or request.get("action_mode") == "inverse_dynamics"
         if follows_video and len(described) < len(files):
             self._unknown_lengths += shape.clips
         return with_inputs(request, described)
 
     def _ask(self, requests: list[bytes], inputs: dict[str, InputShape]) -> Estimate:
-        fields = {**self._destination, "defaults": self._table.shared, "inputs": inputs}
+        defaults = {**self._table.shared, "as_release": self._table.release}
+        fields = {**self._destination, "defaults": defaults, "inputs": inputs}
         body = body_of(fields, "requests", requests)
         return self._session.ask(Estimate, "POST", "/batches/estimate", content=body, headers=JSON)
 

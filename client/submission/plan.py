@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...spec.batch import Batch, RowFilter, RowsTaken
+from ...spec.request import RELEASE
 from ...spec.upload import inputs_of, with_inputs
 from ..calls import JSON, body_of, in_calls
 from ..manifest import Manifest
@@ -71,7 +72,7 @@ class Plan:
         memory = Memory.of(session, batch) if batch else Memory(None, [])
         self.remembered = memory.flags
         flags = None if reset_flags else memory.flags_for(manifest.is_dataset)
-        self.table, self._inherited = manifest.read(flags)
+        self.table, self._inherited = manifest.read(flags, batch.release if batch else RELEASE)
         if not reset_flags:
             memory.check(self.table)
         self.destination = ({"pool": batch.pool} if batch else {}) | self.table.destination

@@ -18,7 +18,6 @@ from ...spec.job import Status
 from ...spec.prompts import needs_upsampling
 from ...spec.request import JobRequest
 from ...spec.resolve import resolve
-from ...spec.upload import Sources
 from ..db.bulk import among
 from ..db.database import Database, Row, now
 from ..db.tables import RowRecord, batch_rows, clips, jobs
@@ -182,21 +181,21 @@ def _same_but_for_seed(draft: Draft, clip: KnownClip, card: ModelCard | None) ->
         return False
     asked = draft.columns["request"], draft.columns["request_negative"]
     try:
-        had = _resolved(clip.request, clip.request_negative, card, draft.inputs)
-        return had == _resolved(*asked, card, draft.inputs)
+        had = _resolved(clip.request, clip.request_negative, card, draft)
+        return had == _resolved(*asked, card, draft)
     except InvalidRequest:
         return False
 
 
 def _resolved(
-    document: str, negative_digest: str | None, card: ModelCard | None, sources: Sources
+    document: str, negative_digest: str | None, card: ModelCard | None, draft: Draft
 ) -> str:
     """All that decides a clip but its seed. A digest stands in for a long negative prompt."""
     fields = json.loads(document) | {"seed": 0, "metadata": None}
     if negative_digest:
         fields["negative_prompt"] = negative_digest
-    request = JobRequest.model_validate(fields)
-    made = resolve(request, card, sources) if card else request
+    request = JobRequest.model_validate(fields).stored_by(draft.batch_release)
+    made = resolve(request, card, draft.inputs) if card else request
     return f"{made.model_dump_json(exclude={'warnings'})} {needs_upsampling(request)}"
 
 

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from ...spec.batch import Flags, NewBatch
 from ...spec.binding import binding_of, describe_binding, satisfies
 from ...spec.card import ModelCard
+from ...spec.request import RELEASE
 from ..db.database import Database, now
 from ..db.tables import (
     NOT_COMPLETED,
@@ -38,6 +39,7 @@ def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
         lane_id=lane_id,
         state="active",
         webhook_url=new.webhook_url,
+        release=RELEASE,
         created_at=now(),
         resumed_at=now(),
     )

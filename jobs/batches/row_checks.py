@@ -46,7 +46,9 @@ class Draft:
     columns: dict[str, Any]
     """The columns of the job that follow from its request."""
     inputs: Sources
-    """Its inputs, if its recipe depends on them."""
+    """Its inputs, as far as they have been uploaded."""
+    batch_release: int
+    """The release whose defaults apply, unless the request names one."""
     sources: str | None = None
     """As JSON, the path or URL that each input came from."""
     adapter: str | None = None
@@ -107,7 +109,7 @@ class Drafter:
         columns = self._forecast(request, fields, inputs) | stored
         columns["upsampling"] = upsampling.key_of(self._batch.id, row.row_id, request)
         place = row.identity, row.row_id, row.output_index
-        return Draft(*place, row.digest, columns, inputs, row.sources)
+        return Draft(*place, row.digest, columns, inputs, self._batch.release, row.sources)
 
     def _store_negative(self, prompt: object) -> tuple[dict[str, Any], str | None]:
         """Store the rows' shared negative prompt once, since it may be far larger than a row.
@@ -147,7 +149,9 @@ class Drafter:
         identity = identity_of(self._batch.id, name, index)
         digest = _digest(fields, stored, self._card.negative_prompt if self._card else "")
         adapter = request.lora.name if request.lora else None
-        return Draft(identity, name, index, digest, columns, inputs, sources, adapter)
+        return Draft(
+            identity, name, index, digest, columns, inputs, self._batch.release, sources, adapter
+        )
 
     def _forecast(
         self, request: JobRequest, fields: dict[str, Any], inputs: Sources
@@ -155,7 +159,9 @@ class Drafter:
         """The job's steps and work, computed once for all rows that differ only in content."""
         shape = shape_of(fields)
         if shape not in self._forecasts:
-            self._forecasts[shape] = forecast(request, self._card, inputs)
+            self._forecasts[shape] = forecast(
+                request.stored_by(self._batch.release), self._card, inputs
+            )
             # A warning may be about this row's prompt. The worker adds each job's own later.
             self._forecasts[shape].pop("warnings", None)
         return self._forecasts[shape]
@@ -163,7 +169,7 @@ class Drafter:
     def _check_destination(self, request: JobRequest) -> None:
         check_fits_batch(request)
         for field in ("model", "pool"):
-            if (asked := getattr(request, field)) and asked != getattr(self._batch, field):
+            if (asked := getattr(request, field)) and not self._batch.has(field, asked, self._card):
                 raise InvalidRequest(f"{field}: {brief(asked)} is not the batch's; leave it out")
 
 

@@ -46,14 +46,14 @@ class BatchService:
         except NotFound:
             made = control.create(self._db, tenant, new, self._route(new.model, new.pool)[0])
             batch = views.find(self._db, tenant, new.name)
+        card = control.pinned_card(self._db, batch)
         for field in ("pool", "model"):
-            if (asked := getattr(new, field)) and asked != getattr(batch, field):
+            if (asked := getattr(new, field)) and not batch.has(field, asked, card):
                 raise Conflict(
                     f"{field}: batch {batch.name} has {brief(getattr(batch, field))}, not "
                     f"{brief(asked)}; leave {field} out, or use another name"
                 )
         control.refuse_cancelled(batch)
-        control.pinned_card(self._db, batch)
         if new.webhook_url not in (None, batch.webhook_url):
             control.set_webhook(self._db, batch.id, new.webhook_url)
         if new.flags:

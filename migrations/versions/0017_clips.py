@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from alembic import op
 
 revision = "0017"
-down_revision = "0015"
+down_revision = "0016"
 
 NAME = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 REVIEW = "decision, reason, sha256, request, request_negative, score, answer, model, question"

@@ -117,6 +117,13 @@ def test_every_task_of_an_episode_is_in_its_prompt_whatever_their_column_is_name
     assert prompts == ["Go to the drawer, then Open it", "Open it"]
 
 
+def test_a_column_that_seldom_moves_takes_its_range_from_min_and_max(dataset):
+    stats = {"q01": [0] * 10, "q99": [0] * 10, "min": [-0.02] * 10, "max": [0.03] * 10}
+    (dataset / "meta/stats.json").write_text(json.dumps({"action": stats}))
+    first, _ = requests_of(dataset, action_stats="dataset")[0]
+    assert first["action_stats"] == {"q01": stats["min"], "q99": stats["max"]}
+
+
 def test_a_depth_stream_is_not_taken_for_the_camera(dataset):
     depth = {"observation.images.range": {"dtype": "video", "info": {"video.is_depth_map": True}}}
     change(dataset, features=lambda found: depth | found)

@@ -173,7 +173,8 @@ def test_a_call_that_names_an_unknown_or_anothers_clip_changes_nothing(queue):
 
 
 def test_a_batchs_jobs_are_listed_and_their_warnings_counted(bench):
-    bench.add([*rows(2, num_frames=6), *rows(3, 2, num_frames=10, sound_duration=1), *rows(4, 3)])
+    silent = rows(3, 2, num_frames=10, sound_duration=1, generate_sound=False)
+    bench.add([*rows(2, num_frames=6), *silent, *rows(4, 3)])
     bench.queue.submit(priority="bulk")
     bench.run(*["ok"] * 5)
     bench.review("reseed", "3")

@@ -9,6 +9,7 @@ from PIL import Image
 from reelq.client import BadRows, Manifest, calls
 from reelq.client.submission.submit import Submission
 from support.batches import rows
+from support.queues import TINY
 from support.samples import counting, video
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"])
@@ -198,6 +199,12 @@ def test_an_estimate_counts_the_work_that_is_left(bench, client, tmp_path):
     bench.run("ok", "ok", "ok")
     assert client.batches.estimate(rows(5), "b").clips == 2
     assert hours(rows(5), "b") == pytest.approx(hours(rows(2))) and hours(rows(3), "b") == 0
+
+
+def test_a_model_that_needs_an_image_takes_one_that_has_yet_to_be_uploaded(queue, client, tmp_path):
+    queue.join(card=TINY.model_copy(update={"task": "image2video"}))
+    Image.linear_gradient("L").save(tmp_path / "a.png")
+    assert client.batches.submit("b", rows(1, input=tmp_path / "a.png")).added == 1
 
 
 def test_help_leads_with_the_everyday_flags(reelq):

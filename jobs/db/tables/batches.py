@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy import Boolean, Column, Double, Integer, Text
 
 from ....spec.batch import RowEnd
+from ....spec.card import ModelCard
 from ..database import Moment, Row, now
 from .base import Id, metadata, partial_index
 from .queue import jobs
@@ -42,6 +43,8 @@ batches = sa.Table(
     Column("completed_at", Moment),
     # Whether retention has deleted all of its jobs, and so need not look at it again.
     Column("expired", Boolean, nullable=False, server_default=sa.false()),
+    # The release whose defaults its rows keep, new ones too. See spec/releases.py.
+    Column("release", Integer, nullable=False, server_default="2"),
     partial_index("batches_to_expire", "completed_at", where="expired = false"),
     sa.UniqueConstraint("tenant", "name"),
     sa.CheckConstraint("state IN ('active', 'paused', 'cancelled')", name="batches_state"),
@@ -156,10 +159,17 @@ class BatchRecord:
     resumed_at: datetime
     completed_at: datetime | None
     expired: bool
+    release: int
 
     @classmethod
     def of(cls, row: Row) -> Self:
         return cls(**row._asdict())
+
+    def has(self, field: str, value: str, card: ModelCard | None) -> bool:
+        """Whether this is its `pool` or `model`. A model also has the names it is served under."""
+        if field == "model" and card and card.answers_to(value):
+            return True
+        return bool(value == getattr(self, field))
 
     @property
     def ended(self) -> dict[str, int]:
