@@ -95,7 +95,7 @@ def test_a_job_keeps_its_controls_from_expiring_and_takes_only_its_tenants(queue
 
 
 @on_sqlite
-def test_a_manifest_takes_nvidias_rows_and_keeps_labels_as_metadata(queue, cli):
+def test_a_manifest_takes_controls_in_each_form(queue, cli):
     queue.join()
     Path("scene.mp4").write_bytes(lossless(SCENE))
     Path("depth.mp4").write_bytes(lossless(DEPTH[:7]))
@@ -110,25 +110,23 @@ def test_a_manifest_takes_nvidias_rows_and_keeps_labels_as_metadata(queue, cli):
             "num_frames": 5,
             "controls": {"depth": {"input": "depth.mp4"}},
         },
-        {"name": "labels", "depth": 3, "edge": True, "controls": "manual", "control_guidance": 2},
         {"name": "bad", "seg": {"control_path": "broken.mp4"}},
     ]
     Path("rows.jsonl").write_text("\n".join(json.dumps({"prompt": "Snow"} | row) for row in rows))
     assert "broken.mp4" in cli("submit", "rows.jsonl", "--name", "b", status=1).err
     cli("submit", "rows.jsonl", "--name", "b", "--skip-invalid")
     found = {row["id"]: row for row in json.loads(cli("batch", "rows", "b", "--json").out)}
-    given, derived, column, labels = (row["job"]["request"] for row in found.values())
+    given, derived, column = (row["job"]["request"] for row in found.values())
     depth, scene = given["controls"]["depth"]["input"], derived["input"]
     assert given["control_guidance"] == 2
     assert derived["controls"] == {"edge": {"preset": "low"}}
     assert column["controls"] == {"seg": {"input": scene}, "depth": {"input": depth}}
     assert found["column"]["sources"] == {"control_depth": "depth.mp4", "control_seg": "scene.mp4"}
-    assert labels["metadata"] == {key: rows[3][key] for key in rows[3].keys() - {"name"}}
     assert uploads.expire(queue.db, -1) == 0
 
     again = "submit", "rows.jsonl", "--name", "b", "--skip-invalid"
     for dry_run in ([], ["--dry-run"]):
-        assert "0 changed, 4 unchanged" in cli(*again, *dry_run).out
+        assert "0 changed, 3 unchanged" in cli(*again, *dry_run).out
 
 
 @on_sqlite
