@@ -73,7 +73,8 @@ def watch(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson =
                 note(f"warning: {warning}")
             failed = f"{batch.counts.failed:,} failed" if batch.counts.failed else None
             detail = ", ".join(filter(None, (failed, _pace(batch))))
-            report(batch.status.capitalize(), batch.rows - batch.unfinished, batch.rows, detail)
+            stage = "Paused" if batch.status == "paused" else "Running"
+            report(stage, batch.rows - batch.unfinished, batch.rows, detail)
 
         batch = client.batches.wait(name, on_update=show)
     _print_batch(batch, as_json)

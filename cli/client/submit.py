@@ -184,12 +184,14 @@ def submit(
                 with Client(url, api_key) as client, bar:
                     done = client.batches.submit(name, manifest, on_progress=bar.report, **options)
             except BadRows:
-                _report_rows(manifest, skip_invalid)
+                _print_reading(manifest)
+                _report_bad_rows(manifest, skip_invalid)
                 raise
             except (KeyboardInterrupt, ReelqError) as error:
                 _say_how_far_it_got(url, api_key, name, error)
                 raise
-            _report_rows(manifest, skip_invalid)
+            _print_reading(manifest)
+            _report_bad_rows(manifest, skip_invalid)
         _print_submitted(name, done, as_json)
         if sample:
             note("This is a pilot. Leave out --sample to add the rest; its clips are kept.")
@@ -233,8 +235,9 @@ def _print_dry_run(manifest: Manifest, lines: list[str], skip_invalid: bool, as_
     if as_json:
         for request in manifest.requests():
             print(json.dumps(request))
+    _print_reading(manifest)
     say([f"{len(manifest):,} clip(s) in the good rows. Nothing was queued.", *lines], as_json)
-    _report_rows(manifest, skip_invalid)
+    _report_bad_rows(manifest, skip_invalid)
 
 
 def _print_submitted(name: str, done: Submitted, as_json: bool) -> None:
@@ -314,11 +317,14 @@ def _hours(hours: float) -> str:
     return f"{hours:,.{digits}f} GPU hours"
 
 
-def _report_rows(manifest: Manifest, skip_invalid: bool) -> None:
-    """Say how the file was read, list every bad row, and fail if they stop the submission."""
+def _print_reading(manifest: Manifest) -> None:
     note(printable(manifest.summary))
     for warning in manifest.warnings:
         note(f"warning: {printable(warning)}")
+
+
+def _report_bad_rows(manifest: Manifest, skip_invalid: bool) -> None:
+    """List every bad row, and fail if they stop the submission."""
     bad = 0
     for problem in manifest.problems():
         note(printable(problem))
