@@ -13,6 +13,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.request import RELEASE
 from . import flags, lerobot
+from .columns import UnclearColumns
 from .python_rows import entries_of, plain, read_entries
 from .readers import read_records
 from .records import Record, Unreadable
@@ -154,7 +155,7 @@ class Manifest:
             try:
                 table = self._make_table(keywords, release)
             except InvalidRequest as error:
-                if not inherited:
+                if not inherited or isinstance(error, UnclearColumns):
                     raise
                 hint = f"The batch remembers {brief(inherited, 200)}, which --reset-flags forgets"
                 raise type(error)(f"{error}. {hint}") from None
