@@ -11,6 +11,7 @@ from ..jobs.auth.keys import Identity
 from ..jobs.batches.estimate import estimate
 from ..jobs.queue.intake import TokenCharge
 from ..jobs.service import JobService
+from ..spec.batch import EstimateRequest
 from ..spec.errors import InvalidRequest
 from ..spec.job import Job
 from ..spec.jsontext import check_json, load_json
@@ -19,7 +20,7 @@ from ..spec.upload import NOT_UPLOADED, inputs_of, with_inputs
 from .capacity import in_turn
 from .dependencies import access_of
 from .fetching import scheme_of
-from .uploads import blaming, take_url
+from .uploads import blaming, measure_old_videos, take_url
 from .wire import read_body, too_large
 
 _MAX_BYTES_WITH_FILES = 32 << 20
@@ -53,6 +54,7 @@ async def submit(http: Request, caller: Identity, service: JobService, key: str 
             uploaded[name] = (await take_url(http, service, caller, url)).id
     if uploaded:
         request = await in_turn(http, parse_request, with_inputs(fields, uploaded))
+    await measure_old_videos(http, service, caller, request)
     return await in_turn(http, _queue, service, caller, request, key, str(http.base_url))
 
 
@@ -81,7 +83,8 @@ def _cost(service: JobService, caller: Identity, request: JobRequest) -> float:
     """The GPU seconds that a dry run would give for this request."""
     pool, card = service.router.route(request.model, request.pool)
     fields = request.model_dump(mode="json", exclude_unset=True)
-    [cost] = estimate(service.db, caller.tenant.name, pool, card, [fields]).data
+    asked = EstimateRequest(requests=[fields])
+    [cost] = estimate(service.db, caller.tenant.name, pool, card, asked).data
     if cost.error:
         raise InvalidRequest(cost.error.message)
     return cost.gpu_seconds

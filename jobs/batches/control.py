@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from ...spec.batch import Flags, NewBatch
 from ...spec.binding import binding_of, describe_binding, satisfies
 from ...spec.card import ModelCard
+from ...spec.request import RELEASE
 from ..db.database import Database, now
 from ..db.tables import (
     NOT_COMPLETED,
@@ -38,6 +39,7 @@ def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
         lane_id=lane_id,
         state="active",
         webhook_url=new.webhook_url,
+        release=RELEASE,
         created_at=now(),
         resumed_at=now(),
     )
@@ -83,9 +85,12 @@ def set_webhook(db: Database, batch_id: int, url: str) -> None:
         connection.execute(batches.update().filter_by(id=batch_id).values(webhook_url=url))
 
 
-def set_flags(db: Database, batch_id: int, flags: Flags) -> None:
-    values = {"flags": flags.model_dump_json()}
-    insert = db.insert(batch_flags).values(batch_id=batch_id, **values)
+def begin_submission(db: Database, batch_id: int, flags: Flags) -> None:
+    """Store the flags. Until the batch is closed, it also keeps those from before."""
+    stored = flags.model_dump_json()
+    insert = db.insert(batch_flags).values(batch_id=batch_id, flags=stored, earlier="null")
+    earlier = sa.func.coalesce(batch_flags.c.earlier, batch_flags.c.flags)
+    values = {"flags": stored, "earlier": earlier}
     with db.connect() as connection:
         connection.execute(insert.on_conflict_do_update(index_elements=["batch_id"], set_=values))
 
@@ -102,6 +107,7 @@ def hold(db: Database, batch_id: int, holder: str, seconds: float) -> None:
 
 def close(db: Database, batch_id: int) -> None:
     with changing(db, batch_id) as (connection, _):
+        connection.execute(batch_flags.update().filter_by(batch_id=batch_id).values(earlier=None))
         batch_counts.count(connection, batch_id, {}, closed=True)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from ...spec.batch import (
     BATCH_WIDE,
-    CONTENT_FIELDS,
     MAX_OUTPUTS,
     MAX_SOURCE_CHARACTERS,
     NewRows,
@@ -17,6 +16,7 @@ from ...spec.batch import (
     next_seed,
     row_id,
     seed_from,
+    shape_of,
 )
 from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
@@ -46,17 +46,28 @@ class Draft:
     columns: dict[str, Any]
     """The columns of the job that follow from its request."""
     inputs: Sources
-    """Its inputs, if its recipe depends on them."""
+    """Its inputs, as far as they have been uploaded."""
+    batch_release: int
+    """The release whose defaults apply, unless the request names one."""
     sources: str | None = None
     """As JSON, the path or URL that each input came from."""
     adapter: str | None = None
+    is_reseeded: bool = False
 
-    def reseeded(self, used: Collection[int]) -> "Draft":
+    @property
+    def seed(self) -> int:
+        return int(json.loads(self.columns["request"])["seed"])
+
+    def with_seed(self, seed: int) -> "Draft":
+        request = to_json(json.loads(self.columns["request"]) | {"seed": seed})
+        return replace(self, columns=self.columns | {"request": request})
+
+    def reseeded(self, used: Collection[int | None]) -> "Draft":
         """The draft with the first seed of its row's sequence that is not among `used`."""
-        fields = json.loads(self.columns["request"])
-        while fields["seed"] in used:
-            fields["seed"] = next_seed(fields["seed"], self.row_id)
-        return replace(self, columns=self.columns | {"request": to_json(fields)})
+        seed = self.seed
+        while seed in used:
+            seed = next_seed(seed, self.row_id)
+        return replace(self.with_seed(seed), is_reseeded=True)
 
 
 class Drafter:
@@ -98,7 +109,7 @@ class Drafter:
         columns = self._forecast(request, fields, inputs) | stored
         columns["upsampling"] = upsampling.key_of(self._batch.id, row.row_id, request)
         place = row.identity, row.row_id, row.output_index
-        return Draft(*place, row.digest, columns, inputs, row.sources)
+        return Draft(*place, row.digest, columns, inputs, self._batch.release, row.sources)
 
     def _store_negative(self, prompt: object) -> tuple[dict[str, Any], str | None]:
         """Store the rows' shared negative prompt once, since it may be far larger than a row.
@@ -138,15 +149,19 @@ class Drafter:
         identity = identity_of(self._batch.id, name, index)
         digest = _digest(fields, stored, self._card.negative_prompt if self._card else "")
         adapter = request.lora.name if request.lora else None
-        return Draft(identity, name, index, digest, columns, inputs, sources, adapter)
+        return Draft(
+            identity, name, index, digest, columns, inputs, self._batch.release, sources, adapter
+        )
 
     def _forecast(
         self, request: JobRequest, fields: dict[str, Any], inputs: Sources
     ) -> dict[str, Any]:
         """The job's steps and work, computed once for all rows that differ only in content."""
-        shape = repr([item for item in fields.items() if item[0] not in CONTENT_FIELDS])
+        shape = shape_of(fields)
         if shape not in self._forecasts:
-            self._forecasts[shape] = forecast(request, self._card, inputs)
+            self._forecasts[shape] = forecast(
+                request.stored_by(self._batch.release), self._card, inputs
+            )
             # A warning may be about this row's prompt. The worker adds each job's own later.
             self._forecasts[shape].pop("warnings", None)
         return self._forecasts[shape]
@@ -154,7 +169,7 @@ class Drafter:
     def _check_destination(self, request: JobRequest) -> None:
         check_fits_batch(request)
         for field in ("model", "pool"):
-            if (asked := getattr(request, field)) and asked != getattr(self._batch, field):
+            if (asked := getattr(request, field)) and not self._batch.has(field, asked, self._card):
                 raise InvalidRequest(f"{field}: {brief(asked)} is not the batch's; leave it out")
 
 

@@ -11,7 +11,7 @@ import av
 import pytest
 from PIL import Image
 
-from reelq.bench.queue import bulk
+from reelq.bench.queue import bulk, commands
 from reelq.client import Client, Manifest
 from reelq.jobs.auth import keys
 from reelq.jobs.settings import Settings
@@ -34,7 +34,7 @@ def write_jsonl(path, rows):
 
 
 def test_a_dry_run_needs_no_server_and_lists_every_bad_row(tmp_path, monkeypatch, capsys):
-    file = write_jsonl(tmp_path / "a.jsonl", [*rows(30, fps=0), *rows(32, 30, seed=4, sede=1)])
+    file = write_jsonl(tmp_path / "a.jsonl", [*rows(30, fps=0), *rows(32, 30, seed=4, take=1)])
     (tmp_path / "negative.txt").write_text("blur")
     flags = "--dry-run", "--json", "--negative-prompt-file", tmp_path / "negative.txt"
     with socket.socket() as deaf:
@@ -43,9 +43,9 @@ def test_a_dry_run_needs_no_server_and_lists_every_bad_row(tmp_path, monkeypatch
         failed = reelq("submit", file, *flags, status=1)
         skipped = reelq("submit", file, *flags, "--skip-invalid")
     assert all(f"line {line}: fps: 0" in failed.err for line in range(1, 31))
-    assert "did you mean seed?" in failed.err
+    assert "Rows: 2 text-to-video. Fields: id, prompt, fps, seed. Metadata: take." in failed.err
     assert [json.loads(line) for line in skipped.out.splitlines()] == [
-        {"prompt": f"A robot, take {n}", "seed": 4, "metadata": {"sede": 1}}
+        {"prompt": f"A robot, take {n}", "seed": 4, "metadata": {"take": 1}}
         | {"negative_prompt": "blur"}
         for n in (30, 31)
     ]
@@ -196,3 +196,9 @@ def test_the_bulk_benchmark_measures_every_target(postgres):
     figures = bulk.measure(Settings(database_url=postgres.create_database()), rows=3000)
     assert len(figures) == 11 and all(figure.value > 0 for figure in figures)
     assert figures[0].detail.startswith("3,000 rows")
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_commands_runs_each_at_both_sizes(postgres):
+    figures = commands.measure(Settings(database_url=postgres.create_database()), rows=100)
+    assert len(figures) == 32 and all(figure.value > 0 for figure in figures)

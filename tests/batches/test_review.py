@@ -173,7 +173,8 @@ def test_a_call_that_names_an_unknown_or_anothers_clip_changes_nothing(queue):
 
 
 def test_a_batchs_jobs_are_listed_and_their_warnings_counted(bench):
-    bench.add([*rows(2, num_frames=6), *rows(3, 2, num_frames=10, sound_duration=1), *rows(4, 3)])
+    silent = rows(3, 2, num_frames=10, sound_duration=1, generate_sound=False)
+    bench.add([*rows(2, num_frames=6), *silent, *rows(4, 3)])
     bench.queue.submit(priority="bulk")
     bench.run(*["ok"] * 5)
     bench.review("reseed", "3")
@@ -207,7 +208,7 @@ def test_deleting_a_batch_leaves_nothing_of_it_and_frees_its_name(bench, monkeyp
     assert not transitions.heartbeat(bench.queue.db, running.ticket, 30, 1, 1)
     assert bench.queue.sql("SELECT id FROM jobs") == [(single.id,)]
     assert len(bench.queue.stored()) == 1
-    for table in "batches", "batch_rows", "reviews", "superseded_jobs":
+    for table in "batches", "batch_rows", "clips":
         assert bench.queue.sql(f"SELECT * FROM {table}") == []
     with pytest.raises(NotFound):
         bench.do("get")
