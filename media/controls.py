@@ -1,9 +1,16 @@
 """Derives an edge or a blur control from a frame, with OpenCV and NVIDIA's presets."""
 
+from collections.abc import Generator, Iterable
+from functools import partial
 from typing import Any
 
 import cv2
 from numpy.typing import NDArray
+
+from .threads import map_frames
+
+# Each frame gets one thread. Split among 16, the bilateral filter does several times the work.
+cv2.setNumThreads(1)
 
 _CANNY_THRESHOLDS = {
     "none": (20, 50),
@@ -23,6 +30,13 @@ _BLUR_FACTORS = {
 }
 # The filter's diameter and its sigmas of colour and space, for a longest side of 720 pixels.
 _BILATERAL = 30, 150, 100
+
+
+def derive_all(
+    hint: str, preset: str, frames: Iterable[NDArray[Any]]
+) -> Generator[NDArray[Any], None, None]:
+    """Derive the control of each frame, several at a time."""
+    return map_frames(partial(derive, hint, preset), frames, lambda frame: frame.size // 3)
 
 
 def derive(hint: str, preset: str, frame: NDArray[Any]) -> NDArray[Any]:

@@ -6,6 +6,7 @@ its type. A warning may come between them: `!`, its length in two bytes, and its
 """
 
 import json
+import math
 import resource
 import sys
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from PIL import Image, ImageOps
 from ..spec.sizes import GRID
 from .inputs import MEMORY_BYTES, REFUSED, BadInput
 from .stills import read_still
+from .threads import map_frames
 
 _RESAMPLING = {
     "crop": Image.Resampling.LANCZOS,
@@ -66,14 +68,22 @@ def _frames(
     still, size = read_still(file), (int(width), int(height))
     as_data = fit in ("control", "levels")
     pictures = [still] if still else _video(file, int(count), keep, as_data, float(fps))
-    for number, picture in enumerate(pictures):
+
+    def fitted(picture: Image.Image) -> tuple[str | None, bytes]:
         if fit == "shrink":
-            pixels = _shrunk(picture, size)
+            warning, pixels = None, _shrunk(picture, size)
         else:
-            if not number:
-                yield _warning(_crop_warning(picture.size, size))
+            warning = _crop_warning(picture.size, size)
             pixels = np.asarray(ImageOps.fit(picture, size, _RESAMPLING[fit]))
-        yield pixels.dtype.char.encode() + pixels.tobytes()
+        return warning, pixels.dtype.char.encode() + pixels.tobytes()
+
+    def pixels_in(picture: Image.Image) -> int:
+        return max(math.prod(picture.size), math.prod(size))
+
+    for number, (warning, data) in enumerate(map_frames(fitted, pictures, pixels_in)):
+        if not number:
+            yield _warning(warning)
+        yield data
 
 
 def _warning(text: str | None) -> bytes:

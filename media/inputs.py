@@ -4,15 +4,17 @@ A file may crash a decoder, hang it or unpack to gigabytes. So the child has lim
 memory, and is given the open file and no path.
 """
 
+import fcntl
 import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal
 
@@ -31,6 +33,7 @@ REFUSED = 3
 """The child's exit status when the last line of its log says why it will not take the file."""
 # Other signals come from outside, as when the node shuts down, and say nothing of the file.
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+_PIPE_BYTES = 1 << 20
 
 Keep = Literal["first", "last"]
 
@@ -107,6 +110,8 @@ def _child(file: IO[bytes], seconds: int, *task: object) -> Iterator[Callable[[i
             start_new_session=True,  # Ctrl-C is for the server to handle.
         ) as child,
     ):
+        assert child.stdout is not None
+        _widen(child.stdout)
 
         def read(size: int) -> bytes:
             assert child.stdout is not None
@@ -131,6 +136,13 @@ def _child(file: IO[bytes], seconds: int, *task: object) -> Iterator[Callable[[i
             child.kill()
 
 
+def _widen(pipe: IO[bytes]) -> None:
+    """Let a pipe hold more than 64 KiB, so that a frame passes in a few turns of each process."""
+    if sys.platform == "linux":
+        with suppress(PermissionError):  # The system limits the size of a user's pipes.
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
 def _error(status: int, log: str) -> Exception:
     if status == REFUSED:
         return BadInput(json.loads(log.splitlines()[-1]))
@@ -142,4 +154,5 @@ def _error(status: int, log: str) -> Exception:
 def _environment() -> dict[str, str]:
     """The child's environment, which holds none of the server's keys and URLs."""
     kept = {name: value for name, value in os.environ.items() if name.startswith(("LD_", "DYLD_"))}
-    return kept | python_path() | {"OPENBLAS_NUM_THREADS": "1"}
+    # An arena for each thread would take a quarter of the child's limit on memory.
+    return kept | python_path() | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}

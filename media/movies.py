@@ -1,11 +1,12 @@
 """Reads the first or last frames of a video file, as a player shows them."""
 
+import math
 import struct
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from itertools import chain, groupby, islice, repeat
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
@@ -18,6 +19,7 @@ from PIL import Image
 from .colour import Colours, on_white, through_profile
 from .inputs import BadInput
 from .stills import require_within_limit
+from .threads import map_frames
 from .tracks import (
     DECODER_OPTIONS,
     Margins,
@@ -35,6 +37,12 @@ _FIRST_FIELDS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # The keys are FFmpeg'
 _MATRICES = (*range(8), 9)
 
 
+class _Turned(NamedTuple):
+    frame: av.VideoFrame
+    matrix: bytes
+    """The display matrix, or nothing if the frame is upright."""
+
+
 def read_movie(
     file: BinaryIO, count: int, *, from_end: bool, as_data: bool = False
 ) -> Iterator[Image.Image]:
@@ -42,23 +50,7 @@ def read_movie(
 
     With `as_data`, the levels stay as they are stored, whatever is said of colours or alpha.
     """
-    start = keyframe_before_last(file, count) if from_end else 0
-    with opened(file) as (container, stream):
-        margins, aspect = cropped_margins(container, stream), float(stream.sample_aspect_ratio or 1)
-        decoder, packets = _decoder(stream), islice(container.demux(stream), start, None)
-        decoded = (frame for packet in packets for frame in decoder.decode(packet))
-        turned = _with_turns(_progressive(decoded, stream.codec_context.field_order))
-        frame = None
-        for frame, matrix in deque(turned, maxlen=count) if from_end else islice(turned, count):
-            width = max(round(frame.width * aspect), 1)
-            require_within_limit(width, frame.height)
-            if as_data:
-                pixels = _converted(frame, width, "rgb24")
-            else:
-                pixels = _in_srgb(frame, width, container.format.name)
-            yield Image.fromarray(_upright(_cropped(pixels, margins, aspect), matrix))
-    if frame is None:
-        raise BadInput("The video has no frame that decodes; export it again")
+    return _pictures(file, count, range(count), from_end, as_data)
 
 
 def sample_movie(
@@ -66,10 +58,44 @@ def sample_movie(
 ) -> Iterator[Image.Image]:
     """Up to `count` frames that are evenly spaced in time, whatever the video's own rate."""
     chosen = frames_at_rate(file, fps, count, from_end=from_end)
-    span, repeats = max(chosen, default=0) + 1, Counter(chosen)
-    pictures = read_movie(file, span, from_end=from_end, as_data=as_data)
-    for number, picture in enumerate(pictures):
-        yield from repeat(picture, repeats[span - 1 - number if from_end else number])
+    span = max(chosen, default=0) + 1
+    repeats = Counter(span - 1 - number if from_end else number for number in chosen)
+    pictures = _pictures(file, span, repeats, from_end, as_data)
+    for picture, number in zip(pictures, sorted(repeats), strict=False):
+        yield from repeat(picture, repeats[number])
+
+
+def _pictures(
+    file: BinaryIO, count: int, wanted: Container[int], from_end: bool, as_data: bool
+) -> Iterator[Image.Image]:
+    """Decode the first or last `count` frames, and convert those whose numbers are `wanted`."""
+    start = keyframe_before_last(file, count) if from_end else 0
+    with opened(file) as (container, stream):
+        margins, aspect = cropped_margins(container, stream), float(stream.sample_aspect_ratio or 1)
+        container_name = container.format.name
+
+        def picture_of(turned: _Turned) -> Image.Image:
+            width = max(round(turned.frame.width * aspect), 1)
+            require_within_limit(width, turned.frame.height)
+            if as_data:
+                pixels = _converted(turned.frame, width, "rgb24")
+            else:
+                pixels = _in_srgb(turned.frame, width, container_name)
+            return Image.fromarray(_upright(_cropped(pixels, margins, aspect), turned.matrix))
+
+        def pixels_in(turned: _Turned) -> int:
+            return turned.frame.width * turned.frame.height * math.ceil(aspect)
+
+        decoder, packets = _decoder(stream), islice(container.demux(stream), start, None)
+        decoded = (frame for packet in packets for frame in decoder.decode(packet))
+        frames = _with_turns(_progressive(decoded, stream.codec_context.field_order))
+        kept = deque(frames, maxlen=count) if from_end else islice(frames, count)
+        chosen = (turned for number, turned in enumerate(kept) if number in wanted)
+        picture = None
+        for picture in map_frames(picture_of, chosen, pixels_in):
+            yield picture
+    if picture is None:
+        raise BadInput("The video has no frame that decodes; export it again")
 
 
 def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:
@@ -104,12 +130,12 @@ def _progressive(frames: Iterator[av.VideoFrame], field_order: int) -> Iterator[
                         yield graph.vpull()
 
 
-def _with_turns(frames: Iterator[av.VideoFrame]) -> Iterator[tuple[av.VideoFrame, bytes]]:
+def _with_turns(frames: Iterator[av.VideoFrame]) -> Iterator[_Turned]:
     """Each frame with its display matrix. A stream may state that only at its keyframes."""
     matrix = b""
     for frame in frames:
         matrix = bytes(frame.side_data.get(SideDataType.DISPLAYMATRIX) or matrix)
-        yield frame, matrix
+        yield _Turned(frame, matrix)
 
 
 def _form_of(frame: av.VideoFrame) -> str:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..media.threads import usable_cores
+
 _LIBC = ctypes.CDLL(None)
 # The oldest driver that runs a build for each major version of CUDA.
 _OLDEST_DRIVER = {12: 525, 13: 580}
@@ -91,10 +93,8 @@ class Machine:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         with suppress(OSError, ValueError):  # A container may have a lower limit.
             memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
         driver = _driver() if with_gpus else None
-        return cls(_gpus() if driver else (), memory, cores, driver)
+        return cls(_gpus() if driver else (), memory, usable_cores(), driver)
 
 
 def return_freed_memory() -> None:

@@ -161,14 +161,13 @@ class Reader:
         scene: Generator[NDArray[Any], None, None],
     ) -> Generator[NDArray[Any], None, None]:
         """The control's frames, which also go into a lossless file that becomes its artifact."""
-        from ...media.controls import derive  # Only these jobs need OpenCV, which is slow to load.
+        from ...media.controls import derive_all  # OpenCV is large, and only these jobs need it.
 
-        preset = self.recipe.preset_of(control)
+        frames = derive_all(control.hint, self.recipe.preset_of(control), scene)
         path = self._scratch / f"{secrets.token_hex(8)}.{control.name}.part"
         picture = self.recipe.width, self.recipe.height, self.recipe.fps
-        with closing(scene), Mp4Writer(path, *picture, lossless=True) as writer:
-            for frame in scene:
-                derived = derive(control.hint, preset, frame)
+        with closing(scene), closing(frames), Mp4Writer(path, *picture, lossless=True) as writer:
+            for derived in frames:
                 writer.write(derived[None])
                 yield derived
         self._files[control.name] = path.open("rb")
