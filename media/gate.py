@@ -4,18 +4,22 @@ A damaged or misshapen file fails. A blank or frozen one is only flagged, since 
 what the model drew.
 """
 
+import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.sidedata.encparams import VideoEncParams
 from av.sidedata.sidedata import Type as SideDataType
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
 from ..spec.errors import ReelqError
+from .threads import THREADS
 
 # Both verdicts are read from the means of 8x8 cells, in 8-bit levels of Y, U and V. Averaging
 # removes grain and codec noise; taking the strongest cell keeps a small object visible.
@@ -37,35 +41,21 @@ class DamagedClip(InvalidClip):
 
 
 def check_clip(
-    path: str | os.PathLike[str], width: int, height: int, num_frames: int, fps: float
+    path: str | os.PathLike[str],
+    width: int,
+    height: int,
+    num_frames: int,
+    fps: float,
+    early: "EarlyDecoder | None" = None,
 ) -> dict[str, Any]:
-    """Decodes the whole file and returns the job's `output.checks`, or raises InvalidClip."""
+    """Check every frame of the file. Returns the job's `output.checks`, or raises InvalidClip.
+
+    The file is decoded now, unless it holds exactly the packets that `early` has decoded.
+    """
     if not Path(path).is_file() or Path(path).stat().st_size == 0:
         raise DamagedClip("the clip is empty")
-    picture = _Picture(width, height)
-    try:
-        with av.open(f"file:{path}", format="mp4") as container:
-            if not container.streams.video:
-                raise DamagedClip("the clip has no video stream")
-            stream = container.streams.video[0]
-            stream.thread_type = "AUTO"
-            stream.codec_context.options = {
-                "err_detect": "explode",  # By default the decoder paints over damage.
-                "export_side_data": "venc_params",
-            }
-            for packet in container.demux(stream):
-                if packet.is_corrupt:
-                    raise DamagedClip(f"the clip is cut short after {picture.frames} frames")
-                for frame in packet.decode():
-                    assert isinstance(frame, av.VideoFrame)
-                    picture.add(frame)
-            rate = float(stream.average_rate or 0)
-            duration = float((stream.duration or 0) * (stream.time_base or 0))
-    except av.FFmpegError as error:
-        raise DamagedClip(
-            f"the clip does not decode after {picture.frames} frames: {error.strerror}"
-        ) from error
-
+    clip = early.finish(path) if early else None
+    picture, rate, duration = clip or _decode(path, width, height)
     if picture.frames != num_frames:
         raise InvalidClip(f"the clip has {picture.frames} frames, not {num_frames}")
     if abs(rate - fps) > 1e-4 * fps:
@@ -98,6 +88,109 @@ def check_image(path: Path, width: int, height: int) -> dict[str, Any]:
     except OSError as error:
         raise DamagedClip(f"the image does not decode: {error}") from error
     return {"duration": 0.0} | picture.verdicts()
+
+
+class EarlyDecoder:
+    """Decodes a clip's packets as its encoder makes them, so that the gate has little left to do.
+
+    It reports no fault. After one, the gate decodes the file, and reports what it finds there.
+    """
+
+    def __init__(self, width: int, height: int) -> None:
+        self._size, self._picture = (width, height), _Picture(width, height)
+        self._decoder = av.Codec("h264", "r").create("video")
+        _configure(self._decoder)
+        self._parameter_sets: bytes | None = None
+        self._digest = hashlib.sha256()
+        self._has_failed = False
+
+    def add(self, packet: "av.Packet[av.VideoStream]") -> None:
+        if not self._decoder.is_open:
+            self._parameter_sets = self._decoder.extradata = packet.stream.codec_context.extradata
+        self._digest.update(_digest_of(packet))
+        self._feed(packet)
+
+    def finish(self, path: str | os.PathLike[str]) -> "_Clip | None":
+        """Return the file's clip if it consists of the added packets, and all of them decoded."""
+        # Without this option, opening the file would decode its first frame.
+        options = {"skip_frame": "all"}
+        with (
+            suppress(av.FFmpegError),
+            av.open(f"file:{path}", format="mp4", options=options) as container,
+        ):
+            if container.streams.video and self._has_seen(container):
+                self._feed(None)
+                if not self._has_failed:
+                    return _Clip.of(container.streams.video[0], self._picture)
+        return None
+
+    def _has_seen(self, container: InputContainer) -> bool:
+        """Whether decoding the file would give the decoder just what it has been given here."""
+        stream, digest = container.streams.video[0], hashlib.sha256()
+        codec = stream.codec_context
+        if codec is None or (codec.name, codec.extradata) != ("h264", self._parameter_sets):
+            return False
+        if (codec.width, codec.height) != self._size:  # A decoder may crop to this size.
+            return False
+        for packet in container.demux(stream):
+            if packet.is_corrupt or packet.is_discard:
+                return False
+            if packet.size:  # The last packet is empty, and only marks the end.
+                digest.update(_digest_of(packet))
+        return digest.digest() == self._digest.digest()
+
+    def _feed(self, packet: "av.Packet[av.VideoStream] | None") -> None:
+        if self._has_failed:
+            return
+        try:
+            for frame in self._decoder.decode(packet):
+                self._picture.add(frame)
+        except (av.FFmpegError, InvalidClip):
+            self._has_failed = True
+
+
+class _Clip(NamedTuple):
+    picture: "_Picture"
+    rate: float
+    duration: float
+
+    @classmethod
+    def of(cls, stream: av.VideoStream, picture: "_Picture") -> Self:
+        duration = float((stream.duration or 0) * (stream.time_base or 0))
+        return cls(picture, float(stream.average_rate or 0), duration)
+
+
+def _decode(path: str | os.PathLike[str], width: int, height: int) -> _Clip:
+    picture = _Picture(width, height)
+    try:
+        with av.open(f"file:{path}", format="mp4") as container:
+            if not container.streams.video:
+                raise DamagedClip("the clip has no video stream")
+            stream = container.streams.video[0]
+            _configure(stream.codec_context)
+            for packet in container.demux(stream):
+                if packet.is_corrupt:
+                    raise DamagedClip(f"the clip is cut short after {picture.frames} frames")
+                for frame in packet.decode():
+                    assert isinstance(frame, av.VideoFrame)
+                    picture.add(frame)
+            return _Clip.of(stream, picture)
+    except av.FFmpegError as error:
+        raise DamagedClip(
+            f"the clip does not decode after {picture.frames} frames: {error.strerror}"
+        ) from error
+
+
+def _configure(decoder: av.VideoCodecContext) -> None:
+    decoder.thread_type, decoder.thread_count = "AUTO", THREADS
+    decoder.options = {
+        "err_detect": "explode",  # By default the decoder paints over damage.
+        "export_side_data": "venc_params",
+    }
+
+
+def _digest_of(packet: "av.Packet[av.VideoStream]") -> bytes:
+    return hashlib.sha256(memoryview(packet)).digest()
 
 
 class _Picture:

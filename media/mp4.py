@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -38,6 +39,7 @@ class Mp4Writer:
     """The same frames give the same bytes, however they are chunked and on any core count.
 
     The file is complete once the `with` block ends, and removed if the block raises.
+    `on_packet` gets each packet of the video, with the bytes that the file will hold.
     """
 
     def __init__(
@@ -49,10 +51,12 @@ class Mp4Writer:
         crf: float = 18,
         lossless: bool = False,
         sound: Sound | None = None,
+        on_packet: Callable[["av.Packet[av.VideoStream]"], None] = lambda _: None,
     ) -> None:
         self._path = Path(path)
         self._shape = (height, width, 3)
         self._lossless = lossless
+        self._on_packet = on_packet
         self._count = 0
         self._to_yuv = VideoReformatter()
         self._container = av.open(
@@ -61,7 +65,8 @@ class Mp4Writer:
             format="mp4",
             container_options={"movflags": "+faststart", "fflags": "+bitexact"},
         )
-        options = _BT709 | {"preset": "veryfast", "x264-params": "cpu-independent=1"}
+        # With annexb=0, x264 frames its packets as an MP4 does, so the muxer leaves them alone.
+        options = _BT709 | {"preset": "veryfast", "x264-params": "cpu-independent=1:annexb=0"}
         if lossless:
             options |= {"qp": "0", "preset": "ultrafast", "colorspace": "rgb", "color_range": "pc"}
         else:
@@ -97,7 +102,7 @@ class Mp4Writer:
                 )
             frame.pts = self._count
             self._count += 1
-            self._container.mux(self._stream.encode(frame))
+            self._encode(frame)
             if self._track:
                 self._track.write_until(self._count / self._fps)
 
@@ -113,13 +118,20 @@ class Mp4Writer:
         if error is not None:
             return self._discard()
         try:
-            self._container.mux(self._stream.encode(None))
+            self._encode(None)
             if self._track:
                 self._track.finish()
             self._container.close()
         except BaseException:
             self._discard()
             raise
+
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        """Encode a frame, or with None flush the encoder. Each packet is passed on at once."""
+        for packet in self._stream.codec_context.encode_lazy(frame):
+            packet.stream = self._stream
+            self._container.mux(packet)
+            self._on_packet(packet)
 
     def _discard(self) -> None:
         with contextlib.suppress(av.FFmpegError, OSError):

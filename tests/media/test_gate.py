@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from reelq.media.gate import InvalidClip, check_clip
-from reelq.media.mp4 import Mp4Writer
+from reelq.media import gate
+from reelq.media.gate import EarlyDecoder, InvalidClip, check_clip
+from reelq.media.mp4 import Mp4Writer, Sound
 
 WIDTH, HEIGHT, FRAMES = 320, 192, 25
 
@@ -104,9 +105,59 @@ DAMAGE = {
 }
 
 
+@pytest.mark.parametrize("decoded_early", [False, True])
 @pytest.mark.parametrize("name", DAMAGE)
-def test_a_damaged_clip_fails(encode, name):
-    path = encode(panning(scene(0, 255)))
+def test_a_damaged_clip_fails(encode, name, decoded_early):
+    early = EarlyDecoder(WIDTH, HEIGHT)
+    path = encode(panning(scene(0, 255)), on_packet=early.add)
     path.write_bytes(DAMAGE[name](path.read_bytes()))
     with pytest.raises(InvalidClip):
-        check(path)
+        check(path, early=early if decoded_early else None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"crf": 51}, {"lossless": True}, {"sound": Sound(np.zeros((2, 48000), "f4"), 48000)}],
+)
+def test_a_clip_that_was_decoded_early_gets_the_same_checks_without_a_second_decode(
+    encode, monkeypatch, options
+):
+    early = EarlyDecoder(WIDTH, HEIGHT)
+    path = encode(with_object(scene(0, 255), 12, 255), on_packet=early.add, **options)
+    checks = check(path)
+    monkeypatch.delattr(gate, "_decode")
+    assert check(path, early=early) == checks
+
+
+def test_the_verdict_is_on_the_file_and_not_on_what_was_encoded(encode):
+    early = EarlyDecoder(WIDTH, HEIGHT)
+    encode(panning(scene(0, 255)), on_packet=early.add)
+    assert check(encode(flat(0)), early=early)["blank"]
+
+
+def test_a_clip_that_fails_to_decode_early_is_reported_by_the_gate(encode):
+    early = EarlyDecoder(336, HEIGHT)
+    with pytest.raises(InvalidClip, match="is 320x192, not 336x192"):
+        check(encode(scene(0, 255), on_packet=early.add), width=336, early=early)
+
+
+@pytest.mark.slow
+def test_decoding_early_changes_no_verdict_on_a_damaged_index(tmp_path):
+    def verdict(early):
+        try:
+            return check_clip(path, 32, 32, 5, 24, early)
+        except Exception as error:
+            return repr(error)
+
+    path, packets, verdicts = tmp_path / "clip.mp4", [], []
+    with Mp4Writer(path, 32, 32, 24, on_packet=packets.append) as writer:
+        writer.write(np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8))
+    intact = path.read_bytes()
+    for place in range(intact.index(b"trak"), intact.index(b"udta")):
+        path.write_bytes(intact[:place] + bytes([intact[place] ^ 2]) + intact[place + 1 :])
+        early = EarlyDecoder(32, 32)
+        for packet in packets:
+            early.add(packet)
+        verdicts.append(verdict(None))
+        assert verdict(early) == verdicts[-1], place
+    assert sum("Clip" in str(found) for found in verdicts) > 50

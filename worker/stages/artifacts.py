@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...media.gate import InvalidClip, check_clip, check_image, check_sound
+from ...media.gate import EarlyDecoder, InvalidClip, check_clip, check_image, check_sound
 from ...media.mp4 import Mp4Writer, Sound
 from ...media.png import write_png
 from ...spec.actions import Actions
@@ -76,6 +76,7 @@ class _Mp4:
     recipe: Recipe
     sampling_rate: int | None
     first_frame: NDArray[np.uint8] | None = None
+    _early: EarlyDecoder | None = None
     extension = "mp4"
     content_type = "video/mp4"
 
@@ -84,14 +85,15 @@ class _Mp4:
         if self.sampling_rate:
             sound = Sound(np.concatenate(list(streams["sound"]), axis=1), self.sampling_rate)
         picture = recipe.width, recipe.height, recipe.fps, recipe.crf, recipe.lossless
-        with Mp4Writer(path, *picture, sound) as writer:
+        self._early = EarlyDecoder(recipe.width, recipe.height)
+        with Mp4Writer(path, *picture, sound, self._early.add) as writer:
             for frames in streams["video"]:
                 if self.first_frame is None:
                     self.first_frame = frames[:1].copy()
                 writer.write(frames)
 
     def check(self, path: Path) -> dict[str, Any]:
-        checks = check_clip(path, *self.recipe.shape, self.recipe.fps)
+        checks = check_clip(path, *self.recipe.shape, self.recipe.fps, self._early)
         if self.sampling_rate:
             checks |= check_sound(path, self.recipe.sound_samples / self.sampling_rate)
         return checks

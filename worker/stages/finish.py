@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -100,6 +101,7 @@ class Finisher:
             with self._changed:
                 self._finishing.remove(lease)
                 self._changed.notify_all()
+            writers.clear()  # A clip's writer holds a decoder's frames.
             return_freed_memory()
 
     def _write(
@@ -157,11 +159,17 @@ class Finisher:
     def _upload(self, lease: Lease, path: Path, key: str, content_type: str) -> StoredArtifact:
         size = path.stat().st_size
         seconds = limits.transfer_seconds(self._settings, self._store, size)
-        with lease.deadline("upload", seconds), path.open("rb") as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            file.seek(0)
-            self._store.put(key, file, content_type)
+        with lease.deadline("upload", seconds), ThreadPoolExecutor(1) as hashing:
+            digest = hashing.submit(_sha256_of, path)
+            with path.open("rb") as file:
+                self._store.put(key, file, content_type)
+            sha256 = digest.result()
         return StoredArtifact(key=key, sha256=sha256, bytes=size, content_type=content_type)
+
+
+def _sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _suffix(name: str, writers: dict[str, Writer]) -> str:
