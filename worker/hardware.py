@@ -2,14 +2,20 @@
 
 import ctypes
 import os
+import runpy
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from uuid import UUID
 
 from ..media.threads import usable_cores
+from ..spec.errors import CannotServe
 
 _LIBC = ctypes.CDLL(None)
+_SUCCESS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 0, 75, 76  # These are from cuda.h.
 # The oldest driver that runs a build for each major version of CUDA.
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _NO_DRIVER = (
@@ -90,11 +96,19 @@ class Machine:
 
     @classmethod
     def detect(cls, with_gpus: bool = True) -> "Machine":
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        with suppress(OSError, ValueError):  # A container may have a lower limit.
-            memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        driver = _driver() if with_gpus else None
-        return cls(_gpus() if driver else (), memory, usable_cores(), driver)
+        cuda = _load_cuda() if with_gpus else None
+        if cuda is None:
+            return cls((), host_memory(), usable_cores())
+        driver = _driver(cuda)
+        return cls(() if driver.mismatch else _gpus(cuda), host_memory(), usable_cores(), driver)
+
+
+def host_memory() -> int:
+    """Return the machine's memory in bytes, or its container's limit if that is lower."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
 
 
 def return_freed_memory() -> None:
@@ -103,36 +117,57 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def _driver() -> Driver | None:
-    version = ctypes.c_int()
+def _load_cuda() -> ctypes.CDLL | None:
+    """Load the driver's own library. Asking through PyTorch would add seconds to every start."""
     try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return None  # Without a driver, spare the seconds that torch takes to import.
-    import torch
-
-    return Driver((version.value // 1000, version.value % 1000 // 10), torch.version.cuda)
+        return None
 
 
-def _gpus() -> tuple[Gpu, ...]:
-    import torch
+def _driver(cuda: ctypes.CDLL) -> Driver:
+    version = ctypes.c_int()
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    return Driver((version.value // 1000, version.value % 1000 // 10), _torch_cuda())
 
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    cards = map(torch.cuda.get_device_properties, range(count))
+
+def _torch_cuda() -> str | None:
+    """Read `torch.version.cuda` without importing torch."""
+    torch = find_spec("torch")
+    if torch is None or torch.origin is None:
+        raise ModuleNotFoundError("No module named 'torch'", name="torch")
+    version: str | None = runpy.run_path(str(Path(torch.origin).with_name("version.py")))["cuda"]
+    return version
+
+
+def _gpus(cuda: ctypes.CDLL) -> tuple[Gpu, ...]:
+    count = ctypes.c_int()
+    if cuda.cuInit(0) != _SUCCESS or cuda.cuDeviceGetCount(ctypes.byref(count)) != _SUCCESS:
+        return ()
     free = _free_memory()
-    return tuple(
-        Gpu(
-            card.name,
-            card.total_memory,
-            (card.major, card.minor),
-            used=max(0, card.total_memory - free.get(f"GPU-{card.uuid}", card.total_memory)),
-        )
-        for card in cards
+    return tuple(_gpu(cuda, index, free) for index in range(count.value))
+
+
+def _gpu(cuda: ctypes.CDLL, index: int, free: Mapping[str, int]) -> Gpu:
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    memory = ctypes.c_size_t()
+    statuses = (
+        cuda.cuDeviceGet(ctypes.byref(device), index),
+        cuda.cuDeviceGetName(name, len(name), device),
+        cuda.cuDeviceGetUuid_v2(uuid, device),
+        cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device),
+        cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device),
+        cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device),
     )
+    if error := max(statuses):
+        raise CannotServe(f"GPU {index} answers with CUDA error {error}; look at `nvidia-smi`")
+    used = memory.value - free.get(f"GPU-{UUID(bytes=uuid.raw)}", memory.value)
+    return Gpu(name.value.decode(), memory.value, (major.value, minor.value), max(used, 0))
 
 
 def _free_memory() -> dict[str, int]:
-    """Free bytes by GPU UUID. Asking PyTorch would leave a CUDA context on every GPU."""
+    """Free bytes by GPU UUID. Asking CUDA would leave a context on every GPU."""
     query = "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"
     with suppress(OSError, subprocess.SubprocessError):
         listing = subprocess.check_output(["nvidia-smi", *query], text=True, timeout=30)
