@@ -6,6 +6,7 @@ The worker's own process uses this, so it must not import torch.
 import hashlib
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,10 @@ _CONFIGS = [
     *("config.json", purpose.CHECKPOINT, purpose.REELQ),
 ]
 _CODEC_WEIGHTS = ["vae/*.safetensors*", "sound_tokenizer/*.safetensors*"]
-_WEIGHTS = ["transformer/*.safetensors*", *_CODEC_WEIGHTS]
+_TRANSFORMER_WEIGHTS = "transformer/*.safetensors*"
+_WEIGHTS = [_TRANSFORMER_WEIGHTS, *_CODEC_WEIGHTS]
 _SAMPLE_BYTES, _SAMPLE_EVERY_BYTES = 4096, 4 << 20
+_SAMPLED_AT_ONCE = 16  # On a cold disk, each sample waits for its own read.
 _PIPELINES = (
     "Cosmos3OmniPipeline",
     "Cosmos3OmniDiffusersPipeline",
@@ -92,10 +95,11 @@ def fetch(card: ModelCard) -> Path | None:
 
 
 def weight_files(card: ModelCard, folder: Path) -> list[Path]:
-    """The safetensors files that reelq reads, and their indexes."""
+    """The safetensors files that reelq reads and their indexes, in the order of loading."""
+    codecs = _files(folder, _CODEC_WEIGHTS)
     if card.base:
-        return framework.export_files(Path(card.name)) + _files(folder, _CODEC_WEIGHTS)
-    return _files(folder, _WEIGHTS)
+        return codecs + framework.export_files(Path(card.name))
+    return codecs + _files(folder, [_TRANSFORMER_WEIGHTS])
 
 
 def _files(folder: Path, patterns: list[str]) -> list[Path]:
@@ -136,12 +140,19 @@ def _fingerprint(files: list[Path], rest: bytes = b"") -> str:
     The samples are so close together that every projection of a real model has one.
     """
     digest = hashlib.sha256(rest)
-    for path in files:
-        with suppress(OSError), path.open("rb") as file:  # Loading reports an unreadable file.
-            size = path.stat().st_size
-            for start in range(0, size, min(_SAMPLE_BYTES + size // 1000, _SAMPLE_EVERY_BYTES)):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+    with ThreadPoolExecutor(_SAMPLED_AT_ONCE) as threads:
+        for samples in threads.map(_samples_of, files):
+            digest.update(samples)
     return digest.hexdigest()[:16]
+
+
+def _samples_of(path: Path) -> bytes:
+    samples = bytearray()
+    with suppress(OSError), path.open("rb") as file:  # Loading reports an unreadable file.
+        size = path.stat().st_size
+        for start in range(0, size, min(_SAMPLE_BYTES + size // 1000, _SAMPLE_EVERY_BYTES)):
+            samples += os.pread(file.fileno(), _SAMPLE_BYTES, start)
+    return bytes(samples)
 
 
 def _download(model: str, revision: str | None, files: list[str]) -> Path:

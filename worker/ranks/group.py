@@ -20,7 +20,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ...engine.checkpoint.source import fetch
+from ...engine.checkpoint.source import fetch, weight_files
 from ...processes import python_command, python_path
 from ...spec import cost
 from ...spec.errors import CannotServe, ReelqError
@@ -28,6 +28,7 @@ from ...spec.plan import GroupPlan
 from ...spec.recipe import Recipe
 from ...spec.request import MAX_PROMPT_TOKENS
 from ..guardrails.policy import require_guardrails_load
+from ..hardware import host_memory
 from .messages import (
     Begin,
     Begun,
@@ -47,6 +48,7 @@ from .messages import (
     Stepped,
     Withheld,
 )
+from .prefetch import prefetching
 
 # These rates are far below those of any real device, so that only a hang misses a deadline.
 _SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
@@ -134,7 +136,9 @@ class RankGroup:
         if self.plan.card.guardrails:
             require_guardrails_load()
         folder = fetch(self.plan.card)
-        with self._starting():
+        files = weight_files(self.plan.card, folder) if folder else []
+        # More than this could push its own beginning out of the cache before the ranks load it.
+        with self._starting(), prefetching(files, host_memory() // 2):
             loads = self._spawn_all(folder)
             if len(loads) > 1:
                 self._connect(loads)
