@@ -23,7 +23,11 @@ class Channel:
         self._reader = end.makefile("rb")
 
     def send(self, message: object) -> None:
-        self.socket.sendall(pickle.dumps(message, protocol=5))
+        # Pickling to a file passes a clip's frames on as they are, where `dumps` would copy them.
+        pickle.dump(message, self, protocol=5)
+
+    def write(self, data: bytes) -> None:
+        self.socket.sendall(data)
 
     def receive(self) -> Any:
         return pickle.load(self._reader)
