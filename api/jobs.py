@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import FileResponse, RedirectResponse
+from fastapi.responses import RedirectResponse
 from pydantic import AwareDatetime, Field
 
 from ..jobs import history
@@ -26,7 +26,16 @@ from .dependencies import (
 )
 from .errors import documented
 from .submission import submit
-from .wire import BINARY, Name, PageQuery, Stalled, TooLarge, json_response, while_connected
+from .wire import (
+    BINARY,
+    Name,
+    PageQuery,
+    Stalled,
+    StoredFile,
+    TooLarge,
+    json_response,
+    while_connected,
+)
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 
@@ -137,7 +146,7 @@ def get_artifact(job_id: str, name: str, caller: JobReader, service: Service) ->
     file = service.artifact(job_id, caller.scope, name)
     if isinstance(file, Path):
         filename = (job_id if name == VIDEO else f"{job_id}.{name}") + file.suffix
-        return FileResponse(file, filename=filename, content_disposition_type="inline")
+        return StoredFile(file, filename=filename, content_disposition_type="inline")
     return RedirectResponse(file, headers={"Cache-Control": "no-store"})
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import anyio
 from fastapi import APIRouter, Request
-from fastapi.responses import FileResponse, RedirectResponse
+from fastapi.responses import RedirectResponse
 from pydantic import BaseModel
 
 from ..jobs.errors import DatabaseAway, StoreAway, Unavailable
@@ -14,6 +14,7 @@ from .capacity import in_turn, slot_of
 from .dependencies import Service
 from .errors import documented
 from .uploads import AS_ATTACHMENT
+from .wire import StoredFile
 
 router = APIRouter(tags=["Health"])
 
@@ -74,10 +75,10 @@ async def liveness() -> Liveness:
 @router.api_route("/files/{key:path}", methods=["GET", "HEAD"], include_in_schema=False)
 async def signed_file(
     key: str, http: Request, service: Service, expires: int = 0, signature: str = ""
-) -> FileResponse:
+) -> StoredFile:
     slot_of(http).charge_to(_LINK_HOLDERS)
     file = await in_turn(http, service.signed_file, key, expires, signature)
-    return FileResponse(file, headers=AS_ATTACHMENT if key.startswith("uploads/") else None)
+    return StoredFile(file, headers=AS_ATTACHMENT if key.startswith("uploads/") else None)
 
 
 def _of_database_and_store(service: JobService) -> tuple[_Check, _Check]:

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import anyio
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse, RedirectResponse
+from fastapi.responses import RedirectResponse
 from starlette.datastructures import UploadFile
 
 from ..jobs.auth import tokens
@@ -24,7 +24,7 @@ from .dependencies import Caller, KeyOrToken, Service
 from .errors import documented
 from .fetching import Copy, decode_data_url, fetch, scheme_of
 from .forms import form_body, read_form, temporary_file
-from .wire import BINARY, Stalled, TooLarge, json_response
+from .wire import BINARY, Stalled, StoredFile, TooLarge, json_response
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def download_upload(upload_id: str, caller: Caller, service: Service) -> Respons
     if isinstance(file, str):
         return RedirectResponse(file, headers={"Cache-Control": "no-store"})
     named = {"Content-Disposition": f'attachment; filename="{upload_id}"'}
-    return FileResponse(file, media_type="application/octet-stream", headers=AS_ATTACHMENT | named)
+    return StoredFile(file, media_type="application/octet-stream", headers=AS_ATTACHMENT | named)
 
 
 async def take_url(http: Request, service: JobService, caller: Identity, url: str) -> Upload:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
@@ -33,6 +34,12 @@ class TooLarge(ReelqError):
 
 class Stalled(ReelqError):
     code = "request_timeout"
+
+
+class StoredFile(FileResponse):
+    """Sends a file from the storage folder in large pieces, since each is read in a thread."""
+
+    chunk_size = 256 << 10
 
 
 class PageQuery(BaseModel):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, BinaryIO, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import FileResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
 from ...jobs.auth.keys import Identity
@@ -25,7 +25,7 @@ from ..capacity import in_turn
 from ..dependencies import LARGE_PAGES, Caller, IdempotencyKey, Service
 from ..errors import NoClip, documented
 from ..forms import form_body, read_form
-from ..wire import BINARY, Name, Stalled, TooLarge
+from ..wire import BINARY, Name, Stalled, StoredFile, TooLarge
 from .actions import VideoAction
 from .calls import failure_of, open_clip, run_while_connected, translate
 from .controls import CONTROL_FILE
@@ -174,7 +174,7 @@ def _clip(service: JobService, job: Job, video: Video) -> Response:
     assert job.output
     headers = {"Content-Disposition": f'attachment; filename="{video.file_name}"'}
     if isinstance(path := service.artifact(job.id, None), Path):
-        return FileResponse(path, headers=headers, media_type=video.media_type)
+        return StoredFile(path, headers=headers, media_type=video.media_type)
     headers["Content-Length"] = str(job.output.bytes)
     return StreamingResponse(_chunks(open_clip(service, job)), 200, headers, video.media_type)
 
