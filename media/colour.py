@@ -79,7 +79,7 @@ class Colours:
 def through_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
     """The image in RGB, converted from its ICC profile if it has one."""
     kept = image.mode if image.mode in ("CMYK", "L") else "L" if image.mode == "LA" else "RGB"
-    colours = image.convert(kept)
+    colours = _in_mode(image, kept)
     if profile:
         with suppress(ImageCms.PyCMSError):  # Viewers ignore a broken profile too.
             srgb = ImageCms.createProfile("sRGB")
@@ -87,10 +87,15 @@ def through_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
                 colours, io.BytesIO(profile), srgb, outputMode="RGB"
             )
             colours = converted or colours
-    return colours.convert("RGB")
+    return _in_mode(colours, "RGB")
 
 
-def on_white(colours: Image.Image, alpha: Image.Image | None) -> Image.Image:
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """Convert an image. Pillow would copy one that has the mode already."""
+    return image if image.mode == mode else image.convert(mode)
+
+
+def on_white(colours: Image.Image, alpha: Image.Image) -> Image.Image:
     opaque = Image.new("RGB", colours.size, "white")
     opaque.paste(colours, mask=alpha)
     return opaque

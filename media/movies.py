@@ -19,7 +19,7 @@ from PIL import Image
 from .colour import Colours, on_white, through_profile
 from .inputs import BadInput
 from .stills import require_within_limit
-from .threads import map_frames
+from .threads import THREADS, map_frames
 from .tracks import (
     DECODER_OPTIONS,
     Margins,
@@ -35,6 +35,9 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _FIRST_FIELDS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # The keys are FFmpeg's field orders.
 # swscale has no conversion from YCgCo, ICtCp and the other matrices after these.
 _MATRICES = (*range(8), 9)
+_DECODER_THREADS = 8
+# Each of a decoder's threads holds a frame, and the child process has a limit on its memory.
+_LARGE_PIXELS, _DECODER_THREADS_IF_LARGE = 4096 * 2304, 4
 
 
 class _Turned(NamedTuple):
@@ -107,7 +110,9 @@ def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:
             setattr(decoder, tag, getattr(own, tag))
     # Without this flag, a stream's crop on the left is rounded down for the sake of alignment.
     decoder.options = DECODER_OPTIONS | {"flags": "+unaligned"}
-    decoder.thread_type, decoder.thread_count = "AUTO", 4
+    is_large = stream.width * stream.height > _LARGE_PIXELS
+    most_threads = _DECODER_THREADS_IF_LARGE if is_large else _DECODER_THREADS
+    decoder.thread_type, decoder.thread_count = "AUTO", min(most_threads, THREADS)
     return decoder
 
 

@@ -55,7 +55,8 @@ def read_still(file: BinaryIO) -> Image.Image | None:
         shown = through_profile(grey, image.info.get("icc_profile"))
     else:
         shown = Image.fromarray(colours.in_srgb(np.asarray(grey.convert("RGB"))))
-    shown = on_white(shown, alpha)
+    if alpha is not None:
+        shown = on_white(shown, alpha)
     if image.format == "AVIF":
         shown = _clean_aperture(shown, header)
     turn = _turn_of(image)

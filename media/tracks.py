@@ -4,7 +4,7 @@ import math
 import os
 import re
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import BinaryIO, NamedTuple
@@ -108,7 +108,7 @@ def keyframe_before_last(file: BinaryIO, count: int) -> int:
     """The packet at which decoding the last `count` frames starts. Refuses a truncated file."""
     keyframes, shown, lacks_end = [0], [], _lacks_end(file)
     with opened(file) as (container, stream):
-        end = 0.0
+        end, seconds = 0.0, _clock_of(stream)
         for number, packet in enumerate(container.demux(stream)):
             if packet.is_corrupt:
                 raise BadInput(f"The video is cut short after {number} frames; copy it again")
@@ -116,7 +116,7 @@ def keyframe_before_last(file: BinaryIO, count: int) -> int:
                 keyframes.append(number)
             if _is_shown(packet):
                 shown.append(number)
-                end = max(end, _start_of(packet) + float((packet.duration or 0) * packet.time_base))
+                end = max(end, seconds(_start_of(packet)) + seconds(packet.duration or 0))
         if lacks_end:
             _require_whole(stream, end)
     # Twice the count, since a packet may hold a frame that is never shown.
@@ -125,18 +125,25 @@ def keyframe_before_last(file: BinaryIO, count: int) -> int:
 
 
 def _times(container: InputContainer, stream: av.VideoStream) -> list[float]:
-    packets = filter(_is_shown, container.demux(stream))
+    packets, seconds = filter(_is_shown, container.demux(stream)), _clock_of(stream)
     if container.format.name == "avi":  # It stores no times of display, and FFmpeg's are guesses.
-        return [float((packet.dts or 0) * packet.time_base) for packet in packets]
-    return sorted(map(_start_of, packets))
+        return [seconds(packet.dts or 0) for packet in packets]
+    return sorted(seconds(_start_of(packet)) for packet in packets)
+
+
+def _clock_of(stream: av.VideoStream) -> Callable[[int], float]:
+    """Return a function from the stream's ticks to seconds. Fractions would be far slower."""
+    assert stream.time_base is not None
+    numerator, denominator = stream.time_base.as_integer_ratio()
+    return lambda ticks: ticks * numerator / denominator
 
 
 def _is_shown(packet: "av.Packet[av.VideoStream]") -> bool:
     return bool(packet.size and not packet.is_discard)
 
 
-def _start_of(packet: "av.Packet[av.VideoStream]") -> float:
-    return float(((packet.dts or 0) if packet.pts is None else packet.pts) * packet.time_base)
+def _start_of(packet: "av.Packet[av.VideoStream]") -> int:
+    return (packet.dts or 0) if packet.pts is None else packet.pts
 
 
 def _lacks_end(file: BinaryIO) -> bool:
