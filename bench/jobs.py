@@ -45,6 +45,7 @@ def _alone(client: Client, fields: dict[str, Any]) -> dict[str, Any]:
         "speedup": fields["speedup"],
         "prompt_to_frames_seconds": _busy(job),
         "post_to_mp4_seconds": seconds,
+        "frames_to_result_seconds": _after_frames(job),
         "output": job.output.model_dump(exclude={"url", "url_expires_at", "poster_url"}),
         **job.model_dump(mode="json", include={"timings", "provenance"}),
     }
@@ -91,3 +92,10 @@ def result_of(client: Client, job: Job) -> Job:
 
 def _busy(job: Job) -> float:
     return sum(each or 0 for each in (job.timings.text, job.timings.denoise, job.timings.decode))
+
+
+def _after_frames(job: Job) -> float:
+    """The time from the last decoded frame to the result, with any gaps between earlier stages."""
+    timings = job.timings
+    waited = sum(seconds or 0 for seconds in (timings.queued, timings.input, timings.paused))
+    return (timings.total or 0) - waited - _busy(job)

@@ -138,6 +138,8 @@ def test_jobs_are_timed_through_a_server(live):
     assert [run["provenance"]["approximations"] for run in found["runs"]] == [[], ["cache"]]
     for run in found["runs"]:
         assert 0 < run["prompt_to_frames_seconds"] < run["post_to_mp4_seconds"]
+        after = run["frames_to_result_seconds"]
+        assert 0 < after < run["post_to_mp4_seconds"] - run["prompt_to_frames_seconds"]
     assert found["backlog"]["busy_seconds"] > 0 and found["backlog"]["jobs"] == 3
     assert found["backlog"]["mean_timings"]["denoise"] > 0
     assert "signature" not in str(found), "a results file is passed around, so it holds no link"
