@@ -14,6 +14,7 @@ from ..settings import Settings
 from .s3 import S3Store
 
 _PERMANENT = {errno.EACCES, errno.EPERM, errno.EFBIG, errno.EISDIR, errno.ENOTDIR}
+_COPY_BYTES = 1 << 20
 
 
 def attempt_prefix(job_id: str, attempt: int) -> str:
@@ -51,7 +52,7 @@ class FolderStore:
                 (self._root / folder).mkdir(exist_ok=True)
             try:
                 with partial.open("wb") as file:
-                    shutil.copyfileobj(source, file)
+                    shutil.copyfileobj(source, file, _COPY_BYTES)
                     file.flush()
                     os.fsync(file.fileno())
                 partial.replace(target)
@@ -70,7 +71,7 @@ class FolderStore:
             if not self.path(key).is_file():
                 return False
             with self.path(key).open("rb") as file:
-                shutil.copyfileobj(file, target)
+                shutil.copyfileobj(file, target, _COPY_BYTES)
         return True
 
     def exists(self, key: str) -> bool:
