@@ -22,6 +22,7 @@ from reelq.spec.layout import Layout
 from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
 from reelq.worker.guardrails.detector import FrameByFrame
+from reelq.worker.hardware import Machine
 from reelq.worker.ranks.group import OutOfMemory, RankGroup
 from support.checkpoints import checkpoint
 from support.engines import (
@@ -329,3 +330,13 @@ def test_job_too_large_for_the_card_fails_with_advice():
             digest(group, size="4096x4096", num_frames=17, num_inference_steps=1)
     finally:
         group.close()
+
+
+def test_the_driver_shows_the_gpus_that_pytorch_sees():
+    held = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    gpus = Machine.detect().gpus
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    assert [(gpu.name, gpu.memory, gpu.capability) for gpu in gpus] == [
+        (card.name, card.total_memory, (card.major, card.minor)) for card in cards
+    ]
+    assert gpus[0].used >= held.nbytes

@@ -75,14 +75,3 @@ def test_a_gpu_that_fails_is_named(cuda):
 
 def test_pytorchs_version_of_cuda_is_read_from_its_files():
     assert hardware._torch_cuda() == torch.version.cuda
-
-
-@pytest.mark.gpu
-def test_the_real_driver_shows_what_pytorch_sees():
-    held = torch.empty(GIB, dtype=torch.uint8, device="cuda")
-    gpus = Machine.detect().gpus
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    assert [(gpu.name, gpu.memory, gpu.capability) for gpu in gpus] == [
-        (card.name, card.total_memory, (card.major, card.minor)) for card in cards
-    ]
-    assert gpus[0].used >= held.nbytes
