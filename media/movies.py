@@ -35,7 +35,7 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _FIRST_FIELDS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # The keys are FFmpeg's field orders.
 # swscale has no conversion from YCgCo, ICtCp and the other matrices after these.
 _MATRICES = (*range(8), 9)
-_DECODER_THREADS = 8
+_DECODER_THREADS = 16
 # Each of a decoder's threads holds a frame, and the child process has a limit on its memory.
 _LARGE_PIXELS, _DECODER_THREADS_IF_LARGE = 4096 * 2304, 4
 
