@@ -102,6 +102,7 @@ class Timings(_View):
     decode: float | None = None
     encode: float | None = None
     check: float | None = None
+    """What is left of the gate after encoding, beside which it decodes the clip."""
     upload: float | None = None
     total: float | None = None
     """From submission to the result."""
