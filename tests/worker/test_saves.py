@@ -82,6 +82,14 @@ def test_a_job_that_is_handed_back_repeats_no_step(queue, bench, monkeypatch, su
     assert queue.sql("SELECT mean_busy_seconds FROM pools") == pace
 
 
+def test_a_job_resumes_when_its_inputs_were_read_ahead(queue, bench):
+    job = hand_back_at(bench, transfer(queue), 3)
+    queue.submit(priority="interactive")
+    bench.preparer.read_ahead(queue.claim(queue.join("other")))
+    assert job.id in bench.preparer._ahead
+    assert bench.attempt(job).provenance.resumed_at_step == 3
+
+
 def test_a_short_job_saves_nothing(queue, bench):
     assert bench.attempt(rollout(queue)).status == "succeeded"
     assert queue.sql("SELECT furthest_step FROM jobs") == [(None,)]

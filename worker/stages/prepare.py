@@ -67,6 +67,7 @@ class Preparer:
             # A fault from before the claim may have passed, so it is not held against the job.
             if ahead and ahead.recipe == recipe and not ahead.has_failed:
                 unused.pop_all()
+                ahead.recipe = recipe  # Saved states go by the fields that the stored one has set.
                 return ahead
         if recipe.inputs and self._max_batch > 1 and may_share(lease.job):
             # Otherwise the inputs of the jobs that join this one would be read one after another.
