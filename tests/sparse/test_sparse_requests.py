@@ -1,14 +1,11 @@
 """Asking for sparse attention, and what a job and the benchmarks say of it."""
 
-from pathlib import Path
-
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from reelq.cli.flags.request import as_flags, with_request_flags
-from reelq.client.manifest.records import Reading, Record
-from reelq.client.manifest.rows import RowMaker
+from reelq.client import Manifest
 from reelq.spec.admission import choice_bytes
 from reelq.spec.card import Capacity
 from reelq.spec.errors import CannotServe, InvalidRequest
@@ -96,15 +93,11 @@ def test_repeated_flags_combine_until_one_says_none(flags, speedup):
     assert recipe(**seen[0]).speedup == speedup
 
 
-def test_a_column_is_the_tolerance_only_if_it_holds_a_share():
-    maker = RowMaker(Path(), {}, Reading(), lambda _: None)
-    cells = {"prompt": "A robot", "speedup": "Sparse, FP8"}
-    field, label = (
-        next(maker.make(Record("row 1", cells | {"attention tolerance": each}))).request
-        for each in ("0,1", "high")
-    )
-    assert (field["speedup"], field["attention_tolerance"]) == (["sparse", "fp8"], 0.1)
-    assert label["metadata"] == {"attention tolerance": "high"}
+def test_a_table_gives_the_speedups_and_the_tolerance_as_people_write_them(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text("prompt;speedup;attention tolerance\nA robot;Sparse, FP8;0,1\n")
+    [request] = Manifest(path).requests()
+    assert (request["speedup"], request["attention_tolerance"]) == (["sparse", "fp8"], 0.1)
 
 
 def test_the_choices_count_towards_a_jobs_memory():

@@ -124,10 +124,9 @@ def test_generate_loads_an_adapter_and_a_default_negative_prompt(tmp_path, monke
     assert "should be NAME=PATH" in reelq("serve", "demo", "--lora=a.safetensors", status=1).err
 
 
-def test_column_named_lora_stays_metadata_unless_it_has_the_fields_form(tmp_path):
+def test_a_column_named_lora_takes_a_name_or_the_fields_own_form(tmp_path):
     lines = ["prompt,lora", 'A car,"{""name"": ""arm""}"', "A bus,v2", "A van,"]
     (path := tmp_path / "rows.csv").write_text("\n".join(lines))
     with Manifest(path) as manifest:
-        rows = [(row.get("lora"), row.get("metadata")) for row in manifest.requests()]
-        assert rows[:2] == [({"name": "arm"}, None), (None, {"lora": "v2"})] and not rows[2][0]
-        assert len(manifest.warnings) == 1 and "only kept as metadata" in manifest.warnings[0]
+        adapters = [row.get("lora") for row in manifest.requests()]
+        assert adapters == [{"name": "arm"}, {"name": "v2"}, None] and not manifest.warnings
