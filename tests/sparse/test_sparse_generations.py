@@ -107,7 +107,7 @@ def test_it_resumes_from_every_step_to_the_same_bits(case, tmp_path):
 
 @pytest.mark.slow
 def test_a_chain_reports_on_all_its_chunks_also_when_resumed(tmp_path):
-    fields = CLIP | dict(size="256x256", num_frames=49, num_video_frames_per_chunk=25)
+    fields = CLIP | dict(size="256x256", num_frames=45, num_video_frames_per_chunk=25)
     recipe = recipe_for(TINY, **fields)
     unbroken = run(tiny(), recipe, tmp_path)
     assert recipe.num_chunks == 2 and unbroken["sparse_attention"]["share"] < 0.95
