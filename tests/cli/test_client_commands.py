@@ -13,6 +13,11 @@ from support.service import HELD, until
 pytestmark = pytest.mark.parametrize("deployment", ["embedded"])
 
 
+@pytest.fixture
+def url(live):
+    return live.url
+
+
 def test_generate_turns_flags_into_a_request_and_saves_the_clip(reelq, tmp_path):
     (tmp_path / "negative.txt").write_text("blurry\r\ncafé\r\n", encoding="utf-16", newline="")
     flags = "--size 48x32 --num-frames 6 --fps 12 --seed 7 --lossless --guidance-interval 100 900"

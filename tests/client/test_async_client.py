@@ -13,6 +13,11 @@ from support.service import HELD, PATIENCE, QUICK, until
 embedded_only = pytest.mark.parametrize("deployment", ["embedded"])
 
 
+@pytest.fixture
+def url(live):
+    return live.url
+
+
 def methods(owner):
     found = inspect.getmembers(owner, inspect.ismethod)
     return {name: method for name, method in found if not name.startswith("_")}

@@ -13,6 +13,11 @@ from support.service import HELD, QUICK
 embedded_only = pytest.mark.parametrize("deployment", ["embedded"])
 
 
+@pytest.fixture
+def url(live):
+    return live.url
+
+
 def pass_on(live, sent):
     """What the real server answers to a request that came to a stand-in."""
     headers = {name: value for name, value in sent.headers.items() if name != "host"}

@@ -20,6 +20,11 @@ from support.service import QUICK
 embedded_only = pytest.mark.parametrize("deployment", ["embedded"])
 
 
+@pytest.fixture
+def url(live):
+    return live.url
+
+
 def plain_types(annotation):
     """The choices and the classes in an annotation, at any depth."""
     if get_origin(annotation) is Literal:

@@ -1,4 +1,4 @@
-"""What reelq-client says where it lacks a library. tests/packaging installs it for real."""
+"""What reelq-client says where it lacks a library. tests/project installs it for real."""
 
 import sys
 

@@ -73,19 +73,35 @@ def live(request, deployment, _live_sites):
 
 
 @pytest.fixture
-def client(live):
+def url(queue):
+    """The URL of an API with no worker. A module that needs one overrides this with `live.url`."""
+    from .batches import serving
+
+    with serving(queue) as url:
+        yield url
+
+
+@pytest.fixture
+def client(url):
     from reelq.client import Client
 
-    with Client(live.url) as client:
+    with Client(url) as client:
         yield client
 
 
 @pytest.fixture
-def reelq(live, monkeypatch, capsys, tmp_path):
-    """Runs a `reelq` command in this process, against the `live` site."""
+def reelq(url, monkeypatch, capsys, tmp_path):
+    """Runs a `reelq` command in this process, against the API at `url`."""
     from .commands import runner
 
-    return runner(live.url, monkeypatch, capsys, tmp_path)
+    return runner(url, monkeypatch, capsys, tmp_path)
+
+
+@pytest.fixture
+def bench(queue):
+    from .batches import Bench
+
+    return Bench(queue)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

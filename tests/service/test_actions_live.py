@@ -13,6 +13,11 @@ from support.transfer import lossless
 QUICK = BASE | dict(num_inference_steps=2, lossless=True)
 
 
+@pytest.fixture
+def url(live):
+    return live.url
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("deployment", ["embedded"])
 def test_inverse_dynamics_over_a_long_video_equals_its_parts(client, tmp_path):
