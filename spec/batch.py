@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 from .errors import InvalidRequest
 from .job import Failure, Job
 from .jsontext import brief, check_json
-from .request import POOL_PATTERN, RELEASE, JobRequest
+from .request import RELEASE, JobRequest, ModelName, PoolName, WebhookUrl, fields_with
+from .traits import Trait
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
 NAME_RULE = "up to 100 letters, digits, dots, dashes and underscores, a letter or digit first"
@@ -27,12 +28,10 @@ RowEnd = Literal[Outcome, "pruned"]
 RowStatus = Literal["queued", "running", RowEnd]
 RowKind = Literal[RowEnd, "rejected"]
 
-# Whether a model can run a request does not depend on these fields.
-_CONTENT_FIELDS = {"prompt", "negative_prompt", "seed", "metadata"}
+BATCH_WIDE = set(fields_with(Trait.BATCH_WIDE))
+_CONTENT_FIELDS = set(fields_with(Trait.CONTENT))
 # Prompts that differ in length by less than this cost about the same.
 _CHARACTERS_OF_A_CLASS = 512
-# The batch decides these fields for all of its rows.
-BATCH_WIDE = {"model", "pool", "priority", "webhook_url"}
 
 
 def row_id(value: object) -> str:
@@ -84,9 +83,9 @@ class _Body(BaseModel):
 
 
 class _Destination(_Body):
-    model: Annotated[str, Field(min_length=1, max_length=512)] | None = None
+    model: ModelName | None = None
     """Picks a pool that serves this model."""
-    pool: Annotated[str, Field(pattern=POOL_PATTERN)] | None = None
+    pool: PoolName | None = None
     """The pool to run in; `default` unless `model` picks another."""
 
 
@@ -125,7 +124,7 @@ class Flags(_Body):
 class NewBatch(_Destination):
     name: Annotated[str, Field(pattern=NAME_PATTERN)]
     """The batch's name, which is unique within its tenant."""
-    webhook_url: Annotated[str, Field(max_length=2048)] | None = None
+    webhook_url: WebhookUrl | None = None
     """Receives one signed `batch.completed` webhook."""
     flags: Flags | None = None
     """Replaces the flags that the batch remembers. The server only stores them for clients."""

@@ -37,10 +37,11 @@ from .errors import InvalidRequest
 from .jsontext import brief, check_json
 from .sizes import ACTION_TIERS, AspectRatio, frame_size
 from .speedups import Speedups, parse_speedups
+from .traits import Trait
 from .upload import inputs_of
 
 RELEASE = 3
-"""This release. Its number is stored with each job, which keeps its defaults through upgrades."""
+"""The number of this release. Each job stores it, and so keeps its defaults in upgrades."""
 MAX_BODY_BYTES = 1 << 20
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_METADATA_CHARACTERS = 65_536
@@ -55,22 +56,12 @@ POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
 UPLOAD_PATTERN = r"(image|video)_[0-9a-f]{32}"
 # Only the API's own OpenPI calls can have such an input, since no upload has that id.
 _OBSERVATION_PATTERN = r"observation_[0-9a-f]{32}"
-ACTION_FIELDS = (
-    *("domain_name", "action", "action_chunk_size", "num_chunks", "action_view_point"),
-    *("action_stats", "raw_action_dim", "state", "format_prompt_as_json"),
-)
-"""The fields that mean something only beside `action_mode`."""
-TRANSFER_FIELDS = (
-    *("control_guidance", "control_guidance_interval", "emphasize_control_in_prompt"),
-    "num_first_chunk_conditional_frames",
-)
-"""The fields that mean something only beside `controls`."""
 
 Priority = Literal["interactive", "normal", "bulk"]
 Schedule = Literal["shifted", "checkpoint"]
 Prompt = str | dict[str, Any]
 
-# Other servers' and NVIDIA's names for our fields. An error message suggests ours.
+# These are other servers' and NVIDIA's names for our fields. An error message suggests ours.
 _OTHER_NAMES: dict[str, str] = {
     "true_cfg_scale": "guidance_scale",
     "cfg_scale": "guidance_scale",
@@ -96,18 +87,18 @@ _OTHER_NAMES: dict[str, str] = {
     "webhook": "webhook_url",
     **dict.fromkeys(map(str, HINTS), "controls"),
 }
-_ALIKE = 0.8
-# Words in their own right, which differ from a field's name by a letter or two.
-_NO_MISSPELLINGS = {"speed", "speeds", "mode", "loop", "fraction", "traction"}
+_MISSPELLING_SIMILARITY = 0.8
+# These are words in their own right, which differ from a field's name by a letter or two.
+_NOT_MISSPELLINGS = {"speed", "speeds", "mode", "loop", "fraction", "traction"}
 
 
-def _no_boolean(value: object) -> object:
+def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("is not a number")
     return value
 
 
-_NUMBER = BeforeValidator(_no_boolean)
+_NUMBER = BeforeValidator(_refuse_boolean)
 # The request's schema is copied into OpenAPI's document, where a reference would not resolve.
 _INLINE_STATS = WithJsonSchema({"anyOf": [ActionStats.model_json_schema(), {"const": "none"}]})
 _INLINE_CONTROLS = WithJsonSchema(
@@ -122,6 +113,26 @@ FrameCount = Annotated[int, Field(ge=0, le=MAX_CHUNK_FRAMES), _NUMBER]
 # NVIDIA ends an interval at 1001 to include the first step.
 Timestep = Annotated[float, Field(ge=0, le=1001), _NUMBER]
 LatentFrame = Annotated[int, Field(ge=0, le=500), _NUMBER]
+ClipFrames = Annotated[int, Field(ge=1, le=MAX_FRAMES), _NUMBER]
+FrameRate = Annotated[float, Field(ge=1, le=MAX_FPS), _NUMBER]
+StepCount = Annotated[int, Field(ge=1, le=MAX_STEPS), _NUMBER]
+GuidanceScale = Annotated[float, Field(ge=0, le=20), _NUMBER]
+Interval = tuple[Timestep, Timestep]
+FlowShift = Annotated[float, Field(ge=0.1, le=100), _NUMBER]
+Seed = Annotated[int, Field(ge=-(2**63), le=2**63 - 1), _NUMBER]
+TokenCount = Annotated[int, Field(ge=1, le=MAX_PROMPT_TOKENS), _NUMBER]
+LatentFrames = Annotated[tuple[LatentFrame, ...], Field(min_length=1, max_length=501)]
+ChunkFrames = Annotated[int, Field(ge=2, le=MAX_CHUNK_FRAMES), _NUMBER]
+ActionRows = Annotated[list[Row], Field(min_length=1, max_length=MAX_ACTIONS)]
+ActionChunkSize = Annotated[int, Field(ge=4, le=MAX_CHUNK_SIZE, multiple_of=4), _NUMBER]
+ChunkCount = Annotated[int, Field(ge=1, le=MAX_ACTIONS), _NUMBER]
+StatsOrNone = Annotated[ActionStats | Literal["none"], _INLINE_STATS]
+ActionWidth = Annotated[int, Field(ge=1, le=MAX_WIDTH), _NUMBER]
+Tolerance = Annotated[float, Field(gt=0, lt=1), _NUMBER]
+ModelName = Annotated[str, Field(min_length=1, max_length=512)]
+PoolName = Annotated[str, Field(pattern=POOL_PATTERN)]
+WaitSeconds = Annotated[float, Field(gt=0, le=MAX_WAIT_SECONDS), _NUMBER]
+WebhookUrl = Annotated[str, Field(max_length=2048)]
 
 
 class Lora(BaseModel):
@@ -144,132 +155,151 @@ class JobRequest(BaseModel):
         json_schema_extra={"examples": [{"prompt": "A robot arm stacks three wooden blocks"}]},
     )
 
-    prompt: Prompt
+    prompt: Annotated[Prompt, Trait.CONTENT, Trait.SHOWN_TO_UPSAMPLER]
     """What to generate: text, or one of Cosmos's structured prompts as a JSON object or string."""
-    negative_prompt: Prompt = ""
+    negative_prompt: Annotated[Prompt, Trait.CONTENT] = ""
     """What the clip should avoid, as text or a JSON object. The default is the pool's, if any."""
-    upsample_prompt: bool = False
+    upsample_prompt: Annotated[bool, Trait.EDITS_PROMPT] = False
     """Have the server's language model turn a short prompt into a structured one first."""
     size: str | None = None
     """The frame size: `WxH` in multiples of 16, or `256p`, `480p` or `720p`.
 
     With `action_mode` it is one of those tiers or `704p`, and the frames keep the input's shape.
     """
-    aspect_ratio: AspectRatio | None = None
+    aspect_ratio: Annotated[AspectRatio | None, Trait.IGNORED_WITH_ACTIONS] = None
     """The shape of a `256p`, `480p` or `720p` frame. The default is the input's, or 16:9."""
-    num_frames: Annotated[int, Field(ge=1, le=MAX_FRAMES), _NUMBER] | None = None
+    num_frames: Annotated[ClipFrames | None, Trait.SHOWN_TO_UPSAMPLER] = None
     """The number of frames, rounded up to 1, 5, 9, 13 and so on. 1 makes a PNG image.
 
     With `controls` it is not rounded, and the default is the control's length.
     """
-    fps: Annotated[float, Field(ge=1, le=MAX_FPS), _NUMBER] | None = None
+    fps: Annotated[
+        FrameRate | None,
+        Trait.SHOWN_TO_UPSAMPLER,
+        Trait.SAMPLING,
+    ] = None
     """Frames per second. The default is the rate of the input video or control, if there is one."""
-    num_inference_steps: Annotated[int, Field(ge=1, le=MAX_STEPS), _NUMBER] | None = None
+    num_inference_steps: Annotated[StepCount | None, Trait.SAMPLING] = None
     """The number of denoising steps."""
-    guidance_scale: Annotated[float, Field(ge=0, le=20), _NUMBER] | None = None
+    guidance_scale: Annotated[GuidanceScale | None, Trait.SAMPLING] = None
     """How closely to follow the prompt. 1 or less turns guidance off, which halves the work."""
-    guidance_interval: tuple[Timestep, Timestep] | None = None
+    guidance_interval: Annotated[Interval | None, Trait.SAMPLING] = None
     """Apply guidance only at timesteps from the first value to the second, both included."""
-    flow_shift: Annotated[float, Field(ge=0.1, le=100), _NUMBER] | None = None
+    flow_shift: Annotated[FlowShift | None, Trait.SAMPLING] = None
     """How far the `shifted` schedule leans towards high noise."""
-    schedule: Schedule = "shifted"
+    schedule: Annotated[Schedule, Trait.SAMPLING] = "shifted"
     """The noise schedule: `shifted` as in vLLM-Omni, or the `checkpoint`'s own as in diffusers."""
-    seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1), _NUMBER] | None = None
+    seed: Annotated[
+        Seed | None,
+        Trait.CONTENT,
+        Trait.SAMPLING,
+    ] = None
     """The random seed. If it is left out, one is drawn at submission."""
     use_system_prompt: bool | None = None
     """Put a system prompt before both prompts. It is on with an input video or `system_prompt`."""
     system_prompt: str | None = None
     """The system prompt to use instead of Cosmos's own."""
-    use_resolution_template: bool = False
+    use_resolution_template: Annotated[
+        bool, Trait.IGNORED_WITH_ACTIONS, Trait.ON_IN_SOME_MODES, Trait.EDITS_PROMPT
+    ] = False
     """Append a sentence to the prompt that states the frame size."""
-    use_duration_template: bool = False
+    use_duration_template: Annotated[
+        bool, Trait.IGNORED_WITH_ACTIONS, Trait.ON_IN_SOME_MODES, Trait.EDITS_PROMPT
+    ] = False
     """Append a sentence to the prompt that states the length and frame rate."""
     negative_metadata_mode: Literal["inverse", "same", "none"] = "inverse"
     """How the negative prompt gets the templates' sentences: negated, unchanged or not at all."""
-    max_sequence_length: Annotated[int, Field(ge=1, le=MAX_PROMPT_TOKENS), _NUMBER] | None = None
+    max_sequence_length: Annotated[TokenCount | None, Trait.SAMPLING] = None
     """Cut a longer prompt to this many tokens. By default nothing is cut."""
-    input: str | None = None
+    input: Annotated[str | None, Trait.SHOWN_TO_UPSAMPLER] = None
     """An image that starts the clip, or a video to continue: an id from `POST /uploads`, or an
     http(s) or `data:` URL, which the server replaces with such an id."""
-    condition_frame_indexes_vision: (
-        Annotated[tuple[LatentFrame, ...], Field(min_length=1, max_length=501)] | None
-    ) = None
+    condition_frame_indexes_vision: Annotated[
+        LatentFrames | None,
+        Trait.IGNORED_WITH_ACTIONS,
+    ] = None
     """The latent frames that an input video fills. The default, `[0, 1]`, takes five frames."""
-    condition_video_keep: Literal["first", "last"] = "first"
+    condition_video_keep: Annotated[Literal["first", "last"], Trait.SHOWN_TO_UPSAMPLER] = "first"
     """Whether to take the first or the last frames of an input video."""
     generate_sound: bool = False
     """Add a soundtrack, made together with the picture."""
     sound_duration: Annotated[float, Field(gt=0, le=120), _NUMBER] | None = None
     """The seconds of sound. The default is the clip's length."""
-    num_video_frames_per_chunk: Annotated[int, Field(ge=2, le=MAX_CHUNK_FRAMES), _NUMBER] | None = (
-        None
-    )
+    num_video_frames_per_chunk: Annotated[ChunkFrames | None, Trait.IGNORED_WITH_ACTIONS] = None
     """Make a longer clip as a chain of chunks of this length. With `controls` the default is 93."""
-    num_conditional_frames: FrameCount | None = None
+    num_conditional_frames: Annotated[FrameCount | None, Trait.IGNORED_WITH_ACTIONS] = None
     """How many of a chunk's last frames the next one starts from: 5, or 1 with `controls`."""
     controls: Annotated[dict[Hint, Control], Field(min_length=1), _INLINE_CONTROLS] | None = None
     """Videos that the clip follows frame by frame, by kind: `edge`, `blur`, `depth`, `seg` or
     `wsm`. Each is an object with `input`, `weight` and `preset`."""
-    control_guidance: Annotated[float, Field(ge=0, le=20), _NUMBER] | None = None
+    control_guidance: Annotated[GuidanceScale | None, Trait.NEEDS_CONTROLS] = None
     """How closely to follow the controls. 1 turns this guidance off, which saves a pass."""
-    control_guidance_interval: tuple[Timestep, Timestep] | None = None
+    control_guidance_interval: Annotated[Interval | None, Trait.NEEDS_CONTROLS] = None
     """Apply control guidance only at timesteps from the first value to the second."""
-    emphasize_control_in_prompt: bool | None = None
+    emphasize_control_in_prompt: Annotated[
+        bool | None, Trait.NEEDS_CONTROLS, Trait.ON_IN_SOME_MODES
+    ] = None
     """Append a sentence to the prompt that names the controls. The default is on."""
-    num_first_chunk_conditional_frames: FrameCount | None = None
+    num_first_chunk_conditional_frames: Annotated[FrameCount | None, Trait.NEEDS_CONTROLS] = None
     """With `controls`, how many of the first frames of `input` start the clip. The default is 0."""
     action_mode: ActionMode | None = None
     """`forward_dynamics` makes video from actions, `inverse_dynamics` actions from video, and
     `policy` both. Each needs `input` and `domain_name`."""
-    domain_name: str | None = None
+    domain_name: Annotated[str | None, Trait.NEEDS_ACTION_MODE] = None
     """The robot or vehicle that acts, such as `av`, `umi` or `droid_lerobot`."""
-    action: Annotated[list[Row], Field(min_length=1, max_length=MAX_ACTIONS)] | None = None
+    action: Annotated[
+        ActionRows | None,
+        Trait.NEEDS_ACTION_MODE,
+    ] = None
     """For `forward_dynamics`, a list of rows: one action for each frame after the first."""
-    action_chunk_size: (
-        Annotated[int, Field(ge=4, le=MAX_CHUNK_SIZE, multiple_of=4), _NUMBER] | None
-    ) = None
+    action_chunk_size: Annotated[
+        ActionChunkSize | None,
+        Trait.NEEDS_ACTION_MODE,
+    ] = None
     """How many actions the model handles at a time. The default is the policy's, or 16."""
-    num_chunks: Annotated[int, Field(ge=1, le=MAX_ACTIONS), _NUMBER] | None = None
+    num_chunks: Annotated[ChunkCount | None, Trait.NEEDS_ACTION_MODE] = None
     """The chunks to chain. The default covers all of the actions or the video, or is 1."""
-    action_view_point: ViewPoint | None = None
+    action_view_point: Annotated[ViewPoint | None, Trait.NEEDS_ACTION_MODE] = None
     """Where the camera is: `ego_view`, the default, `third_person_view`, `wrist_view` or
     `concat_view`."""
-    action_stats: Annotated[ActionStats | Literal["none"], _INLINE_STATS] | None = None
+    action_stats: Annotated[StatsOrNone | None, Trait.NEEDS_ACTION_MODE] = None
     """`q01` and `q99` of each column. With them, actions go in and come out in real units.
 
     The default is the checkpoint's. With `none`, actions reach the model as they are, unchecked.
     """
-    raw_action_dim: Annotated[int, Field(ge=1, le=MAX_WIDTH), _NUMBER] | None = None
+    raw_action_dim: Annotated[ActionWidth | None, Trait.NEEDS_ACTION_MODE] = None
     """The values in one action, for a domain that has several forms, such as `libero`."""
-    state: Row | None = None
+    state: Annotated[Row | None, Trait.NEEDS_ACTION_MODE] = None
     """The robot's present state, for a policy that takes one. It has the form of one action."""
-    format_prompt_as_json: bool | None = None
+    format_prompt_as_json: Annotated[
+        bool | None, Trait.NEEDS_ACTION_MODE, Trait.ON_IN_SOME_MODES
+    ] = None
     """With `action_mode`, wrap the prompt in a JSON caption. The default is on."""
     lora: Annotated[Lora, WithJsonSchema(Lora.model_json_schema())] | None = None
     """The `name` of one of the pool's adapters, and a `scale`, which is 1 by default."""
     guardrails: bool | None = None
     """Whether to screen the prompt and the frames. The default is the pool's policy."""
-    speedup: Speedups = "none"
+    speedup: Annotated[Speedups, Trait.SAMPLING] = "none"
     """The approximations to use: one name or a list. `none` is exact."""
-    attention_tolerance: Annotated[float, Field(gt=0, lt=1), _NUMBER] | None = None
+    attention_tolerance: Annotated[Tolerance | None, Trait.SAMPLING] = None
     """The share of its attention that a layer may lose under `sparse`. The default is 0.05."""
-    crf: Annotated[int, Field(ge=0, le=51), _NUMBER] = 18
+    crf: Annotated[int, Field(ge=0, le=51), _NUMBER, Trait.SAMPLING] = 18
     """The H.264 quality. A lower value gives a better picture and a larger file."""
-    lossless: bool = False
+    lossless: Annotated[bool, Trait.SAMPLING] = False
     """Encode losslessly, as RGB H.264 that decodes to exactly the generated pixels."""
     as_release: Annotated[int, Field(ge=1, le=RELEASE), _NUMBER] | None = None
     """Make the clip that this release of reelq made, with its defaults and its faults."""
-    model: Annotated[str, Field(min_length=1, max_length=512)] | None = None
+    model: Annotated[ModelName | None, Trait.BATCH_WIDE, Trait.DELIVERY] = None
     """Run in a pool that serves this model."""
-    pool: Annotated[str, Field(pattern=POOL_PATTERN)] | None = None
+    pool: Annotated[PoolName | None, Trait.BATCH_WIDE, Trait.DELIVERY] = None
     """The pool of workers to run in. The default is `default`, unless `model` picks another."""
-    priority: Priority = "normal"
+    priority: Annotated[Priority, Trait.BATCH_WIDE, Trait.DELIVERY] = "normal"
     """`interactive` runs first and `bulk` last."""
-    expires_after: Annotated[float, Field(gt=0, le=MAX_WAIT_SECONDS), _NUMBER] | None = None
+    expires_after: Annotated[WaitSeconds | None, Trait.DELIVERY] = None
     """The seconds within which the job must start. Otherwise it fails with the code `expired`."""
-    webhook_url: Annotated[str, Field(max_length=2048)] | None = None
+    webhook_url: Annotated[WebhookUrl | None, Trait.BATCH_WIDE, Trait.DELIVERY] = None
     """A URL that gets a signed POST when the job ends."""
-    metadata: dict[str, Any] | None = None
+    metadata: Annotated[dict[str, Any] | None, Trait.CONTENT, Trait.DELIVERY] = None
     """Any JSON object of your own. It is returned with the job, unchanged."""
 
     @model_validator(mode="before")
@@ -339,17 +369,19 @@ class JobRequest(BaseModel):
     @field_validator("domain_name")
     @classmethod
     def _is_domain(cls, value: str | None) -> str | None:
-        """A checkpoint may declare domains of its own, so only the name's form is known here."""
+        """Check only the name's form, since a checkpoint may declare domains of its own."""
         if value is None:
             return None
-        if not re.fullmatch(DOMAIN_PATTERN, name := value.strip().lower()):
+        name = value.strip().lower()
+        if not re.fullmatch(DOMAIN_PATTERN, name):
             raise ValueError("is not a domain; GET /models lists them")
         return name
 
     @field_validator("action")
     @classmethod
     def _actions_fit(cls, value: list[Row] | None) -> list[Row] | None:
-        if (count := sum(map(len, value or ()))) > MAX_VALUES:
+        count = sum(len(row) for row in value or ())
+        if count > MAX_VALUES:
             raise ValueError(
                 f"has {count:,} values; the limit is {MAX_VALUES:,}. Take its start with num_chunks"
             )
@@ -370,7 +402,7 @@ class JobRequest(BaseModel):
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
-        """Actions may stand in for a description, as they do in some of NVIDIA's datasets."""
+        """Refuse an empty prompt, unless actions stand in for it as in NVIDIA's datasets."""
         text = self.prompt.strip() if isinstance(self.prompt, str) else self.prompt
         if not (text or self.action_mode) and "prompt" in self.model_fields_set:
             raise ValueError(f"prompt: {brief(self.prompt)} is empty; describe the clip")
@@ -424,16 +456,25 @@ class JobRequest(BaseModel):
         return self.as_release or RELEASE
 
     def stored_by(self, release: int) -> Self:
-        """The request of a job or batch that this release stored, unless it names a release."""
+        """Return the request with the defaults of the release that stored it."""
         if self.as_release or release == RELEASE:
             return self
         return self.model_copy(update={"as_release": release})
 
     def with_seed(self) -> Self:
-        """The same request with a seed, so that every retry gives the same clip."""
+        """Return the request with a seed, so that every retry gives the same clip."""
         if self.seed is not None:
             return self
         return self.model_copy(update={"seed": secrets.randbits(32)})
+
+
+def fields_with(trait: Trait) -> tuple[str, ...]:
+    """Return the names of the request fields that have a trait, in the order of declaration."""
+    return tuple(name for name, field in JobRequest.model_fields.items() if trait in field.metadata)
+
+
+ACTION_FIELDS = fields_with(Trait.NEEDS_ACTION_MODE)
+TRANSFER_FIELDS = fields_with(Trait.NEEDS_CONTROLS)
 
 
 class _PartialRequest(JobRequest):
@@ -444,7 +485,8 @@ def without_unused_actions(fields: dict[str, Any]) -> dict[str, Any]:
     """Shorten an `action` that is over the limits, if `num_chunks` or `num_frames` uses less."""
 
     def number(name: str) -> int:
-        return int(text) if re.fullmatch(r"[0-9]{1,9}", text := str(fields.get(name))) else 0
+        text = str(fields.get(name))
+        return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else 0
 
     match fields.get("action"):
         case [[_, *_] as first, *_] as rows:
@@ -452,7 +494,8 @@ def without_unused_actions(fields: dict[str, Any]) -> dict[str, Any]:
         case _:
             return fields
     chunks, size = number("num_chunks"), number("action_chunk_size")
-    used = number("num_frames") - 1 if number("num_frames") else chunks * (size or CHUNK_SIZE)
+    frames = number("num_frames")
+    used = frames - 1 if frames else chunks * (size or CHUNK_SIZE)
     if not 0 < used <= most < len(rows):
         return fields
     # A policy's checkpoint may have longer chunks than usual.
@@ -484,11 +527,11 @@ def _parse(model: type[JobRequest], data: object) -> JobRequest:
 
 
 def nearest_field(name: str, among: Collection[str] = JobRequest.model_fields) -> str | None:
-    """The field of which `name` is another name or a misspelling, if there is one."""
+    """Return the field of which `name` is another name or a misspelling, if there is one."""
     name = name[:60].lower()
-    if name in _NO_MISSPELLINGS:
+    if name in _NOT_MISSPELLINGS:
         return None
-    close = difflib.get_close_matches(name, among, n=1, cutoff=_ALIKE)
+    close = difflib.get_close_matches(name, among, n=1, cutoff=_MISSPELLING_SIMILARITY)
     swapped = (field for field in among if sorted(field) == sorted(name))
     return _OTHER_NAMES.get(name) or next(itertools.chain(close, swapped), None)
 
@@ -500,6 +543,7 @@ def _check_length(value: Prompt | None, limit: int) -> None:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
+    """Word one of pydantic's errors for the user."""
     field = ".".join(str(part)[:60] for part in problem["loc"] if part != "[key]")
     value = brief(problem["input"])
     match problem["type"]:
@@ -509,9 +553,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
             return f"{field}: unknown field; a control has {', '.join(Control.model_fields)}"
         case "extra_forbidden":
             meant = nearest_field(field)
-            return f"{field}: unknown field; " + (
-                f"did you mean {meant}?" if meant else "put data of your own under metadata"
-            )
+            remedy = f"did you mean {meant}?" if meant else "put data of your own under metadata"
+            return f"{field}: unknown field; {remedy}"
         case "value_error" if not field:
             return str(problem["ctx"]["error"])
         case "value_error":

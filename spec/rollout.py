@@ -11,18 +11,14 @@ from .errors import InvalidRequest
 from .jsontext import brief
 from .prompts import Canvas, action_text, plain_text, system_text
 from .recipe import ActionRecipe
-from .request import ACTION_FIELDS, JobRequest
+from .request import ACTION_FIELDS, JobRequest, fields_with
 from .sizes import ACTION_TIERS, GRID, nearest_canvas, tier_for
 from .timing import count_frames
+from .traits import Trait
 from .upload import Source
 
 DEFAULTS = Defaults(size="480p", num_inference_steps=30, guidance_scale=1, flow_shift=10)
 """These are the defaults of NVIDIA's framework, for every model that is no policy."""
-
-_WITHOUT_EFFECT = (
-    *("aspect_ratio", "use_duration_template", "use_resolution_template"),
-    *("condition_frame_indexes_vision", "num_video_frames_per_chunk", "num_conditional_frames"),
-)
 
 
 def refuse_stray_fields(request: JobRequest) -> None:
@@ -299,7 +295,7 @@ def _length_warnings(
 
 
 def _other_warnings(request: JobRequest, fps: float, source: Source | None) -> Iterator[str]:
-    for name in _WITHOUT_EFFECT:
+    for name in fields_with(Trait.IGNORED_WITH_ACTIONS):
         if getattr(request, name):
             yield f"{name} has no effect with action_mode"
     if request.action and request.action_mode != "forward_dynamics":

@@ -1,0 +1,29 @@
+"""What is true of a request field, beyond its type.
+
+A field carries its traits in its annotation, and `request.fields_with` lists those that have one.
+"""
+
+from enum import Enum, auto
+
+
+class Trait(Enum):
+    NEEDS_ACTION_MODE = auto()
+    """The field is refused without `action_mode`."""
+    NEEDS_CONTROLS = auto()
+    """The field is refused without `controls`."""
+    IGNORED_WITH_ACTIONS = auto()
+    """The field has no effect beside `action_mode`, and the job warns of that."""
+    ON_IN_SOME_MODES = auto()
+    """The switch is on by default with controls or actions, so a flag can also turn it off."""
+    CONTENT = auto()
+    """The field decides neither whether a model can run the request, nor much of its cost."""
+    BATCH_WIDE = auto()
+    """A batch decides the field for all of its rows."""
+    DELIVERY = auto()
+    """The field says where and when a job runs or how it is reported, and not what it makes."""
+    SHOWN_TO_UPSAMPLER = auto()
+    """The language model's prompt depends on the field, so a change asks it again."""
+    SAMPLING = auto()
+    """The recipe holds the resolved value under the same name, and remaking asks for that."""
+    EDITS_PROMPT = auto()
+    """The switch changes the prompt's text, so it must not be applied to a final text again."""
