@@ -13,7 +13,7 @@ from .. import __version__
 from ..client.installation import needing_the_server
 from ..spec.errors import ReelqError
 from .bench import commands, plan
-from .client import batch, export, generate, jobs, models, review, submit, usage, workers
+from .client import batch, export, generate, info, jobs, review, submit, workers
 from .output import note
 from .server import doctor, keys, service
 
@@ -50,8 +50,8 @@ for verb in (review.rows, review.reject, review.accept, review.reseed, review.sc
     batch.app.command()(verb)
 app.add_typer(batch.app, name="batch")
 app.command()(export.export)
-app.command()(models.models)
-app.command()(usage.usage)
+app.command()(info.models)
+app.command()(info.usage)
 app.add_typer(workers.app, name="workers")
 app.add_typer(keys.app, name="keys")
 app.add_typer(commands.app, name="bench")

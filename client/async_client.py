@@ -22,9 +22,9 @@ from ..spec.actions import Actions
 from ..spec.batch import Batch
 from ..spec.job import VIDEO, Job
 from .batches import POLL_SECONDS, Batches, has_ended
-from .cancellation import CANCELLED
 from .client import Client
 from .inputs import File
+from .session import CANCELLED
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -30,21 +30,18 @@ from ..spec.review import Reviewed
 from .clip_lists import Named, read_clips, with_scores
 from .errors import ApiError
 from .export.exporter import Exported, destination_at, export
-from .export.hold import holding
 from .export.options import Format, given_options
-from .export.source import Source
+from .export.remote import Source, holding
 from .installation import require
 from .judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES, Inquiry, Judge, Judged, endpoint_for
 from .manifest import Manifest
 from .manifest.flags import as_keywords
 from .manifest.manifest import Rows
-from .manifest.python_rows import plain
-from .review import Review
-from .rows import Row
+from .manifest.records import plain
+from .review import Review, Row
 from .session import LONG_CALL_SECONDS, Session
 from .submission.estimate import Forecast
-from .submission.memory import fetch_flags
-from .submission.plan import OnProgress, Plan
+from .submission.plan import OnProgress, Plan, fetch_flags
 from .submission.submit import Preview, Submission, Submitted, Upload, preview
 
 POLL_SECONDS = 0.5

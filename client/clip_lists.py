@@ -10,9 +10,8 @@ from ..spec.batch import Reading
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from .manifest.names import letters
-from .manifest.python_rows import entries_of, read_entries
 from .manifest.readers import read_records
-from .manifest.records import Record, Unreadable, Warn
+from .manifest.records import Record, Unreadable, Warn, entries_of, read_entries
 from .manifest.tables import NoHeader
 from .manifest.text import lines, open_text
 from .manifest.values import decimal, integer

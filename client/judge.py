@@ -21,11 +21,10 @@ from ..spec.job import Job
 from ..spec.jsontext import brief, check_json
 from ..spec.prompts import plain_text
 from ..spec.review import MAX_NOTE_CHARACTERS, Clip, ScoredClip
-from .cancellation import stop_if_cancelled
 from .errors import ApiError
 from .manifest.sweep import fill, placeholders
 from .review import Review
-from .session import Session
+from .session import Session, stop_if_cancelled
 
 DEFAULT_FRAMES, MAX_FRAMES = 8, 64
 DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 4, 64

@@ -6,8 +6,11 @@ import hashlib
 import itertools
 import random
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +19,6 @@ from pydantic import BaseModel, ValidationError
 
 from .. import __version__
 from ..spec.errors import InvalidRequest, ReelqError
-from .cancellation import stop_if_cancelled
 from .errors import ApiError, Unreachable
 
 T = TypeVar("T")
@@ -28,6 +30,8 @@ LONG_CALL_SECONDS = 3600
 _TEMPORARY_STATUSES = {429, 502, 503, 504}
 # A server that has never answered is more likely a wrong URL than a restart.
 _FIRST_CONTACT_SECONDS = 2.0
+_NEVER = threading.Event()
+CANCELLED = ContextVar("cancelled", default=_NEVER)
 
 
 class Session:
@@ -173,3 +177,9 @@ def _save(response: httpx.Response, path: Path, sha256: str) -> None:
             "checksum_mismatch",
             f"The clip came with SHA-256 {digest.hexdigest()}, not the recorded {sha256}",
         )
+
+
+def stop_if_cancelled(*, after: float = 0) -> None:
+    """Sleeps for `after` seconds, and raises as soon as the task is cancelled."""
+    if CANCELLED.get().wait(after):
+        raise CancelledError

@@ -10,8 +10,8 @@ from ...client import Client
 from ...client.export.destination import REMOVED
 from ...client.export.exporter import Exported
 from ...client.export.options import DEFAULT_SHARD_SIZE, Format
+from ...client.export.remote import DOWNLOAD_FAILED
 from ...client.export.selection import DELETED, UNJUDGED
-from ...client.export.source import DOWNLOAD_FAILED
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ..flags.request import as_flags

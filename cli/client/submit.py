@@ -2,13 +2,14 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import typer
 from rich.filesize import decimal
+from typer.core import TyperCommand
 
 from ...client import ApiError, BadRows, Client, Manifest, Unreachable
 from ...client.batches import check_name
@@ -19,11 +20,31 @@ from ...client.submission.submit import Submitted
 from ...spec.batch import MAX_OUTPUTS
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.request import ACTION_FIELDS, TRANSFER_FIELDS
-from ..flags.groups import GroupedCommand
 from ..flags.request import as_flags, parse_vary, with_request_flags
 from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting, say
 from .batch import how_to_finish_or_undo, how_to_undo, warning_lines
 from .progress import Progress
+
+
+class GroupedCommand(TyperCommand):
+    """A subclass names its groups. Flags that none of them has come under `rest`."""
+
+    groups: ClassVar[Mapping[str, Collection[str]]]
+    """The parameters under each heading, in order."""
+    rest: ClassVar[str]
+    unlisted: ClassVar[Collection[str]] = ()
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        records = {
+            str(parameter.name): record
+            for parameter in self.get_params(ctx)
+            if parameter.name not in self.unlisted and (record := parameter.get_help_record(ctx))
+        }
+        grouped = {name for names in self.groups.values() for name in names}
+        others = [name for name in records if name not in grouped]
+        for heading, names in {**self.groups, self.rest: others}.items():
+            with formatter.section(heading):
+                formatter.write_dl([records[name] for name in names])
 
 
 class SubmitCommand(GroupedCommand):

@@ -15,10 +15,15 @@ from ...spec.options import Device, Dtype, EngineOptions
 from ...spec.presets import DEFAULT_MODEL
 from ...spec.prompts import plain_text
 from ...spec.request import POOL_PATTERN, parse_fields
-from .deploy_config import leaves_guardrails_on
+from . import with_parameters
 from .request import text_or_file
-from .signature import with_parameters
-from .vllm_omni import CacheBackend, Quantization, default_speedup, ignored_flags
+from .vllm_omni import (
+    CacheBackend,
+    Quantization,
+    default_speedup,
+    ignored_flags,
+    leaves_guardrails_on,
+)
 
 _Pipeline = Literal["Cosmos3OmniDiffusersPipeline", "Cosmos3OmniPipeline"]
 

@@ -4,21 +4,22 @@ import csv
 import inspect
 import io
 import json
+import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from ...client.manifest.controls import as_flag_values, from_flags
 from ...client.manifest.text import read_text
 from ...spec.actions import ActionStats
+from ...spec.controls import HINTS
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, Lora
 from ..output import reporting
-from .signature import with_parameters
+from . import with_parameters
 
 # The prompt is an argument, and --no-guardrails is among the engine's flags.
 _NOT_FLAGS = ("prompt", "guardrails")
@@ -37,6 +38,7 @@ _HELP = {
     "input": "A file, URL or upload's id: an image that starts the clip, or a video to continue.",
     "lora": "The name of one of the pool's adapters. For a temporary server, NAME=PATH.",
 }
+_OPTION = re.compile(r"(.*),(weight|preset)=([^,]*)", re.DOTALL)
 
 
 def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -212,3 +214,32 @@ def _flag_type(annotation: Any) -> Any:
     if origin in (Literal, dict, list) or annotation in (ActionStats, Lora):
         return str
     return _flag_type(inner[0]) if inner else annotation
+
+
+def from_flags(flags: list[str]) -> dict[str, Any]:
+    """Each is `KIND` or `KIND=FILE`, and may go on with `,weight=W` and `,preset=P`."""
+    controls: dict[str, Any] = {}
+    for flag in flags:
+        rest, control = flag, {}
+        while option := _OPTION.fullmatch(rest):
+            rest, control[option[2]] = option[1], option[3]
+        hint, _, file = rest.partition("=")
+        if hint not in HINTS or hint in controls:
+            raise InvalidRequest(
+                f"--control: {brief(flag)} is not like edge, or depth=FILE,weight=2; give each of "
+                f"{', '.join(HINTS)} at most once"
+            )
+        controls[hint] = ({"input": file} if file else {}) | control
+    return controls
+
+
+def as_flag_values(controls: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The inverse of `from_flags`."""
+    return [
+        hint
+        + (f"={control['input']}" if control.get("input") else "")
+        + "".join(
+            f",{key}={control[key]}" for key in ("weight", "preset") if control.get(key) is not None
+        )
+        for hint, control in controls.items()
+    ]

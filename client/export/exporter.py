@@ -17,24 +17,21 @@ from typing import Any
 from ...spec.batch import JobWarning, WarningCounter
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import VIDEO, Failure
-from ..cancellation import stop_if_cancelled
 from ..installation import require
-from .cosmos_sft import CosmosSft
+from ..session import stop_if_cancelled
 from .destination import REMOVED, STAGING, Destination, Folder, Lists
+from .formats.cosmos_sft import CosmosSft
+from .formats.videofolder import VideoFolder
+from .formats.webdataset import WebDataset
+from .formats.writer import Layout
 from .holdings import Holdings
-from .inventory import Inventory
-from .journal import Journal
-from .layout import Layout
-from .left_out import LeftOut
-from .marker import Marker, marker_for
-from .options import Format, Options
+from .inventory import Inventory, Journal
+from .options import Format, Marker, Options, marker_for
 from .plan import Plan
+from .remote import Source
 from .samples import Sample, to_line
 from .scratch import Scratch
-from .selection import Selection, Slot
-from .source import Source
-from .videofolder import VideoFolder
-from .webdataset import WebDataset
+from .selection import LeftOut, Selection, Slot
 
 _SCHEMA = """
     CREATE TABLE published (path PRIMARY KEY);
@@ -123,7 +120,7 @@ def export(
 def _layout_for(format: Format) -> type[Layout]:
     if format == "lerobot":
         require("lerobot", "An export for LeRobot")
-        from .lerobot import LeRobot  # NumPy and pyarrow are slow to import.
+        from .formats.lerobot import LeRobot  # NumPy and pyarrow are slow to import.
 
         return LeRobot
     layouts: dict[Format, type[Layout]] = {"webdataset": WebDataset, "cosmos-sft": CosmosSft}

@@ -1,20 +1,60 @@
 """Finds the clips that a destination holds already, with their records."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from .destination import REMOVED, STAGING, Destination
+from .formats.writer import Layout
 from .holdings import Holdings
-from .journal import Journal
-from .layout import Layout
-from .samples import Sample, parse_sample
+from .samples import Sample, parse_sample, to_line
 from .scratch import Scratch
 
+_FOLDER = ".reelq-journal"
+_RECORDS_A_PAGE = 1000
 _SCHEMA = """
     CREATE TABLE found (position INTEGER PRIMARY KEY, number, origin, sample);
     CREATE INDEX found_by_number ON found (number);
     CREATE TABLE origins (sha, position, artifact);
     CREATE INDEX origins_by_content ON origins (sha);
 """
+
+
+class Journal:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._pages = destination.names(_FOLDER)
+
+    def earlier(self) -> Iterator[Sample]:
+        """The records that the dataset's lists had before, oldest first."""
+        return self._read("earlier")
+
+    def later(self) -> Iterator[Sample]:
+        """The records that they were about to get, oldest first."""
+        return self._read("page")
+
+    def add_earlier(self, samples: Iterable[Sample]) -> None:
+        self._write("earlier", samples)
+
+    def add_later(self, samples: Iterable[Sample]) -> None:
+        self._write("page", samples)
+
+    def clear(self) -> None:
+        # Oldest first, so that an interrupted clearing leaves no old record on top of a newer one.
+        for page in sorted(self._pages):
+            self._destination.delete(page)
+
+    def _read(self, kind: str) -> Iterator[Sample]:
+        pages = [page for page in self._pages if page.startswith(f"{_FOLDER}/{kind}-")]
+        lines = (line for page in pages for line in self._destination.lines(page))
+        return filter(None, map(parse_sample, lines))
+
+    def _write(self, kind: str, samples: Iterable[Sample]) -> None:
+        samples = iter(samples)
+        while some := [*itertools.islice(samples, _RECORDS_A_PAGE)]:
+            numbers = [int(page[-9:]) for page in self._pages if page[-9:].isdigit()]
+            page = f"{_FOLDER}/{kind}-{max(numbers, default=-1) + 1:09d}"
+            self._destination.write(page, b"".join(to_line(sample.record) for sample in some))
+            self._pages.append(page)
 
 
 class Inventory:

@@ -1,11 +1,18 @@
 """What a user has chosen for an export."""
 
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from ...spec.batch import Batch
 from ...spec.errors import InvalidRequest
-from .names import NamePattern
+from ...spec.jsontext import brief
+from .destination import Destination
+from .samples import SPLITS
 from .splits import check_shares
 
 Format = Literal["videofolder", "webdataset", "lerobot", "cosmos-sft"]
@@ -14,6 +21,20 @@ Format = Literal["videofolder", "webdataset", "lerobot", "cosmos-sft"]
 DEFAULT_SHARD_SIZE = 200
 REMEMBERED = {"best", "split", "split_by", "split_column", "name_pattern"}
 """A later export into the same place applies those of these that it leaves out."""
+_NAME = ".reelq-export.json"
+_WRITTEN = ("clips", "metadata.jsonl", "left_out.csv", "SHA256SUMS", "train-*.tar")
+_ALSO_WRITTEN = {
+    "videofolder": [f"{split}/metadata.parquet" for split in SPLITS],
+    "webdataset": [f"{split}-[0-9]*.tar" for split in SPLITS],
+    "lerobot": ("meta", "data", "videos"),
+    "cosmos-sft": [f"{split}.jsonl" for split in SPLITS],
+}
+_MOST_BYTES_OF_A_NAME = 251  # File systems allow 255, and the suffix takes four.
+_MOST_BYTES_OF_A_PATH = 800  # S3 allows 1,024 with the export's own prefix.
+_FIELD = re.compile(r"\{([^{}:]+)(?::(\d{0,2}(?:\.\d{1,3})?[dfs]?))?\}")
+_FORBIDDEN = re.compile(r'[\0-\x1f\x7f/\\:*?"<>|]')
+# These would hide a file, leave the folder, or not work on Windows.
+_BAD_START = re.compile(r"(?=\.|__|$|(con|prn|aux|nul|com\d|lpt\d)(\.|$))", re.I)
 
 
 class Options(BaseModel):
@@ -53,3 +74,83 @@ def given_options(format: Format, **given: Any) -> Options:
             raise InvalidRequest(f"name_pattern: the format {format} needs names of its own")
         NamePattern(options.name_pattern)
     return options
+
+
+class Marker(Options):
+    batch: str
+    created_at: datetime
+
+    def write(self, destination: Destination) -> None:
+        destination.write(_NAME, self.model_dump_json(exclude_none=True).encode())
+
+
+def marker_for(
+    destination: Destination, batch: Batch, given: Options, reset_flags: bool
+) -> tuple[Marker, dict[str, Any]]:
+    """The marker of this export, and those of its options that come from the last one."""
+    new = Marker(batch=batch.name, created_at=batch.created_at, **dict(given))
+    try:
+        old = Marker.model_validate_json(b"".join(destination.lines(_NAME)))
+    except ValidationError:
+        patterns = (*_WRITTEN, *_ALSO_WRITTEN[new.format])
+        names = destination.names()
+        for split in set(names).intersection(SPLITS):
+            names += destination.names(split)
+        for name in names:
+            if any(fnmatchcase(name, pattern) for pattern in patterns):
+                raise InvalidRequest(
+                    f"{name} in {destination} would be overwritten; export into another folder"
+                ) from None
+        return new, {}
+    if (old.batch, old.created_at, old.format) != (new.batch, new.created_at, new.format):
+        raise InvalidRequest(
+            f"{destination} holds batch {old.batch} of {old.created_at:%Y-%m-%d %H:%M} as a "
+            f"{old.format}; export that with --format {old.format}, or use another folder"
+        )
+    if "shard_size" in given.model_fields_set and new.shard_size != old.shard_size:
+        raise InvalidRequest(f"{destination} has shards of {old.shard_size} rows; keep that size")
+    replaced = given.model_fields_set | ({"split", "split_column"} if given.has_splits else set())
+    kept = {} if reset_flags else old.model_dump(include=REMEMBERED - replaced, exclude_none=True)
+    if given.split_column:
+        kept.pop("split_by", None)
+    return new.model_copy(update=kept | {"shard_size": old.shard_size}), kept
+
+
+class NamePattern:
+    """Text such as `{scene}/{id}-{output_index}`, whose fields are those of a clip's record."""
+
+    def __init__(self, pattern: str) -> None:
+        self._parts = re.sub(r"\.(mp4|png)$", "", pattern).split("/")
+        for part in self._parts:
+            fixed = _FIELD.sub("x", part)
+            if _BAD_START.match(fixed) or _FORBIDDEN.search(fixed) or re.search("[{}]", fixed):
+                raise InvalidRequest(
+                    f"name_pattern: {brief(pattern)} is not a path inside the folder; write one "
+                    "such as {scene}/{id}-{output_index}"
+                )
+
+    def name_of(self, record: Mapping[str, Any]) -> str:
+        """The clip's path without its suffix. No value can add a folder to it."""
+
+        def fill(field: re.Match[str]) -> str:
+            if (value := record.get(field[1])) is None:
+                raise InvalidRequest(
+                    f"name_pattern: row {brief(record['id'])} has no {brief(field[1])}; it has "
+                    + ", ".join(name for name in record if record[name] is not None)
+                )
+            try:
+                return _FORBIDDEN.sub("_", format(value, field[2] or ""))
+            except ValueError:
+                raise InvalidRequest(
+                    f"name_pattern: {field[0]} does not suit the value {brief(value)}"
+                ) from None
+
+        parts = [_FIELD.sub(fill, part) for part in self._parts]
+        parts = [f"x{part}" if _BAD_START.match(part) else part for part in parts]
+        sizes = [len(part.encode()) for part in parts]
+        if max(sizes) > _MOST_BYTES_OF_A_NAME or sum(sizes) > _MOST_BYTES_OF_A_PATH:
+            raise InvalidRequest(
+                f"name_pattern: the name of row {brief(record['id'])} is too long for a file; "
+                "shorten a field, as in {prompt:.100}"
+            )
+        return "/".join(parts)

@@ -1,15 +1,15 @@
 """Gives each selected clip its columns, split and paths, and checks that those paths are free."""
 
+import unicodedata
 from collections.abc import Collection
 
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from .columns import Columns
 from .destination import Destination
+from .formats.writer import Layout
 from .holdings import Holdings
-from .layout import Layout
-from .names import NamePattern, as_compared
-from .options import Options
+from .options import NamePattern, Options
 from .samples import File, Sample
 from .scratch import Scratch
 from .selection import Selection
@@ -134,3 +134,8 @@ class Plan:
                     f"name_pattern: {holder} and {clip} would both be {brief(path, 200)}; add "
                     "{output_index} or {row_number} to the pattern"
                 )
+
+
+def as_compared(name: str) -> str:
+    """Two names are one file on macOS and Windows if this is the same for both."""
+    return unicodedata.normalize("NFC", name).casefold()

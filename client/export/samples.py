@@ -14,8 +14,6 @@ from typing import Any, NamedTuple, Self
 
 from ...spec.batch import BatchRow, Verdict
 from ...spec.job import ACTIONS, VIDEO, Job
-from .names import default_name
-from .splits import SPLITS, TRAIN
 
 FIELDS: dict[str, Any] = {
     "file_name": "",
@@ -49,6 +47,12 @@ UNDECODED = ".bytes"
 """In a shard, this ending keeps readers from decoding an artifact that some samples lack."""
 
 _NUMBERED = re.compile(r"(?:.*/)?(?:file-)?([0-9]{3,12})(?:-[\w-]*)?\.(?:mp4|png)")
+TRAIN = "train"
+VALIDATION_SPLITS = ("val", "valid", "validation", "dev")
+TEST_SPLITS = ("test", "testing", "eval", "evaluation")
+SPLITS = (TRAIN, "training", *VALIDATION_SPLITS, *TEST_SPLITS)
+"""The names that `datasets` knows. It would silently drop a split with any other."""
+_MOST_OF_AN_ID = 60
 
 
 class File(NamedTuple):
@@ -190,3 +194,10 @@ def _is_safe(file: File) -> bool:
     """An edited record must not make an export move or delete a file outside of its folder."""
     inside = all(re.fullmatch(r"[^.\\:\0][^\\:\0]*", part) for part in file.path.split("/"))
     return inside and bool(re.fullmatch("[0-9a-f]{64}", file.sha256))
+
+
+def default_name(number: int, row_id: str, output_index: int) -> str:
+    """A clip's name without its suffix. The number makes it unique; the id is for people."""
+    words = re.sub(r"[^A-Za-z0-9_-]+", "_", row_id)[:_MOST_OF_AN_ID].strip("_")
+    words = re.sub(r"train|val|dev|test", lambda word: word[0].capitalize(), words)
+    return "-".join(filter(None, (f"{number:07d}", words, str(output_index or ""))))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ..cancellation import stop_if_cancelled
+from ..session import stop_if_cancelled
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -1,22 +1,26 @@
 """Decides which clip each row has in the dataset, if any. It changes nothing in the destination."""
 
+import codecs
+import csv
 import pickle
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import BinaryIO, Literal
 
 from ...spec.batch import BatchRow
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure
 from ...spec.review import Rejection
+from .formats.writer import Layout
 from .inventory import Inventory
-from .layout import Layout
-from .left_out import LeftOut
 from .samples import Sample, sample_of, score_fields
 from .scratch import Scratch
 
+# A spreadsheet may see a formula at the start of a cell, or after any separator that it may use.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 Removal = Literal["removed", "rejected", "pruned", "not_best", "unfit"]
 
 DELETED = Failure(
@@ -30,6 +34,23 @@ _SCHEMA = """
     CREATE INDEX slots_by_id ON slots (id);
     CREATE TABLE rejections (key PRIMARY KEY, reason);
 """
+
+
+class LeftOut:
+    def __init__(self, file: BinaryIO) -> None:
+        # Without the byte order mark, Excel takes UTF-8 for its own code page.
+        self._csv = csv.writer(codecs.getwriter("utf-8-sig")(file))
+        self._csv.writerow(["id", "output_index", "reason", "message", "job_id"])
+        self.counts: Counter[str] = Counter()
+
+    def add(self, row_id: str, output_index: int, job_id: str, reason: Failure) -> None:
+        self.counts[reason.code] += 1
+        cells = row_id, str(output_index), reason.code, reason.message, job_id
+        self._csv.writerow(_FORMULA.sub(r"\1'", cell) for cell in cells)
+
+    def add_sample(self, sample: Sample, reason: Failure) -> None:
+        record = sample.record
+        self.add(record["id"], record["output_index"], record["job_id"], reason)
 
 
 @dataclass

@@ -10,21 +10,16 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.upload import inputs_of
 from ..manifest.names import letters
-
-TRAIN = "train"
-_VALIDATION = ("val", "valid", "validation", "dev")
-_TEST = ("test", "testing", "eval", "evaluation")
-SPLITS = (TRAIN, "training", *_VALIDATION, *_TEST)
-"""The names that `datasets` knows. It would silently drop a split with any other."""
+from .samples import SPLITS, TEST_SPLITS, TRAIN, VALIDATION_SPLITS
 
 
 def check_shares(shares: Mapping[str, float]) -> None:
     for name, share in shares.items():
-        if name not in (TRAIN, *_VALIDATION, *_TEST):
+        if name not in (TRAIN, *VALIDATION_SPLITS, *TEST_SPLITS):
             raise InvalidRequest(f"split: {brief(name)} is not a split; use val or test")
         if not 0 < share <= 1:
             raise InvalidRequest(f"split: {name}={share:g} is not a share; a tenth is 0.1")
-    for names in _VALIDATION, _TEST:
+    for names in VALIDATION_SPLITS, TEST_SPLITS:
         if len(same := shares.keys() & names) > 1:
             raise InvalidRequest(f"split: {' and '.join(sorted(same))} are one split; keep one")
     total = sum(shares.values())
@@ -97,7 +92,7 @@ def split_by_share(group: str, shares: Mapping[str, float]) -> str:
     """
     point = int.from_bytes(hashlib.sha256(f"split {group}".encode()).digest()[:6]) / 2**48
     for name, share in shares.items():
-        if name != TRAIN and (point if name in _VALIDATION else 1 - point) < share:
+        if name != TRAIN and (point if name in VALIDATION_SPLITS else 1 - point) < share:
             return name
     return TRAIN
 

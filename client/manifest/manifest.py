@@ -2,35 +2,60 @@
 
 import itertools
 import os
+import sqlite3
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from ...spec.batch import Flags, Reading
-from ...spec.errors import InvalidRequest
+from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ...spec.request import RELEASE
 from . import flags, lerobot
-from .columns import UnclearColumns
-from .python_rows import entries_of, plain, read_entries
+from .columns import ColumnMap, Survey, UnclearColumns, with_structured_prompt
+from .files import Files
 from .readers import read_records
-from .records import Record, Unreadable
-from .rows import Setting
+from .records import Record, Records, Unreadable, Warn, entries_of, plain, read_entries
+from .rows import RowMaker, Setting
+from .spool import Spool
 from .sweep import Sweep
-from .table import Records, Table, make_table
 
 Rows = str | os.PathLike[str] | Iterable[Any]
 """A path, a DataFrame, or an iterable of dicts or of prompts."""
 
 _MAX_WARNINGS = 50
+_RECORDS_BETWEEN_REPORTS = 1000
 
 
 class BadRows(InvalidRequest):
     """Some rows cannot run, so nothing was queued. `Manifest.problems` lists them all."""
 
     code = "bad_rows"
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of a source under one set of flags."""
+
+    flags: Flags
+    columns: ColumnMap
+    rows: Spool
+    destination: dict[str, str]
+    """The model and the pool, if flags or rows name them."""
+    release: int
+    unfilled: list[str]
+    """The names in braces that prompts have, and for which `vary` has no values."""
+    unused: list[str]
+    """The names that `vary` has values for, and no prompt has."""
+
+    @property
+    def shared(self) -> dict[str, object]:
+        """The defaults that are sent once in each call, and not with each row."""
+        defaults = self.flags.defaults
+        return {name: defaults[name] for name in defaults.keys() & {"negative_prompt"}}
 
 
 class Manifest:
@@ -200,3 +225,60 @@ class Manifest:
     def _warn(self, text: str) -> None:
         if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
             self._warnings.append(text)
+
+
+def make_table(
+    records: Records,
+    folder: Path,
+    setting: Setting,
+    sample: int | None,
+    warn: Warn,
+    on_progress: Callable[[int], None],
+) -> Table:
+    """A bad record becomes a bad row. Columns that are unclear raise an error."""
+    if not records.count:
+        raise Unreadable("There are no rows to submit")
+    flags = setting.flags
+    reading, files = flags.reading or Reading(), Files(folder)
+    survey = Survey(reading, files)
+    for record in records:
+        survey.add(with_structured_prompt(record, reading))
+    columns = survey.decide(flags.defaults)
+    for warning in columns.warnings():
+        warn(warning)
+
+    maker, rows = RowMaker(columns, setting, files, warn), Spool()
+    untyped = set(flags.vary)
+    try:
+        for count, record in enumerate(records, 1):
+            _add(rows, maker, with_structured_prompt(record, reading))
+            if record.untyped:
+                untyped.update(record.cells.keys() & columns.metadata)
+            if count % _RECORDS_BETWEEN_REPORTS == 0:
+                on_progress(count)
+        on_progress(records.count)
+        rows.refuse_overlapping_seeds()
+        if sample:
+            rows.keep_sample(sample)
+    except sqlite3.OperationalError as error:
+        message = f"Cannot keep the rows ({error}); point TMPDIR at a disk with more room"
+        raise ReelqError(message) from None
+    return Table(
+        flags=flags.model_copy(update={"untyped_columns": sorted(untyped)}),
+        columns=columns,
+        rows=rows,
+        destination=maker.destination,
+        release=setting.release,
+        unfilled=sorted(maker.sweep.seen - flags.vary.keys()),
+        unused=sorted(flags.vary.keys() - maker.sweep.seen),
+    )
+
+
+def _add(rows: Spool, maker: RowMaker, record: Record) -> None:
+    if record.problem:
+        return rows.add_bad(record.place, record.problem)
+    try:
+        for row in maker.rows_of(record):
+            rows.add(record.place, row)
+    except InvalidRequest as error:
+        rows.add_bad(record.place, error.message)

@@ -15,13 +15,12 @@ from ...spec.resolve import check_without_card
 from ...spec.upload import inputs_of, with_inputs
 from .action_files import with_action_files
 from .columns import ColumnMap, metadata_flags
-from .controls import control_in
 from .files import Files, with_stand_ins
 from .flags import as_sent, checked_outputs
 from .names import CONTROLS
 from .records import Record, Warn
 from .sweep import Sweep, fill, id_for
-from .values import action_mode_of, convert
+from .values import action_mode_of, control_in, convert
 
 _SHAPES_REMEMBERED = 1024
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode

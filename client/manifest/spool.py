@@ -2,9 +2,11 @@
 
 import hashlib
 import itertools
+import math
 import sqlite3
 from array import array
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
@@ -14,7 +16,6 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.upload import inputs_of, with_inputs
 from .files import is_upload
-from .pilot import spread
 from .rows import Row
 
 # A shape of request includes its files. When the server refuses one of those or the shape, all rows
@@ -48,6 +49,7 @@ _ONLY_THE_PILOT = """
     DROP VIEW good;
     CREATE VIEW good AS SELECT * FROM judged JOIN pilot USING (position) WHERE problem IS NULL;
 """
+_CANDIDATES = 16
 
 
 class Shape(NamedTuple):
@@ -198,3 +200,27 @@ def _digest(text: str) -> bytes:
 
 def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
+
+
+def spread(positions: Sequence[int], count: int, columns_of: Callable[[int], Any]) -> list[int]:
+    """`count` of the positions, from all over the file. A larger count only adds to them.
+
+    Of the next few candidates, it takes the one whose columns' values it has seen least.
+    """
+    order = (positions[index] for index in _scattered(len(positions)))
+    candidates: dict[int, list[str]] = {}
+    chosen, seen = [], Counter[str]()
+    for _ in range(min(count, len(positions))):
+        for position in itertools.islice(order, _CANDIDATES - len(candidates)):
+            candidates[position] = [repr(item) for item in columns_of(position).items()]
+        chosen.append(min(candidates, key=lambda each: sum(seen[v] for v in candidates[each])))
+        seen.update(candidates.pop(chosen[-1]))
+    return chosen
+
+
+def _scattered(total: int) -> Iterator[int]:
+    """Each number below `total` once. Steps of the golden ratio keep every start of it even."""
+    step = round(total * (math.sqrt(5) - 1) / 2)
+    while math.gcd(step, total) > 1:
+        step += 1
+    return (index * step % total for index in range(total))

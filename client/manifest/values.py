@@ -11,9 +11,11 @@ from functools import lru_cache
 from typing import Any, Literal, get_args, get_origin
 
 from ...spec.actions import ActionMode
+from ...spec.controls import NVIDIA_KEYS
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
 from ...spec.request import JobRequest
+from .names import CONTROLS
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})(e[+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -184,3 +186,24 @@ _CONVERTERS: dict[str, Callable[[object], object]] = dict(_by_type()) | {
     "action_mode": lambda value: action_mode_of(value) or value,
     "controls": _object,
 }
+
+
+def control_in(field: str, value: Any) -> dict[str, Any]:
+    """The controls in a cell, by kind. `field` is `controls`, or the name of one control."""
+    try:
+        if isinstance(value, str) and value.startswith("{"):
+            value = load_json(value)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{field}: {error}") from None
+    if field == "controls":
+        if not (isinstance(value, dict) and all(isinstance(one, dict) for one in value.values())):
+            raise InvalidRequest(
+                f'controls: {brief(value)} is not like {{"depth": {{"input": "depth.mp4"}}}}'
+            )
+        return value
+    if isinstance(value, str):
+        return {CONTROLS[field]: {"input": value}}
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"{field}: {brief(value)} is neither a video's path nor an object")
+    given = {NVIDIA_KEYS.get(key, key): item for key, item in value.items() if item is not None}
+    return {CONTROLS[field]: given}

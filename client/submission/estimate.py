@@ -14,8 +14,8 @@ from ...spec.upload import inputs_of, with_inputs
 from ..calls import JSON, body_of, in_calls
 from ..installation import has
 from ..manifest.files import is_upload, is_url, with_stand_ins
+from ..manifest.manifest import Table
 from ..manifest.spool import Shape
-from ..manifest.table import Table
 from ..session import Session
 
 _SHAPES_AT_A_TIME = 1000

@@ -12,11 +12,10 @@ from ...spec.batch import Batch, RowsTaken
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.upload import inputs_of, with_inputs
 from ..calls import JSON, body_of, in_calls
-from ..cancellation import stop_if_cancelled
 from ..errors import ApiError
 from ..manifest.files import is_upload
 from ..review import Review
-from ..session import Session
+from ..session import Session, stop_if_cancelled
 from .estimate import Forecast, Prices
 from .plan import Changes, OnProgress, Plan, Steps
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reelq.client import ReelqError
-from reelq.client.export import bucket, bucket_lease
+from reelq.client.export import bucket
 from reelq.client.export.exporter import destination_at
 from support.batches import clip_of, rows
 from support.readers import read_splits
@@ -137,7 +137,7 @@ def test_killed_halfway_it_resumes_with_no_gap_or_repeat(
         finally:
             process.kill()
             killed.set()
-    monkeypatch.setattr(bucket_lease, "_LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(bucket, "_LEASE_SECONDS", 0.1)
     assert client.batches.export("b", place.url, format=format).downloaded == 4
     assert sum(job_id not in late for job_id in fetched) == 8
     assert place.ids(tmp_path, format) == {"train": [*range(12)]}

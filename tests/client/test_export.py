@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from reelq.client import Client, ReelqError
-from reelq.client.export import hold
+from reelq.client.export import remote
 from reelq.jobs.upkeep import retention
 from support.batches import DAY, clip_of, rows
 from support.readers import datasets, left_out, media_in, read_back
@@ -207,7 +207,7 @@ def test_retention_waits_for_a_running_export(bench, export, monkeypatch):
     bench.do("close")
     bench.run(*["ok"] * 5)
     bench.age()
-    monkeypatch.setattr(hold, "_RENEW_SECONDS", 0.02)
+    monkeypatch.setattr(remote, "_RENEW_SECONDS", 0.02)
     assert export(on_progress=try_retention).clips == 5
     assert retention.retire(bench.queue.db, DAY) == 5
 

@@ -10,7 +10,7 @@ import openpyxl
 import pytest
 
 from reelq.client import Manifest
-from reelq.client.manifest import json_rows
+from reelq.client.manifest import readers
 from reelq.client.manifest import workbook as workbooks
 from reelq.spec.errors import InvalidRequest
 from support.batches import LFS_POINTER
@@ -304,7 +304,7 @@ def test_a_folder_is_its_json_files_in_order(tmp_path):
 
 
 def test_an_array_streams_in_a_fraction_of_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_RECORD_CHARACTERS", 10_000)
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 10_000)
     prompts = [f"{number} " + "balls " * (number % 1000) + "roll" for number in range(7000)]
     file = tmp_path / "a.json"
     file.write_text(json.dumps(prompts, indent=1))

@@ -13,12 +13,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from ...spec.job import VIDEO
-from .columns import Columns
-from .destination import new_draft
-from .layout import Layout
-from .samples import UNDECODED, Sample, parse_sample, to_json
-from .splits import SPLITS
+from ....spec.job import VIDEO
+from ..columns import Columns
+from ..destination import new_draft
+from ..samples import SPLITS, UNDECODED, Sample, parse_sample, to_json
+from .writer import Layout
 
 # `datasets` tells the shards from the lists beside them, and their splits, by this name.
 _SHARD = re.compile(rf"({'|'.join(SPLITS)})-([0-9]{{6,}})\.tar")

@@ -4,10 +4,9 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from ...spec.job import Failure
-from .layout import Layout
-from .samples import Sample, to_line
-from .splits import TRAIN
+from ....spec.job import Failure
+from ..samples import TRAIN, Sample, to_line
+from .writer import Layout
 
 # NVIDIA's loader silently drops a clip that is outside of these limits.
 _LEAST_FRAMES = 61

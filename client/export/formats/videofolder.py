@@ -5,20 +5,20 @@ whose types or splits it would guess wrongly, has a folder for each split with a
 in it. `datasets` then reads only those folders.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ...spec.errors import InvalidRequest
-from ...spec.job import VIDEO
-from ...spec.jsontext import brief
-from ..installation import require
-from .columns import Columns
-from .layout import Layout
-from .names import looks_like_a_split
-from .samples import FIELDS, Sample
-from .splits import SPLITS
+from ....spec.errors import InvalidRequest
+from ....spec.job import VIDEO
+from ....spec.jsontext import brief
+from ...installation import require
+from ..columns import Columns
+from ..samples import FIELDS, SPLITS, Sample
+from .writer import Layout
 
 _ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool"}
+_AS_A_SPLIT = re.compile(rf"(^|[-._ 0-9/])({'|'.join(SPLITS)})($|[-._ 0-9/])")
 
 
 class VideoFolder(Layout):
@@ -67,3 +67,8 @@ class VideoFolder(Layout):
         if self._options.has_splits:
             types["split"] = str
         return {name: _ARROW_TYPES[kind] for name, kind in types.items()}
+
+
+def looks_like_a_split(name: str) -> bool:
+    """`datasets` makes a split of the files with such a name, and drops all others."""
+    return bool(_AS_A_SPLIT.search(name))

@@ -7,8 +7,8 @@ import pyarrow
 import pyarrow.json
 import pyarrow.parquet
 
-from .destination import Lists
-from .samples import to_line
+from ..destination import Lists
+from ..samples import to_line
 
 
 class Tables:

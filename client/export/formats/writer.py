@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from ...spec.job import VIDEO, Failure
-from .columns import Columns
-from .destination import Destination, Lists
-from .holdings import Holdings
-from .options import Options
-from .samples import Sample, parse_sample, to_line
-from .scratch import Scratch
+from ....spec.job import VIDEO, Failure
+from ..columns import Columns
+from ..destination import Destination, Lists
+from ..holdings import Holdings
+from ..options import Options
+from ..samples import Sample, parse_sample, to_line
+from ..scratch import Scratch
 
 
 class Layout:
