@@ -41,10 +41,11 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # This waits for servers that start together with us, yet soon reports a wrong URL.
-_START_PATIENCE_SECONDS = 15
+_START_TIMEOUT_SECONDS = 15
 # The name can be fixed, as the lock on the data folder proves that an earlier worker is dead.
 _EMBEDDED_WORKER = "embedded"
 _SCHEMA_CHECK_SECONDS = 1.0
+_POLL_SECONDS = 0.25
 _LANGUAGE_MODEL = {"llm_url", "llm_model", "llm_key", "llm_timeout_seconds", "upsample_template"}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -54,7 +55,10 @@ class Terminated(SystemExit):
 
 
 class Deployment:
-    """Add parts inside its `with` block, on the main thread. They stop in reverse order."""
+    """The parts of one process. Add them in its `with` block, on the main thread.
+
+    They stop in reverse order.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.url: str | None = None
@@ -72,9 +76,8 @@ class Deployment:
         self._stopped = threading.Event()
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         for number in _SIGNALS:
-            if (
-                number != signal.SIGHUP or self._handlers[number] != signal.SIG_IGN
-            ):  # as under nohup
+            under_nohup = number == signal.SIGHUP and self._handlers[number] == signal.SIG_IGN
+            if not under_nohup:
                 signal.signal(number, _interrupt)
         return self
 
@@ -89,7 +92,8 @@ class Deployment:
         finally:
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
-        if self._worker and self._worker.running and not (kind and issubclass(kind, Exception)):
+        has_error_to_show = kind is not None and issubclass(kind, Exception)
+        if self._worker and self._worker.running and not has_error_to_show:
             os._exit(1 if kind else 0)  # Python would wait for the threads of a download.
 
     def add_api(self, host: str, port: int, *, no_auth: bool, alone: bool) -> None:
@@ -145,9 +149,11 @@ class Deployment:
         layouts = Counter(plan.layout.label for plan in placement.replicas)
         log.info(
             "Loading %s for pool %s: %s on %s, as worker %s",
-            *(placement.card.name, ", ".join(pools)),
+            placement.card.name,
+            ", ".join(pools),
             " and ".join(f"{count} x {label}" for label, count in layouts.items()),
-            *(placement.replicas[0].device, name),
+            placement.replicas[0].device,
+            name,
         )
         worker.start()
 
@@ -175,7 +181,10 @@ class Deployment:
     def _serve(self, exit_when_idle: float | None) -> None:
         worker = self._worker
         while not self._outdated:
-            (worker.wait if worker else time.sleep)(0.25)
+            if worker:
+                worker.wait(_POLL_SECONDS)
+            else:
+                time.sleep(_POLL_SECONDS)
             if self._http:
                 self._http.require_running()
             if worker and exit_when_idle is not None and worker.has_idled_for(exit_when_idle):
@@ -230,7 +239,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 def patiently(step: Callable[[], T]) -> T:
     """Do a step of starting up, waiting a little for a database or store that is not up yet."""
-    return retrying("Starting", step, _START_PATIENCE_SECONDS)
+    return retrying("Starting", step, _START_TIMEOUT_SECONDS)
 
 
 def place_in_pools(
@@ -261,7 +270,10 @@ def temporary(engine: EngineOptions, *, upsampling: bool = False) -> Iterator[st
     from .worker.scratch import scratch_folder
 
     placement = place(engine)
-    with scratch_folder() as folder, Deployment(_settings_apart(folder, upsampling)) as deployment:
+    with (
+        scratch_folder() as folder,
+        Deployment(_temporary_settings(folder, upsampling)) as deployment,
+    ):
         deployment.add_api("127.0.0.1", 0, no_auth=False, alone=False)
         deployment.add_worker(placement, [DEFAULT_POOL], rebind=False)
         deployment.wait_until_ready()
@@ -269,7 +281,8 @@ def temporary(engine: EngineOptions, *, upsampling: bool = False) -> Iterator[st
         yield deployment.url
 
 
-def _settings_apart(folder: Path, upsampling: bool) -> Settings:
-    """The environment describes some other deployment. Only its language model is shared."""
+def _temporary_settings(folder: Path, upsampling: bool) -> Settings:
+    """Make a temporary server's settings. Of the environment's, it shares only the language
+    model."""
     shared = load_settings().model_dump(include=_LANGUAGE_MODEL) if upsampling else {}
     return Settings.model_construct(data_dir=folder, min_free_disk_mb=0, **shared)

@@ -137,7 +137,7 @@ class ChatEndpoint:
         for _ in range(TRIES):
             try:
                 completion = self._complete_in_dialect(question, max_tokens, schema)
-                model = self._model or self._quotable(str(completion.get("model", "")))
+                model = self._model or self._redacted(str(completion.get("model", "")))
                 return Answer(read(_final_text(completion["choices"][0])), model)
             except MalformedAnswer as error:
                 failure: ReelqError = MalformedAnswer(
@@ -152,8 +152,8 @@ class ChatEndpoint:
         """Raise the error as an outage if the endpoint fails the simplest question too."""
         try:
             self._complete(_PROBE)
-        except EndpointAway as away:
-            raise EndpointAway(error.message, away.status, away.retry_after) from None
+        except EndpointAway as outage:
+            raise EndpointAway(error.message, outage.status, outage.retry_after) from None
         except ReelqError:
             raise EndpointAway(error.message, status=400) from None
 
@@ -236,7 +236,7 @@ class ChatEndpoint:
 
     def _error(self, response: httpx.Response, status: int, body: str) -> ReelqError:
         """Sort a failed call by its status, which may be the one inside a 200."""
-        said = self._quotable(body)
+        said = self._redacted(body)
         if response.is_success and re.search(_BUSY_WORDS, said, re.I):
             status = 429
         message = f"The language model's endpoint answered {response.status_code}"
@@ -251,7 +251,8 @@ class ChatEndpoint:
         kind = _Crashed if status in _CRASHES else EndpointAway
         return kind(message, status, retry_after)
 
-    def _quotable(self, text: str) -> str:
+    def _redacted(self, text: str) -> str:
+        """Shorten the endpoint's words for a message, without its address or the key."""
         text = text.replace(self._url.netloc.decode(), "***")
         if self._key:
             text = text.replace(self._key, "***")
@@ -285,7 +286,7 @@ def last_object(text: str, keys: Collection[str] | None = None) -> dict[str, Any
 
 
 def _final_text(choice: dict[str, Any]) -> str:
-    """The text of a completion's choice, without the reasoning before it."""
+    """Return the text of a completion's choice, without the reasoning before it."""
     message = choice["message"]
     if choice.get("finish_reason") == "length":
         raise MalformedAnswer("The answer was cut off at the model's limit on tokens")

@@ -10,5 +10,5 @@ def python_command(module: str, *arguments: object) -> list[str]:
 
 
 def python_path() -> dict[str, str]:
-    """What to add to the child's environment."""
+    """Return the variable that gives a child its parent's import path."""
     return {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

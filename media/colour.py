@@ -35,8 +35,10 @@ _WHITE_NITS, _HLG_PEAK_NITS, _HLG_GAMMA = 203, 1000, 1.2
 _BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 # HDR light up to this share of white is kept exactly, and all above it is squeezed into the rest.
 _KNEE = 0.8
-_TOP = 65535
+_TOP_LEVEL = 65535
 _ROWS_AT_ONCE = 128
+# A profile describes a picture in its own kind of colour, without any alpha.
+_PROFILE_MODES = {"CMYK": "CMYK", "L": "L", "LA": "L"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Colours:
 
     @classmethod
     def coded(cls, primaries: int, transfer: int) -> Self:
-        """The usual curves of SDR video count as sRGB's, as they do on a computer's screen."""
+        """Read H.273's numbers. The usual curves of SDR video count as sRGB's, as on a computer."""
         hdr = transfer if transfer in (_PQ, _HLG) else None
         if hdr and primaries == _UNSPECIFIED:
             primaries = _BT2020
@@ -60,8 +62,10 @@ class Colours:
         return self == Colours()
 
     def in_srgb(self, pixels: NDArray[Any]) -> NDArray[np.uint8]:
-        """From `[height, width, 3]` of 8 or 16 bits. Colours outside sRGB are clipped."""
-        light_of = _light_of_levels(self.gamma, self.hdr)[:: _TOP // np.iinfo(pixels.dtype).max]
+        """Convert `[height, width, 3]` of 8 or 16 bits. Colours outside sRGB are clipped."""
+        light_of = _light_of_levels(self.gamma, self.hdr)[
+            :: _TOP_LEVEL // np.iinfo(pixels.dtype).max
+        ]
         matrix, converted = _matrix_to_srgb(self.primaries), np.empty(pixels.shape, np.uint8)
         for top in range(0, len(pixels), _ROWS_AT_ONCE):
             rows = slice(top, top + _ROWS_AT_ONCE)
@@ -72,14 +76,15 @@ class Colours:
             light = light @ matrix.T
             if self.hdr:
                 light = _tone_mapped(light)
-            converted[rows] = _srgb_levels()[(light.clip(0, 1) * _TOP + 0.5).astype(np.uint16)]
+            converted[rows] = _srgb_levels()[
+                (light.clip(0, 1) * _TOP_LEVEL + 0.5).astype(np.uint16)
+            ]
         return converted
 
 
 def through_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """The image in RGB, converted from its ICC profile if it has one."""
-    kept = image.mode if image.mode in ("CMYK", "L") else "L" if image.mode == "LA" else "RGB"
-    colours = _in_mode(image, kept)
+    """Return the image in RGB, converted from its ICC profile if it has one."""
+    colours = _in_mode(image, _PROFILE_MODES.get(image.mode, "RGB"))
     if profile:
         with suppress(ImageCms.PyCMSError):  # Viewers ignore a broken profile too.
             srgb = ImageCms.createProfile("sRGB")
@@ -102,7 +107,7 @@ def on_white(colours: Image.Image, alpha: Image.Image) -> Image.Image:
 
 
 def _tone_mapped(light: Floats) -> Floats:
-    """The three channels are scaled alike, which keeps the hue."""
+    """Squeeze HDR highlights under white. The channels are scaled alike, which keeps the hue."""
     over = np.maximum(light.max(axis=-1, keepdims=True) - _KNEE, 0)
     squeezed = (1 - _KNEE) * over / (over + 1 - _KNEE)
     scaled: Floats = light * ((_KNEE + squeezed) / (_KNEE + over))
@@ -111,9 +116,9 @@ def _tone_mapped(light: Floats) -> Floats:
 
 @cache
 def _light_of_levels(gamma: float | None, hdr: int | None) -> Floats:
-    """The linear light of each 16-bit level, where white is 1."""
+    """Return the linear light of each 16-bit level, where white is 1."""
     curves: dict[int | None, Callable[[Floats], Floats]] = {_PQ: _from_pq, _HLG: _from_hlg}
-    signal = np.linspace(0, 1, _TOP + 1)
+    signal = np.linspace(0, 1, _TOP_LEVEL + 1)
     light = signal**gamma if gamma else curves.get(hdr, _from_srgb)(signal)
     return light.astype(np.float32)
 
@@ -123,7 +128,7 @@ def _from_srgb(signal: Floats) -> Floats:
 
 
 def _from_pq(signal: Floats) -> Floats:
-    """The constants of this and of HLG are those of ITU-R BT.2100."""
+    """Convert a PQ signal to light. The constants of this and of HLG are those of ITU-R BT.2100."""
     power = signal ** (32 / 2523)
     ratio = np.maximum(power - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * power)
     light: Floats = ratio ** (8192 / 1305) * (10_000 / _WHITE_NITS)
@@ -137,13 +142,13 @@ def _from_hlg(signal: Floats) -> Floats:
 
 @cache
 def _srgb_levels() -> NDArray[np.uint8]:
-    """The 8-bit level of each of 65,536 amounts of light."""
+    """Return the 8-bit level of each of 65,536 amounts of light."""
     midpoints = _from_srgb((np.arange(255) + 0.5) / 255)
-    return np.searchsorted(midpoints, np.linspace(0, 1, _TOP + 1)).astype(np.uint8)
+    return np.searchsorted(midpoints, np.linspace(0, 1, _TOP_LEVEL + 1)).astype(np.uint8)
 
 
 def _matrix_to_srgb(primaries: Chromaticities) -> Floats:
-    """Its rows sum to 1, so that the picture's white stays white."""
+    """Return the matrix from these primaries to sRGB's. Its rows sum to 1, so white stays white."""
     matrix = np.linalg.solve(_matrix_to_xyz(_SRGB), _matrix_to_xyz(primaries))
     balanced: Floats = matrix / matrix.sum(axis=1, keepdims=True)
     return balanced.astype(np.float32)

@@ -40,7 +40,7 @@ def derive_all(
 
 
 def derive(hint: str, preset: str, frame: NDArray[Any]) -> NDArray[Any]:
-    """The frame and its control are both uint8 `[height, width, 3]`."""
+    """Derive one frame's control. Both are uint8 `[height, width, 3]`."""
     if hint == "edge":
         return cv2.cvtColor(cv2.Canny(frame, *_CANNY_THRESHOLDS[preset]), cv2.COLOR_GRAY2RGB)
     return frame if preset == "none" else _blurred(frame, *_BLUR_FACTORS[preset])
@@ -54,7 +54,7 @@ def _blurred(frame: NDArray[Any], first: int, second: int) -> NDArray[Any]:
         return cv2.resize(pixels, size, interpolation=method)
 
     small = resized(frame, first, cv2.INTER_AREA)
-    diameter, *sigmas = (max(each * (max(small.shape[:2]) / 720), 1) for each in _BILATERAL)
+    diameter, *sigmas = (max(value * (max(small.shape[:2]) / 720), 1) for value in _BILATERAL)
     filtered = cv2.bilateralFilter(small, round(diameter) | 1, sigmas[0], sigmas[1])
     smooth = resized(filtered, 1, cv2.INTER_LINEAR)
     return resized(resized(smooth, second, cv2.INTER_CUBIC), 1, cv2.INTER_CUBIC)

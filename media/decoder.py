@@ -40,7 +40,8 @@ def main(seconds: str, *task: str) -> None:
     _limit(resource.RLIMIT_CORE, 0)
     file = sys.stdin.buffer
     try:
-        for data in _frames(file, *task) if task else [_probe(file)]:
+        output = _frames(file, *task) if task else [_probe(file)]
+        for data in output:
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
     except ImportError:
@@ -52,11 +53,12 @@ def main(seconds: str, *task: str) -> None:
 
 def _probe(file: BinaryIO) -> bytes:
     found: dict[str, Any] = {"kind": "image"}
-    if (picture := read_still(file)) is None:
+    picture = read_still(file)
+    if picture is None:
         from .tracks import measure_movie
 
         (picture,) = _video(file, 1, "first")
-        list(_video(file, 1, "last"))
+        list(_video(file, 1, "last"))  # This refuses a file whose end is missing.
         num_frames, fps = measure_movie(file)
         found = {"kind": "video", "num_frames": num_frames, "fps": fps}
     return json.dumps(found | {"width": picture.width, "height": picture.height}).encode()
@@ -81,18 +83,20 @@ def _frames(
         return max(math.prod(picture.size), math.prod(size))
 
     for number, (warning, data) in enumerate(map_frames(fitted, pictures, pixels_in)):
-        if not number:
-            yield _warning(warning)
+        if warning and number == 0:
+            yield _encode_warning(warning)
         yield data
 
 
-def _warning(text: str | None) -> bytes:
-    return b"!" + len(data := text.encode()).to_bytes(2) + data if text else b""
+def _encode_warning(text: str) -> bytes:
+    data = text.encode()
+    return b"!" + len(data).to_bytes(2) + data
 
 
 def _crop_warning(own: tuple[int, int], wanted: tuple[int, int]) -> str | None:
     ratio = own[0] * wanted[1] / (own[1] * wanted[0])
-    if (lost := 1 - min(ratio, 1 / ratio)) <= _MOST_CROPPED:
+    lost = 1 - min(ratio, 1 / ratio)
+    if lost <= _MOST_CROPPED:
         return None
     return (
         f"is {own[0]}x{own[1]}, so cropping it to {wanted[0]}x{wanted[1]} loses {lost:.0%} of the "
@@ -101,7 +105,7 @@ def _crop_warning(own: tuple[int, int], wanted: tuple[int, int]) -> str | None:
 
 
 def _shrunk(picture: Image.Image, size: tuple[int, int]) -> NDArray[Any]:
-    """As diffusers prepares an action's input: onto the grid first, then down without rounding."""
+    """Scale an action's input as diffusers does: onto the grid, then down without rounding."""
     width, height = (side // GRID * GRID or side for side in picture.size)
     picture = picture.resize((width, height), Image.Resampling.BILINEAR)
     if picture.size == size:

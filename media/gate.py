@@ -125,7 +125,7 @@ class EarlyDecoder:
         return None
 
     def _has_seen(self, container: InputContainer) -> bool:
-        """Whether decoding the file would give the decoder just what it has been given here."""
+        """Return whether the file holds exactly what the decoder has been given here."""
         stream, digest = container.streams.video[0], hashlib.sha256()
         codec = stream.codec_context
         if codec is None or (codec.name, codec.extradata) != ("h264", self._parameter_sets):
@@ -194,7 +194,7 @@ def _digest_of(packet: "av.Packet[av.VideoStream]") -> bytes:
 
 
 class _Picture:
-    """Keeps only each cell's lowest and highest value, so memory does not grow with the clip."""
+    """A summary of a clip's frames. It keeps only each cell's extremes, so its size is fixed."""
 
     def __init__(self, width: int, height: int) -> None:
         self.frames = 0

@@ -54,7 +54,7 @@ class Probe:
 
 
 def probe(file: IO[bytes]) -> Probe:
-    """The file's kind and size. Raises `BadInput` unless the image, or both ends, decode."""
+    """Return the file's kind and size. Raises `BadInput` unless the image, or both ends, decode."""
     with _child(file, PROBE_SECONDS) as read:
         return Probe(**json.loads(read(-1)))
 
@@ -62,7 +62,7 @@ def probe(file: IO[bytes]) -> Probe:
 def read_frames(
     file: IO[bytes], width: int, height: int, count: int, keep: Keep = "first"
 ) -> NDArray[np.uint8]:
-    """Frames cropped to fit, as `[count, height, width, 3]`. A short file gives fewer."""
+    """Return frames cropped to fit, as `[count, height, width, 3]`. A short file gives fewer."""
     return np.stack(list(stream_frames(file, width, height, count, keep)))
 
 
@@ -76,7 +76,7 @@ def stream_frames(
     warn: Callable[[str], None] = lambda _: None,
     fps: float | None = None,
 ) -> Generator[NDArray[Any], None, None]:
-    """Up to `count` frames of `[height, width, 3]`, each decoded only when it is asked for.
+    """Yield up to `count` frames of `[height, width, 3]`, decoding each when it is asked for.
 
     They are uint8, except that one which `shrink` had to scale down is float32 from 0 to 255.
     `warn` gets the rest of a sentence that starts with the input's name. With `fps`, a video is
@@ -152,7 +152,7 @@ def _error(status: int, log: str) -> Exception:
 
 
 def _environment() -> dict[str, str]:
-    """The child's environment, which holds none of the server's keys and URLs."""
+    """Return the child's environment, which holds none of the server's keys and URLs."""
     kept = {name: value for name, value in os.environ.items() if name.startswith(("LD_", "DYLD_"))}
     # An arena for each thread would take a quarter of the child's limit on memory.
     return kept | python_path() | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}

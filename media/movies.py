@@ -40,7 +40,7 @@ _DECODER_THREADS = 16
 _LARGE_PIXELS, _DECODER_THREADS_IF_LARGE = 4096 * 2304, 4
 
 
-class _Turned(NamedTuple):
+class _OrientedFrame(NamedTuple):
     frame: av.VideoFrame
     matrix: bytes
     """The display matrix, or nothing if the frame is upright."""
@@ -49,7 +49,7 @@ class _Turned(NamedTuple):
 def read_movie(
     file: BinaryIO, count: int, *, from_end: bool, as_data: bool = False
 ) -> Iterator[Image.Image]:
-    """Up to `count` consecutive frames, in the order in which they play.
+    """Yield up to `count` consecutive frames, in the order in which they play.
 
     With `as_data`, the levels stay as they are stored, whatever is said of colours or alpha.
     """
@@ -59,7 +59,7 @@ def read_movie(
 def sample_movie(
     file: BinaryIO, count: int, fps: float, *, from_end: bool, as_data: bool
 ) -> Iterator[Image.Image]:
-    """Up to `count` frames that are evenly spaced in time, whatever the video's own rate."""
+    """Yield up to `count` frames that are evenly spaced in time, whatever the video's own rate."""
     chosen = frames_at_rate(file, fps, count, from_end=from_end)
     span = max(chosen, default=0) + 1
     repeats = Counter(span - 1 - number if from_end else number for number in chosen)
@@ -77,23 +77,23 @@ def _pictures(
         margins, aspect = cropped_margins(container, stream), float(stream.sample_aspect_ratio or 1)
         container_name = container.format.name
 
-        def picture_of(turned: _Turned) -> Image.Image:
-            width = max(round(turned.frame.width * aspect), 1)
-            require_within_limit(width, turned.frame.height)
+        def picture_of(oriented: _OrientedFrame) -> Image.Image:
+            width = max(round(oriented.frame.width * aspect), 1)
+            require_within_limit(width, oriented.frame.height)
             if as_data:
-                pixels = _converted(turned.frame, width, "rgb24")
+                pixels = _converted(oriented.frame, width, "rgb24")
             else:
-                pixels = _in_srgb(turned.frame, width, container_name)
-            return Image.fromarray(_upright(_cropped(pixels, margins, aspect), turned.matrix))
+                pixels = _in_srgb(oriented.frame, width, container_name)
+            return Image.fromarray(_upright(_cropped(pixels, margins, aspect), oriented.matrix))
 
-        def pixels_in(turned: _Turned) -> int:
-            return turned.frame.width * turned.frame.height * math.ceil(aspect)
+        def pixels_in(oriented: _OrientedFrame) -> int:
+            return oriented.frame.width * oriented.frame.height * math.ceil(aspect)
 
         decoder, packets = _decoder(stream), islice(container.demux(stream), start, None)
         decoded = (frame for packet in packets for frame in decoder.decode(packet))
-        frames = _with_turns(_progressive(decoded, stream.codec_context.field_order))
+        frames = _with_orientation(_progressive(decoded, stream.codec_context.field_order))
         kept = deque(frames, maxlen=count) if from_end else islice(frames, count)
-        chosen = (turned for number, turned in enumerate(kept) if number in wanted)
+        chosen = (oriented for number, oriented in enumerate(kept) if number in wanted)
         picture = None
         for picture in map_frames(picture_of, chosen, pixels_in):
             yield picture
@@ -126,7 +126,7 @@ def _progressive(frames: Iterator[av.VideoFrame], field_order: int) -> Iterator[
         else:
             yield first
             continue
-        for form, alike in groupby(chain([first], frames), _form_of):
+        for form, alike in groupby(chain([first], frames), _buffer_options):
             graph = _deinterlacer(form, options)
             for frame in chain(alike, [None]):
                 graph.vpush(frame)
@@ -135,15 +135,15 @@ def _progressive(frames: Iterator[av.VideoFrame], field_order: int) -> Iterator[
                         yield graph.vpull()
 
 
-def _with_turns(frames: Iterator[av.VideoFrame]) -> Iterator[_Turned]:
-    """Each frame with its display matrix. A stream may state that only at its keyframes."""
+def _with_orientation(frames: Iterator[av.VideoFrame]) -> Iterator[_OrientedFrame]:
+    """Pair each frame with its display matrix, which a stream may state only at keyframes."""
     matrix = b""
     for frame in frames:
         matrix = bytes(frame.side_data.get(SideDataType.DISPLAYMATRIX) or matrix)
-        yield _Turned(frame, matrix)
+        yield _OrientedFrame(frame, matrix)
 
 
-def _form_of(frame: av.VideoFrame) -> str:
+def _buffer_options(frame: av.VideoFrame) -> str:
     size, colours = f"{frame.width}x{frame.height}", f"colorspace={frame.colorspace}"
     return f"video_size={size}:pix_fmt={frame.format.name}:{colours}:range={frame.color_range}"
 
@@ -165,7 +165,7 @@ def _in_srgb(frame: av.VideoFrame, width: int, container: str) -> NDArray[Any]:
             pixels = np.asarray(through_profile(Image.fromarray(pixels), bytes(profile)))
     else:
         pixels = colours.in_srgb(_converted(frame, width, "rgb48le"))
-    if frame.format.has_palette or any(each.is_alpha for each in frame.format.components):
+    if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
         alpha = _converted(frame, width, "rgba")[..., 3]
         # An AVI of 32 bits a pixel often leaves the fourth byte at zero, and means no alpha by it.
         if alpha.any() or container != "avi":
@@ -174,7 +174,7 @@ def _in_srgb(frame: av.VideoFrame, width: int, container: str) -> NDArray[Any]:
 
 
 def _converted(frame: av.VideoFrame, width: int, format: str) -> NDArray[Any]:
-    """This follows the frame's matrix and range. Without any, they are BT.601 and limited."""
+    """Convert a frame by its matrix and range. Without any, they are BT.601 and limited."""
     if frame.colorspace not in _MATRICES:
         raise BadInput(
             f"The video has colour matrix {frame.colorspace} of ITU-T H.273, which FFmpeg cannot "
@@ -201,4 +201,8 @@ def _upright(pixels: NDArray[Any], matrix: bytes) -> NDArray[Any]:
     a, b, _, c, d = struct.unpack_from("5i", matrix)
     if abs(b) > abs(a):
         pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    if d < 0:
+        pixels = pixels[::-1]
+    if a < 0:
+        pixels = pixels[:, ::-1]
+    return pixels

@@ -31,15 +31,15 @@ class Sound:
 
 
 def frame_rate(fps: float) -> Fraction:
-    """The frame rate as a fraction, which is exact both for 29.97 and for 30000/1001."""
+    """Return the rate as a fraction, which is exact both for 29.97 and for 30000/1001."""
     return Fraction(fps).limit_denominator(10_000)
 
 
 class Mp4Writer:
-    """The same frames give the same bytes, however they are chunked and on any core count.
+    """Writes a clip. The same frames give the same bytes, in any chunks and on any core count.
 
-    The file is complete once the `with` block ends, and removed if the block raises.
-    `on_packet` gets each packet of the video, with the bytes that the file will hold.
+    The file is complete once the `with` block ends, and removed if the block raises. `on_packet`
+    gets each packet of the video, with the bytes that the file will hold.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Mp4Writer:
         stream.thread_type, stream.thread_count = "FRAME", _THREADS
         self._stream = stream
         self._fps = frame_rate(fps)
-        self._track = sound and _SoundTrack(self._container, sound)
+        self._track = _SoundTrack(self._container, sound) if sound else None
 
     def write(self, frames: NDArray[np.uint8]) -> None:
         """Appends RGB frames, [n, height, width, 3]. The array may be reused afterwards."""

@@ -9,7 +9,7 @@ from PIL import Image
 
 
 def write_png(path: Path, frames: NDArray[np.uint8]) -> None:
-    """`frames` is `[1, height, width, 3]`."""
+    """Write a clip of `[1, height, width, 3]` as an image."""
     (pixels,) = frames
     Image.fromarray(pixels).save(path, "PNG")
 

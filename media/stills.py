@@ -17,7 +17,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"mif1")
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
 _HEADER_BYTES = 1 << 20
-_TURNS = {
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -31,7 +31,7 @@ Image.MAX_IMAGE_PIXELS = None  # `require_within_limit` checks instead, with a c
 
 
 def read_still(file: BinaryIO) -> Image.Image | None:
-    """The image, or an animation's first frame. None if the file is not an image."""
+    """Read the image, or an animation's first frame. Returns None if the file is no image."""
     file.seek(0)
     start = file.read(_HEADER_BYTES)
     is_heif = start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS
@@ -51,7 +51,8 @@ def read_still(file: BinaryIO) -> Image.Image | None:
     header = re.split(b"IDAT|mdat", start)[0] if image.format in ("PNG", "AVIF") else b""
     grey = _in_eight_bits(image)
     alpha = grey.convert("RGBA").getchannel("A") if grey.has_transparency_data else None
-    if (colours := _stated_colours(image, header)).is_srgb:
+    colours = _stated_colours(image, header)
+    if colours.is_srgb:
         shown = through_profile(grey, image.info.get("icc_profile"))
     else:
         shown = Image.fromarray(colours.in_srgb(np.asarray(grey.convert("RGB"))))
@@ -59,7 +60,7 @@ def read_still(file: BinaryIO) -> Image.Image | None:
         shown = on_white(shown, alpha)
     if image.format == "AVIF":
         shown = _clean_aperture(shown, header)
-    turn = _turn_of(image)
+    turn = _orientation_of(image)
     return shown if turn is None else shown.transpose(turn)
 
 
@@ -115,13 +116,13 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # In this TIFF, zero is white.
         levels = 255 - levels
     grey = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
-    if (hidden := image.info.get("transparency")) is not None:
-        grey.putalpha(Image.fromarray(values != hidden))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
 
 
 def _stated_colours(image: Image.Image, header: bytes) -> Colours:
-    """The colours that tags other than an ICC profile state, in the formats' order of priority."""
+    """Read the colours from tags other than an ICC profile, in the formats' order of priority."""
     info = image.info
     if found := re.search(rb"\0\0\0\x04cICP(.)(.)", header, re.DOTALL):
         return Colours.coded(ord(found[1]), ord(found[2]))
@@ -141,8 +142,9 @@ def _stated_colours(image: Image.Image, header: bytes) -> Colours:
 
 
 def _clean_aperture(image: Image.Image, header: bytes) -> Image.Image:
-    """Its box holds four fractions: a width, a height, and the offsets of their centre."""
-    if not (found := re.search(rb"\0\0\0\x28clap(.{32})", header, re.DOTALL)):
+    """Crop to the `clap` box, whose fractions are a width, a height and their centre's offsets."""
+    found = re.search(rb"\0\0\0\x28clap(.{32})", header, re.DOTALL)
+    if not found:
         return image
     width, height, right, down = (a / (b or 1) for a, b in struct.iter_unpack(">iI", found[1]))
     left, top = (image.width - width) / 2 + right, (image.height - height) / 2 + down
@@ -152,8 +154,8 @@ def _clean_aperture(image: Image.Image, header: bytes) -> Image.Image:
     return image.crop((int(left), int(top), int(left + width), int(top + height)))
 
 
-def _turn_of(image: Image.Image) -> Image.Transpose | None:
-    """Pillow's own `exif_transpose` also rewrites the other tags, and fails on an odd one."""
+def _orientation_of(image: Image.Image) -> Image.Transpose | None:
+    """Read the EXIF orientation. Pillow's `exif_transpose` would fail on any other odd tag."""
     with suppress(SyntaxError, ValueError, TypeError, struct.error):
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None

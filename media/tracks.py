@@ -25,6 +25,7 @@ _ACCEPTED = (
 DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
 # Frames just after a keyframe may refer to those before it.
 _REORDERED_AT_MOST = 16
+_MATROSKA, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
 class Margins(NamedTuple):
@@ -36,6 +37,7 @@ class Margins(NamedTuple):
 
 @contextmanager
 def opened(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """Open a video file, and yield it with the track that a player would show."""
     file.seek(0)
     try:
         container = av.open(
@@ -49,10 +51,12 @@ def opened(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         raise BadInput(f"The file is cut short, or no image or video; {_ACCEPTED}") from None
     with container:
         marks = av.stream.Disposition
-        streams = [s for s in container.streams.video if not s.disposition & marks.attached_pic]
+        streams = [
+            track for track in container.streams.video if not track.disposition & marks.attached_pic
+        ]
         if not streams:
             raise BadInput(f"The file holds no picture; {_ACCEPTED}")
-        stream = next((each for each in streams if each.disposition & marks.default), streams[0])
+        stream = next((track for track in streams if track.disposition & marks.default), streams[0])
         if stream.codec_context is None:
             raise BadInput("The video's codec is unknown; export it as H.264")
         require_within_limit(stream.width, stream.height)
@@ -60,7 +64,7 @@ def opened(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 
 
 def cropped_margins(container: InputContainer, stream: av.VideoStream) -> Margins:
-    """What the container says to crop. PyAV shows that only in FFmpeg's summary of the file."""
+    """Read what the container says to crop. PyAV shows that only in FFmpeg's summary."""
     level, repeats = av.logging.get_level(), av.logging.get_skip_repeated()
     av.logging.set_level(av.logging.INFO)
     av.logging.set_skip_repeated(False)
@@ -75,11 +79,12 @@ def cropped_margins(container: InputContainer, stream: av.VideoStream) -> Margin
 
 
 def measure_movie(file: BinaryIO) -> tuple[int, float | None]:
-    """The number of frames, and their average rate."""
+    """Return the number of frames, and their average rate."""
     with opened(file) as (container, stream):
         times, stated = _times(container, stream), float(stream.average_rate or 0)
-    if len(times) < 2 or (span := times[-1] - times[0]) <= 0:
+    if len(times) < 2 or times[-1] <= times[0]:
         return len(times), stated or None
+    span = times[-1] - times[0]
     # The stated rate is exact if it is true. Matroska states only that of the first frames.
     is_true = abs(stated * span - (len(times) - 1)) < 0.5
     return len(times), stated if is_true else (len(times) - 1) / span
@@ -105,7 +110,7 @@ def frames_at_rate(file: BinaryIO, fps: float, count: int, *, from_end: bool) ->
 
 
 def keyframe_before_last(file: BinaryIO, count: int) -> int:
-    """The packet at which decoding the last `count` frames starts. Refuses a truncated file."""
+    """Find the packet at which to start decoding the last `count` frames. Refuses a cut file."""
     keyframes, shown, lacks_end = [0], [], _lacks_end(file)
     with opened(file) as (container, stream):
         end, seconds = 0.0, _clock_of(stream)
@@ -147,14 +152,16 @@ def _start_of(packet: "av.Packet[av.VideoStream]") -> int:
 
 
 def _lacks_end(file: BinaryIO) -> bool:
-    """Whether the file has fewer bytes than its header or index says. A recorder may say none."""
+    """Return whether the file is shorter than its header or index says. A recorder may not say."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     head = file.read(256)
     if head.startswith(b"RIFF"):
-        if size < 8 + (stated := int.from_bytes(head[4:8], "little")):
+        stated = int.from_bytes(head[4:8], "little")
+        if size < 8 + stated:
             return stated != 0xFFFFFFFF
-    elif head.startswith(b"\x1a\x45\xdf\xa3") and (at := head.find(b"\x18\x53\x80\x67") + 4) > 3:
+    elif head.startswith(_MATROSKA) and _MATROSKA_SEGMENT in head:
+        at = head.index(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT)
         # Matroska's segment has a size of variable width, in which all ones mean "unknown".
         width = 9 - head[at].bit_length()
         unknown = (1 << 7 * width) - 1

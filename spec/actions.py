@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from .base import View
+
 MAX_ACTIONS = 10_000
 """The most actions of one job, over all of its chunks."""
 MAX_WIDTH = 64
@@ -87,7 +89,8 @@ class ActionStats(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _widen_flat_columns(cls, values: Any) -> Any:
-        """A column that seldom moves has equal percentiles. It takes `min` and `max`, if given."""
+        """Use `min` and `max`, if given, for a column that seldom moves and so has equal
+        percentiles."""
         match values:
             case {"q01": [*lows], "q99": [*highs], "min": [*least], "max": [*most]} if (
                 len(lows) == len(highs) == len(least) == len(most)
@@ -114,7 +117,7 @@ class ActionStats(BaseModel):
         return max((count for count, bounds in ranges if any(bounds)), default=0)
 
     def normalize(self, rows: Iterable[Sequence[float]]) -> list[list[float]]:
-        """From real units to the model's. As in NVIDIA's framework, outliers are not clamped."""
+        """Convert real units to the model's. As in NVIDIA's framework, outliers are not clamped."""
         ranges = list(zip(self.q01, self.q99, strict=True))
         return [
             [
@@ -125,6 +128,7 @@ class ActionStats(BaseModel):
         ]
 
     def denormalize(self, rows: Iterable[Sequence[float]]) -> list[list[float]]:
+        """Convert the model's units to real ones."""
         ranges = list(zip(self.q01, self.q99, strict=True))
         return [
             [
@@ -135,10 +139,8 @@ class ActionStats(BaseModel):
         ]
 
 
-class Actions(BaseModel):
+class Actions(View):
     """A job's artifact `actions`. Action i leads from frame i of the clip to frame i + 1."""
-
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     data: list[list[float]]
     shape: tuple[int, int]

@@ -3,8 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
+from .base import View
 from .job import Failure, Progress
 from .request import Priority
 
@@ -15,11 +14,7 @@ ReplicaState = Literal["starting", "idle", "busy", "unwell", "stopping"]
 Shortage = Literal["too_large", "starting", "unwell", "drained", "stopping", "lost", "no_worker"]
 
 
-class _View(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class Depth(_View):
+class Depth(View):
     """The length of the queue at this moment, whichever period was asked for."""
 
     queued: int
@@ -29,7 +24,7 @@ class Depth(_View):
     oldest_wait_seconds: float | None
 
 
-class Ended(_View):
+class Ended(View):
     succeeded: int = 0
     flagged: int = 0
     """Jobs that succeeded with a blank or frozen clip. `succeeded` leaves them out."""
@@ -37,7 +32,7 @@ class Ended(_View):
     cancelled: int = 0
 
 
-class Percentiles(_View):
+class Percentiles(View):
     """Percentiles of a duration in seconds, accurate to 2.5%."""
 
     p50: float
@@ -45,7 +40,7 @@ class Percentiles(_View):
     p99: float
 
 
-class GpuSeconds(_View):
+class GpuSeconds(View):
     """GPU seconds, by how the attempt that used them ended. The parts add up to `total`."""
 
     succeeded: float = 0
@@ -58,14 +53,14 @@ class GpuSeconds(_View):
     total: float
 
 
-class Failures(_View):
+class Failures(View):
     code: str
     jobs: int
     attempts: int
     """The attempts that failed with this code, including those that were retried."""
 
 
-class Usage(_View):
+class Usage(View):
     jobs: Ended
     latency: dict[str, Percentiles]
     """How long successful jobs took, for each stage in a job's `timings`."""
@@ -108,14 +103,14 @@ class Stats(Usage):
     """The usage over time, with one point for each `step`."""
 
 
-class HeldJob(_View):
+class HeldJob(View):
     id: str
     tenant: str
     priority: Priority
     progress: Progress
 
 
-class Replica(_View):
+class Replica(View):
     id: str
     layout: str
     gpus: int
@@ -132,7 +127,7 @@ class Replica(_View):
     """The job that it is generating, and any that it has paused or is still uploading."""
 
 
-class Worker(_View):
+class Worker(View):
     name: str
     version: str | None = None
     """The version of reelq that it runs."""
@@ -146,13 +141,13 @@ class Worker(_View):
     seen_at: datetime
 
 
-class UnservedPool(_View):
+class UnservedPool(View):
     pool: str
     cause: Shortage
     message: str
 
 
-class Workers(_View):
+class Workers(View):
     data: list[Worker]
     """The live workers."""
     lost: list[Worker] = []
@@ -161,12 +156,12 @@ class Workers(_View):
     """The pools in which jobs wait that no replica can take."""
 
 
-class Demand(_View):
+class Demand(View):
     jobs: int
     """The jobs that are running or free to run. It is at least 1 until the pool has a model."""
 
 
-class Attempt(_View):
+class Attempt(View):
     number: int
     worker: str
     replica: str
@@ -178,12 +173,12 @@ class Attempt(_View):
     ended_at: datetime | None
 
 
-class Attempts(_View):
+class Attempts(View):
     data: list[Attempt]
     """The attempts, oldest first."""
 
 
-class Relations(_View):
+class Relations(View):
     """The batch row that a job was made for, and the jobs that have the same request."""
 
     batch: str | None

@@ -1,4 +1,4 @@
-"""Whether a request fits in a replica's memory.
+"""Decides whether a request fits in a replica's memory.
 
 Denoising needs memory in proportion to the clip's tokens, and decoding in proportion to the pixels
 of one frame. The estimate is rough, so only a request far past it is refused.
@@ -34,33 +34,36 @@ class Size(NamedTuple):
 
 
 def size_of_job(model: Architecture, recipe: Recipe) -> Size:
-    """A job holds one chunk at a time."""
+    """Return the size of one of the job's chunks, since it holds one at a time."""
     return size_of(model, *recipe.chunk_shape, len(recipe.controls))
 
 
 def size_of(
     model: Architecture, width: int, height: int, num_frames: int, controls: int = 0
 ) -> Size:
-    """Each control has as many tokens as the video."""
+    """Return the size of one generation. Each control has as many tokens as the video."""
     pixels = round(width * height * (_STILL_SHARE if num_frames == 1 else 1))
     return Size((1 + controls) * model.video_tokens(width, height, num_frames), pixels)
 
 
 def largest_size(capacity: Capacity) -> Size:
+    """Return the largest size that fits a replica."""
     free = capacity.free
     units = capacity.bytes_per_token, capacity.bytes_per_pixel
     return Size(*(min(int(free / unit), _UNLIMITED) for unit in units))
 
 
 def bytes_needed(size: Size, capacity: Capacity, fp8: bool = False, choices: float = 0) -> float:
+    """Estimate a rank's peak memory. `choices` is what sparse attention adds, in bytes."""
     denoising = size.tokens * capacity.bytes_per_token * (capacity.fp8_factor if fp8 else 1)
     return max(denoising + choices, size.pixels * capacity.bytes_per_pixel)
 
 
 def choice_bytes(model: Architecture, recipe: Recipe, video_tokens: int) -> float:
-    """Sparse attention keeps a byte for each layer, branch, key head, block and page, on each rank.
+    """Estimate the memory of sparse attention's choices on each rank.
 
-    Its copies of one branch's queries and keys are about as large as what the MLP needs later.
+    It keeps a byte for each layer, branch, key head, block and page. Its copies of one branch's
+    queries and keys are not counted, since they are about as large as what the MLP needs later.
     """
     if "sparse" not in recipe.speedups:
         return 0
@@ -75,13 +78,14 @@ def choice_bytes(model: Architecture, recipe: Recipe, video_tokens: int) -> floa
 
 
 def size_limit(own: Capacity | None, largest: Capacity | None) -> Size | None:
-    """What a replica takes, if its pool has had a larger one to leave the rest to."""
+    """Return the largest job that a replica takes, if its pool has had a larger replica."""
     if own is None or largest is None:
         return None
-    pairs = list(zip(largest_size(own), largest_size(largest), strict=True))
-    if not any(theirs > ours * _LARGER_BY for ours, theirs in pairs):
-        return None
-    return Size(*(ours if theirs > ours * _LARGER_BY else _UNLIMITED for ours, theirs in pairs))
+    limits = [
+        ours if theirs > ours * _LARGER_BY else _UNLIMITED
+        for ours, theirs in zip(largest_size(own), largest_size(largest), strict=True)
+    ]
+    return None if limits == [_UNLIMITED, _UNLIMITED] else Size(*limits)
 
 
 def fits(size: Size, limit: Size) -> bool:
@@ -89,7 +93,7 @@ def fits(size: Size, limit: Size) -> bool:
 
 
 def raised_above(size: Size, limit: Size) -> Size:
-    """The size to record for a job that turned out not to fit a replica with this limit."""
+    """Return the size to record for a job that turned out not to fit under this limit."""
     pairs = zip(size, limit, strict=True)
     return Size(*(own if most == _UNLIMITED else max(own, most + 1) for own, most in pairs))
 
@@ -106,7 +110,7 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     if needed <= _WARN_AT * capacity.free:
         return []
     arithmetic = (
-        f"{_clip(*recipe.chunk_shape)} needs about {gib(needed)} on each rank, and the "
+        f"{_describe(*recipe.chunk_shape)} needs about {gib(needed)} on each rank, and the "
         f"pool's largest replica ({capacity.replica}) has {gib(capacity.free)} free: "
         f"{gib(capacity.memory)} less {gib(capacity.reserved)} for the model"
     )
@@ -115,7 +119,9 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
         for shape in _smaller_shapes(*recipe.chunk_shape)
         if needed_for(shape) <= _WARN_AT * capacity.free
     )
-    remedy = next((f"Ask for {_clip(*shape)} or less" for shape in fitting), "No size fits there")
+    remedy = next(
+        (f"Ask for {_describe(*shape)} or less" for shape in fitting), "No size fits there"
+    )
     if recipe.actions:  # Its size is a tier, so it cannot ask for one in pixels.
         remedy = "Ask for a lower tier, or a smaller action_chunk_size"
     elif recipe.chunk_frames:
@@ -126,13 +132,15 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
 
 
 def _smaller_shapes(width: int, height: int, num_frames: int) -> Iterator[tuple[int, int, int]]:
-    """Ever smaller frames of the same proportions."""
+    """Yield ever smaller frames of the same proportions."""
     longer = max(width, height)
     for side in range(longer - GRID, 0, -GRID):
-        smaller = [max(round(each * side / longer / GRID), 1) * GRID for each in (width, height)]
+        smaller = [
+            max(round(length * side / longer / GRID), 1) * GRID for length in (width, height)
+        ]
         yield smaller[0], smaller[1], num_frames
 
 
-def _clip(width: int, height: int, num_frames: int) -> str:
+def _describe(width: int, height: int, num_frames: int) -> str:
     size = f"{width}x{height}"
     return f"a {size} image" if num_frames == 1 else f"{size} with {num_frames} frames"

@@ -81,7 +81,7 @@ class TransformerConfig(_Config):
         return self.action_dim if self.action_gen else None
 
     def block_parameters(self, tensor_parallel: int = 1) -> int:
-        """The number of weights in one rank's share of one block. Both towers have the same."""
+        """Count the weights in one rank's share of one block, which are the same in both towers."""
         queries = self.num_attention_heads // tensor_parallel
         keys = max(1, self.num_key_value_heads // tensor_parallel)
         mlp = (3 if self.gated else 2) * self.intermediate_size // tensor_parallel
@@ -171,7 +171,7 @@ class DistilledConfig(_Config):
     @field_validator("t_list", mode="before")
     @classmethod
     def _drop_final_zero(cls, levels: Any) -> Any:
-        """NVIDIA's framework takes the list with or without the level after the last step."""
+        """Drop the level after the last step, which NVIDIA's framework may or may not list."""
         return levels[:-1] if isinstance(levels, list) and levels[-1:] == [0] else levels
 
 
@@ -210,6 +210,8 @@ Activations = Literal["a16", "native"]
 
 
 class EndSteps(_Config):
+    """How the first or the last few steps multiply."""
+
     count: NonNegativeInt = 3
     mode: Activations = "a16"
 
@@ -262,7 +264,7 @@ class Architecture(_Config):
         return isinstance(self.scheduler, DistilledConfig)
 
     def latent_shape(self, width: int, height: int, num_frames: int) -> tuple[int, int, int]:
-        """Latent frames, rows and columns."""
+        """Return the latents' frames, rows and columns."""
         time, space = self.vae.scale_factor_temporal, self.vae.scale_factor_spatial
         return (num_frames - 1) // time + 1, height // space, width // space
 

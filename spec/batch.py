@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import Field, computed_field
 
+from .base import Body, View
 from .errors import InvalidRequest
 from .job import Failure, Job
 from .jsontext import brief, check_json
@@ -35,30 +37,31 @@ _CHARACTERS_OF_A_CLASS = 512
 
 
 def row_id(value: object) -> str:
-    """A user's id as text: 7, 7.0 and "7" name the same row."""
+    """Convert a user's id to text, so that 7, 7.0 and "7" name the same row."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value == "":
         raise InvalidRequest(f"id: {brief(value)} cannot name a row; use text or a number")
     check_json(value, ("id",))
-    if len(text := str(value)) > MAX_ID_CHARACTERS:
+    text = str(value)
+    if len(text) > MAX_ID_CHARACTERS:
         raise InvalidRequest(f"id: has {len(text):,} characters; the limit is {MAX_ID_CHARACTERS}")
     return text
 
 
 def seed_from(name: str) -> int:
-    """The seed of a row that gives none. Stored batches depend on it, so it must never change."""
+    """Derive the seed of a row that gives none. Stored batches depend on this never changing."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) >> 1
 
 
 def next_seed(seed: int, name: str) -> int:
-    """The seed that reseeding gives to the row `name` after `seed`."""
+    """Return the seed that reseeding gives to the row `name` after `seed`."""
     return seed_from(f"{seed} {name}")
 
 
 def shape_of(fields: Mapping[str, Any]) -> str:
-    """A key that requests share if they differ only in ways that hardly change their cost."""
-    settings = [item for item in fields.items() if item[0] not in _CONTENT_FIELDS]
+    """Return a key that requests share if their differences hardly change their cost."""
+    settings = [(name, value) for name, value in fields.items() if name not in _CONTENT_FIELDS]
     length = len(str(fields.get("prompt"))) + len(str(fields.get("negative_prompt")))
     return repr((settings, length // _CHARACTERS_OF_A_CLASS))
 
@@ -78,18 +81,14 @@ def check_fits_batch(request: JobRequest) -> None:
         raise InvalidRequest("expires_after: a batch's rows wait for their turn; leave it out")
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-
-class _Destination(_Body):
+class _Destination(Body):
     model: ModelName | None = None
     """Picks a pool that serves this model."""
     pool: PoolName | None = None
     """The pool to run in; `default` unless `model` picks another."""
 
 
-class Reading(_Body):
+class Reading(Body):
     """How a batch's file is read."""
 
     encoding: str | None = None
@@ -104,7 +103,7 @@ class Reading(_Body):
     """Give each episode of a LeRobot dataset that dataset's own `action_stats`."""
 
 
-class Flags(_Body):
+class Flags(Body):
     """What `reelq submit` applied to a batch's rows, and applies again if it is left out."""
 
     defaults: dict[str, Any] = {}
@@ -130,7 +129,7 @@ class NewBatch(_Destination):
     """Replaces the flags that the batch remembers. The server only stores them for clients."""
 
 
-class NewRows(_Body):
+class NewRows(Body):
     rows: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS_A_CALL)]
     """Each is a request with an `id`, and with an `output_index` if that id has several clips.
 
@@ -144,7 +143,7 @@ class NewRows(_Body):
     """In a dry run, also answer with `to_send` and `to_render`."""
 
 
-class InputShape(_Body):
+class InputShape(Body):
     width: Annotated[int, Field(ge=1, le=65536)]
     height: Annotated[int, Field(ge=1, le=65536)]
     num_frames: Annotated[int, Field(ge=1, lt=2**31)]
@@ -162,7 +161,7 @@ class EstimateRequest(_Destination):
 _Text = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
 
 
-class RowFilter(_Body):
+class RowFilter(Body):
     """Which of a batch's rows to list. A row must match all that is given."""
 
     status: list[RowKind] = []
@@ -178,11 +177,7 @@ class RowFilter(_Body):
     """List all outputs of an id together, even if some were added later."""
 
 
-class _View(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class Counts(_View):
+class Counts(View):
     """Each row is counted once, so these add up to the batch's `rows`."""
 
     queued: int
@@ -196,7 +191,7 @@ class Counts(_View):
     """The job was deleted, by its owner or by retention."""
 
 
-class Cause(_View):
+class Cause(View):
     """Why some rows failed or were flagged."""
 
     code: str
@@ -206,7 +201,7 @@ class Cause(_View):
     """The message of the example row."""
 
 
-class JobWarning(_View):
+class JobWarning(View):
     """A warning that some jobs have. Those that differ only in their numbers count as one."""
 
     message: str
@@ -215,28 +210,35 @@ class JobWarning(_View):
     example_id: str
 
 
-class JobWarnings(_View):
+class JobWarnings(View):
     data: list[JobWarning]
     """The most common first."""
 
 
 class WarningCounter:
+    """Counts warnings by kind. Those that differ only in their numbers are of one kind."""
+
     def __init__(self) -> None:
-        self._kinds: dict[str, tuple[str, int, str]] = {}
+        self._rows = Counter[str]()
+        self._examples: dict[str, tuple[str, str]] = {}
+        """The message and the row's id of the first warning of each kind."""
 
     def add(self, warnings: Iterable[str], example_id: str, rows: int = 1) -> None:
-        for kind, message in {re.sub(r"\d+", "0", each): each for each in warnings}.items():
-            first, counted, example = self._kinds.get(kind, (message, 0, example_id))
-            self._kinds[kind] = first, counted + rows, example
+        kinds = {re.sub(r"\d+", "0", warning): warning for warning in warnings}
+        for kind, message in kinds.items():
+            self._rows[kind] += rows
+            self._examples.setdefault(kind, (message, example_id))
 
     def counts(self) -> list[JobWarning]:
-        return [
-            JobWarning(message=message, rows=rows, example_id=example)
-            for message, rows, example in sorted(self._kinds.values(), key=lambda each: -each[1])
-        ]
+        """Return one warning of each kind, the most common first."""
+        warnings = []
+        for kind, rows in self._rows.most_common():
+            message, example_id = self._examples[kind]
+            warnings.append(JobWarning(message=message, rows=rows, example_id=example_id))
+        return warnings
 
 
-class Batch(_View):
+class Batch(View):
     name: str
     tenant: str
     status: BatchStatus
@@ -275,13 +277,13 @@ class Batch(_View):
         return self.counts.queued + self.counts.running
 
 
-class BatchPage(_View):
+class BatchPage(View):
     data: list[Batch]
     """The batches, newest first."""
     next_cursor: str | None
 
 
-class Verdict(_View):
+class Verdict(View):
     """A clip's score, and who gave it."""
 
     score: float
@@ -295,7 +297,7 @@ class Verdict(_View):
         return "model-labelled" if self.model else "imported"
 
 
-class BatchRow(_View):
+class BatchRow(View):
     id: str
     output_index: int
     number: int
@@ -319,12 +321,12 @@ class BatchRow(_View):
     """A link to each input, which works without a key for as long as `output.url` does."""
 
 
-class RowPage(_View):
+class RowPage(View):
     data: list[BatchRow]
     next_cursor: str | None
 
 
-class RowsTaken(_View):
+class RowsTaken(View):
     """What a submission does. The first three add up to its rows; the rest appear unless 0."""
 
     added: int
@@ -349,13 +351,13 @@ class RowsTaken(_View):
     """With `itemize`, the positions of those whose clip has yet to be rendered."""
 
 
-class Retried(_View):
+class Retried(View):
     retried: int
     left: int
     """How many rows did not fit under the tenant's limit on queued jobs."""
 
 
-class Cost(_View):
+class Cost(View):
     """The estimate for one request."""
 
     gpu_seconds: float = 0
@@ -366,7 +368,7 @@ class Cost(_View):
     """Those of its job's warnings that do not depend on the prompt."""
 
 
-class Estimate(_View):
+class Estimate(View):
     model: str
     measured: bool
     """True if the estimate rests on the pool's recent jobs, false if on figures for an H100."""

@@ -30,7 +30,7 @@ class Defaults(BaseModel):
     def frame_size(
         self, aspect_ratio: AspectRatio | None, source: Source | None = None
     ) -> tuple[int, int]:
-        """The width and height. Without `aspect_ratio`, a tier takes the shape of `source`."""
+        """Return the width and height. Without `aspect_ratio`, a tier takes `source`'s shape."""
         if source and self.size in TIERS and not aspect_ratio:
             return nearest_canvas(TIERS[self.size], source.width, source.height)
         # A request's own size has been checked, so only a model's default can be refused here.
@@ -186,10 +186,10 @@ class ModelCard(BaseModel):
         return model == self.name or model in self.served_names
 
     def for_probes(self) -> Self:
-        """The card for warm-ups and self-tests, whose exact clips every checkpoint must accept."""
+        """Return the card for warm-ups and self-tests, which accepts their plain, exact clips."""
         return self.model_copy(update={"task": None, "speedup": "none", "negative_prompt": ""})
 
     def in_fp8(self) -> Self:
-        """The card of this model's FP8 release."""
+        """Return the card of this model's FP8 release."""
         architecture = self.architecture.model_copy(update={"fp8": StepPolicy()})
         return self.model_copy(update={"architecture": architecture})

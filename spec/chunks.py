@@ -1,5 +1,6 @@
 """How a long clip without actions is split into overlapping chunks."""
 
+import math
 from typing import NamedTuple
 
 from .architecture import Architecture
@@ -18,11 +19,13 @@ class Chunking(NamedTuple):
 
 
 def rounded_up(model: Architecture, frames: int) -> int:
-    """The VAE makes 4k+1 frames."""
-    return frames + -(frames - 1) % model.vae.scale_factor_temporal
+    """Round a length up to 4k+1 frames, which is what the VAE makes."""
+    stride = model.vae.scale_factor_temporal
+    return math.ceil((frames - 1) / stride) * stride + 1
 
 
 def chunking(request: JobRequest, model: Architecture, default_frames: int) -> Chunking:
+    """Resolve the length of a request's chunks, and their overlap."""
     frames = rounded_up(model, request.num_video_frames_per_chunk or default_frames)
     overlap = request.num_conditional_frames
     if overlap is None:
@@ -33,6 +36,7 @@ def chunking(request: JobRequest, model: Architecture, default_frames: int) -> C
 
 
 def require_room(field: str, given: int, chunk_frames: int) -> None:
+    """Refuse a chunk whose `given` frames leave none to generate."""
     if given >= chunk_frames:
         raise InvalidRequest(
             f"{field}: {given} leaves nothing of a chunk of {chunk_frames} frames to generate; "

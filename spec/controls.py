@@ -2,7 +2,9 @@
 
 from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from .base import Body
 
 Hint = Literal["edge", "blur", "depth", "seg", "wsm"]
 HINTS: tuple[Hint, ...] = get_args(Hint)
@@ -18,11 +20,7 @@ NVIDIA_KEYS = {
 """Our name for each key of a control in NVIDIA's framework and in vLLM-Omni."""
 
 
-class Control(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
+class Control(Body):
     input: str | None = None
     """The control video's id from `POST /uploads`. An edge or a blur may leave it out, and is
     then derived from the request's `input`."""
@@ -33,5 +31,5 @@ class Control(BaseModel):
 
 
 def input_name(hint: str) -> str:
-    """What a control is called among a job's inputs, and among its artifacts if it is derived."""
+    """Return a control's name among a job's inputs, and among its artifacts if it is derived."""
     return f"control_{hint}"

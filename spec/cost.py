@@ -30,9 +30,9 @@ _USUAL_SHARES = {
 
 
 def flops(recipe: Recipe, card: ModelCard) -> float:
-    """The work of the whole job apart from encoding, less what its approximations usually save.
+    """Estimate the work of a whole job, less what its approximations usually save.
 
-    The guidance intervals are ignored.
+    Encoding and the guidance intervals are ignored.
     """
     model, text = card.architecture, _text_tokens(recipe)
     steps = recipe.num_inference_steps * step_flops(model, recipe, text)
@@ -43,7 +43,7 @@ def flops(recipe: Recipe, card: ModelCard) -> float:
 
 
 def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> float:
-    """The work of all branches in one exact step."""
+    """Return the work of all branches in one exact step."""
     tokens, branches = _chunk_tokens(model, recipe), 2 if recipe.guided else 1
     alone = pass_flops(model, tokens, text_tokens)
     if not recipe.transfer:
@@ -63,7 +63,7 @@ def _text_tokens(recipe: Recipe) -> int:
 
 
 def _chunk_tokens(model: Architecture, recipe: Recipe) -> int:
-    """The tokens of one chunk's video, actions and sound."""
+    """Count the tokens of one chunk's video, actions and sound."""
     tokens = model.video_tokens(*recipe.chunk_shape)
     if recipe.actions:
         tokens += recipe.chunk_shape[2] - 1
@@ -74,7 +74,7 @@ def _chunk_tokens(model: Architecture, recipe: Recipe) -> int:
 
 
 def _share_left(model: Architecture, recipe: Recipe, text_tokens: int) -> float:
-    """The share of the exact steps' time that the job's approximations usually leave."""
+    """Return the share of the exact steps' time that the approximations usually leave."""
     tokens = _chunk_tokens(model, recipe) * (2 if recipe.transfer else 1)
     config = model.transformer
     linear = 2 * config.num_hidden_layers * tokens * config.block_parameters()
@@ -89,14 +89,14 @@ def _share_left(model: Architecture, recipe: Recipe, text_tokens: int) -> float:
 
 
 def pass_flops(model: Architecture, tokens: int, text_tokens: int = 0) -> float:
-    """The work of one guidance branch in one pass through the generation tower."""
+    """Return the work of one guidance branch in one pass through the generation tower."""
     config = model.transformer
     attention = 4 * (tokens + text_tokens) * config.num_attention_heads * config.head_dim
     return float(config.num_hidden_layers * tokens * (2 * config.block_parameters() + attention))
 
 
 def decode_flops(model: Architecture, width: int, height: int, num_frames: int) -> float:
-    """The 3x3 convolutions of the VAE decoder, which are nearly all of its work."""
+    """Return the work of the VAE decoder's 3x3 convolutions, which is nearly all that it does."""
     frames, rows, columns = model.latent_shape(width, height, num_frames)
     widths, doubles = model.vae.decoder_widths, model.vae.temperal_downsample[::-1]
     pixels = rows * columns
@@ -105,6 +105,8 @@ def decode_flops(model: Architecture, width: int, height: int, num_frames: int) 
         convolutions = entering + (2 * model.vae.num_res_blocks + 1) * leaving
         products += frames * pixels * 27 * leaving * convolutions
         if level < len(doubles):
-            frames, pixels = 2 * frames - 1 if doubles[level] else frames, 4 * pixels
+            pixels *= 4
+            if doubles[level]:
+                frames = 2 * frames - 1
             products += frames * pixels * 9 * leaving**2
     return 2.0 * products

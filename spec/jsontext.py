@@ -47,14 +47,15 @@ def check_json(value: object, path: tuple[str | int, ...] = ()) -> None:
             raise InvalidRequest(
                 f"{_place(path[:1])}: nests deeper than {MAX_DEPTH} levels; flatten it"
             )
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in entries:
             if isinstance(key, str):
                 check_json(key, path)
             check_json(item, (*path, key))
 
 
 def brief(value: object, limit: int = 60) -> str:
-    """A value as JSON, short enough to quote in a message."""
+    """Write a value as JSON that is short enough to quote in a message."""
     text = json.dumps(value, default=str)
     return text if len(text) <= limit else f"{text[:limit]}..."
 

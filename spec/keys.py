@@ -3,22 +3,17 @@
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, Field
 
+from .base import Body, View
 from .job import Tenant
 from .request import Priority
 
 MAX_LIMIT = 10**9
 
 
-class _Model(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class Limits(_Model):
+class Limits(Body):
     """A change to a tenant's limits. One that is left out stays as it is."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     max_queued: Annotated[int, Field(ge=1, le=MAX_LIMIT)] | None = None
     """The most jobs that the tenant may queue. Null lifts the limit."""
@@ -43,7 +38,7 @@ class NewKey(Limits):
     expires_at: AwareDatetime | None = None
 
 
-class Key(_Model):
+class Key(View):
     """What is stored of a key, with its tenant's limits. Its secret is not stored."""
 
     id: str
@@ -64,17 +59,17 @@ class CreatedKey(Key):
     """The secret. It is shown only this once."""
 
 
-class Keys(_Model):
+class Keys(View):
     data: list[Key]
     """All keys, oldest first, including those that are revoked or expired."""
 
 
-class Revocation(_Model):
+class Revocation(View):
     key: str
     """The key's id, or the key itself."""
 
 
-class TenantUsage(_Model):
+class TenantUsage(View):
     tenant: str
     since: datetime
     """The start of this calendar month, in UTC."""

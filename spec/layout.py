@@ -62,7 +62,9 @@ class Layout(BaseModel):
         """A short name, such as `cfg2-ulysses4-hsdp8`; `single` for one plain GPU."""
         degrees = {"tp": self.tensor, "cfg": self.cfg, "ulysses": self.ulysses, "hsdp": self.hsdp}
         parts = [f"{name}{degree}" for name, degree in degrees.items() if degree > 1]
-        return "-".join(parts + ["offload"] * self.offload) or "single"
+        if self.offload:
+            parts.append("offload")
+        return "-".join(parts) or "single"
 
     @property
     def flags(self) -> str:
@@ -74,10 +76,13 @@ class Layout(BaseModel):
             "--use-hsdp --hsdp-shard-size": self.hsdp,
         }
         parts = [f"{flag} {degree}" for flag, degree in degrees.items() if degree > 1]
-        return " ".join(parts + ["--enable-layerwise-offload"] * self.offload)
+        if self.offload:
+            parts.append("--enable-layerwise-offload")
+        return " ".join(parts)
 
     def misfit(self, config: TransformerConfig) -> str | None:
-        """Why this layout cannot split this model's heads and columns, if it cannot."""
+        """Say why this layout cannot split a model's heads and columns, or return None if it
+        can."""
         queries, keys = config.num_attention_heads, config.num_key_value_heads
         ways = self.tensor * self.ulysses
         both = f"tensor {self.tensor} x Ulysses {self.ulysses} = {ways}"
@@ -95,7 +100,7 @@ _EIGHT_GPUS = Layout(cfg=2, ulysses=4, hsdp=8)
 
 
 def layouts(gpus: int, config: TransformerConfig) -> Iterator[Layout]:
-    """Every way to split a model over exactly `gpus`, those with the least communication first."""
+    """Yield every way to split a model over exactly `gpus`, the least communication first."""
     for tensor in range(1, gpus + 1):
         for cfg in (2, 1):
             layout = Layout(tensor=tensor, cfg=cfg, ulysses=gpus // (tensor * cfg))
@@ -106,11 +111,12 @@ def layouts(gpus: int, config: TransformerConfig) -> Iterator[Layout]:
 
 
 def parse_layouts(text: str, flag: str) -> list[tuple[int, Layout]]:
-    """The replica count and layout of each entry in a text like `1x8,4x2,2xcfg2-ulysses2`."""
+    """Parse a text like `1x8,4x2,2xcfg2-ulysses2` into replica counts and layouts."""
     found = []
     for entry in text.split(","):
         match = re.fullmatch(rf"({_COUNT})x(.+)", entry.strip().lower())
-        if not match or not (layout := layout_named(match[2])):
+        layout = layout_named(match[2]) if match else None
+        if match is None or layout is None:
             raise InvalidRequest(
                 f"{flag}: {brief(entry)} is neither replicas x GPUs, such as 2x4, nor replicas "
                 "x degrees, such as 2xtp4 or 1xcfg2-ulysses4-hsdp8"
@@ -120,7 +126,7 @@ def parse_layouts(text: str, flag: str) -> list[tuple[int, Layout]]:
 
 
 def layout_named(name: str) -> Layout | None:
-    """The layout with this label. A bare GPU count means the published serving study's layout."""
+    """Return the layout with this label. A bare GPU count means that of the published study."""
     if re.fullmatch(_COUNT, name):
         return _EIGHT_GPUS if name == "8" else Layout(tensor=int(name))
     parts = name.split("-")
@@ -142,5 +148,5 @@ def layout_named(name: str) -> Layout | None:
 
 
 def label_of_mix(groups: Iterable[tuple[int, Layout]]) -> str:
-    """The inverse of `parse_layouts`."""
-    return ",".join(f"{count}x{each.label.replace('single', '1')}" for count, each in groups)
+    """Write replica counts and layouts as `parse_layouts` reads them."""
+    return ",".join(f"{count}x{layout.label.replace('single', '1')}" for count, layout in groups)

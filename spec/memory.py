@@ -26,10 +26,13 @@ _FRAGMENTATION = 1.1
 
 
 def outside_torch(layout: Layout) -> int:
-    """What a rank takes of its GPU that PyTorch cannot allocate."""
-    axes = sum(degree > 1 for degree in (layout.tensor, layout.cfg, layout.ulysses, layout.hsdp))
+    """Return what a rank takes of its GPU that PyTorch cannot allocate."""
+    degrees = layout.tensor, layout.cfg, layout.ulysses, layout.hsdp
+    axes = [degree for degree in degrees if degree > 1]
+    if not axes:
+        return CUDA_CONTEXT
     # There is one communicator for each axis, and one for all ranks.
-    return CUDA_CONTEXT + (NCCL_COMMUNICATOR * (axes + 1) if axes else 0)
+    return CUDA_CONTEXT + NCCL_COMMUNICATOR * (len(axes) + 1)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Residency:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory that one rank needs for a model in a layout, in bytes."""
+
     card: ModelCard
     layout: Layout
     dtype: Dtype
@@ -59,7 +64,8 @@ class Footprint:
 
     @property
     def block(self) -> int:
-        item = 1 if self._model.fp8 else self._item
+        """The weights of one rank's share of one block."""
+        item = 1 if self._model.fp8 else self._item_bytes
         return item * self._model.transformer.block_parameters(self.layout.tensor)
 
     @property
@@ -77,10 +83,11 @@ class Footprint:
     def text_cache(self) -> int:
         config = self._model.transformer
         heads = max(1, config.num_key_value_heads // (self.layout.tensor * self.layout.ulysses))
-        return TEXT_CACHE_TOKENS * self._layers * 2 * heads * config.head_dim * self._item
+        return TEXT_CACHE_TOKENS * self._layers * 2 * heads * config.head_dim * self._item_bytes
 
     def residency(self, available: int) -> Residency:
-        """The blocks that fit. The generation tower's come first, since they run at every step."""
+        """Count the blocks that fit. The generation tower's go first, since every step runs
+        them."""
         # This leaves room for `speedup: fp8` too, which needs less than the unfused MLP does.
         spare = max(0, available - replace(self, hopper=False).work - self.weights)
         generation = min(self._layers, spare // self.block)
@@ -88,7 +95,7 @@ class Footprint:
         return Residency(text=min(self._layers, spare // self.block), generation=generation)
 
     def capacity(self, replica: str, available: int) -> Capacity:
-        """What a rank with `available` bytes has left for a job."""
+        """Return what a rank with `available` bytes has left for a job."""
         reserved = self.weights + self.text_cache + (GUARDRAIL_WORK if self.card.guardrails else 0)
         if self.layout.offload:
             resident = self.residency(available)
@@ -100,11 +107,13 @@ class Footprint:
             reserved=reserved,
             bytes_per_token=self._bytes_per_token * _FRAGMENTATION,
             bytes_per_pixel=self._bytes_per_pixel * _FRAGMENTATION,
-            fp8_factor=1 if self._model.fp8 else self._row(fp8=True) / self._row(fp8=False),
+            fp8_factor=1
+            if self._model.fp8
+            else self._values_per_token(fp8=True) / self._values_per_token(fp8=False),
         )
 
     def host(self, resident: Residency) -> int:
-        """Host memory that offload takes, nearly all of it pinned."""
+        """Return the host memory that offload takes, nearly all of which is pinned."""
         streamed = 2 * self._layers - resident.text - resident.generation
         return streamed * self.block + (0 if resident.text else self._embedding)
 
@@ -113,7 +122,7 @@ class Footprint:
         return self.card.architecture
 
     @property
-    def _item(self) -> int:
+    def _item_bytes(self) -> int:
         return _ITEM_BYTES[self.dtype]
 
     @property
@@ -122,7 +131,11 @@ class Footprint:
 
     @property
     def _embedding(self) -> int:
-        return self._item * self._model.transformer.vocab_size * self._model.transformer.hidden_size
+        return (
+            self._item_bytes
+            * self._model.transformer.vocab_size
+            * self._model.transformer.hidden_size
+        )
 
     @property
     def _unsplit(self) -> int:
@@ -130,23 +143,36 @@ class Footprint:
         codecs = _vae_parameters(self._model.vae) + _sound_parameters(self._model.sound)
         guardrails = GUARDRAIL_WEIGHTS if self.card.guardrails else 0
         adapters = sum(adapter.parameters for adapter in self.card.adapters)
-        return time_embedder + self._item * (codecs + adapters + self._made_weight) + guardrails
+        return (
+            time_embedder
+            + self._item_bytes * (codecs + adapters + self._temporary_weights)
+            + guardrails
+        )
 
     @property
-    def _made_weight(self) -> int:
-        """The largest weight that is made for one call, by widening FP8 or adding an adapter."""
+    def _temporary_weights(self) -> int:
+        """The values that are made for one call, by widening FP8 or adding an adapter."""
         config = self._model.transformer
         largest = 2 * config.intermediate_size * config.hidden_size // self.layout.tensor
-        return largest * (bool(self._model.fp8) + bool(self.card.adapters))
+        values = 0
+        if self._model.fp8:
+            values += largest
+        if self.card.adapters:
+            values += largest
+        return values
 
     @property
     def _bytes_per_token(self) -> float:
         rows = 2 / (self.layout.cfg * self.layout.ulysses)  # Guidance has two branches.
         # An FP8 checkpoint takes both kinds of step.
-        return self._item * rows * max(self._row(fp8=False), self._row(bool(self._model.fp8)))
+        return (
+            self._item_bytes
+            * rows
+            * max(self._values_per_token(fp8=False), self._values_per_token(bool(self._model.fp8)))
+        )
 
-    def _row(self, fp8: bool) -> float:
-        """The values that are alive for one token at a block's peak, which is inside its MLP."""
+    def _values_per_token(self, fp8: bool) -> float:
+        """Count a token's live values at a block's peak, which is inside its MLP."""
         config, tensor = self._model.transformer, self.layout.tensor
         hidden, inner = config.hidden_size, config.intermediate_size
         projected = (2 if config.gated else 1) * inner
@@ -165,7 +191,7 @@ class Footprint:
         # The convolutions' histories and one chunk take about as much as 64 frames of the decoder's
         # last level, as measured from 720p to 1440p.
         values = vae.decoder_widths[-1] * 64 / (vae.patch_size or 1) ** 2
-        return self._item * values / self.layout.gpus
+        return self._item_bytes * values / self.layout.gpus
 
 
 def _vae_parameters(vae: VaeConfig) -> int:
@@ -187,4 +213,5 @@ def _sound_parameters(sound: SoundConfig | None) -> int:
 
 
 def gib(count: float) -> str:
+    """Write a number of bytes for a message."""
     return f"{count / GIB:.3g} GiB" if count < 100 * GIB else f"{count / GIB:.0f} GiB"

@@ -2,10 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from .actions import ActionMode
 from .admission import largest_size
+from .base import View
 from .card import Defaults, ModelCard, Policy
 from .chunks import MAX_VIDEO_TOKENS
 from .errors import InvalidRequest
@@ -35,11 +34,7 @@ _EXAMPLES: dict[Mode, dict[str, Any]] = {
 }
 
 
-class _View(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class ModelLimits(_View):
+class ModelLimits(View):
     max_side: int = MAX_SIDE
     """The greatest width or height, in pixels."""
     max_frames: int = MAX_CHUNK_FRAMES
@@ -51,7 +46,7 @@ class ModelLimits(_View):
     max_upload_bytes: int
 
 
-class Model(_View):
+class Model(View):
     pool: str
     model: str
     revision: str | None
@@ -72,13 +67,14 @@ class Model(_View):
     limits: ModelLimits
 
 
-class Models(_View):
+class Models(View):
     data: list[Model]
     """One for each pool that has had a worker."""
 
 
 def describe(pool: str, card: ModelCard, replicas: int, max_upload_bytes: int) -> Model:
-    """A model has a mode if it accepts an example of it, so this agrees with submission."""
+    """Describe a pool's model. It has the modes whose examples resolve, so this agrees with
+    submission."""
     unlimited = card.model_copy(update={"capacity": None})
 
     def accepts(**fields: Any) -> bool:

@@ -133,7 +133,7 @@ PUBLISHED_MODELS |= {
 
 
 def why_unsupported(name: str) -> str | None:
-    """Ends a sentence about a model, or its pipeline's class, that reelq knows and cannot run."""
+    """Return the end of a sentence that refuses a model or pipeline class, if it is unsupported."""
     for kind, pattern in _UNSUPPORTED.items():
         if pattern.search(name):
             return (

@@ -9,6 +9,7 @@ from typing import Any
 
 from .controls import Hint
 from .jsontext import check_json
+from .recipe import Texts
 from .request import JobRequest, Prompt
 from .sizes import nearest_ratio
 
@@ -38,6 +39,8 @@ _TRANSFER_SWITCHES = {
 
 @dataclass(frozen=True)
 class Canvas:
+    """The size and length that a prompt states. For a long job they are those of one chunk."""
+
     width: int
     height: int
     num_frames: int
@@ -49,6 +52,7 @@ class Canvas:
 
 
 def system_text(request: JobRequest, canvas: Canvas, on_by_default: bool) -> str | None:
+    """Return the system prompt, or None if the request gets none."""
     wanted = request.use_system_prompt
     continues = request.continues_video and not request.action_mode
     if wanted is None:
@@ -61,19 +65,21 @@ def system_text(request: JobRequest, canvas: Canvas, on_by_default: bool) -> str
 
 
 def positive_text(request: JobRequest, canvas: Canvas) -> str:
-    if (structured := _as_object(request.prompt)) is None:
+    """Return the prompt's final text."""
+    structured = _as_object(request.prompt)
+    if structured is None:
         return _append(plain_text(request.prompt), _templates(request, canvas, "is"))
-    stated = _stated(canvas)
+    stated = _length_and_size(canvas)
     if not request.aspect_ratio and structured.get("aspect_ratio") is None:
         del stated["aspect_ratio"]
     timing = ("duration", "fps") if canvas.medium == "image" else ()
     return json.dumps(
-        {key: each for key, each in (structured | stated).items() if key not in timing}
+        {key: value for key, value in (structured | stated).items() if key not in timing}
     )
 
 
 def needs_upsampling(request: JobRequest) -> bool:
-    """A prompt that is structured already is used as it is."""
+    """Return whether to ask the language model. A structured prompt is used as it is."""
     return request.upsample_prompt and not is_structured(request.prompt)
 
 
@@ -86,14 +92,18 @@ def with_upsampled(request: JobRequest, prompt: dict[str, Any]) -> JobRequest:
 
 
 def upsampled_fields(prompt: dict[str, Any]) -> dict[str, Any]:
-    """The empty keys are filled in from the request. They keep the order that training had."""
+    """Return the request fields that put an upsampled prompt in place of the short one.
+
+    The empty keys are filled in from the request later. They hold the order that training had.
+    """
     stated = dict.fromkeys(("resolution", "aspect_ratio", "duration", "fps"), "")
     return {"prompt": prompt | stated, "upsample_prompt": False}
 
 
 def action_text(request: JobRequest, canvas: Canvas, view_description: str) -> str:
-    """The caption of one chunk of actions. A prompt that is JSON already is not wrapped."""
-    if (structured := _as_object(request.prompt)) is None:
+    """Return the caption of one chunk of actions. A prompt that is JSON already is not wrapped."""
+    structured = _as_object(request.prompt)
+    if structured is None:
         description = plain_text(request.prompt)
         framing = f"{_FRAMINGS[request.action_view_point or 'ego_view']} {view_description}".strip()
         if request.format_prompt_as_json is False:
@@ -105,11 +115,11 @@ def action_text(request: JobRequest, canvas: Canvas, view_description: str) -> s
             "cinematography": {"framing": framing},
             "actions": [{"time": f"0:00-{minutes}:{seconds:02d}", "description": description}],
         }
-    return json.dumps(structured | _stated(canvas))
+    return json.dumps(structured | _length_and_size(canvas))
 
 
-def transfer_texts(request: JobRequest, canvas: Canvas, hints: list[Hint]) -> dict[str, Any]:
-    """The three prompts of a job with controls, in which the templates are on by default."""
+def transfer_texts(request: JobRequest, canvas: Canvas, hints: list[Hint]) -> Texts:
+    """Return the prompts of a job with controls, in which the templates are on by default."""
     unset = _TRANSFER_SWITCHES.keys() - request.model_fields_set
     switches = {name: _TRANSFER_SWITCHES[name] for name in unset}
     request = request.model_copy(
@@ -118,21 +128,22 @@ def transfer_texts(request: JobRequest, canvas: Canvas, hints: list[Hint]) -> di
     prompt, system = positive_text(request, canvas), request.system_prompt or _TRANSFER_SYSTEM
     if request.emphasize_control_in_prompt is not False:
         prompt += " " + _FOLLOW_CONTROLS.format(", ".join(hints))
-    return {
-        "prompt": prompt,
-        "negative_prompt": negative_text(request, canvas),
-        "system_prompt": None if request.use_system_prompt is False else system,
-    }
+    return Texts(
+        prompt=prompt,
+        negative_prompt=negative_text(request, canvas),
+        system_prompt=None if request.use_system_prompt is False else system,
+    )
 
 
 def negative_text(request: JobRequest, canvas: Canvas) -> str:
+    """Return the negative prompt's final text."""
     verb = {"inverse": "is not", "same": "is", "none": None}[request.negative_metadata_mode]
     sentences = _templates(request, canvas, verb) if verb else []
     return _append(plain_text(request.negative_prompt), sentences)
 
 
 def unknown_words(text: str, model: str, vocabulary: Collection[str]) -> list[str]:
-    """A warning, if the model is a miniature that knows none of the words."""
+    """Return a warning if the model is a miniature that knows none of the words."""
     if not vocabulary or not set(vocabulary).isdisjoint(re.findall(r"\w+", text.lower())):
         return []
     return [
@@ -142,7 +153,7 @@ def unknown_words(text: str, model: str, vocabulary: Collection[str]) -> list[st
 
 
 def _plain_caption(description: str, framing: str, canvas: Canvas) -> str:
-    """As NVIDIA's framework captions actions without JSON. It rounds the duration down."""
+    """Caption actions without JSON as NVIDIA's framework does, with the duration rounded down."""
     if not description:
         return ""
     seconds = math.floor(canvas.num_frames / canvas.fps)
@@ -152,8 +163,8 @@ def _plain_caption(description: str, framing: str, canvas: Canvas) -> str:
     )
 
 
-def _stated(canvas: Canvas) -> dict[str, Any]:
-    """The keys of a structured prompt that state the clip's length and size."""
+def _length_and_size(canvas: Canvas) -> dict[str, Any]:
+    """Return the keys of a structured prompt that state the clip's length and size."""
     return {
         "duration": f"{math.floor(canvas.num_frames / canvas.fps)}s",
         "fps": float(canvas.fps),

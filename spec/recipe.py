@@ -1,5 +1,6 @@
 """A resolved request: every value that decides the clip, and nothing left to default."""
 
+import math
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -11,9 +12,9 @@ from .sizes import Fit
 from .speedups import Speedups, approximations
 
 RECIPE_VERSION = 1
-"""Raise this when a stored recipe would no longer load, or would make a different clip."""
+"""The format of recipes. Raise it when a stored one would not load, or would make another clip."""
 STATE_VERSION = 1
-"""Raise this when a half-done job's saved state would no longer load, or changes its meaning."""
+"""The format of saved states. Raise it when a stored one would not load, or changes meaning."""
 
 
 # Releases 1 and 2 had NVIDIA's first blur presets, which it has since put in order.
@@ -98,7 +99,9 @@ class ControlRecipe(BaseModel):
 
     @property
     def fit(self) -> Fit:
-        return "scene" if self.preset else "levels" if self.hint in ("depth", "seg") else "control"
+        if self.preset:
+            return "scene"
+        return "levels" if self.hint in ("depth", "seg") else "control"
 
 
 class TransferRecipe(BaseModel):
@@ -113,8 +116,37 @@ class TransferRecipe(BaseModel):
         return self.guidance if low <= timestep <= high else 1
 
 
+class Texts(NamedTuple):
+    """A job's final prompts, templates included."""
+
+    prompt: str
+    negative_prompt: str
+    system_prompt: str | None
+
+
+class ResolvedClip(NamedTuple):
+    """The fields of a `Recipe` that a plain clip, a transfer and a rollout each resolve apart."""
+
+    texts: Texts
+    width: int
+    height: int
+    num_frames: int
+    chunk_frames: int | None
+    chunk_overlap: int
+    input_frames: int
+    given_latent_frames: tuple[int, ...]
+    sound_samples: int = 0
+    actions: ActionRecipe | None = None
+    transfer: TransferRecipe | None = None
+    warnings: tuple[str, ...] = ()
+
+
 class Recipe(BaseModel):
-    """A field that is added later defaults to what the recipes that are stored without it mean."""
+    """Everything that decides a clip.
+
+    A field that is added later needs a default, which must be what the stored recipes without it
+    mean.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -171,7 +203,7 @@ class Recipe(BaseModel):
 
     @property
     def num_chunks(self) -> int:
-        return max(-((self.chunk_overlap - self.num_frames) // self._chunk_stride), 1)
+        return max(math.ceil((self.num_frames - self.chunk_overlap) / self._chunk_stride), 1)
 
     @property
     def steps(self) -> int:
@@ -182,16 +214,19 @@ class Recipe(BaseModel):
         start = number * self._chunk_stride
         length = min(self.chunk_shape[2], self.num_frames - start)
         # Each chunk of a rollout is a job that a client could have sent, with the next seed.
-        seed = self.seed + number if self.actions or not number else None
-        return Chunk(number, seed, start, self.chunk_overlap if number else 0, length)
+        seed = self.seed + number if self.actions or number == 0 else None
+        overlap = self.chunk_overlap if number > 0 else 0
+        return Chunk(number, seed, start, overlap, length)
 
     @property
     def inputs(self) -> dict[str, Input]:
         """The uploads that the job reads, by the name under which the engine gets them."""
         size, chunk_frames = (self.width, self.height), self.chunk_shape[2]
         controls = {
-            each.name: Input(each.input, size, each.fit, chunk_frames, "first", follows_clip=True)
-            for each in self.controls
+            control.name: Input(
+                control.input, size, control.fit, chunk_frames, "first", follows_clip=True
+            )
+            for control in self.controls
         }
         if self.input is None or self.observation or not self.input_frames:
             return controls
@@ -234,7 +269,8 @@ class Recipe(BaseModel):
         return self.guided and low <= timestep <= high
 
     def control_weights(self, timestep: float) -> tuple[float, float]:
-        """The weights of a transfer's two passes with the prompt: with its controls, and without.
+        """Return the weights of a transfer's two passes with the prompt: with controls, and
+        without.
 
         They sum to the text guidance. As in vLLM-Omni, the first is the control guidance itself,
         unless that is off. Releases 1 and 2 multiplied the two, as diffusers does.
@@ -247,7 +283,7 @@ class Recipe(BaseModel):
         return control, text - control
 
     def preset_of(self, control: ControlRecipe) -> Preset:
-        """Today's name for the preset with which a control is derived."""
+        """Return today's name for the preset with which a control is derived."""
         assert control.preset
         if control.hint == "blur" and self.release <= 2:
             return _EARLIER_BLURS.get(control.preset, control.preset)

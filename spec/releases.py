@@ -16,7 +16,7 @@ from .upload import Sources
 def as_release_2(
     request: JobRequest, card: ModelCard, sources: Sources
 ) -> tuple[JobRequest, ModelCard, Sources]:
-    """The arguments with which `resolve` gives the clip of releases 1 and 2."""
+    """Return the arguments with which `resolve` gives the clip of releases 1 and 2."""
     card = _card(card)
     defaults: dict[str, Any] = {"max_sequence_length": 4096}
     # With this field set, a `sound_duration` without sound is passed over, as it was then.
@@ -40,7 +40,7 @@ def as_release_2(
 
 
 def _card(card: ModelCard) -> ModelCard:
-    """The card without what those releases did not read from a checkpoint."""
+    """Return the card without what those releases did not read from a checkpoint."""
     changes: dict[str, Any] = {"policy": None}
     if not card.architecture.is_distilled:
         changes |= {"task": None, "use_system_prompt": False}
@@ -50,7 +50,7 @@ def _card(card: ModelCard) -> ModelCard:
 
 
 def _transfer_timing(request: JobRequest, sources: Sources) -> tuple[float | None, int | None]:
-    """The default rate, and the length, which was that of the shortest control."""
+    """Return the default rate, and the length, which was that of the shortest control."""
     controls = request.controls or {}
     followed = [f"control_{hint}" if controls[hint].input else "input" for hint in controls]
     lengths = [count_frames(name, sources[name]) for name in followed if name in sources]

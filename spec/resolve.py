@@ -1,4 +1,4 @@
-"""From a request and a model card to a recipe. Pure, so the API and every retry agree."""
+"""Turns a request and a model card into a recipe. It is pure, so the API and every retry agree."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,7 @@ from .prompts import (
     system_text,
     unknown_words,
 )
-from .recipe import AdapterRecipe, Recipe
+from .recipe import AdapterRecipe, Recipe, ResolvedClip, Texts
 from .releases import as_release_2
 from .request import JobRequest
 from .sparse import DEFAULT_TOLERANCE
@@ -38,8 +38,8 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
     A request with inputs takes its shape, rate and length from `sources`, which describe them.
     Without those, its recipe is only an estimate.
     """
-    has_own = "negative_prompt" in request.model_fields_set or request.action_mode
-    if card.negative_prompt and not has_own:
+    keeps_own_negative = "negative_prompt" in request.model_fields_set or request.action_mode
+    if card.negative_prompt and not keeps_own_negative:
         request = request.model_copy(update={"negative_prompt": card.negative_prompt})
     sources = sources or {}
     if request.release <= 2:
@@ -52,19 +52,32 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         request = transfer.with_checkpoints_defaults(request, card)
     else:
         transfer.refuse_stray_fields(request)
-    values, video = _values(request, card, sources), leading_video(sources)
+    values, video = _values_in_force(request, card, sources), leading_video(sources)
     task_warnings = check_task(request, card, rounded_up(card.architecture, values.num_frames))
     if request.action_mode:
-        clip, warnings = rollout.resolve_rollout(request, card, values, sources.get("input"))
+        clip = rollout.resolve_rollout(request, card, values, sources.get("input"))
     elif request.controls:
-        clip, warnings = transfer.resolve_transfer(request, card, values, sources)
+        clip = transfer.resolve_transfer(request, card, values, sources)
     else:
-        clip, warnings = _resolve_clip(request, card, values, sources.get("input")), task_warnings
+        clip = _resolve_clip(request, card, values, sources.get("input"))
+        clip = clip._replace(warnings=tuple(task_warnings))
     asked_speedup = request.speedup if "speedup" in request.model_fields_set else None
     speedup = chosen_speedups(asked_speedup, card.speedup)
     tolerance = request.attention_tolerance or DEFAULT_TOLERANCE
     recipe = Recipe(
-        **clip,
+        prompt=clip.texts.prompt,
+        negative_prompt=clip.texts.negative_prompt,
+        system_prompt=clip.texts.system_prompt,
+        width=clip.width,
+        height=clip.height,
+        num_frames=clip.num_frames,
+        chunk_frames=clip.chunk_frames,
+        chunk_overlap=clip.chunk_overlap,
+        input_frames=clip.input_frames,
+        condition_frame_indexes_vision=clip.given_latent_frames,
+        sound_samples=clip.sound_samples,
+        actions=clip.actions,
+        transfer=clip.transfer,
         max_sequence_length=request.max_sequence_length,
         fps=values.fps,
         num_inference_steps=values.num_inference_steps,
@@ -84,7 +97,7 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         input_fps=video.fps if video and request.release > 2 else None,
         release=request.release,
     )
-    warnings += _warnings(request, card, recipe)
+    warnings = [*clip.warnings, *_warnings(request, card, recipe)]
     if not recipe.actions:
         warnings += check_range(card, *recipe.chunk_shape)
     if card.capacity:
@@ -100,14 +113,16 @@ def check_without_card(request: JobRequest, sources: Sources | None = None) -> N
         request = request.model_copy(update={"action_stats": request.action_stats or "none"})
     else:
         # This is the shortest clip that leaves a frame to generate after those of the input.
-        frames = 4 * max(request.condition_frame_indexes_vision or (1,)) + 5 if request.input else 5
-        least = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
-        request = request.model_copy(update=least)
+        frames = 5
+        if request.input:
+            frames += 4 * max(request.condition_frame_indexes_vision or (1,))
+        smallest = {"size": request.size or "256p", "num_frames": request.num_frames or frames}
+        request = request.model_copy(update=smallest)
     resolve(request, card_to_guess_with(request), sources)
 
 
 def card_to_guess_with(request: JobRequest) -> ModelCard:
-    """Stands in for the card of a pool that has had no worker yet.
+    """Return a stand-in for the card of a pool that has had no worker yet.
 
     That pool may get guardrails, and whichever adapter, domain or policy the request needs.
     """
@@ -128,16 +143,17 @@ def card_to_guess_with(request: JobRequest) -> ModelCard:
 
 
 def fixed_values(card: ModelCard) -> dict[str, float]:
-    """The fields that a distilled model decides, whatever a request says."""
-    if isinstance(scheduler := card.architecture.scheduler, DistilledConfig):
+    """Return the fields that a distilled model decides, whatever a request says."""
+    scheduler = card.architecture.scheduler
+    if isinstance(scheduler, DistilledConfig):
         return {"num_inference_steps": len(scheduler.t_list), "guidance_scale": 1.0}
     return {}
 
 
 def _resolve_clip(
     request: JobRequest, card: ModelCard, values: Defaults, source: Source | None
-) -> dict[str, Any]:
-    """The fields of the recipe that describe a plain clip."""
+) -> ResolvedClip:
+    """Resolve a clip that has neither controls nor actions."""
     num_frames = rounded_up(card.architecture, values.num_frames)
     chunk = _chunk(request, card, num_frames)
     size = values.frame_size(request.aspect_ratio, source)
@@ -152,19 +168,21 @@ def _resolve_clip(
             f"input: it has {source.num_frames} frame(s), and condition_frame_indexes_vision "
             f"{brief(given)} takes {input_frames}; give a longer video, or fewer indexes"
         )
-    return {
-        "prompt": positive_text(request, canvas),
-        "negative_prompt": negative_text(request, canvas),
-        "system_prompt": system_text(request, canvas, card.use_system_prompt),
-        "width": canvas.width,
-        "height": canvas.height,
-        "num_frames": num_frames,
-        "chunk_frames": chunk.frames if chunk else None,
-        "chunk_overlap": chunk.overlap if chunk else 0,
-        "condition_frame_indexes_vision": given,
-        "input_frames": input_frames,
-        "sound_samples": _sound_samples(request, card, canvas),
-    }
+    return ResolvedClip(
+        texts=Texts(
+            prompt=positive_text(request, canvas),
+            negative_prompt=negative_text(request, canvas),
+            system_prompt=system_text(request, canvas, card.use_system_prompt),
+        ),
+        width=canvas.width,
+        height=canvas.height,
+        num_frames=num_frames,
+        chunk_frames=chunk.frames if chunk else None,
+        chunk_overlap=chunk.overlap if chunk else 0,
+        input_frames=input_frames,
+        given_latent_frames=given,
+        sound_samples=_sound_samples(request, card, canvas),
+    )
 
 
 def _chunk(request: JobRequest, card: ModelCard, num_frames: int) -> Chunking | None:
@@ -181,7 +199,8 @@ def _chunk(request: JobRequest, card: ModelCard, num_frames: int) -> Chunking | 
     return chunk
 
 
-def _values(request: JobRequest, card: ModelCard, sources: Sources) -> Defaults:
+def _values_in_force(request: JobRequest, card: ModelCard, sources: Sources) -> Defaults:
+    """Return the request's own sampling values, with the defaults of its mode for the rest."""
     defaults = card.image_defaults if request.num_frames == 1 else card.defaults
     asked = request.model_dump(include=set(Defaults.model_fields), exclude_none=True)
     if request.action_mode:
@@ -196,6 +215,7 @@ def _values(request: JobRequest, card: ModelCard, sources: Sources) -> Defaults:
 
 
 def _given_frames(request: JobRequest, card: ModelCard, canvas: Canvas) -> tuple[int, ...]:
+    """Return the latent frames that the input fills."""
     if request.input is None:
         return ()
     if canvas.num_frames == 1:
@@ -220,7 +240,8 @@ def _sound_samples(request: JobRequest, card: ModelCard, canvas: Canvas) -> int:
         raise InvalidRequest("sound_duration: this needs generate_sound; set it, or leave this out")
     if not request.generate_sound:
         return 0
-    if (sound := card.architecture.sound) is None:
+    sound = card.architecture.sound
+    if sound is None:
         raise InvalidRequest(f"generate_sound: {card.name} makes no sound; leave it out")
     if canvas.num_frames == 1:
         raise InvalidRequest("generate_sound: an image (num_frames 1) has no sound; leave it out")
@@ -234,7 +255,8 @@ def _sound_samples(request: JobRequest, card: ModelCard, canvas: Canvas) -> int:
 
 
 def _adapter(request: JobRequest, card: ModelCard) -> AdapterRecipe | None:
-    if (asked := request.lora) is None:
+    asked = request.lora
+    if asked is None:
         return None
     digests = {adapter.name: adapter.sha256 for adapter in card.adapters}
     if asked.name not in digests:
@@ -258,16 +280,16 @@ def _guardrails(request: JobRequest, card: ModelCard) -> bool:
 
 
 def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[str]:
-    if request.num_frames not in (None, recipe.num_frames) and not (
-        recipe.actions or recipe.transfer
-    ):
+    is_plain_clip = not (recipe.actions or recipe.transfer)
+    if is_plain_clip and request.num_frames not in (None, recipe.num_frames):
         yield (
             f"num_frames was rounded up from {request.num_frames} to {recipe.num_frames}: the "
             f"model makes {card.architecture.vae.scale_factor_temporal}k+1 frames"
         )
     if card.architecture.is_distilled:
         for field in ("num_inference_steps", "guidance_scale"):
-            if getattr(request, field) not in (None, fixed := getattr(recipe, field)):
+            fixed = getattr(recipe, field)
+            if getattr(request, field) not in (None, fixed):
                 yield f"{field} is {fixed:g}: a distilled model fixes it"
         if request.flow_shift is not None:
             yield "flow_shift has no effect: a distilled model fixes its noise levels"

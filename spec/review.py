@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from .base import Body, View
 from .batch import MAX_OUTPUTS, MAX_ROWS_A_CALL, row_id
 from .errors import InvalidRequest
 
@@ -22,13 +23,7 @@ def _as_id(value: object) -> str:
 _Id = Annotated[str, BeforeValidator(_as_id)]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
-class Clip(_Body):
+class Clip(Body):
     """Names one clip, or all outputs of a row."""
 
     id: _Id | None = None
@@ -53,13 +48,13 @@ class ScoredClip(Clip):
     answer: Note | None = None
 
 
-class Clips(_Body):
+class Clips(Body):
     clips: Annotated[list[Clip], Field(max_length=MAX_ROWS_A_CALL)]
     dry_run: bool = False
     """Only find the clips, and change nothing."""
 
 
-class Scores(_Body):
+class Scores(Body):
     clips: Annotated[list[ScoredClip], Field(max_length=MAX_ROWS_A_CALL)]
     model: Note | None = None
     """The model that gave these scores, which marks them as model-labelled."""
@@ -67,11 +62,7 @@ class Scores(_Body):
     dry_run: bool = False
 
 
-class _View(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class Reviewed(_View):
+class Reviewed(View):
     changed: int = 0
     unchanged: int = 0
     """Clips that were in that state already."""
@@ -81,7 +72,7 @@ class Reviewed(_View):
     """Only from a dry run: the jobs of the clips that were named."""
 
 
-class Rejection(_View):
+class Rejection(View):
     first_job_id: str
     job_id: str
     id: str
@@ -91,7 +82,7 @@ class Rejection(_View):
     reason: str
 
 
-class RejectionPage(_View):
+class RejectionPage(View):
     data: list[Rejection]
     next_cursor: str | None
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from . import units
 from .actions import CHUNK_SIZE, MAX_ACTIONS, ActionStats, Domain
@@ -10,7 +9,7 @@ from .card import Defaults, ModelCard, Policy
 from .errors import InvalidRequest
 from .jsontext import brief
 from .prompts import Canvas, action_text, plain_text, system_text
-from .recipe import ActionRecipe
+from .recipe import ActionRecipe, ResolvedClip, Texts
 from .request import ACTION_FIELDS, JobRequest, fields_with
 from .sizes import ACTION_TIERS, GRID, nearest_canvas, tier_for
 from .timing import count_frames
@@ -18,11 +17,11 @@ from .traits import Trait
 from .upload import Source
 
 DEFAULTS = Defaults(size="480p", num_inference_steps=30, guidance_scale=1, flow_shift=10)
-"""These are the defaults of NVIDIA's framework, for every model that is no policy."""
+"""The defaults of NVIDIA's framework, for every model that is no policy."""
 
 
 def refuse_stray_fields(request: JobRequest) -> None:
-    """For a request without an `action_mode`."""
+    """Refuse the fields of actions in a request that has no `action_mode`."""
     if stray := [name for name in ACTION_FIELDS if getattr(request, name) is not None]:
         raise InvalidRequest(
             f"{', '.join(stray)}: this needs an action_mode; add forward_dynamics, "
@@ -32,7 +31,8 @@ def refuse_stray_fields(request: JobRequest) -> None:
 
 def with_checkpoints_defaults(request: JobRequest, card: ModelCard) -> JobRequest:
     """Fill in what a policy was trained on, if the request is in its domain."""
-    if (policy := _policy_for(request, card)) is None:
+    policy = _policy_for(request, card)
+    if policy is None:
         return request
     own = policy.request_fields
     if request.action_mode == "inverse_dynamics":  # Its actions are at its video's rate.
@@ -44,8 +44,8 @@ def with_checkpoints_defaults(request: JobRequest, card: ModelCard) -> JobReques
 
 def resolve_rollout(
     request: JobRequest, card: ModelCard, values: Defaults, source: Source | None
-) -> tuple[dict[str, Any], list[str]]:
-    """The fields of the recipe that describe the clip and its actions, and any warnings."""
+) -> ResolvedClip:
+    """Resolve the clip and its actions."""
     assert request.action_mode
     policy = _policy_for(request, card)
     if request.is_observation and not (policy and policy.drives_droid):
@@ -75,48 +75,48 @@ def resolve_rollout(
     same_view = policy and policy.action_view_point == request.action_view_point
     canvas = Canvas(*size, chunk_size + 1, values.fps)
     input_frames = canvas.num_frames if request.action_mode == "inverse_dynamics" else 1
-    fields = {
-        "prompt": action_text(
-            request, canvas, policy.view_description if policy and same_view else ""
+    view_description = policy.view_description if policy and same_view else ""
+    return ResolvedClip(
+        texts=Texts(
+            prompt=action_text(request, canvas, view_description),
+            negative_prompt=plain_text(request.negative_prompt),
+            system_prompt=system_text(request, canvas, card.use_system_prompt),
         ),
-        "negative_prompt": plain_text(request.negative_prompt),
-        "system_prompt": system_text(request, canvas, card.use_system_prompt),
-        "width": frame_width,
-        "height": frame_height,
-        "num_frames": count + 1,
-        "chunk_frames": canvas.num_frames,
-        "chunk_overlap": 1,
-        "input_frames": input_frames,
-        "condition_frame_indexes_vision": range(
-            card.architecture.latent_shape(0, 0, input_frames)[0]
+        width=frame_width,
+        height=frame_height,
+        num_frames=count + 1,
+        chunk_frames=canvas.num_frames,
+        chunk_overlap=1,
+        input_frames=input_frames,
+        given_latent_frames=tuple(range(card.architecture.latent_shape(0, 0, input_frames)[0])),
+        actions=actions,
+        warnings=(
+            *_length_warnings(request, chunk_size, count, available),
+            *_other_warnings(request, values.fps, source),
         ),
-        "sound_samples": 0,
-        "actions": actions,
-    }
-    return fields, [
-        *_length_warnings(request, chunk_size, count, available),
-        *_other_warnings(request, values.fps, source),
-    ]
+    )
 
 
 def frame_size_of(request: JobRequest, card: ModelCard, source: Source | None) -> tuple[int, int]:
-    """The clip's width and height. The padding is cropped off in whole pixels of the latents."""
+    """Return the clip's width and height. The padding is cropped off in whole latent pixels."""
     width, height = _fit(request, card, source)[1]
     return width // GRID * GRID, height // GRID * GRID
 
 
 def width_shown(request: JobRequest) -> int | None:
-    """The number of values in an action, going by the request alone."""
+    """Return the number of values in an action, going by the request alone."""
     if request.raw_action_dim:
         return request.raw_action_dim
-    if row := request.action[0] if request.action else request.state:
-        return len(row)
+    if request.action:
+        return len(request.action[0])
+    if request.state:
+        return len(request.state)
     stats = request.action_stats
     return stats.unpadded_width if isinstance(stats, ActionStats) else None
 
 
 def _policy_for(request: JobRequest, card: ModelCard) -> Policy | None:
-    """The checkpoint's policy, if the request names its domain, or asks for a policy of any."""
+    """Return the checkpoint's policy, if the request names its domain or asks for any policy."""
     if card.policy is None:
         return None
     asks_for_any = request.action_mode == "policy" and request.domain_name is None
@@ -124,18 +124,21 @@ def _policy_for(request: JobRequest, card: ModelCard) -> Policy | None:
 
 
 def _domain(request: JobRequest, card: ModelCard) -> tuple[str, Domain, int]:
-    """The domain with its name, and the width of the job's actions."""
-    if (name := request.domain_name) is None:
+    """Return the domain's name, the domain, and the width of the job's actions."""
+    name = request.domain_name
+    if name is None:
         raise InvalidRequest("domain_name: action_mode needs one, such as av, umi or droid_lerobot")
-    if (domain := card.all_domains.get(name)) is None:
+    domain = card.all_domains.get(name)
+    if domain is None:
         raise InvalidRequest(
             f"domain_name: {brief(name)} is not a domain; use one of "
             f"{', '.join(card.all_domains)}, or declare it in the checkpoint's reelq.json"
         )
     widths, rows = (domain.width, *domain.other_widths), request.action or []
     width = request.raw_action_dim or domain.width
+    shown = width_shown(request)
     # Only a policy knows DROID's joints. The other domains' widths depend on the dataset.
-    if name != "droid_lerobot" and (shown := width_shown(request)) and shown in widths:
+    if name != "droid_lerobot" and shown is not None and shown in widths:
         width = shown
     if width not in widths:
         raise InvalidRequest(
@@ -143,7 +146,7 @@ def _domain(request: JobRequest, card: ModelCard) -> tuple[str, Domain, int]:
         )
     for number, row in enumerate(rows):
         if len(row) != width:
-            possible = len(row) in widths and not number
+            possible = len(row) in widths and number == 0
             hint = f"; for a model trained on {len(row)}, set raw_action_dim" if possible else ""
             raise InvalidRequest(
                 f"action: row {number} has {len(row)} values, and {name} takes {width}{hint}"
@@ -202,7 +205,9 @@ def _check_state(
 
 
 def _check_units(request: JobRequest, card: ModelCard, actions: ActionRecipe) -> None:
-    field, rows = ("state", [actions.state]) if actions.state else ("action", actions.given)
+    field, rows = "action", actions.given
+    if actions.state:
+        field, rows = "state", [actions.state]
     if not rows or request.action_stats == "none" or request.release <= 2:
         return
     if actions.stats:
@@ -212,12 +217,13 @@ def _check_units(request: JobRequest, card: ModelCard, actions: ActionRecipe) ->
 
 
 def _available_actions(request: JobRequest, source: Source | None) -> int | None:
-    """How many actions the request's list or video holds. None if nothing limits them."""
+    """Count the actions that the request's list or video holds. None means no limit."""
     if request.action_mode == "forward_dynamics":
         return len(request.action or ())
     if request.action_mode == "policy" or source is None:
         return None
-    if (frames := count_frames("input", source)) < 2:
+    frames = count_frames("input", source)
+    if frames < 2:
         raise InvalidRequest("input: inverse_dynamics needs a video of two frames or more")
     return frames - 1
 
@@ -235,7 +241,8 @@ def _count_actions(request: JobRequest, chunk_size: int, available: int | None) 
     elif request.num_chunks is not None:
         field, count = "num_chunks", request.num_chunks * chunk_size
     if available is not None:
-        if math.ceil(count / chunk_size) > (filled := math.ceil(available / chunk_size)):
+        filled = math.ceil(available / chunk_size)
+        if math.ceil(count / chunk_size) > filled:
             raise InvalidRequest(
                 f"{field}: the {available} actions of {_origin(request)} fill only {filled} "
                 f"chunk(s) of {chunk_size}; leave it out"
@@ -252,10 +259,11 @@ def _count_actions(request: JobRequest, chunk_size: int, available: int | None) 
 def _fit(
     request: JobRequest, card: ModelCard, source: Source | None
 ) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The tier's canvas that is nearest in shape to the input, and the input's size on it."""
+    """Return the tier's canvas that is nearest in shape to the input, and the input's size on
+    it."""
     tier = request.size or _tier(card, source)
     canvases = ACTION_TIERS[tier]
-    width, height = source[:2] if source else canvases["16:9"]
+    width, height = (source.width, source.height) if source else canvases["16:9"]
     if not request.is_observation:  # diffusers first scales an input down onto the grid.
         width, height = (side // GRID * GRID or side for side in (width, height))
     canvas = nearest_canvas(canvases, width, height)
@@ -269,7 +277,7 @@ def _fit(
 
 
 def _tier(card: ModelCard, source: Source | None) -> str:
-    """The input's own tier, since the model was not trained on a canvas that is mostly padding."""
+    """Return the input's own tier. The model was not trained on a canvas that is mostly padding."""
     tier = tier_for(source.width, source.height) if source else DEFAULTS.size
     is_edge = not card.architecture.transformer.gated  # Edge is made for up to 480p.
     return "480p" if is_edge and tier == "720p" else tier

@@ -39,10 +39,11 @@ _RATIOS: dict[AspectRatio, float] = {
 
 
 def frame_size(size: str, aspect_ratio: AspectRatio | None = None) -> tuple[int, int]:
-    """Width and height in pixels. A ValueError says what is wrong with `size`."""
+    """Return the width and height in pixels. A ValueError says what is wrong with `size`."""
     if size in TIERS:
         return TIERS[size][aspect_ratio or "16:9"]
-    if not (match := re.fullmatch(r"([0-9]{1,9})[x\N{MULTIPLICATION SIGN}]([0-9]{1,9})", size)):
+    match = re.fullmatch(r"([0-9]{1,9})[x\N{MULTIPLICATION SIGN}]([0-9]{1,9})", size)
+    if not match:
         raise ValueError(f"is not a size; use WIDTHxHEIGHT, as in 832x480, or {', '.join(TIERS)}")
     width, height = int(match[1]), int(match[2])
     if not (min(width, height) >= GRID and max(width, height) <= MAX_SIDE):
@@ -59,14 +60,16 @@ def frame_size(size: str, aspect_ratio: AspectRatio | None = None) -> tuple[int,
 
 
 def nearest_canvas(tier: dict[str, tuple[int, int]], width: int, height: int) -> tuple[int, int]:
-    """The size of a tier that is nearest in shape, by the measure that NVIDIA uses."""
+    """Return the size of a tier that is nearest in shape, by NVIDIA's measure."""
     return min(tier.values(), key=lambda size: abs(size[1] / size[0] - height / width))
 
 
 def tier_for(width: int, height: int) -> str:
-    """The tier on which NVIDIA's framework trains with an input of this size."""
+    """Return the tier on which NVIDIA's framework trains with an input of this size."""
     shorter = min(width, height)
-    return "256p" if shorter <= 256 else "480p" if shorter <= 640 else "720p"
+    if shorter <= 256:
+        return "256p"
+    return "480p" if shorter <= 640 else "720p"
 
 
 def nearest_ratio(width: int, height: int) -> AspectRatio:

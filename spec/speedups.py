@@ -27,7 +27,7 @@ def parse_speedups(value: object) -> object:
 
 
 def approximations(speedup: str | Sequence[str]) -> set[str]:
-    """The approximations that a `speedup` asks for, with `fast` spelt out."""
+    """Return the approximations that a `speedup` asks for, with `fast` spelt out."""
     names = {speedup} if isinstance(speedup, str) else set(speedup)
     if "fast" in names:
         names.update(FAST)
@@ -35,7 +35,7 @@ def approximations(speedup: str | Sequence[str]) -> set[str]:
 
 
 def chosen_speedups(asked: Speedups | None, pool_default: Speedups) -> Speedups:
-    """What a job runs with: the request's `speedup` if it has one, or else the pool's.
+    """Return what a job runs with: the request's `speedup` if it has one, or else the pool's.
 
     A recipe never holds `fast`, so it makes the same clip if that name comes to mean more.
     """
@@ -47,5 +47,5 @@ def chosen_speedups(asked: Speedups | None, pool_default: Speedups) -> Speedups:
 
 
 def has_tolerance(speedup: Speedups) -> bool:
-    """Whether `attention_tolerance` applies to one of these approximations."""
+    """Return whether `attention_tolerance` applies to one of these approximations."""
     return "sparse" in approximations(speedup)

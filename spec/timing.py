@@ -6,12 +6,12 @@ from .upload import Source, Sources
 
 
 def leading_video(sources: Sources) -> Source | None:
-    """The input, or else the first control. Each of its frames is one frame of the clip."""
+    """Return the input, or else the first control. Each of its frames is one of the clip's."""
     return next(iter(sources.values()), None)
 
 
 def frame_rate(request: JobRequest, sources: Sources, default: float) -> float:
-    """The request's rate, or else that of its leading video, or else `default`."""
+    """Return the request's rate, or else that of its leading video, or else `default`."""
     video = leading_video(sources)
     if request.fps or video is None or not (request.continues_video or request.controls):
         return request.fps or default

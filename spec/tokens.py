@@ -3,15 +3,13 @@
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from .base import Body, View
 
 
-class NewToken(BaseModel):
+class NewToken(Body):
     """Give either `job_id`, or `max_jobs` and `max_gpu_seconds`."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
 
     job_id: str | None = None
     """The one job that the token may read and cancel."""
@@ -23,9 +21,7 @@ class NewToken(BaseModel):
     """The token's lifetime in seconds."""
 
 
-class Token(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
+class Token(View):
     token: str
     """The secret, which is sent like a key. It is shown only this once."""
     expires_at: datetime

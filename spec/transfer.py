@@ -2,25 +2,31 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from .card import Defaults, ModelCard
 from .chunks import chunking, require_one_piece, require_room
 from .controls import DERIVABLE, HINTS, Control, Hint, input_name
 from .errors import InvalidRequest
 from .prompts import Canvas, transfer_texts
-from .recipe import ControlRecipe, TransferRecipe
+from .recipe import ControlRecipe, ResolvedClip, TransferRecipe
 from .request import MAX_FRAMES, TRANSFER_FIELDS, JobRequest
 from .timing import count_frames, leading_video
 from .upload import Source, Sources
 
-# The guidance and the control guidance of a control that is used alone.
-_GUIDANCE: dict[Hint, tuple[float, float]] = {
-    "edge": (3, 1.5),
-    "blur": (3, 1.5),
-    "depth": (3, 1.5),
-    "seg": (3, 2),
-    "wsm": (1, 3),
+
+class _Guidance(NamedTuple):
+    text: float
+    control: float
+
+
+# These apply to a control that is used alone.
+_GUIDANCE: dict[Hint, _Guidance] = {
+    "edge": _Guidance(3, 1.5),
+    "blur": _Guidance(3, 1.5),
+    "depth": _Guidance(3, 1.5),
+    "seg": _Guidance(3, 2),
+    "wsm": _Guidance(1, 3),
 }
 _FLOW_SHIFT, _CHUNK_FRAMES = 10, 93
 _WSM_FRAMES = 101
@@ -29,12 +35,13 @@ _SLACK_SHARE, _SLACK_SECONDS = 0.05, 0.25
 
 
 def refuse_stray_fields(request: JobRequest) -> None:
-    """For a request without `controls`."""
+    """Refuse the fields of a transfer in a request that has no `controls`."""
     if stray := [name for name in TRANSFER_FIELDS if getattr(request, name) is not None]:
         raise InvalidRequest(f"{', '.join(stray)}: this needs controls; add one, or leave it out")
 
 
 def with_checkpoints_defaults(request: JobRequest, card: ModelCard) -> JobRequest:
+    """Fill in the checkpoint's own values for a transfer."""
     own = card.transfer_defaults.model_dump(exclude_none=True)
     return request.model_copy(
         update={key: own[key] for key in own if getattr(request, key) is None}
@@ -42,24 +49,25 @@ def with_checkpoints_defaults(request: JobRequest, card: ModelCard) -> JobReques
 
 
 def defaults(request: JobRequest, card: ModelCard) -> Defaults:
+    """Return the model's defaults, with those of the request's control if it has only one."""
     hints = _hints(request)
     own: dict[str, float] = {}
     if len(hints) == 1:
-        own = {"guidance_scale": _GUIDANCE[hints[0]][0], "flow_shift": _FLOW_SHIFT}
+        own = {"guidance_scale": _GUIDANCE[hints[0]].text, "flow_shift": _FLOW_SHIFT}
     return card.defaults.model_copy(update=own)
 
 
 def resolve_transfer(
     request: JobRequest, card: ModelCard, values: Defaults, sources: Sources
-) -> tuple[dict[str, Any], list[str]]:
-    """The fields of the recipe that describe the clip and its controls, and any warnings."""
+) -> ResolvedClip:
+    """Resolve the clip and its controls."""
     model, hints = card.architecture, _hints(request)
     _check_model(card)
     _check_request(request)
     asked = request.controls or {}
     total = sum(control.weight for control in asked.values())
     controls = tuple(_control(request, hint, asked[hint], total) for hint in hints)
-    guidance = _GUIDANCE[hints[0]][1] if len(hints) == 1 else 1
+    guidance = _GUIDANCE[hints[0]].control if len(hints) == 1 else 1
     transfer = TransferRecipe(
         controls=controls,
         guidance=guidance if request.control_guidance is None else request.control_guidance,
@@ -75,21 +83,21 @@ def resolve_transfer(
     rate = scene.fps if scene else None
     lengths = {field: count_frames(field, video, rate) for field, video in videos.items()}
     num_frames = _clip_length(request, videos, lengths, rate, chunk.frames)
-    fields = transfer_texts(request, Canvas(width, height, chunk.frames, values.fps), hints) | {
-        "width": width,
-        "height": height,
-        "num_frames": num_frames,
-        "chunk_frames": chunk.frames,
-        "chunk_overlap": chunk.overlap,
-        "input_frames": given,
-        "condition_frame_indexes_vision": range(model.latent_shape(0, 0, given)[0]),
-        "sound_samples": 0,
-        "transfer": transfer,
-    }
-    return fields, [
-        *_timing_warnings(request, num_frames, lengths, values.fps, scene),
-        *_unused_fields(request, controls),
-    ]
+    return ResolvedClip(
+        texts=transfer_texts(request, Canvas(width, height, chunk.frames, values.fps), hints),
+        width=width,
+        height=height,
+        num_frames=num_frames,
+        chunk_frames=chunk.frames,
+        chunk_overlap=chunk.overlap,
+        input_frames=given,
+        given_latent_frames=tuple(range(model.latent_shape(0, 0, given)[0])),
+        transfer=transfer,
+        warnings=(
+            *_timing_warnings(request, num_frames, lengths, values.fps, scene),
+            *_unused_fields(request, controls),
+        ),
+    )
 
 
 def _hints(request: JobRequest) -> list[Hint]:
@@ -140,7 +148,7 @@ def _control(request: JobRequest, hint: Hint, asked: Control, total: float) -> C
 
 
 def _videos(request: JobRequest, sources: Sources) -> dict[str, Source]:
-    """The videos whose lengths bear on the clip's, by their field. Unknown ones are left out."""
+    """Return the known videos whose lengths bear on the clip's, by their field."""
     controls = request.controls or {}
     names = {f"controls.{hint}": input_name(hint) for hint in _hints(request)}
     videos = {field: sources[name] for field, name in names.items() if name in sources}
@@ -151,8 +159,8 @@ def _videos(request: JobRequest, sources: Sources) -> dict[str, Source]:
                 f"num_first_chunk_conditional_frames: input has only {scene.num_frames} frame(s)"
             )
         # An input that only gives the shape or the first frames may end early.
-        lasts = all(_seconds(scene) >= _seconds(video) for video in videos.values())
-        if lasts or any(control.input is None for control in controls.values()):
+        lasts_as_long = all(_seconds(scene) >= _seconds(video) for video in videos.values())
+        if lasts_as_long or any(control.input is None for control in controls.values()):
             videos = {"input": scene} | videos
     return videos
 
@@ -168,7 +176,7 @@ def _clip_length(
     rate: float | None,
     default: int,
 ) -> int:
-    """The frames of the shortest video, unless `num_frames` takes fewer."""
+    """Count the frames of the shortest video, unless `num_frames` takes fewer."""
     if not lengths:
         return request.num_frames or default
     field = min(lengths, key=lengths.__getitem__)

@@ -21,7 +21,7 @@ _REMEDY = 'give the action_stats that the model was trained with, or "none" to s
 
 
 def stats_for(request: JobRequest, card: ModelCard, name: str, width: int) -> ActionStats | None:
-    """The request's statistics, or else the checkpoint's, for `width` columns."""
+    """Return the request's statistics, or else the checkpoint's, for `width` columns."""
     own = card.action_stats
     stats = request.action_stats or (own.get(name) if isinstance(own, dict) else own)
     if not isinstance(stats, ActionStats):
@@ -89,7 +89,8 @@ def require_model_units(field: str, rows: Rows, card: ModelCard, name: str) -> N
 
 
 def _has_true_rotations(rows: Rows) -> bool:
-    """Whether the poses turn, and have columns of length 1. Normalising would stretch those."""
+    """Return whether the poses turn and have columns of length 1, which normalising would
+    stretch."""
     if len(rows[0]) < 9:
         return False
     axes = [axis for row in rows for axis in (row[3:6], row[6:9])]

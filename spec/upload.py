@@ -4,17 +4,16 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
-
+from .base import View
 from .controls import HINTS, input_name
 
 INPUT_NAMES = ("input", *map(input_name, HINTS))
 NOT_UPLOADED = b"not yet uploaded".hex()
-"""This hash lets a request be checked and priced before its file has been uploaded."""
+"""A hash that lets a request be checked and priced before its file has been uploaded."""
 
 
 def content_hash(tenant: str, file: BinaryIO) -> str:
-    """What follows `image_` or `video_` in the id that this file gets when a tenant uploads it."""
+    """Return what follows `image_` or `video_` in the id of a tenant's upload of this file."""
     digest = hashlib.sha256(f"{tenant}\0".encode())
     file.seek(0)
     while chunk := file.read(1 << 20):
@@ -23,21 +22,24 @@ def content_hash(tenant: str, file: BinaryIO) -> str:
 
 
 def inputs_of(request: Mapping[str, Any]) -> dict[str, str]:
-    """The uploads that a request names, by the name of each input. It need not be valid."""
+    """Return the uploads that a request names, by the name of each input. It need not be valid."""
     found, controls = {"input": request.get("input")}, request.get("controls")
-    for hint in HINTS if isinstance(controls, dict) else ():
-        if isinstance(control := request["controls"].get(hint), dict):
-            found[input_name(hint)] = control.get("input")
-    return {name: each for name, each in found.items() if each and isinstance(each, str)}
+    if isinstance(controls, dict):
+        for hint in HINTS:
+            control = controls.get(hint)
+            if isinstance(control, dict):
+                found[input_name(hint)] = control.get("input")
+    return {name: upload for name, upload in found.items() if upload and isinstance(upload, str)}
 
 
 def with_inputs(request: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
-    """A copy of the request in which these replace some of its `inputs_of`."""
+    """Return a copy of the request in which these replace some of its `inputs_of`."""
     changed = dict(request)
     if "input" in inputs:
         changed["input"] = inputs["input"]
     for hint in HINTS:
-        if (name := input_name(hint)) in inputs:
+        name = input_name(hint)
+        if name in inputs:
             control = changed["controls"][hint] | {"input": inputs[name]}
             changed["controls"] = changed["controls"] | {hint: control}
     return changed
@@ -54,15 +56,13 @@ class Source(NamedTuple):
 
 
 Sources = Mapping[str, Source]
-"""By the name of each input, in the order of `INPUT_NAMES`."""
+"""A request's sources by the name of each input, in the order of `INPUT_NAMES`."""
 
 OBSERVATION = Source(640, 540)
 """The picture of an OpenPI call, which is the size that the DROID policies were trained on."""
 
 
-class Upload(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
+class Upload(View):
     id: str
     """Pass this as a request's `input`. It starts with `image_` or `video_`."""
     bytes: int

@@ -3,32 +3,27 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
+from .base import View
 from .batch import Batch
 from .job import Job
 
 DeliveryStatus = Literal["pending", "delivered", "failed"]
 
 
-class _View(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class JobEvent(_View):
+class JobEvent(View):
     type: Literal["job.succeeded", "job.failed", "job.cancelled"]
     timestamp: datetime
     """When the job ended."""
     data: Job
 
 
-class BatchEvent(_View):
+class BatchEvent(View):
     type: Literal["batch.completed"]
     timestamp: datetime
     data: Batch
 
 
-class DeliveryAttempt(_View):
+class DeliveryAttempt(View):
     started_at: datetime
     seconds: float
     status_code: int | None
@@ -37,7 +32,7 @@ class DeliveryAttempt(_View):
     """Why the attempt failed, or null if it succeeded."""
 
 
-class Delivery(_View):
+class Delivery(View):
     id: str
     """The value of the `webhook-id` header, which is the same in every retry and replay."""
     type: str
@@ -51,7 +46,7 @@ class Delivery(_View):
     created_at: datetime
 
 
-class DeliveryPage(_View):
+class DeliveryPage(View):
     data: list[Delivery]
     """The deliveries, newest first."""
     next_cursor: str | None

@@ -30,7 +30,7 @@ def main() -> None:
     figure, panels = plt.subplots(1, 3, figsize=(9, 3), sharey=True, layout="constrained")
     colours = ["#b4b9c4"] * 3 + ["#2f5fe0", "#9db5f3", "#b4b9c4", "#9db5f3"]
     for index, (panel, size) in enumerate(zip(panels, ("256p", "480p", "720p"), strict=True)):
-        bars = panel.barh(list(rows), [each[index] for each in rows.values()], color=colours)
+        bars = panel.barh(list(rows), [row[index] for row in rows.values()], color=colours)
         panel.bar_label(bars, fmt="%.1f s", padding=3)
         panel.set_title(size, loc="left")
         panel.set(xticks=[], xmargin=0.25, frame_on=False)

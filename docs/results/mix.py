@@ -21,12 +21,17 @@ def points(planner: Planner, rate: float) -> dict[str, tuple[float, float]]:
 
     That is the one that `reelq plan` ranks first, for a target of half of 8x1's latency.
     """
-    uniform = [each for each in planner.rank() if each.layout in NAMED | ALSO_SHOWN]
-    planner = replace(planner, max_latency=max(each.latency_seconds.value for each in uniform) / 2)
+    uniform = [choice for choice in planner.rank() if choice.layout in NAMED | ALSO_SHOWN]
+    planner = replace(
+        planner, max_latency=max(choice.latency_seconds.value for choice in uniform) / 2
+    )
     found = {
-        each.layout: (each.interactive_p95_seconds.value, each.video_seconds_per_node_hour.value)
-        for each in rank_with_mixes(planner, uniform, rate, JOBS)
-        if each.interactive_p95_seconds
+        choice.layout: (
+            choice.interactive_p95_seconds.value,
+            choice.video_seconds_per_node_hour.value,
+        )
+        for choice in rank_with_mixes(planner, uniform, rate, JOBS)
+        if choice.interactive_p95_seconds
     }
     best = next(name for name in found if "," in name)
     return {name: found[key] for key, name in (NAMED | ALSO_SHOWN | {best: best}).items()}
