@@ -2,21 +2,21 @@
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .capacity import Capacity, Overloaded, Slot
+from .capacity import ApiCapacity, Overloaded, RequestSlot
 from .errors import error_response
 
 _LARGE_ANSWER_BYTES = 64 << 10
 
 
 class Admission:
-    def __init__(self, app: ASGIApp, capacity: Capacity) -> None:
+    def __init__(self, app: ASGIApp, capacity: ApiCapacity) -> None:
         self._app, self._capacity = app, capacity
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A supervisor must not take a busy server for a dead one.
         if scope["type"] == "lifespan" or scope["path"] in ("/health/live", "/health/ready"):
             return await self._app(scope, receive, send)
-        slot = scope["slot"] = Slot(self._capacity)
+        slot = scope["slot"] = RequestSlot(self._capacity)
         try:
             slot.hold(self._capacity.requests, 1)
         except Overloaded as error:

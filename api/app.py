@@ -29,7 +29,7 @@ from . import (
 )
 from .access import Access, OwnSiteOnly
 from .admission import Admission
-from .capacity import Capacity
+from .capacity import ApiCapacity
 from .errors import documented, handle_errors
 from .openpi import routes as openpi
 from .read_only import HideWebhookUrls
@@ -47,10 +47,10 @@ def create_app(
     *,
     host: str = "127.0.0.1",
     no_auth: bool = False,
-    capacity: Capacity | None = None,
+    capacity: ApiCapacity | None = None,
 ) -> FastAPI:
     """The API of a prepared service, to be bound to `host`. It sends webhooks while it runs."""
-    access, capacity = Access(service, host, no_auth), capacity or Capacity()
+    access, capacity = Access(service, host, no_auth), capacity or ApiCapacity()
     sender = Sender(service.db, partial(service.get, tenant=None), access.guard, capacity.webhooks)
     app = FastAPIOffline(  # It serves the scripts of /docs, so that they work offline.
         title="reelq",

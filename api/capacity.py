@@ -21,24 +21,24 @@ from ..jobs.webhooks.sender import MOST_IN_FLIGHT
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MOST_WAITS = 10_000
-_MOST_REQUESTS = 2_000
+_MAX_WAITS = 10_000
+_MAX_REQUESTS = 2_000
 _BODY_BYTES = 256 << 20
 # Each websocket may buffer a whole message before we see it.
-_MOST_ROBOTS = 128
+_MAX_ROBOTS = 128
 # A tenant may hold this much of whatever the other tenants have left.
 _TENANT_PART = 0.9
-_MOST_IDLE = 1_000
+_MAX_IDLE = 1_000
 # A request may hold a file beside its socket.
-_CALLERS_DESCRIPTORS = _MOST_WAITS + 2 * _MOST_REQUESTS + _MOST_IDLE
+_CALLERS_DESCRIPTORS = _MAX_WAITS + 2 * _MAX_REQUESTS + _MAX_IDLE
 # For database connections, the store, decoders, and a worker in the same process.
 _OWN_DESCRIPTORS = 200
 _DESCRIPTORS = 16_384
 
 # How many of a tenant's calls of each kind are worked on at once. The others wait their turn.
-_THREADS_A_TENANT = 8
-_PAGES_A_TENANT = 4
-_DECODERS_A_TENANT = 3
+_THREADS_PER_TENANT = 8
+_PAGES_PER_TENANT = 4
+_DECODERS_PER_TENANT = 3
 _DECODERS = 4  # Each is a process that may take gigabytes.
 
 
@@ -85,7 +85,7 @@ class _TemporaryFiles(Budget):
         super().require(tenant, amount)
 
 
-class Capacity:
+class ApiCapacity:
     """The limits of one API process. They shrink to fit a low limit on file descriptors."""
 
     def __init__(self, descriptors: int | None = None) -> None:
@@ -93,22 +93,22 @@ class Capacity:
         self.webhooks = min(MOST_IN_FLIGHT, max(descriptors // 16, 32))
         spare = max(descriptors - _OWN_DESCRIPTORS - self.webhooks, 100)
         scale = min(spare / _CALLERS_DESCRIPTORS, 1)
-        self.waits = Budget("waiting calls", int(_MOST_WAITS * scale))
-        self.requests = Budget("requests in progress", int(_MOST_REQUESTS * scale))
-        self.connections = self.waits.total + self.requests.total + int(_MOST_IDLE * scale)
-        self.robots = Budget("OpenPI connections", _MOST_ROBOTS)
+        self.waits = Budget("waiting calls", int(_MAX_WAITS * scale))
+        self.requests = Budget("requests in progress", int(_MAX_REQUESTS * scale))
+        self.connections = self.waits.total + self.requests.total + int(_MAX_IDLE * scale)
+        self.robots = Budget("OpenPI connections", _MAX_ROBOTS)
         self.memory = Budget("bytes of request bodies", _BODY_BYTES)
         self.disk = _TemporaryFiles("bytes of uploads in its temporary folder, TMPDIR", 0)
-        self.threads = _turns(anyio.CapacityLimiter, _THREADS_A_TENANT)
-        self.pages = _turns(anyio.Semaphore, _PAGES_A_TENANT)
-        self.uploads = _turns(anyio.Semaphore, _DECODERS_A_TENANT)
+        self.threads = _turns(anyio.CapacityLimiter, _THREADS_PER_TENANT)
+        self.pages = _turns(anyio.Semaphore, _PAGES_PER_TENANT)
+        self.uploads = _turns(anyio.Semaphore, _DECODERS_PER_TENANT)
         self.decoders = anyio.CapacityLimiter(_DECODERS)
 
 
-class Slot:
+class RequestSlot:
     """What one request holds of the capacity. `Admission` gives it all back at the end."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: ApiCapacity) -> None:
         self.capacity = capacity
         self.tenant: str | None = None
         self._held = Counter[Budget]()
@@ -134,8 +134,8 @@ class Slot:
             budget.add(self.tenant, -amount)
 
 
-def slot_of(request: HTTPConnection) -> Slot:
-    slot: Slot = request.scope["slot"]
+def slot_of(request: HTTPConnection) -> RequestSlot:
+    slot: RequestSlot = request.scope["slot"]
     return slot
 
 

@@ -25,7 +25,7 @@ from .read_only import hide_webhook_urls, restrict
 
 T = TypeVar("T")
 
-_RECHECK_SECONDS = 5
+RECHECK_SECONDS = 5
 
 
 async def identify(request: HTTPConnection) -> Identity:
@@ -45,7 +45,7 @@ async def while_authorized(request: HTTPConnection, work: Awaitable[T]) -> T:
     """Await `work`, but raise `Unauthorized` if the caller's key or token ends meanwhile."""
     working = asyncio.ensure_future(work)
     try:
-        while not (await asyncio.wait([working], timeout=_RECHECK_SECONDS))[0]:
+        while not (await asyncio.wait([working], timeout=RECHECK_SECONDS))[0]:
             with suppress(DatabaseAway):
                 await identify(request)
         result = working.result()

@@ -36,7 +36,7 @@ class NoClip(ReelqError):
     code = "no_clip"
 
 
-class JobFailed(ReelqError):
+class AwaitedJobFailed(ReelqError):
     """The job that a caller has waited for ended without a clip."""
 
     def __init__(self, job_id: str, failure: Failure) -> None:
@@ -80,7 +80,7 @@ def documented(*errors: type[ReelqError]) -> dict[int | str, dict[str, Any]]:
 
 def error_response(scope: Scope, error: ReelqError) -> Response:
     status = next((_ANSWERS[kind][0] for kind in type(error).mro() if kind in _ANSWERS), 500)
-    if isinstance(error, JobFailed):
+    if isinstance(error, AwaitedJobFailed):
         status = error.status
     elif isinstance(error, InvalidRequest) and _is_v1(scope):
         status = 400

@@ -16,14 +16,14 @@ from ..spec.job import UNFINISHED, Failure, Status
 from .capacity import in_turn, slot_of
 from .dependencies import JobReader, Service, identify
 from .errors import ErrorBody, documented
-from .read_only import as_shown
+from .read_only import without_hidden_urls
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 
-_LEAST_SECONDS, _MOST_SECONDS = 0.25, 7.0
-_READS_A_SECOND = 100
+MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.25, 7.0
+_READS_PER_SECOND = 100
 # Proxies close a connection that has been silent for a while.
-_QUIET_SECONDS = 7.0
+KEEP_ALIVE_SECONDS = 7.0
 _LAST_ID = "end"
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"description": "The events", "content": {"text/event-stream": {}}},
@@ -45,7 +45,9 @@ class Streams:
         """The seconds to wait before reading a job again."""
         self._waiting[status] += 1
         try:
-            yield min(max(self._waiting[status] / _READS_A_SECOND, _LEAST_SECONDS), _MOST_SECONDS)
+            yield min(
+                max(self._waiting[status] / _READS_PER_SECOND, MIN_POLL_SECONDS), _MAX_POLL_SECONDS
+            )
         finally:
             self._waiting[status] -= 1
 
@@ -93,7 +95,7 @@ async def _events(
             return
         if status not in UNFINISHED:
             return
-        if time.monotonic() - sent_at > _QUIET_SECONDS:
+        if time.monotonic() - sent_at > KEEP_ALIVE_SECONDS:
             sent_at = time.monotonic()
             yield b":\n\n"
         with http.app.state.streams.pause(status) as seconds:
@@ -105,6 +107,6 @@ def _read(
 ) -> tuple[Status, bytes]:
     job = service.get(job_id, tenant, base_url=str(http.base_url))
     # Some readers end a line at characters such as U+2028, so those are escaped.
-    data = as_shown(http.scope, job.model_dump_json(ensure_ascii=True).encode())
+    data = without_hidden_urls(http.scope, job.model_dump_json(ensure_ascii=True).encode())
     event_id = _LAST_ID if job.finished else job.status
     return job.status, b"id: %s\ndata: %s\n\n" % (event_id.encode(), data)

@@ -22,7 +22,7 @@ _FETCH_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Copy:
+class LimitedWriter:
     file: IO[bytes]
     limit: int
 
@@ -38,16 +38,16 @@ def scheme_of(text: str) -> str | None:
     return scheme if colon and scheme in ("http", "https", "data") else None
 
 
-def decode_data_url(url: bytes, copy: Copy) -> None:
+def decode_data_url(url: bytes, writer: LimitedWriter) -> None:
     header, _, text = url.partition(b",")
     try:
         data = unquote(text)
-        copy.write(base64.b64decode(data) if header.lower().endswith(b";base64") else data)
+        writer.write(base64.b64decode(data) if header.lower().endswith(b";base64") else data)
     except binascii.Error as error:
         raise InvalidRequest(f"The data: URL is not base64 ({error})") from None
 
 
-async def fetch(url: str, http: Request, copy: Copy) -> None:
+async def fetch(url: str, http: Request, writer: LimitedWriter) -> None:
     slot = slot_of(http)
     # Compressed answers are not unpacked, since a small one could fill the memory.
     headers = {"User-Agent": f"reelq/{__version__}", "Accept-Encoding": "identity"}
@@ -63,8 +63,8 @@ async def fetch(url: str, http: Request, copy: Copy) -> None:
             if not response.is_success:
                 raise InvalidRequest(f"The URL answered {response.status_code}; check it")
             async for chunk in response.aiter_raw():
-                slot.hold(slot.capacity.disk, copy.file.tell() + len(chunk))
-                copy.write(chunk)
+                slot.hold(slot.capacity.disk, writer.file.tell() + len(chunk))
+                writer.write(chunk)
     except (TimeoutError, httpx.TimeoutException):
         raise InvalidRequest("The URL was too slow; send the file itself") from None
     except (httpx.ConnectError, ssl.SSLError) as error:

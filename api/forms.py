@@ -24,8 +24,8 @@ F = TypeVar("F", bound=UploadFile)
 
 MAX_TEXT_BYTES = 4 << 20
 MAX_LONG_TEXT_BYTES = 64 << 20
-MOST_FIELDS = 1000
-_MOST_FILES = 8
+MAX_FIELDS = 1000
+_MAX_FILES = 8
 _IN_MEMORY_BYTES = 64 << 10
 
 
@@ -56,9 +56,9 @@ async def read_form(
     slot, limit = slot_of(request), file_bytes + MAX_BODY_BYTES
     match kind.lower():
         case b"multipart/form-data":
-            parts: _Parts = _Multipart(long_fields, options.get(b"boundary", b""))
+            parts: FormReader = MultipartReader(long_fields, options.get(b"boundary", b""))
         case b"application/x-www-form-urlencoded":
-            parts, limit = _Urlencoded(long_fields), min(limit, MAX_LONG_TEXT_BYTES)
+            parts, limit = UrlencodedReader(long_fields), min(limit, MAX_LONG_TEXT_BYTES)
         case _:
             raise InvalidRequest(
                 "This route takes a form, as curl sends with -F or --form-string. "
@@ -106,7 +106,7 @@ def unquote(text: bytes) -> bytes:
     return b"".join(pieces())
 
 
-class _Parts:
+class FormReader:
     """Collects the fields that a parser finds, and holds them to the limits."""
 
     urlencoded = False
@@ -141,8 +141,8 @@ class _Parts:
                 file.file.close()
 
     def _begin(self, name: bytes, filename: bytes | None = None) -> None:
-        if len(self._fields) == MOST_FIELDS:
-            raise InvalidRequest(f"The form has over {MOST_FIELDS} fields; send fewer")
+        if len(self._fields) == MAX_FIELDS:
+            raise InvalidRequest(f"The form has over {MAX_FIELDS} fields; send fewer")
         value = bytearray() if filename is None else self._new_file(UploadFile, filename)
         self._fields.append((self._decode(name), value))
 
@@ -174,8 +174,8 @@ class _Parts:
         )
 
     def _new_file(self, kind: type[F], filename: bytes) -> F:
-        if len(self._files) == _MOST_FILES:
-            raise InvalidRequest(f"The form has over {_MOST_FILES} files; send one")
+        if len(self._files) == _MAX_FILES:
+            raise InvalidRequest(f"The form has over {_MAX_FILES} files; send one")
         file = kind(temporary_file(), size=0, filename=filename.decode(errors="replace"))
         self._files.append(file)
         return file
@@ -198,7 +198,7 @@ class _Parts:
             return raw.decode("latin-1")
 
 
-class _Urlencoded(_Parts):
+class UrlencodedReader(FormReader):
     urlencoded = True
 
     def __init__(self, long_fields: tuple[str, ...]) -> None:
@@ -222,7 +222,7 @@ class _Urlencoded(_Parts):
             self._append(piece)
 
 
-class _Multipart(_Parts):
+class MultipartReader(FormReader):
     def __init__(self, long_fields: tuple[str, ...], boundary: bytes) -> None:
         super().__init__(long_fields)
         self._head = bytearray()

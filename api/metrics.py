@@ -106,7 +106,7 @@ class _Cluster(Collector):
         )
         for pool in self._pools:
             lost.add_metric([pool], sum(worker.pools[0] == pool for worker in fleet.lost))
-            unserved.add_metric([pool], sum(each.pool == pool for each in fleet.unserved))
+            unserved.add_metric([pool], sum(entry.pool == pool for entry in fleet.unserved))
         yield from (gauge, lost, unserved)
 
 

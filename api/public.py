@@ -18,7 +18,7 @@ from .wire import StoredFile
 
 router = APIRouter(tags=["Health"])
 
-_HEALTH_SECONDS = 8
+HEALTH_SECONDS = 8
 # A link names no tenant, so all downloads by link count as this one. No real name has brackets.
 _LINK_HOLDERS = "(links)"
 
@@ -87,9 +87,9 @@ def _of_database_and_store(service: JobService) -> tuple[_Check, _Check]:
 
 
 async def _check(*checks: _Check) -> None:
-    deadline = anyio.current_time() + _HEALTH_SECONDS
+    deadline = anyio.current_time() + HEALTH_SECONDS
     for subject, fault, check in checks:
         with anyio.CancelScope(deadline=deadline) as waiting:
             await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
         if waiting.cancelled_caught:
-            raise fault(f"The {subject} gave no answer in {_HEALTH_SECONDS} seconds")
+            raise fault(f"The {subject} gave no answer in {HEALTH_SECONDS} seconds")

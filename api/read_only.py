@@ -28,7 +28,7 @@ def hide_webhook_urls(request: HTTPConnection) -> None:
     request.scope[_FLAG] = True
 
 
-def as_shown(scope: Scope, document: bytes) -> bytes:
+def without_hidden_urls(scope: Scope, document: bytes) -> bytes:
     """The JSON as this request's caller may see it."""
     if _FLAG not in scope or not (b'"webhook_url"' in document or b'"next_attempt_at"' in document):
         return document
@@ -60,7 +60,7 @@ class HideWebhookUrls:
             if _FLAG in scope and _starts_document(message):
                 return held.append(message)
             if held:
-                message["body"] = as_shown(scope, message["body"])
+                message["body"] = without_hidden_urls(scope, message["body"])
                 MutableHeaders(scope=held[0])["content-length"] = str(len(message["body"]))
                 await send(held.pop())
             await send(message)

@@ -20,7 +20,7 @@ from ..spec.upload import NOT_UPLOADED, inputs_of, with_inputs
 from .capacity import in_turn
 from .dependencies import access_of
 from .fetching import scheme_of
-from .uploads import blaming, measure_old_videos, take_url
+from .uploads import measure_old_videos, naming_field, store_url
 from .wire import read_body, too_large
 
 _MAX_BYTES_WITH_FILES = 32 << 20
@@ -38,7 +38,7 @@ async def submit(http: Request, caller: Identity, service: JobService, key: str 
         check_size(body)
         fields = load_json(body)
         named = inputs_of(fields) if isinstance(fields, dict) else {}
-        check_json(urls := {name: each for name, each in named.items() if scheme_of(each)})
+        check_json(urls := {name: text for name, text in named.items() if scheme_of(text)})
         stand_ins = dict.fromkeys(urls, f"video_{NOT_UPLOADED}")
         request = parse_request(with_inputs(fields, stand_ins) if urls else fields)
         if caller.token:
@@ -50,8 +50,8 @@ async def submit(http: Request, caller: Identity, service: JobService, key: str 
     fields, urls, request = await in_turn(http, read)
     uploaded = {}
     for name, url in urls.items():
-        with blaming(name):
-            uploaded[name] = (await take_url(http, service, caller, url)).id
+        with naming_field(name):
+            uploaded[name] = (await store_url(http, service, caller, url)).id
     if uploaded:
         request = await in_turn(http, parse_request, with_inputs(fields, uploaded))
     await measure_old_videos(http, service, caller, request)

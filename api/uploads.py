@@ -22,7 +22,7 @@ from ..spec.upload import Source, Upload
 from .capacity import in_turn, slot_of
 from .dependencies import Caller, KeyOrToken, Service
 from .errors import documented
-from .fetching import Copy, decode_data_url, fetch, scheme_of
+from .fetching import LimitedWriter, decode_data_url, fetch, scheme_of
 from .forms import form_body, read_form, temporary_file
 from .wire import BINARY, Stalled, StoredFile, TooLarge, json_response
 
@@ -52,10 +52,10 @@ async def upload_file(http: Request, caller: KeyOrToken, service: Service) -> Re
     async with read_form(http, service.settings.max_upload_bytes) as form:
         match form.getlist("file"), form.getlist("url"):
             case [UploadFile() as sent], []:
-                store = partial(take_in, service, caller, sent.file)
-                return json_response(await in_decoding_turn(http, store))
+                store = partial(store_upload, service, caller, sent.file)
+                return json_response(await in_decoder_thread(http, store))
             case [], [str(url)] if scheme_of(url) in ("http", "https"):
-                return json_response(await take_url(http, service, caller, url))
+                return json_response(await store_url(http, service, caller, url))
     raise InvalidRequest(
         "file: send one file in this field, as in curl -F file=@start.jpg, or else one http(s) URL "
         "in the field url"
@@ -72,27 +72,27 @@ def download_upload(upload_id: str, caller: Caller, service: Service) -> Respons
     return StoredFile(file, media_type="application/octet-stream", headers=AS_ATTACHMENT | named)
 
 
-async def take_url(http: Request, service: JobService, caller: Identity, url: str) -> Upload:
+async def store_url(http: Request, service: JobService, caller: Identity, url: str) -> Upload:
     """Store the file behind an http(s) or `data:` URL."""
     is_data = scheme_of(url) == "data"
     if caller.token and not is_data:
         raise Forbidden("A token cannot have a URL fetched; upload the file, or send a data: URL")
     with temporary_file() as file:
-        copy = Copy(file, service.settings.max_upload_bytes)
+        writer = LimitedWriter(file, service.settings.max_upload_bytes)
         if not is_data:
-            await fetch(url, http, copy)
+            await fetch(url, http, writer)
 
         def store() -> Upload:
             if is_data:
-                decode_data_url(url.encode(), copy)
+                decode_data_url(url.encode(), writer)
             file.flush()
-            return take_in(service, caller, file)
+            return store_upload(service, caller, file)
 
-        return await in_decoding_turn(http, store)
+        return await in_decoder_thread(http, store)
 
 
 @contextmanager
-def blaming(field: str) -> Iterator[None]:
+def naming_field(field: str) -> Iterator[None]:
     """Start the message of a file's refusal with the field that named the file."""
     try:
         yield
@@ -101,7 +101,7 @@ def blaming(field: str) -> Iterator[None]:
         raise type(error)(f"{field}: {cause}") from None
 
 
-async def in_decoding_turn(http: Request, work: Callable[[], T]) -> T:
+async def in_decoder_thread(http: Request, work: Callable[[], T]) -> T:
     """Do `work` in a thread once a decoder is free. One tenant can never have all of them."""
     slot = slot_of(http)
     async with slot.capacity.uploads[slot.tenant]:
@@ -125,10 +125,10 @@ async def measure_old_videos(
     sources = await in_turn(http, uploads.sources_for, service.db, caller.tenant.name, request)
     for name, source in sources.items():
         if source.num_frames is None:
-            await in_decoding_turn(http, partial(measure, request.inputs[name]))
+            await in_decoder_thread(http, partial(measure, request.inputs[name]))
 
 
-def take_in(service: JobService, caller: Identity, file: BinaryIO) -> Upload:
+def store_upload(service: JobService, caller: Identity, file: BinaryIO) -> Upload:
     """Check that the file decodes, and store it, unless the tenant has it already."""
     content, limit = uploads.Content.of(caller.tenant.name, file), service.settings.max_upload_bytes
     if content.bytes > limit:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
 STALL_SECONDS = 30
-_LEAST_BYTES_A_SECOND = 1000
+_MIN_BYTES_PER_SECOND = 1000
 
 Name = Annotated[str, Field(max_length=128, pattern=r"^[^\x00]*$")]
 """The type of a name or id in a query string."""
@@ -111,12 +111,12 @@ async def stream_body(request: Request, limit: int) -> AsyncGenerator[bytes, Non
         except TimeoutError:
             raise Stalled(
                 f"The body stopped coming after {received:,} bytes, or came at under "
-                f"{_LEAST_BYTES_A_SECOND:,} bytes a second; send it again"
+                f"{_MIN_BYTES_PER_SECOND:,} bytes a second; send it again"
             ) from None
         if chunk is None:
             return
         # Waiting uses patience up and bytes earn it back, so a trickle runs out of it too.
-        patience += len(chunk) / _LEAST_BYTES_A_SECOND - (time.monotonic() - started)
+        patience += len(chunk) / _MIN_BYTES_PER_SECOND - (time.monotonic() - started)
         patience, received = min(patience, STALL_SECONDS), received + len(chunk)
         if chunk and received <= limit:
             yield chunk

@@ -47,7 +47,7 @@ class Stages:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Outputs:
     """One implementation's outputs for the seed's noise, to compare with another's."""
 
     change: Tensor
@@ -55,7 +55,7 @@ class Sample:
     frames: Tensor
     """The initial noise, decoded by the VAE."""
 
-    def error(self, truth: "Sample") -> dict[str, float | None]:
+    def error(self, truth: "Outputs") -> dict[str, float | None]:
         squared = (self.frames.float() - truth.frames).square().mean().item()
         return {
             "velocity": ((self.change - truth.change).norm() / truth.change.norm()).item(),
@@ -69,7 +69,7 @@ class _Case:
     prompts: list[TokenIds]
     noise: Tensor
     stages: Stages
-    sample: Sample
+    sample: Outputs
     reports: Reports
 
 
@@ -139,7 +139,7 @@ def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
     for _ in engine.decode(generation, "video"):
         pass
     stages = _stages(recipe, text, laps, clock.lap(), engine.device)
-    sample = Sample(change.cpu(), torch.from_numpy(frames))
+    sample = Outputs(change.cpu(), torch.from_numpy(frames))
     reported = reports(generation.tallies, generation.unused, engine.forced)
     if recipe.speedups - {"sparse"}:
         stages = replace(stages, step_seconds=statistics.mean(laps))
@@ -165,7 +165,7 @@ def _enough(generation: Generation, laps: list[float], seconds: float) -> bool:
     return bool(later) and not len(later) % STEPS_PER_CHOICE and sum(later) >= seconds
 
 
-def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Stages, Sample]:
+def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Stages, Outputs]:
     release_memory(reference.device)
     clock, laps = Clock(reference.device), list[float]()
 
@@ -181,10 +181,10 @@ def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Sta
     return _stages(case.recipe, None, laps, clock.lap(), reference.device), sample
 
 
-def _sample_theirs(reference: Reference, case: _Case, stop: Callable[[], bool]) -> Sample:
+def _sample_theirs(reference: Reference, case: _Case, stop: Callable[[], bool]) -> Outputs:
     first = reference.denoise(case.recipe, case.prompts, stop)
     video = reference.decode(case.noise[:, :_COMPARED_FRAMES]).movedim(0, -1).float().cpu()
-    return Sample(first.cpu() - case.noise, ((video / 2 + 0.5) * 255).round())
+    return Outputs(first.cpu() - case.noise, ((video / 2 + 0.5) * 255).round())
 
 
 def _stages(

@@ -74,7 +74,7 @@ def _backlog(client: Client, count: int, fields: dict[str, Any]) -> dict[str, An
 
 def _mean_timings(jobs: Sequence[Job]) -> dict[str, float]:
     timings = [job.timings.model_dump() for job in jobs]
-    return {stage: mean(each[stage] or 0 for each in timings) for stage in timings[0]}
+    return {stage: mean(timing[stage] or 0 for timing in timings) for stage in timings[0]}
 
 
 def _submit(client: Client, fields: dict[str, Any]) -> Job:
@@ -91,7 +91,9 @@ def result_of(client: Client, job: Job) -> Job:
 
 
 def _busy(job: Job) -> float:
-    return sum(each or 0 for each in (job.timings.text, job.timings.denoise, job.timings.decode))
+    return sum(
+        seconds or 0 for seconds in (job.timings.text, job.timings.denoise, job.timings.decode)
+    )
 
 
 def _after_frames(job: Job) -> float:

@@ -234,7 +234,9 @@ def transfer_arguments(recipe: Recipe, controls: dict[str, NDArray[Any]]) -> dic
         "prompt": recipe.prompt,
         "negative_prompt": recipe.negative_prompt,
         "use_system_prompt": recipe.system_prompt is not None,
-        "control_videos": {hint: [*map(Image.fromarray, each)] for hint, each in controls.items()},
+        "control_videos": {
+            hint: [*map(Image.fromarray, frames)] for hint, frames in controls.items()
+        },
         "guidance_interval": recipe.guidance_interval,
         "control_guidance": controlled / (controlled + free),
         "control_guidance_interval": recipe.transfer.guidance_interval,

@@ -49,13 +49,13 @@ def measure(
         with serving(options, folder, **saving) as (url, _), Client(url) as client:
             resumed = result_of(client, job)
     assert resumed.provenance and resumed.output and plain[0].output
-    without, with_saves = (median(each.gpu_seconds for each in jobs) for jobs in (plain, saved))
+    without, with_saves = (median(run.gpu_seconds for run in jobs) for jobs in (plain, saved))
     return {
         "format": 1,
         "benchmark": "resume",
         **saving,
-        "gpu_seconds_without_saving": [each.gpu_seconds for each in plain],
-        "gpu_seconds_with_saving": [each.gpu_seconds for each in saved],
+        "gpu_seconds_without_saving": [run.gpu_seconds for run in plain],
+        "gpu_seconds_with_saving": [run.gpu_seconds for run in saved],
         "cost_of_saving": with_saves / without - 1,
         "steps_done_at_sigterm": job.progress.step,
         "exit_seconds": exit_seconds,

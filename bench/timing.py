@@ -70,7 +70,7 @@ def recipes(card: ModelCard, sizes: Iterable[str | None], fields: dict[str, Any]
         {"prompt": f"A robot arm stacks boxes in a warehouse, in {size}.", "size": size, "seed": 1}
         for size in sizes
     )
-    return [resolve(parse_request(each | fields), card) for each in asked]
+    return [resolve(parse_request(request | fields), card) for request in asked]
 
 
 def header(benchmark: str, plan: GroupPlan, device: torch.device) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def _decode_seconds_and_peak(engine: Engine, recipe: Recipe) -> tuple[float, int
 
 def _time(variants: list[_Variant], decode: float) -> list[dict[str, Any]]:
     clock, steps = Clock(variants[0].engine.device), variants[0].recipe.num_inference_steps
-    begun = [(each.engine.begin(each.recipe, {}), clock.lap()) for each in variants]
+    begun = [(variant.engine.begin(variant.recipe, {}), clock.lap()) for variant in variants]
     laps: list[list[float]] = [[] for _ in variants]
     for _ in range(min(_STEPS_TIMED, steps)):
         for variant, (generation, _), own in zip(variants, begun, laps, strict=True):

@@ -39,10 +39,10 @@ def report(findings: Sequence[Finding]) -> dict[str, Any]:
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
     return {
-        "ok": not any(each.status == "fault" for each in findings),
+        "ok": not any(finding.status == "fault" for finding in findings),
         "platform": platform.platform(),
         "versions": versions,
-        "findings": [asdict(each) for each in findings],
+        "findings": [asdict(finding) for finding in findings],
     }
 
 

@@ -15,7 +15,7 @@ from ..spec.card import ModelCard
 from ..spec.memory import gib
 from .findings import Fault
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def check_files(card: ModelCard, folder: Path) -> str:
@@ -25,8 +25,8 @@ def check_files(card: ModelCard, folder: Path) -> str:
     with ThreadPoolExecutor(8) as threads:
         problems = [problem for found in threads.map(_damage, files) for problem in found]
     if problems:
-        more = f"; and {len(problems) - _MOST_NAMED} more" * (len(problems) > _MOST_NAMED)
-        raise Fault("; ".join(problems[:_MOST_NAMED]) + more)
+        more = f"; and {len(problems) - _MAX_NAMED} more" * (len(problems) > _MAX_NAMED)
+        raise Fault("; ".join(problems[:_MAX_NAMED]) + more)
     size = gib(sum(path.stat().st_size for path in files))
     hashed = ", and match the hub's checksums" * all(map(_hub_checksum, files))
     return f"{len(files)} files of {size} in all have every tensor, with finite values{hashed}"

@@ -21,7 +21,7 @@ from .findings import Concern, Fault, Finding, Skipped, run_check
 
 SHARED_MEMORY = Path("/dev/shm")
 # Docker's default of 64 MiB is too small for NCCL, and this is the usual advice.
-_LEAST_SHARED_MEMORY = GIB
+MIN_SHARED_MEMORY = GIB
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ class MachineChecks:
 
     def _shared_memory(self) -> str:
         size = shutil.disk_usage(SHARED_MEMORY).total if SHARED_MEMORY.is_dir() else 0
-        if len(self.machine.gpus) > 1 and size < _LEAST_SHARED_MEMORY:
+        if len(self.machine.gpus) > 1 and size < MIN_SHARED_MEMORY:
             raise Fault(
                 f"{SHARED_MEMORY} has {gib(size)}, and NCCL needs "
-                f"{gib(_LEAST_SHARED_MEMORY)} to join several GPUs"
+                f"{gib(MIN_SHARED_MEMORY)} to join several GPUs"
             )
         return f"{SHARED_MEMORY} has {gib(size)}"
 
@@ -131,7 +131,7 @@ class MachineChecks:
 
 def nearest_existing(folder: Path) -> Path:
     folder = folder.resolve()
-    return next(each for each in (folder, *folder.parents) if each.exists())
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def _free_bytes(folder: Path) -> int:

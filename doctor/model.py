@@ -19,14 +19,14 @@ from ..spec.resolve import resolve
 from ..worker.guardrails.policy import GUARDRAILS_REMEDY, why_guardrails_fail
 from ..worker.placement import Placement, place
 from .findings import Concern, Fault, Finding, Skipped, run_check
-from .samples import Errors, Sample, limits, recipe_for, sample_replica
+from .samples import Errors, StepSample, limits, recipe_for, sample_replica
 
 _REPORT = "Do not serve this model here. Report it as a bug, with the output of --json"
 # These stand in for diffusers' own errors where it has not run. They are rounded up from those at
 # Nano's shape.
 _USUAL_ROUNDING = {"bfloat16": Errors(0.03, 1.0), "float32": Errors(0, 0)}
 # With more rounding than this, the limits are so wide that a wrong result could pass.
-_MOST_ROUNDING = Errors(0.15, 8)
+_MAX_ROUNDING = Errors(0.15, 8)
 
 
 class ModelChecks:
@@ -37,11 +37,11 @@ class ModelChecks:
         self._plan: GroupPlan | None = None
         self._folder: Path | None = None
         self._files_are_sound = False
-        self._chosen: Sample | None = None
+        self._chosen: StepSample | None = None
         """From the layout that the flags choose."""
-        self._single: Sample | None = None
+        self._single: StepSample | None = None
         """From one plain GPU, if that is another layout and the model fits on it."""
-        self._truth: Sample | None = None
+        self._truth: StepSample | None = None
         """From diffusers in float32."""
         self._rounding: Errors | None = None
         """How far diffusers is from that truth in the model's own dtype."""
@@ -132,12 +132,12 @@ class ModelChecks:
         if not (self._truth and self._rounding):
             raise Skipped("It needs diffusers' results")
         error, rounding, limit, most = (
-            getattr(each, stage)
-            for each in (
+            getattr(errors, stage)
+            for errors in (
                 ours.errors(self._truth),
                 self._rounding,
                 limits(self._rounding),
-                _MOST_ROUNDING,
+                _MAX_ROUNDING,
             )
         )
         unit = "" if stage == "step" else " levels of 255"
@@ -192,7 +192,7 @@ class ModelChecks:
         return self._plan
 
     @property
-    def _sampled(self) -> Sample:
+    def _sampled(self) -> StepSample:
         if self._chosen is None:
             raise Skipped("It needs a replica that starts")
         return self._chosen

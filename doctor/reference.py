@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..bench.reference import call_arguments, use_schedule
 from ..engine.devices import take_device
 from ..spec.plan import GroupPlan
-from .samples import Sample, recipe_for
+from .samples import StepSample, recipe_for
 
 # The weights stay on the GPU if they leave this share of it free.
 _SPARE_SHARE = 0.3
@@ -56,7 +56,7 @@ class Reference:
             layer.register_forward_hook(self._put_back)
 
     @torch.no_grad()
-    def sample(self, noise: NDArray[Any], dtype: str) -> Sample:
+    def sample(self, noise: NDArray[Any], dtype: str) -> StepSample:
         """Compute in `dtype`. diffusers draws the step's noise itself, and decodes `noise`."""
         pipeline, recipe, self._dtype = (
             self._pipeline,
@@ -78,7 +78,7 @@ class Reference:
             **call_arguments(recipe),
         ).video
         frames = (self._decode(torch.from_numpy(noise)).float() / 2 + 0.5) * 255
-        return Sample(
+        return StepSample(
             noise, stepped.float().cpu().numpy().reshape(noise.shape), frames.round().cpu().numpy()
         )
 

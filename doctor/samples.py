@@ -16,7 +16,7 @@ from ..worker.ranks.group import RankGroup
 
 # The clip has about as many tokens as the prompt, so that both towers weigh on the result. Guidance
 # is on so that both branches run, but weak, since it multiplies rounding errors.
-_REQUEST = JobRequest(
+SAMPLE_REQUEST = JobRequest(
     prompt=(
         "A yellow robot arm in a bright warehouse lifts a cardboard box from a moving conveyor "
         "belt, turns, and sets it on a wooden pallet, while a forklift passes behind it."
@@ -41,14 +41,14 @@ class Errors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sample:
+class StepSample:
     noise: NDArray[Any]
     stepped: NDArray[Any]
     """The latents after one step from `noise`."""
     frames: NDArray[Any]
     """The decoded noise. It does not depend on the step, so that each has its own verdict."""
 
-    def errors(self, truth: "Sample") -> Errors:
+    def errors(self, truth: "StepSample") -> Errors:
         step = np.linalg.norm(self.stepped - truth.stepped) / np.linalg.norm(
             truth.stepped - truth.noise
         )
@@ -66,10 +66,10 @@ def limits(rounding: Errors) -> Errors:
 
 
 def recipe_for(card: ModelCard) -> Recipe:
-    return resolve(_REQUEST, card).model_copy(update={"guardrails": False})
+    return resolve(SAMPLE_REQUEST, card).model_copy(update={"guardrails": False})
 
 
-def sample_replica(plan: GroupPlan) -> Sample:
+def sample_replica(plan: GroupPlan) -> StepSample:
     """Start a replica just as a worker does, and stop it again."""
     with closing(RankGroup(plan)) as group:
         group.start()
@@ -78,4 +78,4 @@ def sample_replica(plan: GroupPlan) -> Sample:
         noise = group.latents("step")
         group.step("step")
         frames = np.concatenate(list(group.decode("decode", "video")))
-        return Sample(noise, group.latents("step"), frames)
+        return StepSample(noise, group.latents("step"), frames)

@@ -15,7 +15,7 @@ from fastapi import FastAPI
 
 from ..api import public
 from ..api.admission import Admission
-from ..api.capacity import Capacity
+from ..api.capacity import ApiCapacity
 from ..api.server import HttpServer, listen, url_of
 from ..jobs.auth.address_guard import is_loopback
 from ..jobs.db import schema
@@ -164,7 +164,7 @@ class ServiceChecks:
         """Serve only the API's public routes, since the whole API would also send webhooks."""
         app, listener = FastAPI(), self._cleanup.enter_context(listen("127.0.0.1", 0))
         app.state.service = self._cleanup.enter_context(closing(JobService(self._settings)))
-        app.state.capacity = Capacity()
+        app.state.capacity = ApiCapacity()
         app.add_middleware(Admission, app.state.capacity)
         app.include_router(public.router)
         self._cleanup.enter_context(closing(HttpServer(app, listener))).start()

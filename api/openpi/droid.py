@@ -78,7 +78,7 @@ def _picture(message: dict[str, Any]) -> NDArray[np.uint8]:
         raise InvalidRequest(f"The observation needs {_IMAGE}, or else {' and '.join(missing)}")
     wrist, *others = (_image(message, name) for name in CAMERAS)
     height, width = len(wrist) // 2, wrist.shape[1] // 2
-    below = np.concatenate([_resized(each, width, height) for each in others], axis=1)
+    below = np.concatenate([_resized(image, width, height) for image in others], axis=1)
     return np.concatenate([wrist[:, : 2 * width], below])
 
 

@@ -10,7 +10,7 @@ from ...spec.errors import InvalidRequest
 
 MAX_MESSAGE_BYTES = 16 << 20
 # An observation has a few dozen parts. Millions of tiny ones would unpack to gigabytes.
-_MOST_PARTS = 1000
+_MAX_PARTS = 1000
 
 
 def pack(value: object) -> bytes:
@@ -23,11 +23,11 @@ def unpack(message: bytes) -> dict[str, Any]:
 
     def count(container: Any) -> Any:
         nonlocal containers
-        if (containers := containers + 1) > _MOST_PARTS:
-            raise ValueError(f"it has over {_MOST_PARTS} lists and maps; send images as arrays")
+        if (containers := containers + 1) > _MAX_PARTS:
+            raise ValueError(f"it has over {_MAX_PARTS} lists and maps; send images as arrays")
         return _unpack_array(container) if isinstance(container, dict) else container
 
-    limits = {"max_array_len": _MOST_PARTS, "max_map_len": _MOST_PARTS}
+    limits = {"max_array_len": _MAX_PARTS, "max_map_len": _MAX_PARTS}
     try:
         value = msgpack.unpackb(message, object_hook=count, list_hook=count, **limits)
     except (ValueError, TypeError, KeyError, OverflowError, SyntaxError) as error:
@@ -45,7 +45,9 @@ def _pack_array(array: NDArray[Any]) -> dict[bytes, Any]:
 
 def _unpack_array(packed: dict[str | bytes, Any]) -> Any:
     """Reads the arrays of `openpi-client`, and those of `msgpack-numpy`, which are marked `nd`."""
-    fields = {key.decode() if isinstance(key, bytes) else key: each for key, each in packed.items()}
+    fields = {
+        key.decode() if isinstance(key, bytes) else key: value for key, value in packed.items()
+    }
     if not fields.keys() & {"__ndarray__", "__npgeneric__", "nd"}:
         return fields
     name = fields.get("dtype", fields.get("type"))

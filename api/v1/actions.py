@@ -77,7 +77,7 @@ def _choose_tier(fields: dict[str, Any]) -> str | None:
 
 
 def _domain_name(number: object, name: object) -> str:
-    names = [each for each, domain in DOMAINS.items() if domain.id == _number(number)]
+    names = [known for known, domain in DOMAINS.items() if domain.id == _number(number)]
     if not names:
         raise InvalidRequest(f"domain_id: {brief(number)} is no published domain; give domain_name")
     if name is not None and str(name).strip().lower() not in names:

@@ -21,12 +21,12 @@ from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import JobRequest
 from ..capacity import in_turn, slot_of
 from ..dependencies import access_of, while_authorized
-from ..errors import JobFailed
+from ..errors import AwaitedJobFailed
 from ..uploads import measure_old_videos
 from ..wire import while_connected
 from .controls import CONTROL_FILE
 from .fields import Fields, Translation
-from .references import Reference, reference_to, take_reference
+from .references import MediaReference, reference_to, take_reference
 
 _CANCELLED = Failure(code="cancelled", message="The job was cancelled")
 
@@ -36,7 +36,7 @@ async def translate(
 ) -> Translation:
     control_file = fields.pop(CONTROL_FILE, None)
 
-    def read() -> tuple[Reference | None, Translation, ModelCard]:
+    def read() -> tuple[MediaReference | None, Translation, ModelCard]:
         reference = take_reference(fields)
         translation = Translation(fields, image=image, has_control_file=control_file is not None)
         if url := translation.request.webhook_url:
@@ -48,7 +48,9 @@ async def translate(
         await in_turn(http, translation.add_input, await reference.upload(http, service, caller))
     for hint, named in translation.control_sources.items():
         control = (
-            reference_to(CONTROL_FILE, control_file) if named is None else Reference(hint, named)
+            reference_to(CONTROL_FILE, control_file)
+            if named is None
+            else MediaReference(hint, named)
         )
         await in_turn(
             http, translation.add_control, hint, await control.upload(http, service, caller)
@@ -101,7 +103,7 @@ async def run_jobs(
             ids.append(job.id)
 
     def results() -> list[Job]:
-        return [service.get(each, None, base_url=str(http.base_url)) for each in ids]
+        return [service.get(job_id, None, base_url=str(http.base_url)) for job_id in ids]
 
     slot_of(http).start_waiting()
     try:
@@ -113,7 +115,7 @@ async def run_jobs(
                 fate = "repeat this call to get job {}" if key else "job {} was cancelled"
                 raise Unavailable(f"The server is stopping, so {fate.format(job.id)}")
             if failure := failure_of(job):
-                raise JobFailed(job.id, failure)
+                raise AwaitedJobFailed(job.id, failure)
         return jobs
     except BaseException:
         if not key:

@@ -18,7 +18,7 @@ def translate_controls(fields: dict[str, Any], has_file: bool) -> dict[str, str 
     Returns the path, URL or id of each of those by its kind, or None for the form's own file.
     """
     asked: dict[str, Any] = {
-        hint: each for hint in HINTS if (each := fields.pop(hint, None)) not in _OFF
+        hint: value for hint in HINTS if (value := fields.pop(hint, None)) not in _OFF
     }
     kind = str(fields.pop("control_type", "")).strip().lower()
     if kind not in (HINTS if has_file else ("",)):
@@ -31,7 +31,7 @@ def translate_controls(fields: dict[str, Any], has_file: bool) -> dict[str, str 
         fields["controls"] = _parsed("controls", fields["controls"])
     elif asked or kind:
         asked = ({kind: True} if kind else {}) | asked
-        fields["controls"] = {hint: _control(hint, each) for hint, each in asked.items()}
+        fields["controls"] = {hint: _control(hint, value) for hint, value in asked.items()}
     if not isinstance(controls := fields.get("controls"), dict):
         return {}
     _translate_options(fields)
@@ -55,7 +55,7 @@ def _control(hint: str, value: object) -> dict[str, Any]:
         raise InvalidRequest(
             f"{hint}: {brief(value)} is not true, a path, or an object of {', '.join(NVIDIA_KEYS)}"
         )
-    return {NVIDIA_KEYS[key]: each for key, each in value.items() if each is not None}
+    return {NVIDIA_KEYS[key]: setting for key, setting in value.items() if setting is not None}
 
 
 def _parsed(name: str, value: object) -> object:
@@ -78,6 +78,6 @@ def _translate_options(fields: dict[str, Any]) -> None:
     if "max_frames" in fields:
         limits = fields.pop("max_frames"), fields.get("num_frames", "")
         numbers = [
-            int(str(each)) for each in limits if str(each).isdecimal() and len(str(each)) < 10
+            int(str(limit)) for limit in limits if str(limit).isdecimal() and len(str(limit)) < 10
         ]
         fields["num_frames"] = min(numbers, default=limits[0])

@@ -32,7 +32,7 @@ _UNSUPPORTED = {
     "show_input": "reelq returns the clip alone",
     "show_control_condition": "reelq returns the clip alone; a derived control is an artifact",
 }
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 _SHORTEST_VIDEO = 5
 
 
@@ -179,7 +179,7 @@ class Translation:
             return
         given = as_object("lora", self._fields["lora"])
         given = {
-            name.removeprefix("lora_"): each for name, each in given.items() if each is not None
+            name.removeprefix("lora_"): value for name, value in given.items() if value is not None
         }
         lora = {"name": given.pop("adapter")} if "adapter" in given else {}
         self._fields["lora"] = lora | {
@@ -206,16 +206,16 @@ class Translation:
                 usual = "1" if name == "num_outputs_per_prompt" else "false"
                 if str(self._rest.pop(name)).lower() != usual:
                     raise InvalidRequest(f"{name}: {_UNSUPPORTED[name]}")
-        for name in list(self._rest)[:_MOST_NAMED]:
+        for name in list(self._rest)[:_MAX_NAMED]:
             if (meant := nearest_field(name)) and meant not in self._fields:
                 raise InvalidRequest(f"{name[:60]}: unknown field; did you mean {meant}?")
 
     def _warn_of(self, unknown: list[str]) -> None:
-        for name in unknown[:_MOST_NAMED]:
+        for name in unknown[:_MAX_NAMED]:
             meant = nearest_field(name)
             hint = f"; did you mean {meant}?" if meant else ""
             self.warnings.append(f"{name[:60]} is not a field of reelq, and was ignored{hint}")
-        if more := len(unknown[_MOST_NAMED:]):
+        if more := len(unknown[_MAX_NAMED:]):
             self.warnings.append(f"{more} more unknown fields were ignored")
 
 
@@ -262,5 +262,5 @@ def _as_list(value: object) -> list[Any]:
 
 def _shaped_like(source: Source, area: int) -> str:
     ratio = source.width / source.height
-    sides = (round(math.sqrt(area * each)) // GRID * GRID for each in (ratio, 1 / ratio))
+    sides = (round(math.sqrt(area * factor)) // GRID * GRID for factor in (ratio, 1 / ratio))
     return "x".join(str(min(max(side, GRID), MAX_SIDE)) for side in sides)

@@ -29,7 +29,7 @@ from .fields import as_object
 router = APIRouter()
 
 
-class Delivery(BaseModel):
+class ImageOptions(BaseModel):
     """How many images to make and how to send them. All other fields are the request's."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
@@ -47,7 +47,7 @@ class Delivery(BaseModel):
         return self.output_format.replace("jpg", "jpeg")
 
 
-class _Body(Delivery):
+class _Body(ImageOptions):
     prompt: Prompt = Field(examples=["A robot arm above three wooden blocks"])
 
 
@@ -90,28 +90,28 @@ async def generate_images(
     raw = await read_body(http, MAX_BODY_BYTES)
     body = await in_turn(http, lambda: as_object("The body", load_json(raw)))
     fields = {name: value for name, value in body.items() if value is not None}
-    delivery = _take_delivery(fields)
+    options = _take_options(fields)
     asked = await translate(http, caller, service, fields, image=True)
     first = asked.request.with_seed()
     if key and asked.request.seed is None:  # A repeated call has to make the very same requests.
         first = first.model_copy(update={"seed": seed_from(key)})
-    requests = [_later(first, index) for index in range(delivery.n)]
+    requests = [_later(first, index) for index in range(options.n)]
     jobs = await run_while_connected(http, caller, service, requests, asked.warnings, key)
-    response = await run_in_threadpool(_answer, service, jobs, delivery)
+    response = await run_in_threadpool(_answer, service, jobs, options)
     response.headers["X-Request-Id"] = jobs[0].id
     return response
 
 
-def _take_delivery(fields: dict[str, Any]) -> Delivery:
-    own = {name: fields.pop(name) for name in Delivery.model_fields.keys() & fields}
+def _take_options(fields: dict[str, Any]) -> ImageOptions:
+    own = {name: fields.pop(name) for name in ImageOptions.model_fields.keys() & fields}
     try:
-        delivery = Delivery.model_validate(own)
+        options = ImageOptions.model_validate(own)
     except ValidationError as error:
-        problems = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
+        problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
         raise RequestValidationError(problems) from None
-    if delivery.response_format == "url" and delivery.format != "png":
+    if options.response_format == "url" and options.format != "png":
         raise InvalidRequest("output_format: a url leads to a PNG; ask for b64_json or file")
-    return delivery
+    return options
 
 
 def _later(request: JobRequest, index: int) -> JobRequest:
@@ -119,22 +119,22 @@ def _later(request: JobRequest, index: int) -> JobRequest:
     return request.model_copy(update={"seed": seed})
 
 
-def _answer(service: JobService, jobs: list[Job], delivery: Delivery) -> Response:
+def _answer(service: JobService, jobs: list[Job], options: ImageOptions) -> Response:
     def content(job: Job) -> bytes:
         with open_clip(service, job) as file:
-            return converted(file.read(), delivery.format, delivery.output_compression)
+            return converted(file.read(), options.format, options.output_compression)
 
     def picture(job: Job) -> Picture:
-        if delivery.response_format == "url" and job.output:
+        if options.response_format == "url" and job.output:
             return Picture(job_id=job.id, url=job.output.url)
         return Picture(job_id=job.id, b64_json=base64.b64encode(content(job)).decode())
 
     first = jobs[0]
-    if delivery.response_format == "file":
-        files = {f"{job.id}.{delivery.format}": content(job) for job in jobs}
+    if options.response_format == "file":
+        files = {f"{job.id}.{options.format}": content(job) for job in jobs}
         if len(files) > 1:
             return _attachment(f"{first.id}.zip", _zipped(files), "application/zip")
-        return _attachment(*files.popitem(), f"image/{delivery.format}")
+        return _attachment(*files.popitem(), f"image/{options.format}")
     assert first.output and first.provenance
     metrics = {
         "stage_durations": stage_durations(first),
@@ -144,7 +144,7 @@ def _answer(service: JobService, jobs: list[Job], delivery: Delivery) -> Respons
         Pictures(
             created=int(time.time()),
             data=[picture(job) for job in jobs],
-            output_format=delivery.format,
+            output_format=options.format,
             size=f"{first.output.width}x{first.output.height}",
             metrics=metrics,
             warnings=first.warnings,

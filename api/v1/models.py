@@ -13,7 +13,7 @@ from ..errors import documented
 router = APIRouter()
 
 
-class Model(BaseModel):
+class ServedModel(BaseModel):
     id: str
     object: Literal["model"] = "model"
     created: int
@@ -26,18 +26,18 @@ class Model(BaseModel):
 
 class ModelList(BaseModel):
     object: Literal["list"] = "list"
-    data: list[Model]
+    data: list[ServedModel]
 
 
 @router.get("/models")
 def list_models(caller: Caller, service: Service) -> ModelList:
     """List the models that are served. Those with the most ready replicas come first."""
     pools = sorted(service.pools(), key=lambda pool: -pool.replicas)
-    cards, models = service.router.cards(), dict[str, Model]()
+    cards, models = service.router.cards(), dict[str, ServedModel]()
     for pool in pools:
         served_names = cards[pool.name].served_names if pool.name in cards else ()
         for name in *served_names, pool.model:
-            new = Model(
+            new = ServedModel(
                 id=name, root=pool.model, created=int(pool.bound_at.timestamp()), adapters=[]
             )
             model = models.setdefault(name, new)
@@ -46,7 +46,7 @@ def list_models(caller: Caller, service: Service) -> ModelList:
 
 
 @router.get("/models/{model_id:path}", responses=documented(NotFound))
-def get_model(model_id: str, caller: Caller, service: Service) -> Model:
+def get_model(model_id: str, caller: Caller, service: Service) -> ServedModel:
     """Get one of those models. `GET /models` has its modes, defaults and limits."""
     for model in list_models(caller, service).data:
         if model.id == model_id:

@@ -22,27 +22,27 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, check_json
 from ...spec.upload import Upload
 from ..capacity import in_turn
-from ..fetching import Copy, decode_data_url, scheme_of
+from ..fetching import LimitedWriter, decode_data_url, scheme_of
 from ..forms import LongText, temporary_file
-from ..uploads import blaming, in_decoding_turn, take_in, take_url
+from ..uploads import in_decoder_thread, naming_field, store_upload, store_url
 from .fields import Fields, as_object
 
 REFERENCE_FIELDS = ("input_reference", "image_reference", "video_reference")
 _URL_KEYS = ("image_url", "video_url")
 _FOLLOW_NO_LINK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-_MOST_AROUND_URL = 1000
+_MAX_AROUND_URL = 1000
 # Decoding a long text takes several times its size in memory, so one thread does it at a time.
 _DECODING_LONG_TEXT = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Reference:
+class MediaReference:
     field: str
     source: UploadFile | str
     """A file or long text that came with the request, a URL, a path or an upload's id."""
 
     async def upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
-        with blaming(self.field):
+        with naming_field(self.field):
             return await self._upload(http, service, caller)
 
     async def _upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
@@ -51,25 +51,27 @@ class Reference:
             [known] = await in_turn(http, uploads.require, service.db, caller.tenant.name, [source])
             return known
         if isinstance(source, UploadFile) and not isinstance(source, LongText):
-            return await in_decoding_turn(http, partial(take_in, service, caller, source.file))
+            return await in_decoder_thread(
+                http, partial(store_upload, service, caller, source.file)
+            )
         if isinstance(source, str) and scheme_of(source):
-            return await take_url(http, service, caller, source)
+            return await store_url(http, service, caller, source)
         with temporary_file() as file:
-            copy = Copy(file, settings.max_upload_bytes)
+            writer = LimitedWriter(file, settings.max_upload_bytes)
 
-            def copy_and_take_in() -> Upload:
+            def copy_and_store() -> Upload:
                 if isinstance(source, LongText):
                     with _DECODING_LONG_TEXT:
-                        decode_data_url(_data_url_in(self.field, source), copy)
+                        decode_data_url(_data_url_in(self.field, source), writer)
                 else:
-                    _read(source, settings.allowed_local_media_path, copy)
+                    _read(source, settings.allowed_local_media_path, writer)
                 file.flush()
-                return take_in(service, caller, file)
+                return store_upload(service, caller, file)
 
-            return await in_decoding_turn(http, copy_and_take_in)
+            return await in_decoder_thread(http, copy_and_store)
 
 
-def take_reference(fields: Fields) -> Reference | None:
+def take_reference(fields: Fields) -> MediaReference | None:
     """Remove the reference from the fields and return it, if there is one."""
     given = {name: fields.pop(name) for name in (*REFERENCE_FIELDS, "input") if name in fields}
     if len(given) > 1:
@@ -77,8 +79,8 @@ def take_reference(fields: Fields) -> Reference | None:
     return next((reference_to(name, value) for name, value in given.items()), None)
 
 
-def reference_to(field: str, value: object) -> Reference:
-    return Reference(field, _source(field, value))
+def reference_to(field: str, value: object) -> MediaReference:
+    return MediaReference(field, _source(field, value))
 
 
 def _source(name: str, value: object) -> UploadFile | str:
@@ -108,9 +110,9 @@ def _data_url_in(name: str, field: LongText) -> bytes:
     text = field.text()
     if text[:5].lower() == b"data:":
         return text
-    if quoted := re.search(b'"data:', text[:_MOST_AROUND_URL], re.IGNORECASE):
+    if quoted := re.search(b'"data:', text[:_MAX_AROUND_URL], re.IGNORECASE):
         start, end = quoted.start(), text.find(b'"', quoted.end()) + 1
-        if end and len(text) - end < _MOST_AROUND_URL:
+        if end and len(text) - end < _MAX_AROUND_URL:
             around = text[:start] + b'"data:"' + text[end:]
             with suppress(ValueError):
                 if _source(name, around.decode()) == "data:":
@@ -119,7 +121,7 @@ def _data_url_in(name: str, field: LongText) -> bytes:
     raise InvalidRequest(f"This text has {len(text):,} bytes, and is not one data: URL")
 
 
-def _read(url: str, folder: Path | None, copy: Copy) -> None:
+def _read(url: str, folder: Path | None, writer: LimitedWriter) -> None:
     if folder is None:
         raise InvalidRequest(
             f"{brief(url)} is no http(s) or data: URL, and the server reads no local files; send "
@@ -129,7 +131,7 @@ def _read(url: str, folder: Path | None, copy: Copy) -> None:
     name = unquote(url.removeprefix("file://").removeprefix("localhost")) if is_url else url
     with _open_inside(folder, name) as file:
         while chunk := file.read(1 << 20):
-            copy.write(chunk)
+            writer.write(chunk)
 
 
 def _open_inside(folder: Path, name: str) -> BinaryIO:

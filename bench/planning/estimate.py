@@ -21,7 +21,7 @@ from ...spec.memory import Footprint, outside_torch
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.recipe import Recipe
 from ...spec.sizes import frame_size
-from .hardware import COLLECTIVE_SECONDS, LINK_EFFICIENCY, Gpu
+from .hardware import COLLECTIVE_SECONDS, LINK_EFFICIENCY, GpuSpec
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -30,23 +30,23 @@ _BFLOAT16_BYTES = 2
 # On an H100, `speedup: fp8` saves this share of the linear layers' time, from 256p to 720p.
 _FP8_SAVES = 0.4
 # For 189 frames of 720p, x264 takes 1 s, and checking and delivering the file take half as long.
-_ENCODE_SECONDS_A_PIXEL = 1.0 / (189 * 1280 * 720)
-_DELIVER_SECONDS_A_PIXEL = _ENCODE_SECONDS_A_PIXEL / 2
+_ENCODE_SECONDS_PER_PIXEL = 1.0 / (189 * 1280 * 720)
+_DELIVER_SECONDS_PER_PIXEL = _ENCODE_SECONDS_PER_PIXEL / 2
 
 
 @dataclass(frozen=True)
-class Estimate:
+class LatencyEstimate:
     card: ModelCard
     recipe: Recipe
     layout: Layout
-    gpu: Gpu
+    gpu: GpuSpec
 
     @property
     def latency(self) -> float:
         """Seconds from request to downloaded file. Decoding and MP4 encoding overlap."""
         pixels = math.prod(self._shape)
-        frames_out = max(self.decode_seconds, pixels * _ENCODE_SECONDS_A_PIXEL)
-        return self.denoise_seconds + frames_out + pixels * _DELIVER_SECONDS_A_PIXEL
+        frames_out = max(self.decode_seconds, pixels * _ENCODE_SECONDS_PER_PIXEL)
+        return self.denoise_seconds + frames_out + pixels * _DELIVER_SECONDS_PER_PIXEL
 
     @property
     def denoise_seconds(self) -> float:

@@ -6,7 +6,7 @@ _MIB = 1 << 20
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuSpec:
     name: str
     memory: int
     speed: float
@@ -23,15 +23,15 @@ class Gpu:
 
 GPUS = {
     # These four are SXM modules on NVLink. The A100's speed is the ratio of the data sheets.
-    "a100": Gpu("A100", 81_920 * _MIB, 0.32, 2.04e12, 300e9, host_link=25e9, fp8=False),
-    "h100": Gpu("H100", 81_559 * _MIB, 1.0, 3.35e12, 450e9, hopper=True),
-    "h200": Gpu("H200", 143_771 * _MIB, 1.0, 4.8e12, 450e9, hopper=True),
+    "a100": GpuSpec("A100", 81_920 * _MIB, 0.32, 2.04e12, 300e9, host_link=25e9, fp8=False),
+    "h100": GpuSpec("H100", 81_559 * _MIB, 1.0, 3.35e12, 450e9, hopper=True),
+    "h200": GpuSpec("H200", 143_771 * _MIB, 1.0, 4.8e12, 450e9, hopper=True),
     # NVIDIA's one-GPU times make a B200 1.8 to 2.0 times as fast, though its data sheet says 2.3.
-    "b200": Gpu("B200", 183_359 * _MIB, 1.9, 8e12, 900e9),
+    "b200": GpuSpec("B200", 183_359 * _MIB, 1.9, 8e12, 900e9),
     # These two have only PCIe, of generations 4 and 5. The L40S's speed is from the data sheets,
     # and the RTX PRO 6000's from NVIDIA's one-GPU times.
-    "l40s": Gpu("L40S", 46_068 * _MIB, 0.37, 0.864e12, 32e9, host_link=25e9),
-    "rtx-pro-6000": Gpu("RTX PRO 6000", 97_887 * _MIB, 0.55, 1.6e12, 64e9),
+    "l40s": GpuSpec("L40S", 46_068 * _MIB, 0.37, 0.864e12, 32e9, host_link=25e9),
+    "rtx-pro-6000": GpuSpec("RTX PRO 6000", 97_887 * _MIB, 0.55, 1.6e12, 64e9),
 }
 
 # These are rules of thumb, which have not been measured with reelq.

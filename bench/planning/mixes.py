@@ -6,73 +6,73 @@ from dataclasses import replace
 from itertools import combinations
 
 from ...spec.layout import Layout, label_of_mix, layout_named
-from .planner import Choice, Figure, Planner, best_first
+from .planner import LayoutChoice, Planner, SourcedValue, best_first
 from .simulation import Times, simulate
 
 # A simulation's time grows with the node's replicas, so a larger node gets fewer jobs.
-_JOBS_TIMES_GPUS = 16_000
+JOBS_TIMES_GPUS = 16_000
 _WIDE_COUNTS = 1, 2, 3, 4, 8, 16
 
-Node = Sequence[tuple[int, Choice]]
+Node = Sequence[tuple[int, LayoutChoice]]
 """How many replicas have each layout, the widest first."""
 
 
 def rank_with_mixes(
-    planner: Planner, uniform: Sequence[Choice], jobs_an_hour: float, jobs: int | None = None
-) -> list[Choice]:
+    planner: Planner, uniform: Sequence[LayoutChoice], jobs_an_hour: float, jobs: int | None = None
+) -> list[LayoutChoice]:
     """`uniform` is the planner's ranking. Its latency limit now holds for the interactive p95."""
-    nodes = [*([(each.replicas, each)] for each in uniform), *_mixes(uniform, planner.gpus)]
-    jobs = jobs or _JOBS_TIMES_GPUS // max(planner.gpus, 8)
+    nodes = [*([(choice.replicas, choice)] for choice in uniform), *_mixes(uniform, planner.gpus)]
+    jobs = jobs or JOBS_TIMES_GPUS // max(planner.gpus, 8)
     return best_first([_simulated(planner, node, jobs_an_hour, jobs) for node in nodes])
 
 
-def _mixes(uniform: Sequence[Choice], gpus: int) -> Iterator[Node]:
+def _mixes(uniform: Sequence[LayoutChoice], gpus: int) -> Iterator[Node]:
     """A few replicas of one width and as many as fit of a smaller, each in its quickest layout."""
-    slowest_first = sorted(uniform, key=lambda each: -each.latency_seconds.value)
-    quickest = {each.gpus_per_replica: each for each in slowest_first}
+    slowest_first = sorted(uniform, key=lambda choice: -choice.latency_seconds.value)
+    quickest = {choice.gpus_per_replica: choice for choice in slowest_first}
     for narrow, wide in combinations(sorted(quickest), 2):
         for count in _WIDE_COUNTS:
             if (rest := (gpus - count * wide) // narrow) > 0:
                 yield (count, quickest[wide]), (rest, quickest[narrow])
 
 
-def _simulated(planner: Planner, node: Node, jobs_an_hour: float, jobs: int) -> Choice:
-    replicas = [times for count, each in node for times in [times_of(planner, each)] * count]
+def _simulated(planner: Planner, node: Node, jobs_an_hour: float, jobs: int) -> LayoutChoice:
+    replicas = [times for count, member in node for times in [times_of(planner, member)] * count]
     outcome = simulate(replicas, jobs_an_hour, jobs)
     video_seconds = outcome.clips_an_hour * planner.recipe.num_frames / planner.recipe.fps
-    throughput, p95 = Figure(video_seconds, "simulated"), outcome.p95_seconds
+    throughput, p95 = SourcedValue(video_seconds, "simulated"), outcome.p95_seconds
     choice = replace(
         node[0][1],
         video_seconds_per_node_hour=throughput,
         cost_per_video_second=planner.cost_at(throughput),
-        interactive_p95_seconds=Figure(p95, "simulated") if p95 < math.inf else None,
+        interactive_p95_seconds=SourcedValue(p95, "simulated") if p95 < math.inf else None,
         meets_latency=p95 < math.inf and p95 <= planner.max_latency,
     )
     if len(node) == 1:
         return choice
-    label = label_of_mix((count, _layout(each)) for count, each in node)
+    label = label_of_mix((count, _layout(member)) for count, member in node)
     return replace(
         choice,
         replicas=len(replicas),
         layout=label,
-        memory_gib=max((each.memory_gib for _, each in node), key=lambda each: each.value),
+        memory_gib=max((member.memory_gib for _, member in node), key=lambda memory: memory.value),
         launch=planner.launch("--mix", label),
     )
 
 
-def times_of(planner: Planner, choice: Choice) -> Times:
+def times_of(planner: Planner, choice: LayoutChoice) -> Times:
     """The estimate's stages, stretched to the layout's latency if that has been measured."""
     estimate, steps = planner.estimate(_layout(choice)), planner.recipe.num_inference_steps
     latency = choice.latency_seconds.value
     denoise, decode = (
-        each * latency / estimate.latency
-        for each in (estimate.denoise_seconds, estimate.decode_seconds)
+        seconds * latency / estimate.latency
+        for seconds in (estimate.denoise_seconds, estimate.decode_seconds)
     )
     finish = latency - denoise - decode
     return Times(choice.gpus_per_replica, steps, denoise / steps, decode, finish)
 
 
-def _layout(choice: Choice) -> Layout:
+def _layout(choice: LayoutChoice) -> Layout:
     layout = layout_named(choice.layout)
     assert layout is not None
     return layout

@@ -16,9 +16,9 @@ from ...spec.memory import GIB, Footprint, gib, outside_torch
 from ...spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
 from ...spec.recipe import Recipe
 from ..serving.figures import Figures, derive
-from ..serving.record import Record, read
-from .estimate import DATA, Estimate
-from .hardware import Gpu
+from ..serving.record import ServeRecord, read
+from .estimate import DATA, LatencyEstimate
+from .hardware import GpuSpec
 
 _MODELS = PUBLISHED_MODELS | RANDOM_MODELS
 # These request fields change what a clip costs. The planner assumes that they have these values.
@@ -26,37 +26,37 @@ _PLAIN = {"speedup": "none", "generate_sound": False, "guidance_interval": None,
 
 
 @dataclass(frozen=True)
-class Figure:
+class SourcedValue:
     value: float
     source: Literal["measured", "estimated", "simulated"] = "estimated"
 
 
 @dataclass(frozen=True)
-class Choice:
+class LayoutChoice:
     replicas: int
     layout: str
     """For a mix this is the value of `--mix`, and the next two fields are its wide replicas'."""
     gpus_per_replica: int
-    latency_seconds: Figure
-    video_seconds_per_node_hour: Figure
+    latency_seconds: SourcedValue
+    video_seconds_per_node_hour: SourcedValue
     """The throughput when each replica gets one request at a time, as in `reelq bench serve`."""
-    cost_per_video_second: Figure | None
-    memory_gib: Figure
+    cost_per_video_second: SourcedValue | None
+    memory_gib: SourcedValue
     """The peak GPU memory that PyTorch reserves, without the CUDA context and NCCL's buffers."""
     meets_latency: bool
     launch: str
-    interactive_p95_seconds: Figure | None = None
+    interactive_p95_seconds: SourcedValue | None = None
     """None without a rate of interactive jobs, or if the node cannot keep up with it."""
 
 
-def best_first(choices: Sequence[Choice]) -> list[Choice]:
+def best_first(choices: Sequence[LayoutChoice]) -> list[LayoutChoice]:
     """Those that meet the latency come first, by throughput. The rest follow by latency."""
 
-    def order(each: Choice) -> tuple[bool, float]:
-        if each.meets_latency:
-            return False, -each.video_seconds_per_node_hour.value
-        p95 = each.interactive_p95_seconds
-        return p95 is None, (p95 or each.latency_seconds).value
+    def order(choice: LayoutChoice) -> tuple[bool, float]:
+        if choice.meets_latency:
+            return False, -choice.video_seconds_per_node_hour.value
+        p95 = choice.interactive_p95_seconds
+        return p95 is None, (p95 or choice.latency_seconds).value
 
     return sorted(choices, key=order)
 
@@ -81,21 +81,21 @@ def card_named(model: str, *, guardrails: bool) -> ModelCard:
 class Planner:
     card: ModelCard
     recipe: Recipe
-    gpu: Gpu
+    gpu: GpuSpec
     gpus: int
     max_latency: float = math.inf
     node_price: float | None = None
 
-    def rank(self, records: Sequence[Record] = ()) -> list[Choice]:
+    def rank(self, records: Sequence[ServeRecord] = ()) -> list[LayoutChoice]:
         """The layouts in which all replicas are alike."""
         shipped = [read(path) for path in sorted(DATA.glob("serve-*.json"))]
         runs = [run for record in (*shipped, *records) for run in self.matching_runs(record)]
         return best_first([self._choice(layout, runs) for layout in self._fitting()])
 
-    def estimate(self, layout: Layout) -> Estimate:
-        return Estimate(self._sized_card, self.recipe, layout, self.gpu)
+    def estimate(self, layout: Layout) -> LatencyEstimate:
+        return LatencyEstimate(self._sized_card, self.recipe, layout, self.gpu)
 
-    def cost_at(self, throughput: Figure) -> Figure | None:
+    def cost_at(self, throughput: SourcedValue) -> SourcedValue | None:
         price = self.node_price
         return None if price is None else replace(throughput, value=price / throughput.value)
 
@@ -104,7 +104,7 @@ class Planner:
         words = ["reelq", "serve", self.card.name, *flags, *["--no-guardrails"] * unguarded]
         return shlex.join(words)
 
-    def matching_runs(self, record: Record) -> list[Figures]:
+    def matching_runs(self, record: ServeRecord) -> list[Figures]:
         """The record's runs of reelq that have the model, GPU and clip that are being planned."""
         work, ours = record.workload, self.recipe
         shape = "width", "height", "num_frames", "fps", "num_inference_steps"
@@ -133,9 +133,13 @@ class Planner:
 
     def _fitting(self) -> list[Layout]:
         every = list(self._layouts())
-        offloaded = [each.model_copy(update={"offload": True}) for each in every if each.hsdp == 1]
+        offloaded = [
+            layout.model_copy(update={"offload": True}) for layout in every if layout.hsdp == 1
+        ]
         for candidates in (every, offloaded):  # Offload is offered only if nothing else fits.
-            if found := [each for each in candidates if self._needed(each) <= self.gpu.memory]:
+            if found := [
+                layout for layout in candidates if self._needed(layout) <= self.gpu.memory
+            ]:
                 return found
         raise CannotServe(
             f"No layout of {self.card.name} fits {self.gpus} x {self.gpu.name}: the leanest needs "
@@ -162,22 +166,22 @@ class Planner:
     def _needed(self, layout: Layout) -> int:
         return self._memory(layout) + outside_torch(layout)
 
-    def _choice(self, layout: Layout, runs: list[Figures]) -> Choice:
+    def _choice(self, layout: Layout, runs: list[Figures]) -> LayoutChoice:
         replicas, clip = self.gpus // layout.gpus, self.recipe.num_frames / self.recipe.fps
-        latency = Figure(self.estimate(layout).latency)
-        throughput = Figure(replicas * clip * 3600 / latency.value)
-        memory = Figure(self._memory(layout) / GIB)
+        latency = SourcedValue(self.estimate(layout).latency)
+        throughput = SourcedValue(replicas * clip * 3600 / latency.value)
+        memory = SourcedValue(self._memory(layout) / GIB)
         # The latest run of this layout wins, preferring one with the same number of replicas.
         own = [run for run in runs if run.layout == layout.label]
         for run in sorted(own, key=lambda run: run.replicas == replicas)[-1:]:
-            latency = Figure(run.mean_latency_seconds or 0, "measured")
-            throughput = Figure(run.video_seconds_per_node_hour * replicas / run.replicas)
+            latency = SourcedValue(run.mean_latency_seconds or 0, "measured")
+            throughput = SourcedValue(run.video_seconds_per_node_hour * replicas / run.replicas)
             if run.replicas == replicas:
                 throughput = replace(throughput, source="measured")
             if run.peak_memory_mb and not self.card.guardrails:  # Benchmarks run without them.
-                memory = Figure(run.peak_memory_mb / 1024, "measured")
+                memory = SourcedValue(run.peak_memory_mb / 1024, "measured")
         count = ["--replicas", str(replicas)] * (replicas > 1)
-        return Choice(
+        return LayoutChoice(
             replicas=replicas,
             layout=layout.label,
             gpus_per_replica=layout.gpus,

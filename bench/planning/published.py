@@ -9,7 +9,7 @@ from ...spec.layout import layout_named
 from ...spec.presets import PUBLISHED_MODELS
 from ...spec.request import JobRequest
 from ...spec.resolve import resolve
-from .estimate import Estimate
+from .estimate import LatencyEstimate
 from .hardware import GPUS
 
 # From inference_benchmarks.md of github.com/NVIDIA/cosmos, in a version that listed 4 and 8 GPUs.
@@ -41,7 +41,7 @@ _STUDY = {
 # vLLM-Omni decodes with diffusers' VAE on one rank, and encodes afterwards. We measured these
 # decode times on an H100. The encoding time is from vLLM-Omni's pull request 4615.
 _ONE_RANK_DECODE = {"256p": 0.89, "480p": 4.43, "720p": 9.98}
-_ENCODE_SECONDS_A_PIXEL = 1.9 / (1280 * 720)
+_ENCODE_SECONDS_PER_PIXEL = 1.9 / (1280 * 720)
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def _comparison(
     card, layout = PUBLISHED_MODELS[f"nvidia/Cosmos3-{model}"], layout_named(label)
     assert layout
     recipe = resolve(JobRequest(prompt="A clip", size=size), card)
-    estimate = Estimate(card, recipe, layout, GPUS[gpu])
+    estimate = LatencyEstimate(card, recipe, layout, GPUS[gpu])
     theirs = _ONE_RANK_DECODE[size] / GPUS[gpu].speed
-    theirs += recipe.width * recipe.height * _ENCODE_SECONDS_A_PIXEL
+    theirs += recipe.width * recipe.height * _ENCODE_SECONDS_PER_PIXEL
     seconds = published, estimate.latency, estimate.denoise_seconds + theirs
     return Comparison(source, model, gpu, size, label, *seconds)

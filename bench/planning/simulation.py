@@ -83,19 +83,21 @@ def simulate(node: Sequence[Times], jobs_an_hour: float, jobs: int, seed: int = 
     """Run until that many interactive jobs have started. A seed gives every node the same ones."""
     chance = random.Random(seed)
     arrivals = deque(accumulate(chance.expovariate(jobs_an_hour / 3600) for _ in range(jobs)))
-    replicas = [_Replica(str(n), each, chance.uniform(0, each.busy)) for n, each in enumerate(node)]
-    seconds = {each.id: each.times.busy for each in replicas}
+    replicas = [
+        _Replica(str(n), times, chance.uniform(0, times.busy)) for n, times in enumerate(node)
+    ]
+    seconds = {replica.id: replica.times.busy for replica in replicas}
     clips_before, waiting, latencies, moment = _bulk_clips(replicas, 0), list[float](), [], 0.0
     interested = list[_Replica]()
     while (arrivals or waiting) and len(waiting) < CROWD:
-        chances = ((each.next_chance(moment), each) for each in interested if waiting)
-        moment, replica = min(chances, key=lambda each: each[0], default=(math.inf, replicas[0]))
+        chances = ((other.next_chance(moment), other) for other in interested if waiting)
+        moment, replica = min(chances, key=lambda pair: pair[0], default=(math.inf, replicas[0]))
         if arrivals and arrivals[0] < moment:
             moment, interested = arrivals.popleft(), replicas
             waiting.append(moment)
             continue
         asking = Candidate(replica.id, replica.times.gpus, idle=False)
-        others = [each.as_candidate(moment) for each in replicas if each is not replica]
+        others = [other.as_candidate(moment) for other in replicas if other is not replica]
         queue = [Waiting(str(n), "interactive", seconds, moment - t) for n, t in enumerate(waiting)]
         if own := jobs_for(asking, others, queue):
             replica.run_interactive(moment)
@@ -103,12 +105,12 @@ def simulate(node: Sequence[Times], jobs_an_hour: float, jobs: int, seed: int = 
             latencies.append(replica.resumes_at + replica.times.finish - arrived_at)
         else:
             # Until a job comes or starts, the replicas of this layout would get the same answer.
-            interested = [each for each in interested if each.times != replica.times]
-    end = max(each.resumes_at for each in replicas)
+            interested = [other for other in interested if other.times != replica.times]
+    end = max(replica.resumes_at for replica in replicas)
     clips = len(latencies) + _bulk_clips(replicas, end) - clips_before
     p95 = math.inf if waiting else float(np.percentile(latencies, 95))
     return Outcome(clips * 3600 / end, p95)
 
 
 def _bulk_clips(replicas: Sequence[_Replica], moment: float) -> float:
-    return sum(each.bulk_seconds_at(moment) / each.times.busy for each in replicas)
+    return sum(replica.bulk_seconds_at(moment) / replica.times.busy for replica in replicas)

@@ -30,7 +30,7 @@ from .sandbox import Sandbox, peak_megabytes, sandbox
 _CARD = RANDOM_MODELS["random:nano"]
 _REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(_CARD), "", 1, 60)
 _PROMPT = "A robot arm stacks three wooden blocks"
-_SHORT_ROWS_A_LONG_ROW = 20
+_SHORT_ROWS_PER_LONG_ROW = 20
 _CLAIMS = 100
 _MEGABYTES = 300
 _COLUMNS = "id status lane_id place pool priority tenant request work steps created_at"
@@ -42,8 +42,8 @@ def measure(settings: Settings, rows: int) -> list[Figure]:
         sandbox(settings) as box,
         sandbox(settings) as baseline,
     ):
-        for each in box, baseline:
-            pools.join(each.db, _CARD, [_REPLICA])
+        for deployment in box, baseline:
+            pools.join(deployment.db, _CARD, [_REPLICA])
         url = box.serve("reelq", "api")
         [api] = box.processes
         with Client(url, api_key="") as client:
@@ -56,7 +56,7 @@ def measure(settings: Settings, rows: int) -> list[Figure]:
                 figures += _steering(verb, call, box, baseline, queued)
             figures = _rate(short, queued, bare) + figures
 
-            file = _write_long(Path(folder), rows // _SHORT_ROWS_A_LONG_ROW)
+            file = _write_long(Path(folder), rows // _SHORT_ROWS_PER_LONG_ROW)
             long = _Run(box, url, client, file)
             what = f"a JSON array of {file.stat().st_size / 1e6:,.0f} MB, in {long.seconds:.0f} s"
             return figures + _memory(long, api, what)

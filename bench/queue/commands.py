@@ -28,7 +28,7 @@ from .sandbox import Sandbox, peak_megabytes, sandbox
 _CARD = RANDOM_MODELS["random:nano"]
 _REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(_CARD), "", 1, 60)
 _PROMPT = "A robot arm stacks three wooden blocks"
-_JOBS_A_STEP = 1000
+_JOBS_PER_STEP = 1000
 
 
 class _Cost(NamedTuple):
@@ -115,9 +115,9 @@ def _finish_all(box: Sandbox) -> None:
         job_ids = connection.scalars(sa.select(jobs.c.id)).all()
         connection.execute(batch_rows.update().values(outcome="succeeded"))
         connection.execute(batches.update().values(succeeded=len(job_ids)))
-    for start in range(0, len(job_ids), _JOBS_A_STEP):
+    for start in range(0, len(job_ids), _JOBS_PER_STEP):
         results = []
-        for job_id in job_ids[start : start + _JOBS_A_STEP]:
+        for job_id in job_ids[start : start + _JOBS_PER_STEP]:
             key, clip = f"jobs/{job_id}.mp4", job_id.encode()
             box.service.store.put(key, io.BytesIO(clip), "video/mp4")
             output = shown | {"sha256": hashlib.sha256(clip).hexdigest(), "bytes": len(clip)}

@@ -26,14 +26,14 @@ from .figures import Figure
 from .sandbox import Sandbox, sandbox
 
 SHORT = 1000
-_CALLS_A_ROUND = 60
+_CALLS_PER_ROUND = 60
 _PAGE = 20
 _TENANTS = [f"tenant-{number}" for number in range(20)]
 _CARD = RANDOM_MODELS["random:nano"]
 _REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL, "rare"), binding_of(_CARD), "", 1, 60)
 _REQUEST = JobRequest(prompt="A robot arm stacks three wooden blocks", seed=1)
 # At the default of a million jobs, these give 50,000 completed batches and 5,000 waiting ones.
-_JOBS_A_COMPLETED_BATCH, _JOBS_A_WAITING_BATCH = 20, 200
+_JOBS_PER_COMPLETED_BATCH, _JOBS_PER_WAITING_BATCH = 20, 200
 
 # This queues many copies of one job behind it.
 FILL = sa.text("""
@@ -79,10 +79,10 @@ def measure(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
 def measure_batches(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
     """Compare queues that have many completed or waiting batches with one that has one batch."""
     with sandbox(settings) as first, sandbox(settings) as second, sandbox(settings) as third:
-        rows = _CALLS_A_ROUND * rounds + SHORT
+        rows = _CALLS_PER_ROUND * rounds + SHORT
         one = _Batches(first, rows, 0, waiting=True)
-        completed = _Batches(second, rows, jobs // _JOBS_A_COMPLETED_BATCH, waiting=False)
-        waiting = _Batches(third, rows, jobs // _JOBS_A_WAITING_BATCH, waiting=True)
+        completed = _Batches(second, rows, jobs // _JOBS_PER_COMPLETED_BATCH, waiting=False)
+        waiting = _Batches(third, rows, jobs // _JOBS_PER_WAITING_BATCH, waiting=True)
         return _compare(one, [completed, waiting], rounds)
 
 
@@ -95,7 +95,7 @@ class _Queue:
         pools.join(self._db, _CARD, [_REPLICA])
 
     def take_round(self) -> None:
-        for _ in range(_CALLS_A_ROUND):
+        for _ in range(_CALLS_PER_ROUND):
             started = time.perf_counter()
             claim = scheduling.claim(self._db, _REPLICA, {"layout": ""}, bulk_share=0.1)
             self.seconds["claim"].append(time.perf_counter() - started)

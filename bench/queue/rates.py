@@ -36,8 +36,8 @@ def measure(settings: Settings, rounds: int, seconds: float) -> list[Figure]:
         for name, target in _TARGETS.items():
             pairs = [
                 [
-                    asyncio.run(_rate(url, each[name], seconds))
-                    for url, each in zip(urls, requests, strict=True)
+                    asyncio.run(_rate(url, by_name[name], seconds))
+                    for url, by_name in zip(urls, requests, strict=True)
                 ]
                 for _ in range(1 + rounds)
             ]

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ... import __version__
-from .record import Environment, Gpu
+from .record import Environment, GpuRecord
 from .server import Exchange, Server
 
 _GPU_QUERY = "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits"
@@ -28,10 +28,10 @@ class Origin(BaseModel):
 
 
 async def origin_of(exchanges: list[Exchange], server: Server) -> Origin:
-    answers = [each.headers for each in exchanges if each.status == 200]
+    answers = [exchange.headers for exchange in exchanges if exchange.status == 200]
     with suppress(KeyError, ValidationError):
-        if origins := [Origin.model_validate_json(each["X-Provenance"]) for each in answers]:
-            mixed = len({each.layout for each in origins}) > 1
+        if origins := [Origin.model_validate_json(headers["X-Provenance"]) for headers in answers]:
+            mixed = len({origin.layout for origin in origins}) > 1
             return origins[0].model_copy(update={"layout": None, "gpus": None} if mixed else {})
     vllm = await server.vllm_version()
     model = answers[0].get("X-Model") if answers else None
@@ -48,6 +48,6 @@ def _hardware() -> dict[str, Any]:
     with suppress(OSError, subprocess.SubprocessError, ValueError, IndexError):
         listing = subprocess.check_output(["nvidia-smi", *_GPU_QUERY], text=True, timeout=30)
         rows = [line.rsplit(", ", 2) for line in listing.splitlines()]
-        gpus = [Gpu(name=name, memory_mb=int(memory)) for name, memory, _ in rows]
+        gpus = [GpuRecord(name=name, memory_mb=int(memory)) for name, memory, _ in rows]
         return {"gpus": gpus, "driver": rows[0][2]}
     return {}

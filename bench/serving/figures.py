@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .record import Record, Run, Workload
+from .record import Run, ServeRecord, Workload
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Figures:
         return self.label + crowded + (", rerun" if self.rerun else "")
 
 
-def derive(record: Record, node_price: float | None = None) -> list[Figures]:
+def derive(record: ServeRecord, node_price: float | None = None) -> list[Figures]:
     """The figures of each run. `node_price` is what the node costs for an hour."""
     found, first = [], dict[tuple[str, int], float]()
     for run in record.runs:
@@ -55,8 +55,12 @@ def derive(record: Record, node_price: float | None = None) -> list[Figures]:
 
 def _figures(run: Run, work: Workload, node_price: float | None) -> Figures:
     attempts = run.attempts
-    latencies = [each.finished - each.sent for each in attempts if each.verdict == "valid"]
-    window = max(each.finished for each in attempts) - min(each.sent for each in attempts)
+    latencies = [
+        attempt.finished - attempt.sent for attempt in attempts if attempt.verdict == "valid"
+    ]
+    window = max(attempt.finished for attempt in attempts) - min(
+        attempt.sent for attempt in attempts
+    )
     video_seconds = len(latencies) * work.num_frames / work.fps
     throughput = video_seconds / window * 3600 if window > 0 else 0.0
     priced = node_price is not None and throughput
@@ -72,7 +76,9 @@ def _figures(run: Run, work: Workload, node_price: float | None) -> Figures:
         rerun=run.rerun,
         attempts=len(attempts),
         valid=len(latencies),
-        failures=dict(Counter(each.verdict for each in attempts if each.verdict != "valid")),
+        failures=dict(
+            Counter(attempt.verdict for attempt in attempts if attempt.verdict != "valid")
+        ),
         window_seconds=window,
         video_seconds=video_seconds,
         mean_latency_seconds=float(np.mean(latencies)) if latencies else None,
@@ -80,5 +86,7 @@ def _figures(run: Run, work: Workload, node_price: float | None) -> Figures:
         p95_latency_seconds=float(np.percentile(latencies, 95)) if latencies else None,
         video_seconds_per_node_hour=throughput,
         cost_per_video_second=(node_price or 0) / throughput if priced else None,
-        peak_memory_mb=max(filter(None, (each.peak_memory_mb for each in attempts)), default=None),
+        peak_memory_mb=max(
+            filter(None, (attempt.peak_memory_mb for attempt in attempts)), default=None
+        ),
     )

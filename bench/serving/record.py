@@ -34,7 +34,7 @@ class Workload(_Part):
     seeds: list[int]
 
 
-class Gpu(_Part):
+class GpuRecord(_Part):
     name: str
     memory_mb: int
 
@@ -48,11 +48,11 @@ class Environment(_Part):
     dtype: str | None = None
     versions: dict[str, str] = {}
     driver: str | None = None
-    gpus: list[Gpu] | None = None
+    gpus: list[GpuRecord] | None = None
     client: dict[str, str] = {}
 
 
-class Attempt(_Part):
+class RequestRecord(_Part):
     url: str
     seed: int
     sent: float
@@ -77,8 +77,8 @@ class Run(_Part):
     """Whether this repeats an earlier run in the file, to show how much the results drift."""
     started_at: datetime
     environment: Environment
-    warm_ups: list[Attempt]
-    attempts: list[Attempt] = Field(min_length=1)
+    warm_ups: list[RequestRecord]
+    attempts: list[RequestRecord] = Field(min_length=1)
 
 
 class _Header(_Part):
@@ -86,12 +86,12 @@ class _Header(_Part):
     benchmark: Literal["serve"]
 
 
-class Record(_Header):
+class ServeRecord(_Header):
     workload: Workload
     runs: list[Run] = Field(min_length=1)
 
 
-def read(path: Path) -> Record:
+def read(path: Path) -> ServeRecord:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -102,7 +102,7 @@ def read(path: Path) -> Record:
             raise InvalidRequest(
                 f"{path} has format {found}, and this reelq reads up to {FORMAT}; upgrade reelq"
             )
-        return Record.model_validate_json(text)
+        return ServeRecord.model_validate_json(text)
     except UnicodeDecodeError:
         cause = "it is not text"
     except ValidationError as error:

@@ -14,7 +14,7 @@ from ...media.gate import InvalidClip, check_clip
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import DEFAULT_POOL, flag_of
 from .environment import describe, origin_of
-from .record import Attempt, Run, Verdict, Workload
+from .record import RequestRecord, Run, Verdict, Workload
 from .request import Request
 from .server import Exchange, Server
 
@@ -66,10 +66,10 @@ class Benchmark:
             concurrency=concurrency,
             rerun=target.rerun,
             started_at=started_at,
-            environment=describe(origin, on_this_node=all(each.is_local for each in servers)),
+            environment=describe(origin, on_this_node=all(server.is_local for server in servers)),
             # Clips are checked last, so that decoding them cannot slow the measured requests.
-            warm_ups=[_judge(each, workload, zero) for each in warm_ups],
-            attempts=[_judge(each, workload, zero) for each in measured],
+            warm_ups=[_judge(exchange, workload, zero) for exchange in warm_ups],
+            attempts=[_judge(exchange, workload, zero) for exchange in measured],
         )
 
     async def _send(
@@ -110,11 +110,11 @@ def _require_accepted(warm_up: Exchange) -> None:
         raise ReelqError(f"{warm_up.url} refuses the request: {_refusal(warm_up)}")
 
 
-def _judge(exchange: Exchange, workload: Workload, zero: float) -> Attempt:
+def _judge(exchange: Exchange, workload: Workload, zero: float) -> RequestRecord:
     verdict, detail = _verdict(exchange, workload)
     with exchange.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return Attempt(
+    return RequestRecord(
         url=exchange.url,
         seed=exchange.seed,
         sent=round(exchange.sent - zero, 6),

@@ -88,8 +88,10 @@ class Server:
         """The number of replicas that serve a pool. Only reelq says, and only to an admin key."""
         with suppress(LookupError, TypeError):
             workers = (await self._ask("/admin/workers"))["data"]
-            serving = (each for each in workers if pool in each["pools"] and not each["drain"])
-            return sum(len(each["replicas"]) for each in serving) or None
+            serving = (
+                worker for worker in workers if pool in worker["pools"] and not worker["drain"]
+            )
+            return sum(len(worker["replicas"]) for worker in serving) or None
         return None
 
     async def vllm_version(self) -> str | None:

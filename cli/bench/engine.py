@@ -157,7 +157,7 @@ def bench_quality(
             name: recipes(plan.card, [size], fields | {"speedup": name})[0].speedup
             for name in speedups or _COMPARED
         }
-        cases = [recipes(plan.card, [size], each)[0] for each in asked]
+        cases = [recipes(plan.card, [size], request)[0] for request in asked]
         results = compare(plan, cases, compared, writable(picture), note)
         if not deliver(results, output, as_json):
             rows = [
@@ -235,7 +235,9 @@ def bench_weights(
                 (run["variant"], *(f"{run[f'{stage}_seconds']:.3f}" for stage in stages))
                 for run in results["runs"]
             ]
-            print_table([("", *(f"{each.upper()}, S".replace("_", " ") for each in stages)), *rows])
+            print_table(
+                [("", *(f"{stage.upper()}, S".replace("_", " ") for stage in stages)), *rows]
+            )
             print(f"The FP8 checkpoint peaks at {gib(results['fp8_checkpoint_peak_memory_bytes'])}")
 
 

@@ -16,7 +16,7 @@ from .engine import NumFrames, Steps
 from .serve import NodePrice, finite
 
 if TYPE_CHECKING:
-    from ...bench.planning.planner import Choice, Figure
+    from ...bench.planning.planner import LayoutChoice, SourcedValue
 
 
 def plan(
@@ -88,7 +88,7 @@ def plan(
     best = choices[0]
     if as_json:
         launch = best.launch if best.meets_latency else None
-        print_json({"launch": launch, "layouts": [asdict(each) for each in choices]})
+        print_json({"launch": launch, "layouts": [asdict(choice) for choice in choices]})
     else:
         shape = f"{recipe.width}x{recipe.height}, {recipe.num_frames} frames"
         print(
@@ -108,8 +108,8 @@ def plan(
         )
 
 
-def _show(choices: "list[Choice]", *, simulated: bool) -> None:
-    def cell(figure: "Figure | None", form: str) -> str | None:
+def _show(choices: "list[LayoutChoice]", *, simulated: bool) -> None:
+    def cell(figure: "SourcedValue | None", form: str) -> str | None:
         if figure is None:
             return None
         return ("~" if figure.source != "measured" else "") + format(figure.value, form)
@@ -118,14 +118,14 @@ def _show(choices: "list[Choice]", *, simulated: bool) -> None:
     names = "REPLICAS", "LAYOUT", *latencies, "VIDEO-S/NODE-HOUR", "COST/VIDEO-S", "GiB/GPU", ""
     rows = [
         (
-            *(each.replicas, each.layout, cell(each.latency_seconds, ".1f")),
-            *[cell(each.interactive_p95_seconds, ".1f") or "piles up"] * simulated,
-            cell(each.video_seconds_per_node_hour, ",.0f"),
-            cell(each.cost_per_video_second, ".3g"),
-            cell(each.memory_gib, ".0f"),
-            "too slow" if not each.meets_latency else "best" * (each is choices[0]),
+            *(choice.replicas, choice.layout, cell(choice.latency_seconds, ".1f")),
+            *[cell(choice.interactive_p95_seconds, ".1f") or "piles up"] * simulated,
+            cell(choice.video_seconds_per_node_hour, ",.0f"),
+            cell(choice.cost_per_video_second, ".3g"),
+            cell(choice.memory_gib, ".0f"),
+            "too slow" if not choice.meets_latency else "best" * (choice is choices[0]),
         )
-        for each in choices
+        for choice in choices
     ]
     print()
     print_table([names, *rows])
@@ -140,17 +140,23 @@ def _show_published(as_json: bool) -> None:
     from ...bench.planning.published import compare
 
     if as_json:
-        return print_json([asdict(each) for each in compare()])
+        return print_json([asdict(comparison) for comparison in compare()])
     names = "SOURCE", "MODEL", "GPU", "SIZE", "LAYOUT", "PUBLISHED, S", "REELQ", "LIKE FOR LIKE"
     rows = [
         (
-            *(each.source, each.model, each.gpu.upper(), each.size, each.layout),
-            each.published_seconds,
             *(
-                f"{seconds:.1f} ({seconds / each.published_seconds - 1:+.0%})"
-                for seconds in (each.estimated_seconds, each.like_for_like_seconds)
+                comparison.source,
+                comparison.model,
+                comparison.gpu.upper(),
+                comparison.size,
+                comparison.layout,
+            ),
+            comparison.published_seconds,
+            *(
+                f"{seconds:.1f} ({seconds / comparison.published_seconds - 1:+.0%})"
+                for seconds in (comparison.estimated_seconds, comparison.like_for_like_seconds)
             ),
         )
-        for each in compare()
+        for comparison in compare()
     ]
     print_table([names, *rows])

@@ -52,12 +52,12 @@ def queue(
         return print_json([asdict(figure) | {"met": figure.met} for figure in figures])
     rows = [
         (
-            each.name,
-            f"{each.value:.2f} {each.unit}",
-            each.target,
-            "met" if each.met else "MISSED",
-            each.detail,
+            figure.name,
+            f"{figure.value:.2f} {figure.unit}",
+            figure.target,
+            "met" if figure.met else "MISSED",
+            figure.detail,
         )
-        for each in figures
+        for figure in figures
     ]
     print_table([("MEASURE", "RESULT", "TARGET", "", "FROM"), *rows])

@@ -82,7 +82,7 @@ def bench_serve(
     A request is 720p, 189 frames at 24 fps and 35 steps, unless its flags say otherwise.
     """
     from ...bench.serving.figures import derive
-    from ...bench.serving.record import Record
+    from ...bench.serving.record import ServeRecord
     from ...bench.serving.request import Request
     from ...bench.serving.run import Benchmark
 
@@ -105,11 +105,11 @@ def bench_serve(
             for target in targets:
                 for level in levels:
                     runs.append(benchmark.run(target, level))
-                    record = Record(benchmark="serve", workload=request.workload, runs=runs)
+                    record = ServeRecord(benchmark="serve", workload=request.workload, runs=runs)
                     # Save after every run, so that a layout that fails loses no earlier result.
                     deliver(record.model_dump(mode="json"), output, as_json=False)
     _show(figures := derive(record, node_price), as_json)
-    if not any(each.valid for each in figures):
+    if not any(run.valid for run in figures):
         first = runs[0].attempts[0]
         raise ReelqError(f"No clip was valid. The first: {first.detail or first.verdict}")
 
@@ -127,7 +127,7 @@ def bench_report(
     from ...bench.serving.record import read
 
     with reporting(as_json):
-        figures = [each for file in files for each in derive(read(file), node_price)]
+        figures = [run for file in files for run in derive(read(file), node_price)]
         if chart is not None:
             from ...bench.serving.chart import draw
 
@@ -175,7 +175,7 @@ def _started(layouts: str | None, engine: EngineOptions) -> "Generator[Target, N
 
 
 def _levels(concurrency: list[str] | None) -> list[int]:
-    parts = [part.strip() for each in concurrency or ["1"] for part in each.split(",")]
+    parts = [part.strip() for value in concurrency or ["1"] for part in value.split(",")]
     if not all(part.isdecimal() and len(part) <= 3 and int(part) for part in parts):
         raise InvalidRequest("--concurrency takes whole numbers from 1 to 999, such as 1,2,4")
     return list(dict.fromkeys(map(int, parts)))
@@ -183,7 +183,7 @@ def _levels(concurrency: list[str] | None) -> list[int]:
 
 def _show(figures: "list[Figures]", as_json: bool) -> None:
     if as_json:
-        return print_json([asdict(each) for each in figures])
+        return print_json([asdict(run) for run in figures])
     names = "RUN", "SIZE", "VALID", "MEAN, S", "P50, S", "P95, S", "VIDEO-S/NODE-HOUR"
     print_table([(*names, "COST/VIDEO-S", "PEAK, GiB", ""), *(tuple(_row(f)) for f in figures)])
 

@@ -66,9 +66,12 @@ def test_only_an_admin_gets_in_and_a_retry_stays_its_tenants(job_service):
     user = bearer(keys.create(job_service.db, "ann")[1])
     admin = bearer(keys.create(job_service.db, "ops", admin=True)[1])
     for path in ("/admin/stats", "/admin/workers", "/metrics"):
-        statuses = [http.get(path, headers=each).status_code for each in ({}, user, admin)]
+        statuses = [http.get(path, headers=headers).status_code for headers in ({}, user, admin)]
         assert statuses == [401, 403, 200], path
-    assert [http.get("/dashboard", headers=each).status_code for each in ({}, user)] == [401, 200]
+    assert [http.get("/dashboard", headers=headers).status_code for headers in ({}, user)] == [
+        401,
+        200,
+    ]
 
     job = http.post("/jobs", json=QUICK, headers=user).json()
     retry = f"/admin/jobs/{job['id']}/retry"

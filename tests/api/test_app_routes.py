@@ -84,7 +84,7 @@ def test_an_idempotency_key_makes_one_job_under_v1(live, request):
     assert first.headers["X-Request-Id"] == again.headers["X-Request-Id"]
     first, again = twice("/v1/images/generations", json={"prompt": "A", "size": "32x32", "n": 2})
     assert first.json()["data"] == again.json()["data"]
-    assert len({each["b64_json"] for each in first.json()["data"]}) == 2
+    assert len({picture["b64_json"] for picture in first.json()["data"]}) == 2
 
 
 @sqlite_only

@@ -13,7 +13,7 @@ import pytest
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from reelq.api import connections, uploads, wire
-from reelq.api.capacity import Capacity
+from reelq.api.capacity import ApiCapacity
 from reelq.jobs.auth import keys
 from reelq.media.inputs import Probe
 from support.api import answer_on, bearer, refusal, send_by_hand, serving
@@ -29,7 +29,7 @@ FILE_HEAD = b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r
 
 @pytest.fixture
 def capacity():
-    return Capacity(descriptors=256)
+    return ApiCapacity(descriptors=256)
 
 
 @pytest.fixture
@@ -53,8 +53,8 @@ def key_of(queue):
 def sockets():
     opened = []
     yield opened
-    for each in opened:
-        each.close()
+    for connection in opened:
+        connection.close()
 
 
 def hold_until_refused(budget, sockets, send):
@@ -176,7 +176,7 @@ def test_one_tenants_uploads_do_not_hold_up_anothers(http, key_of, monkeypatch):
             assert (upload(bob, b"quick"), len(decoding)) == (200, 3)
         finally:
             gate.set()
-    assert {each.result() for each in hers} == {200}
+    assert {future.result() for future in hers} == {200}
 
 
 def test_a_full_temporary_folder_is_named_and_no_upload_fills_it(queue, tmp_path, monkeypatch):
@@ -238,9 +238,9 @@ def test_two_thousand_waiting_clients_cost_no_job_an_attempt(
         most_descriptors = process.num_fds()
 
         site.http.post(f"/jobs/{held}/cancel")
-        answers = [answer_on(each) for each in sockets]
+        answers = [answer_on(connection) for connection in sockets]
     served = sum(answer.is_success for answer in answers)
     print(f"{served} of 2,000 waits were served, with {most_descriptors} descriptors")
     assert served == 2000 if hard_limit > 1024 else 400 < served < 1000
-    assert all(each.is_success or refusal(each, 503, "overloaded") for each in answers)
+    assert all(answer.is_success or refusal(answer, 503, "overloaded") for answer in answers)
     assert "Too many open files" not in server.log and "Traceback" not in server.log

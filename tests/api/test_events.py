@@ -17,7 +17,7 @@ sqlite_only = pytest.mark.parametrize("database", ["sqlite"])
 
 @pytest.fixture(autouse=True)
 def quick_pace(monkeypatch):
-    monkeypatch.setattr(events, "_LEAST_SECONDS", 0.01)
+    monkeypatch.setattr(events, "MIN_POLL_SECONDS", 0.01)
     monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
 
 
@@ -68,7 +68,7 @@ def test_a_stream_outlasts_an_outage_and_repeats_nothing(queue, served, monkeypa
     def away(*arguments, **options):
         raise DatabaseAway("The database is away")
 
-    monkeypatch.setattr(events, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(events, "KEEP_ALIVE_SECONDS", 0)
     job = queue.submit()
     with served.stream("GET", f"/jobs/{job.id}/events") as answer:
         lines = filter(None, answer.iter_lines())

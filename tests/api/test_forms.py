@@ -55,8 +55,8 @@ def test_fields_survive_any_chunking(fields, size):
     headers = {"Content-Type": "multipart/form-data; boundary=xyz"}
     multipart = httpx.Request("POST", "/", files=as_text_parts(fields), headers=headers).read()
     for parts, body in (
-        (forms._Multipart((), b"xyz"), multipart),
-        (forms._Urlencoded(()), urlencode(fields).encode()),
+        (forms.MultipartReader((), b"xyz"), multipart),
+        (forms.UrlencodedReader(()), urlencode(fields).encode()),
     ):
         for start in range(0, len(body), size):
             parts.write(body[start : start + size])

@@ -44,7 +44,7 @@ def test_health_names_what_is_missing_while_the_api_is_live(http):
 
 @pytest.mark.parametrize("deployment", ["cluster"])
 def test_health_answers_while_the_database_is_frozen(http, postgres, monkeypatch):
-    monkeypatch.setattr(public, "_HEALTH_SECONDS", 0.2)
+    monkeypatch.setattr(public, "HEALTH_SECONDS", 0.2)
     postgres.freeze()
     try:
         assert "no answer" in refusal(http.get("/health"), 503)

@@ -78,7 +78,7 @@ def test_a_patch_keeps_the_limits_that_it_leaves_out(queue):
 @sqlite_only
 @pytest.mark.parametrize("job_ends", [True, False])
 def test_a_wait_ends_with_its_key(queue, served, monkeypatch, job_ends):
-    monkeypatch.setattr(dependencies, "_RECHECK_SECONDS", 600 if job_ends else 0.05)
+    monkeypatch.setattr(dependencies, "RECHECK_SECONDS", 600 if job_ends else 0.05)
     (key, secret), replica = keys.create(queue.db, "ann"), queue.join()
     job = queue.submit("ann")
     with ThreadPoolExecutor() as threads:

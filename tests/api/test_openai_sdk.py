@@ -73,8 +73,8 @@ def test_a_job_without_a_clip_is_polled_as_failed_with_a_string_code(client, liv
 @embedded
 def test_images_generate(client, live):
     answer = client.images.generate(prompt="A cart", n=2, size="48x32", quality="high")
-    pictures = [Image.open(io.BytesIO(base64.b64decode(each.b64_json))) for each in answer.data]
-    assert [each.size for each in pictures] == [(48, 32)] * 2 and pictures[0] != pictures[1]
+    pictures = [Image.open(io.BytesIO(base64.b64decode(entry.b64_json))) for entry in answer.data]
+    assert [picture.size for picture in pictures] == [(48, 32)] * 2 and pictures[0] != pictures[1]
     assert answer.warnings == ["quality is not a field of reelq, and was ignored"]
     (linked,) = client.images.generate(prompt="A cart", size="auto", response_format="url").data
     assert Image.open(io.BytesIO(live.http.get(linked.url).content)).size == (64, 64)

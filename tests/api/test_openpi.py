@@ -14,7 +14,7 @@ import torch
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from reelq.api.capacity import Capacity
+from reelq.api.capacity import ApiCapacity
 from reelq.api.openpi import droid
 from reelq.api.openpi.messages import MAX_MESSAGE_BYTES
 from reelq.client import Client
@@ -202,7 +202,7 @@ def test_hanging_up_cancels_the_job_and_deletes_the_observation(queue):
 def test_the_handshake_and_each_call_are_held_to_the_rules_of_http(queue, monkeypatch):
     monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
     queue.join(card=POLICY)
-    capacity = Capacity()
+    capacity = ApiCapacity()
     capacity.robots.total = 1
     with serving(queue.service, capacity=capacity) as http:
         url = http.base_url
@@ -212,7 +212,10 @@ def test_the_handshake_and_each_call_are_held_to_the_rules_of_http(queue, monkey
         assert "is not a parameter" in refused_handshake(url, PATH + "?steps=2")[1]
 
         key, secret = keys.create(queue.db, "lab", max_priority="normal")
-        assert [refused_handshake(url, key=each)[0] for each in (None, "rq_wrong")] == [401, 401]
+        assert [refused_handshake(url, key=bad)[0] for bad in (None, "rq_wrong")] == [
+            401,
+            401,
+        ]
         with robot(url, key=secret) as socket:
             assert refused_handshake(url, key=secret)[0] == 503
             assert "above the limit of tenant lab" in ask(socket, SEEN)

@@ -114,7 +114,9 @@ def test_vllm_omnis_field_goes_by_the_name(lora):
 def test_generate_loads_an_adapter_and_a_default_negative_prompt(tmp_path, monkeypatch, capsys):
     reelq, layer = runner("", monkeypatch, capsys, tmp_path), "layers.0.self_attn.to_add_out"
     factors = {"lora_A": torch.ones(2, 128), "lora_B": torch.ones(64, 2)}
-    save_file({f"{layer}.{name}.weight": each for name, each in factors.items()}, "a.safetensors")
+    save_file(
+        {f"{layer}.{name}.weight": factor for name, factor in factors.items()}, "a.safetensors"
+    )
     (tmp_path / "negative.json").write_text('{\n  "look": "blurry"\n}')
     flags = "--lora arm=a.safetensors --lora-scale 0.5 --default-negative-prompt-file negative.json"
     done = reelq("generate", "A robot", "--model=random:tiny", "--json", *flags.split())

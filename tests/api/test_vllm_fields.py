@@ -96,7 +96,7 @@ def test_fields_are_translated(queue):
     for form, fields, warning in TRANSLATIONS:
         job = job_of(queue, form | {"seed": "-1"})
         assert job.request == {"prompt": "A cart", "seed": -1} | fields
-        assert [warning in each for each in job.warnings] == [True] * bool(warning), form
+        assert [warning in given for given in job.warnings] == [True] * bool(warning), form
 
 
 def test_bad_fields_get_a_400_that_names_them(queue):

@@ -75,7 +75,9 @@ def test_a_webhook_is_signed_sent_once_and_logged(job_service, receiver):
 
     (logged,) = http.get("/webhooks/deliveries", params={"job_id": job.id}).json()["data"]
     assert (logged["id"], logged["status"]) == (sent.headers["webhook-id"], "delivered")
-    assert [(each["status_code"], each["error"]) for each in logged["attempts"]] == [(200, None)]
+    assert [(attempt["status_code"], attempt["error"]) for attempt in logged["attempts"]] == [
+        (200, None)
+    ]
 
 
 @cluster_is_slow

@@ -159,6 +159,6 @@ def test_resume_compares_two_servers_and_restarts_one(monkeypatch):
     monkeypatch.setenv("REELQ_CHECKPOINT_SECONDS", "0.2")
     monkeypatch.setenv("REELQ_GRACE_SECONDS", "0")
     found = results(f"resume random:tiny {SMALL} --num-inference-steps 100")
-    [without], [saving] = (found[f"gpu_seconds_{each}_saving"] for each in ("without", "with"))
+    [without], [saving] = (found[f"gpu_seconds_{way}_saving"] for way in ("without", "with"))
     assert found["cost_of_saving"] == saving / without - 1
     assert found["steps_done_at_sigterm"] >= 25 and found["same_bytes"]

@@ -15,7 +15,7 @@ WIDE, NARROW = Times(4, 1000, 0.049, 1, 0), Times(1, 1000, 0.179, 1, 0)
 
 
 def plan(monkeypatch, flags):
-    monkeypatch.setattr(mixes, "_JOBS_TIMES_GPUS", 8 * 300)
+    monkeypatch.setattr(mixes, "JOBS_TIMES_GPUS", 8 * 300)
     return CliRunner().invoke(app, ["plan", *flags.split()])
 
 

@@ -11,7 +11,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from reelq.bench.planning.estimate import DATA, Estimate
+from reelq.bench.planning.estimate import DATA, LatencyEstimate
 from reelq.bench.planning.hardware import GPUS
 from reelq.bench.planning.planner import Planner, card_named
 from reelq.bench.planning.published import compare
@@ -46,7 +46,7 @@ def test_the_best_is_the_highest_throughput_within_the_latency():
     assert answer["launch"] == best["launch"] and best["latency_seconds"]["value"] <= 60
     throughput = best["video_seconds_per_node_hour"]["value"]
     better = [o for o in others if o["video_seconds_per_node_hour"]["value"] > throughput]
-    assert better and all(each["latency_seconds"]["value"] > 60 for each in better)
+    assert better and all(choice["latency_seconds"]["value"] > 60 for choice in better)
     assert best["cost_per_video_second"] == {"value": 24 / throughput, "source": "estimated"}
 
 
@@ -56,8 +56,8 @@ def test_a_latency_that_nothing_meets_gets_the_quickest_and_no_launch_line():
 
 
 def test_only_what_fits_is_offered():
-    assert min(each.gpus_per_replica for each in planner("super").rank()) == 2
-    assert [each.layout for each in planner("super", gpus=1).rank()] == ["offload"]
+    assert min(choice.gpus_per_replica for choice in planner("super").rank()) == 2
+    assert [choice.layout for choice in planner("super", gpus=1).rank()] == ["offload"]
     for gpu in ("h200", "b200"):
         assert planner("super", gpu, guardrails=True).rank()[0].layout == "single"
     assert "name its folder" in plan("--model", "someone/else").exception.message
@@ -90,7 +90,7 @@ def test_every_launch_line_starts_its_layout_on_that_node(model, gpu, gpus):
 )
 def test_tensor_parallelism_costs_more_over_pcie(gpu, least, most):
     layouts = json.loads(plan("--gpu", gpu, "--json").stdout)["layouts"]
-    seconds = {each["layout"]: each["latency_seconds"]["value"] for each in layouts}
+    seconds = {choice["layout"]: choice["latency_seconds"]["value"] for choice in layouts}
     assert least < 8 * seconds["tp8"] / seconds["single"] < most
 
 
@@ -114,7 +114,7 @@ def test_a_benchmark_replaces_the_estimates_of_what_it_measured_and_no_others():
     run = record.runs[0].model_copy(update=dict(layout="tp2", replicas=1))
     mine = [record.model_copy(update={"runs": [run]})]
     found = sources(planner(gpus=2, size="256p").rank(mine))
-    assert [found[each] for each in ("tp2", "single", "cfg2")] == [
+    assert [found[label] for label in ("tp2", "single", "cfg2")] == [
         *map(list, ["mmm", "mem", "eee"])
     ]
     for other in (dict(gpu="h200"), dict(model="edge"), dict(num_inference_steps=20)):
@@ -125,22 +125,22 @@ def test_the_arithmetic_of_traffic_agrees_with_what_ranks_sent():
     for run in json.loads((DATA / "ranks-nano-h100.json").read_text())["runs"]:
         if (layout := Layout(**run["layout"])).hsdp == 1 and layout.gpus > layout.cfg:
             planned = planner(size=run["size"])
-            estimate = Estimate(planned.card, planned.recipe, layout, planned.gpu)
+            estimate = LatencyEstimate(planned.card, planned.recipe, layout, planned.gpu)
             assert estimate.activation_bytes == pytest.approx(run["step_bytes"], rel=0.01)
 
 
 def test_the_estimate_for_one_gpu_is_near_the_run_that_it_never_saw():
     planned = planner(gpus=1, size="256p")
-    estimate = Estimate(planned.card, planned.recipe, Layout(), planned.gpu)
+    estimate = LatencyEstimate(planned.card, planned.recipe, Layout(), planned.gpu)
     assert estimate.latency == pytest.approx(planned.rank()[0].latency_seconds.value, rel=0.1)
     assert replace(estimate, gpu=GPUS["b200"]).latency < estimate.latency
 
 
 def test_layouts_come_in_the_published_order_from_480p():
-    large = [each for each in compare() if each.size != "256p"]
-    for _, case in groupby(large, key=lambda each: (each.source, each.model, each.gpu, each.size)):
-        case = sorted(case, key=lambda each: each.published_seconds)
-        assert case == sorted(case, key=lambda each: each.estimated_seconds)
+    large = [comparison for comparison in compare() if comparison.size != "256p"]
+    for _, case in groupby(large, key=lambda case: (case.source, case.model, case.gpu, case.size)):
+        case = sorted(case, key=lambda case: case.published_seconds)
+        assert case == sorted(case, key=lambda case: case.estimated_seconds)
 
 
 def test_planning_needs_no_torch():

@@ -129,7 +129,7 @@ def reelq(monkeypatch, capsys, tmp_path):
 
 def run(*servers, requests=24, concurrency=1, **target):
     benchmark = Benchmark(Request.of(SHAPE), requests, 60, print)
-    return benchmark.run(Target([each.url for each in servers], **target), concurrency)
+    return benchmark.run(Target([server.url for server in servers], **target), concurrency)
 
 
 def test_only_clips_that_pass_the_gate_earn_seconds(reelq, omni, clips, tmp_path):
@@ -140,7 +140,12 @@ def test_only_clips_that_pass_the_gate_earn_seconds(reelq, omni, clips, tmp_path
 
     (written,) = json.loads(file.read_text())["runs"]
     attempts = written["attempts"]
-    assert [each["verdict"] for each in attempts[:4]] == ["valid", "invalid", "blank", "frozen"]
+    assert [attempt["verdict"] for attempt in attempts[:4]] == [
+        "valid",
+        "invalid",
+        "blank",
+        "frozen",
+    ]
     assert attempts[2]["sha256"] == hashlib.sha256(clips["blank"]).hexdigest()
     assert written["warm_ups"][0]["finished"] <= attempts[0]["sent"]
     assert written["environment"]["model"] == "nvidia/Cosmos3-Nano"
@@ -179,11 +184,16 @@ def test_the_default_request_is_the_studys():
 def test_each_replica_gets_a_warm_up_and_one_request_at_a_time(omni):
     steady, broken = omni(), omni("good", *[503] * 12)
     result = run(steady, broken)
-    assert [(len(each.forms), each.most_in_flight) for each in (steady, broken)] == [(13, 1)] * 2
+    assert [(len(server.forms), server.most_in_flight) for server in (steady, broken)] == [
+        (13, 1)
+    ] * 2
     measured = steady.forms[1:] + broken.forms[1:]
     assert Counter(form["seed"] for form in measured) == {"17": 8, "23": 8, "41": 8}
     assert len({(form["prompt"], form["negative_prompt"]) for form in measured}) == 1
-    assert Counter(each.verdict for each in result.attempts) == {"valid": 12, "http_error": 12}
+    assert Counter(attempt.verdict for attempt in result.attempts) == {
+        "valid": 12,
+        "http_error": 12,
+    }
 
 
 def test_concurrency_counts_for_each_replica(omni):
@@ -247,12 +257,14 @@ def test_a_sweep_on_cpu_ranks_runs_each_layout_and_the_first_again(reelq, tmp_pa
     quick = ("--num-inference-steps", 2, "--requests", 3)
     reelq("serve", *model, *FLAGS, *quick, "--layouts", "1x1,1x2", "-o", file)
     runs = read(file).runs
-    assert [(each.layout, each.gpus_per_replica, each.rerun) for each in runs] == [
+    assert [(run.layout, run.gpus_per_replica, run.rerun) for run in runs] == [
         ("single", 1, False),
         ("tp2", 2, False),
         ("single", 1, True),
     ]
-    assert all(attempt.verdict == "valid" for each in runs for attempt in each.attempts)
-    assert [each.sha256 for each in runs[0].attempts] == [each.sha256 for each in runs[2].attempts]
+    assert all(attempt.verdict == "valid" for run in runs for attempt in run.attempts)
+    assert [attempt.sha256 for attempt in runs[0].attempts] == [
+        attempt.sha256 for attempt in runs[2].attempts
+    ]
     assert runs[0].environment.model == "random:tiny" and "torch" in runs[0].environment.versions
     assert runs[0].attempts[0].peak_memory_mb > 0

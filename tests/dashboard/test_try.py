@@ -53,7 +53,7 @@ def test_controls_and_an_adapter_reach_the_job_and_curl_and_python_make_the_same
     page, new_site, tmp_path
 ):
     factors = {"lora_A": torch.ones(2, 128), "lora_B": torch.ones(64, 2)}
-    tensors = {f"layers.0.self_attn.to_add_out.{n}.weight": each for n, each in factors.items()}
+    tensors = {f"layers.0.self_attn.to_add_out.{n}.weight": factor for n, factor in factors.items()}
     save_file(tensors, adapter := tmp_path / "arm.safetensors")
     (tmp_path / ODD_NAME).write_bytes(video())
     (tmp_path / "depth.mp4").write_bytes(video(counting(8)))

@@ -21,11 +21,11 @@ def doctor(reelq, monkeypatch):
             monkeypatch.setenv(name if name.isupper() else f"REELQ_{name.upper()}", str(value))
         run.output = reelq("doctor", "--json", *arguments, status=int(bool(faults)))
         report = json.loads(run.output.out)
-        findings = {each["check"]: each for each in report["findings"]}
+        findings = {finding["check"]: finding for finding in report["findings"]}
         assert [name for name in findings if findings[name]["status"] == "fault"] == list(faults)
         assert report["ok"] == (not faults)
-        for each in findings.values():
-            assert bool(each["remedy"]) == (each["status"] in ("warning", "fault"))
+        for finding in findings.values():
+            assert bool(finding["remedy"]) == (finding["status"] in ("warning", "fault"))
         return {name: "{status}: {detail}. {remedy}".format(**findings[name]) for name in findings}
 
     return run

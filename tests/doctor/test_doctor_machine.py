@@ -23,7 +23,7 @@ def node(doctor, monkeypatch):
     """Makes the doctor see these GPUs. They pass its collective, and services are left out."""
     monkeypatch.setattr(RankGroup, "time_collective", lambda group: 2e11)
     monkeypatch.setattr(services.ServiceChecks, "run", lambda checks: ())
-    monkeypatch.setattr(machine, "_LEAST_SHARED_MEMORY", 1)
+    monkeypatch.setattr(machine, "MIN_SHARED_MEMORY", 1)
 
     def detect(*gpus, driver=DRIVER):
         found = Machine(gpus, 512 * GIB, 64, driver)
@@ -41,7 +41,7 @@ def test_a_fresh_machine_with_no_gpu_passes_and_keeps_no_file(reelq, tmp_path):
 def test_a_sound_node_passes(doctor, node):
     node(H100, H100)
     found = doctor()
-    assert all(each.startswith("ok") for each in found.values())
+    assert all(line.startswith("ok") for line in found.values())
     assert "2 x H100" in found["gpus"] and "200 GB/s" in found["collective"]
 
 
@@ -71,7 +71,7 @@ def test_a_missing_compiler_or_missing_headers(doctor, node, monkeypatch, tmp_pa
 
 
 def test_a_containers_small_shared_memory_matters_only_with_several_gpus(doctor, node, monkeypatch):
-    monkeypatch.setattr(machine, "_LEAST_SHARED_MEMORY", 1 << 60)
+    monkeypatch.setattr(machine, "MIN_SHARED_MEMORY", 1 << 60)
     node(H100, H100)
     assert "--shm-size" in doctor(faults=["shared_memory"])["shared_memory"]
     node(H100)

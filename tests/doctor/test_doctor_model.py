@@ -32,7 +32,9 @@ MODEL = "nvidia/Cosmos3-Tiny"
 def change_tensor(file, name, change):
     tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
     tensors[name] = change(tensors[name])
-    save_file({key: each.contiguous() for key, each in tensors.items() if each is not None}, file)
+    save_file(
+        {key: tensor.contiguous() for key, tensor in tensors.items() if tensor is not None}, file
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +59,8 @@ def misread(monkeypatch):
             return [self.handler.run(command)]
 
     monkeypatch.setattr(samples, "RankGroup", InProcess)
-    small = samples._REQUEST.model_copy(update={"size": "64x32", "num_frames": 5})
-    monkeypatch.setattr(samples, "_REQUEST", small)
+    small = samples.SAMPLE_REQUEST.model_copy(update={"size": "64x32", "num_frames": 5})
+    monkeypatch.setattr(samples, "SAMPLE_REQUEST", small)
     return folders
 
 

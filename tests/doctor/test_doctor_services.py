@@ -27,7 +27,7 @@ def cluster(doctor, postgres, redis_server, strict_store, monkeypatch, tmp_path)
 
 
 def test_a_sound_cluster_passes_and_keeps_no_clip(doctor, cluster, seaweed):
-    assert [each[:2] for each in doctor().values()] == ["ok"] * 4
+    assert [finding[:2] for finding in doctor().values()] == ["ok"] * 4
     bucket, prefix = cluster["storage_url"].removeprefix("s3://").split("/")
     assert "Contents" not in seaweed.client().list_objects_v2(
         Bucket=bucket, Prefix=f"{prefix}/jobs/"
