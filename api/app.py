@@ -22,7 +22,6 @@ from . import (
     metrics,
     models,
     public,
-    tokens,
     uploads,
     v1,
     webhooks,
@@ -86,7 +85,6 @@ def create_app(
         batches.router,
         webhooks.router,
         keys.router,
-        tokens.router,
         admin.router,
         metrics.router,
     ):

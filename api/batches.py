@@ -26,10 +26,11 @@ from ..spec.batch import (
 from ..spec.job import Tenant
 from ..spec.request import parse_fields
 from ..spec.review import Clips, RejectionPage, Reviewed, Scores, Verb
+from .bodies import body_of, read_model
 from .capacity import in_turn
 from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
 from .errors import documented
-from .wire import Name, PageQuery, Stalled, TooLarge, body_of, json_response, read_model
+from .wire import Name, PageQuery, Stalled, TooLarge, json_response
 
 router = APIRouter(prefix="/batches", tags=["Batches"])
 _STEERING = documented(NotFound, Conflict)

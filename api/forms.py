@@ -17,8 +17,9 @@ from starlette.datastructures import FormData, UploadFile
 
 from ..spec.errors import InvalidRequest
 from ..spec.request import MAX_BODY_BYTES
+from .bodies import memory_for, stream_body
 from .capacity import in_turn, slot_of
-from .wire import TooLarge, memory_for, stream_body
+from .wire import TooLarge
 
 F = TypeVar("F", bound=UploadFile)
 

@@ -2,15 +2,18 @@
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from ..jobs.auth import keys
+from ..jobs.auth import keys, tokens
 from ..jobs.errors import Forbidden, NotFound
+from ..jobs.queue import views
 from ..jobs.stats import budgets
 from ..spec.job import Tenant
 from ..spec.keys import CreatedKey, Key, Keys, Limits, NewKey, Revocation, TenantUsage
+from ..spec.tokens import NewToken, Token
+from .bodies import body_of, read_model
 from .capacity import in_turn
 from .dependencies import Admin, Caller, Service, tenant_filter
 from .errors import documented
-from .wire import Name, Stalled, TooLarge, body_of, read_model
+from .wire import Name, Stalled, TooLarge
 
 _MAX_BODY_BYTES = 16 << 10
 _WITH_BODY = documented(NotFound, Stalled, TooLarge)
@@ -68,3 +71,25 @@ async def change_limits(name: str, http: Request, service: Service) -> Tenant:
 
 
 router.include_router(_managing)
+
+
+@router.post(
+    "/tokens",
+    status_code=201,
+    responses=documented(NotFound, Stalled, TooLarge),
+    openapi_extra=body_of(NewToken),
+)
+async def create_token(
+    http: Request, caller: Caller, service: Service, response: Response
+) -> Token:
+    """Make a short-lived token to hand to a browser. Only this answer holds the secret."""
+    response.headers["Cache-Control"] = "no-store"
+    new = await read_model(http, NewToken, _MAX_BODY_BYTES)
+
+    def issue() -> Token:
+        tenant = caller.tenant.name
+        if new.job_id is not None:
+            tenant = views.find(service.db, new.job_id, caller.scope).tenant
+        return tokens.issue(service.db, new, tenant, caller.key_id)
+
+    return await in_turn(http, issue)

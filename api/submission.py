@@ -17,11 +17,11 @@ from ..spec.job import Job
 from ..spec.jsontext import check_json, load_json
 from ..spec.request import MAX_BODY_BYTES, JobRequest, parse_request
 from ..spec.upload import NOT_UPLOADED, inputs_of, with_inputs
+from .bodies import read_body, too_large
 from .capacity import in_turn
 from .dependencies import access_of
 from .fetching import scheme_of
 from .uploads import measure_old_videos, naming_field, store_url
-from .wire import read_body, too_large
 
 _MAX_BYTES_WITH_FILES = 32 << 20
 _DATA_URL = re.compile(rb'"data:[^"]*', re.IGNORECASE)

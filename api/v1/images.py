@@ -19,10 +19,11 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Job
 from ...spec.jsontext import load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, Prompt
+from ..bodies import read_body
 from ..capacity import in_turn
 from ..dependencies import Caller, IdempotencyKey, Service
 from ..errors import documented
-from ..wire import Stalled, TooLarge, json_response, read_body
+from ..wire import Stalled, TooLarge, json_response
 from .calls import open_clip, run_while_connected, stage_durations, translate
 from .fields import as_object
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from reelq.api import connections, uploads, wire
+from reelq.api import bodies, connections, uploads
 from reelq.api.capacity import ApiCapacity
 from reelq.jobs.auth import keys
 from reelq.media.inputs import Probe
@@ -144,7 +144,7 @@ def test_bodies_count_by_the_memory_that_they_would_take(http, capacity):
 
 @pytest.mark.parametrize("trickles", [False, True])
 def test_a_stalled_upload_is_ended_and_its_room_given_back(http, capacity, monkeypatch, trickles):
-    monkeypatch.setattr(wire, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.5)
     start = FILE_HEAD + bytes(200_000)
     call = send_by_hand(http, "POST /uploads", MULTIPART, "Content-Length: 9000000", body=start)
     with selectors.DefaultSelector() as answered:
