@@ -21,6 +21,11 @@ _PRIVATE_DOMAINS = (".local", ".internal", ".home.arpa")
 
 
 class Access:
+    """The server's keys, trusted origins and address guards.
+
+    Creating it raises `CannotServe` if the settings would open a keyless server to strangers.
+    """
+
     def __init__(self, service: JobService, host: str, no_auth: bool) -> None:
         settings = service.settings
         admin_secret = settings.admin_key.get_secret_value() if settings.admin_key else None
@@ -44,34 +49,38 @@ class Access:
         self._local_guard = self._guard.allowing(["127.0.0.0/8", "::1"])
 
     def guard(self) -> AddressGuard:
-        """The guard for callers' URLs. It allows loopback only if every caller is local."""
+        """Return the guard for callers' URLs. It allows loopback only if all callers are local."""
         if self._loopback_only and not self.keyring.is_required():
             return self._local_guard
         return self._guard
 
     def foreign_header(self, headers: Headers) -> str | None:
-        """The header, if any, that shows that another site's page may have sent this request."""
+        """Return the header, if any, which shows that another site may have sent the request."""
         host, origin = headers.get("host"), headers.get("origin")
-        if host and not self._is_own(host):
+        if host and not self._is_own_host(host):
             return f"Host {brief(host)}"
-        own = (host or "", self._public.netloc)
         if origin is None or origin in self.origins:
             return None
-        if origin.partition("://")[2].lower() not in filter(None, own):
-            return f"Origin {brief(origin)}"
-        return None
+        origin_host = origin.partition("://")[2].lower()
+        if origin_host and origin_host in (host, self._public.netloc):
+            return None
+        return f"Origin {brief(origin)}"
 
-    def _is_own(self, host: str) -> bool:
-        """False for a name that a stranger could point at this server (DNS rebinding)."""
-        name = host[1:].partition("]")[0] if host[0] == "[" else host.partition(":")[0].lower()
+    def _is_own_host(self, host: str) -> bool:
+        """Return False for a name that a stranger could point at this server (DNS rebinding)."""
+        if host.startswith("["):  # This is an IPv6 address.
+            name = host[1:].partition("]")[0]
+        else:
+            name = host.partition(":")[0].lower()
         if name in self._names or is_loopback(name):
             return True
         if self._loopback_only:
             return False
         try:
-            return bool(ip_address(name))
+            ip_address(name)
         except ValueError:
             return "." not in name or name.endswith(_PRIVATE_DOMAINS)
+        return True
 
 
 class OwnSiteOnly:
@@ -90,9 +99,10 @@ class OwnSiteOnly:
 
     async def _check(self, headers: Headers) -> None:
         keyring = self._access.keyring
-        if keyring.known_to_be_required or not (header := self._access.foreign_header(headers)):
+        if keyring.known_to_be_required:
             return
-        if not await run_in_threadpool(keyring.is_required):
+        header = self._access.foreign_header(headers)
+        if header and not await run_in_threadpool(keyring.is_required):
             raise Forbidden(
                 f"{header} is foreign to this server, which has no keys. Make a key with "
                 "`reelq keys create`, set REELQ_PUBLIC_URL to the address that you use, or "

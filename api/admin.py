@@ -45,13 +45,15 @@ class StatsQuery(BaseModel):
     """What one worker's GPUs cost an hour. The default is `REELQ_NODE_PRICE`."""
 
     def period(self, now: datetime) -> tuple[datetime, datetime]:
+        """Return the start and the end of the period."""
         until = min(_in_utc(self.until), now) if self.until else now
         if self.since and self.window:
             raise InvalidRequest("window: give this or since, not both")
         if self.since:
             return _in_utc(self.since), until
         window = self.window or "24h"
-        length = timedelta(**{_UNITS.get(window[-1], "seconds"): int(window.rstrip("smhd"))})
+        unit = _UNITS.get(window[-1], "seconds")
+        length = timedelta(**{unit: int(window.rstrip("smhd"))})
         try:
             return until - length, until
         except OverflowError:
@@ -66,14 +68,15 @@ def _in_utc(moment: datetime) -> datetime:
 def get_stats(admin: Admin, service: Service, query: Annotated[StatsQuery, Query()]) -> Response:
     """Get queue depth, latency, throughput, failures and cost. Deleted jobs still count."""
     now = service.db.time()
-    question = StatsRequest(
-        window=Window.covering(*query.period(now), now),
+    since, until = query.period(now)
+    request = StatsRequest(
+        window=Window.covering(since, until, now),
         only=query.model_dump(include=set(KEY), exclude_none=True),
         group_by=query.group_by,
         most_groups=query.limit,
         node_price=service.settings.node_price if query.node_price is None else query.node_price,
     )
-    return json_response(stats(service.db, question))
+    return json_response(stats(service.db, request))
 
 
 @router.get("/workers")

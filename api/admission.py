@@ -9,11 +9,13 @@ _LARGE_ANSWER_BYTES = 64 << 10
 
 
 class Admission:
+    """Gives each request a `RequestSlot`, and releases it when the answer has been sent."""
+
     def __init__(self, app: ASGIApp, capacity: ApiCapacity) -> None:
         self._app, self._capacity = app, capacity
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # A supervisor must not take a busy server for a dead one.
+        # Probes are never refused, or a supervisor would take a busy server for a dead one.
         if scope["type"] == "lifespan" or scope["path"] in ("/health/live", "/health/ready"):
             return await self._app(scope, receive, send)
         slot = scope["slot"] = RequestSlot(self._capacity)
@@ -23,7 +25,10 @@ class Admission:
             return await error_response(scope, error)(scope, receive, send)
 
         async def send_and_drain(message: Message) -> None:
-            """A request goes on counting until its client has read a large answer."""
+            """Send a message, and wait for the client to read it if it is large.
+
+            uvicorn waits for its buffer to drain before a send, so an empty last part is added.
+            """
             if len(message.get("body", b"")) > _LARGE_ANSWER_BYTES and not message.get("more_body"):
                 await send({**message, "more_body": True})
                 message = {"type": "http.response.body"}

@@ -48,8 +48,12 @@ def create_app(
     no_auth: bool = False,
     capacity: ApiCapacity | None = None,
 ) -> FastAPI:
-    """The API of a prepared service, to be bound to `host`. It sends webhooks while it runs."""
-    access, capacity = Access(service, host, no_auth), capacity or ApiCapacity()
+    """Build the API of a prepared service, for a server on `host`.
+
+    The app sends webhooks while it runs.
+    """
+    access = Access(service, host, no_auth)
+    capacity = capacity or ApiCapacity()
     sender = Sender(service.db, partial(service.get, tenant=None), access.guard, capacity.webhooks)
     app = FastAPIOffline(  # It serves the scripts of /docs, so that they work offline.
         title="reelq",
@@ -60,12 +64,15 @@ def create_app(
         lifespan=lambda app: sender.running(),
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service, app.state.access, app.state.capacity = service, access, capacity
-    app.state.streams = events.Streams()
+    app.state.service = service
+    app.state.access = access
+    app.state.capacity = capacity
+    app.state.stream_pacer = events.StreamPacer()
     app.add_middleware(HideWebhookUrls)
     app.add_middleware(OwnSiteOnly, access)
     app.add_middleware(Admission, capacity)
-    if access.origins:  # It is outermost, so that a page can read the others' refusals too.
+    if access.origins:
+        # Added last, it runs first. So a page can also read the other middleware's refusals.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.origins,
@@ -76,7 +83,7 @@ def create_app(
         )
     handle_errors(app)
 
-    of_any_route = documented(Unauthorized, Forbidden, InvalidRequest, Unavailable)
+    common_errors = documented(Unauthorized, Forbidden, InvalidRequest, Unavailable)
     for router in (
         jobs.router,
         events.router,
@@ -88,9 +95,9 @@ def create_app(
         admin.router,
         metrics.router,
     ):
-        app.include_router(router, responses=of_any_route)
+        app.include_router(router, responses=common_errors)
     # Under /v1 a bad request gets a 400, as it does from vLLM-Omni.
-    app.include_router(v1.router, responses=of_any_route | {400: of_any_route[422]})
+    app.include_router(v1.router, responses=common_errors | {400: common_errors[422]})
     app.include_router(openpi.router)
     app.include_router(public.router)
     app.include_router(dashboard.router)

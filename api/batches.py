@@ -33,7 +33,7 @@ from .errors import documented
 from .wire import Name, PageQuery, Stalled, TooLarge, json_response
 
 router = APIRouter(prefix="/batches", tags=["Batches"])
-_STEERING = documented(NotFound, Conflict)
+_CONTROL_ERRORS = documented(NotFound, Conflict)
 
 
 class OwnerQuery(BaseModel):
@@ -72,12 +72,12 @@ async def _batches(service: Service) -> BatchService:
     return BatchService(service)
 
 
-async def _named_owner(caller: Caller, query: Annotated[OwnerQuery, Query()]) -> str:
+async def _owner_name(caller: Caller, query: Annotated[OwnerQuery, Query()]) -> str:
     return _owner(caller, query).name
 
 
 Batches = Annotated[BatchService, Depends(_batches)]
-Owner = Annotated[str, Depends(_named_owner)]
+Owner = Annotated[str, Depends(_owner_name)]
 
 
 @router.post(
@@ -93,11 +93,12 @@ async def open_batch(http: Request, owner: Owner, batches: Batches) -> Response:
     new = await read_model(http, NewBatch, MAX_BYTES_A_CALL)
     if new.flags:
         await in_turn(http, parse_fields, new.flags.defaults)
-    if (url := new.webhook_url) is not None:
+    url = new.webhook_url
+    if url is not None:
         parse_fields({"webhook_url": url})
         await in_turn(http, lambda: access_of(http).guard().check(url, "webhook_url"))
-    batch, made = await in_turn(http, batches.open, owner, new)
-    response = json_response(batch, 201 if made else 200)
+    batch, created = await in_turn(http, batches.open, owner, new)
+    response = json_response(batch, 201 if created else 200)
     response.headers["Location"] = f"/batches/{batch.name}"
     return response
 
@@ -125,7 +126,7 @@ def get_batch(name: str, owner: Owner, batches: Batches) -> Batch:
     return batches.get(owner, name)
 
 
-@router.delete("/{name}", status_code=204, responses=_STEERING)
+@router.delete("/{name}", status_code=204, responses=_CONTROL_ERRORS)
 async def delete_batch(name: str, http: Request, owner: Owner, batches: Batches) -> None:
     """Delete the batch with all of its jobs, clips and reviews. If cut short, call it again."""
     await in_turn(http, batches.delete, owner, name)
@@ -148,7 +149,7 @@ def get_flags(
 @router.post(
     "/{name}/rows",
     response_model_exclude_defaults=True,
-    responses=_STEERING | documented(Stalled, TooLarge, QueueFull),
+    responses=_CONTROL_ERRORS | documented(Stalled, TooLarge, QueueFull),
     openapi_extra=body_of(NewRows),
 )
 async def add_rows(
@@ -163,7 +164,8 @@ async def add_rows(
     The call is safe to repeat. If one row is invalid, none is queued. A 429 means that the rows
     that fit under your limit are queued, and that you should send the same call again later.
     """
-    owner, new = _owner(caller, query), await read_model(http, NewRows, MAX_BYTES_A_CALL)
+    owner = _owner(caller, query)
+    new = await read_model(http, NewRows, MAX_BYTES_A_CALL)
     return await in_turn(http, batches.add_rows, owner, name, new)
 
 
@@ -174,8 +176,9 @@ def list_rows(
     name: str, http: Request, caller: Caller, batches: Batches, query: Annotated[RowQuery, Query()]
 ) -> Response:
     """List the rows in the order of submission, each with its current job."""
-    page = query, query.limit, query.cursor
-    return json_response(batches.rows(_owner(caller, query).name, name, *page, str(http.base_url)))
+    owner = _owner(caller, query)
+    page = batches.rows(owner.name, name, query, query.limit, query.cursor, str(http.base_url))
+    return json_response(page)
 
 
 @router.post("/{name}/close", responses=documented(NotFound))
@@ -184,25 +187,25 @@ def close_batch(name: str, owner: Owner, batches: Batches) -> Batch:
     return batches.close(owner, name)
 
 
-@router.post("/{name}/pause", responses=_STEERING)
+@router.post("/{name}/pause", responses=_CONTROL_ERRORS)
 def pause_batch(name: str, owner: Owner, batches: Batches) -> Batch:
     """Start no more of the batch's jobs until it is resumed. Running jobs finish."""
     return batches.set_paused(owner, name, True)
 
 
-@router.post("/{name}/resume", responses=_STEERING)
+@router.post("/{name}/resume", responses=_CONTROL_ERRORS)
 def resume_batch(name: str, owner: Owner, batches: Batches) -> Batch:
     """Let a paused batch run again."""
     return batches.set_paused(owner, name, False)
 
 
-@router.post("/{name}/cancel", responses=_STEERING)
+@router.post("/{name}/cancel", responses=_CONTROL_ERRORS)
 def cancel_batch(name: str, owner: Owner, batches: Batches) -> Batch:
     """Cancel every row that has not ended, and close the batch. Finished clips stay."""
     return batches.cancel(owner, name)
 
 
-@router.post("/{name}/retry", responses=_STEERING | documented(QueueFull))
+@router.post("/{name}/retry", responses=_CONTROL_ERRORS | documented(QueueFull))
 def retry_batch(
     name: str, caller: Caller, batches: Batches, query: Annotated[RetryQuery, Query()]
 ) -> Retried:
@@ -218,8 +221,8 @@ def hold_batch(
     batches.hold(_owner(caller, query).name, name, query.holder, query.seconds)
 
 
-_REVIEWING = _STEERING | documented(Stalled, TooLarge)
-_VERBS: dict[Verb, str] = {
+_REVIEW_ERRORS = _CONTROL_ERRORS | documented(Stalled, TooLarge)
+_REVIEW_DESCRIPTIONS: dict[Verb, str] = {
     "reject": "Keep clips out of every export. They stay on the server.",
     "accept": "Accept clips, also after a rejection. Naming an earlier job undoes a reseeding.",
     "reseed": "Render rows again with another seed. Their earlier clips stay on the server.",
@@ -231,8 +234,8 @@ def _add_review_route(verb: Verb) -> None:
     @router.post(
         f"/{{name}}/{verb}",
         name=f"{verb}_clips",
-        description=f"{_VERBS[verb]} If one is unknown, nothing is changed.",
-        responses=_REVIEWING | (documented(QueueFull) if verb == "reseed" else {}),
+        description=f"{_REVIEW_DESCRIPTIONS[verb]} If one is unknown, nothing is changed.",
+        responses=_REVIEW_ERRORS | (documented(QueueFull) if verb == "reseed" else {}),
         openapi_extra=body_of(Clips),
     )
     async def review(
@@ -242,15 +245,16 @@ def _add_review_route(verb: Verb) -> None:
         batches: Batches,
         query: Annotated[OwnerQuery, Query()],
     ) -> Reviewed:
-        owner, named = _owner(caller, query), await read_model(http, Clips, MAX_BYTES_A_CALL)
-        return await in_turn(http, batches.review, owner, name, verb, named)
+        owner = _owner(caller, query)
+        clips = await read_model(http, Clips, MAX_BYTES_A_CALL)
+        return await in_turn(http, batches.review, owner, name, verb, clips)
 
 
-for _verb in _VERBS:
+for _verb in _REVIEW_DESCRIPTIONS:
     _add_review_route(_verb)
 
 
-@router.post("/{name}/scores", responses=_REVIEWING, openapi_extra=body_of(Scores))
+@router.post("/{name}/scores", responses=_REVIEW_ERRORS, openapi_extra=body_of(Scores))
 async def score_clips(name: str, http: Request, owner: Owner, batches: Batches) -> Reviewed:
     """Store a score with each clip, in place of any that it had."""
     scores = await read_model(http, Scores, MAX_BYTES_A_CALL)
@@ -266,6 +270,8 @@ def list_rejections(
 
 
 def _owner(caller: Identity, query: OwnerQuery) -> Tenant:
-    """The caller's tenant, or the one that an admin names. That one's limits do not apply."""
+    """Return the caller's tenant, or the one that an admin names, without that one's limits."""
     name = tenant_filter(caller, query.tenant)
-    return caller.tenant if name is None or name == caller.tenant.name else Tenant(name)
+    if name is None or name == caller.tenant.name:
+        return caller.tenant
+    return Tenant(name)

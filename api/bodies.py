@@ -1,4 +1,9 @@
-"""Reads request bodies within their limits."""
+"""Reads request bodies within limits on their size, speed and memory.
+
+A body that FastAPI parses is read before the caller's key is checked, with no timeout, and on the
+event loop. Its `max_body_size` refuses in plain text, without our error code. So routes read their
+bodies here, and describe them to OpenAPI with `body_of`.
+"""
 
 import asyncio
 import time
@@ -23,39 +28,53 @@ _MIN_BYTES_PER_SECOND = 1000
 async def read_body(
     request: Request, limit: int, check_start: Callable[[bytes], None] | None = None
 ) -> bytes:
-    """`check_start` may refuse a long body early, once it is longer than a plain request."""
-    slot, chunks, size, memory = slot_of(request), [], 0, 0
+    """Read the whole body, and count it against the memory budget.
+
+    `check_start` is called once, when the body passes `MAX_BODY_BYTES`, and may refuse it early.
+    """
+    slot = slot_of(request)
+    chunks = []
+    size = memory = 0
     async for chunk in stream_body(request, limit):
         chunks.append(chunk)
         if check_start and size <= MAX_BODY_BYTES < size + len(chunk):
             await in_turn(request, check_start, b"".join(chunks))
         size += len(chunk)
-        slot.hold(slot.capacity.memory, memory := memory + memory_for(chunk))
+        memory += memory_for(chunk)
+        slot.hold(slot.capacity.memory, memory)
     return b"".join(chunks)
 
 
 async def read_model(request: Request, model: type[Model], limit: int) -> Model:
+    """Read a JSON body, and validate it in a thread."""
     body = await read_body(request, limit)
     try:
         return await in_turn(request, model.model_validate_json, body)
     except ValidationError as error:
-        await in_turn(request, load_json, body)  # It explains broken JSON better.
-        problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
-        raise RequestValidationError(problems) from None
+        await in_turn(request, load_json, body)  # This raises a clearer error for broken JSON.
+        raise invalid_body(error) from None
+
+
+def invalid_body(error: ValidationError) -> RequestValidationError:
+    """Return the error that FastAPI would have raised, had it validated the body."""
+    problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
+    return RequestValidationError(problems)
 
 
 def body_of(model: type[BaseModel]) -> dict[str, Any]:
-    """The OpenAPI entry of a body that `read_model` reads, which FastAPI therefore does not see."""
+    """Return the `openapi_extra` of a route that reads this model as its body."""
     schema = model.model_json_schema()
-    parts = schema.pop("$defs", {})
+    definitions = schema.pop("$defs", {})
 
     def inline(node: Any) -> Any:
-        """A reference to one of `parts` would not resolve inside OpenAPI's document."""
+        """Replace references by their definitions, which OpenAPI's document would not have."""
         if isinstance(node, dict) and "$ref" in node:
-            return inline(parts[node["$ref"].rpartition("/")[2]])
+            return inline(definitions[node["$ref"].rpartition("/")[2]])
         if isinstance(node, dict):
             return {key: inline(value) for key, value in node.items()}
-        return list(map(inline, node)) if isinstance(node, list) else node
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        return node
 
     content = {"application/json": {"schema": inline(schema)}}
     return {"requestBody": {"required": True, "content": content}}
@@ -67,13 +86,16 @@ def memory_for(text: bytes) -> int:
 
 
 async def stream_body(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
-    """The body in chunks. It is refused as soon as it stalls or is known to be over `limit`."""
-    declared, received = int(request.headers.get("content-length", 0)), 0
-    chunks, patience = request.stream(), float(STALL_SECONDS)
-    while max(declared, received) <= limit:
+    """Yield the body in chunks, and refuse it as soon as it stalls or is over `limit`."""
+    if declared_length(request) > limit:
+        raise too_large(request, limit)
+    chunks = request.stream()
+    received = 0
+    timeout = float(STALL_SECONDS)
+    while True:
         started = time.monotonic()
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 chunk = await anext(chunks, None)
         except TimeoutError:
             raise Stalled(
@@ -82,15 +104,23 @@ async def stream_body(request: Request, limit: int) -> AsyncGenerator[bytes, Non
             ) from None
         if chunk is None:
             return
-        # Waiting uses patience up and bytes earn it back, so a trickle runs out of it too.
-        patience += len(chunk) / _MIN_BYTES_PER_SECOND - (time.monotonic() - started)
-        patience, received = min(patience, STALL_SECONDS), received + len(chunk)
-        if chunk and received <= limit:
+        # Enforce a minimum upload rate: each 1,000 bytes extend the timeout by a second.
+        waited = time.monotonic() - started
+        timeout = min(timeout - waited + len(chunk) / _MIN_BYTES_PER_SECOND, STALL_SECONDS)
+        received += len(chunk)
+        if received > limit:
+            raise too_large(request, limit)
+        if chunk:
             yield chunk
-    raise too_large(request, limit)
+
+
+def declared_length(request: Request) -> int:
+    """Return the request's Content-Length, or 0 if it has none."""
+    return int(request.headers.get("content-length", 0))
 
 
 def too_large(request: Request, limit: int) -> TooLarge:
-    declared = int(request.headers.get("content-length", 0))
+    """Return the error for a body that is over `limit` bytes."""
+    declared = declared_length(request)
     size = f"is {declared:,} bytes," if declared else "is"
     return TooLarge(f"The body {size} over the limit of {limit:,} bytes; send less")

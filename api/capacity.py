@@ -1,4 +1,4 @@
-"""How much of one API process its callers may hold at a time, so that none can crowd out the rest.
+"""Limits what callers may hold of one API process, so that none can crowd out the rest.
 
 Everything here is used on the event loop only.
 """
@@ -23,17 +23,17 @@ T = TypeVar("T")
 
 _MAX_WAITS = 10_000
 _MAX_REQUESTS = 2_000
-_BODY_BYTES = 256 << 20
+_MAX_BODY_MEMORY_BYTES = 256 << 20
 # Each websocket may buffer a whole message before we see it.
 _MAX_ROBOTS = 128
-# A tenant may hold this much of whatever the other tenants have left.
-_TENANT_PART = 0.9
-_MAX_IDLE = 1_000
+# A tenant may hold this share of whatever the other tenants have left.
+_TENANT_SHARE = 0.9
+_MAX_IDLE_CONNECTIONS = 1_000
 # A request may hold a file beside its socket.
-_CALLERS_DESCRIPTORS = _MAX_WAITS + 2 * _MAX_REQUESTS + _MAX_IDLE
-# For database connections, the store, decoders, and a worker in the same process.
+_CALLERS_DESCRIPTORS = _MAX_WAITS + 2 * _MAX_REQUESTS + _MAX_IDLE_CONNECTIONS
+# These are kept for the database, the store, decoders, and a worker in the same process.
 _OWN_DESCRIPTORS = 200
-_DESCRIPTORS = 16_384
+_MAX_DESCRIPTORS = 16_384
 
 # How many of a tenant's calls of each kind are worked on at once. The others wait their turn.
 _THREADS_PER_TENANT = 8
@@ -43,13 +43,13 @@ _DECODERS = 4  # Each is a process that may take gigabytes.
 
 
 class Overloaded(Unavailable):
-    """Raised before a request has changed anything, so it is always safe to repeat."""
+    """The server has no room for a request. Nothing has changed, so it is safe to repeat."""
 
     code = "overloaded"
 
 
 class Budget:
-    """An amount of something that tenants share. `None` is a caller who is not yet identified."""
+    """An amount of a resource that tenants share. The tenant None is any unidentified caller."""
 
     def __init__(self, what: str, total: int) -> None:
         self.total = total
@@ -61,14 +61,16 @@ class Budget:
         """Raise `Overloaded` unless the tenant may take this much more."""
         held = self._held[tenant]
         left_by_others = self.total - (self.used - held)
-        most = math.ceil(left_by_others * (1 if tenant is None else _TENANT_PART))
-        if held + amount > most:
+        share = 1 if tenant is None else _TENANT_SHARE
+        allowed = math.ceil(left_by_others * share)
+        if held + amount > allowed:
             raise Overloaded(
-                f"This server has no room for more {self._what}: you may have {max(most, 0):,} "
+                f"This server has no room for more {self._what}: you may have {max(allowed, 0):,} "
                 "at the moment. Try again shortly"
             )
 
     def add(self, tenant: str | None, amount: int) -> None:
+        """Take this much for the tenant, or give it back if the amount is negative."""
         if amount > 0:
             self.require(tenant, amount)
         self._held[tenant] += amount
@@ -76,7 +78,7 @@ class Budget:
 
 
 class _TemporaryFiles(Budget):
-    """Its total follows the free space, since other programs use the same disk."""
+    """A budget whose total follows the free disk space, which other programs use too."""
 
     def require(self, tenant: str | None, amount: int) -> None:
         self.total = self.used
@@ -95,18 +97,20 @@ class ApiCapacity:
         scale = min(spare / _CALLERS_DESCRIPTORS, 1)
         self.waits = Budget("waiting calls", int(_MAX_WAITS * scale))
         self.requests = Budget("requests in progress", int(_MAX_REQUESTS * scale))
-        self.connections = self.waits.total + self.requests.total + int(_MAX_IDLE * scale)
+        self.connections = (
+            self.waits.total + self.requests.total + int(_MAX_IDLE_CONNECTIONS * scale)
+        )
         self.robots = Budget("OpenPI connections", _MAX_ROBOTS)
-        self.memory = Budget("bytes of request bodies", _BODY_BYTES)
+        self.memory = Budget("bytes of request bodies", _MAX_BODY_MEMORY_BYTES)
         self.disk = _TemporaryFiles("bytes of uploads in its temporary folder, TMPDIR", 0)
-        self.threads = _turns(anyio.CapacityLimiter, _THREADS_PER_TENANT)
-        self.pages = _turns(anyio.Semaphore, _PAGES_PER_TENANT)
-        self.uploads = _turns(anyio.Semaphore, _DECODERS_PER_TENANT)
+        self.threads = _per_tenant(anyio.CapacityLimiter, _THREADS_PER_TENANT)
+        self.pages = _per_tenant(anyio.Semaphore, _PAGES_PER_TENANT)
+        self.uploads = _per_tenant(anyio.Semaphore, _DECODERS_PER_TENANT)
         self.decoders = anyio.CapacityLimiter(_DECODERS)
 
 
 class RequestSlot:
-    """What one request holds of the capacity. `Admission` gives it all back at the end."""
+    """What one request holds of each budget. `Admission` releases it all at the end."""
 
     def __init__(self, capacity: ApiCapacity) -> None:
         self.capacity = capacity
@@ -119,12 +123,13 @@ class RequestSlot:
         self._held[budget] = amount
 
     def charge_to(self, tenant: str) -> None:
+        """Count the request against a tenant, now that its caller is identified."""
         self.release()
         self.tenant = tenant
         self.hold(self.capacity.requests, 1)
 
     def start_waiting(self) -> None:
-        """For a call that stays open until a job ends. Such calls have a budget of their own."""
+        """Move the request to the budget of calls that stay open until a job ends."""
         self.hold(self.capacity.waits, 1)
         self.hold(self.capacity.requests, 0)
 
@@ -149,7 +154,7 @@ async def in_turn(
 
 
 def raise_descriptor_limit() -> None:
-    """The usual soft limit of 1,024 descriptors is too low for a server."""
+    """Raise the soft limit on open files, whose usual 1,024 is too low for a server."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if _usable(soft) < _usable(hard):
         with suppress(ValueError):  # macOS may allow less than its hard limit says.
@@ -157,8 +162,9 @@ def raise_descriptor_limit() -> None:
 
 
 def _usable(limit: int) -> int:
-    return _DESCRIPTORS if limit == resource.RLIM_INFINITY else min(limit, _DESCRIPTORS)
+    """Return how many descriptors the API would use under this resource limit."""
+    return _MAX_DESCRIPTORS if limit == resource.RLIM_INFINITY else min(limit, _MAX_DESCRIPTORS)
 
 
-def _turns(limiter: Callable[[int], T], count: int) -> defaultdict[str | None, T]:
+def _per_tenant(limiter: Callable[[int], T], count: int) -> defaultdict[str | None, T]:
     return defaultdict(lambda: limiter(count))

@@ -29,6 +29,7 @@ RECHECK_SECONDS = 5
 
 
 async def identify(request: HTTPConnection) -> Identity:
+    """Return whose key or token the request has, or raise `Unauthorized`."""
     scheme, _, secret = request.headers.get("authorization", "").partition(" ")
     # `Api-Key` is what OpenPI's client sends.
     secret = secret.strip() if scheme.lower() in ("bearer", "api-key") else ""
@@ -45,7 +46,10 @@ async def while_authorized(request: HTTPConnection, work: Awaitable[T]) -> T:
     """Await `work`, but raise `Unauthorized` if the caller's key or token ends meanwhile."""
     working = asyncio.ensure_future(work)
     try:
-        while not (await asyncio.wait([working], timeout=RECHECK_SECONDS))[0]:
+        while True:
+            await asyncio.wait([working], timeout=RECHECK_SECONDS)
+            if working.done():
+                break
             with suppress(DatabaseAway):
                 await identify(request)
         result = working.result()
@@ -56,6 +60,8 @@ async def while_authorized(request: HTTPConnection, work: Awaitable[T]) -> T:
 
 
 class _Bearer(SecurityBase):
+    """The dependency that identifies the caller, and applies its tenant's and key's limits."""
+
     scheme_name = "key"
     model = HTTPBearer(
         description="A key from `reelq keys create`, which is required once any key exists. The "
@@ -85,7 +91,8 @@ Caller = Annotated[Identity, Depends(_with_key)]
 
 
 async def _job_reader(job_id: str, request: Request, caller: KeyOrToken) -> Identity:
-    if (token := caller.token) and token.job_id != job_id:
+    token = caller.token
+    if token and token.job_id != job_id:
         job = await in_turn(request, views.find, request.app.state.service.db, job_id, caller.scope)
         if job.token_id != token.id:
             raise views.no_job(job_id)
@@ -107,13 +114,13 @@ async def _service(request: HTTPConnection) -> JobService:
     return service
 
 
-async def _page_turn(request: Request, caller: Caller) -> AsyncIterator[None]:
+async def _limit_pages(request: Request, caller: Caller) -> AsyncIterator[None]:
     async with slot_of(request).capacity.pages[caller.tenant.name]:
         yield
 
 
-LARGE_PAGES = [Depends(_page_turn)]
-"""The `dependencies` of a list route. They bound the pages that a tenant has in memory."""
+LARGE_PAGES = [Depends(_limit_pages)]
+"""The `dependencies` of a list route. They limit the pages that a tenant has in memory."""
 IdempotencyKey = Annotated[
     str | None,
     Header(
@@ -134,7 +141,7 @@ def access_of(request: HTTPConnection) -> Access:
 
 
 def tenant_filter(caller: Identity, asked: str | None) -> str | None:
-    """The tenant that a list is limited to, given its `tenant` parameter. None means all."""
+    """Return the tenant that a list is limited to, given its `tenant` parameter. None is all."""
     if asked is not None and caller.scope not in (None, asked):
         raise Forbidden("tenant: only an admin key may look at another tenant")
     return caller.scope or asked

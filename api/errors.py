@@ -33,6 +33,8 @@ from .wire import Stalled, TooLarge, json_response
 
 
 class NoClip(ReelqError):
+    """A caller asked for the clip of a job that has ended without one."""
+
     code = "no_clip"
 
 
@@ -73,18 +75,14 @@ class ErrorBody(BaseModel):
 
 
 def documented(*errors: type[ReelqError]) -> dict[int | str, dict[str, Any]]:
-    """The `responses` of a route or router that may raise these."""
+    """Return the OpenAPI `responses` of a route or router that may raise these errors."""
     answers = (_ANSWERS[error] for error in errors)
     return {status: {"model": ErrorBody, "description": text} for status, text in answers}
 
 
 def error_response(scope: Scope, error: ReelqError) -> Response:
-    status = next((_ANSWERS[kind][0] for kind in type(error).mro() if kind in _ANSWERS), 500)
-    if isinstance(error, AwaitedJobFailed):
-        status = error.status
-    elif isinstance(error, InvalidRequest) and _is_v1(scope):
-        status = 400
-    response = _answer(scope, status, error.code, _message_for(scope, error))
+    """Return the HTTP answer for an error, with the headers that its kind needs."""
+    response = _answer(scope, _status_for(scope, error), error.code, _message_for(scope, error))
     if isinstance(error, QueueFull):
         response.headers["Retry-After"] = str(error.retry_after)
     elif isinstance(error, Unavailable):
@@ -97,6 +95,8 @@ def error_response(scope: Scope, error: ReelqError) -> Response:
 
 
 def handle_errors(app: FastAPI) -> None:
+    """Make the app answer every error in reelq's format."""
+
     @app.exception_handler(ReelqError)
     async def expected(request: Request, error: ReelqError) -> Response:
         return error_response(request.scope, error)
@@ -116,11 +116,11 @@ def handle_errors(app: FastAPI) -> None:
         return response
 
     @app.exception_handler(ClientDisconnect)
-    async def hung_up(request: Request, error: ClientDisconnect) -> Response:
+    async def disconnected(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=499)  # The client is gone. This only avoids a traceback.
 
     @app.exception_handler(OSError)
-    async def no_room(request: Request, error: OSError) -> Response:
+    async def disk_full(request: Request, error: OSError) -> Response:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise error
         full = Unavailable("The server's temporary folder, TMPDIR, is full; try again shortly")
@@ -132,8 +132,20 @@ def handle_errors(app: FastAPI) -> None:
         return _answer(request.scope, 500, "internal_error", message)
 
 
+def _status_for(scope: Scope, error: ReelqError) -> int:
+    if isinstance(error, AwaitedJobFailed):
+        return error.status
+    if isinstance(error, InvalidRequest) and _is_v1(scope):
+        return 400
+    for kind in type(error).mro():
+        if kind in _ANSWERS:
+            status, _ = _ANSWERS[kind]
+            return status
+    return 500
+
+
 def _message_for(scope: Scope, error: ReelqError) -> str:
-    """A caller who has shown no valid key is not told where the database or the storage is."""
+    """Return the error's message, without internal addresses if the caller showed no valid key."""
     slot = scope.get("slot")
     if slot and slot.tenant and not scope["path"].startswith("/files/"):
         return error.message
@@ -157,17 +169,19 @@ def _answer(scope: Scope, status: int, code: str, message: str) -> Response:
     kind = "invalid_request_error" if status < 500 else "server_error"
     body = {"error": {"code": code, "message": text, "type": kind, "param": None}}
     # The OpenAI SDK retries these statuses with no idempotency key, which could make a second job.
-    repeats = scope.get("method") == "POST" and (status == 409 or status >= 500)
-    repeats &= code != Overloaded.code
-    return JSONResponse(body, status, {"x-should-retry": "false"} if repeats else None)
+    would_retry = scope.get("method") == "POST" and (status == 409 or status >= 500)
+    if would_retry and code != Overloaded.code:
+        return JSONResponse(body, status, {"x-should-retry": "false"})
+    return JSONResponse(body, status)
 
 
 def _explain(problem: dict[str, Any]) -> str:
+    """Word one of pydantic's errors for the caller."""
     place, *path = problem["loc"]
     name = ".".join(str(part)[:60] for part in path) or place
     if problem["type"] == "missing":
         return f"{name}: this is required"
     if problem["type"] == "extra_forbidden":
         return f"{name}: this route has no such parameter; /docs lists those it has"
-    rule = problem["msg"].partition(" ")[2]  # pydantic's "Input should be ..."
+    rule = problem["msg"].partition(" ")[2]  # Drop the first word of "Input should be ...".
     return f"{name}: {brief(problem['input'])} is not allowed; it {rule}"

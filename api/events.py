@@ -1,4 +1,8 @@
-"""The route that streams a job's progress as server-sent events."""
+"""The route that streams a job's progress as server-sent events.
+
+It is not one of FastAPI's generator routes. Those keep the last event of every waiting stream in
+memory, and have sent their status before they can find that the answer is a 204.
+"""
 
 import time
 from collections import Counter
@@ -7,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.sse import EventSourceResponse, format_sse_event
 
 from ..jobs.errors import DatabaseAway, NotFound
 from ..jobs.service import JobService
@@ -31,7 +35,7 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
-class Streams:
+class StreamPacer:
     """Paces the streams of one API process, so that many of them do not flood the database.
 
     Each status has its own pace, so a long queue does not slow the progress of running jobs.
@@ -42,12 +46,11 @@ class Streams:
 
     @contextmanager
     def pause(self, status: Status) -> Iterator[float]:
-        """The seconds to wait before reading a job again."""
+        """Count a stream as waiting, and yield the seconds until it may read its job again."""
         self._waiting[status] += 1
+        seconds = self._waiting[status] / _READS_PER_SECOND
         try:
-            yield min(
-                max(self._waiting[status] / _READS_PER_SECOND, MIN_POLL_SECONDS), _MAX_POLL_SECONDS
-            )
+            yield min(max(seconds, MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
         finally:
             self._waiting[status] -= 1
 
@@ -70,41 +73,45 @@ async def follow_job(
     slot_of(http).start_waiting()
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     events = _events(http, service, job_id, caller.scope)
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    return EventSourceResponse(events, headers=headers)
 
 
 async def _events(
     http: Request, service: JobService, job_id: str, tenant: str | None
 ) -> AsyncIterator[bytes]:
-    """A waiting stream keeps only a hash of its last event, since a job may have a long prompt."""
+    """Yield an event whenever the job has changed, until it ends.
+
+    A waiting stream keeps only a hash of its last event, since a job may have a long prompt.
+    """
     status: Status = "queued"
-    sent, sent_at = 0, time.monotonic()
-    yield b"retry: 1000\n\n"
+    sent_hash, sent_at = 0, time.monotonic()
+    yield format_sse_event(retry=1000)
     while not service.waiters.dismissed:
         try:
             with suppress(DatabaseAway):
                 await identify(http)  # The stream ends with its key or token.
-                status, event = await in_turn(http, _read, http, service, job_id, tenant)
-                if hash(event) != sent:
-                    sent, sent_at = hash(event), time.monotonic()
+                status, event = await in_turn(http, _read_event, http, service, job_id, tenant)
+                if hash(event) != sent_hash:
+                    sent_hash, sent_at = hash(event), time.monotonic()
                     yield event
                 del event
         except ReelqError as error:
             body = ErrorBody(error=Failure(code=error.code, message=error.message))
-            yield f"event: error\ndata: {body.model_dump_json()}\n\n".encode()
+            yield format_sse_event(event="error", data_str=body.model_dump_json())
             return
         if status not in UNFINISHED:
             return
         if time.monotonic() - sent_at > KEEP_ALIVE_SECONDS:
             sent_at = time.monotonic()
-            yield b":\n\n"
-        with http.app.state.streams.pause(status) as seconds:
+            yield b":\n\n"  # This is an empty comment.
+        with http.app.state.stream_pacer.pause(status) as seconds:
             await service.waiters.until_ended(job_id, seconds)
 
 
-def _read(
+def _read_event(
     http: Request, service: JobService, job_id: str, tenant: str | None
 ) -> tuple[Status, bytes]:
+    """Return the job's status and its event."""
     job = service.get(job_id, tenant, base_url=str(http.base_url))
     # Some readers end a line at characters such as U+2028, so those are escaped.
     data = without_hidden_urls(http.scope, job.model_dump_json(ensure_ascii=True).encode())

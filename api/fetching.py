@@ -23,6 +23,8 @@ _FETCH_SECONDS = 120
 
 @dataclass(frozen=True)
 class LimitedWriter:
+    """Writes to a file, and raises `TooLarge` before it would pass `limit` bytes."""
+
     file: IO[bytes]
     limit: int
 
@@ -33,12 +35,13 @@ class LimitedWriter:
 
 
 def scheme_of(text: str) -> str | None:
-    """`http`, `https` or `data`, or None if the text is no such URL."""
+    """Return `http`, `https` or `data`, or None if the text is no such URL."""
     scheme, colon, _ = text[:6].lower().partition(":")
     return scheme if colon and scheme in ("http", "https", "data") else None
 
 
 def decode_data_url(url: bytes, writer: LimitedWriter) -> None:
+    """Write the content of a `data:` URL."""
     header, _, text = url.partition(b",")
     try:
         data = unquote(text)
@@ -48,6 +51,7 @@ def decode_data_url(url: bytes, writer: LimitedWriter) -> None:
 
 
 async def fetch(url: str, http: Request, writer: LimitedWriter) -> None:
+    """Download an http(s) URL, and count its bytes against the disk budget."""
     slot = slot_of(http)
     # Compressed answers are not unpacked, since a small one could fill the memory.
     headers = {"User-Agent": f"reelq/{__version__}", "Accept-Encoding": "identity"}
@@ -59,7 +63,7 @@ async def fetch(url: str, http: Request, writer: LimitedWriter) -> None:
     )
     try:
         async with asyncio.timeout(_FETCH_SECONDS), client:
-            response = await _follow(client, client.build_request("GET", url))
+            response = await _follow_redirects(client, client.build_request("GET", url))
             if not response.is_success:
                 raise InvalidRequest(f"The URL answered {response.status_code}; check it")
             async for chunk in response.aiter_raw():
@@ -74,8 +78,8 @@ async def fetch(url: str, http: Request, writer: LimitedWriter) -> None:
         raise InvalidRequest("The URL is not usable, or its host hung up; check it") from None
 
 
-async def _follow(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
-    """Follow redirects. httpx would read the body of each into memory, however long it is."""
+async def _follow_redirects(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
+    """Follow redirects without reading their bodies, which httpx would load at any length."""
     for _ in range(client.max_redirects):
         response = await client.send(request, stream=True)
         if response.next_request is None:

@@ -1,6 +1,7 @@
 """Reads forms with little memory, and refuses one as soon as it is over a limit.
 
-Starlette's parsers keep every text field in memory, and garble the unescaped UTF-8 of `curl -d`.
+Starlette's parsers limit each field but not their sum, keep even a long `data:` URL in memory, and
+garble the unescaped UTF-8 of `curl -d`.
 """
 
 import re
@@ -17,7 +18,7 @@ from starlette.datastructures import FormData, UploadFile
 
 from ..spec.errors import InvalidRequest
 from ..spec.request import MAX_BODY_BYTES
-from .bodies import memory_for, stream_body
+from .bodies import declared_length, memory_for, stream_body
 from .capacity import in_turn, slot_of
 from .wire import TooLarge
 
@@ -38,7 +39,7 @@ class LongText(UploadFile):
     def text(self) -> bytes:
         self.file.seek(0)
         raw = self.file.read()
-        return unquote(raw.replace(b"+", b" ")) if self.urlencoded else raw
+        return _unquote_plus(raw) if self.urlencoded else raw
 
 
 @asynccontextmanager
@@ -48,37 +49,40 @@ async def read_form(
     long_fields: tuple[str, ...] = (),
     extra_file: str | None = None,
 ) -> AsyncIterator[FormData]:
-    """A multipart or urlencoded form. Its files are deleted when the block ends.
+    """Read a multipart or urlencoded form, and delete its files when the block ends.
 
     A field whose name starts with one of `long_fields` may come back as a `LongText`. The form may
     have one large file, and another named `extra_file`. `file_bytes` is for the two together.
     """
     kind, options = parse_options_header(request.headers.get("content-type", ""))
-    slot, limit = slot_of(request), file_bytes + MAX_BODY_BYTES
+    slot = slot_of(request)
+    limit = file_bytes + MAX_BODY_BYTES
     match kind.lower():
         case b"multipart/form-data":
-            parts: FormReader = MultipartReader(long_fields, options.get(b"boundary", b""))
+            reader: FormReader = MultipartReader(long_fields, options.get(b"boundary", b""))
         case b"application/x-www-form-urlencoded":
-            parts, limit = UrlencodedReader(long_fields), min(limit, MAX_LONG_TEXT_BYTES)
+            reader = UrlencodedReader(long_fields)
+            limit = min(limit, MAX_LONG_TEXT_BYTES)
         case _:
             raise InvalidRequest(
                 "This route takes a form, as curl sends with -F or --form-string. "
                 "POST /jobs takes JSON"
             )
-    parts.extra_file = extra_file
-    if MAX_TEXT_BYTES < (declared := int(request.headers.get("content-length", 0))) <= limit:
+    reader.extra_file = extra_file
+    declared = declared_length(request)
+    if MAX_TEXT_BYTES < declared <= limit:  # Such a form must hold a file, so check for room now.
         slot.capacity.disk.require(slot.tenant, declared)
-    with closing(parts):
+    with closing(reader):
         async for chunk in stream_body(request, limit):
-            await in_turn(request, parts.write, chunk)
-            slot.hold(slot.capacity.memory, parts.memory_bytes)
-            slot.hold(slot.capacity.disk, parts.disk_bytes)
-        yield await in_turn(request, parts.finish)
+            await in_turn(request, reader.write, chunk)
+            slot.hold(slot.capacity.memory, reader.memory_bytes)
+            slot.hold(slot.capacity.disk, reader.disk_bytes)
+        yield await in_turn(request, reader.finish)
     slot.hold(slot.capacity.disk, 0)
 
 
 def form_body(properties: dict[str, Any], required: str | None = None) -> dict[str, Any]:
-    """The `openapi_extra` of a route that calls `read_form`."""
+    """Return the `openapi_extra` of a route that calls `read_form`."""
     schema = {
         "type": "object",
         "properties": properties,
@@ -89,7 +93,7 @@ def form_body(properties: dict[str, Any], required: str | None = None) -> dict[s
 
 
 def temporary_file() -> BinaryIO:
-    """A file that takes neither disk nor a descriptor while it is small."""
+    """Return a temporary file that takes neither disk nor a descriptor while it is small."""
     return cast(BinaryIO, SpooledTemporaryFile(_IN_MEMORY_BYTES))
 
 
@@ -107,6 +111,14 @@ def unquote(text: bytes) -> bytes:
     return b"".join(pieces())
 
 
+def _unquote_plus(text: bytes) -> bytes:
+    return unquote(text.replace(b"+", b" "))
+
+
+def _is_on_disk(file: UploadFile) -> bool:
+    return (file.size or 0) > _IN_MEMORY_BYTES
+
+
 class FormReader:
     """Collects the fields that a parser finds, and holds them to the limits."""
 
@@ -121,12 +133,14 @@ class FormReader:
 
     @property
     def disk_bytes(self) -> int:
-        return sum(size for file in self._files if (size := file.size or 0) > _IN_MEMORY_BYTES)
+        return sum(file.size or 0 for file in self._files if _is_on_disk(file))
 
     def write(self, chunk: bytes) -> None:
+        """Parse the next chunk of the body."""
         raise NotImplementedError
 
     def finish(self) -> FormData:
+        """Return the form, once the whole body has been written."""
         for file in self._files:
             file.file.seek(0)
         return FormData(
@@ -148,12 +162,15 @@ class FormReader:
         self._fields.append((self._decode(name), value))
 
     def _append(self, data: bytes) -> None:
+        """Add data to the current field. Long text moves to a file, where that is allowed."""
         name, value = self._fields[-1]
         if isinstance(value, bytearray):
             if len(value) + len(data) <= _IN_MEMORY_BYTES or not name.startswith(self._long_fields):
                 self._count_text(data)
-                return value.extend(data)
-            data, value = bytes(value) + data, self._new_file(LongText, b"")
+                value.extend(data)
+                return
+            data = bytes(value) + data
+            value = self._new_file(LongText, b"")
             value.urlencoded = self.urlencoded
             self._fields[-1] = name, value
         value.size = (value.size or 0) + len(data)
@@ -162,17 +179,22 @@ class FormReader:
                 f"{name[:60]}: this text is over the limit of {MAX_LONG_TEXT_BYTES:,} bytes; "
                 "send the file itself"
             )
-        if self.disk_bytes > value.size > _IN_MEMORY_BYTES and self._has_other_file(name, value):
+        if self._is_second_large_file(name, value):
             raise InvalidRequest(f"{name[:60]}: this is the form's second file; send one")
         value.file.write(data)
 
-    def _has_other_file(self, name: str, file: UploadFile) -> bool:
-        return any(
-            (other.size or 0) > _IN_MEMORY_BYTES
-            for field, other in self._fields
-            if isinstance(other, UploadFile) and other is not file
-            if (field == self.extra_file) == (name == self.extra_file)
-        )
+    def _is_second_large_file(self, name: str, file: UploadFile) -> bool:
+        """Return whether this file and another are both large. `extra_file` counts apart."""
+        # The sizes are compared first, to spare most chunks a pass over all the fields.
+        if not _is_on_disk(file) or self.disk_bytes == file.size:
+            return False
+        is_extra = name == self.extra_file
+        for other_name, other in self._fields:
+            if other is file or not isinstance(other, UploadFile):
+                continue
+            if _is_on_disk(other) and (other_name == self.extra_file) == is_extra:
+                return True
+        return False
 
     def _new_file(self, kind: type[F], filename: bytes) -> F:
         if len(self._files) == _MAX_FILES:
@@ -191,8 +213,10 @@ class FormReader:
             )
 
     def _decode(self, raw: bytes | bytearray) -> str:
+        if self.urlencoded:
+            raw = _unquote_plus(bytes(raw))
         try:
-            return (unquote(bytes(raw).replace(b"+", b" ")) if self.urlencoded else raw).decode()
+            return raw.decode()
         except UnicodeDecodeError:
             if self.urlencoded:
                 raise InvalidRequest("The form is not UTF-8; send UTF-8") from None
@@ -209,7 +233,7 @@ class UrlencodedReader(FormReader):
 
     def write(self, chunk: bytes) -> None:
         for index, piece in enumerate(chunk.split(b"&")):
-            if index:
+            if index > 0:  # An & came before this piece, so a new field begins.
                 self._count_text(b"&")
                 self._name = b""
             if self._name is not None:
@@ -237,15 +261,15 @@ class MultipartReader(FormReader):
         }
         if not boundary:
             raise InvalidRequest("The form cannot be read: its Content-Type names no boundary")
-        with _readable():
+        with _refusing_bad_multipart():
             self._parser = MultipartParser(boundary, callbacks)
 
     def write(self, chunk: bytes) -> None:
-        with _readable():
+        with _refusing_bad_multipart():
             self._parser.write(chunk)
 
     def finish(self) -> FormData:
-        with _readable():
+        with _refusing_bad_multipart():
             self._parser.finalize()
         return super().finish()
 
@@ -262,11 +286,12 @@ class MultipartReader(FormReader):
 
 
 def _sliced(take: Callable[[bytes], None]) -> Callable[[bytes, int, int], None]:
+    """Adapt a function of bytes to the parser's callbacks, which get a buffer and a range."""
     return lambda data, start, end: take(data[start:end])
 
 
 @contextmanager
-def _readable() -> Iterator[None]:
+def _refusing_bad_multipart() -> Iterator[None]:
     try:
         yield
     except FormParserError:

@@ -1,4 +1,4 @@
-"""The routes that manage keys and tenants' limits, and the one for a tenant's own usage."""
+"""The routes for keys, browser tokens, and tenants' limits and usage."""
 
 from fastapi import APIRouter, Depends, Request, Response
 
@@ -16,11 +16,11 @@ from .errors import documented
 from .wire import Name, Stalled, TooLarge
 
 _MAX_BODY_BYTES = 16 << 10
-_WITH_BODY = documented(NotFound, Stalled, TooLarge)
+_BODY_ERRORS = documented(NotFound, Stalled, TooLarge)
 
 
 async def _keyed_admin(admin: Admin) -> None:
-    """Otherwise anyone who reaches a keyless server could make a key, and lock its owner out."""
+    """Refuse on a keyless server, where anyone could make a key and lock the owner out."""
     if admin is keys.ANYONE:
         raise Forbidden(
             "This server has no keys, so it does not manage them over HTTP. Make the first on the "
@@ -29,26 +29,28 @@ async def _keyed_admin(admin: Admin) -> None:
 
 
 router = APIRouter(tags=["Keys"])
-_managing = APIRouter(prefix="/admin", dependencies=[Depends(_keyed_admin)])
+_admin_router = APIRouter(prefix="/admin", dependencies=[Depends(_keyed_admin)])
 
 
 @router.get("/usage", responses=documented(NotFound))
 def get_usage(caller: Caller, service: Service, tenant: Name | None = None) -> TenantUsage:
     """Get your tenant's GPU hours this month, and its limits. An admin key may name a tenant."""
     name = tenant_filter(caller, tenant)
-    own = name is None or name == caller.tenant.name
-    asked = caller.tenant if own else keys.find_tenant(service.db, str(name))
+    if name is None or name == caller.tenant.name:
+        owner = caller.tenant
+    else:
+        owner = keys.find_tenant(service.db, name)
     with service.db.connect() as connection:
-        return budgets.usage_of(connection, asked)
+        return budgets.usage_of(connection, owner)
 
 
-@_managing.get("/keys")
+@_admin_router.get("/keys")
 def list_keys(service: Service) -> Keys:
     """List all keys with their tenants' limits. No secret is stored, so none is shown."""
     return Keys(data=keys.describe(service.db))
 
 
-@_managing.post("/keys", status_code=201, responses=_WITH_BODY, openapi_extra=body_of(NewKey))
+@_admin_router.post("/keys", status_code=201, responses=_BODY_ERRORS, openapi_extra=body_of(NewKey))
 async def create_key(http: Request, service: Service, response: Response) -> CreatedKey:
     """Make a key, and its tenant if that is new. Only this answer holds the secret."""
     response.headers["Cache-Control"] = "no-store"
@@ -56,27 +58,27 @@ async def create_key(http: Request, service: Service, response: Response) -> Cre
     return await in_turn(http, keys.issue, service.db, new)
 
 
-@_managing.post("/keys/revoke", responses=_WITH_BODY, openapi_extra=body_of(Revocation))
+@_admin_router.post("/keys/revoke", responses=_BODY_ERRORS, openapi_extra=body_of(Revocation))
 async def revoke_key(http: Request, service: Service) -> Key:
     """Revoke a key permanently. It is named in the body, which keeps a secret out of logs."""
     revocation = await read_model(http, Revocation, _MAX_BODY_BYTES)
     return await in_turn(http, keys.revoke, service.db, revocation.key)
 
 
-@_managing.patch("/tenants/{name}", responses=_WITH_BODY, openapi_extra=body_of(Limits))
+@_admin_router.patch("/tenants/{name}", responses=_BODY_ERRORS, openapi_extra=body_of(Limits))
 async def change_limits(name: str, http: Request, service: Service) -> Tenant:
     """Change the limits that the body names, and keep the others."""
     limits = await read_model(http, Limits, _MAX_BODY_BYTES)
     return await in_turn(http, keys.set_limits, service.db, name, limits)
 
 
-router.include_router(_managing)
+router.include_router(_admin_router)
 
 
 @router.post(
     "/tokens",
     status_code=201,
-    responses=documented(NotFound, Stalled, TooLarge),
+    responses=_BODY_ERRORS,
     openapi_extra=body_of(NewToken),
 )
 async def create_token(

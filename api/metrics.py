@@ -26,18 +26,18 @@ from .dependencies import Admin, Service
 
 router = APIRouter(tags=["Admin"])
 
-_EVER = datetime(2000, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
-_BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 3600, 21600, 86400)
-_ENDINGS = ("succeeded", "failed", "cancelled", "handed_back")
+_ALL_TIME = datetime(2000, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
+_BUCKET_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 3600, 21600, 86400)
+_ATTEMPT_OUTCOMES = ("succeeded", "failed", "cancelled", "handed_back")
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_metrics(admin: Admin, service: Service) -> Response:
     """Get the whole cluster's metrics, in Prometheus's text format."""
-    return Response(generate_latest(_Cluster(service.db)), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(_ClusterCollector(service.db)), media_type=CONTENT_TYPE_LATEST)
 
 
-class _Cluster(Collector):
+class _ClusterCollector(Collector):
     def __init__(self, db: Database) -> None:
         self._db = db
         # An empty pool must report 0, since an autoscaler cannot act on a missing series.
@@ -47,24 +47,26 @@ class _Cluster(Collector):
         yield from self._queue()
         yield from self._fleet()
         totals = defaultdict[str, Totals](Totals, {pool: Totals() for pool in self._pools})
-        for _, key, sums, packed in rollups.read(self._db, "month", *_EVER, only={}):
+        for _, key, sums, packed in rollups.read(self._db, "month", *_ALL_TIME, only={}):
             totals[key.pool].add(sums, *packed)
         yield from _counters(totals)
         yield _stages(totals)
 
     def _queue(self) -> Iterator[Metric]:
         by_pool = defaultdict[str, list[depth.LaneDepth]](list, {pool: [] for pool in self._pools})
-        for pile in depth.piles(self._db):
-            by_pool[pile.key.pool].append(pile)
+        for lane in depth.piles(self._db):
+            by_pool[lane.key.pool].append(lane)
         for state, text in (
             ("queued", "Jobs that are waiting for a replica"),
             ("paused", "Queued jobs that their batch or their tenant's budget holds back"),
             ("running", "Jobs that a replica is working on"),
         ):
             jobs = GaugeMetricFamily(f"reelq_jobs_{state}", text, labels=["pool", "priority"])
-            for (pool, piles), priority in product(by_pool.items(), PRIORITIES):
-                these = (p.jobs for p in piles if (p.state, p.priority) == (state, priority))
-                jobs.add_metric([pool, priority], sum(these))
+            for pool, lanes in by_pool.items():
+                in_state = [lane for lane in lanes if lane.state == state]
+                for priority in PRIORITIES:
+                    count = sum(lane.jobs for lane in in_state if lane.priority == priority)
+                    jobs.add_metric([pool, priority], count)
             yield jobs
         wait = GaugeMetricFamily(
             "reelq_oldest_wait_seconds",
@@ -76,9 +78,10 @@ class _Cluster(Collector):
             "Estimated seconds that one replica would need for all queued jobs",
             labels=["pool"],
         )
-        for pool, piles in by_pool.items():
-            wait.add_metric([pool], max((p.oldest_wait_seconds or 0 for p in piles), default=0))
-            backlog.add_metric([pool], sum(pile.work_seconds for pile in piles))
+        for pool, lanes in by_pool.items():
+            waits = [lane.oldest_wait_seconds or 0 for lane in lanes]
+            wait.add_metric([pool], max(waits, default=0))
+            backlog.add_metric([pool], sum(lane.work_seconds for lane in lanes))
         yield from (wait, backlog)
 
     def _fleet(self) -> Iterator[Metric]:
@@ -105,8 +108,8 @@ class _Cluster(Collector):
             "reelq_pool_unserved", "1 while jobs wait that no replica can take", labels=["pool"]
         )
         for pool in self._pools:
-            lost.add_metric([pool], sum(worker.pools[0] == pool for worker in fleet.lost))
-            unserved.add_metric([pool], sum(entry.pool == pool for entry in fleet.unserved))
+            lost.add_metric([pool], sum(1 for worker in fleet.lost if worker.pools[0] == pool))
+            unserved.add_metric([pool], sum(1 for entry in fleet.unserved if entry.pool == pool))
         yield from (gauge, lost, unserved)
 
 
@@ -132,7 +135,7 @@ def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
             ended.add_metric([pool, outcome], sums[f"jobs.{outcome}"])
         for code, count in total.under("failed_attempts").items():
             failed.add_metric([pool, code], count)
-        for outcome in _ENDINGS:
+        for outcome in _ATTEMPT_OUTCOMES:
             used.add_metric([pool, outcome], sums[f"gpu.{outcome}"])
         video.add_metric([pool], sums["video_seconds"])
         held.add_metric([pool], sums["up.gpu"])
@@ -147,7 +150,10 @@ def _stages(totals: dict[str, Totals]) -> Metric:
     )
     for pool, total in totals.items():
         for stage, jobs in zip(latencies.STAGES, latencies.counts(total.latencies), strict=True):
-            buckets = [(str(float(le)), jobs[le >= latencies.SECONDS].sum()) for le in _BOUNDS]
+            buckets = [
+                (str(float(bound)), jobs[bound >= latencies.SECONDS].sum())
+                for bound in _BUCKET_SECONDS
+            ]
             seconds = float(jobs @ latencies.SECONDS)
             family.add_metric([pool, stage], [*buckets, ("+Inf", jobs.sum())], seconds)
     return family

@@ -1,7 +1,7 @@
 """The routes that need no key: health, and the signed links of a storage folder."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import anyio
 from fastapi import APIRouter, Request
@@ -22,8 +22,11 @@ HEALTH_SECONDS = 8
 # A link names no tenant, so all downloads by link count as this one. No real name has brackets.
 _LINK_HOLDERS = "(links)"
 
-_Check = tuple[str, type[Unavailable], Callable[[], None]]
-"""What is asked, the error for its silence, and the call that asks it."""
+
+class _Check(NamedTuple):
+    subject: str
+    timeout_error: type[Unavailable]
+    run: Callable[[], None]
 
 
 class Health(BaseModel):
@@ -39,7 +42,7 @@ class Liveness(BaseModel):
 
 
 @router.get("/", include_in_schema=False)
-async def front_door() -> RedirectResponse:
+async def redirect_to_dashboard() -> RedirectResponse:
     return RedirectResponse("dashboard")
 
 
@@ -51,9 +54,8 @@ async def health(service: Service) -> Health:
 
     A 503 names the cause. This route is also at `/v1/health`.
     """
-    await _check(
-        *_of_database_and_store(service), ("database", DatabaseAway, service.check_workers)
-    )
+    workers = _Check("database", DatabaseAway, service.check_workers)
+    await _check([*_readiness_checks(service), workers])
     return Health()
 
 
@@ -61,7 +63,7 @@ async def health(service: Service) -> Health:
 @router.get("/health/ready", responses=documented(Unavailable))
 async def readiness(service: Service) -> Readiness:
     """Check only that the database and the storage work. Use this as a readiness probe."""
-    await _check(*_of_database_and_store(service))
+    await _check(_readiness_checks(service))
     return Readiness()
 
 
@@ -81,15 +83,20 @@ async def signed_file(
     return StoredFile(file, headers=AS_ATTACHMENT if key.startswith("uploads/") else None)
 
 
-def _of_database_and_store(service: JobService) -> tuple[_Check, _Check]:
-    database = "database", DatabaseAway, service.check_database
-    return database, ("storage", StoreAway, service.check_store)
+def _readiness_checks(service: JobService) -> list[_Check]:
+    return [
+        _Check("database", DatabaseAway, service.check_database),
+        _Check("storage", StoreAway, service.check_store),
+    ]
 
 
-async def _check(*checks: _Check) -> None:
+async def _check(checks: list[_Check]) -> None:
+    """Run the checks in order, and raise if one fails or all together take too long."""
     deadline = anyio.current_time() + HEALTH_SECONDS
-    for subject, fault, check in checks:
+    for check in checks:
         with anyio.CancelScope(deadline=deadline) as waiting:
-            await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
+            await anyio.to_thread.run_sync(check.run, abandon_on_cancel=True)
         if waiting.cancelled_caught:
-            raise fault(f"The {subject} gave no answer in {HEALTH_SECONDS} seconds")
+            raise check.timeout_error(
+                f"The {check.subject} gave no answer in {HEALTH_SECONDS} seconds"
+            )

@@ -10,14 +10,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..jobs.errors import Forbidden
 
-_FLAG = "reelq.hide_webhook_urls"
+_HIDE_URLS = "reelq.hide_webhook_urls"
 _HIDDEN = "(hidden)"
-# An export holds retention off, and a read-only key may export.
+# A read-only key may export, and an export puts a hold on its batch.
 _HOLD = re.compile(r"/batches/[^/]+/hold$")
 
 
 def restrict(request: HTTPConnection) -> None:
-    """Call this for each request that comes with a read-only key."""
+    """Refuse a read-only key's request if it would change anything, and hide webhook URLs."""
     reads = request.scope.get("method") in ("GET", "HEAD")  # A websocket has none, and makes jobs.
     if not (reads or _HOLD.search(request.scope["path"])):
         raise Forbidden("This key is read-only; use one that was made without --read-only")
@@ -25,12 +25,15 @@ def restrict(request: HTTPConnection) -> None:
 
 
 def hide_webhook_urls(request: HTTPConnection) -> None:
-    request.scope[_FLAG] = True
+    """Mark the request, so that its answer shows no webhook URL."""
+    request.scope[_HIDE_URLS] = True
 
 
 def without_hidden_urls(scope: Scope, document: bytes) -> bytes:
-    """The JSON as this request's caller may see it."""
-    if _FLAG not in scope or not (b'"webhook_url"' in document or b'"next_attempt_at"' in document):
+    """Return the JSON as this request's caller may see it."""
+    if _HIDE_URLS not in scope:
+        return document
+    if b'"webhook_url"' not in document and b'"next_attempt_at"' not in document:
         return document
     answer = json.loads(document)
     for entry in answer.get("data", [answer]):
@@ -48,28 +51,34 @@ def _hide(entry: dict[str, Any]) -> None:
 
 
 class HideWebhookUrls:
-    """Middleware that hides webhook URLs from those callers, since a URL often holds a secret."""
+    """Middleware that hides webhook URLs in marked requests' answers, as they may hold secrets."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        held: list[Message] = []
+        start: Message | None = None
 
         async def send_without_urls(message: Message) -> None:
-            if _FLAG in scope and _starts_document(message):
-                return held.append(message)
-            if held:
+            nonlocal start
+            if _HIDE_URLS in scope and _starts_document(message):
+                start = message  # Hold the headers back until the body's new length is known.
+                return
+            if start is not None:
                 message["body"] = without_hidden_urls(scope, message["body"])
-                MutableHeaders(scope=held[0])["content-length"] = str(len(message["body"]))
-                await send(held.pop())
+                MutableHeaders(scope=start)["content-length"] = str(len(message["body"]))
+                await send(start)
+                start = None
             await send(message)
 
         await self._app(scope, receive, send_without_urls)
 
 
 def _starts_document(message: Message) -> bool:
-    """Whether JSON of our own follows, which comes in one piece. A job's file has an ETag."""
+    """Return whether the message starts our own JSON, which comes in one piece.
+
+    A job's stored file may be JSON too, but has an ETag.
+    """
     if message["type"] != "http.response.start":
         return False
     headers = MutableHeaders(scope=message)

@@ -12,7 +12,7 @@ from ..spec.errors import CannotServe
 from .connections import MAX_HEAD_BYTES, limited_protocol
 from .openpi.messages import MAX_MESSAGE_BYTES
 
-_LAST_REQUEST_SECONDS = 3
+_SHUTDOWN_SECONDS = 3
 _UNREAD_ANSWER_SECONDS = 60
 
 
@@ -34,17 +34,20 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Return the URL at which this machine reaches the listener."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class HttpServer:
+    """A uvicorn server that runs an app in a thread of its own."""
+
     def __init__(self, app: FastAPI, listener: socket.socket) -> None:
         config = uvicorn.Config(
             app,
             http=limited_protocol(app.state.capacity.connections),
-            h11_max_incomplete_event_size=2 * MAX_HEAD_BYTES,  # So that our own limit comes first.
+            h11_max_incomplete_event_size=2 * MAX_HEAD_BYTES,  # Our own limit must come first.
             ws="websockets-sansio",
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,
@@ -53,7 +56,7 @@ class HttpServer:
             # uvicorn would announce a complete startup while the model is still loading.
             log_level="warning",
             access_log=False,  # The URLs of signed links are secrets.
-            timeout_graceful_shutdown=_LAST_REQUEST_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(
@@ -61,6 +64,7 @@ class HttpServer:
         )
 
     def start(self) -> None:
+        """Start the server, and return once it takes requests."""
         self._thread.start()
         while not self._server.started:
             self.require_running()
@@ -73,4 +77,4 @@ class HttpServer:
     def close(self) -> None:
         self._server.should_exit = True
         if self._thread.is_alive():
-            self._thread.join(2 * _LAST_REQUEST_SECONDS)
+            self._thread.join(2 * _SHUTDOWN_SECONDS)

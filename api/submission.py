@@ -2,7 +2,7 @@
 
 import re
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import Request
 
@@ -27,39 +27,50 @@ _MAX_BYTES_WITH_FILES = 32 << 20
 _DATA_URL = re.compile(rb'"data:[^"]*', re.IGNORECASE)
 
 
+class _CheckedBody(NamedTuple):
+    fields: Any
+    """The body's JSON, as it was sent."""
+    urls: dict[str, str]
+    """The inputs that are given as URLs, by name."""
+    request: JobRequest
+    """The request, with a placeholder for each of those inputs."""
+
+
 async def submit(http: Request, caller: Identity, service: JobService, key: str | None) -> Job:
+    """Read and check the request, store the files at its URLs, and queue its job."""
     if caller.token:
         caller.token.require_submitting()
-    check_size = partial(_require_little_text, http)
-    body = await read_body(http, _MAX_BYTES_WITH_FILES, check_size)
-
-    def read() -> tuple[Any, dict[str, str], JobRequest]:
-        """Check the request before any file is fetched, with stand-ins for the files."""
-        check_size(body)
-        fields = load_json(body)
-        named = inputs_of(fields) if isinstance(fields, dict) else {}
-        check_json(urls := {name: text for name, text in named.items() if scheme_of(text)})
-        stand_ins = dict.fromkeys(urls, f"video_{NOT_UPLOADED}")
-        request = parse_request(with_inputs(fields, stand_ins) if urls else fields)
-        if caller.token:
-            tokens.check_request(request)
-        if request.webhook_url:
-            access_of(http).guard().check(request.webhook_url, "webhook_url")
-        return fields, urls, request
-
-    fields, urls, request = await in_turn(http, read)
-    uploaded = {}
+    body = await read_body(http, _MAX_BYTES_WITH_FILES, partial(_require_little_text, http))
+    fields, urls, request = await in_turn(http, _check_body, http, caller, body)
+    upload_ids = {}
     for name, url in urls.items():
         with naming_field(name):
-            uploaded[name] = (await store_url(http, service, caller, url)).id
-    if uploaded:
-        request = await in_turn(http, parse_request, with_inputs(fields, uploaded))
+            upload = await store_url(http, service, caller, url)
+        upload_ids[name] = upload.id
+    if upload_ids:
+        request = await in_turn(http, parse_request, with_inputs(fields, upload_ids))
     await measure_old_videos(http, service, caller, request)
     return await in_turn(http, _queue, service, caller, request, key, str(http.base_url))
 
 
+def _check_body(http: Request, caller: Identity, body: bytes) -> _CheckedBody:
+    """Check the request before any file is fetched."""
+    _require_little_text(http, body)
+    fields = load_json(body)
+    inputs = inputs_of(fields) if isinstance(fields, dict) else {}
+    urls = {name: text for name, text in inputs.items() if scheme_of(text)}
+    check_json(urls)
+    placeholders = dict.fromkeys(urls, f"video_{NOT_UPLOADED}")
+    request = parse_request(with_inputs(fields, placeholders) if urls else fields)
+    if caller.token:
+        tokens.check_request(request)
+    if request.webhook_url:
+        access_of(http).guard().check(request.webhook_url, "webhook_url")
+    return _CheckedBody(fields, urls, request)
+
+
 def _require_little_text(http: Request, body: bytes) -> None:
-    """Only `data:` URLs may make a body long, since other JSON takes far more memory to parse."""
+    """Refuse a long body unless `data:` URLs make it long. Other JSON takes far more memory."""
     if len(body) > MAX_BODY_BYTES:
         in_urls = sum(url.end() - url.start() for url in _DATA_URL.finditer(body))
         if len(body) - in_urls > MAX_BODY_BYTES:
@@ -80,7 +91,7 @@ def _queue(
 
 
 def _cost(service: JobService, caller: Identity, request: JobRequest) -> float:
-    """The GPU seconds that a dry run would give for this request."""
+    """Return the GPU seconds that a dry run would give for this request."""
     pool, card = service.router.route(request.model, request.pool)
     fields = request.model_dump(mode="json", exclude_unset=True)
     asked = EstimateRequest(requests=[fields])

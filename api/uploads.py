@@ -31,7 +31,7 @@ T = TypeVar("T")
 router = APIRouter(tags=["Uploads"])
 
 AS_ATTACHMENT = {"Content-Disposition": "attachment", "X-Content-Type-Options": "nosniff"}
-"""Keeps a browser from opening a user's file as a page of this site."""
+"""The headers that keep a browser from opening a user's file as a page of this site."""
 _URL = {"type": "string", "description": "Instead of `file`: an http(s) URL to fetch it from."}
 _FILE: dict[int | str, dict[str, Any]] = {
     200: {"description": "The file", "content": {"application/octet-stream": {"schema": BINARY}}},
@@ -130,7 +130,8 @@ async def measure_old_videos(
 
 def store_upload(service: JobService, caller: Identity, file: BinaryIO) -> Upload:
     """Check that the file decodes, and store it, unless the tenant has it already."""
-    content, limit = uploads.Content.of(caller.tenant.name, file), service.settings.max_upload_bytes
+    content = uploads.Content.of(caller.tenant.name, file)
+    limit = service.settings.max_upload_bytes
     if content.bytes > limit:
         raise TooLarge(f"The file is over the limit of {limit:,} bytes; send a smaller one")
     if not content.bytes:

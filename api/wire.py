@@ -1,4 +1,4 @@
-"""Reads request bodies within their limits, and writes answers."""
+"""What the routes' parameters and answers have in common."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -20,10 +20,14 @@ BINARY = {"type": "string", "format": "binary"}
 
 
 class TooLarge(ReelqError):
+    """A body, form or file is over its size limit."""
+
     code = "request_too_large"
 
 
 class Stalled(ReelqError):
+    """A body stopped arriving, or arrived too slowly."""
+
     code = "request_timeout"
 
 
@@ -47,11 +51,12 @@ class PageQuery(BaseModel):
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
     """Await `work`, but cancel it and raise ClientDisconnect if the client hangs up first."""
 
-    async def hang_up() -> None:
+    async def wait_for_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    working, listening = asyncio.ensure_future(work), asyncio.ensure_future(hang_up())
+    working = asyncio.ensure_future(work)
+    listening = asyncio.ensure_future(wait_for_disconnect())
     try:
         await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
@@ -63,5 +68,5 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
 
 
 def json_response(model: BaseModel, status: int = 200) -> Response:
-    """A model as an answer, without the second validation that FastAPI would give it."""
+    """Return a model as an answer, without the second validation that FastAPI would do."""
     return Response(model.model_dump_json(), status, media_type="application/json")

@@ -44,9 +44,10 @@ class JobLinks(Relations):
 
 @router.get("")
 async def page(request: Request) -> Response:
-    """A browser cannot send a key when it opens a URL, so a 401 holds the page too.
+    """Return the dashboard's page, even with a 401 or a 503.
 
-    The page then asks its user for a key. In an outage it says so, and waits for the end.
+    A browser cannot send a key when it opens a URL, so the page asks its user for one. In an outage
+    the page says so, and keeps trying.
     """
     status, headers = 200, _HEADERS
     try:
@@ -67,9 +68,12 @@ async def static_file(name: str) -> FileResponse:
 
 @router.get("/jobs/{job_id}/links")
 def job_links(job_id: str, caller: Caller, service: Service) -> JobLinks:
-    job, downloads = views.find(service.db, job_id, caller.scope), {}
+    """Return the job's related jobs and batch, and a download link for each artifact."""
+    job = views.find(service.db, job_id, caller.scope)
+    downloads = {}
     for artifact, file in job.files.items():
-        name = (job.id if artifact == VIDEO else f"{job.id}.{artifact}") + Path(file["key"]).suffix
+        stem = job.id if artifact == VIDEO else f"{job.id}.{artifact}"
+        name = stem + Path(file["key"]).suffix
         downloads[artifact] = Download(
             name=name, url=service.links.sign_download(file["key"], name)
         )

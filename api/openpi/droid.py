@@ -12,7 +12,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.upload import OBSERVATION
 
 REQUEST = {"action_mode": "policy", "priority": "interactive"}
-"""The other fields of a call's request are the policy's own defaults."""
+"""The fields that every call's request has. The others are the policy's own defaults."""
 METADATA = {
     "image_resolution": [OBSERVATION.height, OBSERVATION.width],
     "n_external_cameras": 2,
@@ -35,11 +35,13 @@ class Observation:
     prompt: str
     picture: NDArray[np.uint8]
     state: NDArray[np.float32]
-    """The joints and the gripper, which the model counts from the other end."""
+    """The joints and the gripper. The model takes 1 minus the robot's gripper value."""
 
     @classmethod
     def of(cls, message: dict[str, Any]) -> Self:
-        if not isinstance(prompt := message.get("prompt"), str):
+        """Read an observation from a client's message."""
+        prompt = message.get("prompt")
+        if not isinstance(prompt, str):
             raise InvalidRequest("prompt: the observation needs the task, as text")
         joints = _latest(message, "observation/joint_position", _JOINTS)
         gripper = _latest(message, "observation/gripper_position", 1)
@@ -48,19 +50,18 @@ class Observation:
 
 
 def for_robot(actions: Actions) -> NDArray[np.float32]:
+    """Return the actions as the robot takes them, with the gripper inverted again."""
     rows = np.array(actions.data, np.float32)
     rows[:, _JOINTS] = 1 - rows[:, _JOINTS]
     return rows
 
 
 def _latest(message: dict[str, Any], name: str, width: int) -> NDArray[np.float32]:
-    """The newest of what may be a history of readings."""
+    """Return the newest of what may be a history of readings."""
     values = _numbers(message, name)
-    if (
-        not values.size
-        or values.ndim > 2
-        or (values.shape[-1:] != (width,) and (width > 1 or values.ndim > 1))
-    ):
+    has_rows = values.ndim <= 2 and values.shape[-1:] == (width,)
+    has_scalars = width == 1 and values.ndim <= 1
+    if not values.size or not (has_rows or has_scalars):
         raise InvalidRequest(
             f"{name}: has shape {values.shape}, and a reading has {width} value(s)"
         )
@@ -71,7 +72,10 @@ def _latest(message: dict[str, Any], name: str, width: int) -> NDArray[np.float3
 
 
 def _picture(message: dict[str, Any]) -> NDArray[np.uint8]:
-    """The wrist camera above the two others at half its size, unless the client has tiled them."""
+    """Return the wrist camera's image above the two others at half its size.
+
+    A client may also send that picture already tiled.
+    """
     if _IMAGE in message:
         return _image(message, _IMAGE)
     if missing := [name for name in CAMERAS if name not in message]:
@@ -86,11 +90,12 @@ def _image(message: dict[str, Any], name: str) -> NDArray[np.uint8]:
     pixels = _numbers(message, name)
     if pixels.ndim != 3 or pixels.shape[2] != 3 or min(pixels.shape[:2]) < 2:
         raise InvalidRequest(f"{name}: has shape {pixels.shape}, not [height, width, 3]")
-    if pixels.dtype.kind == "f" and not (np.isfinite(pixels).all() and not 0 < pixels.max() <= 1):
+    # Floats that reach at most 1 were surely scaled, and would give a black picture.
+    if pixels.dtype.kind == "f" and (not np.isfinite(pixels).all() or 0 < pixels.max() <= 1):
         raise InvalidRequest(f"{name}: its values must be from 0 to 255; send it as uint8")
-    return (
-        pixels if pixels.dtype == np.uint8 else pixels.astype(float).clip(0, 255).astype(np.uint8)
-    )
+    if pixels.dtype == np.uint8:
+        return pixels
+    return pixels.astype(float).clip(0, 255).astype(np.uint8)
 
 
 def _numbers(message: dict[str, Any], name: str) -> NDArray[Any]:
@@ -106,7 +111,10 @@ def _numbers(message: dict[str, Any], name: str) -> NDArray[Any]:
 
 
 def _resized(pixels: NDArray[np.uint8], width: int, height: int) -> NDArray[np.uint8]:
-    """Bilinear without antialiasing, as in NVIDIA's server. Pillow's `resize` would antialias."""
+    """Resize bilinearly without antialiasing, as NVIDIA's server does.
+
+    Pillow's `resize` would antialias.
+    """
     if pixels.shape[:2] == (height, width):
         return pixels
     image, bilinear = Image.fromarray(pixels), Image.Resampling.BILINEAR

@@ -19,11 +19,13 @@ def pack(value: object) -> bytes:
 
 
 def unpack(message: bytes) -> dict[str, Any]:
+    """Decode a client's message, or raise `InvalidRequest`."""
     containers = 0
 
     def count(container: Any) -> Any:
         nonlocal containers
-        if (containers := containers + 1) > _MAX_PARTS:
+        containers += 1
+        if containers > _MAX_PARTS:
             raise ValueError(f"it has over {_MAX_PARTS} lists and maps; send images as arrays")
         return _unpack_array(container) if isinstance(container, dict) else container
 
@@ -44,16 +46,20 @@ def _pack_array(array: NDArray[Any]) -> dict[bytes, Any]:
 
 
 def _unpack_array(packed: dict[str | bytes, Any]) -> Any:
-    """Reads the arrays of `openpi-client`, and those of `msgpack-numpy`, which are marked `nd`."""
-    fields = {
-        key.decode() if isinstance(key, bytes) else key: value for key, value in packed.items()
-    }
+    """Return the array that a map holds, or else the map with text keys.
+
+    This reads the arrays of `openpi-client`, and those of `msgpack-numpy`, which are marked `nd`.
+    """
+    fields = {_as_text(key): value for key, value in packed.items()}
     if not fields.keys() & {"__ndarray__", "__npgeneric__", "nd"}:
         return fields
-    name = fields.get("dtype", fields.get("type"))
-    name = name.decode() if isinstance(name, bytes) else name
-    if not isinstance(name, str) or (dtype := np.dtype(name)).kind not in "biufSU":
+    dtype = _as_text(fields.get("dtype", fields.get("type")))
+    if not isinstance(dtype, str) or np.dtype(dtype).kind not in "biufSU":
         raise ValueError("an array holds objects or records, and only numbers and text are read")
     if "__npgeneric__" in fields:
         return fields["data"]
     return np.frombuffer(fields["data"], dtype).reshape(fields.get("shape", ()))
+
+
+def _as_text(value: Any) -> Any:
+    return value.decode() if isinstance(value, bytes) else value

@@ -25,25 +25,37 @@ from .messages import pack, unpack
 router = APIRouter()
 
 _QUERY_FIELDS = (
-    *("pool", "model", "seed", "guardrails", "speedup", "attention_tolerance"),
-    *("num_inference_steps", "guidance_scale", "guidance_interval", "flow_shift"),
-    *("action_chunk_size", "format_prompt_as_json"),
+    "pool",
+    "model",
+    "seed",
+    "guardrails",
+    "speedup",
+    "attention_tolerance",
+    "num_inference_steps",
+    "guidance_scale",
+    "guidance_interval",
+    "flow_shift",
+    "action_chunk_size",
+    "format_prompt_as_json",
 )
 
 
 @router.websocket("/v1/realtime/robot/openpi")
 async def as_vllm_omni(socket: WebSocket, caller: Caller, service: Service) -> None:
+    """Serve vLLM-Omni's path, where an answer is the array of actions."""
     await _Connection(socket, service).serve(lambda actions: actions)
 
 
 @router.websocket("/")
 async def as_openpi(socket: WebSocket, caller: Caller, service: Service) -> None:
-    """A client that is given only a host and a port comes here. It expects a map in answer."""
+    """Serve a client that knows only a host and a port. Its answers are maps."""
     # The first name is that of OpenPI's own server, and the second that of NVIDIA's.
     await _Connection(socket, service).serve(lambda rows: {"actions": rows, "action": rows})
 
 
 class _Connection:
+    """One client's websocket. Creating it checks the parameters and reserves capacity."""
+
     def __init__(self, socket: WebSocket, service: JobService) -> None:
         self._socket, self._service, self._slot = socket, service, slot_of(socket)
         if unknown := [name for name in socket.query_params if name not in _QUERY_FIELDS]:
@@ -52,24 +64,29 @@ class _Connection:
         self._fields: dict[str, Any] = droid.REQUEST | dict(socket.query_params)
         if interval := self._fields.get("guidance_interval"):
             self._fields["guidance_interval"] = interval.strip("[]").split(",")
-        self._asked = self._request("A check of the parameters", observations.new_id())
+        self._trial_request = self._request("A check of the parameters", observations.new_id())
         self._slot.hold(self._slot.capacity.robots, 1)
         self._slot.start_waiting()
 
     async def serve(self, wrap: Callable[[NDArray[np.float32]], object]) -> None:
+        """Answer messages until the client leaves. `wrap` turns actions into an answer."""
         socket = self._socket
         self._fields["pool"] = await in_turn(socket, self._pool)
         await socket.accept()
-        self._next = asyncio.ensure_future(socket.receive())
+        self._next_message = asyncio.ensure_future(socket.receive())
         try:
             await socket.send_bytes(pack(droid.METADATA))
-            while (message := await self._next)["type"] == "websocket.receive":
+            while True:
+                message = await self._next_message
+                if message["type"] != "websocket.receive":
+                    return
                 # Listening during a call is how we notice that the client has gone.
-                self._next = asyncio.ensure_future(socket.receive())
+                self._next_message = asyncio.ensure_future(socket.receive())
                 try:
-                    await socket.send_bytes(pack(await self._answer(message.get("bytes"), wrap)))
+                    answer = await self._answer(message.get("bytes"), wrap)
+                    await socket.send_bytes(pack(answer))
                 except ReelqError as error:
-                    # A client raises on text. It would take a binary answer for actions.
+                    # Clients raise an error on a text answer, and would take bytes for actions.
                     await socket.send_text(f"{error.code}: {error.message}")
                     if isinstance(error, Unauthorized):
                         return await socket.close(1008)
@@ -78,7 +95,7 @@ class _Connection:
         except WebSocketDisconnect:
             pass
         finally:
-            self._next.cancel()
+            self._next_message.cancel()
 
     async def _answer(
         self, data: bytes | None, wrap: Callable[[NDArray[np.float32]], object]
@@ -89,26 +106,36 @@ class _Connection:
             raise InvalidRequest("The message is text; send MessagePack in a binary message")
         self._slot.hold(self._slot.capacity.memory, 2 * len(data))
         message = await in_turn(socket, unpack, data)
-        if isinstance(endpoint := message.get("endpoint"), str) and endpoint == "reset":
+        endpoint = message.get("endpoint")
+        if isinstance(endpoint, str) and endpoint == "reset":  # It could also be an array.
             return {"status": "reset successful"}  # No call depends on an earlier one.
-        seen, name = await in_turn(socket, droid.Observation.of, message), observations.new_id()
-        request, where = self._request(seen.prompt, name), (service.db, service.store, name)
+        observation = await in_turn(socket, droid.Observation.of, message)
+        name = observations.new_id()
+        request = self._request(observation.prompt, name)
+        db, store = service.db, service.store
         try:
-            await in_turn(socket, observations.put, *where, seen.picture, seen.state)
+            await in_turn(
+                socket, observations.put, db, store, name, observation.picture, observation.state
+            )
             (job,) = await run_jobs(
                 socket, caller, service, [request], self._while_open, observed=True
             )
         finally:
             with suppress(Unavailable, Broken):  # Upkeep deletes it later.
-                await asyncio.shield(asyncio.to_thread(observations.delete, *where))
-        return wrap(droid.for_robot(await in_turn(socket, service.actions, job.id, None)))
+                await asyncio.shield(asyncio.to_thread(observations.delete, db, store, name))
+        actions = await in_turn(socket, service.actions, job.id, None)
+        return wrap(droid.for_robot(actions))
 
     async def _while_open(self, work: Awaitable[None]) -> None:
+        """Await `work`, but raise `WebSocketDisconnect` if the client leaves first."""
         working = asyncio.ensure_future(work)
         try:
-            either: list[asyncio.Future[Any]] = [working, self._next]
+            either: list[asyncio.Future[Any]] = [working, self._next_message]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if self._next.done() and self._next.result()["type"] != "websocket.receive":
+            if (
+                self._next_message.done()
+                and self._next_message.result()["type"] != "websocket.receive"
+            ):
                 raise WebSocketDisconnect
             await working
         finally:
@@ -118,8 +145,9 @@ class _Connection:
         return parse_request(self._fields | {"prompt": prompt, "input": observation})
 
     def _pool(self) -> str:
-        """Find a DROID policy. Another model's numbers would reach the arm as joint angles."""
-        model, pool = self._asked.model, self._asked.pool
+        """Find a pool with a DROID policy. Another model's numbers would reach the arm as
+        angles."""
+        model, pool = self._trial_request.model, self._trial_request.pool
         self._service.router.route(model, pool)
         for name, card in self._service.router.cards().items():
             fits = pool in (None, name) and (model is None or card.answers_to(model))

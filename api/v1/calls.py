@@ -25,8 +25,9 @@ from ..errors import AwaitedJobFailed
 from ..uploads import measure_old_videos
 from ..wire import while_connected
 from .controls import CONTROL_FILE
-from .fields import Fields, Translation
+from .fields import Translation
 from .references import MediaReference, reference_to, take_reference
+from .values import Fields
 
 _CANCELLED = Failure(code="cancelled", message="The job was cancelled")
 
@@ -34,6 +35,7 @@ _CANCELLED = Failure(code="cancelled", message="The job was cancelled")
 async def translate(
     http: Request, caller: Identity, service: JobService, fields: Fields, *, image: bool
 ) -> Translation:
+    """Turn a call's fields into a request, and store the files that it starts from."""
     control_file = fields.pop(CONTROL_FILE, None)
 
     def read() -> tuple[MediaReference | None, Translation, ModelCard]:
@@ -45,16 +47,15 @@ async def translate(
 
     reference, translation, card = await in_turn(http, read)
     if reference:
-        await in_turn(http, translation.add_input, await reference.upload(http, service, caller))
-    for hint, named in translation.control_sources.items():
-        control = (
-            reference_to(CONTROL_FILE, control_file)
-            if named is None
-            else MediaReference(hint, named)
-        )
-        await in_turn(
-            http, translation.add_control, hint, await control.upload(http, service, caller)
-        )
+        upload = await reference.upload(http, service, caller)
+        await in_turn(http, translation.add_input, upload)
+    for hint, source in translation.control_sources.items():
+        if source is None:
+            control = reference_to(CONTROL_FILE, control_file)
+        else:
+            control = MediaReference(hint, source)
+        upload = await control.upload(http, service, caller)
+        await in_turn(http, translation.add_control, hint, upload)
     request = translation.request
     await measure_old_videos(http, service, caller, request)
     sources = await in_turn(http, uploads.sources_for, service.db, caller.tenant.name, request)
@@ -63,7 +64,9 @@ async def translate(
 
 
 def _card(service: JobService, request: JobRequest) -> ModelCard:
-    return service.router.route(request.model, request.pool)[1] or PUBLISHED_MODELS[DEFAULT_MODEL]
+    """Return the card of the request's pool, or the default model's if the pool has none yet."""
+    _, card = service.router.route(request.model, request.pool)
+    return card or PUBLISHED_MODELS[DEFAULT_MODEL]
 
 
 async def run_while_connected(
@@ -74,6 +77,7 @@ async def run_while_connected(
     warnings: Sequence[str],
     key: str | None,
 ) -> list[Job]:
+    """Run the jobs of an HTTP call, as `run_jobs` does, until its client disconnects."""
     watch = partial(while_connected, http)
     return await run_jobs(http, caller, service, requests, watch, key, warnings=warnings)
 
@@ -96,9 +100,9 @@ async def run_jobs(
 
     def submit() -> None:
         for index, request in enumerate(requests):
-            own = f"{key}\n{index}" if key and index else key
+            job_key = f"{key}\n{index}" if key and index > 0 else key
             job = service.submit(
-                request, caller.tenant, idempotency_key=own, while_awaited=not key, **options
+                request, caller.tenant, idempotency_key=job_key, while_awaited=not key, **options
             )
             ids.append(job.id)
 
@@ -112,8 +116,12 @@ async def run_jobs(
         jobs = await in_turn(http, results)
         for job in jobs:
             if not job.finished:
-                fate = "repeat this call to get job {}" if key else "job {} was cancelled"
-                raise Unavailable(f"The server is stopping, so {fate.format(job.id)}")
+                fate = (
+                    f"repeat this call to get job {job.id}"
+                    if key
+                    else f"job {job.id} was cancelled"
+                )
+                raise Unavailable(f"The server is stopping, so {fate}")
             if failure := failure_of(job):
                 raise AwaitedJobFailed(job.id, failure)
         return jobs
@@ -130,7 +138,7 @@ def _cancel(service: JobService, ids: Sequence[str]) -> None:
 
 
 def failure_of(job: Job) -> Failure | None:
-    """These routes have no status for a cancelled job, so it counts as failed."""
+    """Return why a job has no result. These routes count a cancelled job as failed."""
     return _CANCELLED if job.status == "cancelled" else job.error
 
 

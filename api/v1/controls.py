@@ -4,44 +4,51 @@ from typing import Any
 
 from ...spec.controls import HINTS, NVIDIA_KEYS
 from ...spec.errors import InvalidRequest
-from ...spec.jsontext import brief, load_json
+from ...spec.jsontext import brief
 from ...spec.upload import NOT_UPLOADED
+from .values import Fields, as_json, as_tier
 
 CONTROL_FILE = "control_reference"
 _OFF = (None, False, "false", "False")
-_TO_COME = f"video_{NOT_UPLOADED}"
+_PLACEHOLDER = f"video_{NOT_UPLOADED}"
 
 
-def translate_controls(fields: dict[str, Any], has_file: bool) -> dict[str, str | None]:
-    """Change the fields into ours, with a stand-in for each control that has yet to be uploaded.
+def translate_controls(fields: Fields, has_file: bool) -> dict[str, str | None]:
+    """Change the fields into ours, with a placeholder for each control that is yet to be uploaded.
 
     Returns the path, URL or id of each of those by its kind, or None for the form's own file.
     """
-    asked: dict[str, Any] = {
-        hint: value for hint in HINTS if (value := fields.pop(hint, None)) not in _OFF
-    }
-    kind = str(fields.pop("control_type", "")).strip().lower()
-    if kind not in (HINTS if has_file else ("",)):
+    hints: Fields = {}
+    for name in HINTS:
+        value = fields.pop(name, None)
+        if value not in _OFF:
+            hints[name] = value
+    file_hint = str(fields.pop("control_type", "")).strip().lower()
+    if (has_file and file_hint not in HINTS) or (file_hint and not has_file):
         raise InvalidRequest(
             f"control_type: a {CONTROL_FILE} needs one of {', '.join(HINTS)}, and it needs the file"
         )
     if "controls" in fields:
-        if asked or kind:
-            raise InvalidRequest(f"controls: give either this or {kind or min(asked)}, not both")
+        if hints or file_hint:
+            other = file_hint or min(hints)
+            raise InvalidRequest(f"controls: give either this or {other}, not both")
         fields["controls"] = _parsed("controls", fields["controls"])
-    elif asked or kind:
-        asked = ({kind: True} if kind else {}) | asked
-        fields["controls"] = {hint: _control(hint, value) for hint, value in asked.items()}
-    if not isinstance(controls := fields.get("controls"), dict):
+    elif hints or file_hint:
+        if file_hint:
+            hints = {file_hint: True} | hints
+        fields["controls"] = {hint: _control(hint, value) for hint, value in hints.items()}
+    controls = fields.get("controls")
+    if not isinstance(controls, dict):
         return {}
     _translate_options(fields)
     sources: dict[str, str | None] = {}
     for hint, control in controls.items():
         given = control.get("input") if isinstance(control, dict) else None
-        if given and hint == kind:
+        if given and hint == file_hint:
             raise InvalidRequest(f"{hint}: give its control_path or a {CONTROL_FILE}, not both")
-        if isinstance(given, str) or hint == kind:
-            sources[hint], control["input"] = given, _TO_COME
+        if isinstance(given, str) or hint == file_hint:
+            sources[hint] = given
+            control["input"] = _PLACEHOLDER
     return sources
 
 
@@ -59,25 +66,24 @@ def _control(hint: str, value: object) -> dict[str, Any]:
 
 
 def _parsed(name: str, value: object) -> object:
-    """A form sends an object as text."""
-    try:
-        return load_json(value) if isinstance(value, str) and value.startswith("{") else value
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{name}: {error}") from None
+    """Parse an object that a form has sent as text, and leave any other value as it is."""
+    if isinstance(value, str) and value.startswith("{"):
+        return as_json(name, value)
+    return value
 
 
-def _translate_options(fields: dict[str, Any]) -> None:
+def _translate_options(fields: Fields) -> None:
     if fields.pop("share_vision_temporal_positions", True) in _OFF:
         raise InvalidRequest(
             "share_vision_temporal_positions: reelq always gives a control the clip's own times"
         )
     if "resolution" in fields:
-        tier = f"{str(fields.pop('resolution')).removesuffix('p')}p"
+        tier = as_tier(fields.pop("resolution"))
         if not fields.keys() & {"size", "width"}:
             fields["size"] = tier
     if "max_frames" in fields:
-        limits = fields.pop("max_frames"), fields.get("num_frames", "")
-        numbers = [
-            int(str(limit)) for limit in limits if str(limit).isdecimal() and len(str(limit)) < 10
-        ]
-        fields["num_frames"] = min(numbers, default=limits[0])
+        max_frames = fields.pop("max_frames")
+        limits = [str(max_frames), str(fields.get("num_frames", ""))]
+        numbers = [int(limit) for limit in limits if limit.isdecimal() and len(limit) < 10]
+        # If neither is a number, the request's own validation refuses the value.
+        fields["num_frames"] = min(numbers, default=max_frames)

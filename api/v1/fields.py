@@ -1,16 +1,15 @@
 """Translates vLLM-Omni's fields into a request. One that changes nothing here gets a warning."""
 
 import math
-import re
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 from starlette.datastructures import UploadFile
 
 from ...spec.card import ModelCard
 from ...spec.controls import input_name
 from ...spec.errors import InvalidRequest
-from ...spec.jsontext import MAX_DEPTH, brief, check_json, load_json
+from ...spec.jsontext import MAX_DEPTH, brief, check_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, nearest_field, parse_request
 from ...spec.rollout import frame_size_of
 from ...spec.sizes import GRID, MAX_SIDE, AspectRatio, frame_size, nearest_ratio
@@ -19,12 +18,11 @@ from ...spec.upload import Source, Sources, Upload, with_inputs
 from ..wire import TooLarge
 from .actions import translate_actions
 from .controls import translate_controls
-
-Fields = dict[str, Any]
+from .values import PIXEL_SIZE, Fields, as_list, as_number, as_object
 
 _EXTRAS = ("extra_args", "extra_params")
 _ALIASES = {"sound_gen": "generate_sound", "audio_duration": "sound_duration", "frame_rate": "fps"}
-_LISTS = ("guidance_interval", "control_guidance_interval", "condition_frame_indexes_vision")
+
 # vLLM-Omni obeys these, so ignoring one would give its caller another clip than it asked for.
 _UNSUPPORTED = {
     "num_outputs_per_prompt": "a call makes one video; send one for each seed, or n for images",
@@ -36,16 +34,32 @@ _MAX_NAMED = 20
 _SHORTEST_VIDEO = 5
 
 
+def _is_optional_tuple(annotation: object) -> bool:
+    options = get_args(annotation)
+    if type(None) not in options:
+        return False
+    kind = options[0]
+    if get_origin(kind) is Annotated:
+        kind = get_args(kind)[0]
+    return get_origin(kind) is tuple
+
+
+# A form may write these as `0,1` or `[0, 1]`.
+_TUPLE_FIELDS = {
+    name for name, field in JobRequest.model_fields.items() if _is_optional_tuple(field.annotation)
+}
+
+
 def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
     """Turn `a[b]` into objects and `a[]` into lists, as the OpenAI SDK does. Skip empty values."""
     fields: Fields = {}
-    text = 0
+    characters = 0
     for name, value in items:
         if value == "" or (isinstance(value, UploadFile) and not value.filename and not value.size):
             continue
         if isinstance(value, str):
-            text += len(name) + len(value)
-            if text > MAX_BODY_BYTES:
+            characters += len(name) + len(value)
+            if characters > MAX_BODY_BYTES:
                 raise TooLarge(f"The form has over {MAX_BODY_BYTES:,} characters; send less")
         is_item = name.endswith("[]")
         *parents, last = name.removesuffix("[]").replace("]", "").split("[", MAX_DEPTH)
@@ -54,7 +68,7 @@ def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
             place[parent] = as_object(parent, place.get(parent, {}))
             place = place[parent]
         if is_item:
-            place[last] = [*_as_list(place.get(last, [])), value]
+            place[last] = [*as_list(place.get(last, [])), value]
         elif isinstance(place.get(last), UploadFile):
             raise InvalidRequest(f"{name[:60]}: Cosmos 3 starts from one file, and this has more")
         else:
@@ -62,38 +76,26 @@ def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
     return fields
 
 
-def as_object(name: str, value: object) -> Fields:
-    """Read a field that holds a JSON object. A form sends the object as text."""
-    if isinstance(value, str):
-        try:
-            value = load_json(value)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"{name[:60]}: this takes a JSON object. {error}") from None
-    if not isinstance(value, dict):
-        raise InvalidRequest(f"{name[:60]}: {brief(value)} is not a JSON object")
-    return value
-
-
 class Translation:
     """A request and its warnings. Bad fields are refused here, before any input is fetched."""
 
     def __init__(self, given: Fields, *, image: bool, has_control_file: bool = False) -> None:
         self.warnings: list[str] = []
-        self._rest = _merged(given)
-        _refuse_observations(self._rest)
-        with_actions = bool(self._rest.get("action_mode"))
-        self._action_size = translate_actions(self._rest) if with_actions else None
-        self.control_sources = translate_controls(self._rest, has_control_file)
+        self._unread = _merged(given)
+        _refuse_observations(self._unread)
+        with_actions = bool(self._unread.get("action_mode"))
+        self._action_size = translate_actions(self._unread) if with_actions else None
+        self.control_sources = translate_controls(self._unread, has_control_file)
         self._fields = {
-            name: self._rest.pop(name) for name in JobRequest.model_fields.keys() & self._rest
+            name: self._unread.pop(name) for name in JobRequest.model_fields.keys() & self._unread
         }
-        self._seconds = None if image or with_actions else self._number("seconds")
+        self._seconds = None if image or with_actions else self._take_number("seconds")
         self._read_size()
         self._read_structured()
         self._read_lora()
-        self._read_hints()
-        self._refuse_unmet()
-        self._warn_of(list(self._rest))
+        self._read_codec_and_device()
+        self._refuse_unsupported()
+        self._warn_of_unknown(list(self._unread))
         if image:
             self._fields["num_frames"] = 1
         self.request = parse_request(self._fields)
@@ -102,6 +104,7 @@ class Translation:
             self._change(num_frames=_SHORTEST_VIDEO)
 
     def add_control(self, hint: str, upload: Upload) -> None:
+        """Replace a control's placeholder with its upload."""
         self._change(**with_inputs(self._fields, {input_name(hint): upload.id}))
 
     def add_input(self, upload: Upload) -> None:
@@ -130,50 +133,58 @@ class Translation:
         self._fields |= fields
         self.request = parse_request(self._fields)
 
-    def _number(self, name: str) -> float | None:
-        if (value := self._rest.pop(name, None)) is None:
+    def _take_number(self, name: str) -> float | None:
+        """Remove a field that must be a number above 0, and return it if it was given."""
+        value = self._unread.pop(name, None)
+        if value is None:
             return None
-        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", str(value)) or not float(value):
+        number = as_number(value)
+        if not number:
             raise InvalidRequest(f"{name}: {brief(value)} is not a number above 0")
-        return float(value)
+        return number
 
     def _read_size(self) -> None:
-        width, height = self._number("width"), self._number("height")
+        width, height = self._take_number("width"), self._take_number("height")
         size = self._fields.pop("size", "auto")
         if size == "auto" and width and height:
             size = f"{int(width)}x{int(height)}"
         elif size == "auto" and (width or height):
             raise InvalidRequest("width and height: give both, or give size")
-        shapes = list(get_args(AspectRatio))
-        if match := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", str(size)):
-            sides = [side - side % GRID or side for side in map(int, match.groups())]
-            if sides != [*map(int, match.groups())]:
-                size = "{}x{}".format(*sides)
-                self.warnings.append(f"size was rounded down from {match[0]} to {size}")
-            shapes = [nearest_ratio(sides[0], sides[1] or 1)]
+        ratios = list(get_args(AspectRatio))
+        pixels = PIXEL_SIZE.fullmatch(str(size))
+        if pixels:
+            given = int(pixels[1]), int(pixels[2])
+            width, height = _rounded_down(given[0]), _rounded_down(given[1])
+            if (width, height) != given:
+                size = f"{width}x{height}"
+                self.warnings.append(f"size was rounded down from {pixels[0]} to {size}")
+            ratios = [nearest_ratio(width, max(height, 1))]
         if size != "auto":
             self._fields["size"] = size
-        if (asked := self._fields.pop("aspect_ratio", None)) is None:
+
+        asked = self._fields.pop("aspect_ratio", None)
+        if asked is None:
             return
-        if (ratio := str(asked).replace(",", ":")) in shapes:
+        ratio = str(asked).replace(",", ":")
+        if ratio in ratios:
             self._fields["aspect_ratio"] = ratio
-        elif match:
+        elif pixels:
             self.warnings.append(f"aspect_ratio {brief(asked)} has no effect beside size {size}")
         else:
-            raise InvalidRequest(f"aspect_ratio: {brief(asked)} is not one of {', '.join(shapes)}")
+            raise InvalidRequest(f"aspect_ratio: {brief(asked)} is not one of {', '.join(ratios)}")
 
     def _read_structured(self) -> None:
         fields = self._fields
-        for name in fields.keys() & _LISTS:
-            fields[name] = _as_list(fields[name])
+        for name in fields.keys() & _TUPLE_FIELDS:
+            fields[name] = as_list(fields[name])
         if "metadata" in fields:
             fields["metadata"] = as_object("metadata", fields["metadata"])
-        if user := self._rest.pop("user", None):
+        if user := self._unread.pop("user", None):
             fields["metadata"] = {"user": user} | fields.get("metadata", {})
 
     def _read_lora(self) -> None:
-        """vLLM-Omni needs a path too. Here the name alone picks one of the pool's adapters."""
-        if stray := [name for name in self._rest if name.startswith("lora_")]:
+        """Read `lora`. vLLM-Omni needs a path too, but here the name alone picks the adapter."""
+        if stray := [name for name in self._unread if name.startswith("lora_")]:
             raise InvalidRequest(f'{stray[0][:60]}: send lora as {{"name": "...", "scale": 1}}')
         if "lora" not in self._fields:
             return
@@ -182,35 +193,37 @@ class Translation:
             name.removeprefix("lora_"): value for name, value in given.items() if value is not None
         }
         lora = {"name": given.pop("adapter")} if "adapter" in given else {}
-        self._fields["lora"] = lora | {
-            name: given.pop(name) for name in given.keys() & {"name", "scale"}
-        }
+        for name in ("name", "scale"):
+            if name in given:
+                lora[name] = given.pop(name)
+        self._fields["lora"] = lora
         if given:
             self.warnings.append(
                 f"lora: {', '.join(given)[:60]} has no effect, since the name picks one of the "
                 "pool's adapters"
             )
 
-    def _read_hints(self) -> None:
-        codec = as_object("video_codec_options", self._rest.pop("video_codec_options", {}))
+    def _read_codec_and_device(self) -> None:
+        codec = as_object("video_codec_options", self._unread.pop("video_codec_options", {}))
         if "crf" in codec:
             self._fields["crf"] = codec.pop("crf")
-        self._warn_of([f"video_codec_options.{name}" for name in codec])
-        if self._rest.pop("generator_device", "cpu") != "cpu":
+        self._warn_of_unknown([f"video_codec_options.{name}" for name in codec])
+        if self._unread.pop("generator_device", "cpu") != "cpu":
             self.warnings.append("generator_device has no effect: noise is drawn on the CPU")
 
-    def _refuse_unmet(self) -> None:
+    def _refuse_unsupported(self) -> None:
         """Refuse an unknown field that asks for something which the clip would then lack."""
-        for name in list(self._rest):
+        for name in list(self._unread):
             if name in _UNSUPPORTED:
                 usual = "1" if name == "num_outputs_per_prompt" else "false"
-                if str(self._rest.pop(name)).lower() != usual:
+                if str(self._unread.pop(name)).lower() != usual:
                     raise InvalidRequest(f"{name}: {_UNSUPPORTED[name]}")
-        for name in list(self._rest)[:_MAX_NAMED]:
-            if (meant := nearest_field(name)) and meant not in self._fields:
+        for name in list(self._unread)[:_MAX_NAMED]:
+            meant = nearest_field(name)
+            if meant and meant not in self._fields:
                 raise InvalidRequest(f"{name[:60]}: unknown field; did you mean {meant}?")
 
-    def _warn_of(self, unknown: list[str]) -> None:
+    def _warn_of_unknown(self, unknown: list[str]) -> None:
         for name in unknown[:_MAX_NAMED]:
             meant = nearest_field(name)
             hint = f"; did you mean {meant}?" if meant else ""
@@ -222,12 +235,11 @@ class Translation:
 def _merged(given: Fields) -> Fields:
     """Merge `extra_args` and `extra_params` into the other fields, which they override."""
     extras = [as_object(name, given[name]) for name in _EXTRAS if given.get(name) is not None]
-    fields = {
-        _ALIASES.get(name, name): value
-        for part in (given, *extras)
-        for name, value in part.items()
-        if value is not None and name not in _EXTRAS
-    }
+    fields = {}
+    for part in (given, *extras):
+        for name, value in part.items():
+            if value is not None and name not in _EXTRAS:
+                fields[_ALIASES.get(name, name)] = value
     check_json(fields)
     _refuse_files(fields)
     return fields
@@ -239,9 +251,12 @@ def _refuse_files(value: object, name: str = "") -> None:
             f"{name[:60]}: this is a file; send text with --form-string, and an image or video "
             "as input_reference"
         )
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _refuse_files(item, name or str(key))
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _refuse_files(item, name or key)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            _refuse_files(item, name or str(index))
 
 
 def _refuse_observations(fields: Fields) -> None:
@@ -253,14 +268,13 @@ def _refuse_observations(fields: Fields) -> None:
             )
 
 
-def _as_list(value: object) -> list[Any]:
-    """Read a list that may be given as a list, as one value, or as `0,1` or `[0, 1]`."""
-    if isinstance(value, str):
-        return re.findall(r"[^\s,\[\]()]+", value)
-    return value if isinstance(value, list) else [value]
+def _rounded_down(side: int) -> int:
+    """Round a side down to the grid. One that is too short stays, to be refused as it was given."""
+    return side if side < GRID else side - side % GRID
 
 
 def _shaped_like(source: Source, area: int) -> str:
+    """Return a frame size of about `area` pixels, with the source's aspect ratio."""
     ratio = source.width / source.height
     sides = (round(math.sqrt(area * factor)) // GRID * GRID for factor in (ratio, 1 / ratio))
     return "x".join(str(min(max(side, GRID), MAX_SIDE)) for side in sides)

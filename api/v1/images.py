@@ -7,7 +7,6 @@ import zipfile
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 
@@ -19,13 +18,13 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Job
 from ...spec.jsontext import load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, Prompt
-from ..bodies import read_body
+from ..bodies import body_of, invalid_body, read_body
 from ..capacity import in_turn
 from ..dependencies import Caller, IdempotencyKey, Service
 from ..errors import documented
 from ..wire import Stalled, TooLarge, json_response
 from .calls import open_clip, run_while_connected, stage_durations, translate
-from .fields import as_object
+from .values import as_object
 
 router = APIRouter()
 
@@ -67,19 +66,11 @@ class Pictures(BaseModel):
     warnings: list[str]
 
 
-_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": _Body.model_json_schema()}},
-    }
-}
-
-
 @router.post(
     "/images/generations",
     response_model=Pictures,
     responses=documented(Conflict, Stalled, TooLarge, QueueFull),
-    openapi_extra=_BODY,
+    openapi_extra=body_of(_Body),
 )
 async def generate_images(
     http: Request, caller: Caller, service: Service, key: IdempotencyKey = None
@@ -92,12 +83,14 @@ async def generate_images(
     body = await in_turn(http, lambda: as_object("The body", load_json(raw)))
     fields = {name: value for name, value in body.items() if value is not None}
     options = _take_options(fields)
-    asked = await translate(http, caller, service, fields, image=True)
-    first = asked.request.with_seed()
-    if key and asked.request.seed is None:  # A repeated call has to make the very same requests.
+    translation = await translate(http, caller, service, fields, image=True)
+    first = translation.request.with_seed()
+    if (
+        key and translation.request.seed is None
+    ):  # A repeated call has to make the very same requests.
         first = first.model_copy(update={"seed": seed_from(key)})
-    requests = [_later(first, index) for index in range(options.n)]
-    jobs = await run_while_connected(http, caller, service, requests, asked.warnings, key)
+    requests = [_with_seed_offset(first, index) for index in range(options.n)]
+    jobs = await run_while_connected(http, caller, service, requests, translation.warnings, key)
     response = await run_in_threadpool(_answer, service, jobs, options)
     response.headers["X-Request-Id"] = jobs[0].id
     return response
@@ -108,14 +101,14 @@ def _take_options(fields: dict[str, Any]) -> ImageOptions:
     try:
         options = ImageOptions.model_validate(own)
     except ValidationError as error:
-        problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
-        raise RequestValidationError(problems) from None
+        raise invalid_body(error) from None
     if options.response_format == "url" and options.format != "png":
         raise InvalidRequest("output_format: a url leads to a PNG; ask for b64_json or file")
     return options
 
 
-def _later(request: JobRequest, index: int) -> JobRequest:
+def _with_seed_offset(request: JobRequest, index: int) -> JobRequest:
+    """Return the request with its seed increased, wrapping around as a signed 64-bit integer."""
     seed = ((request.seed or 0) + index + 2**63) % 2**64 - 2**63
     return request.model_copy(update={"seed": seed})
 
@@ -135,7 +128,8 @@ def _answer(service: JobService, jobs: list[Job], options: ImageOptions) -> Resp
         files = {f"{job.id}.{options.format}": content(job) for job in jobs}
         if len(files) > 1:
             return _attachment(f"{first.id}.zip", _zipped(files), "application/zip")
-        return _attachment(*files.popitem(), f"image/{options.format}")
+        name, image = files.popitem()
+        return _attachment(name, image, f"image/{options.format}")
     assert first.output and first.provenance
     metrics = {
         "stage_durations": stage_durations(first),

@@ -33,10 +33,11 @@ class ModelList(BaseModel):
 def list_models(caller: Caller, service: Service) -> ModelList:
     """List the models that are served. Those with the most ready replicas come first."""
     pools = sorted(service.pools(), key=lambda pool: -pool.replicas)
-    cards, models = service.router.cards(), dict[str, ServedModel]()
+    cards = service.router.cards()
+    models: dict[str, ServedModel] = {}
     for pool in pools:
         served_names = cards[pool.name].served_names if pool.name in cards else ()
-        for name in *served_names, pool.model:
+        for name in (*served_names, pool.model):
             new = ServedModel(
                 id=name, root=pool.model, created=int(pool.bound_at.timestamp()), adapters=[]
             )

@@ -25,7 +25,7 @@ from ..capacity import in_turn
 from ..fetching import LimitedWriter, decode_data_url, scheme_of
 from ..forms import LongText, temporary_file
 from ..uploads import in_decoder_thread, naming_field, store_upload, store_url
-from .fields import Fields, as_object
+from .values import Fields, as_object
 
 REFERENCE_FIELDS = ("input_reference", "image_reference", "video_reference")
 _URL_KEYS = ("image_url", "video_url")
@@ -37,11 +37,14 @@ _DECODING_LONG_TEXT = threading.Lock()
 
 @dataclass(frozen=True)
 class MediaReference:
+    """An image or video as a call gave it, and the field that held it."""
+
     field: str
     source: UploadFile | str
     """A file or long text that came with the request, a URL, a path or an upload's id."""
 
     async def upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
+        """Store the file unless it is an upload already, and return the upload."""
         with naming_field(self.field):
             return await self._upload(http, service, caller)
 
@@ -64,7 +67,7 @@ class MediaReference:
                     with _DECODING_LONG_TEXT:
                         decode_data_url(_data_url_in(self.field, source), writer)
                 else:
-                    _read(source, settings.allowed_local_media_path, writer)
+                    _copy_local_file(source, settings.allowed_local_media_path, writer)
                 file.flush()
                 return store_upload(service, caller, file)
 
@@ -76,20 +79,25 @@ def take_reference(fields: Fields) -> MediaReference | None:
     given = {name: fields.pop(name) for name in (*REFERENCE_FIELDS, "input") if name in fields}
     if len(given) > 1:
         raise InvalidRequest(f"{' and '.join(given)}: Cosmos 3 starts from one input; send one")
-    return next((reference_to(name, value) for name, value in given.items()), None)
+    if not given:
+        return None
+    name, value = given.popitem()
+    return reference_to(name, value)
 
 
 def reference_to(field: str, value: object) -> MediaReference:
+    """Read a field's value as a reference, or raise `InvalidRequest`."""
     return MediaReference(field, _source(field, value))
 
 
 def _source(name: str, value: object) -> UploadFile | str:
+    """Unwrap the file or text from the lists and objects that clients put around it."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         value = as_object(name, f'{{"value": {value}}}')["value"]
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, dict) and len(value) == 1:
-        ((key, inner),) = value.items()
+        [(key, inner)] = value.items()
         if key == "file_id" and not (isinstance(inner, str) and uploads.is_id(inner)):
             raise InvalidRequest(f"{name}: file_id takes only an id from POST /uploads")
         if key in (*_URL_KEYS, "file_id"):
@@ -103,7 +111,7 @@ def _source(name: str, value: object) -> UploadFile | str:
 
 
 def _data_url_in(name: str, field: LongText) -> bytes:
-    """A text of this length can only be a `data:` URL, alone or inside a little JSON.
+    """Return the `data:` URL that a long text must be, alone or inside a little JSON.
 
     Only the JSON around the URL is parsed. A text of millions of values would take gigabytes.
     """
@@ -121,7 +129,7 @@ def _data_url_in(name: str, field: LongText) -> bytes:
     raise InvalidRequest(f"This text has {len(text):,} bytes, and is not one data: URL")
 
 
-def _read(url: str, folder: Path | None, writer: LimitedWriter) -> None:
+def _copy_local_file(url: str, folder: Path | None, writer: LimitedWriter) -> None:
     if folder is None:
         raise InvalidRequest(
             f"{brief(url)} is no http(s) or data: URL, and the server reads no local files; send "
@@ -135,7 +143,10 @@ def _read(url: str, folder: Path | None, writer: LimitedWriter) -> None:
 
 
 def _open_inside(folder: Path, name: str) -> BinaryIO:
-    """Every failure gets the same message, so that nobody learns what lies outside the folder."""
+    """Open a regular file that lies inside the folder.
+
+    Every failure gets the same message, so that nobody learns what lies outside the folder.
+    """
     with suppress(OSError, ValueError, RuntimeError):
         root = folder.resolve(strict=True)
         parts = Path(name).resolve(strict=True).relative_to(root).parts

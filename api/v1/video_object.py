@@ -57,11 +57,13 @@ class Video(BaseModel):
 
     @classmethod
     def of(cls, job: Job, model: str, recipe: dict[str, Any], expires_at: datetime | None) -> Self:
-        """`recipe` is the resolved request, or empty where it cannot be resolved yet."""
-        prompt, frames, fps = job.request["prompt"], recipe.get("num_frames"), recipe.get("fps")
+        """Describe a job. `recipe` is its resolved request, or empty if there is none yet."""
+        prompt = job.request["prompt"]
+        frames, fps = recipe.get("num_frames"), recipe.get("fps")
         duration = frames / fps if frames and fps else None
         ended = int(job.finished_at.timestamp()) if job.finished_at else None
         media_type = "image/png" if job.request.get("num_frames") == 1 else "video/mp4"
+        peak_memory_mb = job.provenance.peak_memory_mb if job.provenance else None
         return cls(
             id=job.id,
             model=model,
@@ -82,7 +84,7 @@ class Video(BaseModel):
             warnings=job.warnings,
             inference_time_s=job.timings.total,
             stage_durations=stage_durations(job),
-            peak_memory_mb=(job.provenance and job.provenance.peak_memory_mb) or 0,
+            peak_memory_mb=peak_memory_mb or 0,
             metrics=job.model_dump(include={"queue_position", "eta_seconds", "gpu_seconds"}),
         )
 

@@ -35,10 +35,26 @@ from .video_object import Video, VideoDeleted, VideoList
 
 router = APIRouter(prefix="/videos")
 
+# OpenAPI shows only these common fields, though the form takes all of a request's.
 _TEXT_FIELDS = (
-    *("prompt", "negative_prompt", "model", "size", "seconds", "num_frames", "fps", "seed"),
-    *("num_inference_steps", "guidance_scale", "flow_shift", "generate_sound", "sound_duration"),
-    *("image_reference", "video_reference", "extra_params", "control_type", "webhook_url"),
+    "prompt",
+    "negative_prompt",
+    "model",
+    "size",
+    "seconds",
+    "num_frames",
+    "fps",
+    "seed",
+    "num_inference_steps",
+    "guidance_scale",
+    "flow_shift",
+    "generate_sound",
+    "sound_duration",
+    "image_reference",
+    "video_reference",
+    "extra_params",
+    "control_type",
+    "webhook_url",
 )
 _FORM = form_body(
     {name: {"type": "string"} for name in _TEXT_FIELDS}
@@ -63,11 +79,13 @@ async def create_video_and_wait(
 
     Disconnecting cancels it, unless the call has an `Idempotency-Key`.
     """
-    asked = await _read(http, caller, service)
-    (job,) = await run_while_connected(http, caller, service, [asked.request], asked.warnings, key)
+    translation = await _translate_form(http, caller, service)
+    (job,) = await run_while_connected(
+        http, caller, service, [translation.request], translation.warnings, key
+    )
     assert job.provenance
-    video = await in_turn(http, _show, service, job)
-    response = await run_in_threadpool(_clip, service, job, video)
+    video = await in_turn(http, _as_video, service, job)
+    response = await run_in_threadpool(_clip_response, service, job, video)
     response.headers.update(
         {
             "X-Request-Id": job.id,
@@ -86,13 +104,13 @@ async def create_video(
     http: Request, caller: Caller, service: Service, key: IdempotencyKey = None
 ) -> Video:
     """Queue one clip, and answer at once."""
-    asked = await _read(http, caller, service)
+    translation = await _translate_form(http, caller, service)
 
     def submit() -> Video:
         job = service.submit(
-            asked.request, caller.tenant, idempotency_key=key, warnings=asked.warnings
+            translation.request, caller.tenant, idempotency_key=key, warnings=translation.warnings
         )
-        return _show(service, job)
+        return _as_video(service, job)
 
     return await in_turn(http, submit)
 
@@ -109,7 +127,7 @@ def list_videos(
     rows, more = views.following(
         service.db, caller.scope, after, limit, oldest_first=order == "asc"
     )
-    videos = [_show(service, service.show(row, None)) for row in rows]
+    videos = [_as_video(service, service.show(row, None)) for row in rows]
     first, last = (videos[0].id, videos[-1].id) if videos else (None, None)
     return VideoList(data=videos, first_id=first, last_id=last, has_more=more)
 
@@ -117,7 +135,8 @@ def list_videos(
 @router.get("/{job_id}", responses=documented(NotFound))
 def get_video_job(job_id: str, caller: Caller, service: Service) -> Video:
     """Get a video's status. If its job has failed, the answer is a 200 with `error` set."""
-    video = _show(service, job := service.get(job_id, caller.scope))
+    job = service.get(job_id, caller.scope)
+    video = _as_video(service, job)
     if ACTIONS in job.artifacts and job.provenance:
         recipe = job.provenance.request["actions"]
         video.action = VideoAction.of(service.actions(job.id, None), recipe)
@@ -138,7 +157,7 @@ def get_video_content(
         raise NoClip(f"Job {job_id} has no clip. {failure.message}")
     if not job.output:
         raise NoClip(f"Job {job_id} has no clip, only {', '.join(job.artifacts)}")
-    return _clip(service, job, _show(service, job))
+    return _clip_response(service, job, _as_video(service, job))
 
 
 @router.delete("/{job_id}", responses=documented(NotFound))
@@ -148,7 +167,7 @@ def delete_video(job_id: str, caller: Caller, service: Service) -> VideoDeleted:
     return VideoDeleted(id=job_id)
 
 
-async def _read(http: Request, caller: Identity, service: JobService) -> Translation:
+async def _translate_form(http: Request, caller: Identity, service: JobService) -> Translation:
     async with read_form(
         http, service.settings.max_upload_bytes, REFERENCE_FIELDS, CONTROL_FILE
     ) as form:
@@ -156,13 +175,15 @@ async def _read(http: Request, caller: Identity, service: JobService) -> Transla
         return await translate(http, caller, service, fields, image=False)
 
 
-def _show(service: JobService, job: Job) -> Video:
+def _as_video(service: JobService, job: Job) -> Video:
+    """Describe a job as a video. One that has not run yet is resolved for the pool's model."""
     model, recipe = "", {}
     if job.provenance:
         model, recipe = job.provenance.model, job.provenance.request
     else:
         with suppress(InvalidRequest):  # The pool's new model may not accept this request.
-            if card := service.router.route(None, job.pool)[1]:
+            _, card = service.router.route(None, job.pool)
+            if card:
                 model, request = card.name, parse_request(job.request)
                 sources = uploads.sources_for(service.db, job.tenant, request)
                 recipe = resolve(request, card, sources).model_dump()
@@ -170,11 +191,12 @@ def _show(service: JobService, job: Job) -> Video:
     return Video.of(job, model, recipe, expires_at)
 
 
-def _clip(service: JobService, job: Job, video: Video) -> Response:
+def _clip_response(service: JobService, job: Job, video: Video) -> Response:
     assert job.output
     headers = {"Content-Disposition": f'attachment; filename="{video.file_name}"'}
-    if isinstance(path := service.artifact(job.id, None), Path):
-        return StoredFile(path, headers=headers, media_type=video.media_type)
+    file = service.artifact(job.id, None)
+    if isinstance(file, Path):
+        return StoredFile(file, headers=headers, media_type=video.media_type)
     headers["Content-Length"] = str(job.output.bytes)
     return StreamingResponse(_chunks(open_clip(service, job)), 200, headers, video.media_type)
 

@@ -41,7 +41,7 @@ def http(queue, capacity):
 @pytest.fixture(params=["httptools", "h11"])
 def parser(request, monkeypatch):
     if request.param == "h11":
-        monkeypatch.setattr(connections, "AutoHTTPProtocol", H11Protocol)
+        monkeypatch.setattr(connections, "BASE_PROTOCOL", H11Protocol)
 
 
 @pytest.fixture
