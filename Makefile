@@ -5,9 +5,14 @@ BIN := $(abspath $(VENV))/bin
 CONSTRAINTS ?= constraints$(shell nvidia-smi -L >/dev/null 2>&1 && echo -gpu).txt
 INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# The two CUDA packages are left out, so that a torch that was built for CUDA 12 installs too.
+LOCK = $(BIN)/uv pip compile pyproject.toml --group dev --quiet --no-annotate \
+	--python-version 3.11 --python-platform x86_64-manylinux_2_28 \
+	--no-emit-package cuda-bindings --no-emit-package cuda-toolkit \
+	--custom-compile-command "make lock" $(LOCK_ARGS)
 MYPY_TARGET ?= -p reelq
 
-.PHONY: setup demo test test-slow programs lint types chaos pins
+.PHONY: setup demo test test-slow programs lint types chaos docs lock
 
 setup: $(VENV)/.dev
 
@@ -23,8 +28,10 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 # The tests run NVIDIA's guardrail code on stand-ins for its models, so without their libraries.
 # It lies apart, since diffusers imports it wherever it can be found.
 $(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(INSTALL) --editable '.[dev]'
-	$(INSTALL) --no-deps --upgrade --target $(VENV)/guardrail cosmos-guardrail
+	$(INSTALL) 'pip>=25.1'  # An older pip knows no dependency groups.
+	$(INSTALL) --editable . --group dev
+	$(BIN)/python -m pip install --constraint constraints-gpu.txt --no-deps --upgrade \
+		--target $(VENV)/guardrail cosmos-guardrail
 	@touch $@ $(VENV)/.installed
 
 demo: $(VENV)/.installed
@@ -56,14 +63,14 @@ chaos: setup
 	REELQ_CHAOS_JOBS=$${REELQ_CHAOS_JOBS:-500} $(BIN)/pytest -s -o faulthandler_timeout=0 \
 		tests/service/test_chaos.py
 
-# Rewrites constraints.txt from what is installed, and copies those pins to the end of
-# constraints-gpu.txt. torch pins its own CUDA libraries.
-pins:
-	{ echo "# The tested versions. Written by \`make pins\`."; \
-	  PYTHONPATH=$(VENV)/guardrail $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | \
-	  grep -Ev '^(nvidia-|cuda-|triton=)'; } > constraints.txt
-	sed -i '/^# The rest/q' constraints-gpu.txt
-	grep -Ev '^(#|torch=)' constraints.txt >> constraints-gpu.txt
+docs: setup
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+	@echo "The manual is $(CURDIR)/build/site/docs/index.html"
+
+# Keeps every pinned version that pyproject.toml still allows. LOCK_ARGS=--upgrade takes the newest.
+lock: setup
+	$(LOCK) --output-file constraints.txt
+	$(LOCK) --output-file constraints-gpu.txt --extra guardrails --group gpu
 
 # These tools name a package after its folder, so they run beside a link called reelq.
 as_package = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \

@@ -23,7 +23,7 @@ def pins(name):
 
 def test_every_library_that_the_package_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [names for extra, names in project["optional-dependencies"].items() if extra != "dev"]
+    extras = project["optional-dependencies"].values()
     declared = {
         canonicalize_name(Requirement(line).name)
         for lines in (project["dependencies"], *extras)
@@ -58,15 +58,17 @@ def test_the_client_asks_for_what_reelq_does_and_knows_its_extras():
     }
 
 
-def test_only_torch_differs_on_a_gpu():
+@pytest.mark.parametrize("name", ["constraints.txt", "constraints-gpu.txt"])
+def test_each_lock_file_pins_all_that_is_declared(name):
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    locked = pins(name)
+    for line in declared["project"]["dependencies"] + declared["dependency-groups"]["dev"]:
+        needed = Requirement(line)
+        assert locked[canonicalize_name(needed.name)] in needed.specifier, "run `make lock`"
+
+
+def test_only_torch_and_what_it_pins_differ_on_a_gpu():
     cpu, gpu = pins("constraints.txt"), pins("constraints-gpu.txt")
-    assert [name for name in cpu if gpu.get(name) != cpu[name]] == ["torch"], "run `make pins`"
-
-
-def test_every_dependency_of_the_guardrails_is_pinned_to_a_version_that_they_allow():
-    if not PACKAGE.is_dir():
-        pytest.skip("needs cosmos-guardrail where `make setup` puts it")
-    (package,) = distributions(path=[str(PACKAGE)])
-    gpu = pins("constraints-gpu.txt")
-    for needed in map(Requirement, package.requires):
-        assert gpu[canonicalize_name(needed.name)] in needed.specifier
+    differing = {name for name in cpu if gpu.get(name) != cpu[name]}
+    of_torch = {name for name in cpu if name.startswith("nvidia-")} | {"triton", "setuptools"}
+    assert differing - of_torch == {"torch"}

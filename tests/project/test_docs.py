@@ -24,19 +24,3 @@ def test_every_field_has_a_row(page, model):
 def test_every_setting_has_a_row():
     page = (DOCS / "reference" / "settings.md").read_text()
     assert [name for name in Settings.model_fields if f"`REELQ_{name.upper()}`" not in page] == []
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-def test_every_link_leads_somewhere():
-    broken = []
-    for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
-        for link in re.findall(r"\]\((?!\w+://)([^)\s]+)\)", page.read_text()):
-            path, _, anchor = link.partition("#")
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {link}")
-    assert broken == []
