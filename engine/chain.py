@@ -71,8 +71,10 @@ class Chain:
     def step(self, *others: "Chain") -> None:
         """Take one step, and one of each of the other chains with it."""
         chains = self, *others
-        generations = [each.generation for each in chains if each.generation]
-        before = [(each.computed_steps, each.shared_steps) for each in generations]
+        generations = [chain.generation for chain in chains if chain.generation]
+        before = [
+            (generation.computed_steps, generation.shared_steps) for generation in generations
+        ]
         self._engine.step(*generations)
         for chain, generation, (computed, shared) in zip(chains, generations, before, strict=True):
             chain.steps += 1
@@ -102,7 +104,9 @@ class Chain:
         """The pieces that this chunk adds to a stream. Calling again goes on with the same ones."""
         if self.generation is not None:
             streams = self.recipe.decoded_streams
-            self._decodes = {each: self._engine.decode(self.generation, each) for each in streams}
+            self._decodes = {
+                stream: self._engine.decode(self.generation, stream) for stream in streams
+            }
             if "video" in streams:
                 self._decodes["video"] = self._new_frames(self._decodes["video"])
             self._earlier_chunks = self._tallies

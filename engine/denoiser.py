@@ -73,12 +73,16 @@ class Denoiser:
 
         Several generations share one pass, so each must allow that and have the same strategy.
         """
-        self._text.read([p for each in generations for p in each.unread], len(generations) > 1)
-        for each in generations:
-            each.unread.clear()
-        inputs = [tensor for each in generations for tensor in _inputs_of(each)]
-        leader, kind = generations[0], tuple(each.kind_of_step for each in generations)
-        if (company := [g for each in generations[1:] for g in each.groups]) != leader.company:
+        self._text.read(
+            [p for generation in generations for p in generation.unread], len(generations) > 1
+        )
+        for generation in generations:
+            generation.unread.clear()
+        inputs = [tensor for generation in generations for tensor in _inputs_of(generation)]
+        leader, kind = generations[0], tuple(generation.kind_of_step for generation in generations)
+        if (
+            company := [g for generation in generations[1:] for g in generation.groups]
+        ) != leader.company:
             leader.graphs, leader.company = {}, company
         run = partial(self._predict, generations)
         # Approximate attention reads its checks on the host, which a graph cannot do.
@@ -126,9 +130,12 @@ class Denoiser:
     def _predict(self, generations: Sequence[Generation], inputs: Sequence[Tensor]) -> list[Tensor]:
         """The part of a step that a CUDA graph can replay, from the timesteps and the latents."""
         given, parts = iter(inputs), []
-        for each in generations:
-            timestep, latents = next(given), {name: next(given) for name in each.streams}
-            parts += [self._part(each, group, timestep, latents) for group in each.running_groups]
+        for generation in generations:
+            timestep, latents = next(given), {name: next(given) for name in generation.streams}
+            parts += [
+                self._part(generation, group, timestep, latents)
+                for group in generation.running_groups
+            ]
         # A generation that is alone may be large, so its groups take turns to save memory.
         passes = [parts] if len(generations) > 1 else [[part] for part in parts]
         predicted: Predictions = {}
@@ -180,7 +187,9 @@ class Denoiser:
             own = tower.unembed(x, part.latents, part.conditioning)
             streams = dict(zip(part.branches[0].streams, map(self._cfg.gather, own), strict=True))
             for index, branch in enumerate(part.branches):
-                predicted[branch] = {name: each[index] for name, each in streams.items()}
+                predicted[branch] = {
+                    name: velocities[index] for name, velocities in streams.items()
+                }
         return predicted
 
 
@@ -198,12 +207,15 @@ def _attends_exactly(generation: Generation) -> bool:
 
 def _suit_a_graph(generations: Sequence[Generation]) -> bool:
     """A graph cannot hold the step cache, which does different work at every step."""
-    if len(generations) > 1 and min(each.steps_left for each in generations) <= _LEAST_REPLAYS:
+    if (
+        len(generations) > 1
+        and min(generation.steps_left for generation in generations) <= _LEAST_REPLAYS
+    ):
         return False
     tokens = sum(
-        len(each.streams[name].positions)
-        for each in generations
-        for branch in each.running_branches
+        len(generation.streams[name].positions)
+        for generation in generations
+        for branch in generation.running_branches
         for name in branch.streams
     )
     return generations[0].cache is None and tokens <= GRAPH_TOKENS

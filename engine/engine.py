@@ -103,13 +103,15 @@ class Engine:
         Those that multiply by the same weights share a pass, which may change their rounding.
         """
         passes: dict[object, list[Generation]] = {}
-        for each in generations:
-            each.decide()
-            passes.setdefault(each.linear_strategy if each.can_share else id(each), []).append(each)
+        for generation in generations:
+            generation.decide()
+            passes.setdefault(
+                generation.linear_strategy if generation.can_share else id(generation), []
+            ).append(generation)
         for together in passes.values():
-            for each, predicted in zip(together, self._predict(*together), strict=True):
-                each.advance(predicted)
-                each.shared_steps += len(together) > 1
+            for generation, predicted in zip(together, self._predict(*together), strict=True):
+                generation.advance(predicted)
+                generation.shared_steps += len(together) > 1
 
     @torch.no_grad()
     def load(self, generation: Generation, state: State) -> None:

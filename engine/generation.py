@@ -195,7 +195,7 @@ class Generation:
         """All that the steps so far have changed. The rest follows from the recipe and inputs."""
         state: State = {"step": torch.tensor(self.step), "latents": self.latents}
         if not self.done:
-            state["samplers"] = {name: each.state() for name, each in self._samplers.items()}
+            state["samplers"] = {name: sampler.state() for name, sampler in self._samplers.items()}
             state["cache"] = self.cache.state() if self.cache else {}
         if self.guidance_cache:
             state["guidance_cache"] = self.guidance_cache.state()
@@ -233,5 +233,5 @@ class Generation:
 
     def _move_to(self, step: int, latents: Latents) -> None:
         self.step = step
-        for name, each in latents.items():
-            self.streams[name].latents = each
+        for name, values in latents.items():
+            self.streams[name].latents = values

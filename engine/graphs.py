@@ -22,7 +22,7 @@ class GraphRecorder:
         Its results have the same bits as those of `run`. The next replay of any graph may
         overwrite them.
         """
-        graph, inputs = torch.cuda.CUDAGraph(), [each.clone() for each in examples]
+        graph, inputs = torch.cuda.CUDAGraph(), [example.clone() for example in examples]
         # torch.cuda.graph() would wait for the device and empty the allocator's cache.
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._latest.pool() if self._latest else None, "thread_local")

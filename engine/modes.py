@@ -207,8 +207,10 @@ def _classifier_free_guidance(
     recipe: Recipe, streams: tuple[str, ...], context: Context
 ) -> list[Branch]:
     timesteps = context.schedule.timesteps
-    scales = tuple(recipe.guidance_scale if recipe.guides_at(each) else 1 for each in timesteps)
+    scales = tuple(
+        recipe.guidance_scale if recipe.guides_at(timestep) else 1 for timestep in timesteps
+    )
     branches = [Branch(context.prompts[0], streams, scales)]
     if recipe.guided:
-        branches.append(Branch(context.prompts[1], streams, tuple(1 - each for each in scales)))
+        branches.append(Branch(context.prompts[1], streams, tuple(1 - scale for scale in scales)))
     return branches

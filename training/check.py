@@ -49,9 +49,9 @@ class Drawn(NamedTuple):
 
 def scenes(count: int) -> list[Scene]:
     """First the combinations that training left out, on every background, then random others."""
-    unseen = [(*each, background) for background in BACKGROUNDS for each in HELD_OUT]
+    unseen = [(*subject, background) for background in BACKGROUNDS for subject in HELD_OUT]
     others = [
-        each for each in product(COLOURS, SHAPES, DIRECTIONS, BACKGROUNDS) if each not in unseen
+        scene for scene in product(COLOURS, SHAPES, DIRECTIONS, BACKGROUNDS) if scene not in unseen
     ]
     return [*unseen, *random.Random(0).sample(others, len(others))][:count]
 
@@ -69,7 +69,7 @@ def track(frames: NDArray[np.uint8]) -> tuple[str, NDArray[np.float64]] | None:
     share = shape.mean(axis=(1, 2))
     if share.min() < 0.02 or share.max() > 0.15:
         return None
-    centres = np.array([np.argwhere(each).mean(axis=0)[::-1] for each in shape])
+    centres = np.array([np.argwhere(mask).mean(axis=0)[::-1] for mask in shape])
     seen = np.median(frames[shape], axis=0)
     colour = min(COLOURS, key=lambda name: np.linalg.norm(seen - COLOURS[name]))
     return (colour, centres) if np.linalg.norm(seen - COLOURS[colour]) < 60 else None

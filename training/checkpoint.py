@@ -93,8 +93,8 @@ def _tensors(tower: Tower) -> Iterator[tuple[str, Tensor]]:
         modules.append((block, block_sources(block, layer, ALONE)))
     for module, sources in modules:
         for name, slices in sources.items():
-            parts = module.get_parameter(name).split([each.shape[0] for each in slices])
-            yield from zip((each.name for each in slices), parts, strict=True)
+            parts = module.get_parameter(name).split([source.shape[0] for source in slices])
+            yield from zip((source.name for source in slices), parts, strict=True)
 
 
 def _tokenizer() -> Any:

@@ -50,7 +50,7 @@ class Examples:
             rows = self._prompts[words]
             picks.append(rows[torch.randint(len(rows), (size,), device=rows.device)])
         chosen = torch.cat(picks)
-        return {name: each[chosen[:, 0]] for name, each in self._tensors.items()}, chosen[:, 1:]
+        return {name: tensor[chosen[:, 0]] for name, tensor in self._tensors.items()}, chosen[:, 1:]
 
 
 @torch.no_grad()
@@ -78,7 +78,7 @@ def _edges(clips: Clips) -> Tensor:
     """A clip's frames go to OpenCV side by side. Its background has no edge where they meet."""
     strips = clips.frames.transpose(1, 2).flatten(2, 3).contiguous().cpu().numpy()
     with ThreadPoolExecutor() as threads:
-        edges = [each[..., 0] for each in threads.map(partial(derive, "edge", "medium"), strips)]
+        edges = [edge[..., 0] for edge in threads.map(partial(derive, "edge", "medium"), strips)]
     frames = torch.from_numpy(np.stack(edges)).to(clips.pixels.device).unflatten(2, (-1, SIZE))
     lines: Tensor = frames.transpose(1, 2) / 127.5 - 1
     chance, level = torch.rand(2, len(lines), 1, 1, 1, device=lines.device)

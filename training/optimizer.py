@@ -47,7 +47,9 @@ class Optimizer:
         self._adam.step()
         rate = self._rate * (_MUON_RATE / _ADAM_RATE)
         for group, momentum in zip(self._matrices.values(), self._momenta, strict=True):
-            stacked = torch.stack([each.grad.flatten(1) for each in group if each.grad is not None])
+            stacked = torch.stack(
+                [matrix.grad.flatten(1) for matrix in group if matrix.grad is not None]
+            )
             momentum.lerp_(stacked, 1 - _MOMENTUM)
             updates = _orthogonal(stacked.lerp(momentum, _MOMENTUM)) * rate
             for matrix, update in zip(group, updates, strict=True):

@@ -8,7 +8,7 @@ from torch import Tensor
 from .scenes import BACKGROUNDS, COLOURS, DIRECTIONS, FRAMES, PIXELS_AN_ACTION, SEEN, SIZE
 
 # The default background, None, is drawn as often as all the others together.
-SCENES = [(*each, background) for each in SEEN for background in (None, None, *BACKGROUNDS)]
+SCENES = [(*subject, background) for subject in SEEN for background in (None, None, *BACKGROUNDS)]
 
 _LEGS = 3
 
@@ -31,10 +31,10 @@ class Painter:
     def __init__(self, device: torch.device) -> None:
         colours, shapes, directions, backgrounds = zip(*SCENES, strict=True)
         self._device = device
-        self._colour = torch.tensor([COLOURS[each] for each in colours], device=device) / 127.5 - 1
-        self._round = torch.tensor([each == "ball" for each in shapes], device=device)
-        self._heading = torch.tensor([DIRECTIONS[each] for each in directions], device=device)
-        ends = torch.tensor([BACKGROUNDS[each] for each in backgrounds], device=device) / 127.5 - 1
+        self._colour = torch.tensor([COLOURS[name] for name in colours], device=device) / 127.5 - 1
+        self._round = torch.tensor([name == "ball" for name in shapes], device=device)
+        self._heading = torch.tensor([DIRECTIONS[name] for name in directions], device=device)
+        ends = torch.tensor([BACKGROUNDS[name] for name in backgrounds], device=device) / 127.5 - 1
         depth = torch.linspace(0, 1, SIZE, device=device)
         self._background = ends[:, 0, :, None].lerp(ends[:, 1, :, None], depth)
 

@@ -30,7 +30,7 @@ HELD_OUT = (
     ("blue", "ball", "up"),
     ("yellow", "square", "left"),
 )
-SEEN = tuple(each for each in product(COLOURS, SHAPES, DIRECTIONS) if each not in HELD_OUT)
+SEEN = tuple(scene for scene in product(COLOURS, SHAPES, DIRECTIONS) if scene not in HELD_OUT)
 
 
 def prompt(colour: str, shape: str, direction: str, background: str | None) -> str:

@@ -104,7 +104,7 @@ class Flow(nn.Module):
         batch, device = len(ids), ids.device
         level = torch.rand(batch, 1, device=device)
         sigma = shift * level / (1 + (shift - 1) * level)
-        shapes = tuple((each.modality, each.clean.shape[2:]) for each in streams)
+        shapes = tuple((stream.modality, stream.clean.shape[2:]) for stream in streams)
         counts, rotation = self._rotation(shapes, examples.text_lengths, device)
 
         latents, targets, masks, noisy_tokens = [], [], [], []
@@ -117,7 +117,7 @@ class Flow(nn.Module):
             masks.append(noisy.reshape(shape))
             noisy_tokens.append(noisy[..., None].expand(-1, -1, tokens // frames).flatten(1))
         conditioning = Conditioning(
-            streams=tuple(zip((each.modality for each in streams), counts, strict=True)),
+            streams=tuple(zip((stream.modality for stream in streams), counts, strict=True)),
             noisy=torch.cat(noisy_tokens, dim=1)[..., None],
             rotation=rotation,
             text=self.text(ids),
@@ -149,8 +149,10 @@ class Flow(nn.Module):
             else rotary.action_positions(model, range(1, shape[0] + 1), FPS)
             for modality, shape in shapes
         ]
-        each = [rotary.after_text(config, torch.cat(streams), length) for length in text_lengths]
-        return [*map(len, streams)], rotary.rotation(config, torch.stack(each).to(device))
+        positions = [
+            rotary.after_text(config, torch.cat(streams), length) for length in text_lengths
+        ]
+        return [*map(len, streams)], rotary.rotation(config, torch.stack(positions).to(device))
 
 
 def _some_given(ids: Tensor, frames: int) -> Tensor:

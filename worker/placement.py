@@ -62,7 +62,9 @@ def _as_served(card: ModelCard, options: EngineOptions) -> ModelCard:
     speedup = options.speedup
     if card.architecture.fp8:  # It multiplies in FP8 without being asked.
         speedup = "cache" if "cache" in approximations(speedup) else "none"
-    adapters = (describe_adapter(*each, card.architecture) for each in sorted(options.adapters))
+    adapters = (
+        describe_adapter(*adapter, card.architecture) for adapter in sorted(options.adapters)
+    )
     return card.model_copy(
         update={
             "served_names": options.served_names,

@@ -142,7 +142,9 @@ class Worker:
         if moment - since < seconds or any(beat.state in ("starting", "busy") for beat in beats):
             return False
         with suppress(DatabaseAway, DatabaseBroken):
-            return not any(scheduling.has_work(self._db, each.info) for each in self._replicas)
+            return not any(
+                scheduling.has_work(self._db, replica.info) for replica in self._replicas
+            )
         return False
 
     def drain(self) -> None:
@@ -166,7 +168,9 @@ class Worker:
 
     def _leave(self) -> None:
         self._preparer.close()
-        closing = [threading.Thread(target=each.close, daemon=True) for each in self._replicas]
+        closing = [
+            threading.Thread(target=replica.close, daemon=True) for replica in self._replicas
+        ]
         for thread in closing:
             thread.start()
         for thread in closing:

@@ -95,7 +95,7 @@ def describe_adapter(name: str, source: str, architecture: Architecture) -> Adap
 def read_adapter(path: Path, architecture: Architecture) -> dict[str, Factors]:
     """The factors of each layer, by diffusers' name for it. An export may have none."""
     if path.is_dir():
-        tensors = [each for each in framework.export_tensors(path) if ".lora_" in each.name]
+        tensors = [tensor for tensor in framework.export_tensors(path) if ".lora_" in tensor.name]
     else:
         tensors = stored_tensors(path)
     config, shapes = _config_of(path), layer_shapes(architecture)

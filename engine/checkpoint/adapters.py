@@ -45,13 +45,13 @@ def _updates(
     updates = {}
     for owner, sources in ((tower, tower_sources(tower)), *blocks):
         for name, slices in sources.items():
-            if any(each.layer in factors for each in slices):
+            if any(part.layer in factors for part in slices):
                 layer = owner.get_submodule(name.removesuffix(".weight"))
                 dtype = (
                     layer.dtype if isinstance(layer, Linear) else owner.get_parameter(name).dtype
                 )
                 updates[layer] = LowRank(
-                    *(each.to(device, dtype) for each in _fuse(slices, factors))
+                    *(factor.to(device, dtype) for factor in _fuse(slices, factors))
                 )
     return updates
 
@@ -59,11 +59,11 @@ def _updates(
 def _fuse(slices: list[TensorSlice], factors: Mapping[str, Factors]) -> LowRank:
     """One update for the projections of a fused layer, in which each changes only its own rows."""
     ups, downs = [], []
-    for each in slices:
-        if each.layer in factors:
-            up, down = read_factors(factors[each.layer], each)
+    for part in slices:
+        if part.layer in factors:
+            up, down = read_factors(factors[part.layer], part)
             ups.append(up)
             downs.append(down)
         else:
-            ups.append(torch.empty(each.rows, 0))
+            ups.append(torch.empty(part.rows, 0))
     return LowRank(torch.block_diag(*ups), torch.cat(downs))

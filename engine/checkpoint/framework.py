@@ -108,9 +108,11 @@ def fixed_steps(config: dict[str, Any]) -> DistilledConfig | None:
 def refuse_training_checkpoint(folder: Path) -> None:
     """Its index is a pickle, and loading one runs whatever code it holds."""
     patterns = "*.distcp", "model/*.distcp", "iter_*/model/*.distcp", "*/iter_*/model/*.distcp"
-    if shard := max((path for each in patterns for path in folder.glob(each)), default=None):
+    if shard := max((path for pattern in patterns for path in folder.glob(pattern)), default=None):
         checkpoint = shard.parents[1] if shard.parent.name == "model" else shard.parent
-        run = next((each for each in checkpoint.parents if (each / "config.yaml").exists()), None)
+        run = next(
+            (parent for parent in checkpoint.parents if (parent / "config.yaml").exists()), None
+        )
         run = run or Path("RUN_DIR")
         command = [
             *("python", "-m", "cosmos_framework.scripts.export_model"),

@@ -134,12 +134,12 @@ def _fill(
         kept = torch.float8_e4m3fn if slices[0].fp8 else torch.float32 if in_float32 else dtype
         value = torch.empty(module.get_parameter(name).shape, dtype=kept, device=device)
         row = 0
-        for each in slices:
-            part = weights.read(each, device)
+        for source in slices:
+            part = weights.read(source, device)
             value[row : (row := row + len(part))] = part
         path, _, attribute = name.rpartition(".")
         owner = module.get_submodule(path)
         setattr(owner, attribute, nn.Parameter(value, requires_grad=False))
         if slices[0].fp8:  # The scales are so small that they are neither sharded nor offloaded.
-            scales = [torch.full((each.rows, 1), weights.scale_of(each)) for each in slices]
+            scales = [torch.full((source.rows, 1), weights.scale_of(source)) for source in slices]
             owner.scales = torch.cat(scales).to(device)

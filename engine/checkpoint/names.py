@@ -90,7 +90,7 @@ def block_sources(block: Block, layer: int, tensor: Axis) -> Sources:
         parts = fused.get(module, [module])
         slices = (source(part, kind or "weight", tuple(parameter.shape)) for part in parts)
         sources[name] = [
-            replace(each, fp8=parameter.dtype == torch.float8_e4m3fn) for each in slices
+            replace(stored, fp8=parameter.dtype == torch.float8_e4m3fn) for stored in slices
         ]
     return sources
 

@@ -230,9 +230,9 @@ def _explaining_bad_config(name: str) -> Iterator[None]:
         yield
     except ValidationError as error:
         problems = [
-            ".".join(map(str, each["loc"])).removeprefix("architecture.")
-            + ("" if isinstance(each["input"], dict) else f" = {brief(each['input'])}")
-            + f": {each['msg']}"
-            for each in error.errors()
+            ".".join(map(str, detail["loc"])).removeprefix("architecture.")
+            + ("" if isinstance(detail["input"], dict) else f" = {brief(detail['input'])}")
+            + f": {detail['msg']}"
+            for detail in error.errors()
         ]
         raise CannotServe(f"{name} has a config reelq cannot run: {'; '.join(problems)}") from None

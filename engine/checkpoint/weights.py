@@ -143,7 +143,7 @@ class FileWeights:
             return tensor.float() * self.scale_of(wanted)
         if factors := self._merged.get(wanted.layer):
             parts = tensor, *read_factors(factors, wanted)
-            return torch.addmm(*(each.to(device).float() for each in parts))
+            return torch.addmm(*(part.to(device).float() for part in parts))
         return tensor
 
     def scale_of(self, wanted: TensorSlice) -> float:

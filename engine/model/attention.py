@@ -33,7 +33,7 @@ class Runs(NamedTuple):
     def of(cls, lengths: list[int], device: torch.device) -> Self:
         # A CUDA graph can record filling a tensor, but not copying one from the host.
         full = functools.partial(torch.full, (), dtype=torch.int32, device=device)
-        return cls(lengths, torch.stack([full(each) for each in accumulate(lengths, initial=0)]))
+        return cls(lengths, torch.stack([full(bound) for bound in accumulate(lengths, initial=0)]))
 
 
 def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) -> Tensor:
@@ -128,7 +128,10 @@ def attend_per_control(
     every token here.
     """
     size = q.shape[1] // (len(weights) + 1)
-    video, lengths = slice(size * len(weights), None), [2 * size + each for each in text_lengths]
+    video, lengths = (
+        slice(size * len(weights), None),
+        [2 * size + length for length in text_lengths],
+    )
     out, average = torch.empty_like(q), torch.zeros_like(q[:, video], dtype=torch.float32)
 
     def pair(x: Tensor, control: slice) -> Tensor:

@@ -17,20 +17,20 @@ def run_packed(
     tower: GenerationTower, rows: Sequence[Tensor], conditionings: Sequence[Conditioning]
 ) -> list[Tensor]:
     """What `tower` gives for each pair. All must attend densely, and have at most one control."""
-    split, shapes = tower.split, [each.shape for each in conditionings]
+    split, shapes = tower.split, [conditioning.shape for conditioning in conditionings]
     whole = [split.gather(x, *shape).flatten(0, 1) for x, shape in zip(rows, shapes, strict=True)]
     x = torch.cat(whole)[None]
     x = split.gather(tower(split.scatter(x), _pack(conditionings)), *x.shape[:2])
     parts = zip(torch.split(x[0], list(map(len, whole))), shapes, strict=True)
-    return [split.scatter(torch.unflatten(each, 0, shape)) for each, shape in parts]
+    return [split.scatter(torch.unflatten(part, 0, shape)) for part, shape in parts]
 
 
 def _pack(conditionings: Sequence[Conditioning]) -> Conditioning:
     first = conditionings[0]
     samples = [
-        (each.shape[1], each.text[:, index, :length])
-        for each in conditionings
-        for index, length in enumerate(each.text_lengths)
+        (conditioning.shape[1], conditioning.text[:, index, :length])
+        for conditioning in conditionings
+        for index, length in enumerate(conditioning.text_lengths)
     ]
     queries = Runs.of([tokens for tokens, _ in samples], first.text.device)
     keys = Runs.of([tokens + text.shape[1] for tokens, text in samples], first.text.device)
@@ -40,6 +40,8 @@ def _pack(conditionings: Sequence[Conditioning]) -> Conditioning:
         with_text = torch.cat([part for own, (_, text) in pairs for part in (own, text[layer])])
         return attend_ragged(q[0], with_text, queries, keys)[None]
 
-    rotation = torch.cat([each.rotation.flatten(0, 1) for each in conditionings])[None]
+    rotation = torch.cat([conditioning.rotation.flatten(0, 1) for conditioning in conditionings])[
+        None
+    ]
     no_text = first.text[:, :1, :0]
     return replace(first, rotation=rotation, text=no_text, text_lengths=(0,), attention=attention)

@@ -215,7 +215,9 @@ class GenerationTower(nn.Module):
         Latents and timesteps with a batch size of one are shared by the whole batch.
         """
         streams = zip(conditioning.streams, latents, strict=True)
-        x = torch.cat([self.modalities[kind].to_tokens(each) for (kind, _), each in streams], dim=1)
+        x = torch.cat(
+            [self.modalities[kind].to_tokens(values) for (kind, _), values in streams], dim=1
+        )
         x = x + self.embed_time(timesteps).to(x.dtype)[:, None] * conditioning.noisy
         return self.split.scatter(x.expand(*conditioning.shape, -1))
 
@@ -230,11 +232,11 @@ class GenerationTower(nn.Module):
     ) -> list[Tensor]:
         """The velocity of each stream for each sample of the batch, shaped like its latents."""
         velocities, end = [], 0
-        for (kind, tokens), each in zip(conditioning.streams, latents, strict=True):
+        for (kind, tokens), values in zip(conditioning.streams, latents, strict=True):
             projections, start, end = self.modalities[kind], end, end + tokens
             # Projecting before gathering sends far fewer bytes between ranks.
             outputs = self.split.gather(projections.proj_out(x), *conditioning.shape)
-            velocities.append(projections.to_latents(outputs[:, start:end], each.shape))
+            velocities.append(projections.to_latents(outputs[:, start:end], values.shape))
         return velocities
 
     def embed_time(self, timesteps: Tensor) -> Tensor:

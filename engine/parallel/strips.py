@@ -56,5 +56,7 @@ class Strip:
         """Gather the strips into whole frames. Each latent row has become `scale` pixel rows."""
         tallest = self.heights[0] * scale
         strips = self.axis.gather(F.pad(strip, (0, 0, 0, 0, 0, tallest - strip.shape[1]))[None])
-        parts = [each[:, : rows * scale] for each, rows in zip(strips, self.heights, strict=True)]
+        parts = [
+            padded[:, : rows * scale] for padded, rows in zip(strips, self.heights, strict=True)
+        ]
         return torch.cat(parts, dim=1)

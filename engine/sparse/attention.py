@@ -83,13 +83,17 @@ class SparseAttention:
     @property
     def is_dense(self) -> bool:
         """Whether every layer attends as in an exact job at this step, and none chooses."""
-        return all(each.kept is None and self._step < each.due for each in self.choices.values())
+        return all(
+            choice.kept is None and self._step < choice.due for choice in self.choices.values()
+        )
 
     def begin_step(self, step: int, scores: int, remembered: Sequence[int]) -> None:
         """Count a step with this many `scores`. `state` can go back to a `remembered` step."""
         self._step = step
         self._before[step] = dict(self.choices), self.guard.tally
-        self._before = {each: was for each, was in self._before.items() if each in remembered}
+        self._before = {
+            earlier: was for earlier, was in self._before.items() if earlier in remembered
+        }
         self.guard.count(scores)
 
     def forget(self, step: int) -> None:

@@ -37,7 +37,7 @@ class Tiles:
             return None
         # Streams share positions. Moving them apart in time gives each its own tiles.
         gap = torch.tensor([2 * float(torch.cat(list(positions)).max()) + 1, 0, 0])
-        places = torch.cat([each + index * gap for index, each in enumerate(positions)])
+        places = torch.cat([stream + index * gap for index, stream in enumerate(positions)])
         tokens = torch.arange(len(places))
         order = _in_tiles(tokens, places, BLOCK)
         # The last block is filled up with tokens of the one before.

@@ -84,15 +84,15 @@ class TextEncoder:
     def read(self, unread: Sequence[Unread], together: bool) -> None:
         """Prompts read `together` share a pass. That changes their bits, so they are not cached."""
         passes = defaultdict[tuple[linear.Strategy, TokenIds], list[Unread]](list)
-        for each in unread:
-            passes[each.strategy, () if together else each.ids].append(each)
+        for prompt in unread:
+            passes[prompt.strategy, () if together else prompt.ids].append(prompt)
         for (strategy, _), own in passes.items():
-            prompts = list(dict.fromkeys(each.ids for each in own))
+            prompts = list(dict.fromkeys(prompt.ids for prompt in own))
             with linear.using(strategy):
                 alone = len(prompts) == 1
                 kv = self._keys_and_values(prompts[0])[:, None] if alone else self._run(prompts)
-            for each in own:
-                each.place.copy_(kv[:, prompts.index(each.ids), : len(each.ids)])
+            for prompt in own:
+                prompt.place.copy_(kv[:, prompts.index(prompt.ids), : len(prompt.ids)])
 
     def _keys_and_values(self, ids: TokenIds) -> Tensor:
         key = ids, linear.selected()  # The strategy holds the adapter and its scale.

@@ -132,7 +132,7 @@ def state_row_reference(recipe, picture, state):
         times[0] = torch.arange(count) / recipe.fps * 6 + start
         vision, _, actions = pipe.transformer(
             **{name: text[name] for name in ("input_ids", "text_indexes", "und_len")},
-            **{name: each for name, each in seen.items() if name.endswith(("indexes", "shapes"))},
+            **{name: value for name, value in seen.items() if name.endswith(("indexes", "shapes"))},
             position_ids=torch.cat([text["text_mrope_ids"], seen["vision_mrope_ids"], times], 1),
             sequence_length=int(places[-1]) + 1,
             vision_tokens=[video],

@@ -72,7 +72,10 @@ def test_adapter_gives_what_diffusers_gives_with_it(layout):
 
 
 def test_jobs_with_other_adapters_take_turns_and_leave_the_base_alone():
-    ours, bits = adapted(), [each.clone() for each in adapted().model.generation.parameters()]
+    ours, bits = (
+        adapted(),
+        [parameter.clone() for parameter in adapted().model.generation.parameters()],
+    )
     loras = [{"name": "whole"}, None, {"name": "whole", "scale": -1}, {"name": "partial"}]
     jobs = [dict(lora=lora, num_inference_steps=2) for lora in loras]
     generations = [begin(ours, **job) for job in jobs]
@@ -115,7 +118,9 @@ def saved(folder, tensors, header=None):
 
 
 def renamed(old, new, prefix=""):
-    return {prefix + key.replace(old, new): each for key, each in adapter_tensors("nvidia").items()}
+    return {
+        prefix + key.replace(old, new): tensor for key, tensor in adapter_tensors("nvidia").items()
+    }
 
 
 def test_every_way_to_save_an_adapter_gives_the_same_content(tmp_path):
@@ -125,7 +130,7 @@ def test_every_way_to_save_an_adapter_gives_the_same_content(tmp_path):
     ways["PEFT's file"] = digest(peft_adapter("nvidia") / "adapter_model.safetensors")
 
     alphas = {key: torch.tensor(8.0).bfloat16() for key in renamed("lora_A.weight", "alpha")}
-    alphas = {key: each for key, each in alphas.items() if key.endswith("alpha")}
+    alphas = {key: tensor for key, tensor in alphas.items() if key.endswith("alpha")}
     ways["alphas"] = digest(
         saved(tmp_path, renamed("lora_A", "lora.down", "transformer.") | alphas)
     )
@@ -227,6 +232,6 @@ def test_pickles_and_missing_files_are_refused(tmp_path):
 def test_rank_that_restarts_refuses_an_adapter_that_was_overwritten(tmp_path):
     tensors = adapter_tensors("nvidia")
     planned = served(checkpoint("nano"), adapters={"a": saved(tmp_path, tensors)})
-    saved(tmp_path, {name: 2 * each for name, each in tensors.items()})
+    saved(tmp_path, {name: 2 * tensor for name, tensor in tensors.items()})
     with pytest.raises(CannotServe, match="has changed since the worker started"):
         engine_of(planned)

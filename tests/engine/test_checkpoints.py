@@ -58,7 +58,7 @@ def test_published_quirks_change_nothing(tmp_path):
     edit_tensors(
         folder / WEIGHTS,
         lambda old: (
-            {f"model.{name}": each for name, each in old.items() if "lm_head" not in name}
+            {f"model.{name}": tensor for name, tensor in old.items() if "lm_head" not in name}
             | {"vision_encoder.unused": torch.ones(1)}
         ),
     )

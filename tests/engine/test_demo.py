@@ -55,7 +55,7 @@ def test_service_follows_unseen_prompts_a_control_and_actions(new_site, tmp_path
     site = new_site("embedded")
     site.start(model="demo")
     asked = [*check.scenes(16)[::5], ("red", "ball", "left", None)]
-    jobs = [site.submit({"prompt": scenes.prompt(*each), "seed": 1}) for each in asked]
+    jobs = [site.submit({"prompt": scenes.prompt(*scene), "seed": 1}) for scene in asked]
     unknown = site.submit({"prompt": "a forklift", "num_frames": 5, "num_inference_steps": 1})
     for scene, job in zip(asked, jobs, strict=True):
         job = site.succeeded(job)

@@ -48,7 +48,7 @@ def expected(scale):
 
 def work(engine):
     blocks = [*engine.model.text.blocks.parameters(), *engine.model.generation.blocks.parameters()]
-    dtypes = {each.dtype for each in blocks if each.ndim == 2}
+    dtypes = {weight.dtype for weight in blocks if weight.ndim == 2}
     return dtypes, render(engine, **JOB), render(engine, **WITH_ADAPTER)
 
 
@@ -97,7 +97,9 @@ def test_step_policy_is_followed_only_on_a_card_with_fp8(
 
     def kinds():
         strategies = begin(engine, num_inference_steps=8).strategies
-        return "".join("8" if type(each) is linear.Fp8 else "-" for each in (seen[-1], *strategies))
+        return "".join(
+            "8" if type(strategy) is linear.Fp8 else "-" for strategy in (seen[-1], *strategies)
+        )
 
     assert kinds() == "-" * 9
     monkeypatch.setattr(linear, "has_fp8", lambda *_: True)
@@ -139,6 +141,6 @@ def test_doctor_reads_the_files_and_gives_diffusers_the_dequantized_weights():
     (narrow, wide), noise = fp8_checkpoints(), np.zeros((8, 3, 8, 8), np.float32)
     assert "have every tensor" in check_files(served(narrow).card, narrow)
     ours, theirs = (
-        Reference(served(each), each).sample(noise, "float32") for each in (narrow, wide)
+        Reference(served(folder), folder).sample(noise, "float32") for folder in (narrow, wide)
     )
     np.testing.assert_allclose(ours.stepped, theirs.stepped, rtol=0, atol=1e-5)

@@ -27,10 +27,12 @@ def tuned(folder):
 
 
 def test_export_gives_the_clip_of_its_own_weights_with_the_bases_codecs(tmp_path):
-    tensors = {name: 1.1 * each for name, each in transformer_tensors(checkpoint("nano")).items()}
+    tensors = {
+        name: 1.1 * tensor for name, tensor in transformer_tensors(checkpoint("nano")).items()
+    }
     ours = engine_of(tuned(export(tmp_path / "export", tensors)))
     converted = engine_of(served(with_tensors(tmp_path, tensors)))
-    clip, expected, base = (render(each, **JOB) for each in (ours, converted, engine("nano")))
+    clip, expected, base = (render(loaded, **JOB) for loaded in (ours, converted, engine("nano")))
     np.testing.assert_array_equal(clip.frames, expected.frames)
     np.testing.assert_array_equal(clip.sound, expected.sound)
     assert not np.array_equal(clip.frames, base.frames)
@@ -52,7 +54,7 @@ def test_adapter_inside_an_export_is_applied_or_can_be_served_by_name(tmp_path):
 def test_export_without_sound_or_actions_refuses_them_and_makes_video(tmp_path):
     tensors = transformer_tensors(checkpoint("nano"))
     kept = {
-        name: each for name, each in tensors.items() if not name.startswith(("audio", "action"))
+        name: tensor for name, tensor in tensors.items() if not name.startswith(("audio", "action"))
     }
     plan = tuned(export(tmp_path / "export", kept))
     assert plan.card.architecture.transformer.action_channels is None

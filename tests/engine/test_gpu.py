@@ -76,7 +76,7 @@ def flat(result):
     if isinstance(result, ops.Fp8Rows):
         return [(result.values.float() * result.scales, 1 / 8)]
     if isinstance(result, tuple):
-        return [each for part in result for each in flat(part)]
+        return [tensor for part in result for tensor in flat(part)]
     return [(result.float(), 1 / 128)]
 
 
@@ -144,7 +144,7 @@ def test_attention_in_bfloat16_follows_float32(head, lengths, causal):
 @torch.no_grad()
 def test_ragged_attention_in_bfloat16_follows_float32():
     def attend(q, kv):
-        runs = (attention.Runs.of(each, q.device) for each in ([1, 120, 300], [8, 161, 700]))
+        runs = (attention.Runs.of(lengths, q.device) for lengths in ([1, 120, 300], [8, 161, 700]))
         return attention.attend_ragged(q, kv, *runs).cpu().float()
 
     torch.manual_seed(0)
@@ -182,7 +182,9 @@ def test_graphs_of_shared_steps_give_the_same_bits_as_jobs_come_and_go(monkeypat
         for company in second, third:
             while not company.done:
                 engine.step(first, company)
-        return len(first.graphs), [finish(engine, each).latents for each in (first, second, third)]
+        return len(first.graphs), [
+            finish(engine, generation).latents for generation in (first, second, third)
+        ]
 
     engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
     graphs, replayed = run()
@@ -277,7 +279,7 @@ def test_the_face_detector_gives_each_frame_its_own_bits_as_sizes_change():
     detector = FrameByFrame(net, torch.device("cuda", 0))
     for count, side in (1, 32), (5, 32), (3, 48), (2, 1024), (2, 48):
         frames = noise(count, 3, side, side, dtype=torch.float32)
-        assert torch.equal(*detector(frames), torch.cat([conv(each[None]) for each in frames]))
+        assert torch.equal(*detector(frames), torch.cat([conv(frame[None]) for frame in frames]))
     # A small size is launched once and recorded once, and a large one is launched every time.
     assert launched == [32, 32, 48, 48, 1024, 1024]
 

@@ -59,9 +59,9 @@ def work(engine, jobs):
     threshold, step_cache.THRESHOLD = step_cache.THRESHOLD, 2.0  # so that random weights skip
     share, model = Share(), engine.model
     blocks = [*model.text.blocks.parameters(), *model.generation.blocks.parameters()]
-    local = [each.to_local() if hasattr(each, "to_local") else each for each in blocks]
-    storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in local}
-    share.weight_bytes = sum(each.nbytes() for each in storages.values())
+    local = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in blocks]
+    storages = {weight.untyped_storage().data_ptr(): weight.untyped_storage() for weight in local}
+    share.weight_bytes = sum(storage.nbytes() for storage in storages.values())
 
     def count_rows(_, inputs):
         share.rows = share.rows or len(inputs[0])
@@ -204,7 +204,7 @@ def test_ranks_that_share_a_card_over_gloo(layout):
 def collectives(engine):
     world, x = engine.mesh.world, torch.arange(4.0, device=engine.device)[None]
     results = [world.gather(x), world.reduce_scatter(x), world.all_to_all(x)]
-    return torch.distributed.get_backend(), [each.tolist() for each in results]
+    return torch.distributed.get_backend(), [result.tolist() for result in results]
 
 
 @pytest.mark.gpu

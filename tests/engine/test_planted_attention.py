@@ -80,14 +80,18 @@ def test_blocks_are_found_and_the_tolerance_holds_over_all_rows(pattern):
 @pytest.mark.slow
 def test_a_choice_serves_several_steps_and_is_checked_on_other_rows_at_each(monkeypatch):
     sparse, weighed, real = layer(), [], blocks.weigh
-    monkeypatch.setattr(blocks, "weigh", lambda *each: weighed.append(step) or real(*each))
+    monkeypatch.setattr(
+        blocks, "weigh", lambda *arguments: weighed.append(step) or real(*arguments)
+    )
     for step in 0, 1, STEPS_PER_CHOICE, STEPS_PER_CHOICE + 1:
         out = take_step(sparse, step, *planted("local"))
         assert torch.equal(out, exact("local")) == (step == 0)
     assert weighed == [1, 1 + STEPS_PER_CHOICE]
     for count in 3, 32, 147, 345, 2000:
         rows = [blocks.checked_rows(count, turn) for turn in range(200)]
-        assert all(blocks.CHOOSING_ROWS <= each.start < each.stop <= BLOCK for each in rows)
+        assert all(
+            blocks.CHOOSING_ROWS <= checked.start < checked.stop <= BLOCK for checked in rows
+        )
         assert rows[0] != rows[1] or count == 3
 
 

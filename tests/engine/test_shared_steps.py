@@ -87,7 +87,7 @@ def test_new_short_prompts_are_read_in_one_pass_that_later_jobs_do_not_inherit(e
     prompts, passes = ["A red car", "A blue bus turns left", "A red car", "far " * 300], []
     engine.text.cache.clear()
     with engine.model.text.register_forward_pre_hook(lambda _, ids: passes.append(len(ids[0]))):
-        generations = [begin(engine, prompt=each) for each in prompts]
+        generations = [begin(engine, prompt=prompt) for prompt in prompts]
         assert passes == [1]
         engine.step(*generations)
         assert passes == [1, 3]  # The third is the negative prompt.
@@ -99,7 +99,7 @@ def test_new_short_prompts_are_read_in_one_pass_that_later_jobs_do_not_inherit(e
 
 
 def test_steps_in_fp8_are_not_shared_with_exact_ones(engine):
-    pair = [begin(engine, speedup=each, num_inference_steps=8) for each in ("none", "fp8")]
+    pair = [begin(engine, speedup=speedup, num_inference_steps=8) for speedup in ("none", "fp8")]
     for _ in range(8):
         engine.step(*pair)
-    assert [each.shared_steps for each in pair] == [6, 6]
+    assert [generation.shared_steps for generation in pair] == [6, 6]

@@ -91,7 +91,9 @@ def test_a_small_clip_is_dense_with_a_warning():
 
 def test_text_sound_and_given_frames_are_on_no_optional_page(monkeypatch):
     seen, real = [], blocks.weigh
-    monkeypatch.setattr(blocks, "weigh", lambda *each: seen.append(each[2]) or real(*each))
+    monkeypatch.setattr(
+        blocks, "weigh", lambda *arguments: seen.append(arguments[2]) or real(*arguments)
+    )
     denoise(tiny(), CASES["image with sound"])
     optional = seen[0].keys[: seen[0].pages * PAGE]
     assert len(seen[0].keys) > 600 and 100 <= optional.min() < optional.max() < 600

@@ -69,6 +69,8 @@ def test_fp8_scales_each_row_on_its_own():
     torch.manual_seed(0)
     rows = torch.randn(4, 256) * torch.tensor([[1e-6], [1], [1e6], [0]])
     layer = linear.Linear(256, 64, bias=False)
-    exact, rounded = (each().project(rows, layer, None) for each in (linear.Plain, linear.Fp8))
+    exact, rounded = (
+        strategy().project(rows, layer, None) for strategy in (linear.Plain, linear.Fp8)
+    )
     assert ((rounded - exact).norm(dim=1)[:3] / exact.norm(dim=1)[:3]).max() < 0.05
     assert not rounded[3].any()

@@ -61,8 +61,8 @@ def test_branch_sees_only_its_own_streams(tiny):
 
 def test_velocity_is_the_weighted_sum_of_the_branches(tiny):
     # One step is linear in the velocity, so the latents add up as the velocities do.
-    each = [one_step(tiny, weights) for weights in ((1, 0, 0), (0, 1, 0), (0, 0, 1))]
-    expected = 4.5 * each[0] - 1.5 * each[1] - 2 * each[2]
+    alone = [one_step(tiny, weights) for weights in ((1, 0, 0), (0, 1, 0), (0, 0, 1))]
+    expected = 4.5 * alone[0] - 1.5 * alone[1] - 2 * alone[2]
     np.testing.assert_allclose(one_step(tiny, (4.5, -1.5, -2)), expected, rtol=0, atol=1e-4)
 
 

@@ -192,7 +192,9 @@ def _renumber(kept, wanted):
         return moved
 
     kept = move_up(kept)
-    for number, descriptor in {number: move_up(each) for number, each in wanted.items()}.items():
+    for number, descriptor in {
+        number: move_up(original) for number, original in wanted.items()
+    }.items():
         os.dup2(descriptor, number)
         os.close(descriptor)
     return kept

@@ -75,7 +75,7 @@ def _limit_and_log_steps():
         if handler._engine.mesh.world.rank == 0:
             with Path(os.environ[GATES], STEP_LOG).open("a") as log:
                 log.write("".join(f"{key}\n" for key in (command.key, *command.others)))
-        return answer if most is None else [replace(each, seconds=0.4) for each in answer]
+        return answer if most is None else [replace(stepped, seconds=0.4) for stepped in answer]
 
     Handler.run = run
 

@@ -96,7 +96,9 @@ def assert_resumes_exactly(engine, recipe, folder):
 def inputs_of(recipe, number):
     chunk = recipe.chunk(number)
     return {
-        name: actions.pixels(chunk.length if each.follows_clip else each.frames, *each.size, number)
-        for name, each in recipe.inputs.items()
-        if each.follows_clip or not number
+        name: actions.pixels(
+            chunk.length if source.follows_clip else source.frames, *source.size, number
+        )
+        for name, source in recipe.inputs.items()
+        if source.follows_clip or not number
     }

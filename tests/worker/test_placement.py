@@ -141,7 +141,7 @@ def test_offload_gives_up_the_text_tower_first():
     footprint = Footprint(RANDOM_MODELS["random:nano"], Layout(offload=True), "bfloat16")
     kept = [footprint.residency(gib * GIB) for gib in range(10, 50)]
     assert kept[0] == Residency(0, 0) and kept[-1] == Residency(36, 36)
-    assert all(each.generation == 36 for each in kept if each.text)
+    assert all(residency.generation == 36 for residency in kept if residency.text)
     assert footprint.host(kept[-1]) == 0
 
 
@@ -158,7 +158,7 @@ def mixed(text, model="random:nano"):
 def test_a_mix_gives_each_replica_its_own_layout_gpus_and_capacity():
     wide, *narrow = place(mixed("1xtp2-cfg2,4x1"), node(8)).replicas
     assert (wide.layout.label, wide.gpus) == ("tp2-cfg2", (0, 1, 2, 3))
-    assert [(each.layout.label, each.gpus) for each in narrow] == [
+    assert [(plan.layout.label, plan.gpus) for plan in narrow] == [
         ("single", (gpu,)) for gpu in range(4, 8)
     ]
     assert wide.capacity.free > narrow[0].capacity.free

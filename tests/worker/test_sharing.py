@@ -49,10 +49,10 @@ def finish(bench, *ids):
     def ended():
         bench.turn()
         assert bench.replica._open or bench.replica.finisher.is_empty(within=PATIENCE)
-        return all(bench.queue.get(each).finished_at for each in ids)
+        return all(bench.queue.get(job_id).finished_at for job_id in ids)
 
     until(ended)
-    return [bench.queue.get(each) for each in ids]
+    return [bench.queue.get(job_id) for job_id in ids]
 
 
 def test_jobs_join_and_leave_between_steps_and_never_exceed_the_limit(queue, bench, steps):
@@ -109,7 +109,7 @@ def test_a_job_is_left_to_a_free_replica(queue, bench, steps):
 
 def test_a_batch_takes_no_more_than_half_of_the_free_memory(queue, bench, steps):
     ids = [submit(queue, 1) for _ in range(3)]
-    (tokens,) = {each for (each,) in queue.sql("SELECT need_tokens FROM jobs")}
+    (tokens,) = {need for (need,) in queue.sql("SELECT need_tokens FROM jobs")}
     units = dict(bytes_per_token=10_000, bytes_per_pixel=1)
     bench.enrol(capacity=Capacity(replica="small", memory=50_000 * tokens, reserved=0, **units))
     finish(bench, *ids)
@@ -154,7 +154,9 @@ def test_a_stopping_worker_saves_every_job_of_a_batch(queue, bench, steps):
     bench.enrol()
     made = [job.provenance for job in finish(bench, *ids)]
     assert steps == [ids] * 3
-    assert [(each.resumed_at_step, each.shared_steps) for each in made] == [(1, 3)] * 2
+    assert [(provenance.resumed_at_step, provenance.shared_steps) for provenance in made] == [
+        (1, 3)
+    ] * 2
 
 
 def test_a_job_that_was_not_read_ahead_has_its_company_read_beside_it(queue, bench):

@@ -37,11 +37,11 @@ class FrameByFrame(nn.Module):
 
     def forward(self, frames: Tensor) -> list[Tensor]:
         results = map(self._detect, frames.split(1))
-        return [torch.cat(each) for each in zip(*results, strict=True)]
+        return [torch.cat(outputs) for outputs in zip(*results, strict=True)]
 
     def _detect(self, frame: Tensor) -> list[Tensor]:
         if graph := self._graphs.get(frame.shape):
-            return [each.clone() for each in graph([frame])]
+            return [output.clone() for output in graph([frame])]
         results = self._run([frame])
         if self._recorder and frame.shape[2] * frame.shape[3] <= GRAPH_PIXELS:
             torch.cuda.empty_cache()  # PyTorch cannot do this to make room while it records.

@@ -25,7 +25,7 @@ class _Spellings(list[Any]):
     def __init__(self, words: list[Any], substitutes: dict[str, tuple[str, ...]]) -> None:
         super().__init__(words)
         # Each substitute is one character, so all spellings look alike once those are masked.
-        varying = {each for letter, others in substitutes.items() for each in (letter, *others)}
+        varying = {char for letter, others in substitutes.items() for char in (letter, *others)}
         self._mask = str.maketrans(dict.fromkeys(varying, "*"))
         self._by_mask = defaultdict[str, list[Any]](list)
         for word in words:

@@ -39,6 +39,6 @@ def _exchange(axis: Axis, device: torch.device) -> float:
     own = expected[axis.rank].repeat(axis.size, 1)
     started = time.perf_counter()
     received = axis.all_to_all(own), axis.gather(own[:1])
-    if not all(torch.equal(each, expected) for each in received):
+    if not all(torch.equal(values, expected) for values in received):
         raise CannotServe("the data that it received is not what the other ranks sent")
     return 2 * own[1:].nbytes / (time.perf_counter() - started)

@@ -106,6 +106,6 @@ class MidBlock(nn.Module):
 
 def to_channels_last(module: nn.Module) -> None:
     """Store the weights channels-last like the activations, so that cuDNN need not transpose."""
-    for each in module.modules():
-        if isinstance(each, nn.Conv2d | nn.Conv3d):
-            each.weight.data = each.weight.movedim(1, -1).contiguous().movedim(-1, 1)
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
+            layer.weight.data = layer.weight.movedim(1, -1).contiguous().movedim(-1, 1)
