@@ -15,10 +15,10 @@ from ..jobs.errors import DatabaseBroken, StoreAway, StoreBroken
 from ..media.gate import DamagedClip, InvalidClip
 from ..spec.errors import GuardrailBlocked, InvalidRequest, ReelqError
 from ..spec.job import Failure
-from .attempt import Lease
 from .health import Health
 from .leases import Leases
 from .ranks.group import OutOfMemory, RanksLost, RanksStuck
+from .running_job import Lease
 
 log = logging.getLogger(__name__)
 

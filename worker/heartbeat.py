@@ -14,9 +14,9 @@ from ..jobs.fleet import replicas
 from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo, State
 from ..jobs.outages import Outage
 from ..jobs.queue import scheduling, transitions
-from .attempt import Lease
 from .faults import FaultHandler, Overdue
 from .leases import Leases
+from .running_job import Lease
 
 _PROGRESS_SECONDS = 0.1
 _SHORTEST_PAUSE_SECONDS = 0.05

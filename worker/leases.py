@@ -16,8 +16,8 @@ from ..jobs.queue.sharing import Vacancy
 from ..jobs.queue.transitions import Result, Ticket, retry_policy
 from ..jobs.settings import Settings
 from ..spec.job import Failure
-from .attempt import Lease
-from .task import Revoked
+from .revocable import Revoked
+from .running_job import Lease
 
 log = logging.getLogger(__name__)
 

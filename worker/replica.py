@@ -25,18 +25,18 @@ from ..jobs.storage import marker
 from ..jobs.storage.store import Store
 from ..spec.errors import CannotServe, ReelqError
 from ..spec.recipe import Recipe
-from .attempt import Attempt, Lease
 from .faults import FaultHandler, LostBesideOthers, NeedsLargerReplica, Stopping, failure_of
 from .health import Health
 from .heartbeat import Heartbeat
 from .leases import Leases
 from .ranks.group import OutOfMemory, RankGroup, RanksLost, RanksStuck
-from .self_test import self_test
+from .recovery import self_test
+from .revocable import Revoked
+from .running_job import Attempt, Lease
 from .stages.finish import Finisher
 from .stages.generate import OpenJob, step_together
 from .stages.prepare import LEAD_SECONDS, Preparer
 from .stages.saves import Saves
-from .task import Revoked
 
 log = logging.getLogger(__name__)
 

@@ -289,7 +289,7 @@ class Clock:
     def __init__(self, monkeypatch):
         self.ahead, self._patch = 0, monkeypatch
         fake = type("time", (), dict(perf_counter=time.perf_counter, monotonic=self.monotonic))
-        monkeypatch.setattr("reelq.worker.attempt.time", fake)
+        monkeypatch.setattr("reelq.worker.running_job.time", fake)
 
     def monotonic(self):
         return time.monotonic() + self.ahead

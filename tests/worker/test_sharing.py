@@ -7,7 +7,7 @@ import pytest
 
 from reelq.spec.card import Capacity
 from reelq.spec.plan import GroupPlan
-from reelq.worker import attempt, replica
+from reelq.worker import replica, running_job
 from reelq.worker.ranks.group import OutOfMemory, RankGroup
 from support.queues import TINY
 from support.replicas import rollout
@@ -80,7 +80,7 @@ def test_a_steps_time_is_split_by_arithmetic(queue, bench, monkeypatch):
     clock = SimpleNamespace(
         monotonic=lambda: time.monotonic() + sum(skipped), perf_counter=time.perf_counter
     )
-    monkeypatch.setattr(attempt, "time", clock)
+    monkeypatch.setattr(running_job, "time", clock)
     monkeypatch.setattr(bench.ranks, "step", step)
     charged = [job.gpu_seconds for job in finish(bench, guided, unguided)]
     assert charged == pytest.approx([200, 100], abs=10)

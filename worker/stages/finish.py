@@ -19,12 +19,12 @@ from ...jobs.storage.store import Store
 from ...spec.cost import flops
 from ...spec.job import VIDEO
 from ...spec.recipe import Recipe
-from ..attempt import Attempt, Lease
 from ..faults import FaultHandler
 from ..hardware import return_freed_memory
 from ..health import Health
 from ..leases import Leases
-from ..task import Revoked
+from ..revocable import Revoked
+from ..running_job import Attempt, Lease
 from . import limits
 from .artifacts import Writer, writers_for
 from .pipe import Pipe

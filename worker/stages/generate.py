@@ -7,9 +7,9 @@ from time import monotonic
 from ...jobs.queue import transitions
 from ...spec.cost import step_flops
 from ...spec.errors import GuardrailBlocked
-from ..attempt import Attempt
 from ..ranks.group import RankGroup
 from ..ranks.messages import Stepped
+from ..running_job import Attempt
 from .finish import Finisher
 from .pipe import Pipe
 from .reader import Reader

@@ -9,8 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..attempt import Lease
-from ..task import Revoked
+from ..revocable import Revoked
+from ..running_job import Lease
 
 Piece = NDArray[Any]
 

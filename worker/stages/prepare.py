@@ -24,8 +24,8 @@ from ...jobs.storage.store import Store
 from ...spec.admission import fits, raised_above, size_of_job
 from ...spec.errors import InvalidRequest
 from ...spec.recipe import Recipe
-from ..attempt import Attempt, Lease
 from ..faults import NeedsLargerReplica
+from ..running_job import Attempt, Lease
 from .reader import Reader
 
 LEAD_SECONDS = 3

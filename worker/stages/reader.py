@@ -21,9 +21,9 @@ from ...jobs.storage.store import Store
 from ...media.inputs import READ_SECONDS, stream_frames
 from ...media.mp4 import Mp4Writer
 from ...spec.recipe import ControlRecipe, Input, Recipe
-from ..attempt import Attempt
 from ..faults import Overdue
-from ..task import Task
+from ..revocable import Task
+from ..running_job import Attempt
 from . import limits
 
 Inputs = dict[str, NDArray[Any]]

@@ -21,10 +21,10 @@ from ...jobs.storage.states import SavedState
 from ...jobs.storage.store import Store
 from ...spec.binding import binding_of, pin_to
 from ...spec.recipe import STATE_VERSION, Recipe
-from ..attempt import Attempt
 from ..ranks.group import RankGroup
 from ..ranks.messages import Stepped
-from ..task import Revoked
+from ..revocable import Revoked
+from ..running_job import Attempt
 from . import limits
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from ..jobs.queue.scheduling import Claim
-from .task import Task
+from .revocable import Task
 
 
 class Lease(Task):
