@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..spec.job import SpeedupReports
 from ..spec.recipe import Recipe
-from ..spec.tally import Reports, Tally, reports
+from ..spec.tally import Tally, reports
 from .engine import Engine
 from .generation import Generation
 from .modes import Inputs
@@ -45,9 +46,10 @@ class Chain:
         self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
 
     @property
-    def reports(self) -> Reports:
-        """What the approximations have done in all chunks so far, as fields of the provenance."""
-        return reports(self._tallies, self._unused, self._engine.forced)
+    def reports(self) -> SpeedupReports:
+        """What the approximations have done in all chunks so far."""
+        fields = reports(self._tallies, self._unused, self._engine.forced)
+        return SpeedupReports.model_validate(fields)
 
     @property
     def _tallies(self) -> dict[str, Tally]:

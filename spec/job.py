@@ -142,6 +142,14 @@ class GuidanceCache(_View):
     """Why the cache stayed off, if the layout or the job ruled it out."""
 
 
+class SpeedupReports(_View):
+    """The fields of a `Provenance` in which the speedups that check themselves report."""
+
+    sparse_attention: SparseAttention | None = None
+    fp8_attention: Fp8Attention | None = None
+    guidance_cache: GuidanceCache | None = None
+
+
 class Provenance(_View):
     """All that it takes to make the same clip again."""
 

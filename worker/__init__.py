@@ -1,1 +1,1 @@
-"""A worker process. Start at `replica.py`, the loop that claims jobs and steps them."""
+"""A worker process. Start at `schedule.py`, which picks what a replica does, and `replica.py`."""

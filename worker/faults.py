@@ -9,21 +9,24 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Any
 
 from ..jobs.errors import DatabaseBroken, StoreAway, StoreBroken
 from ..media.gate import DamagedClip, InvalidClip
 from ..spec.errors import GuardrailBlocked, InvalidRequest, ReelqError
 from ..spec.job import Failure
-from .health import Health
+from ..spec.recipe import Recipe
+from .health import ReplicaHealth
 from .leases import Leases
 from .ranks.group import OutOfMemory, RanksLost, RanksStuck
-from .running_job import Lease
+from .running_job import RunningJob
+from .shutdown import Shutdown
 
 log = logging.getLogger(__name__)
 
 
 class JobCost(Enum):
+    """What a fault does to the job that met it."""
+
     HAND_BACK = auto()
     """The job is queued again at once, for free."""
     DEFER = auto()
@@ -35,6 +38,8 @@ class JobCost(Enum):
 
 
 class ReplicaCost(Enum):
+    """What a fault does to the replica on which it happened."""
+
     NOTHING = auto()
     STRIKE = auto()
     """Strikes from three different jobs in a row lead to a self-test."""
@@ -49,6 +54,8 @@ class Stopping(ReelqError):
 
 
 class NeedsLargerReplica(ReelqError):
+    """The job does not fit this replica, and the pool has a larger one."""
+
     code = "out_of_memory"
 
 
@@ -86,45 +93,76 @@ POLICY: dict[type[Exception], tuple[JobCost, ReplicaCost]] = {
     # This covers a rank that dies, raises or hangs, a guardrail with no verdict, and any bug.
     Exception: (JobCost.RETRY, ReplicaCost.STRIKE),
 }
-"""An error follows the row of its nearest class."""
+"""The costs of each kind of error. An error follows the row of its nearest class."""
 
+_DISK_FULL = "The disk for temporary files is full"
+_NO_DESCRIPTORS = "The worker has run out of file descriptors"
 _EXHAUSTED = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "The disk for temporary files is full"),
-    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "The worker has run out of file descriptors"),
+    errno.ENOSPC: _DISK_FULL,
+    errno.EDQUOT: _DISK_FULL,
+    errno.EMFILE: _NO_DESCRIPTORS,
+    errno.ENFILE: _NO_DESCRIPTORS,
 }
 
 
 class FaultHandler:
     """Applies the policy. Any thread may call it."""
 
-    def __init__(self, leases: Leases, health: Health, exit: Callable[[Exception], None]) -> None:
-        self._leases, self._health, self._exit = leases, health, exit
-
-    def handle(
-        self, lease: Lease, error: Exception, provenance: dict[str, Any] | None = None
+    def __init__(
+        self,
+        leases: Leases,
+        health: ReplicaHealth,
+        shutdown: Shutdown,
+        exit: Callable[[Exception], None],
     ) -> None:
+        self._leases, self._health = leases, health
+        self._shutdown, self._exit = shutdown, exit
+
+    def blame(
+        self, job: RunningJob, recipe: Recipe, error: RanksLost | OutOfMemory, *, shared: bool
+    ) -> Exception:
+        """Return the fault to hold against a job whose ranks died or ran out of memory.
+
+        A job is spared if it may run well alone or on a larger replica, or if the worker is
+        stopping and so may have killed the ranks itself. `shared` says that it had other jobs in
+        its steps.
+        """
+        out_of_memory = isinstance(error, OutOfMemory)
+        if out_of_memory and not shared:
+            if self._leases.reserve_for_larger_replica(job, recipe):
+                return NeedsLargerReplica(error.message)
+            return error
+        if self._shutdown.has_begun:
+            return Stopping("This worker is stopping")
+        if shared:
+            cause = "ran out of memory" if out_of_memory else "were lost"
+            return LostBesideOthers(f"Its ranks {cause} while it shared them")
+        return error
+
+    def handle(self, job: RunningJob, error: Exception) -> None:
+        """End the job's attempt, and charge the job and the replica as the policy says."""
         if isinstance(error, OSError) and error.errno in _EXHAUSTED:
             error = HostExhausted(_EXHAUSTED[error.errno])
         job_cost, replica_cost = next(POLICY[kind] for kind in type(error).mro() if kind in POLICY)
-        failure = failure_of(error, lease.job.id)
+        failure = failure_of(error, job.id)
         # Health comes first, so that the replica does not claim the job that it has just given up.
         if replica_cost is ReplicaCost.STRIKE:
-            self._health.strike(lease.job.id)
+            self._health.strike(job.id)
         elif replica_cost is ReplicaCost.SELF_TEST:
-            self._health.doubt(failure.message)
+            self._health.mark_unhealthy(failure.message)
         with suppress(DatabaseBroken):  # The lease then runs out.
             if job_cost is JobCost.HAND_BACK:
-                self._leases.hand_back(lease, failure.message)
+                self._leases.hand_back(job, failure.message)
             elif job_cost is JobCost.DEFER:
-                self._leases.defer(lease, failure)
+                self._leases.defer(job, failure)
             else:
-                self._leases.fail(lease, failure, provenance, retry=job_cost is JobCost.RETRY)
+                self._leases.fail(job, failure, retry=job_cost is JobCost.RETRY)
         if replica_cost is ReplicaCost.EXIT:
             self._exit(error)
 
 
 def failure_of(error: Exception, subject: str) -> Failure:
-    """What a job's owner is told. The details of an unexpected error go to the operator's log."""
+    """Return what a job's owner is told. An unexpected error's details go to the log instead."""
     if isinstance(error, ReelqError):
         return Failure(code=error.code, message=error.message)
     log.error("%s: unexpected error", subject, exc_info=error)

@@ -1,41 +1,65 @@
-"""One attempt at a job: the lease that threads share, and the record that stages pass along."""
+"""A job from its claim to the end of that attempt, as all of a replica's threads see it."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ..jobs.queue.scheduling import Claim
-from .revocable import Task
+from ..spec.job import Provenance
+from .ranks.messages import Stepped
+from .revocable import Revocable
 
 
-class Lease(Task):
-    """A replica's hold on a job. The stages report their progress here for the heartbeat.
+class _Span(NamedTuple):
+    """A stretch of time in which a job has a fixed share of its replica."""
 
-    It is revoked once the attempt has ended, or its job was cancelled, deleted or given to another.
+    earlier_seconds: float
+    started_at: float
+    share: float
+
+
+class RunningJob(Revocable):
+    """One attempt at a job. The stages record their progress here, and the heartbeat reports it.
+
+    It is revoked once the attempt has ended, or the job was cancelled, deleted or given to another
+    replica.
     """
 
-    def __init__(self, claim: Claim, gpus: int) -> None:
+    def __init__(self, claim: Claim, provenance: Provenance, gpus: int) -> None:
         super().__init__(claim.job.id)
-        self.claim, self.job, self.ticket = claim, claim.job, claim.ticket
+        self.claim = claim
+        self.record = claim.job
+        """The job's row as it was at the claim."""
+        self.ticket = claim.ticket
+        self.key = f"{self.id}-{self.ticket.attempt}"
+        """The name of this attempt on the ranks, and of its temporary files."""
+        self.provenance = provenance
+        self.warnings: list[str] = []
+        self.timings: defaultdict[str, float] = defaultdict(float)
+        self.prepared_files: dict[str, BinaryIO] = {}
+        """The artifacts that the prepare stage has made, by name. They have no path to clean up."""
         self.step = claim.job.step
+        """The progress that the heartbeat reports."""
         self.step_seconds = 0.0
         """How long the last step took."""
         self.stepped_at = time.monotonic()
         self.reported_gpu_seconds = 0.0
-        """What the database has been told so far."""
-        self.waits_for: Lease | None = None
-        """Another job of its replica, while the replica's loop works on that one."""
+        """The charge that the database has been told of so far."""
+        self.owed_seconds = 0.0
+        """How long it may run before it is paused again, so that it cannot be starved."""
+        self.waits_for: RunningJob | None = None
+        """The job that the replica's loop is working on, which may be another."""
         self._gpus = gpus
-        # The seconds counted so far, and the start and share of the present span change together.
-        self._clock = 0.0, 0.0, 0.0
+        # This is one value, so that other threads never read half of a change.
+        self._span = _Span(earlier_seconds=0, started_at=0, share=0)
 
     @property
     def busy_seconds(self) -> float:
         """How long the job has kept its replica from other jobs, up to this moment."""
-        counted, since, share = self._clock
-        return counted + share * (time.monotonic() - since)
+        span = self._span
+        return span.earlier_seconds + span.share * (time.monotonic() - span.started_at)
 
     @property
     def gpu_seconds(self) -> float:
@@ -44,43 +68,51 @@ class Lease(Task):
     @contextmanager
     def holding_replica(self, share: float = 1) -> Iterator[None]:
         """Count that share of the block's time. An inner block's share replaces an outer one's."""
-        outer = self._clock[2]
-        self._clock = self.busy_seconds, time.monotonic(), share
+        outer_share = self._span.share
+        self._span = _Span(self.busy_seconds, time.monotonic(), share)
         try:
             yield
         finally:
-            self._clock = self.busy_seconds, time.monotonic(), outer
-
-    def overdue(self) -> str | None:
-        """A job that waits for another is stuck behind that one's stages too."""
-        other = self.waits_for
-        return super().overdue() or (Task.overdue(other) if other else None)
-
-
-class Attempt:
-    """What the stages record about an attempt. Each adds its part, and passes it on."""
-
-    def __init__(self, lease: Lease) -> None:
-        self.lease = lease
-        self.key = f"{lease.ticket.job_id}-{lease.ticket.attempt}"
-        """Names its generation on the ranks, and its temporary files."""
-        self.timings: defaultdict[str, float] = defaultdict(float)
-        self.warnings: list[str] = []
-        self.prepared_files: dict[str, BinaryIO] = {}
-        """The artifacts that the prepare stage has made, by name. They have no path to clean up."""
-        self.provenance: dict[str, Any] = dict(lease.job.provenance or {})
-
-    def warn(self, *warnings: str) -> None:
-        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
-
-    def checked(self, name: str) -> None:
-        """Record in the provenance that a check has run."""
-        self.provenance["checks"] = list(dict.fromkeys([*self.provenance["checks"], name]))
+            self._span = _Span(self.busy_seconds, time.monotonic(), outer_share)
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
+        """Add the block's time to that stage's timing."""
         started = time.perf_counter()
         try:
             yield
         finally:
             self.timings[stage] += time.perf_counter() - started
+
+    def overdue(self) -> str | None:
+        """Return which stage has missed its deadline, in this job or the one that it waits for."""
+        if cause := super().overdue():
+            return cause
+        other = self.waits_for
+        return Revocable.overdue(other) if other else None
+
+    def warn(self, *warnings: str) -> None:
+        """Add those warnings that the job does not have yet."""
+        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+
+    def record_check(self, name: str) -> None:
+        """Record in the provenance that a check has run."""
+        if name not in self.provenance.checks:
+            self._update_provenance(checks=[*self.provenance.checks, name])
+
+    def record_work(self, stepped: Stepped) -> None:
+        """Record in the provenance how the ranks have computed the steps so far."""
+        reports = {name: report for name, report in stepped.reports if report is not None}
+        self._update_provenance(
+            computed_steps=stepped.computed, shared_steps=stepped.shared, **reports
+        )
+
+    def record_resumption(self, step: int, layouts: list[str]) -> None:
+        """Record in the provenance that earlier attempts took the steps up to this one."""
+        self._update_provenance(resumed_at_step=step, resumed_from=layouts)
+
+    def record_peak_memory(self, peak_bytes: int) -> None:
+        self._update_provenance(peak_memory_mb=round(peak_bytes / 2**20, 3))
+
+    def _update_provenance(self, **fields: object) -> None:
+        self.provenance = self.provenance.model_copy(update=fields)

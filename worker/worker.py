@@ -24,14 +24,14 @@ from ..spec.binding import binding_of, describe_binding
 from ..spec.errors import CannotServe
 from .placement import Placement
 from .ranks.group import RankGroup
-from .replica import Replica
-from .stages.limits import patience_seconds
+from .replica import ReplicaLoop
+from .stages.limits import base_timeout
 from .stages.prepare import Preparer
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.02
-_BROKER_PATIENCE_SECONDS = 2
+_BROKER_TIMEOUT_SECONDS = 2
 # A database that hangs must not keep a stopped worker alive. Its leases expire by themselves.
 _CLOSE_SECONDS = 4.5
 
@@ -75,9 +75,10 @@ class Worker:
                 capacity=plan.capacity,
                 process=self._process,
             )
-            group = RankGroup(plan, patience_seconds(settings))
-            parts = settings, db, store, group, info, scratch, self._preparer
-            self._replicas.append(Replica(*parts, self._die))
+            group = RankGroup(plan, base_timeout(settings))
+            self._replicas.append(
+                ReplicaLoop(settings, db, store, group, info, scratch, self._preparer, self._die)
+            )
         self._meter = Meter(db, [replica.info for replica in self._replicas])
 
     @property
@@ -88,10 +89,12 @@ class Worker:
     @property
     def readiness(self) -> str:
         """`ready` if a replica could run a job, even on a drained worker. Otherwise the state."""
-        states = [replica.heartbeat.state for replica in self._replicas]
         if self._is_stopping:
             return "stopping"
-        return "ready" if {"idle", "busy"} & set(states) else states[0]
+        states = [replica.heartbeat.state for replica in self._replicas]
+        if "idle" in states or "busy" in states:
+            return "ready"
+        return states[0]
 
     def join(self, *, rebind: bool = False) -> None:
         """Join the pools. This comes first, so that a refusal comes before any download.
@@ -101,7 +104,7 @@ class Worker:
         deadline = time.monotonic() + NAME_HELD_SECONDS + POLL_SECONDS
         while True:
             try:
-                self._enrol(rebind)
+                self._join_pools(rebind)
                 break
             except NameTaken:
                 if time.monotonic() > deadline:
@@ -118,14 +121,14 @@ class Worker:
         for replica in self._replicas:
             replica.start()
         self._consuming = wakeups.listen(self._settings, self.name, self._wake)
-        every(POLL_SECONDS, self._check_standing, self._ended)
+        every(POLL_SECONDS, self._check_name_and_pools, self._ended)
         every(UPTIME_SECONDS, self._meter.record_uptime, self._ended)
 
     def wait_until_ready(self) -> None:
         for replica in self._replicas:
             while not replica.ready.wait(_TICK_SECONDS):
                 self._raise_if_dead()
-        if not self._consuming.wait(_BROKER_PATIENCE_SECONDS):
+        if not self._consuming.wait(_BROKER_TIMEOUT_SECONDS):
             log.warning("Redis does not answer yet, so jobs may wait a second for the next poll")
 
     def wait(self, seconds: float) -> None:
@@ -134,12 +137,15 @@ class Worker:
 
     def has_idled_for(self, seconds: float) -> bool:
         """Call this often. While the database is away, nobody can tell that no job waits."""
-        moment, beats = time.monotonic(), [replica.heartbeat for replica in self._replicas]
+        now = time.monotonic()
         if self._holds_jobs:
-            self._held_jobs_at = moment
+            self._held_jobs_at = now
             return False
-        since = max(self._held_jobs_at, *(beat.changed_at for beat in beats))
-        if moment - since < seconds or any(beat.state in ("starting", "busy") for beat in beats):
+        heartbeats = [replica.heartbeat for replica in self._replicas]
+        changed_at = max(heartbeat.changed_at for heartbeat in heartbeats)
+        if now - max(self._held_jobs_at, changed_at) < seconds:
+            return False
+        if any(heartbeat.state in ("starting", "busy") for heartbeat in heartbeats):
             return False
         with suppress(DatabaseAway, DatabaseBroken):
             return not any(
@@ -193,7 +199,7 @@ class Worker:
         for replica in self._replicas:
             replica.drain(deadline)
 
-    def _enrol(self, rebind: bool = False) -> None:
+    def _join_pools(self, rebind: bool = False) -> None:
         infos = [replica.info for replica in self._replicas]
         pools.join(self._db, self._card, infos, rebind=rebind)
 
@@ -201,17 +207,18 @@ class Worker:
         for replica in self._replicas:
             replica.wake()
 
-    def _check_standing(self) -> None:
+    def _check_name_and_pools(self) -> None:
         """Exit if another process has taken this worker's name, or another model its pools."""
         info = self._replicas[0].info
         try:
             with self._db.connect() as connection:
                 replicas.require_name(connection, info)
         except NameTaken as error:
-            return self._die(error)
+            self._die(error)
+            return
         bindings = pools.bindings(self._db, info.pools)
         if len(bindings) < len(info.pools) and set(bindings.values()) <= {info.binding}:
-            self._enrol()  # The database was restored from before one of the pools existed.
+            self._join_pools()  # The database was restored from before one of the pools existed.
         elif info.binding not in bindings.values():
             model = describe_binding(info.binding, self._card.name)
             self._die(CannotServe(f"Pool {', '.join(info.pools)} is no longer bound to {model}"))

@@ -58,7 +58,8 @@ def denoise(engine, recipe, folder=None, resume_at=None):
     """The latents and the reports. Rank 0 saves each step in the folder, unless resuming."""
     with everything_applies(engine):
         chain = denoised_chain(engine, recipe, folder, resume_at)
-        reports = chain.reports | {"computed_steps": chain.computed_steps}
+        reports = chain.reports.model_dump(exclude_unset=True)
+        reports["computed_steps"] = chain.computed_steps
     return chain.generation.streams["video"].latents.cpu().numpy(), reports
 
 

@@ -49,7 +49,8 @@ def denoise(engine, recipe, folder=None, resume_at=None):
     """The video's latents and the report. Rank 0 saves each step in the folder, unless resuming."""
     chain = denoised_chain(engine, recipe, folder, resume_at)
     assert (chain.computed_steps < chain.steps) == ("cache" in recipe.speedups)
-    return chain.generation.streams["video"].latents.numpy(), chain.reports.get("sparse_attention")
+    report = chain.reports.model_dump()["sparse_attention"]
+    return chain.generation.streams["video"].latents.numpy(), report
 
 
 @functools.cache

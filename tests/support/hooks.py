@@ -38,18 +38,15 @@ def _hold_jobs():
     """Each step of a held job first sleeps for longer than the last one, until it is released.
 
     The job still steps, so it can be paused and cancelled. But it uses no CPU meanwhile, and its
-    40 steps would outlast any test's patience.
+    40 steps would outlast any test's timeout.
     """
     from reelq.worker.ranks.handler import Handler
     from reelq.worker.ranks.messages import Step
 
     def run(handler, command, run=Handler.run):
-        if (
-            isinstance(command, Step)
-            and HELD_PROMPT in (chain := handler._chains[command.key]).recipe.prompt
-        ):
+        if isinstance(command, Step) and HELD_PROMPT in handler.chains[command.key].recipe.prompt:
             gate = Path(os.environ[GATES], command.key.rpartition("-")[0])
-            deadline = time.monotonic() + 0.03 * 1.2**chain.steps
+            deadline = time.monotonic() + 0.03 * 1.2 ** handler.chains[command.key].steps
             while time.monotonic() < deadline and not gate.exists():
                 time.sleep(0.01)
         return run(handler, command)
@@ -69,10 +66,12 @@ def _limit_and_log_steps():
     def run(handler, command, run=Handler.run):
         if not (isinstance(command, Step) and GATES in os.environ):
             return run(handler, command)
-        while (most := limit()) is not None and handler._chains[command.key].steps >= most:
+        most = limit()
+        while most is not None and handler.chains[command.key].steps >= most:
             time.sleep(0.01)
+            most = limit()
         answer = run(handler, command)
-        if handler._engine.mesh.world.rank == 0:
+        if handler.engine.mesh.world.rank == 0:
             with Path(os.environ[GATES], STEP_LOG).open("a") as log:
                 log.write("".join(f"{key}\n" for key in (command.key, *command.others)))
         return answer if most is None else [replace(stepped, seconds=0.4) for stepped in answer]
@@ -93,10 +92,10 @@ def _die_of_poison():
 
 
 def _log_wake_ups():
-    from reelq.worker.replica import Replica
+    from reelq.worker.replica import ReplicaLoop
 
-    def wake(replica, wake=Replica.wake):
+    def wake(replica, wake=ReplicaLoop.wake):
         wake(replica)
         logging.getLogger("reelq.tests").info(WOKEN)
 
-    Replica.wake = wake
+    ReplicaLoop.wake = wake

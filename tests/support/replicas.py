@@ -7,7 +7,7 @@ import pytest
 from reelq.jobs.fleet import replicas
 from reelq.jobs.storage import uploads
 from reelq.spec.upload import Source
-from reelq.worker.replica import Replica
+from reelq.worker.replica import ReplicaLoop
 from reelq.worker.stages.prepare import Preparer
 from support.actions import pixels, request_for
 from support.samples import image
@@ -17,14 +17,22 @@ from support.transfer import lossless
 
 class Bench:
     def __init__(self, queue, ranks, scratch):
-        self.queue, self.ranks, self.scratch, self.fatal = queue, ranks, scratch, []
+        self.queue, self.ranks, self.scratch = queue, ranks, scratch
+        self.fatal = []
         self.enrol()
 
+    @property
+    def open_jobs(self):
+        """The steppers of the jobs that are open on the ranks."""
+        return list(self.replica.runner.steppers.values())
+
     def enrol(self, **options):
-        queue, self.info = self.queue, self.queue.join(**options)
-        parts = queue.settings, queue.db, queue.store, self.ranks
-        self.preparer = Preparer(*parts[:3], self.scratch, self.ranks.plan.max_batch)
-        self.replica = Replica(*parts, self.info, self.scratch, self.preparer, self.fatal.append)
+        """Put a new replica on the same ranks."""
+        settings, db, store = self.queue.settings, self.queue.db, self.queue.store
+        self.info = self.queue.join(**options)
+        self.preparer = Preparer(settings, db, store, self.scratch, self.ranks.plan.max_batch)
+        parts = settings, db, store, self.ranks, self.info, self.scratch, self.preparer
+        self.replica = ReplicaLoop(*parts, on_fatal=self.fatal.append)
 
     def turn(self, times=1):
         for _ in range(times):
@@ -37,7 +45,7 @@ class Bench:
         before = len(self.outcomes(job))
         for _ in range(100):
             self.turn()
-            is_open = any(each.lease.job.id == job.id for each in self.replica._open)
+            is_open = any(stepper.job.id == job.id for stepper in self.open_jobs)
             assert is_open or self.replica.finisher.is_empty(within=PATIENCE)
             if len(self.outcomes(job)) > before:
                 return self.queue.get(job.id)

@@ -63,7 +63,8 @@ def run(engine, recipe, folder, resume_at=None):
             with (folder / str(step)).open("wb") as file:
                 state.write(file, on_host)
     streams = {name: np.concatenate(pieces) for name, pieces in decoded.items()}
-    return streams | chain.reports | {"computed_steps": np.array(chain.computed_steps)}
+    reports = chain.reports.model_dump(exclude_unset=True)
+    return streams | reports | {"computed_steps": np.array(chain.computed_steps)}
 
 
 def denoised_chain(engine, recipe, folder=None, resume_at=None):

@@ -17,6 +17,7 @@ from reelq.spec.request import JobRequest
 from reelq.spec.resolve import resolve
 from reelq.worker.ranks import group as group_module
 from reelq.worker.ranks.group import OutOfMemory, RankGroup, RanksLost
+from reelq.worker.ranks.messages import Channel
 
 PLAN = GroupPlan(RANDOM_MODELS["random:tiny"], Layout(ulysses=2))
 
@@ -27,8 +28,8 @@ def recipe(**fields):
 
 def clip(group, **fields):
     group.begin("clip", recipe(**fields), {})
-    while (stepped := group.step("clip")[0]).step < stepped.steps:
-        pass
+    for _ in range(recipe(**fields).steps):
+        group.step("clip")
     frames = np.concatenate(list(group.decode("clip", "video")))
     group.drop("clip")
     return frames
@@ -81,7 +82,7 @@ def test_hung_rank_misses_its_deadline(group, monkeypatch):
     group.begin("job", recipe(), {})
     group.step("job")
     with monkeypatch.context() as patch:
-        patch.setattr(group, "_patience", 1)
+        patch.setattr(group, "base_timeout", 1)
         os.kill(pids[1], signal.SIGSTOP)
         with pytest.raises(RanksLost, match="made no progress"):
             group.step("job")
@@ -101,12 +102,13 @@ def test_lack_of_memory_on_one_rank_fails_the_job_with_advice(group):
 def test_a_first_collective_that_hangs_ends_the_start_with_its_remedy(monkeypatch):
     group = RankGroup(PLAN)
 
-    def then_freeze_a_rank(loads, wait=group._wait_for_start):
-        wait(loads)
-        os.kill(group.pids[1], signal.SIGSTOP)
+    def freeze_a_rank_and_send(channel, message, send=Channel.send):
+        if message is None:  # This is the signal to connect.
+            os.kill(group.pids[1], signal.SIGSTOP)
+        send(channel, message)
 
     monkeypatch.setattr(group_module, "COLLECTIVE_SECONDS", 1)
-    monkeypatch.setattr(group, "_wait_for_start", then_freeze_a_rank)
+    monkeypatch.setattr(Channel, "send", freeze_a_rank_and_send)
     with pytest.raises(CannotServe, match=r"first collective.*within 1 s.*NCCL_P2P_DISABLE=1"):
         group.start()
     assert not group.pids

@@ -17,6 +17,7 @@ from reelq.jobs.storage import uploads
 from reelq.spec.card import Capacity
 from reelq.spec.errors import CannotServe
 from reelq.worker.ranks.group import OutOfMemory, RanksStuck
+from reelq.worker.replica import initial_provenance
 from reelq.worker.stages import artifacts, limits
 from support.replicas import refuse_uploads, rollout, transfer
 from support.service import PATIENCE, until
@@ -77,7 +78,7 @@ def test_a_job_that_always_fills_the_disk_costs_no_attempt_and_fails_in_the_end(
     for number in range(1, transitions.MOST_DEFERRALS + 2):
         assert (job.status, job.attempts) == ("queued", 0)
         (bench.scratch / f"{job.id}-{number}.mp4").symlink_to("/dev/full")
-        bench.replica._health.succeeded()  # This skips the growing rest before each self-test.
+        bench.replica.health.record_success()  # This resets the backoff before each self-test.
         job = bench.attempt(job)
     assert job.error.code == "host_exhausted"
     assert job.error.message.endswith("5 times. The disk for temporary files is full")
@@ -92,8 +93,8 @@ def test_the_job_behind_one_that_was_handed_back_goes_first(new_queue):
     assert queue.claim(replica) is None and queue.get(first.id).attempts == 0
 
 
-def test_a_store_that_stays_away_costs_no_attempt(queue, bench, monkeypatch):
-    monkeypatch.setattr(limits, "STORE_PATIENCE_SECONDS", 0.1)
+def test_a_store_that_stays_unavailable_costs_no_attempt(queue, bench, monkeypatch):
+    monkeypatch.setattr(limits, "STORE_OUTAGE_SECONDS", 0.1)
     bench.turn()
     root = queue.store.path("")
     root.rename(root.with_name("unmounted"))
@@ -124,7 +125,7 @@ def test_a_store_that_refuses_every_clip_stops_the_replica_and_fails_no_job(
     assert job.status == "succeeded" and len(queue.stored()) == 2  # The clip and its poster.
 
 
-def test_a_missing_table_makes_the_replica_unwell_until_it_is_back(queue, bench):
+def test_a_missing_table_makes_the_replica_unhealthy_until_it_is_back(queue, bench):
     job = queue.submit()
     queue.sql("ALTER TABLE shares RENAME TO elsewhere")
     bench.turn()
@@ -138,7 +139,7 @@ def test_a_hung_write_loses_its_job_and_takes_the_replica_out(queue, bench, monk
     monkeypatch.setattr(limits, "transfer_seconds", lambda *a: 0)
     monkeypatch.setattr(queue.store, "put", lambda *a: (hung.set(), released.wait(PATIENCE)))
     job = queue.submit()
-    while queue.get(job.id).provenance is None or bench.replica._open:
+    while queue.get(job.id).provenance is None or bench.open_jobs:
         bench.replica.take_turn()
     assert hung.wait(PATIENCE)
     bench.replica.heartbeat.beat()
@@ -155,7 +156,7 @@ def test_a_rank_that_cannot_be_killed_ends_the_worker(queue, bench, monkeypatch)
 
     job = queue.submit()
     bench.turn()
-    [process] = bench.ranks._processes
+    [process] = bench.ranks.processes
     process.kill()
     monkeypatch.setattr(process, "wait", never_ends)
     job = bench.attempt(job)
@@ -172,7 +173,7 @@ def test_a_claim_whose_answer_was_lost_costs_no_attempt(queue, bench, monkeypatc
     job = queue.submit()
     with monkeypatch.context() as patch:
         patch.setattr(transitions, "claim", claim_and_hang_up)
-        assert bench.replica._claim() is None
+        assert bench.replica.leases.claim(initial_provenance(bench.ranks)) is None
     assert queue.get(job.id).status == "running"
     bench.attempt(job)
     job = bench.attempt(job)
@@ -233,7 +234,7 @@ def test_a_job_that_was_often_deferred_is_not_paused(queue, bench, deferrals, pa
     urgent = queue.submit(priority="interactive")
     bulk = bench.attempt(bulk)
     assert (bulk.status, bool(bulk.timings.paused)) == ("succeeded", paused)
-    assert bench.outcomes(urgent) == ["succeeded"] * paused
+    assert bench.outcomes(urgent) == (["succeeded"] if paused else [])
 
 
 # A job's first turn begins it. Then each chunk takes two steps, and a turn to be decoded.
@@ -243,8 +244,8 @@ TURNS_INTO_SECOND_CHUNK = 5
 def test_a_rollout_that_is_paused_between_chunks_gives_the_same_files(queue, bench):
     undisturbed, bulk = bench.attempt(rollout(queue)), rollout(queue, priority="bulk")
     bench.turn(TURNS_INTO_SECOND_CHUNK)
-    [lease] = bench.replica._leases.held
-    assert (lease.step, queue.get(bulk.id).progress.steps) == (3, 6)
+    [running] = bench.replica.leases.held
+    assert (running.step, queue.get(bulk.id).progress.steps) == (3, 6)
     urgent = queue.submit(priority="interactive")
     while not queue.get(urgent.id).finished:
         bench.turn()
@@ -262,7 +263,7 @@ def test_a_chain_that_is_cancelled_midway_stops_and_leaves_nothing(queue, bench,
     queue.service.cancel(job.id, None)
     bench.turn()
     assert bench.replica.finisher.is_empty(within=PATIENCE)
-    assert (bench.replica._open, bench.ranks._open, queue.stored()) == ([], {}, set())
+    assert (bench.open_jobs, bench.ranks.allowances, queue.stored()) == ([], {}, set())
 
 
 def test_a_rollout_waits_for_a_slow_encoder_and_ends_with_one_that_fails(queue, bench, monkeypatch):
@@ -280,11 +281,11 @@ def test_a_rollout_waits_for_a_slow_encoder_and_ends_with_one_that_fails(queue, 
     bench.replica.take_turn()
     assert decoded == ["actions", "video"]
     assert bench.replica.finisher.is_empty(within=PATIENCE)
-    assert (bench.replica._open, bench.outcomes(job)) == ([], ["failed"])
+    assert (bench.open_jobs, bench.outcomes(job)) == ([], ["failed"])
 
 
 class Clock:
-    """Moves the leases' clock ahead, as if an action had taken that long."""
+    """Moves the jobs' clock ahead, as if an action had taken that long."""
 
     def __init__(self, monkeypatch):
         self.ahead, self._patch = 0, monkeypatch
@@ -313,7 +314,7 @@ def charges(queue):
 
 
 def test_the_time_before_the_first_step_is_charged(queue, bench, monkeypatch):
-    Clock(monkeypatch).slow_down(bench.replica._preparer, "prepare", 1000)
+    Clock(monkeypatch).slow_down(bench.preparer, "prepare", 1000)
     bench.attempt(queue.submit())
     assert all(1000 < charge < 2000 for charge in charges(queue))
 
@@ -343,26 +344,26 @@ def test_a_job_pays_for_the_restart_that_it_causes(queue, bench, monkeypatch):
 def test_the_heartbeat_slows_down_during_a_long_first_step(queue, bench):
     queue.submit()
     bench.turn()
-    [lease] = bench.replica._leases.held
-    lease.stepped_at -= 60
-    assert bench.replica.heartbeat._pause_seconds() == 0.5
-    bench.attempt(lease.job)
+    [running] = bench.replica.leases.held
+    running.stepped_at -= 60
+    assert bench.replica.heartbeat.interval_seconds() == 0.5
+    bench.attempt(running)
 
 
 def read_ahead(bench, running):
     """Take that job's first step, and make the pass that this asks for. Returns the readers."""
     bench.turn(2)
-    ending = bench.preparer._ending.get_nowait()
+    ending = bench.preparer.ending_soon.get_nowait()
     assert ending.job.id == running.id
     bench.preparer.read_ahead(ending)
-    return dict(bench.preparer._ahead)
+    return dict(bench.preparer.readers)
 
 
 def test_the_next_jobs_inputs_are_read_ahead_without_claiming_it(queue, bench, monkeypatch):
     running, following, later = queue.submit(), transfer(queue), transfer(queue)
     [(job_id, reader)] = read_ahead(bench, running).items()
     assert (job_id, queue.get(job_id).status) == (following.id, "queued")
-    until(lambda: not reader._ready.empty())
+    until(lambda: not reader.chunks.empty())
     with monkeypatch.context() as patch:
         patch.setattr(uploads, "fetch", None)
         ahead = bench.attempt(following)
@@ -374,10 +375,12 @@ def test_the_next_jobs_inputs_are_read_ahead_without_claiming_it(queue, bench, m
 
 def test_a_job_that_another_replica_took_is_no_longer_read(queue, bench):
     running, taken = queue.submit(), transfer(queue)
-    reader = read_ahead(bench, running)[taken.id]
-    bench.preparer.read_ahead(claim := queue.claim(queue.join("other")))
-    assert (claim.job.id, bench.preparer._ahead) == (taken.id, {})
-    until(lambda: not reader._thread.is_alive())
+    assert taken.id in read_ahead(bench, running)
+    [reading] = [thread for thread in threading.enumerate() if taken.id in thread.name]
+    claim = queue.claim(queue.join("other"))
+    bench.preparer.read_ahead(claim)
+    assert (claim.job.id, bench.preparer.readers) == (taken.id, {})
+    until(lambda: not reading.is_alive())
     bench.attempt(running)
 
 
@@ -395,7 +398,7 @@ def test_an_input_that_hangs_defers_its_job_and_frees_the_replica(queue, bench, 
     released = threading.Event()
     monkeypatch.setattr(uploads, "fetch", lambda *_: released.wait())
     monkeypatch.setattr(limits, "transfer_seconds", lambda *_: 0.01)
-    monkeypatch.setattr("reelq.worker.stages.reader._CLOSE_SECONDS", 0)
+    monkeypatch.setattr("reelq.worker.stages.reader.CLOSE_SECONDS", 0)
     job = bench.attempt(rollout(queue))
     released.set()
     assert (job.status, job.attempts) == ("queued", 0)

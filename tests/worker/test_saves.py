@@ -31,9 +31,9 @@ def states_in(queue):
 
 def run_to(bench, step):
     """Turn the loop until its job has taken that step, letting each save end before the next."""
-    while not (bench.replica._open and bench.replica._open[-1]._step >= step):
+    while not (bench.open_jobs and bench.open_jobs[-1].step >= step):
         bench.turn()
-        bench.replica._open[-1]._saves.wait()
+        bench.open_jobs[-1].saves.wait()
 
 
 def hand_back_at(bench, job, step):
@@ -50,7 +50,8 @@ def count_steps(monkeypatch, ranks, dying_at=None):
     taken = []
 
     def step(key, real=ranks.step):
-        if (stepped := real(key))[0].step == dying_at:
+        stepped = real(key)
+        if stepped[0].step == dying_at:
             raise RanksLost("Rank 0 exited")
         taken.append(stepped[0].step)
         return stepped
@@ -86,7 +87,7 @@ def test_a_job_resumes_when_its_inputs_were_read_ahead(queue, bench):
     job = hand_back_at(bench, transfer(queue), 3)
     queue.submit(priority="interactive")
     bench.preparer.read_ahead(queue.claim(queue.join("other")))
-    assert job.id in bench.preparer._ahead
+    assert job.id in bench.preparer.readers
     assert bench.attempt(job).provenance.resumed_at_step == 3
 
 
@@ -100,7 +101,7 @@ def test_a_paused_job_is_saved_as_soon_as_its_worker_begins_to_stop(queue, bench
     bulk = clip(queue, priority="bulk")
     run_to(bench, 2)
     urgent = clip(queue, priority="interactive")
-    until(lambda: bench.turn() or len(bench.replica._open) == 2)
+    until(lambda: bench.turn() or len(bench.open_jobs) == 2)
     bench.replica.drain(time.monotonic() + 3600)
     bench.turn()
     until(lambda: queue.sql("SELECT step FROM states WHERE job_id = :id", id=bulk.id) == [(2,)])
@@ -193,6 +194,6 @@ def test_a_superseded_attempt_stops_saving(queue, bench):
     queue.lapse_leases()
     transitions.expire_leases(queue.db, transitions.retry_policy(queue.settings))
     bench.replica.take_turn()  # Without a heartbeat, it does not know yet.
-    bench.replica._open[-1]._saves.wait()
+    bench.open_jobs[-1].saves.wait()
     assert queue.sql("SELECT step FROM states") == [(1,)] and len(states_in(queue)) == 1
     assert bench.attempt(job).provenance.resumed_at_step == 1

@@ -37,7 +37,7 @@ def steps(bench, monkeypatch):
         return real(*keys)
 
     monkeypatch.setattr(bench.ranks, "step", step)
-    monkeypatch.setattr(replica, "_JOIN_SECONDS", 0)
+    monkeypatch.setattr(replica, "JOIN_POLL_SECONDS", 0)
     return taken
 
 
@@ -48,7 +48,7 @@ def submit(queue, steps=2, **fields):
 def finish(bench, *ids):
     def ended():
         bench.turn()
-        assert bench.replica._open or bench.replica.finisher.is_empty(within=PATIENCE)
+        assert bench.open_jobs or bench.replica.finisher.is_empty(within=PATIENCE)
         return all(bench.queue.get(job_id).finished_at for job_id in ids)
 
     until(ended)
@@ -92,7 +92,7 @@ def test_small_jobs_do_not_pass_a_large_one_whose_turn_it_is(queue, bench, steps
     assert steps == [[a], [a], [large], [b, c]]
 
 
-def test_tenants_take_turns_within_a_batch(queue, bench, steps):
+def test_tenants_take_turns_within_a_shared_step(queue, bench, steps):
     many, late = [submit(queue, 1) for _ in range(4)], submit(queue, 1, tenant="late")
     finish(bench, *many, late)
     assert steps[0] == [many[0], late, many[1]]
@@ -107,7 +107,7 @@ def test_a_job_is_left_to_a_free_replica(queue, bench, steps):
     finish(bench, a, b)
 
 
-def test_a_batch_takes_no_more_than_half_of_the_free_memory(queue, bench, steps):
+def test_a_shared_step_takes_no_more_than_half_of_the_free_memory(queue, bench, steps):
     ids = [submit(queue, 1) for _ in range(3)]
     (tokens,) = {need for (need,) in queue.sql("SELECT need_tokens FROM jobs")}
     units = dict(bytes_per_token=10_000, bytes_per_pixel=1)
@@ -116,7 +116,7 @@ def test_a_batch_takes_no_more_than_half_of_the_free_memory(queue, bench, steps)
     assert steps == [ids[:2], ids[2:]]
 
 
-def test_interactive_jobs_pause_a_bulk_batch_but_cannot_hold_it_for_ever(queue, bench, steps):
+def test_interactive_jobs_pause_shared_bulk_jobs_but_cannot_hold_them_for_ever(queue, bench, steps):
     bulk = [submit(queue, priority="bulk") for _ in range(2)]
     until(lambda: bench.turn() or steps)
     urgent = [submit(queue, priority="interactive") for _ in range(2)]
@@ -146,7 +146,7 @@ def test_a_fault_costs_only_the_job_that_causes_it_when_alone(queue, bench, monk
     assert (jobs[1].status, jobs[1].attempts) == expected[fault]
 
 
-def test_a_stopping_worker_saves_every_job_of_a_batch(queue, bench, steps):
+def test_a_stopping_worker_saves_every_job_of_a_shared_step(queue, bench, steps):
     ids = [submit(queue, 3) for _ in range(2)]
     until(lambda: bench.turn() or steps)
     bench.replica.drain(time.monotonic())
@@ -159,19 +159,19 @@ def test_a_stopping_worker_saves_every_job_of_a_batch(queue, bench, steps):
     ] * 2
 
 
-def test_a_job_that_was_not_read_ahead_has_its_company_read_beside_it(queue, bench):
-    first, *company, last = (rollout(queue).id for _ in range(4))
+def test_a_job_that_was_not_read_ahead_has_the_jobs_that_may_join_read_beside_it(queue, bench):
+    first, *joining, last = (rollout(queue).id for _ in range(4))
     bench.turn()
-    bench.preparer.read_ahead(bench.preparer._ending.get_nowait())
-    assert set(company) <= set(bench.preparer._ahead)
+    bench.preparer.read_ahead(bench.preparer.ending_soon.get_nowait())
+    assert set(joining) <= set(bench.preparer.readers)
     bench.turn(2)
-    assert bench.preparer._ending.empty()
-    finish(bench, first, *company, last)
+    assert bench.preparer.ending_soon.empty()
+    finish(bench, first, *joining, last)
 
 
-def test_no_company_is_read_ahead_for_a_job_that_none_can_join(queue, bench):
+def test_nothing_is_read_ahead_for_a_job_that_none_can_join(queue, bench):
     job = rollout(queue).id
     queue.sql("UPDATE jobs SET need_tokens = 2049 WHERE id = :id RETURNING id", id=job)
     bench.turn()
-    assert bench.preparer._ending.empty()
+    assert bench.preparer.ending_soon.empty()
     finish(bench, job)

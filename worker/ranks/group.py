@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
@@ -30,6 +30,7 @@ from ...spec.request import MAX_PROMPT_TOKENS
 from ..guardrails.policy import require_guardrails_load
 from ..hardware import host_memory
 from .messages import (
+    Answer,
     Begin,
     Begun,
     Channel,
@@ -41,19 +42,19 @@ from .messages import (
     NextChunk,
     ReadLatents,
     Ready,
+    Refused,
     Restore,
     Save,
     Screen,
     Step,
     Stepped,
-    Withheld,
 )
 from .prefetch import prefetching
 
 # These rates are far below those of any real device, so that only a hang misses a deadline.
 _SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
 _SLOWEST_SCREENING = 100  # This is in characters a second. The blocklist's fuzzy matching is slow.
-_TICK = 0.5
+_TICK_SECONDS = 0.5
 COLLECTIVE_SECONDS = 60
 """How long ranks may take to connect and to finish their first collective."""
 # Denoising and decoding use tensors of unlike sizes; this lets them share memory.
@@ -92,41 +93,60 @@ class CollectiveFailed(CannotServe):
 
 
 @dataclass
-class _Open:
-    """An open job, with the seconds that each command on one of its chunks may take."""
+class Allowances:
+    """The seconds that each command on a chunk of one job may take, beyond the base timeout."""
 
     recipe: Recipe
-    begin_allowance: float
-    step_allowance: float
-    decode_allowance: float
+    begin: float
+    step: float
+    decode: float
     slowest_step: float = 0
+
+    @classmethod
+    def estimate(cls, plan: GroupPlan, recipe: Recipe) -> Self:
+        """Return the times that the job's arithmetic would take on a very slow device."""
+        model, rate = plan.card.architecture, _SLOWEST_FLOPS[plan.device]
+        characters = max(len(recipe.prompt), len(recipe.negative_prompt))
+        text_tokens = min(recipe.max_sequence_length or MAX_PROMPT_TOKENS, characters)
+        width, height = recipe.actions.canvas if recipe.actions else (recipe.width, recipe.height)
+        control_frames = len(recipe.controls) * recipe.chunk_shape[2]
+        encoded_frames = recipe.input_frames + recipe.chunk_overlap + control_frames
+        encoding = cost.decode_flops(model, width, height, max(encoded_frames, 1))
+        return cls(
+            recipe,
+            begin=(2 * cost.pass_flops(model, text_tokens) + encoding) / rate,
+            step=2 * cost.step_flops(model, recipe, text_tokens) / rate,
+            decode=cost.decode_flops(model, *recipe.chunk_shape) / rate,
+        )
 
 
 class RankGroup:
-    """Only one thread may use a group at a time, except that any thread may call `kill`.
+    """The rank processes of one replica.
 
-    A command may take `patience` seconds beyond the allowance for its work.
+    Only one thread may use a group at a time, except that any thread may call `kill`. A command
+    may take `base_timeout` seconds beyond the allowance for its work.
     """
 
     ready: Ready
     """What the ranks said of themselves when they last started."""
 
-    def __init__(self, plan: GroupPlan, patience: float = 60) -> None:
+    def __init__(self, plan: GroupPlan, base_timeout: float = 60) -> None:
         self.plan = plan
         self.peak_memory_bytes = 0
-        self._patience = patience
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self.base_timeout = base_timeout
+        self.processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel] = []
-        self._open: dict[str, _Open] = {}
+        self.allowances: dict[str, Allowances] = {}
+        """The allowances of each job that is open on the ranks, by its key."""
         self._killed = threading.Event()
 
     @property
     def pids(self) -> list[int]:
-        return [process.pid for process in self._processes]
+        return [process.pid for process in self.processes]
 
     @property
     def alive(self) -> bool:
-        processes = self._processes
+        processes = self.processes
         return bool(processes) and all(process.poll() is None for process in processes)
 
     def start(self) -> None:
@@ -137,7 +157,7 @@ class RankGroup:
             require_guardrails_load()
         folder = fetch(self.plan.card)
         files = weight_files(self.plan.card, folder) if folder else []
-        # More than this could push its own beginning out of the cache before the ranks load it.
+        # Reading more than half of the memory could evict the first files before they are loaded.
         with self._starting(), prefetching(files, host_memory() // 2):
             loads = self._spawn_all(folder)
             if len(loads) > 1:
@@ -152,37 +172,23 @@ class RankGroup:
     def begin(self, key: str, recipe: Recipe, inputs: Mapping[str, NDArray[Any]]) -> Begun:
         """Screen the prompts, open a job under that key, and begin its first chunk."""
         if recipe.guardrails:
-            texts = tuple(filter(None, (recipe.system_prompt, recipe.prompt)))
+            texts = tuple(text for text in (recipe.system_prompt, recipe.prompt) if text)
             self._ask(Screen(key, texts), sum(map(len, texts)) / _SLOWEST_SCREENING)
-        model, rate = self.plan.card.architecture, _SLOWEST_FLOPS[self.plan.device]
-        characters = max(len(recipe.prompt), len(recipe.negative_prompt))
-        text = min(recipe.max_sequence_length or MAX_PROMPT_TOKENS, characters)
-        encoded = recipe.actions.canvas if recipe.actions else (recipe.width, recipe.height)
-        frames = recipe.input_frames + recipe.chunk_overlap
-        frames += len(recipe.controls) * recipe.chunk_shape[2]
-        encoding = cost.decode_flops(model, *encoded, frames or 1)
-        job = self._open[key] = _Open(
-            recipe,
-            begin_allowance=(2 * cost.pass_flops(model, text) + encoding) / rate,
-            step_allowance=2 * cost.step_flops(model, recipe, text) / rate,
-            decode_allowance=cost.decode_flops(model, *recipe.chunk_shape) / rate,
-        )
-        begun: Begun = self._ask(Begin(key, recipe, inputs), job.begin_allowance)[0]
-        return begun
+        self.allowances[key] = Allowances.estimate(self.plan, recipe)
+        return self._ask(Begin(key, recipe, inputs), self.allowances[key].begin)[0]
 
     def next_chunk(self, key: str, inputs: Mapping[str, NDArray[Any]]) -> Begun:
-        begun: Begun = self._ask(NextChunk(key, inputs), self._generation(key).begin_allowance)[0]
-        return begun
+        """Begin a job's next chunk, once every stream of the one before has been decoded."""
+        return self._ask(NextChunk(key, inputs), self._allowances_of(key).begin)[0]
 
     def step(self, key: str, *others: str) -> list[Stepped]:
         """Take one step of each of these jobs together."""
-        jobs = [self._generation(each) for each in (key, *others)]
-        allowance = sum(job.step_allowance for job in jobs)
-        stepped: list[Stepped] = self._ask(Step(key, others), allowance)[0]
+        jobs = [self._allowances_of(job_key) for job_key in (key, *others)]
+        stepped = self._ask(Step(key, others), sum(allowances.step for allowances in jobs))[0]
         # The allowance follows the slowest step, since cached and unguided steps are much quicker.
-        for job in jobs:
-            job.slowest_step = max(job.slowest_step, stepped[0].seconds)
-            job.step_allowance = 10 * job.slowest_step
+        for allowances in jobs:
+            allowances.slowest_step = max(allowances.slowest_step, stepped[0].seconds)
+            allowances.step = 10 * allowances.slowest_step
         return stepped
 
     def save(self, key: str, part: Path, path: Path) -> None:
@@ -190,35 +196,33 @@ class RankGroup:
         self._ask(Save(key, part, path), 0)
 
     def restore(self, key: str, path: Path) -> Stepped:
-        # The step cache runs two steps again.
-        allowance = 2 * self._generation(key).step_allowance
-        stepped: Stepped = self._ask(Restore(key, path), allowance)[0]
-        return stepped
+        """Move the chunk that has just begun to the state in that file."""
+        allowance = 2 * self._allowances_of(key).step  # The step cache runs two steps again.
+        return self._ask(Restore(key, path), allowance)[0]
 
     def decode(self, key: str, stream: str) -> Iterator[NDArray[Any]]:
-        """The pieces that the present chunk adds to one stream, after its last step."""
-        generation = self._generation(key)
-        command = Decode(key, stream, screened=generation.recipe.guardrails and stream == "video")
+        """Yield the pieces that the present chunk adds to one stream, after its last step."""
+        allowances = self._allowances_of(key)
+        command = Decode(key, stream, screened=allowances.recipe.guardrails and stream == "video")
         while True:
-            answers = self._ask(command, generation.decode_allowance)
-            self.peak_memory_bytes = max(each.peak_memory_bytes for each in answers)
+            answers = self._ask(command, allowances.decode)
+            self.peak_memory_bytes = max(answer.peak_memory_bytes for answer in answers)
             if answers[0].piece is None:
                 return
             yield answers[0].piece
 
     def latents(self, key: str) -> NDArray[Any]:
-        """The video's latents after the steps so far."""
-        latents: NDArray[Any] = self._ask(ReadLatents(key), 0)[0]
-        return latents
+        """Return the video's latents after the steps so far."""
+        return self._ask(ReadLatents(key), 0)[0]
 
     def drop(self, key: str) -> None:
-        if self._open.pop(key, None):
+        if self.allowances.pop(key, None):
             self._ask(Drop(key), 0)
 
     def kill(self) -> None:
         """Stop the ranks now. A call that is waiting for them raises."""
         self._killed.set()
-        for process in self._processes:
+        for process in self.processes:
             process.kill()
 
     def close(self) -> None:
@@ -226,13 +230,14 @@ class RankGroup:
         self.kill()
         for channel in self._channels:
             channel.close()
-        processes, self._processes, self._channels, self._open = self._processes, [], [], {}
+        processes = self.processes
+        self.processes, self._channels, self.allowances = [], [], {}
         for rank, process in enumerate(processes):
             try:
-                process.wait(self._patience)
+                process.wait(self.base_timeout)
             except subprocess.TimeoutExpired:
                 raise RanksStuck(
-                    f"Rank {rank} (process {process.pid}) is still there {self._patience:.0f} s "
+                    f"Rank {rank} (process {process.pid}) is still there {self.base_timeout:.0f} s "
                     "after SIGKILL. Its GPU driver or a mount hangs, so the node may need a reboot"
                 ) from None
 
@@ -247,7 +252,8 @@ class RankGroup:
         with socket.create_server(("127.0.0.1", 0)) as rendezvous:
             port, loads = rendezvous.getsockname()[1], []
             for rank in range(self.plan.layout.gpus):
-                listener = rendezvous.fileno() if rank == 0 < self.plan.layout.gpus - 1 else None
+                hosts_rendezvous = rank == 0 and self.plan.layout.gpus > 1
+                listener = rendezvous.fileno() if hosts_rendezvous else None
                 self._spawn(listener)
                 loads.append(Load(self.plan, folder, rank, port, listener))
         if self._killed.is_set():  # `kill` came before the processes existed.
@@ -271,14 +277,17 @@ class RankGroup:
 
     def _spawn(self, listener: int | None) -> None:
         ours, theirs = socket.socketpair()
-        ours.settimeout(self._patience)  # A rank may freeze halfway through a message.
+        ours.settimeout(self.base_timeout)  # A rank may freeze halfway through a message.
+        inherited = [theirs.fileno()]
+        if listener is not None:
+            inherited.append(listener)
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)
             self._channels.append(Channel(ours))
-            self._processes.append(
+            self.processes.append(
                 subprocess.Popen(
                     python_command(f"{__package__}.main", theirs.fileno()),
-                    pass_fds=[each for each in (theirs.fileno(), listener) if each is not None],
+                    pass_fds=inherited,
                     stdin=subprocess.DEVNULL,
                     stdout=2,  # The worker's own standard output may be JSON.
                     env=_environment(self.plan),
@@ -286,33 +295,39 @@ class RankGroup:
                 )
             )
 
-    def _generation(self, key: str) -> _Open:
-        if key not in self._open:
+    def _allowances_of(self, key: str) -> Allowances:
+        if key not in self.allowances:
             raise RanksLost("The ranks that held this generation are gone")
-        return self._open[key]
+        return self.allowances[key]
 
-    def _ask(self, command: Command, allowance: float) -> list[Any]:
+    def _ask(self, command: Command[Answer], allowance: float) -> list[Answer]:
+        """Send a command to every rank, and return their answers in the order of the ranks."""
         if not self._channels:
-            self._open.clear()
+            self.allowances.clear()
             raise RanksLost("The ranks are not running")
-        seconds, generation = self._patience + allowance, self._open.get(command.key)
+        seconds = self.base_timeout + allowance
+        allowances = self.allowances.get(command.key)
         late = f"made no progress in {seconds:.0f} s"
         try:
             answers = self._exchange([command] * len(self._channels), seconds, late)
         except OutOfMemory as error:
-            if generation is None:
+            if allowances is None:
                 raise
-            width, height, frames = generation.recipe.chunk_shape
-            fewer = "smaller chunks" if generation.recipe.chunk_frames else "fewer frames"
+            width, height, frames = allowances.recipe.chunk_shape
+            fewer = "smaller chunks" if allowances.recipe.chunk_frames else "fewer frames"
             raise OutOfMemory(
                 f"{width}x{height} with {frames} frames does not fit: ask for a smaller size or "
                 f"{fewer}. {error.message}"
             ) from None
-        if isinstance(answers[0], Withheld):
+        if isinstance(answers[0], Refused):
             raise answers[0].error
         return answers
 
     def _exchange(self, commands: Sequence[object], seconds: float, late: str) -> list[Any]:
+        """Send each rank its own message, and wait for all to answer. Any fault kills the group.
+
+        `late` completes the error's message about ranks that take longer than `seconds`.
+        """
         answers: dict[int, Any] = {}
         rank = 0
         try:
@@ -321,18 +336,20 @@ class RankGroup:
                     channel.send(commands[rank])
                     waiting.register(channel, selectors.EVENT_READ, rank)
                 while len(answers) < len(commands):
-                    events = waiting.select(min(_TICK, seconds))
-                    # Time is counted in ticks, so that ranks that were frozen with us are not taken
-                    # for hung.
-                    seconds -= 0 if events else _TICK
+                    events = waiting.select(min(_TICK_SECONDS, seconds))
+                    # Time is counted in ticks and not by the clock. If the whole machine was
+                    # frozen for a while, its ranks are then not taken for hung.
+                    if not events:
+                        seconds -= _TICK_SECONDS
                     if seconds <= 0:
-                        silent = [str(each) for each in range(len(commands)) if each not in answers]
-                        raise RanksLost(f"Rank {', '.join(silent)} {late}")
+                        silent = sorted(set(range(len(commands))) - answers.keys())
+                        raise RanksLost(f"Rank {', '.join(map(str, silent))} {late}")
                     # A rank that has answered becomes readable again only by dying.
-                    for rank in (event.data for event, _ in events):
-                        answers[rank] = _accepted(rank, self._channels[rank].receive())
+                    for event, _ in events:
+                        rank = event.data
+                        answers[rank] = _unless_failed(rank, self._channels[rank].receive())
         except (OSError, EOFError, pickle.UnpicklingError):
-            lost = RanksLost(f"Rank {rank} {self._fate(rank)}")
+            lost = RanksLost(f"Rank {rank} {self._how_it_ended(rank)}")
             self.close()
             raise lost from None
         except BaseException:
@@ -340,9 +357,9 @@ class RankGroup:
             raise
         return [answers[rank] for rank in range(len(commands))]
 
-    def _fate(self, rank: int) -> str:
+    def _how_it_ended(self, rank: int) -> str:
         try:
-            status = self._processes[rank].wait(2)
+            status = self.processes[rank].wait(2)
         except subprocess.TimeoutExpired:
             return "stopped answering"
         if status < 0:
@@ -350,7 +367,7 @@ class RankGroup:
         return f"exited with status {status}"
 
 
-def _accepted(rank: int, answer: object) -> object:
+def _unless_failed(rank: int, answer: object) -> object:
     if not isinstance(answer, Failed):
         return answer
     if answer.out_of_memory:

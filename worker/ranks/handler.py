@@ -6,8 +6,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from ... import __version__
 from ...engine import state
@@ -32,85 +34,115 @@ from .messages import (
     NextChunk,
     ReadLatents,
     Ready,
+    Refused,
     Restore,
     Save,
     Screen,
     Step,
     Stepped,
-    Withheld,
 )
 
 
 class Handler:
+    """One rank's engine, with the chain of each job that is open on it."""
+
     def __init__(self, load: Load, mesh: Mesh | None) -> None:
         plan = load.plan
         device = take_device(plan, load.rank)
         if plan.card.guardrails and load.rank == 0:
             self._guardrails = Guardrails(device)
         forced = Forced.of(plan.card, os.environ)
-        self._engine = Engine(plan, load.folder, device, mesh)
-        self._engine.forced = forced
-        warm_up(self._engine)
-        self._chains: dict[str, Chain] = {}
+        self.engine = Engine(plan, load.folder, device, mesh)
+        self.engine.forced = forced
+        warm_up(self.engine)
+        self.chains: dict[str, Chain] = {}
+        self._is_leader = self.engine.mesh.world.rank == 0
 
     def ready(self) -> Ready:
-        device = self._engine.device
-        versions = {"reelq": __version__, "torch": str(torch.__version__)}
-        return Ready(
-            versions | {"attention": backend(device, self._engine.dtype)}, device_name(device)
-        )
+        device = self.engine.device
+        versions = {
+            "reelq": __version__,
+            "torch": str(torch.__version__),
+            "attention": backend(device, self.engine.dtype),
+        }
+        return Ready(versions, device_name(device))
 
-    def run(self, command: Command) -> object:
+    def run(self, command: Command[object]) -> object:
+        """Carry out a command, and return its answer or `Refused`."""
         try:
-            return self._run(command)
-        except (GuardrailBlocked, GuardrailError, InvalidRequest) as error:
-            return Withheld(error)
-
-    def _run(self, command: Command) -> object:
-        engine, started = self._engine, time.perf_counter()
-        leader = engine.mesh.world.rank == 0
-        match command:
-            case Screen(_, texts):
-                if leader:
-                    self._guardrails.check_texts(texts)
-                return None
-            case Begin(key, _, inputs) | NextChunk(key, inputs):
-                if isinstance(command, Begin):
-                    self._chains[key] = Chain(engine, command.recipe)
-                warnings = self._chains[key].begin_chunk(inputs)
-                engine.synchronize()
-                return Begun(warnings, time.perf_counter() - started)
-            case Step(key, others):
-                chains = [self._chains[each] for each in (key, *others)]
-                Chain.step(*chains)
-                engine.synchronize()
-                return [_progress_of(each, time.perf_counter() - started) for each in chains]
-            case Restore(key, path):
-                self._chains[key].load(state.read(path, engine.device))
-                engine.synchronize()
-                return _progress_of(self._chains[key], time.perf_counter() - started)
-            case Save():
-                if leader:
+            match command:
+                case Screen():
+                    self._screen(command)
+                case Begin() | NextChunk():
+                    return self._begin(command)
+                case Step():
+                    return self._step(command)
+                case Save():
                     self._save(command)
-                return None
-            case Decode(key, stream, screened):
-                piece = next(self._chains[key].decode(stream), None)
-                if leader and screened and piece is not None:
-                    piece = self._guardrails.check_frames(piece)
-                return Decoded(piece if leader else None, peak_memory(engine.device))
-            case ReadLatents(key):
-                generation = self._chains[key].generation
-                assert generation is not None
-                return generation.streams["video"].latents.cpu().numpy()
-            case Drop(key):
-                if chain_to_drop := self._chains.pop(key, None):
-                    chain_to_drop.close()
-                if engine.device.type == "cpu":
-                    return_freed_memory()
-                return None
+                case Restore():
+                    return self._restore(command)
+                case Decode():
+                    return self._decode(command)
+                case ReadLatents():
+                    return self._read_latents(command)
+                case Drop():
+                    self._drop(command)
+                case _:
+                    raise TypeError(f"A rank has no handler for {type(command).__name__}")
+        except (GuardrailBlocked, GuardrailError, InvalidRequest) as error:
+            return Refused(error)
+        return None
+
+    def _screen(self, command: Screen) -> None:
+        if self._is_leader:
+            self._guardrails.check_texts(command.texts)
+
+    def _begin(self, command: Begin | NextChunk) -> Begun:
+        started = time.perf_counter()
+        if isinstance(command, Begin):
+            self.chains[command.key] = Chain(self.engine, command.recipe)
+        warnings = self.chains[command.key].begin_chunk(command.inputs)
+        self.engine.synchronize()
+        return Begun(warnings, time.perf_counter() - started)
+
+    def _step(self, command: Step) -> list[Stepped]:
+        started = time.perf_counter()
+        chains = [self.chains[key] for key in (command.key, *command.others)]
+        chains[0].step(*chains[1:])
+        self.engine.synchronize()
+        seconds = time.perf_counter() - started
+        return [_progress_of(chain, seconds) for chain in chains]
+
+    def _restore(self, command: Restore) -> Stepped:
+        started = time.perf_counter()
+        chain = self.chains[command.key]
+        chain.load(state.read(command.path, self.engine.device))
+        self.engine.synchronize()
+        return _progress_of(chain, time.perf_counter() - started)
+
+    def _decode(self, command: Decode) -> Decoded:
+        piece = next(self.chains[command.key].decode(command.stream), None)
+        if not self._is_leader:
+            piece = None
+        elif command.screened and piece is not None:
+            piece = self._guardrails.check_frames(piece)
+        return Decoded(piece, peak_memory(self.engine.device))
+
+    def _read_latents(self, command: ReadLatents) -> NDArray[Any]:
+        generation = self.chains[command.key].generation
+        assert generation is not None
+        return generation.streams["video"].latents.cpu().numpy()
+
+    def _drop(self, command: Drop) -> None:
+        if chain := self.chains.pop(command.key, None):
+            chain.close()
+        if self.engine.device.type == "cpu":
+            return_freed_memory()
 
     def _save(self, command: Save) -> None:
-        """Only the copy to the host comes between two steps. The thread never uses the device."""
+        """Copy the state to the host, and write it in a thread that never uses the device."""
+        if not self._is_leader:
+            return
 
         def write() -> None:
             with _giving_up_on_error(command):
@@ -119,14 +151,20 @@ class Handler:
                 command.part.rename(command.path)
 
         with _giving_up_on_error(command):
-            on_host = state.to_host(self._chains[command.key].state())
-            self._engine.synchronize()
+            on_host = state.to_host(self.chains[command.key].state())
+            self.engine.synchronize()
             threading.Thread(target=write, daemon=True).start()
 
 
 def _progress_of(chain: Chain, seconds: float) -> Stepped:
-    work = chain.computed_steps, chain.shared_steps, chain.reports
-    return Stepped(chain.steps, chain.recipe.steps, seconds, *work)
+    return Stepped(
+        step=chain.steps,
+        steps=chain.recipe.steps,
+        seconds=seconds,
+        computed=chain.computed_steps,
+        shared=chain.shared_steps,
+        reports=chain.reports,
+    )
 
 
 @contextmanager

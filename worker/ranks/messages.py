@@ -5,14 +5,16 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from numpy.typing import NDArray
 
 from ...spec.errors import ReelqError
+from ...spec.job import SpeedupReports
 from ...spec.plan import GroupPlan
 from ...spec.recipe import Recipe
-from ...spec.tally import Reports
+
+Answer = TypeVar("Answer", covariant=True)
 
 
 class Channel:
@@ -42,6 +44,8 @@ class Channel:
 
 @dataclass(frozen=True)
 class Load:
+    """The first message to a rank. Its answer is `Ready`, once it has loaded the model."""
+
     plan: GroupPlan
     folder: Path | None
     rank: int
@@ -53,114 +57,45 @@ class Load:
 
 @dataclass(frozen=True)
 class Ready:
+    """What a rank says of itself once it is warm."""
+
     versions: dict[str, str]
     device_name: str
 
 
 @dataclass(frozen=True)
-class Screen:
-    """Rank 0 shows these to the guardrails."""
-
-    key: str
-    texts: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Begin:
-    """Opens a job, and begins its first chunk."""
-
-    key: str
-    recipe: Recipe
-    inputs: Mapping[str, NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class NextChunk:
-    """Follows once every stream of the chunk before has been decoded."""
-
-    key: str
-    inputs: Mapping[str, NDArray[Any]]
-
-
-@dataclass(frozen=True)
 class Begun:
+    """The answer once a chunk is ready for its first step."""
+
     warnings: list[str]
     seconds: float
 
 
 @dataclass(frozen=True)
-class Step:
-    """The answer is a `Stepped` for this job, and then one for each of the `others`."""
-
-    key: str
-    others: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class Stepped:
+    """A job's progress after a step. Each count is over all of the job's chunks."""
+
     step: int
-    """This and the other counts are over all of the job's chunks."""
     steps: int
     seconds: float
     computed: int
-    """Steps so far that `speedup: cache` did not skip."""
+    """The steps so far that `speedup: cache` did not skip."""
     shared: int
-    """Steps so far that shared a pass with another job."""
-    reports: Reports
-    """What the approximations that check themselves add to the provenance."""
-
-
-@dataclass(frozen=True)
-class Save:
-    """Rank 0 writes the present chunk's state into `part`, beside the steps that follow.
-
-    That file must exist. It is renamed to `path` once it is whole, and deleted if that fails.
-    """
-
-    key: str
-    part: Path
-    path: Path
-
-
-@dataclass(frozen=True)
-class Restore:
-    """Moves the chunk that has just begun to a saved state. The answer is `Stepped`."""
-
-    key: str
-    path: Path
-
-
-@dataclass(frozen=True)
-class Decode:
-    """Asks for the next piece of one stream."""
-
-    key: str
-    stream: str
-    screened: bool
-    """Whether rank 0 passes the piece through the guardrails."""
+    """The steps so far that shared a pass with another job."""
+    reports: SpeedupReports
 
 
 @dataclass(frozen=True)
 class Decoded:
+    """The answer with the next piece of a stream."""
+
     piece: NDArray[Any] | None
     """Only rank 0 sends it. None from rank 0 means that this chunk has no more of the stream."""
     peak_memory_bytes: int
 
 
 @dataclass(frozen=True)
-class ReadLatents:
-    """Asks for the video's latents as they are now."""
-
-    key: str
-
-
-@dataclass(frozen=True)
-class Drop:
-    key: str
-
-
-@dataclass(frozen=True)
-class Withheld:
+class Refused:
     """The answer when the guardrails or the engine refuse a job. The ranks are still in step."""
 
     error: ReelqError
@@ -174,4 +109,74 @@ class Failed:
     out_of_memory: bool
 
 
-Command = Screen | Begin | NextChunk | Step | Save | Restore | Decode | ReadLatents | Drop
+@dataclass(frozen=True)
+class Command(Generic[Answer]):
+    """An order about one job. Each rank gives an `Answer`, or else `Refused` or `Failed`."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Screen(Command[None]):
+    """Has rank 0 show these texts to the guardrails."""
+
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Begin(Command[Begun]):
+    """Opens a job, and begins its first chunk."""
+
+    recipe: Recipe
+    inputs: Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class NextChunk(Command[Begun]):
+    """Begins the next chunk, once every stream of the one before has been decoded."""
+
+    inputs: Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Step(Command[list[Stepped]]):
+    """Takes one step of this job and of the `others`. The answers are in that order."""
+
+    others: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Save(Command[None]):
+    """Has rank 0 write the present chunk's state into `part`, beside the steps that follow.
+
+    That file must exist. It is renamed to `path` once it is whole, and deleted if that fails.
+    """
+
+    part: Path
+    path: Path
+
+
+@dataclass(frozen=True)
+class Restore(Command[Stepped]):
+    """Moves the chunk that has just begun to a saved state."""
+
+    path: Path
+
+
+@dataclass(frozen=True)
+class Decode(Command[Decoded]):
+    """Asks for the next piece of one stream."""
+
+    stream: str
+    screened: bool
+    """Whether rank 0 passes the piece through the guardrails."""
+
+
+@dataclass(frozen=True)
+class ReadLatents(Command[NDArray[Any]]):
+    """Asks for the video's latents as they are now."""
+
+
+@dataclass(frozen=True)
+class Drop(Command[None]):
+    """Closes a job, and frees its memory."""

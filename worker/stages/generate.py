@@ -4,137 +4,149 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from time import monotonic
 
-from ...jobs.queue import transitions
 from ...spec.cost import step_flops
 from ...spec.errors import GuardrailBlocked
 from ..ranks.group import RankGroup
 from ..ranks.messages import Stepped
-from ..running_job import Attempt
+from ..running_job import RunningJob
+from ..schedule import JobSnapshot
 from .finish import Finisher
 from .pipe import Pipe
 from .reader import Reader
 from .saves import Saves
 
 
-class OpenJob:
-    """A job whose chain of chunks is open on the ranks. It waits there while others are stepped."""
+class Stepper:
+    """Takes one job through its chunks on the ranks: it begins, steps, saves and decodes each."""
 
-    def __init__(self, attempt: Attempt, reader: Reader, group: RankGroup, saves: Saves) -> None:
-        self.attempt, self.lease, self.recipe = attempt, attempt.lease, reader.recipe
-        self.priority = self.lease.job.priority
-        self.owed_seconds = 0.0
-        """Time that it has earned by being paused, so that interactive jobs cannot starve it."""
-        self.end_is_expected = False
-        self.step_work = step_flops(group.plan.card.architecture, self.recipe)
+    def __init__(self, job: RunningJob, reader: Reader, group: RankGroup, saves: Saves) -> None:
+        self.job, self.recipe, self.saves = job, reader.recipe, saves
+        self.priority = job.record.priority
+        self.step = 0
+        """How many steps the ranks have taken or restored, over all chunks."""
+        self.step_flops = step_flops(group.plan.card.architecture, self.recipe)
+        self.has_asked_to_read_ahead = False
         self._group, self._reader = group, reader
-        self._saves = saves
-        self._chunks_begun = self._step = 0
+        self._chunks_begun = 0
         self._pipe: Pipe | None = None
 
     @property
     def steps_left(self) -> int:
-        return self.recipe.steps - self._step
+        return self.recipe.steps - self.step
 
     @property
     def seconds_left(self) -> float:
         """An estimate for the remaining steps, without decoding."""
-        return self.steps_left * self.lease.step_seconds
+        return self.steps_left * self.job.step_seconds
 
     @property
     def chunk_is_denoised(self) -> bool:
-        return self._step == self._chunks_begun * self.recipe.num_inference_steps
+        return self.step == self._chunks_begun * self.recipe.num_inference_steps
 
-    @property
-    def may_be_paused(self) -> bool:
-        if not transitions.may_be_paused(self.lease.job):
-            return False
-        return self.steps_left > 0 and self.owed_seconds <= self.lease.step_seconds
+    def snapshot(self) -> JobSnapshot:
+        return JobSnapshot(
+            key=self.job.key,
+            record=self.job.record,
+            steps_left=self.steps_left,
+            step_seconds=self.job.step_seconds,
+            owed_seconds=self.job.owed_seconds,
+            chunk_is_denoised=self.chunk_is_denoised,
+            is_revoked=self.job.revoked.is_set(),
+        )
 
     def begin_chunk(self) -> None:
-        attempt, inputs = self.attempt, self._reader.next_chunk(self.attempt)
-        with attempt.timing("text"), self._screening("prompt_guardrail"):
+        """Begin the next chunk on the ranks, from an earlier attempt's state if there is one."""
+        job = self.job
+        inputs = self._reader.next_chunk(job)
+        with job.timing("text"), self._recording_guardrail("prompt_guardrail"):
             if self._chunks_begun:
-                begun = self._group.next_chunk(attempt.key, inputs)
+                begun = self._group.next_chunk(job.key, inputs)
             else:
-                begun = self._group.begin(attempt.key, self.recipe, inputs)
-        attempt.warn(*begun.warnings)
-        if restored := self._saves.restore(self._chunks_begun):
-            self._moved_to(restored)
+                begun = self._group.begin(job.key, self.recipe, inputs)
+        job.warn(*begun.warnings)
+        if restored := self.saves.restore(self._chunks_begun):
+            self._move_to(restored)
         else:
-            self.lease.step = self._step
+            job.step = self.step
         self._chunks_begun += 1
 
     def record_step(self, stepped: Stepped) -> None:
-        self._moved_to(stepped)
-        self.lease.step, self.lease.step_seconds = stepped.step, stepped.seconds
-        self.owed_seconds = max(self.owed_seconds - stepped.seconds, 0)
+        """Record a step that the ranks have taken, and begin a save if one is due."""
+        job = self.job
+        self._move_to(stepped)
+        job.step, job.step_seconds = stepped.step, stepped.seconds
+        job.owed_seconds = max(job.owed_seconds - stepped.seconds, 0)
         if self.chunk_is_denoised and self.steps_left:
-            self._saves.write(self._step)  # The ranks forget a chunk when they decode it.
-        self._saves.save_if_due(self._step)
+            self.saves.write(self.step)  # The ranks forget a chunk when they decode it.
+        self.saves.save_if_due(self.step)
 
     def save_soon(self) -> None:
-        """For a worker that may stop at any moment. The last step need not wait for its turn."""
+        """Begin a save, for a worker that may stop at any moment.
+
+        Only the state after the last step is queued behind a save that is under way.
+        """
         if self.steps_left:
-            self._saves.save_if_due(self._step, hurry=True)
+            self.saves.save_if_due(self.step, hurry=True)
         else:
-            self._saves.save(self._step)
+            self.saves.save(self.step)
 
     def save_now(self) -> None:
-        self._saves.save(self._step)
-        self._saves.wait()
+        """Save the present state, and wait until it is stored."""
+        self.saves.save(self.step)
+        self.saves.wait()
 
     def finish_chunk(self, finisher: Finisher) -> bool:
         """Decode the chunk for the finishing stage, and begin the next one if there is one.
 
-        Returns True after the last chunk, from when on the finishing stage owns the attempt.
+        Return True after the last chunk. From then on, the finishing stage owns the job.
         """
-        attempt, last = self.attempt, not self.steps_left
-        self.lease.require_held()
-        pipe = self._pipe = self._pipe or finisher.start(attempt, self.recipe)
-        pipe.wait_for_room()
+        job, is_last = self.job, not self.steps_left
+        job.raise_if_revoked()
+        if self._pipe is None:
+            self._pipe = finisher.start(job, self.recipe)
+        self._pipe.wait_for_room()
         for stream in self.recipe.decoded_streams:
-            screening = self._screening("frames_guardrail") if stream == "video" else nullcontext()
-            with attempt.timing("decode"), screening:
-                pipe.send(stream, self._group.decode(attempt.key, stream), last)
-        attempt.provenance["peak_memory_mb"] = round(self._group.peak_memory_bytes / 2**20, 3)
-        if last:
-            pipe.close(complete=True)
+            guardrail = self._recording_guardrail("frames_guardrail")
+            with job.timing("decode"), guardrail if stream == "video" else nullcontext():
+                self._pipe.send(stream, self._group.decode(job.key, stream), is_last)
+        job.record_peak_memory(self._group.peak_memory_bytes)
+        if is_last:
+            self._pipe.close(complete=True)
         else:
             self.begin_chunk()
-        return last
+        return is_last
 
     def close(self) -> None:
-        """Release the inputs, and tell the finishing stage if no more will come."""
+        """Release the inputs, and tell the finishing stage if no more frames will come."""
         self._reader.close()
-        self._saves.close()
+        self.saves.close()
         if self._pipe:
             self._pipe.close(complete=False)
 
-    def _moved_to(self, stepped: Stepped) -> None:
-        self._step, self.lease.stepped_at = stepped.step, monotonic()
-        self.attempt.provenance["computed_steps"] = stepped.computed
-        self.attempt.provenance["shared_steps"] = stepped.shared
-        self.attempt.provenance.update(stepped.reports)
+    def _move_to(self, stepped: Stepped) -> None:
+        self.step = stepped.step
+        self.job.stepped_at = monotonic()
+        self.job.record_work(stepped)
 
     @contextmanager
-    def _screening(self, check: str) -> Iterator[None]:
+    def _recording_guardrail(self, check: str) -> Iterator[None]:
         """Record a guardrail that runs inside the block, once it has given its verdict."""
         try:
             yield
         except GuardrailBlocked:
-            self.attempt.checked(check)
+            self.job.record_check(check)
             raise
         if self.recipe.guardrails:
-            self.attempt.checked(check)
+            self.job.record_check(check)
 
 
-def step_together(group: RankGroup, jobs: Sequence[OpenJob]) -> None:
-    """Take one step of each job, and split its time between them by their arithmetic."""
-    work = sum(job.step_work for job in jobs)
+def step_together(group: RankGroup, steppers: Sequence[Stepper]) -> None:
+    """Take one step of each job, and split its time between them by their FLOPs."""
+    total_flops = sum(stepper.step_flops for stepper in steppers)
     with ExitStack() as clocks:
-        for job in jobs:
-            clocks.enter_context(job.lease.holding_replica(job.step_work / work))
-            clocks.enter_context(job.attempt.timing("denoise"))
-        answers = group.step(*(job.attempt.key for job in jobs))
-    for job, stepped in zip(jobs, answers, strict=True):
-        job.record_step(stepped)
+        for stepper in steppers:
+            clocks.enter_context(stepper.job.holding_replica(stepper.step_flops / total_flops))
+            clocks.enter_context(stepper.job.timing("denoise"))
+        answers = group.step(*(stepper.job.key for stepper in steppers))
+    for stepper, stepped in zip(steppers, answers, strict=True):
+        stepper.record_step(stepped)

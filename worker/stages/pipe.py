@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..revocable import Revoked
-from ..running_job import Lease
+from ..running_job import RunningJob
 
 Piece = NDArray[Any]
 
@@ -20,10 +20,10 @@ _POLL_SECONDS = 0.005
 class Pipe:
     """It may hold a whole chunk, so the GPUs never wait in the middle of decoding one."""
 
-    def __init__(self, lease: Lease, streams: Iterable[str]) -> None:
-        self._lease = lease
+    def __init__(self, job: RunningJob, streams: Iterable[str]) -> None:
+        self._job = job
         self._queues = {name: queue.SimpleQueue[Piece | None]() for name in streams}
-        self._whole: set[str] = set()
+        self._finished_streams: set[str] = set()
         self._closed, self._complete = threading.Event(), False
         self.streams = {name: self._read(name) for name in self._queues}
         self.sent_at = time.perf_counter()
@@ -34,19 +34,20 @@ class Pipe:
     def wait_for_room(self) -> None:
         """Let the encoder take up the chunk before, so that a long clip cannot fill the memory."""
         self.idle_seconds += time.perf_counter() - self.sent_at
-        while (frames := self._queues.get("video")) and not frames.empty():
-            # An encoder that fails or hangs loses the lease.
-            self._lease.revoked.wait(_POLL_SECONDS)
-            self._lease.require_held()
+        frames = self._queues.get("video")
+        while frames is not None and not frames.empty():
+            # An encoder that fails or hangs has the job revoked, which ends this wait.
+            self._job.revoked.wait(_POLL_SECONDS)
+            self._job.raise_if_revoked()
 
-    def send(self, stream: str, pieces: Iterable[Piece], last: bool) -> None:
+    def send(self, stream: str, pieces: Iterable[Piece], is_last: bool) -> None:
         """Add one chunk's part of a stream."""
         for piece in pieces:
-            self._lease.require_held()
+            self._job.raise_if_revoked()
             self._queues[stream].put(piece)
         self.sent_at = time.perf_counter()
-        if last:
-            self._whole.add(stream)
+        if is_last:
+            self._finished_streams.add(stream)
             self._queues[stream].put(None)
 
     def close(self, complete: bool) -> None:
@@ -64,11 +65,11 @@ class Pipe:
 
     def _read(self, stream: str) -> Iterator[Piece]:
         while True:
-            with self._lease.deadline("decode", math.inf):  # The rank group times the decoding.
+            with self._job.deadline("decode", math.inf):  # The rank group times the decoding.
                 piece = self._queues[stream].get()
             if piece is None:
                 break
-            self._lease.require_held()
+            self._job.raise_if_revoked()
             yield piece
-        if stream not in self._whole:
+        if stream not in self._finished_streams:
             raise Revoked

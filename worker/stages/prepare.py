@@ -14,18 +14,17 @@ from queue import Empty, SimpleQueue
 from ...jobs.db.database import Database
 from ...jobs.db.texts import Texts
 from ...jobs.outages import Outage
-from ...jobs.queue import transitions
 from ...jobs.queue.recipes import recipe_for, recipe_of
 from ...jobs.queue.scheduling import Claim
 from ...jobs.queue.sharing import may_share
 from ...jobs.queue.upcoming import upcoming_with_inputs
 from ...jobs.settings import Settings
 from ...jobs.storage.store import Store
-from ...spec.admission import fits, raised_above, size_of_job
+from ...spec.admission import fits, size_of_job
 from ...spec.errors import InvalidRequest
 from ...spec.recipe import Recipe
 from ..faults import NeedsLargerReplica
-from ..running_job import Attempt, Lease
+from ..running_job import RunningJob
 from .reader import Reader
 
 LEAD_SECONDS = 3
@@ -42,24 +41,27 @@ class Preparer:
     ) -> None:
         self._db, self._texts, self._max_batch = db, Texts(db), max_batch
         self._new_reader = partial(Reader, settings, db, store, scratch)
-        self._ahead: dict[str, Reader] = {}
-        self._ending = SimpleQueue[Claim | None]()
+        self.readers: dict[str, Reader] = {}
+        """The readers that were started ahead of their jobs' claims, by job id."""
+        self.ending_soon = SimpleQueue[Claim | None]()
+        """The claims of jobs that will end soon. Each asks for a pass, and None ends the thread."""
         self._thread = threading.Thread(target=self._run, name="read ahead", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def close(self) -> None:
-        self._ending.put(None)
+        self.ending_soon.put(None)
 
-    def prepare(self, attempt: Attempt) -> Reader:
-        lease, claim = attempt.lease, attempt.lease.claim
-        ahead = self._ahead.pop(lease.job.id, None)
+    def prepare(self, job: RunningJob) -> Reader:
+        """Resolve the job's recipe, and return a reader that has begun to read its inputs."""
+        claim = job.claim
+        ahead = self.readers.pop(job.id, None)
         with ExitStack() as unused:
             if ahead:
                 unused.callback(ahead.close)
-            recipe = lease.retrying(partial(recipe_of, self._db, self._texts, claim))
-            attempt.warn(*(lease.job.intake_warnings or ()), *recipe.warnings)
+            recipe = job.retrying(partial(recipe_of, self._db, self._texts, claim))
+            job.warn(*(job.record.intake_warnings or ()), *recipe.warnings)
             # A job that was accepted before its pool had a model is measured only now.
             size = size_of_job(claim.card.architecture, recipe)
             if claim.size_limit and not fits(size, claim.size_limit):
@@ -67,55 +69,49 @@ class Preparer:
             # A fault from before the claim may have passed, so it is not held against the job.
             if ahead and ahead.recipe == recipe and not ahead.has_failed:
                 unused.pop_all()
-                ahead.recipe = recipe  # Saved states go by the fields that the stored one has set.
+                # A saved state's digest depends on which fields the stored recipe has set.
+                ahead.recipe = recipe
                 return ahead
-        if recipe.inputs and self._max_batch > 1 and may_share(lease.job):
+        if recipe.inputs and self._max_batch > 1 and may_share(job.record):
             # Otherwise the inputs of the jobs that join this one would be read one after another.
             self.expect_claim_after(claim)
-        return self._new_reader(lease.job.id, recipe)
+        return self._new_reader(job.id, recipe)
 
     def expect_claim_after(self, claim: Claim) -> None:
         """Say that a replica will soon claim again. This never waits."""
-        self._ending.put(claim)
+        self.ending_soon.put(claim)
 
     def read_ahead(self, ending: Claim) -> None:
         """One pass. It drops the readers of jobs that are no longer next."""
         jobs = upcoming_with_inputs(self._db, ending.job.pool, LEAD_SECONDS, self._max_batch)
         self._keep_only({job.id for job in jobs})
         for job in jobs:
-            if job.id not in self._ahead:
+            if job.id not in self.readers:
                 with suppress(InvalidRequest):  # Its claim will fail it with this error.
                     recipe = recipe_for(self._db, self._texts, job, ending.card)
-                    held = [each.recipe for each in list(self._ahead.values())]
+                    held = [reader.recipe for reader in list(self.readers.values())]
                     if sum(map(_chunk_bytes, [recipe, *held])) <= _MOST_BYTES_AHEAD:
-                        self._ahead[job.id] = self._new_reader(job.id, recipe)
-
-    def reserve_for_larger(self, lease: Lease, recipe: Recipe) -> bool:
-        """Keep replicas of this size from a job that ran out of memory, if there is a larger."""
-        if limit := lease.claim.size_limit:
-            need = raised_above(size_of_job(lease.claim.card.architecture, recipe), limit)
-            columns = {"need_tokens": need.tokens, "need_pixels": need.pixels}
-            lease.retrying(partial(transitions.record, self._db, lease.ticket, **columns))
-        return limit is not None
+                        self.readers[job.id] = self._new_reader(job.id, recipe)
 
     def _run(self) -> None:
         outage = Outage("Reading ahead")
         while True:
             try:
-                ending = self._ending.get(timeout=_KEPT_SECONDS)
+                ending = self.ending_soon.get(timeout=_KEPT_SECONDS)
             except Empty:
                 self._keep_only(set())
                 continue
             if ending is None:
-                return self._keep_only(set())
+                self._keep_only(set())
+                return
             with outage.tolerated():
                 self.read_ahead(ending)
 
     def _keep_only(self, job_ids: set[str]) -> None:
-        for job_id in set(self._ahead) - job_ids:
-            if reader := self._ahead.pop(job_id, None):
+        for job_id in set(self.readers) - job_ids:
+            if reader := self.readers.pop(job_id, None):
                 reader.close()
 
 
 def _chunk_bytes(recipe: Recipe) -> int:
-    return sum(3 * each.frames * math.prod(each.size) for each in recipe.inputs.values())
+    return sum(3 * source.frames * math.prod(source.size) for source in recipe.inputs.values())

@@ -22,14 +22,15 @@ from ...media.inputs import READ_SECONDS, stream_frames
 from ...media.mp4 import Mp4Writer
 from ...spec.recipe import ControlRecipe, Input, Recipe
 from ..faults import Overdue
-from ..revocable import Task
-from ..running_job import Attempt
+from ..revocable import Revocable
+from ..running_job import RunningJob
 from . import limits
 
 Inputs = dict[str, NDArray[Any]]
 
 _POLL_SECONDS = 0.05
-_CLOSE_SECONDS = 5
+CLOSE_SECONDS = 5
+"""How long `close` waits for the thread, which may hang in a read."""
 
 
 class Reader:
@@ -46,48 +47,48 @@ class Reader:
     ) -> None:
         self.recipe, self.has_failed = recipe, False
         self._settings, self._db, self._store, self._scratch = settings, db, store, scratch
-        self._task = Task(job_id)
+        self._work = Revocable(job_id)
         self._warnings: list[str] = []
         self._files: dict[str, BinaryIO] = {}
-        self._ready = SimpleQueue[Inputs | Exception]()
+        self.chunks = SimpleQueue[Inputs | Exception]()
+        """The next chunk's inputs once they are read, or the error that reading them met."""
         self._taken = threading.Semaphore(0)
         self._thread = threading.Thread(target=self._run, name=f"read {job_id}", daemon=True)
         self._thread.start()
 
-    def next_chunk(self, attempt: Attempt) -> Inputs:
+    def next_chunk(self, job: RunningJob) -> Inputs:
         """Wait for the next chunk's inputs, or raise the error that reading them met."""
         found = None
-        with (
-            attempt.timing("input") if self.recipe.input or self.recipe.controls else nullcontext()
-        ):
+        has_inputs = self.recipe.input or self.recipe.controls
+        with job.timing("input") if has_inputs else nullcontext():
             while found is None:
-                attempt.lease.require_held()
-                if cause := self._task.overdue():
+                job.raise_if_revoked()
+                if cause := self._work.overdue():
                     raise Overdue(cause)
                 with suppress(Empty):
-                    found = self._ready.get(timeout=_POLL_SECONDS)
+                    found = self.chunks.get(timeout=_POLL_SECONDS)
         if isinstance(found, Exception):
             raise found
-        attempt.warn(*self._warnings)
-        attempt.prepared_files |= self._files
+        job.warn(*self._warnings)
+        job.prepared_files |= self._files
         self._taken.release()
         return found
 
     def close(self) -> None:
-        self._task.revoked.set()
+        self._work.revoked.set()
         self._taken.release()
-        self._thread.join(_CLOSE_SECONDS)
+        self._thread.join(CLOSE_SECONDS)
 
     def _run(self) -> None:
         try:
             with closing(self._inputs()) as chunks:
                 for inputs in chunks:
-                    self._ready.put(inputs)
+                    self.chunks.put(inputs)
                     self._taken.acquire()
-                    self._task.require_held()
+                    self._work.raise_if_revoked()
         except Exception as error:
             self.has_failed = True
-            self._ready.put(error)
+            self.chunks.put(error)
 
     def _inputs(self) -> Generator[Inputs, None, None]:
         recipe = self.recipe
@@ -99,37 +100,43 @@ class Reader:
                 name: stack.enter_context(closing(self._chunks_of(name))) for name in recipe.inputs
             }
             for _ in range(recipe.num_chunks):
-                found = ((name, next(reader, None)) for name, reader in readers.items())
-                yield {name: frames for name, frames in found if frames is not None}
+                inputs = {}
+                for name, reader in readers.items():
+                    frames = next(reader, None)
+                    if frames is not None:
+                        inputs[name] = frames
+                yield inputs
 
     def _observation(self, name: str) -> Inputs:
         def get() -> Inputs:
-            with self._task.deadline("input", self._transfer_seconds(0)):
+            with self._work.deadline("input", self._transfer_seconds(0)):
                 picture, state = observations.get(self._store, name)
             return {"input": picture, "state": state}
 
-        return self._task.retrying(get, limits.STORE_PATIENCE_SECONDS)
+        return self._work.retrying(get, limits.STORE_OUTAGE_SECONDS)
 
     def _chunks_of(self, name: str) -> Generator[NDArray[Any], None, None]:
         """One input's `[frames, height, width, 3]` for each chunk that gets any."""
         recipe = self.recipe
         source = recipe.inputs[name]
         total = recipe.num_frames if source.follows_clip else source.frames
-        seconds = READ_SECONDS + limits.patience_seconds(self._settings)
+        chunk_count = recipe.num_chunks if source.follows_clip else 1
+        seconds = READ_SECONDS + limits.base_timeout(self._settings)
         stream = self._frames(name, source, total)
         for control in recipe.controls:
             if control.name == name and control.preset:
                 stream = self._derived(control, stream)
         frames: list[NDArray[Any]] = []
         with closing(stream):
-            for chunk in map(recipe.chunk, range(recipe.num_chunks if source.follows_clip else 1)):
+            for chunk in map(recipe.chunk, range(chunk_count)):
                 wanted = chunk.length if source.follows_clip else source.frames
                 frames = frames[len(frames) - chunk.overlap :]
                 # The last chunk reads to the end, which completes the stream's work and frees it.
                 count = wanted - len(frames) if chunk.start + wanted < total else None
-                with self._task.deadline("input", seconds):
+                with self._work.deadline("input", seconds):
                     frames += islice(stream, count)
-                if recipe.actions:  # The engine fills a short chunk of a control in its own way.
+                # Only a job with actions is padded here. The engine mirrors a short control itself.
+                if recipe.actions:
                     frames += frames[-1:] * (source.frames - len(frames))
                 yield np.stack(frames)
 
@@ -141,11 +148,15 @@ class Reader:
 
         with tempfile.TemporaryFile() as file:
             fetch = partial(self._fetch, source, file)
-            self._task.retrying(fetch, limits.STORE_PATIENCE_SECONDS)
-            count, arguments = 0, (*source.size, total, source.keep, source.fit, warn)
-            with closing(stream_frames(file, *arguments, self.recipe.input_fps)) as stream:
+            self._work.retrying(fetch, limits.STORE_OUTAGE_SECONDS)
+            width, height = source.size
+            stream = stream_frames(
+                file, width, height, total, source.keep, source.fit, warn, self.recipe.input_fps
+            )
+            count = 0
+            with closing(stream):
                 for frame in stream:
-                    self._task.require_held()
+                    self._work.raise_if_revoked()
                     count += 1
                     yield frame
         if count < total:
@@ -165,8 +176,12 @@ class Reader:
 
         frames = derive_all(control.hint, self.recipe.preset_of(control), scene)
         path = self._scratch / f"{secrets.token_hex(8)}.{control.name}.part"
-        picture = self.recipe.width, self.recipe.height, self.recipe.fps
-        with closing(scene), closing(frames), Mp4Writer(path, *picture, lossless=True) as writer:
+        width, height, fps = self.recipe.width, self.recipe.height, self.recipe.fps
+        with (
+            closing(scene),
+            closing(frames),
+            Mp4Writer(path, width, height, fps, lossless=True) as writer,
+        ):
             for derived in frames:
                 writer.write(derived[None])
                 yield derived
@@ -176,7 +191,7 @@ class Reader:
     def _fetch(self, source: Input, file: BinaryIO) -> None:
         key, size = uploads.locate(self._db, source.upload)
         file.seek(0)
-        with self._task.deadline("input", self._transfer_seconds(size)):
+        with self._work.deadline("input", self._transfer_seconds(size)):
             uploads.fetch(self._store, source.upload, key, file)
             file.flush()
 

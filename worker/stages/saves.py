@@ -8,6 +8,7 @@ import hashlib
 import logging
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
@@ -24,7 +25,7 @@ from ...spec.recipe import STATE_VERSION, Recipe
 from ..ranks.group import RankGroup
 from ..ranks.messages import Stepped
 from ..revocable import Revoked
-from ..running_job import Attempt
+from ..running_job import RunningJob
 from . import limits
 
 log = logging.getLogger(__name__)
@@ -33,33 +34,39 @@ _POLL_SECONDS = 0.01
 _OUTAGE_SECONDS = 10
 
 
+@dataclass(frozen=True)
+class SaveTarget:
+    """Where a replica's states are written, stored and recorded."""
+
+    settings: Settings
+    db: Database
+    store: Store
+    scratch: Path
+
+
 class Saves:
-    """The states of one attempt. Only the replica's loop calls these methods."""
+    """The saved states of one job. Only the replica's loop calls these methods."""
 
     def __init__(
-        self,
-        settings: Settings,
-        db: Database,
-        store: Store,
-        group: RankGroup,
-        scratch: Path,
-        attempt: Attempt,
-        recipe: Recipe,
+        self, target: SaveTarget, group: RankGroup, job: RunningJob, recipe: Recipe
     ) -> None:
-        self._settings, self._db, self._store, self._group = settings, db, store, group
-        self._scratch, self._attempt, self._lease = scratch, attempt, attempt.lease
+        self._settings, self._db = target.settings, target.db
+        self._store, self._scratch = target.store, target.scratch
+        self._group, self._job = group, job
         self._chunk_steps = recipe.num_inference_steps
-        # A recipe that an earlier release stored lacks today's fields, as its states' digest does.
+        # Unset fields are left out, so that the digest of an earlier release's recipe is unchanged.
         stored = recipe.model_dump_json(exclude_unset=True)
         made_for = STATE_VERSION, pin_to(binding_of(group.plan.card)), stored
         self._made_for = hashlib.sha256(repr(made_for).encode()).hexdigest()
         self._earlier: list[SavedState] = []
-        if self._lease.job.furthest_step:
-            self._earlier = self._lease.retrying(partial(states.of_job, db, self._lease.job.id))
-        # A step's state is first written to a file, then sent to the thread, and then recorded.
+        if job.record.furthest_step:
+            self._earlier = job.retrying(partial(states.of_job, self._db, job.id))
+        # These are the latest steps whose states were written to a file, sent to the thread that
+        # uploads them, and recorded in the database.
         self._written = self._sent = self._recorded = 0
         self._sent_at = 0.0
-        self._files: set[int] = set()
+        """The job's `busy_seconds` when the latest save began."""
+        self._steps_on_disk: set[int] = set()
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -67,32 +74,32 @@ class Saves:
         """Load the chunk that has just begun, if it and all those before it have a sound state."""
         if chunk >= len(self._earlier):
             return None
-        state, path = self._earlier[chunk], self._scratch / f"{self._attempt.key}.earlier"
+        state, path = self._earlier[chunk], self._scratch / f"{self._job.key}.earlier"
         try:
             if problem := self._fetch(state, path):
                 log.warning("%s: its saved state %s, and is passed over", state.job_id, problem)
                 self._earlier = []
                 return None
-            stepped = self._group.restore(self._attempt.key, path)
+            stepped = self._group.restore(self._job.key, path)
         finally:
             path.unlink(missing_ok=True)
         self._written = self._sent = self._recorded = stepped.step
-        self._sent_at = self._lease.busy_seconds
-        self._attempt.provenance |= {"resumed_at_step": stepped.step, "resumed_from": state.layouts}
+        self._sent_at = self._job.busy_seconds
+        self._job.record_resumption(stepped.step, state.layouts)
         return stepped
 
     def write(self, step: int) -> None:
         """Have the ranks write their present state. It stays on this machine until a `save`."""
         if step > self._written:
             self._written = step
-            self._files.add(step)
+            self._steps_on_disk.add(step)
             with suppress(OSError):  # The upload then finds no file, and reports that.
                 self._part(step).touch()
-                self._group.save(self._attempt.key, self._part(step), self._path(step))
+                self._group.save(self._job.key, self._part(step), self._path(step))
 
     def save_if_due(self, step: int, *, hurry: bool = False) -> None:
         """In a `hurry`, every step is due. Nothing is due while a save is under way."""
-        due = self._lease.busy_seconds - self._sent_at >= self._settings.checkpoint_seconds
+        due = self._job.busy_seconds - self._sent_at >= self._settings.checkpoint_seconds
         if (due or hurry) and not (self._thread and self._thread.is_alive()):
             self.save(step)
 
@@ -100,7 +107,7 @@ class Saves:
         """Begin to store the present state, and the finished chunks that are not stored yet."""
         if step > self._sent:
             self.write(step)
-            self._sent, self._sent_at = step, self._lease.busy_seconds
+            self._sent, self._sent_at = step, self._job.busy_seconds
             thread = threading.Thread(target=self._run, args=(step, self._thread), daemon=True)
             with suppress(RuntimeError):  # The process may have run out of threads.
                 thread.start()
@@ -109,12 +116,12 @@ class Saves:
     def wait(self) -> None:
         """Until every save has ended, or the lease has."""
         while self._thread and self._thread.is_alive():
-            self._lease.require_held()
+            self._job.raise_if_revoked()
             self._thread.join(_POLL_SECONDS)
 
     def close(self) -> None:
         self._closed = True
-        for step in self._files.copy():
+        for step in self._steps_on_disk.copy():
             self._delete(step)
 
     def _fetch(self, state: SavedState, path: Path) -> str | None:
@@ -122,7 +129,7 @@ class Saves:
 
         def get() -> str | None:
             seconds = limits.transfer_seconds(self._settings, self._store, state.bytes)
-            with self._lease.deadline("input", seconds), path.open("w+b") as file:
+            with self._job.deadline("input", seconds), path.open("w+b") as file:
                 if not self._store.get(state.key, file):
                     return "is not in the store"
                 return None if _sha256(file) == state.sha256 else "is damaged"
@@ -130,8 +137,8 @@ class Saves:
         if state.made_for != self._made_for:
             return "is of another model, recipe or format"
         try:
-            with self._attempt.timing("input"):
-                return self._lease.retrying(get, limits.STORE_PATIENCE_SECONDS)
+            with self._job.timing("input"):
+                return self._job.retrying(get, limits.STORE_OUTAGE_SECONDS)
         except StoreBroken as error:
             return f"cannot be read ({error.message})"
 
@@ -139,23 +146,28 @@ class Saves:
         if earlier_save:
             earlier_save.join()
         size = self._chunk_steps
-        finished_chunks = range(self._recorded - self._recorded % size + size, step, size)
+        first_unsaved_end = (self._recorded // size + 1) * size
+        chunk_ends = range(first_unsaved_end, step, size)
         try:
-            for each in (*finished_chunks, step):
-                while self._part(each).exists() and not self._lease.revoked.wait(_POLL_SECONDS):
-                    pass
-                self._lease.retrying(partial(self._upload, each), _OUTAGE_SECONDS)
-                self._recorded = each
-                self._delete(each)
+            for pending in (*chunk_ends, step):
+                self._wait_until_written(pending)
+                self._job.retrying(partial(self._upload, pending), _OUTAGE_SECONDS)
+                self._recorded = pending
+                self._delete(pending)
         except Exception as error:
             if not (self._closed or isinstance(error, Revoked)):
-                log.warning("%s: step %d was not saved: %s", self._lease.job.id, step, error)
-            if step % size:
+                log.warning("%s: step %d was not saved: %s", self._job.id, step, error)
+            if step % size:  # The file of a chunk's end is kept for the next save.
                 self._delete(step)
 
+    def _wait_until_written(self, step: int) -> None:
+        while self._part(step).exists():
+            if self._job.revoked.wait(_POLL_SECONDS):
+                return
+
     def _upload(self, step: int) -> None:
-        ticket, provenance = self._lease.ticket, self._attempt.provenance
-        layouts = [*provenance.get("resumed_from", ()), provenance["layout"]]
+        ticket, provenance = self._job.ticket, self._job.provenance
+        layouts = [*provenance.resumed_from, provenance.layout]
         with self._path(step).open("rb") as file:
             state = SavedState(
                 job_id=ticket.job_id,
@@ -179,10 +191,10 @@ class Saves:
         with suppress(OSError):
             self._part(step).unlink(missing_ok=True)
             self._path(step).unlink(missing_ok=True)
-        self._files.discard(step)
+        self._steps_on_disk.discard(step)
 
     def _path(self, step: int) -> Path:
-        return self._scratch / f"{self._attempt.key}.{step}.state"
+        return self._scratch / f"{self._job.key}.{step}.state"
 
     def _part(self, step: int) -> Path:
         return self._path(step).with_suffix(".part")
