@@ -1,18 +1,17 @@
 """The routes that submit, follow, fetch and remove jobs."""
 
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
-from pydantic import AwareDatetime, Field
 
 from ..jobs import history
 from ..jobs.errors import Conflict, NotFound, QueueFull
 from ..spec.admin import Attempts
-from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
-from ..spec.request import JobRequest, Priority
+from ..spec.filters import JobFilter, Name
+from ..spec.job import ACTIONS, VIDEO, Job, JobPage
+from ..spec.request import JobRequest
 from .capacity import in_turn, slot_of
 from .dependencies import (
     LARGE_PAGES,
@@ -28,7 +27,6 @@ from .errors import documented
 from .submission import submit
 from .wire import (
     BINARY,
-    Name,
     PageQuery,
     Stalled,
     StoredFile,
@@ -54,22 +52,7 @@ _VIDEO: dict[int | str, dict[str, Any]] = {
 }
 
 
-_Time = Annotated[
-    AwareDatetime, Field(ge=datetime(1970, 1, 1, tzinfo=UTC), le=datetime(9000, 1, 1, tzinfo=UTC))
-]
-
-
-class JobQuery(PageQuery):
-    status: Status | None = None
-    pool: Name | None = None
-    priority: Priority | None = None
-    batch: Name | None = None
-    """List only this batch's jobs, superseded ones included."""
-    error_code: Name | None = None
-    """List only the jobs that failed with this code."""
-    created_after: _Time | None = None
-    """List only the jobs that were submitted at this time or later, such as 2026-01-31T00:00Z."""
-    created_before: _Time | None = None
+class JobQuery(JobFilter, PageQuery):
     tenant: Name | None = None
     """With an admin key, list only this tenant's jobs. The default is all tenants."""
 
@@ -98,8 +81,8 @@ def list_jobs(
 ) -> Response:
     """List your jobs, newest first. Follow `next_cursor` until it is null."""
     tenant = tenant_filter(caller, query.tenant)
-    filters = query.model_dump(exclude={"tenant"})
-    return json_response(service.list(tenant, base_url=str(http.base_url), **filters))
+    parameters = query.model_dump(exclude={"tenant"})
+    return json_response(service.list(tenant, base_url=str(http.base_url), **parameters))
 
 
 @router.get("/{job_id}", response_model=Job, responses=documented(NotFound))

@@ -1,4 +1,4 @@
-"""A job's attempts, its batch and its retries, and submitting its request again."""
+"""Reads a job's attempts, its batch and its retries, and submits its request again."""
 
 from collections.abc import Iterator
 
@@ -14,33 +14,20 @@ from .fleet.replicas import worker_of
 from .queue import views
 from .service import JobService
 
-# A retry's idempotency key makes a second click harmless, and also links it to the job before.
-_RETRY_KEY = "retry of "
-_RETRIED = ("failed", "cancelled")
+_RETRYABLE = ("failed", "cancelled")
 
 
 def attempts_of(service: JobService, job_id: str, tenant: str | None) -> Attempts:
+    """Return a job's attempts, oldest first, with the running one if there is any."""
     job = views.find(service.db, job_id, tenant)
     query = sa.select(attempts).filter_by(job_id=job.id).order_by(attempts.c.attempt)
     with service.db.connect() as connection:
-        found = [
-            Attempt(
-                **row._asdict(),
-                number=row.attempt,
-                worker=worker_of(row.replica_id),
-                replica=row.replica_id,
-                error=row.error_code and Failure(code=row.error_code, message=row.error_message),
-            )
-            for row in connection.execute(query)
-        ]
-    if (
-        job.status == "running"
-        and job.replica_id
-        and job.claimed_at
-        and all(each.number < job.attempt for each in found)
-    ):
+        found = [_ended_attempt(row) for row in connection.execute(query)]
+    # The running attempt may have ended between the two queries.
+    has_ended = any(attempt.number >= job.attempt_number for attempt in found)
+    if job.status == "running" and job.replica_id and job.claimed_at and not has_ended:
         running = Attempt(
-            number=job.attempt,
+            number=job.attempt_number,
             worker=worker_of(job.replica_id),
             replica=job.replica_id,
             layout=job.layout,
@@ -55,39 +42,55 @@ def attempts_of(service: JobService, job_id: str, tenant: str | None) -> Attempt
 
 
 def relations_of(db: Database, job: JobRecord) -> Relations:
-    key = job.idempotency_key or ""
+    """Return the job's batch and row, the job that it retries, and its own retries."""
+    of_current_row = sa.select(batch_rows.c.identity).filter_by(job_id=job.id)
+    of_earlier_clip = sa.select(clips.c.identity).filter_by(job_id=job.id)
+    row_id = output_index = None
     with db.connect() as connection:
-        identity = connection.scalar(
-            sa.union_all(
-                sa.select(batch_rows.c.identity).filter_by(job_id=job.id),
-                sa.select(clips.c.identity).filter_by(job_id=job.id),
-            )
-        )
-        _, output_index, row_id = identity.split("/", 2) if identity else (None, None, None)
+        if identity := connection.scalar(sa.union_all(of_current_row, of_earlier_clip)):
+            _, output_index, row_id = identity.split("/", 2)
         return Relations(
             batch=_batch_of(connection, job),
             row_id=row_id,
             output_index=output_index,
-            retry_of=key.removeprefix(_RETRY_KEY) if key.startswith(_RETRY_KEY) else None,
-            retries=[each.id for each in _retries(connection, job)],
+            retry_of=job.retry_of,
+            retries=[later.id for later in _retries(connection, job)],
         )
 
 
 def retry(service: JobService, job_id: str, base_url: str | None) -> Job:
-    """Makes a new job for the same tenant, since a job that has ended never changes its result.
+    """Submit a failed or cancelled job's request as a new job of the same tenant.
 
     If an earlier retry is still under way or has succeeded, that is returned instead.
     """
     job = views.find(service.db, job_id, None)
-    if job.status not in _RETRIED:
+    if job.status not in _RETRYABLE:
         raise Conflict(f"Job {job_id} is {job.status}; only a failed or cancelled one is retried")
+    last_unsuccessful = job_id
     with service.db.connect() as connection:
         if batch := _batch_of(connection, job):
             raise Conflict(f"Job {job_id} is a row of batch {batch}; retry the batch")
-        in_vain = [each.id for each in _retries(connection, job) if each.status in _RETRIED]
+        for later in _retries(connection, job):
+            if later.status in _RETRYABLE:
+                last_unsuccessful = later.id
     request = parse_request(service.texts.unpack(job.request, job.request_negative))
-    key = _RETRY_KEY + [job_id, *in_vain][-1]
-    return service.submit(request, Tenant(job.tenant), idempotency_key=key, base_url=base_url)
+    tenant = Tenant(job.tenant)
+    return service.submit(request, tenant, retry_of=last_unsuccessful, base_url=base_url)
+
+
+def _ended_attempt(row: Row) -> Attempt:
+    error = Failure(code=row.error_code, message=row.error_message) if row.error_code else None
+    return Attempt(
+        number=row.attempt,
+        worker=worker_of(row.replica_id),
+        replica=row.replica_id,
+        layout=row.layout,
+        outcome=row.outcome,
+        error=error,
+        gpu_seconds=row.gpu_seconds,
+        started_at=row.started_at,
+        ended_at=row.ended_at,
+    )
 
 
 def _batch_of(connection: sa.Connection, job: JobRecord) -> str | None:
@@ -95,8 +98,9 @@ def _batch_of(connection: sa.Connection, job: JobRecord) -> str | None:
 
 
 def _retries(connection: sa.Connection, job: JobRecord) -> Iterator[Row]:
-    """The job's retry, then the retry of that, and so on."""
-    query, last = sa.select(jobs.c.id, jobs.c.status).filter_by(tenant=job.tenant), job.id
-    while found := connection.execute(query.filter_by(idempotency_key=_RETRY_KEY + last)).first():
-        yield found
-        last = found.id
+    """Yield the `id` and `status` of the job's retry, then of the retry of that, and so on."""
+    query = sa.select(jobs.c.id, jobs.c.status).filter_by(tenant=job.tenant)
+    parent_id = job.id
+    while child := connection.execute(query.filter_by(retry_of=parent_id)).first():
+        yield child
+        parent_id = child.id

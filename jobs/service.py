@@ -5,15 +5,15 @@ import builtins
 import io
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 
 from ..spec.actions import Actions
 from ..spec.errors import CannotServe
-from ..spec.job import ACTIONS, UNFINISHED, VIDEO, Job, JobPage, Pool, Status, Tenant
+from ..spec.filters import JobFilter
+from ..spec.job import ACTIONS, UNFINISHED, VIDEO, Job, JobPage, Pool, Tenant
 from ..spec.jsontext import brief
 from ..spec.models import Models, describe
-from ..spec.request import JobRequest, Priority
+from ..spec.request import JobRequest
 from .db import schema
 from .db.database import open_database
 from .db.tables import JobRecord, StoredArtifact
@@ -64,6 +64,7 @@ class JobService:
         tenant: Tenant,
         *,
         idempotency_key: str | None = None,
+        retry_of: str | None = None,
         base_url: str | None = None,
         warnings: Sequence[str] = (),
         while_awaited: bool = False,
@@ -75,9 +76,15 @@ class JobService:
         `observed` says that its input is an observation which the caller has stored, and no upload.
         """
         upsampling.require_endpoint(self.settings, [dict(request)])
-        lease = self.settings.lease_seconds if while_awaited else None
         job = self._intake.accept(
-            request, tenant, idempotency_key, warnings, lease, observed, charge
+            request,
+            tenant,
+            idempotency_key=idempotency_key,
+            retry_of=retry_of,
+            warnings=warnings,
+            awaited_seconds=self.settings.lease_seconds if while_awaited else None,
+            observed=observed,
+            charge=charge,
         )
         if job.status == "queued":
             self.announcer.announce(job.pool)
@@ -112,30 +119,14 @@ class JobService:
         self,
         tenant: str | None,
         *,
-        status: Status | None = None,
-        pool: str | None = None,
-        priority: Priority | None = None,
-        batch: str | None = None,
-        error_code: str | None = None,
-        created_after: datetime | None = None,
-        created_before: datetime | None = None,
         limit: int = 20,
         cursor: str | None = None,
         base_url: str | None = None,
+        **filters: object,
     ) -> JobPage:
-        rows, next_cursor = views.page(
-            self.db,
-            status or ("failed" if error_code else None),
-            limit,
-            cursor,
-            tenant=tenant,
-            pool=pool,
-            priority=priority,
-            batch=batch,
-            error_code=error_code,
-            created_after=created_after,
-            created_before=created_before,
-        )
+        """Return a page of jobs, newest first. `filters` are fields of `JobFilter`."""
+        only = JobFilter.model_validate(filters)
+        rows, next_cursor = views.page(self.db, tenant, only, limit, cursor)
         return JobPage(data=[self.show(row, base_url) for row in rows], next_cursor=next_cursor)
 
     def cancel(self, job_id: str, tenant: str | None, *, base_url: str | None = None) -> Job:
@@ -176,7 +167,7 @@ class JobService:
         """The artifact's file, or a presigned URL for it."""
         key = self.find_artifact(job_id, tenant, name)["key"]
         if not isinstance(self.store, FolderStore):
-            return self.links.sign(key)[0]
+            return self.links.sign(key).url
         if not self.store.exists(key):
             raise NotFound(f"The {name} of job {job_id} is no longer in the storage folder")
         return self.store.path(key)

@@ -18,6 +18,7 @@ from ...jobs.db.texts import to_json
 from ...jobs.errors import Broken, Unavailable
 from ...jobs.outages import every, retrying
 from ...jobs.queue import upsampling
+from ...jobs.queue.upsampling import Upsampled
 from ...jobs.service import JobService
 from ...jobs.storage import uploads
 from ...llm import EndpointAway, MalformedAnswer, QuestionRefused
@@ -88,7 +89,7 @@ class Upsampler:
 
     def _renew(self) -> None:
         with self._lock:
-            keys = [job.upsampling for job in self._asking.values()]
+            keys = [job.upsampling_key for job in self._asking.values()]
         if keys:
             upsampling.renew(self._db, keys, self._settings.lease_seconds)
 
@@ -96,7 +97,7 @@ class Upsampler:
         """If the outcome cannot be recorded, the lease runs out and the job is taken again."""
         try:
             if job.upsampled_prompt:
-                self._complete(job, job.upsampled_prompt, job.upsampled_by)
+                self._complete(job, Upsampled(job.upsampled_prompt, job.upsampled_by))
             else:
                 self._ask(job)
         except (Unavailable, Broken) as error:
@@ -117,17 +118,17 @@ class Upsampler:
             pause = min(max(asked, settings.retry_seconds / 2), _LONGEST_PAUSE_SECONDS)
             self._paused_until = max(self._paused_until, time.monotonic() + pause)
             cause = f"Waiting to upsample the prompt. {error.message}"
-            if cause != job.error_message:
+            if cause != job.upsampling_warning:
                 log.warning("%s: %s", job.id, cause)
             upsampling.postpone(self._db, job, cause, settings.retry_seconds)
         except Exception as error:
             upsampling.fail(self._db, job, _failure(job, error))
         else:
             # An answer has been paid for, so it is worth keeping through an outage of the database.
-            retrying(job.id, lambda: self._complete(job, to_json(prompt), model))
+            retrying(job.id, lambda: self._complete(job, Upsampled(to_json(prompt), model)))
 
-    def _complete(self, job: JobRecord, prompt: str, model: str | None) -> None:
-        upsampling.complete(self._db, job, prompt, model)
+    def _complete(self, job: JobRecord, answer: Upsampled) -> None:
+        upsampling.complete(self._db, job, answer)
         self._service.etas.forget(job.pool)
         self._service.announcer.announce(job.pool, _WAKE)
 

@@ -13,6 +13,7 @@ from ...client import Client, JobFailed
 from ...client.admin import AdminClient
 from ...spec.admin import Attempt
 from ...spec.errors import ReelqError
+from ...spec.filters import JobFilter
 from ...spec.job import ACTIONS, VIDEO, Job, Status
 from ...spec.request import Priority
 from ..output import (
@@ -63,17 +64,10 @@ def list_jobs(
     """List jobs, newest first. `reelq jobs` alone does the same."""
     if has_subcommand(context):
         return
+    # The flags above `limit` are named after the filter's fields, and are passed on by name.
+    filters = {name: context.params[name] for name in JobFilter.model_fields}
     with reporting(as_json), Client(url, api_key) as client:
-        found = client.jobs(
-            status=status,
-            pool=pool,
-            priority=priority,
-            batch=batch,
-            error_code=error_code,
-            created_after=created_after,
-            created_before=created_before,
-        )
-        jobs = list(itertools.islice(found, limit))
+        jobs = list(itertools.islice(client.jobs(**filters), limit))
     if as_json:
         return print_json(jobs)
     rows = [(job.id, _state(job), job.created_at, _prompt(job)) for job in jobs]

@@ -9,10 +9,10 @@ from ...spec.batch import Outcome
 from ...spec.job import flag_of
 from ..db.bulk import insert_many
 from ..db.database import Database, now
-from ..db.lanes import SET_ASIDE, last_place
+from ..db.lanes import last_place
 from ..db.tables import BatchRecord, batch_rows, jobs
 from ..queue import batch_counts
-from ..queue.intake import new_job_id
+from ..queue.new_jobs import NewJob
 from . import clips
 from .changes import Change
 from .clips import KnownClip
@@ -67,7 +67,7 @@ def _update_reused_jobs(connection: sa.Connection, changes: Sequence[Change]) ->
     updates = []
     for change in changes:
         if not change.renders and change.after and change.after.seed is not None:
-            request = change.draft.with_seed(change.after.seed).columns["request"]
+            request = change.draft.with_seed(change.after.seed).request.document
             updates.append({"job": change.after.job_id, "request": request})
     if updates:
         connection.execute(_UPDATE_JOB, updates)
@@ -78,18 +78,24 @@ def _insert_jobs(
 ) -> dict[str, str]:
     """Queue a job for each change. Returns their ids by the identity of their rows."""
     moment, last = connection.execute(sa.select(now(), last_place(sa.literal(batch.lane_id)))).one()
-    shared = {"status": "queued", "priority": "bulk", "created_at": moment}
-    shared |= {"lane_id": batch.lane_id, "pool": batch.pool, "tenant": batch.tenant}
     job_ids, rows = {}, []
     for place, change in enumerate(changes, last + 1):
         draft = change.draft
-        job_ids[draft.identity] = job_id = new_job_id()
+        job = NewJob(
+            pool=batch.pool,
+            priority="bulk",
+            tenant=batch.tenant,
+            request=draft.request,
+            forecast=draft.forecast,
+            upsampling_key=draft.upsampling_key,
+        )
         # A clip that is rendered again keeps the prompt that was written for it.
-        prompt, writer = (change.after and change.after.upsampled) or (None, None)
-        if draft.columns["upsampling"] and prompt is None:
-            place -= SET_ASIDE
-        own = {"id": job_id, "place": place, "upsampled_prompt": prompt, "upsampled_by": writer}
-        rows.append(own | shared | draft.columns)
+        if change.after and change.after.upsampled:
+            job.upsampled_prompt, job.upsampled_by = change.after.upsampled
+        job_ids[draft.identity] = job.id
+        rows.append(
+            job.columns() | {"lane_id": batch.lane_id, "place": place, "created_at": moment}
+        )
     insert_many(db, connection, jobs, rows)
     return job_ids
 

@@ -21,7 +21,9 @@ from ...spec.resolve import resolve
 from ..db.bulk import among
 from ..db.database import Database, Row, now
 from ..db.tables import RowRecord, batch_rows, clips, jobs
+from ..db.texts import Packed
 from ..queue import transitions
+from ..queue.upsampling import Upsampled
 from .row_checks import Draft
 
 # A row that was reseeded more often than this is rendered again when its metadata changes.
@@ -37,18 +39,17 @@ class KnownClip:
     job_id: str
     status: Status | None
     """None if the job was deleted."""
-    request: str | None
+    request: Packed | None
     """None if the job was deleted before migration 0017."""
-    request_negative: str | None
     output: dict[str, Any] | None
     gpu_seconds: float
     rejected: bool
-    upsampled: tuple[str, str | None] | None
-    """The prompt that a language model wrote for its deleted job, and that model's name."""
+    upsampled: Upsampled | None
+    """The prompt that a language model wrote for its deleted job."""
 
     @property
     def seed(self) -> int | None:
-        return int(json.loads(self.request)["seed"]) if self.request else None
+        return int(json.loads(self.request.document)["seed"]) if self.request else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,16 +160,18 @@ def pass_on(connection: sa.Connection, job_ids: dict[str, str]) -> None:
 
 
 def _known(job_id: str, entry: Row | None, job: Row | None) -> KnownClip:
-    asked = job or entry
-    upsampled = None
+    """Combine a clip's entry in `clips` with its job. Either may be missing."""
+    request = upsampled = None
+    stored = job or entry
+    if stored and stored.request is not None:
+        request = Packed(stored.request, stored.request_negative)
     if entry and entry.upsampled_prompt:
-        upsampled = entry.upsampled_prompt, entry.upsampled_by
+        upsampled = Upsampled(entry.upsampled_prompt, entry.upsampled_by)
     return KnownClip(
         id=entry.id if entry else job_id,
         job_id=job_id,
         status=job.status if job else None,
-        request=asked.request if asked else None,
-        request_negative=asked.request_negative if asked else None,
+        request=request,
         output=job.output if job else None,
         gpu_seconds=job.gpu_seconds if job else 0,
         rejected=entry is not None and entry.decision == "rejected",
@@ -179,21 +182,17 @@ def _known(job_id: str, entry: Row | None, job: Row | None) -> KnownClip:
 def _same_but_for_seed(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
     if clip.request is None:
         return False
-    asked = draft.columns["request"], draft.columns["request_negative"]
     try:
-        had = _resolved(clip.request, clip.request_negative, card, draft)
-        return had == _resolved(*asked, card, draft)
+        return _resolved(clip.request, card, draft) == _resolved(draft.request, card, draft)
     except InvalidRequest:
         return False
 
 
-def _resolved(
-    document: str, negative_digest: str | None, card: ModelCard | None, draft: Draft
-) -> str:
-    """All that decides a clip but its seed. A digest stands in for a long negative prompt."""
-    fields = json.loads(document) | {"seed": 0, "metadata": None}
-    if negative_digest:
-        fields["negative_prompt"] = negative_digest
+def _resolved(stored: Packed, card: ModelCard | None, draft: Draft) -> str:
+    """Return, as one text, everything but the seed that decides which clip a request makes."""
+    fields = json.loads(stored.document) | {"seed": 0, "metadata": None}
+    if stored.negative_digest:  # A long negative prompt is compared by its digest.
+        fields["negative_prompt"] = stored.negative_digest
     request = JobRequest.model_validate(fields).stored_by(draft.batch_release)
     made = resolve(request, card, draft.inputs) if card else request
     return f"{made.model_dump_json(exclude={'warnings'})} {needs_upsampling(request)}"

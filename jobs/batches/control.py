@@ -27,6 +27,7 @@ from ..queue import batch_counts, transitions
 from ..queue.scheduling import open_lane
 
 _SWEEP_JOBS = 1000
+_INDEX_ORDER = jobs.c["awaits_prompt", "place", "id"]
 
 
 def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
@@ -164,10 +165,10 @@ def _sweep(db: Database, batch_id: int) -> int:
             return 0
         ours = sa.select(jobs.c.id).where(jobs.c.lane_id == batch.lane_id)
         running: Sequence[str] = connection.scalars(ours.where(has_status("running"))).all()
-        oldest = ours.where(has_status("queued")).order_by(jobs.c.place, jobs.c.id)
+        oldest = ours.where(has_status("queued")).order_by(*_INDEX_ORDER)
         queued: Sequence[str] = connection.scalars(oldest.limit(_SWEEP_JOBS)).all()
         cancelled = transitions.cancel_queued(connection, jobs.c.id.in_(queued))
-        batch_counts.record_end(connection, cancelled, "cancelled", {})
+        batch_counts.record_end(connection, cancelled, "cancelled")
     return len(cancelled) + sum(transitions.cancel(db, job_id) for job_id in running)
 
 

@@ -15,7 +15,7 @@ from ...spec.resolve import card_to_guess_with, resolve
 from ...spec.upload import NOT_UPLOADED, Source
 from ..db.database import Database
 from ..db.tables import has_status, jobs
-from ..queue.intake import forecast
+from ..queue.new_jobs import forecast
 from ..storage import uploads
 
 _RECENT_JOBS = 500

@@ -37,8 +37,8 @@ def add_rows(
     """Bring the batch in line with these rows, rendering only the clips that it has not made."""
     card = control.pinned_card(db, batch)
     drafts = Drafter(db, texts, batch, card).draft_all(new)
-    named = {draft.columns[name] for draft in drafts for name in INPUT_NAMES}
-    require_uploads(db, tenant.name, named - {None})
+    upload_ids = {upload for draft in drafts for upload in draft.forecast.inputs.values()}
+    require_uploads(db, tenant.name, upload_ids)
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
         rows = find_rows(db, connection, [draft.identity for draft in drafts])
@@ -170,7 +170,7 @@ def _draft_again(
         clip = known[row.identity].current
         if clip and clip.request:
             with suppress(InvalidRequest):  # The row can never run, so it stays as it is.
-                drafts[row] = drafter.draft_again(row, clip.request, clip.request_negative)
+                drafts[row] = drafter.draft_again(row, clip.request)
     return drafts
 
 

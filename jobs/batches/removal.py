@@ -10,7 +10,7 @@ from ..db.database import Database
 from ..db.tables import HELD, BatchRecord, batch_rows, batches, clips, has_status, jobs
 from ..errors import Conflict
 from ..queue import batch_counts, transitions
-from ..queue.intake import new_job_id
+from ..queue.new_jobs import new_job_id
 from . import control
 from .applying import UPDATE_ROW
 from .clips import clips_of, find_rows, set_aside

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...spec.batch import (
     BATCH_WIDE,
@@ -25,9 +25,9 @@ from ...spec.request import JobRequest, parse_fields, parse_request
 from ...spec.upload import Sources
 from ..db.database import Database
 from ..db.tables import BatchRecord, RowRecord, identity_of
-from ..db.texts import Texts, to_json
+from ..db.texts import Packed, Texts, to_json
 from ..queue import upsampling
-from ..queue.intake import forecast
+from ..queue.new_jobs import JobForecast, forecast
 from ..storage import uploads
 
 _PROBLEMS_SHOWN = 5
@@ -35,7 +35,7 @@ _ROWS_BETWEEN_YIELDS = 50
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Draft:
     """A checked row, with the job that it would get."""
 
@@ -43,8 +43,9 @@ class Draft:
     row_id: str
     output_index: int
     digest: str
-    columns: dict[str, Any]
-    """The columns of the job that follow from its request."""
+    request: Packed
+    forecast: JobForecast
+    upsampling_key: str | None
     inputs: Sources
     """Its inputs, as far as they have been uploaded."""
     batch_release: int
@@ -56,11 +57,11 @@ class Draft:
 
     @property
     def seed(self) -> int:
-        return int(json.loads(self.columns["request"])["seed"])
+        return int(json.loads(self.request.document)["seed"])
 
     def with_seed(self, seed: int) -> "Draft":
-        request = to_json(json.loads(self.columns["request"]) | {"seed": seed})
-        return replace(self, columns=self.columns | {"request": request})
+        document = to_json(json.loads(self.request.document) | {"seed": seed})
+        return replace(self, request=Packed(document, self.request.negative_digest))
 
     def reseeded(self, used: Collection[int | None]) -> "Draft":
         """The draft with the first seed of its row's sequence that is not among `used`."""
@@ -70,13 +71,24 @@ class Draft:
         return replace(self.with_seed(seed), is_reseeded=True)
 
 
+class _SharedNegative(NamedTuple):
+    """The negative prompt of the rows that have none of their own."""
+
+    fields: dict[str, Any]
+    """What to add to each of their requests."""
+    digest: str | None
+    """The prompt's key in `texts`, if it is stored there."""
+
+
 class Drafter:
+    """Drafts the rows of one call, and does only once the work that they share."""
+
     def __init__(
         self, db: Database, texts: Texts, batch: BatchRecord, card: ModelCard | None
     ) -> None:
-        self._db = db
-        self._texts, self._batch, self._card = texts.for_one_call(), batch, card
-        self._forecasts: dict[str, dict[str, Any]] = {}
+        self._db, self._batch, self._card = db, batch, card
+        self._texts = texts.for_one_call()
+        self._forecasts: dict[str, JobForecast] = {}
 
     def draft_all(self, new: NewRows) -> list[Draft]:
         """Draft every row, or raise an error that names the bad ones."""
@@ -88,9 +100,10 @@ class Drafter:
             if index % _ROWS_BETWEEN_YIELDS == 0:
                 time.sleep(0)  # Yield the GIL, so that other requests are not delayed.
             try:
-                draft = self._draft(defaults | row, *negative)
-                if drafts.setdefault(draft.identity, draft) is not draft:
+                draft = self._draft(defaults | row, negative)
+                if draft.identity in drafts:
                     raise InvalidRequest(f"id: {brief(draft.row_id)} is also an earlier row's")
+                drafts[draft.identity] = draft
             except InvalidRequest as error:
                 problems.append(f"rows[{index}]: {error}")
         if problems:
@@ -100,35 +113,40 @@ class Drafter:
             )
         return list(drafts.values())
 
-    def draft_again(self, row: RowRecord, document: str, negative_digest: str | None) -> Draft:
+    def draft_again(self, row: RowRecord, stored: Packed) -> Draft:
         """Draft a row from its job's stored request."""
-        fields = json.loads(document)
+        fields = json.loads(stored.document)
         request = parse_request({key: value for key, value in fields.items() if value is not None})
-        stored = {"request": to_json(fields), "request_negative": negative_digest}
         inputs = uploads.sources_for(self._db, self._batch.tenant, request)
-        columns = self._forecast(request, fields, inputs) | stored
-        columns["upsampling"] = upsampling.key_of(self._batch.id, row.row_id, request)
-        place = row.identity, row.row_id, row.output_index
-        return Draft(*place, row.digest, columns, inputs, self._batch.release, row.sources)
+        return Draft(
+            identity=row.identity,
+            row_id=row.row_id,
+            output_index=row.output_index,
+            digest=row.digest,
+            request=Packed(to_json(fields), stored.negative_digest),
+            forecast=self._forecast(request, fields, inputs),
+            upsampling_key=upsampling.key_of(self._batch.id, row.row_id, request),
+            inputs=inputs,
+            batch_release=self._batch.release,
+            sources=row.sources,
+        )
 
-    def _store_negative(self, prompt: object) -> tuple[dict[str, Any], str | None]:
-        """Store the rows' shared negative prompt once, since it may be far larger than a row.
-
-        Returns the fields to put in each request, and the prompt's digest if it is stored apart.
-        """
+    def _store_negative(self, prompt: object) -> _SharedNegative:
+        """Store the rows' shared negative prompt once, since it may be far larger than a row."""
         if prompt is None:
-            return {}, None
+            return _SharedNegative({}, None)
         try:
             parse_fields({"negative_prompt": prompt})
         except InvalidRequest as error:
             raise InvalidRequest(f"defaults: {error}") from None
-        document, digest = self._texts.pack({"negative_prompt": prompt})
-        return json.loads(document), digest
+        packed = self._texts.pack({"negative_prompt": prompt})
+        return _SharedNegative(json.loads(packed.document), packed.negative_digest)
 
-    def _draft(self, row: dict[str, Any], negative: dict[str, Any], stored: str | None) -> Draft:
+    def _draft(self, row: dict[str, Any], negative: _SharedNegative) -> Draft:
         if "id" not in row:
             raise InvalidRequest("id: this is required, so that sending a row twice is safe")
-        name, index = row_id(row.pop("id")), row.pop("output_index", 0)
+        name = row_id(row.pop("id"))
+        index = row.pop("output_index", 0)
         if type(index) is not int or not 0 <= index < MAX_OUTPUTS:
             raise InvalidRequest(f"output_index: {brief(index)} is not from 0 to {MAX_OUTPUTS - 1}")
         sources = _checked_sources(row.pop("sources")) if "sources" in row else None
@@ -139,45 +157,54 @@ class Drafter:
 
         fields = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
         inputs = uploads.sources_for(self._db, self._batch.tenant, request)
-        columns = self._forecast(request, fields, inputs)
+        needs = self._forecast(request, fields, inputs)
         if "negative_prompt" in fields:
-            document, stored = self._texts.pack(fields | {"priority": "bulk"})
+            packed = self._texts.pack(fields | {"priority": "bulk"})
         else:
-            document = to_json((fields := fields | negative) | {"priority": "bulk"})
-        columns = columns | {"request": document, "request_negative": stored}
-        columns["upsampling"] = upsampling.key_of(self._batch.id, name, request)
-        identity = identity_of(self._batch.id, name, index)
-        digest = _digest(fields, stored, self._card.negative_prompt if self._card else "")
-        adapter = request.lora.name if request.lora else None
+            fields |= negative.fields
+            packed = Packed(to_json(fields | {"priority": "bulk"}), negative.digest)
+        default_negative = self._card.negative_prompt if self._card else ""
         return Draft(
-            identity, name, index, digest, columns, inputs, self._batch.release, sources, adapter
+            identity=identity_of(self._batch.id, name, index),
+            row_id=name,
+            output_index=index,
+            digest=_digest(fields, packed.negative_digest, default_negative),
+            request=packed,
+            forecast=needs,
+            upsampling_key=upsampling.key_of(self._batch.id, name, request),
+            inputs=inputs,
+            batch_release=self._batch.release,
+            sources=sources,
+            adapter=request.lora.name if request.lora else None,
         )
 
     def _forecast(
         self, request: JobRequest, fields: dict[str, Any], inputs: Sources
-    ) -> dict[str, Any]:
-        """The job's steps and work, computed once for all rows that differ only in content."""
+    ) -> JobForecast:
+        """Return what the job will need. Rows that differ only in content share one forecast."""
         shape = shape_of(fields)
         if shape not in self._forecasts:
-            self._forecasts[shape] = forecast(
-                request.stored_by(self._batch.release), self._card, inputs
-            )
+            needs = forecast(request.stored_by(self._batch.release), self._card, inputs)
             # A warning may be about this row's prompt. The worker adds each job's own later.
-            self._forecasts[shape].pop("warnings", None)
+            self._forecasts[shape] = replace(needs, warnings=())
         return self._forecasts[shape]
 
     def _check_destination(self, request: JobRequest) -> None:
+        """Refuse a row that asks for another priority, model or pool than the batch's."""
         check_fits_batch(request)
         for field in ("model", "pool"):
-            if (asked := getattr(request, field)) and not self._batch.has(field, asked, self._card):
+            asked = getattr(request, field)
+            if asked and not self._batch.has(field, asked, self._card):
                 raise InvalidRequest(f"{field}: {brief(asked)} is not the batch's; leave it out")
 
 
 def _checked_sources(sources: object) -> str:
-    if not isinstance(sources, dict) or not all(isinstance(each, str) for each in sources.values()):
+    """Check a row's `sources`, and return them as JSON."""
+    if not isinstance(sources, dict) or not all(isinstance(path, str) for path in sources.values()):
         raise InvalidRequest(f'sources: {brief(sources)} is not like {{"input": "frames/a.png"}}')
     check_json(sources, ("sources",))
-    if len(text := to_json(sources)) > MAX_SOURCE_CHARACTERS:
+    text = to_json(sources)
+    if len(text) > MAX_SOURCE_CHARACTERS:
         raise InvalidRequest(f"sources: is over the limit of {MAX_SOURCE_CHARACTERS:,} characters")
     return text
 

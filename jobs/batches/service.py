@@ -155,7 +155,7 @@ class BatchService:
         show_job = partial(self._jobs.show, base_url=base_url)
 
         def link_to(key: str) -> str:
-            return self._jobs.links.sign(key, base_url)[0]
+            return self._jobs.links.sign(key, base_url).url
 
         return rows.row_page(self._db, batch, only, limit, cursor, show_job, link_to)
 

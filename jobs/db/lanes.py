@@ -1,4 +1,4 @@
-"""Subqueries on a lane. They look at one end of it, which takes the same time at any length."""
+"""Subqueries on a lane. Each reads one end of it, which takes the same time at any length."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,52 +10,52 @@ from .database import greatest, now
 from .tables import has_status, jobs, lanes, tenants
 
 OVER_BUDGET = sa.select(tenants.c.name).where(tenants.c.over_budget_until > now())
+"""The names of the tenants that have used up this month's budget."""
 MAY_RUN = sa.and_(lanes.c.open, lanes.c.tenant.not_in(OVER_BUDGET))
-"""The lane's jobs wait only for a replica, and not for their batch or their tenant's budget."""
+"""Whether a lane's jobs wait only for a replica, and not for their batch or their budget."""
 
-# A small replica looks only this far for a job that fits it, since a lane may hold a million.
+# A small replica searches only this far for a job that fits it, since a lane may hold a million.
 _LOOK_AHEAD = 1000
-
-SET_ASIDE = 1 << 62
-"""This is taken off a job's place until its prompt is upsampled, which makes the place negative.
-
-Such jobs keep their order, in a range of the lane's index that no claim has to read through.
-"""
 _ZERO = sa.literal_column("0", sa.Integer)
 
 
 def is_ready(table: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
-    return has_status("queued", table) & (table.c.place >= _ZERO)
+    """Return the condition that a job is queued and has its prompt, so a replica may claim it."""
+    return has_status("queued", table) & (table.c.awaits_prompt == sa.false())
 
 
 def awaits_prompt(table: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
-    return has_status("queued", table) & (table.c.place < _ZERO)
+    """Return the condition that a job waits for a language model to upsample its prompt."""
+    # The status follows from the flag. It is named so that the query can use `jobs_queued`.
+    return has_status("queued", table) & (table.c.awaits_prompt == sa.true())
 
 
 def last_place(lane_id: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
-    """The highest place in a lane, counting the jobs that are set aside; 0 if it is empty."""
-    ready, aside = (end_of_lane("place", lane_id, last=True, aside=each) for each in (False, True))
-    offset = sa.literal_column(str(SET_ASIDE), sa.BigInteger)
-    return greatest(sa.func.coalesce(ready, _ZERO), sa.func.coalesce(aside + offset, _ZERO))
+    """Return the highest place of a lane's queued jobs, ready or not, or 0 if it has none."""
+    ready = end_of_lane("place", lane_id, last=True)
+    awaiting = end_of_lane("place", lane_id, last=True, awaiting_prompt=True)
+    return greatest(sa.func.coalesce(ready, _ZERO), sa.func.coalesce(awaiting, _ZERO))
 
 
 def end_of_lane(
-    column: str, lane_id: sa.ColumnElement[int], *, last: bool, aside: bool = False
+    column: str, lane_id: sa.ColumnElement[int], *, last: bool, awaiting_prompt: bool = False
 ) -> sa.ScalarSelect[int]:
-    """A column of the first or last job that is ready, or else of those that are set aside."""
-    other = jobs.alias()
-    order = (other.c.place.desc(), other.c.id.desc()) if last else (other.c.place, other.c.id)
-    query = sa.select(other.c[column]).where(
-        other.c.lane_id == lane_id, awaits_prompt(other) if aside else is_ready(other)
-    )
+    """Return a column of a lane's first or last ready job.
+
+    With `awaiting_prompt`, it is the first or last of the jobs that await their prompt instead.
+    """
+    job = jobs.alias()
+    state = awaits_prompt(job) if awaiting_prompt else is_ready(job)
+    order = (job.c.place.desc(), job.c.id.desc()) if last else (job.c.place, job.c.id)
+    query = sa.select(job.c[column]).where(job.c.lane_id == lane_id, state)
     return query.order_by(*order).limit(1).correlate(lanes).scalar_subquery()
 
 
 def head_of(lane_id: Any, *, due: bool = True, limited: bool = False) -> sa.Select[Any]:
-    """The id of a lane's oldest job.
+    """Return a query for the id of a lane's oldest ready job.
 
-    `due` passes over jobs that wait out a backoff or have expired. `limited` passes over those that
-    need more than the parameters `max_tokens` and `max_pixels`.
+    `due` skips jobs that wait out a backoff or have expired. `limited` skips those that need more
+    than the parameters `max_tokens` and `max_pixels`.
     """
     head = jobs.alias()
     query = sa.select(head.c.id).where(head.c.lane_id == lane_id, is_ready(head))
@@ -73,12 +73,22 @@ def head_of(lane_id: Any, *, due: bool = True, limited: bool = False) -> sa.Sele
     return query.order_by(head.c.place, head.c.id).limit(1)
 
 
+def limit_values(limit: Size | None) -> dict[str, int]:
+    """Return the parameters of a query that uses `head_of` with `limited`."""
+    if limit is None:
+        return {}
+    return {"max_tokens": limit.tokens, "max_pixels": limit.pixels}
+
+
 def too_large_for(limits: Iterable[Size]) -> sa.Exists:
-    """Whether a job near the head of the lane is above all of these limits."""
+    """Return the condition that a job near the head of a lane is above all of these limits."""
     job = jobs.alias()
+    above_limits = [
+        (job.c.need_tokens > limit.tokens) | (job.c.need_pixels > limit.pixels) for limit in limits
+    ]
     return sa.exists().where(
         job.c.lane_id == lanes.c.id,
         is_ready(job),
         job.c.place < end_of_lane("place", lanes.c.id, last=False) + _LOOK_AHEAD,
-        *((job.c.need_tokens > most.tokens) | (job.c.need_pixels > most.pixels) for most in limits),
+        *above_limits,
     )

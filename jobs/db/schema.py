@@ -27,16 +27,18 @@ _LIVE_WORKERS = sa.select(replicas.c.worker).where(replicas.c.live_until > now()
 _MOST_NAMED = 5
 
 
-def upgrade(db: Database) -> str:
-    """Apply the missing migrations in one transaction, and return the revision.
+def upgrade(db: Database, revision: str | None = None) -> str:
+    """Apply the migrations up to `revision` or the newest in one transaction, and return that.
 
     Several processes may call this at the same time.
     """
-    config, head = _config(), _revisions()[0]
+    target = revision or _revisions()[0]
     with db.connect() as connection:
-        if (found := _known_revision(connection)) == head:
-            return head
-        if found and (running := connection.scalars(_LIVE_WORKERS).all()):
+        found = _known_revision(connection)
+        if found == target:
+            return target
+        running = connection.scalars(_LIVE_WORKERS).all() if found else []
+        if running:
             log.warning(
                 "Workers of the earlier version may still be running (%s). They cannot use the new "
                 "schema, so restart them and every API now; see the guide on upgrading",
@@ -44,10 +46,11 @@ def upgrade(db: Database) -> str:
             )
     with db.transaction(deadline=False) as connection:
         db.lock(connection, "schema")
-        _known_revision(connection)
+        _known_revision(connection)  # A later version may have migrated while we waited.
+        config = _config()
         config.attributes["connection"] = connection
-        command.upgrade(config, "head")
-    return head
+        command.upgrade(config, target)
+    return target
 
 
 def require_current(db: Database) -> None:

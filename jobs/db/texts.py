@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -25,6 +25,15 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+class Packed(NamedTuple):
+    """A request or recipe as it is stored."""
+
+    document: str
+    """Its fields as JSON."""
+    negative_digest: str | None
+    """The key of its negative prompt in `texts`, if that is too long for the document."""
+
+
 class Texts:
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -39,12 +48,12 @@ class Texts:
         copy._save = cache(self._insert)
         return copy
 
-    def pack(self, fields: dict[str, Any]) -> tuple[str, str | None]:
+    def pack(self, fields: dict[str, Any]) -> Packed:
         """The fields as JSON, and the digest of the negative prompt if that is stored apart."""
         negative = to_json(fields.get("negative_prompt"))
         if len(negative) < _LONG:
-            return to_json(fields), None
-        return to_json({**fields, "negative_prompt": None}), self._save(negative)
+            return Packed(to_json(fields), None)
+        return Packed(to_json({**fields, "negative_prompt": None}), self._save(negative))
 
     def unpack(self, document: str, digest: str | None) -> dict[str, Any]:
         """The fields that were packed. Raises `InvalidRequest` if the negative prompt is lost."""

@@ -20,22 +20,25 @@ from .batch_summary import summarise
 
 
 def record_end(
-    connection: sa.Connection, job_ids: Collection[str], status: Status, changes: Mapping[str, Any]
+    connection: sa.Connection,
+    job_ids: Collection[str],
+    status: Status,
+    error_code: str | None = None,
+    output: Mapping[str, Any] | None = None,
+    gpu_seconds: float = 0,
 ) -> None:
-    """Note that jobs of one lane have ended. `changes` are the new values of their columns."""
+    """Record that these jobs of one lane have ended, on their rows and in their batch's counts."""
     outcome: str = status
-    cause = changes.get("error_code")
-    if status == "succeeded" and changes["output"]:
-        cause = flag_of(changes["output"]["checks"])
-        outcome = "flagged" if cause else status
+    cause = error_code
+    if output:
+        cause = flag_of(output["checks"])
+        if cause:
+            outcome = "flagged"
     update = batch_rows.update().where(batch_rows.c.job_id.in_(job_ids))
     update = update.values(outcome=outcome, cause=cause, ended_at=now())
-    if ended := connection.scalars(update.returning(batch_rows.c.batch_id)).all():
-        count(
-            connection,
-            ended[0],
-            {outcome: len(ended), "gpu_seconds": changes.get("gpu_seconds", 0)},
-        )
+    batch_ids = connection.scalars(update.returning(batch_rows.c.batch_id)).all()
+    if batch_ids:
+        count(connection, batch_ids[0], {outcome: len(batch_ids), "gpu_seconds": gpu_seconds})
 
 
 def remember_clips(connection: sa.Connection, job_ids: Collection[str]) -> None:

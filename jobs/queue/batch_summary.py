@@ -37,7 +37,9 @@ _REJECTED = sa.select(sa.func.count()).where(
     clips.c.decision == "rejected",
     sa.exists().where(batch_rows.c.job_id == clips.c.job_id),
 )
-_TROUBLE = sa.select(end_of_lane("error_message", sa.bindparam("lane"), last=False, aside=True))
+_UPSAMPLING_WARNING = sa.select(
+    end_of_lane("upsampling_warning", sa.bindparam("lane"), last=False, awaiting_prompt=True)
+)
 
 
 def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
@@ -58,7 +60,7 @@ def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
     if status == "running":
         warnings += _obstacles(connection, batch)
     if counts["queued"]:
-        warnings += _upsampling_trouble(connection, batch)
+        warnings += _upsampling_warnings(connection, batch)
     return Batch.model_validate(
         vars(batch)
         | {
@@ -139,6 +141,6 @@ def _obstacles(connection: sa.Connection, batch: BatchRecord) -> list[str]:
     return found
 
 
-def _upsampling_trouble(connection: sa.Connection, batch: BatchRecord) -> list[str]:
-    trouble = connection.scalar(_TROUBLE, {"lane": batch.lane_id})
-    return [str(trouble)] if trouble else []
+def _upsampling_warnings(connection: sa.Connection, batch: BatchRecord) -> list[str]:
+    warning = connection.scalar(_UPSAMPLING_WARNING, {"lane": batch.lane_id})
+    return [str(warning)] if warning else []

@@ -178,7 +178,7 @@ class EtaEstimator:
         snapshot = self._snapshot(job.pool)
         paused = job.status == "queued" and snapshot.is_paused(job)
         if job.awaits_prompt:
-            return Eta(warning=job.error_message, paused=paused)
+            return Eta(warning=job.upsampling_warning, paused=paused)
         if paused:
             return Eta(paused=True)
         pace, replicas = snapshot.pace, snapshot.coverage.replicas

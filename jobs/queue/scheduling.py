@@ -22,7 +22,7 @@ from ...spec.card import ModelCard
 from ...spec.job import PRIORITIES
 from ...spec.request import Priority
 from ..db.database import Database, Row, greatest, now
-from ..db.lanes import MAY_RUN, OVER_BUDGET, head_of
+from ..db.lanes import MAY_RUN, OVER_BUDGET, head_of, limit_values
 from ..db.tables import JobRecord, drains, jobs, lanes, pools, shares
 from ..errors import DatabaseAway
 from ..fleet.pace import Pace
@@ -54,7 +54,7 @@ class Claim:
 
     @property
     def ticket(self) -> Ticket:
-        return Ticket(self.job.id, self.job.attempt)
+        return Ticket(self.job.id, self.job.attempt_number)
 
 
 def open_lane(db: Database, pool: str, priority: str, tenant: str, batch: str = "") -> int:
@@ -141,7 +141,7 @@ def has_work(db: Database, replica: ReplicaInfo) -> bool:
         head = head_of(lanes.c.id, due=False, limited=limit is not None).correlate(lanes)
         waiting = sa.select(lanes.c.id).where(lanes.c.pool == name, MAY_RUN, head.exists())
         with db.connect() as connection:
-            if connection.execute(waiting.limit(1), transitions.limit_values(limit)).first():
+            if connection.execute(waiting.limit(1), limit_values(limit)).first():
                 return True
     return False
 
@@ -254,7 +254,7 @@ def _accounts_of(job: JobRecord) -> dict[str, Any]:
 def next_lanes(db: Database, pool: str, limit: Size | None, skip: list[int]) -> Sequence[Row]:
     query = _next_lanes_query(limit is not None, bool(skip))
     with db.connect() as connection:
-        values = {"pool": pool, "skip": skip} | transitions.limit_values(limit)
+        values = {"pool": pool, "skip": skip} | limit_values(limit)
         return connection.execute(query, values).all()
 
 

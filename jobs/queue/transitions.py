@@ -8,14 +8,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import sqlalchemy as sa
 
 from ...spec.admission import Size
 from ...spec.job import UNFINISHED, VIDEO, Failure, Status
 from ..db.database import Database, Row, now
-from ..db.lanes import head_of
+from ..db.lanes import head_of, limit_values
 from ..db.tables import JobRecord, StoredArtifact, attempts, batches, drains, has_status, jobs
 from ..fleet.replicas import NAME_IS_TAKEN, ReplicaInfo
 from ..settings import Settings
@@ -29,6 +29,7 @@ from . import batch_counts
 _Outcome = Literal["succeeded", "failed", "cancelled", "handed_back"]
 
 _LONGEST_BACKOFF_SECONDS = 3600
+_MESSAGE_CHARACTERS = 4000
 MOST_DEFERRALS = 5
 WORKER_LOST = Failure(code="worker_lost", message="Its worker died or stopped answering")
 
@@ -64,6 +65,26 @@ class Result:
     provenance: dict[str, Any]
 
 
+class _Changes(TypedDict, total=False):
+    """The columns that a transition sets on a job, apart from its status."""
+
+    lease_until: None
+    attempt_gpu_seconds: float
+    gpu_seconds: float
+    attempts_used: int
+    deferrals: int
+    not_before: sa.ColumnElement[datetime]
+    step: int
+    output_key: str
+    output: dict[str, Any] | None
+    artifacts: dict[str, StoredArtifact]
+    timings: dict[str, float]
+    warnings: list[str]
+    provenance: dict[str, Any]
+    error_code: str
+    error_message: str
+
+
 def retry_policy(settings: Settings) -> RetryPolicy:
     return RetryPolicy(settings.max_attempts, settings.retry_seconds)
 
@@ -86,17 +107,19 @@ def claim(
     It is one statement, so it leaves nothing locked.
     """
     statement = _claim_statement(limit is not None, job_id is not None)
-    values = {"lane": lane_id, **({"chosen": job_id} if job_id else {})}
-    values |= {"replica": replica.id, **replica.identity}
-    values |= {"origin": provenance, "lease": replica.lease_seconds} | limit_values(limit)
+    values = {
+        "lane": lane_id,
+        "replica": replica.id,
+        "origin": provenance,
+        "lease": replica.lease_seconds,
+        **replica.identity,
+        **limit_values(limit),
+    }
+    if job_id:
+        values["chosen"] = job_id
     with db.connect() as connection:
         row = connection.execute(statement, values).first()
     return JobRecord.of(row) if row else None
-
-
-def limit_values(limit: Size | None) -> dict[str, Any]:
-    """The parameters of a query that uses `head_of` with `limited`."""
-    return {"max_tokens": limit.tokens, "max_pixels": limit.pixels} if limit else {}
 
 
 @cache
@@ -110,8 +133,8 @@ def _claim_statement(limited: bool, chosen: bool) -> sa.Update:
         .where(jobs.c.id == head.scalar_subquery(), ~drained, ~NAME_IS_TAKEN)
         .values(
             status="running",
-            attempt=jobs.c.attempt + 1,
-            attempts=jobs.c.attempts + 1,
+            attempt_number=jobs.c.attempt_number + 1,
+            attempts_used=jobs.c.attempts_used + 1,
             replica_id=sa.bindparam("replica"),
             provenance=sa.bindparam("origin"),
             not_before=None,
@@ -150,7 +173,8 @@ def save(db: Database, state: SavedState) -> bool:
     """Record a state that has been uploaded. If its attempt is over, it is garbage instead."""
     held = _held(Ticket(state.job_id, state.attempt))
     with db.transaction() as connection:
-        if not (job := _lock(connection, held)):
+        job = _lock(connection, held)
+        if job is None:
             states.disown(connection, state)
             return False
         states.put(connection, state)
@@ -160,7 +184,7 @@ def save(db: Database, state: SavedState) -> bool:
         return True
 
 
-_HELD_BY = sa.select(jobs.c.id, jobs.c.attempt).where(
+_HELD_BY = sa.select(jobs.c.id, jobs.c.attempt_number).where(
     has_status("running"), jobs.c.replica_id == sa.bindparam("replica"), ~NAME_IS_TAKEN
 )
 
@@ -173,18 +197,24 @@ def held_by(db: Database, replica: ReplicaInfo) -> set[Ticket]:
 
 
 def complete(db: Database, ticket: Ticket, result: Result, gpu_seconds: float) -> bool:
-    """running -> succeeded. True also if this very attempt has succeeded already."""
+    """Move a job from running to succeeded. Returns True also if this attempt already has."""
     with db.transaction() as connection:
-        if job := _lock(connection, _held(ticket)):
-            ended = _end_attempt(connection, job, "succeeded", gpu_seconds)
-            first = result.artifacts.get(VIDEO) or next(iter(result.artifacts.values()))
-            ended |= {"output_key": first["key"], "output": result.output}
-            ended |= {"artifacts": result.artifacts, "step": job.steps or 0}
-            ended |= {"timings": result.timings, "warnings": result.warnings}
-            ended |= {"provenance": result.provenance}
-            _finish(connection, job, "succeeded", ended)
-            return True
-        return _succeeded(connection, ticket)
+        job = _lock(connection, _held(ticket))
+        if job is None:
+            return _succeeded(connection, ticket)
+        main_file = result.artifacts.get(VIDEO) or next(iter(result.artifacts.values()))
+        changes = _end_attempt(connection, job, "succeeded", gpu_seconds)
+        changes |= _Changes(
+            step=job.steps or 0,
+            output_key=main_file["key"],
+            output=result.output,
+            artifacts=result.artifacts,
+            timings=result.timings,
+            warnings=result.warnings,
+            provenance=result.provenance,
+        )
+        _finish(connection, job, "succeeded", changes)
+        return True
 
 
 def fail(
@@ -195,37 +225,53 @@ def fail(
     retry: RetryPolicy | None,
     provenance: dict[str, Any] | None = None,
 ) -> Status | None:
-    """running -> queued while `retry` allows, else -> failed. None if the job was not held."""
+    """Move a job from running to queued if `retry` allows, and otherwise to failed.
+
+    Returns its new status, or None if the ticket no longer holds it.
+    """
     with db.transaction() as connection:
         job = _lock(connection, _held(ticket))
-        if job and provenance:
+        if job is None:
+            return None
+        if provenance:
             connection.execute(jobs.update().where(_held(ticket)).values(provenance=provenance))
-        return _fail(connection, job, failure, gpu_seconds, retry) if job else None
+        return _fail(connection, job, failure, gpu_seconds, retry)
 
 
 def hand_back(db: Database, ticket: Ticket, gpu_seconds: float) -> bool:
-    """running -> queued, at once and at no cost in attempts. This is for a worker that stops."""
+    """Move a job from running to queued, at once and using no attempt, as its worker stops."""
     with db.transaction() as connection:
-        if job := _lock(connection, _held(ticket)):
-            ended = _end_attempt(connection, job, "handed_back", gpu_seconds)
-            _requeue(connection, job, {**ended, "attempts": job.attempts - 1})
-        return job is not None
+        job = _lock(connection, _held(ticket))
+        if job is None:
+            return False
+        changes = _end_attempt(connection, job, "handed_back", gpu_seconds)
+        changes["attempts_used"] = job.attempts_used - 1
+        _requeue(connection, job, changes)
+        return True
 
 
 def defer(
     db: Database, ticket: Ticket, cause: Failure, gpu_seconds: float, retry: RetryPolicy
 ) -> Status | None:
-    """running -> queued after a backoff, at no cost in attempts; -> failed after too many."""
+    """Move a job from running to queued with a backoff, using a deferral and no attempt.
+
+    A job with no deferral left fails. An attempt that saved new progress uses none. Returns the
+    job's new status, or None if the ticket no longer holds it.
+    """
     with db.transaction() as connection:
-        if not (job := _lock(connection, _held(ticket))):
+        job = _lock(connection, _held(ticket))
+        if job is None:
             return None
         if job.deferrals >= MOST_DEFERRALS and not job.has_advanced:
             message = f"Gave up after being handed back {job.deferrals} times. {cause.message}"
-            last = Failure(code=cause.code, message=message)
-            return _fail(connection, job, last, gpu_seconds, None)
-        ended = _end_attempt(connection, job, "handed_back", gpu_seconds, **_error(cause))
-        ended |= {"attempts": job.attempts - 1, "deferrals": job.deferrals + (not job.has_advanced)}
-        _requeue(connection, job, ended | {"not_before": retry.not_before(job.deferrals)})
+            failure = Failure(code=cause.code, message=message)
+            return _fail(connection, job, failure, gpu_seconds, retry=None)
+        changes = _end_attempt(connection, job, "handed_back", gpu_seconds, cause)
+        changes["attempts_used"] = job.attempts_used - 1
+        changes["not_before"] = retry.not_before(job.deferrals)
+        if not job.has_advanced:
+            changes["deferrals"] = job.deferrals + 1
+        _requeue(connection, job, changes)
         return "queued"
 
 
@@ -235,16 +281,19 @@ def charge_rest(db: Database, job: JobRecord, gpu_seconds: float, last_reported:
     A cancelled job finishes its step, and one that kills its ranks has them restarted. Returns the
     attempt's final charge, which leaves out the time that a lost worker spent frozen.
     """
-    this = sa.and_(attempts.c.job_id == job.id, attempts.c.attempt == job.attempt)
+    this_attempt = sa.and_(attempts.c.job_id == job.id, attempts.c.attempt == job.attempt_number)
     with db.transaction() as connection:
         current = _lock(connection, jobs.c.id == job.id)
-        ended = connection.execute(sa.select(attempts).where(this)).first()
+        ended = connection.execute(sa.select(attempts).where(this_attempt)).first()
         if ended and ended.error_code == WORKER_LOST.code:
             return float(ended.gpu_seconds)
         rest = gpu_seconds - (ended.gpu_seconds if ended else last_reported)
-        if rest > 0 and (ended or not current):
+        was_deleted = current is None
+        if rest > 0 and (ended or was_deleted):
             ledger.record_rest(connection, job, ended.outcome if ended else "cancelled", rest)
-            connection.execute(attempts.update().where(this).values(gpu_seconds=gpu_seconds))
+            connection.execute(
+                attempts.update().where(this_attempt).values(gpu_seconds=gpu_seconds)
+            )
             total = jobs.c.gpu_seconds + rest
             connection.execute(jobs.update().filter_by(id=job.id).values(gpu_seconds=total))
             if current and current.finished_at:
@@ -285,21 +334,25 @@ def cancel(db: Database, job_id: str) -> bool:
         job = _lock(connection, jobs.c.id == job_id)
         if job is None or job.status not in UNFINISHED:
             return False
-        running = job.status == "running"
-        ended = _end_attempt(connection, job, "cancelled", None) if running else {}
-        _finish(connection, job, "cancelled", ended)
+        changes: _Changes = {}
+        if job.status == "running":
+            changes = _end_attempt(connection, job, "cancelled")
+        _finish(connection, job, "cancelled", changes)
         return True
 
 
 def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Sequence[str]:
     """queued -> cancelled, for many jobs at once. It sends no webhook, so it is for batches."""
     update = jobs.update().where(which, has_status("queued"))
-    update = update.values(status="cancelled", finished_at=now(), not_before=None)
+    update = update.values(
+        status="cancelled", finished_at=now(), not_before=None, awaits_prompt=False
+    )
     rows = connection.execute(update.returning(jobs.c.id, jobs.c.furthest_step)).all()
     for row in rows:
         if row.furthest_step is not None:
             states.discard(connection, row.id)
-    ledger.record_cancelled(connection, cancelled := [row.id for row in rows])
+    cancelled = [row.id for row in rows]
+    ledger.record_cancelled(connection, cancelled)
     return cancelled
 
 
@@ -307,7 +360,7 @@ def fail_queued(connection: sa.Connection, which: sa.ColumnElement[bool], failur
     """queued -> failed, for jobs that can never start. It uses no attempt."""
     query = sa.select(jobs).where(which, has_status("queued")).order_by(jobs.c.id)
     for row in connection.execute(query.with_for_update()).all():
-        _finish(connection, JobRecord.of(row), "failed", _error(failure))
+        _finish(connection, JobRecord.of(row), "failed", _error_columns(failure))
 
 
 def delete(db: Database, job_ids: Collection[str]) -> list[str]:
@@ -327,10 +380,10 @@ def delete_within(
         batch_counts.remember_clips(connection, job_ids)
     ledger.record_deletion(connection, job_ids)
     gone = jobs.delete().where(jobs.c.id.in_(job_ids))
-    columns = jobs.c["id", "attempt", "status", "furthest_step"]
+    columns = jobs.c["id", "attempt_number", "status", "furthest_step"]
     rows = connection.execute(gone.returning(*columns)).all()
     with_files = [row for row in rows if row.status in ("running", "succeeded")]
-    prefixes = [attempt_prefix(row.id, row.attempt) for row in with_files]
+    prefixes = [attempt_prefix(row.id, row.attempt_number) for row in with_files]
     prefixes += [states_prefix(row.id) for row in rows if row.furthest_step is not None]
     for prefix in prefixes:
         garbage.add(connection, prefix)
@@ -343,7 +396,9 @@ def _held(ticket: Ticket) -> sa.ColumnElement[bool]:
 
 
 def _attempt_is(ticket: Ticket, status: Status) -> sa.ColumnElement[bool]:
-    return sa.and_(jobs.c.id == ticket.job_id, jobs.c.attempt == ticket.attempt, has_status(status))
+    return sa.and_(
+        jobs.c.id == ticket.job_id, jobs.c.attempt_number == ticket.attempt, has_status(status)
+    )
 
 
 def _succeeded(connection: sa.Connection, ticket: Ticket) -> bool:
@@ -365,74 +420,87 @@ def _fail(
     gpu_seconds: float | None,
     retry: RetryPolicy | None,
 ) -> Status:
-    error = _error(failure)
-    ended = _end_attempt(connection, job, "failed", gpu_seconds, **error)
-    if retry and (job.has_advanced or job.attempts < retry.max_attempts):
-        ended["attempts"] = job.attempts - job.has_advanced
-        _requeue(connection, job, {**ended, "not_before": retry.not_before(job.attempts - 1)})
+    """Fail the running attempt, and then queue the job again or fail it too."""
+    changes = _end_attempt(connection, job, "failed", gpu_seconds, failure)
+    if retry and (job.has_advanced or job.attempts_used < retry.max_attempts):
+        if job.has_advanced:  # An attempt that saved new progress does not count.
+            changes["attempts_used"] = job.attempts_used - 1
+        changes["not_before"] = retry.not_before(job.attempts_used - 1)
+        _requeue(connection, job, changes)
         return "queued"
+    changes |= _error_columns(failure)
     if retry:
-        error["error_message"] = f"Gave up after attempt {job.attempts}. {error['error_message']}"
-    _finish(connection, job, "failed", ended | error)
+        preface = f"Gave up after attempt {job.attempts_used}."
+        changes["error_message"] = f"{preface} {changes['error_message']}"
+    _finish(connection, job, "failed", changes)
     return "failed"
 
 
-def _error(failure: Failure) -> dict[str, str]:
-    message = failure.message.replace("\0", "").encode(errors="replace").decode()[:4000]
-    return {"error_code": failure.code, "error_message": message}
+def _error_columns(failure: Failure) -> _Changes:
+    """Return a failure's code, and its message as text that any database can store."""
+    message = failure.message.replace("\0", "").encode(errors="replace").decode()
+    return _Changes(error_code=failure.code, error_message=message[:_MESSAGE_CHARACTERS])
 
 
 def _end_attempt(
     connection: sa.Connection,
     job: JobRecord,
     outcome: _Outcome,
-    gpu_seconds: float | None,
-    **error: str,
-) -> dict[str, Any]:
-    """Record the running attempt, and return what that changes on the job."""
-    spent = job.attempt_gpu_seconds if gpu_seconds is None else gpu_seconds
-    connection.execute(
-        attempts.insert().values(
-            job_id=job.id,
-            attempt=job.attempt,
-            replica_id=job.replica_id,
-            layout=job.layout,
-            outcome=outcome,
-            gpu_seconds=spent,
-            started_at=job.claimed_at,
-            ended_at=now(),
-            **error,
-        )
+    gpu_seconds: float | None = None,
+    cause: Failure | None = None,
+) -> _Changes:
+    """Record the end of the running attempt, and return what that changes on the job.
+
+    Without `gpu_seconds`, the attempt is charged what its last heartbeat reported.
+    """
+    if gpu_seconds is None:
+        gpu_seconds = job.attempt_gpu_seconds
+    insert = attempts.insert().values(
+        job_id=job.id,
+        attempt=job.attempt_number,
+        replica_id=job.replica_id,
+        layout=job.layout,
+        outcome=outcome,
+        gpu_seconds=gpu_seconds,
+        started_at=job.claimed_at,
+        ended_at=now(),
     )
-    code = error["error_code"] if outcome == "failed" else None
-    ledger.record_attempt(connection, job.id, outcome, spent, code)
+    if cause:
+        insert = insert.values(**_error_columns(cause))
+    connection.execute(insert)
+    error_code = cause.code if cause and outcome == "failed" else None
+    ledger.record_attempt(connection, job.id, outcome, gpu_seconds, error_code)
     if outcome != "succeeded":
-        garbage.add(connection, attempt_prefix(job.id, job.attempt))
-    return {"lease_until": None, "attempt_gpu_seconds": 0, "gpu_seconds": job.gpu_seconds + spent}
+        garbage.add(connection, attempt_prefix(job.id, job.attempt_number))
+    total = job.gpu_seconds + gpu_seconds
+    return _Changes(lease_until=None, attempt_gpu_seconds=0, gpu_seconds=total)
 
 
-def _requeue(connection: sa.Connection, job: JobRecord, changes: dict[str, Any]) -> None:
+def _requeue(connection: sa.Connection, job: JobRecord, changes: _Changes) -> None:
+    """Put a job back at the front of its lane, at the step of its saved state."""
     # The job takes the place of the lane's head, and goes first because its id is older.
     others = jobs.alias()
-    head = sa.select(others.c.place).where(
+    place_of_head = sa.select(others.c.place).where(
         others.c.id == head_of(job.lane_id, due=False).scalar_subquery()
     )
-    place = sa.func.coalesce(head.scalar_subquery(), job.place)
+    place = sa.func.coalesce(place_of_head.scalar_subquery(), job.place)
     update = jobs.update().where(jobs.c.id == job.id).values(step=states.saved_step(job.id))
     connection.execute(update.values(status="queued", place=place, **changes))
 
 
-def _finish(
-    connection: sa.Connection, job: JobRecord, status: Status, changes: dict[str, Any]
-) -> None:
+def _finish(connection: sa.Connection, job: JobRecord, status: Status, changes: _Changes) -> None:
+    """End a job, and tell the ledger, its webhook and its batch."""
     update = jobs.update().where(jobs.c.id == job.id)
-    connection.execute(update.values(status=status, finished_at=now(), **changes))
+    update = update.values(status=status, finished_at=now(), awaits_prompt=False, **changes)
+    connection.execute(update)
     if job.furthest_step is not None:
         states.discard(connection, job.id)
-    ledger.record_end(connection, job, status, changes)
+    error_code, output = changes.get("error_code"), changes.get("output")
+    ledger.record_end(connection, job, status, error_code, output, changes.get("timings", {}))
     if job.webhook_url:
         outbox.record_result(
             connection, job_id=job.id, tenant=job.tenant, url=job.webhook_url, status=status
         )
     if job.priority == "bulk":
-        batch_counts.record_end(connection, [job.id], status, changes)
+        gpu_seconds = changes.get("gpu_seconds", 0)
+        batch_counts.record_end(connection, [job.id], status, error_code, output, gpu_seconds)

@@ -1,12 +1,11 @@
-"""Jobs that wait for their prompt to be upsampled. They are queued, but no replica sees them.
+"""Jobs that wait for their prompt to be upsampled. They are queued, but no replica claims them.
 
-The jobs that share a key get one answer together. While a process asks for it, their `not_before`
-is its lease, and after an outage of the endpoint it is their backoff. No attempt is used.
+The jobs that share an `upsampling_key` get one answer together. Upsampling uses no attempt.
 """
 
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -15,7 +14,7 @@ from ...spec.job import Failure
 from ...spec.prompts import needs_upsampling
 from ...spec.request import JobRequest, parse_fields
 from ..db.database import Database, Row, now
-from ..db.lanes import SET_ASIDE, awaits_prompt
+from ..db.lanes import awaits_prompt
 from ..db.tables import NOT_COMPLETED, JobRecord, batches, jobs, lanes
 from ..db.texts import to_json
 from ..settings import Settings
@@ -27,8 +26,18 @@ _LONGEST_BACKOFF_SECONDS = 30
 _SHOWN_TO_THE_MODEL = {"prompt", "input", "condition_video_keep", "num_frames", "fps"}
 
 
+class Upsampled(NamedTuple):
+    """A prompt that a language model wrote, as JSON, and that model's name."""
+
+    prompt: str
+    model: str | None
+
+
 def key_of(batch_id: int, row_id: str, request: JobRequest) -> str | None:
-    """The key that a row's outputs, retries and reseedings share. A single job's is its id."""
+    """Return the `upsampling_key` that a row's outputs, retries and reseedings share.
+
+    It is None if the prompt is not to be upsampled. A single job's key is its id.
+    """
     if not needs_upsampling(request):
         return None
     question = to_json([batch_id, row_id, request.model_dump(include=_SHOWN_TO_THE_MODEL)])
@@ -36,6 +45,7 @@ def key_of(batch_id: int, row_id: str, request: JobRequest) -> str | None:
 
 
 def require_endpoint(settings: Settings, requests: Iterable[Mapping[str, Any]]) -> None:
+    """Refuse requests that ask for upsampling, unless the server has a language model."""
     if settings.llm_url:
         return
     for fields in requests:
@@ -48,83 +58,108 @@ def require_endpoint(settings: Settings, requests: Iterable[Mapping[str, Any]]) 
 
 
 def waiting_lanes(db: Database) -> Sequence[Row]:
-    """The `id`, `tenant` and `priority` of each lane with a prompt to ask for, paused ones too."""
+    """Return the `id`, `tenant` and `priority` of each lane with a prompt due, paused ones too."""
     with db.connect() as connection:
         return connection.execute(_WAITING_LANES).all()
 
 
 def take(db: Database, lane_id: int, lease: float) -> JobRecord | None:
-    """The lane's next job. Its `upsampled_prompt` is set if another job with its key has one."""
+    """Lease the lane's next job that awaits its prompt, with all others that share its key.
+
+    The job's `upsampled_prompt` is set if another job with that key already has the answer.
+    """
     with db.transaction() as connection:
         db.lock(connection, _LOCK)
         query = sa.select(jobs).where(jobs.c.id == _next_job(sa.literal(lane_id)))
-        if not (row := connection.execute(query).first()):
+        row = connection.execute(query).first()
+        if row is None:
             return None
         job = JobRecord.of(row)
-        if not connection.execute(_update([job.upsampling]).values(not_before=now(lease))).rowcount:
+        leasing = _update([job.upsampling_key]).values(upsampling_due_at=now(lease))
+        if not connection.execute(leasing).rowcount:
             return None
-        if earlier := _answer_for(connection, job):
+        if earlier := _stored_answer(connection, job):
             job.upsampled_prompt, job.upsampled_by = earlier
         return job
 
 
 def renew(db: Database, keys: Collection[str | None], lease: float) -> None:
+    """Extend the leases that `take` gave on the jobs with these keys."""
     with db.connect() as connection:
-        connection.execute(_update(keys).values(not_before=now(lease)))
+        connection.execute(_update(keys).values(upsampling_due_at=now(lease)))
 
 
-def complete(db: Database, job: JobRecord, prompt: str, model: str | None) -> None:
-    """Let the jobs run. If two processes have asked, the first answer is the one that counts."""
+def complete(db: Database, job: JobRecord, answer: Upsampled) -> None:
+    """Store the answer on all jobs with this one's key, which makes them ready to claim.
+
+    If two processes have asked, the first answer is the one that counts.
+    """
     with db.transaction() as connection:
         db.lock(connection, _LOCK)
-        prompt, model = _answer_for(connection, job) or (prompt, model)
-        place = jobs.c.place + sa.literal(SET_ASIDE, sa.BigInteger)
-        ready = {"place": place, "not_before": None, "deferrals": 0, "error_message": None}
-        answer = {"upsampled_prompt": prompt, "upsampled_by": model}
-        connection.execute(_update([job.upsampling]).values(**ready, **answer))
+        answer = _stored_answer(connection, job) or answer
+        update = _update([job.upsampling_key]).values(
+            awaits_prompt=False,
+            upsampled_prompt=answer.prompt,
+            upsampled_by=answer.model,
+            upsampling_due_at=None,
+            upsampling_warning=None,
+        )
+        connection.execute(update)
 
 
-def postpone(db: Database, job: JobRecord, cause: str, first_wait: float) -> None:
-    """Ask again later, however often. The jobs show `cause` as a warning meanwhile."""
-    wait = min(first_wait * 2 ** min(job.deferrals, 16), _LONGEST_BACKOFF_SECONDS)
-    values = {"not_before": now(wait), "deferrals": job.deferrals + 1, "error_message": cause}
+def postpone(db: Database, job: JobRecord, warning: str, first_wait: float) -> None:
+    """Have the prompt asked for again after a backoff. There is no limit to how often."""
+    wait = min(first_wait * 2 ** min(job.upsampling_failures, 16), _LONGEST_BACKOFF_SECONDS)
+    update = _update([job.upsampling_key]).values(
+        upsampling_due_at=now(wait),
+        upsampling_failures=job.upsampling_failures + 1,
+        upsampling_warning=warning,
+    )
     with db.connect() as connection:
-        connection.execute(_update([job.upsampling]).values(values))
+        connection.execute(update)
 
 
 def fail(db: Database, job: JobRecord, failure: Failure) -> None:
+    """Fail all jobs that await this one's prompt."""
     with db.transaction() as connection:
-        transitions.fail_queued(connection, _waiting([job.upsampling]), failure)
+        transitions.fail_queued(connection, _waiting([job.upsampling_key]), failure)
 
 
 def _waiting(keys: Collection[str | None]) -> sa.ColumnElement[bool]:
-    return jobs.c.upsampling.in_(keys) & awaits_prompt()
+    return jobs.c.upsampling_key.in_(keys) & awaits_prompt()
 
 
 def _update(keys: Collection[str | None]) -> sa.Update:
-    """Locked rows are skipped, which rules out deadlocks. They get their answer in a later turn."""
-    free = sa.select(jobs.c.id).where(_waiting(keys)).with_for_update(skip_locked=True)
-    return jobs.update().where(jobs.c.id.in_(free.correlate(None)))
+    """Return an update of the waiting jobs with these keys.
+
+    It skips locked rows, which rules out deadlocks. Those get their answer in a later turn.
+    """
+    unlocked = sa.select(jobs.c.id).where(_waiting(keys)).with_for_update(skip_locked=True)
+    return jobs.update().where(jobs.c.id.in_(unlocked.correlate(None)))
 
 
-def _answer_for(connection: sa.Connection, job: JobRecord) -> tuple[str, str | None] | None:
+def _stored_answer(connection: sa.Connection, job: JobRecord) -> Upsampled | None:
     query = sa.select(jobs.c.upsampled_prompt, jobs.c.upsampled_by).where(
-        jobs.c.upsampling == job.upsampling, jobs.c.upsampled_prompt.is_not(None)
+        jobs.c.upsampling_key == job.upsampling_key, jobs.c.upsampled_prompt.is_not(None)
     )
     found = connection.execute(query.limit(1)).first()
-    return (found.upsampled_prompt, found.upsampled_by) if found else None
+    return Upsampled(found.upsampled_prompt, found.upsampled_by) if found else None
 
 
 def _next_job(lane_id: sa.ColumnElement[int]) -> sa.ScalarSelect[str]:
+    """Return the id of the lane's first waiting job whose key is neither leased nor in backoff."""
     job, other = jobs.alias(), jobs.alias()
-    taken = sa.select(other.c.id).where(
-        other.c.upsampling == job.c.upsampling, other.c.not_before > now(), awaits_prompt(other)
+    not_due = sa.select(other.c.id).where(
+        other.c.upsampling_key == job.c.upsampling_key,
+        other.c.upsampling_due_at > now(),
+        awaits_prompt(other),
     )
-    untaken = taken.limit(1).correlate(job).scalar_subquery().is_(None)
-    query = sa.select(job.c.id).where(job.c.lane_id == lane_id, awaits_prompt(job), untaken)
+    is_due = not_due.limit(1).correlate(job).scalar_subquery().is_(None)
+    query = sa.select(job.c.id).where(job.c.lane_id == lane_id, awaits_prompt(job), is_due)
     return query.order_by(job.c.place, job.c.id).limit(1).correlate_except(job).scalar_subquery()
 
 
+# These are the lanes of single jobs, and those of the batches that are under way.
 _LANES = sa.union_all(
     sa.select(*lanes.c["id", "tenant", "priority"]).where(lanes.c.batch == sa.literal_column("''")),
     sa.select(batches.c.lane_id, batches.c.tenant, sa.literal_column("'bulk'")).where(

@@ -92,9 +92,14 @@ def record_rest(
 
 
 def record_end(
-    connection: sa.Connection, job: JobRecord, status: Status, changes: Mapping[str, Any]
+    connection: sa.Connection,
+    job: JobRecord,
+    status: Status,
+    error_code: str | None,
+    output: Mapping[str, Any] | None,
+    timings: Mapping[str, float],
 ) -> None:
-    """Record that a job has ended, with `changes` made to its columns."""
+    """Record that a job has ended. `output` describes its clip, if it has made one."""
     entry = {
         "pool": job.pool,
         "layout": job.layout,
@@ -102,11 +107,11 @@ def record_end(
         "lane_id": job.lane_id,
         "began_at": job.created_at,
         "outcome": status,
-        "error_code": changes.get("error_code"),
+        "error_code": error_code,
     }
-    if output := changes.get("output"):
+    if output:
         queued = ((job.started_at or job.created_at) - job.created_at).total_seconds()
-        entry["timings"] = {**changes["timings"], "queued": queued}
+        entry["timings"] = {**timings, "queued": queued}
         if flag_of(output["checks"]):
             entry["outcome"] = "flagged"
         elif output["num_frames"] > 1:

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from ..db.database import Database
 from ..errors import DatabaseAway, DatabaseBroken, Forbidden, NotFound
@@ -17,6 +18,11 @@ from .store import Store
 _SECRET_SECONDS = 1.0
 
 
+class SignedLink(NamedTuple):
+    url: str
+    expires_at: datetime
+
+
 class Links:
     def __init__(self, settings: Settings, db: Database, store: Store) -> None:
         self._settings, self._db, self._store = settings, db, store
@@ -25,7 +31,7 @@ class Links:
         self._secret: bytes | None = None
         self._secret_read_at = 0.0
 
-    def sign(self, key: str, base_url: str | None = None) -> tuple[str, datetime]:
+    def sign(self, key: str, base_url: str | None = None) -> SignedLink:
         """An absolute URL and the time at which it expires."""
         now, seconds = int(time.time()), self._settings.url_seconds
         if isinstance(self._store, S3Store):
@@ -33,7 +39,7 @@ class Links:
         else:
             base = (self._settings.public_url or base_url or self.own_url).rstrip("/")
             url = f"{base}/{self._path(key, now + seconds)}"
-        return url, datetime.fromtimestamp(now + seconds, UTC)
+        return SignedLink(url, datetime.fromtimestamp(now + seconds, UTC))
 
     def sign_download(self, key: str, name: str) -> str:
         """A link for `<a download=name>` on a page at the API's root.

@@ -160,13 +160,13 @@ def test_endpoint_that_is_away_costs_no_attempt_and_is_reported(queue, receiver,
     rows = [{"id": 1, "prompt": "A car", "upsample_prompt": True}]
     batches.add_rows(Tenant(), "b", NewRows(rows=rows))
     for _ in range(2 * transitions.MOST_DEFERRALS):
-        queue.sql("UPDATE jobs SET not_before = NULL")
+        queue.sql("UPDATE jobs SET upsampling_due_at = NULL")
         assert turn(upsampler)
     (job,) = queue.service.list(None).data
     assert (job.status, job.attempts) == ("queued", 0)
     assert "check REELQ_LLM_KEY" in job.warnings[-1] == batches.get("default", "b").warnings[-1]
     receiver.answer = working
-    queue.sql("UPDATE jobs SET not_before = NULL")
+    queue.sql("UPDATE jobs SET upsampling_due_at = NULL")
     turn(upsampler)
     assert "LLM" not in str(queue.get(job.id).warnings)
     assert queue.claim(queue.join()).job.deferrals == 0
@@ -226,7 +226,7 @@ def test_another_api_takes_over_only_when_the_lease_runs_out(queue, receiver, ne
     taken = frozen.take(), frozen.take()
     queue.service.cancel(cancelled.id, None)
     assert not turn(other)
-    queue.sql("UPDATE jobs SET not_before = created_at")
+    queue.sql("UPDATE jobs SET upsampling_due_at = created_at")
     assert turn(other)
     for each in taken:
         frozen.upsample(each)
@@ -270,7 +270,7 @@ def test_what_cannot_be_upsampled_is_refused_or_left_alone(queue, new_upsampler)
     new_upsampler(), queue.join()
     with pytest.raises(InvalidRequest, match="actions were trained on short prompts"):
         queue.submit(upsample_prompt=True, action_mode="policy")
-    queue.service.router._fresh_until = 0
+    queue.service.router.cards()
     job = queue.submit(prompt='{"context": "A car"}', upsample_prompt=True)
     assert job.queue_position == 1 and "structured already" in job.warnings[0]
 
@@ -313,9 +313,9 @@ def test_batch_is_upsampled_and_read_before_its_clips_are_made(
 @pytest.mark.parametrize("database", ["postgres"])
 def test_neither_claims_nor_the_upsampler_read_through_a_backlog_of_prompts(queue, upsampler):
     replica, first = queue.join(), queue.submit(upsample_prompt=True)
-    kept = "status, lane_id, pool, priority, tenant, request, created_at"
+    kept = "status, awaits_prompt, lane_id, pool, priority, tenant, request, created_at"
     queue.sql(
-        f"INSERT INTO jobs (id, place, upsampling, {kept}) "
+        f"INSERT INTO jobs (id, place, upsampling_key, {kept}) "
         f"SELECT id || n, place + n, id || n, {kept} FROM jobs, generate_series(1, 20000) n"
     )
     queue.sql("ANALYZE")

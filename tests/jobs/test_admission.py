@@ -65,7 +65,7 @@ def test_a_pool_remembers_its_largest_replica_until_it_is_rebound(queue):
     join(queue, "narrow", 79.2)
     assert queue.submit(**HUGE_IMAGE).status == "queued"
     join(queue, "narrow", 79.2, rebind=True)
-    queue.service.router._fresh_until = 0
+    queue.service.router.cards()
     with pytest.raises(InvalidRequest, match="narrow"):
         queue.submit(**HUGE_IMAGE)
 

@@ -4,7 +4,6 @@ import json
 from contextlib import closing
 
 import pytest
-from alembic import command
 
 from reelq.jobs.db import schema
 from reelq.jobs.db.database import open_database
@@ -104,10 +103,8 @@ def test_a_dry_run_answers_as_the_real_call_and_changes_nothing(bench):
 def upgraded(request, database, tmp_path):
     url = request.getfixturevalue("postgres").create_database() if database == "postgres" else None
     db = open_database(Settings(data_dir=tmp_path, database_url=url))
+    schema.upgrade(db, "0005")
     with closing(db), db.transaction() as connection:
-        config = schema._config()
-        config.attributes["connection"] = connection
-        command.upgrade(config, "0005")
         for statement in RELEASE_1:
             connection.exec_driver_sql(statement)
     queue = Queue(tmp_path, url)

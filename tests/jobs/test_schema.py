@@ -3,7 +3,6 @@ from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
-from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
@@ -59,10 +58,8 @@ def test_a_database_of_a_later_version_is_left_alone(queue):
 
 
 def test_migrating_warns_of_workers_that_still_run(empty, caplog):
+    schema.upgrade(empty, "0005")
     with empty.transaction() as connection:
-        config = schema._config()
-        config.attributes["connection"] = connection
-        command.upgrade(config, "0005")
         connection.exec_driver_sql(
             "INSERT INTO replicas "
             "(id, worker, layout, gpus, state, started_at, seen_at, live_until) "

@@ -113,7 +113,9 @@ class Jobs(RuleBasedStateMachine):
 
     @invariant()
     def the_database_agrees(self):
-        rows = self.queue.sql("SELECT id, status, attempt, attempts, gpu_seconds FROM jobs")
+        rows = self.queue.sql(
+            "SELECT id, status, attempt_number, attempts_used, gpu_seconds FROM jobs"
+        )
         assert {id: Expected(*rest) for id, *rest in rows} == self.jobs
 
     @invariant()

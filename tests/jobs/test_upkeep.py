@@ -35,7 +35,7 @@ def test_many_rescuers_take_each_job_back_once(queue):
     with ThreadPoolExecutor(4) as threads:
         passes = threads.map(lambda _: transitions.expire_leases(queue.db, AT_ONCE), range(4))
     assert sum(map(len, passes)) == 12
-    assert set(queue.sql("SELECT status, attempts FROM jobs")) == {("queued", 1)}
+    assert set(queue.sql("SELECT status, attempts_used FROM jobs")) == {("queued", 1)}
 
 
 @pytest.mark.parametrize("database", ["postgres"])

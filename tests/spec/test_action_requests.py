@@ -1,11 +1,12 @@
 """What a request with actions resolves to, what is refused, and what gets a warning."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 
-from reelq.jobs.queue.intake import forecast
+from reelq.jobs.queue.new_jobs import forecast
 from reelq.spec.actions import DOMAINS
 from reelq.spec.architecture import DistilledConfig
 from reelq.spec.card import ModelCard
@@ -89,7 +90,7 @@ def test_cost_and_steps_grow_with_the_chunks_and_memory_does_not():
     one, ten = (
         forecast(parse_request(each), NANO, {"input": Source(832, 480)}) for each in requests
     )
-    assert ten == one | {"work": pytest.approx(10 * one["work"]), "steps": 300}
+    assert ten == dataclasses.replace(one, work=pytest.approx(10 * one.work), steps=300)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class Bench:
         return replicas.why_none_is_ready(self.queue.db)
 
     def claim_count(self):
-        return self.queue.sql("SELECT sum(attempt) FROM jobs")[0][0]
+        return self.queue.sql("SELECT sum(attempt_number) FROM jobs")[0][0]
 
 
 def refuse_uploads(monkeypatch, store, matching, error):

@@ -19,38 +19,60 @@ class StoredArtifact(TypedDict):
 
 @dataclass(slots=True)
 class JobRecord:
+    """One row of `jobs`. A test holds these fields to the table's columns."""
+
     id: str
     status: Status
+
     lane_id: int
     place: int
     pool: str
     priority: Priority
     tenant: str
+    not_before: datetime | None
+    start_by: datetime | None
+    awaited_until: datetime | None
+
     request: str
     request_negative: str | None
     recipe: str | None
     recipe_negative: str | None
     recipe_binding: str | None
+    release: int
+    input: str | None
+    """The upload that the clip starts from. The columns of its controls have no field here."""
+    webhook_url: str | None
     idempotency_key: str | None
     request_digest: str | None
-    webhook_url: str | None
+    retry_of: str | None
+    token_id: str | None
+
     work: float | None
     need_tokens: int | None
     need_pixels: int | None
-    step: int
     steps: int | None
-    attempt: int
-    attempts: int
+
+    awaits_prompt: bool
+    upsampling_key: str | None
+    upsampling_due_at: datetime | None
+    upsampling_failures: int
+    upsampling_warning: str | None
+    upsampled_prompt: str | None
+    upsampled_by: str | None
+
+    attempt_number: int
+    attempts_used: int
     deferrals: int
     furthest_step: int | None
     furthest_attempt: int | None
-    not_before: datetime | None
+    step: int
     replica_id: str | None
     claimed_at: datetime | None
     lease_until: datetime | None
     attempt_gpu_seconds: float
     gpu_seconds: float
     busy_until: datetime | None
+
     provenance: dict[str, Any] | None
     warnings: list[str] | None
     intake_warnings: list[str] | None
@@ -63,14 +85,6 @@ class JobRecord:
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
-    input: str | None
-    awaited_until: datetime | None
-    upsampling: str | None
-    upsampled_prompt: str | None
-    upsampled_by: str | None
-    token_id: str | None
-    start_by: datetime | None
-    release: int
 
     @classmethod
     def of(cls, row: Row) -> Self:
@@ -78,13 +92,14 @@ class JobRecord:
         return cls(*_columns_of(row))
 
     @property
-    def awaits_prompt(self) -> bool:
-        return self.status == "queued" and self.place < 0
+    def attempts(self) -> int:
+        """Another name for `attempts_used`."""
+        return self.attempts_used
 
     @property
     def has_advanced(self) -> bool:
         """Whether the latest attempt has saved a state beyond that of any before it."""
-        return self.furthest_attempt == self.attempt
+        return self.furthest_attempt == self.attempt_number
 
     @property
     def layout(self) -> str:
@@ -94,8 +109,10 @@ class JobRecord:
     @property
     def files(self) -> dict[str, StoredArtifact]:
         """The job's artifacts, also if it ended before they had a column."""
-        if self.artifacts or not (self.output and self.output_key):
-            return self.artifacts or {}
+        if self.artifacts:
+            return self.artifacts
+        if not (self.output and self.output_key):
+            return {}
         video = StoredArtifact(
             key=self.output_key,
             sha256=self.output["sha256"],

@@ -52,12 +52,17 @@ jobs = sa.Table(
     metadata,
     Column("id", Id, primary_key=True),
     Column("status", Text, nullable=False),
+    # --- Where it waits ---
     Column("lane_id", sa.ForeignKey("lanes.id"), nullable=False),
-    Column("place", sa.BigInteger, nullable=False),  # It counts up along the lane; see lanes.py.
-    # These repeat the lane's columns, so that lists need no join.
+    Column("place", sa.BigInteger, nullable=False),  # Lower places in a lane are claimed first.
+    # These three repeat the lane's columns, so that lists need no join.
     Column("pool", Text, nullable=False),
     Column("priority", Text, nullable=False),
     Column("tenant", Text, nullable=False),
+    Column("not_before", Moment),  # The backoff after an attempt ends at this time.
+    Column("start_by", Moment),  # The job expires at this time. Its first claim clears it.
+    Column("awaited_until", Moment),  # See queue/hang_ups.py.
+    # --- What was asked for ---
     # Requests and recipes are JSON kept as text, since the order of a prompt's keys changes the
     # video. A long negative prompt is stored in `texts`, under the digest in the next column.
     Column("request", Text, nullable=False),
@@ -65,35 +70,54 @@ jobs = sa.Table(
     Column("recipe", Text),
     Column("recipe_negative", Text),
     Column("recipe_binding", Text),  # The recipe was resolved for this model and policy.
-    Column("idempotency_key", Text),
-    Column("request_digest", Text),
+    # The job keeps the defaults of this release. See spec/releases.py.
+    Column("release", Integer, nullable=False, server_default="2"),
+    *(Column(name, Text) for name in INPUT_NAMES),  # These uploads are kept as long as the job is.
     Column("webhook_url", Text),
-    Column("work", Double),  # The job's floating-point operations scale measured times.
+    Column("idempotency_key", Text),
+    Column("request_digest", Text),  # This shows whether a repeated key has the same request.
+    Column("retry_of", Text),  # An operator retried that job, which may since have been deleted.
+    Column("token_id", Text),  # The job was submitted with this token, which may read it.
+    # --- What it needs ---
+    Column("work", Double),  # Times are estimated from these floating-point operations.
     # A replica must hold this size to take the job. See spec/admission.py.
     Column("need_tokens", Integer),
     Column("need_pixels", Integer),
-    Column("step", Integer, nullable=False, server_default="0"),
     Column("steps", Integer),
-    # `attempt` only ever rises, and fences every write. `attempts` leaves out those handed back.
-    Column("attempt", Integer, nullable=False, server_default="0"),
-    Column("attempts", Integer, nullable=False, server_default="0"),
+    # --- Upsampling; see queue/upsampling.py ---
+    # While this is true, the job waits for a language model and no replica claims it.
+    Column("awaits_prompt", Boolean, nullable=False, server_default=sa.false()),
+    Column("upsampling_key", Text),  # Jobs with the same key share one upsampled prompt.
+    # No process asks for the prompt before this time, as another is asking or has just failed.
+    Column("upsampling_due_at", Moment),
+    Column("upsampling_failures", Integer, nullable=False, server_default="0"),
+    Column("upsampling_warning", Text),  # The job shows the last failure while it waits.
+    Column("upsampled_prompt", Text),
+    Column("upsampled_by", Text),
+    # --- Attempts ---
+    # The number of the latest attempt. It rises with every claim, and fences every write.
+    Column("attempt_number", Integer, nullable=False, server_default="0"),
+    # The attempts that count against REELQ_MAX_ATTEMPTS, which the API shows as `attempts`.
+    Column("attempts_used", Integer, nullable=False, server_default="0"),
+    # How often it was handed back after a fault that it may not have caused.
     Column("deferrals", Integer, nullable=False, server_default="0"),
-    # No state was ever saved beyond this step, and that attempt was the first to get so far. The
-    # step is null only if the store cannot hold any state of the job.
+    # The highest step saved so far, and the attempt that saved it. The step is null until the
+    # first save begins, so only a job that has one can have states in the store.
     Column("furthest_step", Integer),
     Column("furthest_attempt", Integer),
-    Column("not_before", Moment),
+    Column("step", Integer, nullable=False, server_default="0"),
     Column("replica_id", Text),
     Column("claimed_at", Moment),
     Column("lease_until", Moment),
     Column("attempt_gpu_seconds", Double, nullable=False, server_default="0"),
     Column("gpu_seconds", Double, nullable=False, server_default="0"),  # Ended attempts add to it.
     Column("busy_until", Moment),  # The running attempt's GPU seconds last grew at this time.
+    # --- The result ---
     Column("provenance", Json),
     Column("warnings", Json),
-    Column("intake_warnings", Json),  # These hold whichever model the job runs on.
+    Column("intake_warnings", Json),  # These are true whichever model the job runs on.
     Column("timings", Json),
-    Column("output_key", Text),  # This is the clip's, or for a job without one another file's.
+    Column("output_key", Text),  # This is the clip's key, or another file's if there is no clip.
     Column("output", Json),
     Column("artifacts", Json),  # Jobs that ended before migration 0008 have only the two above.
     Column("error_code", Text),
@@ -101,15 +125,6 @@ jobs = sa.Table(
     Column("created_at", Moment, nullable=False),
     Column("started_at", Moment),
     Column("finished_at", Moment),
-    *(Column(name, Text) for name in INPUT_NAMES),  # These uploads are kept as long as the job is.
-    Column("awaited_until", Moment),  # See queue/hang_ups.py.
-    Column("upsampling", Text),  # Jobs with the same key here share one upsampled prompt.
-    Column("upsampled_prompt", Text),
-    Column("upsampled_by", Text),
-    Column("token_id", Text),  # The job was submitted with this token, which may read it.
-    Column("start_by", Moment),  # The job expires at this time. Its first claim clears it.
-    # The release whose defaults the job keeps. See spec/releases.py.
-    Column("release", Integer, nullable=False, server_default="2"),
     sa.CheckConstraint(
         "status IN ('queued', 'running', 'succeeded', 'failed', 'cancelled')", name="jobs_status"
     ),
@@ -119,8 +134,12 @@ jobs = sa.Table(
     sa.CheckConstraint(
         "(status IN ('queued', 'running')) = (finished_at IS NULL)", name="jobs_finish"
     ),
+    sa.CheckConstraint("status = 'queued' OR NOT awaits_prompt", name="jobs_awaits_prompt"),
     # Each index below has an order of its own, so the query planner cannot pick a wrong one.
-    partial_index("jobs_ready", "lane_id", "place", "id", where="status = 'queued'"),
+    # In the first, the jobs that await a prompt have their own range, which no claim reads.
+    partial_index(
+        "jobs_queued", "lane_id", "awaits_prompt", "place", "id", where="status = 'queued'"
+    ),
     # `created_at` is never null. NULLS FIRST only makes the order differ from `jobs_by_status`.
     sa.Index(
         "jobs_of_tenant",
@@ -146,7 +165,8 @@ jobs = sa.Table(
     ),
     partial_index("jobs_recipe_negative", "recipe_negative", where="recipe_negative IS NOT NULL"),
     *(partial_index(f"jobs_{name}", name, where=f"{name} IS NOT NULL") for name in INPUT_NAMES),
-    partial_index("jobs_upsampling", "upsampling", where="upsampling IS NOT NULL"),
+    partial_index("jobs_upsampling", "upsampling_key", where="upsampling_key IS NOT NULL"),
+    partial_index("jobs_retries", "tenant", "retry_of", where="retry_of IS NOT NULL", unique=True),
     partial_index(
         "jobs_expiring", "start_by", where="start_by IS NOT NULL AND finished_at IS NULL"
     ),
