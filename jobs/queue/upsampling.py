@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure
 from ...spec.prompts import needs_upsampling
-from ...spec.request import JobRequest, parse_fields
+from ...spec.request import JobRequest, fields_with, parse_fields
+from ...spec.traits import Trait
 from ..db.database import Database, Row, now
 from ..db.lanes import awaits_prompt
 from ..db.tables import NOT_COMPLETED, JobRecord, batches, jobs, lanes
@@ -23,7 +24,7 @@ from . import transitions
 _LOCK = "upsampling"
 _LONGEST_BACKOFF_SECONDS = 30
 # A change to any other field, such as the size or the steps, keeps a row's upsampled prompt.
-_SHOWN_TO_THE_MODEL = {"prompt", "input", "condition_video_keep", "num_frames", "fps"}
+_SHOWN_TO_THE_MODEL = set(fields_with(Trait.SHOWN_TO_UPSAMPLER))
 
 
 class Upsampled(NamedTuple):
