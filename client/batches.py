@@ -30,8 +30,9 @@ from ..spec.review import Reviewed
 from .clip_lists import Named, read_clips, with_scores
 from .errors import ApiError
 from .export.exporter import Exported, destination_at, export
-from .export.options import Format, given_options
-from .export.remote import Source, holding
+from .export.formats import Format
+from .export.options import given_options
+from .export.remote import RemoteBatch, holding
 from .installation import require
 from .judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES, Inquiry, Judge, Judged, endpoint_for
 from .manifest import Manifest
@@ -293,8 +294,8 @@ class Batches:
         )
         destination = destination_at(folder)
         with holding(self._session, _path(name)):
-            source = Source(self._session, self.get(name))
-            return export(source, destination, options, reset_flags, include_flagged, on_progress)
+            remote = RemoteBatch(self._session, self.get(name))
+            return export(remote, destination, options, reset_flags, include_flagged, on_progress)
 
     def _plan(self, name: str | None, manifest: Manifest, reset_flags: bool) -> Plan:
         batch = None if name is None else self._session.find(Batch, _path(name))

@@ -9,7 +9,8 @@ import typer
 from ...client import Client
 from ...client.export.destination import REMOVED
 from ...client.export.exporter import Exported
-from ...client.export.options import DEFAULT_SHARD_SIZE, Format
+from ...client.export.formats import Format
+from ...client.export.options import DEFAULT_SHARD_SIZE
 from ...client.export.remote import DOWNLOAD_FAILED
 from ...client.export.selection import DELETED, UNJUDGED
 from ...spec.errors import InvalidRequest, ReelqError

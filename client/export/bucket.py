@@ -23,16 +23,19 @@ from botocore.exceptions import BotoCoreError, ClientError
 from ...spec.errors import InvalidRequest, ReelqError
 from .destination import LOCK, STAGING, Destination, sha256_of
 
-_MOST_IN_ONE_PUT = 5 << 30
-FAILURES = (Boto3Error, BotoCoreError, ClientError)
+MAX_PUT_BYTES = 5 << 30
+_S3_ERRORS = (Boto3Error, BotoCoreError, ClientError)
 _RENEW_SECONDS = 2.0
-_LEASE_SECONDS = 10.0
+LEASE_SECONDS = 10.0
 _POLL_SECONDS = 0.1
 
 
 class Bucket(Destination):
+    """A prefix of a bucket. Staged files wait on the local disk until they are moved."""
+
     def __init__(self, bucket: str, prefix: str) -> None:
-        self._bucket, self._prefix = bucket, prefix and f"{prefix}/"
+        self._bucket = bucket
+        self._prefix = f"{prefix}/" if prefix else ""
 
     def __str__(self) -> str:
         return f"s3://{self._bucket}/{self._prefix}"
@@ -51,12 +54,12 @@ class Bucket(Destination):
         region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION") or None
         try:
             self._s3 = boto3.Session(region_name=region).client("s3", config=config)
-            self._lease = Lease(self._s3, self._bucket, self._prefix + LOCK, str(self))
-            with tempfile.TemporaryDirectory(prefix="reelq-export-") as scratch, self._lease.held():
+            self._lock = _BucketLock(self._s3, self._bucket, self._prefix + LOCK, str(self))
+            with tempfile.TemporaryDirectory(prefix="reelq-export-") as scratch, self._lock.held():
                 self._scratch = Path(scratch)
                 (self._scratch / STAGING).mkdir()
                 yield
-        except FAILURES as error:
+        except _S3_ERRORS as error:
             raise ReelqError(
                 f"Cannot write {self}: {error}. Check the bucket's name and your AWS_* settings"
             ) from None
@@ -67,22 +70,21 @@ class Bucket(Destination):
         return self._scratch / staged
 
     def names(self, folder: str = "") -> list[str]:
-        pages = self._s3.get_paginator("list_objects_v2").paginate(
-            Bucket=self._bucket, Prefix=self._prefix + (folder and f"{folder}/"), Delimiter="/"
-        )
+        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
+        paginator = self._s3.get_paginator("list_objects_v2")
+        pages = paginator.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/")
         keys = pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")
-        return sorted(
-            {key.removeprefix(self._prefix).rstrip("/") for key in keys if key} - {folder}
-        )
+        names = {key.removeprefix(self._prefix).rstrip("/") for key in keys if key}
+        return sorted(names - {folder})
 
     def digest(self, name: str) -> str | None:
         if digest := sha256_of(self.local(name)):
             return digest
-        with suppress(FileNotFoundError), _finding():
-            if digest := self._s3.head_object(**self._at(name))["Metadata"].get("sha256"):
+        with suppress(FileNotFoundError), _as_file_not_found():
+            if digest := self._s3.head_object(**self._address(name))["Metadata"].get("sha256"):
                 return digest
             content = hashlib.sha256()  # Another program has put the object there.
-            for chunk in self._s3.get_object(**self._at(name))["Body"].iter_chunks(1 << 20):
+            for chunk in self._s3.get_object(**self._address(name))["Body"].iter_chunks(1 << 20):
                 content.update(chunk)
             return content.hexdigest()
         return None
@@ -92,8 +94,8 @@ class Bucket(Destination):
             return self.local(name).open("rb")
         file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115 (the caller closes it)
         try:
-            with _finding():
-                self._s3.download_fileobj(**self._at(name), Fileobj=file)
+            with _as_file_not_found():
+                self._s3.download_fileobj(**self._address(name), Fileobj=file)
         except BaseException:
             file.close()
             raise
@@ -101,42 +103,42 @@ class Bucket(Destination):
         return file
 
     def move(self, name: str, to: str) -> None:
-        is_local = self.local(name).exists()
-        if is_local or name != to:
-            self.copy(name, to)
-        if is_local:
+        if self.local(name).exists():
+            self._upload(self.local(name), to)
             self.local(name).unlink()
         elif name != to:
+            self.copy(name, to)
             self.delete(name)
 
     def copy(self, name: str, to: str) -> None:
         if self.local(name).exists():
             self._upload(self.local(name), to)
         else:
-            self._s3.copy_object(**self._at(to), CopySource=self._at(name))
+            self._s3.copy_object(**self._address(to), CopySource=self._address(name))
 
     def delete(self, name: str) -> None:
         self.local(name).unlink(missing_ok=True)
-        self._s3.delete_object(**self._at(name))
+        self._s3.delete_object(**self._address(name))
 
     def _upload(self, path: Path, name: str) -> None:
-        more: dict[str, Any] = {"Metadata": {"sha256": sha256_of(path)}}
-        if path.stat().st_size > _MOST_IN_ONE_PUT:
-            return self._s3.upload_file(str(path), **self._at(name), ExtraArgs=more)
+        options: dict[str, Any] = {"Metadata": {"sha256": sha256_of(path)}}
+        if path.stat().st_size > MAX_PUT_BYTES:
+            return self._s3.upload_file(str(path), **self._address(name), ExtraArgs=options)
         with path.open("rb") as file:
             # With this checksum, the store refuses an upload that was damaged on the way.
             md5 = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).digest()
             file.seek(0)
-            more["ContentMD5"] = base64.b64encode(md5).decode()
-            self._s3.put_object(**self._at(name), Body=file, **more)
+            options["ContentMD5"] = base64.b64encode(md5).decode()
+            self._s3.put_object(**self._address(name), Body=file, **options)
 
-    def _at(self, name: str) -> Any:
-        self._lease.check()
+    def _address(self, name: str) -> Any:
+        """Return the arguments that name an object, after checking that the lock is still held."""
+        self._lock.check()
         return {"Bucket": self._bucket, "Key": self._prefix + name}
 
 
 @contextmanager
-def _finding() -> Iterator[None]:
+def _as_file_not_found() -> Iterator[None]:
     try:
         yield
     except ClientError as error:
@@ -145,9 +147,18 @@ def _finding() -> Iterator[None]:
         raise
 
 
-class Lease:
+class _BucketLock:
+    """Lets one export at a time write under a prefix of a bucket.
+
+    An export writes a lock object of its own, and then lists all of them. It goes ahead only if it
+    sees no other. Of two that start together, at least one sees the other, so this needs no
+    conditional write, which not every store has.
+    """
+
     def __init__(self, s3: Any, bucket: str, lock: str, destination: str) -> None:
-        self._s3, self._bucket, self._lock, self._destination = s3, bucket, lock, destination
+        self._s3, self._bucket = s3, bucket
+        self._prefix = lock
+        self._destination = destination
         self._key = f"{lock}-{secrets.token_hex(8)}"
         self._renewing = threading.Lock()
         self._renewed_at, self._is_lost = 0.0, False
@@ -159,64 +170,65 @@ class Lease:
 
         def keep_renewing() -> None:
             while not done.wait(_RENEW_SECONDS):
-                with suppress(*FAILURES):
+                with suppress(*_S3_ERRORS):
                     self._renew()
 
         thread = threading.Thread(target=keep_renewing, name="lease", daemon=True)
         try:
-            self._sign()
-            self._outlast_rivals()
+            self._write_lock()
+            self._wait_for_rivals()
             thread.start()
             yield
         finally:
             done.set()
             if thread.is_alive():
                 thread.join()
-            with suppress(*FAILURES):
+            with suppress(*_S3_ERRORS):
                 self._s3.delete_object(Bucket=self._bucket, Key=self._key)
 
     def check(self) -> None:
-        """Call this before each request. After a long pause, another export may have taken over."""
-        if time.monotonic() - self._renewed_at > _LEASE_SECONDS / 2:
+        """Raise an error if another export has taken over, as it may after a long pause."""
+        if time.monotonic() - self._renewed_at > LEASE_SECONDS / 2:
             self._renew()
         if self._is_lost:
             raise InvalidRequest(f"Another export has begun to write to {self._destination}")
 
     def _clear_stale_locks(self) -> None:
-        """A live export keeps rewriting its lock. One that stays the same was left by a crash."""
-        found, deadline = self._locks(), time.monotonic() + _LEASE_SECONDS
+        """Delete the locks that crashes have left. A live export keeps rewriting its own."""
+        found, deadline = self._list_locks(), time.monotonic() + LEASE_SECONDS
         while found and time.monotonic() < deadline:
             time.sleep(_RENEW_SECONDS / 4)
-            now = self._locks()
+            now = self._list_locks()
             if not now.items() <= found.items():
-                raise self._taken()
+                raise self._in_use_error()
             found = now
         for key in found:
             self._s3.delete_object(Bucket=self._bucket, Key=key)
 
-    def _outlast_rivals(self) -> None:
-        """Of several that have signed together, the one with the lowest key waits for the rest."""
+    def _wait_for_rivals(self) -> None:
+        """Settle a tie: the export with the lowest key waits, and the others give up."""
         deadline = time.monotonic() + _RENEW_SECONDS
-        while rivals := self._locks().keys() - {self._key}:
+        while rivals := self._list_locks().keys() - {self._key}:
             if min(rivals) < self._key or time.monotonic() > deadline:
-                raise self._taken()
+                raise self._in_use_error()
             time.sleep(_POLL_SECONDS)
 
     def _renew(self) -> None:
         with self._renewing:
-            self._is_lost = self._is_lost or self._key not in self._locks()
-            if not self._is_lost:
-                self._sign()
+            if self._is_lost or self._key not in self._list_locks():
+                self._is_lost = True
+            else:
+                self._write_lock()
 
-    def _sign(self) -> None:
+    def _write_lock(self) -> None:
         began = time.monotonic()
         self._s3.put_object(Bucket=self._bucket, Key=self._key, Body=b"%d" % time.time_ns())
         self._renewed_at = began
 
-    def _locks(self) -> dict[str, str]:
-        """The ETag of each lock object, by its key."""
-        listed = self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._lock)
+    def _list_locks(self) -> dict[str, str]:
+        """Return the ETag of each lock object, by its key."""
+        listed = self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix)
         return {lock["Key"]: lock["ETag"] for lock in listed.get("Contents", [])}
 
-    def _taken(self) -> InvalidRequest:
+    def _in_use_error(self) -> InvalidRequest:
         return InvalidRequest(f"Another export is writing to {self._destination}; wait for it")

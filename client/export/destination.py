@@ -15,14 +15,14 @@ from filelock import FileLock, Timeout
 from ...spec.errors import InvalidRequest, ReelqError
 
 STAGING = ".reelq-staging"
-"""Files wait in this folder of the export until they are moved to their place."""
+"""The folder of the export in which files wait until they are moved to their place."""
 REMOVED = ".reelq-removed"
-"""Keeps the files that have left the dataset, and that the server cannot give back."""
+"""The folder for files that have left the dataset, and that the server cannot give back."""
 LOCK = ".reelq-export.lock"
 
 
 class Destination(ABC):
-    """Its methods may be called from several threads, and only while it is `locked`."""
+    """A folder or a bucket. Threads may share it, and may use it only while it is `locked`."""
 
     @abstractmethod
     def locked(self) -> AbstractContextManager[None]:
@@ -30,47 +30,56 @@ class Destination(ABC):
 
     @abstractmethod
     def local(self, staged: str) -> Path:
-        """Where to write a file of the staging folder, which may not outlive this process."""
+        """Return where to write a file of the staging folder. It may not outlive this process."""
 
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:
-        """The files and folders that lie directly in a folder, sorted."""
+        """Return the files and folders that lie directly in a folder, sorted."""
 
     @abstractmethod
     def digest(self, name: str) -> str | None:
-        """The file's SHA-256, or None if there is no such file."""
+        """Return the file's SHA-256, or None if there is no such file."""
 
     @abstractmethod
     def open(self, name: str) -> BinaryIO:
-        """Raises FileNotFoundError if there is no such file."""
+        """Open a file for reading, or raise FileNotFoundError."""
 
     @abstractmethod
     def move(self, name: str, to: str) -> None:
-        """Readers see the old file at `to` until the new one is complete.
+        """Rename a file. Readers see the old file at `to` until the new one is complete.
 
         The result outlives this process, even if `to` is in the staging folder.
         """
 
     @abstractmethod
     def copy(self, name: str, to: str) -> None:
-        """As `move`, but the file keeps its first name too."""
+        """Copy a file, with the same guarantees as `move`."""
 
     @abstractmethod
     def delete(self, name: str) -> None: ...
 
     def lines(self, name: str) -> Iterator[bytes]:
+        """Yield a file's lines, or nothing if there is no such file."""
         with suppress(FileNotFoundError), self.open(name) as file:
             yield from file
 
+    def read(self, name: str) -> bytes:
+        """Return a small file's content, which is empty if there is no such file."""
+        return b"".join(self.lines(name))
+
     def write(self, name: str, content: bytes) -> None:
-        self.local(draft := new_draft()).write_bytes(content)
+        """Create or replace a file in one step."""
+        draft = new_draft()
+        self.local(draft).write_bytes(content)
         self.move(draft, name)
 
 
 class Folder(Destination):
+    """A folder on a local or mounted disk."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._vacated = {PurePosixPath(STAGING)}
+        self._maybe_empty = {PurePosixPath(STAGING)}
 
     def __str__(self) -> str:
         return str(self._path)
@@ -104,12 +113,13 @@ class Folder(Destination):
         return (self._path / name).open("rb")
 
     def move(self, name: str, to: str) -> None:
-        (target := self._path / to).parent.mkdir(parents=True, exist_ok=True)
+        target = self._path / to
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             (self._path / name).replace(target)
         except OSError:  # A folder of the export may be a link to another disk.
             shutil.move(self._path / name, target)
-        self._vacated.update(PurePosixPath(name).parents[:-1])
+        self._maybe_empty.update(PurePosixPath(name).parents[:-1])
 
     def copy(self, name: str, to: str) -> None:
         draft = new_draft()
@@ -122,10 +132,10 @@ class Folder(Destination):
 
     def delete(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)
-        self._vacated.update(PurePosixPath(name).parents[:-1])
+        self._maybe_empty.update(PurePosixPath(name).parents[:-1])
 
     def _remove_empty_folders(self) -> None:
-        for folder in sorted(self._vacated, reverse=True):
+        for folder in sorted(self._maybe_empty, reverse=True):
             with suppress(OSError):
                 (self._path / folder).rmdir()
 
@@ -140,6 +150,7 @@ class Lists:
         self._closing = ExitStack()
 
     def __getitem__(self, name: str) -> BinaryIO:
+        """Return the open draft of a list, which is created at its first use."""
         if name not in self._files:
             self._drafts[name] = new_draft()
             path = self._destination.local(self._drafts[name])
@@ -151,15 +162,16 @@ class Lists:
         return name in self._files
 
     def digest(self, name: str) -> str:
-        """The SHA-256 of what has been written to a list."""
+        """Return the SHA-256 of what has been written to a list."""
         self._files[name].flush()
         return str(sha256_of(self._destination.local(self._drafts[name])))
 
-    def close_first(self, close: Callable[[], None]) -> None:
-        """For something that writes to one of the files when it is closed."""
+    def before_closing(self, close: Callable[[], None]) -> None:
+        """Register a function that must run before the drafts are closed."""
         self._closing.callback(close)
 
     def publish(self) -> None:
+        """Replace the old lists with the drafts."""
         for file in self._files.values():
             file.close()
         for name, draft in self._drafts.items():
@@ -170,11 +182,12 @@ class Lists:
 
 
 def new_draft() -> str:
-    """A name under which to write a file until it is complete."""
+    """Return a name under which to write a file until it is complete."""
     return f"{STAGING}/{secrets.token_hex(8)}.part"
 
 
 def sha256_of(path: Path) -> str | None:
+    """Return a file's SHA-256, or None if there is no such file."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

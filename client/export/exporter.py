@@ -9,10 +9,10 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...spec.batch import JobWarning, WarningCounter
 from ...spec.errors import InvalidRequest, ReelqError
@@ -20,18 +20,16 @@ from ...spec.job import VIDEO, Failure
 from ..installation import require
 from ..session import stop_if_cancelled
 from .destination import REMOVED, STAGING, Destination, Folder, Lists
-from .formats.cosmos_sft import CosmosSft
-from .formats.videofolder import VideoFolder
-from .formats.webdataset import WebDataset
-from .formats.writer import Layout
-from .holdings import Holdings
-from .inventory import Inventory, Journal
-from .options import Format, Marker, Options, marker_for
-from .plan import Plan
-from .remote import Source
-from .samples import Sample, to_line
+from .formats import FORMATS
+from .formats.writer import Workspace
+from .holdings import Holdings, KnownFile
+from .inventory import Inventory, Journal, Owner
+from .options import Options, marker_for
+from .plan import ExportPlan
+from .remote import RemoteBatch
+from .samples import File, Sample, to_line
 from .scratch import Scratch
-from .selection import LeftOut, Selection, Slot
+from .selection import LeftOut, RowSlot, Selection
 
 _SCHEMA = """
     CREATE TABLE published (path PRIMARY KEY);
@@ -81,81 +79,98 @@ class Exported:
 
 
 def destination_at(address: str | os.PathLike[str]) -> Destination:
-    """A `Path` reduces a URL's `//` to `/`, and `C:/` is a drive."""
-    if bucket := re.fullmatch(r"s3://?([^/]+)/?(.*?)/*", text := os.fspath(address), re.I):
+    """Return the folder or the bucket that a path or an s3:// URL names."""
+    text = os.fspath(address)
+    # One slash is enough in these patterns, since a `Path` reduces a URL's `//` to `/`.
+    if bucket := re.fullmatch(r"s3://?([^/]+)/?(.*?)/*", text, re.I):
         require("s3", "An export into a bucket")
         from .bucket import Bucket  # boto3 is slow to import.
 
-        return Bucket(*bucket.groups())
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
+        return Bucket(bucket[1], bucket[2])
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):  # A single letter is a drive, as in `C:/`.
         raise InvalidRequest(f"{text} is a URL; export into a local folder or s3://BUCKET/PREFIX")
     return Folder(Path(address))
 
 
 def export(
-    source: Source,
+    remote: RemoteBatch,
     destination: Destination,
     given: Options,
     reset_flags: bool,
     include_flagged: bool | None,
     on_progress: Callable[[int, int], None],
 ) -> Exported:
-    with destination.locked(), ExitStack() as stack:
-        marker, inherited = marker_for(destination, source.batch, given, reset_flags)
-        lists = stack.enter_context(closing(Lists(destination)))
-        scratch = stack.enter_context(closing(Scratch()))
-        try:
-            run = _Run(source, destination, marker, lists, scratch, include_flagged)
-            marker.write(destination)
-            run.add(on_progress)
-            lists.publish()
-            run.remove()
-        except sqlite3.OperationalError as error:
-            message = f"Cannot keep the records ({error}); point TMPDIR at a disk with more room"
-            raise ReelqError(message) from None
+    """Bring the destination up to date with the batch's ended rows."""
+    with destination.locked():
+        marker, inherited = marker_for(destination, remote.batch, given, reset_flags)
+        with closing(Lists(destination)) as lists, closing(Scratch()) as scratch:
+            try:
+                run = _ExportRun(remote, destination, marker, lists, scratch, include_flagged)
+                marker.write(destination)
+                run.add(on_progress)
+                lists.publish()
+                run.remove()
+            except sqlite3.OperationalError as error:
+                raise ReelqError(
+                    f"Cannot keep the records ({error}); point TMPDIR at a disk with more room"
+                ) from None
     run.result.inherited_flags = inherited
     return run.result
 
 
-def _layout_for(format: Format) -> type[Layout]:
-    if format == "lerobot":
-        require("lerobot", "An export for LeRobot")
-        from .formats.lerobot import LeRobot  # NumPy and pyarrow are slow to import.
+class _Fetched(NamedTuple):
+    """A sample whose files the destination now holds."""
 
-        return LeRobot
-    layouts: dict[Format, type[Layout]] = {"webdataset": WebDataset, "cosmos-sft": CosmosSft}
-    return layouts.get(format, VideoFolder)
+    sample: Sample
+    was_downloaded: bool
 
 
-class _Run:
-    """Making one plans the export and checks it, and changes no file of the dataset."""
+class _ExportRun:
+    """One export. Its constructor plans and checks, and changes no file of the dataset."""
 
     def __init__(
         self,
-        source: Source,
+        remote: RemoteBatch,
         destination: Destination,
-        options: Marker,
+        options: Options,
         lists: Lists,
         scratch: Scratch,
         include_flagged: bool | None,
     ) -> None:
-        self._source, self._destination, self._lists = source, destination, lists
-        self._scratch, self._holdings = scratch, Holdings(destination, scratch)
+        self._remote, self._destination = remote, destination
+        self._lists, self._scratch = lists, scratch
         scratch.create(_SCHEMA)
-        layout = _layout_for(options.format)(destination, options, lists, self._holdings, scratch)
-        self._layout, self._journal = layout, Journal(destination)
-        self._inventory = Inventory(destination, layout, self._journal, self._holdings, scratch)
+        holdings = Holdings(destination, scratch)
+        entry = FORMATS[options.format]
+        workspace = Workspace(
+            destination,
+            lists,
+            holdings,
+            scratch,
+            records_file=entry.records_file,
+            shard_size=options.shard_size,
+            has_splits=options.has_splits,
+        )
+        writer = entry.new_writer(workspace)
+        self._holdings, self._writer = holdings, writer
+
+        self._journal = Journal(destination)
+        self._inventory = Inventory(destination, writer, self._journal, holdings, scratch)
+
         self._left_out = LeftOut(lists["left_out.csv"])
-        selection = Selection(self._inventory, layout, self._left_out, scratch, include_flagged)
-        selection.choose(source.ended_rows(), source.rejections())
+        selection = Selection(self._inventory, writer, self._left_out, scratch, include_flagged)
+        selection.choose(remote.ended_rows(), remote.rejections())
         if options.best:
             selection.keep_the_best(options.best)
         self._selection = selection
-        self._plan = Plan(selection, layout, options, source.untyped_columns(), scratch)
-        self._plan.refuse_to_overwrite(destination, self._holdings)
-        self._job_warnings, self._done = WarningCounter(), 0
+
+        self._plan = ExportPlan(selection, writer, options, remote.untyped_columns(), scratch)
+        self._plan.refuse_to_overwrite(destination, holdings)
+
+        self._job_warnings = WarningCounter()
+        self._samples_done = 0
         self.result = Exported(
-            unfinished=max(source.batch.rows - selection.rows_ended, 0),
+            unfinished=max(remote.batch.rows - selection.rows_ended, 0),
             warnings=self._plan.warnings,
         )
 
@@ -163,171 +178,180 @@ class _Run:
         """Put every planned file in its place, and write the lists that are to be published."""
         self._journal.add_earlier(
             sample
-            for sample in self._inventory.samples(["listed"])
-            if sample != self._plan.sample_for(sample.number)
+            for sample in self._inventory.samples("listed")
+            if sample != self._plan.sample_for(sample.row_number)
         )
-        self._scratch.for_each(self._make_way, self._holdings.files())
-        size = self._layout.rows_per_group
-        for group, slots in itertools.groupby(self._selection, lambda slot: slot.number // size):
-            samples = self._fill([*slots], on_progress)
+        self._scratch.for_each(self._stage_if_in_the_way, self._holdings.files())
+        groups = itertools.groupby(self._selection, lambda slot: self._writer.group_of(slot.number))
+        for group, slots in groups:
+            samples = self._fetch_group(list(slots), on_progress)
             for sample in samples:
                 self._count(sample)
-            self._list(self._layout.write(group, samples))
-        self._list(self._layout.finish())
+            self._add_checksums(self._writer.write(group, samples))
+        self._add_checksums(self._writer.finish())
         self.result.left_out = dict(self._left_out.counts)
         self.result.job_warnings = self._job_warnings.counts()
 
     def remove(self) -> None:
-        """Take away the files that the published dataset does not have."""
-        self._layout.tidy()
+        """Remove the files that the published dataset does not have."""
+        self._writer.clean_up()
         self._scratch.for_each(self._remove_if_unlisted, self._holdings.files())
-        gone = set()
-        for sample in self._inventory.samples():
-            for path in self._layout.made_from(sample):
-                if not (path in gone or path in self._lists or self._is_published(path)):
+        deleted = set()
+        for sample in self._inventory.samples("listed", "journal"):
+            for path in self._writer.derived_files(sample):
+                if not (path in deleted or path in self._lists or self._is_published(path)):
                     self._destination.delete(path)
-                    gone.add(path)
+                    deleted.add(path)
         self._journal.clear()
-        self.result.set_aside = sorted(self._holdings.set_aside)
+        self.result.set_aside = sorted(self._holdings.set_aside_paths)
 
-    def _make_way(self, file: tuple[str, str | None]) -> None:
+    def _stage_if_in_the_way(self, file: KnownFile) -> None:
         """Stage a file whose name is planned for other bytes, so that those can overwrite it."""
-        path, _ = file
-        planned = self._plan.file_like(path)
+        planned = self._plan.file_like(file.path)
         if planned and planned != file:
-            # Where case does not matter, the file would keep its old spelling.
-            self._holdings.stage(path, keep=planned[0] == path)
+            # Where case does not matter, an overwritten file would keep its old spelling.
+            self._holdings.stage(file.path, keep=planned.path == file.path)
 
-    def _fill(self, slots: list[Slot], on_progress: Callable[[int, int], None]) -> list[Sample]:
-        """Bring one group's files, and return the samples that the dataset has of it."""
+    def _fetch_group(
+        self, slots: list[RowSlot], on_progress: Callable[[int, int], None]
+    ) -> list[Sample]:
+        """Get one group's files, and return the group's samples that the dataset will have."""
+        planned: list[tuple[RowSlot, Sample]] = []
         for slot in slots:
-            if slot.had and slot.removal:
-                getattr(self.result, slot.removal).append(slot.had.path)
-        planned = [
-            (slot, sample) for slot in slots if (sample := self._plan.sample_for(slot.number))
-        ]
-        completed = [*self._scratch.map(self._with_actions, (sample for _, sample in planned))]
+            if slot.existing and slot.removal:
+                getattr(self.result, slot.removal).append(slot.existing.file_name)
+            if sample := self._plan.sample_for(slot.number):
+                planned.append((slot, sample))
+
+        completed = list(self._scratch.map(self._with_actions, (sample for _, sample in planned)))
         self._journal.add_later(
             sample
             for (slot, _), sample in zip(planned, completed, strict=True)
-            if isinstance(sample, Sample) and sample != slot.had
+            if isinstance(sample, Sample) and sample != slot.existing
         )
+
         samples, failed = [], []
-        arrivals = self._scratch.map(self._bring, completed)
-        for (slot, sample), arrival in zip(planned, arrivals, strict=True):
-            if isinstance(arrival, Failure):
-                self._left_out.add_sample(sample, arrival)
+        outcomes = self._scratch.map(self._fetch, completed)
+        for (slot, sample), outcome in zip(planned, outcomes, strict=True):
+            if isinstance(outcome, Failure):
+                self._left_out.add_sample(sample, outcome)
                 failed.append(slot)
             else:
-                self._account_for(slot, *arrival)
-                samples.append(arrival[0])
+                self._report_change(slot, outcome)
+                samples.append(outcome.sample)
             stop_if_cancelled()
-            self._done += 1
-            on_progress(self._done, self._plan.count)
-        samples += filter(None, map(self._fall_back, failed))
-        return sorted(samples, key=lambda sample: sample.number)
+            self._samples_done += 1
+            on_progress(self._samples_done, self._plan.count)
+        for slot in failed:
+            if earlier := self._fall_back(slot):
+                samples.append(earlier)
+        return sorted(samples, key=lambda sample: sample.row_number)
 
     def _with_actions(self, sample: Sample) -> Sample | Failure:
-        if sample.record.get("actions") != "":
+        if not sample.needs_actions:
             return sample
-        actions = self._source.actions(sample.record["job_id"])
+        actions = self._remote.actions(sample.job_id)
         if isinstance(actions, Failure):
             return actions
-        return Sample(sample.record | {"actions": actions.model_dump_json()})
+        return sample.with_columns(actions=actions.model_dump_json())
 
-    def _bring(self, sample: Sample | Failure) -> tuple[Sample, bool] | Failure:
-        """Get and place the sample's files. Also returns whether one had to be downloaded."""
+    def _fetch(self, sample: Sample | Failure) -> _Fetched | Failure:
+        """Download those of a sample's files that the destination lacks, and put all in place."""
         if isinstance(sample, Failure):
             return sample
-        downloads: dict[str, str] = {}
-        for name, file in sample.files.items():
-            if not self._holdings.has(file.sha256):
-                staged = f"{STAGING}/{sample.number:07d}-{file.sha256[:32]}{file.suffix}"
-                target = self._destination.local(staged)
-                failure = self._source.download(sample.record["job_id"], name, file.sha256, target)
-                if failure:
-                    for path, sha in downloads.items():
-                        self._holdings.note(path, sha)
-                    return failure
-                downloads[staged] = file.sha256
-        if self._layout.has_loose_files:
-            self._place(sample, {sha: path for path, sha in downloads.items()})
+        downloads: list[File] = []
+        for artifact, file in sample.files.items():
+            if self._holdings.has(file.sha256):
+                continue
+            staged = f"{STAGING}/{sample.row_number:07d}-{file.sha256[:32]}{file.suffix}"
+            target = self._destination.local(staged)
+            if failure := self._remote.download(sample.job_id, artifact, file.sha256, target):
+                self._holdings.add(*downloads)
+                return failure
+            downloads.append(File(staged, file.sha256))
+        if self._writer.has_loose_files:
+            self._place(sample, downloads)
         else:
-            for path, sha in downloads.items():
-                self._holdings.note(path, sha)
-        return sample, bool(downloads)
+            self._holdings.add(*downloads)
+        return _Fetched(sample, was_downloaded=bool(downloads))
 
-    def _place(self, sample: Sample, downloads: dict[str, str]) -> None:
-        for path, sha in sample.files.values():
-            if sha in downloads:
-                self._destination.move(downloads.pop(sha), path)
-                self._holdings.note(path, sha)
+    def _place(self, sample: Sample, downloads: list[File]) -> None:
+        staged = {file.sha256: file.path for file in downloads}
+        for file in sample.files.values():
+            if file.sha256 in staged:
+                self._destination.move(staged.pop(file.sha256), file.path)
+                self._holdings.add(file)
             else:
-                self._holdings.put(sha, path)
+                self._holdings.copy_to(file)
 
-    def _fall_back(self, slot: Slot) -> Sample | None:
+    def _fall_back(self, slot: RowSlot) -> Sample | None:
         """Keep the row's earlier clip in place of one that could not be downloaded."""
-        sample = slot.kept and self._plan.fall_back_on(slot.kept, self._destination, self._holdings)
-        if sample:
-            self._journal.add_later([sample])
-            for path, sha in sample.files.values():
-                if self._holdings.content_at(path) not in (None, sha):
-                    self._holdings.stage(path, keep=True)
-            self._bring(sample)
-            self.result.outdated.append(sample.path)
+        if slot.kept is None:
+            return None
+        sample = self._plan.fall_back_on(slot.kept, self._destination, self._holdings)
+        if sample is None:
+            return None
+        self._journal.add_later([sample])
+        for file in sample.files.values():
+            if self._holdings.sha_at(file.path) not in (None, file.sha256):
+                self._holdings.stage(file.path, keep=True)
+        self._fetch(sample)
+        self.result.outdated.append(sample.file_name)
         return sample
 
-    def _account_for(self, slot: Slot, sample: Sample, downloaded: bool) -> None:
-        result, batch, had = self.result, self._source.batch, slot.kept
-        if downloaded:
+    def _report_change(self, slot: RowSlot, fetched: _Fetched) -> None:
+        """Note in the result what has become of a row."""
+        result, batch = self.result, self._remote.batch
+        sample, earlier = fetched.sample, slot.kept
+        if fetched.was_downloaded:
             result.downloaded += 1
         # A database that was restored from a backup may not know the row at all.
         if slot.job_is_gone or slot.number >= batch.rows + batch.pruned:
-            result.only_here.append(sample.path)
+            result.only_here.append(sample.file_name)
         elif not slot.wanted:
-            result.outdated.append(sample.path)
-        if had and had.sha256 != sample.sha256:
-            result.replaced.append(had.path)
-        elif had and had.split != sample.split:
+            result.outdated.append(sample.file_name)
+        if earlier and earlier.sha256 != sample.sha256:
+            result.replaced.append(earlier.file_name)
+        elif earlier and earlier.split != sample.split:
             result.moved += 1
 
     def _count(self, sample: Sample) -> None:
-        record = sample.record
         self.result.clips += 1
-        self._job_warnings.add(json.loads(record["warnings"]), record["id"])
-        if split := record.get("split"):
-            self.result.splits[split] = self.result.splits.get(split, 0) + 1
+        self._job_warnings.add(json.loads(sample.warnings), sample.id)
+        if sample.has_split:
+            self.result.splits[sample.split] = self.result.splits.get(sample.split, 0) + 1
         for file in sample.files.values():
             self._scratch.run("INSERT OR IGNORE INTO contents VALUES (?)", file.sha256)
 
-    def _list(self, files: dict[str, str]) -> None:
+    def _add_checksums(self, files: list[File]) -> None:
         sums = self._lists["SHA256SUMS"]
-        for path, sha in files.items():
-            sums.write(f"{sha}  {path}\n".encode())
-            self._scratch.run("INSERT OR IGNORE INTO published VALUES (?)", path)
+        for file in files:
+            sums.write(f"{file.sha256}  {file.path}\n".encode())
+            self._scratch.run("INSERT OR IGNORE INTO published VALUES (?)", file.path)
 
     def _is_published(self, path: str) -> bool:
-        return bool(self._scratch.value("SELECT 1 FROM published WHERE path = ?", path))
+        return self._scratch.exists("SELECT 1 FROM published WHERE path = ?", path)
 
-    def _remove_if_unlisted(self, file: tuple[str, str | None]) -> None:
+    def _remove_if_unlisted(self, file: KnownFile) -> None:
         """Delete a file if the dataset or the server has its bytes, and otherwise set it aside."""
         path, sha = file
         if self._is_published(path):
             return
-        if sha and not self._scratch.value("SELECT 1 FROM contents WHERE sha = ?", sha):
+        if sha and not self._scratch.exists("SELECT 1 FROM contents WHERE sha = ?", sha):
             owners = self._inventory.owners_of(sha)
-            if not any(self._source.can_give(one.record["job_id"], name) for one, name in owners):
-                self._set_aside(path, sha, owners)
+            if not any(self._remote.has_file(sample.job_id, name) for sample, name in owners):
+                self._set_aside(File(path, sha), owners)
         self._holdings.delete(path)
 
-    def _set_aside(self, path: str, sha: str, owners: list[tuple[Sample, str]]) -> None:
-        """A clip takes its record along, so that a later export can bring it back."""
+    def _set_aside(self, file: File, owners: list[Owner]) -> None:
+        """Set a file aside. A clip takes its record along, so that a later export can use it."""
         if not owners:  # The file was edited or damaged.
-            self._holdings.keep_a_copy(path, sha)
-        for sample, name in reversed(owners):
-            artifact = "" if name == VIDEO else f".{name}"
-            file_name = f"{sample.default_name}{artifact}{sample.files[name].suffix}"
-            self._holdings.keep_a_copy(path, sha, file_name)
-            if name == VIDEO:
-                record = f"{REMOVED}/{sha[:12]}-{sample.default_name}.json"
-                self._destination.write(record, to_line(sample.record))
+            self._holdings.set_aside(file)
+        for sample, artifact in reversed(owners):
+            name, suffix = sample.default_name, sample.files[artifact].suffix
+            if artifact == VIDEO:
+                self._holdings.set_aside(file, f"{name}{suffix}")
+                record_path = f"{REMOVED}/{file.sha256[:12]}-{name}.json"
+                self._destination.write(record_path, to_line(sample.record()))
+            else:
+                self._holdings.set_aside(file, f"{name}.{artifact}{suffix}")

@@ -1,134 +1,138 @@
 """Gives each selected clip its columns, split and paths, and checks that those paths are free."""
 
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from .columns import Columns
 from .destination import Destination
-from .formats.writer import Layout
-from .holdings import Holdings
+from .formats.writer import Writer
+from .holdings import Holdings, KnownFile
 from .options import NamePattern, Options
 from .samples import File, Sample
-from .scratch import Scratch
+from .scratch import Scratch, pack, unpack
 from .selection import Selection
 from .splits import Splitter
 
-# `sha` is null for a file that the layout makes itself.
+# `sha` and `clip` are null for a file that the writer makes itself.
 _SCHEMA = """
-    CREATE TABLE paths (compared PRIMARY KEY, path, sha, clip);
+    CREATE TABLE paths (folded PRIMARY KEY, path, sha, clip);
     CREATE TABLE planned (number INTEGER PRIMARY KEY, sample);
 """
 
 
-class Plan:
-    """Raises an error if the options do not suit the rows, or a path is not free."""
+class ExportPlan:
+    """The samples as the dataset will have them.
+
+    Making one raises an error if the options do not suit the rows, or two clips would share a path.
+    """
 
     def __init__(
         self,
         selection: Selection,
-        layout: Layout,
+        writer: Writer,
         options: Options,
         untyped_columns: Collection[str],
         scratch: Scratch,
     ) -> None:
-        self._layout, self._db = layout, scratch
+        self._writer, self._db = writer, scratch
         self._db.create(_SCHEMA)
         self._pattern = NamePattern(options.name_pattern) if options.name_pattern else None
-        self._splitter: Splitter | None = None
-        if options.has_splits:
-            self._splitter = Splitter(options.split, options.split_by, options.split_column)
-        elif options.split_by:
-            raise InvalidRequest(
-                "split_by: groups the rows for a split; add one, as in --split val=0.1"
-            )
+        self._splitter = _splitter_for(options)
         self._columns = Columns(untyped_columns, options.split_column)
         for sample in selection.samples():
-            self._columns.survey(sample.record)
+            self._columns.survey(sample)
             if self._splitter:
-                self._splitter.survey(sample.record)
-        self.warnings = [*self._columns.warnings()]
+                self._splitter.survey(sample)
+        self.warnings = list(self._columns.warnings())
         if self._splitter:
-            self.warnings += self._splitter.check()
-        names = (self._name_of(self._completed(sample)) for sample in selection.samples())
-        layout.prepare(
-            self._columns, selection.samples(), filter(None, names) if self._pattern else ()
-        )
+            self.warnings.extend(self._splitter.check())
+        writer.prepare(self._columns, selection.samples(), self._pattern_names(selection))
+
         self.count = 0
-        for sample in map(self._placed, selection.samples()):
-            self._reserve(sample)
-            self._db.run("INSERT INTO planned VALUES (?, ?)", sample.number, sample.pack())
+        for selected in selection.samples():
+            sample = self._with_paths(selected)
+            self._reserve_paths(sample)
+            self._db.run("INSERT INTO planned VALUES (?, ?)", sample.row_number, pack(sample))
             self.count += 1
 
-    def sample_for(self, number: int) -> Sample | None:
-        packed = self._db.value("SELECT sample FROM planned WHERE number = ?", number)
-        return Sample.unpack(packed) if packed else None
+    def sample_for(self, row_number: int) -> Sample | None:
+        packed = self._db.value("SELECT sample FROM planned WHERE number = ?", row_number)
+        return unpack(Sample, packed) if packed else None
 
-    def file_like(self, path: str) -> tuple[str, str | None] | None:
-        """The path and SHA-256 that are planned for that name, in whichever case it is written."""
-        found = self._db.all("SELECT path, sha FROM paths WHERE compared = ?", as_compared(path))
-        return found[0] if found else None
+    def file_like(self, path: str) -> KnownFile | None:
+        """Return the file that is planned for that name, in whichever case it is written."""
+        found = self._db.all("SELECT path, sha FROM paths WHERE folded = ?", _folded(path))
+        return KnownFile(*found[0]) if found else None
 
     def refuse_to_overwrite(self, destination: Destination, holdings: Holdings) -> None:
-        """A file that no record names is the user's, unless it is the very clip."""
-        renamed = {as_compared(path) for path, _ in holdings.files() if self._is_respelt(path)}
+        """Raise an error if a planned path has a file of the user's, which no record names.
 
-        def check(planned: tuple[str, str, str | None]) -> None:
-            compared, path, sha = planned
-            if sha is None or holdings.owns(path) or compared in renamed:
+        A file that is the very clip which belongs there is taken over.
+        """
+        respelt = {_folded(file.path) for file in holdings.files() if self._is_respelt(file.path)}
+
+        def check(planned: KnownFile) -> None:
+            path, sha = planned
+            if sha is None or holdings.owns(path) or _folded(path) in respelt:
                 return
             found = destination.digest(path)
             if found == sha:
-                holdings.note(path, sha)
+                holdings.add(File(path, sha))
             elif found:
                 raise InvalidRequest(f"{path} in {destination} would be overwritten; move it away")
 
-        self._db.for_each(check, self._db.pages("paths", "compared", "path", "sha"))
+        rows = self._db.pages("paths", "folded", "path", "sha")
+        self._db.for_each(check, (KnownFile(path, sha) for _, path, sha in rows))
 
     def fall_back_on(
-        self, kept: Sample, destination: Destination, holdings: Holdings
+        self, earlier: Sample, destination: Destination, holdings: Holdings
     ) -> Sample | None:
-        """Place a row's earlier clip, if its new one cannot be had and the name is free."""
+        """Plan a row's earlier clip in place of its new one. Return None if a path is taken."""
         try:
-            sample = self._placed(kept)
-            self._reserve(sample)
+            sample = self._with_paths(earlier)
+            self._reserve_paths(sample)
         except InvalidRequest:
             return None
-        for path, sha in sample.files.values() if self._layout.has_loose_files else ():
+        for path, sha in self._writer.loose_files(sample):
             if not holdings.owns(path) and destination.digest(path) not in (None, sha):
                 return None
         return sample
 
     def _is_respelt(self, path: str) -> bool:
         planned = self.file_like(path)
-        return planned is not None and planned[0] != path
+        return planned is not None and planned.path != path
 
-    def _completed(self, sample: Sample) -> Sample:
-        """The sample with all columns of the dataset, and its split."""
-        split = {"split": self._splitter.split_of(sample.record)} if self._splitter else {}
-        return Sample(self._columns.complete(sample.record) | split)
+    def _pattern_names(self, selection: Selection) -> Iterator[str]:
+        if self._pattern:
+            for sample in selection.samples():
+                yield self._pattern.name_of(self._with_columns(sample))
 
-    def _name_of(self, sample: Sample) -> str | None:
-        return self._pattern.name_of(sample.record) if self._pattern else None
+    def _with_columns(self, sample: Sample) -> Sample:
+        """Return the sample with all columns of the dataset, and with its split."""
+        completed = self._columns.complete(sample)
+        if self._splitter is None:
+            return completed
+        return completed.with_columns(split=self._splitter.split_of(sample))
 
-    def _placed(self, sample: Sample) -> Sample:
-        sample = self._completed(sample)
-        name = self._name_of(sample)
+    def _with_paths(self, sample: Sample) -> Sample:
+        sample = self._with_columns(sample)
+        name = self._pattern.name_of(sample) if self._pattern else None
         files = {
-            artifact: File(self._layout.path_of(sample, artifact, file.suffix, name), file.sha256)
+            artifact: File(self._writer.path_of(sample, artifact, file.suffix, name), file.sha256)
             for artifact, file in sample.files.items()
         }
         return sample.with_files(files)
 
-    def _reserve(self, sample: Sample) -> None:
-        clip = f"output {sample.record['output_index']} of row {brief(sample.record['id'], 300)}"
+    def _reserve_paths(self, sample: Sample) -> None:
+        clip = f"output {sample.output_index} of row {brief(sample.id, 300)}"
         insert = "INSERT OR IGNORE INTO paths VALUES (?, ?, ?, ?)"
-        for path in self._layout.made_from(sample):
-            self._db.run(insert, as_compared(path), path, None, None)
-        for path, sha in sample.files.values() if self._layout.has_loose_files else ():
-            self._db.run(insert, as_compared(path), path, sha, clip)
-            holder = self._db.value("SELECT clip FROM paths WHERE compared = ?", as_compared(path))
+        for path in self._writer.derived_files(sample):
+            self._db.run(insert, _folded(path), path, None, None)
+        for path, sha in self._writer.loose_files(sample):
+            self._db.run(insert, _folded(path), path, sha, clip)
+            holder = self._db.value("SELECT clip FROM paths WHERE folded = ?", _folded(path))
             if holder != clip:
                 raise InvalidRequest(
                     f"name_pattern: {holder} and {clip} would both be {brief(path, 200)}; add "
@@ -136,6 +140,16 @@ class Plan:
                 )
 
 
-def as_compared(name: str) -> str:
-    """Two names are one file on macOS and Windows if this is the same for both."""
-    return unicodedata.normalize("NFC", name).casefold()
+def _splitter_for(options: Options) -> Splitter | None:
+    if options.has_splits:
+        return Splitter(options.split, options.split_by, options.split_column)
+    if options.split_by:
+        raise InvalidRequest(
+            "split_by: groups the rows for a split; add one, as in --split val=0.1"
+        )
+    return None
+
+
+def _folded(path: str) -> str:
+    """Return the form in which macOS and Windows compare two paths."""
+    return unicodedata.normalize("NFC", path).casefold()

@@ -23,15 +23,19 @@ from .selection import DELETED
 
 DOWNLOAD_FAILED = "download_failed"
 _HOLD_SECONDS = 60
-_RENEW_SECONDS = 5
+RENEW_SECONDS = 5
 
 
-class Source:
+class RemoteBatch:
+    """Reads a batch's rows, and fetches their jobs' files."""
+
     def __init__(self, session: Session, batch: Batch) -> None:
-        self._session, self._review, self.batch = session, Review(session, batch.name), batch
+        self.batch = batch
+        self._session = session
+        self._review = Review(session, batch.name)
 
     def ended_rows(self) -> Iterator[BatchRow]:
-        return self._review.rows(RowFilter(status=[*get_args(RowKind)]))
+        return self._review.rows(RowFilter(status=list(get_args(RowKind))))
 
     def rejections(self) -> Iterator[Rejection]:
         return self._review.rejections()
@@ -41,14 +45,14 @@ class Source:
         return flags.untyped_columns if flags else []
 
     def download(self, job_id: str, artifact: str, sha256: str, path: Path) -> Failure | None:
-        """Saves a job's file, or returns why this one file cannot be had."""
+        """Save a job's file, or return why this one file cannot be had."""
         try:
             self._session.download(f"/jobs/{job_id}/artifacts/{artifact}", sha256, path)
         except ApiError as error:
-            return self._why_missing(job_id, error)
+            return self._failure_for(job_id, error)
         return None
 
-    def can_give(self, job_id: str, artifact: str) -> bool:
+    def has_file(self, job_id: str, artifact: str) -> bool:
         """Whether the job still exists, and the store still has that file of it."""
         path, first_byte = f"/jobs/{job_id}/artifacts/{artifact}", {"Range": "bytes=0-0"}
         try:
@@ -61,9 +65,10 @@ class Source:
         try:
             return self._session.ask(Actions, "GET", f"/jobs/{job_id}/artifacts/{ACTIONS}")
         except ApiError as error:
-            return self._why_missing(job_id, error)
+            return self._failure_for(job_id, error)
 
-    def _why_missing(self, job_id: str, error: ApiError) -> Failure:
+    def _failure_for(self, job_id: str, error: ApiError) -> Failure:
+        """Explain an error that concerns only one job's file, and raise any other."""
         if error.status != 404 and error.code != "checksum_mismatch":
             raise error  # The other clips would fail in the same way.
         if self._session.find(Job, f"/jobs/{job_id}") is None:
@@ -73,7 +78,7 @@ class Source:
 
 @contextmanager
 def holding(session: Session, batch_path: str) -> Iterator[None]:
-    """If this process dies, the hold runs out by itself."""
+    """Keep retention from deleting a batch's clips. If this process dies, the hold runs out."""
     done, holder = threading.Event(), secrets.token_hex(8)
 
     def hold(seconds: float) -> None:
@@ -85,7 +90,7 @@ def holding(session: Session, batch_path: str) -> Iterator[None]:
             hold(seconds)
 
     def renew() -> None:
-        while not done.wait(_RENEW_SECONDS):
+        while not done.wait(RENEW_SECONDS):
             try_to_hold(_HOLD_SECONDS)
 
     try:

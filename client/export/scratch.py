@@ -1,8 +1,10 @@
-"""A temporary database and some threads, with which an export works in bounded memory."""
+"""A temporary database and page threads, with which an export works in bounded memory."""
 
 import itertools
+import pickle
 import sqlite3
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -13,11 +15,11 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _THREADS = 8
-_AT_A_TIME = 256
+_PAGE_SIZE = 256
 
 
 class Scratch:
-    """The database may be used from the threads too."""
+    """An SQLite database and a pool of threads, which may use the database too."""
 
     def __init__(self) -> None:
         # With no name, the database goes to disk once it outgrows its cache, and leaves no file.
@@ -37,29 +39,33 @@ class Scratch:
         self.all(statement, *values)
 
     def value(self, query: str, *values: object) -> Any:
-        """The first column of the first row, or None."""
+        """Return the first column of the first row, or None."""
         rows = self.all(f"{query} LIMIT 1", *values)
         return rows[0][0] if rows else None
 
     def text(self, query: str, *values: object) -> str | None:
+        """Return the first column of the first row, which is text, or None."""
         found: str | None = self.value(query, *values)
         return found
 
+    def exists(self, query: str, *values: object) -> bool:
+        return self.value(query, *values) is not None
+
     def pages(self, table: str, key: str, *columns: str) -> Iterator[Any]:
-        """All rows in the order of a unique `key`. The table may be changed on the way."""
+        """Yield all rows in the order of a unique `key`. The table may be changed meanwhile."""
         select = f"SELECT {', '.join((key, *columns))} FROM {table}"
-        order = f"ORDER BY {key} LIMIT {_AT_A_TIME}"
+        order = f"ORDER BY {key} LIMIT {_PAGE_SIZE}"
         rows = self.all(f"{select} {order}")
         while rows:
             yield from rows
             rows = self.all(f"{select} WHERE {key} > ? {order}", rows[-1][0])
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """As an executor's `map`, but without holding all items in memory."""
+        """Apply `work` to the items in the threads, without holding all items in memory."""
         items = iter(items)
-        while some := [*itertools.islice(items, _AT_A_TIME)]:
+        while page := list(itertools.islice(items, _PAGE_SIZE)):
             stop_if_cancelled()
-            yield from self._threads.map(work, some)
+            yield from self._threads.map(work, page)
 
     def for_each(self, work: Callable[[T], object], items: Iterable[T]) -> None:
         for _ in self.map(work, items):
@@ -68,3 +74,14 @@ class Scratch:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         self._db.close()
+
+
+def pack(value: object) -> bytes:
+    """Return a value in a form that is small and quick to read, for the temporary database."""
+    return zlib.compress(pickle.dumps(value), 1)
+
+
+def unpack(kind: type[T], packed: bytes) -> T:
+    value = pickle.loads(zlib.decompress(packed))
+    assert isinstance(value, kind)
+    return value

@@ -71,7 +71,7 @@ def test_a_bucket_is_repaired_split_and_updated(
     place.s3.put_object(
         Bucket=place.name, Key=key, Body=content.replace(b"of A robot, take 0", b"x" * 18)
     )
-    monkeypatch.setattr(bucket, "_MOST_IN_ONE_PUT", 0)
+    monkeypatch.setattr(bucket, "MAX_PUT_BYTES", 0)
     assert export().downloaded == 1
     bench.review("reject", "3")
     bench.expire()
@@ -137,7 +137,7 @@ def test_killed_halfway_it_resumes_with_no_gap_or_repeat(
         finally:
             process.kill()
             killed.set()
-    monkeypatch.setattr(bucket, "_LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(bucket, "LEASE_SECONDS", 0.1)
     assert client.batches.export("b", place.url, format=format).downloaded == 4
     assert sum(job_id not in late for job_id in fetched) == 8
     assert place.ids(tmp_path, format) == {"train": [*range(12)]}

@@ -207,7 +207,7 @@ def test_retention_waits_for_a_running_export(bench, export, monkeypatch):
     bench.do("close")
     bench.run(*["ok"] * 5)
     bench.age()
-    monkeypatch.setattr(remote, "_RENEW_SECONDS", 0.02)
+    monkeypatch.setattr(remote, "RENEW_SECONDS", 0.02)
     assert export(on_progress=try_retention).clips == 5
     assert retention.retire(bench.queue.db, DAY) == 5
 

@@ -252,7 +252,7 @@ def test_users_columns_are_typed(bench, client, export, folder, tmp_path):
 def test_types_that_datasets_would_misguess_come_from_parquet(bench, export, folder, monkeypatch):
     bench.add(rows(1) + rows(2, 1, metadata={"late": 1}))
     bench.run("ok", "ok")
-    monkeypatch.setattr(columns, "_SURELY_SEEN", 100)
+    monkeypatch.setattr(columns, "TYPE_SAMPLE_CHARACTERS", 100)
     export()
     assert (folder / "train/metadata.parquet").exists()
     monkeypatch.undo()

@@ -2,60 +2,90 @@
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from ....spec.job import Failure
-from ..samples import TRAIN, Sample, to_line
-from .writer import Layout
+from ..samples import TRAIN, File, Sample, to_line
+from .writer import Writer
 
 # NVIDIA's loader silently drops a clip that is outside of these limits.
-_LEAST_FRAMES = 61
-_MOST_SECONDS = 61
+_MIN_FRAMES = 61
+_MAX_SECONDS = 61
 
 
-class CosmosSft(Layout):
+class _Window(TypedDict):
+    """A span of a clip's frames, with its caption."""
+
+    start_frame: int
+    end_frame: int
+    temporal_interval: int
+    caption: str
+    caption_json: NotRequired[dict[str, Any]]
+
+
+class _SftLine(TypedDict):
+    """What the loader reads of a clip. The last three keys are only for people."""
+
+    uuid: str
+    duration: float
+    width: int
+    height: int
+    nb_frames: int
+    framerate: float
+    vision_path: str
+    t2w_windows: list[_Window]
+    id: str
+    output_index: int
+    split: str
+
+
+class CosmosSft(Writer):
     def refusal(self, sample: Sample) -> Failure | None:
-        frames = sample.record["num_frames"]
-        if frames < _LEAST_FRAMES:
-            fault = f"fewer than {_LEAST_FRAMES} frames, and this has {frames}"
-        elif (seconds := frames / sample.record["fps"]) > _MOST_SECONDS:
-            fault = f"over {_MOST_SECONDS} s, and this lasts {seconds:.0f} s"
+        if sample.num_frames < _MIN_FRAMES:
+            fault = f"fewer than {_MIN_FRAMES} frames, and this has {sample.num_frames}"
+        elif _seconds(sample) > _MAX_SECONDS:
+            fault = f"over {_MAX_SECONDS} s, and this lasts {_seconds(sample):.0f} s"
         else:
             return None
         return Failure(code="other_format", message=f"NVIDIA's loader drops clips of {fault}")
 
-    def made_from(self, sample: Sample) -> list[str]:
+    def derived_files(self, sample: Sample) -> list[str]:
         return [f"{sample.split}.jsonl"]
 
-    def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
+    def write(self, group: int, samples: list[Sample]) -> list[File]:
         for sample in samples:
-            self._lists[f"{sample.split}.jsonl"].write(to_line(_line(sample.record)))
+            self._lists[f"{sample.split}.jsonl"].write(to_line(_line_for(sample)))
         return super().write(group, samples)
 
-    def finish(self) -> dict[str, str]:
+    def finish(self) -> list[File]:
         self._lists[f"{TRAIN}.jsonl"].flush()  # An empty dataset has the file too.
         return super().finish()
 
 
-def _line(record: dict[str, Any]) -> dict[str, Any]:
-    frames = record["num_frames"]
-    window = {"start_frame": 0, "end_frame": frames - 1, "temporal_interval": 1}
-    window["caption"] = record["prompt"]
+def _seconds(sample: Sample) -> float:
+    return sample.num_frames / sample.fps
+
+
+def _line_for(sample: Sample) -> _SftLine:
+    window = _Window(
+        start_frame=0, end_frame=sample.num_frames - 1, temporal_interval=1, caption=sample.prompt
+    )
     # The prompt that the model read states the clip's true size and length, so it is preferred.
-    for text in record["prompt"], json.loads(record["provenance"])["request"]["prompt"]:
+    for text in sample.prompt, sample.recipe["prompt"]:
         with suppress(ValueError, RecursionError):
-            if isinstance(structure := json.loads(text), dict):
+            structure = json.loads(text)
+            if isinstance(structure, dict):
                 window["caption_json"] = structure
-    return {
-        "uuid": record["job_id"],
-        "duration": frames / record["fps"],
-        "width": record["width"],
-        "height": record["height"],
-        "nb_frames": frames,
-        "framerate": record["fps"],
-        "vision_path": record["file_name"],
-        "t2w_windows": [window],
-        "id": record["id"],
-        "output_index": record["output_index"],
-        "split": record.get("split", TRAIN),
-    }
+    return _SftLine(
+        uuid=sample.job_id,
+        duration=_seconds(sample),
+        width=sample.width,
+        height=sample.height,
+        nb_frames=sample.num_frames,
+        framerate=sample.fps,
+        vision_path=sample.file_name,
+        t2w_windows=[window],
+        id=sample.id,
+        output_index=sample.output_index,
+        split=sample.split,
+    )

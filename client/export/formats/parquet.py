@@ -12,6 +12,8 @@ from ..samples import to_line
 
 
 class Tables:
+    """The Parquet files among an export's lists."""
+
     def __init__(self, lists: Lists) -> None:
         self._lists = lists
         self._writers: dict[str, Any] = {}
@@ -33,17 +35,18 @@ class Tables:
             memory_pool=pyarrow.system_memory_pool(),
         )
         if name not in self._writers:
-            self._writers[name] = writer = pyarrow.parquet.ParquetWriter(
+            writer = pyarrow.parquet.ParquetWriter(
                 self._lists[name],
                 table.schema.with_metadata(metadata or {}),
                 write_statistics=False,
                 memory_pool=pyarrow.system_memory_pool(),
             )
-            self._lists.close_first(writer.close)
+            self._writers[name] = writer
+            self._lists.before_closing(writer.close)
         self._writers[name].write_table(table)
 
     def close(self) -> list[str]:
         """Finish the tables, and return their names."""
         for writer in self._writers.values():
             writer.close()
-        return [*self._writers]
+        return list(self._writers)

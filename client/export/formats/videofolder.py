@@ -14,20 +14,24 @@ from ....spec.job import VIDEO
 from ....spec.jsontext import brief
 from ...installation import require
 from ..columns import Columns
-from ..samples import FIELDS, SPLITS, Sample
-from .writer import Layout
+from ..samples import FIELDS, SPLITS, Cell, File, Sample
+from .writer import Workspace, Writer
 
 _ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool"}
-_AS_A_SPLIT = re.compile(rf"(^|[-._ 0-9/])({'|'.join(SPLITS)})($|[-._ 0-9/])")
+_SPLIT_IN_NAME = re.compile(rf"(^|[-._ 0-9/])({'|'.join(SPLITS)})($|[-._ 0-9/])")
 
 
-class VideoFolder(Layout):
+class VideoFolder(Writer):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._has_splits = workspace.has_splits
+
     def prepare(self, columns: Columns, samples: Iterable[Sample], names: Iterable[str]) -> None:
         super().prepare(columns, samples, names)
-        self._by_split = self._options.has_splits or columns.misread_as_json
-        for name in filter(looks_like_a_split, names):
+        self._by_split = self._has_splits or columns.misread_as_json
+        for name in filter(_looks_like_a_split, names):
             # Inside a split's folder, only the names of further folders can mislead.
-            if looks_like_a_split(name.rpartition("/")[0]):
+            if _looks_like_a_split(name.rpartition("/")[0]):
                 raise InvalidRequest(
                     f"name_pattern: `datasets` would take the folder of {brief(name, 200)} for a "
                     "split, and drop other clips; use --split-column, or put that value after the "
@@ -44,31 +48,32 @@ class VideoFolder(Layout):
         path = super().path_of(sample, artifact, suffix, name)
         return f"{sample.split}/{path}" if artifact == VIDEO and self._by_split else path
 
-    def made_from(self, sample: Sample) -> list[str]:
-        folder = sample.path.partition("/")[0]
+    def derived_files(self, sample: Sample) -> list[str]:
+        folder = sample.file_name.partition("/")[0]
         return [f"{folder}/metadata.parquet"] if folder in SPLITS else []
 
-    def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
-        records = defaultdict(list)
-        for sample in samples if self._by_split else ():
-            split, _, path = sample.path.partition("/")
-            records[split].append(sample.record | {"file_name": path})
-        for split, some in records.items():
-            self._tables.append(f"{split}/metadata.parquet", some, self._arrow_types())
+    def write(self, group: int, samples: list[Sample]) -> list[File]:
+        if self._by_split:
+            by_split: dict[str, list[dict[str, Cell]]] = defaultdict(list)
+            for sample in samples:
+                split, _, path = sample.file_name.partition("/")
+                by_split[split].append(sample.record() | {"file_name": path})
+            for split, records in by_split.items():
+                self._tables.append(f"{split}/metadata.parquet", records, self._arrow_types())
         return super().write(group, samples)
 
-    def finish(self) -> dict[str, str]:
+    def finish(self) -> list[File]:
         if self._by_split:
             self._tables.close()
         return super().finish()
 
     def _arrow_types(self) -> dict[str, str]:
-        types = {name: type(value) for name, value in FIELDS.items()} | self._columns.types
-        if self._options.has_splits:
+        types = FIELDS | self._columns.types
+        if self._has_splits:
             types["split"] = str
         return {name: _ARROW_TYPES[kind] for name, kind in types.items()}
 
 
-def looks_like_a_split(name: str) -> bool:
-    """`datasets` makes a split of the files with such a name, and drops all others."""
-    return bool(_AS_A_SPLIT.search(name))
+def _looks_like_a_split(name: str) -> bool:
+    """Whether `datasets` would make a split of the files with this name, and drop all others."""
+    return bool(_SPLIT_IN_NAME.search(name))

@@ -11,52 +11,52 @@ import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from ....spec.job import VIDEO
 from ..columns import Columns
 from ..destination import new_draft
-from ..samples import SPLITS, UNDECODED, Sample, parse_sample, to_json
-from .writer import Layout
+from ..samples import SPLITS, UNDECODED, File, Sample, parse_sample, to_json
+from .writer import Workspace, Writer
 
 # `datasets` tells the shards from the lists beside them, and their splits, by this name.
 _SHARD = re.compile(rf"({'|'.join(SPLITS)})-([0-9]{{6,}})\.tar")
 _CONTENTS = ".reelq-shards"
-"""Has the records of each shard under the shard's SHA-256, so that a sound one is not read."""
-_EMPTY = hashlib.sha256().hexdigest()
+"""The folder with each shard's records under its SHA-256, so an unchanged one is not unpacked."""
+_SHA256_OF_NOTHING = hashlib.sha256().hexdigest()
 
 
 class _Shard(NamedTuple):
     sha256: str
     is_ours: bool
     """False for a file that has no sample of this name's split and group."""
-    is_sound: bool
+    is_undamaged: bool
     fingerprint: str | None = None
     """The hash of its list under `_CONTENTS`, if it has one."""
 
 
-class WebDataset(Layout):
+class WebDataset(Writer):
     has_loose_files = False
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.rows_per_group = self._options.shard_size
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self.rows_per_group = workspace.shard_size
         self._shards: dict[str, _Shard] = {}
         self._written: set[str] = set()
 
     def listed(self) -> Iterator[Sample]:
-        names = [*filter(_SHARD.fullmatch, self._destination.names())]
-        for name, sha in zip(
-            names, self._scratch.map(self._destination.digest, names), strict=True
-        ):
-            contents = b"".join(self._destination.lines(f"{_CONTENTS}/{sha}"))
-            samples, is_sound = [*filter(None, map(parse_sample, contents.split(b"\n")))], True
+        names = [name for name in self._destination.names() if _SHARD.fullmatch(name)]
+        digests = self._scratch.map(self._destination.digest, names)
+        for name, sha in zip(names, digests, strict=True):
+            contents = self._destination.read(f"{_CONTENTS}/{sha}")
+            samples = list(filter(None, map(parse_sample, contents.split(b"\n"))))
+            is_undamaged = True
             if not samples:
-                samples, is_sound = self._inspect(name)
+                samples, is_undamaged = self._inspect(name)
             samples = [sample for sample in samples if self._shard_of(sample) == name]
             fingerprint = hashlib.sha256(contents).hexdigest() if contents else None
-            self._shards[name] = _Shard(str(sha), bool(samples), is_sound, fingerprint)
-            self._note_members(name, samples)
+            self._shards[name] = _Shard(str(sha), bool(samples), is_undamaged, fingerprint)
+            self._add_members(name, samples)
             yield from samples
 
     def prepare(self, columns: Columns, samples: Iterable[Sample], names: Iterable[str]) -> None:
@@ -72,26 +72,27 @@ class WebDataset(Layout):
     def path_of(self, sample: Sample, artifact: str, suffix: str, name: str | None) -> str:
         return sample.default_name + self._ending_of(artifact, suffix)
 
-    def write(self, group: int, samples: list[Sample]) -> dict[str, str]:
+    def write(self, group: int, samples: list[Sample]) -> list[File]:
         by_shard = defaultdict(list)
         for sample in samples:
             by_shard[self._shard_of(sample)].append(sample)
-        for name, some in by_shard.items():
+        for name, shard_samples in by_shard.items():
+            lines = [self._document(sample) for sample in shard_samples]
             # The last line makes a shard count as changed when it needs other empty members.
-            lines = [*map(self._document, some), to_json(self._endings).encode()]
+            lines.append(to_json(self._endings).encode())
             contents, old = b"\n".join(lines), self._shards.get(name)
             if old is None or old.fingerprint != hashlib.sha256(contents).hexdigest():
-                self._replace(name, some, contents)
+                self._replace(name, shard_samples, contents)
         self._written.update(by_shard)
-        return {name: self._shards[name].sha256 for name in sorted(by_shard)}
+        return [File(name, self._shards[name].sha256) for name in sorted(by_shard)]
 
-    def finish(self) -> dict[str, str]:
-        return {}
+    def finish(self) -> list[File]:
+        return []
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         for name, shard in self._shards.items():
             if shard.is_ours and name not in self._written:
-                self._give_up(name, staying=set())
+                self._release(name, kept=set())
                 self._destination.delete(name)
         current = {f"{_CONTENTS}/{self._shards[name].sha256}" for name in self._written}
         for name in set(self._destination.names(_CONTENTS)) - current:
@@ -104,20 +105,20 @@ class WebDataset(Layout):
         return f".{artifact}{suffix}{undecoded}"
 
     def _shard_of(self, sample: Sample) -> str:
-        return f"{sample.split}-{sample.number // self.rows_per_group:06d}.tar"
+        return f"{sample.split}-{self.group_of(sample.row_number):06d}.tar"
 
     def _document(self, sample: Sample) -> bytes:
-        return to_json(self._columns.without_nulls(sample.record)).encode()
+        return to_json(self._columns.without_nulls(sample)).encode()
 
-    def _note_members(self, shard: str, samples: list[Sample]) -> None:
+    def _add_members(self, shard: str, samples: list[Sample]) -> None:
         for sample in samples:
             for file in sample.files.values():
-                self._holdings.note_member(file.sha256, shard, file.path)
+                self._holdings.add_member(shard, file)
 
     def _inspect(self, shard: str) -> tuple[list[Sample], bool]:
-        """A shard's samples whose clips are intact, and whether it is free of any damage."""
+        """Return a shard's samples whose clips are intact, and whether it is free of damage."""
         samples, digests, is_whole = [], {}, False
-        with suppress(tarfile.TarError), self._holdings.reading(shard) as tar:
+        with suppress(tarfile.TarError), self._holdings.open_shard(shard) as tar:
             for member in tar:
                 with _open(tar, member) as file:
                     if member.name.partition(".")[2] == "json":
@@ -130,39 +131,47 @@ class WebDataset(Layout):
         for sample in filter(None, samples):
             expected |= dict(sample.files.values())
             expected[f"{sample.default_name}.txt"] = hashlib.sha256(_caption(sample)).hexdigest()
-            sound = {sha for path, sha in sample.files.values() if digests.get(path) == sha}
-            if whole := sample.with_only(sound.__contains__):
-                intact.append(whole)
-        filled = {name: sha for name, sha in digests.items() if sha != _EMPTY or name in expected}
+            matching = {sha for path, sha in sample.files.values() if digests.get(path) == sha}
+            if usable := sample.with_only(matching.__contains__):
+                intact.append(usable)
+        filled = {
+            name: sha
+            for name, sha in digests.items()
+            if sha != _SHA256_OF_NOTHING or name in expected
+        }
         return intact, is_whole and filled == expected
 
     def _replace(self, shard: str, samples: list[Sample], contents: bytes) -> None:
+        """Write a shard anew, and keep whatever only its old version held."""
         needed = {file.sha256 for sample in samples for file in sample.files.values()}
         packed_in = defaultdict(set)
         for sha in needed:
             if not self._holdings.file_with(sha):
                 packed_in[str(self._holdings.shard_with(sha))].add(sha)
         for other, shas in packed_in.items():
-            self._holdings.unpack(other, shas, lasting=False)
+            self._holdings.unpack(other, shas, durable=False)
         draft = self._pack(samples)
         if shard in self._shards:
-            self._give_up(shard, staying=needed)
+            self._release(shard, kept=needed)
         sha = str(self._destination.digest(draft))
         self._destination.write(f"{_CONTENTS}/{sha}", contents)
         self._destination.move(draft, shard)
-        self._shards[shard] = _Shard(sha, is_ours=True, is_sound=True)
-        self._note_members(shard, samples)
+        self._shards[shard] = _Shard(sha, is_ours=True, is_undamaged=True)
+        self._add_members(shard, samples)
         self._scratch.for_each(self._holdings.unstage, needed)
 
-    def _give_up(self, name: str, staying: set[str]) -> None:
-        """Save what a shard holds besides the `staying` contents, before it goes."""
+    def _release(self, name: str, kept: set[str]) -> None:
+        """Save what a shard holds besides the `kept` contents, before it goes."""
         shard = self._shards[name]
-        if not (shard.is_ours and shard.is_sound):
-            self._holdings.keep_a_copy(name, shard.sha256)
-        self._holdings.release(name, staying)
+        if not (shard.is_ours and shard.is_undamaged):
+            self._holdings.set_aside(File(name, shard.sha256))
+        self._holdings.release(name, kept)
 
     def _pack(self, samples: list[Sample]) -> str:
-        """Members get no dates or owners, so that the same samples give the same bytes."""
+        """Write the samples to a draft of a shard, and return its name.
+
+        Members get no dates or owners, so that the same samples give the same bytes.
+        """
         draft = new_draft()
         with tarfile.open(self._destination.local(draft), "w") as tar:
             for sample in samples:
@@ -193,4 +202,4 @@ def _open(tar: tarfile.TarFile, member: tarfile.TarInfo) -> io.BufferedReader:
 
 
 def _caption(sample: Sample) -> bytes:
-    return str(sample.record["prompt"]).encode()
+    return sample.prompt.encode()
