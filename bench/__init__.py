@@ -1,0 +1,1 @@
+"""The benchmarks of `reelq bench`, and the planner of `reelq plan`."""

@@ -22,8 +22,9 @@ from ..spec.recipe import Recipe
 from ..spec.request import parse_request
 from ..spec.resolve import resolve
 from ..spec.upload import NOT_UPLOADED
-from .reference import Reference
-from .timing import Clock, header, release_memory
+from .reference import DiffusersReference
+from .results import ActionResults, ActionRun
+from .timing import Clock, clip_shape, header, relative_error, release_memory
 
 MODES = get_args(ActionMode)
 
@@ -37,8 +38,8 @@ class _Case(NamedTuple):
 
 def compare(
     plan: GroupPlan, tier: str, fields: dict[str, Any], repeats: int, say: Callable[[str], None]
-) -> dict[str, Any]:
-    """Each time is from the input's frames and the prompt to the clip's frames, with every step."""
+) -> ActionResults:
+    """Time each mode from the input's frames and the prompt to the clip's frames."""
     device, folder = take_device(plan), fetch(plan.card)
     say(f"Loading {plan.card.name}")
     engine = Engine(plan, folder, device)
@@ -49,22 +50,29 @@ def compare(
     release_memory(device)
 
     say("Loading diffusers")
-    reference = Reference(plan.card, folder, getattr(torch, plan.dtype), device)
-    runs = []
+    reference = DiffusersReference.from_engine_weights(
+        plan.card, folder, getattr(torch, plan.dtype), device
+    )
+    runs: list[ActionRun] = []
     for case, (seconds, latents) in zip(cases, ours, strict=True):
-        slower, theirs = _time(partial(_run_theirs, reference, tier), case, repeats, device)
-        run = case.recipe.model_dump(
-            include={"width", "height", "num_frames", "num_inference_steps"}
-        )
-        run |= {"mode": case.mode, "seconds": seconds, "diffusers_seconds": slower}
-        runs.append(run | {"latents_error": ((latents - theirs).norm() / theirs.norm()).item()})
-    return header("actions", plan, device) | {"runs": runs}
+        their_seconds, theirs = _time(partial(_run_theirs, reference, tier), case, repeats, device)
+        run: ActionRun = {
+            **clip_shape(case.recipe),
+            "num_inference_steps": case.recipe.num_inference_steps,
+            "mode": case.mode,
+            "seconds": seconds,
+            "diffusers_seconds": their_seconds,
+            "latents_error": relative_error(latents, theirs),
+        }
+        runs.append(run)
+    return {**header("actions", plan, device), "runs": runs}
 
 
 def _case(engine: Engine, mode: ActionMode, fields: dict[str, Any]) -> _Case:
     random = np.random.default_rng(0)
     request = {"prompt": "Put the pot on the stove.", "input": f"video_{NOT_UPLOADED}", "seed": 1}
     request |= {"action_mode": mode, "domain_name": "umi"} | fields
+    # Forward dynamics needs an action for each frame, and the policy mode tells how many there are.
     recipe = resolve(parse_request(request | {"action_mode": "policy"}), engine.card)
     if mode == "forward_dynamics":
         request["action"] = random.uniform(-1, 1, (recipe.num_frames - 1, 10)).tolist()
@@ -78,7 +86,7 @@ def _case(engine: Engine, mode: ActionMode, fields: dict[str, Any]) -> _Case:
 def _time(
     run: Callable[[_Case], Tensor], case: _Case, repeats: int, device: torch.device
 ) -> tuple[float, Tensor]:
-    """The median seconds and the latents. A run of one step warms up the same shapes first."""
+    """Return the median seconds and the latents. A run of one step warms up the shapes first."""
     run(case._replace(recipe=case.recipe.model_copy(update={"num_inference_steps": 1})))
     clock, laps = Clock(device), []
     for _ in range(repeats):
@@ -101,7 +109,7 @@ def _run_ours(engine: Engine, case: _Case) -> Tensor:
     return latents
 
 
-def _run_theirs(reference: Reference, tier: str, case: _Case) -> Tensor:
+def _run_theirs(reference: DiffusersReference, tier: str, case: _Case) -> Tensor:
     latents = reference.act(case.recipe, case.prompts, tier, case.frames)
     reference.decode(latents)
     return latents

@@ -4,13 +4,12 @@ The two run one after the other, since they would not fit on the GPU together.
 """
 
 import hashlib
-import math
 import os
 import statistics
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -26,24 +25,23 @@ from ..engine.warm_up import warm_up
 from ..spec.forcing import Forced
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
-from ..spec.tally import Reports, reports
-from .reference import Reference
-from .timing import Clock, decode_latents, enough, header, release_memory, step_seconds
+from .reference import DiffusersReference
+from .results import EngineResults, EngineRun, OurEngineRun, OutputError, SpeedupReports, Stages
+from .timing import (
+    Clock,
+    StepTimer,
+    decode_latents,
+    enough,
+    header,
+    psnr,
+    relative_error,
+    release_memory,
+    speedup_reports,
+    step_seconds,
+)
 
 # The pixels of this many latent frames are compared. Decoding them also warms up the decoder.
 _COMPARED_FRAMES = 3
-
-
-@dataclass(frozen=True)
-class Stages:
-    text_seconds: float | None
-    """None for diffusers, which reads the prompt again at every step."""
-    step_seconds: float
-    steps_timed: int
-    decode_seconds: float
-    total_seconds: float
-    """From prompt to frames. Each step that was not run is counted at the median step time."""
-    peak_memory_bytes: int
 
 
 @dataclass(frozen=True)
@@ -55,12 +53,9 @@ class Outputs:
     frames: Tensor
     """The initial noise, decoded by the VAE."""
 
-    def error(self, truth: "Outputs") -> dict[str, float | None]:
+    def error(self, truth: "Outputs") -> OutputError:
         squared = (self.frames.float() - truth.frames).square().mean().item()
-        return {
-            "velocity": ((self.change - truth.change).norm() / truth.change.norm()).item(),
-            "frames_psnr": 10 * math.log10(255**2 / squared) if squared else None,
-        }
+        return {"velocity": relative_error(self.change, truth.change), "frames_psnr": psnr(squared)}
 
 
 @dataclass(frozen=True)
@@ -69,8 +64,8 @@ class _Case:
     prompts: list[TokenIds]
     noise: Tensor
     stages: Stages
-    sample: Outputs
-    reports: Reports
+    outputs: Outputs
+    reports: SpeedupReports
 
 
 def compare(
@@ -79,26 +74,31 @@ def compare(
     seconds: float,
     with_reference: bool,
     say: Callable[[str], None],
-) -> dict[str, Any]:
+) -> EngineResults:
     """Time each recipe's steps for `seconds`, and check the first recipe against float32 too."""
     device, folder = take_device(plan), fetch(plan.card)
     cases = _run_ours(plan, folder, device, recipes, seconds, say)
-    runs = [_describe(case) for case in cases]
+    runs = [cast(EngineRun, _describe(case)) for case in cases]
     if with_reference:
         say("Loading diffusers")
         release_memory(device)
-        reference = Reference(plan.card, folder, getattr(torch, plan.dtype), device)
+        reference = DiffusersReference.from_engine_weights(
+            plan.card, folder, getattr(torch, plan.dtype), device
+        )
         for case, run in zip(cases, runs, strict=True):
             say(f"diffusers at {run['size']}")
-            stages, sample = _time_theirs(reference, case, seconds)
-            run |= {"diffusers": asdict(stages), "against_diffusers": case.sample.error(sample)}
+            stages, outputs = _time_theirs(reference, case, seconds)
+            run["diffusers"] = stages
+            run["against_diffusers"] = case.outputs.error(outputs)
             if case is cases[0] and plan.dtype != "float32":
-                with reference.in_float32():
-                    truth = _sample_theirs(reference, case, lambda: True)
-                errors = {"ours": case.sample.error(truth), "diffusers": sample.error(truth)}
-                run["against_float32"] = errors
-    resident = plan.resident and asdict(plan.resident)
-    return header("engine", plan, device) | {"resident_blocks": resident, "runs": runs}
+                with reference.computing_in(torch.float32):
+                    truth = _their_outputs(reference, case, lambda: True)
+                run["against_float32"] = {
+                    "ours": case.outputs.error(truth),
+                    "diffusers": outputs.error(truth),
+                }
+    resident = asdict(plan.resident) if plan.resident else None
+    return {**header("engine", plan, device), "resident_blocks": resident, "runs": runs}
 
 
 def _run_ours(
@@ -111,8 +111,9 @@ def _run_ours(
 ) -> list[_Case]:
     forced = Forced.of(plan.card, os.environ)
     say(f"Loading {plan.card.name}")
-    engine, cases = Engine(plan, folder, device), []
+    engine = Engine(plan, folder, device)
     engine.forced = forced
+    cases = []
     for recipe in recipes:
         say(f"reelq at {recipe.width}x{recipe.height}")
         # Every size starts like a new worker. Otherwise it would find the prompts of the size
@@ -127,64 +128,69 @@ def _time_ours(engine: Engine, recipe: Recipe, seconds: float) -> _Case:
     release_memory(engine.device)
     clock = Clock(engine.device)
     generation = engine.begin(recipe, {})
-    text, video = clock.lap(), generation.streams["video"]
+    text_seconds = clock.lap()
+    video = generation.streams["video"]
     noise = video.latents
     engine.step(generation)
-    laps, change = [clock.lap()], video.latents - noise
-    while not generation.done and not _enough(generation, laps, seconds):
+    laps = [clock.lap()]
+    change = video.latents - noise
+    while not generation.done and not _timed_enough(generation, laps, seconds):
         engine.step(generation)
         laps.append(clock.lap())
     frames = np.concatenate(decode_latents(engine, generation, noise[:, :_COMPARED_FRAMES]))
     clock.lap()
     for _ in engine.decode(generation, "video"):
         pass
-    stages = _stages(recipe, text, laps, clock.lap(), engine.device)
-    sample = Outputs(change.cpu(), torch.from_numpy(frames))
-    reported = reports(generation.tallies, generation.unused, engine.forced)
+    stages = _stages(recipe, text_seconds, laps, clock.lap(), engine.device)
+    outputs = Outputs(change.cpu(), torch.from_numpy(frames))
+    reported = speedup_reports(engine, generation)
+    sparse = generation.sparse
     if recipe.speedups - {"sparse"}:
-        stages = replace(stages, step_seconds=statistics.mean(laps))
-    elif (sparse := generation.sparse) and (later := laps[sparse.first_step :]):
-        # The mean, since only some steps choose. The first steps are dense, as in an exact job.
-        step, left = statistics.mean(later), recipe.num_inference_steps - len(laps)
-        total = stages.total_seconds + left * (step - stages.step_seconds)
-        stages = replace(stages, step_seconds=step, total_seconds=total)
-        reported["sparse_attention"]["dense_step_seconds"] = step_seconds(laps[: sparse.first_step])
-    return _Case(recipe, engine.text.tokenize(recipe)[0], noise.cpu(), stages, sample, reported)
+        stages["step_seconds"] = statistics.mean(laps)
+    elif sparse and len(laps) > sparse.first_step:
+        # The first steps are dense. The others take a mean, since only some choose their blocks.
+        dense_laps, sparse_laps = laps[: sparse.first_step], laps[sparse.first_step :]
+        step = statistics.mean(sparse_laps)
+        steps_left = recipe.num_inference_steps - len(laps)
+        stages["total_seconds"] += steps_left * (step - stages["step_seconds"])
+        stages["step_seconds"] = step
+        assert reported["sparse_attention"] is not None
+        reported["sparse_attention"]["dense_step_seconds"] = step_seconds(dense_laps)
+    return _Case(recipe, engine.text.tokenize(recipe)[0], noise.cpu(), stages, outputs, reported)
 
 
-def _enough(generation: Generation, laps: list[float], seconds: float) -> bool:
-    """Sparse steps are timed in whole rounds, from one choice of blocks to the next.
+def _timed_enough(generation: Generation, laps: list[float], seconds: float) -> bool:
+    """Return whether enough steps have been timed to extrapolate the rest.
 
-    Under any other approximation the steps differ too much to extrapolate, so all of them run.
+    Sparse steps are timed in whole rounds, from one choice of blocks to the next. Under any other
+    approximation the steps differ too much, so all of them run.
     """
     if generation.recipe.speedups - {"sparse"}:
         return False
     if not generation.sparse:
         return enough(laps, seconds)
     later = laps[generation.sparse.first_step :]
-    return bool(later) and not len(later) % STEPS_PER_CHOICE and sum(later) >= seconds
+    return len(later) > 0 and len(later) % STEPS_PER_CHOICE == 0 and sum(later) >= seconds
 
 
-def _time_theirs(reference: Reference, case: _Case, seconds: float) -> tuple[Stages, Outputs]:
+def _time_theirs(
+    reference: DiffusersReference, case: _Case, seconds: float
+) -> tuple[Stages, Outputs]:
     release_memory(reference.device)
-    clock, laps = Clock(reference.device), list[float]()
-
-    def stop() -> bool:
-        laps.append(clock.lap())
-        return enough(laps, seconds)
-
-    sample = _sample_theirs(reference, case, stop)
-    clock.lap()
+    timer = StepTimer(reference.device, seconds)
+    outputs = _their_outputs(reference, case, timer.should_stop)
+    clock = Clock(reference.device)
     reference.decode(case.noise)
+    decode_seconds = clock.lap()
     # diffusers' first step includes its start-up, which our warm-up keeps out of our times.
-    laps[0] = step_seconds(laps)
-    return _stages(case.recipe, None, laps, clock.lap(), reference.device), sample
+    laps = [step_seconds(timer.laps), *timer.laps[1:]]
+    return _stages(case.recipe, None, laps, decode_seconds, reference.device), outputs
 
 
-def _sample_theirs(reference: Reference, case: _Case, stop: Callable[[], bool]) -> Outputs:
+def _their_outputs(reference: DiffusersReference, case: _Case, stop: Callable[[], bool]) -> Outputs:
     first = reference.denoise(case.recipe, case.prompts, stop)
-    video = reference.decode(case.noise[:, :_COMPARED_FRAMES]).movedim(0, -1).float().cpu()
-    return Outputs(first.cpu() - case.noise, ((video / 2 + 0.5) * 255).round())
+    frames = reference.decode_to_pixels(case.noise[:, :_COMPARED_FRAMES])
+    return Outputs(first.cpu() - case.noise, frames)
 
 
 def _stages(
@@ -192,20 +198,25 @@ def _stages(
 ) -> Stages:
     step = step_seconds(laps)
     denoise = sum(laps) + step * (recipe.num_inference_steps - len(laps))
-    total = (text or 0) + denoise + decode
-    return Stages(text, step, len(laps), decode, total, peak_memory(device))
+    return {
+        "text_seconds": text,
+        "step_seconds": step,
+        "steps_timed": len(laps),
+        "decode_seconds": decode,
+        "total_seconds": (text or 0) + denoise + decode,
+        "peak_memory_bytes": peak_memory(device),
+    }
 
 
-def _describe(case: _Case) -> dict[str, Any]:
+def _describe(case: _Case) -> OurEngineRun:
     recipe = case.recipe
     return {
         "size": f"{recipe.width}x{recipe.height}",
         "num_frames": recipe.num_frames,
         "num_inference_steps": recipe.num_inference_steps,
         "speedup": recipe.speedup,
-        "sparse_attention": None,
         **case.reports,
         "text_tokens": [len(ids) for ids in case.prompts],
-        "first_step_sha256": hashlib.sha256(case.sample.change.numpy().tobytes()).hexdigest(),
-        "ours": asdict(case.stages),
+        "first_step_sha256": hashlib.sha256(case.outputs.change.numpy().tobytes()).hexdigest(),
+        "ours": case.stages,
     }

@@ -1,4 +1,4 @@
-"""Whole jobs through a running server, one at a time and then as a backlog."""
+"""Times whole jobs through a running server, one at a time and then as a backlog."""
 
 import tempfile
 import time
@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from ..client import Client, JobFailed
 from ..spec.job import Job
+from .results import FORMAT, Backlog, JobResults, JobRun
 
 _PROMPT = "A robot arm stacks boxes in warehouse"
 
@@ -21,44 +22,44 @@ def measure(
     backlog: int,
     fields: Mapping[str, Any],
     say: Callable[[str], None],
-) -> dict[str, Any]:
-    """One job for each size and speedup; then `backlog` jobs at once, at the first size."""
+) -> JobResults:
+    """Time one job for each size and speedup, and then `backlog` jobs at the first size."""
     runs = []
     for speedup in speedups:
         for size in sizes:
-            run = _alone(client, {**fields, "size": size, "speedup": speedup})
+            run = _time_alone(client, {**fields, "size": size, "speedup": speedup})
             say(f"{run['size']}, speedup {speedup}: {run['post_to_mp4_seconds']:.2f} s")
             runs.append(run)
-    idle = _backlog(client, backlog, {**fields, "size": sizes[0]}) if backlog > 1 else None
-    return {"format": 1, "benchmark": "jobs", "runs": runs, "backlog": idle}
+    queued = _time_backlog(client, backlog, {**fields, "size": sizes[0]}) if backlog > 1 else None
+    return {"format": FORMAT, "benchmark": "jobs", "runs": runs, "backlog": queued}
 
 
-def _alone(client: Client, fields: dict[str, Any]) -> dict[str, Any]:
+def _time_alone(client: Client, fields: dict[str, Any]) -> JobRun:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         job = result_of(client, _submit(client, fields))
         client.download(job, Path(folder, "clip.mp4"))
         seconds = time.perf_counter() - started
-    assert job.output is not None
+    assert job.output and job.provenance
     return {
         "size": f"{job.output.width}x{job.output.height}",
         "speedup": fields["speedup"],
-        "prompt_to_frames_seconds": _busy(job),
+        "prompt_to_frames_seconds": _busy_seconds(job),
         "post_to_mp4_seconds": seconds,
-        "frames_to_result_seconds": _after_frames(job),
+        "frames_to_result_seconds": _seconds_after_frames(job),
         "output": job.output.model_dump(exclude={"url", "url_expires_at", "poster_url"}),
-        **job.model_dump(mode="json", include={"timings", "provenance"}),
+        "timings": job.timings.model_dump(mode="json"),
+        "provenance": job.provenance.model_dump(mode="json"),
     }
 
 
-def _backlog(client: Client, count: int, fields: dict[str, Any]) -> dict[str, Any]:
-    """The share of the time from the first start to the last in which the ranks had no work.
-
-    The times of jobs that share steps overlap, so they give no such share.
-    """
-    jobs = [result_of(client, job) for job in [_submit(client, fields) for _ in range(count)]]
+def _time_backlog(client: Client, count: int, fields: dict[str, Any]) -> Backlog:
+    """Queue `count` jobs at once, and measure how long the ranks were idle between them."""
+    submitted = [_submit(client, fields) for _ in range(count)]
+    jobs = [result_of(client, job) for job in submitted]
     starts = [job.started_at.timestamp() for job in jobs if job.started_at]
-    span, busy = starts[-1] - starts[0], sum(map(_busy, jobs[:-1]))
+    span = starts[-1] - starts[0]
+    busy = sum(_busy_seconds(job) for job in jobs[:-1])
     ended_at = max(job.finished_at.timestamp() for job in jobs if job.finished_at)
     shared = sum(job.provenance.shared_steps for job in jobs if job.provenance)
     return {
@@ -84,20 +85,21 @@ def _submit(client: Client, fields: dict[str, Any]) -> Job:
 
 
 def result_of(client: Client, job: Job) -> Job:
+    """Wait for a job, and raise `JobFailed` unless it succeeds."""
     job = client.wait(job)
     if job.status != "succeeded":
         raise JobFailed(job)
     return job
 
 
-def _busy(job: Job) -> float:
+def _busy_seconds(job: Job) -> float:
     return sum(
         seconds or 0 for seconds in (job.timings.text, job.timings.denoise, job.timings.decode)
     )
 
 
-def _after_frames(job: Job) -> float:
-    """The time from the last decoded frame to the result, with any gaps between earlier stages."""
+def _seconds_after_frames(job: Job) -> float:
+    """Return the time from the last decoded frame to the result, plus any gaps between stages."""
     timings = job.timings
     waited = sum(seconds or 0 for seconds in (timings.queued, timings.input, timings.paused))
-    return (timings.total or 0) - waited - _busy(job)
+    return (timings.total or 0) - waited - _busy_seconds(job)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,20 +23,28 @@ from ..spec.layout import Layout, layouts
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
+from .results import RankResults, RankRun
 from .timing import Clock, decode_latents, enough, header, step_seconds
 
 _STEP_SECONDS = 0.3
 
 
+class _Decode(NamedTuple):
+    seconds: float
+    sent: int
+
+
 @dataclass
 class Traffic:
+    """The bytes that a rank would have sent, and the reused results of its fake gathers."""
+
     sent: int = 0
     received: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class FakeAxis(Axis):
-    """Counts the bytes that ring collectives would send.
+    """A mesh axis that only counts the bytes that ring collectives would send.
 
     Its results hold real values, since a GPU multiplies zeros faster.
     """
@@ -45,7 +53,8 @@ class FakeAxis(Axis):
 
     def gather(self, x: Tensor) -> Tensor:
         self.traffic.sent += x.nbytes * (self.size - 1)
-        received, key = self.traffic.received, (torch.Size((self.size, *x.shape)), x.dtype)
+        received = self.traffic.received
+        key = torch.Size((self.size, *x.shape)), x.dtype
         if key not in received:
             received[key] = torch.cat([x] * self.size)
         return received[key]
@@ -61,27 +70,27 @@ class FakeAxis(Axis):
 
 def measure(
     plan: GroupPlan, recipes: list[Recipe], counts: list[int], say: Callable[[str], None]
-) -> dict[str, Any]:
+) -> RankResults:
     """Time every layout for each number of GPUs in `counts`, and one GPU as the baseline."""
     device, folder = take_device(plan), fetch(plan.card)
-    runs: list[dict[str, Any]] = []
+    runs: list[RankRun] = []
     for gpus in sorted({1, *counts}):
-        decodes: dict[str, dict[str, float]] = {}  # A decode's time depends only on the GPU count.
+        decodes: dict[str, _Decode] = {}  # A decode's time depends only on the GPU count.
         for layout in layouts(gpus, plan.card.architecture.transformer):
             say(layout.label)
-            with _mesh(layout) as (mesh, traffic):
+            with _fake_mesh(layout) as (mesh, traffic):
                 runs += _time(
                     replace(plan, layout=layout), folder, device, mesh, traffic, recipes, decodes
                 )
             gc.collect()
-    alone = {run["size"]: run["step_seconds"] for run in runs if run["gpus"] == 1}
+    one_gpu = {run["size"]: run["step_seconds"] for run in runs if run["gpus"] == 1}
     for run in runs:
-        run["over_perfect_split"] = run["step_seconds"] * run["gpus"] / alone[run["size"]] - 1
-    return header("ranks", plan, device) | {"runs": runs}
+        run["over_perfect_split"] = run["step_seconds"] * run["gpus"] / one_gpu[run["size"]] - 1
+    return {**header("ranks", plan, device), "runs": runs}
 
 
 @contextmanager
-def _mesh(layout: Layout) -> Iterator[tuple[Mesh, Traffic]]:
+def _fake_mesh(layout: Layout) -> Iterator[tuple[Mesh, Traffic]]:
     traffic = Traffic()
 
     def axis(size: int) -> Axis:
@@ -110,11 +119,11 @@ def _time(
     mesh: Mesh,
     traffic: Traffic,
     recipes: list[Recipe],
-    decodes: dict[str, dict[str, float]],
-) -> Iterator[dict[str, Any]]:
+    decodes: dict[str, _Decode],
+) -> Iterator[RankRun]:
     engine, layout = Engine(plan, folder, device, mesh), plan.layout
     layers = plan.card.architecture.transformer.num_hidden_layers
-    shard = layers * Footprint(plan.card, layout, plan.dtype).block // layout.hsdp
+    shard_bytes = layers * Footprint(plan.card, layout, plan.dtype).block // layout.hsdp
     engine.step(engine.begin(recipes[0], {}))  # This compiles the kernels.
     for recipe in recipes:
         size = f"{recipe.width}x{recipe.height}"
@@ -124,15 +133,23 @@ def _time(
             traffic.sent = 0
             engine.step(generation)
             laps.append(clock.lap())
-        step = {
-            "step_seconds": step_seconds(laps),
-            "step_bytes": traffic.sent + shard * (layout.hsdp - 1),
-        }
+        step_bytes = traffic.sent + shard_bytes * (layout.hsdp - 1)
         if size not in decodes:
+            # Two latent frames warm the decoder up.
             decode_latents(engine, generation, generation.streams["video"].latents[:, :2])
-            traffic.sent, _ = 0, clock.lap()
+            traffic.sent = 0
+            clock.lap()
             list(engine.decode(generation, "video"))
-            decodes[size] = {"decode_seconds": clock.lap(), "decode_bytes": traffic.sent}
+            decodes[size] = _Decode(clock.lap(), traffic.sent)
         traffic.received.clear()
-        which = {"label": layout.label, "layout": layout.model_dump(), "gpus": layout.gpus}
-        yield which | {"size": size, "num_frames": recipe.num_frames} | step | decodes[size]
+        yield {
+            "label": layout.label,
+            "layout": layout.model_dump(),
+            "gpus": layout.gpus,
+            "size": size,
+            "num_frames": recipe.num_frames,
+            "step_seconds": step_seconds(laps),
+            "step_bytes": step_bytes,
+            "decode_seconds": decodes[size].seconds,
+            "decode_bytes": decodes[size].sent,
+        }

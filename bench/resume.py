@@ -1,4 +1,4 @@
-"""What saving a job's state costs, and what SIGTERM in the middle of a job loses."""
+"""Measures what saving a job's state costs, and what SIGTERM in the middle of a job loses."""
 
 import time
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from ..spec.job import Job
 from ..spec.options import EngineOptions
 from ..worker.scratch import scratch_folder
 from .jobs import result_of
+from .results import FORMAT, ResumeResults
 from .serving.launch import serving
 
-_NEVER = 1e9
+_NEVER_SECONDS = 1e9
 _POLL_SECONDS = 0.05
 
 
@@ -23,7 +24,7 @@ def measure(
     fields: dict[str, Any],
     repeats: int,
     say: Callable[[str], None],
-) -> dict[str, Any]:
+) -> ResumeResults:
     """Run the same job on a server that never saves, on one that does, and across a restart."""
     request = {"prompt": "A robot arm stacks boxes.", "seed": 1, "guardrails": False, **fields}
     saving = settings.model_dump(include={"checkpoint_seconds", "grace_seconds"})
@@ -33,7 +34,10 @@ def measure(
         return [result_of(client, client.submit(**request)) for _ in range(repeats)]
 
     with scratch_folder() as folder:
-        with serving(options, folder, checkpoint_seconds=_NEVER) as (url, _), Client(url) as client:
+        with (
+            serving(options, folder, checkpoint_seconds=_NEVER_SECONDS) as (url, _),
+            Client(url) as client,
+        ):
             plain = timed(client, "without saving")
         with serving(options, folder, **saving) as (url, server), Client(url) as client:
             saved = timed(client, f"with a save every {settings.checkpoint_seconds:g} s")
@@ -49,14 +53,16 @@ def measure(
         with serving(options, folder, **saving) as (url, _), Client(url) as client:
             resumed = result_of(client, job)
     assert resumed.provenance and resumed.output and plain[0].output
-    without, with_saves = (median(run.gpu_seconds for run in jobs) for jobs in (plain, saved))
+    without_saving = [run.gpu_seconds for run in plain]
+    with_saving = [run.gpu_seconds for run in saved]
     return {
-        "format": 1,
+        "format": FORMAT,
         "benchmark": "resume",
-        **saving,
-        "gpu_seconds_without_saving": [run.gpu_seconds for run in plain],
-        "gpu_seconds_with_saving": [run.gpu_seconds for run in saved],
-        "cost_of_saving": with_saves / without - 1,
+        "grace_seconds": settings.grace_seconds,
+        "checkpoint_seconds": settings.checkpoint_seconds,
+        "gpu_seconds_without_saving": without_saving,
+        "gpu_seconds_with_saving": with_saving,
+        "cost_of_saving": median(with_saving) / median(without_saving) - 1,
         "steps_done_at_sigterm": job.progress.step,
         "exit_seconds": exit_seconds,
         "resumed_at_step": resumed.provenance.resumed_at_step,

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from .. import __version__
 from ..deployment import place_in_pools
@@ -25,6 +25,14 @@ from .services import ServiceChecks
 _PACKAGES = "torch", "triton", "fa3-fwd", "diffusers", "transformers", "cosmos-guardrail", "boto3"
 
 
+class DoctorReport(TypedDict):
+    ok: bool
+    platform: str
+    versions: dict[str, str]
+    findings: list[dict[str, Any]]
+    """The fields of each `Finding`."""
+
+
 def examine(
     options: EngineOptions, pools: Sequence[str], data_dir: Path | None, api_url: str | None
 ) -> Iterator[Finding]:
@@ -33,7 +41,8 @@ def examine(
         yield replace(finding, detail=redact(" ".join(finding.detail.split())))
 
 
-def report(findings: Sequence[Finding]) -> dict[str, Any]:
+def report(findings: Sequence[Finding]) -> DoctorReport:
+    """Return what `reelq doctor --json` prints."""
     versions = {"reelq": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -61,8 +70,8 @@ def _findings(
     if services:
         yield from services.run()
     if options.model:
-        as_worker = partial(place_in_pools, options, settings, pools, rebind=False)
-        has_database = services and services.db
-        yield from ModelChecks(
-            options, as_worker if has_database else partial(place, options)
-        ).run()
+        if services and services.db:
+            place_worker = partial(place_in_pools, options, settings, pools, rebind=False)
+        else:
+            place_worker = partial(place, options)
+        yield from ModelChecks(options, place_worker).run()

@@ -19,16 +19,19 @@ _MAX_NAMED = 5
 
 
 def check_files(card: ModelCard, folder: Path) -> str:
+    """Return a sentence about a sound checkpoint, or raise `Fault` with its damage."""
     require_weights(card, folder)
     open_tokenizer(folder, card.architecture.transformer.vocab_size)
     files = [path for path in weight_files(card, folder) if path.suffix == ".safetensors"]
     with ThreadPoolExecutor(8) as threads:
         problems = [problem for found in threads.map(_damage, files) for problem in found]
     if problems:
-        more = f"; and {len(problems) - _MAX_NAMED} more" * (len(problems) > _MAX_NAMED)
-        raise Fault("; ".join(problems[:_MAX_NAMED]) + more)
+        named = problems[:_MAX_NAMED]
+        if len(problems) > _MAX_NAMED:
+            named.append(f"and {len(problems) - _MAX_NAMED} more")
+        raise Fault("; ".join(named))
     size = gib(sum(path.stat().st_size for path in files))
-    hashed = ", and match the hub's checksums" * all(map(_hub_checksum, files))
+    hashed = ", and match the hub's checksums" if all(map(_hub_checksum, files)) else ""
     return f"{len(files)} files of {size} in all have every tensor, with finite values{hashed}"
 
 
@@ -55,7 +58,7 @@ def _flaw(name: str, tensor: torch.Tensor) -> str | None:
 
 
 def _hub_checksum(path: Path) -> str | None:
-    """In the hub's cache, a large file is a link to a blob that is named after its SHA-256."""
+    """Return the SHA-256 of a file in the hub's cache, which links to a blob of that name."""
     target = path.readlink().as_posix() if path.is_symlink() else ""
     blob = re.fullmatch(r"(?:\.\./)+blobs/([0-9a-f]{64})", target)
     return blob[1] if blob else None

@@ -40,7 +40,10 @@ class Skipped(Fault):
 
 
 def run_check(name: str, check: Callable[[], str], remedy: str) -> Finding:
-    """Any error is a finding, so that the other checks still run. `remedy` is the usual one."""
+    """Run a check, and turn any error into its finding so that the other checks still run.
+
+    `remedy` is used unless the error brings its own.
+    """
     try:
         return Finding(name, "ok", check())
     except Skipped as skip:

@@ -54,7 +54,8 @@ class MachineChecks:
         raise Concern(f"{cause}, so this machine can run only the API and small models", remedy)
 
     def _gpus(self) -> str:
-        if not (gpus := self.machine.gpus):
+        gpus = self.machine.gpus
+        if not gpus:
             raise Skipped("PyTorch sees no GPU")
         for index, gpu in enumerate(gpus):
             if not gpu.has_bfloat16 and self.options.dtype != "float32":
@@ -62,7 +63,10 @@ class MachineChecks:
                     f"GPU {index}, a {gpu.name}, has no bfloat16",
                     "Use an Ampere GPU or a newer one, or add --dtype float32",
                 )
-        if taken := [f"{gib(gpu.used)} of GPU {i}" for i, gpu in enumerate(gpus) if gpu.is_shared]:
+        taken = [
+            f"{gib(gpu.used)} of GPU {index}" for index, gpu in enumerate(gpus) if gpu.is_shared
+        ]
+        if taken:
             raise Concern(
                 f"Other processes hold {', '.join(taken)}",
                 "Stop those that `nvidia-smi` lists, or choose GPUs with CUDA_VISIBLE_DEVICES",
@@ -71,7 +75,7 @@ class MachineChecks:
         return ", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
 
     def _compiler(self) -> str:
-        """Triton finds a C compiler in this way, and builds a Python extension with it."""
+        """Find a C compiler as Triton does, and build a Python extension with it."""
         problem = Fault if self.machine.gpus else Concern
         compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
         if not (compiler and shutil.which(compiler)):
@@ -130,6 +134,7 @@ class MachineChecks:
 
 
 def nearest_existing(folder: Path) -> Path:
+    """Return the folder, or its nearest parent that exists."""
     folder = folder.resolve()
     return next(path for path in (folder, *folder.parents) if path.exists())
 

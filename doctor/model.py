@@ -21,7 +21,7 @@ from ..worker.placement import Placement, place
 from .findings import Concern, Fault, Finding, Skipped, run_check
 from .samples import Errors, StepSample, limits, recipe_for, sample_replica
 
-_REPORT = "Do not serve this model here. Report it as a bug, with the output of --json"
+_REPORT_A_BUG = "Do not serve this model here. Report it as a bug, with the output of --json"
 # These stand in for diffusers' own errors where it has not run. They are rounded up from those at
 # Nano's shape.
 _USUAL_ROUNDING = {"bfloat16": Errors(0.03, 1.0), "float32": Errors(0, 0)}
@@ -30,7 +30,7 @@ _MAX_ROUNDING = Errors(0.15, 8)
 
 
 class ModelChecks:
-    """Each check leaves what the later ones need, and those skip themselves if it is missing."""
+    """The checks of one model. Each skips itself if an earlier one has not left what it needs."""
 
     def __init__(self, options: EngineOptions, place_worker: Callable[[], Placement]) -> None:
         self._options, self._place_worker = options, place_worker
@@ -55,8 +55,8 @@ class ModelChecks:
         yield run_check("files", self._files, files)
         yield run_check("guardrails", self._guardrails, GUARDRAILS_REMEDY)
         yield run_check("replica", self._replica, replica)
-        yield run_check("step", self._step, _REPORT)
-        yield run_check("decode", partial(self._against_diffusers, "decode"), _REPORT)
+        yield run_check("step", self._step, _REPORT_A_BUG)
+        yield run_check("decode", partial(self._against_diffusers, "decode"), _REPORT_A_BUG)
         yield run_check("layout", self._layout, layout)
 
     def _model(self) -> str:
@@ -83,7 +83,8 @@ class ModelChecks:
             raise Skipped("Random weights have no files")
         from .files import check_files
 
-        detail, self._files_are_sound = check_files(card, self._folder), True
+        detail = check_files(card, self._folder)
+        self._files_are_sound = True
         return detail
 
     def _guardrails(self) -> str:
@@ -100,7 +101,8 @@ class ModelChecks:
         if not self._files_are_sound:
             raise Skipped("It needs sound files")
         self._chosen = sample_replica(plan)
-        if plan.layout != Layout() and (single := self._single_plan()):
+        single = None if plan.layout == Layout() else self._single_plan()
+        if single:
             self._single = sample_replica(single)
         return f"It starts as {plan.layout.label}, takes a step and decodes"
 
@@ -110,7 +112,8 @@ class ModelChecks:
             raise Skipped("Random weights have no files for diffusers to read")
         if plan.card.base:
             raise Skipped("diffusers cannot read an export of NVIDIA's framework")
-        if (policy := plan.card.architecture.fp8) and policy.is_fp8(0, 1):
+        policy = plan.card.architecture.fp8
+        if policy and policy.is_fp8(0, 1):
             raise Skipped("This checkpoint has no 16-bit step, which is the kind that is compared")
         try:
             from .reference import Reference
@@ -131,15 +134,9 @@ class ModelChecks:
         ours = self._single or self._sampled
         if not (self._truth and self._rounding):
             raise Skipped("It needs diffusers' results")
-        error, rounding, limit, most = (
-            getattr(errors, stage)
-            for errors in (
-                ours.errors(self._truth),
-                self._rounding,
-                limits(self._rounding),
-                _MAX_ROUNDING,
-            )
-        )
+        error = getattr(ours.errors(self._truth), stage)
+        rounding = getattr(self._rounding, stage)
+        limit = getattr(limits(self._rounding), stage)
         unit = "" if stage == "step" else " levels of 255"
         own = f"; diffusers' own in {self._planned.dtype} is {rounding:.2g}" if rounding else ""
         detail = (
@@ -148,7 +145,7 @@ class ModelChecks:
         )
         if not error <= limit:  # NaN fails too.
             raise Fault(detail)
-        if rounding > most:
+        if rounding > getattr(_MAX_ROUNDING, stage):
             raise Concern(
                 f"{detail}, which is too much to judge by", "Run this with --dtype float32"
             )
@@ -160,20 +157,19 @@ class ModelChecks:
             raise Skipped("The layout is one plain GPU")
         if self._single is None:
             raise Skipped("The model does not fit on one GPU, so step and decode ran in the layout")
-        errors, most = (
-            chosen.errors(self._single),
-            limits(self._rounding or _USUAL_ROUNDING[plan.dtype]),
-        )
+        errors = chosen.errors(self._single)
+        limit = limits(self._rounding or _USUAL_ROUNDING[plan.dtype])
         detail = (
             f"{plan.layout.label} differs from one GPU by {errors.step:.2g} in a step, with a "
-            f"limit of {most.step:.2g}, and by {errors.decode:.2g} in a decode, with a limit of "
-            f"{most.decode:.2g}"
+            f"limit of {limit.step:.2g}, and by {errors.decode:.2g} in a decode, with a limit of "
+            f"{limit.decode:.2g}"
         )
-        if not (errors.step <= most.step and errors.decode <= most.decode):
+        if not (errors.step <= limit.step and errors.decode <= limit.decode):
             raise Fault(detail)
         return detail
 
     def _single_plan(self) -> GroupPlan | None:
+        """Return the plan for one plain GPU, or None if the model or the sample would not fit."""
         revision = self._planned.card.revision
         options = replace(self._options, layout=Layout(), replicas=1, mix=(), revision=revision)
         try:
@@ -199,7 +195,7 @@ class ModelChecks:
 
 
 def _for_sampling(placement: Placement) -> GroupPlan:
-    """The first replica. A distilled model gets the usual sampler, since its own adds noise."""
+    """Return the first replica's plan, with the usual sampler, as a distilled one adds noise."""
     card = placement.card.for_probes()
     if isinstance(card.architecture.scheduler, DistilledConfig):
         usual = {"scheduler": PUBLISHED_MODELS[DEFAULT_MODEL].architecture.scheduler}

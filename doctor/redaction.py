@@ -17,6 +17,7 @@ _SHORTEST_SECRET = 4
 
 
 def redact(text: str) -> str:
+    """Replace every password, key and signature in the text with stars."""
     secrets = {*_in_environment(), *_in_urls(text), *_KEY.findall(text)}
     for secret in sorted(secrets | set(map(unquote, secrets)), key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
@@ -26,7 +27,10 @@ def redact(text: str) -> str:
 
 def _in_environment() -> Iterator[str]:
     for name, value in os.environ.items():
-        yield from [value.strip()] if _SECRET_NAME.search(name) else _in_urls(value)
+        if _SECRET_NAME.search(name):
+            yield value.strip()
+        else:
+            yield from _in_urls(value)
 
 
 def _in_urls(text: str) -> list[str]:

@@ -42,6 +42,8 @@ class Errors(NamedTuple):
 
 @dataclass(frozen=True)
 class StepSample:
+    """The results of one denoising step and one decode."""
+
     noise: NDArray[Any]
     stepped: NDArray[Any]
     """The latents after one step from `noise`."""
@@ -49,18 +51,17 @@ class StepSample:
     """The decoded noise. It does not depend on the step, so that each has its own verdict."""
 
     def errors(self, truth: "StepSample") -> Errors:
-        step = np.linalg.norm(self.stepped - truth.stepped) / np.linalg.norm(
-            truth.stepped - truth.noise
-        )
+        true_change = np.linalg.norm(truth.stepped - truth.noise)
+        step = np.linalg.norm(self.stepped - truth.stepped) / true_change
         decode = np.sqrt(np.mean(np.square(self.frames.astype(np.float32) - truth.frames)))
         return Errors(float(step), float(decode))
 
 
 def limits(rounding: Errors) -> Errors:
-    """The largest errors that pass, given those that rounding causes in diffusers itself.
+    """Return the largest errors that pass, given those that rounding causes in diffusers.
 
-    No fixed limit would do for bfloat16, where rounding depends on the weights. The constants
-    allow for float32, where diffusers is the truth and so has no error.
+    No fixed limit would do for bfloat16, where rounding depends on the weights. The constants allow
+    for float32, where diffusers is the truth and so has no error.
     """
     return Errors(2 * rounding.step + 1e-3, 2 * rounding.decode + 0.2)
 
@@ -70,7 +71,7 @@ def recipe_for(card: ModelCard) -> Recipe:
 
 
 def sample_replica(plan: GroupPlan) -> StepSample:
-    """Start a replica just as a worker does, and stop it again."""
+    """Start a replica just as a worker does, take its sample, and stop it again."""
     with closing(RankGroup(plan)) as group:
         group.start()
         for key in ("step", "decode"):

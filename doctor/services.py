@@ -37,7 +37,7 @@ _LINK_SECONDS = 15
 
 
 class ServiceChecks:
-    """These migrate nothing, and the one clip that they store is deleted again."""
+    """The checks of the services. They migrate nothing, and delete the one clip they store."""
 
     def __init__(self, settings: Settings, api_url: str | None) -> None:
         self.db: Database | None = None
@@ -103,10 +103,12 @@ class ServiceChecks:
         self._clip = _small_clip()
         self._cleanup.callback(self._delete_clip, store)
         store.put(self._key, io.BytesIO(self._clip), "video/mp4")
-        if not store.get(self._key, copy := io.BytesIO()) or copy.getvalue() != self._clip:
+        copy = io.BytesIO()
+        if not store.get(self._key, copy) or copy.getvalue() != self._clip:
             raise Fault(f"{store.location} does not give back what was stored")
         self._store = store
-        store.put(spare := f"{self._prefix}spare", io.BytesIO(b"spare"), "text/plain")
+        spare = f"{self._prefix}spare"
+        store.put(spare, io.BytesIO(b"spare"), "text/plain")
         store.delete_prefix(spare)
         if store.exists(spare):
             raise Fault(f"{store.location} still has a file after it was deleted")
@@ -126,10 +128,8 @@ class ServiceChecks:
             raise Skipped("It needs the database and the store")
         settings, base_url = self._settings, self._api_url
         if isinstance(self._store, FolderStore) and (self._is_new or not base_url):
-            settings, base_url = (
-                settings.model_copy(update={"public_url": None}),
-                self._serve_files(),
-            )
+            settings = settings.model_copy(update={"public_url": None})
+            base_url = self._serve_files()
         url, _ = Links(settings, self.db, self._store).sign(self._key, base_url)
         host = urlsplit(url).netloc
         try:
@@ -176,7 +176,7 @@ class ServiceChecks:
 
 
 def _client_for(url: str) -> httpx.Client:
-    """It sends no credentials. Like boto3, it also trusts the authorities in AWS_CA_BUNDLE."""
+    """Return a client without credentials. Like boto3, it also trusts AWS_CA_BUNDLE."""
     authorities = httpx.create_ssl_context()
     if bundle := os.environ.get("AWS_CA_BUNDLE"):
         authorities.load_verify_locations(bundle)
@@ -188,6 +188,7 @@ def _client_for(url: str) -> httpx.Client:
 
 def _small_clip() -> bytes:
     with tempfile.TemporaryDirectory(prefix="reelq-") as folder:
-        with Mp4Writer(path := Path(folder, "clip.mp4"), 64, 64, 24) as writer:
+        path = Path(folder, "clip.mp4")
+        with Mp4Writer(path, 64, 64, 24) as writer:
             writer.write(np.zeros((5, 64, 64, 3), np.uint8))
         return path.read_bytes()

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ...spec.memory import Footprint, outside_torch
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.recipe import Recipe
 from ...spec.sizes import frame_size
+from ..results import RankResults
 from .hardware import COLLECTIVE_SECONDS, LINK_EFFICIENCY, GpuSpec
 
 DATA = Path(__file__).parents[1] / "data"
@@ -34,8 +35,22 @@ _ENCODE_SECONDS_PER_PIXEL = 1.0 / (189 * 1280 * 720)
 _DELIVER_SECONDS_PER_PIXEL = _ENCODE_SECONDS_PER_PIXEL / 2
 
 
+class _Rates(NamedTuple):
+    """What one rank achieved on an H100, for a clip of this many tokens."""
+
+    tokens: int
+    step_flops: float
+    """The FLOP/s of a step."""
+    decode_flops: float
+    """The FLOP/s of a decode."""
+    decode_bytes_per_flop: float
+    """The bytes that it sent for each FLOP of a decode."""
+
+
 @dataclass(frozen=True)
 class LatencyEstimate:
+    """The estimated times of one request in one layout."""
+
     card: ModelCard
     recipe: Recipe
     layout: Layout
@@ -51,7 +66,11 @@ class LatencyEstimate:
     @property
     def denoise_seconds(self) -> float:
         layout, layers = self.layout, self.card.architecture.transformer.num_hidden_layers
-        collectives = layers * (4 * (layout.tensor > 1) + 2 * (layout.ulysses > 1))
+        collectives = 0
+        if layout.tensor > 1:
+            collectives += 4 * layers
+        if layout.ulysses > 1:
+            collectives += 2 * layers
         sending = self.activation_bytes / self._link + collectives * COLLECTIVE_SECONDS
         # Weights are prefetched, so they delay a step only if fetching is slower than computing.
         step = max(self._compute_seconds, self._weight_fetch_seconds) + sending
@@ -60,8 +79,9 @@ class LatencyEstimate:
     @property
     def decode_seconds(self) -> float:
         work = decode_flops(self.card.architecture, *self._shape) / self.layout.gpus
-        rate, bytes_a_flop = (self._measured(name) for name in ("decode_rate", "decode_traffic"))
-        return work / (rate * self.gpu.speed) + work * bytes_a_flop / self._link
+        rates = self._rates
+        computing = work / (rates.decode_flops * self.gpu.speed)
+        return computing + work * rates.decode_bytes_per_flop / self._link
 
     @property
     def activation_bytes(self) -> float:
@@ -81,7 +101,7 @@ class LatencyEstimate:
             pass_flops(self.card.architecture, self._tokens) - self._fp8_saving
         )
         work /= self.layout.tensor * self.layout.ulysses
-        arithmetic = work / (self._measured("step_rate") * self.gpu.speed)
+        arithmetic = work / (self._rates.step_flops * self.gpu.speed)
         return max(arithmetic, self._tower_bytes / self.gpu.memory_bandwidth)
 
     @property
@@ -90,7 +110,7 @@ class LatencyEstimate:
         model, steps = self.card.architecture, self.recipe.num_inference_steps
         if not (model.fp8 and self.gpu.fp8):
             return 0
-        share = sum(model.fp8.is_fp8(step, steps) for step in range(steps)) / steps
+        share = sum(1 for step in range(steps) if model.fp8.is_fp8(step, steps)) / steps
         weights = model.transformer.num_hidden_layers * model.transformer.block_parameters()
         return _FP8_SAVES * share * 2 * weights * self._tokens
 
@@ -124,30 +144,44 @@ class LatencyEstimate:
     def _link(self) -> float:
         return self.gpu.link * LINK_EFFICIENCY
 
-    def _measured(self, name: str) -> float:
-        """A rate from the most similar measured layout, interpolated to this number of tokens."""
-        runs = _runs()[min(_runs(), key=lambda other: _distance(self.layout, other))]
-        sizes, values = zip(*sorted((run["tokens"], run[name]) for run in runs), strict=True)
-        return float(np.interp(math.log(self._tokens), np.log(sizes), values))
+    @property
+    def _rates(self) -> _Rates:
+        """The rates of the most similar measured layout, interpolated to this number of tokens."""
+        measured = _measured_rates()
+        nearest = min(measured, key=lambda other: _layout_distance(self.layout, other))
+        runs = sorted(measured[nearest])
+        log_tokens = np.log([run.tokens for run in runs])
+
+        def interpolate(values: list[float]) -> float:
+            return float(np.interp(math.log(self._tokens), log_tokens, values))
+
+        return _Rates(
+            self._tokens,
+            interpolate([run.step_flops for run in runs]),
+            interpolate([run.decode_flops for run in runs]),
+            interpolate([run.decode_bytes_per_flop for run in runs]),
+        )
 
 
-def _distance(a: Layout, b: Layout) -> float:
-    """How different two layouts are. Doubling any degree counts the same."""
+def _layout_distance(a: Layout, b: Layout) -> float:
+    """Return how different two layouts are. Doubling any degree counts the same."""
     pairs = (a.gpus, b.gpus), (a.tensor, b.tensor), (a.cfg, b.cfg), (a.hsdp, b.hsdp)
     return sum(abs(math.log(one / other)) for one, other in pairs)
 
 
 @cache
-def _runs() -> dict[Layout, list[dict[str, Any]]]:
-    runs: dict[Layout, list[dict[str, Any]]] = {}
-    for run in json.loads((DATA / "ranks-nano-h100.json").read_text())["runs"]:
+def _measured_rates() -> dict[Layout, list[_Rates]]:
+    results: RankResults = json.loads((DATA / "ranks-nano-h100.json").read_text())
+    measured: dict[Layout, list[_Rates]] = {}
+    for run in results["runs"]:
         shape = *frame_size(run["size"]), run["num_frames"]
-        tokens, decode = _NANO.video_tokens(*shape), decode_flops(_NANO, *shape) / run["gpus"]
-        rates = {
-            "tokens": tokens,
-            "step_rate": 2 * pass_flops(_NANO, tokens) / run["gpus"] / run["step_seconds"],
-            "decode_rate": decode / run["decode_seconds"],
-            "decode_traffic": run["decode_bytes"] / decode,
-        }
-        runs.setdefault(Layout(**run["layout"]), []).append(rates)
-    return runs
+        tokens = _NANO.video_tokens(*shape)
+        decode_work = decode_flops(_NANO, *shape) / run["gpus"]
+        rates = _Rates(
+            tokens,
+            step_flops=2 * pass_flops(_NANO, tokens) / run["gpus"] / run["step_seconds"],
+            decode_flops=decode_work / run["decode_seconds"],
+            decode_bytes_per_flop=run["decode_bytes"] / decode_work,
+        )
+        measured.setdefault(Layout(**run["layout"]), []).append(rates)
+    return measured

@@ -7,6 +7,8 @@ _MIB = 1 << 20
 
 @dataclass(frozen=True)
 class GpuSpec:
+    """What the planner assumes of one kind of GPU."""
+
     name: str
     memory: int
     speed: float

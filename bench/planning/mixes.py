@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import NamedTuple
 
 from ...spec.layout import Layout, label_of_mix, layout_named
 from .planner import LayoutChoice, Planner, SourcedValue, best_first
@@ -13,55 +14,76 @@ from .simulation import Times, simulate
 JOBS_TIMES_GPUS = 16_000
 _WIDE_COUNTS = 1, 2, 3, 4, 8, 16
 
-Node = Sequence[tuple[int, LayoutChoice]]
-"""How many replicas have each layout, the widest first."""
+
+class ReplicaGroup(NamedTuple):
+    """The replicas of a node that have the same layout."""
+
+    replicas: int
+    choice: LayoutChoice
+
+
+Node = Sequence[ReplicaGroup]
+"""A node's replicas, the widest first."""
 
 
 def rank_with_mixes(
     planner: Planner, uniform: Sequence[LayoutChoice], jobs_an_hour: float, jobs: int | None = None
 ) -> list[LayoutChoice]:
-    """`uniform` is the planner's ranking. Its latency limit now holds for the interactive p95."""
-    nodes = [*([(choice.replicas, choice)] for choice in uniform), *_mixes(uniform, planner.gpus)]
+    """Simulate the planner's `uniform` layouts and their mixes, and return them ranked.
+
+    The planner's latency limit then holds for the p95 of the interactive jobs.
+    """
+    nodes: list[Node] = [[ReplicaGroup(choice.replicas, choice)] for choice in uniform]
+    nodes += _mixes(uniform, planner.gpus)
     jobs = jobs or JOBS_TIMES_GPUS // max(planner.gpus, 8)
     return best_first([_simulated(planner, node, jobs_an_hour, jobs) for node in nodes])
 
 
 def _mixes(uniform: Sequence[LayoutChoice], gpus: int) -> Iterator[Node]:
-    """A few replicas of one width and as many as fit of a smaller, each in its quickest layout."""
+    """Yield nodes with a few wide replicas and as many narrow ones as fit.
+
+    Each width has its quickest layout.
+    """
     slowest_first = sorted(uniform, key=lambda choice: -choice.latency_seconds.value)
     quickest = {choice.gpus_per_replica: choice for choice in slowest_first}
     for narrow, wide in combinations(sorted(quickest), 2):
         for count in _WIDE_COUNTS:
-            if (rest := (gpus - count * wide) // narrow) > 0:
-                yield (count, quickest[wide]), (rest, quickest[narrow])
+            rest = (gpus - count * wide) // narrow
+            if rest > 0:
+                yield [ReplicaGroup(count, quickest[wide]), ReplicaGroup(rest, quickest[narrow])]
 
 
 def _simulated(planner: Planner, node: Node, jobs_an_hour: float, jobs: int) -> LayoutChoice:
-    replicas = [times for count, member in node for times in [times_of(planner, member)] * count]
+    replicas: list[Times] = []
+    for group in node:
+        replicas += [times_of(planner, group.choice)] * group.replicas
     outcome = simulate(replicas, jobs_an_hour, jobs)
     video_seconds = outcome.clips_an_hour * planner.recipe.num_frames / planner.recipe.fps
-    throughput, p95 = SourcedValue(video_seconds, "simulated"), outcome.p95_seconds
+    throughput = SourcedValue(video_seconds, "simulated")
+    p95 = outcome.p95_seconds
+    keeps_up = p95 < math.inf
     choice = replace(
-        node[0][1],
+        node[0].choice,
         video_seconds_per_node_hour=throughput,
         cost_per_video_second=planner.cost_at(throughput),
-        interactive_p95_seconds=SourcedValue(p95, "simulated") if p95 < math.inf else None,
-        meets_latency=p95 < math.inf and p95 <= planner.max_latency,
+        interactive_p95_seconds=SourcedValue(p95, "simulated") if keeps_up else None,
+        meets_latency=keeps_up and p95 <= planner.max_latency,
     )
     if len(node) == 1:
         return choice
-    label = label_of_mix((count, _layout(member)) for count, member in node)
+    label = label_of_mix((group.replicas, _layout(group.choice)) for group in node)
+    memories = [group.choice.memory_gib for group in node]
     return replace(
         choice,
         replicas=len(replicas),
         layout=label,
-        memory_gib=max((member.memory_gib for _, member in node), key=lambda memory: memory.value),
+        memory_gib=max(memories, key=lambda memory: memory.value),
         launch=planner.launch("--mix", label),
     )
 
 
 def times_of(planner: Planner, choice: LayoutChoice) -> Times:
-    """The estimate's stages, stretched to the layout's latency if that has been measured."""
+    """Return the estimate's stages, stretched to the layout's latency if that was measured."""
     estimate, steps = planner.estimate(_layout(choice)), planner.recipe.num_inference_steps
     latency = choice.latency_seconds.value
     denoise, decode = (

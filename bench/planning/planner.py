@@ -16,7 +16,7 @@ from ...spec.memory import GIB, Footprint, gib, outside_torch
 from ...spec.presets import PUBLISHED_MODELS, RANDOM_MODELS
 from ...spec.recipe import Recipe
 from ..serving.figures import Figures, derive
-from ..serving.record import ServeRecord, read
+from ..serving.record import ServeRecord, Workload, read
 from .estimate import DATA, LatencyEstimate
 from .hardware import GpuSpec
 
@@ -27,12 +27,16 @@ _PLAIN = {"speedup": "none", "generate_sound": False, "guidance_interval": None,
 
 @dataclass(frozen=True)
 class SourcedValue:
+    """A number, and how the planner came by it."""
+
     value: float
     source: Literal["measured", "estimated", "simulated"] = "estimated"
 
 
 @dataclass(frozen=True)
 class LayoutChoice:
+    """One way to divide the node, and what it would achieve."""
+
     replicas: int
     layout: str
     """For a mix this is the value of `--mix`, and the next two fields are its wide replicas'."""
@@ -50,7 +54,7 @@ class LayoutChoice:
 
 
 def best_first(choices: Sequence[LayoutChoice]) -> list[LayoutChoice]:
-    """Those that meet the latency come first, by throughput. The rest follow by latency."""
+    """Sort those that meet the latency first, by throughput, and the rest by latency."""
 
     def order(choice: LayoutChoice) -> tuple[bool, float]:
         if choice.meets_latency:
@@ -62,7 +66,7 @@ def best_first(choices: Sequence[LayoutChoice]) -> list[LayoutChoice]:
 
 
 def card_named(model: str, *, guardrails: bool) -> ModelCard:
-    """The card of a published model or of a folder. Only published models get guardrails."""
+    """Return the card of a published model or a folder. A random model gets no guardrails."""
     if Path(model).is_dir():
         from ...engine.checkpoint.source import describe
 
@@ -79,6 +83,8 @@ def card_named(model: str, *, guardrails: bool) -> ModelCard:
 
 @dataclass(frozen=True)
 class Planner:
+    """Ranks the layouts of one node for one clip."""
+
     card: ModelCard
     recipe: Recipe
     gpu: GpuSpec
@@ -87,7 +93,7 @@ class Planner:
     node_price: float | None = None
 
     def rank(self, records: Sequence[ServeRecord] = ()) -> list[LayoutChoice]:
-        """The layouts in which all replicas are alike."""
+        """Rank the layouts in which all replicas are alike, using any measurements of them."""
         shipped = [read(path) for path in sorted(DATA.glob("serve-*.json"))]
         runs = [run for record in (*shipped, *records) for run in self.matching_runs(record)]
         return best_first([self._choice(layout, runs) for layout in self._fitting()])
@@ -96,54 +102,59 @@ class Planner:
         return LatencyEstimate(self._sized_card, self.recipe, layout, self.gpu)
 
     def cost_at(self, throughput: SourcedValue) -> SourcedValue | None:
+        """Return the cost of a second of video, or None if the node has no price."""
         price = self.node_price
         return None if price is None else replace(throughput, value=price / throughput.value)
 
     def launch(self, *flags: str) -> str:
-        unguarded = self.card.name in PUBLISHED_MODELS and not self.card.guardrails
-        words = ["reelq", "serve", self.card.name, *flags, *["--no-guardrails"] * unguarded]
+        """Return the command that serves the model with these flags."""
+        words = ["reelq", "serve", self.card.name, *flags]
+        if self.card.name in PUBLISHED_MODELS and not self.card.guardrails:
+            words.append("--no-guardrails")
         return shlex.join(words)
 
     def matching_runs(self, record: ServeRecord) -> list[Figures]:
-        """The record's runs of reelq that have the model, GPU and clip that are being planned."""
-        work, ours = record.workload, self.recipe
-        shape = "width", "height", "num_frames", "fps", "num_inference_steps"
-        guidance = work.fields.get("guidance_scale", self.card.defaults.guidance_scale)
-        if (
-            any(getattr(work, name) != getattr(ours, name) for name in shape)
-            or any(work.fields.get(name, value) != value for name, value in _PLAIN.items())
-            or (guidance > 1) != ours.guided
-        ):
+        """Return the record's runs of reelq that have the planned model, GPU and clip."""
+        if not self._is_planned_clip(record.workload):
             return []
-        return [
-            figures
-            for figures, run in zip(derive(record), record.runs, strict=True)
-            if figures.valid and figures.layout and figures.concurrency == 1
-            if re.search(rf"\b{self.gpu.name}\b", figures.device or "")
-            if self._is_planned(figures.model)
-            if run.environment.dtype == "bfloat16"
-        ]
+        matching = []
+        for figures, run in zip(derive(record), record.runs, strict=True):
+            usable = figures.valid and figures.layout and figures.concurrency == 1
+            same_gpu = re.search(rf"\b{self.gpu.name}\b", figures.device or "")
+            same_model = self._is_planned(figures.model) and run.environment.dtype == "bfloat16"
+            if usable and same_gpu and same_model:
+                matching.append(figures)
+        return matching
+
+    def _is_planned_clip(self, workload: Workload) -> bool:
+        for name in ("width", "height", "num_frames", "fps", "num_inference_steps"):
+            if getattr(workload, name) != getattr(self.recipe, name):
+                return False
+        if any(workload.fields.get(name, value) != value for name, value in _PLAIN.items()):
+            return False
+        guidance = workload.fields.get("guidance_scale", self.card.defaults.guidance_scale)
+        return bool(guidance > 1) == self.recipe.guided
 
     def _is_planned(self, model: str | None) -> bool:
-        """A `random:` model of the same shape counts too, since it takes just as long."""
+        """Return whether a model is the planned one, or has its shape and so its speed."""
+        if model == self.card.name:
+            return True
         known = _MODELS.get(model or "")
-        return model == self.card.name or bool(
-            known and known.architecture == self.card.architecture
-        )
+        return known is not None and known.architecture == self.card.architecture
 
     def _fitting(self) -> list[Layout]:
-        every = list(self._layouts())
+        resident = list(self._layouts())
         offloaded = [
-            layout.model_copy(update={"offload": True}) for layout in every if layout.hsdp == 1
+            layout.model_copy(update={"offload": True}) for layout in resident if layout.hsdp == 1
         ]
-        for candidates in (every, offloaded):  # Offload is offered only if nothing else fits.
-            if found := [
-                layout for layout in candidates if self._needed(layout) <= self.gpu.memory
-            ]:
-                return found
+        for candidates in (resident, offloaded):  # Offload is offered only if nothing else fits.
+            fitting = [layout for layout in candidates if self._needed(layout) <= self.gpu.memory]
+            if fitting:
+                return fitting
+        least = min(self._needed(layout) for layout in resident + offloaded)
         raise CannotServe(
             f"No layout of {self.card.name} fits {self.gpus} x {self.gpu.name}: the leanest needs "
-            f"{gib(min(map(self._needed, every + offloaded)))} of each. Plan for a smaller clip"
+            f"{gib(least)} of each. Plan for a smaller clip"
         )
 
     def _layouts(self) -> Iterator[Layout]:
@@ -167,20 +178,23 @@ class Planner:
         return self._memory(layout) + outside_torch(layout)
 
     def _choice(self, layout: Layout, runs: list[Figures]) -> LayoutChoice:
-        replicas, clip = self.gpus // layout.gpus, self.recipe.num_frames / self.recipe.fps
+        replicas = self.gpus // layout.gpus
+        clip_seconds = self.recipe.num_frames / self.recipe.fps
         latency = SourcedValue(self.estimate(layout).latency)
-        throughput = SourcedValue(replicas * clip * 3600 / latency.value)
+        throughput = SourcedValue(replicas * clip_seconds * 3600 / latency.value)
         memory = SourcedValue(self._memory(layout) / GIB)
         # The latest run of this layout wins, preferring one with the same number of replicas.
-        own = [run for run in runs if run.layout == layout.label]
-        for run in sorted(own, key=lambda run: run.replicas == replicas)[-1:]:
+        same_layout = [run for run in runs if run.layout == layout.label]
+        same_replicas = [run for run in same_layout if run.replicas == replicas]
+        if same_layout:
+            run = same_replicas[-1] if same_replicas else same_layout[-1]
             latency = SourcedValue(run.mean_latency_seconds or 0, "measured")
             throughput = SourcedValue(run.video_seconds_per_node_hour * replicas / run.replicas)
             if run.replicas == replicas:
                 throughput = replace(throughput, source="measured")
             if run.peak_memory_mb and not self.card.guardrails:  # Benchmarks run without them.
                 memory = SourcedValue(run.peak_memory_mb / 1024, "measured")
-        count = ["--replicas", str(replicas)] * (replicas > 1)
+        count = ["--replicas", str(replicas)] if replicas > 1 else []
         return LayoutChoice(
             replicas=replicas,
             layout=layout.label,

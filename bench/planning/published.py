@@ -59,12 +59,13 @@ class Comparison:
 
 
 def compare() -> list[Comparison]:
-    return [
-        _comparison(source, *case, label, seconds)
-        for source, table in (("NVIDIA", _NVIDIA), ("study", _STUDY))
-        for case, times in table.items()
-        for label, seconds in times.items()
-    ]
+    """Return every published time beside the planner's estimate."""
+    comparisons = []
+    for source, table in (("NVIDIA", _NVIDIA), ("study", _STUDY)):
+        for (model, gpu, size), times in table.items():
+            for label, seconds in times.items():
+                comparisons.append(_comparison(source, model, gpu, size, label, seconds))
+    return comparisons
 
 
 def _comparison(
@@ -74,7 +75,7 @@ def _comparison(
     assert layout
     recipe = resolve(JobRequest(prompt="A clip", size=size), card)
     estimate = LatencyEstimate(card, recipe, layout, GPUS[gpu])
-    theirs = _ONE_RANK_DECODE[size] / GPUS[gpu].speed
-    theirs += recipe.width * recipe.height * _ENCODE_SECONDS_PER_PIXEL
-    seconds = published, estimate.latency, estimate.denoise_seconds + theirs
-    return Comparison(source, model, gpu, size, label, *seconds)
+    decode_and_encode = _ONE_RANK_DECODE[size] / GPUS[gpu].speed
+    decode_and_encode += recipe.width * recipe.height * _ENCODE_SECONDS_PER_PIXEL
+    like_for_like = estimate.denoise_seconds + decode_and_encode
+    return Comparison(source, model, gpu, size, label, published, estimate.latency, like_for_like)

@@ -53,13 +53,14 @@ class _Replica:
     resumes_at: float = 0
     """The end of its latest interactive job."""
     owed: float = 0
+    """The seconds that its paused bulk job may still run before it is paused again."""
     pausable_at: float = 0
 
     def bulk_seconds_at(self, moment: float) -> float:
         return self.bulk_seconds + max(moment - self.resumes_at, 0)
 
     def next_chance(self, moment: float) -> float:
-        """When it can next start a job: after a step that is not the last, or after decoding."""
+        """Return when it can next start a job: after any step but the last, or after decoding."""
         times, start = self.times, max(moment, self.pausable_at)
         into_job = (self.bulk_seconds_at(start) - _INSTANT) % times.busy
         steps = math.ceil(into_job / times.step)
@@ -71,7 +72,7 @@ class _Replica:
         return Candidate(self.id, self.times.gpus, idle=False, free_in=free_in)
 
     def run_interactive(self, moment: float) -> None:
-        """The job that it pauses earns its least share, as in a worker."""
+        """Run an interactive job. The paused bulk job earns its share of time, as in a worker."""
         self.owed = max(self.owed - (moment - self.resumes_at), 0)
         self.owed += self.times.busy * _BULK_SHARE / (1 - _BULK_SHARE)
         self.bulk_seconds = self.bulk_seconds_at(moment)
@@ -81,31 +82,43 @@ class _Replica:
 
 def simulate(node: Sequence[Times], jobs_an_hour: float, jobs: int, seed: int = 0) -> Outcome:
     """Run until that many interactive jobs have started. A seed gives every node the same ones."""
-    chance = random.Random(seed)
-    arrivals = deque(accumulate(chance.expovariate(jobs_an_hour / 3600) for _ in range(jobs)))
+    rng = random.Random(seed)
+    arrivals = deque(accumulate(rng.expovariate(jobs_an_hour / 3600) for _ in range(jobs)))
     replicas = [
-        _Replica(str(n), times, chance.uniform(0, times.busy)) for n, times in enumerate(node)
+        _Replica(str(number), times, rng.uniform(0, times.busy))
+        for number, times in enumerate(node)
     ]
-    seconds = {replica.id: replica.times.busy for replica in replicas}
-    clips_before, waiting, latencies, moment = _bulk_clips(replicas, 0), list[float](), [], 0.0
-    interested = list[_Replica]()
+    job_seconds = {replica.id: replica.times.busy for replica in replicas}
+    clips_before = _bulk_clips(replicas, 0)
+    moment = 0.0
+    waiting: list[float] = []  # These are the times at which the waiting jobs arrived.
+    latencies = []
+    may_claim: list[_Replica] = []
     while (arrivals or waiting) and len(waiting) < CROWD:
-        chances = ((other.next_chance(moment), other) for other in interested if waiting)
-        moment, replica = min(chances, key=lambda pair: pair[0], default=(math.inf, replicas[0]))
+        if waiting and may_claim:
+            chances = [(other.next_chance(moment), other) for other in may_claim]
+            moment, replica = min(chances, key=lambda chance: chance[0])
+        else:
+            moment, replica = math.inf, replicas[0]
         if arrivals and arrivals[0] < moment:
-            moment, interested = arrivals.popleft(), replicas
+            moment = arrivals.popleft()
             waiting.append(moment)
+            may_claim = replicas
             continue
         asking = Candidate(replica.id, replica.times.gpus, idle=False)
         others = [other.as_candidate(moment) for other in replicas if other is not replica]
-        queue = [Waiting(str(n), "interactive", seconds, moment - t) for n, t in enumerate(waiting)]
+        queue = [
+            Waiting(str(number), "interactive", job_seconds, moment - arrived_at)
+            for number, arrived_at in enumerate(waiting)
+        ]
         if own := jobs_for(asking, others, queue):
             replica.run_interactive(moment)
-            arrived_at, interested = waiting.pop(int(own[0].id)), replicas
+            arrived_at = waiting.pop(int(own[0].id))
             latencies.append(replica.resumes_at + replica.times.finish - arrived_at)
+            may_claim = replicas
         else:
             # Until a job comes or starts, the replicas of this layout would get the same answer.
-            interested = [other for other in interested if other.times != replica.times]
+            may_claim = [other for other in may_claim if other.times != replica.times]
     end = max(replica.resumes_at for replica in replicas)
     clips = len(latencies) + _bulk_clips(replicas, end) - clips_before
     p95 = math.inf if waiting else float(np.percentile(latencies, 95))

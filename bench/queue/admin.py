@@ -42,10 +42,10 @@ _QUERIES = (
 
 def measure(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
     with sandbox(settings) as box:
-        joining = _join(box)
+        replicas = _join(box)
         _fill_queue(box, jobs)
         _fill_history(box, jobs)
-        for replica in joining:
+        for replica in replicas:
             scheduling.claim(box.db, replica, {"layout": replica.layout}, bulk_share=0.1)
         with httpx.Client(base_url=box.serve("reelq", "api"), trust_env=False, timeout=60) as http:
             return [_time(http, query, rounds, jobs) for query in _QUERIES]
@@ -64,12 +64,12 @@ def _time(http: httpx.Client, query: str, rounds: int, jobs: int) -> Figure:
 def _join(box: Sandbox) -> list[ReplicaInfo]:
     """Register eight workers with eight replicas each."""
     card = RANDOM_MODELS["random:nano"]
-    joining = [
+    replicas = [
         ReplicaInfo(f"w{n // 8}.{n % 8}", f"w{n // 8}", _POOLS, binding_of(card), "single", 1, 3600)
         for n in range(64)
     ]
-    pools.join(box.db, card, joining)
-    return joining
+    pools.join(box.db, card, replicas)
+    return replicas
 
 
 def _fill_queue(box: Sandbox, jobs: int) -> None:
@@ -88,9 +88,11 @@ def _fill_queue(box: Sandbox, jobs: int) -> None:
 
 def _fill_history(box: Sandbox, jobs: int) -> None:
     """Write the usage statistics of `jobs` ended jobs, spread over tenants, pools and layouts."""
-    chance, now = random.Random(1), box.db.time()
-    samples = [latencies.of_job(_timings(chance)) for _ in range(5000)]
-    keys = [Key(p, layout, tenant) for p in _POOLS for layout in _LAYOUTS for tenant in _TENANTS]
+    rng, now = random.Random(1), box.db.time()
+    samples = [latencies.of_job(_timings(rng)) for _ in range(5000)]
+    keys = [
+        Key(pool, layout, tenant) for pool in _POOLS for layout in _LAYOUTS for tenant in _TENANTS
+    ]
     sums = {"jobs.succeeded": 1, "video_seconds": 7.875, "gpu.succeeded": 60, "node.busy": 7.5}
     minutes = _HISTORY // LENGTHS["minute"]
     tallies = {step: defaultdict[tuple[datetime, Key], Totals](Totals) for step in LENGTHS}
@@ -98,25 +100,23 @@ def _fill_history(box: Sandbox, jobs: int) -> None:
         age = number * LENGTHS["minute"]
         kept = [step for step in LENGTHS if age <= KEPT.get(step, age)]
         starts = [(tallies[step], floor(now - age, step)) for step in kept]
-        for key in chance.choices(keys, k=len(range(number, jobs, minutes))):
+        for key in rng.choices(keys, k=len(range(number, jobs, minutes))):
             if key.tenant == _TENANTS[0]:
                 key = key._replace(batch=f"day-{age.days}")
-            sample = chance.choice(samples)
-            for own, start in starts:
-                own[start, key].add(sums, sample)
+            sample = rng.choice(samples)
+            for totals, start in starts:
+                totals[start, key].add(sums, sample)
     with box.db.transaction() as connection:
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-        for step, own in tallies.items():
-            rollups.add(box.db, connection, step, own)
+        for step, totals in tallies.items():
+            rollups.add(box.db, connection, step, totals)
         connection.exec_driver_sql("ANALYZE rollups")
 
 
-def _timings(chance: random.Random) -> dict[str, float]:
-    """Random stage times for a clip of one of three sizes, which waited up to hours to start."""
-    denoise = chance.choice((5, 50, 185)) * chance.uniform(0.9, 1.1)
+def _timings(rng: random.Random) -> dict[str, float]:
+    """Return random stage times for a clip of one of three sizes, which may have waited hours."""
+    denoise = rng.choice((5, 50, 185)) * rng.uniform(0.9, 1.1)
     shares = {"text": 0.002, "decode": 0.04, "encode": 0.04, "check": 0.005, "upload": 0.002}
-    stages = {
-        name: denoise * share * chance.lognormvariate(0, 0.2) for name, share in shares.items()
-    }
-    stages |= {"denoise": denoise, "queued": chance.lognormvariate(3, 2.5)}
+    stages = {name: denoise * share * rng.lognormvariate(0, 0.2) for name, share in shares.items()}
+    stages |= {"denoise": denoise, "queued": rng.lognormvariate(3, 2.5)}
     return stages | {"total": sum(stages.values())}

@@ -18,10 +18,8 @@ class _Body(BaseModel):
 
 
 def _app(database_url: str) -> FastAPI:
-    app, engine = (
-        FastAPI(),
-        sa.create_engine(database_url, isolation_level="AUTOCOMMIT", pool_size=15),
-    )
+    app = FastAPI()
+    engine = sa.create_engine(database_url, isolation_level="AUTOCOMMIT", pool_size=15)
     with engine.connect() as connection:
         connection.exec_driver_sql("CREATE TABLE bare (id bigserial PRIMARY KEY, prompt text)")
 

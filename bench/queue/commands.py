@@ -14,21 +14,14 @@ import sqlalchemy as sa
 
 from ...jobs.db.tables import batch_rows, batches, jobs
 from ...jobs.fleet import pools
-from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.settings import Settings
-from ...spec.binding import binding_of
 from ...spec.errors import CannotServe
-from ...spec.job import DEFAULT_POOL
-from ...spec.presets import RANDOM_MODELS
 from ...spec.request import JobRequest
 from ...spec.resolve import resolve
 from .figures import Figure
-from .sandbox import Sandbox, peak_megabytes, sandbox
+from .sandbox import CARD, PROMPT, REPLICA, Sandbox, peak_megabytes, sandbox
 
-_CARD = RANDOM_MODELS["random:nano"]
-_REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(_CARD), "", 1, 60)
-_PROMPT = "A robot arm stacks three wooden blocks"
-_JOBS_PER_STEP = 1000
+_JOBS_PER_TRANSACTION = 1000
 
 
 class _Cost(NamedTuple):
@@ -51,10 +44,10 @@ def measure(settings: Settings, rows: int) -> list[Figure]:
 def _run_all(settings: Settings, rows: int) -> Iterator[tuple[str, _Cost]]:
     """Take a batch from its submission to its deletion."""
     with tempfile.TemporaryDirectory(prefix="reelq-") as name, sandbox(settings) as box:
-        pools.join(box.db, _CARD, [_REPLICA])
+        pools.join(box.db, CARD, [REPLICA])
         folder, url = Path(name), box.serve("reelq", "api")
         prompts, scores = folder / "prompts.csv", folder / "scores.csv"
-        lines = (f"{number},{_PROMPT} {number},{number % 10}\n" for number in range(rows))
+        lines = (f"{number},{PROMPT} {number},{number % 10}\n" for number in range(rows))
         prompts.write_text("id,prompt,scene\n" + "".join(lines))
         scores.write_text("id,score\n" + "".join(f"{n},{n % 100}\n" for n in range(rows)))
 
@@ -77,7 +70,7 @@ def _run_all(settings: Settings, rows: int) -> Iterator[tuple[str, _Cost]]:
         yield "export, half rejected", run(*export)
         yield "batch accept --where", run("batch", "accept", "b", "--where", "scene=1")
         yield "batch reseed --file", run("batch", "reseed", "b", "--file", scores, "--all")
-        prompts.write_text(f"id,prompt\n0,{_PROMPT}\n")
+        prompts.write_text(f"id,prompt\n0,{PROMPT}\n")
         yield "submit --prune", run(*submit, "--prune")
         yield "batch delete", run("batch", "delete", "b", "--yes")
 
@@ -98,14 +91,17 @@ def _run(box: Sandbox, *arguments: str) -> _Cost:
 
 def _finish_all(box: Sandbox) -> None:
     """Stand in for the workers: give every job a file of a few bytes, and a real job's record."""
-    recipe = resolve(JobRequest(prompt=_PROMPT), _CARD)
+    recipe = resolve(JobRequest(prompt=PROMPT), CARD)
     provenance: dict[str, Any] = {
-        "model": _CARD.name,
+        "model": CARD.name,
         "revision": None,
         "layout": "single",
         "gpus": 1,
+        "device": "cuda",
+        "dtype": "bfloat16",
+        "checks": [],
+        "versions": {},
     }
-    provenance |= {"device": "cuda", "dtype": "bfloat16", "checks": [], "versions": {}}
     shown = recipe.model_dump(include={"width", "height", "num_frames", "fps"})
     shown["checks"] = {}
     update = jobs.update().where(jobs.c.id == sa.bindparam("job"))
@@ -115,9 +111,9 @@ def _finish_all(box: Sandbox) -> None:
         job_ids = connection.scalars(sa.select(jobs.c.id)).all()
         connection.execute(batch_rows.update().values(outcome="succeeded"))
         connection.execute(batches.update().values(succeeded=len(job_ids)))
-    for start in range(0, len(job_ids), _JOBS_PER_STEP):
+    for start in range(0, len(job_ids), _JOBS_PER_TRANSACTION):
         results = []
-        for job_id in job_ids[start : start + _JOBS_PER_STEP]:
+        for job_id in job_ids[start : start + _JOBS_PER_TRANSACTION]:
             key, clip = f"jobs/{job_id}.mp4", job_id.encode()
             box.service.store.put(key, io.BytesIO(clip), "video/mp4")
             output = shown | {"sha256": hashlib.sha256(clip).hexdigest(), "bytes": len(clip)}

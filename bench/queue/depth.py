@@ -20,18 +20,17 @@ from ...jobs.settings import Settings
 from ...spec.batch import NewBatch, NewRows
 from ...spec.binding import binding_of
 from ...spec.job import DEFAULT_POOL, Tenant
-from ...spec.presets import RANDOM_MODELS
 from ...spec.request import JobRequest
 from .figures import Figure
-from .sandbox import Sandbox, sandbox
+from .sandbox import CARD, PROMPT, Sandbox, sandbox
 
 SHORT = 1000
 _CALLS_PER_ROUND = 60
 _PAGE = 20
 _TENANTS = [f"tenant-{number}" for number in range(20)]
-_CARD = RANDOM_MODELS["random:nano"]
-_REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL, "rare"), binding_of(_CARD), "", 1, 60)
-_REQUEST = JobRequest(prompt="A robot arm stacks three wooden blocks", seed=1)
+
+_REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL, "rare"), binding_of(CARD), "", 1, 60)
+_REQUEST = JobRequest(prompt=PROMPT, seed=1)
 # At the default of a million jobs, these give 50,000 completed batches and 5,000 waiting ones.
 _JOBS_PER_COMPLETED_BATCH, _JOBS_PER_WAITING_BATCH = 20, 200
 
@@ -87,14 +86,16 @@ def measure_batches(settings: Settings, jobs: int, rounds: int) -> list[Figure]:
 
 
 class _Queue:
+    """A filled queue, and the times that claims and other calls have taken on it."""
+
     def __init__(self, box: Sandbox, label: str) -> None:
         self.label = label
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         self.calls: dict[str, Callable[[], object]] = {}
         self._service, self._db = box.service, box.db
-        pools.join(self._db, _CARD, [_REPLICA])
+        pools.join(self._db, CARD, [_REPLICA])
 
-    def take_round(self) -> None:
+    def time_round(self) -> None:
         for _ in range(_CALLS_PER_ROUND):
             started = time.perf_counter()
             claim = scheduling.claim(self._db, _REPLICA, {"layout": ""}, bulk_share=0.1)
@@ -117,7 +118,7 @@ class _Queue:
 
 
 class _SingleJobs(_Queue):
-    """One tenant owns 95% of the jobs, which is the case that misleads a query planner."""
+    """A queue in which one tenant owns 95% of the jobs, which misleads a query planner."""
 
     def __init__(self, box: Sandbox, jobs: int) -> None:
         super().__init__(box, f"{jobs:,} queued jobs")
@@ -137,9 +138,9 @@ class _SingleJobs(_Queue):
             ids = connection.scalars(
                 sa.text("SELECT id FROM jobs ORDER BY random() LIMIT 900")
             ).all()
-        chance = random.Random(0)
+        rng = random.Random(0)
         self.calls = {
-            "poll": lambda: service.get(chance.choice(ids), None),
+            "poll": lambda: service.get(rng.choice(ids), None),
             "first page": partial(service.list, owner),
             "page by pool": partial(service.list, owner, pool="rare"),
             "page by priority": partial(service.list, owner, priority="bulk"),
@@ -173,7 +174,7 @@ class _Batches(_Queue):
 def _compare(base: _Queue, others: list[_Queue], rounds: int) -> list[Figure]:
     for _ in range(rounds):
         for queue in (base, *others):
-            queue.take_round()
+            queue.time_round()
     figures = []
     for other in others:
         for name, seconds in other.seconds.items():

@@ -38,7 +38,7 @@ def _replicas(box: Sandbox) -> int:
 
 
 def _gap(client: Client, count: int) -> Figure:
-    """The time from one claim to the next, less the time that the ranks spent on the job."""
+    """Measure the time from one claim to the next, less the ranks' time on the job."""
     queued = [client.submit("A ball", num_inference_steps=100, **_TINY) for _ in range(count + 1)]
     client.wait(queued[-1])
     jobs = [client.wait(job) for job in queued]
@@ -47,13 +47,13 @@ def _gap(client: Client, count: int) -> Figure:
 
 
 def _wake_up(client: Client, count: int) -> Figure:
-    """The time from a job's insert to its claim, both by the database's clock."""
-    chance, waits = random.Random(0), list[float]()
+    """Measure the time from a job's insert to its claim, both by the database's clock."""
+    rng, waits = random.Random(0), list[float]()
     while len(waits) < count:
         busy = client.submit("A long one", size="256x256", num_frames=81, num_inference_steps=200)
         while len(waits) < count and not client.get(busy).finished:
             # A random delay keeps the submissions out of step with the worker's polling.
-            time.sleep(chance.uniform(0.05, 0.25))
+            time.sleep(rng.uniform(0.05, 0.25))
             job = client.wait(client.submit("A ball", num_inference_steps=1, **_TINY))
             waits.append(_started(job) - job.created_at.timestamp())
     client.delete(busy)

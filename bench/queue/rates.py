@@ -10,39 +10,30 @@ from urllib.parse import urlsplit
 import httpx
 
 from ...jobs.fleet import pools
-from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.settings import Settings
-from ...spec.binding import binding_of
 from ...spec.errors import CannotServe
-from ...spec.job import DEFAULT_POOL
-from ...spec.presets import RANDOM_MODELS
 from .figures import Figure
-from .sandbox import sandbox
+from .sandbox import CARD, PROMPT, REPLICA, sandbox
 
 _CONNECTIONS = 8
-_BODY = {"prompt": "A robot arm stacks three wooden blocks"}
+_BODY = {"prompt": PROMPT}
 _TARGETS = {"submit": 0.35, "poll": 0.5}
 
 
 def measure(settings: Settings, rounds: int, seconds: float) -> list[Figure]:
     with sandbox(settings) as box:
         # Bind the pool to a model, so that each submission is validated as in production.
-        card = RANDOM_MODELS["random:nano"]
-        replica = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(card), "", 1, 60)
-        pools.join(box.db, card, [replica])
-        urls = box.serve("reelq", "api"), box.serve(f"{__package__}.bare")
-        requests = [_requests(url) for url in urls]
+        pools.join(box.db, CARD, [REPLICA])
+        our_url, bare_url = box.serve("reelq", "api"), box.serve(f"{__package__}.bare")
+        our_requests, bare_requests = _requests(our_url), _requests(bare_url)
         figures = []
         for name, target in _TARGETS.items():
-            pairs = [
-                [
-                    asyncio.run(_rate(url, by_name[name], seconds))
-                    for url, by_name in zip(urls, requests, strict=True)
-                ]
-                for _ in range(1 + rounds)
-            ]
+            our_rates, bare_rates = [], []
+            for _ in range(1 + rounds):
+                our_rates.append(asyncio.run(_rate(our_url, our_requests[name], seconds)))
+                bare_rates.append(asyncio.run(_rate(bare_url, bare_requests[name], seconds)))
             # The first round is a warm-up.
-            ours, bare = (median(rates) for rates in zip(*pairs[1:], strict=True))
+            ours, bare = median(our_rates[1:]), median(bare_rates[1:])
             detail = f"{ours:,.0f} a second, bare {bare:,.0f}"
             figures.append(
                 Figure(f"{name} rate over bare", ours / bare, "x", detail, at_least=target)
@@ -51,7 +42,7 @@ def measure(settings: Settings, rounds: int, seconds: float) -> list[Figure]:
 
 
 def _requests(url: str) -> dict[str, bytes]:
-    """The raw bytes of each request. An HTTP library would use more CPU than the servers do."""
+    """Return the raw bytes of each request. An HTTP library would use more CPU than a server."""
     job = httpx.post(f"{url}/jobs", json=_BODY, trust_env=False).raise_for_status().json()
     body, host = json.dumps(_BODY), f"HTTP/1.1\r\nHost: {urlsplit(url).netloc}\r\n"
     content = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"

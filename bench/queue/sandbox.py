@@ -1,9 +1,7 @@
 """A temporary deployment in its own Postgres schema, so that benchmarks never touch real jobs."""
 
-import os
 import re
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,9 +15,19 @@ import sqlalchemy as sa
 
 from ...jobs.db import schema
 from ...jobs.db.database import open_database
+from ...jobs.fleet.replicas import ReplicaInfo
 from ...jobs.service import JobService
 from ...jobs.settings import Settings
+from ...spec.binding import binding_of
 from ...spec.errors import CannotServe
+from ...spec.job import DEFAULT_POOL
+from ...spec.presets import RANDOM_MODELS
+from ..serving.launch import environment_without_settings, free_port
+
+CARD = RANDOM_MODELS["random:nano"]
+REPLICA = ReplicaInfo("bench.0", "bench", (DEFAULT_POOL,), binding_of(CARD), "", 1, 60)
+"""A replica that only registers, so that its pool has a model and jobs can be claimed."""
+PROMPT = "A robot arm stacks three wooden blocks"
 
 _START_SECONDS = 300
 # Filling a table with a million jobs takes longer than the usual deadline.
@@ -27,6 +35,8 @@ _STATEMENT_SECONDS = 3600
 
 
 class Sandbox:
+    """A job service, and the processes that have been started with its settings."""
+
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self.service = cleanup.enter_context(closing(JobService(settings)))
         self.db = self.service.db
@@ -39,7 +49,7 @@ class Sandbox:
     def start(self, module: str, *arguments: str) -> "subprocess.Popen[bytes]":
         """Run a Python module with the sandbox's settings, until the sandbox is closed."""
         settings = self._settings
-        env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
+        env = environment_without_settings()
         env["REELQ_DATABASE_URL"] = settings.database_url or ""
         env["REELQ_REDIS_URL"] = settings.redis_url or ""
         env["REELQ_DATA_DIR"] = str(settings.data_dir)
@@ -54,8 +64,7 @@ class Sandbox:
 
     def serve(self, module: str, *arguments: str) -> str:
         """Start a server that takes `--port`, and return its URL once it answers."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.start(module, *arguments, "--port", str(port))
         url = f"http://127.0.0.1:{port}"
         for _ in self.waiting():
@@ -78,7 +87,7 @@ class Sandbox:
 
 @contextmanager
 def sandbox(given: Settings) -> Iterator[Sandbox]:
-    """Use the given Postgres and Redis, a temporary folder for clips, and default settings."""
+    """Yield a sandbox on the given Postgres and Redis, with otherwise default settings."""
     assert given.database_url
     name = f"reelq_bench_{secrets.token_hex(4)}"
     url = sa.make_url(given.database_url).update_query_dict({"options": f"-csearch_path={name}"})
@@ -101,7 +110,7 @@ def sandbox(given: Settings) -> Iterator[Sandbox]:
 
 
 def peak_megabytes(process: "subprocess.Popen[bytes]") -> float:
-    """The process's peak RSS, or 0 if it is exiting."""
+    """Return the process's peak RSS, or 0 if it is exiting."""
     status = Path(f"/proc/{process.pid}/status").read_text()
     found = re.search(r"VmHWM:\s*(\d+) kB", status)
     return int(found[1]) * 1024 / 1e6 if found else 0

@@ -26,7 +26,7 @@ def measure(settings: Settings) -> list[Figure]:
     with sandbox(settings) as box:
         url = box.serve("reelq", "api")
         ids = [box.service.submit(_REQUEST, Tenant()).id for _ in range(_STREAMS)]
-        events, delays = asyncio.run(_hold(box, url, ids))
+        events, delays = asyncio.run(_follow_all(box, url, ids))
         [api] = box.processes
         memory, sent = peak_megabytes(api), f"{events:,} events"
         longest = f"the longest {max(delays) * 1000:.0f} ms"
@@ -36,8 +36,11 @@ def measure(settings: Settings) -> list[Figure]:
     ]
 
 
-async def _hold(box: Sandbox, url: str, ids: list[str]) -> tuple[int, list[float]]:
-    """Cancel the first job each second, which moves all the others up, and at last the rest."""
+async def _follow_all(box: Sandbox, url: str, ids: list[str]) -> tuple[int, list[float]]:
+    """Open a stream for each job, and return the number of events and the ends' delays.
+
+    The first job is cancelled each second, which moves all the others up, and at last the rest.
+    """
     opened = {job_id: asyncio.Event() for job_id in ids}
     limits = httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=url, limits=limits, timeout=60, trust_env=False) as http:
@@ -48,7 +51,8 @@ async def _hold(box: Sandbox, url: str, ids: list[str]) -> tuple[int, list[float
                 async with http.stream("GET", f"/jobs/{job_id}/events") as answer:
                     async for line in answer.raise_for_status().aiter_lines():
                         if line.startswith("data: "):
-                            events, job = events + 1, Job.model_validate_json(line[6:])
+                            events += 1
+                            job = Job.model_validate_json(line.removeprefix("data: "))
                             opened[job_id].set()
             finally:
                 opened[job_id].set()

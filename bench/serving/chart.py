@@ -15,13 +15,15 @@ def draw(runs: list[Figures], path: Path) -> None:
     subjects = {_subject(run) for run in runs}
     for run in runs:
         if run.valid:
-            lines[run.label if len(subjects) == 1 else f"{run.label}: {_subject(run)}"].append(run)
+            name = run.label if len(subjects) == 1 else f"{run.label}: {_subject(run)}"
+            lines[name].append(run)
     # These settings keep labels as plain text, and make the file's bytes reproducible.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "reelq", "text.parse_math": False}):
         figure = Figure(figsize=(7.2, 4.4), layout="constrained")
         axes = figure.add_subplot()
         for number, (name, line) in enumerate(lines.items()):
-            colour, firsts = f"C{number}", [run for run in line if not run.rerun]
+            colour = f"C{number}"
+            firsts = [run for run in line if not run.rerun]
             axes.plot(*_points(firsts), "o-", color=colour, label=_printable(name), markersize=7)
             reruns = _points([run for run in line if run.rerun])
             axes.plot(*reruns, "o", color=colour, markersize=12, fillstyle="none")
@@ -48,6 +50,7 @@ def _points(runs: list[Figures]) -> tuple[list[float], list[float]]:
 
 
 def _subject(run: Figures) -> str:
+    """Name what a run measured: its model, device and clip."""
     parts = run.model, run.device, run.size, f"{run.num_frames} frames"
     return _printable(", ".join(filter(None, parts)))
 

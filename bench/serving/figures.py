@@ -37,17 +37,22 @@ class Figures:
 
     @property
     def name(self) -> str:
-        crowded = f", concurrency {self.concurrency}" if self.concurrency > 1 else ""
-        return self.label + crowded + (", rerun" if self.rerun else "")
+        parts = [self.label]
+        if self.concurrency > 1:
+            parts.append(f"concurrency {self.concurrency}")
+        if self.rerun:
+            parts.append("rerun")
+        return ", ".join(parts)
 
 
 def derive(record: ServeRecord, node_price: float | None = None) -> list[Figures]:
-    """The figures of each run. `node_price` is what the node costs for an hour."""
-    found, first = [], dict[tuple[str, int], float]()
+    """Return the figures of each run. `node_price` is what the node costs for an hour."""
+    found = []
+    first_throughputs: dict[tuple[str, int], float] = {}
     for run in record.runs:
         figures = _figures(run, record.workload, node_price)
         throughput = figures.video_seconds_per_node_hour
-        before = first.setdefault((run.label, run.concurrency), throughput)
+        before = first_throughputs.setdefault((run.label, run.concurrency), throughput)
         drift = throughput / before - 1 if run.rerun and before else None
         found.append(replace(figures, drift=drift))
     return found
@@ -55,19 +60,22 @@ def derive(record: ServeRecord, node_price: float | None = None) -> list[Figures
 
 def _figures(run: Run, work: Workload, node_price: float | None) -> Figures:
     attempts = run.attempts
-    latencies = [
-        attempt.finished - attempt.sent for attempt in attempts if attempt.verdict == "valid"
-    ]
-    window = max(attempt.finished for attempt in attempts) - min(
-        attempt.sent for attempt in attempts
-    )
-    video_seconds = len(latencies) * work.num_frames / work.fps
+    valid = [attempt for attempt in attempts if attempt.verdict == "valid"]
+    failures = [attempt.verdict for attempt in attempts if attempt.verdict != "valid"]
+    latencies = [attempt.finished - attempt.sent for attempt in valid]
+    peaks = [attempt.peak_memory_mb for attempt in attempts if attempt.peak_memory_mb]
+    start = min(attempt.sent for attempt in attempts)
+    window = max(attempt.finished for attempt in attempts) - start
+    video_seconds = len(valid) * work.num_frames / work.fps
     throughput = video_seconds / window * 3600 if window > 0 else 0.0
-    priced = node_price is not None and throughput
+    cost = node_price / throughput if node_price is not None and throughput else None
+    device = run.environment.device or None
+    if device is None and run.environment.gpus:
+        device = run.environment.gpus[0].name
     return Figures(
         label=run.label,
         model=run.environment.model,
-        device=run.environment.device or next((g.name for g in run.environment.gpus or ()), None),
+        device=device,
         size=f"{work.width}x{work.height}",
         num_frames=work.num_frames,
         replicas=run.replicas,
@@ -75,18 +83,14 @@ def _figures(run: Run, work: Workload, node_price: float | None) -> Figures:
         concurrency=run.concurrency,
         rerun=run.rerun,
         attempts=len(attempts),
-        valid=len(latencies),
-        failures=dict(
-            Counter(attempt.verdict for attempt in attempts if attempt.verdict != "valid")
-        ),
+        valid=len(valid),
+        failures=dict(Counter(failures)),
         window_seconds=window,
         video_seconds=video_seconds,
         mean_latency_seconds=float(np.mean(latencies)) if latencies else None,
         p50_latency_seconds=float(np.percentile(latencies, 50)) if latencies else None,
         p95_latency_seconds=float(np.percentile(latencies, 95)) if latencies else None,
         video_seconds_per_node_hour=throughput,
-        cost_per_video_second=(node_price or 0) / throughput if priced else None,
-        peak_memory_mb=max(
-            filter(None, (attempt.peak_memory_mb for attempt in attempts)), default=None
-        ),
+        cost_per_video_second=cost,
+        peak_memory_mb=max(peaks, default=None),
     )

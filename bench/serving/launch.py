@@ -15,6 +15,16 @@ from ...spec.options import EngineOptions
 from ...spec.speedups import approximations
 from ...worker.scratch import scratch_folder
 
+_VALUE_OPTIONS = (
+    "revision",
+    "base_model",
+    "device",
+    "dtype",
+    "replicas",
+    "max_gpu_memory",
+    "init_timeout",
+)
+
 
 @contextmanager
 def launched(options: EngineOptions) -> Iterator[str]:
@@ -28,10 +38,8 @@ def serving(
     options: EngineOptions, folder: Path, **settings: float
 ) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
     """Yield the URL and the process of a server with that data folder, once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    # Drop the REELQ_* settings, so that the benchmark never joins a real deployment.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
+    port = free_port()
+    env = environment_without_settings()
     env |= {f"REELQ_{name.upper()}": str(value) for name, value in settings.items()}
     with ExitStack() as cleanup:
         before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
@@ -47,24 +55,39 @@ def serving(
         yield f"http://127.0.0.1:{port}", server
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+    return port
+
+
+def environment_without_settings() -> dict[str, str]:
+    """Return the environment without REELQ_*, so that a benchmark never joins a real deployment."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("REELQ_")}
+
+
 def _flags(options: EngineOptions) -> list[str]:
-    """The benchmark's requests have their own negative prompt, so the default is left out."""
-    names = "revision", "base_model", "device", "dtype", "replicas", "max_gpu_memory"
-    values = {name.replace("_", "-"): getattr(options, name) for name in (*names, "init_timeout")}
-    return [
-        *(f"--{name}={value}" for name, value in values.items() if value is not None),
-        *(f"--lora={name}={path}" for name, path in options.adapters),
-        *options.layout.flags.split(),
-        *["--no-guardrails"] * (not options.guardrails),
-        *["--require-guardrails"] * options.require_guardrails,
-        *["--quantization=fp8"] * ("fp8" in approximations(options.speedup)),
-        *["--cache-backend=sea_cache"] * ("cache" in approximations(options.speedup)),
-        options.model,
-    ]
+    """Return the options as flags, without the negative prompt, which each request brings."""
+    flags = []
+    for name in _VALUE_OPTIONS:
+        value = getattr(options, name)
+        if value is not None:
+            flags.append(f"--{name.replace('_', '-')}={value}")
+    flags += [f"--lora={name}={path}" for name, path in options.adapters]
+    flags += options.layout.flags.split()
+    if not options.guardrails:
+        flags.append("--no-guardrails")
+    if options.require_guardrails:
+        flags.append("--require-guardrails")
+    if "fp8" in approximations(options.speedup):
+        flags.append("--quantization=fp8")
+    if "cache" in approximations(options.speedup):
+        flags.append("--cache-backend=sea_cache")
+    return [*flags, options.model]
 
 
 def _wait_until_ready(server: "subprocess.Popen[bytes]", log: Path) -> None:
-    """Watch the log, since `/health` already succeeds when the first replica is ready."""
+    """Wait for the log's line, since `/health` succeeds as soon as one replica is ready."""
     while b"Application startup complete." not in log.read_bytes():
         if server.poll() is not None:
             last = log.read_bytes()[-2000:].decode(errors="replace")

@@ -22,6 +22,8 @@ class _Part(BaseModel):
 
 
 class Workload(_Part):
+    """The clip that every request of the benchmark asks for."""
+
     width: int = Field(gt=0)
     height: int = Field(gt=0)
     num_frames: int = Field(gt=0)
@@ -40,7 +42,7 @@ class GpuRecord(_Part):
 
 
 class Environment(_Part):
-    """Unknown fields are null. Only reelq reports its setup, and only local GPUs are listed."""
+    """What a run ran on. Only reelq reports its setup, and only local GPUs are listed."""
 
     model: str | None = None
     revision: str | None = None
@@ -53,6 +55,8 @@ class Environment(_Part):
 
 
 class RequestRecord(_Part):
+    """One request, and the verdict on its answer."""
+
     url: str
     seed: int
     sent: float
@@ -67,6 +71,8 @@ class RequestRecord(_Part):
 
 
 class Run(_Part):
+    """The requests to one server at one concurrency."""
+
     label: str
     replicas: int = Field(gt=0)
     layout: str | None
@@ -87,18 +93,22 @@ class _Header(_Part):
 
 
 class ServeRecord(_Header):
+    """A whole file."""
+
     workload: Workload
     runs: list[Run] = Field(min_length=1)
 
 
 def read(path: Path) -> ServeRecord:
+    """Read a file, or raise `InvalidRequest` with what is wrong with it."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidRequest(f"Cannot read {path}: {error.strerror}") from None
     try:
         text = data.decode(json.detect_encoding(data))
-        if (found := _Header.model_validate_json(text).format) > FORMAT:
+        found = _Header.model_validate_json(text).format
+        if found > FORMAT:
             raise InvalidRequest(
                 f"{path} has format {found}, and this reelq reads up to {FORMAT}; upgrade reelq"
             )

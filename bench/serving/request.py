@@ -18,7 +18,7 @@ NEGATIVE_PROMPT = "A still, blurry or overexposed picture, with flicker, text or
 SEEDS = (17, 23, 41)
 
 # These replace the model's own defaults, so that any two benchmarks are comparable.
-_CONTROLS: dict[str, Any] = {
+_DEFAULTS: dict[str, Any] = {
     "prompt": PROMPT,
     "negative_prompt": NEGATIVE_PROMPT,
     "size": "720p",
@@ -41,13 +41,14 @@ class Request:
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Request":
-        fields = _CONTROLS | given
+        """Make the request from the fields that the user gave, and the benchmark's defaults."""
+        fields = _DEFAULTS | given
         request = parse_request(fields)
         recipe = resolve(request, card_to_guess_with(request))
         if recipe.is_image:
             raise InvalidRequest("num_frames: 1 is an image; this measures clips of 5 or more")
         prompt, negative = fields.pop("prompt"), fields.pop("negative_prompt")
-        first = fields.pop("seed", None)
+        first_seed = fields.pop("seed", None)
         workload = Workload(
             width=recipe.width,
             height=recipe.height,
@@ -57,11 +58,12 @@ class Request:
             fields={name: value for name, value in fields.items() if name not in _SHAPE},
             prompt_sha256=hashlib.sha256(prompt.encode()).hexdigest(),
             negative_prompt_sha256=hashlib.sha256(negative.encode()).hexdigest(),
-            seeds=list(SEEDS if first is None else range(first, first + len(SEEDS))),
+            seeds=list(SEEDS if first_seed is None else range(first_seed, first_seed + len(SEEDS))),
         )
         return cls(workload, prompt, negative)
 
     def form(self, seed: int) -> dict[str, str]:
+        """Return the form's fields. Those that vLLM-Omni's form lacks go into `extra_params`."""
         work = self.workload
         extra = {name: value for name, value in work.fields.items() if name not in _FORM_FIELDS}
         values = {
@@ -75,4 +77,7 @@ class Request:
             **{name: work.fields[name] for name in sorted(work.fields.keys() - extra)},
             "extra_params": extra,
         }
-        return {name: v if isinstance(v, str) else json.dumps(v) for name, v in values.items()}
+        return {
+            name: value if isinstance(value, str) else json.dumps(value)
+            for name, value in values.items()
+        }

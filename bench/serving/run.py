@@ -1,4 +1,4 @@
-"""One run: warm up each replica, send the measured requests, then check that clips are valid."""
+"""Makes one run: warms up each replica, sends the measured requests, and checks their clips."""
 
 import asyncio
 import hashlib
@@ -23,6 +23,8 @@ _DETAIL_BYTES = 500
 
 @dataclass(frozen=True)
 class Target:
+    """The server, or the servers, that a run measures."""
+
     urls: list[str]
     api_key: str | None = None
     replicas: int | None = None
@@ -39,6 +41,7 @@ class Benchmark:
     say: Callable[[str], None]
 
     def run(self, target: Target, concurrency: int) -> Run:
+        """Measure the target with this many requests in flight for each replica."""
         with tempfile.TemporaryDirectory(prefix="reelq-bench-") as folder:
             return asyncio.run(self._run(target, concurrency, Path(folder)))
 
@@ -49,12 +52,12 @@ class Benchmark:
             for server in servers:
                 await stack.enter_async_context(server.http)
             replicas = await _count_replicas(target, servers, workload)
-            behind_each = replicas // len(servers)
-            started_at, zero = datetime.now(UTC), time.perf_counter()
-            warm_ups = await self._send(servers, replicas, behind_each, folder / "warm-up")
+            replicas_per_server = replicas // len(servers)
+            started_at, clock_start = datetime.now(UTC), time.perf_counter()
+            warm_ups = await self._send(servers, replicas, replicas_per_server, folder / "warm-up")
             for exchange in warm_ups:
                 _require_accepted(exchange)
-            in_flight = behind_each * concurrency
+            in_flight = replicas_per_server * concurrency
             measured = await self._send(servers, self.requests, in_flight, folder / "request")
             origin = await origin_of(warm_ups + measured, servers[0])
         layout = f"{replicas} x {origin.layout or 'replica'}"
@@ -68,26 +71,31 @@ class Benchmark:
             started_at=started_at,
             environment=describe(origin, on_this_node=all(server.is_local for server in servers)),
             # Clips are checked last, so that decoding them cannot slow the measured requests.
-            warm_ups=[_judge(exchange, workload, zero) for exchange in warm_ups],
-            attempts=[_judge(exchange, workload, zero) for exchange in measured],
+            warm_ups=[_judge(exchange, workload, clock_start) for exchange in warm_ups],
+            attempts=[_judge(exchange, workload, clock_start) for exchange in measured],
         )
 
     async def _send(
         self, servers: list[Server], count: int, in_flight: int, folder: Path
     ) -> list[Exchange]:
-        """Each server gets a fixed share. Otherwise one that fails quickly would get them all."""
+        """Send `count` requests, with `in_flight` at a time on each server.
+
+        Each server gets a fixed share. Otherwise one that fails quickly would get them all.
+        """
         seeds, done = self.request.workload.seeds, list[Exchange]()
         folder.mkdir()
 
         async def one_at_a_time(server: Server, share: Iterator[int]) -> None:
             for number in share:
                 form = self.request.form(seeds[number % len(seeds)])
-                done.append(exchange := await server.generate(form, folder / f"{number}.mp4"))
+                exchange = await server.generate(form, folder / f"{number}.mp4")
+                done.append(exchange)
                 answer = exchange.fault or f"HTTP {exchange.status}"
                 took = exchange.finished - exchange.sent
                 self.say(f"{folder.name} {len(done)} of {count}: {answer}, {took:.2f} s")
 
         shares = [iter(range(first, count, len(servers))) for first in range(len(servers))]
+        # A server's tasks all draw from the same iterator.
         pairs = list(zip(servers, shares, strict=True)) * in_flight
         await asyncio.gather(*(one_at_a_time(*pair) for pair in pairs))
         return sorted(done, key=lambda exchange: exchange.sent)
@@ -110,15 +118,15 @@ def _require_accepted(warm_up: Exchange) -> None:
         raise ReelqError(f"{warm_up.url} refuses the request: {_refusal(warm_up)}")
 
 
-def _judge(exchange: Exchange, workload: Workload, zero: float) -> RequestRecord:
+def _judge(exchange: Exchange, workload: Workload, clock_start: float) -> RequestRecord:
     verdict, detail = _verdict(exchange, workload)
     with exchange.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return RequestRecord(
         url=exchange.url,
         seed=exchange.seed,
-        sent=round(exchange.sent - zero, 6),
-        finished=round(exchange.finished - zero, 6),
+        sent=round(exchange.sent - clock_start, 6),
+        finished=round(exchange.finished - clock_start, 6),
         status=exchange.status,
         bytes=exchange.path.stat().st_size,
         sha256=digest if exchange.status == 200 else None,

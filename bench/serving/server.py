@@ -14,7 +14,7 @@ from ...jobs.auth.address_guard import is_loopback
 from ...spec.errors import InvalidRequest
 
 _ROUTE = "/v1/videos/sync"
-_QUESTION_SECONDS = 10
+_QUERY_SECONDS = 10
 
 
 @dataclass
@@ -35,7 +35,8 @@ class Exchange:
     @property
     def peak_memory_mb(self) -> float | None:
         with suppress(KeyError, ValueError):
-            if 0 < (value := float(self.headers["X-Peak-Memory-MB"])) < math.inf:
+            value = float(self.headers["X-Peak-Memory-MB"])
+            if 0 < value < math.inf:
                 return value
         return None
 
@@ -57,7 +58,7 @@ class Server:
         self.http = httpx.AsyncClient(
             base_url=base,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=httpx.Timeout(None, connect=_QUESTION_SECONDS),
+            timeout=httpx.Timeout(None, connect=_QUERY_SECONDS),
             # No keep-alive: if the server closed an idle connection, a request would fail.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             follow_redirects=True,
@@ -85,9 +86,9 @@ class Server:
         return exchange
 
     async def ready_replicas(self, pool: str) -> int | None:
-        """The number of replicas that serve a pool. Only reelq says, and only to an admin key."""
+        """Return how many replicas serve a pool. Only reelq says, and only to an admin key."""
         with suppress(LookupError, TypeError):
-            workers = (await self._ask("/admin/workers"))["data"]
+            workers = (await self._get_json("/admin/workers"))["data"]
             serving = (
                 worker for worker in workers if pool in worker["pools"] and not worker["drain"]
             )
@@ -96,10 +97,10 @@ class Server:
 
     async def vllm_version(self) -> str | None:
         with suppress(LookupError, TypeError):
-            return str((await self._ask("/version"))["version"])
+            return str((await self._get_json("/version"))["version"])
         return None
 
-    async def _ask(self, path: str) -> Any:
+    async def _get_json(self, path: str) -> Any:
         with suppress(httpx.RequestError, ValueError):
-            return (await self.http.get(path, timeout=_QUESTION_SECONDS)).json()
+            return (await self.http.get(path, timeout=_QUERY_SECONDS)).json()
         return None

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -16,6 +16,9 @@ from ..flags.request import text_or_file
 from ..output import AsJson, note, print_table, reporting, writable
 from .files import Output, Sizes, deliver
 
+if TYPE_CHECKING:
+    from ...bench.results import EngineRun, OutputError, SpeedupReports
+
 # These use words that the `demo` model knows, too.
 _PROMPTS = (
     "A red ball moves left",
@@ -23,9 +26,22 @@ _PROMPTS = (
     "A yellow ball moves down on grass",
 )
 _COMPARED = (
-    *("fp8", "cache", "fp8_attention", "guidance_cache", "sparse"),
-    *("fast", "fast,guidance_cache"),
+    "fp8",
+    "cache",
+    "fp8_attention",
+    "guidance_cache",
+    "sparse",
+    "fast",
+    "fast,guidance_cache",
 )
+
+_StageKey = Literal["text_seconds", "step_seconds", "decode_seconds", "total_seconds"]
+_STAGES: dict[str, _StageKey] = {
+    "text, s": "text_seconds",
+    "step, s": "step_seconds",
+    "decode, s": "decode_seconds",
+    "total, s": "total_seconds",
+}
 
 NumFrames = Annotated[int | None, typer.Option(help="Frames in a clip. Default: the model's.")]
 Steps = Annotated[int | None, typer.Option(help="Denoising steps. Default: the model's.")]
@@ -62,12 +78,14 @@ def bench_engine(
         from ...bench.timing import recipes
 
         prompt = text_or_file("prompt", None, prompt_file)
-        fields = ({} if prompt is None else {"prompt": prompt}) | {
+        fields: dict[str, Any] = {
             "negative_prompt": text_or_file("negative-prompt", None, negative_prompt_file) or "",
             "num_frames": num_frames,
             "num_inference_steps": num_inference_steps,
             "speedup": speedup,
         }
+        if prompt is not None:
+            fields["prompt"] = prompt
         cases = recipes(plan.card, sizes or [None], fields)
         results = compare(plan, cases, seconds, reference, note)
         if not deliver(results, output, as_json):
@@ -166,7 +184,7 @@ def bench_quality(
                     run["speedup"],
                     f"{run['computed_steps']} of {run['num_inference_steps']}",
                     f"{run['seconds']:.2f}",
-                    run["psnr"] and f"{run['psnr']:.1f}",
+                    None if run["psnr"] is None else f"{run['psnr']:.1f}",
                     f"{run['ssim']:.4f}",
                     f"{run['flicker']:.2f}",
                     describe_checks(run),
@@ -202,7 +220,8 @@ def bench_actions(
             rows = [
                 (
                     run["mode"],
-                    *(f"{run[key]:.2f}" for key in ("seconds", "diffusers_seconds")),
+                    f"{run['seconds']:.2f}",
+                    f"{run['diffusers_seconds']:.2f}",
                     f"{run['diffusers_seconds'] / run['seconds']:.2f}x",
                     f"{run['latents_error']:.2g}",
                 )
@@ -230,14 +249,19 @@ def bench_weights(
         fields = {"num_frames": num_frames, "num_inference_steps": num_inference_steps}
         results = measure(plan, size, fields, note)
         if not deliver(results, output, as_json):
-            stages = "begin", "first_step", "outer_step", "inner_step", "total"
             rows = [
-                (run["variant"], *(f"{run[f'{stage}_seconds']:.3f}" for stage in stages))
+                (
+                    run["variant"],
+                    f"{run['begin_seconds']:.3f}",
+                    f"{run['first_step_seconds']:.3f}",
+                    f"{run['outer_step_seconds']:.3f}",
+                    f"{run['inner_step_seconds']:.3f}",
+                    f"{run['total_seconds']:.3f}",
+                )
                 for run in results["runs"]
             ]
-            print_table(
-                [("", *(f"{stage.upper()}, S".replace("_", " ") for stage in stages)), *rows]
-            )
+            names = "", "BEGIN, S", "FIRST STEP, S", "OUTER STEP, S", "INNER STEP, S", "TOTAL, S"
+            print_table([names, *rows])
             print(f"The FP8 checkpoint peaks at {gib(results['fp8_checkpoint_peak_memory_bytes'])}")
 
 
@@ -261,11 +285,15 @@ def bench_transfer(
         fields = {"num_video_frames_per_chunk": num_frames}
         results = compare(plan, size or ["480p"], fields, seconds, note)
         if not deliver(results, output, as_json):
-            stages = ("begin_seconds", "step_seconds", "diffusers_step_seconds", "decode_seconds")
             rows = [
                 (
                     f"{run['width']}x{run['height']}",
-                    *(f"{run[key]:.3f}" if key in run else "" for key in stages),
+                    f"{run['begin_seconds']:.3f}",
+                    f"{run['step_seconds']:.3f}",
+                    f"{run['diffusers_step_seconds']:.3f}"
+                    if "diffusers_step_seconds" in run
+                    else "",
+                    f"{run['decode_seconds']:.3f}",
                     f"{run['peak_memory_bytes'] / 2**30:.1f}",
                 )
                 for run in results["runs"]
@@ -275,7 +303,7 @@ def bench_transfer(
 
 
 def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
-    """The plan for a benchmark that runs the engine in this process, as a rank would."""
+    """Return the plan for a benchmark that runs the engine in this process, as a rank would."""
     from ...worker.placement import place
     from ...worker.ranks.group import ALLOCATOR
 
@@ -283,27 +311,36 @@ def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
         raise CannotServe("This benchmark runs on one GPU; leave out --replicas and the degrees")
     if output is not None:
         writable(output)
-    os.environ.update(ALLOCATOR | dict(os.environ))
+    for name, value in ALLOCATOR.items():
+        os.environ.setdefault(name, value)
     return place(engine).replicas[0]
 
 
-def _print_comparison(run: dict[str, Any]) -> None:
-    ours, theirs = run["ours"], run.get("diffusers", {})
+def _print_comparison(run: "EngineRun") -> None:
+    ours, theirs = run["ours"], run.get("diffusers")
     rows = [("", "reelq", "diffusers", "")]
-    for stage in ("text", "step", "decode", "total"):
-        a, b = ours[f"{stage}_seconds"], theirs.get(f"{stage}_seconds")
-        rows.append(
-            (f"{stage}, s", f"{a:.3f}", f"{b:.3f}" if b else "-", f"{b / a:.2f}x" if b else "")
-        )
-    memory = [gib(side["peak_memory_bytes"]) if side else "-" for side in (ours, theirs)]
-    rows.append(("peak memory", memory[0], memory[1], ""))
+    for stage, key in _STAGES.items():
+        our_seconds = ours[key] or 0
+        their_seconds = theirs[key] if theirs else None
+        if their_seconds:
+            ratio = their_seconds / our_seconds
+            rows.append((stage, f"{our_seconds:.3f}", f"{their_seconds:.3f}", f"{ratio:.2f}x"))
+        else:
+            rows.append((stage, f"{our_seconds:.3f}", "-", ""))
+    their_memory = gib(theirs["peak_memory_bytes"]) if theirs else "-"
+    rows.append(("peak memory", gib(ours["peak_memory_bytes"]), their_memory, ""))
     if error := run.get("against_diffusers"):
-        rows.append(("against diffusers", _error(error), "", ""))
+        rows.append(("against diffusers", _describe_error(error), "", ""))
     if errors := run.get("against_float32"):
-        rows.append(("against float32", _error(errors["ours"]), _error(errors["diffusers"]), ""))
+        our_error, their_error = (
+            _describe_error(errors["ours"]),
+            _describe_error(errors["diffusers"]),
+        )
+        rows.append(("against float32", our_error, their_error, ""))
     print(f"{run['size']}, {run['num_frames']} frames, {run['num_inference_steps']} steps")
     print_table(rows)
-    if dense := (run["sparse_attention"] or {}).get("dense_step_seconds"):
+    sparse = run["sparse_attention"] or {}
+    if dense := sparse.get("dense_step_seconds"):
         ratio = dense / ours["step_seconds"]
         print(f"The first, dense steps took {dense:.3f} s, {ratio:.2f}x the later ones.")
     if checks := describe_checks(run):
@@ -311,18 +348,18 @@ def _print_comparison(run: dict[str, Any]) -> None:
     print()
 
 
-def describe_checks(provenance: dict[str, Any]) -> str | None:
-    """What the approximations that check themselves did, in one line."""
+def describe_checks(reports: "SpeedupReports") -> str | None:
+    """Say in one line what the approximations that check themselves did."""
     parts = []
-    if sparse := provenance.get("sparse_attention"):
+    if sparse := reports.get("sparse_attention"):
         forced = sparse["forced_share"]
         ending = f"FORCED to {forced:.0%}" if forced else f"{sparse['fallbacks']} fallbacks"
         parts.append(f"{sparse['share']:.0%} of blocks, error {sparse['error']:.3f}, {ending}")
-    if fp8 := provenance.get("fp8_attention"):
+    if fp8 := reports.get("fp8_attention"):
         figures = f"error {fp8['error']:.3f}, {fp8['fallbacks']} fallbacks"
         used = f"{fp8['share']:.0%} of attention in FP8, {figures}"
         parts.append("attention not in FP8" if fp8["unused"] else used)
-    if guidance := provenance.get("guidance_cache"):
+    if guidance := reports.get("guidance_cache"):
         ending = ", FORCED" if guidance["forced"] else ""
         parts.append(
             f"{guidance['saved_passes']} passes saved, drift {guidance['drift']:.3f}{ending}"
@@ -330,6 +367,6 @@ def describe_checks(provenance: dict[str, Any]) -> str | None:
     return "; ".join(parts) or None
 
 
-def _error(error: dict[str, Any]) -> str:
+def _describe_error(error: "OutputError") -> str:
     frames = "the same" if error["frames_psnr"] is None else f"{error['frames_psnr']:.1f} dB"
     return f"velocity {error['velocity']:.2g}, frames {frames}"

@@ -1,8 +1,9 @@
 """The flags that the benchmark commands share, and the writing of their results."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -17,8 +18,8 @@ Output = Annotated[
 ]
 
 
-def deliver(results: dict[str, Any], output: Path | None, as_json: bool) -> bool:
-    """Write the file, and print the JSON if that was asked for. Returns whether it printed."""
+def deliver(results: Mapping[str, object], output: Path | None, as_json: bool) -> bool:
+    """Write the file and print the JSON, as far as asked. Return whether it printed."""
     if output is not None:
         with writing(output):
             output.write_text(json.dumps(results, indent=1) + "\n")

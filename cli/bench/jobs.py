@@ -55,12 +55,12 @@ def bench_jobs(
         if deliver(results, output, as_json):
             return
     names = "SIZE", "SPEEDUP", "PROMPT TO FRAMES, S", "POST TO MP4, S", "STEPS RUN", "CHECKS"
-    times = "prompt_to_frames_seconds", "post_to_mp4_seconds"
     rows = [
         (
             run["size"],
             run["speedup"],
-            *(f"{run[key]:.2f}" for key in times),
+            f"{run['prompt_to_frames_seconds']:.2f}",
+            f"{run['post_to_mp4_seconds']:.2f}",
             run["provenance"]["computed_steps"],
             describe_checks(run["provenance"]),
         )
@@ -99,7 +99,9 @@ def bench_openpi(
             writable(output)
         results = measure(url or DEFAULT_URL, api_key, calls, note)
         if not deliver(results, output, as_json):
-            medians = [f"{1000 * seconds:.0f}" for seconds in results["median"].values()]
+            call = results["median"]
+            times = call["seconds"], call["gpu_seconds"], call["added_seconds"]
+            medians = [f"{1000 * seconds:.0f}" for seconds in times]
             print_table([("MEDIAN CALL, MS", "ON THE GPU, MS", "ADDED, MS"), medians])
 
 

@@ -112,21 +112,26 @@ def _show(choices: "list[LayoutChoice]", *, simulated: bool) -> None:
     def cell(figure: "SourcedValue | None", form: str) -> str | None:
         if figure is None:
             return None
-        return ("~" if figure.source != "measured" else "") + format(figure.value, form)
+        mark = "" if figure.source == "measured" else "~"
+        return mark + format(figure.value, form)
 
-    latencies = "LATENCY, S", *["INTERACTIVE P95, S"] * simulated
-    names = "REPLICAS", "LAYOUT", *latencies, "VIDEO-S/NODE-HOUR", "COST/VIDEO-S", "GiB/GPU", ""
-    rows = [
-        (
-            *(choice.replicas, choice.layout, cell(choice.latency_seconds, ".1f")),
-            *[cell(choice.interactive_p95_seconds, ".1f") or "piles up"] * simulated,
-            cell(choice.video_seconds_per_node_hour, ",.0f"),
-            cell(choice.cost_per_video_second, ".3g"),
-            cell(choice.memory_gib, ".0f"),
-            "too slow" if not choice.meets_latency else "best" * (choice is choices[0]),
-        )
-        for choice in choices
-    ]
+    names = ["REPLICAS", "LAYOUT", "LATENCY, S"]
+    if simulated:
+        names.append("INTERACTIVE P95, S")
+    names += ["VIDEO-S/NODE-HOUR", "COST/VIDEO-S", "GiB/GPU", ""]
+    rows = []
+    for choice in choices:
+        row = [choice.replicas, choice.layout, cell(choice.latency_seconds, ".1f")]
+        if simulated:
+            row.append(cell(choice.interactive_p95_seconds, ".1f") or "piles up")
+        row.append(cell(choice.video_seconds_per_node_hour, ",.0f"))
+        row.append(cell(choice.cost_per_video_second, ".3g"))
+        row.append(cell(choice.memory_gib, ".0f"))
+        if not choice.meets_latency:
+            row.append("too slow")
+        else:
+            row.append("best" if choice is choices[0] else "")
+        rows.append(row)
     print()
     print_table([names, *rows])
     print("\nFigures with ~ are estimated, and the others measured.")
@@ -139,24 +144,23 @@ def _show(choices: "list[LayoutChoice]", *, simulated: bool) -> None:
 def _show_published(as_json: bool) -> None:
     from ...bench.planning.published import compare
 
+    def with_difference(seconds: float, published: float) -> str:
+        return f"{seconds:.1f} ({seconds / published - 1:+.0%})"
+
     if as_json:
-        return print_json([asdict(comparison) for comparison in compare()])
+        return print_json([asdict(case) for case in compare()])
     names = "SOURCE", "MODEL", "GPU", "SIZE", "LAYOUT", "PUBLISHED, S", "REELQ", "LIKE FOR LIKE"
     rows = [
         (
-            *(
-                comparison.source,
-                comparison.model,
-                comparison.gpu.upper(),
-                comparison.size,
-                comparison.layout,
-            ),
-            comparison.published_seconds,
-            *(
-                f"{seconds:.1f} ({seconds / comparison.published_seconds - 1:+.0%})"
-                for seconds in (comparison.estimated_seconds, comparison.like_for_like_seconds)
-            ),
+            case.source,
+            case.model,
+            case.gpu.upper(),
+            case.size,
+            case.layout,
+            case.published_seconds,
+            with_difference(case.estimated_seconds, case.published_seconds),
+            with_difference(case.like_for_like_seconds, case.published_seconds),
         )
-        for comparison in compare()
+        for case in compare()
     ]
     print_table([names, *rows])

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def finite(value: float | None) -> float | None:
+    """Refuse NaN and infinity as the value of a flag."""
     if value is not None and not math.isfinite(value):
         raise typer.BadParameter(f"{value} is not a number")
     return value
@@ -89,18 +90,21 @@ def bench_serve(
     with reporting(as_json):
         if not urls and not layouts and os.environ.get("REELQ_URL"):
             urls = [os.environ["REELQ_URL"]]
-        if (prompt := text_or_file("prompt", prompt, prompt_file)) is not None:
+        prompt = text_or_file("prompt", prompt, prompt_file)
+        if prompt is not None:
             fields["prompt"] = prompt
         if urls:
-            targets = _running(urls, layouts, engine, api_key, label)
+            targets = _running_targets(urls, layouts, engine, api_key, label)
         else:
             fields.pop("model", None)
             guardrails |= engine.require_guardrails
-            targets = _started(layouts, replace(engine, guardrails=guardrails))
-        request, levels = Request.of(fields | {"guardrails": guardrails}), _levels(concurrency)
+            targets = _started_targets(layouts, replace(engine, guardrails=guardrails))
+        request = Request.of(fields | {"guardrails": guardrails})
+        levels = _concurrency_levels(concurrency)
         if output is not None:
             writable(output)
-        benchmark, runs = Benchmark(request, requests, timeout, note), []
+        benchmark = Benchmark(request, requests, timeout, note)
+        runs = []
         with closing(targets):
             for target in targets:
                 for level in levels:
@@ -108,7 +112,8 @@ def bench_serve(
                     record = ServeRecord(benchmark="serve", workload=request.workload, runs=runs)
                     # Save after every run, so that a layout that fails loses no earlier result.
                     deliver(record.model_dump(mode="json"), output, as_json=False)
-    _show(figures := derive(record, node_price), as_json)
+    figures = derive(record, node_price)
+    _show(figures, as_json)
     if not any(run.valid for run in figures):
         first = runs[0].attempts[0]
         raise ReelqError(f"No clip was valid. The first: {first.detail or first.verdict}")
@@ -138,13 +143,14 @@ def bench_report(
     _show(figures, as_json)
 
 
-def _running(
+def _running_targets(
     urls: list[str],
     layouts: str | None,
     engine: EngineOptions,
     api_key: str | None,
     label: str | None,
 ) -> "Generator[Target, None, None]":
+    """Yield the one target of `--url`. It is a generator to match `_started_targets`."""
     from ...bench.serving.run import Target
 
     plain = EngineOptions(engine.model, replicas=engine.replicas, guardrails=engine.guardrails)
@@ -156,7 +162,7 @@ def _running(
     yield Target(urls, api_key, engine.replicas if engine.replicas > 1 else None, label)
 
 
-def _started(layouts: str | None, engine: EngineOptions) -> "Generator[Target, None, None]":
+def _started_targets(layouts: str | None, engine: EngineOptions) -> "Generator[Target, None, None]":
     """Start a server for each layout. Each one runs until the next is asked for."""
     from ...bench.serving.launch import launched
     from ...bench.serving.run import Target
@@ -168,13 +174,15 @@ def _started(layouts: str | None, engine: EngineOptions) -> "Generator[Target, N
     sweep = [replace(engine, replicas=replicas, layout=layout) for replicas, layout in splits]
     for options in sweep:
         place(options)  # Refuse a layout now, and not hours into the sweep.
-    for index, options in enumerate(sweep + sweep[:1] if layouts else sweep):
+    # A sweep ends with its first layout again, to show how much the results drift.
+    reruns = sweep[:1] if layouts else []
+    for index, options in enumerate(sweep + reruns):
         note(f"Starting {options.replicas} x {options.layout.label} of {options.model}")
         with launched(options) as url:
             yield Target([url], replicas=options.replicas, rerun=index == len(sweep))
 
 
-def _levels(concurrency: list[str] | None) -> list[int]:
+def _concurrency_levels(concurrency: list[str] | None) -> list[int]:
     parts = [part.strip() for value in concurrency or ["1"] for part in value.split(",")]
     if not all(part.isdecimal() and len(part) <= 3 and int(part) for part in parts):
         raise InvalidRequest("--concurrency takes whole numbers from 1 to 999, such as 1,2,4")
@@ -185,7 +193,8 @@ def _show(figures: "list[Figures]", as_json: bool) -> None:
     if as_json:
         return print_json([asdict(run) for run in figures])
     names = "RUN", "SIZE", "VALID", "MEAN, S", "P50, S", "P95, S", "VIDEO-S/NODE-HOUR"
-    print_table([(*names, "COST/VIDEO-S", "PEAK, GiB", ""), *(tuple(_row(f)) for f in figures)])
+    rows = [tuple(_row(run)) for run in figures]
+    print_table([(*names, "COST/VIDEO-S", "PEAK, GiB", ""), *rows])
 
 
 def _row(run: "Figures") -> Iterator[str | None]:
@@ -196,4 +205,6 @@ def _row(run: "Figures") -> Iterator[str | None]:
     yield None if run.cost_per_video_second is None else f"{run.cost_per_video_second:.3g}"
     yield None if run.peak_memory_mb is None else f"{run.peak_memory_mb / 1024:.1f}"
     remarks = [f"{count} {verdict}" for verdict, count in run.failures.items()]
-    yield ", ".join(remarks if run.drift is None else [f"drift {run.drift:+.1%}", *remarks])
+    if run.drift is not None:
+        remarks.insert(0, f"drift {run.drift:+.1%}")
+    yield ", ".join(remarks)
