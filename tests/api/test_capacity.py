@@ -58,7 +58,7 @@ def sockets():
 
 
 def hold_until_refused(budget, sockets, send):
-    """Makes requests that stay open, one at a time, and returns the answer to the refused one."""
+    """Make requests that stay open, one at a time, and return the answer to the refused one."""
     while True:
         before, connection = budget.used, send()
         sockets.append(connection)
@@ -181,7 +181,10 @@ def test_one_tenants_uploads_do_not_hold_up_anothers(http, key_of, monkeypatch):
 
 def test_a_full_temporary_folder_is_named_and_no_upload_fills_it(queue, tmp_path, monkeypatch):
     def undeclared(size):
-        yield from (FILE_HEAD, *[bytes(1 << 16)] * (size >> 16), b"\r\n--x--\r\n")
+        yield FILE_HEAD
+        for _ in range(size >> 16):
+            yield bytes(1 << 16)
+        yield b"\r\n--x--\r\n"
 
     with small_disk(tmp_path / "tmp", 4) as disk:
         monkeypatch.setattr(tempfile, "tempdir", str(disk))

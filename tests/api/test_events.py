@@ -23,7 +23,7 @@ def quick_pace(monkeypatch):
 
 @contextlib.contextmanager
 def following(http, job, **options):
-    """An iterator of the stream's data."""
+    """Yield an iterator of the stream's data."""
     with http.stream("GET", f"/jobs/{job.id}/events", **options) as answer:
         assert answer.headers["Content-Type"].startswith("text/event-stream")
         yield (json.loads(line[6:]) for line in answer.iter_lines() if line.startswith("data: "))

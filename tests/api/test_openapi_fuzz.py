@@ -46,7 +46,7 @@ def schema(job_service, headers, monkeypatch):
 
 
 def fuzz(operation, headers, real_ids, examples):
-    """The statuses that came. Generated ids find nothing, so half the requests get real ones."""
+    """Return the statuses seen. Half the requests get real ids, as generated ones find nothing."""
     statuses = set()
     valid_or_not = st.one_of(*map(operation.as_strategy, schemathesis.GenerationMode))
 

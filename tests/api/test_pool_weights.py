@@ -128,7 +128,8 @@ def test_generate_loads_an_adapter_and_a_default_negative_prompt(tmp_path, monke
 
 def test_a_column_named_lora_takes_a_name_or_the_fields_own_form(tmp_path):
     lines = ["prompt,lora", 'A car,"{""name"": ""arm""}"', "A bus,v2", "A van,"]
-    (path := tmp_path / "rows.csv").write_text("\n".join(lines))
+    path = tmp_path / "rows.csv"
+    path.write_text("\n".join(lines))
     with Manifest(path) as manifest:
         adapters = [row.get("lora") for row in manifest.requests()]
         assert adapters == [{"name": "arm"}, {"name": "v2"}, None] and not manifest.warnings

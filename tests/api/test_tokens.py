@@ -30,7 +30,7 @@ def owner(queue):
 
 
 def token_of(owner, **fields):
-    """The headers of a new token."""
+    """Return the headers of a new token."""
     fields = fields if "job_id" in fields else {"max_jobs": 2, "max_gpu_seconds": 100} | fields
     return bearer(owner.post("/tokens", json=fields).raise_for_status().json()["token"])
 

@@ -96,7 +96,8 @@ def test_fields_are_translated(queue):
     for form, fields, warning in TRANSLATIONS:
         job = job_of(queue, form | {"seed": "-1"})
         assert job.request == {"prompt": "A cart", "seed": -1} | fields
-        assert [warning in given for given in job.warnings] == [True] * bool(warning), form
+        expected = [True] if warning else []
+        assert [warning in given for given in job.warnings] == expected, form
 
 
 def test_bad_fields_get_a_400_that_names_them(queue):
@@ -170,7 +171,8 @@ def url(address, kind="image"):
 
 
 def test_a_reference_becomes_the_same_upload_however_it_comes(queue, folder, receiver):
-    (path := folder / "a b.png").write_bytes(image())
+    path = folder / "a b.png"
+    path.write_bytes(image())
     (folder / "link.png").symlink_to(path)
     receiver.answer = lambda got: (
         reply(200, image()) if got.path == "/b" else reply(302, location="/b")
@@ -189,7 +191,8 @@ def test_a_reference_becomes_the_same_upload_however_it_comes(queue, folder, rec
 
 
 def test_local_paths_resolve_only_inside_the_folder(queue, new_queue, folder, tmp_path):
-    (outside := tmp_path / "media-other.png").write_bytes(image())
+    outside = tmp_path / "media-other.png"
+    outside.write_bytes(image())
     (folder / "link.png").symlink_to(outside)
     (folder / "up").symlink_to(tmp_path)
     (folder / "loop").symlink_to("loop")

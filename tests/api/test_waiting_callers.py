@@ -19,7 +19,7 @@ LEASE = 3
 
 @contextlib.contextmanager
 def waiting(http, site, *headers):
-    """The socket of a call that has been queued, and its job's id."""
+    """Yield the socket of a call that has been queued, and its job's id."""
     form = "Content-Type: application/x-www-form-urlencoded", "Content-Length: 8"
     with send_by_hand(http, "POST /v1/videos/sync", *form, *headers, body=b"prompt=a") as call:
         yield call, until(lambda: site.sql("SELECT id FROM jobs WHERE status = 'queued'"))[0].id

@@ -36,7 +36,7 @@ def sender_of(service, guard=OPEN):
 
 
 def send_due(service, guard=OPEN, senders=1):
-    """With new senders each time, as after a restart."""
+    """Send what is due, with new senders each time, as after a restart."""
 
     async def one_pass():
         one = sender_of(service, guard)

@@ -20,7 +20,7 @@ SMALL = "--device cpu --size 64x64 --num-frames 9"
 
 @pytest.fixture(autouse=True)
 def one_thread(monkeypatch):
-    """The benchmarks take every core, and on a busy machine their threads then spin for seconds."""
+    """Keep the benchmarks to one thread, since on a busy machine more would spin for seconds."""
     torch.set_num_threads(1)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 

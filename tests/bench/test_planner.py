@@ -123,7 +123,8 @@ def test_a_benchmark_replaces_the_estimates_of_what_it_measured_and_no_others():
 
 def test_the_arithmetic_of_traffic_agrees_with_what_ranks_sent():
     for run in json.loads((DATA / "ranks-nano-h100.json").read_text())["runs"]:
-        if (layout := Layout(**run["layout"])).hsdp == 1 and layout.gpus > layout.cfg:
+        layout = Layout(**run["layout"])
+        if layout.hsdp == 1 and layout.gpus > layout.cfg:
             planned = planner(size=run["size"])
             estimate = LatencyEstimate(planned.card, planned.recipe, layout, planned.gpu)
             assert estimate.activation_bytes == pytest.approx(run["step_bytes"], rel=0.01)

@@ -55,7 +55,7 @@ def clips(tmp_path_factory):
 
 
 class Omni(ThreadingHTTPServer):
-    """Answers as `script` says, and after that with good clips."""
+    """A mock server that answers as `script` says, and after that with good clips."""
 
     def __init__(self, clips, script, together):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -106,7 +106,8 @@ def omni(clips):
     servers = []
 
     def start(*script, together=1):
-        servers.append(server := Omni(clips, script, together))
+        server = Omni(clips, script, together)
+        servers.append(server)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return server
 
@@ -224,14 +225,16 @@ def test_the_chart_names_each_run_as_text(reelq, tmp_path):
     ],
 )
 def test_another_file_is_refused(tmp_path, change, message):
-    (file := tmp_path / "run.json").write_bytes(change(FORMAT_1.read_bytes()))
+    file = tmp_path / "run.json"
+    file.write_bytes(change(FORMAT_1.read_bytes()))
     with pytest.raises(ReelqError, match=message):
         read(file)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_an_editor_saved_again_reads_the_same(tmp_path, encoding):
-    (file := tmp_path / "run.json").write_text(FORMAT_1.read_text(), encoding, newline="\r\n")
+    file = tmp_path / "run.json"
+    file.write_text(FORMAT_1.read_text(), encoding, newline="\r\n")
     assert read(file) == read(FORMAT_1)
 
 

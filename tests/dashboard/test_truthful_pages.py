@@ -121,7 +121,8 @@ def test_a_clip_that_fails_to_load_is_tried_again_and_a_deleted_job_is_gone(page
 
 @on_both_databases
 def test_usage_counts_every_job_and_says_its_dates_and_its_price(page, new_queue):
-    bench = Bench(queue := new_queue(node_price=24))
+    queue = new_queue(node_price=24)
+    bench = Bench(queue)
     bench.add(rows(6))
     bench.run(*["ok"] * 4, "frozen", "frozen")
     queue.service.cancel(queue.submit().id, None)

@@ -34,7 +34,7 @@ ODD_NAME = '-it\'s "$(touch ran)";type=a,b\\.mp4'
 
 
 def submitted(page, site):
-    """The request of the job that Generate makes."""
+    """Return the request of the job that Generate makes."""
     with page.expect_response(lambda answer: answer.url.endswith("/jobs")) as answer:
         click(page, "Generate")
     assert answer.value.status == 202, answer.value.text()
@@ -54,7 +54,8 @@ def test_controls_and_an_adapter_reach_the_job_and_curl_and_python_make_the_same
 ):
     factors = {"lora_A": torch.ones(2, 128), "lora_B": torch.ones(64, 2)}
     tensors = {f"layers.0.self_attn.to_add_out.{n}.weight": factor for n, factor in factors.items()}
-    save_file(tensors, adapter := tmp_path / "arm.safetensors")
+    adapter = tmp_path / "arm.safetensors"
+    save_file(tensors, adapter)
     (tmp_path / ODD_NAME).write_bytes(video())
     (tmp_path / "depth.mp4").write_bytes(video(counting(8)))
     site = new_site("embedded")

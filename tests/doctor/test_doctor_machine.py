@@ -87,7 +87,7 @@ def test_a_setting_that_is_wrong(doctor, node):
 
 
 def test_a_collective_that_hangs(doctor, monkeypatch):
-    """test_group.py freezes a real rank."""
+    """The rank is a mock here. test_group.py freezes a real one."""
 
     def exchange(group, commands, seconds, late):
         if commands == [None, None]:

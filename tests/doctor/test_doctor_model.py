@@ -111,7 +111,8 @@ def test_a_model_that_cannot_run_here_skips_its_other_checks(doctor):
     ],
 )
 def test_a_wrong_tensor_in_the_files_is_named(doctor, tmp_path, change, words):
-    change_tensor((folder := copy_of("super", tmp_path)) / TRANSFORMER, PROJECTION, change)
+    folder = copy_of("super", tmp_path)
+    change_tensor(folder / TRANSFORMER, PROJECTION, change)
     found = doctor(folder, faults=["files"])["files"]
     assert PROJECTION in found and words in found
 
@@ -152,7 +153,8 @@ def test_a_layout_that_differs_from_one_gpu(doctor, misread, tmp_path):
 
 
 def test_a_checkpoint_that_diffusers_cannot_run_is_a_warning(doctor, misread, tmp_path):
-    edit_json((folder := copy_of("super", tmp_path)) / "transformer/config.json", action_gen=True)
+    folder = copy_of("super", tmp_path)
+    edit_json(folder / "transformer/config.json", action_gen=True)
     found = doctor(folder)
     assert (
         found["step"].startswith("warning: diffusers cannot run") and "skipped" in found["decode"]

@@ -28,14 +28,14 @@ def service_of(site):
 
 
 def http_to(service, key=None, **options):
-    """A client of a new app. The app's lifespan does not run, so it sends no webhook."""
+    """Return a client of a new app. The app's lifespan does not run, so it sends no webhook."""
     app = create_app(service, **options)
     return TestClient(app, base_url="http://127.0.0.1:8000", headers=bearer(key) if key else {})
 
 
 @contextlib.contextmanager
 def serving(service, **options):
-    """A client of a new app on a real socket, served by a thread of this process."""
+    """Yield a client of a new app on a real socket, served by a thread of this process."""
     app = create_app(service, **options)
     with (
         listen("127.0.0.1", 0) as listener,
@@ -48,7 +48,7 @@ def serving(service, **options):
 
 
 def send_by_hand(http, request, *headers, body=b""):
-    """The open socket of a request such as "GET /jobs", whose body may be incomplete."""
+    """Send a request such as "GET /jobs", whose body may be incomplete, and return its socket."""
     connection = socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE)
     head = "\r\n".join([f"{request} HTTP/1.1", "Host: localhost", *headers, "", ""])
     connection.sendall(head.encode() + body)
@@ -56,7 +56,7 @@ def send_by_hand(http, request, *headers, body=b""):
 
 
 def answer_on(connection):
-    """Reads the answer from a socket, and closes it."""
+    """Read the answer from a socket, and close it."""
     with connection, HTTPResponse(connection) as answer:
         answer.begin()
         return httpx.Response(answer.status, headers=answer.getheaders(), content=answer.read())
@@ -67,7 +67,7 @@ def bearer(key):
 
 
 def refusal(answer, status, code=None):
-    """The message of an answer that must be this error."""
+    """Assert that the answer is this error, and return its message."""
     assert answer.status_code == status, answer.text
     assert answer.json().keys() == {"error"}
     assert answer.json()["error"].keys() == {"code", "message"}

@@ -37,7 +37,7 @@ export function Actions({ job }) {
   `;
 }
 
-/** Each value has a scale of its own, since metres and a gripper differ by orders of magnitude. */
+/** Plots each value on its own scale, since metres and a gripper differ by orders of magnitude. */
 function Trace({ name, rows, column, at }) {
   const [line, range] = useMemo(() => {
     const values = rows.map((row) => number(row[column]));

@@ -14,7 +14,7 @@ export const session = {
   set(name, value) {
     try {
       sessionStorage.setItem(`reelq ${name}`, JSON.stringify(value));
-    } catch {} // When the storage is full, the pages work on without remembering.
+    } catch {} // When the storage is full, the pages go on working without it.
     return value;
   },
 };
@@ -22,7 +22,7 @@ export const session = {
 /** Announces `answered` for each good answer, `refused` for a bad key, and `changed` after an action. */
 export const events = new EventTarget();
 
-/** The listener is that of the latest render, even if the event comes before any effect has run. */
+/** Listens for an event. It calls the latest render's listener, even before any effect has run. */
 export function useEvent(target, name, listener) {
   const latest = useRef();
   latest.current = listener;
@@ -36,9 +36,9 @@ export function useEvent(target, name, listener) {
 /** A path whose values are escaped: path`jobs/${id}`. */
 export const path = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 
-/** Empty values are left out, and a list repeats its name. */
+/** Builds a query string. Empty values are left out, and a list repeats its name. */
 export function query(values) {
-  const pairs = Object.entries(values).flatMap(([name, each]) => [each].flat().map((value) => [name, value]));
+  const pairs = Object.entries(values).flatMap(([name, given]) => [given].flat().map((value) => [name, value]));
   const text = new URLSearchParams(pairs.filter(([, value]) => value)).toString();
   return text && `?${text}`;
 }
@@ -72,13 +72,13 @@ export async function post(url, body, headers) {
   return answer;
 }
 
-/** A 64-bit seed would otherwise be shown rounded, and make another clip. */
+/** Keeps long integers exact in JSON. A rounded 64-bit seed would make another clip. */
 function keepLongIntegers(_, value, context) {
   const rounded = Number.isInteger(value) && !Number.isSafeInteger(value);
   return rounded && context ? JSON.rawJSON(context.source) : value;
 }
 
-/** `{data, error}` of a URL, read again and again while the tab shows. Data outlasts any error but a 404. */
+/** Polls a URL while the tab is visible, and returns `{data, error}`. Only a 404 clears the data. */
 export function usePolled(url, seconds = 2) {
   const [state, setState] = useState({});
   const [round, setRound] = useState(0);

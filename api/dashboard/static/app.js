@@ -28,7 +28,7 @@ const OPEN_TO_TENANTS = ["batches", "jobs"];
 const Logo = () =>
   html`<span class="logo"><img src="dashboard/static/logo.svg" alt="" />reelq</span>`;
 
-/** The API's messages put commands between backticks. */
+/** Shows as code the commands that the API's messages put between backticks. */
 const Unserved = ({ message }) => html`
   <${Notice} kind="flagged unserved">
     ${message.split("`").map((part, index) => (index % 2 ? html`<code>${part}</code>` : part))}.${" "}
@@ -52,9 +52,9 @@ function Dashboard({ admin }) {
       <${Logo} />
       <nav aria-label="Sections">
         ${places.map(
-          (each) => html`
-            <a href=${link(each)} aria-current=${each === place}>
-              <svg viewBox="0 0 24 24" aria-hidden="true"><path d=${PLACES[each].icon} /></svg>${PLACES[each].name}
+          (section) => html`
+            <a href=${link(section)} aria-current=${section === place}>
+              <svg viewBox="0 0 24 24" aria-hidden="true"><path d=${PLACES[section].icon} /></svg>${PLACES[section].name}
             </a>
           `,
         )}
@@ -65,7 +65,7 @@ function Dashboard({ admin }) {
       </footer>
     </aside>
     <main key=${`${place}/${id}`}>
-      ${unserved.map((each) => html`<${Unserved} key=${each.pool} message=${each.message} />`)}
+      ${unserved.map((entry) => html`<${Unserved} key=${entry.pool} message=${entry.message} />`)}
       <${(id && One) || All} id=${id} params=${params} admin=${admin} />
     </main>
   `;

@@ -5,22 +5,22 @@ import { html, useEffect, useState } from "./html.js";
 const DOUBLE_CLICK_MS = 700;
 const READING_MS = 3000;
 
-// A press may put another button under the pointer, such as Retry for Cancel. So all buttons rest
-// for a moment, and none takes the second click of a double click, however slow that is.
-let restUntil = 0;
+// A press may put another button under the pointer, such as Retry for Cancel. So all buttons are
+// disabled for a moment, and none takes the second click of a double click, however slow that is.
+let disabledUntil = 0;
 const ignoreSecondClick = (event) => event.detail > 1 && event.preventDefault();
 
-/** `run()` does `work`. `button` holds the attributes of the button that starts it. */
+/** Returns `run()`, which does `work`, its `error`, and the attributes of its `button`. */
 export function useAction(work) {
   const [state, setState] = useState({});
-  const rest = restUntil - performance.now();
+  const rest = disabledUntil - performance.now();
   useEffect(() => {
     const timer = rest > 0 && setTimeout(() => setState((same) => ({ ...same })), rest);
     return () => clearTimeout(timer);
   });
   useEvent(events, "answered", () => performance.now() > state.outdatedAt && setState({}));
   async function run() {
-    restUntil = performance.now() + DOUBLE_CLICK_MS;
+    disabledUntil = performance.now() + DOUBLE_CLICK_MS;
     setState({ busy: true });
     try {
       await work();

@@ -13,14 +13,14 @@ const TIMES = {
 };
 
 /**
- * Each of `series` has a `label`, a `kind` that colours it, and a `value` of a point. The axis is
- * round in multiples of `unit(highest value)`.
+ * Draws a chart. Each of `series` has a `label`, a `kind` that colours it, and a `value` of a point.
+ * The axis has its ticks at multiples of `unit(highest value)`.
  */
 export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
   const [frame, width] = useWidth();
   const [hovered, setHovered] = useState(null);
   const points = stats.series;
-  const values = points.map((point) => series.map((each) => each.value(point) ?? 0));
+  const values = points.map((point) => series.map((entry) => entry.value(point) ?? 0));
   const most = Math.max(...values.map((own) => (lines ? Math.max(...own) : sum(own))));
   const ticks = most
     ? roundTicks((0.99 * most) / unit(most)).map((tick) => tick * unit(most))
@@ -32,12 +32,12 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
   const every = Math.ceil(76 / slot);
   const labelled = (index) => index % every === every >> 1 && x(index) < width - 20;
   const hover = (event) => setHovered(Math.floor((event.offsetX - LEFT) / slot));
-  // A finger leaves as soon as it has tapped, so its tip stays until a tap elsewhere.
+  // A touch ends as soon as it has tapped, so its tooltip stays until a tap elsewhere.
   const leave = (event) => event.pointerType === "mouse" && setHovered(null);
   useEvent(document, "pointerdown", (event) => (event.target === frame.current ? hover(event) : setHovered(null)));
 
   const shown = series.filter((_, n) => n === 0 || values.some((own) => own[n]));
-  const legend = shown.map((each) => html`<span class=${each.kind}>${each.label}</span>`);
+  const legend = shown.map((entry) => html`<span class=${entry.kind}>${entry.label}</span>`);
   const plot = () => html`
     <svg width=${width} height=${HEIGHT} role="img" aria-label=${title}>
       ${
@@ -69,8 +69,8 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
           <div class="tip ${x(hovered) > width / 2 ? "left" : ""}" style=${{ left: x(hovered) }}>
             <strong>${time(hovered)}</strong>
             ${shown.map(
-              (each) =>
-                html`<span class=${each.kind}>${each.label}<b>${show(each.value(points[hovered]))}</b></span>`,
+              (entry) =>
+                html`<span class=${entry.kind}>${entry.label}<b>${show(entry.value(points[hovered]))}</b></span>`,
             )}
           </div>
         `
@@ -91,18 +91,18 @@ function drawBars({ series, values, x, y, slot }) {
   );
 }
 
-/** A step without a value breaks the line. `h0` leaves a dot where a value stands alone. */
+/** Draws each series as a line, with gaps where it has no value. `h0` makes a lone value a dot. */
 function drawLines({ series, values, x, y }) {
-  return series.map((each, n) => {
+  return series.map((line, n) => {
     const parts = values.map((own, i) =>
       own[n] ? `${values[i - 1]?.[n] ? "L" : "M"}${x(i)} ${y(own[n])}h0` : "",
     );
     const dots = parts.join("").replaceAll("L", "M");
-    return html`<path class=${each.kind} d=${parts.join("")} /><path class="dots ${each.kind}" d=${dots} />`;
+    return html`<path class=${line.kind} d=${parts.join("")} /><path class="dots ${line.kind}" d=${dots} />`;
   });
 }
 
-/** From 0 to at least `most`, in at most four steps of 1, 2 or 5 times a power of ten. */
+/** Returns ticks from 0 to at least `most`, in at most four steps of 1, 2 or 5 times a power of ten. */
 function roundTicks(most) {
   const power = 10 ** Math.floor(Math.log10(most / 4));
   const step = Math.max(1, power * [1, 2, 5, 10].find((factor) => factor * power * 4 >= most));

@@ -13,7 +13,7 @@ export const verdict = (job) => (job.paused ? "paused" : (job.output?.flag ?? jo
 export const jobLink = (id) => link(path`jobs/${id}`);
 
 /**
- * Each poll signs the link afresh. Keeping the first until it fails spares a reload each time.
+ * Keeps a signed link until it fails, since each poll brings a new one, which would reload the clip.
  * A browser does not say whether the network or the format was at fault, so it always tries again.
  */
 export function Media({ url, isImage, fragment = "", ...attributes }) {
@@ -39,10 +39,10 @@ export const STILL = { fragment: "#t=0.001", preload: "metadata", muted: true };
 export const Player = ({ job }) =>
   html`<${Output} job=${job} controls autoplay muted=${!job.request.generate_sound} />`;
 
-/** A gallery shows a clip whole, unless it is upright. */
+/** Returns the style that gives a tile its clip's shape. An upright clip gets a square. */
 const shapeOf = (output) => output && { "--shape": Math.max(1, output.width / output.height) };
 
-/** Plays while the pointer is over it. An image or an old clip has no poster, and stands for itself. */
+/** Shows a job's poster, or else its output, and plays the clip while the pointer is over it. */
 export function Poster({ job }) {
   const [hovered, setHovered] = useState(false);
   const poster = job.output?.poster_url;

@@ -5,18 +5,18 @@ import { masked, moment } from "./format.js";
 import { html } from "./html.js";
 import { Badge, Card, Table } from "./parts.js";
 
-/** `since` leaves out those of a deleted batch that had the same name. */
+/** Lists the deliveries. `since` leaves out those of a deleted batch that had the same name. */
 export function Deliveries({ of, since = 0 }) {
   const all = usePolled(`webhooks/deliveries${query(of)}`).data?.data ?? [];
-  const deliveries = all.filter((each) => new Date(each.created_at) >= new Date(since));
+  const deliveries = all.filter((delivery) => new Date(delivery.created_at) >= new Date(since));
   const attempt = ({ started_at, error, status_code }) =>
     html`<span class="wraps"><time>${moment(started_at)}</time> ${error ?? `HTTP ${status_code}`}</span>`;
   const columns = {
-    Event: (each) => html`<code>${each.type}</code> <${Badge} status=${each.status} />`,
-    To: (each) => html`<span class="wraps">${masked(each.url)}</span>`,
-    Tries: (each) => each.attempts.map(attempt),
-    "Next try": (each) => moment(each.next_attempt_at),
-    "": (each) => html`<${Action} url=${path`webhooks/deliveries/${each.id}/replay`}>Send again<//>`,
+    Event: (delivery) => html`<code>${delivery.type}</code> <${Badge} status=${delivery.status} />`,
+    To: (delivery) => html`<span class="wraps">${masked(delivery.url)}</span>`,
+    Tries: (delivery) => delivery.attempts.map(attempt),
+    "Next try": (delivery) => moment(delivery.next_attempt_at),
+    "": (delivery) => html`<${Action} url=${path`webhooks/deliveries/${delivery.id}/replay`}>Send again<//>`,
   };
   return (
     deliveries.length > 0 &&

@@ -3,13 +3,13 @@ import { query, session, useEvent } from "./api.js";
 import { words } from "./format.js";
 import { html, useLayoutEffect, useRef, useState } from "./html.js";
 
-/** The parameters have a fixed order, so that the same filters always give the same address. */
+/** Sorts the parameters, so that the same filters always give the same address. */
 export function link(place, params = {}) {
   const sorted = Object.entries(params).sort(([a], [b]) => b.localeCompare(a));
   return `#/${place}${query(Object.fromEntries(sorted))}`;
 }
 
-/** Ids and names need no escaping. */
+/** Returns the address of a page. Ids and names need no escaping. */
 function here() {
   const [, path = "", search] = location.hash.match(/^#\/([^?]*)\??(.*)/) ?? [];
   const [place, id] = path.split("/");
@@ -74,7 +74,7 @@ export function Filter({ name, label, options }) {
 export const Options = ({ of }) =>
   Object.entries(of).map(([value, label]) => html`<option key=${value} value=${value}>${label}</option>`);
 
-/** The API's cursors lead only forwards, so each page notes that it comes before the next. */
+/** Links to the next and previous pages. Cursors lead only forwards, so the way back is stored. */
 export function Pager({ next }) {
   const { address, params } = here();
   const following = next && amended({ cursor: next });

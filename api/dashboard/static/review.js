@@ -60,11 +60,11 @@ function Clips({ rows, next, batch, where }) {
   const [decisions, decide, error] = useDecisions(batch);
   const groups = [...rows.reduce((all, row) => all.set(row.id, [...(all.get(row.id) ?? []), row]), new Map()).values()];
 
-  // A chosen clip that has left the list is not replaced by another, which a key would then reject.
+  // If the selected clip leaves the list, no other is selected, or a key press would reject that one.
   function onKey(event) {
     if (event.target.closest("input, select, textarea") || event.ctrlKey || event.metaKey || event.altKey) return;
     const at = rows.findIndex((row) => row.job_id === chosen);
-    const group = groups.findIndex((each) => each.includes(rows[at]));
+    const group = groups.findIndex((members) => members.includes(rows[at]));
     const key = event.key.toLowerCase();
     const step = { arrowright: 1, arrowleft: -1, arrowdown: 1, j: 1, arrowup: -1, k: -1 }[key];
     const verb = { x: "reject", r: "reject", a: "accept" }[key];
@@ -103,7 +103,7 @@ function Clips({ rows, next, batch, where }) {
   `;
 }
 
-/** Decisions go to the server one after another, and each shows once it is stored. */
+/** Sends decisions to the server one after another, and shows each once it is stored. */
 function useDecisions(batch) {
   const [decisions, setDecisions] = useState({});
   const [error, setError] = useState();
@@ -168,7 +168,7 @@ function Clip({ row, decision, isChosen, choose, decide }) {
       <div class="poster ${row.status}" style=${job && shapeOf(job)}>
         ${job?.output && html`<${Output} job=${job} ...${STILL} />`}
       </div>
-      <div class="marks">${[decision, status !== "succeeded" && status].map((each) => each && html`<${Badge} status=${each} />`)}</div>
+      <div class="marks">${[decision, status !== "succeeded" && status].map((mark) => mark && html`<${Badge} status=${mark} />`)}</div>
       <figcaption>
         <span>
           ${job ? html`<a href=${jobLink(job.id)}>Output ${row.output_index}</a>` : `Output ${row.output_index}`}

@@ -21,7 +21,7 @@ export function Fields({ draft, change, models, model, example, onUpload }) {
   // Controls and actions have defaults of their own.
   const special = draft.action_mode || Object.keys(HINTS).some((hint) => draft[hint]);
   const defaults = special ? {} : Number(draft.num_frames) === 1 ? model?.image_defaults : model?.defaults;
-  const pools = Object.fromEntries(models.map((each) => [each.pool, `${each.model}, in pool ${each.pool}`]));
+  const pools = Object.fromEntries(models.map((served) => [served.pool, `${served.model}, in pool ${served.pool}`]));
   return html`
     ${area("prompt", "Prompt", { rows: 4, autofocus: true, required: !draft.action_mode, placeholder: example })}
     ${area("negative_prompt", "Negative prompt")}

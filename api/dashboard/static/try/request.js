@@ -35,7 +35,7 @@ export function offers(model) {
   };
 }
 
-/** Empty fields are left out, and so are those that the form does not show at the moment. */
+/** Builds the request, without the fields that are empty or that the form does not show. */
 export function requestOf(draft, model) {
   const offered = offers(model);
   const read = (convert, ...names) =>
@@ -73,7 +73,7 @@ export function requestOf(draft, model) {
 
 // These leave text as it is if they cannot read it, and the API then names the field and its rule.
 
-/** A 64-bit seed stays text too, which the API takes: JavaScript's numbers would round it. */
+/** Reads a number. A 64-bit seed stays text, which the API takes, since JavaScript would round it. */
 function number(text = "") {
   if (!text.trim()) return undefined;
   return Number.isSafeInteger(Math.trunc(text)) ? Number(text) : text.trim();

@@ -31,13 +31,13 @@ function Snippet({ title, code }) {
   `;
 }
 
-/** The same file always gets the same id, so the body can name the ids that the uploads answer. */
+/** Writes the shell command. A file always gets the same id, so the body can already name it. */
 function curl(request) {
   const command = (route) =>
     `curl ${word(`${SERVER}/${route}`)}${key.get() ? ' -H "Authorization: Bearer $REELQ_API_KEY"' : ""}`;
   // curl has quoting of its own for a file's name, inside that of the shell.
   const file = (name) => (/^\w[\w.-]*$/.test(name) ? name : `"./${name.replace(/["\\]/g, "\\$&")}"`);
-  const uploads = [request, ...Object.values(request.controls ?? {})].flatMap((each) => each.input ?? []);
+  const uploads = [request, ...Object.values(request.controls ?? {})].flatMap((owner) => owner.input ?? []);
   return [
     ...uploads.map(({ name }) => `${command("uploads")} -F ${word(`file=@${file(name)}`)}`),
     `${command("jobs")} -H 'Content-Type: application/json' -d @- <<'JSON'`,
@@ -60,12 +60,12 @@ function python({ prompt, ...rest }) {
   ].join("\n");
 }
 
-/** JSON's strings and numbers mean the same in Python. */
+/** Writes a value as Python, in which JSON's strings and numbers mean the same. */
 function literal(value) {
   if (value instanceof Upload) return literal(value.name);
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
   if (value && typeof value === "object") {
-    return `{${fields(value, (name, each) => `${literal(name)}: ${literal(each)}`).join(", ")}}`;
+    return `{${fields(value, (name, item) => `${literal(name)}: ${literal(item)}`).join(", ")}}`;
   }
   const text = JSON.stringify(value);
   return { true: "True", false: "False", null: "None" }[text] ?? text;

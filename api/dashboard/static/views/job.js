@@ -156,12 +156,12 @@ function related({ batch, row_id, output_index, retry_of, retries, downloads }, 
 function Attempts({ id }) {
   const attempts = usePolled(path`jobs/${id}/attempts`, 1.5).data?.data;
   const columns = {
-    Attempt: (each) => html`${each.number} <${Badge} status=${each.outcome} />`,
-    Replica: (each) => html`${each.replica} <small>${each.layout}</small>`,
+    Attempt: (attempt) => html`${attempt.number} <${Badge} status=${attempt.outcome} />`,
+    Replica: (attempt) => html`${attempt.replica} <small>${attempt.layout}</small>`,
     Error: ({ error }) =>
       error && html`<span class="wraps"><code>${error.code}</code> ${error.message}</span>`,
-    Started: (each) => moment(each.started_at),
-    "GPU time": (each) => duration(each.gpu_seconds),
+    Started: (attempt) => moment(attempt.started_at),
+    "GPU time": (attempt) => duration(attempt.gpu_seconds),
   };
   return (
     attempts?.length > 0 &&

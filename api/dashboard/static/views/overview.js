@@ -59,7 +59,7 @@ export function Overview({ params }) {
       ${
         fleet?.lost.length > 0 &&
         html`<${Notice} kind="lost">
-        ${plural(fleet.lost.length, "worker")} lost: ${fleet.lost.map((each) => each.name).join(", ")}. <a href=${link("workers")}>See the workers</a>
+        ${plural(fleet.lost.length, "worker")} lost: ${fleet.lost.map((worker) => worker.name).join(", ")}. <a href=${link("workers")}>See the workers</a>
       <//>`
       }
       <${Loaded} from=${stats}>

@@ -18,7 +18,7 @@ export function Try({ params }) {
   const models = pools.data?.data ?? [];
   const [draft, change] = useDraft();
   const [uploading, setUploading] = useState(0);
-  const model = models.find((each) => each.pool === (draft.pool ?? "default")) ?? models[0];
+  const model = models.find((served) => served.pool === (draft.pool ?? "default")) ?? models[0];
   const request = requestOf(draft, model);
   const example = EXAMPLES[model?.model] ?? "A robot arm stacks three wooden blocks";
   const result = useRef();
@@ -62,7 +62,7 @@ export function Try({ params }) {
   `;
 }
 
-/** A request keeps its key until it is answered, so pressing again after a lost answer is safe. */
+/** Keeps a request's idempotency key until it is answered, so that sending it again is safe. */
 async function submitOnce(request) {
   const body = JSON.stringify(request);
   const earlier = session.get("unanswered");

@@ -37,7 +37,7 @@ function Worker({ worker, lost }) {
       ? `last seen ${ago(worker.seen_at)}`
       : `up ${duration(Math.round(secondsSince(worker.started_at)))}`,
   ];
-  const replicas = worker.replicas.map((each) => html`<${Replica} replica=${each} />`);
+  const replicas = worker.replicas.map((replica) => html`<${Replica} replica=${replica} />`);
   const action = lost ? "forget" : worker.drain ? "resume" : "drain";
   const status = lost ? "lost" : worker.drain;
   const tools = html`
@@ -54,7 +54,7 @@ function Worker({ worker, lost }) {
 }
 
 function Loss({ worker }) {
-  const trouble = worker.replicas.find((each) => each.trouble)?.trouble;
+  const trouble = worker.replicas.find((replica) => replica.trouble)?.trouble;
   return html`
     <p class="quiet">
       It has died, or cannot reach the database. Any jobs that it held go back to the queue.
