@@ -9,7 +9,7 @@ export function link(place, params = {}) {
   return `#/${place}${query(Object.fromEntries(sorted))}`;
 }
 
-/** Returns the address of a page. Ids and names need no escaping. */
+/** Reads the present address. Ids and names in it need no unescaping. */
 function here() {
   const [, path = "", search] = location.hash.match(/^#\/([^?]*)\??(.*)/) ?? [];
   const [place, id] = path.split("/");
