@@ -26,7 +26,7 @@ from ..spec.forcing import Forced
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
 from .reference import DiffusersReference
-from .results import EngineResults, EngineRun, OurEngineRun, OutputError, SpeedupReports, Stages
+from .results import EngineResults, EngineRun, OurEngineRun, OutputError, SpeedupFields, Stages
 from .timing import (
     Clock,
     StepTimer,
@@ -65,7 +65,7 @@ class _Case:
     noise: Tensor
     stages: Stages
     outputs: Outputs
-    reports: SpeedupReports
+    reports: SpeedupFields
 
 
 def compare(

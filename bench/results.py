@@ -6,12 +6,12 @@ FORMAT = 1
 """The version of these files."""
 
 
-class Header(TypedDict):
+class FileHeader(TypedDict):
     format: int
     benchmark: str
 
 
-class EngineHeader(Header):
+class EngineHeader(FileHeader):
     """What every benchmark that runs the engine in its own process records."""
 
     model: str
@@ -22,7 +22,7 @@ class EngineHeader(Header):
     versions: dict[str, str]
 
 
-class SpeedupReports(TypedDict):
+class SpeedupFields(TypedDict):
     """What the approximations that check themselves have done, as a job's provenance has it."""
 
     sparse_attention: dict[str, Any] | None
@@ -53,7 +53,7 @@ class ErrorsAgainstFloat32(TypedDict):
     diffusers: OutputError
 
 
-class OurEngineRun(SpeedupReports):
+class OurEngineRun(SpeedupFields):
     size: str
     num_frames: int
     num_inference_steps: int
@@ -102,7 +102,7 @@ class Differences(TypedDict):
     """How much the error changes from frame to frame, in 8-bit levels. A steady error has none."""
 
 
-class Rendering(SpeedupReports):
+class Rendering(SpeedupFields):
     prompt: str
     num_inference_steps: int
     attention_tolerance: float | None
@@ -192,7 +192,7 @@ class Backlog(TypedDict):
     mean_timings: dict[str, float]
 
 
-class JobResults(Header):
+class JobResults(FileHeader):
     runs: list[JobRun]
     backlog: Backlog | None
 
@@ -203,7 +203,7 @@ class OpenPiCall(TypedDict):
     added_seconds: float
 
 
-class OpenPiResults(Header):
+class OpenPiResults(FileHeader):
     model: str
     layout: str
     device: str
@@ -213,7 +213,7 @@ class OpenPiResults(Header):
     runs: list[OpenPiCall]
 
 
-class ResumeResults(Header):
+class ResumeResults(FileHeader):
     checkpoint_seconds: float
     grace_seconds: float
     gpu_seconds_without_saving: list[float]

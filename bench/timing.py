@@ -25,7 +25,7 @@ from ..spec.recipe import Recipe
 from ..spec.request import parse_request
 from ..spec.resolve import resolve
 from ..spec.tally import reports
-from .results import FORMAT, ClipShape, EngineHeader, SpeedupReports
+from .results import FORMAT, ClipShape, EngineHeader, SpeedupFields
 
 
 class Clock:
@@ -104,9 +104,9 @@ def clip_shape(recipe: Recipe) -> ClipShape:
     return {"width": recipe.width, "height": recipe.height, "num_frames": recipe.num_frames}
 
 
-def speedup_reports(engine: Engine, generation: Generation) -> SpeedupReports:
+def speedup_reports(engine: Engine, generation: Generation) -> SpeedupFields:
     reported = reports(generation.tallies, generation.unused, engine.forced)
-    return cast(SpeedupReports, {"sparse_attention": None, **reported})
+    return cast(SpeedupFields, {"sparse_attention": None, **reported})
 
 
 def header(benchmark: str, plan: GroupPlan, device: torch.device) -> EngineHeader:

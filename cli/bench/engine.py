@@ -17,7 +17,7 @@ from ..output import AsJson, note, print_table, reporting, writable
 from .files import Output, Sizes, deliver
 
 if TYPE_CHECKING:
-    from ...bench.results import EngineRun, OutputError, SpeedupReports
+    from ...bench.results import EngineRun, OutputError, SpeedupFields
 
 # These use words that the `demo` model knows, too.
 _PROMPTS = (
@@ -348,7 +348,7 @@ def _print_comparison(run: "EngineRun") -> None:
     print()
 
 
-def describe_checks(reports: "SpeedupReports") -> str | None:
+def describe_checks(reports: "SpeedupFields") -> str | None:
     """Say in one line what the approximations that check themselves did."""
     parts = []
     if sparse := reports.get("sparse_attention"):
