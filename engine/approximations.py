@@ -8,14 +8,14 @@ from ..spec.architecture import TransformerConfig
 from ..spec.forcing import Forced
 from ..spec.recipe import Recipe
 from ..spec.sparse import FP8_PAGE, PAGE
-from .fp8_attention import Fp8Attention, inner_steps
+from .fp8_attention import GuardedFp8Attention, inner_steps
 from .generation import Generation
 from .guidance import Branch
-from .guidance_cache import GuidanceCache
+from .guidance_cache import GuidanceEstimator
 from .model import linear
 from .parallel.mesh import Mesh
 from .sampling.step_cache import StepCache
-from .sparse.attention import Call, SparseAttention
+from .sparse.attention import AttentionCall, BlockSparseAttention
 from .sparse.tiles import Tiles
 from .streams import Stream
 
@@ -53,13 +53,13 @@ def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced
     used = asked.difference(generation.unused)
     fp8_steps = inner_steps(steps) if "fp8_attention" in used else []
     if "fp8_attention" in asked:
-        generation.fp8_attention = Fp8Attention(config, fp8_steps, mesh)
+        generation.fp8_attention = GuardedFp8Attention(config, fp8_steps, mesh)
     if "cache" in asked:
         generation.cache = StepCache(generation.schedule.sigmas, mesh.world)
     fp8_linears = any(isinstance(strategy, linear.Fp8) for strategy in generation.strategies)
     steadies_skips = "cache" in asked and bool(fp8_linears or fp8_steps)
     if "guidance_cache" in asked or steadies_skips:
-        generation.guidance_cache = GuidanceCache(
+        generation.guidance_cache = GuidanceEstimator(
             generation.branches,
             mesh.world,
             saves_passes="guidance_cache" in used,
@@ -68,13 +68,13 @@ def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced
         )
     if tolerance := generation.recipe.attention_tolerance:
         tiles, share = _tile(generation, bool(fp8_steps)), forced.sparse_share
-        generation.sparse = SparseAttention(config, tiles, steps, tolerance, mesh, share)
+        generation.sparse = BlockSparseAttention(config, tiles, steps, tolerance, mesh, share)
         if not tiles:
             warning = "speedup sparse has no effect: too few video tokens are generated"
             generation.warnings.append(warning)
 
 
-def _tile(generation: Generation, also_fp8: bool) -> dict[Call, Tiles]:
+def _tile(generation: Generation, also_fp8: bool) -> dict[AttentionCall, Tiles]:
     """The tiles of each attention call that has enough keys to choose from."""
     pages = {False: PAGE, True: FP8_PAGE} if also_fp8 else {False: PAGE}
     tiled = {}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .generation import BranchGroup, Generation
 from .graphs import GraphRecorder
-from .guard import Batch
+from .guard import OwnBranches
 from .guidance import Branch, Predictions
 from .model import linear, rotary
 from .model.packing import run_packed
@@ -20,7 +20,7 @@ from .model.transformer import Conditioning, GenerationTower
 from .parallel.mesh import Axis
 from .streams import Stream
 from .text.cache import TokenIds
-from .text.encoder import TextEncoder, Unread
+from .text.encoder import PendingPrompt, TextEncoder
 
 # A step with more tokens than this is not limited by kernel launches, so it gets no CUDA graph.
 GRAPH_TOKENS = 8192
@@ -28,7 +28,7 @@ GRAPH_TOKENS = 8192
 _LEAST_REPLAYS = 4
 
 
-class _Part(NamedTuple):
+class _GroupInput(NamedTuple):
     """The branches of one group that this rank runs at this step, with their inputs."""
 
     generation: Generation
@@ -49,12 +49,12 @@ class Denoiser:
         self,
         streams: Mapping[str, Stream],
         branches: list[Branch],
-        unread: list[Unread] | None,
+        pending: list[PendingPrompt] | None,
         first_alone: bool,
     ) -> list[BranchGroup]:
         """Group the branches by the streams that they see, and encode their prompts.
 
-        Short prompts are left for the first step, if there is a list for the `unread` ones.
+        Short prompts are left for the first step, if there is a list for the `pending` ones.
         With `first_alone`, the first branch gets its own group, so it can run without the others.
         """
         seeing = defaultdict(list)
@@ -64,7 +64,7 @@ class Denoiser:
         for (names, _), group in seeing.items():
             own = [group[index] for index in self._own_share(len(group))]
             prompts = [branch.prompt for branch in own]
-            conditioning = self._condition([streams[n] for n in names], prompts, unread)
+            conditioning = self._condition([streams[n] for n in names], prompts, pending)
             groups.append(BranchGroup(group, conditioning))
         return groups
 
@@ -73,23 +73,23 @@ class Denoiser:
 
         Several generations share one pass, so each must allow that and have the same strategy.
         """
-        self._text.read(
-            [p for generation in generations for p in generation.unread], len(generations) > 1
+        self._text.encode_pending(
+            [p for generation in generations for p in generation.pending], len(generations) > 1
         )
         for generation in generations:
-            generation.unread.clear()
+            generation.pending.clear()
         inputs = [tensor for generation in generations for tensor in _inputs_of(generation)]
         leader, kind = generations[0], tuple(generation.kind_of_step for generation in generations)
         if (
-            company := [g for generation in generations[1:] for g in generation.groups]
-        ) != leader.company:
-            leader.graphs, leader.company = {}, company
+            partner_groups := [g for generation in generations[1:] for g in generation.groups]
+        ) != leader.partner_groups:
+            leader.graphs, leader.partner_groups = {}, partner_groups
         run = partial(self._predict, generations)
         # Approximate attention reads its checks on the host, which a graph cannot do.
         exact = all(map(_attends_exactly, generations))
         graph = leader.graphs.get(kind) if exact else None
         velocities = iter((graph or run)(inputs))
-        if self._recorder and exact and not graph and _suit_a_graph(generations):
+        if self._recorder and exact and not graph and _is_worth_a_graph(generations):
             # Recording comes after a real run, which has initialised the libraries and keeps the
             # GPU busy in the meantime.
             leader.graphs[kind] = self._recorder.record(run, inputs)
@@ -111,7 +111,7 @@ class Denoiser:
         return [(self._cfg.rank * count + i) % branches for i in range(count)]
 
     def _condition(
-        self, streams: list[Stream], prompts: list[TokenIds], unread: list[Unread] | None
+        self, streams: list[Stream], prompts: list[TokenIds], pending: list[PendingPrompt] | None
     ) -> Conditioning:
         config = self._tower.config
         noisy = torch.cat([stream.noisy_tokens for stream in streams])
@@ -122,7 +122,7 @@ class Denoiser:
             streams=tuple((stream.modality, len(stream.positions)) for stream in streams),
             noisy=noisy[None, :, None],
             rotation=rotary.rotation(config, shifted.to(noisy.device)),
-            text=self._text.encode(prompts, unread),
+            text=self._text.encode(prompts, pending),
             text_lengths=tuple(map(len, prompts)),
             control_weights=tuple(weight for weight in weights if weight is not None),
         )
@@ -133,7 +133,7 @@ class Denoiser:
         for generation in generations:
             timestep, latents = next(given), {name: next(given) for name in generation.streams}
             parts += [
-                self._part(generation, group, timestep, latents)
+                self._group_input(generation, group, timestep, latents)
                 for group in generation.running_groups
             ]
         # A generation that is alone may be large, so its groups take turns to save memory.
@@ -149,30 +149,32 @@ class Denoiser:
             for name in generation.denoised
         ]
 
-    def _part(
+    def _group_input(
         self,
         generation: Generation,
         group: BranchGroup,
         timestep: Tensor,
         latents: Mapping[str, Tensor],
-    ) -> _Part:
+    ) -> _GroupInput:
         branches, conditioning = group.branches, group.conditioning
         own, active = self._own_share(len(branches)), group.active(generation.step)
         if self._cfg.size == 1:  # Under CFG parallelism, no rank may leave its share out.
             needed = slice(active[0], active[-1] + 1)
             branches, own, conditioning = branches[needed], own[needed], conditioning.select(needed)
-        batch = Batch(generation.groups.index(group), own, active)
+        own_branches = OwnBranches(generation.groups.index(group), own, active)
         if generation.sparse:
-            conditioning = replace(conditioning, attention=generation.sparse.for_batch(batch))
+            conditioning = replace(
+                conditioning, attention=generation.sparse.for_branches(own_branches)
+            )
         if generation.fp8_attention and generation.attends_in_fp8:
             guarded = generation.fp8_attention.guarded(
-                conditioning.attention, batch, generation.step
+                conditioning.attention, own_branches, generation.step
             )
             conditioning = replace(conditioning, attention=guarded, fp8_heads=True)
         seen = [latents[name] for name in branches[0].streams]
-        return _Part(generation, group, branches, conditioning, timestep, seen)
+        return _GroupInput(generation, group, branches, conditioning, timestep, seen)
 
-    def _run_pass(self, parts: Sequence[_Part]) -> Predictions:
+    def _run_pass(self, parts: Sequence[_GroupInput]) -> Predictions:
         """Each stream's velocity, for at least those branches that have a weight at this step."""
         tower, conditionings = self._tower, [part.conditioning for part in parts]
         rows = [tower.embed(part.latents, part.timestep, part.conditioning) for part in parts]
@@ -205,7 +207,7 @@ def _attends_exactly(generation: Generation) -> bool:
     return dense and not generation.attends_in_fp8
 
 
-def _suit_a_graph(generations: Sequence[Generation]) -> bool:
+def _is_worth_a_graph(generations: Sequence[Generation]) -> bool:
     """A graph cannot hold the step cache, which does different work at every step."""
     if (
         len(generations) > 1

@@ -28,7 +28,7 @@ from .parallel.mesh import Mesh
 from .sampling.schedule import make_schedule
 from .state import State
 from .text.cache import TextCache
-from .text.encoder import TextEncoder, Unread
+from .text.encoder import PendingPrompt, TextEncoder
 from .text.tokenizer import open_tokenizer
 
 
@@ -50,7 +50,7 @@ class Engine:
         cache = TextCache(Footprint(plan.card, plan.layout, plan.dtype).text_cache)
         self.text = TextEncoder(tokenizer, self.model.text, cache, self.mesh, device)
         # Under HSDP, ranks with different prompts must run the text tower equally often.
-        self._reads_late = plan.max_batch > 1 and self.mesh.shard.size == 1
+        self._defers_prompts = plan.max_batch > 1 and self.mesh.shard.size == 1
         plain_gpu = device.type == "cuda" and plan.layout.gpus == 1 and not plan.layout.offload
         recorder = GraphRecorder(device) if plain_gpu else None
         self._denoiser = Denoiser(self.model.generation, self.text, self.mesh.cfg, recorder)
@@ -78,20 +78,28 @@ class Engine:
         context = modes.Context(self.model, chunk, schedule, prompts, generator)
         streams, branches = modes.build(recipe, inputs, context)
         for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
-        can_round = fp8_attention.is_available(self.device, self.dtype)
-        least_tokens = self.least_fp8_tokens if can_round else None
+        has_fp8_attention = fp8_attention.is_available(self.device, self.dtype)
+        least_tokens = self.least_fp8_tokens if has_fp8_attention else None
         unused = approximations.find_unused(recipe, streams, branches, self.mesh, least_tokens)
         warnings += [f"speedup {name} has no effect: {reason}" for name, reason in unused.items()]
-        unread: list[Unread] = []
+        pending: list[PendingPrompt] = []
         with linear.using(for_text):
             groups = self._denoiser.prepare(
                 streams,
                 branches,
-                unread if self._reads_late else None,
+                pending if self._defers_prompts else None,
                 first_alone="guidance_cache" in recipe.speedups.difference(unused),
             )
         generation = Generation(
-            recipe, schedule, streams, branches, groups, warnings, strategies, unread, unused=unused
+            recipe,
+            schedule,
+            streams,
+            branches,
+            groups,
+            warnings,
+            strategies,
+            pending,
+            unused=unused,
         )
         approximations.add_to(generation, self.architecture.transformer, self.mesh, self.forced)
         return generation

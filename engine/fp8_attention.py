@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..spec.architecture import StepPolicy, TransformerConfig
-from .guard import Batch, Guard
+from .guard import Guard, OwnBranches
 from .kernels.ops import Fp8Heads
 from .model.attention import LayerAttention, attend_fp8, backend
 from .parallel.mesh import Mesh
@@ -38,21 +38,23 @@ def inner_steps(steps: int) -> list[int]:
     return [step for step in range(steps) if StepPolicy().is_fp8(step, steps)]
 
 
-class Fp8Attention:
+class GuardedFp8Attention:
     """The FP8 attention of one generation, which it uses at these `steps`."""
 
     def __init__(self, config: TransformerConfig, steps: Sequence[int], mesh: Mesh) -> None:
         self.steps = steps
         self.guard = Guard(config, mesh, TOLERANCE)
 
-    def guarded(self, attention: LayerAttention, batch: Batch, step: int) -> LayerAttention:
+    def guarded(
+        self, attention: LayerAttention, branches: OwnBranches, step: int
+    ) -> LayerAttention:
         """Wrap `attention`, so that it gets a layer's FP8 heads only if they pass the check."""
-        return partial(self._attend, attention, batch, step)
+        return partial(self._attend, attention, branches, step)
 
     def _attend(
         self,
         attention: LayerAttention,
-        batch: Batch,
+        branches: OwnBranches,
         step: int,
         layer: int,
         control: int,
@@ -63,7 +65,7 @@ class Fp8Attention:
     ) -> Tensor:
         assert fp8 is not None
         errors = errors_of(q, kv, lengths, fp8, checked_rows(q.shape[1], step))
-        accepted = self.guard.accepts(errors.unbind(), batch, q.shape[1] ** 2)
+        accepted = self.guard.accepts(errors.unbind(), branches, q.shape[1] ** 2)
         return attention(layer, control, q, kv, lengths, fp8 if accepted else None)
 
 

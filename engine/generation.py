@@ -7,19 +7,19 @@ import torch
 
 from ..spec.recipe import Recipe
 from ..spec.tally import Tally
-from .fp8_attention import Fp8Attention
+from .fp8_attention import GuardedFp8Attention
 from .graphs import TensorFunction
 from .guidance import Branch, Predictions, guide
-from .guidance_cache import GuidanceCache
+from .guidance_cache import GuidanceEstimator
 from .model import linear
 from .model.transformer import Conditioning
 from .sampling.sampler import Sampler
 from .sampling.schedule import Schedule
 from .sampling.step_cache import Latents, StepCache
-from .sparse.attention import SparseAttention
+from .sparse.attention import BlockSparseAttention
 from .state import State, tally_from_tensor, tally_to_tensor
 from .streams import Stream
-from .text.encoder import Unread
+from .text.encoder import PendingPrompt
 
 StepKind = tuple[tuple[bool, ...], linear.Strategy]
 """Which branches run, and the linear strategy. Steps that share them run the same kernels."""
@@ -55,12 +55,12 @@ class Generation:
     warnings: list[str]
     strategies: list[linear.Strategy]
     """How the linear layers compute at each step."""
-    unread: list[Unread]
+    pending: list[PendingPrompt]
     """Its prompts that go through the text tower at the first step, with its company's."""
     cache: StepCache | None = None
-    guidance_cache: GuidanceCache | None = None
-    sparse: SparseAttention | None = None
-    fp8_attention: Fp8Attention | None = None
+    guidance_cache: GuidanceEstimator | None = None
+    sparse: BlockSparseAttention | None = None
+    fp8_attention: GuardedFp8Attention | None = None
     unused: dict[str, str] = field(default_factory=dict)
     """Why an approximation that the recipe asks for stays off, by its name."""
     step: int = 0
@@ -71,7 +71,7 @@ class Generation:
     """How many of those went through the transformer together with another generation's."""
     graphs: dict[tuple[StepKind, ...], TensorFunction] = field(default_factory=dict)
     """The CUDA graph of each kind of step that it has led in its present `company`."""
-    company: list[BranchGroup] = field(default_factory=list)
+    partner_groups: list[BranchGroup] = field(default_factory=list)
     """The other generations' groups, whose tensors those graphs read."""
 
     @property

@@ -15,7 +15,7 @@ from .parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
-class Batch:
+class OwnBranches:
     """The branches of one group that this rank runs in a pass."""
 
     group: int
@@ -34,27 +34,27 @@ class Guard:
         """Count a step, in which exact attention would compute this many scores."""
         self.tally = self.tally.plus(Tally(work=scores))
 
-    def accepts(self, errors: Sequence[Tensor], batch: Batch, scores: float) -> bool:
+    def accepts(self, errors: Sequence[Tensor], branches: OwnBranches, scores: float) -> bool:
         """Whether the worst key head and branch is within the tolerance. The tally records it.
 
-        `errors` has `[own key heads]` for each of the batch, and `scores` is how many of a
+        `errors` has `[own key heads]` for each of the branches, and `scores` is how many of a
         branch's scores are approximated. This waits for the device, so no bad result is used.
         """
-        error = self.of_all_ranks(errors, batch).max().item()
+        error = self.of_all_ranks(errors, branches).max().item()
         if error <= self._tolerance:
-            approximated = scores * len(batch.active)
+            approximated = scores * len(branches.active)
             self.tally = self.tally.plus(Tally(approximated=approximated, error=error))
             return True
         self.tally = self.tally.plus(Tally(fallbacks=1))
         return False
 
-    def of_all_ranks(self, own: Sequence[Tensor], batch: Batch) -> Tensor:
-        """From `[own key heads, ...]` for each of the batch, to `[active, key heads, ...]`."""
+    def of_all_ranks(self, own: Sequence[Tensor], branches: OwnBranches) -> Tensor:
+        """From `[own key heads, ...]` for each of the branches, to `[active, key heads, ...]`."""
         mesh = self._mesh
         by_head = mesh.tensor.gather(mesh.ulysses.gather(torch.stack(list(own), dim=1)))
         # Ranks that share a key head each have some of its query heads.
         by_head = by_head.view(self._config.num_key_value_heads, -1, *by_head.shape[1:]).mean(1)
         by_branch = mesh.cfg.gather(by_head.transpose(0, 1))
         # Under CFG parallelism, the ranks' batches together hold every branch in order.
-        first = 0 if mesh.cfg.size > 1 else batch.own[0]
-        return torch.stack([by_branch[branch - first] for branch in batch.active])
+        first = 0 if mesh.cfg.size > 1 else branches.own[0]
+        return torch.stack([by_branch[branch - first] for branch in branches.active])

@@ -28,7 +28,7 @@ TOLERANCE = 0.2
 """The drift to aim for, as a share of the guided velocity."""
 
 
-class GuidanceCache:
+class GuidanceEstimator:
     """The cache of one generation. It is the same on every rank."""
 
     def __init__(

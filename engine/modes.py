@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..spec.errors import InvalidRequest
 from ..spec.recipe import ActionRecipe, Chunk, Recipe
-from .checkpoint.loading import Model
+from .checkpoint.loading import LoadedModel
 from .guidance import Branch
 from .model import rotary
 from .model.modalities import ActionDomain
@@ -37,7 +37,7 @@ the same form. `state` is the robot's state from an OpenPI call, in the form of 
 class Context:
     """What a mode has to work with besides its recipe and inputs."""
 
-    model: Model
+    model: LoadedModel
     chunk: Chunk
     schedule: Schedule
     prompts: Sequence[TokenIds]
@@ -72,7 +72,7 @@ def transfer(
     streams = {}
     for control in recipe.controls:
         frames = _mirrored(inputs[control.name], recipe.chunk_shape[2])
-        latents, given = _encode(frames, model), torch.ones_like(video.given)
+        latents, given = encode_frames(frames, model), torch.ones_like(video.given)
         streams[control.name] = Stream(
             "video", latents, video.positions, given, None, model.video_decoder, control.weight
         )
@@ -113,13 +113,13 @@ def _conditioned_video(recipe: Recipe, inputs: Inputs, context: Context) -> Stre
     # Rounding the frames that the next chunk starts from would change all of that chunk a little.
     video.decoder = partial(model.video_decoder, unrounded=recipe.chunk_overlap)
     if context.chunk.overlap:
-        clean = _encode(inputs["previous"], model)
+        clean = encode_frames(inputs["previous"], model)
         video.condition_on(clean, range(clean.shape[1]))
     elif recipe.input_frames and not context.chunk.number:
         frames, shape = inputs.get("input"), (recipe.input_frames, recipe.height, recipe.width, 3)
         if frames is None or frames.shape != shape:
             raise ValueError(f"This recipe needs an input named 'input' of shape {shape}")
-        video.condition_on(_encode(frames, model), recipe.condition_frame_indexes_vision)
+        video.condition_on(encode_frames(frames, model), recipe.condition_frame_indexes_vision)
     return video
 
 
@@ -188,7 +188,7 @@ def _from_noise(shape: tuple[int, ...], context: Context) -> tuple[Tensor, Tenso
     )
 
 
-def _encode(frames: NDArray[Any], model: Model) -> Tensor:
+def encode_frames(frames: NDArray[Any], model: LoadedModel) -> Tensor:
     """Any last frames that do not fill a latent frame are left out."""
     spare = (len(frames) - 1) % model.architecture.vae.scale_factor_temporal
     latents: Tensor = model.video_encoder(torch.tensor(frames[: len(frames) - spare]))

@@ -39,7 +39,7 @@ ACTION_FRAMES = 17
 _ACTING: dict[str, Any] = {"domain_name": DOMAIN, "size": "256p", "fps": FPS}
 
 
-class Drawn(NamedTuple):
+class WanderingClip(NamedTuple):
     frames: NDArray[np.uint8]
     colour: str
     shape: str
@@ -138,7 +138,7 @@ class Checker:
         return read_frames(self._client.download(job, self._folder / "clip.mp4"))
 
 
-def wandering_clip(number: int, length: int = FRAMES) -> Drawn:
+def wandering_clip(number: int, length: int = FRAMES) -> WanderingClip:
     """A new clip whose shape gets so far from its start that standing still cannot pass."""
     torch.manual_seed(10_000 + number)
     while True:
@@ -147,7 +147,7 @@ def wandering_clip(number: int, length: int = FRAMES) -> Drawn:
         found = track(frames)
         if found and distance(found[1], found[1][:1]) > 3 * TOLERANCE:
             shape, actions = SCENES[clips.scenes[0]][1], clips.actions[0].T[: length - 1]
-            return Drawn(frames, found[0], shape, found[1], actions.tolist())
+            return WanderingClip(frames, found[0], shape, found[1], actions.tolist())
 
 
 def fault_of(frames: NDArray[np.uint8], colour: str, path: NDArray[np.float64]) -> str | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from reelq.media.controls import derive
 
 from . import checkpoint
-from .painter import SCENES, Clips, Painter
+from .painter import SCENES, DrawnClips, Painter
 from .scenes import SIZE
 from .vae import encode
 
@@ -74,7 +74,7 @@ def encode_clips(vae: Any, count: int, wandering: bool) -> dict[str, Tensor]:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def _edges(clips: Clips) -> Tensor:
+def _edges(clips: DrawnClips) -> Tensor:
     """A clip's frames go to OpenCV side by side. Its background has no edge where they meet."""
     strips = clips.frames.transpose(1, 2).flatten(2, 3).contiguous().cpu().numpy()
     with ThreadPoolExecutor() as threads:

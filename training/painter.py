@@ -13,7 +13,7 @@ SCENES = [(*subject, background) for subject in SEEN for background in (None, No
 _LEGS = 3
 
 
-class Clips(NamedTuple):
+class DrawnClips(NamedTuple):
     pixels: Tensor
     """`[count, 3, frames, height, width]` in [-1, 1]."""
     scenes: Tensor
@@ -38,7 +38,7 @@ class Painter:
         depth = torch.linspace(0, 1, SIZE, device=device)
         self._background = ends[:, 0, :, None].lerp(ends[:, 1, :, None], depth)
 
-    def draw(self, count: int, wandering: bool = False) -> Clips:
+    def draw(self, count: int, wandering: bool = False) -> DrawnClips:
         """Each shape crosses in its scene's direction, or else wanders with no regard to that."""
         device = self._device
         scenes = torch.randint(len(SCENES), (count,), device=device)
@@ -56,7 +56,7 @@ class Painter:
         covered = (radius[..., None] - distance + 0.5).clamp(0, 1)[:, None]
         background = self._background[scenes, :, None, :, None]
         pixels = background.lerp(self._colour[scenes, :, None, None, None], covered)
-        return Clips(pixels, scenes, path.diff() / PIXELS_AN_ACTION)
+        return DrawnClips(pixels, scenes, path.diff() / PIXELS_AN_ACTION)
 
     def _cross(self, scenes: Tensor) -> Tensor:
         length = 60 + 16 * self._random(len(scenes), 1, 1)

@@ -96,7 +96,7 @@ class Machine:
 
     @classmethod
     def detect(cls, with_gpus: bool = True) -> "Machine":
-        cuda = _load_cuda() if with_gpus else None
+        cuda = load_cuda() if with_gpus else None
         if cuda is None:
             return cls((), host_memory(), usable_cores())
         driver = _driver(cuda)
@@ -117,7 +117,7 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def _load_cuda() -> ctypes.CDLL | None:
+def load_cuda() -> ctypes.CDLL | None:
     """Load the driver's own library. Asking through PyTorch would add seconds to every start."""
     try:
         return ctypes.CDLL("libcuda.so.1")
@@ -128,10 +128,10 @@ def _load_cuda() -> ctypes.CDLL | None:
 def _driver(cuda: ctypes.CDLL) -> Driver:
     version = ctypes.c_int()
     cuda.cuDriverGetVersion(ctypes.byref(version))
-    return Driver((version.value // 1000, version.value % 1000 // 10), _torch_cuda())
+    return Driver((version.value // 1000, version.value % 1000 // 10), torch_cuda_version())
 
 
-def _torch_cuda() -> str | None:
+def torch_cuda_version() -> str | None:
     """Read `torch.version.cuda` without importing torch."""
     torch = find_spec("torch")
     if torch is None or torch.origin is None:
@@ -144,7 +144,7 @@ def _gpus(cuda: ctypes.CDLL) -> tuple[Gpu, ...]:
     count = ctypes.c_int()
     if cuda.cuInit(0) != _SUCCESS or cuda.cuDeviceGetCount(ctypes.byref(count)) != _SUCCESS:
         return ()
-    free = _free_memory()
+    free = free_gpu_memory()
     return tuple(_gpu(cuda, index, free) for index in range(count.value))
 
 
@@ -166,7 +166,7 @@ def _gpu(cuda: ctypes.CDLL, index: int, free: Mapping[str, int]) -> Gpu:
     return Gpu(name.value.decode(), memory.value, (major.value, minor.value), max(used, 0))
 
 
-def _free_memory() -> dict[str, int]:
+def free_gpu_memory() -> dict[str, int]:
     """Free bytes by GPU UUID. Asking CUDA would leave a context on every GPU."""
     query = "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"
     with suppress(OSError, subprocess.SubprocessError):

@@ -98,7 +98,7 @@ class _Site:
                 if not gpu.has_bfloat16:
                     raise CannotServe(f"The {gpu.name} has no bfloat16; add --dtype float32")
         if problem := self._problem(card, self.options.groups):
-            raise CannotServe(f"Cannot run {card.name}: {problem}. {self._way_out(card)}")
+            raise CannotServe(f"Cannot run {card.name}: {problem}. {self._suggestion(card)}")
 
     def plans(self, card: ModelCard) -> list[GroupPlan]:
         """Each replica takes the next GPUs."""
@@ -111,14 +111,17 @@ class _Site:
         return plans
 
     def _plan(self, card: ModelCard, layout: Layout) -> GroupPlan:
-        footprint, room = self._footprint(card, layout), self._room(layout, self.options.ranks)
+        footprint, room = (
+            self._footprint(card, layout),
+            self._memory_per_rank(layout, self.options.ranks),
+        )
         if footprint.weights + footprint.work > room:
             log.warning(
                 "%s loads, but its default clip needs about %s beside %s of weights and a rank has "
                 "%s, so only smaller ones may fit. %s",
                 card.name,
                 *map(gib, (footprint.work, footprint.weights, room)),
-                self._way_out(card),
+                self._suggestion(card),
             )
         cuda = self.device == "cuda"
         device_name = self.machine.gpus[0].name if cuda else "CPU"
@@ -142,7 +145,7 @@ class _Site:
     def _fullest_gpu(self, ranks: int) -> Gpu:
         return min(self.machine.gpus[:ranks], key=lambda gpu: gpu.free)
 
-    def _room(self, layout: Layout, ranks: int) -> int:
+    def _memory_per_rank(self, layout: Layout, ranks: int) -> int:
         """Bytes that each rank of this layout can allocate, on a node with that many ranks."""
         cap = self.options.max_gpu_memory
         if self.device == "cpu":
@@ -165,7 +168,7 @@ class _Site:
             return f"{asked} = {ranks} GPUs, and this machine shows {len(self.machine.gpus)}"
         pinned = []
         for count, layout in groups:
-            footprint, room = self._footprint(card, layout), self._room(layout, ranks)
+            footprint, room = self._footprint(card, layout), self._memory_per_rank(layout, ranks)
             if footprint.weights > room:
                 return self._too_heavy(footprint.weights, room, ranks)
             if layout.offload:
@@ -186,11 +189,11 @@ class _Site:
             f"{gib(room)} of the {gpu.name if gpu else 'host'}'s memory{taken}"
         )
 
-    def _way_out(self, card: ModelCard) -> str:
+    def _suggestion(self, card: ModelCard) -> str:
         for candidate in (card, with_policy(PUBLISHED_MODELS["nvidia/Cosmos3-Edge"], self.options)):
             for layout, replicas in self._alternatives(candidate):
                 footprint = self._footprint(candidate, layout)
-                roomy = footprint.weights + footprint.work <= self._room(
+                roomy = footprint.weights + footprint.work <= self._memory_per_rank(
                     layout, replicas * layout.gpus
                 )
                 if roomy and not self._problem(candidate, [(replicas, layout)]):

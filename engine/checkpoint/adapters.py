@@ -12,12 +12,12 @@ from ..model.linear import Linear, LoadedAdapter, LowRank
 from ..model.transformer import Tower, blocks_of
 from ..parallel.mesh import Axis
 from .adapter_files import Factors, digest_of, read_adapter
-from .loading import Model
+from .loading import LoadedModel
 from .names import block_sources, tower_sources
 from .weights import TensorSlice, read_factors
 
 
-def load_adapters(plan: GroupPlan, model: Model, tensor: Axis) -> dict[str, LoadedAdapter]:
+def load_adapters(plan: GroupPlan, model: LoadedModel, tensor: Axis) -> dict[str, LoadedAdapter]:
     """The card's adapters by their SHA-256."""
     loaded = {}
     for adapter in plan.card.adapters:

@@ -25,7 +25,7 @@ from .weights import TensorSlice, Weights, open_transformer, open_weights
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadedModel:
     architecture: Architecture
     device: torch.device
     text: TextTower
@@ -36,7 +36,9 @@ class Model:
 
 
 @torch.no_grad()
-def load_model(plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.device) -> Model:
+def load_model(
+    plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.device
+) -> LoadedModel:
     model, dtype = _empty_model(plan.card.architecture, mesh, device), getattr(torch, plan.dtype)
     towers: list[Tower] = [model.text, model.generation]
     if plan.card.architecture.fp8:
@@ -84,11 +86,11 @@ def require_weights(card: ModelCard, folder: Path) -> None:
     load_model(GroupPlan(card), folder, Mesh(), torch.device("meta"))
 
 
-def _empty_model(architecture: Architecture, mesh: Mesh, device: torch.device) -> Model:
+def _empty_model(architecture: Architecture, mesh: Mesh, device: torch.device) -> LoadedModel:
     """This rank's modules on the meta device, where they have shapes but take no memory."""
     config, sound = architecture.transformer, architecture.sound
     with torch.device("meta"):
-        model = Model(
+        model = LoadedModel(
             architecture,
             device,
             TextTower(config),
@@ -110,7 +112,7 @@ def _all_slices(tower: Tower, tensor: Axis) -> Iterator[TensorSlice]:
             yield from slices
 
 
-def _load_codecs(model: Model, folder: Path | None, dtype: torch.dtype) -> None:
+def _load_codecs(model: LoadedModel, folder: Path | None, dtype: torch.dtype) -> None:
     def load(codec: nn.Module, prefix: str, weights: Weights) -> None:
         sources = codec_sources(codec, prefix)
         weights.require(only for (only,) in sources.values())

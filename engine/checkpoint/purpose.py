@@ -24,7 +24,7 @@ _CARD_KEYS = (
 def with_purpose(card: ModelCard, folder: Path) -> ModelCard:
     """Add what the checkpoint in `folder` says of itself to a card that has its architecture."""
     own, found = _own_settings(folder), dict(card)
-    names = _telling_names(card.name)
+    names = _descriptive_name(card.name)
     if tasks := re.findall(r"text2image|image2video", names):
         found["task"] = tasks[-1]
     trained = (framework.training_config(folder) or {}).get("vlm_config") or {}
@@ -56,7 +56,7 @@ def _own_settings(folder: Path) -> dict[str, Any]:
     return own
 
 
-def _telling_names(name: str) -> str:
+def _descriptive_name(name: str) -> str:
     """The last part of a hub id or path, and any folders above it that are named for a model."""
     *parents, last = name.lower().split("/")
     return "/".join([*(part for part in parents if re.search("cosmos-?3|4step", part)), last])

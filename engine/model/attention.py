@@ -22,7 +22,7 @@ If the last argument holds the heads in FP8, it attends with those.
 """
 
 
-class Runs(NamedTuple):
+class Segments(NamedTuple):
     """Samples that follow each other in one sequence of tokens."""
 
     lengths: list[int]
@@ -53,7 +53,7 @@ def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) 
     return out
 
 
-def attend_ragged(q: Tensor, kv: Tensor, queries: Runs, keys: Runs) -> Tensor:
+def attend_ragged(q: Tensor, kv: Tensor, queries: Segments, keys: Segments) -> Tensor:
     """Like `attend`, for samples of any lengths in tensors of `[tokens, heads, head_dim]`."""
     if backend(q.device, q.dtype) != "flash-attention-3":
         samples = zip(torch.split(q, queries.lengths), torch.split(kv, keys.lengths), strict=True)

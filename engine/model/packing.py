@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .attention import Runs, attend_ragged
+from .attention import Segments, attend_ragged
 from .transformer import Conditioning, GenerationTower
 
 
@@ -32,8 +32,8 @@ def _pack(conditionings: Sequence[Conditioning]) -> Conditioning:
         for conditioning in conditionings
         for index, length in enumerate(conditioning.text_lengths)
     ]
-    queries = Runs.of([tokens for tokens, _ in samples], first.text.device)
-    keys = Runs.of([tokens + text.shape[1] for tokens, text in samples], first.text.device)
+    queries = Segments.of([tokens for tokens, _ in samples], first.text.device)
+    keys = Segments.of([tokens + text.shape[1] for tokens, text in samples], first.text.device)
 
     def attention(layer: int, control: int, q: Tensor, kv: Tensor, *_: object) -> Tensor:
         pairs = zip(torch.split(kv[0], queries.lengths), samples, strict=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...spec.architecture import TransformerConfig
 from ...spec.tally import Tally
-from ..guard import Batch, Guard
+from ..guard import Guard, OwnBranches
 from ..kernels.ops import Fp8Heads
 from ..model.attention import LayerAttention, dense
 from ..parallel.mesh import Mesh
@@ -28,13 +28,13 @@ DENSE_SHARE_OF_STEPS = 0.25
 STEPS_PER_CHOICE = 6
 # A choice fits its own sample better than other rows and later steps, so it aims below the
 # tolerance.
-AIM = 0.5
+TOLERANCE_MARGIN = 0.5
 # Above this share of the blocks, rearranging and checking would cost about as much as is saved.
 MOST_KEPT = 0.85
 
 
 @dataclass(frozen=True)
-class Choice:
+class LayerChoice:
     """How one layer attends."""
 
     due: int
@@ -45,23 +45,23 @@ class Choice:
     """`[branches, key heads, blocks, pages]`, or None if the layer is dense."""
     share: float = 1
 
-    def missed(self, step: int) -> "Choice":
-        return Choice(step + STEPS_PER_CHOICE * 2 ** (self.misses + 1), self.misses + 1)
+    def missed(self, step: int) -> "LayerChoice":
+        return LayerChoice(step + STEPS_PER_CHOICE * 2 ** (self.misses + 1), self.misses + 1)
 
 
-Call = tuple[int, int, bool]
+AttentionCall = tuple[int, int, bool]
 """A group, a control, and whether it attends in FP8, whose pages have another size."""
-Site = tuple[int, Call]
+Site = tuple[int, AttentionCall]
 """A layer, and one of its calls."""
 
 
-class SparseAttention:
+class BlockSparseAttention:
     """The sparse attention of one generation."""
 
     def __init__(
         self,
         config: TransformerConfig,
-        tiles: Mapping[Call, Tiles],
+        tiles: Mapping[AttentionCall, Tiles],
         steps: int,
         tolerance: float,
         mesh: Mesh,
@@ -77,8 +77,8 @@ class SparseAttention:
         self._tolerance, self._forced_share = tolerance, forced_share
         self._step = 0
         sites = [(layer, call) for layer in range(config.num_hidden_layers) for call in tiles]
-        self.choices = dict.fromkeys(sites, Choice(due=self.first_step))
-        self._before: dict[int, tuple[dict[Site, Choice], Tally]] = {}
+        self.choices = dict.fromkeys(sites, LayerChoice(due=self.first_step))
+        self._before: dict[int, tuple[dict[Site, LayerChoice], Tally]] = {}
 
     @property
     def is_dense(self) -> bool:
@@ -97,13 +97,13 @@ class SparseAttention:
         self.guard.count(scores)
 
     def forget(self, step: int) -> None:
-        """Have the sparse layers choose again. Call it when the branches change."""
+        """Have the sparse layers choose again. AttentionCall it when the branches change."""
         for site, choice in self.choices.items():
             if choice.kept is not None:
-                self.choices[site] = Choice(due=step)
+                self.choices[site] = LayerChoice(due=step)
 
-    def for_batch(self, batch: Batch) -> LayerAttention:
-        return partial(self._attend, batch)
+    def for_branches(self, branches: OwnBranches) -> LayerAttention:
+        return partial(self._attend, branches)
 
     def state(self, before: int | None = None) -> State:
         """The present state, or the one from just before a remembered step."""
@@ -129,11 +129,11 @@ class SparseAttention:
             saved = state[_name((layer, call))]
             due, misses, share = saved["figures"].tolist()
             kept = _unpack(saved["kept"], self._tiles[call].pages) if "kept" in saved else None
-            self.choices[layer, call] = Choice(int(due), int(misses), kept, share)
+            self.choices[layer, call] = LayerChoice(int(due), int(misses), kept, share)
 
     def _attend(
         self,
-        batch: Batch,
+        branches: OwnBranches,
         layer: int,
         control: int,
         q: Tensor,
@@ -141,7 +141,7 @@ class SparseAttention:
         lengths: Sequence[int],
         fp8: Fp8Heads | None,
     ) -> Tensor:
-        call, step = (batch.group, control, fp8 is not None), self._step
+        call, step = (branches.group, control, fp8 is not None), self._step
         attend_densely = partial(dense, layer, control, q, kv, lengths, fp8)
         if call not in self._tiles:
             return attend_densely()
@@ -150,7 +150,7 @@ class SparseAttention:
         samples = [(q[index], kv[index, :length]) for index, length in enumerate(lengths)]
         if chooses := step >= earlier.due:
             weighed = [blocks.weigh(*sample, tiles) for sample in samples]
-            shares = self.guard.of_all_ranks(weighed, batch)
+            shares = self.guard.of_all_ranks(weighed, branches)
             self.choices[site] = self._choose(shares, tiles) or earlier.missed(step)
         if (choice := self.choices[site]).kept is None:
             return attend_densely()
@@ -158,30 +158,30 @@ class SparseAttention:
         out, kept, errors = torch.empty_like(q), choice.kept, []
         for axis in self._mesh.tensor, self._mesh.ulysses:
             kept = kept[:, own_heads(kept.shape[1], axis)]
-        for index, branch in enumerate(batch.own):
+        for index, branch in enumerate(branches.own):
             # A branch that has no weight at this step borrows the first one's choice.
-            pages = kept[batch.active.index(branch) if branch in batch.active else 0]
+            pages = kept[branches.active.index(branch) if branch in branches.active else 0]
             rounded = fp8.sample(index) if fp8 else None
             errors.append(
                 blocks.attend_kept(*samples[index], tiles, pages, step, out[index], rounded)
             )
-        if self.guard.accepts(errors, batch, (1 - choice.share) * q.shape[1] ** 2):
+        if self.guard.accepts(errors, branches, (1 - choice.share) * q.shape[1] ** 2):
             return out
-        self.choices[site] = earlier.missed(step) if chooses else Choice(due=choice.due)
+        self.choices[site] = earlier.missed(step) if chooses else LayerChoice(due=choice.due)
         del out
         return attend_densely()
 
-    def _choose(self, shares: Tensor, tiles: Tiles) -> Choice | None:
+    def _choose(self, shares: Tensor, tiles: Tiles) -> LayerChoice | None:
         """None if the layer is too dense to gain from a choice."""
         if self._forced_share:
             count = round((self._forced_share - tiles.share(0)) * len(tiles.keys) / tiles.page)
             kept = blocks.heaviest(shares, max(count, 0))
         else:
-            kept = blocks.all_but(shares, AIM * self._tolerance)
+            kept = blocks.all_but(shares, TOLERANCE_MARGIN * self._tolerance)
         share = tiles.share(kept.sum().item() / kept[..., 0].numel())
         if share > MOST_KEPT and not self._forced_share:
             return None
-        return Choice(due=self._step + STEPS_PER_CHOICE, kept=kept, share=share)
+        return LayerChoice(due=self._step + STEPS_PER_CHOICE, kept=kept, share=share)
 
 
 def _name(site: Site) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..model.attention import backend
 
 # The portable path copies the keys of a few entries at a time, up to about this many values.
-_VALUES_AT_A_TIME = 1 << 26
+VALUES_AT_A_TIME = 1 << 26
 
 
 def attend_paged(
@@ -45,7 +45,7 @@ def attend_paged(
             x.float() * _spread(units, len(x)).view(-1, 1, 1, 1)
             for x, units in zip((q, k, v), scales, strict=True)
         )
-    return _portable(q, k, v, table, lengths, checked)
+    return attend_with_sdpa(q, k, v, table, lengths, checked)
 
 
 def _spread(scales: Tensor, count: int) -> Tensor:
@@ -53,13 +53,13 @@ def _spread(scales: Tensor, count: int) -> Tensor:
     return scales.repeat_interleave(count // scales.shape[-1], dim=-1)
 
 
-def _portable(
+def attend_with_sdpa(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, checked: slice
 ) -> tuple[Tensor, Tensor]:
     page, head_dim = k.shape[1], q.shape[3]
     counts = (-(-lengths // page)).tolist()
     per_key = 2 * head_dim + q[0, checked, :, 0].numel()
-    at_a_time = max(1, _VALUES_AT_A_TIME // (max(counts) * page * per_key))
+    at_a_time = max(1, VALUES_AT_A_TIME // (max(counts) * page * per_key))
     out = torch.empty_like(q)
     log_sums = torch.empty_like(q[:, checked, :, 0], dtype=torch.float32)
     # Entries of similar lengths go together, since each is padded to the longest among them.

@@ -21,12 +21,12 @@ from .tokenizer import Tokenizer
 _SHORT_TOKENS = 256
 
 
-class Unread(NamedTuple):
-    """A prompt whose keys and values have yet to be written to their `place`."""
+class PendingPrompt(NamedTuple):
+    """A prompt whose keys and values have yet to be written to their `destination`."""
 
     ids: TokenIds
     strategy: linear.Strategy
-    place: Tensor
+    destination: Tensor
 
 
 class TextEncoder:
@@ -62,11 +62,11 @@ class TextEncoder:
             prompts.append((*ids[:limit], *self._tokenizer.closing))
         return prompts, warnings
 
-    def encode(self, prompts: list[TokenIds], unread: list[Unread] | None = None) -> Tensor:
+    def encode(self, prompts: list[TokenIds], pending: list[PendingPrompt] | None = None) -> Tensor:
         """The keys and values, as `[layers, prompts, longest prompt, heads, head_dim]`.
 
         Each prompt is encoded alone, so that its bits do not depend on the others or on the cache.
-        If `unread` is given, a short new prompt is only added to it, for a later call of `read`.
+        If `pending` is given, a short new prompt is only added to it, for a later call of `read`.
         """
         config, strategy = self._tower.config, linear.selected()
         shape = config.num_hidden_layers, len(prompts), max(map(len, prompts))
@@ -74,17 +74,17 @@ class TextEncoder:
         heads = 2 * key_heads, config.head_dim
         text = torch.zeros(*shape, *heads, dtype=self._tower.embedding.dtype, device=self._device)
         for index, ids in enumerate(prompts):
-            place = text[:, index, : len(ids)]
-            if unread is None or len(ids) > _SHORT_TOKENS or (ids, strategy) in self.cache:
-                place.copy_(self._keys_and_values(ids))
+            destination = text[:, index, : len(ids)]
+            if pending is None or len(ids) > _SHORT_TOKENS or (ids, strategy) in self.cache:
+                destination.copy_(self._keys_and_values(ids))
             else:
-                unread.append(Unread(ids, strategy, place))
+                pending.append(PendingPrompt(ids, strategy, destination))
         return text
 
-    def read(self, unread: Sequence[Unread], together: bool) -> None:
+    def encode_pending(self, pending: Sequence[PendingPrompt], together: bool) -> None:
         """Prompts read `together` share a pass. That changes their bits, so they are not cached."""
-        passes = defaultdict[tuple[linear.Strategy, TokenIds], list[Unread]](list)
-        for prompt in unread:
+        passes = defaultdict[tuple[linear.Strategy, TokenIds], list[PendingPrompt]](list)
+        for prompt in pending:
             passes[prompt.strategy, () if together else prompt.ids].append(prompt)
         for (strategy, _), own in passes.items():
             prompts = list(dict.fromkeys(prompt.ids for prompt in own))
@@ -92,7 +92,7 @@ class TextEncoder:
                 alone = len(prompts) == 1
                 kv = self._keys_and_values(prompts[0])[:, None] if alone else self._run(prompts)
             for prompt in own:
-                prompt.place.copy_(kv[:, prompts.index(prompt.ids), : len(prompt.ids)])
+                prompt.destination.copy_(kv[:, prompts.index(prompt.ids), : len(prompt.ids)])
 
     def _keys_and_values(self, ids: TokenIds) -> Tensor:
         key = ids, linear.selected()  # The strategy holds the adapter and its scale.

@@ -9,8 +9,8 @@ import torch
 import transformers
 from PIL import Image
 
-from reelq.engine.fp8_attention import TOLERANCE, Fp8Attention, checked_rows, errors_of
-from reelq.engine.guard import Batch
+from reelq.engine.fp8_attention import TOLERANCE, GuardedFp8Attention, checked_rows, errors_of
+from reelq.engine.guard import OwnBranches
 from reelq.engine.kernels import ops
 from reelq.engine.model.attention import attend, attend_fp8, attend_per_control, dense
 from reelq.engine.parallel.mesh import Mesh
@@ -100,8 +100,8 @@ def test_a_layer_that_fails_its_check_gives_the_exact_bits(device, fault):
         kv[1, :, 1, 0] *= 30
     elif fault:
         kv[1, 100, 3] *= 1000
-    layer, fp8 = Fp8Attention(CONFIG, [3], Mesh()), rounded(q, kv)
-    out = layer.guarded(dense, Batch(0, [0, 1], [0, 1]), 3)(0, 0, q, kv, LENGTHS, fp8)
+    layer, fp8 = GuardedFp8Attention(CONFIG, [3], Mesh()), rounded(q, kv)
+    out = layer.guarded(dense, OwnBranches(0, [0, 1], [0, 1]), 3)(0, 0, q, kv, LENGTHS, fp8)
     tally = layer.guard.tally
     if fault:
         assert torch.equal(out, attend(q, kv, LENGTHS)) and tally == (0, 0, 0, 1)

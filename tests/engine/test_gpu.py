@@ -144,7 +144,9 @@ def test_attention_in_bfloat16_follows_float32(head, lengths, causal):
 @torch.no_grad()
 def test_ragged_attention_in_bfloat16_follows_float32():
     def attend(q, kv):
-        runs = (attention.Runs.of(lengths, q.device) for lengths in ([1, 120, 300], [8, 161, 700]))
+        runs = (
+            attention.Segments.of(lengths, q.device) for lengths in ([1, 120, 300], [8, 161, 700])
+        )
         return attention.attend_ragged(q, kv, *runs).cpu().float()
 
     torch.manual_seed(0)
@@ -179,9 +181,9 @@ def test_graphs_of_shared_steps_give_the_same_bits_as_jobs_come_and_go(monkeypat
             begin(engine, prompt="A car " * steps, num_inference_steps=steps)
             for steps in (20, 8, 9)
         )
-        for company in second, third:
-            while not company.done:
-                engine.step(first, company)
+        for partner in second, third:
+            while not partner.done:
+                engine.step(first, partner)
         return len(first.graphs), [
             finish(engine, generation).latents for generation in (first, second, third)
         ]
@@ -243,7 +245,7 @@ def test_sparse_attention_in_bfloat16_follows_a_mask(monkeypatch, portable, text
     elif attention.backend(q.device, q.dtype) == "sdpa":
         pytest.skip("This needs FlashAttention-3")
     else:
-        monkeypatch.delattr(paged, "_portable")
+        monkeypatch.delattr(paged, "attend_with_sdpa")
     out, again, exact = torch.empty_like(q), torch.empty_like(q), attend_masked(q, kv, tiles, kept)
     error = blocks.attend_kept(q, kv, tiles, kept, 1, out)
     assert (out - exact).norm() / exact.norm() < 1 / 128

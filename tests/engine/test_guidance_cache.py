@@ -9,7 +9,7 @@ import torch
 
 from reelq.engine import guidance_cache
 from reelq.engine.guidance import Branch, guide
-from reelq.engine.guidance_cache import GuidanceCache
+from reelq.engine.guidance_cache import GuidanceEstimator
 from reelq.engine.parallel.mesh import ALONE
 from reelq.engine.sampling import step_cache
 from reelq.engine.streams import Stream
@@ -27,7 +27,9 @@ def branches_with(*weights):
 
 def follow(branches, velocities_at, forced=False):
     """Each step's kind, R for a refresh or - for a reuse, its error, and the cache's tally."""
-    cache = GuidanceCache(branches, ALONE, saves_passes=True, steadies_skips=False, forced=forced)
+    cache = GuidanceEstimator(
+        branches, ALONE, saves_passes=True, steadies_skips=False, forced=forced
+    )
     kinds, errors = "", []
     for step in range(STEPS):
         # The first frame is given, so its velocity is never used, however wild.

@@ -17,9 +17,9 @@ def test_pages_give_what_a_mask_gives(monkeypatch, path, text):
     if path == "hopper":
         monkeypatch.setattr(paged, "backend", lambda *_: "flash-attention-3")
         monkeypatch.setattr(torch.ops, "fa3_fwd", SimpleNamespace(fwd=wheel), raising=False)
-        monkeypatch.delattr(paged, "_portable")
+        monkeypatch.delattr(paged, "attend_with_sdpa")
     elif path != "portable":
-        monkeypatch.setattr(paged, "_VALUES_AT_A_TIME", 3_000_000)
+        monkeypatch.setattr(paged, "VALUES_AT_A_TIME", 3_000_000)
     q, kv, tiles, kept = paged_case(text)
     out = torch.empty_like(q)
     error = blocks.attend_kept(q, kv, tiles, kept, 1, out)

@@ -5,11 +5,11 @@ import functools
 import pytest
 import torch
 
-from reelq.engine.guard import Batch
+from reelq.engine.guard import OwnBranches
 from reelq.engine.model.attention import attend
 from reelq.engine.parallel.mesh import Mesh
 from reelq.engine.sparse import blocks
-from reelq.engine.sparse.attention import STEPS_PER_CHOICE, SparseAttention
+from reelq.engine.sparse.attention import STEPS_PER_CHOICE, BlockSparseAttention
 from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.sparse import BLOCK, PAGE
 from support.planted import PLACES, TEXT, TOKENS, lost_by_row, page_shares, planted, tiles
@@ -21,12 +21,14 @@ CONFIG = RANDOM_MODELS["random:tiny"].architecture.transformer.model_copy(
 
 
 def layer(steps=4, **more):
-    return SparseAttention(CONFIG, {(0, 0, False): tiles()}, steps, TOLERANCE, Mesh(), **more)
+    return BlockSparseAttention(CONFIG, {(0, 0, False): tiles()}, steps, TOLERANCE, Mesh(), **more)
 
 
 def take_step(sparse, step, q, kv):
     sparse.begin_step(step, TOKENS**2, [])
-    return sparse.for_batch(Batch(0, [0], [0]))(0, 0, q[None], kv[None], [len(kv)], None)[0]
+    return sparse.for_branches(OwnBranches(0, [0], [0]))(0, 0, q[None], kv[None], [len(kv)], None)[
+        0
+    ]
 
 
 def choice(sparse):

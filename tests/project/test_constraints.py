@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from importlib.metadata import distributions, packages_distributions
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -10,7 +10,6 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from reelq.client.installation import EXTRAS
-from support.guardrail_models import PACKAGE
 
 ROOT = Path(__file__).parents[2]
 

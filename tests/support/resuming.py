@@ -70,7 +70,7 @@ def run(engine, recipe, folder, resume_at=None):
 def denoised_chain(engine, recipe, folder=None, resume_at=None):
     """Denoise the first chunk, without the VAE. Rank 0 saves each step in the folder, if any."""
     chain = Chain(engine, recipe)
-    with mock.patch.object(modes, "_encode", coarsely_encoded):
+    with mock.patch.object(modes, "encode_frames", coarsely_encoded):
         chain.begin_chunk(inputs_of(recipe, 0))
     if resume_at:
         chain.load(state.read(folder / str(resume_at), engine.device))

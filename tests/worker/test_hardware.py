@@ -41,9 +41,9 @@ def cuda(tmp_path, monkeypatch):
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", path]
     subprocess.run(command, input=LIBRARY, text=True, check=True)
     library, second = ctypes.CDLL(path), "GPU-00000000-0000-0000-0000-000000000002"
-    monkeypatch.setattr(hardware, "_load_cuda", lambda: library)
-    monkeypatch.setattr(hardware, "_torch_cuda", lambda: "12.6")
-    monkeypatch.setattr(hardware, "_free_memory", lambda: {second: 10 * GIB})
+    monkeypatch.setattr(hardware, "load_cuda", lambda: library)
+    monkeypatch.setattr(hardware, "torch_cuda_version", lambda: "12.6")
+    monkeypatch.setattr(hardware, "free_gpu_memory", lambda: {second: 10 * GIB})
     return library
 
 
@@ -58,7 +58,7 @@ def test_each_gpu_is_described_with_the_memory_that_others_hold(cuda):
 
 @pytest.mark.parametrize("torch_cuda", [None, "13.0"])
 def test_gpus_that_this_pytorch_cannot_use_do_not_count(cuda, monkeypatch, torch_cuda):
-    monkeypatch.setattr(hardware, "_torch_cuda", lambda: torch_cuda)
+    monkeypatch.setattr(hardware, "torch_cuda_version", lambda: torch_cuda)
     assert Machine.detect().gpus == ()
 
 
@@ -74,4 +74,4 @@ def test_a_gpu_that_fails_is_named(cuda):
 
 
 def test_pytorchs_version_of_cuda_is_read_from_its_files():
-    assert hardware._torch_cuda() == torch.version.cuda
+    assert hardware.torch_cuda_version() == torch.version.cuda

@@ -27,7 +27,7 @@ def options(model="random:nano", replicas=1, **flags):
 
 @pytest.fixture(autouse=True)
 def no_download(monkeypatch):
-    monkeypatch.setattr(source, "_download", lambda *_: pytest.fail("It tried to download"))
+    monkeypatch.setattr(source, "download", lambda *_: pytest.fail("It tried to download"))
 
 
 def test_replicas_get_disjoint_gpus():

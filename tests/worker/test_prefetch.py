@@ -9,7 +9,7 @@ from reelq.worker.ranks.prefetch import prefetching
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    monkeypatch.setattr(prefetch, "_PIECE_BYTES", 10)
+    monkeypatch.setattr(prefetch, "PIECE_BYTES", 10)
     for name, size in ("first", 25), ("second", 40):
         (tmp_path / name).write_bytes(bytes(size))
     return [tmp_path / name for name in ("first", "missing", "second")]
@@ -40,7 +40,7 @@ def test_the_block_ends_without_waiting_for_the_disk_and_no_more_is_read(files, 
         reading.set()
         read.append(ended.wait(30))
 
-    monkeypatch.setattr(prefetch, "_READERS", 1)
+    monkeypatch.setattr(prefetch, "READERS", 1)
     monkeypatch.setattr(os, "preadv", hang)
     with prefetching(files, 1000):
         assert reading.wait(30)

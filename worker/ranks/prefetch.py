@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 # These threads mostly wait. A disk reaches its full rate only with several reads in its queue.
-_READERS = 8
-_PIECE_BYTES = 16 << 20
+READERS = 8
+PIECE_BYTES = 16 << 20
 
 
 @contextmanager
@@ -19,17 +19,17 @@ def prefetching(files: Sequence[Path], most_bytes: int) -> Iterator[None]:
 
     A file that cannot be read is skipped, since loading it will report the cause.
     """
-    pieces = deque(islice(_pieces_of(files), most_bytes // _PIECE_BYTES))
+    pieces = deque(islice(_pieces_of(files), most_bytes // PIECE_BYTES))
 
     def read_pieces() -> None:
-        buffer = bytearray(_PIECE_BYTES)
+        buffer = bytearray(PIECE_BYTES)
         with suppress(IndexError):  # No piece is left.
             while True:
                 path, start = pieces.popleft()
                 with suppress(OSError), path.open("rb", buffering=0) as file:
                     os.preadv(file.fileno(), [buffer], start)
 
-    for _ in range(min(_READERS, len(pieces))):
+    for _ in range(min(READERS, len(pieces))):
         threading.Thread(target=read_pieces, name="prefetch", daemon=True).start()
     try:
         yield
@@ -40,5 +40,5 @@ def prefetching(files: Sequence[Path], most_bytes: int) -> Iterator[None]:
 def _pieces_of(files: Sequence[Path]) -> Iterator[tuple[Path, int]]:
     for path in files:
         with suppress(OSError):
-            for start in range(0, path.stat().st_size, _PIECE_BYTES):
+            for start in range(0, path.stat().st_size, PIECE_BYTES):
                 yield path, start

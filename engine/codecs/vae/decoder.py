@@ -18,7 +18,7 @@ from .layers import CausalConv, ChunkState, MidBlock, Norm, Residual, pointwise,
 CHUNK_PIXELS = 3600
 
 
-class Upsampler(nn.Module):
+class Upsample(nn.Module):
     """Doubles rows and columns, and frames too if it has a `time_conv`."""
 
     def __init__(self, channels: int, doubles_frames: bool) -> None:
@@ -52,9 +52,7 @@ class Upsampler(nn.Module):
 
 
 class UpBlock(nn.Module):
-    def __init__(
-        self, entering: int, leaving: int, depth: int, upsampler: Upsampler | None
-    ) -> None:
+    def __init__(self, entering: int, leaving: int, depth: int, upsampler: Upsample | None) -> None:
         super().__init__()
         widths = [entering] + [leaving] * depth
         self.resnets = nn.ModuleList(Residual(*pair) for pair in pairwise(widths))
@@ -81,7 +79,7 @@ class Decoder(nn.Module):
                 entering,
                 leaving,
                 config.num_res_blocks + 1,
-                Upsampler(leaving, doubles[level]) if level < len(widths) - 2 else None,
+                Upsample(leaving, doubles[level]) if level < len(widths) - 2 else None,
             )
             for level, (entering, leaving) in enumerate(pairwise(widths))
         )
@@ -94,7 +92,7 @@ class Decoder(nn.Module):
         spare = -self.config.out_channels % 8
         self.conv_out.weight.data = F.pad(self.conv_out.weight, (0, 0) * 4 + (0, spare))
         for module in self.modules():
-            if isinstance(module, Upsampler):
+            if isinstance(module, Upsample):
                 module.fold()
         to_channels_last(self)
 

@@ -11,7 +11,7 @@ from ...parallel.strips import Strip
 from .layers import CausalConv, ChunkState, MidBlock, Norm, Residual, pointwise, to_channels_last
 
 
-class Downsampler(nn.Module):
+class Downsample(nn.Module):
     """Halves rows and columns, and frames too if it has a `time_conv`."""
 
     def __init__(self, channels: int, halves_frames: bool) -> None:
@@ -32,7 +32,7 @@ class Downsampler(nn.Module):
 
 class DownBlock(nn.Module):
     def __init__(
-        self, entering: int, leaving: int, depth: int, downsampler: Downsampler | None
+        self, entering: int, leaving: int, depth: int, downsampler: Downsample | None
     ) -> None:
         super().__init__()
         widths = [entering] + [leaving] * depth
@@ -60,7 +60,7 @@ class Encoder(nn.Module):
                 entering,
                 leaving,
                 config.num_res_blocks,
-                Downsampler(leaving, halves[level]) if level < len(widths) - 2 else None,
+                Downsample(leaving, halves[level]) if level < len(widths) - 2 else None,
             )
             for level, (entering, leaving) in enumerate(pairwise(widths))
         )
