@@ -27,7 +27,7 @@ def find_unused(
     mesh: Mesh,
     least_fp8_tokens: int | None,
 ) -> dict[str, str]:
-    """Say why any approximation that the recipe asks for must stay off, by its name.
+    """Return why each approximation that the recipe asks for must stay off, by its name.
 
     `least_fp8_tokens` is None if the device cannot attend in FP8.
     """
@@ -48,7 +48,7 @@ def find_unused(
 
 
 def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced: Forced) -> None:
-    """Add each approximation that was asked for. One that stays off is there to give its report."""
+    """Add each approximation that was asked for. One that stays off is added for its report."""
     asked, steps = generation.recipe.speedups, len(generation.schedule.timesteps)
     used = asked.difference(generation.unused)
     fp8_steps = inner_steps(steps) if "fp8_attention" in used else []
@@ -56,6 +56,7 @@ def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced
         generation.fp8_attention = GuardedFp8Attention(config, fp8_steps, mesh)
     if "cache" in asked:
         generation.cache = StepCache(generation.schedule.sigmas, mesh.world)
+    # Under FP8, the estimator also keeps the steps that the step cache skips from flickering.
     fp8_linears = any(isinstance(strategy, linear.Fp8) for strategy in generation.strategies)
     steadies_skips = "cache" in asked and bool(fp8_linears or fp8_steps)
     if "guidance_cache" in asked or steadies_skips:
@@ -67,7 +68,8 @@ def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced
             forced=forced.guidance_reuse,
         )
     if tolerance := generation.recipe.attention_tolerance:
-        tiles, share = _tile(generation, bool(fp8_steps)), forced.sparse_share
+        tiles = _tile(generation, also_fp8=bool(fp8_steps))
+        share = forced.sparse_share
         generation.sparse = BlockSparseAttention(config, tiles, steps, tolerance, mesh, share)
         if not tiles:
             warning = "speedup sparse has no effect: too few video tokens are generated"
@@ -75,7 +77,7 @@ def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced
 
 
 def _tile(generation: Generation, also_fp8: bool) -> dict[AttentionCall, Tiles]:
-    """The tiles of each attention call that has enough keys to choose from."""
+    """Return the tiles of each attention call that has enough keys to choose from."""
     pages = {False: PAGE, True: FP8_PAGE} if also_fp8 else {False: PAGE}
     tiled = {}
     for number, group in enumerate(generation.groups):
@@ -87,5 +89,5 @@ def _tile(generation: Generation, also_fp8: bool) -> dict[AttentionCall, Tiles]:
             positions, device = [stream.positions for stream in seen], seen[0].latents.device
             for in_fp8, page in pages.items():
                 if tiles := Tiles.of(positions, torch.cat(noisy), device, page):
-                    tiled[number, control, in_fp8] = tiles
+                    tiled[AttentionCall(number, control, in_fp8)] = tiles
     return tiled

@@ -24,7 +24,7 @@ from .state import State
 
 
 class Chain:
-    """For each chunk: call `begin_chunk`, `step` until it is denoised, and decode every stream."""
+    """One job's chunks. For each, call `begin_chunk`, `step` until it is denoised, and `decode`."""
 
     def __init__(self, engine: Engine, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -72,7 +72,7 @@ class Chain:
 
     def step(self, *others: "Chain") -> None:
         """Take one step, and one of each of the other chains with it."""
-        chains = self, *others
+        chains = [self, *others]
         generations = [chain.generation for chain in chains if chain.generation]
         before = [
             (generation.computed_steps, generation.shared_steps) for generation in generations
@@ -84,7 +84,7 @@ class Chain:
             chain.shared_steps += generation.shared_steps - shared
 
     def state(self) -> State:
-        """The present chunk's state. Every rank has the same one."""
+        """Return the present chunk's state. Every rank has the same one."""
         assert self.generation is not None
         return {
             "generation": self.generation.state(),
@@ -103,7 +103,7 @@ class Chain:
         self.shared_steps = int(state["shared_steps"])
 
     def decode(self, name: str) -> Iterator[NDArray[Any]]:
-        """The pieces that this chunk adds to a stream. Calling again goes on with the same ones."""
+        """Return the pieces that this chunk adds to a stream. Each call gives the same iterator."""
         if self.generation is not None:
             streams = self.recipe.decoded_streams
             self._decodes = {
@@ -116,13 +116,14 @@ class Chain:
         return self._decodes[name]
 
     def close(self) -> None:
-        """Free the memory now. An unfinished decode refers back to the chain, which delays that."""
+        """Free the memory now, since an unfinished decode and the chain refer to each other."""
         self.generation, self._decodes = None, {}
 
     def _new_frames(self, pieces: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
         """Leave out the frames that the clip has already, and those beyond its end."""
         chunk, overlap = self.recipe.chunk(self.chunks_begun - 1), self.recipe.chunk_overlap
-        first, tail = 0, list[NDArray[Any]]()
+        first = 0
+        tail: list[NDArray[Any]] = []
         for piece in pieces:
             if overlap:
                 tail = [*tail, *piece][-overlap:]

@@ -40,6 +40,8 @@ class _GroupInput(NamedTuple):
 
 
 class Denoiser:
+    """Predicts velocities: it groups branches into passes, and replays small steps as graphs."""
+
     def __init__(
         self, tower: GenerationTower, text: TextEncoder, cfg: Axis, recorder: GraphRecorder | None
     ) -> None:
@@ -54,41 +56,42 @@ class Denoiser:
     ) -> list[BranchGroup]:
         """Group the branches by the streams that they see, and encode their prompts.
 
-        Short prompts are left for the first step, if there is a list for the `pending` ones.
-        With `first_alone`, the first branch gets its own group, so it can run without the others.
+        If `pending` is a list, short prompts are added to it, to be encoded at the first step. With
+        `first_alone`, the first branch gets its own group, so it can run without the others.
         """
-        seeing = defaultdict(list)
+        by_streams = defaultdict(list)
         for branch in branches:
-            seeing[branch.streams, first_alone and branch is branches[0]].append(branch)
+            is_alone = first_alone and branch is branches[0]
+            by_streams[branch.streams, is_alone].append(branch)
         groups = []
-        for (names, _), group in seeing.items():
+        for (names, _), group in by_streams.items():
             own = [group[index] for index in self._own_share(len(group))]
             prompts = [branch.prompt for branch in own]
-            conditioning = self._condition([streams[n] for n in names], prompts, pending)
+            conditioning = self._condition([streams[name] for name in names], prompts, pending)
             groups.append(BranchGroup(group, conditioning))
         return groups
 
     def predict(self, generations: Sequence[Generation]) -> list[Predictions]:
-        """The velocities of each generation's running branches. Use them before the next call.
+        """Return the velocities of each generation's running branches, valid until the next call.
 
         Several generations share one pass, so each must allow that and have the same strategy.
         """
-        self._text.encode_pending(
-            [p for generation in generations for p in generation.pending], len(generations) > 1
-        )
+        pending = [prompt for generation in generations for prompt in generation.pending]
+        self._text.encode_pending(pending, together=len(generations) > 1)
         for generation in generations:
             generation.pending.clear()
         inputs = [tensor for generation in generations for tensor in _inputs_of(generation)]
-        leader, kind = generations[0], tuple(generation.kind_of_step for generation in generations)
-        if (
-            partner_groups := [g for generation in generations[1:] for g in generation.groups]
-        ) != leader.partner_groups:
+        kind = tuple(generation.kind_of_step for generation in generations)
+        # The first generation keeps the graphs, which are void once its partners change.
+        leader = generations[0]
+        partner_groups = [group for partner in generations[1:] for group in partner.groups]
+        if partner_groups != leader.partner_groups:
             leader.graphs, leader.partner_groups = {}, partner_groups
         run = partial(self._predict, generations)
         # Approximate attention reads its checks on the host, which a graph cannot do.
         exact = all(map(_attends_exactly, generations))
         graph = leader.graphs.get(kind) if exact else None
-        velocities = iter((graph or run)(inputs))
+        velocities = iter(graph(inputs) if graph else run(inputs))
         if self._recorder and exact and not graph and _is_worth_a_graph(generations):
             # Recording comes after a real run, which has initialised the libraries and keeps the
             # GPU busy in the meantime.
@@ -102,10 +105,10 @@ class Denoiser:
         ]
 
     def _own_share(self, branches: int) -> list[int]:
-        """The indexes of the branches that this rank runs under CFG parallelism.
+        """Return the indexes of the branches that this rank runs under CFG parallelism.
 
-        If they do not divide evenly, some are repeated. Every rank must do the same amount of
-        work, since all take part in the same collectives.
+        If they do not divide evenly, some are repeated. Every rank must do the same amount of work,
+        since all take part in the same collectives.
         """
         count = math.ceil(branches / self._cfg.size)
         return [(self._cfg.rank * count + i) % branches for i in range(count)]
@@ -128,14 +131,13 @@ class Denoiser:
         )
 
     def _predict(self, generations: Sequence[Generation], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The part of a step that a CUDA graph can replay, from the timesteps and the latents."""
+        """Compute the velocities from the timesteps and latents. A CUDA graph can replay this."""
         given, parts = iter(inputs), []
         for generation in generations:
-            timestep, latents = next(given), {name: next(given) for name in generation.streams}
-            parts += [
-                self._group_input(generation, group, timestep, latents)
-                for group in generation.running_groups
-            ]
+            timestep = next(given)
+            latents = {name: next(given) for name in generation.streams}
+            for group in generation.running_groups:
+                parts.append(self._group_input(generation, group, timestep, latents))
         # A generation that is alone may be large, so its groups take turns to save memory.
         passes = [parts] if len(generations) > 1 else [[part] for part in parts]
         predicted: Predictions = {}
@@ -160,7 +162,8 @@ class Denoiser:
         own, active = self._own_share(len(branches)), group.active(generation.step)
         if self._cfg.size == 1:  # Under CFG parallelism, no rank may leave its share out.
             needed = slice(active[0], active[-1] + 1)
-            branches, own, conditioning = branches[needed], own[needed], conditioning.select(needed)
+            branches, own = branches[needed], own[needed]
+            conditioning = conditioning.select(needed)
         own_branches = OwnBranches(generation.groups.index(group), own, active)
         if generation.sparse:
             conditioning = replace(
@@ -175,7 +178,8 @@ class Denoiser:
         return _GroupInput(generation, group, branches, conditioning, timestep, seen)
 
     def _run_pass(self, parts: Sequence[_GroupInput]) -> Predictions:
-        """Each stream's velocity, for at least those branches that have a weight at this step."""
+        """Return each stream's velocity, for at least the branches that have a weight at this
+        step."""
         tower, conditionings = self._tower, [part.conditioning for part in parts]
         rows = [tower.embed(part.latents, part.timestep, part.conditioning) for part in parts]
         if len(parts) > 1:
@@ -196,7 +200,7 @@ class Denoiser:
 
 
 def _inputs_of(generation: Generation) -> list[Tensor]:
-    """The timestep, and then the latents of each stream."""
+    """Return the timestep, and then the latents of each stream."""
     latents = [stream.latents[None] for stream in generation.streams.values()]
     timestep = float(generation.schedule.timesteps[generation.step])
     return [torch.full((1,), timestep, device=latents[0].device), *latents]
@@ -208,7 +212,10 @@ def _attends_exactly(generation: Generation) -> bool:
 
 
 def _is_worth_a_graph(generations: Sequence[Generation]) -> bool:
-    """A graph cannot hold the step cache, which does different work at every step."""
+    """Return whether this step is small, and can be replayed often enough to repay recording it.
+
+    A graph cannot hold the step cache, which does different work at every step.
+    """
     if (
         len(generations) > 1
         and min(generation.steps_left for generation in generations) <= _LEAST_REPLAYS

@@ -9,6 +9,7 @@ from ..spec.plan import GroupPlan
 
 
 def take_device(plan: GroupPlan, rank: int = 0) -> torch.device:
+    """Set this process's threads, GPU and memory limit from the plan, and return its device."""
     torch.set_num_threads(plan.threads)
     if plan.device == "cpu":
         return torch.device("cpu")
@@ -26,9 +27,8 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: the most GPU memory that PyTorch has reserved, or on a CPU the peak RSS."""
+    """Return the most bytes of GPU memory that PyTorch has reserved, or on a CPU the peak RSS."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB.

@@ -33,6 +33,8 @@ from .text.tokenizer import open_tokenizer
 
 
 class Engine:
+    """One rank's share of a model, which can run any number of generations in turn."""
+
     def __init__(
         self, plan: GroupPlan, folder: Path | None, device: torch.device, mesh: Mesh | None = None
     ) -> None:
@@ -49,7 +51,8 @@ class Engine:
         self._adapters = load_adapters(plan, self.model, self.mesh.tensor)
         cache = TextCache(Footprint(plan.card, plan.layout, plan.dtype).text_cache)
         self.text = TextEncoder(tokenizer, self.model.text, cache, self.mesh, device)
-        # Under HSDP, ranks with different prompts must run the text tower equally often.
+        # Short prompts wait for the first step, to share a pass with those of other jobs. HSDP
+        # rules that out, since ranks with different prompts must run the text tower equally often.
         self._defers_prompts = plan.max_batch > 1 and self.mesh.shard.size == 1
         plain_gpu = device.type == "cuda" and plan.layout.gpus == 1 and not plan.layout.offload
         recorder = GraphRecorder(device) if plain_gpu else None
@@ -113,13 +116,13 @@ class Engine:
         passes: dict[object, list[Generation]] = {}
         for generation in generations:
             generation.decide()
-            passes.setdefault(
-                generation.linear_strategy if generation.can_share else id(generation), []
-            ).append(generation)
+            key = generation.linear_strategy if generation.can_share else id(generation)
+            passes.setdefault(key, []).append(generation)
         for together in passes.values():
             for generation, predicted in zip(together, self._predict(*together), strict=True):
                 generation.advance(predicted)
-                generation.shared_steps += len(together) > 1
+                if len(together) > 1:
+                    generation.shared_steps += 1
 
     @torch.no_grad()
     def load(self, generation: Generation, state: State) -> None:
@@ -153,26 +156,26 @@ class Engine:
     def _strategies(
         self, recipe: Recipe, steps: int
     ) -> tuple[linear.Strategy, list[linear.Strategy]]:
-        """How the linear layers compute in the text tower, and at each step."""
+        """Return how the linear layers compute in the text tower, and at each step."""
         policy = self.architecture.fp8
         if "fp8" in recipe.speedups:
             policy = policy or StepPolicy()
         elif not linear.has_fp8(self.device, self.dtype):
             policy = None
-        adapter = self._adapters[recipe.lora.sha256] if recipe.lora else None
-        adapting = (adapter, recipe.lora.scale) if recipe.lora else ()
-        text = linear.Fp8 if policy and policy.reasoner == "native" else linear.Plain
-        plain, fp8 = linear.Plain(*adapting), linear.Fp8(*adapting)
-        return (
-            # An adapter that leaves the text tower alone shares the base model's cached prompts.
-            text(*adapting) if adapter and adapter.changes_text else text(),
-            [fp8 if policy and policy.is_fp8(step, steps) else plain for step in range(steps)],
-        )
+        adapter, scale = None, 1.0
+        if recipe.lora:
+            adapter, scale = self._adapters[recipe.lora.sha256], recipe.lora.scale
+        text_kind = linear.Fp8 if policy and policy.reasoner == "native" else linear.Plain
+        # An adapter that leaves the text tower alone shares the base model's cached prompts.
+        for_text = text_kind(adapter, scale) if adapter and adapter.changes_text else text_kind()
+        plain, fp8 = linear.Plain(adapter, scale), linear.Fp8(adapter, scale)
+        in_fp8 = [policy is not None and policy.is_fp8(step, steps) for step in range(steps)]
+        return for_text, [fp8 if is_fp8 else plain for is_fp8 in in_fp8]
 
 
 @torch.no_grad()
 def _to_host(pieces: Iterator[Tensor]) -> Iterator[NDArray[Any]]:
-    """Stay one piece ahead, so that the device works while the caller handles the last one."""
+    """Copy each piece to the host, one ahead, so that the device works while the caller does."""
     copying: list[tuple[Tensor, torch.Event | None]] = []
     for piece in pieces:
         on_host = piece.to("cpu", non_blocking=True)

@@ -4,6 +4,7 @@ A layer first attends from a sample of its rows, both in FP8 and in BF16. If the
 much, the layer stays in BF16 for that step. So nothing but the tally outlasts a step.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -34,7 +35,7 @@ def is_available(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def inner_steps(steps: int) -> list[int]:
-    """The steps that may attend in FP8. The outer ones stay in BF16, as under `speedup: fp8`."""
+    """Return the steps that may attend in FP8. The outer ones stay in BF16, as under `fp8`."""
     return [step for step in range(steps) if StepPolicy().is_fp8(step, steps)]
 
 
@@ -70,14 +71,14 @@ class GuardedFp8Attention:
 
 
 def checked_rows(tokens: int, turn: int) -> slice:
-    """Rows from all over the clip, and other ones at each `turn`."""
+    """Return a sample of rows from all over the clip, which differs at each `turn`."""
     # An odd stride seldom divides a frame's width, which would sample only a few of its columns.
-    stride = -(-tokens // _CHECKED_ROWS) | 1
+    stride = math.ceil(tokens / _CHECKED_ROWS) | 1
     return slice(turn % stride, None, stride)
 
 
 def errors_of(q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads, rows: slice) -> Tensor:
-    """`[batch, key heads]`: the RMS error of FP8 in these rows, over their standard deviation.
+    """Return `[batch, key heads]`: FP8's RMS error in these rows, over their standard deviation.
 
     The size of the result would be a lax measure, since most of it can be the values' offset.
     """

@@ -31,22 +31,27 @@ class BranchGroup:
 
     branches: list[Branch]
     conditioning: Conditioning
-    """For all of the branches, or under CFG parallelism for this rank's share of them."""
+    """The conditioning of all the branches, or under CFG parallelism of this rank's share."""
 
     def active(self, step: int) -> list[int]:
-        """The indexes of the branches that have a weight at this step."""
+        """Return the indexes of the branches that have a weight at this step."""
         return [index for index, branch in enumerate(self.branches) if branch.weights[step]]
 
     def scores(self, step: int) -> int:
-        """How many scores exact attention has in one layer at this step, without the text's."""
+        """Return how many scores exact attention has in one layer at this step, without the
+        text's."""
         tokens, controls = self.conditioning.shape[1], len(self.conditioning.control_weights)
-        # Each control attends with the video alone, and has as many tokens.
-        per_branch = controls * (2 * tokens // (controls + 1)) ** 2 if controls else tokens**2
+        per_branch = tokens**2
+        if controls:
+            # Each control attends with the video alone, and has as many tokens as the video.
+            per_branch = controls * (2 * tokens // (controls + 1)) ** 2
         return len(self.active(step)) * per_branch
 
 
 @dataclass
 class Generation:
+    """One chunk on its way from noise to finished latents."""
+
     recipe: Recipe
     schedule: Schedule
     streams: dict[str, Stream]
@@ -56,7 +61,7 @@ class Generation:
     strategies: list[linear.Strategy]
     """How the linear layers compute at each step."""
     pending: list[PendingPrompt]
-    """Its prompts that go through the text tower at the first step, with its company's."""
+    """Prompts that are not encoded yet. They share a pass with other jobs' at the first step."""
     cache: StepCache | None = None
     guidance_cache: GuidanceEstimator | None = None
     sparse: BlockSparseAttention | None = None
@@ -70,9 +75,9 @@ class Generation:
     shared_steps: int = 0
     """How many of those went through the transformer together with another generation's."""
     graphs: dict[tuple[StepKind, ...], TensorFunction] = field(default_factory=dict)
-    """The CUDA graph of each kind of step that it has led in its present `company`."""
+    """The CUDA graph of each kind of step that it has run, alone or as the first of several."""
     partner_groups: list[BranchGroup] = field(default_factory=list)
-    """The other generations' groups, whose tensors those graphs read."""
+    """The groups of the other generations in those steps, whose tensors the graphs read."""
 
     @property
     def done(self) -> bool:
@@ -192,7 +197,7 @@ class Generation:
             self.guidance_cache.forget()  # This keeps a finished chunk's state small.
 
     def state(self) -> State:
-        """All that the steps so far have changed. The rest follows from the recipe and inputs."""
+        """Return all that the steps have changed. The rest follows from the recipe and inputs."""
         state: State = {"step": torch.tensor(self.step), "latents": self.latents}
         if not self.done:
             state["samplers"] = {name: sampler.state() for name, sampler in self._samplers.items()}

@@ -9,7 +9,7 @@ TensorFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 class GraphRecorder:
-    """An engine's graphs never run at the same time, so they share one memory pool."""
+    """Records an engine's graphs. They never run at the same time, so they share a memory pool."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
@@ -17,10 +17,10 @@ class GraphRecorder:
         self._latest: torch.cuda.CUDAGraph | None = None
 
     def record(self, run: TensorFunction, examples: Sequence[Tensor]) -> TensorFunction:
-        """A function that replays `run` in one launch, on inputs shaped like `examples`.
+        """Return a function that replays `run` in one launch, on inputs shaped like `examples`.
 
-        Its results have the same bits as those of `run`. The next replay of any graph may
-        overwrite them.
+        Its results have the same bits as those of `run`. The next replay of any graph may overwrite
+        them.
         """
         graph, inputs = torch.cuda.CUDAGraph(), [example.clone() for example in examples]
         # torch.cuda.graph() would wait for the device and empty the allocator's cache.

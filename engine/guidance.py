@@ -26,14 +26,15 @@ Predictions = dict[Branch, dict[str, Tensor]]
 
 
 def guide(predicted: Predictions, step: int) -> dict[str, Tensor]:
-    """The weighted sum of the branches' velocities, for each stream.
+    """Return the weighted sum of the branches' velocities, for each stream.
 
-    The sum is taken relative to the last branch. For two branches that is the usual
-    `negative + scale * (positive - negative)`, which rounds as it does in diffusers.
+    The sum is taken relative to the last branch. For two branches that is the usual `negative +
+    scale * (positive - negative)`, which rounds as it does in diffusers.
     """
-    *others, (_, base) = predicted.items()
+    *others, last = predicted
+    base = predicted[last]
     guided = dict(base)
-    for branch, velocities in others:
-        for name, velocity in velocities.items():
+    for branch in others:
+        for name, velocity in predicted[branch].items():
             guided[name] = guided[name] + branch.weights[step] * (velocity - base[name])
     return guided

@@ -22,14 +22,14 @@ from .state import State, tally_from_tensor, tally_to_tensor
 from .streams import Stream
 
 FULL_SHARE_OF_STEPS = 0.25
-"""These first steps lay out the scene, so every branch runs at those that are computed."""
+"""The share of first steps that always run every branch, since they lay out the scene."""
 MOST_REUSES_IN_A_ROW = 3
 TOLERANCE = 0.2
 """The drift to aim for, as a share of the guided velocity."""
 
 
 class GuidanceEstimator:
-    """The cache of one generation. It is the same on every rank."""
+    """The cached differences between one generation's branches. Every rank has the same ones."""
 
     def __init__(
         self,
@@ -40,12 +40,16 @@ class GuidanceEstimator:
         steadies_skips: bool,
         forced: bool,
     ) -> None:
-        """Two flags select its uses. If `forced`, it keeps to its sparsest schedule."""
+        """Set the estimator up for either or both of its uses.
+
+        If `forced`, it keeps to its sparsest schedule whatever the drift.
+        """
         self.reused: list[int] = []
         """The computed steps that ran only the first branch."""
         self.tally = Tally()
         self._branches, self._ranks, self._forced = branches, ranks, forced
-        self._saves_passes, self._in_use = saves_passes, saves_passes or steadies_skips
+        self._saves_passes = saves_passes
+        self._in_use = saves_passes or steadies_skips
         self._steps = len(branches[0].weights)
         self._differences: Predictions = {}
         self._refreshed_at = 0
@@ -67,7 +71,7 @@ class GuidanceEstimator:
             self.tally = self.tally.plus(Tally(approximated=len(active) - 1))
 
     def estimate(self, predicted: Predictions) -> Predictions:
-        """The first branch's prediction, followed by an estimate of each other branch's."""
+        """Return the first branch's prediction, followed by an estimate of each other branch's."""
         first = predicted[self._branches[0]]
         others = {
             branch: {name: first[name] + difference for name, difference in differences.items()}
@@ -122,7 +126,7 @@ class GuidanceEstimator:
         return len([step for step in self.reused if step > self._refreshed_at])
 
     def _drift(self, step: int, predicted: Predictions, streams: Mapping[str, Stream]) -> float:
-        """The relative error that the estimate would have had, in the worst stream."""
+        """Return the relative error that the estimate would have had, in the worst stream."""
         exact, estimated = guide(predicted, step), guide(self.estimate(predicted), step)
 
         def size(velocity: Tensor, stream: Stream) -> Tensor:

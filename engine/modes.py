@@ -49,14 +49,18 @@ class Context:
 def build(
     recipe: Recipe, inputs: Inputs, context: Context
 ) -> tuple[dict[str, Stream], list[Branch]]:
-    mode = clip_with_actions if recipe.actions else transfer if recipe.transfer else clip
-    return mode(recipe, inputs, context)
+    """Return the streams and branches of the recipe's mode."""
+    if recipe.actions:
+        return clip_with_actions(recipe, inputs, context)
+    if recipe.transfer:
+        return transfer(recipe, inputs, context)
+    return clip(recipe, inputs, context)
 
 
 def clip(
     recipe: Recipe, inputs: Inputs, context: Context
 ) -> tuple[dict[str, Stream], list[Branch]]:
-    """Text-, image- or video-to-video, with or without sound. An image is a clip of one frame."""
+    """Build text-, image- or video-to-video, with or without sound. An image is one frame."""
     streams = {"video": _conditioned_video(recipe, inputs, context)}
     if recipe.sound_samples:
         streams["sound"] = _sound(recipe.sound_samples, context)
@@ -66,7 +70,7 @@ def clip(
 def transfer(
     recipe: Recipe, inputs: Inputs, context: Context
 ) -> tuple[dict[str, Stream], list[Branch]]:
-    """A video that follows its controls, which are clean clips at the video's own positions."""
+    """Build a video that follows its controls, which are clean clips at the video's positions."""
     assert recipe.transfer is not None
     model, video = context.model, _conditioned_video(recipe, inputs, context)
     streams = {}
@@ -92,13 +96,14 @@ def transfer(
 def clip_with_actions(
     recipe: Recipe, inputs: Inputs, context: Context
 ) -> tuple[dict[str, Stream], list[Branch]]:
-    """Forward dynamics, inverse dynamics or a policy. They differ only in what is given."""
+    """Build forward dynamics, inverse dynamics or a policy. They differ only in what is given."""
     model, actions = context.model, recipe.actions
     assert actions is not None
     if model.generation.modalities.actions is None:
         raise InvalidRequest("action_mode: this checkpoint's files hold no action weights")
     video = _video(recipe, context)
-    frames = _padded(inputs["input" if "input" in inputs else "previous"], *actions.canvas)
+    start = inputs["input"] if "input" in inputs else inputs["previous"]
+    frames = _padded(start, *actions.canvas)
     _, _, rows, columns = video.latents.shape
     clean = model.video_encoder(torch.from_numpy(frames))[..., :rows, :columns]
     video.condition_on(clean, recipe.condition_frame_indexes_vision)
@@ -108,7 +113,7 @@ def clip_with_actions(
 
 
 def _conditioned_video(recipe: Recipe, inputs: Inputs, context: Context) -> Stream:
-    """The first chunk may start from the input, and the others start from the chunk before."""
+    """Return the video's stream, which starts from the chunk before or else from any input."""
     model, video = context.model, _video(recipe, context)
     # Rounding the frames that the next chunk starts from would change all of that chunk a little.
     video.decoder = partial(model.video_decoder, unrounded=recipe.chunk_overlap)
@@ -116,7 +121,8 @@ def _conditioned_video(recipe: Recipe, inputs: Inputs, context: Context) -> Stre
         clean = encode_frames(inputs["previous"], model)
         video.condition_on(clean, range(clean.shape[1]))
     elif recipe.input_frames and not context.chunk.number:
-        frames, shape = inputs.get("input"), (recipe.input_frames, recipe.height, recipe.width, 3)
+        frames = inputs.get("input")
+        shape = (recipe.input_frames, recipe.height, recipe.width, 3)
         if frames is None or frames.shape != shape:
             raise ValueError(f"This recipe needs an input named 'input' of shape {shape}")
         video.condition_on(encode_frames(frames, model), recipe.condition_frame_indexes_vision)
@@ -147,7 +153,7 @@ def _sound(samples: int, context: Context) -> Stream:
 def _actions(
     recipe: Recipe, actions: ActionRecipe, state: list[float] | None, context: Context
 ) -> Stream:
-    """One token for each frame after the first. A state is one more, at the first frame."""
+    """Return a stream with a token for each frame after the first, and one for any robot state."""
     architecture, chunk = context.model.architecture, context.chunk
     frames = range(1 if state is None else 0, recipe.chunk_shape[2])
     channels = architecture.transformer.action_channels or 0
@@ -179,7 +185,7 @@ def _padded(frames: NDArray[Any], width: int, height: int) -> NDArray[Any]:
 
 
 def _from_noise(shape: tuple[int, ...], context: Context) -> tuple[Tensor, Tensor, Sampler]:
-    """The latents, the `given` mask and the sampler of a stream that is all noise."""
+    """Return the latents, the `given` mask and the sampler of a stream that is all noise."""
     model, generator = context.model, context.generator
     return (
         draw_noise(shape, generator, model.device),
@@ -189,7 +195,7 @@ def _from_noise(shape: tuple[int, ...], context: Context) -> tuple[Tensor, Tenso
 
 
 def encode_frames(frames: NDArray[Any], model: LoadedModel) -> Tensor:
-    """Any last frames that do not fill a latent frame are left out."""
+    """Encode frames as latents, leaving out any last ones that do not fill a latent frame."""
     spare = (len(frames) - 1) % model.architecture.vae.scale_factor_temporal
     latents: Tensor = model.video_encoder(torch.tensor(frames[: len(frames) - spare]))
     return latents
@@ -199,7 +205,7 @@ def _mirrored(frames: NDArray[Any], count: int) -> NDArray[Any]:
     """Fill a short chunk by playing it backwards from its end, as often as it takes."""
     order = list(range(len(frames)))
     while len(order) < count:
-        order += order[:0:-1] or order
+        order += order[:0:-1] if len(order) > 1 else order
     return frames[order[:count]]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..spec.tally import Tally
 
 State = dict[str, Any]
-"""Each value is a tensor or another state. An empty state does not survive in a file.
+"""A tree of named tensors. An empty branch does not survive in a file.
 
 Nothing changes these tensors in place, so a state stays valid while its generation goes on.
 """
@@ -26,12 +26,14 @@ def to_host(state: State) -> dict[str, Tensor]:
 
 
 def write(file: BinaryIO, on_host: Mapping[str, Tensor]) -> None:
-    """NumPy writes in pieces and lets other threads run, so the steps go on meanwhile."""
+    """Write a state as an `.npz` file. NumPy lets other threads run meanwhile, so the steps go
+    on."""
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in on_host.items()}
     np.savez(file, **arrays)
 
 
 def read(path: Path, device: torch.device) -> State:
+    """Read a file that `write` made, onto the device."""
     state: State = {}
     with np.load(path, allow_pickle=False) as arrays:
         for name, array in arrays.items():

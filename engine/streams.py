@@ -13,7 +13,7 @@ from .sampling.sampler import Sampler
 @dataclass
 class Stream:
     modality: Modality
-    """Selects the projections through which the stream enters and leaves the transformer."""
+    """The kind of latents, which selects their projections into and out of the transformer."""
     latents: Tensor
     """`[channels, frames, ...]` in float32, at the current step."""
     positions: Tensor
@@ -21,11 +21,11 @@ class Stream:
     given: Tensor
     """`[frames]`: true for a frame that comes from an input, and so is never denoised."""
     sampler: Sampler | None
-    """None if every frame is given."""
+    """The sampler, or None if every frame is given."""
     decoder: Callable[[Tensor], Iterator[Tensor]]
-    """Turns the finished latents into pieces of output, lazily."""
+    """A function that turns the finished latents into pieces of output, lazily."""
     control_weight: float | None = None
-    """Set for a control: its share in what the video takes from the controls."""
+    """For a control, its share in what the video takes from the controls."""
 
     @property
     def noisy_tokens(self) -> Tensor:

@@ -19,10 +19,12 @@ def warm_up(engine: Engine) -> None:
         if has_fp8(engine.device, engine.dtype):
             everything |= {"speedup": ("fp8", "fp8_attention"), "num_inference_steps": 7}
         requests.append(requests[0].model_copy(update=everything))
-        for adapter in engine.card.adapters[:1]:
-            requests.append(requests[1].model_copy(update={"lora": Lora(name=adapter.name)}))
+        if engine.card.adapters:
+            lora = Lora(name=engine.card.adapters[0].name)
+            requests.append(requests[1].model_copy(update={"lora": lora}))
     # Clips this small would otherwise attend in BF16.
-    least_fp8_tokens, engine.least_fp8_tokens = engine.least_fp8_tokens, 0
+    least_fp8_tokens = engine.least_fp8_tokens
+    engine.least_fp8_tokens = 0
     for request in requests:
         recipe = resolve(request, engine.card.for_probes())
         frames = np.zeros((recipe.input_frames, recipe.height, recipe.width, 3), np.uint8)

@@ -20,19 +20,22 @@ DEFAULT_POOL = "default"
 VIDEO = "video"
 """The name of the artifact that is the job's clip or image."""
 POSTER = "poster"
-"""A clip's first frame is stored under this name, and shown as `output.poster_url`."""
+"""The name under which a clip's first frame is stored. It is shown as `output.poster_url`."""
 ACTIONS = "actions"
 """The name of the artifact that lists the actions of a job with an `action_mode`."""
 
 
 def flag_of(checks: Mapping[str, Any]) -> Flag | None:
-    """Why a valid clip is probably useless, going by its `checks`. A blank clip is frozen too."""
+    """Return why a valid clip is probably useless, going by its `checks`.
+
+    A blank clip is also frozen, and is flagged as blank.
+    """
     return next((flag for flag in get_args(Flag) if checks.get(flag)), None)
 
 
 @dataclass(frozen=True)
 class Tenant:
-    """Who submits, and within which limits."""
+    """The owner of a job, with the limits on what it may submit."""
 
     name: str = "default"
     max_queued: int | None = None
@@ -45,6 +48,8 @@ class _View(BaseModel):
 
 
 class Progress(_View):
+    """How far a job's denoising has come."""
+
     step: int
     """Denoising steps done, over all chunks. After a fault, only those that were saved count."""
     steps: int | None
@@ -52,11 +57,15 @@ class Progress(_View):
 
 
 class Failure(_View):
+    """Why a job failed."""
+
     code: str
     message: str
 
 
 class Output(_View):
+    """The clip or image that a job has made."""
+
     url: str
     """A link that needs no key until `url_expires_at`. Read the job again for a fresh one."""
     url_expires_at: datetime
@@ -82,7 +91,7 @@ class Artifact(_View):
     """One of the files that a job has made."""
 
     url: str
-    """Works without a key for as long as `output.url` does."""
+    """A link that needs no key, for as long as `output.url` needs none."""
     sha256: str
     bytes: int
     content_type: str
@@ -92,9 +101,9 @@ class Timings(_View):
     """The seconds that each stage took in the attempt that succeeded. Decode and encode overlap."""
 
     queued: float | None = None
-    """From submission to the first claim."""
+    """The time from submission to the first claim."""
     input: float | None = None
-    """Waiting for the inputs to be fetched and decoded, which is often done ahead."""
+    """The wait for the inputs to be fetched and decoded, which is often done ahead."""
     text: float | None = None
     denoise: float | None = None
     paused: float | None = None
@@ -102,13 +111,15 @@ class Timings(_View):
     decode: float | None = None
     encode: float | None = None
     check: float | None = None
-    """What is left of the gate after encoding, beside which it decodes the clip."""
+    """The part of the validity check that is left after encoding. The rest runs beside that."""
     upload: float | None = None
     total: float | None = None
-    """From submission to the result."""
+    """The time from submission to the result."""
 
 
 class SparseAttention(_View):
+    """What `speedup: sparse` computed and measured in a job."""
+
     share: float
     """The share of attention's blocks that was computed, over all the steps that ran."""
     error: float
@@ -116,10 +127,12 @@ class SparseAttention(_View):
     fallbacks: int
     """How often a layer exceeded `attention_tolerance`, and was computed again densely."""
     forced_share: float | None = None
-    """Set if a benchmark forced the share, in which case no layer fell back."""
+    """The share that a benchmark forced, if any. No layer falls back then."""
 
 
 class Fp8Attention(_View):
+    """What `speedup: fp8_attention` computed and measured in a job."""
+
     share: float
     """The share of attention that ran in FP8, over all the steps that ran. The rest was BF16."""
     error: float
@@ -131,6 +144,8 @@ class Fp8Attention(_View):
 
 
 class GuidanceCache(_View):
+    """What `speedup: guidance_cache` computed and measured in a job."""
+
     passes: int
     """The passes of the transformer that ran: one for each branch at each computed step."""
     saved_passes: int
@@ -175,9 +190,9 @@ class Provenance(_View):
     sparse_attention: SparseAttention | None = None
     """What `speedup: sparse` computed and measured. Null for any other job."""
     fp8_attention: Fp8Attention | None = None
-    """The same for `speedup: fp8_attention`."""
+    """What `speedup: fp8_attention` computed and measured. Null for any other job."""
     guidance_cache: GuidanceCache | None = None
-    """The same for `speedup: guidance_cache`."""
+    """What `speedup: guidance_cache` computed and measured. Null for any other job."""
     resumed_at_step: int | None = None
     """The steps, over all chunks, that were taken from an earlier attempt. Null if none were."""
     resumed_from: list[str] = []
@@ -190,6 +205,8 @@ class Provenance(_View):
 
 
 class Job(_View):
+    """One request for a clip, from its submission to its result."""
+
     id: str
     status: Status
     pool: str
@@ -247,12 +264,16 @@ class Job(_View):
 
 
 class JobPage(_View):
+    """One page of a list of jobs."""
+
     data: list[Job]
     """The jobs, newest first."""
     next_cursor: str | None
 
 
 class Pool(_View):
+    """The replicas that serve one model."""
+
     name: str
     model: str
     revision: str | None

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from reelq.engine.checkpoint.names import Sources, block_sources, tower_sources
-from reelq.engine.model.transformer import GenerationTower, TextTower, Tower, blocks_of
+from reelq.engine.checkpoint.names import all_sources
+from reelq.engine.model.transformer import GenerationTower, TextTower, Tower
 from reelq.engine.parallel.mesh import ALONE
 from reelq.spec.actions import DOMAINS
 from reelq.spec.architecture import SchedulerConfig, TransformerConfig
@@ -60,11 +60,12 @@ _TRANSFER_DEFAULTS = {
 
 
 def token_ids(words: Sequence[str]) -> list[int]:
-    """The ids that the engine gets for these words from `_tokenizer`, closing tokens included."""
+    """Return the ids that the engine gets for these words, closing tokens included."""
     return [_TOKENS.index(token) for token in (_START, *words, _END, _VISION)]
 
 
 def write(folder: Path, text: TextTower, generation: GenerationTower, vae: Any) -> None:
+    """Write the trained towers and the VAE as a checkpoint, with the miniature's defaults."""
     transformer = diffusers.Cosmos3OmniTransformer(**TRANSFORMER.model_dump(mode="json"))
     tensors = {name: value for tower in (text, generation) for name, value in _tensors(tower)}
     transformer.load_state_dict(transformer.state_dict() | tensors)
@@ -87,19 +88,17 @@ def write(folder: Path, text: TextTower, generation: GenerationTower, vae: Any) 
 
 
 def _tensors(tower: Tower) -> Iterator[tuple[str, Tensor]]:
-    """Our parameters under the checkpoint's names. This is the inverse of loading."""
-    modules: list[tuple[nn.Module, Sources]] = [(tower, tower_sources(tower))]
-    for layer, block in enumerate(blocks_of(tower)):
-        modules.append((block, block_sources(block, layer, ALONE)))
-    for module, sources in modules:
+    """Yield our parameters under the checkpoint's names. This is the inverse of loading."""
+    for module, sources in all_sources(tower, ALONE):
         for name, slices in sources.items():
             parts = module.get_parameter(name).split([source.shape[0] for source in slices])
             yield from zip((source.name for source in slices), parts, strict=True)
 
 
 def _tokenizer() -> Any:
-    """A tokenizer that drops unknown words, so that any sentence around the known ones works."""
-    tokenizer = Tokenizer(models.WordLevel({t: i for i, t in enumerate(_TOKENS)}, _UNKNOWN))
+    """Build a tokenizer that drops unknown words, so that any sentence around known ones works."""
+    vocabulary = {token: index for index, token in enumerate(_TOKENS)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, _UNKNOWN))
     unknown = Regex(rf"\b(?!(?:{'|'.join(WORDS)})\b)\w+|\W")
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Lowercase(), normalizers.Replace(unknown, " ")]

@@ -29,14 +29,15 @@ _THICK_SHARE, _MOST_EDGE_NOISE = 0.2, 0.06
 
 
 class Examples:
-    """Prompts are grouped by length, so that all batches have one shape."""
+    """Encoded clips and their prompts, grouped by length so that all batches have one shape."""
 
     def __init__(self, tensors: dict[str, Tensor], scale: float) -> None:
         prompts, device = defaultdict(list), tensors["scene"].device
         for clip, scene in enumerate(tensors["scene"].tolist()):
             for words in _wordings(*SCENES[scene]):
                 ids = checkpoint.token_ids(words)
-                prompts[len(words)].append([clip, *ids, *[0] * (max(_MIX) - len(words))])
+                padding = [0] * (max(_MIX) - len(words))
+                prompts[len(words)].append([clip, *ids, *padding])
         self._tensors = tensors
         self._prompts = {n: torch.tensor(rows, device=device) for n, rows in prompts.items()}
         self._mix = {n: max(1, int(size * scale)) for n, size in _MIX.items() if n in prompts}
@@ -44,7 +45,7 @@ class Examples:
         self.text_lengths = tuple(n + marks for n, size in self._mix.items() for _ in range(size))
 
     def batch(self) -> tuple[dict[str, Tensor], Tensor]:
-        """Returns tensors and token ids. Padding comes last, where causal attention ignores it."""
+        """Draw tensors and token ids. Padding comes last, where causal attention ignores it."""
         picks = []
         for words, size in self._mix.items():
             rows = self._prompts[words]
@@ -55,9 +56,9 @@ class Examples:
 
 @torch.no_grad()
 def encode_clips(vae: Any, count: int, wandering: bool) -> dict[str, Tensor]:
-    """Each clip's `scene` and `actions`, and the latents of its `video`, plain and `padded`.
+    """Draw clips, and return their `scene`, `actions`, and `video` latents, plain and `padded`.
 
-    A wandering clip also has those of its `edge` control.
+    A wandering clip also has the latents of its `edge` control.
     """
     painter, parts = Painter(vae.device), []
     stats = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=vae.device)
@@ -75,7 +76,10 @@ def encode_clips(vae: Any, count: int, wandering: bool) -> dict[str, Tensor]:
 
 
 def _edges(clips: DrawnClips) -> Tensor:
-    """A clip's frames go to OpenCV side by side. Its background has no edge where they meet."""
+    """Derive the clips' edge controls, and make some of them thicker or noisy.
+
+    A clip's frames go to OpenCV side by side. Its background has no edge where they meet.
+    """
     strips = clips.frames.transpose(1, 2).flatten(2, 3).contiguous().cpu().numpy()
     with ThreadPoolExecutor() as threads:
         edges = [edge[..., 0] for edge in threads.map(partial(derive, "edge", "medium"), strips)]
@@ -88,8 +92,9 @@ def _edges(clips: DrawnClips) -> Tensor:
 
 
 def _wordings(colour: str, shape: str, direction: str, background: str | None) -> list[list[str]]:
-    """Five prompts for a scene: an empty one, the usual one twice, a shuffled and a partial one."""
-    subject, place = [colour, shape, direction], [background] if background else []
+    """Return five prompts: an empty one, the usual one twice, a shuffled and a partial one."""
+    subject = [colour, shape, direction]
+    place = [background] if background else []
     whole = subject + place
     some = random.sample(subject, random.randint(0 if place else 1, 2)) + place
     return [[], whole, whole, random.sample(whole, len(whole)), some]

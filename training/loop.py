@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from .optimizer import Optimizer
 
 Loss = Callable[[], Tensor]
-"""Draws a batch, and returns the model's loss on it."""
+"""A function that draws a batch, and returns the model's loss on it."""
 
 _SAVE_SECONDS = 15
 
 
 def parse_arguments(description: str | None, seconds: float) -> argparse.Namespace:
+    """Parse the flags that both trainers take, and seed PyTorch."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--output", type=Path, default=Path("engine/demo"), help="the checkpoint's folder"
@@ -67,6 +68,7 @@ def train(model: nn.Module, losses: Sequence[Loss], seconds: float, state: Path)
 
 
 def _step(loss: Loss, optimizer: Optimizer, device: torch.device) -> Loss:
+    """Return a function that takes one training step, which on a GPU is a CUDA graph."""
     on_gpu = device.type == "cuda"
 
     def step() -> Tensor:

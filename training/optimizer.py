@@ -35,7 +35,8 @@ class Optimizer:
         ]
 
     def set_progress(self, done: float) -> None:
-        """The learning rate rises over the first 2% of a run, and falls to 0 over the last 80%."""
+        """Set the learning rate. It rises over a run's first 2%, and falls to 0 over the last
+        80%."""
         self._rate.fill_(_ADAM_RATE * min(done / 0.02, 1, (1 - done) / 0.8))
 
     @torch.no_grad()

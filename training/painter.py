@@ -14,6 +14,8 @@ _LEGS = 3
 
 
 class DrawnClips(NamedTuple):
+    """A batch of clips, with what each one shows."""
+
     pixels: Tensor
     """`[count, 3, frames, height, width]` in [-1, 1]."""
     scenes: Tensor
@@ -39,7 +41,7 @@ class Painter:
         self._background = ends[:, 0, :, None].lerp(ends[:, 1, :, None], depth)
 
     def draw(self, count: int, wandering: bool = False) -> DrawnClips:
-        """Each shape crosses in its scene's direction, or else wanders with no regard to that."""
+        """Draw clips whose shapes cross in their scenes' directions, or else wander at random."""
         device = self._device
         scenes = torch.randint(len(SCENES), (count,), device=device)
         radius = 15 + 5 * self._random(count, 1, 1)
@@ -64,7 +66,7 @@ class Painter:
         return self._heading[scenes, :, None] * length * along
 
     def _wander(self, room: Tensor) -> Tensor:
-        """Up to three straight legs. Some keep to an axis or stand still, and some paths shake."""
+        """Return paths of up to three straight legs. Some keep to an axis, stand still or shake."""
         count, steps = len(room), torch.arange(FRAMES, device=self._device)
         speeds = (2.4 * self._random(count, 2, _LEGS) - 1.2).clamp(-1, 1)
         speeds = speeds * (self._random(count, 2, _LEGS) > 0.2)

@@ -3,8 +3,10 @@
 from itertools import product
 
 SIZE, FRAMES, FPS = 128, 25, 16
-DOMAIN, PIXELS_AN_ACTION = "pusht", 4
-"""An action of this domain moves the shape right and down. A value of 1 is so many pixels."""
+DOMAIN = "pusht"
+"""The domain of the miniature's actions, which move the shape right and down."""
+PIXELS_AN_ACTION = 4
+"""How far an action with a value of 1 moves the shape."""
 
 COLOURS = {
     "red": (232, 48, 48),

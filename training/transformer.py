@@ -61,7 +61,7 @@ class Flow(nn.Module):
         self.generation.load_state_dict(model.generation.state_dict(), strict=False)
 
     def cycle(self) -> list[Loss]:
-        """The losses of successive batches. Most are of whole clips, and some of shorter ones."""
+        """Return the losses of successive batches. Most are of whole clips, and some of shorter."""
         clip = {frames: partial(self.clip, frames) for frames in (1, 3, 7)}
         transfer = {frames: partial(self.transfer, frames) for frames in (3, 7)}
         forward = {frames: partial(self.act, "forward_dynamics", frames) for frames in (5, 7)}
@@ -85,7 +85,8 @@ class Flow(nn.Module):
         return self._loss([control, video], ids, self.wandering, _SHIFT_WHEN_STEERED)
 
     def act(self, mode: ActionMode, frames: int) -> Tensor:
-        """A policy goes the way that its prompt names. In the other modes the shape wanders."""
+        """Return the loss of a mode with actions. Only under `policy` does the shape follow a
+        prompt."""
         examples = self.crossing if mode == "policy" else self.wandering
         tensors, ids = examples.batch()
         given = frames if mode == "inverse_dynamics" else 1
@@ -126,13 +127,10 @@ class Flow(nn.Module):
         tower = self.generation
         x = tower.embed(latents, 1000 * sigma.flatten(), conditioning)
         velocities = tower.unembed(tower(x, conditioning), latents, conditioning)
-        errors = [
-            ((velocity.float() - target) * mask).square().mean()
-            * (1 if stream.modality == "video" else _ACTION_WEIGHT)
-            for stream, velocity, target, mask in zip(
-                streams, velocities, targets, masks, strict=True
-            )
-        ]
+        errors = []
+        for stream, velocity, target, mask in zip(streams, velocities, targets, masks, strict=True):
+            weight = 1 if stream.modality == "video" else _ACTION_WEIGHT
+            errors.append(((velocity.float() - target) * mask).square().mean() * weight)
         return torch.stack(errors).sum()
 
     def _make_rotation(
@@ -141,22 +139,22 @@ class Flow(nn.Module):
         text_lengths: tuple[int, ...],
         device: torch.device,
     ) -> tuple[list[int], Tensor]:
-        """The token count of each stream, and the rotary embedding of the whole batch."""
+        """Return the token count of each stream, and the rotary embedding of the whole batch."""
         model, config = self.model, self.model.transformer
-        streams = [
-            rotary.video_positions(model, (shape[0], shape[1], shape[2]), FPS)
-            if modality == "video"
-            else rotary.action_positions(model, range(1, shape[0] + 1), FPS)
-            for modality, shape in shapes
-        ]
+        streams = []
+        for modality, shape in shapes:
+            if modality == "video":
+                streams.append(rotary.video_positions(model, (shape[0], shape[1], shape[2]), FPS))
+            else:
+                streams.append(rotary.action_positions(model, range(1, shape[0] + 1), FPS))
         positions = [
             rotary.after_text(config, torch.cat(streams), length) for length in text_lengths
         ]
-        return [*map(len, streams)], rotary.rotation(config, torch.stack(positions).to(device))
+        return list(map(len, streams)), rotary.rotation(config, torch.stack(positions).to(device))
 
 
 def _some_given(ids: Tensor, frames: int) -> Tensor:
-    """Some samples keep their first latent frame, as in image-to-video. A few keep two."""
+    """Return how many first latent frames each sample keeps: mostly none, some one, a few two."""
     chance = torch.rand(len(ids), 1, device=ids.device)
     return ((chance < 0.25).int() + (chance < 0.05).int()).clamp(max=frames - 1)
 

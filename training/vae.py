@@ -21,7 +21,7 @@ _MOST_NOISE = 0.3
 
 
 def encode(vae: Any, clips: Tensor) -> Tensor:
-    """Like `vae.encode`, but all frames after the first are one chunk, for far fewer kernels."""
+    """Encode as `vae.encode` does, with all frames after the first as one chunk, for speed."""
     x = wan.patchify(clips, vae.config.patch_size)
     vae.clear_cache()
     pieces = [vae.encoder(piece, vae._enc_feat_map, [0]) for piece in x.tensor_split([1], dim=2)]
@@ -65,7 +65,7 @@ def main() -> None:
             torch.nn.init.zeros_(parameter)
 
     def draw(count: int) -> Tensor:
-        """Two thirds of the clips wander, since those are the harder ones."""
+        """Draw clips, of which two thirds wander, since those are the harder ones."""
         wandering = painter.draw(count - count // 3, wandering=True).pixels
         return torch.cat([painter.draw(count // 3).pixels, wandering]) if count > 2 else wandering
 

@@ -26,6 +26,8 @@ _NO_DRIVER = (
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as the driver describes it."""
+
     name: str
     memory: int
     capability: tuple[int, int] = (9, 0)
@@ -38,7 +40,8 @@ class Gpu:
 
     @property
     def is_shared(self) -> bool:
-        """An idle GPU has a few MiB in use, and any CUDA process takes hundreds."""
+        """Whether another process uses it. An idle GPU has a few MiB in use, and CUDA takes
+        hundreds."""
         return self.used > 256 << 20
 
     @property
@@ -52,6 +55,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Driver:
+    """The CUDA versions of the NVIDIA driver and of PyTorch, which must suit each other."""
+
     cuda: tuple[int, int]
     """The newest version of CUDA that it supports."""
     torch_cuda: str | None
@@ -62,7 +67,8 @@ class Driver:
         """Why this PyTorch cannot use this driver, with the remedy."""
         if self.torch_cuda is None:
             return "This PyTorch is a CPU build. Install reelq with constraints-gpu.txt"
-        if (needed := int(self.torch_cuda.partition(".")[0])) <= self.cuda[0]:
+        needed = int(self.torch_cuda.partition(".")[0])
+        if needed <= self.cuda[0]:
             return None
         newer = f"version {_OLDEST_DRIVER[needed]}" if needed in _OLDEST_DRIVER else "a newer one"
         return (
@@ -74,6 +80,8 @@ class Driver:
 
 @dataclass(frozen=True)
 class Machine:
+    """What this machine has for a worker to use."""
+
     gpus: tuple[Gpu, ...]
     """The GPUs that CUDA_VISIBLE_DEVICES makes visible, in its order."""
     memory: int
@@ -87,7 +95,8 @@ class Machine:
             return _NO_DRIVER
         if self.driver.mismatch:
             return self.driver.mismatch
-        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is not None:
             return f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name a GPU that exists"
         return (
             "The driver finds no usable GPU. Look at `nvidia-smi`; after a driver upgrade, reboot, "
@@ -100,7 +109,8 @@ class Machine:
         if cuda is None:
             return cls((), host_memory(), usable_cores())
         driver = _driver(cuda)
-        return cls(() if driver.mismatch else _gpus(cuda), host_memory(), usable_cores(), driver)
+        gpus = () if driver.mismatch else _gpus(cuda)
+        return cls(gpus, host_memory(), usable_cores(), driver)
 
 
 def host_memory() -> int:
@@ -112,7 +122,10 @@ def host_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what encoders and CPU tensors free, so without this a process keeps growing."""
+    """Return freed heap memory to the system.
+
+    glibc keeps what encoders and CPU tensors free, so without this a process keeps growing.
+    """
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
 
@@ -167,7 +180,7 @@ def _gpu(cuda: ctypes.CDLL, index: int, free: Mapping[str, int]) -> Gpu:
 
 
 def free_gpu_memory() -> dict[str, int]:
-    """Free bytes by GPU UUID. Asking CUDA would leave a context on every GPU."""
+    """Return the free bytes of each GPU by its UUID. Asking CUDA would leave a context on each."""
     query = "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"
     with suppress(OSError, subprocess.SubprocessError):
         listing = subprocess.check_output(["nvidia-smi", *query], text=True, timeout=30)

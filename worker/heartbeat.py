@@ -61,6 +61,7 @@ class Heartbeat:
         self._woken.set()
 
     def stop(self) -> None:
+        """End the thread, and write no more reports."""
         with self._state_lock:
             self._stopped = True
 

@@ -1,4 +1,4 @@
-"""From engine options to a plan for each replica, or a refusal that says what would work.
+"""Turns engine options into a plan for each replica, or a refusal that says what would work.
 
 All of it is arithmetic on shapes, so it is over before any weights are downloaded or loaded.
 """
@@ -30,11 +30,14 @@ _SMALL_WEIGHTS = GIB
 
 @dataclass(frozen=True)
 class Placement:
+    """The model that a worker serves, and a plan for each of its replicas."""
+
     card: ModelCard
     replicas: list[GroupPlan]
 
 
 def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
+    """Plan a worker's replicas on this machine, or raise `CannotServe` with what would work."""
     machine = machine or Machine.detect(with_gpus=options.device != "cpu")
     device: Device = options.device or ("cuda" if machine.gpus else "cpu")
     dtype: Dtype = options.dtype or ("bfloat16" if device == "cuda" else "float32")
@@ -46,8 +49,9 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
         )
     if is_on_hub(options.model):
         site.require_gpu()
-        # Another revision, such as `fp8`, may be smaller.
-        if options.revision is None and (published := PUBLISHED_MODELS.get(options.model)):
+        published = PUBLISHED_MODELS.get(options.model)
+        # The published shape says nothing of another revision, such as `fp8`, which may be smaller.
+        if published and options.revision is None:
             site.check(with_policy(published, options))
     card = describe(options.model, options.revision, options.base_model)
     if Footprint(card, Layout(), dtype).weights > _SMALL_WEIGHTS:
@@ -58,13 +62,14 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
 
 
 def _as_served(card: ModelCard, options: EngineOptions) -> ModelCard:
-    """Add the operator's adapters and defaults."""
+    """Add the operator's adapters and defaults to a card."""
     speedup = options.speedup
     if card.architecture.fp8:  # It multiplies in FP8 without being asked.
         speedup = "cache" if "cache" in approximations(speedup) else "none"
-    adapters = (
-        describe_adapter(*adapter, card.architecture) for adapter in sorted(options.adapters)
-    )
+    adapters = [
+        describe_adapter(name, source, card.architecture)
+        for name, source in sorted(options.adapters)
+    ]
     return card.model_copy(
         update={
             "served_names": options.served_names,
@@ -85,6 +90,7 @@ class _Site:
     dtype: Dtype
 
     def require_gpu(self) -> None:
+        """Refuse a machine with no GPU, unless the options ask for the CPU."""
         if self.device == "cpu" and self.options.device is None:
             raise CannotServe(
                 f"{self.options.model} needs an NVIDIA GPU, and PyTorch sees none here. "
@@ -93,6 +99,7 @@ class _Site:
             )
 
     def check(self, card: ModelCard) -> None:
+        """Raise `CannotServe` if the layouts that were asked for cannot run this model here."""
         if self.dtype == "bfloat16" and self.device == "cuda":
             for gpu in self.machine.gpus[: self.options.ranks]:
                 if not gpu.has_bfloat16:
@@ -101,26 +108,27 @@ class _Site:
             raise CannotServe(f"Cannot run {card.name}: {problem}. {self._suggestion(card)}")
 
     def plans(self, card: ModelCard) -> list[GroupPlan]:
-        """Each replica takes the next GPUs."""
+        """Return a plan for each replica. Each takes the next GPUs."""
         plans, first = [], 0
         for count, layout in self.options.groups:
             plan = self._plan(card, layout)
             for _ in range(count):
-                gpus = range(first, first := first + layout.gpus)
-                plans.append(replace(plan, gpus=tuple(gpus)) if self.device == "cuda" else plan)
+                gpus = tuple(range(first, first + layout.gpus))
+                first += layout.gpus
+                plans.append(replace(plan, gpus=gpus) if self.device == "cuda" else plan)
         return plans
 
     def _plan(self, card: ModelCard, layout: Layout) -> GroupPlan:
-        footprint, room = (
-            self._footprint(card, layout),
-            self._memory_per_rank(layout, self.options.ranks),
-        )
+        footprint = self._footprint(card, layout)
+        room = self._memory_per_rank(layout, self.options.ranks)
         if footprint.weights + footprint.work > room:
             log.warning(
                 "%s loads, but its default clip needs about %s beside %s of weights and a rank has "
                 "%s, so only smaller ones may fit. %s",
                 card.name,
-                *map(gib, (footprint.work, footprint.weights, room)),
+                gib(footprint.work),
+                gib(footprint.weights),
+                gib(room),
                 self._suggestion(card),
             )
         cuda = self.device == "cuda"
@@ -146,15 +154,18 @@ class _Site:
         return min(self.machine.gpus[:ranks], key=lambda gpu: gpu.free)
 
     def _memory_per_rank(self, layout: Layout, ranks: int) -> int:
-        """Bytes that each rank of this layout can allocate, on a node with that many ranks."""
-        cap = self.options.max_gpu_memory
+        """Return the bytes that a rank of this layout can allocate, on a node with that many
+        ranks."""
         if self.device == "cpu":
             memory, context = self.machine.memory // ranks, 0
         else:
             memory, context = self._fullest_gpu(ranks).free, outside_torch(layout)
-        return max(0, min(memory, int(cap * GIB) if cap else memory) - context)
+        if self.options.max_gpu_memory:
+            memory = min(memory, int(self.options.max_gpu_memory * GIB))
+        return max(0, memory - context)
 
     def _problem(self, card: ModelCard, groups: Sequence[tuple[int, Layout]]) -> str | None:
+        """Return why these counts of replicas and layouts cannot run, or None if they can."""
         for _, layout in groups:
             if misfit := layout.misfit(card.architecture.transformer):
                 return misfit
@@ -162,9 +173,12 @@ class _Site:
                 return "it is distilled and has no guidance, so CFG 2 would idle half of the GPUs"
         ranks = sum(count * layout.gpus for count, layout in groups)
         if self.device == "cuda" and ranks > len(self.machine.gpus):
-            (count, layout), *others = groups
+            count, layout = groups[0]
             degrees = f"tensor {layout.tensor} x CFG {layout.cfg} x Ulysses {layout.ulysses}"
-            asked = f"--mix {label_of_mix(groups)}" if others else f"replicas {count} x {degrees}"
+            if len(groups) > 1:
+                asked = f"--mix {label_of_mix(groups)}"
+            else:
+                asked = f"replicas {count} x {degrees}"
             return f"{asked} = {ranks} GPUs, and this machine shows {len(self.machine.gpus)}"
         pinned = []
         for count, layout in groups:
@@ -190,13 +204,13 @@ class _Site:
         )
 
     def _suggestion(self, card: ModelCard) -> str:
+        """Return a sentence that names flags, or else a smaller model, that would work here."""
         for candidate in (card, with_policy(PUBLISHED_MODELS["nvidia/Cosmos3-Edge"], self.options)):
             for layout, replicas in self._alternatives(candidate):
                 footprint = self._footprint(candidate, layout)
-                roomy = footprint.weights + footprint.work <= self._memory_per_rank(
-                    layout, replicas * layout.gpus
-                )
-                if roomy and not self._problem(candidate, [(replicas, layout)]):
+                room = self._memory_per_rank(layout, replicas * layout.gpus)
+                fits = footprint.weights + footprint.work <= room
+                if fits and not self._problem(candidate, [(replicas, layout)]):
                     model = "" if candidate is card else f"the model {candidate.name} with "
                     flags = f"{layout.flags} --replicas {replicas}".strip()
                     return f"This would work: {model}{flags}"
@@ -205,7 +219,7 @@ class _Site:
         return f"The model {SMALL_MODEL} runs on this machine"
 
     def _alternatives(self, card: ModelCard) -> Iterator[tuple[Layout, int]]:
-        """Layouts with their replica counts, those nearest to what was asked first."""
+        """Yield layouts with their replica counts, those nearest to what was asked first."""
         asked = max(layout.gpus for _, layout in self.options.groups)
         most = len(self.machine.gpus) if self.device == "cuda" else self.options.ranks
         sizes = sorted(range(1, min(most, 64) + 1), key=lambda gpus: abs(gpus - asked))

@@ -11,7 +11,7 @@ from socketserver import ThreadingTCPServer
 from ..spec.errors import CannotServe
 
 Readiness = Callable[[], str]
-"""Returns `ready`, or the worker's state if it is not."""
+"""A function that returns `ready`, or the worker's state if it is not ready."""
 
 
 class _Server(ThreadingTCPServer):
@@ -36,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: object) -> None:
-        """A line for every probe would drown the log."""
+        """Log nothing, since a line for every probe would drown the log."""
 
     def _answer(self, status: int, state: str) -> None:
         self.send_response(status)
@@ -48,7 +48,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def answering_probes(port: int, readiness: Readiness) -> Iterator[None]:
-    """Listens on every address, since a kubelet probes from outside the pod."""
+    """Answer probes on that port until the block ends.
+
+    It listens on every address, since a kubelet probes from outside the pod.
+    """
     try:
         server = _Server(("", port), _Handler)
     except OSError as error:

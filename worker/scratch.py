@@ -13,7 +13,7 @@ _SUFFIX = ".scratch"
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A folder that is locked while in use. Unlocked ones, left by dead processes, are removed."""
+    """Make a folder that is locked while in use, and remove those that dead processes left."""
     for abandoned in Path(tempfile.gettempdir()).glob(f"reelq-*{_SUFFIX}"):
         with suppress(OSError), _locked(abandoned):
             shutil.rmtree(abandoned)

@@ -37,12 +37,13 @@ _CLOSE_SECONDS = 4.5
 
 
 def new_worker_name() -> str:
+    """Return the host's name with a random suffix."""
     host = re.sub(r"[^\w.-]", "-", socket.gethostname())
     return f"{host}-{secrets.token_hex(3)}"
 
 
 class Worker:
-    """If the worker cannot go on, its waiting methods raise the cause."""
+    """The replicas of one process. If it cannot go on, its waiting methods raise the cause."""
 
     def __init__(
         self,
@@ -83,12 +84,14 @@ class Worker:
 
     @property
     def running(self) -> bool:
-        """Still true after `close` if a loop is stuck in a download or a hung database."""
+        """Whether any loop runs. One that is stuck in a download or a hung database outlasts
+        `close`."""
         return any(replica.running for replica in self._replicas)
 
     @property
     def readiness(self) -> str:
-        """`ready` if a replica could run a job, even on a drained worker. Otherwise the state."""
+        """The answer to a probe: `ready` if a replica could run a job, even if drained; else a
+        state."""
         if self._is_stopping:
             return "stopping"
         states = [replica.heartbeat.state for replica in self._replicas]
@@ -117,6 +120,7 @@ class Worker:
             log.warning("This worker is drained; `reelq workers resume %s` lifts that", self.name)
 
     def start(self) -> None:
+        """Start the replicas and the background threads, without waiting for them."""
         self._preparer.start()
         for replica in self._replicas:
             replica.start()
@@ -132,11 +136,16 @@ class Worker:
             log.warning("Redis does not answer yet, so jobs may wait a second for the next poll")
 
     def wait(self, seconds: float) -> None:
+        """Wait for that long, or until the worker has ended."""
         self._ended.wait(seconds)
         self._raise_if_dead()
 
     def has_idled_for(self, seconds: float) -> bool:
-        """Call this often. While the database is away, nobody can tell that no job waits."""
+        """Return whether the worker has held no job for that long, and none waits for it.
+
+        Call this often, since it sees only the jobs that are held at each call. It returns False
+        while the database is unavailable.
+        """
         now = time.monotonic()
         if self._holds_jobs:
             self._held_jobs_at = now
@@ -167,6 +176,7 @@ class Worker:
             self.wait(_TICK_SECONDS)
 
     def close(self) -> None:
+        """Stop the replicas, hand back their jobs and leave the pools, within a few seconds."""
         self._ended.set()
         leaving = threading.Thread(target=self._leave, daemon=True)
         leaving.start()

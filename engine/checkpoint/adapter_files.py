@@ -39,13 +39,18 @@ _ROLES = {
     "alpha": re.compile(r"(.+)\.alpha"),
 }
 _ALPHA_HEADERS = "lora_alpha", "alpha", "network_alpha", "ss_network_alpha"
-_PEFTS_ALPHA = 8
+_PEFT_DEFAULT_ALPHA = 8
 # PEFT's other initialisations take the adapter's first value out of the base model's weights.
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 # With any of these settings, a layer does more than add the product of its two factors.
 _VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication"),
-    *("arrow_config", "kasa_config"),
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "arrow_config",
+    "kasa_config",
 )
 _NUMBERS = {"F64": "<d", "F32": "<f", "F16": "<e", "I64": "<q", "I32": "<i"}
 _NO_PICKLES = "reelq unpickles nothing, so save the adapter as safetensors"
@@ -73,13 +78,16 @@ class _Config(BaseModel):
         return _by_pattern(self.rank_pattern, layer, self.r)
 
     def gain(self, layer: str, rank: int, alpha: float | None) -> float:
+        """Return the factor on the layer's update. An `alpha` from its own tensor goes first."""
         if alpha is None:
             alpha = _by_pattern(self.alpha_pattern, layer, self.lora_alpha)
-        return 1.0 if alpha is None else alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        if alpha is None:
+            return 1.0
+        return alpha / math.sqrt(rank) if self.use_rslora else alpha / rank
 
 
 def describe_adapter(name: str, source: str, architecture: Architecture) -> Adapter:
-    """`source` is a file, a folder or a hub id."""
+    """Check an adapter and return its entry for the card. `source` is a file, folder or hub id."""
     try:
         path = _locate(source)
         factors = read_adapter(path, architecture)
@@ -93,19 +101,23 @@ def describe_adapter(name: str, source: str, architecture: Architecture) -> Adap
 
 
 def read_adapter(path: Path, architecture: Architecture) -> dict[str, Factors]:
-    """The factors of each layer, by diffusers' name for it. An export may have none."""
+    """Return the factors of each layer, by diffusers' name for it. An export may have none."""
     if path.is_dir():
         tensors = [tensor for tensor in framework.export_tensors(path) if ".lora_" in tensor.name]
     else:
         tensors = stored_tensors(path)
     config, shapes = _config_of(path), layer_shapes(architecture)
-    layers, problems = defaultdict[str, dict[str, StoredTensor]](dict), []
+    layers: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    problems = []
     for tensor in tensors:
-        layer, role = _layer_and_role(tensor)
-        if (layer := framework.diffusers_name(framework.with_dots(layer))) not in shapes:
+        trained_name, role = _layer_and_role(tensor)
+        layer = framework.diffusers_name(framework.with_dots(trained_name))
+        if layer not in shapes:
             problems.append(f"{tensor.name} is not a LoRA factor of any of its linear layers")
-        elif (other := layers[layer].setdefault(role, tensor)) is not tensor:
-            problems.append(f"{tensor.name} is for the same layer as {other.name}")
+        elif role in layers[layer]:
+            problems.append(f"{tensor.name} is for the same layer as {layers[layer][role].name}")
+        else:
+            layers[layer][role] = tensor
     for layer, parts in layers.items():
         problems += _misfits(parts, shapes[layer], config)
     refuse_any(f"The adapter in {path} does not fit the model", problems)
@@ -114,6 +126,7 @@ def read_adapter(path: Path, architecture: Architecture) -> dict[str, Factors]:
 
 
 def digest_of(factors: Mapping[str, Factors]) -> str:
+    """Return a SHA-256 of what the adapter adds, whichever trainer's names its file has."""
     digest = hashlib.sha256()
     for layer, (up, down, gain) in factors.items():
         digest.update(f"{layer} {gain!r} {up.dtype} {down.dtype} {down.shape}".encode())
@@ -122,7 +135,7 @@ def digest_of(factors: Mapping[str, Factors]) -> str:
 
 
 def _locate(source: str) -> Path:
-    """The adapter's safetensors file, or the folder of the export that holds it."""
+    """Return the adapter's safetensors file, or the folder of the export that holds it."""
     path = Path(source).expanduser()
     if not is_folder(str(path)):
         if path.suffix in (".bin", ".pt", ".pth", ".ckpt"):
@@ -135,7 +148,9 @@ def _locate(source: str) -> Path:
     if framework.export_config(path) is not None:
         return path.absolute()
     files = [path / name for name in _USUAL_FILES if (path / name).exists()]
-    if len(files := files or sorted(path.glob("*.safetensors"))) == 1:
+    if not files:
+        files = sorted(path.glob("*.safetensors"))
+    if len(files) == 1:
         return files[0].absolute()
     if files:
         raise CannotServe(f"{path} holds {len(files)} safetensors files; name one, as {files[0]}")
@@ -144,16 +159,21 @@ def _locate(source: str) -> Path:
 
 
 def _config_of(path: Path) -> _Config:
-    """diffusers keeps the config inside the file, and PEFT and the framework keep it beside it."""
+    """Read an adapter's settings, which diffusers keeps in its file and other trainers beside
+    it."""
     folder = path if path.is_dir() else path.parent
-    metadata = {} if path.is_dir() else open_safetensors(path, "numpy").metadata() or {}
+    metadata: dict[str, str] = {}
+    if not path.is_dir():
+        metadata = open_safetensors(path, "numpy").metadata() or {}
     try:
         values: dict[str, Any] = json.loads(metadata.get("lora_adapter_metadata", "{}"))
         values = {key.removeprefix("transformer."): value for key, value in values.items()}
-        values = values or optional_json(folder / _PEFT_CONFIG)
-        values = values or framework.export_config(folder) or {}
+        if not values:
+            values = optional_json(folder / _PEFT_CONFIG)
+        if not values:
+            values = framework.export_config(folder) or {}
         if values.get("lora_alpha") is None:
-            default = _PEFTS_ALPHA if "peft_type" in values else None
+            default = _PEFT_DEFAULT_ALPHA if "peft_type" in values else None
             values["lora_alpha"] = _header_alpha(path, metadata) or default
         config = _Config.model_validate(values)
     except ValidationError as error:
@@ -172,7 +192,7 @@ def _config_of(path: Path) -> _Config:
 
 
 def _header_alpha(path: Path, metadata: Mapping[str, str]) -> float | None:
-    """The alpha that a trainer has left in the file's header, if any."""
+    """Return the alpha that a trainer has left in the file's header, if any."""
     stated = {key: metadata[key] for key in _ALPHA_HEADERS if metadata.get(key, "None") != "None"}
     try:
         alphas = {float(value) for value in stated.values()}
@@ -187,13 +207,11 @@ def _header_alpha(path: Path, metadata: Mapping[str, str]) -> float | None:
 
 
 def layer_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of every linear layer that an adapter can change."""
+    """Return the outputs and inputs of every linear layer that an adapter can change."""
     config = architecture.transformer
     hidden, inner, patch = config.hidden_size, config.intermediate_size, config.patch_latent_dim
-    queries, keys = (
-        heads * config.head_dim
-        for heads in (config.num_attention_heads, config.num_key_value_heads)
-    )
+    queries = config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
     block = {}
     for part, width in (("q", queries), ("k", keys), ("v", keys)):
         block[f"self_attn.to_{part}"] = block[f"self_attn.add_{part}_proj"] = width, hidden
@@ -219,7 +237,8 @@ def layer_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
 
 
 def _layer_and_role(tensor: StoredTensor) -> tuple[str, str]:
-    """The layer as PEFT named it in training, and the role. Both are empty for other tensors."""
+    """Return the layer as PEFT named it, and the tensor's role. Both are empty for a non-LoRA
+    one."""
     # PEFT and diffusers each put a prefix before that name when they save.
     name = re.sub(r"^(.*?base_model\.model\.|transformer\.)", "", tensor.name)
     for role, pattern in _ROLES.items():
@@ -231,16 +250,19 @@ def _layer_and_role(tensor: StoredTensor) -> tuple[str, str]:
 def _misfits(
     parts: Mapping[str, StoredTensor], shape: tuple[int, int], config: _Config
 ) -> Iterator[str]:
-    if not ((up := parts.get("up")) and (down := parts.get("down"))):
+    """Yield each way in which one layer's tensors do not fit a weight of this shape."""
+    up, down, alpha = parts.get("up"), parts.get("down"), parts.get("alpha")
+    if up is None or down is None:
         yield f"{next(iter(parts.values())).name} lacks its {'lora_A' if up else 'lora_B'}"
         return
-    rank = config.rank_of(_layer_and_role(down)[0]) or max([*down.shape[:1], 1])
+    stored_rank = down.shape[0] if down.shape else 1
+    rank = config.rank_of(_layer_and_role(down)[0]) or max(stored_rank, 1)
     for tensor, expected in ((down, [rank, shape[1]]), (up, [shape[0], rank])):
         if tensor.shape != expected:
             yield f"{tensor.name} has shape {tensor.shape}, not {expected}"
         elif tensor.dtype not in WIDE_DTYPES:
             yield f"{tensor.name} is {tensor.dtype}, not BF16, F16 or F32"
-    if (alpha := parts.get("alpha")) and not math.isfinite(_number(alpha)):
+    if alpha and not math.isfinite(_number(alpha)):
         yield f"{alpha.name} is not one finite number"
 
 
@@ -251,6 +273,7 @@ def _factors(parts: Mapping[str, StoredTensor], config: _Config) -> Factors:
 
 
 def _number(tensor: StoredTensor) -> float:
+    """Return the value of a tensor that holds one number, or else NaN."""
     if math.prod(tensor.shape) != 1 or tensor.dtype not in ("BF16", *_NUMBERS):
         return math.nan
     # A bfloat16 is the upper half of a float32.
@@ -261,7 +284,8 @@ def _number(tensor: StoredTensor) -> float:
 def _by_pattern(
     patterns: Mapping[re.Pattern[str], float] | None, layer: str, default: float | None
 ) -> float | None:
-    """As in PEFT, the first pattern wins that matches the layer's name, or its last parts."""
+    """Return the value of the first pattern that matches the end of the layer's name, as in
+    PEFT."""
     # A layer may have been wrapped before PEFT saw its name, or after.
     names = layer, framework.without_training_wrappers(layer)
     for pattern, value in (patterns or {}).items():

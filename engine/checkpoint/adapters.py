@@ -9,23 +9,21 @@ from torch import nn
 from ...spec.errors import CannotServe
 from ...spec.plan import GroupPlan
 from ..model.linear import Linear, LoadedAdapter, LowRank
-from ..model.transformer import Tower, blocks_of
+from ..model.transformer import Tower
 from ..parallel.mesh import Axis
 from .adapter_files import Factors, digest_of, read_adapter
 from .loading import LoadedModel
-from .names import block_sources, tower_sources
+from .names import all_sources
 from .weights import TensorSlice, read_factors
 
 
 def load_adapters(plan: GroupPlan, model: LoadedModel, tensor: Axis) -> dict[str, LoadedAdapter]:
-    """The card's adapters by their SHA-256."""
+    """Load the card's adapters, and return them by their SHA-256."""
     loaded = {}
     for adapter in plan.card.adapters:
         factors = read_adapter(Path(adapter.path), model.architecture)
-        text, generation = (
-            _updates(tower, factors, tensor, model.device)
-            for tower in (model.text, model.generation)
-        )
+        text = _updates(model.text, factors, tensor, model.device)
+        generation = _updates(model.generation, factors, tensor, model.device)
         # Ranks restart after a fault, by when training may have saved another adapter there.
         if digest_of(factors) != adapter.sha256:
             raise CannotServe(
@@ -39,25 +37,21 @@ def load_adapters(plan: GroupPlan, model: LoadedModel, tensor: Axis) -> dict[str
 def _updates(
     tower: Tower, factors: Mapping[str, Factors], tensor: Axis, device: torch.device
 ) -> dict[nn.Module, LowRank]:
-    blocks = (
-        (block, block_sources(block, layer, tensor)) for layer, block in enumerate(blocks_of(tower))
-    )
+    """Return the update of each of the tower's layers that the adapter changes."""
     updates = {}
-    for owner, sources in ((tower, tower_sources(tower)), *blocks):
+    for owner, sources in all_sources(tower, tensor):
         for name, slices in sources.items():
-            if any(part.layer in factors for part in slices):
-                layer = owner.get_submodule(name.removesuffix(".weight"))
-                dtype = (
-                    layer.dtype if isinstance(layer, Linear) else owner.get_parameter(name).dtype
-                )
-                updates[layer] = LowRank(
-                    *(factor.to(device, dtype) for factor in _fuse(slices, factors))
-                )
+            if not any(part.layer in factors for part in slices):
+                continue
+            layer = owner.get_submodule(name.removesuffix(".weight"))
+            dtype = layer.dtype if isinstance(layer, Linear) else owner.get_parameter(name).dtype
+            up, down = _fuse(slices, factors)
+            updates[layer] = LowRank(up.to(device, dtype), down.to(device, dtype))
     return updates
 
 
 def _fuse(slices: list[TensorSlice], factors: Mapping[str, Factors]) -> LowRank:
-    """One update for the projections of a fused layer, in which each changes only its own rows."""
+    """Return one update for a fused layer, in which each projection changes only its own rows."""
     ups, downs = [], []
     for part in slices:
         if part.layer in factors:

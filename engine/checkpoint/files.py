@@ -17,7 +17,7 @@ _MOST_NAMED = 10
 
 
 class StoredTensor(NamedTuple):
-    """Where a tensor is. Reading it this way needs no torch, and works for any dtype."""
+    """A tensor's place in a file. Reading it this way needs no torch, and works for any dtype."""
 
     name: str
     dtype: str
@@ -39,22 +39,25 @@ def open_safetensors(path: Path, framework: str) -> Any:
 
 
 def stored_tensors(path: Path) -> list[StoredTensor]:
+    """List the tensors of a safetensors file, from its header alone."""
     names = open_safetensors(path, "numpy").keys()  # Opening has checked the header.
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data = file.tell()
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
+        data_start = file.tell()
     found = []
     for name in names:
         entry = header[name]
         start, end = entry["data_offsets"]
-        place = path, data + start, end - start
-        found.append(StoredTensor(name, entry["dtype"], entry["shape"], *place))
+        offset, size = data_start + start, end - start
+        found.append(StoredTensor(name, entry["dtype"], entry["shape"], path, offset, size))
     return found
 
 
 def shards(folder: Path, stem: str) -> list[Path]:
-    """The files that hold one model's tensors."""
-    if (index := folder / f"{stem}.safetensors.index.json").exists():
+    """Return the files that hold one model's tensors."""
+    index = folder / f"{stem}.safetensors.index.json"
+    if index.exists():
         names = read_json(index).get("weight_map", {}).values()
         return [folder / name for name in sorted(set(names))]
     return sorted(folder.glob(f"{stem}-*.safetensors")) or [folder / f"{stem}.safetensors"]
@@ -67,6 +70,7 @@ def is_folder(name: str) -> bool:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a checkpoint's JSON object, or raise `CannotServe` with the cause."""
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -81,6 +85,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def optional_json(path: Path) -> dict[str, Any]:
+    """Read a checkpoint's JSON object, or return an empty one if the file is missing."""
     return read_json(path) if path.exists() else {}
 
 

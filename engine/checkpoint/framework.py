@@ -1,4 +1,4 @@
-"""What cosmos-framework, NVIDIA's trainer, writes: its exports and its names for tensors."""
+"""Reads what cosmos-framework, NVIDIA's trainer, writes: its exports and its names for tensors."""
 
 import re
 import shlex
@@ -52,7 +52,7 @@ def with_dots(name: str) -> str:
 
 
 def diffusers_name(name: str) -> str:
-    """The name that diffusers has for one of the transformer's tensors, whoever saved it."""
+    """Return diffusers' name for one of the transformer's tensors, whoever saved it."""
     name = re.sub(rf"^(({_OUTER})\.)+", "", without_training_wrappers(name))
     for theirs, ours in _RENAMED:
         name = theirs.sub(ours, name)
@@ -60,12 +60,13 @@ def diffusers_name(name: str) -> str:
 
 
 def export_config(folder: Path) -> dict[str, Any] | None:
-    """The settings that a model was trained with, or None if the folder is not an export."""
+    """Return the settings that an export was trained with, or None if the folder is not an
+    export."""
     return None if any(folder.glob("*model_index.json")) else training_config(folder)
 
 
 def training_config(folder: Path) -> dict[str, Any] | None:
-    """The framework's settings, which its converter also leaves in diffusers' layout."""
+    """Return the framework's settings, which its converter also leaves in diffusers' layout."""
     model = optional_json(folder / "config.json").get("model")
     config = model.get("config") if isinstance(model, dict) else None
     return config if isinstance(config, dict) else None
@@ -80,7 +81,10 @@ def export_tensors(folder: Path) -> list[StoredTensor]:
 
 
 def export_architecture(folder: Path, base: Architecture) -> dict[str, Any]:
-    """The base's architecture with the export's own settings, less what that has no tensors for."""
+    """Return the fields of an export's architecture.
+
+    They are the base's with the export's own settings, less any part that it has no tensors for.
+    """
     shapes = {diffusers_name(tensor.name): tensor.shape for tensor in export_tensors(folder)}
     config = export_config(folder) or {}
     expert = config.get("diffusion_expert_config") or {}
@@ -100,27 +104,28 @@ def export_architecture(folder: Path, base: Architecture) -> dict[str, Any]:
 
 
 def fixed_steps(config: dict[str, Any]) -> DistilledConfig | None:
-    """The sampler of a student, or None for a model that is not distilled."""
+    """Return the sampler of a distilled model, or None for one that is not distilled."""
     fixed = config.get("fixed_step_sampler_config")
     return DistilledConfig.model_validate(fixed) if fixed else None
 
 
 def refuse_training_checkpoint(folder: Path) -> None:
-    """Its index is a pickle, and loading one runs whatever code it holds."""
+    """Raise `CannotServe` with the command to export it, if the folder holds a training checkpoint.
+
+    Its index is a pickle, and loading one runs whatever code it holds.
+    """
     patterns = "*.distcp", "model/*.distcp", "iter_*/model/*.distcp", "*/iter_*/model/*.distcp"
-    if shard := max((path for pattern in patterns for path in folder.glob(pattern)), default=None):
-        checkpoint = shard.parents[1] if shard.parent.name == "model" else shard.parent
-        run = next(
-            (parent for parent in checkpoint.parents if (parent / "config.yaml").exists()), None
-        )
-        run = run or Path("RUN_DIR")
-        command = [
-            *("python", "-m", "cosmos_framework.scripts.export_model"),
-            *("--checkpoint-path", checkpoint, "--config-file", run / "config.yaml"),
-            *("-o", run / "model"),
-        ]
-        raise CannotServe(
-            f"{folder} holds a training checkpoint, which reelq does not unpickle. Export it in "
-            f"cosmos-framework's environment, and give reelq {run / 'model'}:\n\n"
-            + shlex.join(map(str, command))
-        )
+    found = [path for pattern in patterns for path in folder.glob(pattern)]
+    if not found:
+        return
+    shard = max(found)
+    checkpoint = shard.parents[1] if shard.parent.name == "model" else shard.parent
+    runs = [parent for parent in checkpoint.parents if (parent / "config.yaml").exists()]
+    run = runs[0] if runs else Path("RUN_DIR")
+    command = ["python", "-m", "cosmos_framework.scripts.export_model"]
+    command += ["--checkpoint-path", str(checkpoint), "--config-file", str(run / "config.yaml")]
+    command += ["-o", str(run / "model")]
+    raise CannotServe(
+        f"{folder} holds a training checkpoint, which reelq does not unpickle. Export it in "
+        f"cosmos-framework's environment, and give reelq {run / 'model'}:\n\n{shlex.join(command)}"
+    )

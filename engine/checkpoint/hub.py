@@ -8,11 +8,15 @@ from .files import is_folder
 
 
 def is_on_hub(name: str) -> bool:
+    """Return whether the name has the form of a hub id, and is not a local folder."""
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_folder(name)
 
 
 def download(repository: str, revision: str | None, files: list[str], offline_fix: str) -> Path:
-    """`offline_fix` is the command that fills the cache of a node with no network."""
+    """Download the files that match these patterns, and return their folder in the cache.
+
+    `offline_fix` is the command that fills the cache of a node with no network.
+    """
     from huggingface_hub import snapshot_download
 
     try:

@@ -20,12 +20,21 @@ from ..parallel.mesh import Axis, Mesh
 from ..parallel.offload import Slots, StreamedBlocks, blocks_to_stream
 from ..parallel.tokens import TokenSplit
 from . import purpose
-from .names import ACTION_EMBEDDING, Sources, block_sources, codec_sources, tower_sources
+from .names import (
+    ACTION_EMBEDDING,
+    Sources,
+    all_sources,
+    block_sources,
+    codec_sources,
+    tower_sources,
+)
 from .weights import TensorSlice, Weights, open_transformer, open_weights
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """One rank's share of the towers and codecs."""
+
     architecture: Architecture
     device: torch.device
     text: TextTower
@@ -39,14 +48,17 @@ class LoadedModel:
 def load_model(
     plan: GroupPlan, folder: Path | None, mesh: Mesh, device: torch.device
 ) -> LoadedModel:
-    model, dtype = _empty_model(plan.card.architecture, mesh, device), getattr(torch, plan.dtype)
+    """Check and load this rank's weights from `folder`, or draw random ones if that is None."""
+    model = _empty_model(plan.card.architecture, mesh, device)
+    dtype = getattr(torch, plan.dtype)
     towers: list[Tower] = [model.text, model.generation]
     if plan.card.architecture.fp8:
         for layer in (*model.text.modules(), *model.generation.modules()):
             if isinstance(layer, Linear):
                 layer.store_in_fp8(dtype)
     weights = open_transformer(plan.card, folder)
-    if ACTION_EMBEDDING not in weights:  # A fine-tune may keep its base's config without them.
+    # A fine-tune may lack the weights for actions, though it keeps its base's config.
+    if ACTION_EMBEDDING not in weights:
         model.generation.modalities.actions = None
     slices = [part for tower in towers for part in _all_slices(tower, mesh.tensor)]
     weights.require(slices)
@@ -87,7 +99,7 @@ def require_weights(card: ModelCard, folder: Path) -> None:
 
 
 def _empty_model(architecture: Architecture, mesh: Mesh, device: torch.device) -> LoadedModel:
-    """This rank's modules on the meta device, where they have shapes but take no memory."""
+    """Build this rank's modules on the meta device, where they have shapes but take no memory."""
     config, sound = architecture.transformer, architecture.sound
     with torch.device("meta"):
         model = LoadedModel(
@@ -106,8 +118,7 @@ def _empty_model(architecture: Architecture, mesh: Mesh, device: torch.device) -
 
 
 def _all_slices(tower: Tower, tensor: Axis) -> Iterator[TensorSlice]:
-    blocks = (block_sources(block, layer, tensor) for layer, block in enumerate(blocks_of(tower)))
-    for sources in (tower_sources(tower), *blocks):
+    for _, sources in all_sources(tower, tensor):
         for slices in sources.values():
             yield from slices
 
@@ -132,13 +143,18 @@ def _fill(
 ) -> None:
     """Replace each meta parameter in `sources` with its checkpoint tensors, joined by rows."""
     for name, slices in sources.items():
-        in_float32 = name.startswith(("time_in.", "time_out."))
-        kept = torch.float8_e4m3fn if slices[0].fp8 else torch.float32 if in_float32 else dtype
+        if slices[0].fp8:
+            kept = torch.float8_e4m3fn
+        elif name.startswith(("time_in.", "time_out.")):
+            kept = torch.float32
+        else:
+            kept = dtype
         value = torch.empty(module.get_parameter(name).shape, dtype=kept, device=device)
         row = 0
         for source in slices:
             part = weights.read(source, device)
-            value[row : (row := row + len(part))] = part
+            value[row : row + len(part)] = part
+            row += len(part)
         path, _, attribute = name.rpartition(".")
         owner = module.get_submodule(path)
         setattr(owner, attribute, nn.Parameter(value, requires_grad=False))

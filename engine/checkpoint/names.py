@@ -3,13 +3,14 @@
 Random weights are seeded by the checkpoint's names, so renaming one of ours changes no result.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 from ...spec.architecture import TransformerConfig
-from ..model.transformer import Block, TextBlock, Tower
+from ..model.transformer import Block, TextBlock, Tower, blocks_of
 from ..parallel.mesh import Axis
 from ..parallel.tokens import own_heads
 from .weights import TensorSlice
@@ -57,8 +58,15 @@ _WEIGHT_NORM = {
 }
 
 
+def all_sources(tower: Tower, tensor: Axis) -> Iterator[tuple[nn.Module, Sources]]:
+    """Yield the tower and then each of its blocks, with the sources of their own parameters."""
+    yield tower, tower_sources(tower)
+    for layer, block in enumerate(blocks_of(tower)):
+        yield block, block_sources(block, layer, tensor)
+
+
 def tower_sources(tower: Tower) -> Sources:
-    """The sources of a tower's parameters outside its blocks."""
+    """Return the sources of a tower's parameters outside its blocks."""
     sources = {}
     for name, parameter in tower.named_parameters():
         if not name.startswith("blocks."):
@@ -69,8 +77,9 @@ def tower_sources(tower: Tower) -> Sources:
 
 
 def block_sources(block: Block, layer: int, tensor: Axis) -> Sources:
-    """The sources of one block, cut down to this rank's share under tensor parallelism."""
-    config, tower = block.config, 0 if isinstance(block, TextBlock) else 1
+    """Return the sources of one block, cut down to this rank's share under tensor parallelism."""
+    config = block.config
+    tower = 0 if isinstance(block, TextBlock) else 1
     fused = {"qkv": ["q", "k", "v"], "up": ["gate", "up"] if config.gated else ["up"]}
     splits = _splits(config, tensor)
 
@@ -89,14 +98,13 @@ def block_sources(block: Block, layer: int, tensor: Axis) -> Sources:
         module, _, kind = name.removeprefix("attention.").removeprefix("mlp.").partition(".")
         parts = fused.get(module, [module])
         slices = (source(part, kind or "weight", tuple(parameter.shape)) for part in parts)
-        sources[name] = [
-            replace(stored, fp8=parameter.dtype == torch.float8_e4m3fn) for stored in slices
-        ]
+        in_fp8 = parameter.dtype == torch.float8_e4m3fn
+        sources[name] = [replace(stored, fp8=in_fp8) for stored in slices]
     return sources
 
 
 def codec_sources(codec: nn.Module, prefix: str) -> Sources:
-    """The sources of the VAE's `encoder` or `decoder`, or of the sound tokenizer's `decoder`."""
+    """Return the sources of the VAE's `encoder` or `decoder`, or of the sound's `decoder`."""
     sources = {}
     for name, parameter in codec.named_parameters():
         stored = name if "quant_conv" in name else f"{prefix}.{name}"
@@ -107,7 +115,7 @@ def codec_sources(codec: nn.Module, prefix: str) -> Sources:
 
 
 def _splits(config: TransformerConfig, tensor: Axis) -> dict[str, tuple[int, slice]]:
-    """Each projection's full size along the side that is split, and this rank's part of it."""
+    """Return each projection's full size along the side that is split, and this rank's part."""
 
     def split(count: int, width: int) -> tuple[int, slice]:
         mine = own_heads(count, tensor)

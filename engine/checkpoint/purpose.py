@@ -16,8 +16,15 @@ from .files import optional_json, refuse_any
 
 REELQ, CHECKPOINT = "reelq.json", "checkpoint.json"
 _CARD_KEYS = (
-    *("task", "policy", "domains", "action_stats", "use_system_prompt", "vocabulary"),
-    *("defaults", "image_defaults", "transfer_defaults"),
+    "task",
+    "policy",
+    "domains",
+    "action_stats",
+    "use_system_prompt",
+    "vocabulary",
+    "defaults",
+    "image_defaults",
+    "transfer_defaults",
 )
 
 
@@ -33,16 +40,18 @@ def with_purpose(card: ModelCard, folder: Path) -> ModelCard:
         found["use_system_prompt"] = trained.get("use_system_prompt", card.use_system_prompt)
     found |= {key: own[key] for key in _CARD_KEYS if key in own}
     policy = _stated_policy(card, names, folder)
-    if isinstance(declared := own.get("policy", policy), dict):
-        same_robot = policy and declared.get("domain_name") in (None, policy["domain_name"])
-        declared = policy | declared if policy and same_robot else declared
+    declared = own.get("policy", policy)
+    if policy and isinstance(declared, dict):
+        is_same_robot = declared.get("domain_name") in (None, policy["domain_name"])
+        if is_same_robot:
+            declared = policy | declared
     card = ModelCard.model_validate(found | {"policy": declared})
     _check_domains(card)
     return card
 
 
 def ignored(folder: Path) -> list[str]:
-    """The settings and tensors that the checkpoint's `reelq.json` declares to be harmless."""
+    """Return the settings and tensors that the checkpoint's `reelq.json` declares harmless."""
     names = _own_settings(folder).get("ignore", [])
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise CannotServe(f"{folder / REELQ}: ignore should be a list of names")
@@ -57,42 +66,48 @@ def _own_settings(folder: Path) -> dict[str, Any]:
 
 
 def _descriptive_name(name: str) -> str:
-    """The last part of a hub id or path, and any folders above it that are named for a model."""
+    """Return the last part of a hub id or path, after any folders that are named for a model."""
     *parents, last = name.lower().split("/")
-    return "/".join([*(part for part in parents if re.search("cosmos-?3|4step", part)), last])
+    named_for_a_model = [part for part in parents if re.search("cosmos-?3|4step", part)]
+    return "/".join([*named_for_a_model, last])
 
 
 def _stated_policy(card: ModelCard, names: str, folder: Path) -> dict[str, Any] | None:
-    """The policy that the checkpoint's files or name state, or else that of its base model.
+    """Return the policy that the checkpoint's files or name state, or else its base model's.
 
     NVIDIA's framework records a policy only for Edge, so Nano's is known by its name.
     """
     droid = DROID_POLICY if card.architecture.transformer.gated else EDGE_DROID_POLICY
     policy: Policy | None = droid if re.search(r"policy[-_]?droid", names) else card.policy
     known = policy.model_dump() if policy else None
-    if not (stated := optional_json(folder / CHECKPOINT).get("policy")):
+    stated = optional_json(folder / CHECKPOINT).get("policy")
+    if not stated:
         return known
     if not isinstance(stated, dict) or "domain_name" not in stated:
         raise CannotServe(f"{folder / CHECKPOINT}: its policy should have a domain_name")
     stated = {"fps" if key == "conditioning_fps" else key: value for key, value in stated.items()}
     if known and known["domain_name"] == stated["domain_name"]:
         return known | stated
-    return droid.model_dump() | stated if stated["domain_name"] == droid.domain_name else stated
+    if stated["domain_name"] == droid.domain_name:
+        return droid.model_dump() | stated
+    return stated
 
 
 def _check_domains(card: ModelCard) -> None:
+    """Raise `CannotServe` if the card names an unknown domain, or one that the model cannot
+    hold."""
     config, domains = card.architecture.transformer, card.all_domains
-    named = [*card.action_stats] if isinstance(card.action_stats, dict) else []
-    named += [card.policy.domain_name] if card.policy else []
+    named = list(card.action_stats) if isinstance(card.action_stats, dict) else []
+    if card.policy:
+        named.append(card.policy.domain_name)
+    channels = config.action_channels or 0
     problems = [
         f"{name} is not a domain; declare it under domains" for name in named if name not in domains
     ]
     for name, domain in card.domains.items():
-        if domain.id >= config.num_embodiment_domains or domain.width > (
-            config.action_channels or 0
-        ):
+        if domain.id >= config.num_embodiment_domains or domain.width > channels:
             problems.append(
                 f"{name} has id {domain.id} and {domain.width} values, and the model has "
-                f"{config.num_embodiment_domains} domains of up to {config.action_channels or 0}"
+                f"{config.num_embodiment_domains} domains of up to {channels}"
             )
     refuse_any(f"{card.name} needs another {REELQ}", problems)

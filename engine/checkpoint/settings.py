@@ -102,7 +102,7 @@ def _unknown(config: Mapping[str, Any], known: Collection[str]) -> Iterator[str]
 
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The settings that have a value. A key that starts with `_` only names a class or version."""
+    """Yield the settings that have a value, less `_` keys, which only name a class or version."""
     for key, value in config.items():
         if key in _GROUPS and isinstance(value, dict):
             yield from _flattened(value, f"{key}.")

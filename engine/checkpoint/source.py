@@ -86,7 +86,8 @@ def fetch(card: ModelCard) -> Path | None:
 
     For an export, this is its base's folder, whose transformer is not downloaded.
     """
-    name, weights = card.base or card.name, _CODEC_WEIGHTS if card.base else _WEIGHTS
+    name = card.base or card.name
+    weights = _CODEC_WEIGHTS if card.base else _WEIGHTS
     if name in RANDOM_MODELS:
         return None
     if card.revision is None:
@@ -95,7 +96,7 @@ def fetch(card: ModelCard) -> Path | None:
 
 
 def weight_files(card: ModelCard, folder: Path) -> list[Path]:
-    """The safetensors files that reelq reads and their indexes, in the order of loading."""
+    """Return the safetensors files that reelq reads and their indexes, in the order of loading."""
     codecs = _files(folder, _CODEC_WEIGHTS)
     if card.base:
         return codecs + framework.export_files(Path(card.name))
@@ -121,7 +122,7 @@ def _describe_export(folder: Path, base: str | None, revision: str | None) -> Mo
     # Samples could miss an adapter, which is all that differs between the exports of a LoRA run.
     adapter = digest_of(read_adapter(folder, tuned.architecture))
     rest = f"{identity_of(card)} {adapter}"
-    # The same tensors make other clips under these, so no batch may mix the two.
+    # The same tensors make other clips under other sampling settings, so those count too.
     if _sampling(tuned) != _sampling(card):
         rest += f" {_sampling(tuned)}"
     fingerprint = _fingerprint(framework.export_files(folder), rest.encode())
@@ -129,13 +130,14 @@ def _describe_export(folder: Path, base: str | None, revision: str | None) -> Mo
 
 
 def _sampling(card: ModelCard) -> tuple[object, ...]:
+    """Return the settings besides the weights that decide what an export's clips look like."""
     config, scheduler = card.architecture.transformer, card.architecture.scheduler
     levels = scheduler.t_list if isinstance(scheduler, DistilledConfig) else None
     return levels, config.timestep_scale, config.sound_latent_fps
 
 
 def _fingerprint(files: list[Path], rest: bytes = b"") -> str:
-    """A digest of samples of the weights, since reading all of them would take minutes.
+    """Return a digest of samples of the weights, since reading all of them would take minutes.
 
     The samples are so close together that every projection of a real model has one.
     """
@@ -162,20 +164,22 @@ def _download(model: str, revision: str | None, files: list[str]) -> Path:
 
 def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
     modular = optional_json(folder / _MODULAR_INDEX)
-    index = modular | (optional_json(folder / _INDEX) if modular else read_json(folder / _INDEX))
-    _refuse_unsupported(
-        name, index.get("_class_name"), optional_json(folder / _TRANSFORMER).get("backbone_type")
-    )
-    transformer, vae, scheduler = (read_json(folder / f) for f in (_TRANSFORMER, _VAE, _SCHEDULER))
+    # A checkpoint needs only one of the two indexes.
+    index = modular | optional_json(folder / _INDEX) if modular else read_json(folder / _INDEX)
+    backbone = optional_json(folder / _TRANSFORMER).get("backbone_type")
+    _refuse_unsupported(name, index.get("_class_name"), backbone)
+    transformer = read_json(folder / _TRANSFORMER)
+    vae = read_json(folder / _VAE)
+    scheduler = read_json(folder / _SCHEDULER)
     for file, config, known in ((_INDEX, index, _PIPELINES), (_SCHEDULER, scheduler, _SCHEDULERS)):
-        if (found := config.get("_class_name")) not in known:
+        found = config.get("_class_name")
+        if found not in known:
             raise CannotServe(f"{name}: {file} is for {found}; reelq runs {' or '.join(known)}")
     trained, ignored = framework.training_config(folder) or {}, purpose.ignored(folder)
     settings.check_transformer(name, transformer, ignored)
     settings.check_training(name, trained, ignored, is_export=False)
     fp8 = _step_policy(name, transformer.get("quantization_config"))
     with _explaining_bad_config(name):
-        architecture = {"transformer": transformer, "vae": vae, "fp8": fp8}
         sampler = _sampler(scheduler, index)
         has_sound = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
         sound = optional_json(folder / _SOUND) if has_sound else None
@@ -185,14 +189,22 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
                 f"{name}: config.json has a fixed_step_sampler_config, and {_SCHEDULER} has none; "
                 "convert the checkpoint again"
             )
-        card = ModelCard.model_validate(
-            (EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {})
-            | {"name": name, "revision": revision}
-            | {"architecture": architecture | {"scheduler": sampler, "sound": sound or None}}
-            # For other checkpoints this says nothing, since diffusers saves it as on by default.
-            | {"use_system_prompt": is_distilled and bool(index.get("default_use_system_prompt"))}
-        )
-        return purpose.with_purpose(card, folder)
+        architecture = {
+            "transformer": transformer,
+            "vae": vae,
+            "fp8": fp8,
+            "scheduler": sampler,
+            "sound": sound or None,
+        }
+        fields = {
+            "name": name,
+            "revision": revision,
+            "architecture": architecture,
+            # Only a distilled checkpoint's index counts, since diffusers saves this as on for all.
+            "use_system_prompt": is_distilled and bool(index.get("default_use_system_prompt")),
+        }
+        defaults = EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {}
+        return purpose.with_purpose(ModelCard.model_validate(defaults | fields), folder)
 
 
 def _refuse_unsupported(model: str, *names: object) -> None:
@@ -211,7 +223,10 @@ def _sampler(config: dict[str, Any], index: dict[str, Any]) -> SchedulerConfig |
 
 
 def _step_policy(name: str, quantization: Any) -> Any:
-    """None unless the checkpoint is quantized. One without a policy runs every step in FP8."""
+    """Return which steps a quantized checkpoint runs in FP8, or None if it is not quantized.
+
+    One that states no policy runs every step in FP8.
+    """
     if not quantization:
         return None
     config = quantization if isinstance(quantization, dict) else {}
@@ -226,13 +241,14 @@ def _step_policy(name: str, quantization: Any) -> Any:
 
 @contextmanager
 def _explaining_bad_config(name: str) -> Iterator[None]:
+    """Turn a validation error in the block into a `CannotServe` that names each bad setting."""
     try:
         yield
     except ValidationError as error:
-        problems = [
-            ".".join(map(str, detail["loc"])).removeprefix("architecture.")
-            + ("" if isinstance(detail["input"], dict) else f" = {brief(detail['input'])}")
-            + f": {detail['msg']}"
-            for detail in error.errors()
-        ]
+        problems = []
+        for detail in error.errors():
+            setting = ".".join(map(str, detail["loc"])).removeprefix("architecture.")
+            if not isinstance(detail["input"], dict):
+                setting += f" = {brief(detail['input'])}"
+            problems.append(f"{setting}: {detail['msg']}")
         raise CannotServe(f"{name} has a config reelq cannot run: {'; '.join(problems)}") from None

@@ -50,6 +50,8 @@ class TensorSlice:
 
 
 class Weights(Protocol):
+    """The tensors of one component of a checkpoint, by name."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def require(self, slices: Iterable[TensorSlice]) -> None:
@@ -59,13 +61,14 @@ class Weights(Protocol):
         """Raise `CannotServe` for a tensor that is neither used nor harmless nor `ignored`."""
 
     def read(self, wanted: TensorSlice, device: torch.device) -> Tensor:
-        """The slice in any dtype, either on `device` or in host memory."""
+        """Return the slice in any dtype, either on `device` or in host memory."""
 
     def scale_of(self, wanted: TensorSlice) -> float:
-        """What the values of an FP8 weight are to be multiplied by."""
+        """Return what the values of an FP8 weight are to be multiplied by."""
 
 
 def open_transformer(card: ModelCard, folder: Path | None) -> Weights:
+    """Open the transformer's weights. An export's come with its own adapter merged in."""
     if card.base:
         export = Path(card.name)
         merged = read_adapter(export, card.architecture)
@@ -78,13 +81,14 @@ def open_weights(
     component: str,
     rename: Callable[[str], str] = lambda name: name.removeprefix("model."),
 ) -> Weights:
+    """Open the weights in one of the checkpoint's subfolders, or random ones without a `folder`."""
     if folder is None:
         return RandomWeights()
     return FileWeights(shards(folder / component, "diffusion_pytorch_model"), rename, {})
 
 
 def read_factors(factors: Factors, wanted: TensorSlice) -> tuple[Tensor, Tensor]:
-    """In float32, the two matrices whose product an adapter adds to that slice of a weight."""
+    """Return the two float32 matrices whose product an adapter adds to that slice of a weight."""
 
     def read(stored: StoredTensor) -> Tensor:
         dtype = getattr(torch, WIDE_DTYPES[stored.dtype])
@@ -93,7 +97,8 @@ def read_factors(factors: Factors, wanted: TensorSlice) -> tuple[Tensor, Tensor]
             raise CannotServe(f"{stored.name} in {stored.path} holds NaN or infinity")
         return values.view(stored.shape)
 
-    rows, columns, *_ = (*wanted.part, slice(None))
+    rows = wanted.part[0]
+    columns = wanted.part[1] if len(wanted.part) > 1 else slice(None)
     return read(factors.up)[rows] * factors.gain, read(factors.down)[:, columns]
 
 
@@ -103,7 +108,8 @@ class FileWeights:
     def __init__(
         self, files: list[Path], rename: Callable[[str], str], merged: Mapping[str, Factors]
     ) -> None:
-        """`merged` is an adapter that belongs to the model, and so is added to its weights."""
+        """Open the files. `merged` is an adapter that is part of the model, and is added on
+        reading."""
         self._folder, self._merged = files[0].parent, merged
         self._tensors: dict[str, Any] = {}
         for path in files:
@@ -142,8 +148,8 @@ class FileWeights:
         if stored.get_dtype() == _FP8 and not wanted.fp8:
             return tensor.float() * self.scale_of(wanted)
         if factors := self._merged.get(wanted.layer):
-            parts = tensor, *read_factors(factors, wanted)
-            return torch.addmm(*(part.to(device).float() for part in parts))
+            up, down = read_factors(factors, wanted)
+            return torch.addmm(tensor.to(device).float(), up.to(device), down.to(device))
         return tensor
 
     def scale_of(self, wanted: TensorSlice) -> float:
@@ -151,10 +157,11 @@ class FileWeights:
 
     def _problems(self, wanted: TensorSlice) -> Iterator[str]:
         dtypes = [_FP8] if wanted.fp8 else list(WIDE_DTYPES)
-        if (stored := self._tensors.get(wanted.name)) is None:
+        stored = self._tensors.get(wanted.name)
+        if stored is None:
             yield f"{wanted.name} is missing"
-        elif (shape := stored.get_shape()) != list(wanted.shape):
-            yield f"{wanted.name} has shape {shape}, not {list(wanted.shape)}"
+        elif stored.get_shape() != list(wanted.shape):
+            yield f"{wanted.name} has shape {stored.get_shape()}, not {list(wanted.shape)}"
         elif stored.get_dtype() not in dtypes:
             yield f"{wanted.name} is {stored.get_dtype()}, not {' or '.join(dtypes)}"
         elif wanted.fp8:
@@ -184,7 +191,7 @@ class RandomWeights:
         return values
 
     def scale_of(self, wanted: TensorSlice) -> float:
-        """The largest FP8 value, 448, stands for six standard deviations."""
+        """Return the scale at which the largest FP8 value, 448, is six standard deviations."""
         return 6 / math.sqrt(wanted.shape[1]) / 448
 
     def _draw(self, wanted: TensorSlice, device: torch.device) -> Tensor:

@@ -67,7 +67,7 @@ class SoundDecoder(nn.Module):
         )
 
     def forward(self, latents: Tensor) -> Tensor:
-        """From `[latent channels, frames]` to float32 `[audio channels, samples]` in [-1, 1]."""
+        """Decode `[latent channels, frames]` to float32 `[audio channels, samples]` in [-1, 1]."""
         x = self.block(self.conv1(latents[None].to(self.snake1.alpha.dtype)))
         waveform: Tensor = self.conv2(self.snake1(x))
         return waveform[0].float().clamp(-1, 1)

@@ -74,6 +74,7 @@ def project_activate(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
 
 @functools.cache
 def _hopper_processors(device: torch.device) -> int:
-    """The number of SMs on a Hopper GPU. It is 0 on others, for which the kernel is not tuned."""
+    """Return the number of SMs on a Hopper GPU, or 0 on others, which the kernel is not tuned
+    for."""
     card = torch.cuda.get_device_properties(device)
     return int(card.multi_processor_count) if card.major == 9 else 0

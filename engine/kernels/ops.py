@@ -82,7 +82,7 @@ def _rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 
 @_fused_in("transformer")
 def add_norm(x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns `x + update`, and the RMS norm of that sum. All are `[rows, hidden]`."""
+    """Return `x + update`, and the RMS norm of that sum. All are `[rows, hidden]`."""
     if update is not None:
         x = x + update
     return x, _rms_norm(x, gain, eps).to(x.dtype)
@@ -90,7 +90,8 @@ def add_norm(x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tupl
 
 @_fused_in("transformer")
 def activate(x: Tensor, gated: bool) -> Tensor:
-    """If `gated`, SwiGLU of rows that hold the gate and then the value; else squared ReLU."""
+    """Apply SwiGLU to rows that hold the gate and then the value, or squared ReLU if not
+    `gated`."""
     if not gated:
         return x.float().relu().square().to(x.dtype)
     gate, value = x.float().chunk(2, dim=-1)
@@ -99,6 +100,7 @@ def activate(x: Tensor, gated: bool) -> Tensor:
 
 @_fused_in("matmul", (9, 0))
 def project_activate(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
+    """Multiply by the MLP's first weight, and apply `activate`."""
     return activate(F.linear(x, weight), gated)
 
 
@@ -183,7 +185,7 @@ def norm_rotate_fp8(
     text: Tensor,
     calibration: Calibration,
 ) -> tuple[Tensor, Tensor, Fp8Heads]:
-    """What `norm_rotate` returns, and its copy in FP8."""
+    """Return what `norm_rotate` does, and a copy of that in FP8."""
     q, kv = norm_rotate(qkv, key_heads, gains, eps, rotation, text)
     return q, kv, round_heads(q, kv, calibration)
 
@@ -211,7 +213,7 @@ def norm_silu(x: Tensor, bias: Tensor | None, gain: Tensor, out: Tensor) -> None
 
 @_fused_in("vae")
 def add_bias(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
-    """`x + bias + skip`, for `[T, H, W, C]`."""
+    """Return `x + bias + skip`, for `[T, H, W, C]`."""
     return (x.float() + bias + skip).to(x.dtype)
 
 

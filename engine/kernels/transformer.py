@@ -248,7 +248,7 @@ def norm_rotate(
     text: Tensor | None = None,
     fp8: Fp8Heads | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The kernel also writes into `fp8`, if that is given."""
+    """Compute `ops.norm_rotate`, and also write the result into `fp8` if that is given."""
     batch, tokens, heads, head_dim = qkv.shape
     query_heads, text_tokens = heads - 2 * key_heads, 0 if text is None else text.shape[1]
     q = qkv.new_empty(batch, tokens, query_heads, head_dim)

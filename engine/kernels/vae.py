@@ -9,7 +9,7 @@ _TILE = 4096
 
 
 def _tile(channels: int) -> tuple[int, int]:
-    """How many pixels and channels one Triton program handles."""
+    """Return how many pixels and channels one Triton program handles."""
     block = triton.next_power_of_2(channels)
     return max(1, _TILE // block), block
 

@@ -16,7 +16,7 @@ from ..kernels.ops import Fp8Heads
 log = logging.getLogger(__name__)
 
 LayerAttention = Callable[[int, int, Tensor, Tensor, Sequence[int], Fp8Heads | None], Tensor]
-"""Takes the numbers of a generation block and of a control, and then what `attend` takes.
+"""A function of a generation block's number, a control's number, and what `attend` takes.
 
 If the last argument holds the heads in FP8, it attends with those.
 """
@@ -47,14 +47,15 @@ def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) 
     out = torch.empty_like(q)
     start = 0
     for length, run in groupby(lengths):
-        samples = slice(start, start := start + len(list(run)))
+        samples = slice(start, start + len(list(run)))
+        start = samples.stop
         k, v = kv[samples, :length].chunk(2, dim=2)
         kernel(q[samples], k, v, causal, out[samples])
     return out
 
 
 def attend_ragged(q: Tensor, kv: Tensor, queries: Segments, keys: Segments) -> Tensor:
-    """Like `attend`, for samples of any lengths in tensors of `[tokens, heads, head_dim]`."""
+    """Attend as `attend` does, for samples of any lengths in `[tokens, heads, head_dim]`."""
     if backend(q.device, q.dtype) != "flash-attention-3":
         samples = zip(torch.split(q, queries.lengths), torch.split(kv, keys.lengths), strict=True)
         return torch.cat([attend(a[None], b[None], [len(b)])[0] for a, b in samples])
@@ -71,7 +72,7 @@ def attend_ragged(q: Tensor, kv: Tensor, queries: Segments, keys: Segments) -> T
 
 
 def attend_fp8(q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads) -> Tensor:
-    """Like `attend`, on Hopper, in FP8 for every key but the text's."""
+    """Attend as `attend` does, on Hopper, in FP8 for every key but the text's."""
     q_scales, k_scales, v_scales = fp8.scales.unbind(1)
     out = torch.empty_like(q)
     _, log_sums, *_ = torch.ops.fa3_fwd.fwd(
@@ -98,7 +99,8 @@ def add_text(q: Tensor, text: Tensor, centres: Tensor, out: Tensor, log_sums: Te
     The text comes from another tower, so the video's centres and scales do not suit it, and a few
     of its keys can take most of the attention. Returns the log-sum-exps of the text's scores.
     """
-    (k, v), (k_centres, v_centres) = text[None].chunk(2, dim=2), centres.chunk(2)
+    k, v = text[None].chunk(2, dim=2)
+    k_centres, v_centres = centres.chunk(2)
     # Scores can be compared only if the same centre has been taken from every key.
     of_text, text_log_sums, *_ = torch.ops.fa3_fwd.fwd(q[None], k - k_centres, v, num_splits=1)
     own: Tensor = text_log_sums[0]
@@ -109,7 +111,7 @@ def add_text(q: Tensor, text: Tensor, centres: Tensor, out: Tensor, log_sums: Te
 def dense(
     layer: int, control: int, q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads | None
 ) -> Tensor:
-    """The `LayerAttention` that attends to every key."""
+    """Attend to every key. This is the exact `LayerAttention`."""
     return attend(q, kv, lengths) if fp8 is None else attend_fp8(q, kv, lengths, fp8)
 
 
@@ -121,17 +123,15 @@ def attend_per_control(
     text_lengths: Sequence[int],
     weights: Sequence[float],
 ) -> Tensor:
-    """The model was trained with one control at a time, so each attends with the video alone.
+    """Let each control attend with the video alone, since the model was trained on one at a time.
 
     The tokens are those of each control and then as many of the video; in `kv` the text follows.
     The video's results are averaged by `weights`. Ulysses needs nothing more, since a rank has
     every token here.
     """
     size = q.shape[1] // (len(weights) + 1)
-    video, lengths = (
-        slice(size * len(weights), None),
-        [2 * size + length for length in text_lengths],
-    )
+    video = slice(size * len(weights), None)
+    lengths = [2 * size + length for length in text_lengths]
     out, average = torch.empty_like(q), torch.zeros_like(q[:, video], dtype=torch.float32)
 
     def pair(x: Tensor, control: slice) -> Tensor:
@@ -149,6 +149,7 @@ def attend_per_control(
 
 @functools.cache
 def backend(device: torch.device, dtype: torch.dtype) -> str:
+    """Return the name of the attention kernel for this device and dtype."""
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     if hopper and dtype == torch.bfloat16:
         try:

@@ -46,7 +46,7 @@ class Linear(nn.Linear):
         return self._wide_dtype or self.weight.dtype
 
     def store_in_fp8(self, dtype: torch.dtype) -> None:
-        """Call this before the weight is loaded. The layer's results will be in `dtype`."""
+        """Keep the weight in FP8, and give results in `dtype`. Call this before it is loaded."""
         self.weight = nn.Parameter(self.weight.to(torch.float8_e4m3fn), requires_grad=False)
         self._wide_dtype = dtype
 
@@ -59,7 +59,7 @@ class Linear(nn.Linear):
 
 
 class LowRank(NamedTuple):
-    """An adapter adds `up @ down` to a weight."""
+    """An adapter's update to one weight, which is `up @ down`."""
 
     up: Tensor
     down: Tensor
@@ -67,6 +67,8 @@ class LowRank(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
+    """One rank's share of an adapter: the update of each layer that it changes."""
+
     updates: Mapping[nn.Module, LowRank]
     changes_text: bool
     """Whether any of those layers is in the text tower."""
@@ -98,7 +100,7 @@ class Strategy(ABC):
         return self.adapter.updates.get(layer) if self.adapter else None
 
     def adapt(self, layer: nn.Module, weight: Tensor) -> Tensor:
-        """`weight` plus the adapter's update, as a new tensor that lives for one call.
+        """Return `weight` plus the adapter's update, as a new tensor that lives for one call.
 
         A video has far more tokens than a weight has rows, so this moves fewer bytes than a second
         product with the input would, and the fused kernels still apply.
@@ -140,7 +142,8 @@ class Fp8(Strategy):
         return ops.add_norm_fp8(x, update, gain, eps)
 
     def project(self, rows: Rows, layer: Linear, bias: Tensor | None) -> Tensor:
-        x, dtype = rows if isinstance(rows, Fp8Rows) else ops.quantize(rows), layer.dtype
+        x = rows if isinstance(rows, Fp8Rows) else ops.quantize(rows)
+        dtype = layer.dtype
         if layer.scales is None:
             return _multiply(x, ops.quantize(self.adapt(layer, layer.weight)), bias, dtype)
         out = _multiply(x, Fp8Rows(layer.weight, layer.scales), bias, dtype)
@@ -178,6 +181,7 @@ def using(strategy: Strategy) -> Iterator[None]:
 
 
 def selected() -> Strategy:
+    """Return the strategy that `using` has selected in this thread."""
     return _selected.get()
 
 
@@ -195,12 +199,15 @@ class AddNorm(nn.Module):
 
 @functools.cache
 def has_fp8(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the device multiplies in FP8. If not, `Fp8` imitates the rounding, and is slower."""
+    """Return whether the device multiplies in FP8. If not, `Fp8` imitates the rounding, slowly."""
     on_gpu = device.type == "cuda" and dtype == torch.bfloat16
     return on_gpu and torch.cuda.get_device_capability(device) >= ops.FP8_CAPABILITY
 
 
 def normal_parameter(*shape: int, std: float = 1.0) -> nn.Parameter:
-    """Nothing is drawn on the meta device, where that takes PyTorch two seconds of imports."""
+    """Return a parameter drawn from a normal distribution.
+
+    Nothing is drawn on the meta device, where that takes PyTorch two seconds of imports.
+    """
     values = torch.empty(shape)
     return nn.Parameter(values if values.is_meta else values.normal_().mul_(std))

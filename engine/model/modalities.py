@@ -1,5 +1,6 @@
 """How each kind of latents enters the generation tower as tokens, and how its velocity leaves."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,7 +23,8 @@ Modality = Literal["video", "sound"] | ActionDomain
 
 
 class VideoProjections(nn.Module):
-    """Latents are `[batch, channels, frames, rows, columns]`. A token is a patch of one frame."""
+    """Projects latents of `[batch, channels, frames, rows, columns]`. A token is a frame's
+    patch."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -31,8 +33,9 @@ class VideoProjections(nn.Module):
         self.proj_out = Projection(config.hidden_size, config.patch_latent_dim)
 
     def to_tokens(self, latents: Tensor) -> Tensor:
-        """A side that the patch size does not divide is padded with zeros."""
-        (batch, channels, frames, rows, columns), p = latents.shape, self.patch
+        """Cut the latents into patches and project them. A partial patch is padded with zeros."""
+        batch, channels, frames, rows, columns = latents.shape
+        p = self.patch
         x = F.pad(latents.to(self.proj_in.weight.dtype), (0, -columns % p, 0, -rows % p))
         x = x.reshape(batch, channels, frames, x.shape[3] // p, p, x.shape[4] // p, p)
         patches = torch.einsum("bcthpwq->bthwpqc", x).reshape(batch, -1, p * p * channels)
@@ -41,14 +44,15 @@ class VideoProjections(nn.Module):
 
     def to_latents(self, outputs: Tensor, shape: torch.Size) -> Tensor:
         """Arrange the outputs of `proj_out` like latents of `shape`."""
-        (_, channels, frames, rows, columns), p = shape, self.patch
-        x = outputs.reshape(len(outputs), frames, -(-rows // p), -1, p, p, channels)
+        _, channels, frames, rows, columns = shape
+        p = self.patch
+        x = outputs.reshape(len(outputs), frames, math.ceil(rows / p), -1, p, p, channels)
         x = torch.einsum("bthwpqc->bcthpwq", x).flatten(5, 6).flatten(3, 4)
         return x[..., :rows, :columns]
 
 
 class SoundProjections(nn.Module):
-    """Latents are `[batch, channels, frames]`. A token is one frame."""
+    """Projects latents of `[batch, channels, frames]`. A token is one frame."""
 
     def __init__(self, channels: int, hidden: int) -> None:
         super().__init__()
@@ -77,6 +81,8 @@ class DomainLinear(nn.Module):
 
 
 class ActionWeights(nn.Module):
+    """The parameters for the actions of every domain."""
+
     def __init__(self, domains: int, channels: int, hidden: int) -> None:
         super().__init__()
         self.channels = channels
@@ -87,7 +93,7 @@ class ActionWeights(nn.Module):
 
 @dataclass(frozen=True)
 class ActionProjections:
-    """Latents are `[batch, values, actions]`. A token is one action, padded with zeros."""
+    """Projects latents of `[batch, values, actions]`. A token is one action, padded with zeros."""
 
     weights: ActionWeights
     domain: int

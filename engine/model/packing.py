@@ -16,7 +16,10 @@ from .transformer import Conditioning, GenerationTower
 def run_packed(
     tower: GenerationTower, rows: Sequence[Tensor], conditionings: Sequence[Conditioning]
 ) -> list[Tensor]:
-    """What `tower` gives for each pair. All must attend densely, and have at most one control."""
+    """Return what `tower` gives for each pair of rows and conditioning, from one pass.
+
+    All must attend densely, and have at most one control.
+    """
     split, shapes = tower.split, [conditioning.shape for conditioning in conditionings]
     whole = [split.gather(x, *shape).flatten(0, 1) for x, shape in zip(rows, shapes, strict=True)]
     x = torch.cat(whole)[None]
@@ -26,6 +29,7 @@ def run_packed(
 
 
 def _pack(conditionings: Sequence[Conditioning]) -> Conditioning:
+    """Return the conditioning of one long sample, whose attention keeps the samples apart."""
     first = conditionings[0]
     samples = [
         (conditioning.shape[1], conditioning.text[:, index, :length])

@@ -1,6 +1,7 @@
 """Token positions on three axes (time, row, column), and their rotary embeddings (3D mRoPE)."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -9,24 +10,24 @@ from ...spec.architecture import Architecture, TransformerConfig
 
 
 def text_positions(tokens: int, device: torch.device) -> Tensor:
-    """`[tokens, 3]`. A text token has its index as its position on all three axes."""
+    """Return `[tokens, 3]`. A text token has its index as its position on all three axes."""
     return torch.arange(tokens, dtype=torch.float32, device=device)[:, None].expand(-1, 3)
 
 
 def video_positions(model: Architecture, latent_shape: tuple[int, int, int], fps: float) -> Tensor:
-    """`[tokens, 3]` for latent frames, rows and columns, counted from the start of the clip."""
+    """Return `[tokens, 3]` for latent frames, rows and columns, counted from the clip's start."""
     config, stride = model.transformer, model.vae.scale_factor_temporal
-    rows, columns = (-(-side // config.latent_patch_size) for side in latent_shape[1:])
+    rows, columns = (math.ceil(side / config.latent_patch_size) for side in latent_shape[1:])
     return _grid(config, (latent_shape[0], rows, columns), fps / stride, config.base_fps / stride)
 
 
 def sound_positions(config: TransformerConfig, tokens: int) -> Tensor:
-    """`[tokens, 3]`, counted from the start of the clip."""
+    """Return `[tokens, 3]`, counted from the start of the clip."""
     return _grid(config, (tokens, 1, 1), config.sound_latent_fps, config.base_fps)
 
 
 def action_positions(model: Architecture, frames: range, fps: float) -> Tensor:
-    """`[tokens, 3]` for the actions that lead to these frames of the clip."""
+    """Return `[tokens, 3]` for the actions that lead to these frames of the clip."""
     config = model.transformer
     base_rate = config.base_fps / model.vae.scale_factor_temporal
     return _grid(config, (frames.stop, 1, 1), fps, base_rate)[frames.start :]
@@ -40,7 +41,8 @@ def after_text(config: TransformerConfig, positions: Tensor, text_tokens: int) -
 
 
 def rotation(config: TransformerConfig, positions: Tensor) -> Tensor:
-    """`[..., head_dim]` in float32: the cosines of each position's angles, then their sines."""
+    """Return `[..., head_dim]` in float32: the cosines of each position's angles, then the
+    sines."""
     frequencies, axes = _frequencies(config, positions.device)
     angles = positions.index_select(-1, axes) * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
@@ -59,7 +61,7 @@ def _grid(
 
 @functools.cache
 def _frequencies(config: TransformerConfig, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each rotary frequency, and the axis whose position it encodes."""
+    """Return each rotary frequency, and the axis whose position it encodes."""
     exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
     frequencies = 1.0 / config.rope_theta**exponents
     # The frequencies go to time, row and column in turn. Time gets those that are left over.

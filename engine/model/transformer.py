@@ -55,11 +55,11 @@ class Conditioning:
 
     @property
     def shape(self) -> torch.Size:
-        """`[batch, tokens]`"""
+        """The sizes `[batch, tokens]`."""
         return self.rotation.shape[:2]
 
     def select(self, samples: slice) -> Self:
-        """The conditioning for a part of the batch. The samples must share `noisy`."""
+        """Return the conditioning for a part of the batch. The samples must share `noisy`."""
         text, lengths = self.text[:, samples], self.text_lengths[samples]
         return replace(self, rotation=self.rotation[samples], text=text, text_lengths=lengths)
 
@@ -87,12 +87,13 @@ class TextAttention(Attention):
         self.k_norm_for_generation = _gain(config.head_dim) if separate else None
 
     def forward(self, x: Rows, rotation: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the update, and the keys and values for the generation tower."""
+        """Return the update, and the keys and values for the generation tower."""
         (batch, tokens, _), keys = rotation.shape, self.split.key_heads
         qkv = self.split.by_head(self.qkv(x), batch, tokens)
         q, kv = ops.norm_rotate(qkv, keys, (self.q_norm, self.k_norm), self.eps, rotation)
         attended = attend(q, kv, [tokens] * batch, causal=True)
-        if (gain := self.k_norm_for_generation) is not None:
+        gain = self.k_norm_for_generation
+        if gain is not None:
             _, kv = ops.norm_rotate(qkv, keys, (None, gain), self.eps, rotation)
         return self.out(self.split.by_token(attended)), kv
 
@@ -105,7 +106,8 @@ class GenerationAttention(Attention):
     def forward(self, x: Rows, conditioning: Conditioning) -> Tensor:
         q, kv, fp8 = self._heads(x, conditioning)
         attention, lengths = partial(conditioning.attention, self.layer), conditioning.text_lengths
-        if len(weights := conditioning.control_weights) > 1:
+        weights = conditioning.control_weights
+        if len(weights) > 1:
             attended = attend_per_control(attention, q, kv, fp8, lengths, weights)
         else:
             attended = attention(0, q, kv, [q.shape[1] + length for length in lengths], fp8)
@@ -113,7 +115,7 @@ class GenerationAttention(Attention):
         return update
 
     def _heads(self, x: Rows, conditioning: Conditioning) -> tuple[Tensor, Tensor, Fp8Heads | None]:
-        """The queries, the keys and values with the text's, and their FP8 copy if it is wanted."""
+        """Return the queries, the keys and values with the text's, and their FP8 copy if wanted."""
         qkv = self.split.by_head(self.qkv(x), *conditioning.shape)
         norms = self.split.key_heads, (self.q_norm, self.k_norm), self.eps
         rotation, text = conditioning.rotation, conditioning.text[self.layer]
@@ -168,6 +170,8 @@ class GenerationBlock(Block):
 
 
 class TextTower(nn.Module):
+    """Reads a prompt, and gives each block's keys and values."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config, self.split = config, TokenSplit(config)
@@ -177,7 +181,7 @@ class TextTower(nn.Module):
         )
 
     def forward(self, ids: Tensor) -> Tensor:
-        """From `[batch, tokens]` to `[layers, batch, tokens, key and value heads, head_dim]`."""
+        """Encode `[batch, tokens]` as `[layers, batch, tokens, key and value heads, head_dim]`."""
         positions = rotary.text_positions(ids.shape[1], ids.device)
         rotation = rotary.rotation(self.config, positions.repeat(len(ids), 1, 1))
         # Under offload, the embedding table stays in host memory.
@@ -230,17 +234,18 @@ class GenerationTower(nn.Module):
     def unembed(
         self, x: Tensor, latents: Sequence[Tensor], conditioning: Conditioning
     ) -> list[Tensor]:
-        """The velocity of each stream for each sample of the batch, shaped like its latents."""
+        """Return each stream's velocity for each sample of the batch, shaped like its latents."""
         velocities, end = [], 0
         for (kind, tokens), values in zip(conditioning.streams, latents, strict=True):
-            projections, start, end = self.modalities[kind], end, end + tokens
+            projections = self.modalities[kind]
+            start, end = end, end + tokens
             # Projecting before gathering sends far fewer bytes between ranks.
             outputs = self.split.gather(projections.proj_out(x), *conditioning.shape)
             velocities.append(projections.to_latents(outputs[:, start:end], values.shape))
         return velocities
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
-        """This runs in float32 whatever the model's dtype, as it did in training."""
+        """Embed the timesteps, in float32 whatever the model's dtype, as in training."""
         half = TIME_FEATURES // 2
         exponents = -math.log(10_000) * torch.arange(half, device=timesteps.device) / half
         angles = (timesteps * self.config.timestep_scale)[:, None] * exponents.exp()
@@ -253,6 +258,7 @@ Tower = TextTower | GenerationTower
 
 
 def blocks_of(tower: Tower) -> list[Block]:
+    """Return a tower's blocks, without starting the copies that iterating does under offload."""
     return [block for block in tower.blocks.children() if isinstance(block, Block)]
 
 

@@ -22,7 +22,7 @@ def shard_tower(
     mesh = DeviceMesh.from_group(axis.group, device.type)
     sharded = [fully_shard(block, mesh=mesh, reshard_after_forward=True) for block in blocks]
     # FSDP2 needs a root module. The parameters outside the blocks are small, and stay unsharded.
-    whole = {p for name, p in tower.named_parameters() if not name.startswith("blocks.")}
+    whole = {weight for name, weight in tower.named_parameters() if not name.startswith("blocks.")}
     fully_shard(tower, mesh=mesh, ignored_params=whole)
     for block, following in pairwise(sharded):
         block.set_modules_to_forward_prefetch([following])

@@ -26,7 +26,7 @@ class Axis:
     group: dist.ProcessGroup | None = None
 
     def gather(self, x: Tensor) -> Tensor:
-        """All-gather: every rank's `x`, joined along the first dimension."""
+        """Return every rank's `x`, joined along the first dimension."""
         if self.group is None:
             return x
         out = x.new_empty(self.size * len(x), *x.shape[1:])
@@ -56,6 +56,8 @@ ALONE = Axis()
 
 @dataclass(frozen=True)
 class Mesh:
+    """This rank's place on each axis of the layout. The default is a single rank."""
+
     tensor: Axis = ALONE
     ulysses: Axis = ALONE
     cfg: Axis = ALONE

@@ -27,7 +27,10 @@ class Slots:
     def __init__(
         self, blocks: Iterable[nn.Module], dtype: torch.dtype, device: torch.device
     ) -> None:
-        """The blocks are not loaded yet. Their parameters will be in `dtype`, or stay in FP8."""
+        """Allocate room for the largest of the blocks, which are not loaded yet.
+
+        Their parameters will be in `dtype`, or stay in FP8.
+        """
         size = max(
             sum(_aligned(p.numel() * min(p.itemsize, dtype.itemsize)) for p in block.parameters())
             for block in blocks
@@ -45,6 +48,7 @@ class Slots:
             self.buffers[slot, : len(host)].copy_(host, non_blocking=True)
 
     def await_copy(self) -> None:
+        """Make the work that is queued from now on wait for the latest copy."""
         if self._side is not None:
             torch.accelerator.current_stream().wait_stream(self._side)
 
@@ -67,7 +71,8 @@ class StreamedBlocks(nn.ModuleList):
 
         def start_next_copy() -> None:
             if upcoming := next(copies, None):
-                self._slots.start_copy(upcoming[0] % 2, upcoming[1])
+                turn, host = upcoming
+                self._slots.start_copy(turn % 2, host)
 
         start_next_copy()
         for index, block in enumerate(super().__iter__()):
@@ -78,12 +83,13 @@ class StreamedBlocks(nn.ModuleList):
 
 
 def blocks_to_stream(layers: int, resident: int) -> set[int]:
-    """Space the streamed blocks evenly, so that each copy overlaps with resident blocks' work."""
+    """Choose evenly spaced blocks, so that each copy overlaps with resident blocks' work."""
     streamed = layers - resident
     return {(turn + 1) * layers // streamed - 1 for turn in range(streamed)}
 
 
 def _move_to_host(block: nn.Module, slot: Tensor) -> Tensor:
+    """Make the block's parameters views of its slot, and return a copy of them on the host."""
     used = 0
     for parameter in block.parameters():
         view = slot[used : used + parameter.nbytes].view(parameter.dtype).view(parameter.shape)
@@ -101,7 +107,8 @@ def _host_buffer(size: int, pinned: bool) -> Tensor:
         pages.madvise(mmap.MADV_HUGEPAGE)  # Huge pages are much quicker to pin.
     buffer = torch.frombuffer(pages, dtype=torch.uint8).zero_()
     runtime = torch.cuda.cudart()
-    if int(status := runtime.cudaHostRegister(buffer.data_ptr(), size, 0)):
+    status = runtime.cudaHostRegister(buffer.data_ptr(), size, 0)
+    if int(status) != 0:
         raise CannotServe(
             f"Could not pin another {gib(size)} of host memory for offload ({status}); "
             "free some, or use more GPUs"

@@ -24,7 +24,7 @@ class Strip:
     @property
     def heights(self) -> list[int]:
         even, extra = divmod(self.total, self.axis.size)
-        return [even + (rank < extra) for rank in range(self.axis.size)]
+        return [even + 1 if rank < extra else even for rank in range(self.axis.size)]
 
     @property
     def halo(self) -> int:
@@ -32,6 +32,7 @@ class Strip:
         return 1 if self.axis.size > 1 else 0
 
     def cut(self, frames: Tensor) -> Tensor:
+        """Return this rank's strip of whole frames."""
         strip = frames.split(self.heights, dim=1)[self.axis.rank]
         return (strip if strip.numel() else frames[:, :1]).contiguous()
 
@@ -47,6 +48,7 @@ class Strip:
         padded[:, -1] = edges[rank + 1, 0] if rank + 1 < self.axis.size else 0
 
     def with_halo(self, strip: Tensor) -> Tensor:
+        """Return the strip with the neighbouring strips' rows above and below it."""
         if self.halo:
             strip = F.pad(strip, (0, 0, 0, 0, 1, 1))
             self.fill_halo(strip)

@@ -17,13 +17,13 @@ from .mesh import ALONE, Axis
 
 
 def own_heads(heads: int, axis: Axis) -> slice:
-    """The heads that this rank holds. With fewer heads than ranks, neighbours hold the same one."""
+    """Return the heads that this rank holds. With fewer heads than ranks, neighbours share one."""
     first = axis.rank * heads // axis.size
     return slice(first, first + max(1, heads // axis.size))
 
 
 def own_keys_and_values(kv: Tensor, axis: Axis) -> Tensor:
-    """This rank's key and value heads, out of `[..., key heads then value heads, head_dim]`."""
+    """Return this rank's heads out of `[..., key heads then value heads, head_dim]`."""
     if axis.size == 1:
         return kv
     heads = own_heads(kv.shape[-2] // 2, axis)
@@ -44,18 +44,19 @@ class TokenSplit:
         return max(1, self.config.num_key_value_heads // self._ranks)
 
     def scatter(self, x: Tensor) -> Tensor:
-        """From `[batch, tokens, ...]` to this rank's rows, `[rows, ...]`."""
+        """Cut `[batch, tokens, ...]` down to this rank's rows, `[rows, ...]`."""
         mine = self._pad(x).chunk(self.ulysses.size, dim=1)[self.ulysses.rank]
         return mine.flatten(0, 1).chunk(self.tensor.size)[self.tensor.rank].contiguous()
 
     def gather(self, rows: Tensor, batch: int, tokens: int) -> Tensor:
-        """The inverse of `scatter`. Every rank gets the whole result."""
+        """Undo `scatter`. Every rank gets the whole result."""
         return self._join(self.ulysses.gather(self.tensor.gather(rows)), batch, tokens)
 
     def by_head(self, qkv: Tensor, batch: int, tokens: int) -> Tensor:
-        """From `[rows, heads * head_dim]` to `[batch, tokens, this rank's heads, head_dim]`."""
+        """Trade `[rows, heads * head_dim]` for `[batch, tokens, this rank's heads, head_dim]`."""
         qkv = torch.unflatten(qkv, -1, (-1, self.config.head_dim))
-        if (ranks := self.ulysses.size) > 1:
+        ranks = self.ulysses.size
+        if ranks > 1:
             keys = max(1, self.config.num_key_value_heads // self.tensor.size)
             parts = qkv.split([qkv.shape[1] - 2 * keys, keys, keys], dim=1)
             outgoing = torch.cat([_heads_by_rank(part, ranks) for part in parts], dim=2)
@@ -63,7 +64,7 @@ class TokenSplit:
         return self._join(qkv, batch, tokens)
 
     def by_token(self, attended: Tensor) -> Tensor:
-        """The inverse of `by_head`, for attention's output: to `[rows, heads * head_dim]`."""
+        """Undo `by_head` for attention's output, which gives `[rows, heads * head_dim]`."""
         outgoing = self._pad(attended).unflatten(1, (self.ulysses.size, -1)).transpose(0, 1)
         # The result is [rank, batch, tokens, heads, head_dim], with each rank's heads in turn.
         return self.ulysses.all_to_all(outgoing).flatten(1, 2).transpose(0, 1).flatten(1)
@@ -77,13 +78,13 @@ class TokenSplit:
         return F.pad(x, (0, 0) * (x.dim() - 2) + (0, missing)) if missing else x
 
     def _join(self, rows: Tensor, batch: int, tokens: int) -> Tensor:
-        """From the rows of each Ulysses rank in turn to `[batch, tokens, ...]`, without padding."""
+        """Arrange each Ulysses rank's rows in turn as `[batch, tokens, ...]`, without padding."""
         by_rank = torch.unflatten(rows, 0, (self.ulysses.size, batch, -1))
         return by_rank.transpose(0, 1).flatten(1, 2)[:, :tokens]
 
 
 def _heads_by_rank(x: Tensor, ranks: int) -> Tensor:
-    """From `[rows, heads, head_dim]` to `[rank, rows, that rank's heads, head_dim]`."""
+    """Arrange `[rows, heads, head_dim]` as `[rank, rows, that rank's heads, head_dim]`."""
     if x.shape[1] < ranks:
         x = x.repeat_interleave(ranks // x.shape[1], dim=1)
     return torch.unflatten(x, 1, (ranks, -1)).transpose(0, 1)

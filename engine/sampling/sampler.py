@@ -11,7 +11,7 @@ from ..state import State
 
 
 def draw_noise(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
-    """Noise is drawn on the CPU, so that it is the same on every GPU and in every layout."""
+    """Draw noise on the CPU, so that it is the same on every GPU and in every layout."""
     return torch.randn(shape, generator=generator).to(device, non_blocking=True)
 
 
@@ -36,7 +36,7 @@ class Renoising:
         return clean.lerp(draw_noise(clean.shape, self._generator, clean.device), target)
 
     def state(self) -> State:
-        """The generator belongs to the chain, which saves it."""
+        """Return an empty state, since the chain owns the generator and saves it."""
         return {}
 
     def load(self, state: State) -> None:
@@ -55,7 +55,7 @@ class UniPC:
         self._config = config
         self._sigmas = sigmas
         self._previous: Tensor | None = None
-        self._predictions: list[Tensor] = []  # newest first
+        self._predictions: list[Tensor] = []  # The newest comes first.
 
     def advance(self, step: int, x: Tensor, velocity: Tensor) -> Tensor:
         """Correct the latents `x` with their `velocity`, then predict those of the next step."""
@@ -72,7 +72,8 @@ class UniPC:
 
     def load(self, state: State) -> None:
         if state:
-            self._previous, *self._predictions = (state[str(index)] for index in range(len(state)))
+            self._previous = state["0"]
+            self._predictions = [state[str(index)] for index in range(1, len(state))]
 
     def _update(self, x: Tensor, step: int, corrector: Tensor | None = None) -> Tensor:
         """Move `x` from the noise level of `step` to the next."""
@@ -105,7 +106,8 @@ def _log_snr(sigma: float) -> float:
 
 
 def _rhos(nodes: list[float], h: float, b: float) -> list[float]:
-    """The weights of the differences at `nodes` that match the exact step's Taylor series."""
+    """Return the weights of the differences at `nodes` that match the exact step's Taylor
+    series."""
     if len(nodes) < 2:
         return [0.5] * len(nodes)
     phi, moments = math.expm1(-h) / -h - 1, []

@@ -20,6 +20,7 @@ class Schedule:
 
 
 def make_schedule(config: SchedulerConfig | DistilledConfig, recipe: Recipe) -> Schedule:
+    """Return the schedule that diffusers would follow for this scheduler and recipe."""
     steps, top = recipe.num_inference_steps, config.num_train_timesteps
     if isinstance(config, DistilledConfig):
         fixed = np.array(config.t_list, dtype=np.float32)

@@ -19,7 +19,7 @@ MAX_SKIPS_IN_A_ROW = 2
 SPECTRUM_POWER = 3
 
 Latents = Mapping[str, Tensor]
-"""Those of each denoised stream. The first stream decides whether a step is skipped."""
+"""The latents of each denoised stream. The first stream decides whether a step is skipped."""
 
 
 class StepCache:
@@ -35,7 +35,7 @@ class StepCache:
         self._signal: Tensor | None = None
         self._residuals: dict[Hashable, list[tuple[int, Tensor]]] = {}
         # The signal and the residuals were computed from these.
-        self._watched: Tensor | None = None
+        self._signal_source: Tensor | None = None
         self._runs: list[tuple[int, Latents]] = []
 
     @property
@@ -46,7 +46,7 @@ class StepCache:
     def decide(self, step: int, latents: Latents) -> None:
         """Set `skips` for `step`. The first and the last step always run."""
         before = self._signal
-        signal = self._watch(step, next(iter(latents.values())))
+        signal = self._update_signal(step, next(iter(latents.values())))
         if before is not None and self._residuals and step < len(self._sigmas) - 2:
             change = (signal - before).abs().mean() / (before.abs().mean() + 1e-16)
             # All ranks go by rank 0's figure, since ranks that decided differently would hang.
@@ -62,45 +62,49 @@ class StepCache:
         self._residuals, self._runs = {}, []
 
     def state(self) -> State:
-        """The residuals are left out. They take gigabytes, and each layout splits them its way."""
-        if self._watched is None:
+        """Return the state without the residuals, which take gigabytes and differ between
+        layouts."""
+        if self._signal_source is None:
             return {}
         return {
             "step": torch.tensor(self._step),
             "change": torch.tensor(self._change, dtype=torch.float64),
-            "watched": self._watched,
+            "watched": self._signal_source,
             "runs": {str(step): latents for step, latents in self._runs},
         }
 
     def load(self, state: State, rerun: Callable[[int, Latents], object]) -> None:
-        """`rerun` must run the transformer as at that step, which brings its residuals back."""
+        """Go on from a `state`. `rerun` must run the transformer at a step, to get its
+        residuals."""
         if state:
             self._runs = sorted((int(step), latents) for step, latents in state["runs"].items())
             for step, latents in self._runs:
                 self._step = self._last_computed = step
                 rerun(step, latents)
-            self._watch(int(state["step"]), state["watched"])
+            self._update_signal(int(state["step"]), state["watched"])
             self._change = float(state["change"])
 
     def run(self, blocks: Callable[[Tensor], Tensor], x: Tensor, key: Hashable) -> Tensor:
-        """`blocks(x)`, or at a skipped step an estimate of it from earlier calls with `key`."""
+        """Return `blocks(x)`, or at a skipped step an estimate from earlier calls with `key`."""
         history = self._residuals.setdefault(key, [])
         if self.skips:
-            (then, earlier), (last, latest) = history[0], history[-1]
-            return x + (latest + (latest - earlier) * ((self._step - last) / max(1, last - then)))
+            earlier_step, earlier = history[0]
+            latest_step, latest = history[-1]
+            reach = (self._step - latest_step) / max(1, latest_step - earlier_step)
+            return x + (latest + (latest - earlier) * reach)
         del history[:-1]
         out = blocks(x)
         history.append((self._step, out - x))
         return out
 
-    def _watch(self, step: int, latents: Tensor) -> Tensor:
-        self._step, self._watched, self.skips = step, latents, False
+    def _update_signal(self, step: int, latents: Tensor) -> Tensor:
+        self._step, self._signal_source, self.skips = step, latents, False
         self._signal = _filter(latents, self._sigmas[step])
         return self._signal
 
 
 def _filter(latents: Tensor, sigma: float) -> Tensor:
-    """A Wiener filter with a mean gain of one, over every axis of `latents` but the channels."""
+    """Apply a Wiener filter with a mean gain of one, over every axis but the channels."""
     noise, axes = min(max(sigma, 1e-6), 1 - 1e-6), tuple(range(1, latents.dim()))
     gain = latents.new_ones(())
     for size in latents.shape[1:]:

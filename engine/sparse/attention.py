@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,9 +27,9 @@ from .tiles import Tiles
 
 DENSE_SHARE_OF_STEPS = 0.25
 STEPS_PER_CHOICE = 6
-# A choice fits its own sample better than other rows and later steps, so it aims below the
-# tolerance.
-TOLERANCE_MARGIN = 0.5
+# A choice fits its own sample better than other rows and later steps, so it aims for only this
+# share of the tolerance.
+TARGET_SHARE_OF_TOLERANCE = 0.5
 # Above this share of the blocks, rearranging and checking would cost about as much as is saved.
 MOST_KEPT = 0.85
 
@@ -46,11 +47,19 @@ class LayerChoice:
     share: float = 1
 
     def missed(self, step: int) -> "LayerChoice":
+        """Return the choice after one that was of no use: dense, with a longer wait."""
         return LayerChoice(step + STEPS_PER_CHOICE * 2 ** (self.misses + 1), self.misses + 1)
 
 
-AttentionCall = tuple[int, int, bool]
-"""A group, a control, and whether it attends in FP8, whose pages have another size."""
+class AttentionCall(NamedTuple):
+    """One of the attention calls that a layer makes in a step."""
+
+    group: int
+    control: int
+    in_fp8: bool
+    """FP8 attention has pages of another size, and so its own choices."""
+
+
 Site = tuple[int, AttentionCall]
 """A layer, and one of its calls."""
 
@@ -67,7 +76,7 @@ class BlockSparseAttention:
         mesh: Mesh,
         forced_share: float | None = None,
     ) -> None:
-        """A call that has no `tiles` stays dense.
+        """Start with every layer dense. A call that has no `tiles` stays so.
 
         With a `forced_share`, every layer keeps that much, whatever its check says.
         """
@@ -91,9 +100,7 @@ class BlockSparseAttention:
         """Count a step with this many `scores`. `state` can go back to a `remembered` step."""
         self._step = step
         self._before[step] = dict(self.choices), self.guard.tally
-        self._before = {
-            earlier: was for earlier, was in self._before.items() if earlier in remembered
-        }
+        self._before = {past: saved for past, saved in self._before.items() if past in remembered}
         self.guard.count(scores)
 
     def forget(self, step: int) -> None:
@@ -103,18 +110,21 @@ class BlockSparseAttention:
                 self.choices[site] = LayerChoice(due=step)
 
     def for_branches(self, branches: OwnBranches) -> LayerAttention:
+        """Return the attention for a pass of these branches."""
         return partial(self._attend, branches)
 
     def state(self, before: int | None = None) -> State:
-        """The present state, or the one from just before a remembered step."""
+        """Return the present state, or the one from just before a remembered step."""
         choices, tally = self.choices, self.guard.tally
         if before is not None:
             choices, tally = self._before[before]
         state: State = {"tally": tally_to_tensor(tally)}
         for site, choice in choices.items():
             figures = torch.tensor([choice.due, choice.misses, choice.share], dtype=torch.float64)
-            kept = {} if choice.kept is None else {"kept": _pack(choice.kept)}
-            state[_name(site)] = {"figures": figures, **kept}
+            saved = {"figures": figures}
+            if choice.kept is not None:
+                saved["kept"] = _pack(choice.kept)
+            state[_name(site)] = saved
         return state
 
     def load(self, state: State) -> None:
@@ -141,18 +151,20 @@ class BlockSparseAttention:
         lengths: Sequence[int],
         fp8: Fp8Heads | None,
     ) -> Tensor:
-        call, step = (branches.group, control, fp8 is not None), self._step
+        call, step = AttentionCall(branches.group, control, fp8 is not None), self._step
         attend_densely = partial(dense, layer, control, q, kv, lengths, fp8)
         if call not in self._tiles:
             return attend_densely()
         site, tiles = (layer, call), self._tiles[call]
         earlier = self.choices[site]
         samples = [(q[index], kv[index, :length]) for index, length in enumerate(lengths)]
-        if chooses := step >= earlier.due:
+        chooses = step >= earlier.due
+        if chooses:
             weighed = [blocks.weigh(*sample, tiles) for sample in samples]
             shares = self.guard.of_all_ranks(weighed, branches)
             self.choices[site] = self._choose(shares, tiles) or earlier.missed(step)
-        if (choice := self.choices[site]).kept is None:
+        choice = self.choices[site]
+        if choice.kept is None:
             return attend_densely()
 
         out, kept, errors = torch.empty_like(q), choice.kept, []
@@ -172,12 +184,12 @@ class BlockSparseAttention:
         return attend_densely()
 
     def _choose(self, shares: Tensor, tiles: Tiles) -> LayerChoice | None:
-        """None if the layer is too dense to gain from a choice."""
+        """Choose the pages to keep, or return None if the layer is too dense to gain from that."""
         if self._forced_share:
             count = round((self._forced_share - tiles.share(0)) * len(tiles.keys) / tiles.page)
             kept = blocks.heaviest(shares, max(count, 0))
         else:
-            kept = blocks.all_but(shares, TOLERANCE_MARGIN * self._tolerance)
+            kept = blocks.all_but(shares, TARGET_SHARE_OF_TOLERANCE * self._tolerance)
         share = tiles.share(kept.sum().item() / kept[..., 0].numel())
         if share > MOST_KEPT and not self._forced_share:
             return None
@@ -185,13 +197,14 @@ class BlockSparseAttention:
 
 
 def _name(site: Site) -> str:
-    """A site's name in a saved state."""
+    """Return a site's name in a saved state."""
     layer, (group, control, in_fp8) = site
-    return str((group, layer, control)) + (" in FP8" if in_fp8 else "")
+    name = str((group, layer, control))
+    return f"{name} in FP8" if in_fp8 else name
 
 
 def _pack(kept: Tensor) -> Tensor:
-    """Eight pages to a byte."""
+    """Pack a mask of pages into bytes, eight to each."""
     eights = F.pad(kept, (0, -kept.shape[-1] % 8)).view(*kept.shape[:-1], -1, 8)
     return (eights * _bits(kept.device)).sum(-1, dtype=torch.uint8)
 

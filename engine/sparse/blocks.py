@@ -15,13 +15,13 @@ from .paged import attend_paged
 from .tiles import Tiles
 
 CHOOSING_ROWS = BLOCK // 8
-"""The first rows of each block choose its pages. Only the other rows check that choice."""
+"""How many of each block's first rows choose its pages. Only the other rows check that choice."""
 # For Nano's 32 heads, this many rows are one tile for each of an H100's multiprocessors.
 _CHECKED_ROWS = 512
 
 
 def weigh(q: Tensor, kv: Tensor, tiles: Tiles) -> Tensor:
-    """`[key heads, blocks, pages]`: the share of a block's attention that each optional page gets.
+    """Return `[key heads, blocks, pages]`: each optional page's share of a block's attention.
 
     If a key's value is the one-hot number of its page, attention itself adds up the pages' shares.
     So the dense kernel does this work, `head_dim` pages at a time, and no scores are stored.
@@ -50,6 +50,7 @@ def all_but(shares: Tensor, loss: float) -> Tensor:
 
 
 def heaviest(shares: Tensor, count: int) -> Tensor:
+    """Keep the `count` pages with the largest shares."""
     pages = shares.argsort(descending=True, stable=True)[..., :count]
     return torch.zeros_like(shares, dtype=torch.bool).scatter_(-1, pages, True)
 
@@ -81,6 +82,7 @@ def attend_kept(
 
 
 def _lost(kept_log_sums: Tensor, all_log_sums: Tensor) -> Tensor:
+    """Return each key head's mean share of attention that went to keys which were left out."""
     lost: Tensor = 1 - (kept_log_sums - all_log_sums).exp()
     return lost.mean((1, 2))
 
@@ -99,7 +101,8 @@ def _attend_pages(
     Both are `[key heads, rows, query heads of each]`, for the `checked` rows of each block. In FP8,
     which has `scales`, the first is for all of its rows, since the text has yet to be added.
     """
-    (key_heads, blocks, _), (tokens, _, head_dim) = kept.shape, q.shape
+    key_heads, blocks, _ = kept.shape
+    tokens, _, head_dim = q.shape
     heads = torch.arange(key_heads, device=q.device)
     # Each of the three rearrangements is one pass, which gathers a token's part for one key head.
     by_head = (tiles.blocks.flatten() * key_heads + heads[:, None]).flatten()
@@ -129,11 +132,12 @@ def _attend_pages(
 
 
 def _select(x: Tensor, dim: int, indexes: Tensor) -> Tensor:
-    """`index_select` that moves 16 bytes as one element, which halves the time for the keys."""
+    """Select as `index_select` does, but 16 bytes at a time, which halves the time for the keys."""
     return x.view(torch.complex128).index_select(dim, indexes).view(x.dtype)
 
 
 def checked_rows(blocks: int, turn: int) -> slice:
+    """Return the rows of each block that check its choice, which differ at each `turn`."""
     held_out = BLOCK - CHOOSING_ROWS
     count = min(max(_CHECKED_ROWS // blocks, 1), held_out)
     first = CHOOSING_ROWS + turn % (held_out // count) * count

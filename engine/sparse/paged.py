@@ -19,11 +19,11 @@ def attend_paged(
     lengths: Tensor,
     checked: slice,
 ) -> tuple[Tensor, Tensor]:
-    """Entry i of `q` attends to the first `lengths[i]` keys of the pages `table[i]`.
+    """Attend from entry i of `q` to the first `lengths[i]` keys of the pages `table[i]`.
 
     `q` is `[entries, rows, heads, head_dim]`, and `k` and `v` are `[pages, keys, 1, head_dim]`.
-    Each key head has an equal run of the entries and of the pages. In FP8, `scales` is
-    `[3, key heads]`. `table` and `lengths` are int32. Returns the result, shaped like `q`, and the
+    Each key head has an equal run of the entries and of the pages. In FP8, `scales` is `[3, key
+    heads]`. `table` and `lengths` are int32. Returns the result, shaped like `q`, and the
     log-sum-exp of the scores of the `checked` rows, as `[entries, heads, rows]` in float32.
     """
     # The wheel takes pages only if they are its own tiles, which they are at this head size, and
@@ -56,6 +56,7 @@ def _spread(scales: Tensor, count: int) -> Tensor:
 def attend_with_sdpa(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, checked: slice
 ) -> tuple[Tensor, Tensor]:
+    """Compute `attend_paged` on any device, by copying each entry's pages together."""
     page, head_dim = k.shape[1], q.shape[3]
     counts = (-(-lengths // page)).tolist()
     per_key = 2 * head_dim + q[0, checked, :, 0].numel()

@@ -1,5 +1,6 @@
 """Groups tokens that are close in space and time: queries into blocks, and keys into pages."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -29,11 +30,12 @@ class Tiles:
     def of(
         cls, positions: Sequence[Tensor], optional: Tensor, device: torch.device, page: int = PAGE
     ) -> Self | None:
-        """From each stream's positions, and whether each of their keys may be left out.
+        """Tile the streams with these positions. `optional` marks the keys that may be left out.
 
-        None if there are too few such keys to choose from.
+        Return None if there are too few such keys to choose from.
         """
-        if (pages := int(optional.sum()) // page) < 2:
+        pages = int(optional.sum()) // page
+        if pages < 2:
             return None
         # Streams share positions. Moving them apart in time gives each its own tiles.
         gap = torch.tensor([2 * float(torch.cat(list(positions)).max()) + 1, 0, 0])
@@ -52,7 +54,7 @@ class Tiles:
         return cls(blocks.to(device), rows.to(device), keys.to(device), pages, page)
 
     def share(self, pages: float) -> float:
-        """The share of the keys that a block attends to, if it keeps this many optional pages."""
+        """Return the share of the keys that a block attends to, with this many optional pages."""
         return 1 - (self.pages - pages) * self.page / len(self.keys)
 
 
@@ -63,5 +65,5 @@ def _in_tiles(tokens: Tensor, places: Tensor, size: int) -> Tensor:
     own = places[tokens]
     longest = (own.amax(0) - own.amin(0)).argmax()
     tokens = tokens[own[:, longest].argsort(stable=True)]
-    half = -(-len(tokens) // size) // 2 * size
+    half = math.ceil(len(tokens) / size) // 2 * size
     return torch.cat([_in_tiles(part, places, size) for part in (tokens[:half], tokens[half:])])

@@ -28,7 +28,8 @@ class TextCache:
         if kv.nbytes > self._limit or key in self._entries:
             return
         while self.bytes + kv.nbytes > self._limit:
-            self.bytes -= self._entries.popitem(last=False)[1].nbytes
+            _, evicted = self._entries.popitem(last=False)
+            self.bytes -= evicted.nbytes
         self._entries[key] = kv
         self.bytes += kv.nbytes
 

@@ -17,12 +17,12 @@ from ..parallel.tokens import TokenSplit, own_keys_and_values
 from .cache import TextCache, TokenIds
 from .tokenizer import Tokenizer
 
-# A prompt with more tokens than this is not limited by kernel launches, so it is read alone.
+# A prompt with more tokens than this is not limited by kernel launches, so it is encoded alone.
 _SHORT_TOKENS = 256
 
 
 class PendingPrompt(NamedTuple):
-    """A prompt whose keys and values have yet to be written to their `destination`."""
+    """A prompt that is not encoded yet, and where its keys and values are to go."""
 
     ids: TokenIds
     strategy: linear.Strategy
@@ -30,6 +30,8 @@ class PendingPrompt(NamedTuple):
 
 
 class TextEncoder:
+    """Turns prompts into the keys and values that the generation tower attends to."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -42,7 +44,7 @@ class TextEncoder:
         self._tokenizer, self._tower, self._mesh, self._device = tokenizer, tower, mesh, device
 
     def tokenize(self, recipe: Recipe) -> tuple[list[TokenIds], list[str]]:
-        """The prompt's token ids and, with guidance, the negative prompt's; and any warnings."""
+        """Return the token ids of the prompt and of any negative prompt, and any warnings."""
         texts = {"prompt": recipe.prompt}
         if recipe.guided:
             texts["negative_prompt"] = recipe.negative_prompt
@@ -63,10 +65,10 @@ class TextEncoder:
         return prompts, warnings
 
     def encode(self, prompts: list[TokenIds], pending: list[PendingPrompt] | None = None) -> Tensor:
-        """The keys and values, as `[layers, prompts, longest prompt, heads, head_dim]`.
+        """Return the keys and values, as `[layers, prompts, longest prompt, heads, head_dim]`.
 
         Each prompt is encoded alone, so that its bits do not depend on the others or on the cache.
-        If `pending` is given, a short new prompt is only added to it, for a later call of `read`.
+        If `pending` is given, a short new prompt is only added to it, for `encode_pending`.
         """
         config, strategy = self._tower.config, linear.selected()
         shape = config.num_hidden_layers, len(prompts), max(map(len, prompts))
@@ -82,15 +84,21 @@ class TextEncoder:
         return text
 
     def encode_pending(self, pending: Sequence[PendingPrompt], together: bool) -> None:
-        """Prompts read `together` share a pass. That changes their bits, so they are not cached."""
-        passes = defaultdict[tuple[linear.Strategy, TokenIds], list[PendingPrompt]](list)
+        """Encode the prompts that `encode` left for later.
+
+        With `together` they share a pass. That changes their bits, so they are not cached.
+        """
+        passes: dict[tuple[linear.Strategy, TokenIds], list[PendingPrompt]] = defaultdict(list)
         for prompt in pending:
-            passes[prompt.strategy, () if together else prompt.ids].append(prompt)
+            key = () if together else prompt.ids
+            passes[prompt.strategy, key].append(prompt)
         for (strategy, _), own in passes.items():
             prompts = list(dict.fromkeys(prompt.ids for prompt in own))
             with linear.using(strategy):
-                alone = len(prompts) == 1
-                kv = self._keys_and_values(prompts[0])[:, None] if alone else self._run(prompts)
+                if len(prompts) == 1:
+                    kv = self._keys_and_values(prompts[0])[:, None]
+                else:
+                    kv = self._run(prompts)
             for prompt in own:
                 prompt.destination.copy_(kv[:, prompts.index(prompt.ids), : len(prompt.ids)])
 
@@ -107,13 +115,15 @@ class TextEncoder:
         return kv
 
     def _any_hsdp_rank(self, flag: bool) -> bool:
-        """Whether `flag` is true on any of the ranks that share weights with this one."""
+        """Return whether `flag` is true on any of the ranks that share weights with this one."""
         if self._mesh.shard.size == 1:
             return flag
         return bool(self._mesh.shard.gather(torch.tensor([int(flag)], device=self._device)).any())
 
     def _run(self, prompts: list[TokenIds]) -> Tensor:
-        """The tower is causal, so the padding after a shorter prompt does not reach it."""
-        padded = [ids + (0,) * (max(map(len, prompts)) - len(ids)) for ids in prompts]
+        """Run the tower on padded prompts. It is causal, so the padding changes no prompt's
+        result."""
+        longest = max(map(len, prompts))
+        padded = [ids + (0,) * (longest - len(ids)) for ids in prompts]
         kv = self._tower(torch.tensor(padded, device=self._device))
         return own_keys_and_values(kv, self._mesh.ulysses)

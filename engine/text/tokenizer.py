@@ -16,6 +16,7 @@ class Tokenizer(Protocol):
 
 
 def open_tokenizer(folder: Path | None, vocabulary: int) -> Tokenizer:
+    """Open the checkpoint's tokenizer, or a stand-in if the weights are random."""
     return HashTokenizer(vocabulary) if folder is None else ChatTokenizer(folder / "text_tokenizer")
 
 
@@ -47,7 +48,7 @@ class ChatTokenizer:
 
 
 class HashTokenizer:
-    """Used with random weights. One token for each word or mark is close to a real count."""
+    """A stand-in for random weights. One token for each word or mark is close to a real count."""
 
     closing = (0, 1)
 

@@ -119,9 +119,9 @@ def test_a_chain_reports_on_all_its_chunks_also_when_resumed(tmp_path):
 
 
 def falling_back(engine):
-    aim, attention.AIM = attention.AIM, 10
+    aim, attention.TARGET_SHARE_OF_TOLERANCE = attention.TARGET_SHARE_OF_TOLERANCE, 10
     recipe = recipe_for(TINY, **CLIP | dict(attention_tolerance=0.05))
-    result, attention.AIM = denoise(engine, recipe), aim
+    result, attention.TARGET_SHARE_OF_TOLERANCE = denoise(engine, recipe), aim
     return result
 
 

@@ -27,12 +27,12 @@ class Clip:
 
 
 def slow(*values):
-    """A case for `parametrize` that only the slow tests run."""
+    """Return a case for `parametrize` that only the slow tests run."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def sweep(models, cases, quick):
-    """Every model with every case. The first model's cases and `quick` are not marked slow."""
+    """Pair every model with every case. The first model's cases and `quick` are not marked slow."""
     return [
         (model, case) if model == models[0] or case == quick else slow(model, case)
         for model in models
@@ -56,7 +56,7 @@ def input_frames(recipe):
 
 
 def coarsely_encoded(frames, model):
-    """Stands in for the VAE's encoder, where that would take most of a test's time."""
+    """Stand in for the VAE's encoder, where that would take most of a test's time."""
     latents = torch.tensor(frames[::4, ::16, ::16] / 128 - 1, device=model.device)
     return latents.float().movedim(-1, 0).repeat(16, 1, 1, 1)
 

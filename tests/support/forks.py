@@ -45,7 +45,8 @@ _MOST_BYTES = 1 << 20
 
 
 def can_fork(env):
-    """PYTHONPATH and its like only take effect in a new interpreter."""
+    """Return whether a fork can have this environment. `PYTHON*` variables need a new
+    interpreter."""
     return _python_variables(env) == _python_variables(os.environ)
 
 
@@ -55,7 +56,7 @@ def _python_variables(env):
 
 @functools.cache
 def server():
-    """Our socket to the server, which exits when every copy of that socket is closed."""
+    """Start the server, and return our socket to it. It exits when every copy of that is closed."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     path = os.pathsep.join(filter(None, sys.path))
     with theirs:
@@ -113,13 +114,13 @@ class Forked:
 
 
 def subprocess_for_ranks(via):
-    """Takes the place of `subprocess` in `reelq.worker.ranks.group`."""
+    """Return a stand-in for `subprocess` in `reelq.worker.ranks.group`."""
     fork = functools.partial(Forked, via, owner=os.getpid())
     return types.SimpleNamespace(**vars(subprocess) | {"Popen": fork})
 
 
 def ranks_of(pid):
-    """A forked rank descends from the server, so its process name tells whose it is."""
+    """Return a worker's forked ranks. They descend from the server, so they are found by name."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -129,7 +130,7 @@ def ranks_of(pid):
 
 
 def _serve():
-    """Returns only in a forked process, with its request and the descriptors that came with it."""
+    """Fork for each request. Only the child returns, with the request and its descriptors."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(0)) as requests:
         while True:
@@ -143,7 +144,7 @@ def _serve():
 
 
 def _report_exit(pid, caller):
-    """Only a parent can read an exit status, so each process gets one that does nothing else."""
+    """Wait for a child and send its exit status to the caller, which is not its parent."""
     os.closerange(0, caller)
     os.closerange(caller + 1, 1024)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -184,7 +185,7 @@ def _main():
 
 
 def _renumber(kept, wanted):
-    """Gives each descriptor its wanted number. All move out of the way first, and `kept` too."""
+    """Give each descriptor its wanted number. All move out of the way first, and `kept` too."""
 
     def move_up(descriptor):
         moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, max(wanted) + 1)

@@ -19,6 +19,7 @@ WOKEN = "A wake-up has reached the replica"
 
 
 def install():
+    """Patch this process, and so every process that is forked from it."""
     _use_one_thread()
     _hold_jobs()
     _limit_and_log_steps()
@@ -27,7 +28,7 @@ def install():
 
 
 def _use_one_thread():
-    """A tiny model gains nothing from more, and on a busy machine they wait for each other."""
+    """Keep torch to one thread. A tiny model gains nothing from more, and a busy machine loses."""
     import torch
 
     torch.set_num_threads(1)
@@ -35,10 +36,10 @@ def _use_one_thread():
 
 
 def _hold_jobs():
-    """Each step of a held job first sleeps for longer than the last one, until it is released.
+    """Make each step of a held job sleep for longer than the last one, until it is released.
 
-    The job still steps, so it can be paused and cancelled. But it uses no CPU meanwhile, and its
-    40 steps would outlast any test's timeout.
+    The job still steps, so it can be paused and cancelled. But it uses no CPU meanwhile, and its 40
+    steps would outlast any test's timeout.
     """
     from reelq.worker.ranks.handler import Handler
     from reelq.worker.ranks.messages import Step
@@ -55,7 +56,7 @@ def _hold_jobs():
 
 
 def _limit_and_log_steps():
-    """Under a limit, each step also claims to have taken 0.4 s, so a long job looks long."""
+    """Obey `STEP_LIMIT` and write `STEP_LOG`. Under a limit, each step claims to take 0.4 s."""
     from reelq.worker.ranks.handler import Handler
     from reelq.worker.ranks.messages import Step
 

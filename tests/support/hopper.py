@@ -16,7 +16,7 @@ FP8 = torch.float8_e4m3fn
 def wheel(
     q, k, v, *, num_splits, out=None, seqused_k=None, page_table=None, pack_gqa=None, **descales
 ):
-    """What `mha_fwd` in FlashAttention-3's flash_api.cpp demands and returns, in float32."""
+    """Demand and return what `mha_fwd` in FlashAttention-3's flash_api.cpp does, in float32."""
     entries, rows, heads, head_dim = q.shape
     in_fp8, key_heads = q.dtype == FP8, k.shape[2]
     assert q.dtype == k.dtype == v.dtype and k.shape == v.shape

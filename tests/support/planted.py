@@ -18,10 +18,11 @@ def tiles(given_frames=0, device="cpu"):
 
 @functools.cache
 def planted(pattern, drift=0):
-    """Two key heads with two query heads each. A score is noise less a squared distance.
+    """Return `q` and `kv` for two key heads with two query heads each.
 
-    A `local` query attends around its own place, moved by `drift` columns. A `striped` one attends
-    to its own spot in every frame with one key head, and to its own frame with the other.
+    A score is noise less a squared distance. A `local` query attends around its own place, moved by
+    `drift` columns. A `striped` one attends to its own spot in every frame with one key head, and
+    to its own frame with the other.
     """
     reach = {"local": [[1, 1, 1], [0.7, 1.3, 1.3]], "striped": [[1e4, 1, 1], [0.4, 1e4, 1e4]]}
     generator, reach = torch.Generator().manual_seed(0), torch.tensor(reach[pattern])
@@ -39,21 +40,21 @@ def planted(pattern, drift=0):
 
 
 def allowed(found, kept, keys):
-    """`[key heads, tokens, keys]`: the mask that a choice of pages stands for."""
+    """Return `[key heads, tokens, keys]`: the mask that a choice of pages stands for."""
     mask = torch.ones(*kept.shape[:2], keys, dtype=torch.bool, device=kept.device)
     mask[..., found.keys[: found.pages * found.page]] = kept.repeat_interleave(found.page, dim=-1)
     return mask[:, found.rows // BLOCK]
 
 
 def scores(q, kv):
-    """`[key heads, query heads of each, tokens, keys]`"""
+    """Return `[key heads, query heads of each, tokens, keys]`."""
     keys = kv.chunk(2, dim=1)[0].float()
     by_head = q.unflatten(1, (keys.shape[1], -1)).float() * q.shape[2] ** -0.5
     return torch.einsum("thgd,khd->hgtk", by_head, keys)
 
 
 def page_shares(q, kv, found, rows=slice(None)):
-    """`[key heads, query heads of each, blocks, rows, pages]`: each row's share for each page."""
+    """Return `[key heads, query heads of each, blocks, rows, pages]`: each row's share by page."""
     sample, pages = (
         found.blocks[:, rows],
         found.keys[: found.pages * found.page].view(-1, found.page),
@@ -76,7 +77,7 @@ def attend_masked(q, kv, found, kept):
 
 
 def paged_case(text, device="cpu", dtype=torch.float32, group=4, page=PAGE):
-    """Nano's head size, with a given frame, a random choice of pages and `text` more keys."""
+    """Return a case with Nano's head size, a given frame, random pages and `text` more keys."""
     generator = torch.Generator().manual_seed(text)
     places = torch.cartesian_prod(*(torch.arange(float(side)) for side in (7, 9, 11)))
     found = Tiles.of([places], places[:, 0] > 0, torch.device(device), page)

@@ -23,7 +23,7 @@ _CONTEXT.set_forkserver_preload(
 
 
 def on_ranks(plan, function, *arguments):
-    """Each rank's result of `function(engine, *arguments)`."""
+    """Return each rank's result of `function(engine, *arguments)`."""
     ranks, results = {}, {}
     try:
         with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -16,6 +16,8 @@ from support.transfer import lossless
 
 
 class Bench:
+    """One replica's loop on a queue. No thread runs it or its heartbeat."""
+
     def __init__(self, queue, ranks, scratch):
         self.queue, self.ranks, self.scratch = queue, ranks, scratch
         self.fatal = []
@@ -41,7 +43,7 @@ class Bench:
             self.replica.take_turn()
 
     def attempt(self, job):
-        """The job, after one more of its attempts has ended."""
+        """Turn the loop until one more of the job's attempts has ended, and return the job."""
         before = len(self.outcomes(job))
         for _ in range(100):
             self.turn()
@@ -56,7 +58,7 @@ class Bench:
         return [outcome for (outcome,) in self.queue.sql(query, id=job.id)]
 
     def trouble(self):
-        """What the replica says of itself at its next turn."""
+        """Take a turn, and return why the replica says that it is not ready."""
         self.turn()
         return replicas.why_none_is_ready(self.queue.db)
 
@@ -74,7 +76,7 @@ def refuse_uploads(monkeypatch, store, matching, error):
 
 
 def rollout(queue, **fields):
-    """A policy of three chunks, of two steps each."""
+    """Submit a policy of three chunks, of two steps each."""
     content = uploads.Content.of("default", io.BytesIO(image(pixels(1, 48, 32)[0])))
     start = uploads.add(queue.db, queue.store, content, "image", Source(48, 32)).id
     chain = dict(input=start, num_chunks=3, num_inference_steps=2)
@@ -82,7 +84,7 @@ def rollout(queue, **fields):
 
 
 def transfer(queue):
-    """Three chunks of two steps each, with a control that is derived as they go."""
+    """Submit three chunks of two steps each, with a control that is derived as they go."""
     content = uploads.Content.of("default", io.BytesIO(lossless(pixels(13, 48, 32))))
     scene = uploads.add(queue.db, queue.store, content, "video", Source(48, 32, 13, 24)).id
     chain = dict(size="48x32", num_video_frames_per_chunk=5, num_inference_steps=2)

@@ -12,7 +12,7 @@ from support.engines import IMAGE, VIDEO, coarsely_encoded, recipe_for
 
 
 def cases(card):
-    """A recipe for each mode and approximation, by name."""
+    """Return a recipe for each mode and approximation, by name."""
     frames, size = actions.pixels(9, 48, 32), dict(size="48x32", num_frames=5)
     controls = dict(controls=transfer.given(depth=1, seg=2), control_guidance=2)
     windows = dict(guidance_interval=[900, 990], num_inference_steps=9)
@@ -38,7 +38,7 @@ def cases(card):
 
 
 def run(engine, recipe, folder, resume_at=None):
-    """The decoded streams. Without `resume_at`, each step's state is left in the folder.
+    """Return the decoded streams. Without `resume_at`, leave each step's state in the folder.
 
     Those files are written only at the end, which shows that later steps do not change a state.
     """

@@ -20,17 +20,19 @@ _SPACER = "zqz"
 
 
 def censor_prompt(blocklist: Any, prompt: str) -> tuple[bool, str]:
-    """Takes the place of `Blocklist.censor_prompt`: whether the prompt is blocked, and why."""
+    """Return whether the prompt is blocked, and why. This replaces `Blocklist.censor_prompt`."""
 
     def is_allowed(word: str) -> bool:
         return word.strip(string.punctuation).lower() in blocklist.whitelist_words
 
     # A word between the two keeps them from being joined, and each is still checked.
     prompt = _HARMLESS_PAIRS.sub(rf"\1 {_SPACER}", prompt)
-    if _CENSOR not in (censored := blocklist.profanity.censor(prompt, _CENSOR)):
+    censored = blocklist.profanity.censor(prompt, _CENSOR)
+    if _CENSOR not in censored:
         return False, ""
     for words in _censored_phrases(prompt.split(), censored.split()):
-        if _CENSOR in (phrase := " ".join(words)):
+        phrase = " ".join(words)
+        if _CENSOR in phrase:
             return True, f"The blocklist takes the * in {brief(phrase)} for a censored word"
         if not is_allowed(words[0]):
             joined = " as a phrase or joined into one word" if len(words) > 1 else ""
@@ -42,18 +44,21 @@ def censor_prompt(blocklist: Any, prompt: str) -> tuple[bool, str]:
 
 
 def explain(message: str) -> str:
-    """The package's reason for a block, without the copy of the prompt that it may contain."""
+    """Return the package's reason for a block, without any copy of the prompt in it."""
     if listed := re.fullmatch(r"BLOCKLIST: Prompt .* Match Word: (.*)", message, re.DOTALL):
         return f"The prompt has the listed {brief(listed[1])}, or something close to it"
     return re.sub(r"^[A-Z0-9]+: ", "", message)
 
 
 def _censored_phrases(words: list[str], censored: list[str]) -> Iterator[list[str]]:
-    """The words that each censored word stands for. If that is unclear, each counts alone."""
+    """Yield the words that each censored word stands for. If that is unclear, each counts alone."""
     matcher = SequenceMatcher(None, words, censored, autojunk=False)
     for change, start, end, first, last in matcher.get_opcodes():
         if change == "equal":
             yield from ([word] for word in words[start:end] if _CENSOR in word)
         elif any(_CENSOR in word for word in censored[first:last]):
             phrase = words[start:end] or words
-            yield from [phrase] if last - first == 1 else ([word] for word in phrase)
+            if last - first == 1:
+                yield phrase
+            else:
+                yield from ([word] for word in phrase)

@@ -19,6 +19,8 @@ from .word_index import index_words
 
 
 class Guardrails:
+    """NVIDIA's checks on prompts and frames, with their models loaded on one device."""
+
     # The detector has its own stream, so the GPU decodes the next frames while it needs the CPU.
     _stream: torch.cuda.Stream | None = None
 
@@ -33,7 +35,8 @@ class Guardrails:
             self._stream = torch.cuda.Stream(device, priority=-1)
         for blurring in self._checker.video_guardrail.postprocessors:
             # The package waits for the device after each batch, so larger batches wait less.
-            blurring.net, blurring.batch_size = FrameByFrame(blurring.net, device), 64
+            blurring.batch_size = 64
+            blurring.net = FrameByFrame(blurring.net, device)
         for model in self._checker.text_guardrail.models:
             # Qwen3Guard's `is_safe` answers "safe" if the method that does its work raises.
             model.is_safe = getattr(model, "extract_label_and_categories", model.is_safe)
@@ -47,6 +50,7 @@ class Guardrails:
         self.check_frames(np.zeros((1, 64, 64, 3), np.uint8))
 
     def check_texts(self, texts: Sequence[str]) -> None:
+        """Raise `GuardrailBlocked` if any of the texts is not allowed."""
         for text in texts:
             with _failing_closed("prompt"):
                 allowed, reason = self._judge(text)
@@ -57,7 +61,10 @@ class Guardrails:
                 )
 
     def check_frames(self, frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """Blurs the faces. Each frame is judged alone, so the size of a chunk does not matter."""
+        """Return the frames with faces blurred, or raise `GuardrailBlocked`.
+
+        Each frame is judged alone, so the size of a chunk does not matter.
+        """
         with _failing_closed("frames"), self._stream or nullcontext():
             blurred: NDArray[np.uint8] | None = self._checker.check_video_safety(frames.copy())
         if blurred is None:
@@ -67,7 +74,8 @@ class Guardrails:
 
 @contextmanager
 def _loading_onto_cpu() -> Iterator[None]:
-    """The package would load its face detector onto GPU 0, which may be another replica's."""
+    """Make `torch.load` use the CPU. The package would use GPU 0, which may be another
+    replica's."""
     load = torch.load
     torch.load = partial(load, map_location="cpu")
     try:
@@ -78,6 +86,7 @@ def _loading_onto_cpu() -> Iterator[None]:
 
 @contextmanager
 def _failing_closed(subject: str) -> Iterator[None]:
+    """Turn any error of a check into a `GuardrailError`, so that nothing is released."""
     try:
         yield
     except Exception as error:

@@ -14,8 +14,10 @@ GRAPH_PIXELS = 1 << 19
 
 
 def remember_priors(package: Any) -> None:
-    """The detector would build its prior boxes in Python again for each chunk of frames."""
-    prior_box, known = package.PriorBox, dict[tuple[int, int], Tensor]()
+    """Make the package cache its prior boxes, which it would build again for each chunk of
+    frames."""
+    prior_box = package.PriorBox
+    known: dict[tuple[int, int], Tensor] = {}
 
     def remembered(config: object, image_size: tuple[int, int]) -> SimpleNamespace:
         if image_size not in known:
@@ -27,7 +29,7 @@ def remember_priors(package: Any) -> None:
 
 
 class FrameByFrame(nn.Module):
-    """Takes a batch, and runs the network on each frame alone, since batching changes rounding."""
+    """Runs a network on each frame of a batch alone, since batching changes rounding."""
 
     def __init__(self, net: nn.Module, device: torch.device) -> None:
         super().__init__()
@@ -44,7 +46,7 @@ class FrameByFrame(nn.Module):
             return [output.clone() for output in graph([frame])]
         results = self._run([frame])
         if self._recorder and frame.shape[2] * frame.shape[3] <= GRAPH_PIXELS:
-            torch.cuda.empty_cache()  # PyTorch cannot do this to make room while it records.
+            torch.cuda.empty_cache()  # PyTorch cannot free its cache while it records.
             self._graphs = {frame.shape: self._recorder.record(self._run, [frame])}
         return results
 

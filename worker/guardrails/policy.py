@@ -24,18 +24,19 @@ _one_replica_at_a_time = threading.Lock()
 
 
 def with_policy(card: ModelCard, options: EngineOptions) -> ModelCard:
+    """Return the card with guardrails turned on or off, as the model and the options demand."""
     required = options.require_guardrails
     on = required or (options.guardrails and _is_nvidias(card))
     return card.model_copy(update={"guardrails": on, "guardrails_required": required})
 
 
 def _is_nvidias(card: ModelCard) -> bool:
-    """A hub model is recognised by its name, and a copy or fine-tune by its shape."""
-    published = map(_shape, PUBLISHED_MODELS.values())
-    trained = card.name not in RANDOM_MODELS
-    return (card.base or card.name).lower().startswith("nvidia/") or (
-        trained and _shape(card) in published
-    )
+    """Recognise NVIDIA's hub models by their name, and a copy or fine-tune by its shape."""
+    if (card.base or card.name).lower().startswith("nvidia/"):
+        return True
+    if card.name in RANDOM_MODELS:
+        return False
+    return _shape(card) in map(_shape, PUBLISHED_MODELS.values())
 
 
 def _shape(card: ModelCard) -> tuple[int, int]:
@@ -44,6 +45,7 @@ def _shape(card: ModelCard) -> tuple[int, int]:
 
 
 def require_guardrails_load() -> None:
+    """Raise `CannotServe` with the remedy if the guardrails do not load."""
     with _one_replica_at_a_time:
         cause = why_guardrails_fail()
     if cause:
@@ -52,7 +54,10 @@ def require_guardrails_load() -> None:
 
 @functools.cache
 def why_guardrails_fail() -> str | None:
-    """A child process tries, so that the worker need not load torch and gigabytes of models."""
+    """Try the guardrails, and return the cause if they do not load.
+
+    A child process does that, so that the worker need not load torch and gigabytes of models.
+    """
     log.info("Trying the guardrails, whose models are downloaded on first use")
     child = subprocess.run(
         python_command(f"{__package__}.checker"),
@@ -62,5 +67,5 @@ def why_guardrails_fail() -> str | None:
     )
     if child.returncode == 0:
         return None
-    said = " ".join(child.stdout.decode(errors="replace").split())
-    return said[:400] or f"The attempt ended with status {child.returncode}"
+    output = " ".join(child.stdout.decode(errors="replace").split())
+    return output[:400] or f"The attempt ended with status {child.returncode}"

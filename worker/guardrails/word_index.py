@@ -13,7 +13,7 @@ from typing import Any
 
 
 def index_words(blocklist: Any) -> None:
-    """Change a `Blocklist` of the package, in place."""
+    """Add the indexes to a `Blocklist` of the package, in place."""
     profanity = blocklist.profanity
     profanity.CENSOR_WORDSET = _Spellings(profanity.CENSOR_WORDSET, profanity.CHARS_MAPPING)
     blocklist.check_against_whole_word_blocklist = partial(_check_whole_words, type(blocklist))
@@ -27,7 +27,7 @@ class _Spellings(list[Any]):
         # Each substitute is one character, so all spellings look alike once those are masked.
         varying = {char for letter, others in substitutes.items() for char in (letter, *others)}
         self._mask = str.maketrans(dict.fromkeys(varying, "*"))
-        self._by_mask = defaultdict[str, list[Any]](list)
+        self._by_mask: dict[str, list[Any]] = defaultdict(list)
         for word in words:
             self._by_mask[str(word).translate(self._mask)].append(word)
 
@@ -38,12 +38,13 @@ class _Spellings(list[Any]):
 def _check_whole_words(
     package: Any, prompt: str, listed: list[str], least_length: int, tolerance: float
 ) -> tuple[bool, str]:
+    """Give the package's verdict, after leaving out the listed entries that cannot match."""
     text = _normalized(prompt)
     words = text.split()
 
     @cache
     def phrases(count: int) -> dict[int, set[str]]:
-        """The prompt's phrases of that many words, by their length."""
+        """Return the prompt's phrases of that many words, by their length."""
         by_length = defaultdict(set)
         for start in range(len(words) - count + 1):
             phrase = " ".join(words[start : start + count])
@@ -51,7 +52,7 @@ def _check_whole_words(
         return by_length
 
     def near(entry: str) -> Iterator[str]:
-        """The phrases that may be similar enough to the entry.
+        """Yield the phrases that may be similar enough to the entry.
 
         The package's threshold allows at most `edits` characters to be added or dropped. So of
         `edits + 1` pieces of the entry, at least one is whole in such a phrase.
@@ -59,8 +60,11 @@ def _check_whole_words(
         size, by_length = len(entry), phrases(len(entry.split()))
         edits = int(2 * tolerance * size / (size - tolerance))
         cuts = [size * number // (edits + 1) for number in range(edits + 2)]
-        for piece in (entry[start:end] for start, end in pairwise(cuts)):
-            for length in range(size - edits, size + edits + 1) if piece in text else ():
+        for start, end in pairwise(cuts):
+            piece = entry[start:end]
+            if piece not in text:
+                continue
+            for length in range(size - edits, size + edits + 1):
                 yield from (phrase for phrase in by_length.get(length, ()) if piece in phrase)
 
     def matches(entry: str) -> bool:

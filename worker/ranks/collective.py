@@ -17,7 +17,10 @@ _VALUES = {"cuda": 8 << 20, "cpu": 1 << 16}
 
 
 def join_ranks(load: Load, channel: Channel) -> Mesh | None:
-    """Answer the worker twice: when this rank has its device, and with the measured bandwidth."""
+    """Connect to the other ranks and return the mesh, or None if this rank is alone.
+
+    This answers the worker twice: when the rank has its device, and with the measured bandwidth.
+    """
     if load.plan.layout.gpus == 1:
         return None
     device = take_device(load.plan, load.rank)

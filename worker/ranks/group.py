@@ -216,6 +216,7 @@ class RankGroup:
         return self._ask(ReadLatents(key), 0)[0]
 
     def drop(self, key: str) -> None:
+        """Close a job on the ranks, if it is open."""
         if self.allowances.pop(key, None):
             self._ask(Drop(key), 0)
 
@@ -243,12 +244,14 @@ class RankGroup:
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
+        """Turn a fault of the ranks inside the block into a refusal to serve."""
         try:
             yield
         except (RanksLost, OutOfMemory) as error:
             raise CannotServe(f"{self.plan.card.name} did not start. {error.message}") from None
 
     def _spawn_all(self, folder: Path | None) -> list[Load]:
+        """Start the processes, and return the first message for each."""
         with socket.create_server(("127.0.0.1", 0)) as rendezvous:
             port, loads = rendezvous.getsockname()[1], []
             for rank in range(self.plan.layout.gpus):
@@ -261,7 +264,10 @@ class RankGroup:
         return loads
 
     def _connect(self, loads: list[Load]) -> float:
-        """The deadline starts once every rank has imported torch, which a slow disk can delay."""
+        """Have the ranks connect, and return the bytes a second that the slowest one sent.
+
+        The deadline starts once every rank has imported torch, which a slow disk can delay.
+        """
         self._wait_for_start(loads)
         late = f"did not answer within {COLLECTIVE_SECONDS:g} s"
         try:
@@ -368,6 +374,7 @@ class RankGroup:
 
 
 def _unless_failed(rank: int, answer: object) -> object:
+    """Return a rank's answer, or raise the error that it reports."""
     if not isinstance(answer, Failed):
         return answer
     if answer.out_of_memory:

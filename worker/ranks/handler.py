@@ -169,6 +169,7 @@ def _progress_of(chain: Chain, seconds: float) -> Stepped:
 
 @contextmanager
 def _giving_up_on_error(command: Save) -> Iterator[None]:
+    """Log an error in the block and delete the unfinished file, so that only the save is lost."""
     try:
         yield
     except Exception as error:

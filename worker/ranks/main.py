@@ -15,6 +15,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "alloc_failed", "bad
 
 
 def main(descriptor: int) -> None:
+    """Load the model, and answer the worker's commands on that socket until it hangs up."""
     # The worker decides when ranks stop: it may want to finish the clip first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -40,7 +41,7 @@ def main(descriptor: int) -> None:
 
 
 def _die_with_worker(descriptor: int) -> None:
-    """The socket hangs up however the worker ends, also while this rank is in a collective."""
+    """Exit once the socket hangs up. That happens however the worker ends, even in a collective."""
     hang_up = select.poll()
     hang_up.register(descriptor, select.POLLHUP)
     hang_up.poll()
@@ -52,8 +53,8 @@ def _report(error: Exception) -> Failed:
         return Failed(error.message, out_of_memory=False)
     traceback.print_exception(error)
     cause = f"{type(error).__name__}: {error}"
-    exhausted = isinstance(error, MemoryError) or any(s in cause.lower() for s in _OUT_OF_MEMORY)
-    return Failed(cause[:500], exhausted)
+    says_so = any(phrase in cause.lower() for phrase in _OUT_OF_MEMORY)
+    return Failed(cause[:500], out_of_memory=says_so or isinstance(error, MemoryError))
 
 
 if __name__ == "__main__":

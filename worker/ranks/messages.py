@@ -29,6 +29,7 @@ class Channel:
         pickle.dump(message, self, protocol=5)
 
     def write(self, data: bytes) -> None:
+        """Send raw bytes. `pickle.dump` calls this."""
         self.socket.sendall(data)
 
     def receive(self) -> Any:

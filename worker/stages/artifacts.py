@@ -27,6 +27,8 @@ goes first, and may read another stream to its end only in a job of one chunk.
 
 
 class Writer(Protocol):
+    """Writes and checks one kind of artifact."""
+
     extension: str
     content_type: str
 
@@ -39,7 +41,7 @@ class Writer(Protocol):
 def writers_for(
     recipe: Recipe, card: ModelCard, prepared: Mapping[str, BinaryIO]
 ) -> dict[str, Writer]:
-    """A writer for each of the recipe's artifacts, by name.
+    """Return a writer for each of the recipe's artifacts, by name.
 
     `prepared` holds the derived controls by the time that the video has been written.
     """
@@ -48,7 +50,8 @@ def writers_for(
     sound = card.architecture.sound if recipe.sound_samples else None
     writers: dict[str, Writer] = {}
     if "video" in recipe.decoded_streams:
-        writers[VIDEO] = clip = _Mp4(recipe, sound.sampling_rate if sound else None)
+        clip = _Mp4(recipe, sound.sampling_rate if sound else None)
+        writers[VIDEO] = clip
         writers[POSTER] = _Poster(clip)
     if recipe.actions:
         writers[ACTIONS] = _ActionList(recipe.actions, recipe.num_frames - 1)
@@ -84,9 +87,11 @@ class _Mp4:
         recipe, sound = self.recipe, None
         if self.sampling_rate:
             sound = Sound(np.concatenate(list(streams["sound"]), axis=1), self.sampling_rate)
-        picture = recipe.width, recipe.height, recipe.fps, recipe.crf, recipe.lossless
-        self._early = EarlyDecoder(recipe.width, recipe.height)
-        with Mp4Writer(path, *picture, sound, self._early.add) as writer:
+        width, height = recipe.width, recipe.height
+        self._early = EarlyDecoder(width, height)
+        with Mp4Writer(
+            path, width, height, recipe.fps, recipe.crf, recipe.lossless, sound, self._early.add
+        ) as writer:
             for frames in streams["video"]:
                 if self.first_frame is None:
                     self.first_frame = frames[:1].copy()
@@ -151,6 +156,7 @@ class _ActionList:
         path.write_text(actions.model_dump_json())
 
     def check(self, path: Path) -> dict[str, Any]:
-        if (found := len(Actions.model_validate_json(path.read_bytes()).data)) != self.count:
+        found = len(Actions.model_validate_json(path.read_bytes()).data)
+        if found != self.count:
             raise InvalidClip(f"the job has {found} actions, not {self.count}")
         return {}

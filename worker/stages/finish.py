@@ -48,7 +48,7 @@ class _File:
 
 
 class Finisher:
-    """Gives each job a thread, so that a short clip need not wait for a long one's upload."""
+    """Finishes each job in its own thread, so that no clip waits for another's upload."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """The middle stage: a job's time on the ranks. The replica's loop advances it step by step."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from time import monotonic
 
 from ...spec.cost import step_flops
@@ -106,8 +106,9 @@ class Stepper:
             self._pipe = finisher.start(job, self.recipe)
         self._pipe.wait_for_room()
         for stream in self.recipe.decoded_streams:
-            guardrail = self._recording_guardrail("frames_guardrail")
-            with job.timing("decode"), guardrail if stream == "video" else nullcontext():
+            with job.timing("decode"), ExitStack() as guardrails:
+                if stream == "video":
+                    guardrails.enter_context(self._recording_guardrail("frames_guardrail"))
                 self._pipe.send(stream, self._group.decode(job.key, stream), is_last)
         job.record_peak_memory(self._group.peak_memory_bytes)
         if is_last:

@@ -17,8 +17,10 @@ def base_timeout(settings: Settings) -> float:
 
 
 def transfer_seconds(settings: Settings, store: Store, size: int) -> float:
+    """Return how long an upload or download of that many bytes may take."""
     return base_timeout(settings) + store.call_seconds + size / _SLOWEST_BYTES_A_SECOND
 
 
 def encoding_seconds(settings: Settings, pixels: int) -> float:
+    """Return how long encoding or checking a clip with that many pixels may take."""
     return base_timeout(settings) + pixels / _SLOWEST_PIXELS_A_SECOND

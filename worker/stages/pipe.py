@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.005
 
 
 class Pipe:
-    """It may hold a whole chunk, so the GPUs never wait in the middle of decoding one."""
+    """A queue for each stream. It can hold a whole chunk, so the GPUs never wait while decoding."""
 
     def __init__(self, job: RunningJob, streams: Iterable[str]) -> None:
         self._job = job
@@ -32,7 +32,7 @@ class Pipe:
         """The time between chunks, in which the writer had nothing new."""
 
     def wait_for_room(self) -> None:
-        """Let the encoder take up the chunk before, so that a long clip cannot fill the memory."""
+        """Wait until the encoder has taken the chunk before, so that memory stays bounded."""
         self.idle_seconds += time.perf_counter() - self.sent_at
         frames = self._queues.get("video")
         while frames is not None and not frames.empty():
@@ -51,7 +51,8 @@ class Pipe:
             self._queues[stream].put(None)
 
     def close(self, complete: bool) -> None:
-        """Only the first call counts."""
+        """End every stream, and say whether the job was decoded whole. Only the first call
+        counts."""
         if not self._closed.is_set():
             self._complete = complete
             self._closed.set()
@@ -59,7 +60,7 @@ class Pipe:
                 pieces.put(None)
 
     def wait_until_closed(self) -> bool:
-        """True if the decoding ended well, and so left the attempt to the finishing stage."""
+        """Wait for `close`, and return whether the job was decoded whole."""
         self._closed.wait()
         return self._complete
 

@@ -28,13 +28,14 @@ from ..running_job import RunningJob
 from .reader import Reader
 
 LEAD_SECONDS = 3
-"""Reading ahead begins when a job has this much denoising left."""
+"""The seconds of denoising that a job has left when reading ahead begins."""
 _KEPT_SECONDS = 60
 _MOST_BYTES_AHEAD = 2 << 30
 
 
 class Preparer:
-    """A worker's replicas share one, since any of them may get a job that it has read ahead."""
+    """Prepares jobs for all of a worker's replicas, since any of them may claim a job read
+    ahead."""
 
     def __init__(
         self, settings: Settings, db: Database, store: Store, scratch: Path, max_batch: int
@@ -82,7 +83,7 @@ class Preparer:
         self.ending_soon.put(claim)
 
     def read_ahead(self, ending: Claim) -> None:
-        """One pass. It drops the readers of jobs that are no longer next."""
+        """Start readers for the jobs that should follow this one, and close those of any others."""
         jobs = upcoming_with_inputs(self._db, ending.job.pool, LEAD_SECONDS, self._max_batch)
         self._keep_only({job.id for job in jobs})
         for job in jobs:

@@ -34,7 +34,10 @@ CLOSE_SECONDS = 5
 
 
 class Reader:
-    """It starts at once, and needs an attempt only to hand a chunk over. It must be closed."""
+    """The thread that reads one job's inputs. It starts at once, even before the job's claim.
+
+    It must be closed.
+    """
 
     def __init__(
         self,
@@ -91,6 +94,7 @@ class Reader:
             self.chunks.put(error)
 
     def _inputs(self) -> Generator[Inputs, None, None]:
+        """Yield the inputs of each chunk, by name."""
         recipe = self.recipe
         if recipe.observation:
             yield self._observation(recipe.observation)
@@ -116,7 +120,7 @@ class Reader:
         return self._work.retrying(get, limits.STORE_OUTAGE_SECONDS)
 
     def _chunks_of(self, name: str) -> Generator[NDArray[Any], None, None]:
-        """One input's `[frames, height, width, 3]` for each chunk that gets any."""
+        """Yield one input's `[frames, height, width, 3]` for each chunk that gets any."""
         recipe = self.recipe
         source = recipe.inputs[name]
         total = recipe.num_frames if source.follows_clip else source.frames
@@ -141,7 +145,7 @@ class Reader:
                 yield np.stack(frames)
 
     def _frames(self, name: str, source: Input, total: int) -> Generator[NDArray[Any], None, None]:
-        """Exactly `total` frames of an input."""
+        """Yield exactly `total` frames of an input, repeating the last one if it is too short."""
 
         def warn(warning: str) -> None:
             self._warnings.append(f"{name} {warning}")
@@ -171,7 +175,8 @@ class Reader:
         control: ControlRecipe,
         scene: Generator[NDArray[Any], None, None],
     ) -> Generator[NDArray[Any], None, None]:
-        """The control's frames, which also go into a lossless file that becomes its artifact."""
+        """Yield the control's frames, and write them to a lossless file that becomes its
+        artifact."""
         from ...media.controls import derive_all  # OpenCV is large, and only these jobs need it.
 
         frames = derive_all(control.hint, self.recipe.preset_of(control), scene)

@@ -98,7 +98,7 @@ class Saves:
                 self._group.save(self._job.key, self._part(step), self._path(step))
 
     def save_if_due(self, step: int, *, hurry: bool = False) -> None:
-        """In a `hurry`, every step is due. Nothing is due while a save is under way."""
+        """Begin a save if one is due and none is under way. With `hurry`, one is always due."""
         due = self._job.busy_seconds - self._sent_at >= self._settings.checkpoint_seconds
         if (due or hurry) and not (self._thread and self._thread.is_alive()):
             self.save(step)
@@ -114,18 +114,19 @@ class Saves:
                 self._thread = thread
 
     def wait(self) -> None:
-        """Until every save has ended, or the lease has."""
+        """Wait until every save has ended, or raise `Revoked` if the job is revoked first."""
         while self._thread and self._thread.is_alive():
             self._job.raise_if_revoked()
             self._thread.join(_POLL_SECONDS)
 
     def close(self) -> None:
+        """Delete the files of states that are not stored yet."""
         self._closed = True
         for step in self._steps_on_disk.copy():
             self._delete(step)
 
     def _fetch(self, state: SavedState, path: Path) -> str | None:
-        """Download a state. Returns what is wrong with it, if anything is."""
+        """Download a state, and return what is wrong with it, if anything is."""
 
         def get() -> str | None:
             seconds = limits.transfer_seconds(self._settings, self._store, state.bytes)
@@ -143,6 +144,8 @@ class Saves:
             return f"cannot be read ({error.message})"
 
     def _run(self, step: int, earlier_save: threading.Thread | None) -> None:
+        """Upload the state of this step, after those of the chunks that ended since the last
+        save."""
         if earlier_save:
             earlier_save.join()
         size = self._chunk_steps
@@ -187,7 +190,7 @@ class Saves:
             raise Revoked
 
     def _delete(self, step: int) -> None:
-        """The part goes first, since rank 0 may be about to rename it."""
+        """Delete a step's files. The part goes first, since rank 0 may be about to rename it."""
         with suppress(OSError):
             self._part(step).unlink(missing_ok=True)
             self._path(step).unlink(missing_ok=True)

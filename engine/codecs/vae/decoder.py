@@ -67,7 +67,7 @@ class UpBlock(nn.Module):
 
 class Decoder(nn.Module):
     def __init__(self, config: VaeConfig, ranks: Axis) -> None:
-        """Each of `ranks` decodes one strip of rows."""
+        """Build the decoder for one of `ranks`, each of which decodes one strip of rows."""
         super().__init__()
         self.config, self.ranks = config, ranks
         widths, doubles = config.decoder_widths, config.temperal_downsample[::-1]
@@ -97,7 +97,7 @@ class Decoder(nn.Module):
         to_channels_last(self)
 
     def forward(self, latents: Tensor, unrounded: int = 0) -> Iterator[Tensor]:
-        """From `[channels, frames, rows, columns]` to chunks of uint8 `[frames, H, W, 3]`.
+        """Decode `[channels, frames, rows, columns]` to chunks of uint8 `[frames, H, W, 3]`.
 
         The chunks that hold the last `unrounded` frames are float32 instead, from 0 to 255.
         """

@@ -24,7 +24,8 @@ class Downsample(nn.Module):
         padded = F.pad(x, (0, 0, 0, 1, 0, 1)).movedim(-1, 1)
         y: Tensor = self.resample["1"](padded).movedim(1, -1)
         if self.time_conv is not None:
-            before, state.history[self] = state.history.get(self), y[-1:]
+            before = state.history.get(self)
+            state.history[self] = y[-1:]
             if before is not None:  # A clip's first frame is not merged with another.
                 y = self.time_conv(torch.cat([before, y])[None].movedim(-1, 1))[0].movedim(0, -1)
         return y.contiguous()
@@ -74,9 +75,11 @@ class Encoder(nn.Module):
         to_channels_last(self)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """From 0 to 255 `[4k + 1 frames, H, W, 3]` to float32 `[channels, k + 1, rows, cols]`."""
+        """Encode `[4k + 1 frames, H, W, 3]`, from 0 to 255, as float32 `[channels, k + 1, h,
+        w]`."""
         config, weight = self.config, self.conv_in.weight
-        state, stride, means = ChunkState(Strip(frames.shape[1])), config.scale_factor_temporal, []
+        state, stride = ChunkState(Strip(frames.shape[1])), config.scale_factor_temporal
+        means = []
         for start, end in pairwise([0, *range(1, len(frames) + 1, stride)]):
             x = _from_pixels(frames[start:end].to(weight.device), config.patch_size or 1)
             x = self.conv_in.apply_to(x.to(weight.dtype), state) + self.conv_in.bias
@@ -96,7 +99,7 @@ def _from_pixels(frames: Tensor, patch: int) -> Tensor:
 
 
 def _shrink(x: Tensor, shape: torch.Size, time_factor: int) -> Tensor:
-    """A down-block's shortcut: fold pixels and frames into channels, and average them in groups."""
+    """Fold pixels and frames into channels and average them in groups, as a block's shortcut."""
     frames, rows, columns, _ = shape
     x = F.pad(x, (0, 0, 0, 0, 0, 0, -len(x) % time_factor, 0))
     x = x.view(frames, time_factor, rows, x.shape[1] // rows, columns, -1, x.shape[-1])

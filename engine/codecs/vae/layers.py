@@ -20,12 +20,16 @@ class ChunkState:
 
 
 class Norm(nn.Module):
+    """The gain of an RMS norm, which the layer after it applies."""
+
     def __init__(self, *shape: int) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.ones(shape))
 
 
 class CausalConv(nn.Conv3d):
+    """A 3D convolution that sees only the present frame and the two before it."""
+
     bias: Tensor
 
     def apply_to(
@@ -58,6 +62,7 @@ class CausalConv(nn.Conv3d):
 
 
 def pointwise(x: Tensor, conv: nn.Conv2d | nn.Conv3d) -> Tensor:
+    """Apply a convolution with a kernel of one pixel to channels-last activations."""
     return F.linear(x, conv.weight.flatten(1), conv.bias)
 
 
