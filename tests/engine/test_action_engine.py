@@ -36,11 +36,15 @@ from support.ranks import on_ranks
 CASES = {
     "forward, padded by reflection": ("forward_dynamics", 176, 144, {}),
     "inverse, padded with its edge": (
-        *("inverse_dynamics", 48, 32),
+        "inverse_dynamics",
+        48,
+        32,
         dict(fps=10, domain_name="hand_pose", prompt=" "),
     ),
     "policy, guided, shrunk and off the grid": (
-        *("policy", 410, 150),
+        "policy",
+        410,
+        150,
         dict(guidance_scale=3, negative_prompt="blur", action_view_point="wrist_view", fps=5),
     ),
     "forward, short of a chunk": (
@@ -74,11 +78,8 @@ def test_mode_matches_diffusers(case, device="cpu"):
     ours = engine("nano") if device == "cpu" else load_engine(checkpoint("nano"), device)
     frames = pixels(5 if mode == "inverse_dynamics" else 1, width, height)
     recipe = recipe_on(ours.card, frames, mode, **fields)
-    inputs = {
-        "input": frames
-        if frames.shape[2:0:-1] == recipe.actions.picture
-        else as_read(recipe, frames)
-    }
+    has_its_size = (width, height) == recipe.actions.picture
+    inputs = {"input": frames if has_its_size else as_read(recipe, frames)}
     expected, latents = from_diffusers(recipe, frames, request_for(mode, **fields))
     assert_same_rollout(run_chain(ours, recipe, inputs), expected)
 
@@ -108,7 +109,7 @@ def test_graphs_give_a_rollout_the_same_bits(monkeypatch):
 
 
 def state_row_reference(recipe, picture, state):
-    """The DROID policy as vLLM-Omni runs it, spelt out around diffusers' transformer and VAE.
+    """Run the DROID policy as vLLM-Omni does, spelt out around diffusers' transformer and VAE.
 
     The state is a clean action at the first frame's time. Each action follows one frame later.
     """

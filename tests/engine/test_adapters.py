@@ -72,10 +72,8 @@ def test_adapter_gives_what_diffusers_gives_with_it(layout):
 
 
 def test_jobs_with_other_adapters_take_turns_and_leave_the_base_alone():
-    ours, bits = (
-        adapted(),
-        [parameter.clone() for parameter in adapted().model.generation.parameters()],
-    )
+    ours = adapted()
+    bits = [parameter.clone() for parameter in ours.model.generation.parameters()]
     loras = [{"name": "whole"}, None, {"name": "whole", "scale": -1}, {"name": "partial"}]
     jobs = [dict(lora=lora, num_inference_steps=2) for lora in loras]
     generations = [begin(ours, **job) for job in jobs]
@@ -113,7 +111,8 @@ def digest(path):
 
 
 def saved(folder, tensors, header=None):
-    save_file(tensors, path := folder / "a.safetensors", header)
+    path = folder / "a.safetensors"
+    save_file(tensors, path, header)
     return path
 
 
@@ -198,7 +197,8 @@ FLAWS = {
 
 @pytest.mark.parametrize("words", FLAWS)
 def test_flawed_adapter_stops_the_start_and_is_named(tmp_path, words):
-    FLAWS[words](tensors := adapter_tensors("nvidia"))
+    tensors = adapter_tensors("nvidia")
+    FLAWS[words](tensors)
     with pytest.raises(CannotServe, match=words):
         engine_of(served(checkpoint("nano"), adapters={"a": saved(tmp_path, tensors)}))
 
@@ -221,7 +221,8 @@ def test_config_that_does_not_go_with_the_tensors_is_refused(tmp_path, change, w
 
 
 def test_pickles_and_missing_files_are_refused(tmp_path):
-    (pickle := tmp_path / "adapter_model.bin").touch()
+    pickle = tmp_path / "adapter_model.bin"
+    pickle.touch()
     for path in (pickle, tmp_path):
         with pytest.raises(CannotServe, match="unpickles nothing"):
             digest(path)

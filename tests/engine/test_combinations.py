@@ -33,7 +33,7 @@ STEPS = 12
 
 
 def recipe(speedup, card=TINY):
-    """A clip with just enough tokens for two pages, if it is sparse."""
+    """Return a recipe, which if it is sparse has just enough tokens for two pages."""
     fields = dict(speedup=speedup, num_inference_steps=STEPS, negative_prompt="blurry, " * 5)
     if "sparse" in speedup:
         fields |= dict(attention_tolerance=0.9, size="320x320", num_frames=17)
@@ -55,7 +55,7 @@ def everything_applies(engine):
 
 
 def denoise(engine, recipe, folder=None, resume_at=None):
-    """The latents and the reports. Rank 0 saves each step in the folder, unless resuming."""
+    """Return the latents and the reports. Rank 0 saves each step, unless resuming."""
     with everything_applies(engine):
         chain = denoised_chain(engine, recipe, folder, resume_at)
         reports = chain.reports.model_dump(exclude_unset=True)
@@ -74,7 +74,8 @@ def assert_all_were_used(recipe, reports):
 
 
 def assert_resumes(engine, recipe, folder, steps):
-    latents, reports = unbroken = denoise(engine, recipe, folder)
+    unbroken = denoise(engine, recipe, folder)
+    latents, reports = unbroken
     assert np.isfinite(latents).all()
     assert_all_were_used(recipe, reports)
     for step in steps:
@@ -150,7 +151,8 @@ def distance(ours, expected):
     "layout", [Layout(tensor=2, ulysses=2), Layout(cfg=2, hsdp=2)], ids=lambda layout: layout.label
 )
 def test_a_layouts_ranks_agree_and_take_over_from_one_rank(layout, tmp_path):
-    (narrow := tmp_path / "narrow").mkdir()
+    narrow = tmp_path / "narrow"
+    narrow.mkdir()
     alone = denoise(tiny(), recipe(IN_LAYOUTS), narrow)
     results = on_ranks(GroupPlan(TINY, layout), on_each_rank, narrow, tmp_path)
     unbroken, _, widened = results[0]

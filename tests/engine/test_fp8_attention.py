@@ -32,7 +32,7 @@ def device(request):
 
 
 def heads(device, offset=0):
-    """Two branches with texts of different lengths. Each channel of `kv` has a random offset."""
+    """Return two branches with texts of different lengths, and random offsets in `kv`."""
     generator = torch.Generator().manual_seed(0)
     q, kv = (
         torch.randn(2, tokens, count, 128, generator=generator)
@@ -48,7 +48,7 @@ def rounded(q, kv):
 
 
 def error(ours, q, kv, lengths):
-    """`[batch, key heads]`: the RMS error over all rows against float32, over their spread."""
+    """Return `[batch, key heads]`: the RMS error against float32, over the rows' spread."""
     exact = attend(q.float(), kv.float(), lengths)
     pair = ours - exact, exact - exact.mean(1, keepdim=True)
     wrong, spread = (x.unflatten(2, (kv.shape[2] // 2, -1)).square().sum((1, 3, 4)) for x in pair)
@@ -138,7 +138,7 @@ def test_fp8_pages_give_what_a_mask_gives(device, text, group, whole_pages):
 
 
 def dinov2_heads(device, frames):
-    """Each layer's queries, keys and values for a pan over a photograph, as one sequence.
+    """Yield each layer's queries, keys and values for a pan over a photograph, as one sequence.
 
     The first frame's class token stands for the text.
     """

@@ -138,7 +138,8 @@ def test_memory_arithmetic_and_planner_know_the_fp8_release():
 
 @pytest.mark.slow
 def test_doctor_reads_the_files_and_gives_diffusers_the_dequantized_weights():
-    (narrow, wide), noise = fp8_checkpoints(), np.zeros((8, 3, 8, 8), np.float32)
+    narrow, wide = fp8_checkpoints()
+    noise = np.zeros((8, 3, 8, 8), np.float32)
     assert "have every tensor" in check_files(served(narrow).card, narrow)
     ours, theirs = (
         Reference(served(folder), folder).sample(noise, "float32") for folder in (narrow, wide)

@@ -77,7 +77,8 @@ def test_base_model_is_needed_for_an_export_and_for_nothing_else(tmp_path):
 def test_training_checkpoint_gets_the_command_that_exports_it(tmp_path, given):
     (tmp_path / "config.yaml").touch()
     for iteration in ("iter_01", "iter_02"):
-        (folder := tmp_path / "checkpoints" / iteration / "model").mkdir(parents=True)
+        folder = tmp_path / "checkpoints" / iteration / "model"
+        folder.mkdir(parents=True)
         (folder / "__0_0.distcp").touch()
     with pytest.raises(CannotServe) as refusal:
         served(tmp_path / given)

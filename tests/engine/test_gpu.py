@@ -144,10 +144,9 @@ def test_attention_in_bfloat16_follows_float32(head, lengths, causal):
 @torch.no_grad()
 def test_ragged_attention_in_bfloat16_follows_float32():
     def attend(q, kv):
-        runs = (
-            attention.Segments.of(lengths, q.device) for lengths in ([1, 120, 300], [8, 161, 700])
-        )
-        return attention.attend_ragged(q, kv, *runs).cpu().float()
+        queries = attention.Segments.of([1, 120, 300], q.device)
+        keys = attention.Segments.of([8, 161, 700], q.device)
+        return attention.attend_ragged(q, kv, queries, keys).cpu().float()
 
     torch.manual_seed(0)
     q, kv = noise(421, 8, 128), noise(869, 4, 128)
@@ -184,9 +183,8 @@ def test_graphs_of_shared_steps_give_the_same_bits_as_jobs_come_and_go(monkeypat
         for partner in second, third:
             while not partner.done:
                 engine.step(first, partner)
-        return len(first.graphs), [
-            finish(engine, generation).latents for generation in (first, second, third)
-        ]
+        graphs = len(first.graphs)
+        return graphs, [finish(engine, generation).latents for generation in (first, second, third)]
 
     engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
     graphs, replayed = run()
@@ -227,10 +225,8 @@ def test_adapter_follows_float32_with_graphs_and_with_offload(tmp_path, fp8):
         lora = {"name": "everything", "scale": scale}
         return render(engine, num_inference_steps=12, guidance_scale=1.5, lora=lora).latents
 
-    ours, (exact, base) = (
-        latents(plan),
-        (latents(replace(plan, dtype="float32"), s) for s in (2, 0)),
-    )
+    in_float32 = replace(plan, dtype="float32")
+    ours, exact, base = latents(plan), latents(in_float32), latents(in_float32, scale=0)
     assert np.linalg.norm(ours - exact) < 0.15 * np.linalg.norm(base - exact)
     np.testing.assert_array_equal(latents(offload), ours)
 
@@ -263,7 +259,8 @@ def test_sparse_steps_bypass_the_graph_that_dense_ones_replay(monkeypatch, toler
     fields = dict(size="320x320", num_frames=25, num_inference_steps=12)
     fields |= dict(speedup="sparse", attention_tolerance=tolerance)
     engine = load_engine("random:tiny", "cuda", dtype="bfloat16")
-    replayed = finish(engine, generation := begin(engine, **fields))
+    generation = begin(engine, **fields)
+    replayed = finish(engine, generation)
     assert len(generation.graphs) == 1
     assert (generation.tallies["sparse"].approximated > 0) == (tolerance == 0.9)
     monkeypatch.setattr(denoiser, "GRAPH_TOKENS", 0)

@@ -26,7 +26,7 @@ def branches_with(*weights):
 
 
 def follow(branches, velocities_at, forced=False):
-    """Each step's kind, R for a refresh or - for a reuse, its error, and the cache's tally."""
+    """Return each step's kind (R for a refresh, - for a reuse), its error, and the tally."""
     cache = GuidanceEstimator(
         branches, ALONE, saves_passes=True, steadies_skips=False, forced=forced
     )
@@ -42,7 +42,8 @@ def follow(branches, velocities_at, forced=False):
         if step in cache.reused:
             used = cache.estimate({branches[0]: true[branches[0]]})
         else:
-            cache.refresh(step, used := true, STREAMS)
+            used = true
+            cache.refresh(step, true, STREAMS)
         ours, exact = (guide(predicted, step)["video"][0, 1] for predicted in (used, true))
         kinds += "-" if step in cache.reused else "R"
         errors.append(abs(float(ours / exact) - 1))
@@ -84,7 +85,7 @@ def tiny():
 
 
 def rows_of_each_step(engine, **fields):
-    """How many branches went through the blocks at each step, and the generation."""
+    """Return how many branches went through the blocks at each step, and the generation."""
     generation, counts = begin(engine, **fields), []
     tokens = len(generation.streams["video"].positions)
 

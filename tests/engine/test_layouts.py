@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,7 +57,6 @@ class Share:
 
 
 def work(engine, jobs):
-    threshold, step_cache.THRESHOLD = step_cache.THRESHOLD, 2.0  # so that random weights skip
     share, model = Share(), engine.model
     blocks = [*model.text.blocks.parameters(), *model.generation.blocks.parameters()]
     local = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in blocks]
@@ -73,8 +73,8 @@ def work(engine, jobs):
         model.generation.blocks[0].register_forward_pre_hook(count_rows),
         model.video_decoder.up_blocks[0].register_forward_pre_hook(count_decode_rows),
     ]
-    share.clips = [render(engine, **job) for job in jobs]
-    step_cache.THRESHOLD = threshold
+    with mock.patch.object(step_cache, "THRESHOLD", 2.0):  # Random weights skip only then.
+        share.clips = [render(engine, **job) for job in jobs]
     for hook in hooks:
         hook.remove()
     return share
@@ -216,9 +216,9 @@ def test_nccl_group_of_one():
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param(each, marks=pytest.mark.gpu(each.gpus))
-        for each in EACH_AXIS + MORE_LAYOUTS
-        if each.gpus > 1
+        pytest.param(layout, marks=pytest.mark.gpu(layout.gpus))
+        for layout in EACH_AXIS + MORE_LAYOUTS
+        if layout.gpus > 1
     ],
     ids=lambda layout: layout.label,
 )

@@ -32,5 +32,6 @@ def test_a_shape_that_the_wheel_refuses_takes_the_portable_path(monkeypatch):
     monkeypatch.setattr(paged, "backend", lambda *_: "flash-attention-3")
     monkeypatch.setattr(torch.ops, "fa3_fwd", SimpleNamespace(fwd=wheel), raising=False)
     q, kv, tiles, kept = paged_case(5, group=1)
-    blocks.attend_kept(q, kv, tiles, kept, 0, out := torch.empty_like(q))
+    out = torch.empty_like(q)
+    blocks.attend_kept(q, kv, tiles, kept, 0, out)
     torch.testing.assert_close(out, attend_masked(q, kv, tiles, kept))

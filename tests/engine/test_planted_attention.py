@@ -26,9 +26,8 @@ def layer(steps=4, **more):
 
 def take_step(sparse, step, q, kv):
     sparse.begin_step(step, TOKENS**2, [])
-    return sparse.for_branches(OwnBranches(0, [0], [0]))(0, 0, q[None], kv[None], [len(kv)], None)[
-        0
-    ]
+    attention = sparse.for_branches(OwnBranches(0, [0], [0]))
+    return attention(0, 0, q[None], kv[None], [len(kv)], None)[0]
 
 
 def choice(sparse):
@@ -115,7 +114,8 @@ def test_under_slow_drift_no_result_is_used_that_is_a_fifth_over_the_tolerance()
     for step in range(1, 1 + STEPS_PER_CHOICE):
         q, kv = planted("local", (step - 1) / 2)
         take_step(sparse, step, q, kv)
-        if (kept := choice(sparse).kept) is not None:
+        kept = choice(sparse).kept
+        if kept is not None:
             losses.append(lost_by_row(page_shares(q, kv, tiles()), kept[0]).mean((1, 2, 3)).max())
     assert len(losses) > 1 and sparse.guard.tally.fallbacks == 1
     assert max(losses) <= 1.2 * TOLERANCE
@@ -146,7 +146,5 @@ def test_a_forced_share_is_kept_whatever_the_check_finds():
     sparse, (q, kv) = layer(forced_share=0.25), planted("local")
     take_step(sparse, 1, torch.zeros_like(q), kv)
     assert choice(sparse).share == pytest.approx(0.25, abs=PAGE / TOKENS / 2)
-    assert (
-        sparse.guard.tally.error == pytest.approx(0.75, abs=0.03)
-        and sparse.guard.tally.fallbacks == 0
-    )
+    assert sparse.guard.tally.error == pytest.approx(0.75, abs=0.03)
+    assert sparse.guard.tally.fallbacks == 0

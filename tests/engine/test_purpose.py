@@ -36,7 +36,8 @@ def card_of(request, tmp_path, monkeypatch):
         if request.param == "hub":
             monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
             monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-            (refs := tmp_path / f"models--acme--{name}/refs").mkdir(parents=True)
+            refs = tmp_path / f"models--acme--{name}/refs"
+            refs.mkdir(parents=True)
             (refs / "main").write_text("a" * 40)
             folder, model = refs.parent / "snapshots" / ("a" * 40), f"acme/{name}"
         if request.param == "export":

@@ -28,7 +28,7 @@ def tiny():
     return load_engine(TINY.name)
 
 
-@pytest.mark.parametrize("case", [each if each in QUICK else slow(each) for each in CASES])
+@pytest.mark.parametrize("case", [case if case in QUICK else slow(case) for case in CASES])
 def test_every_mode_resumes_from_every_step_to_the_same_bits(case, tmp_path):
     assert_resumes_exactly(tiny(), CASES[case], tmp_path)
 
@@ -72,7 +72,7 @@ def wide_work(engine, folder, steps):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "layout", [Layout(tensor=2), Layout(cfg=2, ulysses=2, hsdp=2)], ids=lambda each: each.label
+    "layout", [Layout(tensor=2), Layout(cfg=2, ulysses=2, hsdp=2)], ids=lambda layout: layout.label
 )
 def test_a_state_resumes_exactly_in_its_layout_and_within_rounding_in_another(layout, tmp_path):
     chance, names = random.Random(layout.label), (*QUICK, "policy", "cached transfer")

@@ -15,7 +15,7 @@ from support.resuming import cases, inputs_of
 
 
 def run(engine, most):
-    """Every mode and approximation. One job joins at each step, until `most` are open."""
+    """Run every mode and approximation. One job joins at each step, until `most` are open."""
     one_control = transfer.recipe_with(engine.card, 13, controls=transfer.given(depth=1))
     waiting, running, made = [("control", one_control), *cases(engine.card).items()], {}, {}
     while waiting or running:

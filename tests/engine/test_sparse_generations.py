@@ -4,6 +4,7 @@ Random weights attend almost evenly, so only a large tolerance lets them leave a
 """
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def tiny():
 
 
 def denoise(engine, recipe, folder=None, resume_at=None):
-    """The video's latents and the report. Rank 0 saves each step in the folder, unless resuming."""
+    """Return the video's latents and the report. Rank 0 saves each step, unless resuming."""
     chain = denoised_chain(engine, recipe, folder, resume_at)
     assert (chain.computed_steps < chain.steps) == ("cache" in recipe.speedups)
     report = chain.reports.model_dump()["sparse_attention"]
@@ -63,7 +64,7 @@ def without_sparse(recipe):
     return recipe.model_copy(update={"speedup": speedup, "attention_tolerance": None})
 
 
-@pytest.mark.parametrize("case", [each if each == "text" else slow(each) for each in CASES])
+@pytest.mark.parametrize("case", [case if case == "text" else slow(case) for case in CASES])
 def test_every_mode_leaves_blocks_out_and_is_dense_when_it_keeps_all(monkeypatch, case):
     latents, report = alone(case)
     dense, nothing = denoise(tiny(), without_sparse(CASES[case]))
@@ -91,13 +92,12 @@ def test_a_small_clip_is_dense_with_a_warning():
 
 
 def test_text_sound_and_given_frames_are_on_no_optional_page(monkeypatch):
-    seen, real = [], blocks.weigh
-    monkeypatch.setattr(
-        blocks, "weigh", lambda *arguments: seen.append(arguments[2]) or real(*arguments)
-    )
+    weigh = mock.Mock(wraps=blocks.weigh)
+    monkeypatch.setattr(blocks, "weigh", weigh)
     denoise(tiny(), CASES["image with sound"])
-    optional = seen[0].keys[: seen[0].pages * PAGE]
-    assert len(seen[0].keys) > 600 and 100 <= optional.min() < optional.max() < 600
+    _, _, tiles = weigh.call_args_list[0].args
+    optional = tiles.keys[: tiles.pages * PAGE]
+    assert len(tiles.keys) > 600 and 100 <= optional.min() < optional.max() < 600
 
 
 @pytest.mark.slow
@@ -119,10 +119,9 @@ def test_a_chain_reports_on_all_its_chunks_also_when_resumed(tmp_path):
 
 
 def falling_back(engine):
-    aim, attention.TARGET_SHARE_OF_TOLERANCE = attention.TARGET_SHARE_OF_TOLERANCE, 10
     recipe = recipe_for(TINY, **CLIP | dict(attention_tolerance=0.05))
-    result, attention.TARGET_SHARE_OF_TOLERANCE = denoise(engine, recipe), aim
-    return result
+    with mock.patch.object(attention, "TARGET_SHARE_OF_TOLERANCE", 10):
+        return denoise(engine, recipe)
 
 
 def on_each_rank(engine, narrow, wide):
@@ -146,7 +145,8 @@ def assert_close(ours, expected):
     ids=lambda layout: layout.label,
 )
 def test_every_rank_of_a_layout_decides_and_resumes_as_one_rank_does(layout, tmp_path):
-    (narrow := tmp_path / "narrow").mkdir()
+    narrow = tmp_path / "narrow"
+    narrow.mkdir()
     denoise(tiny(), CASES["cache"], narrow)
     fallen = falling_back(tiny())
     assert fallen[1] == dict(share=1, error=0, fallbacks=2, forced_share=None)

@@ -23,7 +23,7 @@ def tiny():
 
 
 def with_reference_clip(*weights):
-    """A mode that puts a second, wholly given video before the one to denoise.
+    """Patch in a mode that puts a second, wholly given video before the one to denoise.
 
     Each of `weights` is for one step, and has a weight for each of three branches: the prompt with
     both videos, the prompt without the given video, and the negative prompt with both.
@@ -67,7 +67,7 @@ def test_velocity_is_the_weighted_sum_of_the_branches(tiny):
 
 
 def cached_clip(engine):
-    """Three branches, then two, with every step skipped that may be."""
+    """Render with three branches and then two, skipping every step that may be skipped."""
     weights = [(4.5, -1.5, -2)] * 5 + [(0, 3, -2)] * 3
     with with_reference_clip(*weights), mock.patch.object(step_cache, "THRESHOLD", float("inf")):
         return render(engine, num_inference_steps=8, speedup="cache")

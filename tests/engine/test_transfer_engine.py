@@ -24,7 +24,8 @@ from support.transfer import BASE, given, recipe_with, run_chunks
 CASES = {
     "three chunks, the last one mirrored": (20, 3, dict(controls=given(edge=1))),
     "an overlap that ends inside a latent frame, and both intervals": (
-        *(14, 2),
+        14,
+        2,
         dict(
             controls=given(seg=1),
             num_conditional_frames=3,
@@ -40,7 +41,8 @@ CASES = {
     ),
     "shorter than a chunk, without text guidance": (3, 1, dict(controls=given(wsm=1))),
     "starting from the input, without overlap or control guidance": (
-        *(12, 2),
+        12,
+        2,
         dict(
             controls=given(depth=1),
             input=VIDEO,
@@ -116,10 +118,8 @@ def test_several_controls_attend_one_at_a_time(monkeypatch):
     fields = dict(controls=controls, control_guidance=1.5, schedule="checkpoint")
     recipe = recipe_with(engine("nano").card, 9, **fields)
     videos, size, weights = videos_for(recipe, 9), 3 * 2, (5 / 8, 2 / 8, 1 / 8)
-    ours, joint = (
-        run_chunks(engine("nano"), recipe, videos),
-        from_diffusers(recipe, videos, monkeypatch),
-    )
+    ours = run_chunks(engine("nano"), recipe, videos)
+    joint = from_diffusers(recipe, videos, monkeypatch)
     attention = transformer_cosmos3.dispatch_attention_fn
 
     def one_at_a_time(q, k, v, **options):

@@ -193,9 +193,8 @@ def _renumber(kept, wanted):
         return moved
 
     kept = move_up(kept)
-    for number, descriptor in {
-        number: move_up(original) for number, original in wanted.items()
-    }.items():
+    moved = {number: move_up(original) for number, original in wanted.items()}
+    for number, descriptor in moved.items():
         os.dup2(descriptor, number)
         os.close(descriptor)
     return kept

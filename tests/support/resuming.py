@@ -37,12 +37,17 @@ def cases(card):
     }
 
 
+def take_step(chain):
+    """Take a step, with the step cache's threshold so high that even random weights skip."""
+    with mock.patch.object(step_cache, "THRESHOLD", 2.0):
+        chain.step()
+
+
 def run(engine, recipe, folder, resume_at=None):
     """Return the decoded streams. Without `resume_at`, leave each step's state in the folder.
 
     Those files are written only at the end, which shows that later steps do not change a state.
     """
-    threshold, step_cache.THRESHOLD = step_cache.THRESHOLD, 2.0  # so that random weights skip
     chain, saved = Chain(engine, recipe), {}
     decoded = {name: [] for name in recipe.decoded_streams}
     for number in range(recipe.num_chunks):
@@ -52,11 +57,10 @@ def run(engine, recipe, folder, resume_at=None):
             chain.load(state.read(folder / str(min(resume_at, end)), engine.device))
             assert chain.steps == min(resume_at, end)
         while chain.steps < end:
-            chain.step()
+            take_step(chain)
             saved[chain.steps] = state.to_host(chain.state())
         for name, pieces in decoded.items():
             pieces += chain.decode(name)
-    step_cache.THRESHOLD = threshold
     engine.synchronize()
     if not resume_at and engine.mesh.world.rank == 0:
         for step, on_host in saved.items():
@@ -75,8 +79,7 @@ def denoised_chain(engine, recipe, folder=None, resume_at=None):
     if resume_at:
         chain.load(state.read(folder / str(resume_at), engine.device))
     while not chain.generation.done:
-        with mock.patch.object(step_cache, "THRESHOLD", 2.0):  # so that random weights skip
-            chain.step()
+        take_step(chain)
         if folder and not resume_at and engine.mesh.world.rank == 0:
             on_host = state.to_host(chain.state())
             engine.synchronize()
@@ -96,10 +99,10 @@ def assert_resumes_exactly(engine, recipe, folder):
 
 def inputs_of(recipe, number):
     chunk = recipe.chunk(number)
-    return {
-        name: actions.pixels(
-            chunk.length if source.follows_clip else source.frames, *source.size, number
-        )
-        for name, source in recipe.inputs.items()
-        if source.follows_clip or not number
-    }
+    inputs = {}
+    for name, source in recipe.inputs.items():
+        if source.follows_clip:
+            inputs[name] = actions.pixels(chunk.length, *source.size, number)
+        elif number == 0:
+            inputs[name] = actions.pixels(source.frames, *source.size, number)
+    return inputs

@@ -57,7 +57,7 @@ def test_flags_that_contradict_are_refused(flags, words):
 
 
 def suggested(message, asked):
-    """The options that a refusal says would work."""
+    """Return the options that a refusal says would work."""
     model, flags = re.search(r"This would work: (?:the model (\S+) with )?(.*)", message).groups()
     words = shlex.split(flags)
 
@@ -86,7 +86,7 @@ def suggested(message, asked):
         (options("nvidia/Cosmos3-Nano"), node(1, gib=24), "has 23 GiB"),
         (options("random:super", offload=True), node(1, host=32), "offload would pin"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_refusal_gives_the_arithmetic_and_a_layout_that_works(asked, machine, arithmetic, caplog):
     with pytest.raises(CannotServe) as refusal:

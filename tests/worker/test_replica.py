@@ -307,7 +307,7 @@ class Clock:
 
 
 def charges(queue):
-    """What jobs, attempts, usage and the tenant's fair share have each been charged."""
+    """Return what jobs, attempts, usage and the tenant's fair share have each been charged."""
     columns = [("gpu_seconds", table) for table in ("jobs", "attempts", "ledger")]
     sums = (f"SELECT sum({name}) FROM {table}" for name, table in [*columns, ("served", "shares")])
     return [queue.sql(query)[0][0] for query in sums]

@@ -46,7 +46,7 @@ def hand_back_at(bench, job, step):
 
 
 def count_steps(monkeypatch, ranks, dying_at=None):
-    """The steps that the ranks take from now on. They are reported lost in `dying_at`."""
+    """Return a list of the steps that the ranks take from now on. They are lost in `dying_at`."""
     taken = []
 
     def step(key, real=ranks.step):

@@ -26,7 +26,7 @@ goes first, and may read another stream to its end only in a job of one chunk.
 """
 
 
-class Writer(Protocol):
+class ArtifactWriter(Protocol):
     """Writes and checks one kind of artifact."""
 
     extension: str
@@ -40,7 +40,7 @@ class Writer(Protocol):
 
 def writers_for(
     recipe: Recipe, card: ModelCard, prepared: Mapping[str, BinaryIO]
-) -> dict[str, Writer]:
+) -> dict[str, ArtifactWriter]:
     """Return a writer for each of the recipe's artifacts, by name.
 
     `prepared` holds the derived controls by the time that the video has been written.
@@ -48,7 +48,7 @@ def writers_for(
     if recipe.is_image:
         return {VIDEO: _Png(recipe)}
     sound = card.architecture.sound if recipe.sound_samples else None
-    writers: dict[str, Writer] = {}
+    writers: dict[str, ArtifactWriter] = {}
     if "video" in recipe.decoded_streams:
         clip = _Mp4(recipe, sound.sampling_rate if sound else None)
         writers[VIDEO] = clip

@@ -27,7 +27,7 @@ from ..leases import Leases
 from ..revocable import Revoked
 from ..running_job import RunningJob
 from . import limits
-from .artifacts import Writer, writers_for
+from .artifacts import ArtifactWriter, writers_for
 from .pipe import Pipe
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ _BACKLOG_FACTOR = 2
 class _File:
     """One of a job's artifacts, on its way from the writer to the store."""
 
-    writer: Writer
+    writer: ArtifactWriter
     path: Path
     key: str
     """Its key in the store."""
