@@ -1,10 +1,11 @@
 """The flags that name a server, and the functions that print answers."""
 
 import contextlib
+import functools
 import json
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Annotated
@@ -28,10 +29,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the answer, or the e
 
 
 def has_subcommand(context: typer.Context) -> bool:
-    """For a group that lists by itself. `reelq jobs --url U show ID` would ignore its --url."""
+    """Whether a group that lists by itself was given a subcommand.
+
+    Options before the subcommand are refused, since `reelq jobs --url U show ID` would ignore them.
+    """
     sources = map(context.get_parameter_source, context.params)
     given = any(source and source.name == "COMMANDLINE" for source in sources)
-    if (command := context.invoked_subcommand) and given:
+    command = context.invoked_subcommand
+    if command and given:
         context.fail(
             f"Put the options after {command}, as in: {context.command_path} {command} --json"
         )
@@ -52,6 +57,7 @@ def reporting(as_json: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write the file into an error that names it."""
     try:
         yield
     except OSError as error:
@@ -68,7 +74,7 @@ def writable(path: Path) -> Path:
 
 
 def file_name(job: Job) -> Path:
-    """The default name of a job's clip: its id, with the stored file's suffix."""
+    """Return the default name of a job's clip: its id, with the stored file's suffix."""
     stored = urlsplit(job.output.url).path if job.output else ""
     return Path(job.id + PurePosixPath(stored).suffix)
 
@@ -97,6 +103,15 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 def note(text: str) -> None:
     """Print a message on stderr, which keeps stdout for the command's answer."""
     print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+
+
+def warn(text: str) -> None:
+    note(f"warning: {text}")
+
+
+def warn_once() -> Callable[[str], None]:
+    """Return a function that prints each warning only the first time that it gets it."""
+    return functools.cache(warn)
 
 
 def say(lines: Iterable[str], as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""The calls behind the commands for operators. They are not part of the public interface."""
+"""The calls that only commands need. They are not part of the public interface."""
 
 from urllib.parse import quote
 
@@ -13,6 +13,8 @@ from .errors import ApiError
 
 
 class AdminClient(Client):
+    """A `Client` that also has the routes for workers, keys, usage, attempts and uploads."""
+
     def workers(self) -> Workers:
         return self._session.ask(Workers, "GET", "/admin/workers")
 
@@ -24,18 +26,22 @@ class AdminClient(Client):
         self._session.call("POST", f"/admin/workers/{_segment(name)}/forget", httpx.Response.read)
 
     def attempts(self, job: Job) -> list[Attempt]:
+        return self._session.ask(Attempts, "GET", f"/jobs/{job.id}/attempts").data
+
+    def has_upload(self, upload: str) -> bool:
         try:
-            return self._session.ask(Attempts, "GET", f"/jobs/{job.id}/attempts").data
+            return self._session.call("GET", f"/uploads/{_segment(upload)}", lambda response: True)
         except ApiError as error:
-            if error.status != 404:  # An older server lacks the route.
+            if error.status != 404:
                 raise
-            return []
+            return False
 
     def usage(self, tenant: str | None) -> TenantUsage:
-        return self._session.ask(TenantUsage, "GET", "/usage", params=tenant and {"tenant": tenant})
+        query = {"tenant": tenant} if tenant else None
+        return self._session.ask(TenantUsage, "GET", "/usage", params=query)
 
     def create_key(self, new: NewKey) -> CreatedKey:
-        """This is never retried, since that could make a second key."""
+        """Create a key. The call is never retried, since that could make a second one."""
         body = new.model_dump(mode="json", exclude_unset=True)
         return self._session.ask(CreatedKey, "POST", "/admin/keys", json=body, retry=False)
 

@@ -22,9 +22,10 @@ from ..spec.actions import Actions
 from ..spec.batch import Batch
 from ..spec.job import VIDEO, Job
 from .batches import POLL_SECONDS, Batches, has_ended
-from .client import Client
+from .client import Client, job_path
 from .inputs import File
 from .session import CANCELLED
+from .watch import Watch
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,12 +36,17 @@ _THREADS = 64
 
 
 class _Threaded:
+    """The base of the classes whose methods run those of `_sync` in a thread."""
+
     _sync: Any
     # asyncio's own few threads also look up host names, so retries must not fill them.
     _threads: ThreadPoolExecutor
 
     async def _run(self, call: Callable[[], T], join: bool = False) -> T:
-        """If the task is cancelled, the call stops at its next step. `join` waits for that."""
+        """Run a call in a thread. If the task is cancelled, the call stops at its next step.
+
+        With `join`, a cancellation waits until it has stopped.
+        """
         context, cancelled = copy_context(), threading.Event()
         context.run(CANCELLED.set, cancelled)
         running = self._threads.submit(context.run, call)
@@ -57,6 +63,8 @@ class _Threaded:
 def _awaitable(
     method: Callable[Concatenate[Any, P], T], *, join: bool = False
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """Make a coroutine method of a blocking one."""
+
     @functools.wraps(method)
     async def call(self: _Threaded, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._run(lambda: method(self._sync, *args, **kwargs), join)
@@ -64,25 +72,32 @@ def _awaitable(
     return call
 
 
-def _iterable(
+def _async_iterable(
     method: Callable[Concatenate[Any, P], Iterator[T]],
 ) -> Callable[Concatenate[Any, P], AsyncIterator[T]]:
+    """Make an asynchronous generator of a method that returns an iterator."""
+
     @functools.wraps(method)
     async def iterate(self: _Threaded, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
         entries = method(self._sync, *args, **kwargs)
-        while (entry := await self._run(lambda: next(entries, None))) is not None:
+        while True:
+            entry = await self._run(lambda: next(entries, None))
+            if entry is None:
+                return
             yield entry
 
     return iterate
 
 
-async def _tell(on_update: OnUpdate[T] | None, state: T) -> None:
-    if on_update and inspect.isawaitable(result := on_update(state)):
-        await result
+async def _notify(on_update: OnUpdate[T] | None, state: T) -> None:
+    if on_update:
+        result = on_update(state)
+        if inspect.isawaitable(result):
+            await result
 
 
 class AsyncClient(_Threaded):
-    """Has the methods of `Client`. Await them, and use `async for` on those that list."""
+    """`Client` for asyncio. Await its methods, and use `async for` on those that list."""
 
     _sync: Client
 
@@ -90,14 +105,15 @@ class AsyncClient(_Threaded):
         self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 60
     ) -> None:
         self._sync = Client(url, api_key, retry_seconds=retry_seconds)
-        self._http = self._sync._session.new_async_http()
+        self._session = self._sync._session
+        self._http = self._session.new_async_http()
         self._threads = ThreadPoolExecutor(_THREADS, "reelq")
         self.batches = AsyncBatches(self._sync.batches, self._threads)
 
     submit = _awaitable(Client.submit)
     upload = _awaitable(Client.upload)
     get = _awaitable(Client.get)
-    jobs = _iterable(Client.jobs)
+    jobs = _async_iterable(Client.jobs)
     cancel = _awaitable(Client.cancel)
     delete = _awaitable(Client.delete)
     models = _awaitable(Client.models)
@@ -106,11 +122,11 @@ class AsyncClient(_Threaded):
     async def wait(
         self, job: Job | str, *, timeout: float = math.inf, on_update: OnUpdate[Job] | None = None
     ) -> Job:
-        """As `Client.wait`. Cancelling the task ends the wait, and leaves the job running."""
-        watch = self._sync._watch(job, timeout, on_update)
+        """Wait as `Client.wait` does. Cancelling the task leaves the job running."""
+        watch = Watch(self._session, job_path(job), timeout, wants_progress=on_update is not None)
         async with aclosing(watch.async_jobs(self._http, self._run)) as states:
             async for state in states:
-                await _tell(on_update, state)
+                await _notify(on_update, state)
         return state
 
     @overload
@@ -122,13 +138,13 @@ class AsyncClient(_Threaded):
     @overload
     async def download(self, job: Job | str, path: File, artifact: str = VIDEO) -> File: ...
     async def download(self, job: Job | str, path: Any = None, artifact: str = VIDEO) -> Any:
-        """As `Client.download`."""
-        ended = await self._ended(job)
+        """Wait for the job and save its clip, as `Client.download` does."""
+        ended = await self._when_finished(job)
         return await self._run(lambda: self._sync.download(ended, path, artifact))
 
     async def actions(self, job: Job | str) -> Actions:
-        """As `Client.actions`."""
-        ended = await self._ended(job)
+        """Wait for the job and return its actions, as `Client.actions` does."""
+        ended = await self._when_finished(job)
         return await self._run(lambda: self._sync.actions(ended))
 
     async def close(self) -> None:
@@ -142,8 +158,10 @@ class AsyncClient(_Threaded):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
-    async def _ended(self, job: Job | str) -> Job:
-        return await self.wait(job) if isinstance(job, str) or not job.finished else job
+    async def _when_finished(self, job: Job | str) -> Job:
+        if isinstance(job, Job) and job.finished:
+            return job
+        return await self.wait(job)
 
 
 class AsyncBatches(_Threaded):
@@ -160,8 +178,8 @@ class AsyncBatches(_Threaded):
 
     get = _awaitable(Batches.get)
     flags = _awaitable(Batches.flags)
-    list = _iterable(Batches.list)
-    rows = _iterable(Batches.rows)
+    list = _async_iterable(Batches.list)
+    rows = _async_iterable(Batches.rows)
     pause = _awaitable(Batches.pause)
     resume = _awaitable(Batches.resume)
     cancel = _awaitable(Batches.cancel)
@@ -177,13 +195,11 @@ class AsyncBatches(_Threaded):
     async def wait(
         self, name: str, *, timeout: float = math.inf, on_update: OnUpdate[Batch] | None = None
     ) -> Batch:
-        """Waits until the batch is completed or cancelled, and returns it.
-
-        Raises TimeoutError after `timeout` seconds.
-        """
+        """Wait until the batch is completed or cancelled, as `Batches.wait` does."""
         start = time.monotonic()
         while True:
-            await _tell(on_update, batch := await self.get(name))
+            batch = await self.get(name)
+            await _notify(on_update, batch)
             if has_ended(batch, start, timeout):
                 return batch
             await asyncio.sleep(POLL_SECONDS)

@@ -11,8 +11,6 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from ..spec.batch import (
     NAME_PATTERN,
     NAME_RULE,
@@ -27,14 +25,13 @@ from ..spec.batch import (
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from ..spec.review import Reviewed
-from .clip_lists import Named, read_clips, with_scores
-from .errors import ApiError
+from .clip_lists import ClipList, read_clips, with_scores
 from .export.exporter import Exported, destination_at, export
 from .export.formats import Format
 from .export.options import given_options
 from .export.remote import RemoteBatch, holding
 from .installation import require
-from .judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES, Inquiry, Judge, Judged, endpoint_for
+from .judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES, Judge, Judged, JudgeOptions, endpoint_for
 from .manifest import Manifest
 from .manifest.flags import as_keywords
 from .manifest.manifest import Rows
@@ -42,8 +39,8 @@ from .manifest.records import plain
 from .review import Review, Row
 from .session import LONG_CALL_SECONDS, Session
 from .submission.estimate import Forecast
-from .submission.plan import OnProgress, Plan, fetch_flags
-from .submission.submit import Preview, Submission, Submitted, Upload, preview
+from .submission.plan import OnProgress, SubmissionPlan, fetch_flags
+from .submission.submit import Preview, Submission, Submitted, Uploader, preview
 
 POLL_SECONDS = 0.5
 
@@ -55,7 +52,7 @@ def _no_progress(stage: str, done: int, total: int) -> None:
 class Batches:
     """The methods of `client.batches`. Each finds its batch by name."""
 
-    def __init__(self, session: Session, upload: Upload) -> None:
+    def __init__(self, session: Session, upload: Uploader) -> None:
         self._session, self._upload = session, upload
 
     def submit(
@@ -70,7 +67,7 @@ class Batches:
         webhook_url: str | None = None,
         on_progress: OnProgress = _no_progress,
     ) -> Submitted:
-        """Queues the manifest's new and changed rows, and closes the batch.
+        """Queue the manifest's new and changed rows, and close the batch.
 
         `manifest` may also be anything that `Manifest` takes. The batch remembers all of its
         keywords but `sample`, and applies those that a later one leaves out.
@@ -95,14 +92,14 @@ class Batches:
         prune: bool = False,
         on_progress: OnProgress = _no_progress,
     ) -> Preview:
-        """What `submit` would do with the manifest's good rows. It changes nothing."""
+        """Return what `submit` would do with the manifest's good rows, and change nothing."""
         with _opened(manifest) as opened:
             return preview(self._session, self._plan(name, opened, reset_flags), prune, on_progress)
 
     def estimate(
         self, manifest: Manifest | Rows, name: str | None = None, *, reset_flags: bool = False
     ) -> Forecast:
-        """What the good rows would cost, apart from those that the batch `name` has rendered.
+        """Estimate the good rows' cost, apart from those that the batch `name` has rendered.
 
         Rows that the model cannot run are added to the manifest's problems.
         """
@@ -111,16 +108,16 @@ class Batches:
             return preview(self._session, plan, False, _no_progress).forecast
 
     def flags(self, name: str) -> dict[str, Any] | None:
-        """The flags of the batch's last finished submission, as the keywords of a `Manifest`."""
+        """Return the flags of the batch's last finished submission, as a `Manifest`'s keywords."""
         flags = fetch_flags(self._session, check_name(name), finished=True)
         return as_keywords(flags) if flags else None
 
     def get(self, name: str) -> Batch:
-        """The batch as it is now."""
+        """Return the batch as it is now."""
         return self._session.ask(Batch, "GET", _path(name))
 
     def list(self) -> Iterator[Batch]:
-        """Your batches, newest first."""
+        """List your batches, newest first."""
         return self._session.pages(BatchPage, "/batches", {"limit": 200})
 
     def rows(
@@ -132,22 +129,23 @@ class Batches:
         score_at_least: float | None = None,
         score_below: float | None = None,
     ) -> Iterator[Row]:
-        """The batch's rows in the order of submission, or those that match all that is given.
+        """List the batch's rows in the order of submission, or those that match every filter.
 
         `status` picks ended rows by outcome, and a rejected row counts only as `rejected`. `where`
         has values of the rows' columns. `pandas.DataFrame` takes the result as it is.
         """
-        pairs = [
-            f"{column}={value if isinstance(value, str) else json.dumps(plain(value))}"
-            for column, value in (where or {}).items()
-        ]
-        only: dict[str, Any] = {
-            "status": [*status],
+        pairs = []
+        for column, value in (where or {}).items():
+            text = value if isinstance(value, str) else json.dumps(plain(value))
+            pairs.append(f"{column}={text}")
+        filters: dict[str, Any] = {
+            "status": list(status),
             "where": pairs,
             "score_at_least": score_at_least,
             "score_below": score_below,
         }
-        found = self._review(name).rows(RowFilter.model_construct(None, **only))
+        # The filters are not validated here, since the server's messages are clearer.
+        found = self._review(name).rows(RowFilter.model_construct(None, **filters))
         return (Row.model_construct(None, **vars(row)) for row in found)
 
     def wait(
@@ -157,36 +155,37 @@ class Batches:
         timeout: float = math.inf,
         on_update: Callable[[Batch], None] = lambda batch: None,
     ) -> Batch:
-        """Waits until the batch is completed or cancelled, and returns it.
+        """Wait until the batch is completed or cancelled, and return it.
 
         Raises TimeoutError after `timeout` seconds.
         """
         start = time.monotonic()
         while True:
-            on_update(batch := self.get(name))
+            batch = self.get(name)
+            on_update(batch)
             if has_ended(batch, start, timeout):
                 return batch
             time.sleep(POLL_SECONDS)
 
     def pause(self, name: str) -> Batch:
-        """Starts no more of the batch's jobs until `resume`. Running jobs finish."""
+        """Start no more of the batch's jobs until `resume`. Running jobs finish."""
         return self._session.ask(Batch, "POST", f"{_path(name)}/pause")
 
     def resume(self, name: str) -> Batch:
-        """Lets a paused batch run again."""
+        """Let a paused batch run again."""
         return self._session.ask(Batch, "POST", f"{_path(name)}/resume")
 
     def cancel(self, name: str) -> Batch:
-        """Cancels every row that has not ended. Finished clips stay."""
+        """Cancel every row that has not ended. Finished clips stay."""
         return self._session.ask(Batch, "POST", f"{_path(name)}/cancel")
 
     def retry(self, name: str, *, reseed: bool = False) -> Retried:
-        """Queues failed and cancelled rows again; with `reseed`, blank and frozen ones too."""
+        """Queue failed and cancelled rows again; with `reseed`, blank and frozen ones too."""
         path, query = f"{_path(name)}/retry", {"reseed": reseed}
         return self._session.ask(Retried, "POST", path, params=query, timeout=LONG_CALL_SECONDS)
 
-    def reject(self, name: str, clips: Named, *, reason: str | None = None) -> Reviewed:
-        """Keeps clips out of every export. They stay on the server.
+    def reject(self, name: str, clips: ClipList, *, reason: str | None = None) -> Reviewed:
+        """Keep clips out of every export. They stay on the server.
 
         Each of `clips` is a row's id, which names all of its outputs, a job's id, a row from
         `rows`, or a dict with `id` and `output_index`, or `job_id`, and perhaps its own `reason`.
@@ -195,16 +194,16 @@ class Batches:
         with_reasons = ({"reason": reason} | clip for clip in read_clips(clips))
         return self._review(name).change("reject", with_reasons)
 
-    def accept(self, name: str, clips: Named) -> Reviewed:
-        """Takes a rejection back. Naming the job that a reseeding replaced undoes that too."""
+    def accept(self, name: str, clips: ClipList) -> Reviewed:
+        """Take a rejection back. Naming the job that a reseeding replaced undoes that too."""
         return self._review(name).change("accept", read_clips(clips))
 
-    def reseed(self, name: str, clips: Named) -> Reviewed:
-        """Renders rows again with another seed. Their earlier clips stay on the server."""
+    def reseed(self, name: str, clips: ClipList) -> Reviewed:
+        """Render rows again with another seed. Their earlier clips stay on the server."""
         return self._review(name).change("reseed", read_clips(clips))
 
-    def score(self, name: str, scores: Named, *, model: str | None = None) -> Reviewed:
-        """Stores scores. Each row names a clip as for `reject`, and has its `score` or is left out.
+    def score(self, name: str, scores: ClipList, *, model: str | None = None) -> Reviewed:
+        """Store scores. Each row names a clip as for `reject`, and has its `score` or is left out.
 
         `scores` is a path, a DataFrame, or an iterable of dicts.
         """
@@ -225,7 +224,7 @@ class Batches:
         again: bool = False,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Judged:
-        """Has a vision model score each clip from 0 to 1, and stores its verdicts with the rows.
+        """Have a vision model score each clip from 0 to 1, and store its verdicts with the rows.
 
         The endpoint's settings default to `REELQ_LLM_URL`, `REELQ_LLM_MODEL` and `REELQ_LLM_KEY`,
         and are not sent to the server. A clip that has a verdict on this question is skipped,
@@ -233,28 +232,22 @@ class Batches:
         """
         require("judge", "Judging")
         model = llm_model or os.environ.get("REELQ_LLM_MODEL") or None
-        inquiry = Inquiry(question, model, frames, concurrency, reject_below, again)
+        options = JudgeOptions(question, model, frames, concurrency, reject_below, again)
         endpoint = endpoint_for(llm_url, model, llm_key)
         with closing(endpoint), holding(self._session, _path(name)):
             batch = self.get(name)
             total = batch.counts.succeeded + batch.counts.flagged - batch.rejected
-            judge = Judge(self._session, name, endpoint, inquiry)
+            judge = Judge(self._session, name, endpoint, options)
             return judge.run(lambda done: on_progress(done, max(done, total)))
 
     def warnings(self, name: str) -> builtins.list[JobWarning]:
-        """The warnings of the rows' jobs, each with how many rows have it."""
+        """Return the warnings of the rows' jobs, each with how many rows have it."""
         return self._session.ask(JobWarnings, "GET", f"{_path(name)}/warnings").data
 
     def delete(self, name: str) -> None:
-        """Deletes the batch from the server, with all of its jobs and clips."""
-        self.get(name)  # After this, a 404 means that an earlier try worked but got no answer.
-        try:
-            self._session.call(
-                "DELETE", _path(name), httpx.Response.read, timeout=LONG_CALL_SECONDS
-            )
-        except ApiError as error:
-            if error.status != 404:
-                raise
+        """Delete the batch from the server, with all of its jobs and clips."""
+        self.get(name)
+        self._session.delete_existing(_path(name), timeout=LONG_CALL_SECONDS)
 
     def export(
         self,
@@ -272,7 +265,7 @@ class Batches:
         reset_flags: bool = False,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Exported:
-        """Brings `folder`, or an s3:// URL, up to date with the rows that have ended.
+        """Bring `folder`, or an s3:// URL, up to date with the rows that have ended.
 
         It fetches only what is lacking. A clip stays until its row's new clip has arrived, and a
         file that leaves goes to `.reelq-removed` unless the server still has it. Blank and frozen
@@ -297,21 +290,21 @@ class Batches:
             remote = RemoteBatch(self._session, self.get(name))
             return export(remote, destination, options, reset_flags, include_flagged, on_progress)
 
-    def _plan(self, name: str | None, manifest: Manifest, reset_flags: bool) -> Plan:
+    def _plan(self, name: str | None, manifest: Manifest, reset_flags: bool) -> SubmissionPlan:
         batch = None if name is None else self._session.find(Batch, _path(name))
-        return Plan(self._session, manifest, batch, reset_flags)
+        return SubmissionPlan(self._session, manifest, batch, reset_flags)
 
     def _review(self, name: str) -> Review:
         return Review(self._session, check_name(name))
 
 
 def _opened(manifest: Manifest | Rows) -> AbstractContextManager[Manifest]:
-    """A caller's own manifest stays open."""
+    """Return a context for the manifest, which leaves a caller's own `Manifest` open."""
     return nullcontext(manifest) if isinstance(manifest, Manifest) else Manifest(manifest)
 
 
 def has_ended(batch: Batch, start: float, timeout: float) -> bool:
-    """Whether a wait that began at `start` is over. Raises TimeoutError if its time is up."""
+    """Whether a wait that began at `start` is over. Raise TimeoutError if its time is up."""
     if batch.status in ("completed", "cancelled"):
         return True
     if time.monotonic() >= start + timeout:
@@ -320,6 +313,7 @@ def has_ended(batch: Batch, start: float, timeout: float) -> bool:
 
 
 def check_name(name: str) -> str:
+    """Return the name, or raise an error if no batch can have it."""
     if not re.fullmatch(NAME_PATTERN, name):
         raise InvalidRequest(f"name: {brief(name)} cannot name a batch; use {NAME_RULE}")
     return name

@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any, Literal, Never, Self, overload
 from urllib.parse import quote
 
-import httpx
-
 from ..spec.actions import ActionMode, Actions, ViewPoint
 from ..spec.controls import Hint
 from ..spec.errors import InvalidRequest
@@ -26,7 +24,7 @@ from ..spec.speedups import Speedup
 from ..spec.tokens import Token
 from ..spec.upload import Upload
 from .batches import Batches
-from .errors import ApiError, JobFailed
+from .errors import JobFailed
 from .inputs import Array, ControlFields, File, LoraFields, Media, opened, with_uploads
 from .manifest.action_files import with_action_files
 from .manifest.files import is_url
@@ -114,7 +112,7 @@ class Client:
         idempotency_key: str | None = None,
         **fields: Never,  # A type checker refuses other keywords, but they reach the server.
     ) -> Job:
-        """Queues a clip. The keywords are the request's fields, and None leaves one out.
+        """Queue a clip. The keywords are the request's fields, and None leaves one out.
 
         `input`, and a control's `input`, is an upload's id or anything that `upload` takes.
         `action` may also be an array or a JSON, CSV or .npy file, and `action_stats` a file of
@@ -123,7 +121,7 @@ class Client:
         Retries never make a second job. With your own `idempotency_key`, neither does running
         your program again.
         """
-        keywords = locals().copy()
+        keywords = locals().copy()  # They are spelt out for editors, and a test keeps them whole.
         request = _given({name: keywords.get(name) for name in JobRequest.model_fields}) | fields
         if state is not None and hasattr(state, "tolist"):
             request["state"] = state.tolist()
@@ -135,7 +133,7 @@ class Client:
         return self._session.ask(Job, "POST", "/jobs", content=body, headers=headers)
 
     def upload(self, path: Media) -> str:
-        """Stores an image or video, and returns the id to give as `input`. Safe to repeat.
+        """Store an image or video, and return the id to give as `input`. Safe to repeat.
 
         `path` may also be bytes, a binary file object, a `data:` URL, or an http(s) URL, which the
         server fetches.
@@ -147,8 +145,8 @@ class Client:
             return self._session.ask(Upload, "POST", "/uploads", files=files, timeout=300).id
 
     def get(self, job: Job | str) -> Job:
-        """The job as it is now."""
-        return self._session.ask(Job, "GET", _path(job))
+        """Return the job as it is now."""
+        return self._session.ask(Job, "GET", job_path(job))
 
     def wait(
         self,
@@ -157,12 +155,13 @@ class Client:
         timeout: float = math.inf,
         on_update: Callable[[Job], None] | None = None,
     ) -> Job:
-        """Waits until the job has succeeded, failed or been cancelled, and returns it.
+        """Wait until the job has succeeded, failed or been cancelled, and return it.
 
         `on_update` gets the job at first and after each change. Raises TimeoutError after
         `timeout` seconds.
         """
-        with closing(self._watch(job, timeout, on_update).jobs()) as states:
+        watch = Watch(self._session, job_path(job), timeout, wants_progress=on_update is not None)
+        with closing(watch.jobs()) as states:
             for state in states:
                 if on_update:
                     on_update(state)
@@ -177,30 +176,30 @@ class Client:
     @overload
     def download(self, job: Job | str, path: File, artifact: str = VIDEO) -> File: ...
     def download(self, job: Job | str, path: Any = None, artifact: str = VIDEO) -> Any:
-        """Waits for the job and saves its clip or another of its artifacts, or raises JobFailed.
+        """Wait for the job and save its clip or another of its artifacts, or raise JobFailed.
 
         `path` may also be a binary file object. Without one, this returns the bytes. Nothing is
         written there until the whole file has arrived and its checksum is right.
         """
         job = self._succeeded(job)
-        if (file := job.output if artifact == VIDEO else job.artifacts.get(artifact)) is None:
+        file = job.output if artifact == VIDEO else job.artifacts.get(artifact)
+        if file is None:
             missing = "clip" if artifact == VIDEO else artifact
             raise InvalidRequest(f"Job {job.id} has no {missing}, only {', '.join(job.artifacts)}")
-        route = _path(job) + ("/video" if artifact == VIDEO else f"/artifacts/{artifact}")
+        route = job_path(job) + ("/video" if artifact == VIDEO else f"/artifacts/{artifact}")
         if isinstance(path, str | os.PathLike):
             return self._session.download(route, file.sha256, Path(path))
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            self._session.download(route, file.sha256, Path(folder, "file")).open("rb") as whole,
-        ):
+        with tempfile.TemporaryDirectory() as folder:
+            downloaded = self._session.download(route, file.sha256, Path(folder, "file"))
             if path is None:
-                return whole.read()
-            shutil.copyfileobj(whole, path)
+                return downloaded.read_bytes()
+            with downloaded.open("rb") as content:
+                shutil.copyfileobj(content, path)
             return path
 
     def actions(self, job: Job | str) -> Actions:
-        """Waits for a job with an `action_mode` and returns its actions, or raises JobFailed."""
-        path = f"{_path(self._succeeded(job))}/artifacts/{ACTIONS}"
+        """Wait for a job with an `action_mode` and return its actions, or raise JobFailed."""
+        path = f"{job_path(self._succeeded(job))}/artifacts/{ACTIONS}"
         return self._session.ask(Actions, "GET", path)
 
     def jobs(
@@ -214,9 +213,13 @@ class Client:
         created_after: datetime | None = None,
         created_before: datetime | None = None,
     ) -> Iterator[Job]:
-        """Your jobs, newest first, fetched a page at a time. A time without a zone is local."""
-        query = {"status": status, "pool": pool, "priority": priority, "batch": batch, "limit": 100}
-        query |= {
+        """List your jobs, newest first, a page at a time. A time without a zone is local."""
+        query = {
+            "status": status,
+            "pool": pool,
+            "priority": priority,
+            "batch": batch,
+            "limit": 100,
             "error_code": error_code,
             "created_after": _with_zone(created_after),
             "created_before": _with_zone(created_before),
@@ -224,21 +227,15 @@ class Client:
         return self._session.pages(JobPage, "/jobs", _given(query))
 
     def cancel(self, job: Job | str) -> Job:
-        """Stops a job that is queued or running."""
-        return self._session.ask(Job, "POST", f"{_path(job)}/cancel")
+        """Stop a job that is queued or running."""
+        return self._session.ask(Job, "POST", f"{job_path(job)}/cancel")
 
     def delete(self, job: Job | str) -> None:
-        """Removes a job with its files."""
-        # Once the job is known to exist, a 404 means that an earlier try worked but got no answer.
-        job = self.get(job)
-        try:
-            self._session.call("DELETE", _path(job), httpx.Response.read)
-        except ApiError as error:
-            if error.status != 404:
-                raise
+        """Remove a job with its files."""
+        self._session.delete_existing(job_path(self.get(job)))
 
     def models(self) -> list[Model]:
-        """Each pool's model, with its defaults, modes, adapters and limits."""
+        """Return each pool's model, with its defaults, modes, adapters and limits."""
         return self._session.ask(Models, "GET", "/models").data
 
     def create_token(
@@ -249,7 +246,7 @@ class Client:
         max_gpu_seconds: float | None = None,
         expires_in: float | None = None,
     ) -> Token:
-        """Makes a short-lived secret that a browser can send in place of your key.
+        """Make a short-lived secret that a browser can send in place of your key.
 
         It is good for one `job`, or for submitting `max_jobs` that cost at most `max_gpu_seconds`
         together.
@@ -271,18 +268,8 @@ class Client:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _has_upload(self, upload: str) -> bool:
-        try:
-            return self._session.call("GET", f"/uploads/{quote(upload, safe='')}", lambda _: True)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return False
-
-    def _watch(self, job: Job | str, timeout: float, on_update: object) -> Watch:
-        return Watch(self._session, _path(job), timeout, wants_progress=on_update is not None)
-
     def _succeeded(self, job: Job | str) -> Job:
+        """Wait for a job and return it, or raise JobFailed."""
         if isinstance(job, str) or not job.finished:
             job = self.wait(job)
         if job.status != "succeeded":
@@ -298,7 +285,8 @@ def _with_zone(moment: datetime | None) -> str | None:
     return None if moment is None else moment.astimezone(moment.tzinfo).isoformat()
 
 
-def _path(job: Job | str) -> str:
+def job_path(job: Job | str) -> str:
+    """Return the route of a job, or of a job's id."""
     name = job if isinstance(job, str) else job.id
     if not name.strip("."):
         raise InvalidRequest(f"{name!r} is not a job's id")

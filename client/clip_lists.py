@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from ..spec.batch import Reading
 from ..spec.errors import InvalidRequest
@@ -16,22 +16,33 @@ from .manifest.tables import NoHeader
 from .manifest.text import lines, open_text
 from .manifest.values import decimal, integer
 
-Named = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
+ClipList = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
 """A file, a DataFrame, or one or more ids, rows or dicts."""
 
-_COLUMNS = {
-    letters(name): name
-    for name in ("id", "job_id", "first_job_id", "output_index", "reason", "score", "answer")
-}
+
+class NamedClip(TypedDict, total=False):
+    """What a row says about a clip. The review checks the values before they are sent."""
+
+    id: str | int
+    job_id: str
+    output_index: int
+    reason: str
+    score: float
+    answer: str
 
 
-def read_clips(named: Named, warn: Warn = lambda warning: None) -> Iterator[dict[str, Any]]:
-    """The clips, each with those of the columns above that it has. A text is an id, not a path."""
+_COLUMNS = {letters(name): name for name in (*NamedClip.__annotations__, "first_job_id")}
+
+
+def read_clips(named: ClipList, warn: Warn = lambda warning: None) -> Iterator[NamedClip]:
+    """Yield the clips that a file or some rows name. A text is an id, and never a path."""
     if isinstance(named, os.PathLike):
-        records, where = _records_in(Path(named), warn), f"{named} "
+        records = _records_in(Path(named), warn)
+        where = f"{named} "
     else:
         entries = [named] if isinstance(named, str | int | Mapping) else entries_of(named)
-        records, where = read_entries(entries, text_column="id"), ""
+        records = read_entries(entries, text_column="id")
+        where = ""
     for record in records:
         try:
             yield _clip(record)
@@ -40,24 +51,24 @@ def read_clips(named: Named, warn: Warn = lambda warning: None) -> Iterator[dict
 
 
 def with_scores(
-    clips: Iterable[dict[str, Any]], warn: Warn = lambda warning: None
-) -> Iterator[dict[str, Any]]:
-    """Those of the clips that have a score. It is a mistake if there are some and none has."""
-    scored = lacking = 0
+    clips: Iterable[NamedClip], warn: Warn = lambda warning: None
+) -> Iterator[NamedClip]:
+    """Yield the clips that have a score. Raise an error if there are clips and none has one."""
+    scored = unscored = 0
     for clip in clips:
         if "score" in clip:
             scored += 1
             yield clip
         else:
-            lacking += 1
-    if lacking and not scored:
+            unscored += 1
+    if unscored and not scored:
         raise InvalidRequest('No row has a score; put them in a column named "score"')
-    if lacking:
-        warn(f"{lacking:,} row(s) of the file have no score, and are left out")
+    if unscored:
+        warn(f"{unscored:,} row(s) of the file have no score, and are left out")
 
 
 def _records_in(path: Path, warn: Warn) -> Iterator[Record]:
-    """The file is a table or JSON with an `id` or `job_id`, or text with an id on each line."""
+    """Read a table or JSON with an `id` or `job_id`, or a text with an id on each line."""
     if not path.is_file():
         raise Unreadable(f"{path}: there is no such file")
     for column in "id", "job_id", "first_job_id":
@@ -74,7 +85,7 @@ def _records_in(path: Path, warn: Warn) -> Iterator[Record]:
                 yield Record(f"line {number}", {"id": line.strip()})
 
 
-def _clip(record: Record) -> dict[str, Any]:
+def _clip(record: Record) -> NamedClip:
     if record.problem:
         raise InvalidRequest(record.problem)
     clip = {
@@ -95,4 +106,4 @@ def _clip(record: Record) -> dict[str, Any]:
         if not isinstance(score, int | float) or math.isnan(score):
             raise InvalidRequest(f"score: {brief(clip['score'])} is not a number")
         clip["score"] = score
-    return clip
+    return cast(NamedClip, clip)

@@ -28,23 +28,28 @@ File = TypeVar("File", bound=_Writable)
 
 
 class Array(Protocol):
-    """NumPy's or torch's."""
+    """An array of NumPy's or a tensor of torch's."""
 
     def tolist(self) -> Any: ...
 
 
 class ControlFields(TypedDict, total=False):
+    """One of a request's `controls`."""
+
     input: Media | None
     weight: float
     preset: Preset | None
 
 
 class LoraFields(TypedDict):
+    """A request's `lora`."""
+
     name: str
     scale: NotRequired[float]
 
 
 def is_link(given: object) -> bool:
+    """Whether an input is an http(s) or a `data:` URL."""
     return isinstance(given, str) and (is_url(given) or _is_data_url(given))
 
 
@@ -53,7 +58,7 @@ def _is_data_url(text: str) -> bool:
 
 
 def with_uploads(fields: dict[str, Any], upload: Callable[[Media], str]) -> dict[str, Any]:
-    """The fields, with an upload's id in place of the request's input and of each control's."""
+    """Upload the request's input and each control's, and return the fields with their ids."""
 
     def uploaded(owner: Mapping[str, Any], name: str) -> dict[str, Any]:
         given = owner.get("input")
@@ -65,7 +70,8 @@ def with_uploads(fields: dict[str, Any], upload: Callable[[Media], str]) -> dict
         return {**owner, "input": upload(given)}
 
     fields = uploaded(fields, "input")
-    if isinstance(controls := fields.get("controls"), Mapping):
+    controls = fields.get("controls")
+    if isinstance(controls, Mapping):
         fields["controls"] = {}
         for hint, control in controls.items():
             if not isinstance(control, Mapping):
@@ -76,7 +82,7 @@ def with_uploads(fields: dict[str, Any], upload: Callable[[Media], str]) -> dict
 
 @contextmanager
 def opened(media: Media) -> Iterator[IO[bytes]]:
-    """The whole content, as a file that a retry can read again."""
+    """Yield the whole content as a file that a retry can read again."""
     if isinstance(media, bytes | bytearray | memoryview):
         yield io.BytesIO(media)
     elif isinstance(media, str) and _is_data_url(media):
@@ -108,5 +114,5 @@ def _decoded(url: str) -> bytes:
 
 
 def _refusal(message: str) -> ApiError:
-    """Programs catch this error, since it is the one that the server gives for a bad field."""
+    """Return the error that the server gives for a bad field, which programs already catch."""
     return ApiError(422, InvalidRequest.code, message)

@@ -30,11 +30,12 @@ class NotInstalled(ReelqError):
 
 
 def has(extra: str) -> bool:
+    """Whether all modules of an extra are installed."""
     return all(map(find_spec, EXTRAS[extra]))
 
 
 def require(extra: str, purpose: str) -> None:
-    """Call this before any work is done that needs the extra."""
+    """Raise NotInstalled if an extra is missing. Call it before any work that needs it."""
     if missing := [module for module in EXTRAS[extra] if not find_spec(module)]:
         install = f"run: pip install 'reelq-client[{extra}]'"
         remedy = install if IS_CLIENT_ONLY else "install reelq again, with its dependencies"
@@ -43,7 +44,7 @@ def require(extra: str, purpose: str) -> None:
 
 @contextlib.contextmanager
 def needing_the_server(alternative: str = "") -> Iterator[None]:
-    """For commands that import the server's modules and libraries when they are run."""
+    """Say what to install if reelq-client lacks a server module that the block imports."""
     try:
         yield
     except ModuleNotFoundError:
@@ -56,9 +57,12 @@ def needing_the_server(alternative: str = "") -> Iterator[None]:
 
 
 def warn_if_hiding_another_version() -> None:
-    """The whole reelq is used in place of reelq-client, wherever both are installed."""
+    """Warn if this is the whole reelq, and it hides a reelq-client of another version."""
+    if IS_CLIENT_ONLY:
+        return
     with contextlib.suppress(PackageNotFoundError):
-        if not IS_CLIENT_ONLY and (hidden := version("reelq-client")) != __version__:
+        hidden = version("reelq-client")
+        if hidden != __version__:
             warnings.warn(
                 f"reelq-client {hidden} is installed but unused, since reelq {__version__} in "
                 f"{_PACKAGE} comes first. Install the same version of both, or only one of them",

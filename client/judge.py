@@ -8,11 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import httpx
+from typing import NamedTuple
 
 from ..llm import Answer, ChatEndpoint, EndpointAway, MalformedAnswer, QuestionRefused, last_object
 from ..spec.batch import BatchRow, RowFilter
@@ -24,15 +22,16 @@ from ..spec.review import MAX_NOTE_CHARACTERS, Clip, ScoredClip
 from .errors import ApiError
 from .manifest.sweep import fill, placeholders
 from .review import Review
-from .session import Session, stop_if_cancelled
+from .session import Session, checked_key, parse_http_url, stop_if_cancelled
 
 DEFAULT_FRAMES, MAX_FRAMES = 8, 64
 DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 4, 64
 
 _LONGEST_SIDE = 768
-_PATIENCE_SECONDS = 600
-_FIRST_PAUSE_SECONDS = 0.5
-_FAILURES_AT_THE_START = 20
+_RETRY_SECONDS = 600
+FIRST_PAUSE_SECONDS = 0.5
+_MAX_PAUSE_SECONDS = 30
+_MAX_FAILURES_AT_THE_START = 20
 _TEMPLATE = """These {count} pictures are frames of one generated video, in order.
 It was generated from this prompt: {prompt}
 
@@ -57,7 +56,9 @@ class Judged:
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class JudgeOptions:
+    """What a judging run asks, and of which model."""
+
     question: str
     """`{prompt}` and `{COLUMN}` in it are filled from each row."""
     model: str | None
@@ -76,83 +77,90 @@ class Inquiry:
             raise InvalidRequest(
                 f"concurrency: {self.concurrency} is not from 1 to {MAX_CONCURRENCY}"
             )
-        if not 0 <= (self.reject_below or 0) <= 1:
+        if self.reject_below is not None and not 0 <= self.reject_below <= 1:
             raise InvalidRequest(f"reject_below: {self.reject_below:g} is not a score from 0 to 1")
 
 
+class Rating(NamedTuple):
+    """What the model says of one clip."""
+
+    score: float
+    answer: str
+
+
 def endpoint_for(url: str | None, model: str | None, key: str | None) -> ChatEndpoint:
+    """Return the judge's endpoint. The URL and the key default to those of the environment."""
     url = url or os.environ.get("REELQ_LLM_URL", "")
-    key = (os.environ.get("REELQ_LLM_KEY", "") if key is None else key).strip()
-    if not (key.isascii() and key.isprintable()):
-        raise InvalidRequest("REELQ_LLM_KEY holds characters that no key has; copy it again")
-    with suppress(httpx.InvalidURL):
-        if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
-            return ChatEndpoint(url, model, key)
-    raise InvalidRequest(
-        "Name the judge's endpoint with --llm-url or REELQ_LLM_URL, as in http://gpu1:8000/v1"
-    )
+    if key is None:
+        key = os.environ.get("REELQ_LLM_KEY", "")
+    key = checked_key(key, "REELQ_LLM_KEY")
+    if parse_http_url(url) is None:
+        raise InvalidRequest(
+            "Name the judge's endpoint with --llm-url or REELQ_LLM_URL, as in http://gpu1:8000/v1"
+        )
+    return ChatEndpoint(url, model, key)
 
 
 class Judge:
+    """One judging run over a batch."""
+
     def __init__(
-        self, session: Session, batch: str, endpoint: ChatEndpoint, inquiry: Inquiry
+        self, session: Session, batch: str, endpoint: ChatEndpoint, options: JudgeOptions
     ) -> None:
         self._session, self._review = session, Review(session, batch)
-        self._endpoint, self._inquiry = endpoint, inquiry
+        self._endpoint, self._options = endpoint, options
         self._stopping = threading.Event()
-        self._has_answered, self._quiet_until = False, 0.0
+        self._has_answered = False
+        self._paused_until = 0.0
 
     def run(self, on_progress: Callable[[int], None]) -> Judged:
         done = Judged()
-        for row, outcome in self._verdicts(done):
-            if isinstance(outcome, ReelqError):
-                done.failed[str(row.job_id)] = outcome.message
-                if (
-                    len(done.failed) == _FAILURES_AT_THE_START
-                    and not done.judged + done.already_judged
-                ):
-                    raise ReelqError(
-                        f"The first {len(done.failed)} clips got no verdict. {outcome}"
-                    )
-            else:
+        for row, error in self._judge_all(done):
+            if error is None:
                 done.judged += 1
-                done.replaced += row.verdict is not None
+                if row.verdict is not None:
+                    done.replaced += 1
+            else:
+                done.failed[str(row.job_id)] = error.message
+                has_any_verdict = done.judged > 0 or done.already_judged > 0
+                if len(done.failed) == _MAX_FAILURES_AT_THE_START and not has_any_verdict:
+                    raise ReelqError(f"The first {len(done.failed)} clips got no verdict. {error}")
             stop_if_cancelled()
             on_progress(done.judged + done.already_judged + len(done.failed))
-        if (threshold := self._inquiry.reject_below) is not None:
-            done.rejected = self._reject_below(threshold)
+        if self._options.reject_below is not None:
+            done.rejected = self._reject_below(self._options.reject_below)
         return done
 
-    def _verdicts(self, done: Judged) -> Iterator[tuple[BatchRow, ReelqError | None]]:
-        """Judges the clips that need it, with only as many in hand as there are threads."""
+    def _judge_all(self, done: Judged) -> Iterator[tuple[BatchRow, ReelqError | None]]:
+        """Judge the clips that need it, a few at a time, and yield each row with any error."""
         pending: dict[Future[ReelqError | None], BatchRow] = {}
 
-        def collect(most: int) -> Iterator[tuple[BatchRow, ReelqError | None]]:
-            while len(pending) > most:
+        def collect(max_pending: int) -> Iterator[tuple[BatchRow, ReelqError | None]]:
+            while len(pending) > max_pending:
                 for future in wait(pending, return_when=FIRST_COMPLETED).done:
                     yield pending.pop(future), future.result()
 
-        with ThreadPoolExecutor(self._inquiry.concurrency) as threads:
+        with ThreadPoolExecutor(self._options.concurrency) as threads:
             try:
                 for row in self._review.rows(RowFilter(status=["succeeded", "flagged"])):
-                    if self._is_judged(row) and not self._inquiry.again:
+                    if self._is_judged(row) and not self._options.again:
                         done.already_judged += 1
                     elif row.job and row.job.output:
                         pending[threads.submit(self._judge, row.job)] = row
-                        yield from collect(self._inquiry.concurrency - 1)
+                        yield from collect(self._options.concurrency - 1)
                 yield from collect(0)
             finally:  # The questions that are under way still get their verdicts stored.
                 self._stopping.set()
 
     def _is_judged(self, row: BatchRow) -> bool:
-        asked, verdict = self._inquiry, row.verdict
-        return bool(
-            verdict and verdict.question == asked.question and asked.model in (None, verdict.model)
-        )
+        verdict = row.verdict
+        if verdict is None or verdict.question != self._options.question:
+            return False
+        return self._options.model in (None, verdict.model)
 
     def _reject_below(self, threshold: float) -> int:
-        """A clip that a person has accepted stays, and so does one with another judge's score."""
-        reason = f"Model-labelled: its score is below {threshold:g} for: {self._inquiry.question}"
+        """Reject the clips that this judge scored lower, unless a person has accepted them."""
+        reason = f"Model-labelled: its score is below {threshold:g} for: {self._options.question}"
         clips = [
             Clip(job_id=row.job_id, reason=reason[:MAX_NOTE_CHARACTERS])
             for row in self._review.rows(RowFilter(score_below=threshold))
@@ -161,19 +169,19 @@ class Judge:
         return self._review.change("reject", clips).changed
 
     def _judge(self, job: Job) -> ReelqError | None:
-        """Returns why this one clip got no verdict, and raises what would stop the others too."""
+        """Judge one clip. Return why it got no verdict, and raise what would stop others too."""
         assert job.output
         try:
-            question = _question_for(job, self._inquiry.question)
+            question = _question_for(job, self._options.question)
             with tempfile.TemporaryDirectory() as folder:
                 clip = Path(folder, "clip")
                 self._session.download(f"/jobs/{job.id}/video", job.output.sha256, clip)
-                frames = _frames(clip, job.output.num_frames, self._inquiry.frames)
+                frames = _frames(clip, job.output.num_frames, self._options.frames)
             prompt = plain_text(job.request["prompt"])
             text = _TEMPLATE.format(count=len(frames), prompt=prompt, question=question)
-            (score, answer), model = self._ask_patiently(text, frames)
-            verdict = ScoredClip(job_id=job.id, score=score, answer=answer)
-            self._review.score([verdict], model or "unnamed model", self._inquiry.question)
+            rating, model = self._ask_with_retries(text, frames)
+            verdict = ScoredClip(job_id=job.id, score=rating.score, answer=rating.answer)
+            self._review.score([verdict], model or "unnamed model", self._options.question)
         except (InvalidRequest, MalformedAnswer, QuestionRefused) as error:
             return error
         except ApiError as error:
@@ -182,42 +190,47 @@ class Judge:
             return error  # The job was deleted meanwhile, or its file is damaged.
         return None
 
-    def _ask_patiently(self, text: str, frames: list[bytes]) -> Answer[tuple[float, str]]:
+    def _ask_with_retries(self, text: str, frames: list[bytes]) -> Answer[Rating]:
         """Ask for a verdict. While the endpoint is busy or down, all threads pause."""
-        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
-        while not self._stopping.wait(max(self._quiet_until - time.monotonic(), 0)):
+        deadline = time.monotonic() + _RETRY_SECONDS
+        pause = FIRST_PAUSE_SECONDS
+        while not self._stopping.wait(max(self._paused_until - time.monotonic(), 0)):
             try:
                 answer = self._endpoint.ask(text, parse_verdict, frames)
-            except EndpointAway as away:
+            except EndpointAway as outage:
+                if outage.status is not None:
+                    self._has_answered = True
                 # An endpoint that has never answered is more likely a wrong URL than a restart.
-                self._has_answered |= away.status is not None
-                passing = self._has_answered and (away.status or 500) in (
-                    408,
-                    429,
-                    *range(500, 600),
-                )
-                until = time.monotonic() + max(pause, away.retry_after)
-                if not passing or until > deadline:
-                    message = f"{away}. The verdicts so far are stored; run it again to go on"
-                    raise EndpointAway(message, away.status) from None
-                self._quiet_until, pause = max(self._quiet_until, until), min(2 * pause, 30)
+                may_pass = self._has_answered and _is_temporary(outage.status)
+                until = time.monotonic() + max(pause, outage.retry_after)
+                if not may_pass or until > deadline:
+                    message = f"{outage}. The verdicts so far are stored; run it again to go on"
+                    raise EndpointAway(message, outage.status) from None
+                self._paused_until = max(self._paused_until, until)
+                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
             else:
                 self._has_answered = True
                 return answer
         raise EndpointAway("The run has stopped")
 
 
-def parse_verdict(said: str) -> tuple[float, str]:
-    """The score and the answer. A bare yes or no, which reasoning models often give, counts too."""
-    if bare := re.fullmatch(r"\W*(?:<answer>)?\W*(yes|no)\W*(?:/answer>)?\W*", said, re.I):
-        return float(bare[1].lower() == "yes"), bare[1]
-    found = last_object(said, ["answer", "score"])
-    score, answer = found.get("score"), str(found.get("answer", "")).replace("\0", "")
+def _is_temporary(status: int | None) -> bool:
+    """Whether a call may work later. Without a status, the connection was lost."""
+    return status is None or status in (408, 429) or 500 <= status < 600
+
+
+def parse_verdict(reply: str) -> Rating:
+    """Parse the model's reply. A bare yes or no, as reasoning models often give, counts too."""
+    if bare := re.fullmatch(r"\W*(?:<answer>)?\W*(yes|no)\W*(?:/answer>)?\W*", reply, re.I):
+        return Rating(1.0 if bare[1].lower() == "yes" else 0.0, bare[1])
+    found = last_object(reply, ["answer", "score"])
+    score = found.get("score")
+    answer = str(found.get("answer", "")).replace("\0", "")
     if isinstance(score, str) and re.fullmatch(r"[0-9]*\.?[0-9]+", score):
         score = float(score)
     if not isinstance(score, int | float) or not 0 <= score <= 1:
         raise MalformedAnswer(f"The answer's score is {brief(score)}, not a number from 0 to 1")
-    return float(score), answer[:MAX_NOTE_CHARACTERS]
+    return Rating(float(score), answer[:MAX_NOTE_CHARACTERS])
 
 
 def _question_for(job: Job, question: str) -> str:
@@ -228,7 +241,7 @@ def _question_for(job: Job, question: str) -> str:
 
 
 def _frames(clip: Path, length: int, count: int) -> list[bytes]:
-    """JPEGs of evenly spaced frames, the first and the last among them."""
+    """Return JPEGs of evenly spaced frames, the first and the last among them."""
     import av  # It is slow to import.
 
     wanted = {round(n * (length - 1) / max(count - 1, 1)) for n in range(count)}
@@ -239,7 +252,8 @@ def _frames(clip: Path, length: int, count: int) -> list[bytes]:
                 if index in wanted:
                     picture = frame.to_image()  # type: ignore[no-untyped-call]
                     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-                    picture.save(buffer := io.BytesIO(), "JPEG", quality=90)
+                    buffer = io.BytesIO()
+                    picture.save(buffer, "JPEG", quality=90)
                     jpegs.append(buffer.getvalue())
     except (av.FFmpegError, IndexError):
         raise InvalidRequest("The clip cannot be decoded") from None

@@ -1,4 +1,4 @@
-"""Calls the routes that list a batch's rows and review its clips, any number at a time."""
+"""Lists a batch's rows and reviews its clips, any number at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -13,11 +13,11 @@ from ..spec.review import Clip, Rejection, RejectionPage, Reviewed, ScoredClip, 
 from .calls import JSON, body_of, in_calls
 from .session import Session
 
-_ROWS_A_PAGE = 200
+_ROWS_PER_PAGE = 200
 
 
 class Row(BatchRow, Mapping[str, Any]):
-    """Has the attributes of the API's row. As a mapping it is flat, so a DataFrame takes it."""
+    """A batch's row, with the API's attributes. As a mapping it is flat, for a DataFrame."""
 
     @cached_property
     def _columns(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class Row(BatchRow, Mapping[str, Any]):
             "first_job_id": self.first_job_id,
         }
         for name, value in (request.get("metadata") or {}).items():
-            # These two would be taken for a review's own, if the row is given back to one.
+            # If the row is passed to a review, these two would be taken for that review's own.
             is_taken = name in columns or name in ("reason", "answer")
             columns[f"metadata.{name}" if is_taken else name] = value
         return columns
@@ -53,11 +53,13 @@ class Row(BatchRow, Mapping[str, Any]):
 
 
 class Review:
+    """The calls on one batch's rows and clips."""
+
     def __init__(self, session: Session, batch: str) -> None:
         self._session, self._path = session, f"/batches/{batch}"
 
     def rows(self, only: RowFilter) -> Iterator[BatchRow]:
-        query = only.model_dump(exclude_defaults=True, warnings=False) | {"limit": _ROWS_A_PAGE}
+        query = only.model_dump(exclude_defaults=True, warnings=False) | {"limit": _ROWS_PER_PAGE}
         return self._session.pages(RowPage, f"{self._path}/rows", query)
 
     def rejections(self) -> Iterator[Rejection]:
@@ -69,7 +71,7 @@ class Review:
         if verb == "reseed":
             # A call that names jobs can be repeated, where one that names rows would reseed twice.
             found = self._post(verb, calls, dry_run=True).job_ids
-            calls = [*in_calls({"job_id": job_id} for job_id in dict.fromkeys(found))]
+            calls = list(in_calls({"job_id": job_id} for job_id in dict.fromkeys(found)))
         elif len(calls) > 1:
             self._post(verb, calls, dry_run=True)
         return self._post(verb, calls)
@@ -80,18 +82,19 @@ class Review:
         model: str | None,
         question: str | None = None,
     ) -> Reviewed:
+        """Store the clips' scores. If the batch lacks one of them, none is stored."""
         calls = _checked_calls(ScoredClip, clips)
         if len(calls) > 1:
             self._post("scores", calls, dry_run=True)
         return self._post("scores", calls, model=model, question=question)
 
     def _post(self, route: str, calls: list[list[bytes]], **fields: Any) -> Reviewed:
+        """Make the calls, and add up their answers."""
         sums, path = Reviewed().model_dump(), f"{self._path}/{route}"
         for clips in calls or [[]]:  # Even without clips, an unknown batch gets its error.
             body = body_of(fields, "clips", clips)
-            for name, value in self._session.ask(
-                Reviewed, "POST", path, content=body, headers=JSON
-            ):
+            answer = self._session.ask(Reviewed, "POST", path, content=body, headers=JSON)
+            for name, value in answer:
                 sums[name] += value
         return Reviewed(**sums)
 
@@ -100,11 +103,11 @@ def _checked_calls(
     kind: type[Clip], clips: Iterable[Clip | Mapping[str, Any]]
 ) -> list[list[bytes]]:
     checked = (clip if isinstance(clip, Clip) else _parse(kind, clip) for clip in clips)
-    return [*in_calls(clip.model_dump(exclude_none=True) for clip in checked)]
+    return list(in_calls(clip.model_dump(exclude_none=True) for clip in checked))
 
 
 def _parse(kind: type[Clip], fields: Mapping[str, Any]) -> Clip:
-    """Other keys are ignored, so that a row with a score also names a clip to reject."""
+    """Check a clip's fields. Other keys are ignored, so a row with a score can be rejected too."""
     try:
         return kind.model_validate({key: fields[key] for key in kind.model_fields if key in fields})
     except ValidationError as error:

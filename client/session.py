@@ -26,26 +26,24 @@ Model = TypeVar("Model", bound=BaseModel)
 
 TIMEOUT_SECONDS = 30.0
 LONG_CALL_SECONDS = 3600
-"""For a call that goes through all rows of a batch."""
+"""The timeout of a call that goes through all rows of a batch."""
 _TEMPORARY_STATUSES = {429, 502, 503, 504}
 # A server that has never answered is more likely a wrong URL than a restart.
 _FIRST_CONTACT_SECONDS = 2.0
 _NEVER = threading.Event()
 CANCELLED = ContextVar("cancelled", default=_NEVER)
+"""For a call that `AsyncClient` runs in a thread, the event that its task was cancelled."""
 
 
 class Session:
+    """The URL, the key and the connections that a client's calls share."""
+
     def __init__(self, url: str, api_key: str | None, retry_seconds: float) -> None:
-        try:
-            base = httpx.URL(url)
-        except httpx.InvalidURL:
-            base = httpx.URL()
-        if base.scheme not in ("http", "https") or not base.host:
+        base = parse_http_url(url)
+        if base is None:
             raise InvalidRequest(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
         headers = {"User-Agent": f"reelq/{__version__}"}
-        if api_key := (api_key or "").strip():
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise InvalidRequest("The API key holds characters that no key has; copy it again")
+        if api_key := checked_key(api_key or "", "The API key"):
             headers["Authorization"] = f"Bearer {api_key}"
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         self._retry_seconds = retry_seconds
@@ -63,20 +61,23 @@ class Session:
         self.http = httpx.Client(**self._options, limits=limits)
 
     def new_async_http(self) -> httpx.AsyncClient:
-        """It keeps no idle connection, which would belong to an event loop that may end."""
+        """Return an asynchronous HTTP client for the same server.
+
+        It keeps no idle connection, which would belong to an event loop that may end.
+        """
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         return httpx.AsyncClient(**self._options, limits=limits)
 
-    def ask(self, model: type[Model], method: str, path: str, **more: Any) -> Model:
+    def ask(self, model: type[Model], method: str, path: str, **options: Any) -> Model:
         """Make a `call` whose answer is JSON, and parse that as `model`."""
-        answer = self.call(method, path, httpx.Response.read, **more)
+        answer = self.call(method, path, httpx.Response.read, **options)
         with contextlib.suppress(ValidationError):
             return model.model_validate_json(answer)
         message = f"{self.url} does not answer as reelq does; check the URL and its version"
         raise ApiError(200, "unexpected_answer", message)
 
     def find(self, model: type[Model], path: str) -> Model | None:
-        """What a GET answers, or None for a 404."""
+        """Return what a GET answers, or None for a 404."""
         try:
             return self.ask(model, "GET", path)
         except ApiError as error:
@@ -84,8 +85,16 @@ class Session:
                 raise
             return None
 
+    def delete_existing(self, path: str, **options: Any) -> None:
+        """Delete something that the caller has just seen to exist."""
+        try:
+            self.call("DELETE", path, httpx.Response.read, **options)
+        except ApiError as error:
+            if error.status != 404:  # A 404 means that an earlier try worked but got no answer.
+                raise
+
     def download(self, path: str, sha256: str, target: Path) -> Path:
-        """`target` appears only once the whole file has arrived and its checksum is right."""
+        """Save a file. `target` appears only once all has arrived and its checksum is right."""
         partial = target.with_name(f".{secrets.token_hex(8)}.part")
         try:
             self.call("GET", path, functools.partial(_save, path=partial, sha256=sha256))
@@ -94,7 +103,7 @@ class Session:
             partial.unlink(missing_ok=True)
 
     def pages(self, page: type[Any], path: str, query: dict[str, Any]) -> Iterator[Any]:
-        """The entries of a list, fetched a `page` at a time."""
+        """Yield the entries of a list, which is fetched a `page` at a time."""
         while True:
             found = self.ask(page, "GET", path, params=query)
             yield from found.data
@@ -109,7 +118,7 @@ class Session:
         read: Callable[[httpx.Response], T],
         on_wait: Callable[[ReelqError], None] | None = None,
         retry: bool = True,
-        **more: Any,
+        **options: Any,
     ) -> T:
         """Send a request that is safe to repeat, and pass its streamed answer to `read`.
 
@@ -122,7 +131,7 @@ class Session:
             pause = min(0.1 * 2 ** min(attempt, 6), 5) * random.uniform(1, 1.5)
             failure: ApiError | Unreachable
             try:
-                with self.http.stream(method, path, **more) as response:
+                with self.http.stream(method, path, **options) as response:
                     self.has_answered = True
                     if response.is_success:
                         return read(response)
@@ -137,11 +146,12 @@ class Session:
                     f"No answer from {peer} ({str(error) or type(error).__name__}). Check that "
                     "the server runs, and that --url or REELQ_URL names it"
                 )
-            patience = self._retry_seconds if retry else 0
+            retry_seconds = self._retry_seconds if retry else 0
             if not self.has_answered:
-                patience = min(patience, _FIRST_CONTACT_SECONDS)
-            failing_since = failing_since or time.monotonic()
-            if time.monotonic() + pause - failing_since > patience:
+                retry_seconds = min(retry_seconds, _FIRST_CONTACT_SECONDS)
+            if failing_since is None:
+                failing_since = time.monotonic()
+            if time.monotonic() + pause - failing_since > retry_seconds:
                 break
             if on_wait:
                 on_wait(failure)
@@ -150,6 +160,23 @@ class Session:
 
     def close(self) -> None:
         self.http.close()
+
+
+def parse_http_url(url: str) -> httpx.URL | None:
+    """Parse an http or https URL with a host, and return None for anything else."""
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        return None
+    return parsed if parsed.scheme in ("http", "https") and parsed.host else None
+
+
+def checked_key(key: str, name: str) -> str:
+    """Return a key without surrounding space, and refuse one that no header can carry."""
+    key = key.strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidRequest(f"{name} holds characters that no key has; copy it again")
+    return key
 
 
 def _refusal(response: httpx.Response) -> ApiError:
@@ -180,6 +207,6 @@ def _save(response: httpx.Response, path: Path, sha256: str) -> None:
 
 
 def stop_if_cancelled(*, after: float = 0) -> None:
-    """Sleeps for `after` seconds, and raises as soon as the task is cancelled."""
+    """Sleep for `after` seconds, and raise as soon as the calling task is cancelled."""
     if CANCELLED.get().wait(after):
         raise CancelledError

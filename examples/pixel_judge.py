@@ -23,11 +23,13 @@ COLORS = {
     "blue": (48, 96, 248),
     "yellow": (252, 220, 24),
 }
-WAYS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
+DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 
 
 def verdict(text: str, frames: NDArray[np.float64]) -> dict[str, object]:
-    color, way = (re.search(rf"\b({'|'.join(words)})\b", text) for words in (COLORS, WAYS))
+    """Score how far the shape of the prompt's colour travels, and how steady its size is."""
+    color = re.search(rf"\b({'|'.join(COLORS)})\b", text)
+    way = re.search(rf"\b({'|'.join(DIRECTIONS)})\b", text)
     if not (color and way):
         return {"answer": "The prompt names no colour or no direction.", "score": 0}
     masks = np.linalg.norm(frames - COLORS[color[1]], axis=-1) < 70
@@ -35,7 +37,7 @@ def verdict(text: str, frames: NDArray[np.float64]) -> dict[str, object]:
     if areas.min() == 0:
         return {"answer": f"Nothing stays {color[1]}.", "score": 0}
     first, last = (np.argwhere(mask).mean(axis=0) / mask.shape for mask in masks[[0, -1]])
-    travel = np.clip((last - first) @ WAYS[way[1]] / 0.4, 0, 1)
+    travel = np.clip((last - first) @ DIRECTIONS[way[1]] / 0.4, 0, 1)
     steadiness = areas.min() / areas.max()
     answer = f"It goes {travel:.0%} of the way {way[1]}, and keeps {steadiness:.0%} of its size."
     return {"answer": answer, "score": round(travel * steadiness, 3)}
@@ -45,7 +47,8 @@ class Judge(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         *pictures, text = request["messages"][0]["content"]
-        files = (base64.b64decode(each["image_url"]["url"].partition(",")[2]) for each in pictures)
+        urls = [picture["image_url"]["url"] for picture in pictures]
+        files = (base64.b64decode(url.partition(",")[2]) for url in urls)
         frames = np.array([Image.open(io.BytesIO(file)) for file in files], float)
         message = {"role": "assistant", "content": json.dumps(verdict(text["text"], frames))}
         body = json.dumps({"model": "pixel-judge", "choices": [{"message": message}]}).encode()
@@ -59,6 +62,5 @@ class Judge(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    ThreadingHTTPServer(
-        ("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 8100), Judge
-    ).serve_forever()
+    port = int(sys.argv[1]) if len(sys.argv) > 1 else 8100
+    ThreadingHTTPServer(("127.0.0.1", port), Judge).serve_forever()

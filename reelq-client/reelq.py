@@ -24,7 +24,7 @@ def _candidates() -> Iterator[ModuleSpec | None]:
 
 # This skips the present file, and any folder named reelq that is not a package.
 _spec = next(
-    each for each in _candidates() if each and each.submodule_search_locations and each.loader
+    spec for spec in _candidates() if spec and spec.submodule_search_locations and spec.loader
 )
 sys.modules["reelq"] = module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["reelq"])

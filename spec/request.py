@@ -155,7 +155,7 @@ class JobRequest(BaseModel):
         json_schema_extra={"examples": [{"prompt": "A robot arm stacks three wooden blocks"}]},
     )
 
-    prompt: Annotated[Prompt, Trait.CONTENT, Trait.SHOWN_TO_UPSAMPLER]
+    prompt: Annotated[Prompt, Trait.CONTENT, Trait.SHOWN_TO_UPSAMPLER, Trait.NO_REQUEST_FLAG]
     """What to generate: text, or one of Cosmos's structured prompts as a JSON object or string."""
     negative_prompt: Annotated[Prompt, Trait.CONTENT] = ""
     """What the clip should avoid, as text or a JSON object. The default is the pool's, if any."""
@@ -247,10 +247,7 @@ class JobRequest(BaseModel):
     `policy` both. Each needs `input` and `domain_name`."""
     domain_name: Annotated[str | None, Trait.NEEDS_ACTION_MODE] = None
     """The robot or vehicle that acts, such as `av`, `umi` or `droid_lerobot`."""
-    action: Annotated[
-        ActionRows | None,
-        Trait.NEEDS_ACTION_MODE,
-    ] = None
+    action: Annotated[ActionRows | None, Trait.NEEDS_ACTION_MODE, Trait.READ_FROM_FILE] = None
     """For `forward_dynamics`, a list of rows: one action for each frame after the first."""
     action_chunk_size: Annotated[
         ActionChunkSize | None,
@@ -262,7 +259,9 @@ class JobRequest(BaseModel):
     action_view_point: Annotated[ViewPoint | None, Trait.NEEDS_ACTION_MODE] = None
     """Where the camera is: `ego_view`, the default, `third_person_view`, `wrist_view` or
     `concat_view`."""
-    action_stats: Annotated[StatsOrNone | None, Trait.NEEDS_ACTION_MODE] = None
+    action_stats: Annotated[StatsOrNone | None, Trait.NEEDS_ACTION_MODE, Trait.READ_FROM_FILE] = (
+        None
+    )
     """`q01` and `q99` of each column. With them, actions go in and come out in real units.
 
     The default is the checkpoint's. With `none`, actions reach the model as they are, unchecked.
@@ -277,7 +276,7 @@ class JobRequest(BaseModel):
     """With `action_mode`, wrap the prompt in a JSON caption. The default is on."""
     lora: Annotated[Lora, WithJsonSchema(Lora.model_json_schema())] | None = None
     """The `name` of one of the pool's adapters, and a `scale`, which is 1 by default."""
-    guardrails: bool | None = None
+    guardrails: Annotated[bool | None, Trait.NO_REQUEST_FLAG] = None
     """Whether to screen the prompt and the frames. The default is the pool's policy."""
     speedup: Annotated[Speedups, Trait.SAMPLING] = "none"
     """The approximations to use: one name or a list. `none` is exact."""
@@ -295,7 +294,7 @@ class JobRequest(BaseModel):
     """The pool of workers to run in. The default is `default`, unless `model` picks another."""
     priority: Annotated[Priority, Trait.BATCH_WIDE, Trait.DELIVERY] = "normal"
     """`interactive` runs first and `bulk` last."""
-    expires_after: Annotated[WaitSeconds | None, Trait.DELIVERY] = None
+    expires_after: Annotated[WaitSeconds | None, Trait.DELIVERY, Trait.SINGLE_JOB_ONLY] = None
     """The seconds within which the job must start. Otherwise it fails with the code `expired`."""
     webhook_url: Annotated[WebhookUrl | None, Trait.BATCH_WIDE, Trait.DELIVERY] = None
     """A URL that gets a signed POST when the job ends."""

@@ -27,3 +27,9 @@ class Trait(Enum):
     """The recipe holds the resolved value under the same name, and remaking asks for that."""
     EDITS_PROMPT = auto()
     """The switch changes the prompt's text, so it must not be applied to a final text again."""
+    SINGLE_JOB_ONLY = auto()
+    """A batch has no use for the field, so a table's column of that name is metadata."""
+    READ_FROM_FILE = auto()
+    """A client takes the path of a file in place of the value, and reads the value from there."""
+    NO_REQUEST_FLAG = auto()
+    """The field gets no flag of its name, since each command has its own way to set it."""

@@ -1,6 +1,5 @@
 """`reelq batch` follows and controls batches."""
 
-import functools
 import json
 import sys
 import time
@@ -9,14 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ...client import Batch, Client
+from ...client import Batch, Client, Job
 from ...client.batches import Batches
 from ...spec.batch import JobWarning
 from ...spec.errors import ReelqError
 from ...spec.prompts import is_structured
 from ..flags.request import as_flags
-from ..output import ApiKey, AsJson, Url, note, print_json, print_table, reporting, say
-from .progress import progress
+from ..output import ApiKey, AsJson, Url, print_json, print_table, reporting, say, warn, warn_once
+from .progress import ProgressDisplay
 
 app = typer.Typer(help="Follow, steer, review and delete batches.", no_args_is_help=True)
 
@@ -49,7 +48,9 @@ def status(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson 
     """Show a batch's counts, rate, remaining time, failures by cause, and its jobs' warnings."""
     with reporting(as_json), Client(url, api_key) as client:
         batch, warnings = client.batches.get(name), client.batches.warnings(name)
-        advice = [how_to_finish_or_undo(client.batches.flags(name))] if batch.incomplete else []
+        advice = []
+        if batch.incomplete:
+            advice.append(how_to_finish_or_undo(client.batches.flags(name)))
     if as_json:
         return print_json(batch.model_dump() | {"job_warnings": warnings})
     _print_batch(batch, as_json)
@@ -59,22 +60,22 @@ def status(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson 
 @app.command()
 def watch(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
     """Show a batch's progress until it ends. Exits with 1 if a row failed or was cancelled."""
-    said: set[str] = set()
+    warned: set[str] = set()
     # A batch may run for weeks, so this outlasts an hour in which the server is down.
     with (
         reporting(as_json),
         Client(url, api_key, retry_seconds=3600) as client,
-        progress() as report,
+        ProgressDisplay() as progress,
     ):
 
         def show(batch: Batch) -> None:
-            for warning in set(batch.warnings) - said:
-                said.add(warning)
-                note(f"warning: {warning}")
+            for warning in set(batch.warnings) - warned:
+                warned.add(warning)
+                warn(warning)
             failed = f"{batch.counts.failed:,} failed" if batch.counts.failed else None
             detail = ", ".join(filter(None, (failed, _pace(batch))))
             stage = "Paused" if batch.status == "paused" else "Running"
-            report(stage, batch.rows - batch.unfinished, batch.rows, detail)
+            progress.report(stage, batch.rows - batch.unfinished, batch.rows, detail)
 
         batch = client.batches.wait(name, on_update=show)
     _print_batch(batch, as_json)
@@ -87,20 +88,19 @@ def watch(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson =
 @app.command()
 def prompts(name: Name, url: Url = None, api_key: ApiKey = None) -> None:
     """Print each row's upsampled prompt as a line of JSON, waiting for those that are not done."""
-    warn, seen = functools.cache(lambda warning: note(f"warning: {warning}")), set()
+    warn_of = warn_once()
+    seen = set()
     with reporting(False), Client(url, api_key) as client:
         for row in client.batches.rows(name):
-            if not (job := row.job) or not job.request.get("upsample_prompt") or row.id in seen:
+            if row.job is None or not row.job.request.get("upsample_prompt") or row.id in seen:
                 continue
             seen.add(row.id)
-            is_plain = not is_structured(job.request["prompt"])
-            while is_plain and job.status == "queued" and job.upsampled_prompt is None:
-                for warning in job.warnings:
-                    warn(warning)
-                time.sleep(0.25)
-                job = client.get(job.id)
-            line = {"id": row.id, "prompt": job.request["prompt"]}
-            line |= {"upsampled_prompt": job.upsampled_prompt}
+            job = _when_upsampled(client, row.job, warn_of)
+            line = {
+                "id": row.id,
+                "prompt": job.request["prompt"],
+                "upsampled_prompt": job.upsampled_prompt,
+            }
             if job.error and not job.upsampled_prompt:
                 line["error"] = job.error.message
             print(json.dumps(line), flush=True)
@@ -170,22 +170,37 @@ def delete(
     print(f"Batch {name} is deleted.")
 
 
-def warning_lines(warnings: Iterable[JobWarning], have: str) -> Iterator[str]:
+def warning_lines(warnings: Iterable[JobWarning], verb: str) -> Iterator[str]:
+    """Yield a sentence for each warning. `verb` is "have" or "would get"."""
     for warning in warnings:
         example = f"{warning.example_id}: {warning.message}"
-        yield f"{warning.rows:,} clip(s) {have} a warning like that of {example}"
+        yield f"{warning.rows:,} clip(s) {verb} a warning like that of {example}"
 
 
 def how_to_undo(earlier_flags: dict[str, Any] | None) -> str:
+    """Return the advice on how to undo a submission, as the end of a sentence."""
     flags = "and the flags of that time" if earlier_flags is None else as_flags(earlier_flags)
     return f"submit the earlier file again with --reset-flags {flags}".rstrip()
 
 
 def how_to_finish_or_undo(earlier_flags: dict[str, Any] | None) -> str:
+    """Return the advice for a batch whose last submission was interrupted."""
     finish = "To finish the submission, run it again."
     if earlier_flags is None:
         return finish
     return f"{finish} To undo it, adding --prune if it has added rows, {how_to_undo(earlier_flags)}"
+
+
+def _when_upsampled(client: Client, job: Job, warn_of: Callable[[str], None]) -> Job:
+    """Wait until a job has its upsampled prompt, or will get none."""
+    if is_structured(job.request["prompt"]):
+        return job
+    while job.status == "queued" and job.upsampled_prompt is None:
+        for warning in job.warnings:
+            warn_of(warning)
+        time.sleep(0.25)
+        job = client.get(job.id)
+    return job
 
 
 def _confirmed(question: str) -> bool:
@@ -212,13 +227,13 @@ def _print_batch(batch: Batch, as_json: bool) -> None:
         ("model", " at ".join(filter(None, (batch.model, batch.revision)))),
         ("progress", f"[{'#' * filled:.<24}] {ended:,}/{batch.rows:,}"),
         ("rows", ", ".join(counts)),
-        ("rejected", batch.rejected and f"{batch.rejected:,} of those"),
-        ("pruned", batch.pruned and f"{batch.pruned:,} others"),
+        ("rejected", f"{batch.rejected:,} of those" if batch.rejected else None),
+        ("pruned", f"{batch.pruned:,} others" if batch.pruned else None),
         ("rate", _pace(batch)),
-        ("GPU time", batch.gpu_seconds and _duration(batch.gpu_seconds)),
-        *(("warning", warning) for warning in batch.warnings),
+        ("GPU time", _duration(batch.gpu_seconds) if batch.gpu_seconds else None),
     ]
-    print_table(line for line in lines if line[1])
+    lines += [("warning", warning) for warning in batch.warnings]
+    print_table((label, value) for label, value in lines if value)
     if batch.failures:
         causes = [
             (cause.code, f"{cause.rows:,}", f"{cause.example_id}: {cause.message[:200]}")

@@ -16,9 +16,9 @@ from ...client.export.selection import DELETED, UNJUDGED
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ..flags.request import as_flags
-from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting, say
+from ..output import ApiKey, AsJson, Url, print_json, printable, reporting, say, warn
 from .batch import Name, warning_lines
-from .progress import progress
+from .progress import ProgressDisplay
 
 _NAMES_SHOWN = 5
 
@@ -78,7 +78,7 @@ def export(
 
     DIR remembers --best, --split, --split-by, --split-column and --name-pattern.
     """
-    with reporting(as_json), Client(url, api_key) as client, progress() as report:
+    with reporting(as_json), Client(url, api_key) as client, ProgressDisplay() as progress:
         done = client.batches.export(
             name,
             folder,
@@ -91,7 +91,7 @@ def export(
             split_column=split_column,
             name_pattern=name_pattern,
             reset_flags=reset_flags,
-            on_progress=partial(report, "Exporting"),
+            on_progress=partial(progress.report, "Exporting"),
         )
     if as_json:
         print_json(done)
@@ -99,7 +99,7 @@ def export(
         print(f"{printable(folder)}: {done.clips:,} clip(s), {done.downloaded:,} of them new.")
     say(_details(done), as_json)
     for warning in done.warnings:
-        note(f"warning: {printable(warning)}")
+        warn(printable(warning))
     if failed := done.left_out.get(DOWNLOAD_FAILED):
         raise ReelqError(f"{failed:,} clip(s) could not be downloaded; left_out.csv says why")
     if not done.clips and done.left_out.get(DELETED.code):
@@ -107,8 +107,10 @@ def export(
 
 
 def _shares(flags: list[str]) -> dict[str, float]:
+    """Parse each `--split NAME=SHARE`."""
     shares = {}
-    for pair in (pair for flag in flags for pair in flag.split(",")):
+    pairs = [pair for flag in flags for pair in flag.split(",")]
+    for pair in pairs:
         name, _, share = pair.partition("=")
         try:
             shares[name.strip()] = float(share)
@@ -121,12 +123,14 @@ def _shares(flags: list[str]) -> dict[str, float]:
 
 
 def _details(done: Exported) -> Iterator[str]:
+    """Yield a sentence for each thing that the export did or left out."""
     if flags := dict(done.inherited_flags):
         if shares := flags.get("split"):
             flags["split"] = ",".join(f"{name}={share:g}" for name, share in shares.items())
         yield f"The export remembers these flags: {as_flags(flags)}"
     if done.splits:
-        yield f"Splits: {', '.join(f'{n:,} {name}' for name, n in sorted(done.splits.items()))}."
+        counts = ", ".join(f"{clips:,} {name}" for name, clips in sorted(done.splits.items()))
+        yield f"Splits: {counts}."
     if done.moved:
         yield f"{done.moved:,} clip(s) moved to another split."
     for names, what in (

@@ -2,19 +2,19 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ...client import Client
+from ...client.admin import AdminClient
 from ...client.client import DEFAULT_URL
 from ...client.inputs import is_link
 from ...client.installation import needing_the_server
@@ -29,8 +29,25 @@ from ...spec.resolve import check_without_card
 from ...spec.upload import inputs_of, with_inputs
 from ..flags.engine import with_engine_flags
 from ..flags.request import text_or_file, with_request_flags
-from ..output import ApiKey, AsJson, file_name, note, print_json, reporting, writable, writing
+from ..output import (
+    ApiKey,
+    AsJson,
+    file_name,
+    note,
+    print_json,
+    reporting,
+    warn_once,
+    writable,
+    writing,
+)
 from .jobs import save_beside
+
+
+class _Target(NamedTuple):
+    """A server's URL, and the request's fields as that server should get them."""
+
+    url: str
+    fields: dict[str, Any]
 
 
 @with_request_flags
@@ -74,13 +91,14 @@ def generate(
     A temporary server loads the model that --model names, and takes the same engine flags as
     `reelq serve`, such as --dtype.
     """
-    warn = functools.cache(lambda warning: note(f"warning: {warning}"))  # It says each once.
+    warn = warn_once()
     with reporting(as_json):
         # Check all that can be checked now, before minutes are spent on loading a model.
-        original = None if origin is None else _original(origin, url, api_key)
+        original = None if origin is None else _find_original(origin, url, api_key)
         unchanged = not (prompt or prompt_file or fields.keys() - {"model", "pool", "priority"})
         if original:
-            url = url or (DEFAULT_URL if _is_job(str(origin)) else None)
+            if not url and _is_job(str(origin)):
+                url = DEFAULT_URL
             fields = {"model": original.provenance.model} | original.request() | fields
             engine = dataclasses.replace(engine, model=fields["model"])
         text = fields.pop("prompt", None)
@@ -91,9 +109,14 @@ def generate(
         check_without_card(parse_request({"prompt": text, **with_stand_ins(fields)}))
         _check_output(output, fields.get("num_frames") == 1)
 
-        server = _remote(url, engine, fields) if url else _temporary(engine, fields)
-        with server as (address, request), Client(address, api_key if url else "") as client:
-            request = with_inputs(request, {name: client.upload(files[name]) for name in files})
+        if url:
+            server = _running_server(url, engine, fields)
+        else:
+            server = _temporary_server(engine, fields)
+            api_key = ""
+        with server as target, AdminClient(target.url, api_key) as client:
+            uploads = {name: client.upload(file) for name, file in files.items()}
+            request = with_inputs(target.fields, uploads)
             if original:
                 request = original.with_inputs(client, request)
             job = _follow(client, client.submit(text, **request), warn)
@@ -114,7 +137,7 @@ def generate(
     print(*paths.values(), sep="\n")
 
 
-def _original(origin: str, url: str | None, api_key: str | None) -> Original:
+def _find_original(origin: str, url: str | None, api_key: str | None) -> Original:
     if not _is_job(origin):
         return Original.of_file(Path(origin))
     with Client(url, api_key) as client:
@@ -128,13 +151,14 @@ def _is_job(origin: str) -> bool:
 def _prompt(text: str | None, file: Path | None) -> str:
     if text and re.fullmatch(r"\S+\.(json|txt)", text):
         raise InvalidRequest(f"That prompt is a file's name; read it with --prompt-file {text}")
-    if (prompt := text_or_file("prompt", text, file)) is None:
+    prompt = text_or_file("prompt", text, file)
+    if prompt is None:
         raise InvalidRequest('Describe the clip, as in: reelq generate "a robot stacks boxes"')
     return prompt
 
 
 def _files_to_upload(fields: dict[str, Any]) -> dict[str, str]:
-    """The paths and URLs among the request's inputs, by the name of each input."""
+    """Return the paths and URLs among the request's inputs, by the name of each input."""
     files = {name: given for name, given in inputs_of(fields).items() if not is_upload(given)}
     for name, given in files.items():
         is_file = os.path.isfile(given) and os.access(given, os.R_OK)  # noqa: PTH113
@@ -154,21 +178,19 @@ def _check_output(output: Path | None, is_image: bool) -> None:
 
 
 @contextlib.contextmanager
-def _remote(
-    url: str, engine: EngineOptions, fields: dict[str, Any]
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _running_server(url: str, engine: EngineOptions, fields: dict[str, Any]) -> Iterator[_Target]:
     if engine != EngineOptions(model=engine.model, guardrails=engine.guardrails):
         raise InvalidRequest(
             "Engine flags have no effect on a running server. Leave them out, or leave out --url "
             "and REELQ_URL to start a temporary server"
         )
-    yield url, fields if engine.guardrails else {**fields, "guardrails": False}
+    if not engine.guardrails:
+        fields = fields | {"guardrails": False}
+    yield _Target(url, fields)
 
 
 @contextlib.contextmanager
-def _temporary(
-    engine: EngineOptions, fields: dict[str, Any]
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _temporary_server(engine: EngineOptions, fields: dict[str, Any]) -> Iterator[_Target]:
     with needing_the_server(", or name a running server with --url or REELQ_URL"):
         from ...deployment import temporary
 
@@ -177,7 +199,7 @@ def _temporary(
         raise InvalidRequest("--upsample-prompt needs a language model; set REELQ_LLM_URL")
     note(f"Starting a temporary server with {engine.model}")
     with temporary(engine, upsampling=upsampling) as url:
-        yield url, {name: value for name, value in fields.items() if name != "model"}
+        yield _Target(url, {name: value for name, value in fields.items() if name != "model"})
 
 
 def _follow(client: Client, job: Job, warn: Callable[[str], None]) -> Job:
@@ -199,12 +221,13 @@ def _follow(client: Client, job: Job, warn: Callable[[str], None]) -> Job:
 
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Callable[[Job], None]]:
-    """Draws a bar on a terminal. In a log, it writes a line for each change."""
+    """Yield a function that shows a job: as a bar on a terminal, or as a line for each change."""
     if not sys.stderr.isatty():
         seen = set()
 
         def log(job: Job) -> None:
-            if (stage := _stage(job)) not in seen:
+            stage = _stage(job)
+            if stage not in seen:
                 seen.add(stage)
                 note(f"{job.id}: {stage}")
 
@@ -217,7 +240,9 @@ def _progress_bar() -> Iterator[Callable[[Job], None]]:
         def draw(job: Job) -> None:
             left = f", about {job.eta_seconds:.0f} s to go" if job.eta_seconds else ""
             # One more unit stands for decoding, so that a full bar means a finished clip.
-            done = job.progress.step + (job.status == "succeeded")
+            done = job.progress.step
+            if job.status == "succeeded":
+                done += 1
             total = job.progress.steps + 1 if job.started_at and job.progress.steps else None
             bar.update(task, description=_stage(job) + left, completed=done, total=total)
 

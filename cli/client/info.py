@@ -1,4 +1,4 @@
-"""`reelq models` shows what each pool's model can do."""
+"""`reelq models` and `reelq usage` show what a server offers, and how much of it was used."""
 
 from typing import Annotated
 
@@ -22,12 +22,12 @@ def models(url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> 
     for number, model in enumerate(found):
         if number:
             print()
-        print_table(row for row in _rows(model) if row[1] != "")
+        print_table((label, value) for label, value in _model_rows(model) if value != "")
 
 
-def _rows(model: Model) -> list[tuple[str, object]]:
+def _model_rows(model: Model) -> list[tuple[str, object]]:
     defaults = {name: value for name, value in model.defaults.items() if value is not None}
-    return [
+    rows: list[tuple[str, object]] = [
         ("pool", model.pool),
         ("model", model.model),
         ("ready replicas", model.replicas),
@@ -35,8 +35,8 @@ def _rows(model: Model) -> list[tuple[str, object]]:
         ("adapters", ", ".join(model.adapters)),
         ("domains", ", ".join(model.domains)),
         ("defaults", as_flags(defaults)),
-        *((name.replace("_", " "), f"{limit:,}") for name, limit in model.limits),
     ]
+    return rows + [(name.replace("_", " "), f"{limit:,}") for name, limit in model.limits]
 
 
 def usage(

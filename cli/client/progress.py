@@ -2,71 +2,69 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 from ..output import note, printable
+
+if TYPE_CHECKING:
+    import rich.progress
 
 _FIRST_LINE_SECONDS = 2
 _LINE_EVERY_SECONDS = 10
 
 
-class Progress:
+class ProgressDisplay:
     """Shows what is reported to it until its `with` block ends."""
 
     def __init__(self) -> None:
-        self._bar: Any = None
-        self._stage = self._latest = self._printed = ""
-        self._due = 0.0
+        self._bar: rich.progress.Progress | None = None
+        self._stage = ""
+        self._latest_line = self._printed_line = ""
+        self._next_line_at = 0.0
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         if sys.stderr.isatty():
             self._bar = _new_bar()
             self._task = self._bar.add_task("", total=None, tail="")
             self._bar.start()
+        return self
 
     def __exit__(self, *exc_info: object) -> None:
         if self._bar:
             self._bar.stop()
         self._end_stage()
 
-    def report(self, doing: str, done: int, total: int | None = None, detail: str = "") -> None:
-        tail = f"{done:,}{'' if total is None else f'/{total:,}'}  {detail}".rstrip()
+    def report(self, stage: str, done: int, total: int | None = None, detail: str = "") -> None:
+        count = f"{done:,}" if total is None else f"{done:,}/{total:,}"
+        tail = f"{count}  {detail}".rstrip()
         if self._bar:
-            fields = {"completed": done, "total": total, "tail": printable(tail)}
-            self._bar.update(self._task, description=doing, **fields)
+            self._bar.update(
+                self._task, description=stage, completed=done, total=total, tail=printable(tail)
+            )
             return
         # In a log, a stage that is soon over prints nothing.
         now = time.monotonic()
-        if doing != self._stage:
+        if stage != self._stage:
             self._end_stage()
-            self._stage, self._due = doing, now + _FIRST_LINE_SECONDS
-        self._latest = f"{doing}: {tail}"
-        if now >= self._due:
-            note(self._latest)
-            self._due, self._printed = now + _LINE_EVERY_SECONDS, self._latest
+            self._stage = stage
+            self._next_line_at = now + _FIRST_LINE_SECONDS
+        self._latest_line = f"{stage}: {tail}"
+        if now >= self._next_line_at:
+            note(self._latest_line)
+            self._printed_line = self._latest_line
+            self._next_line_at = now + _LINE_EVERY_SECONDS
 
     def _end_stage(self) -> None:
-        """A stage that has printed a line also prints how it ended."""
-        if self._printed not in ("", self._latest):
-            note(self._latest)
-        self._printed = ""
+        """Print how a stage ended, if it has printed an earlier line."""
+        if self._printed_line not in ("", self._latest_line):
+            note(self._latest_line)
+        self._printed_line = ""
 
 
-@contextmanager
-def progress() -> Iterator[Callable[..., None]]:
-    """Yields the `report` of a new `Progress`."""
-    shown = Progress()
-    with shown:
-        yield shown.report
-
-
-def _new_bar() -> Any:
-    from rich import progress as bars
+def _new_bar() -> "rich.progress.Progress":
     from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
 
-    stage = bars.TextColumn("{task.description}", markup=False)
-    tail = bars.TextColumn("{task.fields[tail]}", markup=False)
-    console = Console(stderr=True)
-    return bars.Progress(stage, bars.BarColumn(24), tail, console=console, transient=True)
+    stage = TextColumn("{task.description}", markup=False)
+    tail = TextColumn("{task.fields[tail]}", markup=False)
+    return Progress(stage, BarColumn(24), tail, console=Console(stderr=True), transient=True)

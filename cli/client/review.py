@@ -2,10 +2,11 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
@@ -17,9 +18,19 @@ from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ...spec.prompts import plain_text
 from ...spec.review import Reviewed
-from ..output import ApiKey, AsJson, Url, note, print_json, print_json_list, print_table, reporting
+from ..output import (
+    ApiKey,
+    AsJson,
+    Url,
+    note,
+    print_json,
+    print_json_list,
+    print_table,
+    reporting,
+    warn,
+)
 from .batch import Name
-from .progress import progress
+from .progress import ProgressDisplay
 
 Ids = Annotated[
     list[str] | None,
@@ -37,12 +48,12 @@ Where = Annotated[
 ]
 Below = Annotated[float | None, typer.Option(help="Only clips whose score is below this.")]
 AtLeast = Annotated[float | None, typer.Option(help="Only clips whose score is this or more.")]
-Every = Annotated[
+AllClips = Annotated[
     bool, typer.Option("--all", help="Take every clip of the file, although it has scores.")
 ]
 
 _PROMPT_SHOWN = 60
-_ROWS_A_TABLE = 10_000
+_ROWS_PER_TABLE = 10_000
 
 
 def rows(
@@ -69,11 +80,12 @@ def rows(
         if as_json:
             return print_json_list(found)
         lines = map(_cells, found)
-        if not (page := [*itertools.islice(lines, _ROWS_A_TABLE)]):
+        page = list(itertools.islice(lines, _ROWS_PER_TABLE))
+        if not page:
             note("No row matches.")
         while page:  # A long list is several tables, so that memory does not grow with it.
             print_table([("ID", "OUTPUT", "STATUS", "SCORE", "JOB", "PROMPT OR REASON"), *page])
-            page = [*itertools.islice(lines, _ROWS_A_TABLE)]
+            page = list(itertools.islice(lines, _ROWS_PER_TABLE))
 
 
 def reject(
@@ -82,7 +94,7 @@ def reject(
     file: File = None,
     where: Where = None,
     below: Below = None,
-    every: Every = False,
+    all_clips: AllClips = False,
     reason: Annotated[str | None, typer.Option(help="Why. Exports list it.")] = None,
     url: Url = None,
     api_key: ApiKey = None,
@@ -92,7 +104,7 @@ def reject(
     if below is not None:
         reason = reason or f"Its score is below {below:g}"
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _named(client, name, ids, file, where, every, below=below)
+        clips = _chosen_clips(client, name, ids, file, where, all_clips, "below", below)
         _print(client.batches.reject(name, clips, reason=reason), "rejected", as_json)
 
 
@@ -102,14 +114,14 @@ def accept(
     file: File = None,
     where: Where = None,
     at_least: AtLeast = None,
-    every: Every = False,
+    all_clips: AllClips = False,
     url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Take a rejection back, or let a blank or frozen clip into exports."""
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _named(client, name, ids, file, where, every, at_least=at_least)
+        clips = _chosen_clips(client, name, ids, file, where, all_clips, "at_least", at_least)
         _print(client.batches.accept(name, clips), "accepted", as_json)
 
 
@@ -119,14 +131,14 @@ def reseed(
     file: File = None,
     where: Where = None,
     below: Below = None,
-    every: Every = False,
+    all_clips: AllClips = False,
     url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Render clips again with another seed. The earlier ones stay on the server."""
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _named(client, name, ids, file, where, every, below=below)
+        clips = _chosen_clips(client, name, ids, file, where, all_clips, "below", below)
         _print(client.batches.reseed(name, clips), "reseeded", as_json)
 
 
@@ -144,7 +156,7 @@ def score(
 ) -> None:
     """Store your own scores with the clips, for --best and --below. Higher is better."""
     with reporting(as_json), Client(url, api_key) as client:
-        scores = with_scores(read_clips(file, _warn), _warn)
+        scores = with_scores(read_clips(file, warn), warn)
         _print(client.batches.score(name, scores, model=model), "scored", as_json)
 
 
@@ -179,7 +191,7 @@ def judge(
 
     Run it again to resume. The endpoint's key, if it has one, is read from REELQ_LLM_KEY.
     """
-    with reporting(as_json), Client(url, api_key) as client, progress() as report:
+    with reporting(as_json), Client(url, api_key) as client, ProgressDisplay() as progress:
         done = client.batches.judge(
             name,
             question,
@@ -189,7 +201,7 @@ def judge(
             concurrency=concurrency,
             reject_below=reject_below,
             again=again,
-            on_progress=partial(report, "Judging"),
+            on_progress=partial(progress.report, "Judging"),
         )
     if as_json:
         print_json(done)
@@ -208,6 +220,7 @@ def judge(
 
 
 def _columns(where: list[str] | None) -> dict[str, str]:
+    """Parse each `--where COLUMN=VALUE`."""
     pairs = where or []
     if wrong := [pair for pair in pairs if "=" not in pair]:
         raise InvalidRequest(f"--where: {brief(wrong[0])} should look like color=red")
@@ -217,44 +230,42 @@ def _columns(where: list[str] | None) -> dict[str, str]:
     return columns
 
 
-def _named(
+def _chosen_clips(
     client: Client,
     name: str,
     ids: list[str] | None,
     file: Path | None,
     where: list[str] | None,
-    every: bool,
-    **bound: float | None,
+    all_clips: bool,
+    bound: Literal["below", "at_least"],
+    threshold: float | None,
 ) -> Iterator[Any]:
-    """The clips that a command line names. `bound` is the command's `below` or `at_least`."""
-    [(kind, threshold)] = bound.items()
-    flag = f"--{kind.replace('_', '-')}"
-    if threshold is not None and (ids or every or not math.isfinite(threshold)):
+    """Yield the clips that a command line names. `bound` says what its `threshold` means."""
+    flag = f"--{bound.replace('_', '-')}"
+    if threshold is not None and (ids or all_clips or not math.isfinite(threshold)):
         raise InvalidRequest(f"{flag} takes a number, and picks the clips itself; give no ids")
     if where and (ids or file):
         raise InvalidRequest("--where picks the clips itself; give no ids and no --file")
     if file and threshold is not None:
-        scored = with_scores(read_clips(file, _warn), _warn)
-        yield from (clip for clip in scored if (clip["score"] < threshold) == (kind == "below"))
+        compare = operator.lt if bound == "below" else operator.ge
+        scored = with_scores(read_clips(file, warn), warn)
+        yield from (clip for clip in scored if compare(clip["score"], threshold))
     elif where or threshold is not None:
-        only: dict[str, Any] = {"where": _columns(where), f"score_{kind}": threshold}
-        yield from ({"job_id": row.job_id} for row in client.batches.rows(name, **only))
+        filters: dict[str, Any] = {"where": _columns(where), f"score_{bound}": threshold}
+        yield from ({"job_id": row.job_id} for row in client.batches.rows(name, **filters))
     elif ids or file:
         yield from ids or ()
-        for clip in read_clips(file, _warn) if file else ():
-            if "score" in clip and not every:
-                raise InvalidRequest(
-                    f"{file} has scores; pass {flag} SCORE to go by them, or --all"
-                )
-            yield clip
+        if file:
+            for clip in read_clips(file, warn):
+                if "score" in clip and not all_clips:
+                    raise InvalidRequest(
+                        f"{file} has scores; pass {flag} SCORE to go by them, or --all"
+                    )
+                yield clip
     else:
         raise InvalidRequest(
             f"Name the clips by their ids, or with --file, --where or {flag} SCORE"
         )
-
-
-def _warn(text: str) -> None:
-    note(f"warning: {text}")
 
 
 def _print(done: Reviewed, verb: str, as_json: bool) -> None:
@@ -268,9 +279,7 @@ def _print(done: Reviewed, verb: str, as_json: bool) -> None:
 def _cells(row: BatchRow) -> tuple[object, ...]:
     prompt = plain_text(row.job.request["prompt"]) if row.job else ""
     about = row.reason.message if row.reason else prompt
-    return (
-        *(row.id, row.output_index, row.decision or row.status),
-        row.verdict and f"{row.verdict.score:g}",
-        row.job_id,
-        about if len(about) <= _PROMPT_SHOWN else f"{about[: _PROMPT_SHOWN - 1]}…",
-    )
+    if len(about) > _PROMPT_SHOWN:
+        about = f"{about[: _PROMPT_SHOWN - 1]}…"
+    score = f"{row.verdict.score:g}" if row.verdict else None
+    return row.id, row.output_index, row.decision or row.status, score, row.job_id, about

@@ -2,10 +2,9 @@
 
 import functools
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from types import MappingProxyType
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import typer
 from rich.filesize import decimal
@@ -19,64 +18,59 @@ from ...client.submission.plan import Changes
 from ...client.submission.submit import Submitted
 from ...spec.batch import MAX_OUTPUTS
 from ...spec.errors import InvalidRequest, ReelqError
-from ...spec.request import ACTION_FIELDS, TRANSFER_FIELDS
+from ...spec.request import ACTION_FIELDS, TRANSFER_FIELDS, fields_with
+from ...spec.traits import Trait
 from ..flags.request import as_flags, parse_vary, with_request_flags
-from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting, say
+from ..output import ApiKey, AsJson, Url, note, print_json, printable, reporting, say, warn
 from .batch import how_to_finish_or_undo, how_to_undo, warning_lines
-from .progress import Progress
+from .progress import ProgressDisplay
+
+# Flags that no group lists, such as that of a new request field, come under a last heading.
+_HELP_GROUPS = {
+    "Arguments": ["file"],
+    "Everyday": [
+        "name",
+        "dry_run",
+        "size",
+        "num_frames",
+        "num_outputs",
+        "vary",
+        "sample",
+        "prompt",
+        "negative_prompt_file",
+        "speedup",
+        "help",
+    ],
+    "The batch": ["skip_invalid", "prune", "paused", "reset_flags", "webhook_url", "model", "pool"],
+    "Reading the file": [
+        "prompt_column",
+        "metadata_column",
+        "verbatim",
+        "encoding",
+        "sheet",
+        "camera",
+    ],
+    "The server": ["url", "api_key", "as_json"],
+    "Inputs and controls": ["input", "control", "controls", *TRANSFER_FIELDS],
+    "Actions": ["action_mode", *ACTION_FIELDS],
+}
+_NOT_IN_HELP = ("priority", *fields_with(Trait.SINGLE_JOB_ONLY))  # A batch always runs at `bulk`.
 
 
-class GroupedCommand(TyperCommand):
-    """A subclass names its groups. Flags that none of them has come under `rest`."""
-
-    groups: ClassVar[Mapping[str, Collection[str]]]
-    """The parameters under each heading, in order."""
-    rest: ClassVar[str]
-    unlisted: ClassVar[Collection[str]] = ()
+class SubmitCommand(TyperCommand):
+    """Lists the many flags of `reelq submit` under headings."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        records = {
-            str(parameter.name): record
-            for parameter in self.get_params(ctx)
-            if parameter.name not in self.unlisted and (record := parameter.get_help_record(ctx))
-        }
-        grouped = {name for names in self.groups.values() for name in names}
+        records = {}
+        for parameter in self.get_params(ctx):
+            record = parameter.get_help_record(ctx)
+            if record and parameter.name not in _NOT_IN_HELP:
+                records[str(parameter.name)] = record
+        grouped = {name for names in _HELP_GROUPS.values() for name in names}
         others = [name for name in records if name not in grouped]
-        for heading, names in {**self.groups, self.rest: others}.items():
+        for heading, names in (_HELP_GROUPS | {"Other request fields": others}).items():
             with formatter.section(heading):
                 formatter.write_dl([records[name] for name in names])
-
-
-class SubmitCommand(GroupedCommand):
-    groups = MappingProxyType(
-        {
-            "Arguments": ["file"],
-            "Everyday": [
-                *(
-                    "name",
-                    "dry_run",
-                    "size",
-                    "num_frames",
-                    "num_outputs",
-                    "vary",
-                    "sample",
-                    "prompt",
-                ),
-                *("negative_prompt_file", "speedup", "help"),
-            ],
-            "The batch": [
-                *("skip_invalid", "prune", "paused", "reset_flags", "webhook_url", "model", "pool"),
-            ],
-            "Reading the file": [
-                *("prompt_column", "metadata_column", "verbatim", "encoding", "sheet", "camera"),
-            ],
-            "The server": ["url", "api_key", "as_json"],
-            "Inputs and controls": ["input", "control", "controls", *TRANSFER_FIELDS],
-            "Actions": ["action_mode", *ACTION_FIELDS],
-        }
-    )
-    rest = "Other request fields"
-    unlisted = "priority", "expires_after"  # A batch's rows run at `bulk`, and wait for their turn.
 
 
 @with_request_flags
@@ -178,7 +172,7 @@ def submit(
         if name is not None:
             check_name(name)
         webhook_url = fields.pop("webhook_url", None)
-        bar = Progress()
+        progress = ProgressDisplay()
         manifest = Manifest(
             file,
             num_outputs=num_outputs,
@@ -191,25 +185,29 @@ def submit(
             encoding=encoding,
             sheet=sheet,
             camera=camera,
-            on_progress=functools.partial(bar.report, "Reading"),
+            on_progress=functools.partial(progress.report, "Reading"),
             **fields,
         )
         options: dict[str, Any] = {"reset_flags": reset_flags, "prune": prune}
         with manifest:
             if name is None or dry_run:
-                with Client(url, api_key, retry_seconds=0) as client, bar:
-                    lines = _preview(client, manifest, name, options | {"on_progress": bar.report})
+                with Client(url, api_key, retry_seconds=0) as client, progress:
+                    lines = _preview(
+                        client, manifest, name, options | {"on_progress": progress.report}
+                    )
                 return _print_dry_run(manifest, lines, skip_invalid, as_json)
             options |= {"paused": paused, "webhook_url": webhook_url, "skip_invalid": skip_invalid}
             try:
-                with Client(url, api_key) as client, bar:
-                    done = client.batches.submit(name, manifest, on_progress=bar.report, **options)
+                with Client(url, api_key) as client, progress:
+                    done = client.batches.submit(
+                        name, manifest, on_progress=progress.report, **options
+                    )
             except BadRows:
                 _print_reading(manifest)
                 _report_bad_rows(manifest, skip_invalid)
                 raise
             except (KeyboardInterrupt, ReelqError) as error:
-                _say_how_far_it_got(url, api_key, name, error)
+                _report_interruption(url, api_key, name, error)
                 raise
             _print_reading(manifest)
             _report_bad_rows(manifest, skip_invalid)
@@ -221,10 +219,10 @@ def submit(
 def _preview(
     client: Client, manifest: Manifest, name: str | None, options: dict[str, Any]
 ) -> list[str]:
-    """What the server says of the rows, as sentences."""
+    """Return what the server says of the rows, as sentences."""
     try:
         if name is None:
-            return [*_cost(client.batches.estimate(manifest))]
+            return list(_cost(client.batches.estimate(manifest)))
         changes = client.batches.compare(name, manifest, **options)
     except (Unreachable, ApiError) as error:
         if error.code in ("invalid_request", "conflict"):  # The real run would be refused too.
@@ -278,7 +276,7 @@ def _print_submitted(name: str, done: Submitted, as_json: bool) -> None:
         note(f"Follow it with: reelq batch watch {name}")
 
 
-def _say_how_far_it_got(url: Url, api_key: ApiKey, name: str, cause: BaseException) -> None:
+def _report_interruption(url: Url, api_key: ApiKey, name: str, cause: BaseException) -> None:
     """Say whether a submission that has stopped left its batch half changed."""
     try:
         with Client(url, api_key, retry_seconds=0) as client:
@@ -300,15 +298,16 @@ def _counts(changes: Changes) -> str:
     )
 
 
-def _details(changes: Changes, are: str) -> Iterator[str]:
+def _details(changes: Changes, verb: str) -> Iterator[str]:
+    """Yield a sentence for each kind of change. `verb` is "are" or "would be"."""
     if changes.inherited_flags:
         yield f"The batch remembers these flags: {as_flags(changes.inherited_flags)}"
     if changes.updated:
-        yield f"{changes.updated:,} row(s) {are} updated in place, with no need to render again."
+        yield f"{changes.updated:,} row(s) {verb} updated in place, with no need to render again."
     if changes.restored:
-        yield f"{changes.restored:,} row(s) {are} given back a clip that they had earlier."
+        yield f"{changes.restored:,} row(s) {verb} given back a clip that they had earlier."
     if changes.redone:
-        yield f"{changes.redone:,} row(s) {are} rendered again, as their jobs were deleted."
+        yield f"{changes.redone:,} row(s) {verb} rendered again, as their jobs were deleted."
     if changes.others:
         yield (
             f"The batch also has {changes.others:,} row(s) that this file lacks. They stay, unless "
@@ -318,30 +317,35 @@ def _details(changes: Changes, are: str) -> Iterator[str]:
             yield "Note that a row without an id becomes a new row when any of its columns changes."
     if kept := changes.pruned - changes.pruned_for_good:
         yield (
-            f"{kept:,} row(s) {are} pruned. The server keeps their clips, and gives them back if "
+            f"{kept:,} row(s) {verb} pruned. The server keeps their clips, and gives them back if "
             "you submit those rows again."
         )
     if changes.pruned_for_good:
         yield (
-            f"{changes.pruned_for_good:,} row(s) whose clips the server no longer has {are} "
+            f"{changes.pruned_for_good:,} row(s) whose clips the server no longer has {verb} "
             f"pruned. An export that has those moves them to {REMOVED}/."
         )
     if changes.superseded_clips:
         yield (
             f"{changes.superseded_clips:,} finished clip(s), which took "
-            f"{_hours(changes.superseded_gpu_hours)}, {are} superseded."
+            f"{_hours(changes.superseded_gpu_hours)}, {verb} superseded."
         )
 
 
 def _hours(hours: float) -> str:
-    digits = 0 if hours >= 100 else 2 if hours >= 0.1 else 4
+    if hours >= 100:
+        digits = 0
+    elif hours >= 0.1:
+        digits = 2
+    else:
+        digits = 4
     return f"{hours:,.{digits}f} GPU hours"
 
 
 def _print_reading(manifest: Manifest) -> None:
     note(printable(manifest.summary))
     for warning in manifest.warnings:
-        note(f"warning: {printable(warning)}")
+        warn(printable(warning))
 
 
 def _report_bad_rows(manifest: Manifest, skip_invalid: bool) -> None:
@@ -350,7 +354,7 @@ def _report_bad_rows(manifest: Manifest, skip_invalid: bool) -> None:
     for problem in manifest.problems():
         note(printable(problem))
         bad += 1
-    if bad and not manifest:
+    if bad and len(manifest) == 0:
         raise BadRows(f"All {bad:,} row(s) are bad, so nothing was queued")
     if bad and not skip_invalid:
         raise BadRows(

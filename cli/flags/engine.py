@@ -191,6 +191,7 @@ def _engine_options(
 
 
 def _adapters(flags: list[str]) -> tuple[tuple[str, str], ...]:
+    """Parse each `--lora NAME=PATH`."""
     paths: dict[str, str] = {}
     for flag in flags:
         name, _, path = flag.partition("=")
@@ -205,7 +206,10 @@ def _adapters(flags: list[str]) -> tuple[tuple[str, str], ...]:
 
 
 def _negative_prompt(file: Path | None) -> str:
-    """JSON loses its indentation, which would take many tokens and was not there in training."""
+    """Read a pool's default negative prompt.
+
+    JSON loses its indentation, which would take many tokens and was not there in training.
+    """
     text = text_or_file("default-negative-prompt", None, file) or ""
     try:
         prompt = load_json(text) if text.startswith("{") else text
@@ -221,7 +225,8 @@ def with_engine_flags(
 
     Only a command that is about a whole `worker` gets `--mix`, `--max-batch` and a served name.
     """
-    flags, ignored = dict(inspect.signature(_engine_options).parameters), ignored_flags()
+    flags = dict(inspect.signature(_engine_options).parameters)
+    ignored = ignored_flags()
     flags["model"] = flags["model"].replace(default=default_model)
     if not worker:
         del flags["mix"], flags["max_batch"], flags["served_model_name"]
@@ -231,5 +236,5 @@ def with_engine_flags(
         engine = _engine_options(**{name: values.pop(name) for name in flags})
         command(engine=engine, **{name: values[name] for name in values.keys() - ignored})
 
-    kept = [each for name, each in own.items() if name != "engine"]
+    kept = [parameter for name, parameter in own.items() if name != "engine"]
     return with_parameters(run, command, [*kept, *flags.values(), *ignored.values()])

@@ -1,4 +1,4 @@
-"""Makes a flag of each request field. They come from the model, so that none is forgotten."""
+"""Makes a flag of each request field, from its annotation, its traits and its description."""
 
 import csv
 import inspect
@@ -8,28 +8,38 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
 
+from ...client.manifest.forms import FORMS, Form
 from ...client.manifest.text import read_text
-from ...spec.actions import ActionStats
 from ...spec.controls import HINTS
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
-from ...spec.request import MAX_BODY_BYTES, JobRequest, Lora
+from ...spec.request import MAX_BODY_BYTES, JobRequest, fields_with
+from ...spec.traits import Trait
 from ..output import reporting
 from . import with_parameters
 
-# The prompt is an argument, and --no-guardrails is among the engine's flags.
-_NOT_FLAGS = ("prompt", "guardrails")
-# These are on by default with controls or actions, so each also has a flag that turns it off.
-_ON_WITH_CONTROLS = (
-    "use_resolution_template",
-    "use_duration_template",
-    "emphasize_control_in_prompt",
-    "format_prompt_as_json",
-)
+_WITHOUT_FLAG = fields_with(Trait.NO_REQUEST_FLAG)
+_WITH_OFF_FLAG = fields_with(Trait.ON_IN_SOME_MODES)
+_FROM_FILE = fields_with(Trait.READ_FROM_FILE)
+
+# The request checks limits and choices itself, so Typer gets only the plain types.
+_FLAG_TYPES: dict[Form, Any] = {
+    Form.TEXT: str,
+    Form.KEYWORD: str,
+    Form.INTEGER: int,
+    Form.DECIMAL: float,
+    Form.SWITCH: bool,
+    Form.INTERVAL: tuple[float, float],
+    Form.INTEGERS: list[int],
+    Form.DECIMALS: str,
+    Form.JSON: str,
+}
+_WRITTEN_AS_JSON = (Form.DECIMALS, Form.JSON)
+# These flags take other values than their fields, so the fields' descriptions would mislead.
 _HELP = {
     "action": "For forward_dynamics: a JSON, CSV or .npy file with one action in each row.",
     "action_stats": "For real units: a JSON file with q01 and q99, a LeRobot dataset, or "
@@ -38,7 +48,8 @@ _HELP = {
     "input": "A file, URL or upload's id: an image that starts the clip, or a video to continue.",
     "lora": "The name of one of the pool's adapters. For a temporary server, NAME=PATH.",
 }
-_OPTION = re.compile(r"(.*),(weight|preset)=([^,]*)", re.DOTALL)
+_CONTROL_OPTION = re.compile(r"(.*),(weight|preset)=([^,]*)", re.DOTALL)
+_MAX_NEGATIVE_PROMPT_SHOWN = 200
 
 
 def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -47,62 +58,34 @@ def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
     If the command has a parameter with a field's name, such as the engine's `model`, that
     parameter receives the flag's value too.
     """
-    flags = {each.name: each for each in _parameters()}
+    flags = {parameter.name: parameter for parameter in _parameters()}
     own = inspect.signature(command, eval_str=True).parameters
-    kept = [each for name, each in own.items() if name not in ("fields", *flags)]
+    kept = [parameter for name, parameter in own.items() if name != "fields" and name not in flags]
 
     def run(**values: Any) -> None:
-        name, _, path = (values["lora"] or "").partition("=")
-        loaded = [values["lora"]] if path and "lora" in own else None
-        if loaded:  # The command starts a server, which gets the path. The request gets the name.
-            values["lora"] = name
+        adapters_to_load = None
+        adapter, _, path = (values["lora"] or "").partition("=")
+        if path and "lora" in own:
+            # The command starts a server, which gets the path. The request gets the name.
+            adapters_to_load = [values["lora"]]
+            values["lora"] = adapter
         with reporting(values.get("as_json", False)):
-            fields = _fields({name: values.pop(name) for name in flags})
+            fields = _fields_from({name: values.pop(name) for name in flags})
         shared = {name: fields.get(name, own[name].default) for name in own.keys() & flags}
         if "lora" in own:
-            shared["lora"] = loaded
+            shared["lora"] = adapters_to_load
         command(fields=fields, **shared, **values)
 
     return with_parameters(run, command, [*flags.values(), *kept])
 
 
-def as_flags(fields: dict[str, Any]) -> str:
-    """The flags that give these fields, ready for a shell. A long negative prompt is not shown."""
-    words = []
-    for name, value in fields.items():
-        flag = f"--{name.replace('_', '-')}"
-        text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
-        if name == "use_system_prompt" and not value:
-            words.append("--no-system-prompt")
-        elif name in _ON_WITH_CONTROLS and not value:
-            words.append(f"--no-{flag[2:]}")
-        elif isinstance(value, bool):
-            words += [flag] if value and name not in _NOT_FLAGS else []
-        elif name == "negative_prompt" and (len(text) > 200 or not text.isprintable()):
-            words += ["--negative-prompt-file", "FILE"]
-        elif name == "vary":
-            words += [word for each in value.items() for word in (flag, _as_vary(*each))]
-        elif name == "metadata_columns":
-            words += [word for column in value for word in ("--metadata-column", column)]
-        elif name == "lora":
-            words += [flag, value["name"], "--lora-scale", str(value.get("scale", 1))]
-        elif name == "action":
-            words += [flag, "FILE"]
-        elif name == "controls":
-            words += [word for each in as_flag_values(value) for word in ("--control", each)]
-        elif name == "state":
-            words += [flag, json.dumps(value)]
-        elif name.endswith("guidance_interval"):
-            words += [flag, *map(str, value)]
-        elif isinstance(value, list):
-            words += [word for item in value for word in (flag, str(item))]
-        else:
-            words += [flag, text]
-    return shlex.join(words)
+def as_flags(fields: Mapping[str, Any]) -> str:
+    """Return the flags that give these values, ready for a shell. Long ones stand as FILE."""
+    return shlex.join(word for name, value in fields.items() for word in _words_for(name, value))
 
 
 def parse_vary(flags: list[str]) -> dict[str, list[str]]:
-    """The values of each `NAME=A,B`. As in CSV, a value with a comma stands in double quotes."""
+    """Return the values of each `NAME=A,B`. As in CSV, one with a comma stands in double quotes."""
     vary: dict[str, list[str]] = {}
     for flag in flags:
         name, _, text = flag.partition("=")
@@ -116,13 +99,8 @@ def parse_vary(flags: list[str]) -> dict[str, list[str]]:
     return vary
 
 
-def _as_vary(name: str, values: list[str]) -> str:
-    csv.writer(line := io.StringIO(), lineterminator="").writerow(values)
-    return f"{name}={line.getvalue()}"
-
-
 def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:
-    """A prompt that may be given on the command line or as `--NAME-file`."""
+    """Return a prompt that may be given on the command line or as `--NAME-file`."""
     if path is None:
         return text
     if text is not None:
@@ -136,110 +114,152 @@ def text_or_file(name: str, text: str | None, path: Path | None) -> str | None:
 
 
 def _parameters() -> Iterator[inspect.Parameter]:
+    """Yield the flag of each field, followed by any further flag that sets the same field."""
     for name, field in JobRequest.model_fields.items():
-        if name not in _NOT_FLAGS:
-            yield _flag(
-                name,
-                list[str] if name == "speedup" else _flag_type(field.annotation),
-                _HELP.get(name, " ".join((field.description or "").split())),
-            )
-        if name == "negative_prompt":
-            yield _flag("negative_prompt_file", Path, "Read the negative prompt from this file.")
-        if name == "controls":
-            yield _flag(
-                "control",
-                list[str],
-                "A video to follow, as KIND=FILE, or edge or blur to derive one from --input. It "
-                "may go on with ,weight=W and ,preset=P. Repeat it for several.",
-            )
-        if name == "lora":
-            yield _flag("lora_scale", float, "How strongly to apply the adapter. Default: 1.")
-        if name == "use_system_prompt":
-            yield _flag("no_system_prompt", bool, "Use no system prompt, even with an input video.")
+        if name not in _WITHOUT_FLAG:
+            kind = list[str] if name == "speedup" else _FLAG_TYPES[FORMS[name]]
+            description = " ".join((field.description or "").split())
+            yield _parameter(name, kind, _HELP.get(name, description))
+        match name:
+            case "negative_prompt":
+                text = "Read the negative prompt from this file."
+                yield _parameter("negative_prompt_file", Path, text)
+            case "controls":
+                text = (
+                    "A video to follow, as KIND=FILE, or edge or blur to derive one from --input. "
+                    "It may go on with ,weight=W and ,preset=P. Repeat it for several."
+                )
+                yield _parameter("control", list[str], text)
+            case "lora":
+                text = "How strongly to apply the adapter. Default: 1."
+                yield _parameter("lora_scale", float, text)
+            case "use_system_prompt":
+                text = "Use no system prompt, even with an input video."
+                yield _parameter("no_system_prompt", bool, text)
 
 
-def _flag(name: str, kind: Any, text: str) -> inspect.Parameter:
-    """A flag that is None if left out. Naming it stops Typer from adding `--no-NAME` too."""
-    flag = f"--{name.replace('_', '-')}"
-    if name in _ON_WITH_CONTROLS:
-        flag += f"/--no-{flag[2:]}"
-    option = typer.Option(flag, help=text.replace("`", ""))
+def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
+    """Declare a flag that is None if left out. Naming it stops Typer from adding `--no-NAME`."""
+    names = _flag(name)
+    if name in _WITH_OFF_FLAG:
+        names += "/" + _flag(f"no_{name}")
+    option = typer.Option(names, help=text.replace("`", ""))
     keyword = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, keyword, default=None, annotation=Annotated[kind | None, option])
 
 
-def _fields(flags: dict[str, Any]) -> dict[str, Any]:
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _fields_from(flags: dict[str, Any]) -> dict[str, Any]:
+    """Turn the values of all request flags into the fields that they set."""
     flags["negative_prompt"] = text_or_file(
         "negative-prompt", flags["negative_prompt"], flags.pop("negative_prompt_file")
     )
     if flags.pop("no_system_prompt"):
         flags["use_system_prompt"] = False
-    flags["lora"] = _lora(flags["lora"], flags.pop("lora_scale"))
-    flags["speedup"] = _speedup(flags["speedup"]) if flags["speedup"] else None
+    flags["lora"] = _parse_lora(flags["lora"], flags.pop("lora_scale"))
+    flags["speedup"] = _parse_speedup(flags["speedup"]) if flags["speedup"] else None
     controls = flags.pop("control")
     fields = {name: value for name, value in flags.items() if value is not None}
-    for name in fields.keys() & {"metadata", "controls", "state"}:
-        try:
-            fields[name] = load_json(fields[name])
-        except InvalidRequest as error:
-            raise InvalidRequest(f"--{name} takes JSON. {error}") from None
+    for name, value in fields.items():
+        if FORMS[name] in _WRITTEN_AS_JSON and name not in _FROM_FILE and isinstance(value, str):
+            try:
+                fields[name] = load_json(value)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{_flag(name)} takes JSON. {error}") from None
     if controls:
         if "controls" in fields:
             raise InvalidRequest("Give --control or --controls, not both")
-        fields["controls"] = from_flags(controls)
+        fields["controls"] = _parse_controls(controls)
     return fields
 
 
-def _speedup(flags: list[str]) -> str:
-    """Repeated flags combine, but `none` cancels those before it."""
+def _parse_speedup(flags: list[str]) -> str:
+    """Combine repeated flags. `none` cancels those before it."""
     names: list[str] = []
     for flag in flags:
-        names = [] if flag == "none" else [*names, *flag.split(",")]
+        if flag == "none":
+            names.clear()
+        else:
+            names += flag.split(",")
     return ",".join(dict.fromkeys(names)) if names else "none"
 
 
-def _lora(name: str | None, scale: float | None) -> dict[str, Any] | None:
-    if name is None and scale is not None:
-        raise InvalidRequest("--lora-scale needs --lora, which names the adapter")
-    if name and "=" in name:
+def _parse_lora(name: str | None, scale: float | None) -> dict[str, Any] | None:
+    if name is None:
+        if scale is not None:
+            raise InvalidRequest("--lora-scale needs --lora, which names the adapter")
+        return None
+    if "=" in name:
         raise InvalidRequest("--lora takes only a name here; give NAME=PATH to the pool's workers")
-    return None if name is None else {"name": name} | ({} if scale is None else {"scale": scale})
+    return {"name": name} if scale is None else {"name": name, "scale": scale}
 
 
-def _flag_type(annotation: Any) -> Any:
-    """The plain type inside a field's annotation. The request checks limits and choices itself."""
-    origin, inner = get_origin(annotation), get_args(annotation)
-    if origin is tuple:
-        return list[int] if inner[-1] is ... else tuple[float, float]
-    if origin in (Literal, dict, list) or annotation in (ActionStats, Lora):
-        return str
-    return _flag_type(inner[0]) if inner else annotation
-
-
-def from_flags(flags: list[str]) -> dict[str, Any]:
-    """Each is `KIND` or `KIND=FILE`, and may go on with `,weight=W` and `,preset=P`."""
-    controls: dict[str, Any] = {}
+def _parse_controls(flags: list[str]) -> dict[str, dict[str, str]]:
+    """Parse each `KIND` or `KIND=FILE`, which may go on with `,weight=W` and `,preset=P`."""
+    controls: dict[str, dict[str, str]] = {}
     for flag in flags:
-        rest, control = flag, {}
-        while option := _OPTION.fullmatch(rest):
-            rest, control[option[2]] = option[1], option[3]
+        rest, options = flag, {}
+        while option := _CONTROL_OPTION.fullmatch(rest):
+            rest, key, value = option.groups()
+            options[key] = value
         hint, _, file = rest.partition("=")
         if hint not in HINTS or hint in controls:
             raise InvalidRequest(
                 f"--control: {brief(flag)} is not like edge, or depth=FILE,weight=2; give each of "
                 f"{', '.join(HINTS)} at most once"
             )
-        controls[hint] = ({"input": file} if file else {}) | control
+        controls[hint] = {"input": file, **options} if file else options
     return controls
 
 
-def as_flag_values(controls: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """The inverse of `from_flags`."""
-    return [
-        hint
-        + (f"={control['input']}" if control.get("input") else "")
-        + "".join(
-            f",{key}={control[key]}" for key in ("weight", "preset") if control.get(key) is not None
-        )
-        for hint, control in controls.items()
-    ]
+def _words_for(name: str, value: Any) -> list[str]:
+    """Return the words of the flags that set a request field, or a command's own option."""
+    flag, form = _flag(name), FORMS.get(name)
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
+    match name:
+        case "use_system_prompt" if not value:
+            return ["--no-system-prompt"]
+        case "negative_prompt" if len(text) > _MAX_NEGATIVE_PROMPT_SHOWN or not text.isprintable():
+            return ["--negative-prompt-file", "FILE"]
+        case "lora":
+            return [flag, value["name"], "--lora-scale", str(value.get("scale", 1))]
+        case "controls":
+            return _repeated("--control", [_control_text(*control) for control in value.items()])
+        case "vary":
+            return _repeated(flag, [_vary_text(*varied) for varied in value.items()])
+        case "metadata_columns":
+            return _repeated("--metadata-column", value)
+    if name in _WITH_OFF_FLAG and not value:
+        return [_flag(f"no_{name}")]
+    if isinstance(value, bool):
+        return [flag] if value and name not in _WITHOUT_FLAG else []
+    if form is Form.INTERVAL:
+        return [flag, *map(str, value)]
+    if not isinstance(value, list):
+        return [flag, text]
+    if name in _FROM_FILE:
+        return [flag, "FILE"]
+    if form in _WRITTEN_AS_JSON:
+        return [flag, json.dumps(value)]
+    return _repeated(flag, value)
+
+
+def _repeated(flag: str, values: list[Any]) -> list[str]:
+    return [word for value in values for word in (flag, str(value))]
+
+
+def _control_text(hint: str, control: Mapping[str, Any]) -> str:
+    text = f"{hint}={control['input']}" if control.get("input") else hint
+    for key in "weight", "preset":
+        if control.get(key) is not None:
+            text += f",{key}={control[key]}"
+    return text
+
+
+def _vary_text(name: str, values: list[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(values)
+    return f"{name}={line.getvalue()}"

@@ -1,4 +1,4 @@
-"""vLLM-Omni's flags for speed, which reelq takes so that published launch lines work."""
+"""vLLM-Omni's flags and `--deploy-config`, which reelq takes so that its launch lines work."""
 
 import inspect
 from pathlib import Path
@@ -24,22 +24,34 @@ _SETTINGS = (
     "vae_patch_parallel_size",
 )
 # The keys in NVIDIA's own files get no warning: reelq does what they ask, or has no use for them.
-_HARMLESS = {
-    *("pipeline", "async_chunk", "distributed_executor_backend", "stages", "stage_id"),
-    *("max_num_seqs", "enforce_eager", "trust_remote_code", "model_class_name", "model_config"),
-    *("guardrails", "offload_guardrail_models", "policy_server_config", "default_sampling_params"),
+_HARMLESS_KEYS = {
+    "pipeline",
+    "async_chunk",
+    "distributed_executor_backend",
+    "stages",
+    "stage_id",
+    "max_num_seqs",
+    "enforce_eager",
+    "trust_remote_code",
+    "model_class_name",
+    "model_config",
+    "guardrails",
+    "offload_guardrail_models",
+    "policy_server_config",
+    "default_sampling_params",
 }
 _USUAL_SAMPLING = {"extra_args": {"format_prompt_as_json": True}}
 
 
 def default_speedup(quantization: Quantization, cache_backend: CacheBackend) -> Speedups:
+    """Return the speedups that vLLM-Omni's two flags stand for."""
     if cache_backend == "none":
         return quantization
     return "cache" if quantization == "none" else ("cache", quantization)
 
 
 def ignored_flags() -> dict[str, inspect.Parameter]:
-    """Hidden flags that only print a warning."""
+    """Return hidden flags that only print a warning."""
     types = dict.fromkeys(_SWITCHES, bool) | dict.fromkeys(_SETTINGS, str)
     return {
         name: inspect.Parameter(
@@ -58,25 +70,30 @@ def _warn_if_given(param: typer.CallbackParam, value: Any) -> None:
 
 
 def leaves_guardrails_on(path: Path) -> bool:
-    config = _read(path)
+    """Read a `--deploy-config` file, of which reelq uses only the `guardrails` switch."""
+    config = _read_yaml(path)
     match config:
         case {"stages": [dict() as stage]} if isinstance(stage.get("model_config") or {}, dict):
             model_config = stage.get("model_config") or {}
         case _:
             raise CannotServe(f"--deploy-config: {path} should have `stages`, a list of one stage")
-    if (stage.get("default_sampling_params") or _USUAL_SAMPLING) != _USUAL_SAMPLING:
+    sampling = stage.get("default_sampling_params")
+    if sampling and sampling != _USUAL_SAMPLING:
         raise CannotServe(
             "--deploy-config: reelq would make other clips than default_sampling_params asks for; "
             "put those defaults in the checkpoint's reelq.json, or in each request"
         )
-    if ignored := [str(key) for key in (*config, *stage, *model_config) if key not in _HARMLESS]:
+    if ignored := [
+        str(key) for key in (*config, *stage, *model_config) if key not in _HARMLESS_KEYS
+    ]:
         note(f"warning: --deploy-config: {', '.join(ignored)} has no effect; use reelq's flags")
-    if not isinstance(wanted := model_config.get("guardrails", True), bool):
+    wanted = model_config.get("guardrails", True)
+    if not isinstance(wanted, bool):
         raise CannotServe(f"--deploy-config: guardrails is {wanted!r}; write true or false")
     return wanted
 
 
-def _read(path: Path) -> Any:
+def _read_yaml(path: Path) -> Any:
     import yaml
 
     try:

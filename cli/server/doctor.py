@@ -33,13 +33,14 @@ def doctor(
     from ...doctor.examine import examine, report
 
     findings = []
-    for each in examine(engine, pools or [DEFAULT_POOL], data_dir, url):
-        findings.append(each)
-        remedy = [f"{'':23}Remedy: {each.remedy}"] if each.remedy else []
-        say([f"{each.status:8}{each.check:15}{each.detail}", *remedy], as_json)
+    for finding in examine(engine, pools or [DEFAULT_POOL], data_dir, url):
+        findings.append(finding)
+        say([f"{finding.status:8}{finding.check:15}{finding.detail}"], as_json)
+        if finding.remedy:
+            say([f"{'':23}Remedy: {finding.remedy}"], as_json)
     if as_json:
         print_json(report(findings))
-    if faults := [each.check for each in findings if each.status == "fault"]:
+    if faults := [finding.check for finding in findings if finding.status == "fault"]:
         raise CannotServe(f"These checks failed: {', '.join(faults)}")
 
 

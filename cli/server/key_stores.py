@@ -42,9 +42,10 @@ class DatabaseKeys:
 def key_store(
     url: str | None, api_key: str | None, data_dir: Path | None, *, may_be_new: bool = False
 ) -> Iterator[AdminClient | DatabaseKeys]:
-    """`--url` comes first, then a database that is named or that exists, then `REELQ_URL`.
+    """Yield what manages keys: `--url`, or a database that is named or exists, or `REELQ_URL`.
 
-    A server's shell often has `REELQ_URL` too, and the first key can only be made on the database.
+    The database comes before `REELQ_URL` because a server's shell often has that too, and the first
+    key can only be made on the database.
     """
     if url and data_dir:
         raise CannotServe("Give either --url or --data-dir, since they may name different queues")

@@ -21,12 +21,21 @@ app = typer.Typer(
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _HEADER = (
-    *("ID", "TENANT", "ROLE", "MAX QUEUED", "MAX PRIORITY", "MAX GPU HOURS"),
-    *("CREATED", "EXPIRES", "REVOKED", "LABEL"),
+    "ID",
+    "TENANT",
+    "ROLE",
+    "MAX QUEUED",
+    "MAX PRIORITY",
+    "MAX GPU HOURS",
+    "CREATED",
+    "EXPIRES",
+    "REVOKED",
+    "LABEL",
 )
 
 
-def _moment(text: str) -> datetime:
+def _parse_expiry(text: str) -> datetime:
+    """Parse a length of time from now, or a date."""
     try:
         if length := re.fullmatch(r"([0-9]+)([smhd])", text):
             return datetime.now(UTC) + timedelta(**{_UNITS[length[2]]: int(length[1])})
@@ -79,7 +88,7 @@ def create(
     expires: Annotated[
         datetime | None,
         typer.Option(
-            parser=_moment,
+            parser=_parse_expiry,
             metavar="WHEN",
             help="End the key after a time such as 90d or 12h, or at the start of a date in UTC.",
         ),
@@ -94,7 +103,7 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Create a key and print it. It is shown only once, and from now on requests need a key."""
-    limits = _changes(max_queued, max_priority, max_gpu_hours)
+    limits = _limit_changes(max_queued, max_priority, max_gpu_hours)
     new = NewKey(
         tenant=tenant, admin=admin, read_only=read_only, expires_at=expires, label=label, **limits
     )
@@ -146,22 +155,22 @@ def limit(
     as_json: AsJson = False,
 ) -> None:
     """Change a tenant's limits, and show them. A limit that you leave out stays as it is."""
-    limits = Limits(**_changes(max_queued, max_priority, max_gpu_hours))
+    limits = Limits(**_limit_changes(max_queued, max_priority, max_gpu_hours))
     with reporting(as_json), key_store(url, api_key, data_dir) as store:
         after = store.set_limits(tenant, limits)
     if as_json:
         return print_json(after)
-    most, hours = after.max_queued or "any number of", after.max_gpu_hours
-    print(
-        f"Tenant {tenant} may queue {most} jobs, at priorities up to {after.max_priority}"
-        + ("" if hours is None else f", and use {hours:g} GPU hours a month")
-    )
+    jobs = after.max_queued or "any number of"
+    sentence = f"Tenant {tenant} may queue {jobs} jobs, at priorities up to {after.max_priority}"
+    if after.max_gpu_hours is not None:
+        sentence += f", and use {after.max_gpu_hours:g} GPU hours a month"
+    print(sentence)
 
 
-def _changes(
+def _limit_changes(
     max_queued: str | None, max_priority: Priority | None, max_gpu_hours: str | None
 ) -> dict[str, Any]:
-    """The limits that the flags name, with None for one that is to be lifted."""
+    """Return the limits that the flags name, with None for one that is to be lifted."""
     changes: dict[str, Any] = {"max_priority": max_priority} if max_priority else {}
     for name, text, remedy in (
         ("max_queued", max_queued, f"give a number of jobs from 1 to {MAX_LIMIT:,}, or none"),
@@ -178,9 +187,19 @@ def _changes(
 
 
 def _row(key: Key) -> tuple[object, ...]:
-    role = ("admin" if key.admin else "user") + (",read-only" if key.read_only else "")
+    role = "admin" if key.admin else "user"
+    if key.read_only:
+        role += ",read-only"
     hours = None if key.max_gpu_hours is None else f"{key.max_gpu_hours:g}"
     return (
-        *(key.id, key.tenant, role, key.max_queued, key.max_priority, hours),
-        *(key.created_at, key.expires_at, key.revoked_at, key.label),
+        key.id,
+        key.tenant,
+        role,
+        key.max_queued,
+        key.max_priority,
+        hours,
+        key.created_at,
+        key.expires_at,
+        key.revoked_at,
+        key.label,
     )

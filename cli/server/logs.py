@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 _ABOUT_A_JOB = re.compile(r"(job_[0-9a-f]{28}): ")
 
 
-class _AsJson(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message = record.getMessage()
         line = {
@@ -30,7 +30,7 @@ def log_to_stderr() -> None:
 
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%F %T")
-    handler.setFormatter(_AsJson() if load_settings().log_format == "json" else text)
+    handler.setFormatter(_JsonFormatter() if load_settings().log_format == "json" else text)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("reelq").setLevel(logging.INFO)

@@ -16,14 +16,14 @@ from ..flags.engine import with_engine_flags
 from .logs import log_to_stderr
 
 
-def _pool_names(names: list[str] | None) -> list[str] | None:
+def _check_pool_names(names: list[str] | None) -> list[str] | None:
     for name in names or ():
         if not re.fullmatch(POOL_PATTERN, name):
             raise typer.BadParameter(f"{name!r} should be up to 63 letters, digits and . _ -")
     return names
 
 
-def _worker_name(name: str | None) -> str | None:
+def _check_worker_name(name: str | None) -> str | None:
     if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}", name):
         raise typer.BadParameter(f"{name!r} should be up to 253 letters, digits and . _ -")
     return name
@@ -58,7 +58,7 @@ Pools = Annotated[
     list[str] | None,
     typer.Option(
         "--pool",
-        callback=_pool_names,
+        callback=_check_pool_names,
         help="The pool whose jobs to run. Repeat it to serve further pools while the first has no "
         "work. Default: the pool named default.",
     ),
@@ -124,7 +124,7 @@ def worker(
     name: Annotated[
         str | None,
         typer.Option(
-            callback=_worker_name,
+            callback=_check_worker_name,
             help="A name that no other live worker has. Restarted under it, the worker keeps its "
             "drain and frees its old jobs at once. Default: the host's name and a random ending.",
         ),
@@ -147,7 +147,8 @@ def worker(
     from ...jobs.settings import load_settings
 
     log_to_stderr()
-    settings, pools = load_settings(data_dir=data_dir), pools or [DEFAULT_POOL]
+    settings = load_settings(data_dir=data_dir)
+    pools = pools or [DEFAULT_POOL]
     placement = place_in_pools(engine, settings, pools, rebind=rebind)
     if settings.database_url is None and not settings.sqlite_path.exists():
         raise CannotServe(

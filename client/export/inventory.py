@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from .destination import REMOVED, STAGING, Destination
-from .formats.writer import Writer
+from .formats.writer import FormatWriter
 from .holdings import Holdings
 from .samples import Sample, parse_sample, to_line
 from .scratch import Scratch, pack, unpack
@@ -94,7 +94,7 @@ class Inventory:
     def __init__(
         self,
         destination: Destination,
-        writer: Writer,
+        writer: FormatWriter,
         journal: Journal,
         holdings: Holdings,
         scratch: Scratch,

@@ -7,7 +7,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from .columns import Columns
 from .destination import Destination
-from .formats.writer import Writer
+from .formats.writer import FormatWriter
 from .holdings import Holdings, KnownFile
 from .options import NamePattern, Options
 from .samples import File, Sample
@@ -31,7 +31,7 @@ class ExportPlan:
     def __init__(
         self,
         selection: Selection,
-        writer: Writer,
+        writer: FormatWriter,
         options: Options,
         untyped_columns: Collection[str],
         scratch: Scratch,

@@ -1,4 +1,4 @@
-"""A temporary database and page threads, with which an export works in bounded memory."""
+"""A temporary database and some threads, with which an export works in bounded memory."""
 
 import itertools
 import pickle

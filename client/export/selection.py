@@ -12,7 +12,7 @@ from ...spec.batch import BatchRow
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure
 from ...spec.review import Rejection
-from .formats.writer import Writer
+from .formats.writer import FormatWriter
 from .inventory import Inventory
 from .samples import Sample, sample_of
 from .scratch import Scratch, pack, unpack
@@ -86,7 +86,7 @@ class Selection:
     def __init__(
         self,
         inventory: Inventory,
-        writer: Writer,
+        writer: FormatWriter,
         left_out: LeftOut,
         scratch: Scratch,
         include_flagged: bool | None,

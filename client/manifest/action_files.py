@@ -12,26 +12,35 @@ import tokenize
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...spec.actions import MAX_VALUES
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
+from ...spec.request import fields_with
+from ...spec.traits import Trait
 from ..installation import require
 from .files import locate
 from .text import read_text, require_content
 
+_FROM_FILE = fields_with(Trait.READ_FROM_FILE)
 _MAX_FILE_BYTES = 16 << 20
 _NAMES_OF_ACTIONS = ("action", "actions", "action_stats")
 _MISSING_VALUE = re.compile(r"nan|-?inf|#?n/a|#.+[!?]", re.I)
 
 
+class _TableLine(NamedTuple):
+    number: int
+    cells: list[str]
+
+
 def with_action_files(fields: dict[str, Any], folder: Path = Path()) -> dict[str, Any]:
-    """The fields, with `action` and `action_stats` as JSON values. Paths start at `folder`."""
+    """Return the fields with `action` and `action_stats` read. Their paths start at `folder`."""
     found = {}
-    for name, read in ("action", _read_actions), ("action_stats", _read_stats):
-        given = fields.get(name)
-        if given is None or (name == "action_stats" and _is_none(given)):
+    readers = {"action": _read_actions, "action_stats": _read_stats}
+    for name in _FROM_FILE:
+        read, given = readers[name], fields.get(name)
+        if given is None or (name == "action_stats" and _is_the_word_none(given)):
             continue
         shown = f" {brief(os.fspath(given), 200)}:" if _is_path(given) else ""
         try:
@@ -44,7 +53,7 @@ def with_action_files(fields: dict[str, Any], folder: Path = Path()) -> dict[str
 
 
 def looks_like_actions(value: object) -> bool:
-    """False for a label such as "pick up", which a column named `action` may hold too."""
+    """Whether a cell holds actions or their file, and not a label such as "pick up"."""
     if isinstance(value, str):
         return bool(re.search(r"^\s*\[|\.\w{3,4}\s*$", value))
     return isinstance(value, list | tuple | os.PathLike) or hasattr(value, "tolist")
@@ -59,10 +68,12 @@ def _read_actions(given: Any, folder: Path) -> Any:
     if isinstance(given, str):
         given = load_json(given) if _is_json(given) else list(_read_table(given))
     if isinstance(given, dict):  # A job's artifact has `data`, and so has vLLM-Omni's answer.
-        given = next((given[key] for key in ("data", "action", "actions") if key in given), given)
-    rows = _plain(given)
+        keys = [key for key in ("data", "action", "actions") if key in given]
+        if keys:
+            given = given[keys[0]]
+    rows = _as_lists(given)
     match rows:
-        case [[[*_], *_] as only]:  # This is a batch of one.
+        case [[[*_], *_] as only]:  # The rows have a leading batch axis of length one.
             return only
         case [[*_], *_]:
             return rows
@@ -70,7 +81,7 @@ def _read_actions(given: Any, folder: Path) -> Any:
 
 
 def _read_stats(given: Any, folder: Path) -> Any:
-    """Finds `q01` and `q99` in NVIDIA's files, LeRobot's and OpenPI's. `FILE#KEY` picks a set."""
+    """Find `q01` and `q99` in NVIDIA's files, LeRobot's or OpenPI's. `FILE#KEY` picks a set."""
     key = ""
     if _is_path(given):
         written = os.fspath(given)
@@ -81,21 +92,30 @@ def _read_stats(given: Any, folder: Path) -> Any:
     sets = dict(_quantile_sets(load_json(given) if isinstance(given, str) else given))
     if not sets:
         raise InvalidRequest("has no q01 and q99, the 1st and 99th percentile of each column")
-    # A key may be any part of a set's path. Of the sets that it leaves, those of actions count.
-    named = [path for path in sets if f".{key.replace('/', '.')}." in f".{path}." or not key]
-    of_actions = [path for path in named if path.rpartition(".")[2] in _NAMES_OF_ACTIONS]
-    chosen = [key] if key in named else of_actions or (named if key else [])
+    found = sets[_choose_set(list(sets), key)]
+    return {name: _as_lists(found[name]) for name in ("q01", "q99", "min", "max") if name in found}
+
+
+def _choose_set(paths: list[str], key: str) -> str:
+    """Return the one path that `key` names, in whole or in part. Those of actions are preferred."""
+    matching = paths
+    if key:
+        matching = [path for path in paths if f".{key.replace('/', '.')}." in f".{path}."]
+    if key in matching:
+        return key
+    chosen = [path for path in matching if path.rpartition(".")[2] in _NAMES_OF_ACTIONS]
+    if key and not chosen:
+        chosen = matching
     if len(chosen) != 1:
-        choices = chosen or [*sets]
+        choices = chosen or paths
         raise InvalidRequest(
             f"has statistics for {', '.join(choices)}; choose one, as in FILE#{choices[-1]}"
         )
-    found = sets[chosen[0]]
-    return {name: _plain(found[name]) for name in ("q01", "q99", "min", "max") if name in found}
+    return chosen[0]
 
 
 def _quantile_sets(value: object, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object that has both percentiles, under its path, such as `bridge.action`."""
+    """Yield each object that has both percentiles, with its path, such as `bridge.action`."""
     if isinstance(value, dict):
         if "q01" in value and "q99" in value:
             yield path, value
@@ -103,8 +123,8 @@ def _quantile_sets(value: object, path: str = "") -> Iterator[tuple[str, dict[st
             yield from _quantile_sets(inner, f"{path}.{key}" if path else key)
 
 
-def _is_none(value: object) -> bool:
-    """As `action_stats`, the word "none" lets actions reach the model as they are."""
+def _is_the_word_none(value: object) -> bool:
+    """Whether `action_stats` asks that actions reach the model as they are."""
     return isinstance(value, str) and value == "none"
 
 
@@ -127,11 +147,11 @@ def _find(folder: Path, written: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _plain(value: Any) -> Any:
-    """Lists in place of tuples, NumPy's arrays and torch's tensors."""
+def _as_lists(value: Any) -> Any:
+    """Return the value with lists in place of tuples, NumPy's arrays and torch's tensors."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _read_text(path: Path) -> str:
@@ -158,31 +178,32 @@ def _read_array(path: Path) -> Any:
 
 
 def _read_table(text: str) -> Iterator[list[float]]:
-    """Rows of numbers. Above them there may be a title and the columns' names."""
-    rows = _split(text)
+    """Yield a table's rows of numbers. Above them there may be a title and the columns' names."""
+    rows = _split_lines(text)
     first_column, is_named = 0, False
-    while rows and _is_names(rows[0][1]):
-        first_column = 1 if rows[0][1][0] in ("", "Unnamed: 0") else 0  # That is pandas's index.
+    while rows and _is_names(rows[0].cells):
+        first_column = 1 if rows[0].cells[0] in ("", "Unnamed: 0") else 0  # That is pandas's index.
         rows, is_named = rows[1:], True
-    if rows and not is_named and _is_numbered(rows[0][1]):
-        if rows[0][1][0] == "":
-            first_column, rows = 1, rows[1:]
+    if rows and not is_named and _is_numbered(rows[0].cells):
+        if rows[0].cells[0] == "":
+            first_column = 1
         else:
             _require_header(rows)
-            rows = rows[1:]
+        rows = rows[1:]
     if is_named and not rows:
         raise InvalidRequest("line 1: neither this line nor any other is a row of numbers")
     for line, cells in rows:
         numbers = []
         for cell in cells[first_column:]:
-            if (number := _number(cell)) is None:
+            number = _number(cell)
+            if number is None:
                 raise InvalidRequest(f"line {line}: {brief(cell)} is not a finite number")
             numbers.append(number)
         yield numbers
 
 
-def _split(text: str) -> list[tuple[int, list[str]]]:
-    """The number and the cells of each line that has any. A list in a cell counts as its items."""
+def _split_lines(text: str) -> list[_TableLine]:
+    """Return the lines that have any cells. A list in a cell counts as its items."""
     lines = [line for line in text.splitlines() if line.strip(' \t,;|"')]
     sample = "".join(line for line in lines[-3:] if not line.startswith("# "))
     sample = re.sub(r'"\[.*?\]"|,?\[[^],;]*\]', ",", sample)
@@ -195,14 +216,14 @@ def _split(text: str) -> list[tuple[int, list[str]]]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells and cells[0].partition(" ")[0] != "#":
-                rows.append((reader.line_num, cells))
+                rows.append(_TableLine(reader.line_num, cells))
     except csv.Error as error:
         raise InvalidRequest(f"line {reader.line_num}: {error}") from None
     return rows
 
 
 def _items(cell: str) -> list[str]:
-    """pandas saves a list as `[1, 2]`, and an array as `[1 2]`."""
+    """Split a cell that holds a list, which pandas saves as `[1, 2]`, or an array, as `[1 2]`."""
     if cell.startswith("[") and cell.endswith("]"):
         return cell[1:-1].replace(",", " ").split()
     return [cell]
@@ -214,20 +235,19 @@ def _is_names(cells: list[str]) -> bool:
 
 
 def _is_numbered(cells: list[str]) -> bool:
-    """pandas names a table's columns 0, 1, 2 and so on."""
+    """Whether the cells are pandas's default names for columns: 0, 1, 2 and so on."""
     named = [cell for cell in cells if cell]
     return len(cells) > 1 and named == [str(number) for number in range(len(named))]
 
 
-def _require_header(rows: list[tuple[int, list[str]]]) -> None:
+def _require_header(rows: list[_TableLine]) -> None:
     """Refuse a first row of 0, 1, 2 unless it is pandas's header, and cannot be an action.
 
     pandas writes each value of a column of floats with a point, so an action would read 0.0, 1.0.
     """
-    cells = rows[0][1]
-    if len(cells) > 2 and all(
-        not cell.lstrip("-").isdigit() for _, row in rows[1:] for cell in row
-    ):
+    cells = rows[0].cells
+    has_integers = any(cell.lstrip("-").isdigit() for row in rows[1:] for cell in row.cells)
+    if len(cells) > 2 and not has_integers:
         return
     written = ",".join(cells)
     raise InvalidRequest(
@@ -237,7 +257,7 @@ def _require_header(rows: list[tuple[int, list[str]]]) -> None:
 
 
 def _number(cell: str) -> float | None:
-    """No action reaches the thousands, so a comma inside a cell is a decimal comma."""
+    """Parse a finite number. No action reaches the thousands, so a comma is a decimal comma."""
     text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").replace(",", ".")
     try:
         number = float(text)

@@ -23,11 +23,16 @@ from .tables import no_header
 from .values import action_mode_of
 
 # A row with one of these keys and no `prompt` is itself one of Cosmos's structured prompts.
-_STRUCTURE = {
-    *("subjects", "background_setting", "aesthetics", "cinematography", "temporal_caption"),
-    *("scene_imagination", "comprehensive_t2i_caption"),
+_STRUCTURED_PROMPT_KEYS = {
+    "subjects",
+    "background_setting",
+    "aesthetics",
+    "cinematography",
+    "temporal_caption",
+    "scene_imagination",
+    "comprehensive_t2i_caption",
 }
-_PART_OF_A_STRUCTURE = {"resolution", "aspect_ratio", "fps"}
+_ALSO_IN_STRUCTURED_PROMPTS = {"resolution", "aspect_ratio", "fps"}
 _PROMPTS = ("prompt", "prompt_path")
 _NVIDIA_ONLY = re.compile(
     r"autoregressive|normalize_cfg|sigma_max|negative_prompt_keep_metadata"
@@ -45,6 +50,8 @@ class UnclearColumns(InvalidRequest):
 
 @dataclass(frozen=True)
 class ColumnMap:
+    """Which of a table's columns are request fields, and which are metadata."""
+
     fields: Mapping[str, str]
     """The field that each column sets. A control's is its input's name, such as `control_seg`."""
     metadata: tuple[str, ...]
@@ -78,7 +85,7 @@ class _Evidence:
 
 @dataclass
 class Survey:
-    """Looks at every record, and then decides what the columns are."""
+    """Collects evidence from every record, and then decides what the columns are."""
 
     reading: Reading
     files: Files
@@ -90,12 +97,13 @@ class Survey:
         self._is_table |= record.untyped
         self._has_action_mode |= "action_mode" in record.suggested
         for column, value in record.cells.items():
-            evidence = self._columns.get(column) or self._columns.setdefault(column, _Evidence())
-            name = spelling(column)
+            if column not in self._columns:
+                self._columns[column] = _Evidence()
+            evidence, name = self._columns[column], spelling(column)
             if value is None or value == "":
                 continue
             evidence.has_values = True
-            if name in ("action_mode", "model_mode") and not self._is_set_apart(column):
+            if name in ("action_mode", "model_mode") and not self._is_forced_metadata(column):
                 self._has_action_mode |= action_mode_of(value) is not None
             elif name in ("action", "action_path", "state"):
                 evidence.has_actions = evidence.has_actions or looks_like_actions(value)
@@ -103,27 +111,29 @@ class Survey:
                 self._examine(column, value, evidence)
 
     def decide(self, defaults: Mapping[str, Any]) -> ColumnMap:
-        """The map for a table whose rows get these request fields from flags."""
+        """Return the map for a table whose rows get the `defaults` from flags."""
         has_actions = self._has_action_mode or "action_mode" in defaults
         found = {column: self._field_of(column, has_actions) for column in self._columns}
         # NVIDIA's transfer samples have their input under this name.
-        if "controls" in defaults or {*found.values()} & {"controls", *CONTROLS}:
+        if "controls" in defaults or set(found.values()) & {"controls", *CONTROLS}:
             for column in found:
-                if spelling(column) == "video_path" and not self._is_set_apart(column):
+                if spelling(column) == "video_path" and not self._is_forced_metadata(column):
                     found[column] = "input"
         fields = {column: name for column, name in found.items() if name}
         metadata = [column for column, name in found.items() if not name]
-        doubts = {
-            column: doubt
-            for column in metadata
-            if not self._is_set_apart(column) and (doubt := self._doubt(column, has_actions))
-        }
+        doubts = {}
+        for column in metadata:
+            if self._is_forced_metadata(column):
+                continue
+            if doubt := self._doubt(column, has_actions):
+                doubts[column] = doubt
         if doubts:
             raise UnclearColumns(
                 f"{' '.join(doubts.values())} Rename such a column, or keep it as metadata with "
                 + metadata_flags(doubts)
             )
-        if self._is_table and "prompt" not in defaults and {*fields.values()}.isdisjoint(_PROMPTS):
+        has_prompt = "prompt" in defaults or any(name in _PROMPTS for name in fields.values())
+        if self._is_table and not has_prompt:
             raise no_header(self.reading)
         return ColumnMap(fields, tuple(metadata))
 
@@ -137,10 +147,11 @@ class Survey:
                 evidence.media = value
 
     def _field_of(self, column: str, has_actions: bool) -> str | None:
+        """Return the field that a column sets, or None if it is metadata."""
         name, evidence = spelling(column), self._columns[column]
         if self.reading.prompt_column and letters(column) == letters(self.reading.prompt_column):
             return "prompt"
-        if self._is_set_apart(column):
+        if self._is_forced_metadata(column):
             return None
         if name in CONTROLS:
             return input_name(CONTROLS[name])
@@ -153,14 +164,14 @@ class Survey:
             return FOR_ACTIONS[name] if is_field else None
         return FIELDS.get(name)
 
-    def _is_set_apart(self, column: str) -> bool:
+    def _is_forced_metadata(self, column: str) -> bool:
         """Whether a flag makes it metadata. `--prompt-column` does that to a column `prompt`."""
         if self.reading.prompt_column and spelling(column) in _PROMPTS:
             return True
         return letters(column) in map(letters, self.reading.metadata_columns)
 
     def _doubt(self, column: str, has_actions: bool) -> str | None:
-        """Why a column that no field has may yet be meant to have an effect."""
+        """Say why a column that is no field may yet be meant as one, if it may."""
         evidence = self._columns[column]
         if example := evidence.file or evidence.media:
             meant = _nearest_control(column) if evidence.file else "input"
@@ -180,19 +191,19 @@ class Survey:
 
 
 def with_structured_prompt(record: Record, reading: Reading) -> Record:
-    """If the record is itself a structured prompt, move all but its fields under `prompt`."""
+    """Move all but a record's fields under `prompt`, if it is itself a structured prompt."""
     cells = record.cells
-    if record.untyped or reading.prompt_column or _STRUCTURE.isdisjoint(cells):
+    if record.untyped or reading.prompt_column or _STRUCTURED_PROMPT_KEYS.isdisjoint(cells):
         return record
     if any(spelling(column) in _PROMPTS for column in cells):
         return record
-    set_apart = {letters(column) for column in reading.metadata_columns}
+    forced_metadata = {letters(column) for column in reading.metadata_columns}
     prompt, others = {}, {}
     for column, value in cells.items():
         name = spelling(column)
         is_control = name in CONTROLS or (name in KINDS and isinstance(value, dict))
-        is_field = (name in FIELDS and column not in _PART_OF_A_STRUCTURE) or is_control
-        if is_field or letters(column) in set_apart:
+        is_field = (name in FIELDS and column not in _ALSO_IN_STRUCTURED_PROMPTS) or is_control
+        if is_field or letters(column) in forced_metadata:
             others[column] = value
         else:
             prompt[column] = value
@@ -200,6 +211,7 @@ def with_structured_prompt(record: Record, reading: Reading) -> Record:
 
 
 def metadata_flags(columns: Collection[str]) -> str:
+    """Return the flags that keep these columns as metadata."""
     return shlex.join(word for column in columns for word in ("--metadata-column", column))
 
 

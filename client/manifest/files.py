@@ -34,8 +34,8 @@ def is_upload(input: str) -> bool:
     return bool(re.fullmatch(UPLOAD_PATTERN, input))
 
 
-def stand_in(input: str) -> str:
-    """A made-up upload id, with which a request can be checked before its file is uploaded."""
+def _stand_in(input: str) -> str:
+    """Return a made-up upload id, with which a request is checked before its file is sent."""
     if is_upload(input):
         return input
     name = re.split("[?#]", input)[0] if is_url(input) else input
@@ -44,22 +44,23 @@ def stand_in(input: str) -> str:
 
 
 def with_stand_ins(request: Mapping[str, Any]) -> dict[str, Any]:
-    """Only a video can be a control, so one is taken for that whatever its name."""
-    return with_inputs(
-        request,
-        {
-            name: stand_in(each) if name == "input" or is_upload(each) else f"video_{NOT_UPLOADED}"
-            for name, each in inputs_of(request).items()
-        },
-    )
+    """Return the request with a made-up upload id in place of each file and URL."""
+    ids = {}
+    for name, given in inputs_of(request).items():
+        if name == "input" or is_upload(given):
+            ids[name] = _stand_in(given)
+        else:  # Only a video can be a control, whatever its name.
+            ids[name] = f"video_{NOT_UPLOADED}"
+    return with_inputs(request, ids)
 
 
 def expected_id(tenant: str, input: str) -> str:
-    """The id that a file would get if it were uploaded, with its kind guessed from its name."""
+    """Return the id that a file would get as an upload. Its kind is guessed from its name."""
     if not (is_upload(input) or is_url(input)):
         with suppress(OSError), Path(input).open("rb") as file:
-            return f"{stand_in(input).partition('_')[0]}_{content_hash(tenant, file)}"
-    return stand_in(input)
+            kind = _stand_in(input).partition("_")[0]
+            return f"{kind}_{content_hash(tenant, file)}"
+    return _stand_in(input)
 
 
 class Files:
@@ -71,14 +72,14 @@ class Files:
         self._find_input = lru_cache(1024)(self._find_media)
 
     def with_found_inputs(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """The fields with each input's absolute path. An upload's id or a URL stays as it is."""
+        """Return the fields with each input's absolute path. An upload's id or a URL stays."""
         if not isinstance(fields.get("input", ""), str):
             raise InvalidRequest(f"input: {brief(fields['input'])} is not a path")
         named = inputs_of(fields).items()
         return with_inputs(fields, {name: self._find_input(name, path) for name, path in named})
 
     def source_of(self, written: str) -> str | None:
-        """Where an input comes from, for its record. A URL loses its password or signature."""
+        """Return where an input comes from, for its record. A URL loses its secrets."""
         if is_url(written):
             url, _, query = re.sub(r"//[^/?#]*@", "//", written, count=1).partition("?")
             return f"{url}?{query}" if query and not _SECRET_IN_QUERY.search(query) else url
@@ -86,17 +87,18 @@ class Files:
 
     def is_path(self, value: str) -> bool:
         """Whether a value is written like a file of pictures, or is the path of anything."""
-        if is_upload(value) or is_url(value) or _has_pictures(value):
+        if is_upload(value) or is_url(value) or _has_media_suffix(value):
             return True
         return bool(value.strip(". ")) and locate(self.folder, value) is not None
 
     def names_media(self, value: str) -> bool:
         """Whether a value names an image, a video or an array that exists, or the URL of one."""
         if is_url(value):
-            return _has_pictures(value.partition("?")[0])
-        return _has_pictures(value) and locate(self.folder, value) is not None
+            return _has_media_suffix(value.partition("?")[0])
+        return _has_media_suffix(value) and locate(self.folder, value) is not None
 
     def read_prompt(self, column: str, written: object) -> object:
+        """Return the text or the JSON in the file that a cell names."""
         path = self._find(column, written)
         with _naming(column, written):
             return self._read_prompt(path)
@@ -127,14 +129,14 @@ class Files:
 
 
 def locate(folder: Path, written: str) -> Path | None:
-    """The file or folder of that path, which may have been written on Windows."""
+    """Return the file or folder at a path that may have been written on Windows, if it exists."""
     for spelling in written, written.strip().replace("\\", "/"):
         if os.path.exists(folder / spelling):  # noqa: PTH110 (never raises)
             return folder / spelling
     return None
 
 
-def _has_pictures(name: str) -> bool:
+def _has_media_suffix(name: str) -> bool:
     return name.strip().lower().endswith(_VIDEOS + _IMAGES + _ARRAYS)
 
 
@@ -145,6 +147,7 @@ def _read_prompt(path: Path) -> object:
 
 @contextmanager
 def _naming(column: str, written: object) -> Iterator[None]:
+    """Put the column and its value in front of any error's message."""
     try:
         yield
     except (InvalidRequest, OSError) as error:

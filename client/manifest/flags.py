@@ -18,8 +18,8 @@ from .sweep import Sweep
 from .values import convert
 
 DATASET_STATS = "dataset"
-"""As `action_stats`, this takes the statistics of the LeRobot dataset that is submitted."""
-_OF_READING = Reading.model_fields.keys() - {"dataset_stats"}
+"""The `action_stats` that stands for those of the LeRobot dataset which is submitted."""
+_READING_KEYWORDS = Reading.model_fields.keys() - {"dataset_stats"}
 
 
 def merge(
@@ -35,36 +35,45 @@ def merge(
         merged["input_source"] = remembered.input_source
     # Each name to vary, and each column of metadata, counts as a flag of its own.
     vary = given.get("vary", {})
-    if further := {name: values for name, values in remembered.vary.items() if name not in vary}:
-        inherited["vary"], merged["vary"] = further, further | vary
+    other_names = {name: values for name, values in remembered.vary.items() if name not in vary}
+    if other_names:
+        inherited["vary"] = other_names
+        merged["vary"] = other_names | vary
     columns = given.get("metadata_columns", [])
-    if others := [name for name in earlier.get("metadata_columns", []) if name not in columns]:
-        inherited["metadata_columns"], merged["metadata_columns"] = others, others + columns
+    other_columns = [name for name in earlier.get("metadata_columns", []) if name not in columns]
+    if other_columns:
+        inherited["metadata_columns"] = other_columns
+        merged["metadata_columns"] = other_columns + columns
     return merged, inherited
 
 
 def as_keywords(flags: Flags) -> dict[str, Any]:
+    """Return the keywords of a `Manifest` that give these flags."""
     keywords = flags.defaults | flags.model_dump(
         exclude_defaults=True, include={"num_outputs", "vary"}
     )
     reading = flags.reading or Reading()
     if reading.dataset_stats:
         keywords["action_stats"] = DATASET_STATS
-    return keywords | reading.model_dump(exclude_defaults=True, include=_OF_READING)
+    return keywords | reading.model_dump(exclude_defaults=True, include=_READING_KEYWORDS)
 
 
 def check(keywords: Mapping[str, Any]) -> Flags:
-    """The keywords as flags, in which each file has its absolute path. It drops model and pool."""
+    """Check the keywords, and return them as flags with absolute paths and no model or pool."""
     fields = dict(keywords)
-    reading = {name: fields.pop(name) for name in _OF_READING & fields.keys()}
+    reading = {name: fields.pop(name) for name in _READING_KEYWORDS & fields.keys()}
     if isinstance(fields.get("action_stats"), str) and fields["action_stats"] == DATASET_STATS:
-        reading["dataset_stats"] = bool(fields.pop("action_stats"))
+        del fields["action_stats"]
+        reading["dataset_stats"] = True
     if "encoding" in reading:
         _check_encoding(reading["encoding"])
     outputs = checked_outputs(convert("num_outputs", fields.pop("num_outputs", 1)))
-    vary, source = Sweep(fields.pop("vary", {})).values, fields.pop("input_source", None)
+    vary = Sweep(fields.pop("vary", {})).values
+    source = fields.pop("input_source", None)
     for name, value in fields.items():
-        fields[name] = convert(name, value, name == "prompt" or reading.get("verbatim", False))
+        # A prompt that was typed as a flag is no spreadsheet's mistake.
+        verbatim = name == "prompt" or reading.get("verbatim", False)
+        fields[name] = convert(name, value, verbatim)
     here = Files(Path())  # A flag's path is relative to the working folder.
     found = here.with_found_inputs(with_action_files(fields))
     if "input" in fields:
@@ -81,13 +90,15 @@ def check(keywords: Mapping[str, Any]) -> Flags:
 
 
 def as_sent(request: JobRequest, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The request that `fields` gave, as JSON values and with their files for its stand-ins."""
+    """Return a checked request as JSON values, with the files of `fields` for its stand-ins."""
     checked = request.model_dump(mode="json", exclude_unset=True, exclude=BATCH_WIDE)
     return with_inputs(checked, inputs_of(fields))
 
 
 def checked_outputs(outputs: object) -> int:
-    if isinstance(outputs, float) and outputs.is_integer():  # pandas has no gaps in integers.
+    if (
+        isinstance(outputs, float) and outputs.is_integer()
+    ):  # pandas makes floats of a column with gaps.
         outputs = int(outputs)
     if type(outputs) is not int or not 1 <= outputs <= MAX_OUTPUTS:
         raise InvalidRequest(f"num_outputs: {brief(outputs)} is not from 1 to {MAX_OUTPUTS:,}")

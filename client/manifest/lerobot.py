@@ -22,6 +22,7 @@ _ACTION_FEATURES = ("action", "actions")  # OpenPI's converters use the second n
 
 
 def is_dataset(path: Path) -> bool:
+    """Whether a folder is a LeRobot dataset, and not one of JSON files with rows."""
     with suppress(OSError):
         has_frames = (path / "data").is_dir() or (path / "videos").is_dir()
         return (path / _INFO).is_file() and (has_frames or not any(path.glob("*.json*")))
@@ -29,7 +30,7 @@ def is_dataset(path: Path) -> bool:
 
 
 def read_episodes(root: Path, reading: Reading, frames: Path, warn: Warn) -> Iterator[Record]:
-    """A record for each episode. Its first frame is saved in the folder `frames`."""
+    """Yield a record for each episode, and save its first frame in the folder `frames`."""
     require("lerobot", "Reading a LeRobot dataset")
     return _Episodes(root, reading, frames, warn).records()
 
@@ -42,9 +43,13 @@ class _Episodes:
 
         self._root, self._frames, self._arrow = root, frames, pyarrow
         # Any of these means that a file is damaged, or is not as LeRobot writes it.
-        self._damage = (
-            *(OSError, ValueError, LookupError, TypeError, AttributeError),
-            self._arrow.ArrowException,
+        self._read_errors = (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            pyarrow.ArrowException,
         )
         self._steps_of = lru_cache(1)(self._read_steps)
         self._images_of = lru_cache(1)(self._read_images)
@@ -55,7 +60,7 @@ class _Episodes:
             self._action = next((name for name in _ACTION_FEATURES if name in features), None)
             self._camera = self._choose_camera(reading.camera, warn)
             self._tasks = self._read_tasks()
-        except self._damage as error:
+        except self._read_errors as error:
             raise Unreadable(f"{root}: its meta folder cannot be read: {_cause(error)}") from None
         self._suggested = {"action_mode": "forward_dynamics", "fps": self._info["fps"]}
         if self._info.get("robot_type") in DOMAINS:
@@ -69,17 +74,17 @@ class _Episodes:
                 names = self._arrow.parquet.read_schema(self._file(path)).names
                 columns = [name for name in names if not name.startswith("stats/")]
                 episodes = self._arrow.parquet.read_table(path, columns=columns).to_pylist()
-            except self._damage as error:
+            except self._read_errors as error:
                 raise Unreadable(f"{path}: cannot be read: {_cause(error)}") from None
             for episode in episodes:
                 place = f"episode {episode.get('episode_index')}"
                 try:
                     yield self._record(place, episode)
-                except self._damage as error:
+                except self._read_errors as error:
                     yield Record(place, problem=f"cannot be read: {_cause(error)}")
 
     def _file(self, name: str | Path) -> Path:
-        """The dataset's file of that name, once it is known not to be a pointer of Git LFS."""
+        """Return the path of one of the dataset's files, and refuse a pointer of Git LFS."""
         path = name if isinstance(name, Path) else self._root / name
         try:
             require_content(path)
@@ -88,7 +93,8 @@ class _Episodes:
         return path
 
     def _check_info(self) -> None:
-        if not str(version := self._info.get("codebase_version")).startswith("v3."):
+        version = self._info.get("codebase_version")
+        if not str(version).startswith("v3."):
             raise Unreadable(
                 f"{self._root}: is a LeRobot dataset of version {brief(version)}; convert it to "
                 "v3.0 with LeRobot's own script"
@@ -116,17 +122,19 @@ class _Episodes:
         return chosen[0]
 
     def _read_tasks(self) -> dict[int, str]:
-        """The text is the index of a pandas table, whose name varies between converters."""
+        """Return each task's text by its index. The text's column varies between converters."""
         table = self._arrow.parquet.read_table(self._file("meta/tasks.parquet"))
         texts = [field.name for field in table.schema if "string" in str(field.type)]
         index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-        named = [name for name in ("task", *index) if name in texts] or texts
-        if not named or (named is texts and len(texts) > 1):
+        named = [name for name in ("task", *index) if name in texts]
+        if not named and len(texts) != 1:
             raise ValueError(f"tasks.parquet has no column named task, only {table.schema.names}")
-        return dict(zip(table["task_index"].to_pylist(), table[named[0]].to_pylist(), strict=True))
+        column = named[0] if named else texts[0]
+        return dict(zip(table["task_index"].to_pylist(), table[column].to_pylist(), strict=True))
 
     def _record(self, place: str, episode: dict[str, Any]) -> Record:
-        number, data = episode["episode_index"], self._file_of(episode, "data", "data_path")
+        number = episode["episode_index"]
+        data = self._file_of(episode, "data", "data_path")
         field = self._arrow.compute.field
         steps = self._steps_of(data).filter(field("episode_index") == number).sort_by("frame_index")
         if len(steps) != episode["length"] or not len(steps):
@@ -135,7 +143,7 @@ class _Episodes:
         self._first_frame(episode, data).convert("RGB").save(frame)
         indexes = dict.fromkeys(steps["task_index"].to_pylist())
         tasks = [self._tasks[index] for index in indexes if self._tasks[index]]
-        prompt = ", then ".join([task.rstrip(". ") for task in tasks[:-1]] + tasks[-1:]) or " "
+        prompt = _joined(tasks)
         cells = {"id": frame.stem, "prompt": prompt, "input": str(frame), "episode_index": number}
         suggested = dict(self._suggested)
         if self._action:
@@ -150,7 +158,8 @@ class _Episodes:
         if self._info["features"][self._camera]["dtype"] == "image":
             return Image.open(io.BytesIO(self._images_of(data)[episode["episode_index"]]))
         prefix = f"videos/{self._camera}"
-        start, margin = episode[f"{prefix}/from_timestamp"], 0.5 / self._info["fps"]
+        start = episode[f"{prefix}/from_timestamp"]
+        margin = 0.5 / self._info["fps"]
         path = self._file_of(episode, prefix, "video_path")
         try:
             with path.open("rb") as file, av.open(file, "r", format="mp4") as container:
@@ -175,10 +184,18 @@ class _Episodes:
         return self._arrow.parquet.read_table(path, columns=columns)
 
     def _read_images(self, path: Path) -> dict[int, bytes]:
-        """The first frame of each episode in a data file that holds its images itself."""
+        """Return the first frame of each episode in a data file that holds its images itself."""
         columns, first = ["episode_index", self._camera], [("frame_index", "==", 0)]
         rows = self._arrow.parquet.read_table(path, columns=columns, filters=first).to_pylist()
         return {row["episode_index"]: row[self._camera]["bytes"] for row in rows}
+
+
+def _joined(tasks: list[str]) -> str:
+    """Return an episode's tasks as one prompt. Without any, the prompt is blank and not missing."""
+    if not tasks:
+        return " "
+    earlier = [task.rstrip(". ") for task in tasks[:-1]]
+    return ", then ".join([*earlier, tasks[-1]])
 
 
 def _is_depth(name: str, feature: dict[str, Any]) -> bool:

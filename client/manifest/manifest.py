@@ -18,8 +18,8 @@ from . import flags, lerobot
 from .columns import ColumnMap, Survey, UnclearColumns, with_structured_prompt
 from .files import Files
 from .readers import read_records
-from .records import Record, Records, Unreadable, Warn, entries_of, plain, read_entries
-from .rows import RowMaker, Setting
+from .records import Record, RecordFile, Unreadable, Warn, entries_of, plain, read_entries
+from .rows import RowMaker, TableSettings
 from .spool import Spool
 from .sweep import Sweep
 
@@ -94,7 +94,7 @@ class Manifest:
             "num_outputs": num_outputs,
             "vary": Sweep(vary or {}).values or None,
             "prompt_column": prompt_column,
-            "metadata_columns": [*metadata_columns] or None,
+            "metadata_columns": list(metadata_columns) or None,
             "verbatim": verbatim or None,
             "encoding": encoding,
             "sheet": sheet,
@@ -103,34 +103,40 @@ class Manifest:
         self._given = {name: plain(value) for name, value in given.items() if value is not None}
         # Which sizes exist depends on the mode, which a batch may remember.
         flags.check({name: value for name, value in self._given.items() if name != "size"})
-        self.sample, self._on_progress = sample, on_progress or (lambda rows: None)
+        self.sample = sample
+        self._on_progress = on_progress or (lambda rows: None)
         self._cleanup = ExitStack()
         self._warnings: list[str] = []
         self._read_with: tuple[dict[str, Any], int] | None = None
         self._table: Table | None = None
         self._path: Path | None = None
-        self._entries: Records | None = None
+        self._entries: RecordFile | None = None
         if isinstance(source, str | os.PathLike):
             self._path = Path(source)
             if not os.path.exists(source):  # noqa: PTH110 (never raises)
                 raise Unreadable(f"{source}: cannot be read: No such file or directory")
         else:
-            self._entries = Records(read_entries(entries_of(source)))
+            self._entries = RecordFile(read_entries(entries_of(source)))
             self._cleanup.callback(self._entries.close)
         self.is_dataset = self._path is not None and lerobot.is_dataset(self._path)
-        for name in "camera", "action_stats":
-            is_for_dataset = name == "camera" or self._given.get(name) == flags.DATASET_STATS
-            if name in self._given and is_for_dataset and not self.is_dataset:
-                raise InvalidRequest(f"{name}: is only for a LeRobot dataset, with meta/info.json")
+        if not self.is_dataset:
+            refusal = "is only for a LeRobot dataset, with meta/info.json"
+            if camera is not None:
+                raise InvalidRequest(f"camera: {refusal}")
+            if self._given.get("action_stats") == flags.DATASET_STATS:
+                raise InvalidRequest(f"action_stats: {refusal}")
 
     def __len__(self) -> int:
-        """How many clips the good rows ask for."""
+        """Return how many clips the good rows ask for."""
         return self.table.rows.count_clips()
 
     @property
     def table(self) -> Table:
         """The rows under the flags of the batch that they last went to, or else under their own."""
-        return self._table or self.read(None)[0]
+        if self._table is not None:
+            return self._table
+        table, _ = self.read(None)
+        return table
 
     @property
     def summary(self) -> str:
@@ -151,7 +157,7 @@ class Manifest:
         return self.table.rows.count_bad()
 
     def problems(self) -> Iterator[str]:
-        """Where each bad row is and what is wrong with it, in file order."""
+        """Yield where each bad row is and what is wrong with it, in file order."""
         return (f"{place}: {problem}" for place, problem in self.table.rows.problems())
 
     def check(self) -> None:
@@ -161,7 +167,7 @@ class Manifest:
             raise BadRows(f"{bad:,} row(s) cannot run, so nothing was queued. {first}")
 
     def requests(self) -> Iterator[dict[str, Any]]:
-        """The request for each clip, in file order. `input` is a path until it is uploaded."""
+        """Yield the request for each clip, in file order. `input` is a path until its upload."""
         shared = self.table.shared | self.table.destination
         for clip in self.table.rows.clips():
             del clip["id"], clip["output_index"]
@@ -171,14 +177,14 @@ class Manifest:
     def read(
         self, remembered: Flags | None, release: int = RELEASE
     ) -> tuple[Table, dict[str, Any]]:
-        """Read the rows with a batch's flags under their own. Also returns those that applied.
+        """Read the rows with a batch's flags under their own, and return those that applied too.
 
         `release` is the one whose defaults that batch keeps.
         """
         keywords, inherited = flags.merge(self._given, remembered)
         if self._table is None or (keywords, release) != self._read_with:
             try:
-                table = self._make_table(keywords, release)
+                table = self._read_source(keywords, release)
             except InvalidRequest as error:
                 if not inherited or isinstance(error, UnclearColumns):
                     raise
@@ -196,19 +202,22 @@ class Manifest:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _make_table(self, keywords: dict[str, Any], release: int) -> Table:
-        checked, self._warnings = flags.check(keywords), []
+    def _read_source(self, keywords: dict[str, Any], release: int) -> Table:
+        checked = flags.check(keywords)
+        self._warnings = []
         destination = {name: keywords[name] for name in keywords.keys() & {"model", "pool"}}
-        setting = Setting(checked, destination, release)
+        settings = TableSettings(checked, destination, release)
         folder = Path()
         if self._path:
             folder = self._path if self._path.is_dir() else self._path.parent
         with ExitStack() as stack:
             records = self._entries
             if records is None:
-                records = Records(self._read_path(checked.reading or Reading()))
+                records = RecordFile(self._read_path(checked.reading or Reading()))
                 stack.callback(records.close)
-            table = make_table(records, folder, setting, self.sample, self._warn, self._on_progress)
+            table = _make_table(
+                records, folder, settings, self.sample, self._warn, self._on_progress
+            )
         self._cleanup.callback(table.rows.close)
         unused = [name for name in table.unused if name in self._given.get("vary", {})]
         if unused and not table.rows.count_bad():
@@ -227,18 +236,18 @@ class Manifest:
             self._warnings.append(text)
 
 
-def make_table(
-    records: Records,
+def _make_table(
+    records: RecordFile,
     folder: Path,
-    setting: Setting,
+    settings: TableSettings,
     sample: int | None,
     warn: Warn,
     on_progress: Callable[[int], None],
 ) -> Table:
-    """A bad record becomes a bad row. Columns that are unclear raise an error."""
+    """Decide what the columns are, and check each record. A bad one becomes a bad row."""
     if not records.count:
         raise Unreadable("There are no rows to submit")
-    flags = setting.flags
+    flags = settings.flags
     reading, files = flags.reading or Reading(), Files(folder)
     survey = Survey(reading, files)
     for record in records:
@@ -247,11 +256,11 @@ def make_table(
     for warning in columns.warnings():
         warn(warning)
 
-    maker, rows = RowMaker(columns, setting, files, warn), Spool()
+    maker, rows = RowMaker(columns, settings, files, warn), Spool()
     untyped = set(flags.vary)
     try:
         for count, record in enumerate(records, 1):
-            _add(rows, maker, with_structured_prompt(record, reading))
+            _add_rows(rows, maker, with_structured_prompt(record, reading))
             if record.untyped:
                 untyped.update(record.cells.keys() & columns.metadata)
             if count % _RECORDS_BETWEEN_REPORTS == 0:
@@ -268,13 +277,13 @@ def make_table(
         columns=columns,
         rows=rows,
         destination=maker.destination,
-        release=setting.release,
+        release=settings.release,
         unfilled=sorted(maker.sweep.seen - flags.vary.keys()),
         unused=sorted(flags.vary.keys() - maker.sweep.seen),
     )
 
 
-def _add(rows: Spool, maker: RowMaker, record: Record) -> None:
+def _add_rows(rows: Spool, maker: RowMaker, record: Record) -> None:
     if record.problem:
         return rows.add_bad(record.place, record.problem)
     try:

@@ -5,10 +5,12 @@ import unicodedata
 from functools import lru_cache
 
 from ...spec.controls import HINTS, input_name
-from ...spec.request import ACTION_FIELDS, JobRequest
+from ...spec.request import ACTION_FIELDS, JobRequest, fields_with
+from ...spec.traits import Trait
 
-_OF_A_ROW = ("id", "name", "num_outputs", "model_mode", "prompt_path", "negative_prompt_file")
-_NVIDIA = {
+# A row may have these columns besides a request's fields.
+_ROW_COLUMNS = ("id", "name", "num_outputs", "model_mode", "prompt_path", "negative_prompt_file")
+_NVIDIA_NAMES = {
     "num_steps": "num_inference_steps",
     "guidance": "guidance_scale",
     "shift": "flow_shift",
@@ -16,13 +18,13 @@ _NVIDIA = {
     "enable_sound": "generate_sound",
     "vision_path": "input",
 }
-# No row can expire, so a column of that name is metadata.
+_NOT_IN_EVERY_TABLE = (*ACTION_FIELDS, *fields_with(Trait.SINGLE_JOB_ONLY))
 FIELDS = {
     name: name
-    for name in (*JobRequest.model_fields, *_OF_A_ROW)
-    if name not in (*ACTION_FIELDS, "expires_after")
-} | _NVIDIA
-"""The columns that are a field in any table."""
+    for name in (*JobRequest.model_fields, *_ROW_COLUMNS)
+    if name not in _NOT_IN_EVERY_TABLE
+} | _NVIDIA_NAMES
+"""The columns that are a field in any table, each with the field that it sets."""
 FOR_ACTIONS = {name: name for name in ACTION_FIELDS} | {
     "action_path": "action",
     "view_point": "action_view_point",
@@ -37,7 +39,7 @@ CONTROLS = {input_name(name): hint for name, hint in KINDS.items()}
 
 @lru_cache(4096)
 def letters(column: str) -> str:
-    """A column's name without its case, spaces and dashes, which do not matter."""
+    """Return a column's name without its case, spaces and dashes, which do not matter."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", column).lower())
 
 
@@ -46,5 +48,5 @@ _SPELLINGS[letters("video_path")] = "video_path"
 
 
 def spelling(column: str) -> str:
-    """The name of the tables above that a column has. It is empty if the column has none."""
+    """Return a column's name as the tables above spell it, or "" if they do not have it."""
     return _SPELLINGS.get(letters(column), "")

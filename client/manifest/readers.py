@@ -1,4 +1,4 @@
-"""Chooses the reader for a file, by its content first and its name second."""
+"""Reads a file or a folder as records. A file's content chooses its reader, and then its name."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from ...spec.jsontext import brief
 from ..installation import require
 from .files import is_media
 from .records import MAX_RECORD_CHARACTERS, Record, Unreadable, Warn
-from .tables import Header, find_dialect, no_header, read_delimited
+from .tables import TableDialect, find_dialect, no_header, read_delimited
 from .text import lines, open_text
 
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -26,6 +26,7 @@ _FORMATS = "use .jsonl, .json, .csv, .tsv, .xlsx, .txt or a folder of JSON or me
 
 
 def read_records(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
+    """Yield the records of a file, or of a folder of JSON files, images or videos."""
     if not path.is_dir():
         with _naming(path):
             yield from _read_file(path, reading, lambda text: warn(f"{path.name}: {text}"))
@@ -42,15 +43,16 @@ def read_records(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     if not has_rows:
         yield from _read_media(files, warn)
     for file in filter(_is_json, files):
-        yield from _read_member(file, reading, warn)
+        yield from _read_json_in_folder(file, reading, warn)
 
 
 def _read_media(files: list[Path], warn: Warn) -> Iterator[Record]:
-    """A row for each image or video. A text file of the same name holds its prompt."""
+    """Yield a record for each image or video. A text file of the same name holds its prompt."""
     media = [file for file in files if is_media(file.name)]
     stems = Counter(file.stem for file in media)
     captions = {file.stem: file for file in files if file.suffix.lower() == ".txt"}
-    if others := sorted({*files} - {*media} - {captions.get(stem) for stem in stems}):
+    used = set(media) | {captions[stem] for stem in stems if stem in captions}
+    if others := sorted(set(files) - used):
         warn(f"{len(others):,} file(s), such as {others[0].name}, are no known image or video")
     for file in media:
         cells = {"id": file.name if stems[file.stem] > 1 else file.stem, "input": file.name}
@@ -59,7 +61,7 @@ def _read_media(files: list[Path], warn: Warn) -> Iterator[Record]:
         yield Record(file.name, cells, file=file.name)
 
 
-def _read_member(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
+def _read_json_in_folder(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     """Read one file of a folder. A broken file counts as a bad row, and the others are read."""
     empty = True
     try:
@@ -94,23 +96,30 @@ def _read_file(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
             warn(f"is not UTF-8, and is read as {file.encoding}; --encoding names another")
         if _is_json(path) or _STARTS_AS_JSON.match(file.read(4096)):
             file.seek(0)
-            yield from read_json(file, named_as_lines=suffix != ".json")
-        elif (dialect := find_dialect(file, reading)) and (
-            suffix != ".txt" or reading.prompt_column or _is_table(*dialect)
-        ):
-            separator, header = dialect
-            one_of_tabs = suffix == ".tsv" and len(header.names) == 1
-            yield from read_delimited(file, "\t" if one_of_tabs else separator, header, warn)
-        elif suffix in (".csv", ".tsv") or reading.prompt_column:
-            raise no_header(reading)
-        elif suffix == ".txt":
-            yield from _read_prompts(file, reading.verbatim)
+            yield from _read_json(file, named_as_lines=suffix != ".json")
         else:
-            raise Unreadable(f"is unknown; {_FORMATS}")
+            yield from _read_table_or_prompts(file, suffix, reading, warn)
 
 
-def _is_table(separator: str, header: Header) -> bool:
+def _read_table_or_prompts(
+    file: TextIO, suffix: str, reading: Reading, warn: Warn
+) -> Iterator[Record]:
+    dialect = find_dialect(file, reading)
+    if dialect and (suffix != ".txt" or reading.prompt_column or _is_table(dialect)):
+        separator, header = dialect
+        if suffix == ".tsv" and len(header.names) == 1:
+            separator = "\t"
+        return read_delimited(file, separator, header, warn)
+    if suffix in (".csv", ".tsv") or reading.prompt_column:
+        raise no_header(reading)
+    if suffix != ".txt":
+        raise Unreadable(f"is unknown; {_FORMATS}")
+    return _read_prompts(file, reading.verbatim)
+
+
+def _is_table(dialect: TableDialect) -> bool:
     """Whether a .txt file is a table, and not prompts of which one contains ", prompt,"."""
+    separator, header = dialect
     is_whole_line = header.number == len(header.names) == 1
     return header.known > 1 or (header.has_prompt and (separator == "\t" or is_whole_line))
 
@@ -118,7 +127,8 @@ def _is_table(separator: str, header: Header) -> bool:
 def _read_prompts(file: TextIO, verbatim: bool) -> Iterator[Record]:
     file.seek(0)
     for number, line in enumerate(lines(file), 1):
-        if (text := line.strip()).startswith(("# ", "```")) and not verbatim:
+        text = line.strip()
+        if text.startswith(("# ", "```")) and not verbatim:
             problem = "looks like a comment, not a prompt; remove it, or pass --verbatim"
             yield Record(f"line {number}", problem=problem)
         elif text:
@@ -131,6 +141,7 @@ def _is_json(path: Path) -> bool:
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
+    """Put the path in front of any error's message."""
     try:
         yield
     except Unreadable as error:
@@ -139,18 +150,21 @@ def _naming(path: Path) -> Iterator[None]:
         raise Unreadable(f"{path}: cannot be read: {error.strerror}") from None
 
 
-def read_json(file: TextIO, named_as_lines: bool) -> Iterator[Record]:
-    """`named_as_lines` is whether the name suggests JSON Lines. The file's start overrules it."""
+def _read_json(file: TextIO, named_as_lines: bool) -> Iterator[Record]:
+    """Read JSON Lines, a JSON array, or JSON values one after another, a row at a time.
+
+    `named_as_lines` is whether the file's name suggests JSON Lines. Its start overrules that.
+    """
     first = file.read(MAX_RECORD_CHARACTERS).lstrip().partition("\n")[0].rstrip()
     file.seek(0)
     whole_object = first.startswith("{") and first.endswith("}")
     if whole_object or (named_as_lines and first != "{" and not first.startswith("[")):
-        return _read_lines(file)
-    return _read_items(file, is_array=first.startswith("["))
+        return _read_json_lines(file)
+    return _read_json_items(file, is_array=first.startswith("["))
 
 
-class _Object(dict[str, Any]):
-    """Notes a repeated key, of which a parser would silently keep the last value."""
+class _JsonObject(dict[str, Any]):
+    """An object that notes a repeated key, of which a parser would keep only the last value."""
 
     repeated: str | None = None
 
@@ -160,56 +174,57 @@ class _Object(dict[str, Any]):
         super().__setitem__(key, value)
 
     @classmethod
-    def of(cls, pairs: list[tuple[str, Any]]) -> "_Object":
+    def of(cls, pairs: list[tuple[str, Any]]) -> "_JsonObject":
         made = cls()
         for key, value in pairs:
             made[key] = value
         return made
 
 
-def _read_lines(file: TextIO) -> Iterator[Record]:
+def _read_json_lines(file: TextIO) -> Iterator[Record]:
     """Read JSON Lines, in which a broken line does not affect the others."""
-    decoder = json.JSONDecoder(object_pairs_hook=_Object.of)
+    decoder = json.JSONDecoder(object_pairs_hook=_JsonObject.of)
     for number, line in enumerate(lines(file), 1):
         place = f"line {number}"
         try:
             if line.strip():
-                yield _record(place, decoder.decode(line))
+                yield _json_record(place, decoder.decode(line))
         except json.JSONDecodeError as error:
             yield Record(place, problem=f"the JSON is broken at column {error.colno}: {error.msg}")
         except (ValueError, RecursionError):
             yield Record(place, problem="the JSON nests too deeply, or holds a far too long number")
 
 
-def _read_items(file: TextIO, is_array: bool) -> Iterator[Record]:
+def _read_json_items(file: TextIO, is_array: bool) -> Iterator[Record]:
     utf8 = SimpleNamespace(read=lambda size: file.read(size).encode())  # The parser takes bytes.
-    prefix, count = "item" if is_array else "", 0
-    values = ijson.items(utf8, prefix, map_type=_Object, multiple_values=True, use_float=True)
+    prefix = "item" if is_array else ""
+    count = 0
+    values = ijson.items(utf8, prefix, map_type=_JsonObject, multiple_values=True, use_float=True)
     try:
         for count, value in enumerate(values, 1):
-            yield _record(f"item {count}", value)
+            yield _json_record(f"item {count}", value)
     except ijson.JSONError as error:
         cause = " ".join(str(error).split("\n")[:2]).split()
         raise Unreadable(f"item {count + 1}: the JSON is broken: {' '.join(cause)}") from None
 
 
-def _record(place: str, value: object) -> Record:
+def _json_record(place: str, value: object) -> Record:
     if isinstance(value, str):
         return Record(place, {"prompt": value})
     if not isinstance(value, dict):
         return Record(place, problem=f'a row is an object with a "prompt", not {brief(value)}')
     try:
-        return Record(place, _plain(value))
+        return Record(place, _with_plain_dicts(value))
     except KeyError as error:
         return Record(place, problem=f"the key {brief(error.args[0])} is given twice; keep one")
     except RecursionError:
         return Record(place, problem="the JSON nests too deeply")
 
 
-def _plain(value: Any) -> Any:
-    """The value with ordinary dicts. Raises KeyError for a key that was given twice."""
-    if isinstance(value, _Object):
+def _with_plain_dicts(value: Any) -> Any:
+    """Return the value with ordinary dicts. Raise KeyError for a key that was given twice."""
+    if isinstance(value, _JsonObject):
         if value.repeated is not None:
             raise KeyError(value.repeated)
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+        return {key: _with_plain_dicts(item) for key, item in value.items()}
+    return [_with_plain_dicts(item) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Every reader yields records. Each is a row as it was written, or why it cannot be read."""
+"""The records that every reader yields, and the reader of the rows that a program gives."""
 
 import math
 import pickle
@@ -20,6 +20,8 @@ Warn = Callable[[str], None]
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """A row as it was written, or the reason why it cannot be read."""
+
     place: str
     """Where the row is in its file, such as "line 12"."""
     cells: dict[str, Any] = field(default_factory=dict)
@@ -41,7 +43,8 @@ class Unreadable(InvalidRequest):
 
 
 def entries_of(source: Any) -> Iterable[Any]:
-    """The rows of a pandas, Polars or Arrow table as dicts. Any other iterable stays as it is."""
+    """Return the rows of a pandas, Polars or Arrow table as dicts, and any other iterable as it
+    is."""
     if hasattr(source, "notna") and hasattr(source, "columns"):
         if any(source.index.names):  # A named index, such as `id`, is a column too.
             source = source.reset_index()
@@ -59,7 +62,7 @@ def entries_of(source: Any) -> Iterable[Any]:
 
 
 def read_entries(entries: Iterable[Any], text_column: str = "prompt") -> Iterator[Record]:
-    """A record for each dict. A text or a number is a row with only that column."""
+    """Yield a record for each dict. A text or a number is a row with only `text_column`."""
     for number, entry in enumerate(entries, 1):
         place = f"row {number}"
         cells = entry if isinstance(entry, Mapping) else {text_column: entry}
@@ -68,12 +71,18 @@ def read_entries(entries: Iterable[Any], text_column: str = "prompt") -> Iterato
         except (PydanticSerializationError, ValueError) as error:
             yield Record(place, problem=f"has a value that JSON cannot hold: {error}")
         else:  # NaN is how NumPy and pandas mark an empty cell.
-            yield Record(place, {name: value for name, value in values.items() if value == value})
+            yield Record(
+                place, {name: value for name, value in values.items() if not _is_nan(value)}
+            )
 
 
 def plain(value: object) -> Any:
-    """The value in JSON's types, also if it is or holds a path, a date, an array or a tensor."""
+    """Convert a value to JSON's types, also if it holds a path, a date, an array or a tensor."""
     return to_jsonable_python(value, fallback=_from_array)
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _from_array(value: Any) -> Any:
@@ -82,7 +91,7 @@ def _from_array(value: Any) -> Any:
     raise ValueError(f"{brief(value)} is a {type(value).__name__}")
 
 
-class Records:
+class RecordFile:
     """A source's records in a temporary file, since a generator can be read only once."""
 
     def __init__(self, records: Iterable[Record]) -> None:

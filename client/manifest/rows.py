@@ -22,14 +22,16 @@ from .records import Record, Warn
 from .sweep import Sweep, fill, id_for
 from .values import action_mode_of, control_in, convert
 
-_SHAPES_REMEMBERED = 1024
+_MAX_CACHED_SHAPES = 1024
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class CheckedRow:
+    """A row whose request is valid, as far as that can be known without a server."""
+
     id: str
-    derived: bool
+    id_is_derived: bool
     """Whether the id was derived from the content, in which case an equal row has it too."""
     outputs: int
     request: dict[str, Any]
@@ -41,7 +43,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Setting:
+class TableSettings:
     """What applies to all rows of a table."""
 
     flags: Flags
@@ -54,27 +56,32 @@ class Setting:
 class RowMaker:
     """Applies a table's column map and flags to each of its records."""
 
-    def __init__(self, columns: ColumnMap, setting: Setting, files: Files, warn: Warn) -> None:
-        flags, self._release = setting.flags, setting.release
-        self._columns, self._flags, self._files, self._warn = columns, flags, files, warn
+    def __init__(
+        self, columns: ColumnMap, settings: TableSettings, files: Files, warn: Warn
+    ) -> None:
+        flags = settings.flags
+        self._flags, self._release = flags, settings.release
+        self._columns, self._files, self._warn = columns, files, warn
         self._verbatim = bool(flags.reading and flags.reading.verbatim)
         # A negative prompt may be far larger than a row, so it is sent once in each call.
         self._defaults = dict(flags.defaults)
         self._defaults.pop("negative_prompt", None)
-        self._runnable: set[str] = set()
+        self._checked_shapes: set[str] = set()
         self._is_first = True
         self.sweep = Sweep(flags.vary)
-        self.destination = dict(setting.destination)
+        self.destination = dict(settings.destination)
         """The batch's model and pool, from the flags or else from the first row."""
 
-    def rows_of(self, record: Record) -> Iterator[Row]:
-        """The record's row, or under `vary` one for each combination of values."""
+    def rows_of(self, record: Record) -> Iterator[CheckedRow]:
+        """Yield the record's row, or under `vary` one for each combination of values."""
         try:
             yield from self._rows_of(record)
         except InvalidRequest as error:
-            raise InvalidRequest(error.message + self._way_out(record, error.message)) from None
+            raise InvalidRequest(
+                error.message + self._metadata_hint(record, error.message)
+            ) from None
 
-    def _rows_of(self, record: Record) -> Iterator[Row]:
+    def _rows_of(self, record: Record) -> Iterator[CheckedRow]:
         own, metadata = self._split(record)
         if "id" in own and "name" in own:
             metadata["name"] = own.pop("name")
@@ -99,10 +106,17 @@ class RowMaker:
             checked = self._check(fields, outputs)
             request, mode = as_sent(checked, fields), _mode_of(checked)
             if name is None:
-                content = _content_of(request, filled, written)
-                yield Row(_id_from(content, columns), True, outputs, request, mode, sources)
+                full_id = _id_from(_content_of(request, filled, written), columns)
             else:
-                yield Row(id_for(row_id(name), values), False, outputs, request, mode, sources)
+                full_id = id_for(row_id(name), values)
+            yield CheckedRow(
+                id=full_id,
+                id_is_derived=name is None,
+                outputs=outputs,
+                request=request,
+                mode=mode,
+                sources=sources,
+            )
 
     def _split(self, record: Record) -> tuple[dict[str, Any], dict[str, Any]]:
         """Split the cells into request fields, which are converted, and metadata."""
@@ -118,13 +132,16 @@ class RowMaker:
                 continue
             elif name in CONTROLS or name == "controls":
                 for kind, control in control_in(name, value).items():
-                    if controls.setdefault(kind, control) is not control:
+                    if kind in controls:
                         raise InvalidRequest(f"{brief(column)} gives {kind} again; keep one")
+                    controls[kind] = control
             else:
                 if name == "prompt" and self._verbatim:
                     self._warn_if_doubtful(value)
                 value = convert(name, value, self._verbatim)
-                if fields.setdefault(name, value) is not value and fields[name] != value:
+                if name not in fields:
+                    fields[name] = value
+                elif fields[name] != value:
                     raise InvalidRequest(
                         f"{name}: {brief(column)} gives it another value; keep one"
                     )
@@ -134,13 +151,14 @@ class RowMaker:
 
     def _action_mode(self, record: Record) -> str | None:
         for column, value in record.cells.items():
-            is_mode = self._columns.fields.get(column) in ("action_mode", "model_mode")
-            if is_mode and (mode := action_mode_of(value)):
+            if self._columns.fields.get(column) not in ("action_mode", "model_mode"):
+                continue
+            if mode := action_mode_of(value):
                 return mode
         return (record.suggested | self._defaults).get("action_mode")
 
     def _warn_if_doubtful(self, prompt: object) -> None:
-        """--verbatim may be meant for one row, and also let in another, such as a row of sums."""
+        """Warn of a prompt that only --verbatim lets in, which may be meant for another row."""
         try:
             convert("prompt", prompt)
         except InvalidRequest:
@@ -165,7 +183,8 @@ class RowMaker:
     def _with_mode(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Replace NVIDIA's `model_mode` with the fields that it stands for."""
         fields = dict(fields)
-        mode, given = fields.pop("model_mode", None), fields.keys() | self._defaults.keys()
+        mode = fields.pop("model_mode", None)
+        given = fields.keys() | self._defaults.keys()
         if action_mode := action_mode_of(mode):
             if fields.setdefault("action_mode", action_mode) != action_mode:
                 raise InvalidRequest("action_mode: model_mode gives it another value; keep one")
@@ -215,22 +234,23 @@ class RowMaker:
         self._is_first = False
         if (request.seed or 0) + outputs > 2**63:
             raise InvalidRequest(f"seed: {request.seed} leaves no room for {outputs} outputs")
-        if (shape := shape_of(with_ids)) not in self._runnable:
+        shape = shape_of(with_ids)
+        if shape not in self._checked_shapes:
             check_without_card(request.stored_by(self._release))
-            if len(self._runnable) < _SHAPES_REMEMBERED and not request.action:
-                self._runnable.add(shape)
+            if len(self._checked_shapes) < _MAX_CACHED_SHAPES and not request.action:
+                self._checked_shapes.add(shape)
         return request
 
-    def _way_out(self, record: Record, message: str) -> str:
-        """If the message is about a column's field, name the flag that makes it metadata."""
+    def _metadata_hint(self, record: Record, message: str) -> str:
+        """Name the flag that makes a column metadata, if the message is about its field."""
         about = re.match(r"controls\.(\w+)|\w+", message)
-        names = {about[0], f"control_{about[1]}"} - {"prompt", "id"} if about else set()
+        if about is None:
+            return ""
+        names = {about[0], f"control_{about[1]}"} - {"prompt", "id"}
         columns = [column for column in record.cells if self._columns.fields.get(column) in names]
-        return (
-            f". If the column is data of your own, pass {metadata_flags(columns)}"
-            if columns
-            else ""
-        )
+        if not columns:
+            return ""
+        return f". If the column is data of your own, pass {metadata_flags(columns)}"
 
 
 def _with_suggested(fields: dict[str, Any], suggested: dict[str, Any]) -> dict[str, Any]:
@@ -254,7 +274,7 @@ def _mode_of(request: JobRequest) -> str:
 def _content_of(
     request: dict[str, Any], own: dict[str, Any], written: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The part of a request that the row itself gives, with its files as it names them."""
+    """Return the part of a request that the row itself gives, with its files as it names them."""
     content = {name: request[name] for name in own if name in request}
     if "controls" in content:
         content["controls"] = {kind: content["controls"][kind] for kind in own["controls"]}
@@ -262,13 +282,14 @@ def _content_of(
 
 
 def _id_from(content: dict[str, Any], metadata: dict[str, Any]) -> str:
-    """Stored batches depend on this: the same row must give the same id in every version."""
+    """Derive a row's id from its content. Stored batches depend on this, so it must not change."""
     loose = {key: _loosely(value) for key, value in metadata.items() if value not in (None, "")}
-    return f"row-{hashlib.sha256(_with_sorted_keys([content, loose]).encode()).hexdigest()[:16]}"
+    digest = hashlib.sha256(_with_sorted_keys([content, loose]).encode()).hexdigest()
+    return f"row-{digest[:16]}"
 
 
 def _loosely(value: object) -> object:
-    """One spelling for 24, "24.0" and "24,0", since saving a file may turn one into another."""
+    """Give 24, "24.0" and "24,0" one spelling, since saving a file may turn one into another."""
     if isinstance(value, dict | list):
         return value
     text = str(value).strip()

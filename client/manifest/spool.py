@@ -16,7 +16,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.upload import inputs_of, with_inputs
 from .files import is_upload
-from .rows import Row
+from .rows import CheckedRow
 
 # A shape of request includes its files. When the server refuses one of those or the shape, all rows
 # that have it become bad.
@@ -24,30 +24,33 @@ _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -20000;
     CREATE TABLE rows (place, problem, id UNIQUE, outputs, mode, shape, request, sources);
-    CREATE TABLE seeds (position, picture, first, outputs);
+    CREATE TABLE seeds (position, content, first, outputs);
     CREATE TABLE pilot (position INTEGER PRIMARY KEY);
     CREATE TABLE repeats (id PRIMARY KEY, times);
     CREATE TABLE files (file, shape, UNIQUE (file, shape));
     CREATE TABLE uploads (file PRIMARY KEY, upload);
     CREATE TABLE shapes (first INTEGER PRIMARY KEY, clips);
     CREATE TABLE costs (shape PRIMARY KEY, problem, seconds, bytes);
-    CREATE VIEW judged AS
+    CREATE VIEW priced AS
         SELECT rows.rowid AS position, place, id, outputs, mode, shape, request, sources, seconds,
             bytes, coalesce(rows.problem, costs.problem) AS problem
         FROM rows LEFT JOIN costs USING (shape);
-    CREATE VIEW good AS SELECT * FROM judged WHERE problem IS NULL;
+    CREATE VIEW good AS SELECT * FROM priced WHERE problem IS NULL;
 """
 _OVERLAPPING_SEEDS = """
     SELECT position, first, lower, lower_outputs, (SELECT place FROM rows WHERE rowid = other)
     FROM (
         SELECT position, first, lag(position) OVER alike AS other, lag(first) OVER alike AS lower,
             lag(outputs) OVER alike AS lower_outputs
-        FROM seeds WINDOW alike AS (PARTITION BY picture ORDER BY first, position)
+        FROM seeds WINDOW alike AS (PARTITION BY content ORDER BY first, position)
     ) WHERE first > lower AND first - lower < lower_outputs
+"""
+_COUNT_A_REPEAT = """
+    INSERT INTO repeats VALUES (?, 2) ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times
 """
 _ONLY_THE_PILOT = """
     DROP VIEW good;
-    CREATE VIEW good AS SELECT * FROM judged JOIN pilot USING (position) WHERE problem IS NULL;
+    CREATE VIEW good AS SELECT * FROM priced JOIN pilot USING (position) WHERE problem IS NULL;
 """
 _CANDIDATES = 16
 
@@ -57,19 +60,26 @@ class Shape(NamedTuple):
 
     key: bytes
     request: dict[str, Any]
-    """That of the first of them."""
+    """The request of the first of them."""
     example_id: str
     clips: int
 
 
+class ClipCost(NamedTuple):
+    gpu_seconds: float
+    bytes: int
+
+
 class Spool:
+    """A manifest's rows, good and bad, with their costs and their uploads."""
+
     def __init__(self) -> None:
         # With no name, the database goes to disk once it outgrows its cache, and leaves no file.
         self._db = sqlite3.connect("", check_same_thread=False)  # AsyncClient reads in a thread.
         self._db.executescript(_SCHEMA)
 
-    def add(self, place: str, row: Row) -> None:
-        """Equal rows without an id get the suffixes -2, -3 and so on."""
+    def add(self, place: str, row: CheckedRow) -> None:
+        """Add a good row. Equal rows without an id get the suffixes -2, -3 and so on."""
         insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?)"
         shape = _digest(shape_of(row.request))
         rest = row.outputs, row.mode, shape, to_json(row.request), to_json(row.sources)
@@ -78,15 +88,15 @@ class Spool:
                 self._db.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (file, shape))
         name = row.id
         while not self._db.execute(insert, (_storable(place), name, *rest)).rowcount:
-            if not row.derived:
-                earlier = self._one("SELECT place FROM rows WHERE id = ?", name)
+            if not row.id_is_derived:
+                earlier = self._value("SELECT place FROM rows WHERE id = ?", name)
                 raise InvalidRequest(f"id: {brief(name)} is also that of {earlier}; change one")
-            again = "INSERT INTO repeats VALUES (?, 2) ON CONFLICT DO UPDATE SET times = times + 1"
-            name = f"{row.id}-{self._one(f'{again} RETURNING times', row.id)}"
+            times = self._value(_COUNT_A_REPEAT, row.id)
+            name = f"{row.id}-{times}"
         if "seed" in row.request:
-            picture = _digest(repr(sorted((row.request | {"seed": 0, "metadata": 0}).items())))
+            content = _digest(repr(sorted((row.request | {"seed": 0, "metadata": 0}).items())))
             insert = "INSERT INTO seeds VALUES (last_insert_rowid(), ?, ?, ?)"
-            self._db.execute(insert, (picture, row.request["seed"], row.outputs))
+            self._db.execute(insert, (content, row.request["seed"], row.outputs))
 
     def add_bad(self, place: str, problem: str) -> None:
         insert = "INSERT INTO rows (place, problem) VALUES (?, ?)"
@@ -94,9 +104,8 @@ class Spool:
 
     def refuse_overlapping_seeds(self) -> None:
         """Mark as bad each row whose first clip is also a further output of another row."""
-        for position, seed, lower, outputs, place in self._db.execute(
-            _OVERLAPPING_SEEDS
-        ).fetchall():
+        overlaps = self._db.execute(_OVERLAPPING_SEEDS).fetchall()
+        for position, seed, lower, outputs, place in overlaps:
             problem = (
                 f"seed: {seed} would repeat clips of {place}, whose {outputs} outputs take the "
                 f"seeds from {lower}; put seeds at least {outputs} apart, or leave them out"
@@ -104,42 +113,40 @@ class Spool:
             self._db.execute("UPDATE rows SET problem = ? WHERE rowid = ?", (problem, position))
 
     def keep_sample(self, count: int) -> None:
-        """From now on, only a spread of this many of the good rows counts as good."""
-        positions = array(
-            "q",
-            (position for (position,) in self._db.execute("SELECT position FROM good ORDER BY 1")),
-        )
+        """Choose a pilot: from now on, only a spread of this many of the good rows counts."""
+        good = self._db.execute("SELECT position FROM good ORDER BY 1")
+        positions = array("q", (position for (position,) in good))
 
         def columns_of(position: int) -> Any:
-            request = from_json(self._one("SELECT request FROM rows WHERE rowid = ?", position))
+            request = from_json(self._value("SELECT request FROM rows WHERE rowid = ?", position))
             return request.get("metadata") or {}
 
-        chosen = [(position,) for position in spread(positions, count, columns_of)]
+        chosen = [(position,) for position in _spread(positions, count, columns_of)]
         self._db.executemany("INSERT INTO pilot VALUES (?)", chosen)
         self._db.executescript(_ONLY_THE_PILOT)
 
     def has(self, row_id: str, output_index: int) -> bool:
         """Whether the file asks for this clip, whether or not it is in the sample."""
         query = "SELECT count(*) FROM rows WHERE id = ? AND outputs > ?"
-        return bool(self._one(query, row_id, output_index))
+        return bool(self._value(query, row_id, output_index))
 
     def count_clips(self) -> int:
-        return int(self._one("SELECT total(outputs) FROM good"))
+        return int(self._value("SELECT total(outputs) FROM good"))
 
     def count_modes(self) -> list[tuple[str, int]]:
-        """How many good rows each mode has, the most common first."""
+        """Return how many good rows each mode has, the most common first."""
         query = "SELECT mode, count(*) FROM good GROUP BY 1 ORDER BY 2 DESC, 1"
         return self._db.execute(query).fetchall()
 
     def count_bad(self) -> int:
-        return int(self._one("SELECT count(problem) FROM judged"))
+        return int(self._value("SELECT count(problem) FROM priced"))
 
     def problems(self) -> Iterable[tuple[str, str]]:
-        query = "SELECT place, problem FROM judged WHERE problem IS NOT NULL ORDER BY position"
+        query = "SELECT place, problem FROM priced WHERE problem IS NOT NULL ORDER BY position"
         return self._db.execute(query)
 
     def clips(self) -> Iterator[dict[str, Any]]:
-        """The good rows as the server takes them: one for each output, with consecutive seeds."""
+        """Yield the good rows as the server takes them: one per output, with consecutive seeds."""
         query = "SELECT id, outputs, request, sources FROM good ORDER BY position"
         for name, outputs, document, written in self._db.execute(query):
             request = self._as_uploaded(document)
@@ -149,14 +156,14 @@ class Spool:
             for index in range(outputs):
                 yield {"id": name, "output_index": index, **request, "seed": seed + index}
 
-    def costs(self) -> Iterator[tuple[float, int]]:
-        """The GPU seconds and the bytes of each of `clips`."""
+    def costs(self) -> Iterator[ClipCost]:
+        """Yield the cost of each of `clips`, in the same order."""
         query = "SELECT outputs, seconds, bytes FROM good ORDER BY position"
         for outputs, seconds, size in self._db.execute(query):
-            yield from itertools.repeat((seconds, size), outputs)
+            yield from itertools.repeat(ClipCost(seconds, size), outputs)
 
     def shapes(self) -> Iterator[Shape]:
-        """The shapes of the good rows. Their costs may be noted on the way."""
+        """Yield the shapes of the good rows. Their costs may be noted meanwhile."""
         self._db.execute("DELETE FROM shapes")
         self._db.execute(
             "INSERT INTO shapes SELECT min(position), sum(outputs) FROM good GROUP BY shape"
@@ -173,6 +180,7 @@ class Spool:
         self._db.execute("REPLACE INTO uploads VALUES (?, ?)", (file, upload))
 
     def note_bad_file(self, file: str, problem: str) -> None:
+        """Mark as bad all rows that use a file."""
         query = "REPLACE INTO costs SELECT shape, ?, 0, 0 FROM files WHERE file = ?"
         self._db.execute(query, (problem, file))
 
@@ -185,12 +193,13 @@ class Spool:
         self._db.close()
 
     def _as_uploaded(self, document: bytes) -> dict[str, Any]:
-        """The request, with the id of each file that has been uploaded in place of its path."""
-        request, query = from_json(document), "SELECT max(upload) FROM uploads WHERE file = ?"
-        ids = {name: self._one(query, file) or file for name, file in inputs_of(request).items()}
+        """Return the request with the id of each uploaded file in place of its path."""
+        request = from_json(document)
+        query = "SELECT max(upload) FROM uploads WHERE file = ?"
+        ids = {name: self._value(query, file) or file for name, file in inputs_of(request).items()}
         return with_inputs(request, ids)
 
-    def _one(self, query: str, *values: object) -> Any:
+    def _value(self, query: str, *values: object) -> Any:
         return self._db.execute(query, values).fetchall()[0][0]
 
 
@@ -202,24 +211,32 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def spread(positions: Sequence[int], count: int, columns_of: Callable[[int], Any]) -> list[int]:
-    """`count` of the positions, from all over the file. A larger count only adds to them.
+def _spread(
+    positions: Sequence[int], count: int, columns_of: Callable[[int], dict[str, Any]]
+) -> list[int]:
+    """Choose `count` of the positions from all over the file. A larger count only adds to them.
 
     Of the next few candidates, it takes the one whose columns' values it has seen least.
     """
     order = (positions[index] for index in _scattered(len(positions)))
     candidates: dict[int, list[str]] = {}
-    chosen, seen = [], Counter[str]()
+    chosen = []
+    seen: Counter[str] = Counter()
+
+    def times_seen(position: int) -> int:
+        return sum(seen[cell] for cell in candidates[position])
+
     for _ in range(min(count, len(positions))):
         for position in itertools.islice(order, _CANDIDATES - len(candidates)):
             candidates[position] = [repr(item) for item in columns_of(position).items()]
-        chosen.append(min(candidates, key=lambda each: sum(seen[v] for v in candidates[each])))
-        seen.update(candidates.pop(chosen[-1]))
+        freshest = min(candidates, key=times_seen)
+        chosen.append(freshest)
+        seen.update(candidates.pop(freshest))
     return chosen
 
 
 def _scattered(total: int) -> Iterator[int]:
-    """Each number below `total` once. Steps of the golden ratio keep every start of it even."""
+    """Yield each number below `total` once, in steps that spread any first few of them evenly."""
     step = round(total * (math.sqrt(5) - 1) / 2)
     while math.gcd(step, total) > 1:
         step += 1

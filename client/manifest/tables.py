@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from ...spec.batch import Reading
 from ...spec.jsontext import brief
@@ -16,13 +16,15 @@ from .records import MAX_RECORD_CHARACTERS, Record, Unreadable, Warn
 from .text import lines
 
 HEADER_WITHIN = 50
-_WITHOUT_A_PROMPT = {"id", "input", "vision_path", "video_path", *KINDS, *CONTROLS}
-# A separator that never occurs. In a table of one column, commas may be left unquoted.
+_IDS_AND_INPUTS = {"id", "input", "vision_path", "video_path", *KINDS, *CONTROLS}
+# This separator never occurs. It suits a table of one column, whose commas may be unquoted.
 _NO_SEPARATOR = "\x1f"
 
 
 @dataclass(slots=True)
 class Line:
+    """A row of a file or a sheet, split into cells."""
+
     number: int
     cells: list[str]
     problem: str | None = None
@@ -39,7 +41,13 @@ class Header:
 
     @property
     def rank(self) -> tuple[bool, int, int]:
+        """A key by which the likeliest header is the greatest."""
         return self.has_prompt, self.known, len(self.names)
+
+
+class TableDialect(NamedTuple):
+    separator: str
+    header: Header
 
 
 class NoHeader(Unreadable):
@@ -57,7 +65,7 @@ def no_header(reading: Reading) -> NoHeader:
 
 
 def find_header(head: Iterable[Line], reading: Reading) -> Header | None:
-    """The row that names a prompt column, and of several the one that names the most fields.
+    """Find the row that names a prompt column, and of several the one with the most fields.
 
     A table whose prompt is a flag has none, so a row that names an id or an input will do too.
     """
@@ -68,15 +76,16 @@ def find_header(head: Iterable[Line], reading: Reading) -> Header | None:
             has_prompt = is_header = letters(reading.prompt_column) in map(letters, line.cells)
         else:
             has_prompt = "prompt" in names or "prompt_path" in names
-            is_header = has_prompt or not _WITHOUT_A_PROMPT.isdisjoint(names)
+            is_header = has_prompt or not _IDS_AND_INPUTS.isdisjoint(names)
         if is_header:
-            known = len([name for name in names if name in FIELDS or name in _WITHOUT_A_PROMPT])
-            headers.append(Header(line.number, [*map(_column_name, line.cells)], has_prompt, known))
+            known = len([name for name in names if name in FIELDS or name in _IDS_AND_INPUTS])
+            columns = [_column_name(cell) for cell in line.cells]
+            headers.append(Header(line.number, columns, has_prompt, known))
     return max(headers, key=lambda header: header.rank, default=None)
 
 
 def records(table: Iterable[Line], header: Header, unit: str, warn: Warn) -> Iterator[Record]:
-    """The rows below the header, without their empty cells."""
+    """Yield the rows below the header, without their empty cells."""
     for name, times in Counter(header.names).items():
         if name and times > 1:
             raise Unreadable(f"{unit} {header.number}: two columns are named {brief(name)}")
@@ -88,10 +97,10 @@ def records(table: Iterable[Line], header: Header, unit: str, warn: Warn) -> Ite
         elif line.problem:
             yield Record(place, problem=line.problem)
         elif any(line.cells):
-            yield Record(place, _by_name(line, header, place), untyped=True)
+            yield Record(place, _cells_by_name(line, header, place), untyped=True)
 
 
-def _by_name(line: Line, header: Header, place: str) -> dict[str, str]:
+def _cells_by_name(line: Line, header: Header, place: str) -> dict[str, str]:
     cells: dict[str, str] = {}
     for number, (name, cell) in enumerate(itertools.zip_longest(header.names, line.cells), 1):
         if name and (cell or spelling(name) == "prompt"):
@@ -105,19 +114,21 @@ def _by_name(line: Line, header: Header, place: str) -> dict[str, str]:
     return cells
 
 
-def find_dialect(file: TextIO, reading: Reading) -> tuple[str, Header] | None:
-    """The separator under which the file has its best header, and that header."""
+def find_dialect(file: TextIO, reading: Reading) -> TableDialect | None:
+    """Find the separator under which the file has its best header, and that header."""
     found = []
     for separator in (_NO_SEPARATOR, ",", ";", "\t", "|"):
-        if header := find_header(itertools.islice(_split(file, separator), HEADER_WITHIN), reading):
-            found.append((separator, header))
-    return max(found, key=lambda dialect: dialect[1].rank, default=None)
+        head = itertools.islice(_split(file, separator), HEADER_WITHIN)
+        if header := find_header(head, reading):
+            found.append(TableDialect(separator, header))
+    return max(found, key=lambda dialect: dialect.header.rank, default=None)
 
 
 def read_delimited(file: TextIO, separator: str, header: Header, warn: Warn) -> Iterator[Record]:
-    """A row with more or fewer cells than the header is bad, since they may have shifted.
+    """Read CSV or TSV. A row with more or fewer cells than the header is bad.
 
-    With tabs it may have fewer, since editors strip the tabs from the end of a line.
+    Its cells may have shifted. With tabs it may have fewer, since editors strip the tabs from the
+    end of a line.
     """
     quoted = separator != "\t" or _has_quoting(file, header, warn)
     named = max(index for index, name in enumerate(header.names, 1) if name)
@@ -126,12 +137,13 @@ def read_delimited(file: TextIO, separator: str, header: Header, warn: Warn) -> 
     sampled = {len(line.cells) for line in head if line.number > header.number and any(line.cells)}
     if len(sampled) == 1 and min(sampled) > named:  # Every row ends in a separator.
         widths |= sampled
-    short: list[int] = []
+    has_warned = False
 
     def checked(line: Line) -> Line:
+        nonlocal has_warned
         if separator == "\t" and any(line.cells) and len(line.cells) < named:
-            if line.number > header.number and not short:
-                short.append(line.number)
+            if line.number > header.number and not has_warned:
+                has_warned = True
                 warn(f"line {line.number} is the first that lacks its last cells; they are empty")
         elif any(line.cells) and (len(line.cells) not in widths or any(line.cells[named:])):
             line.problem = (
@@ -145,17 +157,22 @@ def read_delimited(file: TextIO, separator: str, header: Header, warn: Warn) -> 
 
 def _has_quoting(file: TextIO, header: Header, warn: Warn) -> bool:
     """Whether a tab-separated file quotes its cells as spreadsheets do. Most scripts do not."""
-    unquoted = None
+    tabs_in_a_row = len(header.names) - 1
+    stray_quote_line = None
     for line in _split(file, "\t"):
-        for cell in (cell for cell in line.cells if "\n" in cell):
-            if not cell.count("\t") >= len(header.names) - 1 > 0:
-                return True  # Only quotes can put a line break into a cell.
-            unquoted = unquoted or line.number  # Two stray quotes have swallowed whole rows.
-        if line.problem:
-            unquoted = unquoted or line.number
-    if unquoted:
-        warn(f"quotes are read as part of the text, since that on line {unquoted} encloses no cell")
-    return not unquoted
+        multiline = [cell for cell in line.cells if "\n" in cell]
+        # Only quotes can put a line break into a cell, but two stray ones swallow whole rows.
+        if any(tabs_in_a_row == 0 or cell.count("\t") < tabs_in_a_row for cell in multiline):
+            return True
+        if stray_quote_line is None and (multiline or line.problem):
+            stray_quote_line = line.number
+    if stray_quote_line is None:
+        return True
+    warn(
+        f"quotes are read as part of the text, since that on line {stray_quote_line} encloses no "
+        "cell"
+    )
+    return False
 
 
 def _split(file: TextIO, separator: str, quoted: bool = True) -> Iterator[Line]:
@@ -174,9 +191,9 @@ def _split(file: TextIO, separator: str, quoted: bool = True) -> Iterator[Line]:
         except StopIteration:
             return
         except csv.Error:
-            taken = (
-                f", taking in all up to line {reader.line_num}" if reader.line_num > number else ""
-            )
+            taken = ""
+            if reader.line_num > number:
+                taken = f", taking in all up to line {reader.line_num}"
             remedy = 'quote the whole cell, and write a quote inside it as ""'
             yield Line(number, [], f"a quote opens a cell but does not end it{taken}; {remedy}")
 

@@ -12,7 +12,7 @@ MAX_FILE_BYTES = 4 << 30
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)] + ["gb18030", "big5"]
 _SAMPLE_LINES = 200
-_SURE = 0.12
+_MIN_CONFIDENCE = 0.12
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -41,6 +41,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def lines(file: TextIO) -> Iterator[str]:
+    """Yield the file's lines, and refuse one that is too long to hold in memory."""
     number = 0
     while line := file.readline(MAX_RECORD_CHARACTERS):
         number += 1
@@ -57,13 +58,14 @@ def require_content(path: Path) -> None:
 
 
 def _encoding_of(path: Path, code_page: str | None) -> str:
+    """Detect a file's encoding, and refuse to guess where its text depends on a weak guess."""
     import chardet  # It is slow to import.
 
     # Lines of plain ASCII read the same in every code page, and would drown out the others.
     with path.open("rb") as file:
-        every = iter(lambda: file.readline(MAX_RECORD_CHARACTERS), b"")
-        telling = (line for line in every if not line.isascii() or line.count(0) > 1)
-        sample = b"".join(itertools.islice(telling, _SAMPLE_LINES))
+        all_lines = iter(lambda: file.readline(MAX_RECORD_CHARACTERS), b"")
+        informative = (line for line in all_lines if not line.isascii() or line.count(0) > 1)
+        sample = b"".join(itertools.islice(informative, _SAMPLE_LINES))
     guess = chardet.detect(sample, include_encodings=_UNICODE + _CODE_PAGES, prefer_superset=True)
     encoding = guess["encoding"] or "utf-8"
     if encoding.lower() in _UNICODE:
@@ -71,7 +73,7 @@ def _encoding_of(path: Path, code_page: str | None) -> str:
     if code_page:
         return code_page
     western, guessed = (sample.decode(name, errors="replace") for name in ("cp1252", encoding))
-    if guess["confidence"] < _SURE and western != guessed:
+    if guess["confidence"] < _MIN_CONFIDENCE and western != guessed:
         word = next(word for word in western.split() if word not in guessed)
         raise Unreadable(
             f'is not UTF-8, and its code page is unclear. If it says "{word[:40]}", pass '

@@ -19,20 +19,21 @@ MAX_UNPACKED_BYTES = 256 << 20
 
 # A script may write a formula without its result, which would then read as an empty cell.
 _UNCALCULATED = re.compile(rb'<c r="(\w+)"(?: s="\d+"| t="n")*><f>[^<]*</f>(<v ?/>|<v></v>)?</c>')
-_DAMAGE = calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError
+_READ_ERRORS = calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError
 
 
 def read_workbook(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
     try:
-        _check(path)
+        _check_archive(path)
         with path.open("rb") as file, calamine.load_workbook(file) as book:
-            sheet, header = _choose(book, reading)
+            sheet, header = _choose_sheet(book, reading)
             yield from records(_with_merged_cells(sheet, header), header, "row", warn)
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise Unreadable(f"is not a valid .xlsx workbook ({error}); save it as CSV") from None
 
 
-def _check(path: Path) -> None:
+def _check_archive(path: Path) -> None:
+    """Refuse a workbook that is too large, or that has a formula without its result."""
     with zipfile.ZipFile(path) as archive:
         parts = [part for part in archive.infolist() if not re.search("media|pivot", part.filename)]
         if sum(part.file_size for part in parts) > MAX_UNPACKED_BYTES:
@@ -48,10 +49,10 @@ def _check(path: Path) -> None:
                 )
 
 
-def _choose(
+def _choose_sheet(
     book: calamine.CalamineWorkbook, reading: Reading
 ) -> tuple[calamine.CalamineSheet, Header]:
-    """The sheet that `--sheet` names, or else the one visible sheet that has prompts."""
+    """Return the sheet that `--sheet` names, or else the one visible sheet that has prompts."""
     visible = calamine.SheetVisibleEnum.Visible
     names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
     if reading.sheet is not None:
@@ -83,18 +84,21 @@ def _lines(sheet: calamine.CalamineSheet) -> Iterator[Line]:
 
 
 def _with_merged_cells(sheet: calamine.CalamineSheet, header: Header) -> Iterator[Line]:
-    """A cell that is merged down several rows applies to each, but only the first stores it."""
-    starting: dict[int, list[tuple[int, int]]] = {}
+    """Yield the rows, and repeat a merged cell in each, since only the first stores it."""
+    # By its first row, this has the column and the last row of each merged range.
+    ranges: dict[int, dict[int, int]] = {}
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         if top >= header.number and left < len(header.names):
-            starting.setdefault(top + 1, []).append((left, bottom + 1))
-    reaching: dict[int, tuple[str, int]] = {}
+            ranges.setdefault(top + 1, {})[left] = bottom + 1
+    texts: dict[int, str] = {}
+    last_rows: dict[int, int] = {}
     for line in _lines(sheet):
         if any(line.cells):
-            for column, bottom in starting.get(line.number, ()):
-                reaching[column] = line.cells[column], bottom
-            for column, (text, bottom) in reaching.items():
-                if line.number <= bottom:
+            for column, last_row in ranges.get(line.number, {}).items():
+                texts[column] = line.cells[column]
+                last_rows[column] = last_row
+            for column, text in texts.items():
+                if line.number <= last_rows[column]:
                     line.cells[column] = text
         yield line
 

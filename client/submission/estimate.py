@@ -18,7 +18,7 @@ from ..manifest.manifest import Table
 from ..manifest.spool import Shape
 from ..session import Session
 
-_SHAPES_AT_A_TIME = 1000
+_SHAPES_PER_PAGE = 1000
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,11 @@ class Forecast:
     """Those warnings of the rows' jobs that can be known before they run."""
 
 
-class Prices:
-    """Notes in the table what each shape of request costs, or why it cannot run.
+class Pricing:
+    """The server's estimate for a table.
 
-    With `probe`, it reads the size and length of the videos that have yet to be uploaded.
+    Making one notes in the table what each shape of request costs, or why it cannot run. With
+    `probe`, it reads the size and length of the videos that have yet to be uploaded.
     """
 
     def __init__(
@@ -52,14 +53,16 @@ class Prices:
         shapes = table.rows.shapes()
         # Even without a good row there is one call, which finds the model.
         self._answer = self._ask([], {})
-        while some := [*itertools.islice(shapes, _SHAPES_AT_A_TIME)]:
-            self._price(some)
+        while page := list(itertools.islice(shapes, _SHAPES_PER_PAGE)):
+            self._price(page)
 
     def forecast(self, is_left: Iterable[int]) -> Forecast:
         """Sum up the clips for which `is_left`, which follows the table's order, is true."""
         clips, seconds, size = 0, 0.0, 0
         for cost in itertools.compress(self._table.rows.costs(), is_left):
-            clips, seconds, size = clips + 1, seconds + cost[0], size + cost[1]
+            clips += 1
+            seconds += cost.gpu_seconds
+            size += cost.bytes
         model = self._answer.model
         for clip in self._table.rows.clips():
             self._warnings.add(_prompt_warnings(clip, model, self._answer.vocabulary), clip["id"])
@@ -75,18 +78,21 @@ class Prices:
 
     def _price(self, shapes: list[Shape]) -> None:
         inputs: dict[str, InputShape] = {}
-        requests = [self._as_asked(shape, inputs) for shape in shapes]
-        costs = [cost for some in in_calls(requests) for cost in self._ask(some, inputs).data]
+        requests = [self._request_for(shape, inputs) for shape in shapes]
+        costs = [cost for call in in_calls(requests) for cost in self._ask(call, inputs).data]
         for shape, cost in zip(shapes, costs, strict=True):
             self._warnings.add(cost.warnings, shape.example_id, shape.clips)
             self._table.rows.note_cost(shape.key, cost)
 
-    def _as_asked(self, shape: Shape, inputs: dict[str, InputShape]) -> dict[str, Any]:
-        """The request with an id for each file. Those that can be described go into `inputs`."""
+    def _request_for(self, shape: Shape, inputs: dict[str, InputShape]) -> dict[str, Any]:
+        """Return the request with an id for each file, and describe in `inputs` those it can."""
         request, described = with_stand_ins(shape.request), {}
-        files = {name: f for name, f in inputs_of(shape.request).items() if not is_upload(f)}
+        given = inputs_of(shape.request)
+        files = {name: file for name, file in given.items() if not is_upload(file)}
         for name, file in files.items():
-            if self._probe and not is_url(file) and (found := _shape_of_file(Path(file))):
+            if not self._probe or is_url(file):
+                continue
+            if found := _shape_of_file(Path(file)):
                 kind = "video" if found.num_frames > 1 else "image"
                 described[name] = f"{kind}_{hashlib.sha256(file.encode()).hexdigest()[:32]}"
                 inputs[described[name]] = found
@@ -115,7 +121,7 @@ def _shape_of_file(path: Path) -> InputShape | None:
         av.open(file, "r", container_options=options) as container,
     ):
         stream = container.streams.video[0]
-        frames = stream.frames or len([None for packet in container.demux(stream) if packet.size])
+        frames = stream.frames or sum(1 for packet in container.demux(stream) if packet.size)
         rate = stream.guessed_rate or stream.average_rate
         return InputShape(
             width=stream.width,
@@ -129,9 +135,10 @@ def _shape_of_file(path: Path) -> InputShape | None:
 def _prompt_warnings(
     clip: dict[str, Any], model: str, vocabulary: Collection[str]
 ) -> Iterator[str]:
-    """Only a worker can count tokens. But a word is at least one, so some cuts are certain."""
+    """Yield the warnings that a prompt is sure to get. Each word is at least one token."""
     text, limit = plain_text(clip["prompt"]), clip.get("max_sequence_length")
-    if limit and (words := len(text.split())) > limit:
+    words = len(text.split())
+    if limit and words > limit:
         yield (
             f"prompt has {words} words, and will be cut to {limit} tokens; raise "
             "max_sequence_length to keep it whole"

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import RootModel
 
@@ -23,46 +23,50 @@ from ..manifest.manifest import Table
 from ..review import Review
 from ..session import Session
 
-_ROWS_AS_EVIDENCE = 200
+_OLD_JOBS_EXAMINED = 200
 OnProgress = Callable[[str, int, int], None]
-"""Is called with the name of the current stage, how much of it is done, and its total."""
+"""A function that gets the current stage's name, how much of it is done, and its total."""
 
 _COUNTS = RowsTaken.model_fields.keys() - {"to_send", "to_render"}
 
 
 def fetch_flags(session: Session, name: str, finished: bool = False) -> Flags | None:
-    """With `finished`, the flags of the last submission that was not cut short."""
-    path, query = f"/batches/{name}/flags", {"finished": True} if finished else {}
+    """Fetch a batch's flags. With `finished`, those of its last submission that was completed."""
+    path = f"/batches/{name}/flags"
+    query = {"finished": True} if finished else {}
     return session.ask(RootModel[Flags | None], "GET", path, params=query).root
 
 
 @dataclass(frozen=True)
-class Memory:
+class _BatchMemory:
+    """What a batch remembers of its earlier submissions."""
+
     flags: Flags | None
-    evidence: list[Job]
+    old_jobs: list[Job]
     """Some jobs of a batch that did not store how its file was read, as releases 1 and 2 did not.
 
     They show how it was read, so that its clips are not rendered again by surprise.
     """
 
     @classmethod
-    def of(cls, session: Session, batch: Batch) -> "Memory":
+    def of(cls, session: Session, batch: Batch) -> "_BatchMemory":
         flags = fetch_flags(session, batch.name)
         if flags and flags.reading:
             return cls(flags, [])
-        rows = itertools.islice(Review(session, batch.name).rows(RowFilter()), _ROWS_AS_EVIDENCE)
+        rows = itertools.islice(Review(session, batch.name).rows(RowFilter()), _OLD_JOBS_EXAMINED)
         return cls(flags, [row.job for row in rows if row.job])
 
     def flags_for(self, is_dataset: bool) -> Flags | None:
+        """Return the flags to inherit, with what the old jobs show of a dataset's statistics."""
         flags = self.flags or Flags()
-        had_stats = any("action_stats" in job.request for job in self.evidence)
+        had_stats = any("action_stats" in job.request for job in self.old_jobs)
         if is_dataset and had_stats and "action_stats" not in flags.defaults:
             return flags.model_copy(update={"reading": Reading(dataset_stats=True)})
         return self.flags
 
     def check(self, table: Table) -> None:
         """Refuse a table that is now read otherwise than it was for the batch's rows."""
-        metadata = {name for job in self.evidence for name in _columns_with_values(job)}
+        metadata = {name for job in self.old_jobs for name in _columns_with_values(job)}
         # `name` is metadata beside an `id`, and so are true actions outside forward dynamics.
         taken = [
             column
@@ -75,9 +79,11 @@ class Memory:
                 f"Keep them with {metadata_flags(taken)}, or pass --reset-flags and all your flags "
                 "to render them anew"
             )
-        kinds = self.flags.defaults.get("controls", {}).keys() if self.flags else set()
+        if self.flags is None:
+            return
+        kinds = self.flags.defaults.get("controls", {}).keys()
         kinds &= table.flags.defaults.get("controls", {}).keys()
-        for job in self.evidence:
+        for job in self.old_jobs:
             if dropped := kinds - job.request.get("controls", {}).keys():
                 raise InvalidRequest(
                     f"The batch did not apply --control {min(dropped)} to rows with controls of "
@@ -120,30 +126,36 @@ class Changes:
     """The flags of the batch's last finished submission. None if that had none."""
 
 
+class _ClipName(NamedTuple):
+    id: str
+    output_index: int
+
+
 @dataclass
 class Steps:
     """What there is to do. The two arrays have a byte for each of the table's clips."""
 
     to_send: bytearray = field(default_factory=bytearray)
     to_render: bytearray = field(default_factory=bytearray)
-    to_prune: list[tuple[str, int]] = field(default_factory=list)
-    """The id and output index of each."""
+    to_prune: list[_ClipName] = field(default_factory=list)
 
 
-class Plan:
+class SubmissionPlan:
     """A manifest, read with the flags of its batch. `batch` is None until that is created."""
 
     def __init__(
         self, session: Session, manifest: Manifest, batch: Batch | None, reset_flags: bool
     ) -> None:
         self._session, self.manifest, self.batch = session, manifest, batch
-        memory = Memory.of(session, batch) if batch else Memory(None, [])
+        memory = _BatchMemory.of(session, batch) if batch else _BatchMemory(None, [])
         self.remembered = memory.flags
         flags = None if reset_flags else memory.flags_for(manifest.is_dataset)
         self.table, self._inherited = manifest.read(flags, batch.release if batch else RELEASE)
         if not reset_flags:
             memory.check(self.table)
-        self.destination = ({"pool": batch.pool} if batch else {}) | self.table.destination
+        self.destination = dict(self.table.destination)
+        if batch:
+            self.destination.setdefault("pool", batch.pool)
 
     def compare(self, prune: bool, report: OnProgress) -> tuple[Changes, Steps]:
         """Ask the server what each good row would do."""
@@ -163,14 +175,14 @@ class Plan:
                 unmatched -= taken.changed + taken.unchanged + taken.redone
             report("Comparing", total, total)
         # Once all of the batch's rows have been met, the rest can only be new.
-        new = b"\1" * (total - len(steps.to_send))
-        steps.to_send += new
-        steps.to_render += new
-        sums["added"] += len(new)
+        new = total - len(steps.to_send)
+        steps.to_send += b"\1" * new
+        steps.to_render += b"\1" * new
+        sums["added"] += new
 
         others, deleted = max(unmatched, 0), 0
         if prune and others and not self.manifest.bad_rows:
-            steps.to_prune, deleted = self._lacking()
+            steps.to_prune, deleted = self._rows_to_prune()
         changes = Changes(
             superseded_gpu_hours=sums.pop("superseded_gpu_seconds") / 3600,
             **sums,
@@ -184,7 +196,7 @@ class Plan:
         return changes, steps
 
     def _clips_with_ids(self, tenant: str) -> Iterator[dict[str, Any]]:
-        """The clips, with the id that each file has or would get as an upload."""
+        """Yield the clips, with the id that each file has or would get as an upload."""
         id_of = functools.lru_cache(4096)(expected_id)
         for clip in self.table.rows.clips():
             files = inputs_of(clip)
@@ -195,13 +207,13 @@ class Plan:
         body, path = body_of(fields, "rows", rows), f"/batches/{name}/rows"
         return self._session.ask(RowsTaken, "POST", path, content=body, headers=JSON)
 
-    def _lacking(self) -> tuple[list[tuple[str, int]], int]:
-        """The batch's rows that the table does not have, and how many of them have no job."""
+    def _rows_to_prune(self) -> tuple[list[_ClipName], int]:
+        """Return the batch's rows that the table lacks, and how many of them have no job."""
         assert self.batch
         lacking, deleted = [], 0
         for row in Review(self._session, self.batch.name).rows(RowFilter()):
             if not self.table.rows.has(row.id, row.output_index):
-                lacking.append((row.id, row.output_index))
+                lacking.append(_ClipName(row.id, row.output_index))
                 if row.job is None:
                     deleted += 1
         return lacking, deleted

@@ -16,10 +16,10 @@ from ..errors import ApiError
 from ..manifest.files import is_upload
 from ..review import Review
 from ..session import Session, stop_if_cancelled
-from .estimate import Forecast, Prices
-from .plan import Changes, OnProgress, Plan, Steps
+from .estimate import Forecast, Pricing
+from .plan import Changes, OnProgress, Steps, SubmissionPlan
 
-Upload = Callable[[str], str]
+Uploader = Callable[[str], str]
 
 _UPLOADS_AT_ONCE = 4
 _UPLOADS_BETWEEN_REPORTS = 32
@@ -27,32 +27,39 @@ _UPLOADS_BETWEEN_REPORTS = 32
 
 @dataclass(frozen=True)
 class Preview(Changes):
+    """What a submission would change, and what it would cost."""
+
     forecast: Forecast
 
 
 @dataclass(frozen=True)
 class Submitted(Changes):
+    """What a submission has changed, and the batch afterwards."""
+
     batch: Batch
 
 
-def preview(session: Session, plan: Plan, prune: bool, report: OnProgress) -> Preview:
-    """What `Submission.send` would do. It uploads and changes nothing."""
-    prices = Prices(session, plan.table, plan.destination, probe=True)
+def preview(session: Session, plan: SubmissionPlan, prune: bool, report: OnProgress) -> Preview:
+    """Work out what `Submission.send` would do, and upload and change nothing."""
+    pricing = Pricing(session, plan.table, plan.destination, probe=True)
     changes, steps = plan.compare(prune, report)
-    return Preview(**vars(changes), forecast=prices.forecast(steps.to_render))
+    return Preview(**vars(changes), forecast=pricing.forecast(steps.to_render))
 
 
 @dataclass(frozen=True)
 class Submission:
+    """The sending of one plan to the batch `name`."""
+
     session: Session
     name: str
-    plan: Plan
-    upload: Upload
+    plan: SubmissionPlan
+    upload: Uploader
     report: OnProgress
 
     def send(
         self, webhook_url: str | None, skip_invalid: bool, prune: bool, paused: bool
     ) -> Submitted:
+        """Check and upload, queue the rows that change, and close the batch."""
         if prune and skip_invalid:
             raise InvalidRequest("A skipped row would be pruned; pass --prune or --skip-invalid")
         self._prepare(skip_invalid)
@@ -71,24 +78,24 @@ class Submission:
         manifest, table = self.plan.manifest, self.plan.table
 
         def stop_if_bad() -> None:
-            if not skip_invalid or not manifest:
+            if not skip_invalid or len(manifest) == 0:
                 manifest.check()
 
         stop_if_bad()
-        Prices(self.session, table, self.plan.destination, probe=False)
+        Pricing(self.session, table, self.plan.destination, probe=False)
         stop_if_bad()
         if files := table.rows.files_to_upload():
             self._upload_all(files)
-            Prices(self.session, table, self.plan.destination, probe=False)
+            Pricing(self.session, table, self.plan.destination, probe=False)
             stop_if_bad()
 
     def _upload_all(self, files: list[str]) -> None:
         rows = self.plan.table.rows
         with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
             for start in range(0, len(files), _UPLOADS_BETWEEN_REPORTS):
-                some = files[start : start + _UPLOADS_BETWEEN_REPORTS]
+                chunk = files[start : start + _UPLOADS_BETWEEN_REPORTS]
                 self.report("Uploading", start, len(files))
-                for file, result in zip(some, threads.map(self._try_upload, some), strict=True):
+                for file, result in zip(chunk, threads.map(self._try_upload, chunk), strict=True):
                     if isinstance(result, str):
                         rows.note_upload(file, result)
                     else:
@@ -96,7 +103,7 @@ class Submission:
         self.report("Uploading", len(files), len(files))
 
     def _try_upload(self, file: str) -> str | ReelqError:
-        """The upload's id, or why this one file cannot be used."""
+        """Upload a file and return its id, or return why this one file cannot be used."""
         try:
             return file if is_upload(file) else self.upload(file)
         except OSError as error:
@@ -108,8 +115,9 @@ class Submission:
 
     def _flags_to_remember(self) -> dict[str, Any]:
         flags = self.plan.table.flags.model_dump()
+        files = inputs_of(flags["defaults"])
         # The next submission may come from another machine, so a file is remembered by its id.
-        results = {name: self._try_upload(f) for name, f in inputs_of(flags["defaults"]).items()}
+        results = {name: self._try_upload(file) for name, file in files.items()}
         ids = {name: result for name, result in results.items() if isinstance(result, str)}
         flags["defaults"] = with_inputs(flags["defaults"], ids)
         for name in results.keys() - ids:
@@ -122,22 +130,22 @@ class Submission:
         done, total = 0, sum(steps.to_send)
         for rows in in_calls(itertools.compress(self.plan.table.rows.clips(), steps.to_send)):
             self.report("Queueing", done, total)
-            self._post_when_there_is_room(rows, functools.partial(self._say_why, done, total))
+            self.queue_rows(rows, functools.partial(self._report_wait, done, total))
             done += len(rows)
         self.report("Queueing", done, total)
         if steps.to_prune:
-            clips = ({"id": name, "output_index": index} for name, index in steps.to_prune)
+            clips = (clip._asdict() for clip in steps.to_prune)
             Review(self.session, self.name).change("prune", clips)
 
-    def _post_when_there_is_room(
-        self, rows: list[bytes], on_wait: Callable[[ReelqError], None]
-    ) -> None:
-        """A full queue may take days to drain, so this goes on after the session has given up."""
+    def queue_rows(self, rows: list[bytes], on_wait: Callable[[ReelqError], None]) -> None:
+        """Send one call's rows, and wait for as long as the queue is full, which may be days."""
         body = body_of({"defaults": self.plan.table.shared}, "rows", rows)
-        call = RowsTaken, "POST", f"/batches/{self.name}/rows"
+        path = f"/batches/{self.name}/rows"
         while True:
             try:
-                self.session.ask(*call, content=body, headers=JSON, on_wait=on_wait)
+                self.session.ask(
+                    RowsTaken, "POST", path, content=body, headers=JSON, on_wait=on_wait
+                )
                 return
             except ApiError as error:
                 if error.status != 429:
@@ -145,5 +153,5 @@ class Submission:
                 on_wait(error)
                 stop_if_cancelled(after=1)
 
-    def _say_why(self, done: int, total: int, cause: ReelqError) -> None:
+    def _report_wait(self, done: int, total: int, cause: ReelqError) -> None:
         self.report("Waiting for room" if cause.code == "queue_full" else "Retrying", done, total)

@@ -184,7 +184,7 @@ def test_rows_may_start_from_an_image_have_sound_or_be_stills(live, tmp_path, mo
         assert client.batches.submit("modes", again, skip_invalid=True).unchanged == 3
         client.batches.export("modes", tmp_path / "out", format="webdataset")
     (first, _), (second, with_sound), (_, still) = read_back(tmp_path / "out", "webdataset")
-    inputs = {json.loads(each["provenance"])["request"]["input"] for each in (first, second)}
+    inputs = {json.loads(record["provenance"])["request"]["input"] for record in (first, second)}
     assert len(inputs) == 1 and inputs.pop().startswith("image_")
     with av.open(io.BytesIO(with_sound)) as clip:
         assert clip.streams.audio

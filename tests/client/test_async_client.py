@@ -28,7 +28,10 @@ def test_it_has_the_clients_methods_with_their_arguments():
         ours = AsyncClient()
         for pair in (sync, ours), (sync.batches, ours.batches):
             theirs, mine = (
-                {name: [*inspect.signature(each).parameters] for name, each in methods(one).items()}
+                {
+                    name: [*inspect.signature(method).parameters]
+                    for name, method in methods(one).items()
+                }
                 for one in pair
             )
             assert mine == theirs
@@ -69,14 +72,14 @@ def test_more_jobs_are_waited_for_than_there_are_threads(live):
         async with AsyncClient(live.url) as client, asyncio.timeout(PATIENCE):
             job, arrived = await client.submit(**HELD), [asyncio.Event() for _ in range(110)]
             waits = [
-                asyncio.create_task(client.wait(job, on_update=lambda _, mine=each: mine.set()))
-                for each in arrived
+                asyncio.create_task(client.wait(job, on_update=lambda _, mine=event: mine.set()))
+                for event in arrived
             ]
-            await asyncio.gather(*(each.wait() for each in arrived))
+            await asyncio.gather(*(event.wait() for event in arrived))
             waits.pop().cancel()
             assert not (await client.get(job)).finished
             await client.cancel(job)
-            assert {each.status for each in await asyncio.gather(*waits)} == {"cancelled"}
+            assert {ended.status for ended in await asyncio.gather(*waits)} == {"cancelled"}
             with pytest.raises(JobFailed):
                 await client.download(job)
 
@@ -95,7 +98,7 @@ def test_a_cancelled_call_stops_retrying(receiver):
                 await call
 
     asyncio.run(main())
-    until(lambda: not any(each.name.startswith("reelq_") for each in threading.enumerate()))
+    until(lambda: not any(thread.name.startswith("reelq_") for thread in threading.enumerate()))
     assert len(receiver.received) == 1
 
 

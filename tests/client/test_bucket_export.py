@@ -26,7 +26,7 @@ class Place:
 
     def files(self):
         found = self.s3.list_objects_v2(Bucket=self.name, Prefix=self.prefix).get("Contents", [])
-        return [each["Key"].removeprefix(self.prefix) for each in found]
+        return [entry["Key"].removeprefix(self.prefix) for entry in found]
 
     def copy_to(self, folder):
         for key in self.files():
@@ -38,13 +38,17 @@ class Place:
     def ids(self, folder, format):
         """As the real reader sees them in a copy, whose files must be those of SHA256SUMS."""
         found = read_splits(self.copy_to(folder), format)
-        assert all(clip == clip_of(record) for each in found.values() for record, clip in each)
+        assert all(
+            clip == clip_of(record) for samples in found.values() for record, clip in samples
+        )
         assert sorted((folder / "SHA256SUMS").read_text().splitlines()) == sorted(
             f"{hashlib.sha256((folder / key).read_bytes()).hexdigest()}  {key}"
             for key in self.files()
             if key.endswith((".mp4", ".tar")) and not key.startswith(".reelq-removed/")
         )
-        return {name: [int(record["id"]) for record, _ in each] for name, each in found.items()}
+        return {
+            name: [int(record["id"]) for record, _ in samples] for name, samples in found.items()
+        }
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def test_a_submission_whose_answer_is_lost_makes_one_job(live, receiver):
         job = client.submit(**QUICK, metadata={"test": "lost answer"})
     assert len(receiver.received) == 4
     listed = live.http.get("/jobs").json()["data"]
-    assert [each["id"] for each in listed if each["metadata"] == job.metadata] == [job.id]
+    assert [entry["id"] for entry in listed if entry["metadata"] == job.metadata] == [job.id]
     live.succeeded({"id": job.id})
 
 

@@ -29,7 +29,7 @@ def plain_types(annotation):
     """The choices and the classes in an annotation, at any depth."""
     if get_origin(annotation) is Literal:
         return set(get_args(annotation))
-    inner = [plain_types(each) for each in get_args(annotation)]
+    inner = [plain_types(argument) for argument in get_args(annotation)]
     return set().union(*inner) if inner else {annotation}
 
 
@@ -38,8 +38,8 @@ def test_the_typed_keywords_are_the_requests_fields():
     assert keywords.keys() - {"self", "idempotency_key", "fields"} == JobRequest.model_fields.keys()
     for name, field in JobRequest.model_fields.items():
         theirs, ours = plain_types(field.annotation), plain_types(keywords[name].annotation)
-        choices = {each for each in theirs if isinstance(each, str)}
-        assert {each for each in ours if isinstance(each, str)} == choices, name
+        choices = {kind for kind in theirs if isinstance(kind, str)}
+        assert {kind for kind in ours if isinstance(kind, str)} == choices, name
         assert theirs & {bool, int, float, str} <= ours, name
     assert ControlFields.__annotations__.keys() == Control.model_fields.keys()
     assert LoraFields.__annotations__.keys() == Lora.model_fields.keys()
@@ -87,7 +87,7 @@ def test_submit_uploads_its_inputs_and_a_clip_comes_as_bytes_or_into_a_file(live
     started = client.submit(**QUICK, input=str(start))
     steered = client.wait(client.submit(**QUICK, controls=controls))
     assert started.request["input"] == client.upload(start)
-    uploads = {each["input"] for each in steered.request["controls"].values()}
+    uploads = {control["input"] for control in steered.request["controls"].values()}
     assert uploads == {client.upload(depth)}
     assert controls["depth"] == {"input": depth, "weight": 2}
 

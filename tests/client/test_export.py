@@ -7,11 +7,13 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from reelq.client import Client, ReelqError
 from reelq.client.export import remote
+from reelq.client.export.formats import FORMATS, Format
 from reelq.jobs.upkeep import retention
 from support.batches import DAY, clip_of, rows
 from support.readers import datasets, left_out, media_in, read_back
@@ -348,3 +350,7 @@ def test_killed_halfway_it_resumes_with_no_gap_or_duplicate(
             killed.set()
     assert export().downloaded == 6
     assert ids_in(folder, format) == [str(n) for n in range(12)]
+
+
+def test_each_export_format_has_an_entry(database):
+    assert tuple(FORMATS) == get_args(Format)

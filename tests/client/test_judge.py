@@ -28,7 +28,7 @@ def ask(reelq, bench, receiver, monkeypatch):
     """Runs the command on a batch of six clips that can be decoded."""
     clip = video(counting(9))
     monkeypatch.setattr(batches, "clip_of", lambda request: clip)
-    monkeypatch.setattr(judge, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(judge, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setenv("REELQ_LLM_URL", f"{receiver.url}/v1")
     monkeypatch.setenv("REELQ_LLM_KEY", "secret")
     bench.add(batches.rows(6, metadata={"color": "red"}))
@@ -55,7 +55,9 @@ def scores(bench):
 def test_verdicts_are_stored_and_only_a_threshold_rejects(ask, bench, receiver):
     assert "6 clip(s) judged" in ask("--frames", 3).out
     *pictures, text = receiver.received[0].json["messages"][0]["content"]
-    files = [base64.b64decode(each["image_url"]["url"].partition(",")[2]) for each in pictures]
+    files = [
+        base64.b64decode(picture["image_url"]["url"].partition(",")[2]) for picture in pictures
+    ]
     assert len(set(files)) == 3 and Image.open(io.BytesIO(files[0])).format == "JPEG"
     assert "Is it red?" in text["text"]
     assert receiver.received[0].headers["authorization"] == "Bearer secret"

@@ -174,7 +174,7 @@ class Rollouts(Bench):
         content = uploads.Content.of("default", io.BytesIO(b"a picture"))
         start = uploads.add(self.queue.db, self.queue.store, content, "image", Source(64, 48)).id
         request = request_for("forward_dynamics", input=start, fps=10)
-        self.add([request | {"id": n} | each for n, each in enumerate(changes)])
+        self.add([request | {"id": n} | change for n, change in enumerate(changes)])
 
     def succeed(self, claim):
         recipe = recipe_of(self.queue.db, self.queue.service.texts, claim)
@@ -196,7 +196,7 @@ def episodes_of(folder):
     info = json.loads((folder / "meta/info.json").read_text())
     frames, tasks = (pd.read_parquet(folder / name) for name in ("data", "meta/tasks.parquet"))
     assert [*frames] == [
-        name for name, each in info["features"].items() if each["dtype"] != "video"
+        name for name, feature in info["features"].items() if feature["dtype"] != "video"
     ]
     assert [*frames["index"]] == [*range(info["total_frames"])]
     found = []
@@ -227,7 +227,7 @@ def episodes_of(folder):
 @on_sqlite
 def test_an_export_grows_resumes_and_reads_back(queue, tmp_path):
     bench, given = Rollouts(queue), [np.float32(rows(n, seed=n)).tolist() for n in (4, 7, 5)]
-    tasks = [dict(prompt=f"Task {n % 2}", action=each) for n, each in enumerate(given)]
+    tasks = [dict(prompt=f"Task {n % 2}", action=actions) for n, actions in enumerate(given)]
     bench.add_rollouts(*tasks, dict(fps=20))
     bench.add([{"id": "plain", "prompt": "No actions"}])
     late, *others = (queue.claim(bench.replica) for _ in range(4))
@@ -255,7 +255,7 @@ def test_an_export_grows_resumes_and_reads_back(queue, tmp_path):
 
     with Manifest(tmp_path) as manifest:
         again = list(manifest.requests())
-    assert [(each["prompt"], each["action"]) for each in again] == expected
+    assert [(request["prompt"], request["action"]) for request in again] == expected
     assert again[0]["domain_name"] == "umi" and "action_stats" not in again[0]
     stats = json.loads((tmp_path / "meta/stats.json").read_text())["action"]
     np.testing.assert_allclose(stats["q99"], np.percentile(np.vstack(given), 99, axis=0), atol=1e-6)

@@ -234,7 +234,7 @@ def test_a_workbook_is_read_as_it_looks(read):
         [8, "A cube", 9.16, 256, 0.1 + 0.2, None],
     ]
     manifest = read("a.xlsx", workbook(SHEET, table, merge="F2:F3"), sheet="Sheet1")
-    assert [(each["aspect_ratio"], each["metadata"]) for each in manifest.requests()] == [
+    assert [(request["aspect_ratio"], request["metadata"]) for request in manifest.requests()] == [
         ("16:9", {"day": "2026-03-01", "scene": "dock"}),
         ("9:16", {"day": "0.3", "scene": "dock"}),
     ]

@@ -34,7 +34,7 @@ def export(client, folder, format):
 def clips_in(folder, format):
     """By split, as the real reader sees them, once the folder is found to have no other clip."""
     found = read_splits(folder, format)
-    assert all(clip == clip_of(record) for each in found.values() for record, clip in each)
+    assert all(clip == clip_of(record) for samples in found.values() for record, clip in samples)
     assert all(r.get("split", "train") == name for name in found for r, _ in found[name])
     files = media_in(folder)
     sums = (line.split("  ", 1) for line in (folder / "SHA256SUMS").read_text().splitlines())
@@ -138,7 +138,7 @@ def test_only_copies_survive_an_interrupted_change_of_splits(
     expected = {"train": [], "val": []}
     for n in range(6):
         expected[split_by_share(f"A robot, take {n}", shares)] += [f"{n}.0", f"{n}.1"]
-    assert allowed > 2 and done.splits == {name: len(each) for name, each in expected.items()}
+    assert allowed > 2 and done.splits == {name: len(ids) for name, ids in expected.items()}
     assert clips_in(folder, format) == expected
     export(reset_flags=True)
     assert len(clips_in(folder, format)["train"]) == 12 and not [*folder.glob("val*")]
@@ -257,7 +257,7 @@ def test_types_that_datasets_would_misguess_come_from_parquet(bench, export, fol
     assert (folder / "train/metadata.parquet").exists()
     monkeypatch.undo()
     dates = ["2025-03-01", "2025-03-01T09:30:00+01:00"]
-    bench.add([{"id": each, "prompt": "A cart"} for each in dates])
+    bench.add([{"id": date, "prompt": "A cart"} for date in dates])
     bench.run("ok", "ok")
     bench.review("prune", "0", "1")
     export()

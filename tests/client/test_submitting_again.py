@@ -154,7 +154,7 @@ def test_a_column_that_a_batch_has_as_metadata_is_not_taken_unasked(reelq, bench
 def test_an_interrupted_submission_says_so_and_is_finished_or_undone(
     submit, reelq, bench, monkeypatch, calls_made, way_on
 ):
-    before, add_rows = [row.job_id for row in bench.rows()], Submission._post_when_there_is_room
+    before, add_rows = [row.job_id for row in bench.rows()], Submission.queue_rows
     allowed = iter(range(calls_made))
 
     def press_ctrl_c(*call):
@@ -164,7 +164,7 @@ def test_an_interrupted_submission_says_so_and_is_finished_or_undone(
 
     with monkeypatch.context() as patch:
         patch.setattr(calls, "MAX_ROWS_A_CALL", 2)
-        patch.setattr(Submission, "_post_when_there_is_room", press_ctrl_c)
+        patch.setattr(Submission, "queue_rows", press_ctrl_c)
         said = reelq("submit", "a.csv", "--name", "b", "--size", "32x32", status=130).err
     status = reelq("batch", "status", "b").out
     assert "was interrupted" in said and "incomplete" in status

@@ -59,12 +59,12 @@ def test_a_stream_that_ends_or_breaks_is_taken_up_again(wait, receiver):
     answers = events(1, 2), reply(200, job_at(3)), cut_short, b"", reply(200, job_at(6))
     asked = script(receiver, *answers, events(7, 9))
     job = wait(receiver.url, "job_1", on_update=seen.append)
-    assert [each.progress.step for each in seen] == [1, 2, 3, 4, 6, 7, 9]
+    assert [state.progress.step for state in seen] == [1, 2, 3, 4, 6, 7, 9]
     assert (job, job.request) == (seen[-1], {"prompt": PROMPT})
     assert asked() == ["events", "job_1", "events", "job_1", "job_1", "events"]
 
 
-def test_a_server_without_streams_is_polled(wait, receiver):
+def test_a_job_is_polled_where_a_proxy_refuses_the_stream(wait, receiver):
     asked = script(receiver, NOT_FOUND, *(reply(200, job_at(step)) for step in (1, 2, 9)))
     assert wait(receiver.url, "job_1").finished
     assert asked() == ["events", "job_1", "job_1", "job_1"]
@@ -79,7 +79,7 @@ def test_a_job_that_is_deleted_meanwhile_is_not_found(wait, receiver):
     assert (refused.value.status, refused.value.code) == (404, "not_found")
 
 
-def test_an_outage_ends_a_wait_at_its_timeout_or_with_the_clients_patience(wait, receiver):
+def test_an_outage_ends_a_wait_at_its_timeout_or_when_the_retries_run_out(wait, receiver):
     script(receiver, reply(200, job_at(1)), b"")
     with pytest.raises(TimeoutError, match="job_1 is still running"):
         wait(receiver.url, "job_1", timeout=0.05)

@@ -14,7 +14,7 @@ _get_command = functools.cache(typer.main.get_command)
 
 
 def runner(url, monkeypatch, capsys, folder):
-    """Returns `reelq(*arguments, status=0)`, which gives the command's `out` and `err`."""
+    """Return `reelq(*arguments, status=0)`, which gives the command's `out` and `err`."""
     for name in [name for name in os.environ if name.startswith("REELQ_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("REELQ_URL", url)

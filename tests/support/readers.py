@@ -1,4 +1,4 @@
-"""Reading an export with the packages that people train with."""
+"""Reads an export with the packages that people train with."""
 
 import csv
 import json
@@ -13,38 +13,39 @@ import webdataset
 
 
 def read_splits(folder, format):
-    """By split, each sample's record and the bytes of its clip."""
+    """Return, by split, each sample's record and the bytes of its clip."""
     found = {}
     if format == "webdataset":
         for shard in sorted(folder.glob("*.tar")):
-            for each in webdataset.WebDataset([str(shard)], shardshuffle=False):
-                record = json.loads(each["json"])
-                assert record["prompt"] == each["txt"].decode()
+            for sample in webdataset.WebDataset([str(shard)], shardshuffle=False):
+                record = json.loads(sample["json"])
+                assert record["prompt"] == sample["txt"].decode()
                 split = found.setdefault(shard.name.partition("-")[0], [])
-                split.append((record, each.get("mp4") or each["png"]))
+                split.append((record, sample.get("mp4") or sample["png"]))
         return found
     with tempfile.TemporaryDirectory() as cache:
         splits = datasets.load_dataset("videofolder", data_dir=str(folder), cache_dir=cache)
         for name, split in splits.items():
             samples = split.cast_column("video", datasets.Video(decode=False))
-            clips = [(each, Path(each["video"]["path"]).read_bytes()) for each in samples]
+            clips = [(sample, Path(sample["video"]["path"]).read_bytes()) for sample in samples]
             found[name.replace("validation", "val")] = clips
     return found
 
 
 def read_back(folder, format):
-    """The samples of an export that has no splits."""
+    """Return the samples of an export that has no splits."""
     splits = read_splits(folder, format)
     assert list(splits) == ["train"]
     return splits["train"]
 
 
 def media_in(folder):
-    """The clips, shards and drafts in an export, apart from those that it has set aside."""
+    """Return the clips, shards and drafts in an export, apart from those that it set aside."""
     files = (file for file in folder.rglob("*") if ".reelq-removed" not in file.parts)
     return {file for file in files if file.suffix in (".mp4", ".tar", ".part")}
 
 
 def left_out(folder):
+    """Return the reason for each row that an export left out, by the row's id."""
     with (folder / "left_out.csv").open(encoding="utf-8-sig", newline="") as file:
         return {row["id"]: row["reason"] for row in csv.DictReader(file)}

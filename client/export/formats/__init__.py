@@ -1,4 +1,4 @@
-"""The formats of an export. A new one needs a `Writer`, and its name and entry in this file."""
+"""The formats of an export. A new one needs a `FormatWriter`, and a name and an entry here."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from ..samples import SPLITS
 from .cosmos_sft import CosmosSft
 from .videofolder import VideoFolder
 from .webdataset import WebDataset
-from .writer import Workspace, Writer
+from .writer import FormatWriter, Workspace
 
 Format = Literal["videofolder", "webdataset", "lerobot", "cosmos-sft"]
 
@@ -19,7 +19,7 @@ class FormatEntry:
     """What is known of a format before its writer is made."""
 
     title: str
-    new_writer: Callable[[Workspace], Writer]
+    new_writer: Callable[[Workspace], FormatWriter]
     own_names: Sequence[str]
     """Patterns of the names that only this format writes. A first export must find none of them."""
     records_file: str = "metadata.jsonl"
@@ -28,7 +28,7 @@ class FormatEntry:
     takes_name_pattern: bool = False
 
 
-def _new_lerobot_writer(workspace: Workspace) -> Writer:
+def _new_lerobot_writer(workspace: Workspace) -> FormatWriter:
     require("lerobot", "An export for LeRobot")
     from .lerobot import LeRobot  # NumPy and pyarrow are slow to import, and are extras.
 

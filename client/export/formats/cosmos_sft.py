@@ -6,7 +6,7 @@ from typing import Any, NotRequired, TypedDict
 
 from ....spec.job import Failure
 from ..samples import TRAIN, File, Sample, to_line
-from .writer import Writer
+from .writer import FormatWriter
 
 # NVIDIA's loader silently drops a clip that is outside of these limits.
 _MIN_FRAMES = 61
@@ -39,7 +39,7 @@ class _SftLine(TypedDict):
     split: str
 
 
-class CosmosSft(Writer):
+class CosmosSft(FormatWriter):
     def refusal(self, sample: Sample) -> Failure | None:
         if sample.num_frames < _MIN_FRAMES:
             fault = f"fewer than {_MIN_FRAMES} frames, and this has {sample.num_frames}"

@@ -23,7 +23,7 @@ from ....spec.job import Failure
 from ..destination import new_draft
 from ..samples import File, Sample, to_json
 from .parquet import Tables
-from .writer import Workspace, Writer
+from .writer import FormatWriter, Workspace
 
 _CAMERA = "observation.images.camera"
 
@@ -84,7 +84,7 @@ class _EpisodeVideo(NamedTuple):
     """For each colour channel, a histogram of its 256 levels."""
 
 
-class LeRobot(Writer):
+class LeRobot(FormatWriter):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._kind: _EpisodeKind | None = None

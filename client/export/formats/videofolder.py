@@ -15,13 +15,13 @@ from ....spec.jsontext import brief
 from ...installation import require
 from ..columns import Columns
 from ..samples import FIELDS, SPLITS, Cell, File, Sample
-from .writer import Workspace, Writer
+from .writer import FormatWriter, Workspace
 
 _ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool"}
 _SPLIT_IN_NAME = re.compile(rf"(^|[-._ 0-9/])({'|'.join(SPLITS)})($|[-._ 0-9/])")
 
 
-class VideoFolder(Writer):
+class VideoFolder(FormatWriter):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._has_splits = workspace.has_splits

@@ -17,7 +17,7 @@ from ....spec.job import VIDEO
 from ..columns import Columns
 from ..destination import new_draft
 from ..samples import SPLITS, UNDECODED, File, Sample, parse_sample, to_json
-from .writer import Workspace, Writer
+from .writer import FormatWriter, Workspace
 
 # `datasets` tells the shards from the lists beside them, and their splits, by this name.
 _SHARD = re.compile(rf"({'|'.join(SPLITS)})-([0-9]{{6,}})\.tar")
@@ -35,7 +35,7 @@ class _Shard(NamedTuple):
     """The hash of its list under `_CONTENTS`, if it has one."""
 
 
-class WebDataset(Writer):
+class WebDataset(FormatWriter):
     has_loose_files = False
 
     def __init__(self, workspace: Workspace) -> None:

@@ -24,7 +24,7 @@ class Workspace:
     has_splits: bool
 
 
-class Writer:
+class FormatWriter:
     """Names a format's files and writes its lists.
 
     It gets the samples in groups of consecutive row numbers, so a row always stays in its group.
