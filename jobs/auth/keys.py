@@ -18,7 +18,7 @@ from ..db.database import Database, Row, now
 from ..db.tables import api_keys, tenants
 from ..errors import NotFound
 from . import tokens
-from .digests import digest_of
+from .tokens import digest_of
 
 log = logging.getLogger(__name__)
 

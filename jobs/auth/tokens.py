@@ -1,5 +1,6 @@
 """Short-lived tokens: making one, finding one, and spending what it allows."""
 
+import hashlib
 import re
 import secrets
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from ...spec.upload import INPUT_NAMES
 from ..db.database import Database, Row, now
 from ..db.tables import tokens
 from ..errors import Forbidden
-from .digests import digest_of
 
 _BY_ID = sa.select(tokens, (tokens.c.expires_at <= now()).label("expired")).where(
     tokens.c.id == sa.bindparam("id")
@@ -36,6 +36,11 @@ class Grant:
     def require_submitting(self) -> None:
         if self.job_id:
             raise Forbidden("This token is for one existing job, so it cannot submit or upload")
+
+
+def digest_of(secret: str) -> str:
+    # A secret is 192 random bits, so a slow or salted hash would add nothing.
+    return hashlib.sha256(secret.encode("ascii", "backslashreplace")).hexdigest()
 
 
 def is_token(secret: str) -> bool:

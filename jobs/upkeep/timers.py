@@ -1,15 +1,34 @@
 """Starts the maintenance tasks. Any number of processes may run them at the same time."""
 
+import logging
 import threading
+import time
+from functools import partial
 
-from ..db.database import Database
+import sqlalchemy as sa
+
+from ...spec.job import Failure
+from ..auth import tokens
+from ..batches.control import sweep_cancelled
+from ..db import texts
+from ..db.database import Database, now
+from ..db.tables import jobs
+from ..fleet import replicas
 from ..outages import every
+from ..queue import hang_ups, transitions
+from ..queue.transitions import retry_policy
 from ..settings import Settings
 from ..stats import budgets, rollups
+from ..storage import garbage, uploads
 from ..storage.store import Store
-from .cleaner import clean
-from .expiry import expire_jobs
-from .lease_rescuer import LeaseRescuer
+from . import retention
+
+log = logging.getLogger(__name__)
+
+_EXPIRED = Failure(code="expired", message="No replica took the job within its expires_after")
+_OVERDUE = (
+    sa.select(jobs.c.id).where(jobs.c.start_by <= now(), jobs.c.finished_at.is_(None)).limit(1000)
+)
 
 
 def start_upkeep(settings: Settings, db: Database, store: Store, stop: threading.Event) -> None:
@@ -19,3 +38,57 @@ def start_upkeep(settings: Settings, db: Database, store: Store, stop: threading
     every(1.0, lambda: expire_jobs(db), stop)
     every(rollups.FOLD_SECONDS, lambda: rollups.fold(db), stop)
     every(rollups.FOLD_SECONDS, lambda: budgets.mark_exhausted(db), stop)
+
+
+class LeaseRescuer:
+    def __init__(self, settings: Settings, db: Database) -> None:
+        self._settings, self._db = settings, db
+        self._in_touch_since = self._last_touch = time.monotonic()
+
+    def rescue(self) -> int:
+        """Queue the jobs of silent workers again, and return how many there were.
+
+        Nobody could renew a lease while the database was away. So leases only count as expired
+        once this process has been in unbroken touch with it for a whole lease.
+        """
+        lease = self._settings.lease_seconds
+        self._db.require_writable()
+        moment = time.monotonic()
+        if moment - self._last_touch > lease / 2:
+            self._in_touch_since = moment
+        self._last_touch = moment
+        if moment - self._in_touch_since < lease:
+            return 0
+        for job_id in hang_ups.cancel_abandoned(self._db):
+            log.warning("%s: cancelled, since the API that held its caller went silent", job_id)
+        expired = transitions.expire_leases(self._db, retry_policy(self._settings))
+        for job in expired:
+            log.warning("%s: replica %s went silent, and lost its lease", job.id, job.replica_id)
+        replicas.forget_long_lost(self._db)
+        return len(expired)
+
+
+def expire_jobs(db: Database) -> int:
+    """One pass. Returns how many jobs were overdue."""
+    with db.connect() as connection:
+        overdue = connection.scalars(_OVERDUE).all()
+    for job_id in overdue:
+        with db.transaction() as connection:
+            # A claim that began just in time may have started the job since.
+            unstarted = (jobs.c.id == job_id) & jobs.c.start_by.is_not(None)
+            transitions.fail_queued(connection, unstarted, _EXPIRED)
+    return len(overdue)
+
+
+def clean(settings: Settings, db: Database, store: Store) -> int:
+    """One pass, which works on a full disk too. Returns how many things were removed."""
+    db.reserve.fill()
+    return db.reserve.lend_to(partial(_clean, settings, db, store))
+
+
+def _clean(settings: Settings, db: Database, store: Store) -> int:
+    sweep_cancelled(db)
+    days = settings.retention_days
+    removed = retention.retire(db, days * 86400) if days else 0
+    removed += uploads.expire(db, settings.upload_hours * 3600) + tokens.forget_expired(db)
+    return removed + texts.forget_unused(db) + garbage.sweep(db, store)

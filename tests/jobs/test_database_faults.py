@@ -13,7 +13,7 @@ from reelq.jobs.db import schema
 from reelq.jobs.db.database import open_database
 from reelq.jobs.errors import DatabaseAway, DatabaseBroken
 from reelq.jobs.settings import Settings
-from reelq.jobs.upkeep import lease_rescuer
+from reelq.jobs.upkeep import timers
 from reelq.spec.batch import NewBatch, NewRows
 from reelq.spec.job import Tenant
 from support.api import http_to, refusal
@@ -174,9 +174,9 @@ def test_a_url_with_two_hosts_follows_a_real_failover(queue_at):
 
 def test_no_lease_expires_because_it_could_not_be_renewed(queue_at, postgres, url, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(lease_rescuer, "time", clock)
+    monkeypatch.setattr(timers, "time", clock)
     queue = queue_at(url)
-    rescuer = lease_rescuer.LeaseRescuer(queue.settings, queue.db)
+    rescuer = timers.LeaseRescuer(queue.settings, queue.db)
     queue.submit(), queue.claim(queue.join()), queue.lapse_leases()
     with postgres.read_only(url):
         for clock.now in (10, 20, 30, 40):

@@ -1,7 +1,7 @@
 """`expires_after`: a job must start in time, and after that it never expires."""
 
 from reelq.jobs.queue import transitions
-from reelq.jobs.upkeep.expiry import expire_jobs
+from reelq.jobs.upkeep.timers import expire_jobs
 from support.service import until
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from reelq.jobs.upkeep.cleaner import clean
+from reelq.jobs.upkeep.timers import clean
 from support.api import http_to, refusal
 from support.disks import fill, small_disk
 from support.queues import Queue

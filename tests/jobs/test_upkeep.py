@@ -5,9 +5,8 @@ import pytest
 
 from reelq.jobs.errors import DatabaseAway, NotFound
 from reelq.jobs.queue import transitions
-from reelq.jobs.upkeep import lease_rescuer
-from reelq.jobs.upkeep.cleaner import clean
-from reelq.jobs.upkeep.lease_rescuer import LeaseRescuer
+from reelq.jobs.upkeep import timers
+from reelq.jobs.upkeep.timers import LeaseRescuer, clean
 from support.queues import AT_ONCE
 from support.service import until
 
@@ -18,7 +17,7 @@ def tidy(queue):
 
 def test_leases_expire_only_after_a_whole_lease_in_touch_with_the_database(queue, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(lease_rescuer, "time", clock)
+    monkeypatch.setattr(timers, "time", clock)
     rescuer = LeaseRescuer(queue.settings, queue.db)
     queue.submit(), queue.claim(queue.join()), queue.lapse_leases()
     reaped = {}
