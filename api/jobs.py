@@ -128,8 +128,8 @@ def get_artifact(job_id: str, name: str, caller: JobReader, service: Service) ->
         return json_response(service.actions(job_id, caller.scope))
     file = service.artifact(job_id, caller.scope, name)
     if isinstance(file, Path):
-        filename = (job_id if name == VIDEO else f"{job_id}.{name}") + file.suffix
-        return StoredFile(file, filename=filename, content_disposition_type="inline")
+        stem = job_id if name == VIDEO else f"{job_id}.{name}"
+        return StoredFile(file, filename=stem + file.suffix, content_disposition_type="inline")
     return RedirectResponse(file, headers={"Cache-Control": "no-store"})
 
 

@@ -1,4 +1,4 @@
-"""What the job layer refuses, and what it cannot reach."""
+"""The job layer's errors: what it refuses, and what it cannot reach."""
 
 from ..spec.errors import ReelqError
 
@@ -32,12 +32,14 @@ class QueueFull(ReelqError):
 
 
 class Unavailable(ReelqError):
-    """A passing fault: the same call may work later."""
+    """A transient fault, after which the same call may work."""
 
     code = "unavailable"
 
 
 class DatabaseAway(Unavailable):
+    """The database does not answer, or takes no writes for now."""
+
     code = "database_unavailable"
 
 
@@ -46,6 +48,8 @@ class DatabaseFull(DatabaseAway):
 
 
 class StoreAway(Unavailable):
+    """The store does not answer, or fails for now."""
+
     code = "storage_unavailable"
 
 

@@ -1,4 +1,4 @@
-"""Waiting out a database or store that does not answer."""
+"""Waits out a database or store that does not answer."""
 
 import logging
 import math
@@ -23,16 +23,16 @@ class Outage:
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
-        self._noted = False
+        self._logged = False
 
     def note(self, error: Unavailable | Broken) -> None:
-        if not self._noted:
+        if not self._logged:
             log.warning("%s: will try again. %s", self._subject, error.message)
-        self._noted = True
+        self._logged = True
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:
-        """Wraps one pass of a background task, which must outlive any failure."""
+        """Log and swallow any error of one pass of a background task, which must go on."""
         try:
             yield
         except (Unavailable, Broken) as error:
@@ -40,7 +40,7 @@ class Outage:
         except Exception:
             log.exception("%s: unexpected error", self._subject)
         else:
-            self._noted = False
+            self._logged = False
 
 
 def retrying(
@@ -50,7 +50,9 @@ def retrying(
     sleep: Callable[[float], object] = time.sleep,
 ) -> T:
     """Repeat a call through an outage, for up to `seconds`. `sleep` may raise, to stop early."""
-    deadline, pause, outage = time.monotonic() + seconds, _FIRST_PAUSE_SECONDS, Outage(subject)
+    deadline = time.monotonic() + seconds
+    pause = _FIRST_PAUSE_SECONDS
+    outage = Outage(subject)
     while True:
         try:
             return call()

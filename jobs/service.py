@@ -32,7 +32,10 @@ from .storage.store import FolderStore, open_store
 
 
 class JobService:
-    """Safe to share between threads. `base_url` is the API's address as the caller reached it."""
+    """The operations behind the job routes. It is safe to share between threads.
+
+    `base_url` is the API's address as the caller reached it.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -71,9 +74,10 @@ class JobService:
         observed: bool = False,
         charge: TokenCharge | None = None,
     ) -> Job:
-        """Queue a job. With `while_awaited`, it is cancelled unless `attend` keeps it alive.
+        """Queue a job, or return the one that already has this `idempotency_key` or `retry_of`.
 
-        `observed` says that its input is an observation which the caller has stored, and no upload.
+        With `while_awaited`, the job is cancelled unless `attend` keeps it alive. `observed` says
+        that its input is an observation which the caller has stored, and not an upload.
         """
         upsampling.require_endpoint(self.settings, [dict(request)])
         job = self._intake.accept(
@@ -107,12 +111,11 @@ class JobService:
         """Keep awaited jobs alive, also through an outage, until all end or the API stops."""
         lease = self.settings.lease_seconds
         while not self.waiters.dismissed:
-            # Wait before renewing. A renewal locks the row, and a claim skips a locked row.
+            # The wait comes first, since a renewal locks the row and a claim skips a locked row.
             await self.waiters.until_ended(job_ids[0], lease / 4, urgent)
             with suppress(DatabaseAway):
-                if not (
-                    job_ids := await asyncio.to_thread(hang_ups.renew, self.db, job_ids, lease)
-                ):
+                job_ids = await asyncio.to_thread(hang_ups.renew, self.db, job_ids, lease)
+                if not job_ids:
                     return
 
     def list(
@@ -130,6 +133,7 @@ class JobService:
         return JobPage(data=[self.show(row, base_url) for row in rows], next_cursor=next_cursor)
 
     def cancel(self, job_id: str, tenant: str | None, *, base_url: str | None = None) -> Job:
+        """Cancel a job. Raises `Conflict` if it has already succeeded or failed."""
         job = views.find(self.db, job_id, tenant)
         if job.status in UNFINISHED:
             transitions.cancel(self.db, job_id)
@@ -140,6 +144,7 @@ class JobService:
         return self.show(job, base_url)
 
     def delete(self, job_id: str, tenant: str | None) -> None:
+        """Remove a job in any state, with its files."""
         job = views.find(self.db, job_id, tenant)
 
         def delete_with_files() -> None:
@@ -152,6 +157,8 @@ class JobService:
         self.etas.forget(job.pool)
 
     def find_artifact(self, job_id: str, tenant: str | None, name: str) -> StoredArtifact:
+        """Return the record of one of a job's files, or raise an error that says why it has
+        none."""
         job = views.find(self.db, job_id, tenant)
         if job.status in UNFINISHED:
             raise Conflict(f"Job {job_id} is {job.status}; wait with GET /jobs/{job_id}?wait=60")
@@ -164,7 +171,7 @@ class JobService:
         return job.files[name]
 
     def artifact(self, job_id: str, tenant: str | None, name: str = VIDEO) -> Path | str:
-        """The artifact's file, or a presigned URL for it."""
+        """Return the artifact's file, or a presigned URL for it."""
         key = self.find_artifact(job_id, tenant, name)["key"]
         if not isinstance(self.store, FolderStore):
             return self.links.sign(key).url
@@ -174,20 +181,25 @@ class JobService:
 
     def actions(self, job_id: str, tenant: str | None) -> Actions:
         key = self.find_artifact(job_id, tenant, ACTIONS)["key"]
-        if not self.store.get(key, file := io.BytesIO()):
+        file = io.BytesIO()
+        if not self.store.get(key, file):
             raise NotFound(f"The actions of job {job_id} are no longer in the storage")
         return Actions.model_validate_json(file.getvalue())
 
     def upload(self, upload_id: str, tenant: str | None) -> Path | str:
-        """The upload's file, or a presigned URL that downloads it."""
-        found = uploads.keys_of(self.db, [upload_id] * uploads.is_id(upload_id), tenant)
-        if not (found and self.store.exists(key := found[upload_id])):
+        """Return the upload's file, or a presigned URL that downloads it."""
+        key = None
+        if uploads.is_id(upload_id):
+            key = uploads.keys_of(self.db, [upload_id], tenant).get(upload_id)
+        if key is None or not self.store.exists(key):
             raise NotFound(f"There is no upload {brief(upload_id)}; it may have expired")
         if isinstance(self.store, FolderStore):
             return self.store.path(key)
-        return self.store.presign(key, self.settings.url_seconds, save_as=upload_id)[0]
+        url, _ = self.store.presign(key, self.settings.url_seconds, save_as=upload_id)
+        return url
 
     def signed_file(self, key: str, expires: int, signature: str) -> Path:
+        """Check a link that this service has signed, and return its file."""
         return self.links.follow(key, expires, signature)
 
     def check_database(self) -> None:
@@ -216,11 +228,15 @@ class JobService:
         return pools.describe(self.db)
 
     def models(self) -> Models:
-        limit, found = self.settings.max_upload_bytes, []
+        """Describe the model of each pool."""
+        upload_limit = self.settings.max_upload_bytes
+        found = []
         for pool in self.pools():
-            if card := self.router.route(None, pool.name)[1]:
-                found.append(describe(pool.name, card, pool.replicas, limit))
+            _, card = self.router.route(None, pool.name)
+            if card:
+                found.append(describe(pool.name, card, pool.replicas, upload_limit))
         return Models(data=found)
 
     def show(self, job: JobRecord, base_url: str | None) -> Job:
+        """Return the job as the API shows it."""
         return views.show(job, self.texts, self.etas, self.links, base_url)

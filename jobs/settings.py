@@ -91,13 +91,20 @@ class Settings(BaseSettings):
     @field_validator("cors_origins")
     @classmethod
     def _are_origins(cls, text: str) -> str:
-        """Spell each as a browser does, since they are compared as text."""
-        origins = [each.rstrip("/") for each in text.lower().replace(",", " ").split()]
-        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", each) for each in origins):
-            raise ValueError("should list origins like https://app.example.com, with no path, or *")
-        return " ".join(
-            re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", each) for each in origins
-        )
+        """Check the origins, and spell them as a browser does, since they are compared as text."""
+        origins = []
+        for entry in text.lower().replace(",", " ").split():
+            origin = entry.rstrip("/")
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", origin):
+                raise ValueError(
+                    "should list origins like https://app.example.com, with no path, or *"
+                )
+            if origin.startswith("http:"):
+                origin = origin.removesuffix(":80")
+            elif origin.startswith("https:"):
+                origin = origin.removesuffix(":443")
+            origins.append(origin)
+        return " ".join(origins)
 
     @field_validator("database_url")
     @classmethod
@@ -121,20 +128,23 @@ class Settings(BaseSettings):
     def _known_store(cls, url: str | None) -> str | None:
         if url and "://" in url:
             parts = urlsplit(url)
-            if not (parts.scheme == "s3" and parts.netloc) and parts.scheme != "file":
+            is_bucket = parts.scheme == "s3" and parts.netloc
+            if not is_bucket and parts.scheme != "file":
                 raise ValueError("should be s3://bucket/prefix or a folder")
         return url
 
     @field_validator("public_url", "storage_public_url", "llm_url")
     @classmethod
     def _is_http(cls, url: str | None) -> str | None:
-        if url and not url.startswith(("http://", "https://")):
+        if not url:
+            return url
+        if not url.startswith(("http://", "https://")):
             raise ValueError("should start with http:// or https://")
-        return url and url.rstrip("/")
+        return url.rstrip("/")
 
 
 def load_settings(**overrides: Any) -> Settings:
-    """The environment, under those overrides that are not None."""
+    """Read the settings from the environment. Overrides that are not None take precedence."""
     try:
         return Settings(**{name: value for name, value in overrides.items() if value is not None})
     except ValidationError as error:

@@ -18,7 +18,7 @@ _PERSON = dict.fromkeys(
     ("clothing", "expression", "gender", "age", "skin_tone_and_texture", "facial_features"),
     _NO_PERSON,
 ) | {"number_of_subjects": 1, "number_of_arms": 0, "number_of_legs": 0}
-_LOOK = {
+_SCENE = {
     "background_setting": "the place, and all that is behind the subjects",
     "lighting": {
         "conditions": "the sources and the kind of light",
@@ -65,7 +65,7 @@ VIDEO_FORM: dict[str, Any] = {
         | {"action": "what it does", "state_changes": "how it is different at the end"}
         | _PERSON
     ],
-    **_LOOK,
+    **_SCENE,
     "cinematography": {"camera_motion": "how the camera moves, or static", **_CAMERA},
     **_STYLE,
     "actions": [{"time": "such as 0:00-0:03", "description": "what happens then"}],
@@ -86,7 +86,7 @@ VIDEO_FORM: dict[str, Any] = {
 IMAGE_FORM: dict[str, Any] = {
     "subjects": [_STILL_SUBJECT | _PERSON | {"number_of_hands": 0, "number_of_fingers": 0}],
     "subject_details": {"details": "anything else that matters about the subjects"},
-    **_LOOK,
+    **_SCENE,
     "cinematography": _CAMERA,
     **_STYLE,
     "text_and_signage_elements": _signs("spatial"),
@@ -100,10 +100,14 @@ CAPTIONS = "temporal_caption", "comprehensive_t2i_caption"
 
 
 def schema_of(form: Any) -> dict[str, Any]:
-    """The JSON Schema of the answers that have the form's keys."""
+    """Return the JSON Schema of the answers that have the form's keys."""
     if isinstance(form, dict):
-        keys = {"properties": {key: schema_of(each) for key, each in form.items()}}
-        return {"type": "object", **keys, "required": list(form), "additionalProperties": False}
+        return {
+            "type": "object",
+            "properties": {key: schema_of(value) for key, value in form.items()},
+            "required": list(form),
+            "additionalProperties": False,
+        }
     if isinstance(form, list):
         return {"type": "array", "items": schema_of(form[0]), "maxItems": _MOST_ITEMS}
     return {"type": "string" if isinstance(form, str) else "integer"}

@@ -16,6 +16,7 @@ from ...jobs.db.database import Row
 from ...jobs.db.tables import JobRecord
 from ...jobs.db.texts import to_json
 from ...jobs.errors import Broken, Unavailable
+from ...jobs.fleet.wakeups import ALL_REPLICAS
 from ...jobs.outages import every, retrying
 from ...jobs.queue import upsampling
 from ...jobs.queue.upsampling import Upsampled
@@ -35,19 +36,22 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 300
 _LONGEST_SIDE = 768
-_WAKE = 1024
 
 
 class Upsampler:
-    """Any number of API processes may run one. Each keeps its own count of the tenants' turns."""
+    """Upsamples the prompts of waiting jobs in the background.
+
+    Any number of API processes may run one. Each keeps its own count of the tenants' turns.
+    """
 
     def __init__(self, service: JobService) -> None:
         self._service, self._db, self._settings = service, service.db, service.settings
         self._writer = PromptWriter(service.settings)
         self._asking: dict[str, JobRecord] = {}
-        self._turns: dict[str | int, int] = {}
-        """When each tenant and each lane was last served."""
-        self._clock = itertools.count(1)
+        # These hold the number of the turn in which each tenant and each lane was last served.
+        self._tenant_turns: dict[str, int] = {}
+        self._lane_turns: dict[int, int] = {}
+        self._turn_numbers = itertools.count(1)
         self._paused_until = 0.0
         self._lock = threading.Lock()
 
@@ -61,27 +65,39 @@ class Upsampler:
 
     def dispatch(self) -> None:
         """Start on as many prompts as there is room for."""
-        while time.monotonic() >= self._paused_until and (job := self.take()):
+        while time.monotonic() >= self._paused_until:
+            job = self.take()
+            if job is None:
+                return
             if job.upsampled_prompt:
                 self.upsample(job)
             else:
                 threading.Thread(target=self.upsample, args=(job,), daemon=True).start()
 
     def take(self) -> JobRecord | None:
-        """The next job of the tenant that has the fewest questions open, or has waited longest."""
+        """Lease the next job, or return None if there is none or no room for another call.
+
+        The tenant with the fewest open calls goes first, and then the one that has waited longest.
+        """
         with self._lock:
-            busy = Counter(job.tenant for job in self._asking.values())
-        if busy.total() >= self._settings.llm_concurrency:
+            open_calls = Counter(job.tenant for job in self._asking.values())
+        if open_calls.total() >= self._settings.llm_concurrency:
             return None
 
         def order(lane: Row) -> tuple[int, ...]:
-            tenant = busy[lane.tenant], self._turns.get(lane.tenant, 0)
-            return *tenant, PRIORITIES.index(lane.priority), self._turns.get(lane.id, 0)
+            return (
+                open_calls[lane.tenant],
+                self._tenant_turns.get(lane.tenant, 0),
+                PRIORITIES.index(lane.priority),
+                self._lane_turns.get(lane.id, 0),
+            )
 
         for lane in sorted(upsampling.waiting_lanes(self._db), key=order):
             if job := upsampling.take(self._db, lane.id, self._settings.lease_seconds):
                 if not job.upsampled_prompt:
-                    self._turns[lane.tenant] = self._turns[lane.id] = next(self._clock)
+                    turn = next(self._turn_numbers)
+                    self._tenant_turns[lane.tenant] = turn
+                    self._lane_turns[lane.id] = turn
                     with self._lock:
                         self._asking[job.id] = job
                 return job
@@ -94,7 +110,10 @@ class Upsampler:
             upsampling.renew(self._db, keys, self._settings.lease_seconds)
 
     def upsample(self, job: JobRecord) -> None:
-        """If the outcome cannot be recorded, the lease runs out and the job is taken again."""
+        """Get the prompt of a job from `take`, and record the outcome.
+
+        If the outcome cannot be recorded, the lease runs out and the job is taken again.
+        """
         try:
             if job.upsampled_prompt:
                 self._complete(job, Upsampled(job.upsampled_prompt, job.upsampled_by))
@@ -107,15 +126,17 @@ class Upsampler:
                 self._asking.pop(job.id, None)
 
     def _ask(self, job: JobRecord) -> None:
+        """Call the language model, and then complete, postpone or fail the job."""
         settings = self._settings
         try:
             request = JobRequest.model_validate(json.loads(job.request) | {"negative_prompt": ""})
             request = request.stored_by(job.release)
-            question = plain_text(request.prompt), self._seconds(job, request), self._jpegs(request)
-            prompt, model = self._writer.write(*question)
+            prompt, model = self._writer.write(
+                plain_text(request.prompt), self._seconds(job, request), self._jpegs(request)
+            )
         except (EndpointAway, Unavailable, Broken) as error:
-            asked = error.retry_after if isinstance(error, EndpointAway) else 0
-            pause = min(max(asked, settings.retry_seconds / 2), _LONGEST_PAUSE_SECONDS)
+            retry_after = error.retry_after if isinstance(error, EndpointAway) else 0
+            pause = min(max(retry_after, settings.retry_seconds / 2), _LONGEST_PAUSE_SECONDS)
             self._paused_until = max(self._paused_until, time.monotonic() + pause)
             cause = f"Waiting to upsample the prompt. {error.message}"
             if cause != job.upsampling_warning:
@@ -130,22 +151,22 @@ class Upsampler:
     def _complete(self, job: JobRecord, answer: Upsampled) -> None:
         upsampling.complete(self._db, job, answer)
         self._service.etas.forget(job.pool)
-        self._service.announcer.announce(job.pool, _WAKE)
+        self._service.announcer.announce(job.pool, ALL_REPLICAS)
 
     def _seconds(self, job: JobRecord, request: JobRequest) -> float | None:
-        """The clip's length, or None for an image. It is a guess if the pool has no model yet."""
-        card = self._service.router.route(None, job.pool)[1] or card_to_guess_with(request)
-        frames, fps = (
-            request.num_frames or card.defaults.num_frames,
-            request.fps or card.defaults.fps,
-        )
+        """Return the clip's length, or None for an image. It is a guess if the pool has no
+        model."""
+        _, pool_card = self._service.router.route(None, job.pool)
+        card = pool_card or card_to_guess_with(request)
+        frames = request.num_frames or card.defaults.num_frames
+        fps = request.fps or card.defaults.fps
         with suppress(InvalidRequest):  # Only a worker knows for sure whether the job can run.
             recipe = resolve(request, card, uploads.sources_for(self._db, job.tenant, request))
             frames, fps = recipe.num_frames, recipe.fps
         return None if frames == 1 else frames / fps
 
     def _jpegs(self, request: JobRequest) -> list[bytes]:
-        """The frame from which the clip starts, if it has an input."""
+        """Return the frame from which the clip starts, or nothing if it has no input."""
         if request.input is None:
             return []
         with tempfile.TemporaryFile() as file:
@@ -154,13 +175,16 @@ class Upsampler:
             file.flush()
             source = probe(file)
             shrink = min(_LONGEST_SIDE / max(source.width, source.height), 1)
-            width, height = (max(round(side * shrink), 1) for side in (source.width, source.height))
+            width = max(round(source.width * shrink), 1)
+            height = max(round(source.height * shrink), 1)
             (frame,) = read_frames(file, width, height, 1, request.condition_video_keep)
-        Image.fromarray(frame).save(jpeg := io.BytesIO(), "JPEG", quality=90)
+        jpeg = io.BytesIO()
+        Image.fromarray(frame).save(jpeg, "JPEG", quality=90)
         return [jpeg.getvalue()]
 
 
 def _failure(job: JobRecord, error: Exception) -> Failure:
+    """Return what a job shows for an error that asking again would not cure."""
     if isinstance(error, MalformedAnswer | QuestionRefused):
         needs_vision = isinstance(error, QuestionRefused) and job.input
         hint = " A job with an input needs a model that can see pictures" if needs_vision else ""

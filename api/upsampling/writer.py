@@ -43,11 +43,14 @@ The description:
 
 
 class PromptWriter:
+    """Has the language model in the settings write structured prompts."""
+
     def __init__(self, settings: Settings) -> None:
         assert settings.llm_url
-        key = settings.llm_key and settings.llm_key.get_secret_value().strip()
-        endpoint = settings.llm_url, settings.llm_model, key or None, settings.llm_timeout_seconds
-        self._endpoint = ChatEndpoint(*endpoint)
+        key = settings.llm_key.get_secret_value().strip() if settings.llm_key else ""
+        self._endpoint = ChatEndpoint(
+            settings.llm_url, settings.llm_model, key or None, settings.llm_timeout_seconds
+        )
         path = settings.upsample_template
         self._template = _read_template(path) if path else _TEMPLATE
 
@@ -57,18 +60,21 @@ class PromptWriter:
     def write(
         self, description: str, seconds: float | None, jpegs: Sequence[bytes]
     ) -> Answer[dict[str, Any]]:
-        """The prompt, and the model that wrote it. `seconds` is None for an image."""
+        """Return a structured prompt, and the model that wrote it. `seconds` is None for an
+        image."""
         form = IMAGE_FORM if seconds is None else VIDEO_FORM
         values = {
             "prompt": description,
             "clip": "a still image" if seconds is None else f"a video of {seconds:.1f} seconds",
             "form": json.dumps(form),
         }
-        # This is one pass, so that braces in a description stay as they are.
+        # All placeholders are filled in one pass, so that braces in a description stay as they are.
         text = re.sub(r"\{(prompt|clip|form)\}", lambda name: values[name[1]], self._template)
         asked_for = form if "{form}" in self._template else None
         schema = schema_of(asked_for) if asked_for else None
-        return self._endpoint.ask(text, partial(_prompt_in, asked_for), jpegs, _MOST_TOKENS, schema)
+        return self._endpoint.ask(
+            text, partial(_parse_prompt, asked_for), jpegs, _MOST_TOKENS, schema
+        )
 
 
 def _read_template(path: Path) -> str:
@@ -81,8 +87,11 @@ def _read_template(path: Path) -> str:
     return template
 
 
-def _prompt_in(form: dict[str, Any] | None, answer: str) -> dict[str, Any]:
-    """Read the prompt. Refusals also come as JSON, and small models hand the form back unfilled."""
+def _parse_prompt(form: dict[str, Any] | None, answer: str) -> dict[str, Any]:
+    """Return the prompt in an answer, or raise `MalformedAnswer`.
+
+    Refusals also come as JSON, and small models may return the form unfilled.
+    """
     prompt = last_object(answer, form)
     if any(isinstance(value, str) and _REFUSAL.match(value) for value in prompt.values()):
         raise MalformedAnswer(f"The answer is a refusal: {brief(prompt, 120)}")

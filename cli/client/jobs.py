@@ -41,7 +41,7 @@ def _parse_time(text: str) -> datetime:
         raise typer.BadParameter(f"{text} is not like 2026-03-01 or 2026-03-01T14:30Z") from None
 
 
-def _time(text: str) -> Any:
+def _time_option(text: str) -> Any:
     return typer.Option(
         parser=_parse_time, metavar="TIME", help=f"{text} Without a zone it is local."
     )
@@ -54,8 +54,8 @@ def list_jobs(
     priority: Annotated[Priority | None, typer.Option(help="Only jobs of this priority.")] = None,
     batch: Annotated[str | None, typer.Option(help="Only jobs of this batch.")] = None,
     error_code: Annotated[str | None, typer.Option(help="Only jobs with this error.")] = None,
-    created_after: Annotated[datetime | None, _time("Only jobs after this time.")] = None,
-    created_before: Annotated[datetime | None, _time("Only jobs before this time.")] = None,
+    created_after: Annotated[datetime | None, _time_option("Only jobs after this time.")] = None,
+    created_before: Annotated[datetime | None, _time_option("Only jobs before this time.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**6, help="The most jobs to show.")] = 20,
     url: Url = None,
     api_key: ApiKey = None,
@@ -69,7 +69,8 @@ def list_jobs(
     with reporting(as_json), Client(url, api_key) as client:
         jobs = list(itertools.islice(client.jobs(**filters), limit))
     if as_json:
-        return print_json(jobs)
+        print_json(jobs)
+        return
     rows = [(job.id, _state(job), job.created_at, _prompt(job)) for job in jobs]
     print_table([("ID", "STATUS", "CREATED", "PROMPT"), *rows])
 
@@ -125,15 +126,18 @@ def download(
             client.download(job, path)
         paths = {"path": path} | save_beside(client, job, path)
     if as_json:
-        return print_json({"id": job.id} | paths)
-    print(*paths.values(), sep="\n")
+        print_json({"id": job.id} | paths)
+    else:
+        print(*paths.values(), sep="\n")
 
 
 def save_beside(client: Client, job: Job, clip: Path) -> dict[str, Path]:
     """Write the job's other artifacts beside its clip. Returns them as `actions_path` and so on."""
     paths = {}
     for name in sorted(job.artifacts.keys() - {VIDEO}):
-        with writing(path := clip.with_suffix(f".{name}.{'json' if name == ACTIONS else 'mp4'}")):
+        extension = "json" if name == ACTIONS else "mp4"
+        path = clip.with_suffix(f".{name}.{extension}")
+        with writing(path):
             paths[f"{name}_path"] = client.download(job, path, name)
     return paths
 
@@ -178,7 +182,8 @@ def _outcome(attempt: Attempt) -> str:
 
 def _print_job(job: Job, as_json: bool, attempts: Sequence[Attempt] = ()) -> None:
     if as_json:
-        return print_json(job)
+        print_json(job)
+        return
     rows = [
         ("id", job.id),
         ("status", _state(job)),
@@ -191,8 +196,8 @@ def _print_job(job: Job, as_json: bool, attempts: Sequence[Attempt] = ()) -> Non
         ("queue position", job.queue_position),
         ("seconds to go", job.eta_seconds),
         *(("warning", warning) for warning in job.warnings),
-        ("error", job.error and f"{job.error.code}: {job.error.message}"),
-        ("url", job.output and job.output.url),
-        ("poster", job.output and job.output.poster_url),
+        ("error", f"{job.error.code}: {job.error.message}" if job.error else None),
+        ("url", job.output.url if job.output else None),
+        ("poster", job.output.poster_url if job.output else None),
     ]
-    print_table(row for row in rows if row[1] is not None)
+    print_table((label, value) for label, value in rows if value is not None)

@@ -32,12 +32,15 @@ class ForbiddenAddress(InvalidRequest):
 
 
 def system_resolver(host: str) -> list[str]:
+    """Return a host's addresses from the system's DNS, without repeats."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
 @dataclass(frozen=True)
 class _Exemption:
+    """A host name or network that the operator has opened, on one port or on all."""
+
     target: str | IPv4Network | IPv6Network
     port: int | None = None
 
@@ -48,8 +51,10 @@ class _Exemption:
         with contextlib.suppress(ValueError):
             parts = urlsplit(f"//{entry}")
             if parts.hostname and parts.netloc == entry and not set(entry) & set("*@ "):
-                address = _literal(parts.hostname)
-                return cls(ip_network(address) if address else _name(parts.hostname), parts.port)
+                address = _parse_address(parts.hostname)
+                return cls(
+                    ip_network(address) if address else _normalised(parts.hostname), parts.port
+                )
         raise CannotServe(
             f"REELQ_WEBHOOK_ALLOW: {entry!r} is not an address, a network or a host name; "
             "write entries such as 10.0.0.0/8 or hooks.internal:8080, with commas between"
@@ -68,7 +73,8 @@ class AddressGuard:
     resolver: Resolver = system_resolver
 
     def allowing(self, entries: Iterable[str]) -> Self:
-        """A copy that also permits these addresses, networks or names. A port is optional."""
+        """Return a copy that also permits these addresses, networks or names, with optional
+        ports."""
         return replace(self, exemptions=(*self.exemptions, *map(_Exemption.parse, entries)))
 
     def check(self, url: str, field: str) -> None:
@@ -77,7 +83,7 @@ class AddressGuard:
             host, port = _host_and_port(httpx.URL(url))
         except (httpx.InvalidURL, UnicodeError) as error:
             raise InvalidRequest(f"{field}: this is not a usable URL ({error})") from None
-        if literal := _literal(host):
+        if literal := _parse_address(host):
             known: tuple[str, ...] = (str(literal),)
         elif host == "localhost" or host.endswith(".localhost"):
             known = _LOOPBACK
@@ -89,16 +95,17 @@ class AddressGuard:
             raise ForbiddenAddress(f"{field}: {error}") from None
 
     def resolve(self, url: httpx.URL) -> list[str]:
-        """The addresses that may be dialled for this URL. Blocks on DNS."""
+        """Return the addresses that may be dialled for this URL. It blocks on DNS."""
         host, port = _host_and_port(url)
         return self._permitted(host, port, self.resolver(url.raw_host.decode("ascii")))
 
     def _permitted(self, host: str, port: int, addresses: Iterable[str]) -> list[str]:
-        permitted = [
-            str(address)
-            for address in (_unmapped(ip_address(text)) for text in addresses)
-            if _is_public(address) or any(e.covers(host, port, address) for e in self.exemptions)
-        ]
+        permitted = []
+        for text in addresses:
+            address = _unmapped(ip_address(text))
+            is_exempt = any(exemption.covers(host, port, address) for exemption in self.exemptions)
+            if is_exempt or _is_public(address):
+                permitted.append(str(address))
         if not permitted:
             raise ForbiddenAddress(
                 f"{host} is a private, loopback or link-local address; use a public one, or "
@@ -121,7 +128,7 @@ class GuardedTransport(httpx.AsyncHTTPTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         try:
             # With a limiter of its own, a hung look-up takes no thread from other work.
-            *others, last = await anyio.to_thread.run_sync(
+            addresses = await anyio.to_thread.run_sync(
                 self._guard.resolve,
                 request.url,
                 abandon_on_cancel=True,
@@ -129,17 +136,17 @@ class GuardedTransport(httpx.AsyncHTTPTransport):
             )
         except (OSError, UnicodeError) as error:
             raise httpx.ConnectError(f"the name does not resolve: {error}") from error
-        for address in others:
+        for address in addresses[:-1]:
             with contextlib.suppress(httpx.ConnectError, httpx.ConnectTimeout):
                 return await super().handle_async_request(_pinned(request, address))
-        return await super().handle_async_request(_pinned(request, last))
+        return await super().handle_async_request(_pinned(request, addresses[-1]))
 
 
 def is_loopback(host: str) -> bool:
     try:
         return _unmapped(ip_address(host)).is_loopback
     except ValueError:
-        return _name(host) == "localhost"
+        return _normalised(host) == "localhost"
 
 
 @functools.cache
@@ -148,7 +155,7 @@ def _tls() -> ssl.SSLContext:
 
 
 def _pinned(request: httpx.Request, address: str) -> httpx.Request:
-    """The same request, addressed to `address`. Its Host header and TLS name stay the same."""
+    """Return the request addressed to `address`. Its Host header and TLS name stay the same."""
     name = request.url.raw_host.decode("ascii").removesuffix(".")
     return httpx.Request(
         request.method,
@@ -159,15 +166,16 @@ def _pinned(request: httpx.Request, address: str) -> httpx.Request:
     )
 
 
-def _name(host: str) -> str:
+def _normalised(host: str) -> str:
     return host.lower().removesuffix(".")
 
 
 def _host_and_port(url: httpx.URL) -> tuple[str, int]:
-    return _name(url.raw_host.decode("ascii")), url.port or (443 if url.scheme == "https" else 80)
+    default_port = 443 if url.scheme == "https" else 80
+    return _normalised(url.raw_host.decode("ascii")), url.port or default_port
 
 
-def _literal(host: str) -> Address | None:
+def _parse_address(host: str) -> Address | None:
     with contextlib.suppress(ValueError):
         return ip_address(host)
     with contextlib.suppress(OSError, ValueError):
@@ -176,7 +184,10 @@ def _literal(host: str) -> Address | None:
 
 
 def _unmapped(address: Address) -> Address:
-    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+    """Return the IPv4 address that an IPv6 one stands for, or else the address itself."""
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped
+    return address
 
 
 def _is_public(address: Address) -> bool:

@@ -36,7 +36,7 @@ _KEYS = sa.select(
     (api_keys.c.expires_at <= now()).label("expired"),
 ).join_from(api_keys, tenants)
 _BY_DIGEST = _KEYS.where(api_keys.c.digest == sa.bindparam("digest"))
-_ANY = sa.select(api_keys.c.id).limit(1)
+_ANY_KEY = sa.select(api_keys.c.id).limit(1)
 
 
 class Unauthorized(ReelqError):
@@ -45,6 +45,8 @@ class Unauthorized(ReelqError):
 
 @dataclass(frozen=True)
 class Identity:
+    """Who a caller is, and what it may do."""
+
     tenant: Tenant
     admin: bool
     read_only: bool = False
@@ -85,7 +87,7 @@ def issue(db: Database, new: NewKey) -> CreatedKey:
 
 
 def create(db: Database, tenant: str, **fields: Any) -> tuple[Key, str]:
-    """`issue` for the fields of a `NewKey`. Returns the key and its secret."""
+    """Issue a key from the fields of a `NewKey`. Returns the key and its secret."""
     created = issue(db, NewKey(tenant=tenant, **fields))
     return created, created.key
 
@@ -109,20 +111,22 @@ def adopt_admin_key(db: Database, secret: str) -> None:
 
 
 def describe(db: Database) -> list[Key]:
+    """Return all keys, oldest first, including revoked ones."""
     with db.connect() as connection:
         rows = connection.execute(_KEYS.order_by(api_keys.c.created_at, api_keys.c.id))
         return [Key(**row._asdict()) for row in rows]
 
 
 def revoke(db: Database, id_or_secret: str) -> Key:
+    """Revoke a key. When this returns, no API accepts it any more."""
     # The secret is accepted too, since whoever finds a leaked one does not know its id.
-    this = api_keys.c.digest == digest_of(id_or_secret)
+    this_key = api_keys.c.digest == digest_of(id_or_secret)
     if re.fullmatch(r"key_[0-9a-f]+", id_or_secret):
-        this |= api_keys.c.id == id_or_secret
+        this_key |= api_keys.c.id == id_or_secret
     with db.connect() as connection:
         first_time = sa.func.coalesce(api_keys.c.revoked_at, now())
-        connection.execute(api_keys.update().where(this).values(revoked_at=first_time))
-        row = connection.execute(_KEYS.where(this)).first()
+        connection.execute(api_keys.update().where(this_key).values(revoked_at=first_time))
+        row = connection.execute(_KEYS.where(this_key)).first()
     if row is None:
         raise NotFound("There is no such key; `reelq keys list` shows their ids")
     time.sleep(_TRUST_SECONDS)
@@ -151,9 +155,9 @@ class Keyring:
     """Identifies callers by their keys. It is safe to share between threads."""
 
     def __init__(self, db: Database, admin_secret: str | None = None) -> None:
-        """`admin_secret` is the key from the settings, which is stored now."""
+        """Store `admin_secret`, the key from the settings, if there is one."""
         self._db = db
-        self._admin_digest = admin_secret and digest_of(admin_secret.strip())
+        self._admin_digest = digest_of(admin_secret.strip()) if admin_secret else None
         if admin_secret:
             adopt_admin_key(db, admin_secret)
         # This never turns false again, so restoring a keyless backup lets nobody in.
@@ -162,18 +166,18 @@ class Keyring:
         self._recent: dict[str, tuple[Identity, float]] = {}
 
     def is_required(self) -> bool:
-        """Whether a key has ever existed."""
+        """Return whether callers need a key, which they do once any key has existed."""
         moment = time.monotonic()
         if not self.known_to_be_required and moment >= self._keyless_until:
             with self._db.connect() as connection:
-                if connection.execute(_ANY).first():
+                if connection.execute(_ANY_KEY).first():
                     self.known_to_be_required = True
                 else:
                     self._keyless_until = moment + _TRUST_SECONDS
         return self.known_to_be_required
 
     def recall(self, secret: str) -> Identity | None:
-        """What `identify` would say, if that is known without asking the database."""
+        """Return what `identify` would, if that is known without asking the database."""
         if tokens.is_token(secret):
             return None
         if not self.known_to_be_required:
@@ -182,6 +186,7 @@ class Keyring:
         return identity if time.monotonic() < until else None
 
     def identify(self, secret: str) -> Identity:
+        """Return the caller that has this key or token, or raise `Unauthorized`."""
         if tokens.is_token(secret):
             return self._identify_token(secret)
         if not self.is_required():
@@ -210,14 +215,17 @@ class Keyring:
         return identity
 
     def _identify_token(self, secret: str) -> Identity:
-        if (token := tokens.find(self._db, secret)) is None:
+        token = tokens.find(self._db, secret)
+        if token is None:
             raise Unauthorized("This server does not know that token; get a new one")
         if token.expired:
             raise Unauthorized("This token has expired; get a new one")
         with self._db.connect() as connection:
             key = connection.execute(_KEYS.where(api_keys.c.id == token.key_id)).first()
-        # A token from before the first key ends with that key's arrival.
-        if (key.revoked_at or key.expired) if key else self.is_required():
+        is_withdrawn = key is not None and (key.revoked_at or key.expired)
+        # A token of a server without keys is valid only until the first key is made.
+        predates_keys = key is None and self.is_required()
+        if is_withdrawn or predates_keys:
             raise Unauthorized("The key that made this token is no longer valid; get a new token")
         # An admin's token may be for another tenant's job. It submits nothing, so needs no limits.
         tenant = _tenant_of(key) if key and not token.job_id else Tenant(token.tenant)
@@ -236,7 +244,8 @@ def _insert(db: Database, connection: sa.Connection, secret: str, new: NewKey) -
     tenant = {"name": new.tenant, **new.changes()}
     upsert = db.insert(tenants).values(tenant)
     connection.execute(upsert.on_conflict_do_update(index_elements=["name"], set_=tenant))
-    digest, fields = digest_of(secret), new.model_dump(exclude=set(Limits.model_fields))
+    digest = digest_of(secret)
+    fields = new.model_dump(exclude=set(Limits.model_fields))
     key = api_keys.insert().values(
         id=f"key_{secrets.token_hex(6)}", digest=digest, created_at=now()
     )

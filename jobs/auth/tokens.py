@@ -1,4 +1,4 @@
-"""Short-lived tokens: making one, finding one, and spending what it allows."""
+"""Makes and finds short-lived tokens, and spends what they allow."""
 
 import hashlib
 import re
@@ -39,6 +39,7 @@ class Grant:
 
 
 def digest_of(secret: str) -> str:
+    """Return the form in which the secret of a key or a token is stored."""
     # A secret is 192 random bits, so a slow or salted hash would add nothing.
     return hashlib.sha256(secret.encode("ascii", "backslashreplace")).hexdigest()
 
@@ -48,8 +49,12 @@ def is_token(secret: str) -> bool:
 
 
 def issue(db: Database, new: NewToken, tenant: str, key_id: str | None) -> Token:
-    submits = new.job_id is None
-    if (new.max_jobs is not None, new.max_gpu_seconds is not None) != (submits, submits):
+    """Make a token, either for one existing job or for submitting some."""
+    if new.job_id is None:
+        is_valid = new.max_jobs is not None and new.max_gpu_seconds is not None
+    else:
+        is_valid = new.max_jobs is None and new.max_gpu_seconds is None
+    if not is_valid:
         raise InvalidRequest("Give either job_id, or both max_jobs and max_gpu_seconds")
     secret = f"rqt_{secrets.token_hex(24)}"
     insert = tokens.insert().values(
@@ -82,9 +87,12 @@ def check_request(request: JobRequest) -> None:
 
 
 def spend_on_job(connection: sa.Connection, token_id: str, gpu_seconds: float) -> None:
-    """Call this in the transaction that stores the job, which a refusal rolls back."""
-    this = tokens.c.id == token_id
-    left = connection.execute(sa.select(tokens).where(this).with_for_update()).first()
+    """Take one job and its GPU seconds from a token, or raise `TokenExhausted`.
+
+    Call this in the transaction that stores the job, so that a refusal rolls it back.
+    """
+    this_token = tokens.c.id == token_id
+    left = connection.execute(sa.select(tokens).where(this_token).with_for_update()).first()
     if left is None or not left.jobs_left:
         raise TokenExhausted("This token has submitted all of its jobs; get a new one")
     if gpu_seconds > left.gpu_seconds_left:
@@ -96,10 +104,11 @@ def spend_on_job(connection: sa.Connection, token_id: str, gpu_seconds: float) -
         "jobs_left": left.jobs_left - 1,
         "gpu_seconds_left": left.gpu_seconds_left - gpu_seconds,
     }
-    connection.execute(tokens.update().where(this).values(rest))
+    connection.execute(tokens.update().where(this_token).values(rest))
 
 
 def spend_on_upload(db: Database, token_id: str) -> None:
+    """Take one upload from a token, or raise `TokenExhausted`."""
     update = tokens.update().where(tokens.c.id == token_id, tokens.c.uploads_left > 0)
     with db.connect() as connection:
         if not connection.execute(update.values(uploads_left=tokens.c.uploads_left - 1)).rowcount:
@@ -107,9 +116,10 @@ def spend_on_upload(db: Database, token_id: str) -> None:
 
 
 def forget_expired(db: Database) -> int:
+    """Delete some tokens that expired long ago, and return how many."""
     old = sa.select(tokens.c.id).where(tokens.c.expires_at < now(-_KEPT_SECONDS)).limit(1000)
     with db.connect() as connection:
-        # Looking first keeps an idle server from writing.
+        # Selecting first keeps an idle server from writing.
         if ids := connection.scalars(old).all():
             connection.execute(tokens.delete().where(tokens.c.id.in_(ids)))
     return len(ids)

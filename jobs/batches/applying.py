@@ -18,6 +18,7 @@ from .changes import Change
 from .clips import KnownClip
 
 UPDATE_ROW = batch_rows.update().where(batch_rows.c.identity == sa.bindparam("row"))
+"""Updates the row whose identity is the parameter `row`."""
 _UPDATE_JOB = jobs.update().where(jobs.c.id == sa.bindparam("job"))
 _END_OF_JOB = sa.select(jobs.c.finished_at).where(jobs.c.id == sa.bindparam("job"))
 
@@ -41,7 +42,8 @@ def apply(
         return []
     new = [change for change in changes if not change.row]
     moved = [change for change in changes if change.row and not change.keeps_job]
-    job_ids = _insert_jobs(db, connection, batch, [c for c in moved + new if c.renders])
+    to_render = [change for change in moved + new if change.renders]
+    job_ids = _insert_jobs(db, connection, batch, to_render)
     _insert_rows(db, connection, batch, new, job_ids)
     counts: dict[str, float] = {"total": len(new)}
     running = []
@@ -55,15 +57,19 @@ def apply(
 
 
 def _as_submitted(change: Change) -> dict[str, Any]:
-    """The values for `UPDATE_ROW` that say how the row now reads."""
-    draft, sources = change.draft, change.draft.sources
-    if sources is None and change.row and change.keeps_job:  # A call need not repeat them.
+    """Return the values for `UPDATE_ROW` that record how the row was last submitted."""
+    draft = change.draft
+    sources = draft.sources
+    if sources is None and change.row and change.keeps_job:  # A call need not repeat the sources.
         sources = change.row.sources
     return {"row": draft.identity, "digest": draft.digest, "sources": sources}
 
 
 def _update_reused_jobs(connection: sa.Connection, changes: Sequence[Change]) -> None:
-    """Give them the request as it now reads. Each keeps its seed, which may be from reseeding."""
+    """Store the newly submitted request on jobs that are kept or restored.
+
+    Each keeps its seed, which may be from reseeding.
+    """
     updates = []
     for change in changes:
         if not change.renders and change.after and change.after.seed is not None:
@@ -107,6 +113,7 @@ def _insert_rows(
     new: Sequence[Change],
     job_ids: dict[str, str],
 ) -> None:
+    drafts = [change.draft for change in new]
     rows = [
         {
             "batch_id": batch.id,
@@ -118,7 +125,7 @@ def _insert_rows(
             "job_id": job_ids[draft.identity],
             "sources": draft.sources,
         }
-        for number, draft in enumerate((change.draft for change in new), batch.total)
+        for number, draft in enumerate(drafts, batch.total)
     ]
     insert_many(db, connection, batch_rows, rows)
 
@@ -127,17 +134,17 @@ def _move_clips(
     db: Database, connection: sa.Connection, moved: Sequence[Change], job_ids: dict[str, str]
 ) -> list[str]:
     """Set aside the clips that rows give up, and link the others to their new jobs."""
-    leaving, reseeded, rendered_again = [], [], {}
+    replaced, reseeded, rendered_again = [], [], {}
     for change in moved:
         assert change.row
         if change.before and change.before is not change.after:
-            leaving.append((change.row, change.before))
+            replaced.append((change.row, change.before))
         if change.renders and change.after:
             rendered_again[change.after.id] = job_ids[change.row.identity]
         elif change.renders and change.draft.is_reseeded:
             reseeded.append((change.row, job_ids[change.row.identity]))
-    running = clips.set_aside(db, connection, leaving)
-    clips.pass_on(connection, rendered_again)
+    running = clips.set_aside(db, connection, replaced)
+    clips.reassign(connection, rendered_again)
     # The entry keeps the new seed even if the job is cancelled before it has made the clip.
     clips.add_entries(db, connection, reseeded)
     return running
@@ -147,14 +154,16 @@ def _move_rows(
     db: Database, connection: sa.Connection, moved: Sequence[Change], job_ids: dict[str, str]
 ) -> dict[str, float]:
     """Point the rows at their new or restored jobs. Returns what that adds to the counters."""
-    # Read again, since a job may have ended between the reading of its row and its locking.
+    # The rows are read again, since a job may have ended just before it was locked.
     before = clips.find_rows(db, connection, [change.draft.identity for change in moved]).values()
     updates: list[dict[str, Any]] = []
     for change in moved:
         if change.after and not change.renders:
-            job_id, (outcome, cause) = change.after.job_id, _ending_of(change.after)
+            job_id = change.after.job_id
+            outcome, cause = _ending_of(change.after)
         else:
-            job_id, outcome, cause = job_ids[change.draft.identity], None, None
+            job_id = job_ids[change.draft.identity]
+            outcome, cause = None, None
         job = {"job": job_id, "job_id": job_id, "outcome": outcome, "cause": cause}
         updates.append(_as_submitted(change) | job)
     connection.execute(UPDATE_ROW.values(ended_at=_END_OF_JOB.scalar_subquery()), updates)
@@ -163,8 +172,10 @@ def _move_rows(
 
 
 def _ending_of(restored: KnownClip) -> tuple[Outcome, str | None]:
-    """The outcome and cause of a row that gets this clip back."""
+    """Return the outcome and cause of a row that gets this clip back."""
     if restored.status is None:
         return "deleted", None
     flag = flag_of(restored.output["checks"]) if restored.output else None
-    return "flagged" if flag else "succeeded", flag
+    if flag:
+        return "flagged", flag
+    return "succeeded", None

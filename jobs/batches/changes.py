@@ -32,6 +32,10 @@ class Change:
         return not self.renders and self.after is self.before
 
     @property
+    def redoes_deleted_job(self) -> bool:
+        return self.renders and self.before is not None and self.before.status is None
+
+    @property
     def supersedes(self) -> bool:
         """Whether the row now asks for another clip than before."""
         if self.row is None or self.row.digest == self.draft.digest:
@@ -48,7 +52,7 @@ def compare(
     *,
     lock: bool,
 ) -> list[Change]:
-    """The changes for those drafts that are new, or differ from their entry in `rows`."""
+    """Return the changes for those drafts that are new, or differ from their entry in `rows`."""
     differing = [
         rows[draft.identity]
         for draft in drafts
@@ -67,13 +71,12 @@ def compare(
 
 
 def tally(changes: Sequence[Change], submitted: int) -> RowsTaken:
+    """Count the changes by kind, for the answer to a call that sent `submitted` rows."""
     moved = [change for change in changes if not change.keeps_job]
-    had_clip = [change.before for change in moved if change.before]
-    redone = [
-        change for change in moved if change.renders and change.before and not change.before.status
-    ]
-    changed = len(had_clip) - len(redone)
-    superseded = [clip for clip in had_clip if clip.status == "succeeded"]
+    replaced = [change.before for change in moved if change.before]
+    redone = [change for change in moved if change.redoes_deleted_job]
+    changed = len(replaced) - len(redone)
+    superseded = [clip for clip in replaced if clip.status == "succeeded"]
     return RowsTaken(
         added=len(moved) - changed,
         changed=changed,
@@ -89,7 +92,7 @@ def tally(changes: Sequence[Change], submitted: int) -> RowsTaken:
 def itemize(
     drafts: Sequence[Draft], rows: Mapping[str, RowRecord], changes: Sequence[Change]
 ) -> dict[str, list[int]]:
-    """The positions of the drafts that change the batch, and of those with work left."""
+    """Return the positions of the drafts that change the batch, and of those with work left."""
     by_identity = {change.draft.identity: change for change in changes}
     to_send, to_render = [], []
     for position, draft in enumerate(drafts):
@@ -97,10 +100,10 @@ def itemize(
         if change:
             to_send.append(position)
         if change and not change.keeps_job:
-            is_left = change.renders
+            has_work = change.renders
         else:
-            is_left = rows[draft.identity].outcome is None
-        if is_left:
+            has_work = rows[draft.identity].outcome is None
+        if has_work:
             to_render.append(position)
     return {"to_send": to_send, "to_render": to_render}
 
@@ -114,7 +117,7 @@ def _differs(draft: Draft, row: RowRecord) -> bool:
 
 
 def _change(draft: Draft, row: RowRecord, known: RowClips, card: ModelCard | None) -> Change | None:
-    """Give the row the clip that it had last of those that the draft asks for, or else a new one.
+    """Give the row the latest of its clips that the draft asks for, or else a new one.
 
     Returns None if the row stays as it is.
     """
@@ -122,10 +125,12 @@ def _change(draft: Draft, row: RowRecord, known: RowClips, card: ModelCard | Non
     if current and row.digest == draft.digest:
         clip: KnownClip | None = current
     else:
-        clip = next((clip for clip in known if asks_for(draft, clip, card)), None)
+        matching = (candidate for candidate in known if asks_for(draft, candidate, card))
+        clip = next(matching, None)
     if clip is None:
         return Change(draft, row, current)
-    if clip.status == "succeeded" or (clip is current and clip.status):
+    has_job = clip.status is not None
+    if clip.status == "succeeded" or (clip is current and has_job):
         return Change(draft, row, current, clip, renders=False)
     # The clip's file is gone or was never made. A rejected one is not rendered again.
     if clip.rejected and clip is current:

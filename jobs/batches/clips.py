@@ -54,6 +54,8 @@ class KnownClip:
 
 @dataclass(frozen=True, slots=True)
 class RowClips:
+    """All clips that a row has or has had."""
+
     current: KnownClip | None
     """None for a pruned row."""
     earlier: list[KnownClip]
@@ -68,16 +70,16 @@ class RowClips:
 def find_rows(
     db: Database, connection: sa.Connection, identities: Collection[str]
 ) -> dict[str, RowRecord]:
-    """The rows that the batch has of these, by identity."""
-    these = among(db, batch_rows.c.identity, list(identities))
-    found = connection.execute(sa.select(batch_rows).where(these))
+    """Return the rows with these identities that exist, by identity."""
+    wanted = among(db, batch_rows.c.identity, list(identities))
+    found = connection.execute(sa.select(batch_rows).where(wanted))
     return {row.identity: RowRecord.of(row) for row in found}
 
 
 def clips_of(
     db: Database, connection: sa.Connection, rows: Collection[RowRecord], *, lock: bool
 ) -> dict[str, RowClips]:
-    """The clips of each row, by its identity.
+    """Return the clips of each row, by its identity.
 
     With `lock`, their jobs can neither end nor be deleted before the transaction does.
     """
@@ -89,7 +91,7 @@ def clips_of(
     of_clips = sa.select(*_JOB).where(among(db, jobs.c.id, job_ids)).order_by(jobs.c.id)
     if lock:
         of_clips = of_clips.with_for_update()
-    live = {job.id: job for job in connection.execute(of_clips)}
+    stored_jobs = {job.id: job for job in connection.execute(of_clips)}
 
     # The entries are read after the jobs, because deleting a job writes its request into one.
     latest_first = clips.c.set_aside_at.desc().nulls_last(), clips.c.job_id.desc()
@@ -98,17 +100,20 @@ def clips_of(
         entries[entry.identity][entry.job_id] = entry
     found = {}
     for row in rows:
-        own = entries[row.identity]
-        current = _known(row.job_id, own.pop(row.job_id, None), live.get(row.job_id))
-        earlier = [_known(job_id, entry, live.get(job_id)) for job_id, entry in own.items()]
+        of_row = entries[row.identity]
+        current = _known_clip(row.job_id, of_row.pop(row.job_id, None), stored_jobs.get(row.job_id))
+        earlier = [
+            _known_clip(job_id, entry, stored_jobs.get(job_id)) for job_id, entry in of_row.items()
+        ]
         found[row.identity] = RowClips(None if row.outcome == "pruned" else current, earlier)
     return found
 
 
 def asks_for(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
-    """Whether the draft differs from the clip's request only in ways that leave the clip alone.
+    """Return whether the draft asks for this very clip.
 
-    Those are metadata, a default that is spelt out, and a seed that came from reseeding.
+    The two requests may differ in metadata, in a default that is spelt out, and in a seed that came
+    from reseeding.
     """
     if clip.seed is None or clip.seed not in _seeds(draft.seed, draft.row_id):
         return False
@@ -116,29 +121,29 @@ def asks_for(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
 
 
 def differ_by_reseeding(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
-    """Whether reseeding leads from the clip to the draft, or from the draft to the clip."""
+    """Return whether reseeding leads from the clip to the draft, or from the draft to the clip."""
     if clip.seed is not None and draft.seed in _seeds(clip.seed, draft.row_id):
         return _same_but_for_seed(draft, clip, card)
     return asks_for(draft, clip, card)
 
 
 def set_aside(
-    db: Database, connection: sa.Connection, leaving: Sequence[tuple[RowRecord, KnownClip]]
+    db: Database, connection: sa.Connection, replaced: Sequence[tuple[RowRecord, KnownClip]]
 ) -> list[str]:
-    """Note that these rows no longer have these clips, and cancel those that are queued.
+    """Record that these rows no longer have these clips, and cancel the jobs that are queued.
 
     Returns the jobs that are running, for the caller to cancel.
     """
-    these = [clip.job_id for _, clip in leaving]
-    transitions.cancel_queued(connection, among(db, jobs.c.id, these))
+    job_ids = [clip.job_id for _, clip in replaced]
+    transitions.cancel_queued(connection, among(db, jobs.c.id, job_ids))
     rendered = [
-        (row, clip.job_id) for row, clip in leaving if clip.status in ("running", "succeeded")
+        (row, clip.job_id) for row, clip in replaced if clip.status in ("running", "succeeded")
     ]
     add_entries(db, connection, rendered)
     connection.execute(
-        clips.update().where(among(db, clips.c.job_id, these)).values(set_aside_at=now())
+        clips.update().where(among(db, clips.c.job_id, job_ids)).values(set_aside_at=now())
     )
-    return [clip.job_id for _, clip in leaving if clip.status == "running"]
+    return [clip.job_id for _, clip in replaced if clip.status == "running"]
 
 
 def add_entries(
@@ -153,13 +158,14 @@ def add_entries(
         connection.execute(db.insert(clips).on_conflict_do_nothing(), entries)
 
 
-def pass_on(connection: sa.Connection, job_ids: dict[str, str]) -> None:
-    """Hand each clip, by its id, to the job that renders it again."""
-    if moves := [{"clip": clip_id, "job_id": job_id} for clip_id, job_id in job_ids.items()]:
+def reassign(connection: sa.Connection, job_ids: dict[str, str]) -> None:
+    """Give each clip to the job that renders it again. `job_ids` is keyed by the clips' ids."""
+    moves = [{"clip": clip_id, "job_id": job_id} for clip_id, job_id in job_ids.items()]
+    if moves:
         connection.execute(clips.update().where(clips.c.id == sa.bindparam("clip")), moves)
 
 
-def _known(job_id: str, entry: Row | None, job: Row | None) -> KnownClip:
+def _known_clip(job_id: str, entry: Row | None, job: Row | None) -> KnownClip:
     """Combine a clip's entry in `clips` with its job. Either may be missing."""
     request = upsampled = None
     stored = job or entry
@@ -194,12 +200,12 @@ def _resolved(stored: Packed, card: ModelCard | None, draft: Draft) -> str:
     if stored.negative_digest:  # A long negative prompt is compared by its digest.
         fields["negative_prompt"] = stored.negative_digest
     request = JobRequest.model_validate(fields).stored_by(draft.batch_release)
-    made = resolve(request, card, draft.inputs) if card else request
-    return f"{made.model_dump_json(exclude={'warnings'})} {needs_upsampling(request)}"
+    resolved = resolve(request, card, draft.inputs) if card else request
+    return f"{resolved.model_dump_json(exclude={'warnings'})} {needs_upsampling(request)}"
 
 
 def _seeds(seed: int, row_id: str) -> Iterator[int]:
-    """The seed, and those that reseeding gives the row after it."""
+    """Yield the seed, and then those that reseeding gives the row after it."""
     for _ in range(1 + _MOST_RESEEDS):
         yield seed
         seed = next_seed(seed, row_id)

@@ -26,7 +26,8 @@ from ..fleet import pins
 from ..queue import batch_counts, transitions
 from ..queue.scheduling import open_lane
 
-_SWEEP_JOBS = 1000
+JOBS_A_SWEEP = 1000
+"""The most queued jobs that one transaction cancels."""
 _INDEX_ORDER = jobs.c["awaits_prompt", "place", "id"]
 
 
@@ -46,14 +47,15 @@ def create(db: Database, tenant: str, new: NewBatch, pool: str) -> bool:
     )
     with db.transaction() as connection:
         db.lock(connection, "pools")
-        made = connection.execute(insert.on_conflict_do_nothing().returning(batches.c.id)).first()
-        if made and (card := _card_of(connection, pool)):
+        if not connection.execute(insert.on_conflict_do_nothing().returning(batches.c.id)).first():
+            return False
+        if card := _card_of(connection, pool):
             pins.pin(connection, pool, binding_of(card), card)
-    return made is not None
+    return True
 
 
 def pinned_card(db: Database, batch: BatchRecord) -> ModelCard | None:
-    """The card of the batch's model, if known. Raises Conflict if the pool serves another."""
+    """Return the card of the batch's model, if known. Raises `Conflict` if its pool has another."""
     with db.connect() as connection:
         card = _card_of(connection, batch.pool)
     if card and batch.binding and not satisfies(binding_of(card), batch.binding):
@@ -67,7 +69,7 @@ def pinned_card(db: Database, batch: BatchRecord) -> ModelCard | None:
 
 @contextmanager
 def changing(db: Database, batch_id: int) -> Iterator[tuple[sa.Connection, BatchRecord]]:
-    """Yields a transaction that excludes other changes to this batch, and the batch's record.
+    """Yield a transaction that excludes other changes to this batch, and the batch's record.
 
     It uses an advisory lock and not a row lock, so that workers can go on counting ended jobs.
     """
@@ -76,7 +78,8 @@ def changing(db: Database, batch_id: int) -> Iterator[tuple[sa.Connection, Batch
         if not db.is_sqlite:
             # Postgres would keep a plan made for a small table while we grow that a thousandfold.
             connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
-        if not (batch := connection.execute(sa.select(batches).filter_by(id=batch_id)).first()):
+        batch = connection.execute(sa.select(batches).filter_by(id=batch_id)).first()
+        if batch is None:
             raise NotFound("The batch has just been deleted")
         yield connection, BatchRecord.of(batch)
 
@@ -87,7 +90,7 @@ def set_webhook(db: Database, batch_id: int, url: str) -> None:
 
 
 def begin_submission(db: Database, batch_id: int, flags: Flags) -> None:
-    """Store the flags. Until the batch is closed, it also keeps those from before."""
+    """Store a submission's flags. Until the batch is closed, it also keeps those from before."""
     stored = flags.model_dump_json()
     insert = db.insert(batch_flags).values(batch_id=batch_id, flags=stored, earlier="null")
     earlier = sa.func.coalesce(batch_flags.c.earlier, batch_flags.c.flags)
@@ -97,23 +100,24 @@ def begin_submission(db: Database, batch_id: int, flags: Flags) -> None:
 
 
 def hold(db: Database, batch_id: int, holder: str, seconds: float) -> None:
-    """Keep retention from the batch's jobs for this long from now. Other holds stay as they are."""
-    over = (batch_holds.c.holder == holder) | (batch_holds.c.held_until < now())
+    """Keep retention from the batch's jobs for this long from now. 0 ends this holder's hold."""
+    obsolete = (batch_holds.c.holder == holder) | (batch_holds.c.held_until < now())
     with changing(db, batch_id) as (connection, _):
-        connection.execute(batch_holds.delete().where(batch_holds.c.batch_id == batch_id, over))
+        connection.execute(batch_holds.delete().where(batch_holds.c.batch_id == batch_id, obsolete))
         if seconds:
             values = {"batch_id": batch_id, "holder": holder, "held_until": now(seconds)}
             connection.execute(batch_holds.insert().values(values))
 
 
 def close(db: Database, batch_id: int) -> None:
+    """End a submission. The batch can then complete."""
     with changing(db, batch_id) as (connection, _):
         connection.execute(batch_flags.update().filter_by(batch_id=batch_id).values(earlier=None))
         batch_counts.count(connection, batch_id, {}, closed=True)
 
 
 def set_paused(db: Database, batch_id: int, paused: bool) -> None:
-    """A pause lets the running jobs finish."""
+    """Pause or resume a batch. A pause lets the running jobs finish."""
     with changing(db, batch_id) as (connection, batch):
         refuse_cancelled(batch)
         set_state(db, connection, batch, "paused" if paused else "active")
@@ -144,11 +148,12 @@ def sweep_cancelled(db: Database) -> int:
 def set_state(
     db: Database, connection: sa.Connection, batch: BatchRecord, state: BatchState
 ) -> None:
+    """Change a batch's state, and open or close its lane. Call it inside `changing`."""
     if state != batch.state:
         db.lock(connection, "pools")
-        this = batches.c.id == batch.id
-        connection.execute(batches.update().where(this).values(state=state, resumed_at=now()))
-        pins.set_lanes(connection, this)
+        this_batch = batches.c.id == batch.id
+        connection.execute(batches.update().where(this_batch).values(state=state, resumed_at=now()))
+        pins.set_lanes(connection, this_batch)
 
 
 def refuse_cancelled(batch: BatchRecord) -> None:
@@ -160,16 +165,21 @@ def refuse_cancelled(batch: BatchRecord) -> None:
 
 
 def _sweep(db: Database, batch_id: int) -> int:
+    """Cancel a cancelled batch's running jobs and some queued ones, and return how many."""
     with changing(db, batch_id) as (connection, batch):
         if batch.state != "cancelled":
             return 0
-        ours = sa.select(jobs.c.id).where(jobs.c.lane_id == batch.lane_id)
-        running: Sequence[str] = connection.scalars(ours.where(has_status("running"))).all()
-        oldest = ours.where(has_status("queued")).order_by(*_INDEX_ORDER)
-        queued: Sequence[str] = connection.scalars(oldest.limit(_SWEEP_JOBS)).all()
+        of_batch = sa.select(jobs.c.id).where(jobs.c.lane_id == batch.lane_id)
+        running: Sequence[str] = connection.scalars(of_batch.where(has_status("running"))).all()
+        oldest = of_batch.where(has_status("queued")).order_by(*_INDEX_ORDER)
+        queued: Sequence[str] = connection.scalars(oldest.limit(JOBS_A_SWEEP)).all()
         cancelled = transitions.cancel_queued(connection, jobs.c.id.in_(queued))
         batch_counts.record_end(connection, cancelled, "cancelled")
-    return len(cancelled) + sum(transitions.cancel(db, job_id) for job_id in running)
+    count = len(cancelled)
+    for job_id in running:
+        if transitions.cancel(db, job_id):
+            count += 1
+    return count
 
 
 def _card_of(connection: sa.Connection, pool: str) -> ModelCard | None:

@@ -1,5 +1,6 @@
 """Estimates the GPU time and storage of requests, and finds those that a pool cannot run."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -10,64 +11,91 @@ from ...spec.cost import flops
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
-from ...spec.request import parse_request
+from ...spec.recipe import Recipe
+from ...spec.request import JobRequest, parse_request
 from ...spec.resolve import card_to_guess_with, resolve
-from ...spec.upload import NOT_UPLOADED, Source
+from ...spec.upload import NOT_UPLOADED, Source, Sources
 from ..db.database import Database
 from ..db.tables import has_status, jobs
 from ..queue.new_jobs import forecast
 from ..storage import uploads
 
 _RECENT_JOBS = 500
-# Used until a pool has finished a job: what an H100 sustains, and rough sizes of camera footage.
+# These stand in until a pool has finished a job. They are what an H100 sustains, and the rough
+# sizes of camera footage.
 _NOMINAL_FLOPS = 600e12
-_NOMINAL_BYTES_PER_PIXEL = {False: 0.03, True: 1.5}
+_NOMINAL_LOSSY_BYTES_PER_PIXEL = 0.03
+_NOMINAL_LOSSLESS_BYTES_PER_PIXEL = 1.5
 
 
 @dataclass(frozen=True)
-class _Scale:
+class _Rates:
+    """How quickly a pool renders, and how large its files are."""
+
     flops_per_second: float | None
-    bytes_per_pixel: dict[bool, float]
-    """For lossless files (True) and for the others (False)."""
+    """None until the pool has finished a job."""
+    lossy_bytes_per_pixel: float
+    lossless_bytes_per_pixel: float
+
+    def cost_of(self, recipe: Recipe, model: ModelCard) -> Cost:
+        seconds = flops(recipe, model) / (self.flops_per_second or _NOMINAL_FLOPS)
+        pixels = recipe.width * recipe.height * recipe.num_frames
+        if recipe.lossless or recipe.num_frames == 1:
+            size = pixels * self.lossless_bytes_per_pixel
+        else:
+            size = pixels * self.lossy_bytes_per_pixel
+        return Cost(gpu_seconds=seconds, bytes=round(size), warnings=list(recipe.warnings))
 
 
 def estimate(
     db: Database, tenant: str, pool: str, card: ModelCard | None, asked: EstimateRequest
 ) -> Estimate:
-    """A pool that has no model yet is taken to serve the default one."""
+    """Return each request's cost or error. A pool with no model is taken to serve the default."""
     model = card or PUBLISHED_MODELS[DEFAULT_MODEL]
-    scale = _measure(db, pool, model)
+    rates = _measure(db, pool, model)
     # One request stands for many prompts, so the warning about unknown words is left to clients.
-    for_any_prompt, costs = model.model_copy(update={"vocabulary": ()}), []
+    for_any_prompt = model.model_copy(update={"vocabulary": ()})
     described = {name: Source(**dict(shape)) for name, shape in asked.inputs.items()}
+    costs = []
     for fields in asked.requests:
         try:
             request = parse_request(asked.defaults | fields)
-            stored = uploads.sources_for(db, tenant, request)
-            sources = {
-                name: source
-                for name, upload in request.inputs.items()
-                if (source := stored.get(name) or described.get(upload))
-            }
-            forecast(request, card, sources)
-            named = {*request.inputs.values()} - described.keys()
-            uploads.require(db, tenant, {name for name in named if not name.endswith(NOT_UPLOADED)})
-            recipe = resolve(
-                request, for_any_prompt if card else card_to_guess_with(request), sources
-            )
+            sources = _sources_of(db, tenant, request, described)
+            forecast(request, card, sources)  # This refuses what a submission would refuse.
+            _require_uploads(db, tenant, request, described)
+            assumed_card = for_any_prompt if card else card_to_guess_with(request)
+            recipe = resolve(request, assumed_card, sources)
         except InvalidRequest as error:
             costs.append(Cost(error=Failure(code=error.code, message=error.message)))
-            continue
-        pixels = recipe.width * recipe.height * recipe.num_frames
-        lossless = recipe.lossless or recipe.num_frames == 1
-        seconds = flops(recipe, model) / (scale.flops_per_second or _NOMINAL_FLOPS)
-        size = round(pixels * scale.bytes_per_pixel[lossless])
-        costs.append(Cost(gpu_seconds=seconds, bytes=size, warnings=list(recipe.warnings)))
-    measured, words = scale.flops_per_second is not None, list(model.vocabulary)
-    return Estimate(model=model.name, measured=measured, data=costs, vocabulary=words)
+        else:
+            costs.append(rates.cost_of(recipe, model))
+    return Estimate(
+        model=model.name,
+        measured=rates.flops_per_second is not None,
+        data=costs,
+        vocabulary=list(model.vocabulary),
+    )
 
 
-def _measure(db: Database, pool: str, model: ModelCard) -> _Scale:
+def _sources_of(db: Database, tenant: str, request: JobRequest, described: Sources) -> Sources:
+    """Return the shape of each input, from its upload or else from the caller's description."""
+    stored = uploads.sources_for(db, tenant, request)
+    sources = {}
+    for name, upload_id in request.inputs.items():
+        if source := stored.get(name) or described.get(upload_id):
+            sources[name] = source
+    return sources
+
+
+def _require_uploads(db: Database, tenant: str, request: JobRequest, described: Sources) -> None:
+    """Refuse an unknown upload, unless the caller has described it or has yet to send it."""
+    undescribed = set(request.inputs.values()) - described.keys()
+    uploaded = {upload_id for upload_id in undescribed if not upload_id.endswith(NOT_UPLOADED)}
+    uploads.require(db, tenant, uploaded)
+
+
+def _measure(db: Database, pool: str, model: ModelCard) -> _Rates:
+    """Return the rates of the pool's recent clips from this model."""
     latest = (
         sa.select(jobs.c.pool, jobs.c.work, jobs.c.gpu_seconds, jobs.c.output, jobs.c.provenance)
         .add_columns(jobs.c.recipe.contains('"lossless":true').label("lossless"))
@@ -76,22 +104,26 @@ def _measure(db: Database, pool: str, model: ModelCard) -> _Scale:
         .limit(_RECENT_JOBS)
     )
     with db.connect() as connection:
-        ours = [
-            job
-            for job in connection.execute(latest)
-            if job.output
-            and job.pool == pool
-            and job.provenance["model"] == model.name
-            and job.work
-        ]
-    sizes = dict(_NOMINAL_BYTES_PER_PIXEL)
-    for lossless in sizes:
-        files = [
-            job.output
-            for job in ours
-            if lossless == (job.lossless or job.output["num_frames"] == 1)
-        ]
-        if pixels := sum(file["width"] * file["height"] * file["num_frames"] for file in files):
-            sizes[lossless] = sum(file["bytes"] for file in files) / pixels
-    seconds = sum(job.gpu_seconds for job in ours)
-    return _Scale(sum(job.work for job in ours) / seconds if seconds else None, sizes)
+        recent = connection.execute(latest).all()
+    work = seconds = 0.0
+    lossy, lossless = [], []
+    for job in recent:
+        if job.output and job.pool == pool and job.provenance["model"] == model.name and job.work:
+            work += job.work
+            seconds += job.gpu_seconds
+            if job.lossless or job.output["num_frames"] == 1:
+                lossless.append(job.output)
+            else:
+                lossy.append(job.output)
+    return _Rates(
+        flops_per_second=work / seconds if seconds else None,
+        lossy_bytes_per_pixel=_bytes_per_pixel(lossy, _NOMINAL_LOSSY_BYTES_PER_PIXEL),
+        lossless_bytes_per_pixel=_bytes_per_pixel(lossless, _NOMINAL_LOSSLESS_BYTES_PER_PIXEL),
+    )
+
+
+def _bytes_per_pixel(outputs: Sequence[Mapping[str, int]], default: float) -> float:
+    pixels = sum(output["width"] * output["height"] * output["num_frames"] for output in outputs)
+    if not pixels:
+        return default
+    return sum(output["bytes"] for output in outputs) / pixels

@@ -26,9 +26,10 @@ from .applying import apply
 from .changes import Change, compare, itemize, tally
 from .clips import RowClips, clips_of, differ_by_reseeding, find_rows
 from .row_checks import Draft, Drafter
-from .selection import Selected, select_clips
+from .selection import Selected, select_all
 
 _RETRY_AFTER_SECONDS = 2
+_DIGEST_LENGTH = 32  # An upload's id ends in this many digits of its content's hash.
 
 
 def add_rows(
@@ -43,23 +44,24 @@ def add_rows(
         control.refuse_cancelled(batch)
         rows = find_rows(db, connection, [draft.identity for draft in drafts])
         changes = compare(db, connection, card, drafts, rows, lock=True)
-        fitting = _fitting(db, connection, tenant, changes)
+        fitting = _within_limit(db, connection, tenant, changes)
         running = apply(db, connection, batch, fitting, closed=False)
-        if adapters := {change.draft.adapter for change in fitting if change.draft.adapter}:
+        adapters = {change.draft.adapter for change in fitting if change.draft.adapter}
+        if adapters:
             db.lock(connection, "pools")
             pins.pin_adapters(connection, batch.id, adapters)
     for job_id in running:
         transitions.cancel(db, job_id)
     if left := len(changes) - len(fitting):
-        raise _full(tenant, f"{left} of these rows did not fit; send all of them again later")
+        raise _queue_full(tenant, f"{left} of these rows did not fit; send all of them again later")
     return tally(changes, len(drafts))
 
 
 def preview_rows(db: Database, texts: Texts, batch: BatchRecord, new: NewRows) -> RowsTaken:
-    """What `add_rows` would answer. The rows' inputs need not have been uploaded yet."""
+    """Return what `add_rows` would. The rows' inputs need not have been uploaded yet."""
     control.refuse_cancelled(batch)
     card = control.pinned_card(db, batch)
-    drafts = Drafter(db, texts, batch, card).draft_all(_with_true_inputs(db, batch, new))
+    drafts = Drafter(db, texts, batch, card).draft_all(_with_known_uploads(db, batch, new))
     with db.connect() as connection:
         rows = find_rows(db, connection, [draft.identity for draft in drafts])
         changes = compare(db, connection, card, drafts, rows, lock=False)
@@ -88,9 +90,11 @@ def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed
         if not rows:
             return Retried(retried=retried, left=0)
         done = _render_again(db, drafter, tenant, batch, rows, reseeded=["flagged"])
-        retried, left, after = retried + done.retried, done.left, rows[-1].number
+        retried += done.retried
+        left = done.left
+        after = rows[-1].number
     if not retried:
-        raise _full(tenant, "retry when some have started")
+        raise _queue_full(tenant, "retry when some have started")
     with db.connect() as connection:
         later = sa.select(sa.func.count()).select_from(due.subquery())
         left += connection.execute(later, {"after": after}).scalar_one()
@@ -103,13 +107,13 @@ def reseed(
     """Give these rows a new job with another seed. Their clips are kept as superseded."""
     drafter = Drafter(db, texts, batch, control.pinned_card(db, batch))
     with db.connect() as connection:
-        named = {clip for some in select_clips(db, connection, batch, clips) for clip in some}
+        named = set(select_all(db, connection, batch, clips))
     ended = "succeeded", "flagged", "failed", "cancelled"
     current = sorted((clip.row for clip in named if clip.is_current), key=lambda row: row.number)
     rows = [row for row in current if row.outcome in ended]
     done = _render_again(db, drafter, tenant, batch, rows, reseeded=ended)
     if done.left:
-        raise _full(tenant, f"{done.left} of these rows did not fit; reseed them again later")
+        raise _queue_full(tenant, f"{done.left} of these rows did not fit; reseed them again later")
     skipped = len(current) - done.retried
     return Reviewed(changed=done.retried, unchanged=len(named) - len(current), skipped=skipped)
 
@@ -141,7 +145,10 @@ def _render_again(
     rows: Sequence[RowRecord],
     reseeded: Collection[str],
 ) -> Retried:
-    """A row whose outcome is among `reseeded` gets a seed that none of its jobs has had."""
+    """Give these rows new jobs, as far as the tenant's limit allows.
+
+    A row whose outcome is among `reseeded` gets a seed that none of its jobs has had.
+    """
     drafts = _draft_again(db, drafter, rows)
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
@@ -154,7 +161,7 @@ def _render_again(
                 changes.append(Change(draft.reseeded(used), row, known.current))
             else:
                 changes.append(Change(draft, row, known.current, known.current))
-        fitting = _fitting(db, connection, tenant, changes)
+        fitting = _within_limit(db, connection, tenant, changes)
         apply(db, connection, batch, fitting)
     return Retried(retried=len(fitting), left=len(changes) - len(fitting))
 
@@ -180,21 +187,22 @@ def _still_current(
     """Lock the rows' jobs, and leave out the rows that have changed since they were drafted."""
     known = clips_of(db, connection, drafts, lock=True)
     stored = find_rows(db, connection, known)
-    return [
-        (row, draft, known[row.identity])
-        for row, draft in drafts.items()
-        if (found := stored.get(row.identity))
-        and (found.job_id, found.digest) == (row.job_id, row.digest)
-    ]
+    unchanged = []
+    for row, draft in drafts.items():
+        latest = stored.get(row.identity)
+        if latest and latest.job_id == row.job_id and latest.digest == row.digest:
+            unchanged.append((row, draft, known[row.identity]))
+    return unchanged
 
 
-def _fitting(
+def _within_limit(
     db: Database, connection: sa.Connection, tenant: Tenant, changes: list[Change]
 ) -> list[Change]:
-    """Those of the changes that keep the tenant within its limit on queued jobs."""
+    """Return those of the changes that keep the tenant within its limit on queued jobs."""
     if any(change.renders for change in changes):
         require_budget(connection, tenant)
-    if (places := room(db, connection, tenant)) is None:
+    places = room(db, connection, tenant)
+    if places is None:
         return changes
     fitting = []
     for change in changes:
@@ -207,40 +215,60 @@ def _fitting(
     return fitting
 
 
-def _with_true_inputs(db: Database, batch: BatchRecord, new: NewRows) -> NewRows:
-    """Fill in what a client cannot know of an input that it has not uploaded.
+def _with_known_uploads(db: Database, batch: BatchRecord, new: NewRows) -> NewRows:
+    """Replace the ids that a client has guessed for its inputs with those of stored uploads.
 
-    It can compute the hash in a file's id, but only guess its `image_` or `video_`. Of a URL it
-    knows neither, so one that the batch has fetched before is taken to give the same file.
+    A client can compute the hash in a file's id, but only guess its `image_` or `video_`. Of a URL
+    it knows neither, so one that the batch has fetched before is taken to give the same file.
     """
-    named = [(row, each) for row in new.rows for each in inputs_of(row).values()]
-    if not named:
+    digests, unfetched = [], []
+    for row in new.rows:
+        for upload_id in inputs_of(row).values():
+            digests.append(upload_id[-_DIGEST_LENGTH:])
+            if upload_id.endswith(NOT_UPLOADED):
+                unfetched.append(to_json(row.get("sources")))
+    if not digests:
         return new
-    either = [f"{kind}_{each[-32:]}" for _, each in named for kind in ("image", "video")]
-    by_hash = sa.select(uploads.c.id).where(among(db, uploads.c.id, either))
-    unfetched = [to_json(row.get("sources")) for row, each in named if each.endswith(NOT_UPLOADED)]
-    by_source = sa.select(batch_rows.c.sources, *jobs.c[INPUT_NAMES]).select_from(WITH_JOBS)
-    by_source = by_source.where(
-        batch_rows.c.batch_id == batch.id, among(db, batch_rows.c.sources, unfetched)
-    )
     with db.connect() as connection:
-        ids: Sequence[str] = connection.scalars(by_hash.filter_by(tenant=batch.tenant)).all()
-        known = {upload[-32:]: upload for upload in ids}
-        earlier = connection.execute(by_source).mappings() if unfetched else ()
-        fetched = {(each["sources"], name): each[name] for each in earlier for name in INPUT_NAMES}
+        by_digest = _uploads_by_digest(db, connection, batch.tenant, digests)
+        by_sources = _inputs_by_sources(db, connection, batch.id, unfetched)
 
-    def with_input(row: dict[str, Any]) -> dict[str, Any]:
-        true = {
-            name: fetched.get((to_json(row.get("sources")), name))
-            if each.endswith(NOT_UPLOADED)
-            else known.get(each[-32:])
-            for name, each in inputs_of(row).items()
-        }
-        return with_inputs(row, {name: upload for name, upload in true.items() if upload})
+    def with_stored_inputs(row: dict[str, Any]) -> dict[str, Any]:
+        stored = {}
+        for name, guess in inputs_of(row).items():
+            if guess.endswith(NOT_UPLOADED):
+                found = by_sources.get(to_json(row.get("sources")), {}).get(name)
+            else:
+                found = by_digest.get(guess[-_DIGEST_LENGTH:])
+            if found:
+                stored[name] = found
+        return with_inputs(row, stored)
 
-    return new.model_copy(update={"rows": [with_input(row) for row in new.rows]})
+    return new.model_copy(update={"rows": [with_stored_inputs(row) for row in new.rows]})
 
 
-def _full(tenant: Tenant, remedy: str) -> QueueFull:
+def _uploads_by_digest(
+    db: Database, connection: sa.Connection, tenant: str, digests: Collection[str]
+) -> dict[str, str]:
+    """Return the ids of the tenant's uploads that have these digests."""
+    possible_ids = [f"{kind}_{digest}" for digest in digests for kind in ("image", "video")]
+    query = sa.select(uploads.c.id).where(among(db, uploads.c.id, possible_ids))
+    ids: Sequence[str] = connection.scalars(query.filter_by(tenant=tenant)).all()
+    return {upload_id[-_DIGEST_LENGTH:]: upload_id for upload_id in ids}
+
+
+def _inputs_by_sources(
+    db: Database, connection: sa.Connection, batch_id: int, sources: Collection[str]
+) -> dict[str, dict[str, str | None]]:
+    """Return the uploads, by input name, of the batch's rows that have these `sources`."""
+    if not sources:
+        return {}
+    query = sa.select(batch_rows.c.sources, *jobs.c[INPUT_NAMES]).select_from(WITH_JOBS)
+    query = query.where(batch_rows.c.batch_id == batch_id, among(db, batch_rows.c.sources, sources))
+    rows = connection.execute(query).mappings()
+    return {row["sources"]: {name: row[name] for name in INPUT_NAMES} for row in rows}
+
+
+def _queue_full(tenant: Tenant, remedy: str) -> QueueFull:
     message = f"Tenant {tenant.name} has {tenant.max_queued} jobs queued, which is its limit"
     return QueueFull(f"{message}: {remedy}", _RETRY_AFTER_SECONDS)

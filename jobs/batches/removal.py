@@ -14,26 +14,28 @@ from ..queue.new_jobs import new_job_id
 from . import control
 from .applying import UPDATE_ROW
 from .clips import clips_of, find_rows, set_aside
-from .selection import select_clips
+from .selection import select_all
 
-_JOBS_A_STEP = 500
-_ROWS_A_STEP = 5000
+# A batch is deleted in transactions of at most this size.
+JOBS_A_DELETION = 500
+ROWS_A_DELETION = 5000
 
 
 def prune(db: Database, batch: BatchRecord, named: Sequence[Clip]) -> Reviewed:
-    """A pruned row stays as a marker with no job, so that exports learn of it.
+    """Take rows out of a batch. Each stays as a marker with no job, so that exports learn of it.
 
     Its clip is kept as a superseded one is, and comes back if the row is sent again.
     """
     with control.changing(db, batch.id) as (connection, batch):
-        selected = {
-            clip.row for some in select_clips(db, connection, batch, named) for clip in some
-        }
+        selected = {clip.row for clip in select_all(db, connection, batch, named)}
         rows = [row for row in selected if row.outcome != "pruned"]
         known = clips_of(db, connection, rows, lock=True)
-        leaving = [(row, clip) for row in rows if (clip := known[row.identity].current)]
-        running = set_aside(db, connection, leaving)
-        # Read again, since a job may have ended between the reading of its row and its locking.
+        current_clips = []
+        for row in rows:
+            if clip := known[row.identity].current:
+                current_clips.append((row, clip))
+        running = set_aside(db, connection, current_clips)
+        # The rows are read again, since a job may have ended just before it was locked.
         before = [row.outcome for row in find_rows(db, connection, known).values()]
         if rows:
             marks = [{"row": row.identity, "job_id": new_job_id()} for row in rows]
@@ -60,24 +62,26 @@ def delete(db: Database, batch: BatchRecord) -> None:
 def _delete_some(db: Database, batch_id: int) -> bool:
     """Delete some jobs, or else some rows, or else the batch. Returns whether more is left."""
     with control.changing(db, batch_id) as (connection, batch):
-        this = batches.c.id == batch_id
+        this_batch = batches.c.id == batch_id
         if batch.state != "cancelled" or batch.webhook_url:
             control.set_state(db, connection, batch, "cancelled")
-            connection.execute(batches.update().where(this).values(webhook_url=None))
+            connection.execute(batches.update().where(this_batch).values(webhook_url=None))
             return True
         for state in has_status("running"), has_status("queued"), jobs.c.finished_at.is_not(None):
-            ours = sa.select(jobs.c.id).where(jobs.c.lane_id == batch.lane_id, state)
-            if job_ids := connection.scalars(ours.limit(_JOBS_A_STEP)).all():
+            of_batch = sa.select(jobs.c.id).where(jobs.c.lane_id == batch.lane_id, state)
+            if job_ids := connection.scalars(of_batch.limit(JOBS_A_DELETION)).all():
                 transitions.delete_within(connection, job_ids, keep_clips=False)
                 return True
         if not batch.total:
-            connection.execute(batches.delete().where(this))
+            connection.execute(batches.delete().where(this_batch))
             return False
-        left = max(batch.total - _ROWS_A_STEP, 0)
-        last = (batch_rows.c.batch_id == batch_id) & (batch_rows.c.number >= left)
-        their_clips = clips.c.identity.in_(sa.select(batch_rows.c.identity).where(last))
+        left = max(batch.total - ROWS_A_DELETION, 0)
+        last_rows = (batch_rows.c.batch_id == batch_id) & (batch_rows.c.number >= left)
+        their_clips = clips.c.identity.in_(sa.select(batch_rows.c.identity).where(last_rows))
         connection.execute(clips.delete().where(their_clips))
-        gone = connection.scalars(batch_rows.delete().where(last).returning(batch_rows.c.outcome))
-        counts = batch_counts.difference(gone.all(), []) | {"total": left - batch.total}
+        outcomes = connection.scalars(
+            batch_rows.delete().where(last_rows).returning(batch_rows.c.outcome)
+        )
+        counts = batch_counts.difference(outcomes.all(), []) | {"total": left - batch.total}
         batch_counts.count(connection, batch_id, counts, closed=True)
         return True

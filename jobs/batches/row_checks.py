@@ -64,7 +64,7 @@ class Draft:
         return replace(self, request=Packed(document, self.request.negative_digest))
 
     def reseeded(self, used: Collection[int | None]) -> "Draft":
-        """The draft with the first seed of its row's sequence that is not among `used`."""
+        """Return the draft with the first seed of its row's sequence that is not among `used`."""
         seed = self.seed
         while seed in used:
             seed = next_seed(seed, self.row_id)
@@ -210,7 +210,10 @@ def _checked_sources(sources: object) -> str:
 
 
 def _digest(fields: dict[str, Any], stored_negative: str | None, default_negative: str) -> str:
-    """A hash of a request, in which only a prompt's keys have an order. Batches store it."""
+    """Return a hash of a request, in which only a prompt's keys have an order.
+
+    Batches store it, so it must never change.
+    """
     negative = fields.get("negative_prompt", None if default_negative else "")
     prompts = {
         "prompt": json.dumps(fields["prompt"]),

@@ -44,40 +44,64 @@ def row_page(
     show_job: Callable[[JobRecord], Job],
     link_to: Callable[[str], str],
 ) -> RowPage:
-    """A page of rows in the order of submission. `link_to` signs the key of a stored file."""
-    number = batch_rows.c.number
-    # A row's `first` is the number under which it is sorted.
-    first = sa.func.min(number).over(partition_by=batch_rows.c.row_id) if only.grouped else number
-    matching = _matching(db, batch, only).add_columns(first.label("first")).subquery()
-    order = [matching.c.first, matching.c.number][not only.grouped :]
-    query = sa.select(matching).order_by(*order).limit(limit + 1)
-    if cursor is not None:
-        query = query.where(sa.tuple_(*order) > sa.tuple_(*_positions(cursor, len(order))))
+    """Return a page of rows in the order of submission. `link_to` signs a stored file's key."""
     with db.connect() as connection:
-        places = connection.execute(query).all()
+        places = connection.execute(_places_query(db, batch, only, limit + 1, cursor)).all()
         if not places:
             _require_columns(db, connection, batch, only.where)
-        measured = connection.execute(_with_jobs(batch, places, number, JOB_BYTES.label("bytes")))
-        sizes = {row.number: row.bytes for row in measured}
-        shown = places[: fitting((sizes.get(place.number, 0) for place in places[:limit]), limit)]
-        if more := len(shown) < len(places):  # A page ends with a whole group, if it has one.
-            shown = [each for each in shown if each.first != places[len(shown)].first] or shown
-        # One statement, so that a row and its job are seen at the same moment.
+        shown = _fitting_a_page(connection, batch, places, limit)
+        # This is one statement, so that a row and its job are seen at the same moment.
         columns = batch_rows, jobs, clips.c.id.label("first_job_id"), *_REVIEW
         found = {row.number: row for row in connection.execute(_with_jobs(batch, shown, *columns))}
     rows = [found[place.number] for place in shown if place.number in found]
-    row_jobs = [row.id and show_job(JobRecord.of(row)) for row in rows]
+    row_jobs = [show_job(JobRecord.of(row)) if row.id else None for row in rows]
     inputs = {upload for job in row_jobs if job for upload in inputs_of(job.request).values()}
     urls = {upload: link_to(key) for upload, key in uploads.keys_of(db, inputs).items()}
-    last = (shown[-1].first, shown[-1].number)[not only.grouped :] if more else ()
-    return RowPage(
-        data=[_show(batch, *both, urls) for both in zip(rows, row_jobs, strict=True)],
-        next_cursor="-".join(map(str, last)) or None,
-    )
+    next_cursor = None
+    if len(shown) < len(places):
+        last = shown[-1]
+        next_cursor = f"{last.first}-{last.number}" if only.grouped else str(last.number)
+    data = [_show(batch, row, job, urls) for row, job in zip(rows, row_jobs, strict=True)]
+    return RowPage(data=data, next_cursor=next_cursor)
+
+
+def _places_query(
+    db: Database, batch: BatchRecord, only: RowFilter, limit: int, cursor: str | None
+) -> sa.Select[Any]:
+    """Return a query for the `number` of each matching row, and the `first` number of its group.
+
+    A group is all outputs of one id if the filter is `grouped`, and otherwise a single row.
+    """
+    first: sa.ColumnElement[int] = batch_rows.c.number
+    if only.grouped:
+        first = sa.func.min(first).over(partition_by=batch_rows.c.row_id)
+    matching = _matching(db, batch, only).add_columns(first.label("first")).subquery()
+    order = [matching.c.first, matching.c.number] if only.grouped else [matching.c.number]
+    query = sa.select(matching).order_by(*order).limit(limit)
+    if cursor is not None:
+        query = query.where(sa.tuple_(*order) > sa.tuple_(*_positions(cursor, len(order))))
+    return query
+
+
+def _fitting_a_page(
+    connection: sa.Connection, batch: BatchRecord, places: Sequence[Row], limit: int
+) -> Sequence[Row]:
+    """Return the first places whose rows fit a page. A group is split only if it fills one."""
+    query = _with_jobs(batch, places, batch_rows.c.number, JOB_BYTES.label("bytes"))
+    sizes = {row.number: row.bytes for row in connection.execute(query)}
+    count = fitting((sizes.get(place.number, 0) for place in places[:limit]), limit)
+    if count >= len(places):
+        return places
+    next_group = places[count].first
+    whole_groups = [place for place in places[:count] if place.first != next_group]
+    return whole_groups or places[:count]
 
 
 def count_warnings(db: Database, batch: BatchRecord) -> JobWarnings:
-    """It reads every row, a part at a time, so it is not among the figures that clients poll."""
+    """Count the warnings of the batch's jobs.
+
+    This reads every row, a part at a time, so it is not among the figures that clients poll.
+    """
     text, counter = sa.cast(jobs.c.warnings, sa.Text), WarningCounter()
     query = (
         sa.select(text, sa.func.count(), sa.func.min(batch_rows.c.row_id))
@@ -94,12 +118,15 @@ def count_warnings(db: Database, batch: BatchRecord) -> JobWarnings:
 
 
 def _matching(db: Database, batch: BatchRecord, only: RowFilter) -> sa.Select[Any]:
+    """Return a query for the numbers of the rows that pass the filter."""
     outcome = batch_rows.c.outcome
     conditions = [batch_rows.c.batch_id == batch.id]
     if only.status:
-        kept = clips.c.decision.is_distinct_from("rejected")
-        either = outcome.in_(only.status) & kept
-        conditions.append(either | ~kept if "rejected" in only.status else either)
+        not_rejected = clips.c.decision.is_distinct_from("rejected")
+        has_status = outcome.in_(only.status) & not_rejected
+        if "rejected" in only.status:
+            has_status |= ~not_rejected
+        conditions.append(has_status)
     else:
         conditions.append(outcome.is_distinct_from("pruned"))
     if only.id is not None:
@@ -116,6 +143,7 @@ def _matching(db: Database, batch: BatchRecord, only: RowFilter) -> sa.Select[An
 
 
 def _column(db: Database, name: str) -> sa.ColumnElement[str]:
+    """Return, as text, a key of a request's metadata or else a field of the request."""
     text = sa.text(_SQLITE_COLUMN if db.is_sqlite else _POSTGRES_COLUMN)
     return sa.type_coerce(text.bindparams(sa.bindparam("name", name, unique=True)), sa.Text)
 
@@ -139,32 +167,46 @@ def _require_columns(
     request = sa.func.coalesce(jobs.c.request, clips.c.request)
     requests = sa.select(request).select_from(_WITH_CLIPS_AND_JOBS).limit(1)
     requests = requests.where(batch_rows.c.batch_id == batch.id, request.is_not(None))
-    for name in (pair.partition("=")[0] for pair in where):
+    for pair in where:
+        name, _, _ = pair.partition("=")
         if connection.scalar(requests.where(_column(db, name).is_not(None))):
             continue
         if example := connection.scalar(requests):
             fields = json.loads(example)
-            names = [*(fields.pop("metadata", None) or ()), *fields]
+            metadata = fields.pop("metadata", None) or {}
+            names = [*metadata, *fields]
             raise InvalidRequest(
                 f"where: no row has a column {brief(name)}; the first has {brief(names, 400)}"
             )
 
 
 def _with_jobs(batch: BatchRecord, places: Sequence[Row], *columns: Any) -> sa.Select[Any]:
-    these = batch_rows.c.number.in_([place.number for place in places])
+    """Return a query for these columns of the rows at `places`, and of their clips and jobs."""
+    wanted = batch_rows.c.number.in_([place.number for place in places])
     query = sa.select(*columns).select_from(_WITH_CLIPS_AND_JOBS)
-    return query.where(batch_rows.c.batch_id == batch.id, these)
+    return query.where(batch_rows.c.batch_id == batch.id, wanted)
 
 
 def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str]) -> BatchRow:
     row = RowRecord.of(found)
-    status = row.outcome or (job.status if job and batch.state != "cancelled" else "cancelled")
+    status: str
+    if row.outcome:
+        status = row.outcome
+    elif job and batch.state != "cancelled":
+        status = job.status
+    else:  # Upkeep may not have cancelled its job yet.
+        status = "cancelled"
+    code = row.cause or status
     reason = job.error if job else None
     if found.decision == "rejected":
         reason = Failure(code="rejected", message=found.reason)
-    elif (code := row.cause or status) in REASONS:
+    elif code in REASONS:
         reason = Failure(code=code, message=REASONS[code])
     inputs = inputs_of(job.request) if job else {}
+    job_id = first_job_id = None
+    if status != "pruned":
+        job_id = row.job_id
+        first_job_id = found.first_job_id or row.job_id
     return BatchRow(
         id=row.row_id,
         output_index=row.output_index,
@@ -172,8 +214,8 @@ def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str])
         status=status,
         reason=reason,
         job=job,
-        job_id=None if status == "pruned" else row.job_id,
-        first_job_id=None if status == "pruned" else found.first_job_id or row.job_id,
+        job_id=job_id,
+        first_job_id=first_job_id,
         decision=found.decision,
         verdict=None if found.score is None else Verdict.model_validate(found._asdict()),
         sources=json.loads(row.sources or "{}"),
@@ -182,6 +224,7 @@ def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str])
 
 
 def _positions(cursor: str, count: int) -> list[int]:
+    """Return the `count` row numbers that a cursor consists of."""
     if not re.fullmatch("-".join(["[0-9]{1,9}"] * count), cursor):
         raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
     return [int(part) for part in cursor.split("-")]

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,6 +22,8 @@ _MOST_SELECTED = 10_000
 
 @dataclass(frozen=True, slots=True)
 class Selected:
+    """A clip that a call has named."""
+
     row: RowRecord
     job_id: str
     """The row's current job, or one that it had before."""
@@ -31,17 +34,19 @@ class Selected:
 
     @property
     def has_clip(self) -> bool:
-        """A deleted job counts, since an export may still hold its clip."""
+        """Whether there is a clip to review. A deleted job's may still be in an export."""
         return not self.is_current or self.row.outcome in ("succeeded", "flagged", "deleted")
 
 
 def select_clips(
     db: Database, connection: sa.Connection, batch: BatchRecord, named: Sequence[Clip]
 ) -> list[list[Selected]]:
-    """What each of `named` stands for. Refuses all of them if one names nothing."""
-    by_id = _rows_by_id(db, connection, batch, {str(name.id) for name in named if not name.job_id})
-    as_jobs = {str(name.job_id or name.id) for name in named if name.job_id or name.id not in by_id}
-    by_job = _clips_by_job(db, connection, batch, as_jobs)
+    """Return the clips that each of `named` stands for. Refuses all if one names nothing."""
+    row_ids = {str(name.id) for name in named if not name.job_id}
+    by_id = _rows_by_id(db, connection, batch, row_ids)
+    # An `id` that is no row's may be a job's.
+    job_ids = {str(name.job_id or name.id) for name in named if name.job_id or name.id not in by_id}
+    by_job = _clips_by_job(db, connection, batch, job_ids)
 
     def select(name: Clip) -> list[Selected]:
         given = str(name.job_id or name.id)
@@ -57,7 +62,8 @@ def select_clips(
         ]
 
     found = [select(name) for name in named]
-    if unknown := [_name(name) for name, some in zip(named, found, strict=True) if not some]:
+    unknown = [_describe(name) for name, matches in zip(named, found, strict=True) if not matches]
+    if unknown:
         shown = ", ".join(unknown[:_UNKNOWN_SHOWN])
         if len(unknown) > _UNKNOWN_SHOWN:
             shown += f" and {len(unknown) - _UNKNOWN_SHOWN:,} more"
@@ -65,16 +71,23 @@ def select_clips(
             f"Nothing was changed, as batch {batch.name} has no row or clip {shown}; "
             f"`reelq batch rows {batch.name}` lists them"
         )
-    if sum(map(len, found)) > _MOST_SELECTED:
+    if sum(len(matches) for matches in found) > _MOST_SELECTED:
         raise InvalidRequest(
             f"These ids have more than the {_MOST_SELECTED:,} outputs that a call takes; name fewer"
         )
     return found
 
 
+def select_all(
+    db: Database, connection: sa.Connection, batch: BatchRecord, named: Sequence[Clip]
+) -> list[Selected]:
+    """Return what `select_clips` finds, as one list."""
+    return list(chain.from_iterable(select_clips(db, connection, batch, named)))
+
+
 def _rows_of_sweep(connection: sa.Connection, batch: BatchRecord, own_id: str) -> list[RowRecord]:
-    """The rows that `--vary` has made of the row with this id, such as `a/color=red` of `a`."""
-    # "0" follows "/" in byte order.
+    """Return the rows that `--vary` has made of one, such as `a/color=red` of `a`."""
+    # "0" follows "/" in byte order, so this range holds all ids that start with the prefix.
     below = (batch_rows.c.row_id > f"{own_id}/") & (batch_rows.c.row_id < f"{own_id}0")
     query = _rows_in(batch).where(below).limit(_MOST_SELECTED + 1)
     swept = re.compile(rf"{re.escape(own_id)}/[\w-]+=")
@@ -82,7 +95,7 @@ def _rows_of_sweep(connection: sa.Connection, batch: BatchRecord, own_id: str) -
 
 
 def _rows_in(batch: BatchRecord) -> sa.Select[Any]:
-    # The addition keeps the planner from scanning a batch that is newer than its statistics.
+    # `+ 0` keeps the planner off the index by batch, which it would scan whole for a new batch.
     return sa.select(batch_rows).where(batch_rows.c.batch_id + 0 == batch.id)
 
 
@@ -110,14 +123,14 @@ def _clips_by_job(
             _rows_in(batch)
             .add_columns(column.label("given"), clips.c.job_id.label("latest"))
             .join(clips, clips.c.identity == batch_rows.c.identity)
-            .where(among(db, column, [*set(ids) - found.keys()]))
+            .where(among(db, column, set(ids) - found.keys()))
         )
         for row in connection.execute(query):
             found[row.given] = Selected(RowRecord.of(row), row.latest)
     return found
 
 
-def _name(clip: Clip) -> str:
+def _describe(clip: Clip) -> str:
     if clip.job_id or clip.output_index is None:
         return brief(clip.job_id or clip.id)
     return f"{brief(clip.id)} with output_index {clip.output_index}"

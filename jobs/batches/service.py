@@ -24,15 +24,13 @@ from ...spec.review import Clips, RejectionPage, Reviewed, Scores, Verb
 from ..db.tables import BatchRecord
 from ..errors import Conflict, NotFound, StoreAway, StoreBroken
 from ..fleet.routing import Router
+from ..fleet.wakeups import ALL_REPLICAS
 from ..queue import upsampling
 from ..service import JobService
 from ..storage import garbage
 from . import control, intake, removal, review, rows, views
 from .estimate import estimate
-from .selection import select_clips
-
-# More replicas than any pool has, so that every idle one is woken.
-_WAKE_ALL = 1024
+from .selection import select_all
 
 
 class BatchService:
@@ -41,14 +39,17 @@ class BatchService:
 
     def open(self, tenant: str, new: NewBatch) -> tuple[Batch, bool]:
         """Find or create the batch, ready for rows. Also returns whether it was created."""
+        created = False
         try:
-            batch, made = views.find(self._db, tenant, new.name), False
+            batch = views.find(self._db, tenant, new.name)
         except NotFound:
-            made = control.create(self._db, tenant, new, self._route(new.model, new.pool)[0])
+            pool, _ = self._route(new.model, new.pool)
+            created = control.create(self._db, tenant, new, pool)
             batch = views.find(self._db, tenant, new.name)
         card = control.pinned_card(self._db, batch)
         for field in ("pool", "model"):
-            if (asked := getattr(new, field)) and not batch.has(field, asked, card):
+            asked = getattr(new, field)
+            if asked and not batch.has(field, asked, card):
                 raise Conflict(
                     f"{field}: batch {batch.name} has {brief(getattr(batch, field))}, not "
                     f"{brief(asked)}; leave {field} out, or use another name"
@@ -58,7 +59,7 @@ class BatchService:
             control.set_webhook(self._db, batch.id, new.webhook_url)
         if new.flags:
             control.begin_submission(self._db, batch.id, new.flags)
-        return self.get(tenant, new.name), made
+        return self.get(tenant, new.name), created
 
     def add_rows(self, tenant: Tenant, name: str, new: NewRows) -> RowsTaken:
         batch = views.find(self._db, tenant.name, name)
@@ -68,35 +69,34 @@ class BatchService:
         try:
             return intake.add_rows(self._db, self._jobs.texts, tenant, batch, new)
         finally:  # Some rows may have been queued even if the call fails.
-            self._changed(batch)
+            self._announce_change(batch)
 
     def retry(self, tenant: Tenant, name: str, reseed: bool) -> Retried:
         batch = views.find(self._db, tenant.name, name)
         retried = intake.retry(self._db, self._jobs.texts, tenant, batch, reseed)
-        self._changed(batch)
+        self._announce_change(batch)
         return retried
 
     def review(self, tenant: Tenant, name: str, verb: Verb, named: Clips) -> Reviewed:
-        """Reject, accept, reseed or prune the clips that are named."""
+        """Reject, accept, reseed or prune the named clips. A dry run only finds their jobs."""
         db, batch = self._db, views.find(self._db, tenant.name, name)
         if named.dry_run:
             with db.connect() as connection:
-                found = select_clips(db, connection, batch, named.clips)
-            return Reviewed(job_ids=[clip.job_id for some in found for clip in some])
-        match verb:
-            case "reject":
-                return review.reject(db, batch, named.clips)
-            case "accept":
-                done, earlier = review.accept(db, batch, named.clips)
-                if earlier:
-                    intake.undo_reseeding(db, self._jobs.texts, batch, earlier)
-                return done
+                found = select_all(db, connection, batch, named.clips)
+            return Reviewed(job_ids=[clip.job_id for clip in found])
+        if verb == "reject":
+            return review.reject(db, batch, named.clips)
+        if verb == "accept":
+            done, earlier = review.accept(db, batch, named.clips)
+            if earlier:
+                intake.undo_reseeding(db, self._jobs.texts, batch, earlier)
+            return done
         try:
             if verb == "prune":
                 return removal.prune(db, batch, named.clips)
             return intake.reseed(db, self._jobs.texts, tenant, batch, named.clips)
         finally:
-            self._changed(batch)
+            self._announce_change(batch)
 
     def score(self, tenant: str, name: str, scores: Scores) -> Reviewed:
         return review.score(self._db, views.find(self._db, tenant, name), scores)
@@ -121,7 +121,7 @@ class BatchService:
     def set_paused(self, tenant: str, name: str, paused: bool) -> Batch:
         batch = views.find(self._db, tenant, name)
         control.set_paused(self._db, batch.id, paused)
-        self._changed(batch)
+        self._announce_change(batch)
         return self.get(tenant, name)
 
     def cancel(self, tenant: str, name: str) -> Batch:
@@ -160,11 +160,13 @@ class BatchService:
         return rows.row_page(self._db, batch, only, limit, cursor, show_job, link_to)
 
     def estimate(self, tenant: str, asked: EstimateRequest) -> Estimate:
-        return estimate(self._db, tenant, *self._route(asked.model, asked.pool), asked)
+        pool, card = self._route(asked.model, asked.pool)
+        return estimate(self._db, tenant, pool, card, asked)
 
     def _route(self, model: str | None, pool: str | None) -> tuple[str, ModelCard | None]:
         return Router(self._db).route(model, pool)
 
-    def _changed(self, batch: BatchRecord) -> None:
+    def _announce_change(self, batch: BatchRecord) -> None:
+        """Refresh the pool's estimates, and wake its idle replicas."""
         self._jobs.etas.forget(batch.pool)
-        self._jobs.announcer.announce(batch.pool, _WAKE_ALL)
+        self._jobs.announcer.announce(batch.pool, ALL_REPLICAS)

@@ -14,6 +14,7 @@ from ..queue.batch_summary import summarise
 
 
 def find(db: Database, tenant: str, name: str) -> BatchRecord:
+    """Return the tenant's batch of this name, or raise `NotFound`."""
     if re.fullmatch(NAME_PATTERN, name):
         with db.connect() as connection:
             query = sa.select(batches).filter_by(tenant=tenant, name=name)
@@ -29,16 +30,18 @@ def find_and_show(db: Database, tenant: str, name: str) -> Batch:
 
 
 def flags_of(db: Database, batch: BatchRecord, finished: bool) -> Flags | None:
-    """The batch's flags. With `finished`, those of the last submission that was not cut short."""
+    """Return the batch's flags, or with `finished` those of its last finished submission."""
     flags = batch_flags.c.flags
     wanted = sa.func.coalesce(batch_flags.c.earlier, flags) if finished else flags
     with db.connect() as connection:
         stored = connection.scalar(sa.select(wanted).where(batch_flags.c.batch_id == batch.id))
-    return None if stored in (None, "null") else Flags.model_validate_json(str(stored))
+    if stored in (None, "null"):
+        return None
+    return Flags.model_validate_json(str(stored))
 
 
 def page(db: Database, tenant: str | None, limit: int, cursor: str | None) -> BatchPage:
-    """A page of one tenant's batches, or of all tenants' if `tenant` is None."""
+    """Return a page of one tenant's batches, or of all tenants' if `tenant` is None."""
     query = sa.select(batches).order_by(batches.c.id.desc()).limit(limit + 1)
     if tenant is not None:
         query = query.where(batches.c.tenant == tenant)

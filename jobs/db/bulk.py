@@ -10,7 +10,7 @@ from .database import Database
 
 
 def among(db: Database, column: sa.Column[str], values: Collection[str]) -> sa.ColumnElement[bool]:
-    """`column IN values`. Postgres gets one array, which is quicker than many parameters."""
+    """Return the condition `column IN values`. Postgres gets one array, which is quicker."""
     if db.is_sqlite:
         return column.in_(values)
     return column == sa.any_(sa.literal(list(values), sa.ARRAY(sa.Text)))

@@ -24,18 +24,20 @@ from .sqlite import Sqlite
 if TYPE_CHECKING:
     from .postgres import Postgres
 
-# An attempt to connect that fails only after this long has hung, and was not refused.
+Row = sa.Row[*tuple[Any, ...]]
+
+# An attempt to connect that takes longer than this to fail has hung, rather than been refused.
 _HANG_SECONDS = 1.0
 
 
 class Moment(sa.TypeDecorator[datetime]):
-    """A time in UTC."""
+    """A column type for times, which are stored and read in UTC."""
 
     impl = sa.DateTime(timezone=True)
     cache_ok = True
 
     def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
-        return value and value.astimezone(UTC)
+        return None if value is None else value.astimezone(UTC)
 
     def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
         if value is None:
@@ -60,18 +62,26 @@ def _sqlite_now(element: _Now, compiler: SQLCompiler, **options: Any) -> str:
 
 
 def now(plus_seconds: float | sa.ColumnElement[float] = 0.0) -> sa.ColumnElement[datetime]:
-    """The time by the database's clock, so that the clocks of the nodes need not agree."""
+    """Return the time by the database's clock, so that the clocks of the nodes need not agree."""
     return _Now(plus_seconds)
 
 
 def greatest(a: Any, b: Any) -> sa.ColumnElement[Any]:
+    """Return the larger of two SQL values, in a form that both databases take."""
     return sa.case((a > b, a), else_=b)
+
+
+def upsert_into(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """Return what `Database.insert` does, for a caller that has only a connection."""
+    if connection.dialect.name == "sqlite":
+        return sqlite.insert(table)
+    return postgresql.insert(table)
 
 
 class Database:
     """A connection pool in which every statement has a deadline.
 
-    A passing fault raises `DatabaseAway`, and a permanent one `DatabaseBroken`. A write that
+    A transient fault raises `DatabaseAway`, and a permanent one `DatabaseBroken`. A write that
     raised `DatabaseAway` may still have been committed.
     """
 
@@ -103,29 +113,32 @@ class Database:
             from . import postgres  # The embedded deployment need not load the driver.
 
             self._backend = postgres.Postgres(self._engine, lease_seconds, timeout_seconds)
-        sa.event.listen(self._engine, "handle_error", self._drop_useless_connections)
+        sa.event.listen(self._engine, "handle_error", self._reconnect_if_needed)
         self.reserve = Reserve(sqlite_file, self._empty_sqlite_log)
         self._connecting_hangs = False
-        self._trying_again = threading.Lock()
+        self._retry_lock = threading.Lock()
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
-        """A connection on which each statement commits by itself, so it never holds a lock."""
+        """Yield a connection on which each statement commits by itself, so it never holds a
+        lock."""
         try:
-            with self._take_connection() as connection:
+            with self._check_out() as connection:
                 yield connection
         except sa.exc.TimeoutError as error:
             raise DatabaseAway("The database is too slow: every connection is busy") from error
         except (sa.exc.DBAPIError, self._backend.driver_error) as error:
-            if (fault := self._backend.explain(getattr(error, "orig", error))) is None:
+            fault = self._backend.explain(getattr(error, "orig", error))
+            if fault is None:
                 raise
             raise fault from error
 
     @contextmanager
     def transaction(self, *, deadline: bool = True) -> Iterator[sa.Connection]:
-        """Commits if the block ends without an error. Keep storage and HTTP calls outside it.
+        """Yield a connection in a transaction, which commits if the block raises no error.
 
-        Without `deadline` its statements may take any time, as those of a migration do.
+        Keep storage and HTTP calls outside it. Without `deadline` its statements may take any time,
+        as those of a migration do.
         """
         with self.connect() as connection:
             connection.exec_driver_sql(self._backend.begin)
@@ -139,29 +152,33 @@ class Database:
             self._backend.require_writable(connection)
 
     def time(self) -> datetime:
+        """Return the time by the database's clock."""
         with self.connect() as connection:
             return connection.execute(sa.select(now())).scalar_one()
 
     def lock(self, connection: sa.Connection, name: str) -> None:
-        """Wait for other transactions that have locked this name. SQLite runs one at a time."""
+        """Lock a name until the transaction ends. SQLite needs no lock, as it runs one at a
+        time."""
         if not self.is_sqlite:
             key = sa.cast(zlib.crc32(name.encode()), sa.BigInteger)
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(key)))
 
     def insert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
-        """An insert that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+        """Return an insert that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
 
     def close(self) -> None:
         self._engine.dispose()
 
-    def _take_connection(self) -> sa.Connection:
-        """While connecting hangs, one thread tries again and the others fail at once.
+    def _check_out(self) -> sa.Connection:
+        """Take a connection from the pool.
 
-        Otherwise requests would queue for their turn to time out, far beyond any deadline.
+        While connecting hangs, one thread tries again and the others fail at once. Otherwise
+        requests would queue for their turn to time out, far beyond any deadline.
         """
-        is_retry, started = self._connecting_hangs, time.monotonic()
-        if is_retry and not self._trying_again.acquire(blocking=False):
+        is_retry = self._connecting_hangs
+        started = time.monotonic()
+        if is_retry and not self._retry_lock.acquire(blocking=False):
             raise DatabaseAway("The database does not answer: new connections time out")
         try:
             connection = self._engine.connect()
@@ -170,7 +187,7 @@ class Database:
             raise
         finally:
             if is_retry:
-                self._trying_again.release()
+                self._retry_lock.release()
         self._connecting_hangs = False
         return connection
 
@@ -178,19 +195,18 @@ class Database:
         with self.connect() as connection:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def _drop_useless_connections(self, context: sa.engine.ExceptionContext) -> None:
+    def _reconnect_if_needed(self, context: sa.engine.ExceptionContext) -> None:
         if self._backend.needs_new_connections(context.original_exception):
             context.is_disconnect = True
 
 
 def open_database(settings: Settings) -> Database:
-    if not (url := settings.database_url):
+    """Open the database that the settings name, or else SQLite in the data folder."""
+    url = settings.database_url
+    if not url:
         try:
             settings.data_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CannotServe(f"The data folder cannot be made: {error}; name another") from None
         url = sa.URL.create("sqlite", database=str(settings.sqlite_path)).render_as_string()
     return Database(url, settings.lease_seconds, settings.database_timeout_seconds)
-
-
-Row = sa.Row[*tuple[Any, ...]]

@@ -1,7 +1,6 @@
 """Keeps the pages of lists within a size, without first loading the rows that do not fit."""
 
 from collections.abc import Iterable
-from itertools import accumulate
 from typing import Any
 
 import sqlalchemy as sa
@@ -30,7 +29,7 @@ def _sqlite_bytes(element: _Bytes, compiler: SQLCompiler, **options: Any) -> str
 
 
 def bytes_of(*values: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
-    """How many bytes these texts take together. A null takes none."""
+    """Return how many bytes these texts take together. A null takes none."""
     zero = sa.literal_column("0", sa.Integer)
     return sum((sa.func.coalesce(_Bytes(value), zero) for value in values), zero)
 
@@ -51,6 +50,10 @@ JOB_BYTES = (
 
 
 def fitting(sizes: Iterable[int], limit: int) -> int:
-    """`limit`, lowered if the entries of these sizes do not fit a page. The first always does."""
-    totals = enumerate(accumulate(list(sizes)))
-    return next((max(index, 1) for index, total in totals if total > PAGE_BYTES), limit)
+    """Return how many entries of these sizes fit a page: at least one, and at most `limit`."""
+    total = 0
+    for index, size in enumerate(list(sizes)):  # `list` reads a query's result to its end.
+        total += size
+        if total > PAGE_BYTES:
+            return max(index, 1)
+    return limit

@@ -21,19 +21,19 @@ T = TypeVar("T")
 # The URL may set any of these to another value.
 _DEFAULT_PARAMETERS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 20_000}
 # A connection that has been idle this long is pinged before use, so a restart fails no request.
-_PING_AFTER_SECONDS = 1.0
+PING_AFTER_SECONDS = 1.0
 _PING_SECONDS = 2.0
 _CANCEL_SECONDS = 1.0
 # No query shows that the disk is full, so a failed write counts as proof for this long.
 _FULL_SECONDS = 5.0
 
-# Postgres's error codes, or the classes that they start with.
+# The constants below hold Postgres's error codes, or the classes that those start with.
 _READ_ONLY, _DISK_FULL = "25006", "53100"
-# Connection, idle transaction, deadlock, resources, lock timeout, shutdown and I/O.
-_PASSING = ("08", "25P03", "40", "53", "55P03", "57", "58")
-# Login, schema, permission, column, table and corruption.
+# These stand for connection, idle transaction, deadlock, resources, lock timeout, shutdown and I/O.
+_TRANSIENT = ("08", "25P03", "40", "53", "55P03", "57", "58")
+# These stand for login, schema, permission, column, table and corruption.
 _PERMANENT = ("28", "3F000", "42501", "42703", "42P01", "XX001", "XX002")
-# An error from connecting has no code.
+# An error from connecting has no code, so it is recognised by its text.
 _REFUSED_LOGIN = re.compile(
     r'authentication failed|no password supplied|pg_hba\.conf|permission denied|role ".*" does not'
 )
@@ -44,7 +44,7 @@ class _NoAnswer(psycopg.OperationalError):
 
 
 class _Connection(psycopg.Connection[Any]):
-    """Gives up on a server that does not answer. Queries, commits and COPY all call `wait`.
+    """A connection that gives up on a silent server. Queries, commits and COPY all call `wait`.
 
     No setting of the server or of TCP can do this. A frozen server runs no timer, and its kernel,
     or a proxy, still acknowledges every packet.
@@ -68,6 +68,7 @@ class _Connection(psycopg.Connection[Any]):
             raise
 
     def _within_deadline(self, operation: PQGen[T]) -> PQGen[T]:
+        """Run one of psycopg's operations, and raise `_NoAnswer` if it outlasts the deadline."""
         deadline = time.monotonic() + self.timeout_seconds
         try:
             wanted = next(operation)
@@ -83,6 +84,8 @@ class _Connection(psycopg.Connection[Any]):
 
 
 class Postgres:
+    """The part of `Database` that is particular to Postgres. `Sqlite` has the same methods."""
+
     driver_error = psycopg.Error
 
     def __init__(self, engine: sa.Engine, lease_seconds: float, timeout_seconds: float) -> None:
@@ -98,7 +101,7 @@ class Postgres:
         sa.event.listen(engine, "checkout", _ping_if_idle)
 
     def explain(self, error: BaseException) -> ReelqError | None:
-        """The fault that a driver's error stands for, or None if it is a bug of the caller."""
+        """Return the fault that a driver's error stands for, or None if it is the caller's bug."""
         code = getattr(error, "sqlstate", None) or ""
         cause = str(error).strip().partition("\n")[0]
         if code == _READ_ONLY:
@@ -108,12 +111,15 @@ class Postgres:
             return DatabaseFull(f"The database's disk is full: {cause}")
         if code.startswith(_PERMANENT) or (not code and _REFUSED_LOGIN.search(cause)):
             return DatabaseBroken(f"The database cannot be used: {cause}")
-        if code.startswith(_PASSING) or (not code and isinstance(error, psycopg.OperationalError)):
+        if code.startswith(_TRANSIENT) or (
+            not code and isinstance(error, psycopg.OperationalError)
+        ):
             return DatabaseAway(f"The database does not answer: {cause}")
         return None
 
     def needs_new_connections(self, error: BaseException) -> bool:
-        """After a failover, old connections stay with the server that is now read-only."""
+        """Return whether to reconnect. After a failover, old connections reach a read-only
+        server."""
         return isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
 
     @contextmanager
@@ -150,7 +156,10 @@ class Postgres:
 
 
 def _terminate(log_in: Callable[[], _Connection], process_id: int, started_by: datetime) -> None:
-    """Cancelling would not do: it has no effect on a session that waits for the rest of a COPY."""
+    """End a session on the server, from a new connection.
+
+    Cancelling would not do, since it has no effect on a session that waits for the rest of a COPY.
+    """
     with suppress(psycopg.Error), log_in() as connection:
         connection.execute(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = %s "
@@ -164,7 +173,7 @@ def _ping_if_idle(connection: _Connection, record: Any, proxy: Any) -> None:
     moment = time.monotonic()
     idle_seconds = moment - record.info.get("used_at", moment)
     record.info["used_at"] = moment
-    if idle_seconds > _PING_AFTER_SECONDS:
+    if idle_seconds > PING_AFTER_SECONDS:
         try:
             with _deadline(connection, min(_PING_SECONDS, connection.timeout_seconds)):
                 connection.execute(";", prepare=False)
@@ -174,7 +183,8 @@ def _ping_if_idle(connection: _Connection, record: Any, proxy: Any) -> None:
 
 @contextmanager
 def _deadline(connection: Any, seconds: float) -> Iterator[None]:
-    usual, connection.timeout_seconds = connection.timeout_seconds, seconds
+    usual = connection.timeout_seconds
+    connection.timeout_seconds = seconds
     try:
         yield
     finally:

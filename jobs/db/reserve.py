@@ -1,4 +1,4 @@
-"""Room on the disk of an SQLite database, set aside because deleting a job is a write too."""
+"""Keeps room free on the disk of an SQLite database, because deleting a job is a write too."""
 
 import os
 import shutil
@@ -12,8 +12,8 @@ from ..errors import DatabaseFull
 
 T = TypeVar("T")
 
-_RESERVE_BYTES = 16 << 20
-_MOST_OF_A_SMALL_DISK = 1 / 8
+RESERVE_BYTES = 16 << 20
+_LARGEST_SHARE_OF_DISK = 1 / 8
 _CHUNK_BYTES = 256 << 10
 
 
@@ -49,11 +49,13 @@ class Reserve:
         if self._file is None:
             return
         with self._lock, suppress(OSError), self._file.open("ab", buffering=0) as file:
-            size = min(_RESERVE_BYTES, shutil.disk_usage(self._file).total * _MOST_OF_A_SMALL_DISK)
+            disk_bytes = shutil.disk_usage(self._file).total
+            size = min(RESERVE_BYTES, disk_bytes * _LARGEST_SHARE_OF_DISK)
             while file.tell() < size:
                 file.write(os.urandom(_CHUNK_BYTES))  # A file system may compress zeros away.
 
     def release(self) -> None:
+        """Empty the file, which frees its room."""
         if self._file:
             with suppress(OSError):
                 os.truncate(self._file, 0)

@@ -56,8 +56,9 @@ def upgrade(db: Database, revision: str | None = None) -> str:
 def require_current(db: Database) -> None:
     """Refuse to start on the schema of any other version."""
     with db.connect() as connection:
-        if (found := _known_revision(connection)) != _revisions()[0]:
-            raise CannotServe(_outdated(found))
+        found = _known_revision(connection)
+        if found != _revisions()[0]:
+            raise CannotServe(_outdated_message(found))
 
 
 def require_known(db: Database) -> None:
@@ -74,20 +75,20 @@ def require_usable(db: Database) -> None:
     with db.connect() as connection:
         found = MigrationContext.configure(connection).get_current_revision()
         if found is None or found in _revisions()[1:]:
-            raise DatabaseBroken(_outdated(found))
+            raise DatabaseBroken(_outdated_message(found))
         tables = list(metadata.tables)
         present = sa.inspect(connection).get_table_names()
-        lacking = [f"the table {name}" for name in tables if name not in present]
-        if not (lacking or db.is_sqlite):
+        missing = [f"the table {name}" for name in tables if name not in present]
+        if not (missing or db.is_sqlite):
             denied = connection.scalars(_DENIED, {"tables": tables})
-            lacking = [f"the permission {each}" for each in denied]
-    if lacking:
+            missing = [f"the permission {permission}" for permission in denied]
+    if missing:
         raise DatabaseBroken(
-            f"The database cannot be used: reelq lacks {', '.join(lacking[:_MOST_NAMED])}"
+            f"The database cannot be used: reelq lacks {', '.join(missing[:_MOST_NAMED])}"
         )
 
 
-def _outdated(found: str | None) -> str:
+def _outdated_message(found: str | None) -> str:
     state = f"is at schema {found}" if found else "has no reelq tables"
     return (
         f"The database {state}, and this reelq needs schema {_revisions()[0]}; run `reelq migrate`"
@@ -95,8 +96,10 @@ def _outdated(found: str | None) -> str:
 
 
 def _known_revision(connection: sa.Connection) -> str | None:
+    """Return the database's revision, if any. Raises `CannotServe` if it is a later version's."""
     found = MigrationContext.configure(connection).get_current_revision()
-    if found and found not in (known := _revisions()):
+    known = _revisions()
+    if found and found not in known:
         raise CannotServe(
             f"The database is at schema {found}, and this reelq knows only up to {known[0]}; "
             "install the version that the rest of the cluster runs"
@@ -106,7 +109,7 @@ def _known_revision(connection: sa.Connection) -> str | None:
 
 @cache
 def _revisions() -> list[str]:
-    """The revisions that this version knows, newest first."""
+    """Return the revisions that this version knows, newest first."""
     return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
 
 

@@ -13,12 +13,14 @@ from ...spec.errors import ReelqError
 from ..errors import DatabaseAway, DatabaseBroken, DatabaseFull
 
 _LEAST_FREE_BYTES = 256 << 10
-_PASSING = ("BUSY", "LOCKED", "PROTOCOL", "IOERR", "CANTOPEN", "NOMEM")
+_TRANSIENT = ("BUSY", "LOCKED", "PROTOCOL", "IOERR", "CANTOPEN", "NOMEM")
 _PERMANENT = ("CORRUPT", "NOTADB", "PERM")
 _MISSING = ("no such table", "no such column", "has no column named")
 
 
 class Sqlite:
+    """The part of `Database` that is particular to SQLite. `Postgres` has the same methods."""
+
     driver_error = sqlite3.Error
     begin = "BEGIN IMMEDIATE"
 
@@ -27,28 +29,30 @@ class Sqlite:
         sa.event.listen(engine, "connect", self._prepare_session)
 
     def explain(self, error: BaseException) -> ReelqError | None:
-        """The fault that a driver's error stands for, or None if it is a bug of the caller."""
+        """Return the fault that a driver's error stands for, or None if it is the caller's bug."""
         kind = _kind_of(error)
         # A full disk gives an I/O error where SQLite fails to make one of its other files.
         if kind == "FULL" or (kind in ("IOERR", "CANTOPEN") and self._disk_is_full()):
-            return self._full()
+            return self._full_error()
         if kind == "READONLY":
             return DatabaseAway(f"The database in {self._folder} is read-only")
         if kind in _PERMANENT or any(words in str(error) for words in _MISSING):
             return DatabaseBroken(f"The database cannot be used: {error}")
-        return DatabaseAway(f"The database does not answer: {error}") if kind in _PASSING else None
+        if kind in _TRANSIENT:
+            return DatabaseAway(f"The database does not answer: {error}")
+        return None
 
     def needs_new_connections(self, error: BaseException) -> bool:
-        """A connection that was opened read-only stays so."""
+        """Return whether to reconnect. A connection that was opened read-only stays so."""
         return _kind_of(error) == "READONLY"
 
     def without_deadline(self, connection: sa.Connection) -> AbstractContextManager[None]:
-        """The only deadline is on waiting for the write lock, which a transaction holds already."""
+        """Do nothing. SQLite's only deadline is for the write lock, which a transaction has."""
         return nullcontext()
 
     def require_writable(self, connection: sa.Connection) -> None:
         if self._disk_is_full():
-            raise self._full()
+            raise self._full_error()
         connection.exec_driver_sql("UPDATE installation SET id = id WHERE false")
 
     def _disk_is_full(self) -> bool:
@@ -57,7 +61,7 @@ class Sqlite:
         except OSError:
             return False
 
-    def _full(self) -> DatabaseFull:
+    def _full_error(self) -> DatabaseFull:
         return DatabaseFull(
             f"The disk of the data folder {self._folder} is full; delete jobs, set "
             "REELQ_RETENTION_DAYS, or make room on it"
@@ -73,10 +77,10 @@ class Sqlite:
 
 
 def _kind_of(error: BaseException) -> str:
-    """Such as IOERR, for the error SQLITE_IOERR_WRITE."""
+    """Return an error's primary code, such as IOERR for SQLITE_IOERR_WRITE."""
     return getattr(error, "sqlite_errorname", "_").split("_")[1]
 
 
 def _now_plus(seconds: float) -> str:
-    """The time in SQLAlchemy's format for SQLite, whose own clock has only milliseconds."""
+    """Return the time in SQLAlchemy's format for SQLite, whose own clock has only milliseconds."""
     return f"{datetime.now(UTC) + timedelta(seconds=seconds):%Y-%m-%d %H:%M:%S.%f}"

@@ -12,7 +12,7 @@ from ...spec.errors import InvalidRequest
 from .database import Database, now
 from .tables import jobs, texts
 
-_LONG = 256
+_LONG_PROMPT_CHARACTERS = 256
 _KEEP_SECONDS = 86400
 # A text is kept for a day after its last recorded use, so recording that once an hour is enough.
 _RECORD_USE_SECONDS = 3600
@@ -22,6 +22,7 @@ _RECENTLY_USED = sa.select(texts.c.digest).where(
 
 
 def to_json(value: object) -> str:
+    """Return compact JSON that keeps the order of keys."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -35,35 +36,37 @@ class Packed(NamedTuple):
 
 
 class Texts:
+    """Packs requests and recipes for storage, and unpacks them."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
-        # That a text is stored must not be remembered: restoring a backup may remove it.
+        # Saves are not cached, since restoring a backup may remove a text that was stored.
         self._save: Callable[[str], str] = self._insert
-        # Its content may be, since a digest always stands for the same text.
+        # Loads are cached, since a digest always stands for the same text.
         self._load = lru_cache(64)(self._select)
 
     def for_one_call(self) -> "Texts":
-        """A copy that saves each text only once, for packing the many rows of one request."""
+        """Return a copy that saves each text only once, for packing the many rows of one call."""
         copy = Texts(self._db)
         copy._save = cache(self._insert)
         return copy
 
     def pack(self, fields: dict[str, Any]) -> Packed:
-        """The fields as JSON, and the digest of the negative prompt if that is stored apart."""
+        """Return the fields as JSON. A long negative prompt is first stored in `texts`."""
         negative = to_json(fields.get("negative_prompt"))
-        if len(negative) < _LONG:
+        if len(negative) < _LONG_PROMPT_CHARACTERS:
             return Packed(to_json(fields), None)
         return Packed(to_json({**fields, "negative_prompt": None}), self._save(negative))
 
     def unpack(self, document: str, digest: str | None) -> dict[str, Any]:
-        """The fields that were packed. Raises `InvalidRequest` if the negative prompt is lost."""
+        """Return the packed fields. Raises `InvalidRequest` if the negative prompt is lost."""
         fields: dict[str, Any] = json.loads(document)
         if digest:
             fields["negative_prompt"] = json.loads(self._load(digest))
         return fields
 
     def unpack_to_show(self, document: str, digest: str | None) -> dict[str, Any]:
-        """Gives null for a lost negative prompt, so that one damaged job cannot break a list."""
+        """Unpack with null for a lost negative prompt, so one damaged job cannot break a list."""
         try:
             return self.unpack(document, digest)
         except InvalidRequest:
@@ -101,7 +104,8 @@ def forget_unused(db: Database, unused_seconds: float = _KEEP_SECONDS) -> int:
         digests = connection.scalars(oldest).all()
         if not digests:
             return 0
-        these = texts.c.digest.in_(digests)
-        forgotten = connection.execute(texts.delete().where(these, old, ~used)).rowcount
-        connection.execute(texts.update().where(these).values(used_at=now()))
+        is_candidate = texts.c.digest.in_(digests)
+        forgotten = connection.execute(texts.delete().where(is_candidate, old, ~used)).rowcount
+        # Those that remain are in use, and need no check for another day.
+        connection.execute(texts.update().where(is_candidate).values(used_at=now()))
     return forgotten

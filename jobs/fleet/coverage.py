@@ -1,7 +1,7 @@
 """Whether a pool has a replica that can take its waiting jobs, and why not."""
 
 from dataclasses import dataclass
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import sqlalchemy as sa
 
@@ -13,31 +13,44 @@ from ..db.tables import lanes, pools, replica_pools, replicas
 from .pools import parse_card
 from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE, IS_READY, parse_capacity
 
-# Tenants read the first part of each, so it names no worker. The second is for operators.
-_EXPLANATIONS: dict[Shortage, tuple[str, str]] = {
-    "too_large": (
+
+class _Explanation(NamedTuple):
+    reason: str
+    """Tenants read this, so it names no worker."""
+    remedy: str
+    """This is for operators."""
+
+
+_EXPLANATIONS: dict[Shortage, _Explanation] = {
+    "too_large": _Explanation(
         "the replicas that are ready have too little memory",
         "Bring the larger replica back, or start a worker with --rebind if it is gone for good",
     ),
-    "starting": ("its replicas are still starting", "The worker's log shows how far it is"),
-    "unwell": ("its replicas are unwell", "`reelq workers` shows the cause"),
-    "drained": ("its workers are drained", "Resume one with `reelq workers resume NAME`"),
-    "stopping": ("its workers are stopping", "Start another"),
-    "lost": ("its workers are lost", "Look at their logs, and start them again"),
-    "no_worker": ("it has no worker", "Start one with `reelq worker MODEL --pool {pool}`"),
+    "starting": _Explanation(
+        "its replicas are still starting", "The worker's log shows how far it is"
+    ),
+    "unwell": _Explanation("its replicas are unwell", "`reelq workers` shows the cause"),
+    "drained": _Explanation(
+        "its workers are drained", "Resume one with `reelq workers resume NAME`"
+    ),
+    "stopping": _Explanation("its workers are stopping", "Start another"),
+    "lost": _Explanation("its workers are lost", "Look at their logs, and start them again"),
+    "no_worker": _Explanation(
+        "it has no worker", "Start one with `reelq worker MODEL --pool {pool}`"
+    ),
 }
 
-_STANDING = sa.case(
+_STATE = sa.case(
     (IS_READY, "ready"), (~IS_LIVE, "lost"), (IS_DRAINED, "drained"), else_=replicas.c.state
 )
-_EACH = (
-    sa.select(_STANDING.label("standing"), replicas.c.capacity)
+_REPLICAS = (
+    sa.select(_STATE.label("state"), replicas.c.capacity)
     .select_from(IN_POOLS)
     .where(replica_pools.c.pool == sa.bindparam("pool"))
     .subquery()
 )
 _CARD = sa.select(pools.c.card).where(pools.c.name == sa.bindparam("pool"))
-_KINDS = sa.select(_EACH, sa.func.count().label("replicas")).group_by(*_EACH.c)
+_KINDS = sa.select(_REPLICAS, sa.func.count().label("replicas")).group_by(*_REPLICAS.c)
 _HAS_JOBS = head_of(lanes.c.id, due=False).correlate(lanes).scalar_subquery().is_not(None)
 _POOLS_WITH_JOBS = sa.select(lanes.c.pool).where(MAY_RUN, _HAS_JOBS).distinct()
 
@@ -54,17 +67,19 @@ class Coverage:
     """Why a job waits if it is within none of the limits."""
 
     def warning_for(self, size: Size) -> str | None:
+        """Return why a job of this size waits, or None if a ready replica can take it."""
         if any(limit is None or fits(size, limit) for limit in self.limits):
             return None
-        reason, _ = _EXPLANATIONS[self.shortage]
+        reason = _EXPLANATIONS[self.shortage].reason
         return f"This job waits, since no replica of pool {self.pool} can take it: {reason}"
 
 
 def coverage_of(connection: sa.Connection, pool: str) -> Coverage:
     kinds = connection.execute(_KINDS, {"pool": pool}).all()
-    if not (ready := [kind for kind in kinds if kind.standing == "ready"]):
-        standings = {"no_worker", *(kind.standing for kind in kinds)}
-        shortage = next(each for each in get_args(Shortage) if each in standings)
+    ready = [kind for kind in kinds if kind.state == "ready"]
+    if not ready:
+        states = {"no_worker", *(kind.state for kind in kinds)}
+        shortage = next(cause for cause in get_args(Shortage) if cause in states)
         return Coverage(pool, 0, frozenset(), shortage)
     card = connection.scalar(_CARD, {"pool": pool})
     largest = parse_card(card).capacity if card else None
@@ -73,22 +88,25 @@ def coverage_of(connection: sa.Connection, pool: str) -> Coverage:
 
 
 def unserved_pools(db: Database) -> list[UnservedPool]:
-    """The pools in which a job is free to run, and waits because no replica can take it."""
+    """Return the pools in which a job is free to run, but no replica can take it."""
     with db.connect() as connection:
         names = sorted(connection.scalars(_POOLS_WITH_JOBS))
         coverages = [coverage_of(connection, name) for name in names]
-        return [_describe(each) for each in coverages if _leaves_a_job(connection, each)]
+        return [_describe(coverage) for coverage in coverages if _is_unserved(connection, coverage)]
 
 
-def _leaves_a_job(connection: sa.Connection, coverage: Coverage) -> bool:
-    if None in coverage.limits or not coverage.limits:
-        return not coverage.limits
-    too_large = too_large_for(filter(None, coverage.limits))
+def _is_unserved(connection: sa.Connection, coverage: Coverage) -> bool:
+    if not coverage.limits:  # No replica is ready.
+        return True
+    if None in coverage.limits:  # One of them takes any job.
+        return False
+    too_large = too_large_for(limit for limit in coverage.limits if limit)
     lane = sa.select(lanes.c.id).where(lanes.c.pool == coverage.pool, MAY_RUN, too_large)
     return connection.execute(lane.limit(1)).first() is not None
 
 
 def _describe(coverage: Coverage) -> UnservedPool:
-    pool, (reason, remedy) = coverage.pool, _EXPLANATIONS[coverage.shortage]
+    pool = coverage.pool
+    reason, remedy = _EXPLANATIONS[coverage.shortage]
     message = f"Jobs are waiting in pool {pool}, and {reason}. {remedy.format(pool=pool)}"
     return UnservedPool(pool=pool, cause=coverage.shortage, message=message)

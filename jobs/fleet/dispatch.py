@@ -27,6 +27,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Waiting:
+    """A job that waits for a replica."""
+
     id: str
     priority: Priority
     seconds: Mapping[str, float]
@@ -37,31 +39,35 @@ class Waiting:
 def jobs_for(
     asking: Candidate, others: Sequence[Candidate], waiting: Sequence[Waiting]
 ) -> list[Waiting]:
-    """The jobs that fall to `asking`, when `waiting` are dealt out in their order.
+    """Deal out the `waiting` jobs in their order, and return those that go to `asking`.
 
-    An interactive job goes where it would end soonest, even if it has to wait there. The other
-    jobs wait for nobody: a normal one gets the quickest idle replica, and a bulk one the narrowest.
+    An interactive job goes where it would end soonest, even if it has to wait there. Other jobs
+    never wait for a replica: a normal one gets the quickest idle one, and a bulk one the idle one
+    with the fewest GPUs.
     """
     replicas = (asking, *others)  # The replica that asks comes first, and so wins every tie.
-    free_in = {each.id: each.free_in for each in replicas}
-    idle = {each.id for each in replicas if each.idle}
+    free_in = {replica.id: replica.free_in for replica in replicas}
+    idle = {replica.id for replica in replicas if replica.idle}
 
     def cost(job: Waiting, replica: Candidate) -> tuple[float, bool]:
+        """Return the figure to minimise, and a flag that makes a replica lose a tie."""
         seconds = job.seconds[replica.id]
         if job.priority == "interactive":
             return free_in[replica.id] + seconds, replica.id not in idle
-        return seconds if job.priority == "normal" else replica.gpus, False
+        if job.priority == "normal":
+            return seconds, False
+        return replica.gpus, False
 
     own = []
     for job in waiting:
-        able = [each for each in replicas if each.id in job.seconds]
+        able = [replica for replica in replicas if replica.id in job.seconds]
         if job.priority != "interactive":
-            able = [each for each in able if each is asking or each.id in idle]
+            able = [replica for replica in able if replica is asking or replica.id in idle]
         elif asking in able and job.waited > job.seconds[asking.id] + 3 * POLL_SECONDS:
             able = [asking]  # It would have ended here by now, so the estimates must be wrong.
         if not able:
             continue
-        chosen = min(able, key=lambda each: cost(job, each))
+        chosen = min(able, key=lambda replica: cost(job, replica))
         free_in[chosen.id] += job.seconds[chosen.id]
         idle.discard(chosen.id)
         if chosen is asking:

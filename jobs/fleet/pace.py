@@ -10,7 +10,7 @@ from ..db.tables import paces, pools
 from .replicas import ReplicaInfo
 
 # The newest job has this weight in a pool's moving averages.
-_NEWEST = 0.25
+_NEWEST_WEIGHT = 0.25
 # An H100 does about this many FLOP/s. It serves only until the pool has finished a job.
 _GUESSED_RATE = 5e14
 
@@ -26,12 +26,13 @@ class Pace:
 
     @classmethod
     def of(cls, row: Row) -> "Pace | None":
+        """Read the averages in a row of `pools`. Returns None until the pool has finished a job."""
         if row.mean_work is None:
             return None
         return cls(row.mean_work, row.mean_busy_seconds, row.mean_finish_seconds)
 
     def seconds(self, work: float | None) -> float:
-        """A replica's time for that many floating-point operations, or for an average job."""
+        """Return a replica's time for that many floating-point operations, or for a mean job."""
         return self.busy_seconds * (work / self.work if work else 1)
 
 
@@ -46,38 +47,44 @@ class LayoutPaces:
         self._overall = Pace.of(pool)
 
     def seconds(self, work: float | None, layout: str, gpus: int) -> float:
-        """A layout that has not run such a job is taken to scale perfectly, so it gets tried."""
-        work = work or (self._overall.work if self._overall else _GUESSED_RATE)
+        """Return a job's time in a layout.
+
+        A layout that has not run such a job is taken to scale perfectly, so that it gets tried.
+        """
+        if not work:
+            work = self._overall.work if self._overall else _GUESSED_RATE
         if not self._rows:
             return work / _GUESSED_RATE / gpus
         size = _size_class(work)
         nearest = min(self._rows, key=lambda row: abs(row.size_class - size)).size_class
         alike = [row for row in self._rows if row.size_class == nearest]
         own = [row for row in alike if (row.layout, row.size_class) == (layout, size)]
-        gpu_seconds: float = min(row.gpus * row.seconds_per_flop for row in own or alike) * work
-        return gpu_seconds / gpus
+        measured = own or alike
+        gpu_seconds_per_flop: float = min(row.gpus * row.seconds_per_flop for row in measured)
+        return gpu_seconds_per_flop * work / gpus
 
 
-def record_pace(db: Database, replica_info: ReplicaInfo, pool: str, job: Pace) -> None:
+def record_pace(db: Database, replica: ReplicaInfo, pool: str, job: Pace) -> None:
+    """Add a finished job to the moving averages of its pool and its layout."""
     measured = {
         pools.c.mean_work: job.work,
         pools.c.mean_busy_seconds: job.busy_seconds,
         pools.c.mean_finish_seconds: job.finish_seconds,
     }
     means = {
-        mean: sa.func.coalesce(mean * (1 - _NEWEST) + value * _NEWEST, value)
+        mean: sa.func.coalesce(mean * (1 - _NEWEST_WEIGHT) + value * _NEWEST_WEIGHT, value)
         for mean, value in measured.items()
     }
-    update = pools.update().where(pools.c.name == pool, pools.c.binding == replica_info.binding)
+    update = pools.update().where(pools.c.name == pool, pools.c.binding == replica.binding)
     with db.connect() as connection:
         if connection.execute(update.values(means)).rowcount:
-            connection.execute(_add_to_layout(db, replica_info, pool, job))
+            connection.execute(_add_to_layout(db, replica, pool, job))
 
 
 def _add_to_layout(db: Database, replica: ReplicaInfo, pool: str, job: Pace) -> sa.Insert:
     key = {"pool": pool, "layout": replica.layout, "size_class": _size_class(job.work)}
     rate = job.busy_seconds / job.work
-    mean = paces.c.seconds_per_flop * (1 - _NEWEST) + rate * _NEWEST
+    mean = paces.c.seconds_per_flop * (1 - _NEWEST_WEIGHT) + rate * _NEWEST_WEIGHT
     insert = db.insert(paces).values(**key, gpus=replica.gpus, seconds_per_flop=rate)
     return insert.on_conflict_do_update(index_elements=list(key), set_={"seconds_per_flop": mean})
 

@@ -44,11 +44,14 @@ def _bind(
     joining: Sequence[ReplicaInfo],
     rebind: bool,
 ) -> None:
-    binding, capacities = binding_of(card), [replica.capacity for replica in joining]
+    """Store a pool's binding and card. The card gets the capacity of the largest replica."""
+    binding = binding_of(card)
+    capacities = [replica.capacity for replica in joining]
     if pool := connection.execute(sa.select(pools).filter_by(name=name)).first():
         bound = parse_card(pool.card)
         if pool.binding != binding:
-            if not rebind and (reason := _in_use(connection, name)):
+            reason = None if rebind else _why_in_use(connection, name)
+            if reason:
                 raise CannotServe(
                     f"Pool {name} is bound to {describe_binding(pool.binding, bound.name)} and has "
                     f"{reason}; this worker has {describe_binding(binding, card.name)}. Choose "
@@ -61,7 +64,8 @@ def _bind(
             served_names = tuple(dict.fromkeys([*bound.served_names, *card.served_names]))
             card = card.model_copy(update={"name": bound.name, "served_names": served_names})
             capacities.append(bound.capacity)
-    largest = max(filter(None, capacities), key=lambda each: prod(largest_size(each)), default=None)
+    known = [capacity for capacity in capacities if capacity]
+    largest = max(known, key=lambda capacity: prod(largest_size(capacity)), default=None)
     card = card.model_copy(update={"capacity": largest})
     values = {"binding": binding, "card": card.model_dump_json()}
     insert = db.insert(pools).values(name=name, bound_at=now(), **values)
@@ -70,7 +74,10 @@ def _bind(
 
 
 def _adopt_path_binding(connection: sa.Connection, card: ModelCard) -> None:
-    """Pools and batches from before migration 0008 know a folder only by its path."""
+    """Give a folder's fingerprint to pools and batches that know it only by its path.
+
+    Those were stored before migration 0008.
+    """
     if card.fingerprint and card.name.startswith("/"):
         card = card.model_copy(update={"adapters": (), "negative_prompt": ""})
         by_path = binding_of(card.model_copy(update={"fingerprint": None}))
@@ -80,24 +87,28 @@ def _adopt_path_binding(connection: sa.Connection, card: ModelCard) -> None:
 
 
 def bindings(db: Database, names: Sequence[str]) -> dict[str, str]:
-    """What each of these pools is bound to, if it exists."""
+    """Return the binding of each of these pools that exists."""
     query = sa.select(pools.c.name, pools.c.binding).where(pools.c.name.in_(names))
     with db.connect() as connection:
         return dict(connection.execute(query).all())
 
 
 def revision_of(db: Database, names: Sequence[str], model: str) -> str | None:
-    """The hub commit of `model` in the first of these pools that is bound to it."""
+    """Return the hub commit of `model` in the first of these pools that is bound to it."""
     query = sa.select(pools.c.name, pools.c.card).where(pools.c.name.in_(names))
     with db.connect() as connection:
         if not sa.inspect(connection).has_table(pools.name):  # No migration has run yet.
             return None
         cards = {name: parse_card(card) for name, card in connection.execute(query)}
-    bound = (cards[name] for name in names if name in cards)
-    return next((card.revision for card in bound if (card.base or card.name) == model), None)
+    for name in names:
+        card = cards.get(name)
+        if card and (card.base or card.name) == model:
+            return card.revision
+    return None
 
 
 def describe(db: Database) -> list[Pool]:
+    """Return every pool, with its model and its number of ready replicas."""
     with db.connect() as connection:
         rows = connection.execute(sa.select(pools, READY_REPLICAS).order_by(pools.c.name)).all()
     cards = [parse_card(row.card) for row in rows]
@@ -124,7 +135,8 @@ READY_REPLICAS = (
 )
 
 
-def _in_use(connection: sa.Connection, name: str) -> str | None:
+def _why_in_use(connection: sa.Connection, name: str) -> str | None:
+    """Return what keeps a pool from being bound to another model, if anything does."""
     live = sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == name, IS_LIVE)
     if connection.scalar(sa.select(live)):
         return "a live worker"

@@ -17,7 +17,7 @@ from ..db.tables import drains, replica_pools, replicas
 State = Literal["starting", "idle", "woken", "busy", "unwell", "stopping"]
 
 POLL_SECONDS = 1.0
-"""How often an idle replica looks for work unasked, and says that it is idle."""
+"""How often an idle replica polls for work, and reports that it is idle."""
 NAME_HELD_SECONDS = 5 * POLL_SECONDS
 """Another process may take a worker's name once the worker has been silent for this long."""
 _LOST_KEPT_SECONDS = 86400
@@ -27,19 +27,19 @@ IS_LIVE = replicas.c.live_until > now()
 IS_DRAINED = sa.exists().where(drains.c.worker == replicas.c.worker).correlate(replicas)
 IS_READY = sa.and_(IS_LIVE, ~IS_DRAINED, replicas.c.state.in_(("idle", "woken", "busy")))
 _STILL_POLLS = sa.and_(replicas.c.seen_at > now(-3 * POLL_SECONDS), ~IS_DRAINED)
-IS_AT_HAND = sa.and_(IS_READY, _STILL_POLLS)
-"""A job may be left to this replica. That ends after a few silent polls, long before its lease."""
-_OF_NAMESAKE = sa.and_(
+IS_RESPONSIVE = sa.and_(IS_READY, _STILL_POLLS)
+"""Whether a job may be left to a replica. A few missed polls end that, long before its lease."""
+_OF_OTHER_PROCESS = sa.and_(
     replicas.c.worker == sa.bindparam("worker"), replicas.c.process != sa.bindparam("process")
 )
 NAME_IS_TAKEN = sa.exists().where(
-    _OF_NAMESAKE, IS_LIVE, replicas.c.seen_at > now(-NAME_HELD_SECONDS)
+    _OF_OTHER_PROCESS, IS_LIVE, replicas.c.seen_at > now(-NAME_HELD_SECONDS)
 )
-"""Another process runs under this worker's name. The parameters are a replica's `identity`."""
+"""Whether another process runs under a worker's name. The parameters are its `identity`."""
 
 
 class NameTaken(CannotServe):
-    """Two workers of one name would take each other's jobs for their own."""
+    """Another worker has this name. The two would take each other's jobs for their own."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ReplicaInfo:
 
 
 def worker_of(replica_id: str) -> str:
-    """A replica's id is its worker's name, a dot and a number."""
+    """Return the name of a replica's worker. A replica's id is that, a dot and a number."""
     return replica_id.rpartition(".")[0]
 
 
@@ -74,6 +74,7 @@ def parse_capacity(document: str | None) -> Capacity | None:
 
 
 def require_name(connection: sa.Connection, replica: ReplicaInfo) -> None:
+    """Raise `NameTaken` if another live process has this worker's name."""
     if connection.scalar(sa.select(NAME_IS_TAKEN), replica.identity):
         raise NameTaken(
             f"Another worker is running under the name {replica.worker}; give each its own --name"
@@ -84,21 +85,22 @@ def take_name(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> 
     """Replace a silent worker of the same name, in the transaction that then enrols this one."""
     db.lock(connection, f"worker {replica.worker}")
     require_name(connection, replica)
-    connection.execute(replicas.delete().where(_OF_NAMESAKE), replica.identity)
+    connection.execute(replicas.delete().where(_OF_OTHER_PROCESS), replica.identity)
 
 
 def enrol(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> None:
+    """Add a replica to the fleet and to its pools, in the state `starting`."""
     row = db.insert(replicas).values(
         id=replica.id,
         **replica.identity,
         version=__version__,
-        capacity=replica.capacity and replica.capacity.model_dump_json(),
+        capacity=replica.capacity.model_dump_json() if replica.capacity else None,
         layout=replica.layout,
         gpus=replica.gpus,
         home=replica.pools[0],
         state="starting",
         started_at=now(),
-        **_signs_of_life(replica),
+        **_liveness(replica),
     )
     connection.execute(row.on_conflict_do_nothing())
     connection.execute(
@@ -110,7 +112,7 @@ def enrol(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> None
 def report(db: Database, replica: ReplicaInfo, state: State, trouble: str | None = None) -> None:
     """Record a replica's state, enrolling it again if it has been forgotten."""
     update = replicas.update().filter_by(id=replica.id, process=replica.process)
-    update = update.values(state=state, trouble=trouble, **_signs_of_life(replica))
+    update = update.values(state=state, trouble=trouble, **_liveness(replica))
     with db.connect() as connection:
         if connection.execute(update).rowcount:
             return
@@ -130,37 +132,43 @@ def wake(db: Database, pool: str, count: int) -> list[str]:
     query = query.where(replica_pools.c.pool == pool, idle, _STILL_POLLS)
     with db.connect() as connection:
         rows = connection.execute(query.order_by(replicas.c.layout, replicas.c.seen_at.desc()))
-        by_layout = groupby(rows.all(), lambda row: row.layout)
-        if not (ids := [row.id for _, alike in by_layout for row in islice(alike, count)]):
+        ids = []
+        for _, of_layout in groupby(rows.all(), lambda row: row.layout):
+            ids += [row.id for row in islice(of_layout, count)]
+        if not ids:
             return []
         update = replicas.update().where(replicas.c.id.in_(ids), idle).values(state="woken")
         return list(connection.scalars(update.returning(replicas.c.worker)))
 
 
 def one_is_free(pool: sa.ColumnElement[str]) -> sa.Exists:
+    """Return the condition that the pool has an idle replica which still polls."""
     free = replicas.c.state.in_(("idle", "woken"))
     return sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == pool, free, _STILL_POLLS)
 
 
 def has_another_layout(pool: sa.ColumnElement[str]) -> sa.Exists:
-    """Whether a replica of the pool is at hand whose layout is not the parameter `layout`."""
+    """Return the condition that a responsive replica's layout is not the parameter `layout`."""
     another = replicas.c.layout != sa.bindparam("layout")
     return (
-        sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == pool, another, IS_AT_HAND)
+        sa.exists()
+        .select_from(IN_POOLS)
+        .where(replica_pools.c.pool == pool, another, IS_RESPONSIVE)
     )
 
 
 def why_none_is_ready(db: Database) -> str | None:
+    """Return why no replica is ready, or None if one is."""
     with db.connect() as connection:
         if connection.execute(sa.select(replicas.c.id).where(IS_READY).limit(1)).first():
             return None
         live = sa.select(replicas, IS_DRAINED.label("drained")).where(IS_LIVE)
-        other = connection.execute(live.limit(1)).first()
-    if other is None:
+        example = connection.execute(live.limit(1)).first()
+    if example is None:
         return "No worker is ready: none is running. Start one with `reelq worker MODEL`"
-    detail = f" ({other.trouble})" if other.trouble else ""
-    state = "drained" if other.drained else other.state
-    return f"No worker is ready: replica {other.id} is {state}{detail}"
+    detail = f" ({example.trouble})" if example.trouble else ""
+    state = "drained" if example.drained else example.state
+    return f"No worker is ready: replica {example.id} is {state}{detail}"
 
 
 def is_drained(db: Database, worker: str) -> bool:
@@ -187,5 +195,5 @@ def forget_long_lost(db: Database) -> int:
         return connection.execute(replicas.delete().where(long_lost)).rowcount
 
 
-def _signs_of_life(replica: ReplicaInfo) -> dict[str, Any]:
+def _liveness(replica: ReplicaInfo) -> dict[str, Any]:
     return {"seen_at": now(), "live_until": now(max(replica.lease_seconds, 3 * POLL_SECONDS))}

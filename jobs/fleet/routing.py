@@ -25,11 +25,12 @@ class Router:
         self._fresh_until = 0.0
 
     def route(self, model: str | None, pool: str | None) -> tuple[str, ModelCard | None]:
+        """Return the name of the pool to run in, and its card unless it has no model yet."""
         if time.monotonic() < self._fresh_until:
             try:
                 return _route(model, pool, self._cards)
             except InvalidRequest:
-                pass  # The pool may have been bound this instant.
+                pass  # A worker may have joined since the cards were read.
         return _route(model, pool, self.cards())
 
     def cards(self) -> dict[str, ModelCard]:
@@ -52,14 +53,14 @@ def _route(
             f"or start a worker with --pool {pool}"
         )
     if model is None:
-        return pool or DEFAULT_POOL, cards.get(pool or DEFAULT_POOL)
+        name = pool or DEFAULT_POOL
+        return name, cards.get(name)
     for name, card in cards.items():
         if card.answers_to(model) and pool in (None, name):
             return name, card
     if reason := why_unsupported(model):
         raise InvalidRequest(f"model: {brief(model)} {reason}")
     served = ", ".join(f"{card.name} (pool {name})" for name, card in cards.items())
-    raise InvalidRequest(
-        f"model: {brief(model)} is not served{f' in pool {pool}' if pool else ''}; "
-        + (f"use one of {served}" if served else "no worker has started yet, so leave it out")
-    )
+    where = f" in pool {pool}" if pool else ""
+    remedy = f"use one of {served}" if served else "no worker has started yet, so leave it out"
+    raise InvalidRequest(f"model: {brief(model)} is not served{where}; {remedy}")

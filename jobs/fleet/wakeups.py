@@ -21,15 +21,18 @@ from . import replicas
 
 log = logging.getLogger(__name__)
 
+ALL_REPLICAS = 1024
+"""A `count` for `announce` that is above any pool's size, and so wakes every idle replica."""
+
 _TASK = "reelq.wake"
 # Submissions that come within this time are announced together.
 _GATHER_SECONDS = 0.01
 
 
 def celery_app(settings: Settings) -> Celery:
-    broker = _verifying(settings.redis_url) if settings.redis_url else "memory://here"
+    broker = _with_certificate_checks(settings.redis_url) if settings.redis_url else "memory://here"
     app = Celery("reelq", broker=broker, set_as_current=False)
-    # Without these limits, a frozen Redis blocks a publish for good.
+    # Without these limits, a frozen Redis blocks a publish for ever.
     redis = {"socket_timeout": 2, "socket_connect_timeout": 2, "socket_keepalive": True}
     app.conf.update(
         task_ignore_result=True,
@@ -42,8 +45,8 @@ def celery_app(settings: Settings) -> Celery:
     return app
 
 
-def _verifying(url: str) -> str:
-    """kombu checks no certificate for `rediss://` unless the URL asks it to."""
+def _with_certificate_checks(url: str) -> str:
+    """Make a `rediss://` URL verify the server's certificate, which kombu does not by default."""
     address = urlsplit(url)
     if address.scheme != "rediss":
         return url
@@ -54,7 +57,7 @@ def _verifying(url: str) -> str:
 
 
 def _queue(worker: str) -> Queue:
-    """A worker's own queue. Redis forgets it some minutes after the worker is gone."""
+    """Return a worker's own queue. Redis forgets it some minutes after the worker is gone."""
     name = f"reelq.wake.{worker}"
     return Queue(name, Exchange(name), routing_key=name, expires=600)
 
@@ -70,7 +73,7 @@ class Announcer:
         self._closed = self._failing = False
 
     def announce(self, pool: str, count: int = 1) -> None:
-        """Call after committing jobs that are ready to run."""
+        """Wake up to `count` idle replicas of each layout. Call it after committing their jobs."""
         with self._changed:
             self._pending[pool] += count
             self._changed.notify()
@@ -88,7 +91,7 @@ class Announcer:
     def _run(self) -> None:
         connection = self._app.connection_for_write(transport_options={"max_retries": 0})
         with connection:
-            while pending := self._take():
+            while pending := self._next_pending():
                 try:
                     for pool, count in pending.items():
                         for worker in replicas.wake(self._db, pool, count):
@@ -102,7 +105,8 @@ class Announcer:
                     connection.collect()
                 time.sleep(_GATHER_SECONDS)
 
-    def _take(self) -> Counter[str]:
+    def _next_pending(self) -> Counter[str]:
+        """Wait for announcements, and take them. Returns none once the announcer is closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._pending or self._closed)
             pending, self._pending = self._pending, Counter()

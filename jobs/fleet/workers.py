@@ -1,4 +1,4 @@
-"""The workers as an operator sees them, and draining or forgetting one."""
+"""Describes the workers to an operator, and drains or forgets one."""
 
 from collections import defaultdict
 from typing import Any
@@ -33,12 +33,14 @@ def describe(db: Database) -> Workers:
 
 
 def set_drained(db: Database, name: str, drained: bool) -> Worker:
-    """Every claim checks for a drain, so the change holds from this moment on."""
+    """Drain or resume a worker. Every claim checks for a drain, so this holds at once."""
     live, lost = _live_and_lost(db)
     if name in live:
-        start = db.insert(drains).values(worker=name).on_conflict_do_nothing()
         with db.connect() as connection:
-            connection.execute(start if drained else drains.delete().filter_by(worker=name))
+            if drained:
+                connection.execute(db.insert(drains).values(worker=name).on_conflict_do_nothing())
+            else:
+                connection.execute(drains.delete().filter_by(worker=name))
         live, lost = _live_and_lost(db)
     if name in live:
         return live[name]
@@ -58,14 +60,17 @@ def forget(db: Database, name: str) -> None:
 
 
 def _live_and_lost(db: Database) -> tuple[dict[str, Worker], dict[str, Worker]]:
-    """A worker is lost when none of its replicas is live."""
+    """Return the live workers and the lost ones by name. A lost one has no live replica."""
     with db.connect() as connection:
         rows = connection.execute(_REPLICAS).all()
         running = connection.execute(_HELD).all()
     models = {pool.name: pool.model for pool in pools.describe(db)}
     live, silent = defaultdict[str, list[Row]](list), defaultdict[str, list[Row]](list)
     for row in rows:
-        (live if row.live else silent)[row.worker].append(row)
+        if row.live:
+            live[row.worker].append(row)
+        else:
+            silent[row.worker].append(row)
     held = defaultdict[str, list[HeldJob]](list)
     for job in running:
         progress = Progress(step=job.step, steps=job.steps)
@@ -77,16 +82,20 @@ def _live_and_lost(db: Database) -> tuple[dict[str, Worker], dict[str, Worker]]:
 
 
 def _worker(rows: list[Row], held: dict[str, list[HeldJob]], models: dict[str, str]) -> Worker:
-    """`rows` has one row for each of the worker's replicas in each of its pools."""
-    first, own = rows[0], {row.id: _replica(row, held[row.id]) for row in rows}
+    """Describe a worker. `rows` has one row for each of its replicas in each of its pools."""
+    first = rows[0]
+    own = {row.id: _replica(row, held[row.id]) for row in rows}
+    # The worker's first pool is listed first.
     names = sorted({row.pool for row in rows}, key=lambda pool: (pool != first.home, pool))
-    busy = any(replica.jobs for replica in own.values())
+    drain = None
+    if first.drained:
+        drain = "draining" if any(replica.jobs for replica in own.values()) else "drained"
     return Worker(
         name=first.worker,
         version=first.version,
         pools=names,
         model=models.get(names[0]),
-        drain=("draining" if busy else "drained") if first.drained else None,
+        drain=drain,
         replicas=list(own.values()),
         started_at=first.started_at,
         seen_at=max(row.seen_at for row in rows),
@@ -98,4 +107,6 @@ def _replica(row: Row, held: list[HeldJob]) -> Replica:
     if capacity := parse_capacity(row.capacity):
         fields["hardware"] = capacity.replica
         fields |= {"memory_mb": capacity.memory >> 20, "job_memory_mb": capacity.free >> 20}
-    return Replica(**fields | {"state": "idle" if row.state == "woken" else row.state})
+    if row.state == "woken":
+        fields["state"] = "idle"
+    return Replica(**fields)

@@ -8,11 +8,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from ...spec.batch import RowEnd
 from ...spec.job import Status, flag_of
-from ..db.database import now
+from ..db.database import now, upsert_into
 from ..db.tables import BatchRecord, batch_rows, batches, clips, jobs
 from ..fleet import pins
 from ..webhooks import outbox
@@ -54,27 +53,30 @@ def remember_clips(connection: sa.Connection, job_ids: Collection[str]) -> None:
     )
     entries = []
     for job in connection.execute(query.order_by(jobs.c.id).with_for_update(of=jobs)):
-        if job.identity:
-            entry = job._asdict() | {"job_id": job.id}
-            output = entry.pop("output")
-            entries.append(entry | {"sha256": output and output.get("sha256")})
+        if job.identity is None:  # It is a single job with the priority `bulk`.
+            continue
+        entry = job._asdict()
+        output = entry.pop("output")
+        entry["job_id"] = job.id
+        entry["sha256"] = output.get("sha256") if output else None
+        entries.append(entry)
     if entries:
-        insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(clips)
+        insert = upsert_into(connection, clips)
         values = {name: insert.excluded[name] for name in (*copied, "sha256")}
         upsert = insert.on_conflict_do_update(index_elements=["job_id"], set_=values)
         connection.execute(upsert, entries)
 
 
 def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None:
-    """Note that jobs were deleted. Their rows stay, so that the batch still accounts for them."""
-    these = batch_rows.c.job_id.in_(job_ids)
-    query = sa.select(batch_rows.c.batch_id, batch_rows.c.outcome).where(these).with_for_update()
+    """Mark the rows of these jobs as deleted. The rows stay, so the batch still counts them."""
+    of_jobs = batch_rows.c.job_id.in_(job_ids)
+    query = sa.select(batch_rows.c.batch_id, batch_rows.c.outcome).where(of_jobs).with_for_update()
     before: defaultdict[int, list[RowEnd | None]] = defaultdict(list)
     for batch_id, outcome in connection.execute(query):
         before[batch_id].append(outcome)
     if before:
-        gone = {"outcome": "deleted", "cause": None, "ended_at": now()}
-        connection.execute(batch_rows.update().where(these).values(gone))
+        deleted = {"outcome": "deleted", "cause": None, "ended_at": now()}
+        connection.execute(batch_rows.update().where(of_jobs).values(deleted))
     for batch_id, outcomes in sorted(before.items()):
         count(connection, batch_id, difference(outcomes, ["deleted"] * len(outcomes)))
 
@@ -82,7 +84,7 @@ def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None
 def difference(
     before: Collection[RowEnd | None], after: Collection[RowEnd | None]
 ) -> dict[str, float]:
-    """What to add to a batch's counters when some rows' outcomes go from `before` to `after`."""
+    """Return what to add to a batch's counters when some rows go from `before` to `after`."""
     change = Counter(after)
     change.subtract(before)
     return {outcome: rows for outcome, rows in change.items() if outcome}
@@ -95,20 +97,24 @@ def count(
 
     A caller that gives the batch work must hold the pools' lock, because the lane may open.
     """
-    this = batches.c.id == batch_id
+    this_batch = batches.c.id == batch_id
 
     def update(values: Mapping[str, Any]) -> BatchRecord:
-        statement = batches.update().where(this).values(dict(values)).returning(batches)
+        statement = batches.update().where(this_batch).values(dict(values)).returning(batches)
         return BatchRecord.of(connection.execute(statement).one())
 
-    batch = update({name: batches.c[name] + amount for name, amount in additions.items()} | columns)
-    complete = batch.closed and not batch.unfinished
-    if complete == (batch.completed_at is not None):
+    sums = {name: batches.c[name] + amount for name, amount in additions.items()}
+    batch = update(sums | columns)
+    was_complete = batch.completed_at is not None
+    is_complete = batch.closed and not batch.unfinished
+    if is_complete == was_complete:
         return
-    reopened = {"completed_at": None, "expired": False, "resumed_at": now()}
-    batch = update({"completed_at": now()} if complete else reopened)
-    pins.set_lanes(connection, this)
-    if complete and batch.webhook_url:
+    if is_complete:
+        batch = update({"completed_at": now()})
+    else:
+        batch = update({"completed_at": None, "expired": False, "resumed_at": now()})
+    pins.set_lanes(connection, this_batch)
+    if is_complete and batch.webhook_url:
         data = summarise(connection, batch).model_dump(mode="json")
         outbox.record_event(
             connection,

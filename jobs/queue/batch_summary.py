@@ -18,7 +18,7 @@ from ..db.tables import (
     replica_pools,
 )
 from ..fleet.replicas import IN_POOLS, IS_READY
-from ..stats.budgets import held_back
+from ..stats.budgets import over_budget_warning
 
 REASONS = {
     "blank": "The clip is one flat colour",
@@ -43,42 +43,57 @@ _UPSAMPLING_WARNING = sa.select(
 
 
 def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
-    counts, unfinished = {"queued": 0, "running": 0} | batch.ended, batch.unfinished
-    if batch.state == "cancelled":  # Upkeep may not have cancelled all of its jobs yet.
-        status = "cancelled"
-        counts["cancelled"] += unfinished
-    else:
-        status = "completed" if batch.completed_at else batch.state.replace("active", "running")
-        held = sa.select(sa.func.count()).where(
-            has_status("running"), jobs.c.lane_id == batch.lane_id
-        )
-        running = min(connection.execute(held).scalar_one(), unfinished)
-        counts |= {"queued": unfinished - running, "running": running}
-    rate = _rows_per_second(connection, batch) if status == "running" else None
+    """Return the batch as the API shows it."""
+    status, counts = _status_of(batch), _counts(connection, batch)
     incomplete = status != "cancelled" and _is_incomplete(connection, batch)
     warnings = [_INCOMPLETE] if incomplete else []
+    rows_per_hour = eta_seconds = None
     if status == "running":
         warnings += _obstacles(connection, batch)
+        if rate := _rows_per_second(connection, batch):
+            rows_per_hour = round(rate * 3600, 2)
+            eta_seconds = round(batch.unfinished / rate, 1)
     if counts["queued"]:
         warnings += _upsampling_warnings(connection, batch)
-    return Batch.model_validate(
-        vars(batch)
-        | {
-            "status": status,
-            "rows": batch.total - batch.pruned,
-            "rejected": connection.scalar(_REJECTED, {"batch": batch.id}),
-            "counts": counts,
-            "failures": _causes(connection, batch) if batch.failed or batch.flagged else [],
-            "rows_per_hour": rate and round(rate * 3600, 2),
-            "eta_seconds": rate and round(unfinished / rate, 1),
-            "incomplete": incomplete,
-            "warnings": warnings,
-        }
+    derived = {
+        "status": status,
+        "rows": batch.total - batch.pruned,
+        "rejected": connection.scalar(_REJECTED, {"batch": batch.id}),
+        "counts": counts,
+        "failures": _causes(connection, batch) if batch.failed or batch.flagged else [],
+        "rows_per_hour": rows_per_hour,
+        "eta_seconds": eta_seconds,
+        "incomplete": incomplete,
+        "warnings": warnings,
+    }
+    return Batch.model_validate(vars(batch) | derived)
+
+
+def _status_of(batch: BatchRecord) -> str:
+    if batch.state == "cancelled":
+        return "cancelled"
+    if batch.completed_at:
+        return "completed"
+    return "paused" if batch.state == "paused" else "running"
+
+
+def _counts(connection: sa.Connection, batch: BatchRecord) -> dict[str, int]:
+    """Return how many of the batch's rows have each status."""
+    counts = {"queued": 0, "running": 0} | batch.ended
+    if batch.state == "cancelled":  # Upkeep may not have cancelled all of its jobs yet.
+        counts["cancelled"] += batch.unfinished
+        return counts
+    running = sa.select(sa.func.count()).where(
+        has_status("running"), jobs.c.lane_id == batch.lane_id
     )
+    counts["running"] = min(connection.execute(running).scalar_one(), batch.unfinished)
+    counts["queued"] = batch.unfinished - counts["running"]
+    return counts
 
 
 def _is_incomplete(connection: sa.Connection, batch: BatchRecord) -> bool:
-    """A submission that has stored its flags may have been cut short before it changed a row."""
+    """Return whether the batch's last submission has not finished."""
+    # A submission may be cut short after storing its flags, before any row reopens the batch.
     begun = sa.exists().where(
         batch_flags.c.batch_id == batch.id, batch_flags.c.earlier.is_not(None)
     )
@@ -86,8 +101,11 @@ def _is_incomplete(connection: sa.Connection, batch: BatchRecord) -> bool:
 
 
 def _rows_per_second(connection: sa.Connection, batch: BatchRecord) -> float | None:
-    """Measured over the latest clips and up to now, so that it falls when the workers stop."""
-    clips: list[Row] = []
+    """Return the batch's rate over its latest clips.
+
+    It is measured up to now, so that it falls when the workers stop.
+    """
+    finished: list[Row] = []
     for outcome in ("succeeded", "flagged"):
         latest = (
             sa.select(batch_rows.c.ended_at, jobs.c.claimed_at, now().label("now"))
@@ -96,14 +114,16 @@ def _rows_per_second(connection: sa.Connection, batch: BatchRecord) -> float | N
             .where(batch_rows.c.ended_at > batch.resumed_at)
             .order_by(batch_rows.c.ended_at.desc())
         )
-        clips += connection.execute(latest.limit(_RATE_OVER_ROWS)).all()
-    if not (recent := sorted(clips)[-_RATE_OVER_ROWS:]):
+        finished += connection.execute(latest.limit(_RATE_OVER_ROWS)).all()
+    recent = sorted(finished)[-_RATE_OVER_ROWS:]
+    if not recent:
         return None
     seconds: float = (recent[-1].now - min(row.claimed_at for row in recent)).total_seconds()
     return len(recent) / seconds
 
 
 def _causes(connection: sa.Connection, batch: BatchRecord) -> list[Cause]:
+    """Return the causes of failed and flagged rows, the commonest first, each with an example."""
     groups = (
         sa.select(
             batch_rows.c.cause,
@@ -126,19 +146,21 @@ def _causes(connection: sa.Connection, batch: BatchRecord) -> list[Cause]:
 
 
 def _obstacles(connection: sa.Connection, batch: BatchRecord) -> list[str]:
+    """Return a warning that says why the batch cannot go on, if there is a reason."""
     serves = connection.scalar(sa.select(pools.c.binding).filter_by(name=batch.pool))
     ready = sa.exists().select_from(IN_POOLS).where(replica_pools.c.pool == batch.pool, IS_READY)
-    found = []
     if serves and batch.binding and not satisfies(serves, batch.binding):
-        found.append(
+        return [
             f"The batch is pinned to {describe_binding(batch.binding, batch.model)}, and waits "
             f"while pool {batch.pool} serves {describe_binding(serves)}"
-        )
-    elif batch.unfinished and connection.scalar(OVER_BUDGET.filter_by(name=batch.tenant)):
-        found.append(held_back(batch.tenant))
-    elif batch.unfinished and not connection.scalar(sa.select(ready)):
-        found.append(f"No worker is ready in pool {batch.pool}")
-    return found
+        ]
+    if not batch.unfinished:
+        return []
+    if connection.scalar(OVER_BUDGET.filter_by(name=batch.tenant)):
+        return [over_budget_warning(batch.tenant)]
+    if not connection.scalar(sa.select(ready)):
+        return [f"No worker is ready in pool {batch.pool}"]
+    return []
 
 
 def _upsampling_warnings(connection: sa.Connection, batch: BatchRecord) -> list[str]:

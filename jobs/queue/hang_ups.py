@@ -20,7 +20,7 @@ _AWAITED = sa.select(jobs.c.id).where(
 def renew(db: Database, job_ids: Sequence[str], seconds: float) -> Sequence[str]:
     """Keep these jobs alive for `seconds` more, and return those that have not yet ended."""
     update = jobs.update().where(jobs.c.id.in_(job_ids), jobs.c.finished_at.is_(None))
-    # A job that outlives its caller has no such time, and gets none.
+    # A job that is meant to outlive its caller has no such time, and must not get one.
     until = sa.case((jobs.c.awaited_until.is_not(None), now(seconds)))
     update = update.values(awaited_until=until)
     with db.connect() as connection:
@@ -28,8 +28,15 @@ def renew(db: Database, job_ids: Sequence[str], seconds: float) -> Sequence[str]
 
 
 def cancel_abandoned(db: Database, *, no_api_runs: bool = False) -> list[str]:
-    """Cancel the jobs that nobody waits for any more, and return their ids."""
+    """Cancel the jobs that nobody waits for any more, and return their ids.
+
+    With `no_api_runs`, that is every awaited job, whether or not its time has run out.
+    """
     abandoned = _AWAITED if no_api_runs else _AWAITED.where(jobs.c.awaited_until < now())
     with db.connect() as connection:
         ids = connection.scalars(abandoned).all()
-    return [job_id for job_id in ids if transitions.cancel(db, job_id)]
+    cancelled = []
+    for job_id in ids:
+        if transitions.cancel(db, job_id):
+            cancelled.append(job_id)
+    return cancelled

@@ -11,7 +11,7 @@ from ..db.tables import jobs
 from ..errors import DatabaseAway, DatabaseBroken
 
 _POLL_SECONDS = 0.04
-# A robot stands still while it waits, so its jobs are looked at more often.
+# A robot stands still while it waits, so its jobs are polled more often.
 _URGENT_POLL_SECONDS = 0.01
 _IDS_A_QUERY = 1000
 _UNFINISHED = sa.select(jobs.c.id).where(
@@ -25,7 +25,7 @@ class Waiters:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._waiting: dict[str, set[asyncio.Event]] = defaultdict(set)
-        self._urgent = 0
+        self._urgent_waits = 0
         self._watcher: asyncio.Task[None] | None = None
         self.dismissed = False
 
@@ -35,12 +35,14 @@ class Waiters:
         self._waiting[job_id].add(ended)
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
-        self._urgent += urgent
+        if urgent:
+            self._urgent_waits += 1
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), seconds)
         finally:
-            self._urgent -= urgent
+            if urgent:
+                self._urgent_waits -= 1
             self._waiting[job_id].discard(ended)
             if not self._waiting[job_id]:
                 del self._waiting[job_id]
@@ -50,14 +52,18 @@ class Waiters:
         self.dismissed = True
 
     async def _watch(self) -> None:
+        """Poll the awaited jobs and wake their clients, until no client waits."""
         while self._waiting:
             ids = list(self._waiting)
             with suppress(DatabaseAway):
-                still = set() if self.dismissed else await asyncio.to_thread(self._unfinished, ids)
-                for job_id in set(ids) - still:
+                over = set(ids)
+                if not self.dismissed:
+                    over -= await asyncio.to_thread(self._unfinished, ids)
+                for job_id in over:
                     for ended in self._waiting.get(job_id, ()):
                         ended.set()
-            pause = _URGENT_POLL_SECONDS if self._urgent else _POLL_SECONDS
+            pause = _URGENT_POLL_SECONDS if self._urgent_waits else _POLL_SECONDS
+            # Many waiting jobs make a poll costly, so they are polled less often.
             await asyncio.sleep(pause + _POLL_SECONDS * len(ids) / _IDS_A_QUERY)
 
     def _unfinished(self, ids: list[str]) -> set[str]:
@@ -65,6 +71,6 @@ class Waiters:
         # If the database is broken, every wait ends, and its caller then meets the error itself.
         with suppress(DatabaseBroken), self._db.connect() as connection:
             for start in range(0, len(ids), _IDS_A_QUERY):
-                some = ids[start : start + _IDS_A_QUERY]
-                found.update(connection.scalars(_UNFINISHED, {"ids": some}))
+                chunk = ids[start : start + _IDS_A_QUERY]
+                found.update(connection.scalars(_UNFINISHED, {"ids": chunk}))
         return found

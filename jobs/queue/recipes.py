@@ -1,4 +1,4 @@
-"""A job's recipe is resolved at its first claim, and stored so that every retry makes that clip."""
+"""Resolves a job's recipe at its first claim, and stores it so every retry makes the same clip."""
 
 import json
 
@@ -19,9 +19,10 @@ from .scheduling import Claim
 
 
 def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
-    """The stored recipe, or a new one if that was for another model, policy or recipe version.
+    """Return the job's stored recipe, or else resolve and store one.
 
-    Raises `InvalidRequest` if the pool's model cannot run the job.
+    A recipe for another binding or recipe version is replaced. Raises `InvalidRequest` if the
+    pool's model cannot run the job.
     """
     job, card = claim.job, claim.card
     if job.recipe and job.recipe_binding == binding_of(card):
@@ -30,13 +31,13 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
             return Recipe.model_validate(stored)
     recipe = recipe_for(db, texts, job, card)
     fields = recipe.model_dump(mode="json")
-    document, negative = texts.pack(fields)
+    packed = texts.pack(fields)
     size = size_of_job(card.architecture, recipe)
     transitions.record(
         db,
         claim.ticket,
-        recipe=document,
-        recipe_negative=negative,
+        recipe=packed.document,
+        recipe_negative=packed.negative_digest,
         recipe_binding=binding_of(card),
         steps=recipe.steps,
         work=flops(recipe, card),
@@ -44,7 +45,8 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
         need_pixels=size.pixels,
         warnings=list(dict.fromkeys([*(job.intake_warnings or ()), *recipe.warnings])),
     )
-    return Recipe.model_validate(fields)  # Saved states go by the fields that were stored.
+    # A retry must read back exactly this recipe, or it would not recognise its saved states.
+    return Recipe.model_validate(fields)
 
 
 def recipe_for(db: Database, texts: Texts, job: JobRecord, card: ModelCard) -> Recipe:

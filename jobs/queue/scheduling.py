@@ -1,7 +1,7 @@
 """Which job runs next: by priority, then by fair shares of GPU seconds, then by age.
 
 Shares use start-time fair queuing. In virtual time, a tenant's next job starts when its last one
-ended or when the latest job of any rival started, whichever is later, so idling earns no credit.
+ended or when any tenant's latest job started, whichever is later, so idling earns no credit.
 The earliest start goes first. A tenant's lanes share its turns in the same way.
 
 A priority that waits for higher ones earns credit, and goes first once that covers its next job.
@@ -42,6 +42,8 @@ _MOST_RACES = 16
 
 @dataclass(frozen=True)
 class Claim:
+    """A job that a replica has just taken, and what its tenant was charged in advance."""
+
     job: JobRecord
     card: ModelCard
     """The pool's card, which knows the memory of its largest replica."""
@@ -58,7 +60,7 @@ class Claim:
 
 
 def open_lane(db: Database, pool: str, priority: str, tenant: str, batch: str = "") -> int:
-    """The id of a lane, which is made if need be."""
+    """Return the id of a lane, and make the lane if there is none."""
     share = {"pool": pool, "priority": priority, "tenant": tenant}
     query = sa.select(lanes.c.id).filter_by(**share, batch=batch)
     with db.connect() as connection:
@@ -80,62 +82,71 @@ def claim(
 ) -> Claim | None:
     """Take the next job of the replica's first pool that has one.
 
-    With `preempting_in`, look only in those pools, and only for a job to pause a bulk job for.
+    With `preempting_in`, search only those pools, and only for a job to pause a bulk job for.
     With a `vacancy`, take the next job only if it fills that.
     """
     least_shares: dict[Priority, float] = {"bulk": bulk_share, "normal": NORMAL_SHARE}
     preempting = preempting_in is not None
-    for name in replica.pools if preempting_in is None else preempting_in:
-        if (pool := _pool_to_serve(db, replica, name)) is None:
+    idle = not preempting and vacancy is None
+    pool_names = replica.pools if preempting_in is None else preempting_in
+    for name in pool_names:
+        pool = _pool_to_serve(db, replica, name)
+        if pool is None:
             continue
         card = parse_card(pool.card)
-        limit, lost = size_limit(replica.capacity, card.capacity), list[int]()
+        limit = size_limit(replica.capacity, card.capacity)
+        lost_lanes: list[int] = []
         for _ in range(_MOST_RACES):
-            waiting, offered = _lanes_for(db, replica, pool, lost, idle=not (preempting or vacancy))
+            waiting, offered = _lanes_for(db, replica, pool, lost_lanes, idle=idle)
             lane = _choose(waiting, pool, replica.gpus, least_shares, preempting)
             if lane is None:
                 break
             job_id = offered.get(lane.lane_id)
-            if vacancy and not sharing.fills(db, vacancy, job_id := job_id or lane.head):
-                return None
+            if vacancy:
+                job_id = job_id or lane.head
+                if not sharing.fills(db, vacancy, job_id):
+                    return None
             if job := transitions.claim(db, replica, lane.lane_id, provenance, limit, job_id):
                 cost = _expected_seconds(pool, job.work, replica.gpus)
                 rates = _credit_rates(job.priority, waiting, least_shares)
                 claimed = Claim(job, card, limit, cost, rates)
                 _charge(db, claimed, pool, _tenant_clock(waiting, job.priority))
                 return claimed
-            if job_id is None:
-                lost.append(lane.lane_id)
+            if job_id is None:  # Other replicas have taken or locked all of the lane's jobs.
+                lost_lanes.append(lane.lane_id)
     return None
 
 
 def settle(db: Database, claim: Claim, gpu_seconds: float) -> None:
     """Replace a claim's estimate with what the attempt really took."""
-    error = gpu_seconds - claim.charged
+    difference = gpu_seconds - claim.charged
     with db.connect() as connection:
         for statement in _SETTLE:
-            connection.execute(statement, _accounts_of(claim.job) | {"seconds": error})
-        _add_credit(connection, claim.job.pool, claim.credit_rates, error)
+            connection.execute(statement, _accounts_of(claim.job) | {"seconds": difference})
+        _add_credit(connection, claim.job.pool, claim.credit_rates, difference)
 
 
 def pools_to_preempt(db: Database, replica: ReplicaInfo) -> set[str]:
-    """The replica's pools in which an interactive job waits, and no other should take it."""
+    """Return the replica's pools with a waiting interactive job that no other should take."""
     values = {"pools": replica.pools, "layout": replica.layout}
     with db.connect() as connection:
         found = connection.execute(_POOLS_TO_PREEMPT, values).all()
 
-    def falls_to_it(name: str) -> bool:
+    def is_dispatched_here(name: str) -> bool:
         pool = _pool_to_serve(db, replica, name)
-        waiting, _ = _lanes_for(db, replica, pool, [], idle=False) if pool else ([], {})
+        if pool is None:
+            return False
+        waiting, _ = _lanes_for(db, replica, pool, [], idle=False)
         return any(lane.priority == "interactive" for lane in waiting)
 
-    return {name for name, mixed in found if not mixed or falls_to_it(name)}
+    return {name for name, mixed in found if not mixed or is_dispatched_here(name)}
 
 
 def has_work(db: Database, replica: ReplicaInfo) -> bool:
-    """Whether a job waits that the replica could claim, now or after the job's backoff."""
+    """Return whether a job waits that the replica could claim, now or after its backoff."""
     for name in replica.pools:
-        if (pool := _pool_to_serve(db, replica, name)) is None:
+        pool = _pool_to_serve(db, replica, name)
+        if pool is None:
             continue
         limit = size_limit(replica.capacity, parse_card(pool.card).capacity)
         head = head_of(lanes.c.id, due=False, limited=limit is not None).correlate(lanes)
@@ -147,14 +158,21 @@ def has_work(db: Database, replica: ReplicaInfo) -> bool:
 
 
 def _pool_to_serve(db: Database, replica: ReplicaInfo, name: str) -> Row | None:
+    """Return the pool's row, unless the pool has another binding or the worker is drained."""
+    values = {
+        "pool": name,
+        "binding": replica.binding,
+        "worker": replica.worker,
+        "layout": replica.layout,
+    }
     with db.connect() as connection:
-        return connection.execute(_POOL_TO_SERVE, _identity(replica) | {"pool": name}).first()
+        return connection.execute(_POOL_TO_SERVE, values).first()
 
 
 def _lanes_for(
     db: Database, replica: ReplicaInfo, pool: Row, skip: list[int], *, idle: bool
 ) -> tuple[Sequence[Row], Mapping[int, str | None]]:
-    """The lanes that the replica may claim from, and their jobs where that is not the oldest."""
+    """Return the lanes that the replica may claim from, and any jobs dispatched to it in them."""
     limit = size_limit(replica.capacity, parse_card(pool.card).capacity)
     waiting = _in_turn(next_lanes(db, pool.name, limit, skip))
     if not (waiting and pool.mixed):
@@ -164,8 +182,10 @@ def _lanes_for(
 
 
 def _in_turn(waiting: Sequence[Row]) -> list[Row]:
-    """Job ids sort by age, so the older job wins a tie."""
-    clocks: dict[str, float] = {each: _tenant_clock(waiting, each) for each in PRIORITIES}
+    """Sort lanes by their virtual start times. Job ids sort by age, so the older wins a tie."""
+    clocks: dict[str, float] = {
+        priority: _tenant_clock(waiting, priority) for priority in PRIORITIES
+    }
     return sorted(waiting, key=lambda lane: (max(lane.served, clocks[lane.priority]), lane.head))
 
 
@@ -176,10 +196,13 @@ def _choose(
     least_shares: Mapping[Priority, float],
     preempting: bool,
 ) -> Row | None:
-    """The lane whose turn it is, from each tenant's next lanes in the order of their turns."""
+    """Return the lane to claim from. `waiting` must be in the order of the lanes' turns.
+
+    A lower priority goes first if its credit covers its next job. Otherwise the highest does.
+    """
     best: dict[str, Row] = {}
-    for each in waiting:
-        best.setdefault(each.priority, each)
+    for candidate in waiting:
+        best.setdefault(candidate.priority, candidate)
     if preempting:
         if "interactive" not in best:
             return None
@@ -188,10 +211,14 @@ def _choose(
         lane = best.get(priority)
         if lane and share and _credit(pool, priority) >= _expected_seconds(pool, lane.work, gpus):
             return lane
-    return next((best[priority] for priority in PRIORITIES if priority in best), None)
+    for priority in PRIORITIES:
+        if priority in best:
+            return best[priority]
+    return None
 
 
 def _tenant_clock(waiting: Sequence[Row], priority: str) -> float:
+    """Return a priority's virtual time, which is the latest start of any waiting tenant."""
     return max((lane.started for lane in waiting if lane.priority == priority), default=0.0)
 
 
@@ -203,14 +230,20 @@ def _credit(pool: Row, priority: str) -> float:
 def _credit_rates(
     running: Priority, waiting: Sequence[Row], least_shares: Mapping[Priority, float]
 ) -> dict[str, float]:
-    """Lower priorities that wait earn credit, and the job's own spends it if higher ones wait."""
-    ranks, own = {PRIORITIES.index(lane.priority) for lane in waiting}, PRIORITIES.index(running)
-    rates: dict[str, float] = {
-        priority: share / (1 - share)
-        for priority, share in least_shares.items()
-        if PRIORITIES.index(priority) in ranks and PRIORITIES.index(priority) > own
-    }
-    return rates | {running: -1} if min(ranks) < own else rates
+    """Return what each GPU second of a job adds to the credit of each priority.
+
+    Lower priorities that wait earn credit, and the job's own spends it if higher ones wait.
+    """
+    waiting_priorities = {lane.priority for lane in waiting}
+    position = PRIORITIES.index(running)
+    higher, lower = PRIORITIES[:position], PRIORITIES[position + 1 :]
+    rates: dict[str, float] = {}
+    for priority, share in least_shares.items():
+        if priority in lower and priority in waiting_priorities:
+            rates[priority] = share / (1 - share)
+    if waiting_priorities.intersection(higher):
+        rates[running] = -1
+    return rates
 
 
 def _expected_seconds(pool: Row, work: float | None, gpus: int) -> float:
@@ -219,7 +252,7 @@ def _expected_seconds(pool: Row, work: float | None, gpus: int) -> float:
 
 
 def _charge(db: Database, claim: Claim, pool: Row, clock: float) -> None:
-    """Charge in advance, so that replicas which claim meanwhile see this job's share."""
+    """Charge a job's expected time in advance, so that replicas which claim meanwhile see it."""
     job = claim.job
     # This is not part of the claim's statement, so that no shared row stays locked if this process
     # freezes. A lost charge only makes one job free.
@@ -228,7 +261,8 @@ def _charge(db: Database, claim: Claim, pool: Row, clock: float) -> None:
             values = {"clock": clock, "seconds": claim.charged}
             connection.execute(statement, _accounts_of(job) | values)
         _add_credit(connection, job.pool, claim.credit_rates, claim.charged)
-        if job.priority not in claim.credit_rates and (credit := _credit(pool, job.priority)):
+        credit = _credit(pool, job.priority)
+        if credit and job.priority not in claim.credit_rates:
             # Nothing holds this priority back any more, so it has nothing to make up for.
             _add_credit(connection, job.pool, {job.priority: -1}, credit)
 
@@ -236,22 +270,31 @@ def _charge(db: Database, claim: Claim, pool: Row, clock: float) -> None:
 def _add_credit(
     connection: sa.Connection, pool: str, rates: Mapping[str, float], seconds: float
 ) -> None:
-    columns = {pools.c[f"{priority}_credit"]: rate for priority, rate in rates.items() if rate}
-    if columns:
-        sums = {column: column + rate * seconds for column, rate in columns.items()}
+    sums = {}
+    for priority, rate in rates.items():
+        if rate:
+            credit = pools.c[f"{priority}_credit"]
+            sums[credit] = credit + rate * seconds
+    if sums:
         connection.execute(pools.update().filter_by(name=pool).values(sums))
 
 
-def _identity(replica: ReplicaInfo) -> dict[str, str]:
-    return {"binding": replica.binding, "worker": replica.worker, "layout": replica.layout}
-
-
 def _accounts_of(job: JobRecord) -> dict[str, Any]:
-    share = {"job_pool": job.pool, "job_priority": job.priority, "job_tenant": job.tenant}
-    return share | {"job_lane_id": job.lane_id}
+    """Return the parameters by which `_CHARGE` and `_SETTLE` find a job's share and lane."""
+    return {
+        "job_pool": job.pool,
+        "job_priority": job.priority,
+        "job_tenant": job.tenant,
+        "job_lane_id": job.lane_id,
+    }
 
 
 def next_lanes(db: Database, pool: str, limit: Size | None, skip: list[int]) -> Sequence[Row]:
+    """Return a row for each of the pool's shares that has a job to claim.
+
+    A row has the share's columns, its next `lane_id`, and that lane's `head` job with its `work`.
+    Lanes in `skip` and jobs above `limit` are passed over.
+    """
     query = _next_lanes_query(limit is not None, bool(skip))
     with db.connect() as connection:
         values = {"pool": pool, "skip": skip} | limit_values(limit)
@@ -260,7 +303,7 @@ def next_lanes(db: Database, pool: str, limit: Size | None, skip: list[int]) -> 
 
 @cache
 def _next_lanes_query(limited: bool, skipping: bool) -> sa.Select[Any]:
-    """For each share with work: its least served lane, and that lane's next job.
+    """Return the query of `next_lanes`, which takes each share's least served lane.
 
     An index gives that lane directly, so the cost grows with tenants, and not with batches or jobs.
     """

@@ -32,7 +32,8 @@ class Vacancy(NamedTuple):
 def vacancy_beside(
     running: Sequence[JobRecord], paused: Sequence[JobRecord], capacity: Capacity | None
 ) -> Vacancy | None:
-    if not all(map(may_share, running)):
+    """Return what a job must be like to share the steps of `running`, or None if none may."""
+    if not all(may_share(job) for job in running):
         return None
     room = SMALL_TOKENS
     if capacity:
@@ -42,7 +43,10 @@ def vacancy_beside(
 
 
 def fills(db: Database, vacancy: Vacancy, job_id: str) -> bool:
-    """A job that a free replica could take is left to that one, where it ends sooner."""
+    """Return whether a queued job may take the vacancy.
+
+    A job that a free replica could take is left to that one, where it ends sooner.
+    """
     query = sa.select(*jobs.c["need_tokens", "deferrals"]).where(~one_is_free(jobs.c.pool))
     query = query.filter_by(id=job_id, pool=vacancy.pool, priority=vacancy.priority)
     with db.connect() as connection:
@@ -51,5 +55,10 @@ def fills(db: Database, vacancy: Vacancy, job_id: str) -> bool:
 
 
 def may_share(job: JobRecord | Row, most_tokens: int = SMALL_TOKENS) -> bool:
-    """A fault defers all jobs of a shared step. They then run alone, which finds its cause."""
-    return job.need_tokens is not None and job.need_tokens <= most_tokens and not job.deferrals
+    """Return whether a job is small enough to share steps, and has never been deferred.
+
+    A fault defers all jobs of a shared step. They then run alone, which shows which one caused it.
+    """
+    if job.deferrals:
+        return False
+    return job.need_tokens is not None and job.need_tokens <= most_tokens

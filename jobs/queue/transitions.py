@@ -48,15 +48,20 @@ class Ticket:
 
 @dataclass(frozen=True)
 class RetryPolicy:
+    """How often a job may fail, and how long it waits before its next attempt."""
+
     max_attempts: int
     first_wait_seconds: float
 
     def not_before(self, earlier_waits: int) -> sa.ColumnElement[datetime]:
+        """Return the end of the next backoff, which doubles with each earlier one."""
         return now(min(self.first_wait_seconds * 2**earlier_waits, _LONGEST_BACKOFF_SECONDS))
 
 
 @dataclass(frozen=True)
 class Result:
+    """What a successful attempt has made."""
+
     artifacts: dict[str, StoredArtifact]
     output: dict[str, Any] | None
     """Describes the artifact `video`, if there is one."""
@@ -90,7 +95,10 @@ def retry_policy(settings: Settings) -> RetryPolicy:
 
 
 def may_be_paused(job: JobRecord | Row) -> bool:
-    """A paused job is deferred if the other job kills the ranks. That must never fail it."""
+    """Return whether a job may be preempted.
+
+    One near its limit of deferrals may not, since a crash of the other job would cost it another.
+    """
     return job.priority == "bulk" and job.deferrals <= MOST_DEFERRALS // 2
 
 
@@ -102,9 +110,9 @@ def claim(
     limit: Size | None = None,
     job_id: str | None = None,
 ) -> JobRecord | None:
-    """queued -> running, for that job of the lane or else its oldest.
+    """Move a lane's oldest job, or the one with `job_id`, from queued to running.
 
-    It is one statement, so it leaves nothing locked.
+    It is one statement, so it leaves nothing locked. Returns None if there is no such job to take.
     """
     statement = _claim_statement(limit is not None, job_id is not None)
     values = {
@@ -165,7 +173,10 @@ def heartbeat(db: Database, ticket: Ticket, lease: float, step: int, gpu_seconds
 
 
 def begin_save(db: Database, ticket: Ticket) -> bool:
-    """Call before uploading a state, so that the file is deleted even if `save` never comes."""
+    """Mark the job as having states in the store. Call it before uploading one.
+
+    The file is then deleted with the job even if `save` is never called.
+    """
     return record(db, ticket, furthest_step=sa.func.coalesce(jobs.c.furthest_step, 0))
 
 
@@ -190,7 +201,10 @@ _HELD_BY = sa.select(jobs.c.id, jobs.c.attempt_number).where(
 
 
 def held_by(db: Database, replica: ReplicaInfo) -> set[Ticket]:
-    """A replica whose name another process has taken holds nothing: those jobs are the other's."""
+    """Return the tickets of a replica's running jobs.
+
+    There are none if another process has taken the worker's name, since the jobs are then its own.
+    """
     values = {"replica": replica.id, **replica.identity}
     with db.connect() as connection:
         return {Ticket(*row) for row in connection.execute(_HELD_BY, values)}
@@ -314,7 +328,7 @@ def expire_leases(
 ) -> list[JobRecord]:
     """Fail the attempts whose leases have run out, or all those of a worker known to be dead."""
     lapsed = jobs.c.lease_until < now()
-    if of_worker:
+    if of_worker:  # A replica's id is its worker's name, a dot and a number.
         lapsed = sa.func.rtrim(jobs.c.replica_id, "0123456789") == f"{of_worker}."
     expired = sa.and_(has_status("running"), lapsed)
     with db.connect() as connection:
@@ -329,7 +343,7 @@ def expire_leases(
 
 
 def cancel(db: Database, job_id: str) -> bool:
-    """queued or running -> cancelled. That fences the worker, which sees it and stops."""
+    """Move a job from queued or running to cancelled. Its worker sees that, and stops."""
     with db.transaction() as connection:
         job = _lock(connection, jobs.c.id == job_id)
         if job is None or job.status not in UNFINISHED:
@@ -342,7 +356,10 @@ def cancel(db: Database, job_id: str) -> bool:
 
 
 def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Sequence[str]:
-    """queued -> cancelled, for many jobs at once. It sends no webhook, so it is for batches."""
+    """Move many jobs from queued to cancelled, and return their ids.
+
+    It sends no webhook, so it is only for the jobs of batches.
+    """
     update = jobs.update().where(which, has_status("queued"))
     update = update.values(
         status="cancelled", finished_at=now(), not_before=None, awaits_prompt=False
@@ -357,7 +374,7 @@ def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> S
 
 
 def fail_queued(connection: sa.Connection, which: sa.ColumnElement[bool], failure: Failure) -> None:
-    """queued -> failed, for jobs that can never start. It uses no attempt."""
+    """Move jobs that can never start from queued to failed. It uses no attempt."""
     query = sa.select(jobs).where(which, has_status("queued")).order_by(jobs.c.id)
     for row in connection.execute(query.with_for_update()).all():
         _finish(connection, JobRecord.of(row), "failed", _error_columns(failure))
@@ -372,16 +389,16 @@ def delete(db: Database, job_ids: Collection[str]) -> list[str]:
 def delete_within(
     connection: sa.Connection, job_ids: Collection[str], *, keep_clips: bool = True
 ) -> list[str]:
-    """`delete`, inside the caller's transaction.
+    """Do what `delete` does, inside the caller's transaction.
 
     With `keep_clips`, a batch remembers what the jobs of its rows asked for.
     """
     if keep_clips:
         batch_counts.remember_clips(connection, job_ids)
     ledger.record_deletion(connection, job_ids)
-    gone = jobs.delete().where(jobs.c.id.in_(job_ids))
+    deletion = jobs.delete().where(jobs.c.id.in_(job_ids))
     columns = jobs.c["id", "attempt_number", "status", "furthest_step"]
-    rows = connection.execute(gone.returning(*columns)).all()
+    rows = connection.execute(deletion.returning(*columns)).all()
     with_files = [row for row in rows if row.status in ("running", "succeeded")]
     prefixes = [attempt_prefix(row.id, row.attempt_number) for row in with_files]
     prefixes += [states_prefix(row.id) for row in rows if row.furthest_step is not None]
@@ -392,6 +409,7 @@ def delete_within(
 
 
 def _held(ticket: Ticket) -> sa.ColumnElement[bool]:
+    """Return the condition that the ticket's attempt is still running."""
     return _attempt_is(ticket, "running")
 
 
@@ -408,6 +426,7 @@ def _succeeded(connection: sa.Connection, ticket: Ticket) -> bool:
 def _lock(
     connection: sa.Connection, guard: sa.ColumnElement[bool], *, skip_locked: bool = False
 ) -> JobRecord | None:
+    """Lock and return the job that matches `guard`, if there is one."""
     query = sa.select(jobs).where(guard).with_for_update(skip_locked=skip_locked)
     row = connection.execute(query).first()
     return JobRecord.of(row) if row else None

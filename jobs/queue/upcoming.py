@@ -1,5 +1,7 @@
 """Guesses which jobs will be claimed next, so that workers can read their inputs ahead."""
 
+from typing import NamedTuple
+
 import sqlalchemy as sa
 
 from ...spec.job import PRIORITIES
@@ -20,11 +22,21 @@ _FIRST_OF_LANE = (
 )
 
 
-def upcoming_with_inputs(db: Database, pool: str, within: float, least: int = 1) -> list[JobRecord]:
-    """Of the jobs that the pool should start within that many seconds, those that have inputs.
+class _Guess(NamedTuple):
+    """A queued job. These sort in the order in which the jobs are expected to start."""
 
-    One starts for each running job that ends, and `least` start in any case. Higher priorities go
-    first, and tenants take turns.
+    priority: int
+    turn: int
+    lane_order: int
+    job_id: str
+    has_inputs: bool
+
+
+def upcoming_with_inputs(db: Database, pool: str, within: float, least: int = 1) -> list[JobRecord]:
+    """Return the jobs with inputs that the pool should start within that many seconds.
+
+    One job starts for each running job that ends, and `least` start in any case. Higher priorities
+    go first, and tenants take turns.
     """
     waiting = sorted(
         next_lanes(db, pool, None, []),
@@ -33,16 +45,16 @@ def upcoming_with_inputs(db: Database, pool: str, within: float, least: int = 1)
     if not waiting:
         return []
     with db.connect() as connection:
-        ending = sum(left <= within for left in seconds_left_in(connection, pool))
-        count = min(max(ending, least), _MOST_JOBS)
-        turns = [
-            (PRIORITIES.index(lane.priority), turn, order, job)
-            for order, lane in enumerate(waiting[:count])
-            for turn, job in enumerate(
-                connection.execute(_FIRST_OF_LANE, {"lane": lane.lane_id, "count": count}).all()
-            )
-        ]
-        if not (ids := [job.id for *_, job in sorted(turns)[:count] if job.input]):
+        ending = [left for left in seconds_left_in(connection, pool) if left <= within]
+        count = min(max(len(ending), least), _MOST_JOBS)
+        guesses = []
+        for lane_order, lane in enumerate(waiting[:count]):
+            priority = PRIORITIES.index(lane.priority)
+            first_jobs = connection.execute(_FIRST_OF_LANE, {"lane": lane.lane_id, "count": count})
+            for turn, job in enumerate(first_jobs):
+                guesses.append(_Guess(priority, turn, lane_order, job.id, bool(job.input)))
+        ids = [guess.job_id for guess in sorted(guesses)[:count] if guess.has_inputs]
+        if not ids:
             return []
         rows = connection.execute(sa.select(jobs).where(jobs.c.id.in_(ids)).order_by(jobs.c.id))
         return [JobRecord.of(row) for row in rows]

@@ -1,4 +1,4 @@
-"""Reading jobs, one or a page, and shaping a row as its owner sees it."""
+"""Reads one job or a page of them, and shapes a row as the API shows it."""
 
 import json
 import re
@@ -49,7 +49,7 @@ class _PageShape(NamedTuple):
 
 
 def find(db: Database, job_id: str, tenant: str | None) -> JobRecord:
-    """Finds one of the tenant's jobs, or anyone's if `tenant` is None."""
+    """Return one of the tenant's jobs, or anyone's if `tenant` is None. Raises `NotFound`."""
     if re.fullmatch(_ID, job_id):
         with db.connect() as connection:
             job = connection.execute(_ONE, {"id": job_id}).first()
@@ -59,6 +59,7 @@ def find(db: Database, job_id: str, tenant: str | None) -> JobRecord:
 
 
 def no_job(job_id: str) -> NotFound:
+    """Return the error for a job that does not exist, or that the caller may not see."""
     return NotFound(f"There is no job {brief(job_id)}; GET /jobs lists yours")
 
 

@@ -24,41 +24,53 @@ _LONGEST_WINDOW = timedelta(days=3660)
 
 
 def floor(moment: datetime, step: Step) -> datetime:
-    moment = moment.replace(second=0, microsecond=0)
-    if step in ("minute", "hour"):
-        return moment if step == "minute" else moment.replace(minute=0)
-    return moment.replace(day=moment.day if step == "day" else 1, hour=0, minute=0)
+    """Return the start of the bucket that holds this moment."""
+    start = moment.replace(second=0, microsecond=0)
+    if step == "minute":
+        return start
+    if step == "hour":
+        return start.replace(minute=0)
+    if step == "day":
+        return start.replace(hour=0, minute=0)
+    return start.replace(day=1, hour=0, minute=0)
 
 
 def periods(since: datetime, until: datetime, step: Step) -> Iterator[tuple[datetime, datetime]]:
-    """The start and end of each bucket that the period touches. There is always at least one."""
-    end = floor(since, step)
+    """Yield the start and end of each bucket that the period touches. There is at least one."""
+    start = floor(since, step)
     while True:
-        start, end = end, floor(end + LENGTHS[step], step)
+        end = floor(start + LENGTHS[step], step)
         yield start, end
         if end >= until:
             return
+        start = end
 
 
 @dataclass(frozen=True)
 class Window:
+    """A run of whole buckets of one length."""
+
     step: Step
     starts: list[datetime]
     until: datetime
 
     @classmethod
     def covering(cls, since: datetime, until: datetime, now: datetime) -> "Window":
-        """The window in the finest buckets that are still kept and give few enough points."""
+        """Return the window in the finest buckets that are still kept and are few enough."""
         if not now - _LONGEST_WINDOW <= since < min(until, now):
             raise InvalidRequest(
                 "The window must begin in the past, at most ten years ago, and before its end"
             )
         since, until = since.astimezone(UTC), min(until, now).astimezone(UTC)
-        fine_enough = (
-            step
-            for step, length in LENGTHS.items()
-            if until - since <= _MOST_STEPS * length and now - since <= KEPT.get(step, now - since)
-        )
-        step: Step = next(fine_enough, "month")
-        steps = list(periods(since, until, step))
-        return cls(step, [start for start, _ in steps], steps[-1][1])
+        step = _finest_step(span=until - since, age=now - since)
+        buckets = list(periods(since, until, step))
+        _, last_end = buckets[-1]
+        return cls(step, [start for start, _ in buckets], last_end)
+
+
+def _finest_step(span: timedelta, age: timedelta) -> Step:
+    for step, length in LENGTHS.items():
+        is_kept = step not in KEPT or age <= KEPT[step]
+        if is_kept and span <= _MOST_STEPS * length:
+            return step
+    return "month"

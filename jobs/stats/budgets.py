@@ -42,6 +42,7 @@ _WATCHED = sa.select(tenants).where(
 
 
 def usage_of(connection: sa.Connection, tenant: Tenant) -> TenantUsage:
+    """Return a tenant's GPU hours this month, with its limits."""
     since, until = _this_month(connection)
     return TenantUsage(
         tenant=tenant.name,
@@ -67,8 +68,8 @@ def require_budget(connection: sa.Connection, tenant: Tenant) -> None:
         )
 
 
-def held_back(tenant: str) -> str:
-    """The warning on the queued jobs and the batches of a tenant whose budget is used up."""
+def over_budget_warning(tenant: str) -> str:
+    """Return the warning on the queued jobs and batches of a tenant whose budget is used up."""
     return (
         f"Tenant {tenant} has used up this month's GPU hours. Its queued jobs wait until the next "
         "month begins in UTC, or until the operator raises its budget"
@@ -78,7 +79,8 @@ def held_back(tenant: str) -> str:
 def mark_exhausted(db: Database) -> None:
     """Hold the queued jobs of tenants whose budget is used up, and release those of the others."""
     with db.connect() as connection:
-        if not (watched := connection.execute(_WATCHED).all()):
+        watched = connection.execute(_WATCHED).all()
+        if not watched:
             return
         since, until = _this_month(connection)
         hours = _hours_used(connection, [tenant.name for tenant in watched], since)

@@ -1,21 +1,20 @@
 """Counts the jobs that wait and run now. That takes no longer for a longer queue."""
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import sqlalchemy as sa
 
-from ..db.database import Database, now
+from ..db.database import Database, Row, now
 from ..db.lanes import MAY_RUN, end_of_lane
 from ..db.tables import OUTCOMES, batches, has_status, jobs, lanes, pools
 from ..fleet.pace import Pace
 from .totals import Key
 
-Row = sa.Row[*tuple[Any, ...]]
-
 # Single jobs are counted up to this many in all. Longer lanes are judged by the places at their
 # ends, which also counts the jobs cancelled in between. A batch keeps its own exact counts.
-_MOST_COUNTED = 25_000
+MOST_COUNTED = 25_000
 
 _LANES = (
     sa.select(
@@ -61,45 +60,54 @@ class LaneDepth:
 
 
 def piles(db: Database) -> list[LaneDepth]:
+    """Return the depth of each lane with ready jobs, and an entry for each running job."""
     with db.connect() as connection:
         waiting = [lane for lane in connection.execute(_LANES) if lane.oldest]
         running = connection.execute(_RUNNING).all()
-        counted = dict(connection.execute(_COUNTS, {"lanes": _short(waiting)}).all())
+        counted = dict(connection.execute(_COUNTS, {"lanes": _lanes_to_count(waiting)}).all())
     found = [LaneDepth(_key(job, job.layout), job.priority, "running", 1) for job in running]
+    running_by_lane = Counter(lane.id for lane in running)
     for lane in waiting:
         count = counted.get(lane.id, _span(lane))
-        if lane.unfinished is not None:
-            count = max(lane.unfinished - sum(job.id == lane.id for job in running), 0)
+        if lane.unfinished is not None:  # It is a batch's lane.
+            count = max(lane.unfinished - running_by_lane[lane.id], 0)
         if not lane.may_run:
             found.append(LaneDepth(_key(lane), lane.priority, "paused", count))
             continue
-        wait, pace = (lane.now - lane.oldest).total_seconds(), Pace.of(lane)
+        wait = (lane.now - lane.oldest).total_seconds()
+        pace = Pace.of(lane)
         work = count * pace.seconds(lane.work) if pace else 0
         found.append(LaneDepth(_key(lane), lane.priority, "queued", count, wait, work))
     return found
 
 
 def demand(db: Database, pool: str) -> int:
-    """The pool's jobs that are running or free to run.
+    """Return the number of the pool's jobs that are running or free to run.
 
     Requests cannot name a pool until a worker has given it a model. So a new pool asks for one
     worker, or an autoscaler would never start it.
     """
-    own = [pile for pile in piles(db) if pile.key.pool == pool and pile.state != "paused"]
+    depths = [depth for depth in piles(db) if depth.key.pool == pool and depth.state != "paused"]
+    count = sum(depth.jobs for depth in depths)
     with db.connect() as connection:
         is_new = pool not in connection.scalars(sa.select(pools.c.name)).all()
-    return max(sum(pile.jobs for pile in own), int(is_new))
+    return max(count, 1) if is_new else count
 
 
-def _short(waiting: list[Row]) -> list[int]:
-    ids, room = [], _MOST_COUNTED
-    for lane in sorted((lane for lane in waiting if lane.unfinished is None), key=_span):
-        if (room := room - _span(lane)) >= 0:
+def _lanes_to_count(waiting: list[Row]) -> list[int]:
+    """Return the ids of the shortest lanes of single jobs, up to `MOST_COUNTED` jobs in all."""
+    of_single_jobs = [lane for lane in waiting if lane.unfinished is None]
+    ids = []
+    total = 0
+    for lane in sorted(of_single_jobs, key=_span):
+        total += _span(lane)
+        if total <= MOST_COUNTED:
             ids.append(lane.id)
     return ids
 
 
 def _span(lane: Row) -> int:
+    """Return a lane's length as judged by the places at its ends."""
     return int(lane.last - lane.first + 1)
 
 

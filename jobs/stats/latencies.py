@@ -14,8 +14,16 @@ from numpy.typing import NDArray
 from ...spec.admin import Percentiles
 
 STAGES = (
-    *("queued", "input", "text", "denoise", "paused"),
-    *("decode", "encode", "check", "upload", "total"),
+    "queued",
+    "input",
+    "text",
+    "denoise",
+    "paused",
+    "decode",
+    "encode",
+    "check",
+    "upload",
+    "total",
 )
 
 # The bins run from 0.1 ms to ten years, each 5% above the last.
@@ -26,22 +34,28 @@ SECONDS = _LEAST * _RATIO ** np.arange(_BINS)
 
 
 def of_job(timings: Mapping[str, float]) -> bytes:
-    bins = (
-        index * _BINS + min(round(math.log(max(timings[stage] / _LEAST, 1), _RATIO)), _BINS - 1)
-        for index, stage in enumerate(STAGES)
-        if stage in timings
-    )
-    return b"".join(struct.pack("<HI", each, 1) for each in bins)
+    """Return the packed histograms that count one job with these seconds for each stage."""
+    pairs = []
+    for index, stage in enumerate(STAGES):
+        if stage in timings:
+            pairs.append(struct.pack("<HI", index * _BINS + _bin_of(timings[stage]), 1))
+    return b"".join(pairs)
+
+
+def _bin_of(seconds: float) -> int:
+    nearest = round(math.log(max(seconds / _LEAST, 1), _RATIO))
+    return min(nearest, _BINS - 1)
 
 
 def counts(parts: Iterable[bytes]) -> NDArray[np.float64]:
-    """The merged histograms, as an array of `[stages, bins]`."""
+    """Return the merged histograms, as an array of `[stages, bins]`."""
     pairs = np.frombuffer(b"".join(parts), _PAIR)
     flat = np.bincount(pairs["bin"], pairs["count"], len(STAGES) * _BINS)
     return flat.astype(np.float64).reshape(-1, _BINS)
 
 
 def compacted(parts: Iterable[bytes]) -> bytes:
+    """Merge packed histograms into bytes that name each bin only once."""
     flat = counts(parts).ravel()
     bins = np.flatnonzero(flat)
     pairs = np.empty(len(bins), _PAIR)
@@ -50,10 +64,11 @@ def compacted(parts: Iterable[bytes]) -> bytes:
 
 
 def percentiles(parts: Iterable[bytes]) -> dict[str, Percentiles]:
+    """Return the percentiles of each stage that any job has been through."""
     found = {}
-    for stage, below in zip(STAGES, counts(parts).cumsum(axis=1), strict=True):
-        if jobs := below[-1]:
-            bins = below.searchsorted([jobs * 0.5, jobs * 0.95, jobs * 0.99])
+    for stage, cumulative in zip(STAGES, counts(parts).cumsum(axis=1), strict=True):
+        if jobs := cumulative[-1]:
+            bins = cumulative.searchsorted([jobs * 0.5, jobs * 0.95, jobs * 0.99])
             p50, p95, p99 = (float(f"{seconds:.4g}") for seconds in SECONDS[bins])
             found[stage] = Percentiles(p50=p50, p95=p95, p99=p99)
     return found

@@ -62,7 +62,7 @@ _JOB = ledger.insert().values(kind="job", jobs=1, batch=_BATCH, ended_at=now())
 def record_attempt(
     connection: sa.Connection, job_id: str, outcome: str, gpu_seconds: float, code: str | None
 ) -> None:
-    """Call this while the job's status is still `running`."""
+    """Record the end of a job's attempt. Call this while its status is still `running`."""
     connection.execute(
         _ATTEMPT, {"job_id": job_id, "how": outcome, "code": code, "spent": gpu_seconds}
     )
@@ -132,11 +132,10 @@ def record_cancelled(connection: sa.Connection, job_ids: Collection[str]) -> Non
 
 
 def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None:
-    """Call this before jobs are deleted, so that the time of the running ones is still counted."""
+    """Record the time of those of these jobs that are running. Call this before deleting them."""
     running = sa.select(jobs.c.id, jobs.c.attempt_gpu_seconds).where(has_status("running"))
-    for job_id, spent in connection.execute(
-        running.where(jobs.c.id.in_(job_ids)).with_for_update()
-    ).all():
+    running = running.where(jobs.c.id.in_(job_ids)).with_for_update()
+    for job_id, spent in connection.execute(running).all():
         record_attempt(connection, job_id, "cancelled", spent, None)
 
 
@@ -145,18 +144,24 @@ class Meter:
 
     def __init__(self, db: Database, joining: Sequence[ReplicaInfo]) -> None:
         self._db, self._pool = db, joining[0].pools[0]
-        self._gpus = Counter(replica.layout for replica in joining for _ in range(replica.gpus))
+        self._gpus_by_layout: Counter[str] = Counter()
+        for replica in joining:
+            self._gpus_by_layout[replica.layout] += replica.gpus
         self._since, self._lock = time.monotonic(), threading.Lock()
 
     def record_uptime(self) -> None:
-        """Time that could not be recorded during an outage goes into the next entry."""
+        """Record the time since the last entry, which includes any outage of the database."""
         with self._lock, self._db.connect() as connection:
             seconds = time.monotonic() - self._since
             entry = {"kind": "uptime", "pool": self._pool, "tenant": "", "batch": ""}
-            span = {"began_at": now(-seconds), "ended_at": now(), "node_gpus": self._gpus.total()}
+            span = {
+                "began_at": now(-seconds),
+                "ended_at": now(),
+                "node_gpus": self._gpus_by_layout.total(),
+            }
             by_layout = [
                 {**entry, **span, "layout": layout, "gpu_seconds": seconds * gpus}
-                for layout, gpus in self._gpus.items()
+                for layout, gpus in self._gpus_by_layout.items()
             ]
             connection.execute(ledger.insert().values(by_layout))
             self._since += seconds

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...spec.admin import Depth, Dimension, Failures, Group, Point, Stats
 from ..db.database import Database
@@ -16,6 +16,8 @@ from .totals import Key, Totals, with_idle_time
 
 @dataclass(frozen=True)
 class StatsRequest:
+    """What a caller asks of `stats`."""
+
     window: Window
     only: Mapping[str, str] = field(default_factory=dict)
     """Filters, such as `{"pool": "default"}`."""
@@ -24,67 +26,94 @@ class StatsRequest:
     node_price: float | None = None
 
 
+class _GroupName(NamedTuple):
+    name: str
+    tenant: str | None
+    """Set for a batch, since two tenants may each have one of the same name."""
+
+
+@dataclass
+class _GroupUsage:
+    totals: Totals = field(default_factory=Totals)
+    depths: list[LaneDepth] = field(default_factory=list)
+
+
 def stats(db: Database, question: StatsRequest) -> Stats:
+    """Return the usage in a window, and the present depth of the queue."""
     window, only, price = question.window, question.only, question.node_price
     by_key = defaultdict[Key, Totals](Totals)
     by_start: dict[datetime, Totals] = {start: Totals() for start in window.starts}
-    for start, key, sums, packed in rollups.read(
-        db, window.step, window.starts[0], window.until, only
-    ):
-        by_key[key].add(sums, *packed)
-        by_start[start].add(sums if key.tenant else with_idle_time(sums), *packed)
-    total = Totals()
-    for each in by_key.values():
-        total.add(with_idle_time(each.sums), *each.latencies)
-    piles = [pile for pile in depth.piles(db) if only.items() <= pile.key._asdict().items()]
-    groups = _grouped(by_key, piles, question.group_by) if question.group_by else []
+    for part in rollups.read(db, window.step, window.starts[0], window.until, only):
+        by_key[part.key].add(part.sums, *part.latencies)
+        # Uptime belongs to no tenant, so only a key without one has idle time.
+        sums = part.sums if part.key.tenant else with_idle_time(part.sums)
+        by_start[part.start].add(sums, *part.latencies)
+    overall = Totals()
+    for totals in by_key.values():
+        overall.add(with_idle_time(totals.sums), *totals.latencies)
+    depths = [lane for lane in depth.piles(db) if lane.key.matches(only)]
+    groups = _grouped(by_key, depths, question.group_by) if question.group_by else []
+    shown_groups = [
+        Group(
+            name=name or None,
+            tenant=tenant,
+            depth=_depth(usage.depths),
+            **_usage(usage.totals, price),
+        )
+        for (name, tenant), usage in groups[: question.most_groups]
+    ]
     return Stats(
         since=window.starts[0],
         until=window.until,
         step=window.step,
         node_price=price,
-        depth=_depth(piles),
-        **_usage(total, price),
-        groups=[
-            Group(name=name or None, tenant=tenant, depth=_depth(own), **_usage(each, price))
-            for (name, tenant), each, own in groups[: question.most_groups]
-        ],
-        groups_left_out=len(groups[question.most_groups :]),
-        series=[Point(start=start, **_usage(each, price)) for start, each in by_start.items()],
+        depth=_depth(depths),
+        **_usage(overall, price),
+        groups=shown_groups,
+        groups_left_out=len(groups) - len(shown_groups),
+        series=[Point(start=start, **_usage(totals, price)) for start, totals in by_start.items()],
     )
-
-
-_Name = tuple[str, str | None]
 
 
 def _grouped(
-    by_key: Mapping[Key, Totals], piles: list[LaneDepth], dimension: Dimension
-) -> list[tuple[_Name, Totals, list[LaneDepth]]]:
-    def name_of(key: Key) -> _Name:
-        # Two tenants may each have a batch of one name.
-        return getattr(key, dimension), key.tenant if dimension == "batch" and key.batch else None
+    by_key: Mapping[Key, Totals], depths: list[LaneDepth], dimension: Dimension
+) -> list[tuple[_GroupName, _GroupUsage]]:
+    """Add up usage and depth by one dimension. The group with the most GPU time comes first."""
 
-    by_name, own = defaultdict[_Name, Totals](Totals), defaultdict[_Name, list[LaneDepth]](list)
-    for key, each in by_key.items():
-        by_name[name_of(key)].add(with_idle_time(each.sums), *each.latencies)
-    for pile in piles:
-        own[name_of(pile.key)].append(pile)
-    groups = [(name, by_name[name], own[name]) for name in {*by_name, *own}]
-    return sorted(groups, key=lambda group: (-sum(group[1].under("gpu").values()), str(group[0])))
+    def name_of(key: Key) -> _GroupName:
+        is_batch = dimension == "batch" and key.batch
+        return _GroupName(getattr(key, dimension), key.tenant if is_batch else None)
+
+    groups = defaultdict[_GroupName, _GroupUsage](_GroupUsage)
+    for key, totals in by_key.items():
+        groups[name_of(key)].totals.add(with_idle_time(totals.sums), *totals.latencies)
+    for lane in depths:
+        groups[name_of(lane.key)].depths.append(lane)
+
+    def order(name: _GroupName) -> tuple[float, str]:
+        return -sum(groups[name].totals.under("gpu").values()), str(name)
+
+    return [(name, groups[name]) for name in sorted(groups, key=order)]
 
 
-def _depth(piles: list[LaneDepth]) -> Depth:
-    queued, paused, running = (
-        sum(pile.jobs for pile in piles if pile.state == state)
-        for state in ("queued", "paused", "running")
+def _depth(depths: list[LaneDepth]) -> Depth:
+    def count(state: str) -> int:
+        return sum(lane.jobs for lane in depths if lane.state == state)
+
+    waits = [lane.oldest_wait_seconds for lane in depths if lane.oldest_wait_seconds]
+    return Depth(
+        queued=count("queued"),
+        paused=count("paused"),
+        running=count("running"),
+        oldest_wait_seconds=max(waits, default=None),
     )
-    oldest = max(filter(None, (pile.oldest_wait_seconds for pile in piles)), default=None)
-    return Depth(queued=queued, paused=paused, running=running, oldest_wait_seconds=oldest)
 
 
 def _usage(totals: Totals, node_price: float | None) -> dict[str, Any]:
+    """Return the fields of usage that `Stats`, `Group` and `Point` share."""
     gpu = {use: round(seconds, 6) for use, seconds in totals.under("gpu").items()}
-    hours, video = sum(totals.under("node").values()) / 3600, totals.sums["video_seconds"]
+    hours = sum(totals.under("node").values()) / 3600
+    video = totals.sums["video_seconds"]
     cost = None if node_price is None else hours * node_price
     jobs, attempts = totals.under("failed_jobs"), totals.under("failed_attempts")
     failures = [
@@ -94,7 +123,7 @@ def _usage(totals: Totals, node_price: float | None) -> dict[str, Any]:
     return {
         "jobs": totals.under("jobs"),
         "latency": latencies.percentiles(totals.latencies),
-        "failures": sorted(failures, key=lambda each: -each.attempts),
+        "failures": sorted(failures, key=lambda failure: -failure.attempts),
         "video_seconds": round(video, 6),
         "gpu_seconds": gpu | {"total": round(sum(gpu.values()), 6)},
         "node_hours": hours,

@@ -9,26 +9,34 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
-
-import sqlalchemy as sa
+from typing import NamedTuple, Self
 
 from ...spec.admin import Step
+from ..db.database import Row
 from . import latencies
 from .buckets import floor, periods
 
-Entry = sa.Row[*tuple[Any, ...]]
-
 
 class Key(NamedTuple):
+    """What usage is summed by. Uptime has no tenant, and a single job no batch."""
+
     pool: str
     layout: str
     tenant: str = ""
     batch: str = ""
 
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        return cls(row.pool, row.layout, row.tenant, row.batch)
+
+    def matches(self, filters: Mapping[str, str]) -> bool:
+        return all(getattr(self, name) == value for name, value in filters.items())
+
 
 @dataclass
 class Totals:
+    """Sums of usage, and packed histograms of latencies."""
+
     sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """Amounts by names such as `jobs.failed`, `gpu.succeeded` or `failed_attempts.worker_lost`."""
     latencies: list[bytes] = field(default_factory=list)
@@ -39,30 +47,38 @@ class Totals:
         self.latencies += latencies
 
     def under(self, prefix: str) -> dict[str, float]:
-        parts = ((name.partition("."), amount) for name, amount in self.sums.items())
-        return {rest: amount for (first, _, rest), amount in parts if first == prefix}
+        """Return the sums whose names start with `prefix` and a dot, by the rest of each name."""
+        found = {}
+        for name, amount in self.sums.items():
+            group, _, rest = name.partition(".")
+            if group == prefix:
+                found[rest] = amount
+        return found
 
 
 def with_idle_time(sums: Mapping[str, float]) -> Mapping[str, float]:
-    """Adds the idle time of one key. Uptime is recorded late, so it can seem to be negative."""
-    gpu, node = (sums.get(f"up.{unit}", 0) - sums.get(f"taken.{unit}", 0) for unit in _UNITS)
-    return {**sums, "gpu.idle": gpu, "node.idle": max(node, 0)} if gpu > 0 else sums
+    """Return one key's sums with its idle time, which is the uptime that no attempt took."""
+    gpu = sums.get("up.gpu", 0) - sums.get("taken.gpu", 0)
+    node = sums.get("up.node", 0) - sums.get("taken.node", 0)
+    if gpu <= 0:  # Uptime is recorded late, so an attempt can seem to have taken more.
+        return sums
+    return {**sums, "gpu.idle": gpu, "node.idle": max(node, 0)}
 
 
-_UNITS = ("gpu", "node")
+def add_up(entries: Iterable[Row], step: Step) -> dict[tuple[datetime, Key], Totals]:
+    """Sum ledger entries by bucket and key.
 
-
-def add_up(entries: Iterable[Entry], step: Step) -> dict[tuple[datetime, Key], Totals]:
-    """GPU time is spread evenly over the period that it spans. All else counts at its end."""
+    GPU time is spread evenly over the period that it spans. All else counts at its end.
+    """
     totals = defaultdict[tuple[datetime, Key], Totals](Totals)
     for entry in entries:
-        key = Key(entry.pool, entry.layout, entry.tenant, entry.batch)
-        last = floor(entry.ended_at, step), key
+        key = Key.of(entry)
+        at_end = floor(entry.ended_at, step), key
         if entry.kind == "job":
-            totals[last].add(*_of_job(entry))
+            totals[at_end].add(*_of_job(entry))
             continue
         if entry.error_code:
-            totals[last].add({f"failed_attempts.{entry.error_code}": 1})
+            totals[at_end].add({f"failed_attempts.{entry.error_code}": 1})
         for start, share in _shares(entry, step):
             gpu = entry.gpu_seconds * share
             node = gpu / entry.node_gpus
@@ -70,22 +86,30 @@ def add_up(entries: Iterable[Entry], step: Step) -> dict[tuple[datetime, Key], T
                 totals[start, key].add({"up.gpu": gpu, "up.node": node})
             else:
                 totals[start, key].add({f"gpu.{entry.outcome}": gpu, "node.busy": node})
-                giver = Key(entry.home, entry.layout)
-                totals[start, giver].add({"taken.gpu": gpu, "taken.node": node})
+                home = Key(entry.home, entry.layout)
+                totals[start, home].add({"taken.gpu": gpu, "taken.node": node})
     return totals
 
 
-def _of_job(entry: Entry) -> tuple[dict[str, float], bytes]:
+def _of_job(entry: Row) -> tuple[dict[str, float], bytes]:
+    """Return the sums and the packed latencies of an entry for ended jobs."""
     sums = {f"jobs.{entry.outcome}": entry.jobs}
     if entry.video_seconds:
         sums["video_seconds"] = entry.video_seconds
     if entry.error_code:
         sums[f"failed_jobs.{entry.error_code}"] = entry.jobs
+    if not entry.timings:
+        return sums, b""
     total = (entry.ended_at - entry.began_at).total_seconds()
-    return sums, latencies.of_job({**entry.timings, "total": total}) if entry.timings else b""
+    return sums, latencies.of_job({**entry.timings, "total": total})
 
 
-def _shares(entry: Entry, step: Step) -> Iterator[tuple[datetime, float]]:
+def _shares(entry: Row, step: Step) -> Iterator[tuple[datetime, float]]:
+    """Yield the start of each bucket that an entry spans, and the share of its time in that."""
     began, ended = min(entry.began_at, entry.ended_at), entry.ended_at
     for start, end in periods(began, ended, step):
-        yield start, (min(end, ended) - max(start, began)) / (ended - began) if ended > began else 1
+        if ended > began:
+            overlap = min(end, ended) - max(start, began)
+            yield start, overlap / (ended - began)
+        else:
+            yield start, 1

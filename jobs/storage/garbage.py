@@ -1,9 +1,8 @@
-"""Deleting files. Only prefixes that the database lists as garbage are ever deleted."""
+"""Deletes files from the store. Only prefixes that the database lists as garbage are deleted."""
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
-from ..db.database import Database, now
+from ..db.database import Database, now, upsert_into
 from ..db.tables import garbage
 from .store import Store
 
@@ -14,13 +13,14 @@ _RETRY_SECONDS = 10
 
 
 def add(connection: sa.Connection, prefix: str, after_seconds: float = 0) -> None:
+    """List a prefix, so that upkeep deletes its files after that many seconds."""
     times = {"due_at": now(after_seconds), "forget_at": now(_SECOND_SWEEP_SECONDS)}
-    dialect = sqlite if connection.dialect.name == "sqlite" else postgresql
-    insert = dialect.insert(garbage).values(prefix=prefix, **times)
+    insert = upsert_into(connection, garbage).values(prefix=prefix, **times)
     connection.execute(insert.on_conflict_do_update(index_elements=["prefix"], set_=times))
 
 
 def spare(connection: sa.Connection, prefix: str) -> None:
+    """Take a prefix off the list."""
     connection.execute(garbage.delete().where(garbage.c.prefix == prefix))
 
 
@@ -39,8 +39,8 @@ def sweep(db: Database, store: Store, limit: int = 200) -> int:
     for prefix, due_at in taken:
         store.delete_prefix(prefix)
         # An entry that was added again meanwhile has another time, and stays due.
-        this = sa.and_(garbage.c.prefix == prefix, garbage.c.due_at == due_at)
+        unchanged = sa.and_(garbage.c.prefix == prefix, garbage.c.due_at == due_at)
         with db.connect() as connection:
-            connection.execute(garbage.delete().where(this, garbage.c.forget_at <= now()))
-            connection.execute(garbage.update().where(this).values(due_at=garbage.c.forget_at))
+            connection.execute(garbage.delete().where(unchanged, garbage.c.forget_at <= now()))
+            connection.execute(garbage.update().where(unchanged).values(due_at=garbage.c.forget_at))
     return len(taken)

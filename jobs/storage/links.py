@@ -15,7 +15,7 @@ from .s3 import S3Store
 from .store import Store
 
 # The secret is read again after this long, in case another database has been restored.
-_SECRET_SECONDS = 1.0
+SECRET_CACHE_SECONDS = 1.0
 
 
 class SignedLink(NamedTuple):
@@ -24,6 +24,8 @@ class SignedLink(NamedTuple):
 
 
 class Links:
+    """Signs and checks the links to stored files."""
+
     def __init__(self, settings: Settings, db: Database, store: Store) -> None:
         self._settings, self._db, self._store = settings, db, store
         self.own_url = "http://127.0.0.1:8000"
@@ -32,7 +34,7 @@ class Links:
         self._secret_read_at = 0.0
 
     def sign(self, key: str, base_url: str | None = None) -> SignedLink:
-        """An absolute URL and the time at which it expires."""
+        """Return an absolute link to a stored file."""
         now, seconds = int(time.time()), self._settings.url_seconds
         if isinstance(self._store, S3Store):
             url, seconds = self._store.presign(key, seconds)
@@ -42,14 +44,15 @@ class Links:
         return SignedLink(url, datetime.fromtimestamp(now + seconds, UTC))
 
     def sign_download(self, key: str, name: str) -> str:
-        """A link for `<a download=name>` on a page at the API's root.
+        """Return a link for `<a download=name>` on a page at the API's root.
 
-        Browsers obey that attribute only within one origin. So a folder's link is relative, and
-        S3 is asked to send the name itself.
+        Browsers obey that attribute only within one origin. So a folder's link is relative, and S3
+        is asked to send the name itself.
         """
         seconds = self._settings.url_seconds
         if isinstance(self._store, S3Store):
-            return self._store.presign(key, seconds, save_as=name)[0]
+            url, _ = self._store.presign(key, seconds, save_as=name)
+            return url
         return self._path(key, int(time.time()) + seconds)
 
     def follow(self, key: str, expires: int, signature: str) -> Path:
@@ -74,7 +77,7 @@ class Links:
         moment = time.monotonic()
         if self._secret is None:
             self._secret, self._secret_read_at = url_secret(self._db), moment
-        elif moment - self._secret_read_at > _SECRET_SECONDS:
+        elif moment - self._secret_read_at > SECRET_CACHE_SECONDS:
             self._secret_read_at = float("inf")  # Other threads use the old one meanwhile.
             try:
                 with suppress(DatabaseAway, DatabaseBroken):  # Links play during an outage too.

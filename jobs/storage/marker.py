@@ -48,16 +48,19 @@ def shares_store(db: Database, store: Store) -> bool:
 
 
 def is_marked(db: Database, store: Store) -> bool:
-    return store.exists(_read(db)[0])
+    """Return whether the store holds this database's marker."""
+    marker, _ = _read(db)
+    return store.exists(marker)
 
 
 def url_secret(db: Database) -> bytes:
+    """Return the secret with which links to a folder's files are signed."""
     secret: str = _installation(db).url_secret
     return secret.encode()
 
 
 def _read(db: Database) -> tuple[str, str | None]:
-    """The marker's key, and the store's location if an API has recorded one."""
+    """Return the marker's key, and the store's location if an API has recorded one."""
     row = _installation(db)
     return _marker(row.id), row.store
 

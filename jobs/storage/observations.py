@@ -1,4 +1,4 @@
-"""What a robot sends in an OpenPI call. It is in the store only for as long as the call lasts."""
+"""Stores what a robot sends in an OpenPI call, for as long as the call lasts."""
 
 import io
 import secrets
@@ -24,7 +24,7 @@ def new_id() -> str:
 def put(
     db: Database, store: Store, name: str, picture: NDArray[np.uint8], state: NDArray[np.float32]
 ) -> None:
-    """The pixels are stored as they are, so the worker need not start a decoder."""
+    """Store an observation. The pixels are not encoded, so the worker needs no decoder."""
     with db.connect() as connection:
         garbage.add(connection, _key(name), after_seconds=_ORPHAN_SECONDS)
     content = picture.tobytes() + state.astype("<f4").tobytes()
@@ -32,8 +32,9 @@ def put(
 
 
 def get(store: Store, name: str) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """The picture, as `[1, height, width, 3]`, and the state."""
-    if not store.get(_key(name), file := io.BytesIO()):
+    """Return an observation's picture, as `[1, height, width, 3]`, and the robot's state."""
+    file = io.BytesIO()
+    if not store.get(_key(name), file):
         raise InvalidRequest("input: the observation is gone, since its OpenPI call has ended")
     content = np.frombuffer(file.getvalue(), np.uint8)
     picture, state = np.split(content, [np.prod(_SHAPE)])

@@ -22,7 +22,7 @@ PART_BYTES = 16 << 20
 """A file of this size or more goes up in parts. S3 allows 10,000 of them, which is 156 GiB."""
 _KEYS_A_LISTING = 1000
 # These come with a status of 4xx, but a later try may succeed.
-_PASSING = {
+_TRANSIENT = {
     "BadDigest",
     "ExpiredToken",
     "IncompleteBody",
@@ -33,6 +33,8 @@ _PASSING = {
 
 
 class S3Store:
+    """A store in an S3 bucket. `FolderStore` has the same methods, apart from links and parts."""
+
     call_seconds = 70
     """A call that gets no answer fails by itself within this time."""
 
@@ -49,7 +51,7 @@ class S3Store:
 
     def create(self) -> None:
         """Make the bucket if there is none."""
-        with self._reporting():
+        with self._translating_errors():
             try:
                 self._quick.head_bucket(Bucket=self._bucket)
             except ClientError as error:
@@ -58,27 +60,28 @@ class S3Store:
                 if _status(error) != 404:
                     raise
                 region = self._quick.meta.region_name
-                place: dict[str, Any] = {}
+                options: dict[str, Any] = {}
                 if region not in ("us-east-1", "aws-global"):
-                    place["CreateBucketConfiguration"] = {"LocationConstraint": region}
-                self._transfers.create_bucket(Bucket=self._bucket, **place)
+                    options["CreateBucketConfiguration"] = {"LocationConstraint": region}
+                self._transfers.create_bucket(Bucket=self._bucket, **options)
                 log.info("Created the bucket %s", self._bucket)
 
     def put(self, key: str, source: BinaryIO, content_type: str) -> None:
         start = source.tell()
         size = source.seek(0, os.SEEK_END) - start
         source.seek(start)
-        with self._reporting():
+        with self._translating_errors():
             if size < PART_BYTES:
                 body = _body(source.read())
-                self._transfers.put_object(**self._at(key), **body, ContentType=content_type)
+                self._transfers.put_object(**self._address(key), **body, ContentType=content_type)
             else:
                 self._put_in_parts(key, source, math.ceil(size / PART_BYTES), content_type)
 
     def get(self, key: str, target: BinaryIO) -> bool:
-        with self._reporting():
+        """Copy an object into a file. Returns False if there is none."""
+        with self._translating_errors():
             try:
-                found = self._transfers.get_object(**self._at(key))
+                found = self._transfers.get_object(**self._address(key))
             except ClientError as error:
                 if _code(error) == "NoSuchKey" or self._hides_missing(key, error):
                     return False
@@ -87,9 +90,9 @@ class S3Store:
         return True
 
     def exists(self, key: str) -> bool:
-        with self._reporting():
+        with self._translating_errors():
             try:
-                self._quick.head_object(**self._at(key))
+                self._quick.head_object(**self._address(key))
             except ClientError as error:
                 if _status(error) == 404 or self._hides_missing(key, error):
                     return False
@@ -97,10 +100,11 @@ class S3Store:
         return True
 
     def delete_prefix(self, prefix: str) -> None:
-        """This also deletes the parts of any upload that a dead process left unfinished."""
-        with self._reporting():
+        """Delete the objects under a prefix, and the parts of any unfinished upload there."""
+        with self._translating_errors():
             while True:
-                for key in (keys := self._list(prefix)):
+                keys = self._list(prefix)
+                for key in keys:
                     self._quick.delete_object(Bucket=self._bucket, Key=key)
                 if len(keys) < _KEYS_A_LISTING:
                     break
@@ -108,30 +112,32 @@ class S3Store:
                 self.abort_uploads(prefix)
 
     def abort_uploads(self, prefix: str) -> None:
-        """Raises `StoreBroken` if the store or its policy does not allow this."""
-        with self._reporting():
+        """Abort the unfinished uploads under a prefix.
+
+        Raises `StoreBroken` if the store or its policy does not allow this.
+        """
+        with self._translating_errors():
             listing = self._quick.list_multipart_uploads(
                 Bucket=self._bucket, Prefix=self._prefix + prefix
             )
-            for each in listing.get("Uploads", []):
+            for upload in listing.get("Uploads", []):
                 with suppress(self._quick.exceptions.NoSuchUpload):
                     self._quick.abort_multipart_upload(
-                        Bucket=self._bucket, Key=each["Key"], UploadId=each["UploadId"]
+                        Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
                     )
 
     def presign(self, key: str, seconds: int, save_as: str | None = None) -> tuple[str, int]:
-        """A link, and the seconds for which it works, which temporary credentials may shorten."""
-        with self._reporting():
+        """Return a link and the seconds for which it works. Temporary credentials shorten those."""
+        with self._translating_errors():
             return self._clients.sign(self._bucket, self._prefix + key, seconds, save_as)
 
     def _put_in_parts(self, key: str, source: BinaryIO, count: int, content_type: str) -> None:
-        """Only one part is in memory at a time."""
+        """Upload a large file in `count` parts, of which only one is in memory at a time."""
         with suppress(StoreBroken):  # An earlier try may have been cut off by an outage.
             self.abort_uploads(key)
-        s3, upload = self._transfers, self._at(key)
-        upload["UploadId"] = s3.create_multipart_upload(**upload, ContentType=content_type)[
-            "UploadId"
-        ]
+        s3, upload = self._transfers, self._address(key)
+        started = s3.create_multipart_upload(**upload, ContentType=content_type)
+        upload["UploadId"] = started["UploadId"]
         try:
             sent: list[Any] = []
             for number in range(1, count + 1):
@@ -141,23 +147,26 @@ class S3Store:
                 sent.append({"PartNumber": number, "ETag": answer["ETag"]})
             s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
         except BaseException:
-            with suppress(BotoCoreError, ClientError):  # Then `delete_prefix` finds them later.
+            with suppress(BotoCoreError, ClientError):  # `delete_prefix` removes what is left.
                 self._quick.abort_multipart_upload(**upload)
             raise
 
     def _hides_missing(self, key: str, error: ClientError) -> bool:
-        """AWS answers 403 for a missing object, unless the caller may list the whole bucket."""
+        """Return whether a 403 only means that the object is missing.
+
+        AWS answers so unless the caller may list the whole bucket.
+        """
         return _status(error) == 403 and self._prefix + key not in self._list(key)
 
     def _list(self, prefix: str) -> list[str]:
         listing = self._quick.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + prefix)
         return [entry["Key"] for entry in listing.get("Contents", [])]
 
-    def _at(self, key: str) -> dict[str, Any]:
+    def _address(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (BotoCoreError, ClientError) as error:
@@ -166,7 +175,7 @@ class S3Store:
 
 
 def _body(data: bytes) -> dict[str, Any]:
-    """Every store checks an MD5 header, and a bucket with Object Lock requires one."""
+    """Return an upload's arguments with an MD5, which all stores check and Object Lock needs."""
     digest = hashlib.md5(data, usedforsecurity=False).digest()
     return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
 
@@ -176,7 +185,7 @@ def _is_permanent(error: BotoCoreError | ClientError) -> bool:
         return isinstance(error, NoCredentialsError | ParamValidationError)
     status = _status(error)
     refused = status == 501 or (status < 500 and status not in (408, 409, 429))
-    return refused and _code(error) not in _PASSING
+    return refused and _code(error) not in _TRANSIENT
 
 
 def _status(error: ClientError) -> int:

@@ -16,7 +16,10 @@ _AWS_ENDPOINT = re.compile(r"https://s3([.-][\w-]+)?\.amazonaws\.com")
 
 
 class S3Clients:
-    """`transfers` moves files, and `quick` gives up soon. Neither dials until it is called."""
+    """The boto3 clients of one store. None connects until it is called.
+
+    `transfers` moves files, and `quick` has a short timeout and does not retry.
+    """
 
     def __init__(self, public_url: str | None) -> None:
         # EKS and ECS set AWS_REGION, which boto3 does not read.
@@ -31,7 +34,7 @@ class S3Clients:
     def sign(
         self, bucket: str, key: str, seconds: int, save_as: str | None = None
     ) -> tuple[str, int]:
-        """A link to an object, and the seconds for which it will really work."""
+        """Return a link to an object, and the seconds for which it will really work."""
         if credentials := self._session.get_credentials():
             credentials.get_frozen_credentials()  # This renews those that are about to expire.
             # A link dies with the temporary credentials that signed it. boto3 has no public name
@@ -44,7 +47,7 @@ class S3Clients:
         return self._signer.generate_presigned_url("get_object", target, ExpiresIn=seconds), seconds
 
     def _follow_redirect(self, context: dict[str, Any], **_: Any) -> None:
-        """A call is redirected to the bucket's own region, but a link must name it at once."""
+        """Sign for the region to which a call was redirected, since a link must name it at once."""
         region = context.get("signing", {}).get("region")
         with self._changing_signer:
             if region and region != self._signer.meta.region_name:

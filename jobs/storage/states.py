@@ -15,13 +15,15 @@ from .store import states_prefix
 
 @dataclass(frozen=True)
 class SavedState:
+    """One row of `states`, which names the file of a job's state in one chunk."""
+
     job_id: str
     chunk: int
     step: int
     """The steps that had been taken, over all chunks."""
     attempt: int
     layouts: list[str]
-    """Those that took these steps."""
+    """The layouts of the replicas that took those steps."""
     made_for: str
     """A digest of the model, the recipe and the file's format."""
     sha256: str
@@ -36,13 +38,14 @@ _STATES = sa.select(*(states.c[field.name] for field in fields(SavedState)))
 
 
 def of_job(db: Database, job_id: str) -> list[SavedState]:
+    """Return a job's saved states, in the order of their chunks."""
     query = _STATES.filter_by(job_id=job_id).order_by(states.c.chunk)
     with db.connect() as connection:
         return [SavedState(*row) for row in connection.execute(query)]
 
 
 def saved_step(job_id: str) -> sa.ScalarSelect[int]:
-    """The step from which the job would go on."""
+    """Return a subquery for the step from which the job would go on."""
     last = sa.func.coalesce(sa.func.max(states.c.step), 0)
     return sa.select(last).where(states.c.job_id == job_id).scalar_subquery()
 
@@ -51,7 +54,8 @@ def put(connection: sa.Connection, state: SavedState) -> None:
     """Make this the job's latest state. It replaces those of its own and of any later chunk."""
     replaced = states.delete().where(states.c.job_id == state.job_id, states.c.chunk >= state.chunk)
     for row in connection.execute(replaced.returning(*_STATES.selected_columns)).all():
-        if (key := SavedState(*row).key) != state.key:
+        key = SavedState(*row).key
+        if key != state.key:
             garbage.add(connection, key)
     connection.execute(states.insert().values(asdict(state)))
 

@@ -18,16 +18,18 @@ _COPY_BYTES = 1 << 20
 
 
 def attempt_prefix(job_id: str, attempt: int) -> str:
-    """Starts the key of each file of an attempt, so that no attempt can overwrite another's."""
+    """Return the start of the keys of an attempt's files, which no other attempt shares."""
     return f"jobs/{job_id[-2:]}/{job_id}-{attempt}."
 
 
 def states_prefix(job_id: str) -> str:
-    """Starts the key of each of a job's saved states, which outlive their attempts."""
+    """Return the start of the keys of a job's saved states, which outlive their attempts."""
     return f"jobs/{job_id[-2:]}/{job_id}-state."
 
 
 class FolderStore:
+    """A store in a folder, which may be on a shared mount."""
+
     call_seconds = 0
     """A folder has no timeouts of its own, so a call to a lost mount may hang for ever."""
 
@@ -39,14 +41,14 @@ class FolderStore:
         return self._root / key
 
     def create(self) -> None:
-        with self._reporting():
+        with self._translating_errors():
             self._root.mkdir(parents=True, exist_ok=True)
 
     def put(self, key: str, source: BinaryIO, content_type: str) -> None:
-        """On disk when it returns, and never visible in part."""
+        """Store a file. It is on disk when this returns, and is never visible in part."""
         target = self.path(key)
         partial = target.with_name(f"{target.name}.{os.getpid()}.part")
-        with self._reporting():
+        with self._translating_errors():
             # A missing root may be a lost mount: a new one would hold clips that nobody sees.
             for folder in reversed(Path(key).parents[:-1]):
                 (self._root / folder).mkdir(exist_ok=True)
@@ -65,8 +67,8 @@ class FolderStore:
                 os.close(descriptor)
 
     def get(self, key: str, target: BinaryIO) -> bool:
-        """Copy an object into a file. False if there is none."""
-        with self._reporting():
+        """Copy an object into a file. Returns False if there is none."""
+        with self._translating_errors():
             self._root.stat()  # A lost mount is an outage, and no proof that the object is gone.
             if not self.path(key).is_file():
                 return False
@@ -75,19 +77,19 @@ class FolderStore:
         return True
 
     def exists(self, key: str) -> bool:
-        with self._reporting():
+        with self._translating_errors():
             return self.path(key).is_file()
 
     def delete_prefix(self, prefix: str) -> None:
         start = self.path(prefix)
-        # Not glob, which would keep a compiled pattern for every prefix.
-        with self._reporting(), suppress(FileNotFoundError):
+        # `glob` is avoided, since it would cache a compiled pattern for every prefix.
+        with self._translating_errors(), suppress(FileNotFoundError):
             for path in start.parent.iterdir():
                 if path.name.startswith(start.name):
                     path.unlink(missing_ok=True)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -99,9 +101,12 @@ Store = FolderStore | S3Store
 
 
 def open_store(settings: Settings) -> Store:
+    """Open the store that the settings name, or else `clips` in the data folder."""
     url = settings.storage_url
     if url is None:
         return FolderStore(settings.data_dir / "clips")
     if url.startswith("s3://"):
         return S3Store(url, settings.storage_public_url)
-    return FolderStore(Path(unquote(urlsplit(url).path) if url.startswith("file://") else url))
+    if url.startswith("file://"):
+        return FolderStore(Path(unquote(urlsplit(url).path)))
+    return FolderStore(Path(url))

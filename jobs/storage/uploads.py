@@ -41,17 +41,20 @@ def is_id(text: str) -> bool:
 
 
 def find(db: Database, store: Store, content: Content) -> Upload | None:
-    """The stored upload with the same content, if there is one. Its expiry is put off."""
-    either = uploads.c.id.in_([f"{kind}_{content.digest}" for kind in ("image", "video")])
-    # A video whose frames were never counted is taken in afresh.
+    """Return the stored upload with the same content, if there is one, and put off its expiry."""
+    same_content = uploads.c.id.in_([f"{kind}_{content.digest}" for kind in ("image", "video")])
+    # A video whose frames were never counted is stored and measured anew.
     counted = uploads.c.num_frames.is_not(None) | uploads.c.id.startswith("image")
-    renew = uploads.update().where(either, counted).values(used_at=now())
+    renew = uploads.update().where(same_content, counted).values(used_at=now())
     with db.connect() as connection:
         row = connection.execute(renew.returning(uploads.c.key, *_SHOWN)).first()
-    return Upload.model_validate(row._asdict()) if row and store.exists(row.key) else None
+    if row is None or not store.exists(row.key):
+        return None
+    return Upload.model_validate(row._asdict())
 
 
 def add(db: Database, store: Store, content: Content, kind: str, source: Source) -> Upload:
+    """Store a file as an upload of this `kind`, `image` or `video`. It replaces one of its id."""
     upload = Upload(id=f"{kind}_{content.digest}", bytes=content.bytes, **source._asdict())
     key = f"uploads/{content.digest[-2:]}/{upload.id}-{secrets.token_hex(4)}"
     with db.connect() as connection:  # If we die before a row owns the file, upkeep deletes it.
@@ -60,8 +63,8 @@ def add(db: Database, store: Store, content: Content, kind: str, source: Source)
     store.put(key, content.file, "application/octet-stream")
     with db.transaction() as connection:
         db.lock(connection, upload.id)
-        gone = uploads.delete().where(uploads.c.id == upload.id).returning(uploads.c.key)
-        if replaced := connection.scalar(gone):  # A worker may still be reading the old file.
+        deletion = uploads.delete().where(uploads.c.id == upload.id).returning(uploads.c.key)
+        if replaced := connection.scalar(deletion):  # A worker may still be reading the old file.
             garbage.add(connection, replaced, after_seconds=_ORPHAN_SECONDS)
         row = upload.model_dump() | {"tenant": content.tenant, "key": key, "used_at": now()}
         connection.execute(uploads.insert().values(row | source._asdict()))
@@ -70,7 +73,7 @@ def add(db: Database, store: Store, content: Content, kind: str, source: Source)
 
 
 def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
-    """Refuse ids that are not this tenant's. Put off the others' expiry, so jobs find them."""
+    """Return these uploads and put off their expiry. Refuses ids that are not the tenant's."""
     if not ids:
         return []
     renew = uploads.update().where(uploads.c.id.in_(_locked(ids)), uploads.c.tenant == tenant)
@@ -82,7 +85,7 @@ def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
 
 
 def sources_for(db: Database, tenant: str, request: JobRequest) -> Sources:
-    """Those of the request's inputs that the tenant has."""
+    """Return the shapes of those of the request's inputs that the tenant has."""
     if request.is_observation:
         return {"input": OBSERVATION}
     if not (request.input or request.controls):
@@ -96,13 +99,14 @@ def sources_for(db: Database, tenant: str, request: JobRequest) -> Sources:
 
 
 def record_measures(db: Database, upload_id: str, num_frames: int, fps: float | None) -> None:
+    """Store the length and rate of an upload from before those were measured."""
     with db.connect() as connection:
-        this = uploads.update().filter_by(id=upload_id)
-        connection.execute(this.values(num_frames=num_frames, fps=fps))
+        update = uploads.update().filter_by(id=upload_id)
+        connection.execute(update.values(num_frames=num_frames, fps=fps))
 
 
 def locate(db: Database, upload_id: str) -> tuple[str, int]:
-    """An upload's key in the store, and its size in bytes."""
+    """Return an upload's key in the store, and its size in bytes."""
     with db.connect() as connection:
         query = sa.select(uploads.c.key, uploads.c.bytes).filter_by(id=upload_id)
         if found := connection.execute(query).first():
@@ -111,15 +115,18 @@ def locate(db: Database, upload_id: str) -> tuple[str, int]:
 
 
 def keys_of(db: Database, ids: Collection[str], tenant: str | None = None) -> dict[str, str]:
-    """The key in the store of each of these uploads that exists, and is the tenant's if given."""
+    """Return the store's key of each of these uploads that exists, and is `tenant`'s if given."""
     if not ids:
         return {}
     query = sa.select(uploads.c.id, uploads.c.key).where(uploads.c.id.in_(ids))
+    if tenant:
+        query = query.filter_by(tenant=tenant)
     with db.connect() as connection:
-        return dict(connection.execute(query.filter_by(tenant=tenant) if tenant else query).all())
+        return dict(connection.execute(query).all())
 
 
 def fetch(store: Store, upload_id: str, key: str, target: BinaryIO) -> None:
+    """Copy an upload into a file. Raises `InvalidRequest` if it is no longer in the store."""
     if not store.get(key, target):
         raise _missing(upload_id)
 
@@ -132,20 +139,22 @@ def expire(db: Database, unused_seconds: float, limit: int = 200) -> int:
         if not connection.scalar(oldest):
             return 0
     with db.transaction() as connection:
-        these = uploads.c.id.in_(connection.scalars(oldest.with_for_update(skip_locked=True)).all())
+        ids = connection.scalars(oldest.with_for_update(skip_locked=True)).all()
+        is_candidate = uploads.c.id.in_(ids)
         unnamed = (~sa.exists().where(jobs.c[name] == uploads.c.id) for name in INPUT_NAMES)
-        unused = uploads.delete().where(these, *unnamed)
+        unused = uploads.delete().where(is_candidate, *unnamed)
         keys = connection.scalars(unused.returning(uploads.c.key)).all()
         for key in keys:
             garbage.add(connection, key)
-        connection.execute(uploads.update().where(these).values(used_at=now()))
+        # Those that remain are in use, and need no check for another period.
+        connection.execute(uploads.update().where(is_candidate).values(used_at=now()))
     return len(keys)
 
 
 def _locked(ids: Collection[str]) -> sa.Select[str]:
     """Lock the rows in a fixed order, so that two batches with the same inputs cannot deadlock."""
-    these = sa.select(uploads.c.id).where(uploads.c.id.in_(ids))
-    return these.order_by(uploads.c.id).with_for_update()
+    query = sa.select(uploads.c.id).where(uploads.c.id.in_(ids))
+    return query.order_by(uploads.c.id).with_for_update()
 
 
 def _missing(upload_id: str) -> InvalidRequest:

@@ -51,7 +51,7 @@ def retire(db: Database, older_than_seconds: float, limit: int = 200) -> int:
 
 
 def expires_at(db: Database, job: Job, retention_days: float | None) -> datetime | None:
-    """When retention may delete the job. None until the job and its batch have ended."""
+    """Return when retention may delete the job, or None until it and its batch have ended."""
     start = job.finished_at
     if not (retention_days and start):
         return None
@@ -60,7 +60,7 @@ def expires_at(db: Database, job: Job, retention_days: float | None) -> datetime
         with db.connect() as connection:
             if batch := connection.execute(query.where(jobs.c.id == job.id)).first():
                 start = batch.completed_at
-    return start and start + timedelta(days=retention_days)
+    return start + timedelta(days=retention_days) if start else None
 
 
 def _retire_single_jobs(db: Database, lane_id: int, age: dict[str, float], limit: int) -> int:

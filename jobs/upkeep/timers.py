@@ -1,4 +1,4 @@
-"""Starts the maintenance tasks. Any number of processes may run them at the same time."""
+"""The maintenance tasks and their timers. Any number of processes may run them at once."""
 
 import logging
 import threading
@@ -32,7 +32,7 @@ _OVERDUE = (
 
 
 def start_upkeep(settings: Settings, db: Database, store: Store, stop: threading.Event) -> None:
-    """Each task has its own thread, so that a slow store never holds up a dead worker's jobs."""
+    """Start each task in its own thread, so a slow store never holds up a dead worker's jobs."""
     every(min(1.0, settings.lease_seconds / 8), LeaseRescuer(settings, db).rescue, stop)
     every(1.0, lambda: clean(settings, db, store), stop)
     every(1.0, lambda: expire_jobs(db), stop)
@@ -41,23 +41,25 @@ def start_upkeep(settings: Settings, db: Database, store: Store, stop: threading
 
 
 class LeaseRescuer:
+    """Takes back the jobs of silent processes, and forgets workers that have long been lost."""
+
     def __init__(self, settings: Settings, db: Database) -> None:
         self._settings, self._db = settings, db
-        self._in_touch_since = self._last_touch = time.monotonic()
+        self._connected_since = self._last_contact = time.monotonic()
 
     def rescue(self) -> int:
         """Queue the jobs of silent workers again, and return how many there were.
 
-        Nobody could renew a lease while the database was away. So leases only count as expired
-        once this process has been in unbroken touch with it for a whole lease.
+        Nobody can renew a lease while the database is unavailable. So leases count as expired only
+        once this process has reached it without a break for a whole lease.
         """
         lease = self._settings.lease_seconds
         self._db.require_writable()
         moment = time.monotonic()
-        if moment - self._last_touch > lease / 2:
-            self._in_touch_since = moment
-        self._last_touch = moment
-        if moment - self._in_touch_since < lease:
+        if moment - self._last_contact > lease / 2:
+            self._connected_since = moment
+        self._last_contact = moment
+        if moment - self._connected_since < lease:
             return 0
         for job_id in hang_ups.cancel_abandoned(self._db):
             log.warning("%s: cancelled, since the API that held its caller went silent", job_id)
@@ -69,7 +71,7 @@ class LeaseRescuer:
 
 
 def expire_jobs(db: Database) -> int:
-    """One pass. Returns how many jobs were overdue."""
+    """Fail the jobs that did not start within their `expires_after`, and return how many."""
     with db.connect() as connection:
         overdue = connection.scalars(_OVERDUE).all()
     for job_id in overdue:
@@ -81,14 +83,21 @@ def expire_jobs(db: Database) -> int:
 
 
 def clean(settings: Settings, db: Database, store: Store) -> int:
-    """One pass, which works on a full disk too. Returns how many things were removed."""
+    """Remove expired jobs and tokens, unused uploads and texts, and their files.
+
+    It works on a full disk too. Returns how many things were removed.
+    """
     db.reserve.fill()
     return db.reserve.lend_to(partial(_clean, settings, db, store))
 
 
 def _clean(settings: Settings, db: Database, store: Store) -> int:
     sweep_cancelled(db)
-    days = settings.retention_days
-    removed = retention.retire(db, days * 86400) if days else 0
-    removed += uploads.expire(db, settings.upload_hours * 3600) + tokens.forget_expired(db)
-    return removed + texts.forget_unused(db) + garbage.sweep(db, store)
+    removed = 0
+    if settings.retention_days:
+        removed += retention.retire(db, settings.retention_days * 86400)
+    removed += uploads.expire(db, settings.upload_hours * 3600)
+    removed += tokens.forget_expired(db)
+    removed += texts.forget_unused(db)
+    removed += garbage.sweep(db, store)
+    return removed

@@ -16,14 +16,12 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Status
 from ...spec.jsontext import brief
 from ...spec.webhook import Delivery, DeliveryAttempt, DeliveryPage
-from ..db.database import Database, now
+from ..db.database import Database, Row, now
 from ..db.pages import bytes_of, fitting
 from ..db.tables import deliveries
 from ..errors import NotFound
 
-Row = sa.Row[Any]
-
-# The Standard Webhooks schedule: the seconds to wait after each failure in a row.
+# These are the seconds to wait after each successive failure, as Standard Webhooks suggests.
 RETRY_SECONDS = (5, 300, 1800, *(hours * 3600 for hours in (2, 5, 10, 14, 20, 24)))
 _JITTER = 0.1
 _ATTEMPTS_KEPT = 50
@@ -46,7 +44,7 @@ def record_event(
 
 
 def due(db: Database, but: Mapping[str, Collection[str]], limit: int = 100) -> Sequence[Row]:
-    """The webhooks that are due, oldest first. `but` maps a column to the values to skip."""
+    """Return the webhooks that are due, oldest first. `but` maps a column to values to skip."""
     query = sa.select(deliveries.c.id, *(deliveries.c[column] for column in but)).where(
         deliveries.c.due_at <= now(),
         *(deliveries.c[column].not_in(values) for column, values in but.items() if values),
@@ -73,14 +71,18 @@ def release(db: Database, claims: Collection[Row]) -> None:
 
 def record_attempt(db: Database, claimed: Row, attempt: DeliveryAttempt) -> None:
     """Log an attempt, and schedule the next unless a replay or another sender has taken over."""
-    this = deliveries.c.id == claimed.id
+    this_delivery = deliveries.c.id == claimed.id
     with db.transaction() as connection:
-        row = connection.execute(sa.select(deliveries).where(this).with_for_update()).first()
+        row = connection.execute(
+            sa.select(deliveries).where(this_delivery).with_for_update()
+        ).first()
         if row is None:
             return
         attempts = [*row.attempts, attempt.model_dump(mode="json")][-_ATTEMPTS_KEPT:]
-        changes = _after(attempt, row.failures) if row.due_at == claimed.due_at else {}
-        connection.execute(deliveries.update().where(this).values(attempts=attempts, **changes))
+        changes = _schedule_after(attempt, row.failures) if row.due_at == claimed.due_at else {}
+        connection.execute(
+            deliveries.update().where(this_delivery).values(attempts=attempts, **changes)
+        )
 
 
 def replay(db: Database, delivery_id: str, tenant: str | None) -> Delivery:
@@ -90,14 +92,14 @@ def replay(db: Database, delivery_id: str, tenant: str | None) -> Delivery:
 
 
 def find(db: Database, delivery_id: str, tenant: str | None) -> Delivery:
-    """A delivery of this tenant, or of any tenant if `tenant` is None."""
+    """Return a delivery of this tenant, or of any tenant if `tenant` is None."""
     return _one(db, sa.select(deliveries), delivery_id, tenant)
 
 
 def page(
     db: Database, limit: int, cursor: str | None, batch: str | None = None, **equal: str | None
 ) -> DeliveryPage:
-    """Deliveries, newest first, whose columns have the values given."""
+    """Return a page of deliveries, newest first, whose columns have the values given."""
     query = sa.select(deliveries).where(
         *(deliveries.c[column] == value for column, value in equal.items() if value is not None)
     )
@@ -142,7 +144,8 @@ def _short_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _after(attempt: DeliveryAttempt, failures: int) -> dict[str, Any]:
+def _schedule_after(attempt: DeliveryAttempt, failures: int) -> dict[str, Any]:
+    """Return the columns that say what follows an attempt: success, failure or another try."""
     if attempt.error is None:
         return {"status": "delivered", "due_at": None}
     if attempt.status_code == _GONE or failures == len(RETRY_SECONDS):
@@ -154,13 +157,14 @@ def _after(attempt: DeliveryAttempt, failures: int) -> dict[str, Any]:
 def _one(
     db: Database, statement: sa.Select[Any] | sa.Update, delivery_id: str, tenant: str | None
 ) -> Delivery:
+    """Run a statement on one delivery that the tenant may see, and return the delivery."""
     if re.fullmatch(_ID, delivery_id):
         visible = sa.true() if tenant is None else deliveries.c.tenant == tenant
         with db.connect() as connection:
-            for row in connection.execute(
-                statement.where(deliveries.c.id == delivery_id, visible)
-            ).all():
-                return _show(row)
+            statement = statement.where(deliveries.c.id == delivery_id, visible)
+            row = connection.execute(statement).first()
+        if row:
+            return _show(row)
     raise NotFound(
         f"There is no delivery {brief(delivery_id)}; GET /webhooks/deliveries lists yours"
     )

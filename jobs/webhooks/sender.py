@@ -6,7 +6,7 @@ import logging
 import ssl
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -19,10 +19,9 @@ from ... import __version__
 from ...spec.job import Job
 from ...spec.webhook import DeliveryAttempt
 from ..auth.address_guard import AddressGuard, ForbiddenAddress, GuardedTransport
-from ..db.database import Database
+from ..db.database import Database, Row
 from ..errors import Broken, NotFound, Unavailable
 from . import outbox, signing
-from .outbox import Row
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -32,13 +31,15 @@ _CONNECT_SECONDS = 5
 _CLAIM_SECONDS = 25
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 2
-# Of the webhooks in flight, one URL, host or tenant may have only this part. So a receiver that
+# Of the webhooks in flight, one URL, host or tenant may have only this share. So a receiver that
 # hangs delays nobody else's.
-_PARTS = {"receiver": 1 / 32, "host": 1 / 8, "tenant": 1 / 2}
+_SHARES = {"receiver": 1 / 32, "host": 1 / 8, "tenant": 1 / 2}
 MOST_IN_FLIGHT = 512
 
 
 class Sender:
+    """Posts due webhooks, many at a time, and records how each attempt went."""
+
     def __init__(
         self,
         db: Database,
@@ -47,10 +48,12 @@ class Sender:
         most_in_flight: int = MOST_IN_FLIGHT,
     ) -> None:
         self._db, self._read_job, self._guard = db, read_job, guard
-        self._most = most_in_flight
-        self._most_of = {column: int(most_in_flight * part) for column, part in _PARTS.items()}
+        self._limit = most_in_flight
+        self._group_limits = {
+            column: int(most_in_flight * share) for column, share in _SHARES.items()
+        }
         self._in_flight: dict[asyncio.Task[None], Row] = {}
-        self._threads = anyio.CapacityLimiter(3)  # The routes keep most database connections.
+        self._threads = anyio.CapacityLimiter(3)  # This leaves most connections to the routes.
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -86,14 +89,14 @@ class Sender:
         while True:
             try:
                 if not await self.start_due():
-                    await self._nap()
+                    await self._pause()
             except (Unavailable, Broken):
                 await asyncio.sleep(1)  # Upkeep reports the outage.
             except Exception:
                 log.exception("Looking for webhooks to send failed")
                 await asyncio.sleep(5)
 
-    async def _nap(self) -> None:
+    async def _pause(self) -> None:
         """Pause, but only until all webhooks in flight are answered, as more may be waiting."""
         if self._in_flight:
             await self.settle(_POLL_SECONDS)
@@ -101,17 +104,17 @@ class Sender:
             await asyncio.sleep(_POLL_SECONDS)
 
     def _claim(self, in_flight: list[Row]) -> list[Row]:
-        used = Counter(share for row in in_flight for share in _shares_of(row))
-        full: dict[str, list[str]] = {column: [] for column in _PARTS}
+        """Claim the due webhooks that keep each receiver, host and tenant within its limit."""
+        used = Counter(group for row in in_flight for group in _groups_of(row))
+        full: dict[str, list[str]] = {column: [] for column in _SHARES}
         for (column, value), count in used.items():
-            if count >= self._most_of[column]:
+            if count >= self._group_limits[column]:
                 full[column].append(value)
         chosen = []
-        for row in outbox.due(self._db, but=full)[: self._most - len(in_flight)]:
-            if all(
-                used[column, value] < self._most_of[column] for column, value in _shares_of(row)
-            ):
-                used.update(_shares_of(row))
+        for row in outbox.due(self._db, but=full)[: self._limit - len(in_flight)]:
+            groups = _groups_of(row)
+            if all(used[column, value] < self._group_limits[column] for column, value in groups):
+                used.update(groups)
                 chosen.append(row.id)
         return list(outbox.claim(self._db, chosen, _CLAIM_SECONDS)) if chosen else []
 
@@ -123,7 +126,8 @@ class Sender:
         except (NotFound, Unavailable, Broken):
             return  # Either the job was deleted, or the claim expires and the webhook is retried.
         except Exception:
-            return log.exception("%s: the webhook could not be sent", claimed.id)
+            log.exception("%s: the webhook could not be sent", claimed.id)
+            return
         if attempt.error:  # The URL stays out of the log: it may hold a token.
             log.warning(
                 "%s: webhook %s: %s", claimed.job_id or claimed.type, claimed.id, attempt.error
@@ -141,8 +145,9 @@ class Sender:
         )
 
 
-def _shares_of(row: Row) -> Iterable[tuple[str, str]]:
-    return [(column, getattr(row, column)) for column in _PARTS]
+def _groups_of(row: Row) -> list[tuple[str, str]]:
+    """Return the receiver, host and tenant that a webhook counts against, as column and value."""
+    return [(column, getattr(row, column)) for column in _SHARES]
 
 
 async def _post(
@@ -151,7 +156,7 @@ async def _post(
     started_at, start = datetime.now(UTC), time.monotonic()
     status = None
     try:
-        # Use the bare transport. A client would add redirects, cookies, proxies and logged URLs.
+        # A client, unlike the bare transport, would add redirects, cookies, proxies and logs.
         async with asyncio.timeout(TIMEOUT_SECONDS), GuardedTransport(guard) as transport:
             response = await transport.handle_async_request(_request(url, body, headers))
             status = response.status_code

@@ -21,6 +21,7 @@ def current_secret(db: Database, tenant: str) -> str:
 
 
 def rotate_secret(db: Database, tenant: str) -> str:
+    """Give the tenant a new secret, and return it. The old one also signs for another day."""
     secret = _new_secret()
     moved = {"secret": secret, "previous": _columns.secret, "previous_until": now(_OVERLAP_SECONDS)}
     insert = db.insert(webhook_secrets).values(tenant=tenant, secret=secret)
@@ -30,21 +31,23 @@ def rotate_secret(db: Database, tenant: str) -> str:
 
 
 def signed_headers(db: Database, tenant: str, message_id: str, body: str) -> dict[str, str]:
+    """Return a webhook's Standard Webhooks headers, with a signature for each valid secret."""
     moment = datetime.now(UTC)
     signers = map(Webhook, _signing_secrets(db, tenant))
     return {
         "webhook-id": message_id,
         "webhook-timestamp": str(int(moment.timestamp())),
-        "webhook-signature": " ".join(each.sign(message_id, moment, body) for each in signers),
+        "webhook-signature": " ".join(signer.sign(message_id, moment, body) for signer in signers),
     }
 
 
 def _signing_secrets(db: Database, tenant: str) -> list[str]:
-    """The secrets to sign with, current one first. A tenant's secret is made at its first use."""
+    """Return the secrets to sign with, the current one first. It is made at its first use."""
     previous = sa.case((_columns.previous_until > now(), _columns.previous))
     query = sa.select(_columns.secret, previous).where(_columns.tenant == tenant)
     with db.connect() as connection:
-        if (row := connection.execute(query).first()) is None:
+        row = connection.execute(query).first()
+        if row is None:
             insert = db.insert(webhook_secrets).values(tenant=tenant, secret=_new_secret())
             connection.execute(insert.on_conflict_do_nothing())
             row = connection.execute(query).one()

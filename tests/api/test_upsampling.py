@@ -40,8 +40,8 @@ def new_upsampler(queue, receiver):
         return made[-1]
 
     yield make
-    for each in made:
-        each.close()
+    for upsampler in made:
+        upsampler.close()
 
 
 @pytest.fixture
@@ -70,7 +70,8 @@ def test_job_waits_off_the_gpus_and_keeps_its_prompt_for_a_retry(queue, receiver
     assert queue.run_next(replica).id == plain.id
 
     assert turn(upsampler) and not turn(upsampler)
-    assert "A {form} robot" in (text := question(receiver.received[0])) and "2.0 seconds" in text
+    text = question(receiver.received[0])
+    assert "A {form} robot" in text and "2.0 seconds" in text
     for _ in range(2):  # It has kept its place before the later job.
         claim = queue.claim(replica)
         recipe = recipe_of(queue.db, queue.service.texts, claim)
@@ -228,8 +229,8 @@ def test_another_api_takes_over_only_when_the_lease_runs_out(queue, receiver, ne
     assert not turn(other)
     queue.sql("UPDATE jobs SET upsampling_due_at = created_at")
     assert turn(other)
-    for each in taken:
-        frozen.upsample(each)
+    for record in taken:
+        frozen.upsample(record)
     assert queue.get(job.id).upsampled_prompt == {"temporal_caption": "answer 1"}
     assert queue.get(cancelled.id).status == "cancelled"
 
@@ -238,7 +239,8 @@ def test_another_api_takes_over_only_when_the_lease_runs_out(queue, receiver, ne
 def test_model_sees_the_inputs_first_frame_and_the_users_template(
     queue, receiver, new_upsampler, tmp_path
 ):
-    (template := tmp_path / "template.txt").write_text("Describe {clip}")
+    template = tmp_path / "template.txt"
+    template.write_text("Describe {clip}")
     with pytest.raises(CannotServe, match=r"needs \{prompt\}"):
         new_upsampler(upsample_template=template)
     template.write_text('As {"scene": ...}: {prompt}')
@@ -246,7 +248,8 @@ def test_model_sees_the_inputs_first_frame_and_the_users_template(
         new_upsampler(upsample_template=template),
         lambda _: completion({"scene": 1}),
     )
-    Image.new("RGB", (1536, 512), "red").save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.new("RGB", (1536, 512), "red").save(file, "PNG")
     content = uploads.Content.of("default", file)
     upload = uploads.add(queue.db, queue.store, content, "image", Source(1536, 512))
     job = queue.submit(upsample_prompt=True, input=upload.id)
@@ -335,4 +338,4 @@ def test_neither_claims_nor_the_upsampler_read_through_a_backlog_of_prompts(queu
                 explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}"
                 plan = connection.exec_driver_sql(explain, parameters).scalar()[0]["Plan"]
                 pages[statement] = plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
-    assert len(pages) > 4 and {each: n for each, n in pages.items() if n > 100} == {}
+    assert len(pages) > 4 and {sql: count for sql, count in pages.items() if count > 100} == {}

@@ -163,7 +163,7 @@ def test_a_batch_that_completes_while_it_gets_a_row_runs_that_row(bench, monkeyp
 
 
 def test_cancelling_holds_at_once_and_upkeep_marks_the_rest(bench, monkeypatch):
-    monkeypatch.setattr(control, "_SWEEP_JOBS", 2)
+    monkeypatch.setattr(control, "JOBS_A_SWEEP", 2)
     bench.add(rows(7))
     bench.run("ok")
     running = bench.queue.claim(bench.replica)
@@ -179,7 +179,7 @@ def test_cancelling_holds_at_once_and_upkeep_marks_the_rest(bench, monkeypatch):
 
 
 def test_retry_takes_up_a_batch_that_is_half_cancelled(bench, monkeypatch):
-    monkeypatch.setattr(control, "_SWEEP_JOBS", 3)
+    monkeypatch.setattr(control, "JOBS_A_SWEEP", 3)
     monkeypatch.setattr(intake, "MAX_ROWS_A_CALL", 2)
     bench.add(rows(5))
     bench.do("cancel")

@@ -93,4 +93,4 @@ def test_a_batch_takes_no_new_row_but_may_be_submitted_again(queue, ann):
         batches.add_rows(ann, "night", NewRows(rows=rows))
     batch = batches.close("ann", "night")
     assert (batch.rows, batch.counts.queued) == (2, 1)
-    assert batch.warnings == [budgets.held_back("ann")]
+    assert batch.warnings == [budgets.over_budget_warning("ann")]

@@ -93,11 +93,12 @@ def test_one_timeout_replaces_every_silent_connection(proxy, url):
                 proxy.silence()
             first.exec_driver_sql("SELECT 1")
         with db.connect() as one, db.connect() as two, db.connect() as three:
-            assert [each.exec_driver_sql("SELECT 1").scalar() for each in (one, two, three)]
+            for connection in (one, two, three):
+                assert connection.exec_driver_sql("SELECT 1").scalar() == 1
 
 
 def test_an_idle_connection_that_went_silent_fails_no_call(proxy, url, monkeypatch):
-    monkeypatch.setattr("reelq.jobs.db.postgres._PING_AFTER_SECONDS", 0)
+    monkeypatch.setattr("reelq.jobs.db.postgres.PING_AFTER_SECONDS", 0)
     with database_at(proxy.url_for(url), database_timeout_seconds=TIMEOUT) as db:
         before = db.time()
         proxy.silence()
@@ -119,7 +120,7 @@ def test_calls_to_a_frozen_server_end_and_do_not_queue_behind_each_other(postgre
                 failures = list(threads.map(failure, range(100)))
         finally:
             postgres.thaw()
-        assert sum("new connections time out" in each for each in failures) > 90
+        assert sum("new connections time out" in failure for failure in failures) > 90
         db.time()
 
 

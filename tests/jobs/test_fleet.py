@@ -30,7 +30,7 @@ def warnings_of(queue, job):
 
 
 def unserved(queue):
-    return {each.pool: each.cause for each in workers.describe(queue.db).unserved}
+    return {pool.pool: pool.cause for pool in workers.describe(queue.db).unserved}
 
 
 def fall_silent(queue, replica):
@@ -135,7 +135,7 @@ def test_a_name_passes_on_only_from_a_silent_worker_which_then_touches_nothing(q
     fall_silent(queue, old)
     pools.join(queue.db, TINY, [new])
     freed = transitions.expire_leases(queue.db, AT_ONCE, of_worker="node")
-    assert [each.id for each in freed] == [job.id]
+    assert [record.id for record in freed] == [job.id]
     assert queue.claim(old) is None
     ticket = queue.claim(new).ticket
     assert (transitions.held_by(queue.db, old), transitions.held_by(queue.db, new)) == (

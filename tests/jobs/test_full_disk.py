@@ -33,7 +33,12 @@ def with_clips(queue, count):
 
 def submit_until_refused(http, disk):
     fill(disk)
-    answer = until(lambda: (answer := http.post("/jobs", json=QUICK)).is_error and answer)
+
+    def refused():
+        answer = http.post("/jobs", json=QUICK)
+        return answer if answer.is_error else None
+
+    answer = until(refused)
     assert f"data folder {disk} is full" in refusal(answer, 503, "database_unavailable")
     assert f"data folder {disk} is full" in refusal(http.get("/health"), 503)
 

@@ -110,11 +110,12 @@ def test_links_follow_the_restored_secret_and_play_while_it_cannot_be_read(queue
         query = {name: value for name, (value,) in parse_qs(urlsplit(url).query).items()}
         return queue.service.links.follow("clip", int(query["expires"]), query["signature"])
 
-    monkeypatch.setattr("reelq.jobs.storage.links._SECRET_SECONDS", 0)
+    monkeypatch.setattr("reelq.jobs.storage.links.SECRET_CACHE_SECONDS", 0)
     queue.store.path("clip").touch()
-    assert plays(queue.service.links.sign("clip")[0])
+    assert plays(queue.service.links.sign("clip").url)
     queue.sql("UPDATE installation SET url_secret = 'of another installation'")
-    url, _ = Links(queue.settings, queue.db, queue.store).sign("clip")  # by an API started since
+    newer_api = Links(queue.settings, queue.db, queue.store)
+    url = newer_api.sign("clip").url
     assert plays(url)
     queue.sql("DELETE FROM installation")
     assert plays(url)

@@ -1,9 +1,12 @@
 """Rejecting, accepting, reseeding, scoring and pruning, and deleting a batch, on the server."""
 
+from pathlib import Path
+
 import pytest
 
 from reelq.jobs.auth import keys
-from reelq.jobs.batches import removal
+from reelq.jobs.batches import control, removal
+from reelq.jobs.db import reserve
 from reelq.jobs.errors import Conflict, DatabaseFull, NotFound, QueueFull
 from reelq.jobs.queue import transitions
 from reelq.spec.errors import InvalidRequest
@@ -117,7 +120,8 @@ def test_a_job_without_a_video_ends_its_row_and_is_restored(bench):
 def test_rows_are_filtered_and_grouped_across_pages(bench):
     columns = [{"n": 1, "wet": True}, {"n": "1", 'a"b': "x=y"}, {"n": 1.5, "fps": "mine"}]
     table = [
-        row | {"metadata": each, "fps": 12} for row, each in zip(rows(3), columns, strict=True)
+        row | {"metadata": metadata, "fps": 12}
+        for row, metadata in zip(rows(3), columns, strict=True)
     ]
     bench.add(table)
     bench.add([row | {"output_index": 1} for row in table])
@@ -184,15 +188,15 @@ def test_a_batchs_jobs_are_listed_and_their_warnings_counted(bench):
     assert [job["request"]["prompt"][-1] for job in first["data"] + rest["data"]] == list("33210")
     assert len(http.get("/jobs?batch=b&status=queued").json()["data"]) == 1
     counted = http.get("/batches/b/warnings").json()["data"]
-    assert [(each["message"][:10], each["rows"]) for each in counted] == [
+    assert [(count["message"][:10], count["rows"]) for count in counted] == [
         ("num_frames", 3),
         ("sound_dura", 1),
     ]
 
 
 def test_deleting_a_batch_leaves_nothing_of_it_and_frees_its_name(bench, monkeypatch):
-    monkeypatch.setattr(removal, "_JOBS_A_STEP", 2)
-    monkeypatch.setattr(removal, "_ROWS_A_STEP", 2)
+    monkeypatch.setattr(removal, "JOBS_A_DELETION", 2)
+    monkeypatch.setattr(removal, "ROWS_A_DELETION", 2)
     single = bench.queue.submit(priority="bulk")
     bench.run("ok")
     bench.add(rows(5))
@@ -221,18 +225,18 @@ def test_deleting_a_batch_leaves_nothing_of_it_and_frees_its_name(bench, monkeyp
 @on_sqlite
 def test_a_batch_is_deleted_with_the_reserved_room_on_a_full_disk(bench, monkeypatch):
     bench.add(rows(2))
-    reserve, delete_some = bench.queue.db.reserve, removal._delete_some
-    reserve.fill()
+    bench.queue.db.reserve.fill()
+    filler, changing = Path(f"{bench.queue.settings.sqlite_path}-reserve"), control.changing
 
     def needs_the_room(*call):
-        if reserve._file.stat().st_size:
+        if filler.stat().st_size:
             raise DatabaseFull("The disk is full")
-        return delete_some(*call)
+        return changing(*call)
 
-    monkeypatch.setattr(removal, "_delete_some", needs_the_room)
-    monkeypatch.setattr("reelq.jobs.db.reserve._RESERVE_BYTES", 1)
+    monkeypatch.setattr(control, "changing", needs_the_room)
+    monkeypatch.setattr(reserve, "RESERVE_BYTES", 1)
     bench.do("delete")
-    assert bench.queue.sql("SELECT * FROM batches") == [] and reserve._file.stat().st_size
+    assert bench.queue.sql("SELECT * FROM batches") == [] and filler.stat().st_size
 
 
 def test_one_export_does_not_end_anothers_hold(bench):

@@ -37,7 +37,8 @@ def unfinished(seaweed, strict_store):
 
 
 def read(store, key):
-    return target.getvalue() if store.get(key, target := io.BytesIO()) else None
+    target = io.BytesIO()
+    return target.getvalue() if store.get(key, target) else None
 
 
 def test_the_guides_policy_is_enough_to_start_and_to_keep_files(strict_store, tmp_path):

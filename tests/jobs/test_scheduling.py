@@ -127,7 +127,7 @@ def test_queue_positions_foretell_the_order(queue):
 
 
 def test_a_long_queue_still_gives_positions(queue, monkeypatch):
-    monkeypatch.setattr(eta, "_SHORT", 5)
+    monkeypatch.setattr(eta, "SHORT_QUEUE", 5)
     replica, ids = queue.join(), fill(queue, 12)
     queue.run_next(replica), queue.run_next(replica)
     until(lambda: queue.get(ids[-1]).queue_position == 10, seconds=20)
@@ -141,7 +141,7 @@ def test_eta_scales_measured_times_by_the_work_ahead(queue):
     )
     record_pace(queue.db, replica, "default", Pace(usual, busy_seconds=10, finish_seconds=1))
     ticket = queue.claim(replica).ticket
-    transitions.heartbeat(queue.db, ticket, 60, step=2, gpu_seconds=5)  # of 4
+    transitions.heartbeat(queue.db, ticket, 60, step=2, gpu_seconds=5)  # The job has 4.
     job = queue.submit(num_frames=33)
     expected = pytest.approx(5 + 10 * long / usual + 1, abs=0.01)
     until(lambda: queue.get(job.id).eta_seconds == expected, seconds=20)
@@ -182,7 +182,7 @@ def test_long_and_short_queues_agree_on_positions(queue, monkeypatch):
     fill(queue, 2, priority="interactive"), fill(queue, 2, priority="bulk")
     positions = []
     for short in (500, 5):
-        monkeypatch.setattr(eta, "_SHORT", short)
+        monkeypatch.setattr(eta, "SHORT_QUEUE", short)
         queue.service.etas = eta.EtaEstimator(queue.db)
         positions.append([queue.get(id).queue_position for id in ids["c"]])
     assert positions == [[5, 7, 9, 11, 12, 13, 14]] * 2

@@ -74,7 +74,7 @@ class Jobs(RuleBasedStateMachine):
             job.status, job.gpu_seconds = "succeeded", job.gpu_seconds + 1
         won = self.queue.complete(ticket)
         assert won == bool(self.held(ticket, "succeeded"))
-        transitions.disown(self.db, ticket)  # which must spare a winner
+        transitions.disown(self.db, ticket)  # This must spare a winner's files.
 
     @rule(ticket=tickets, retry=st.booleans())
     def fail(self, ticket, retry):

@@ -33,12 +33,14 @@ def kept(queue):
 def test_a_state_replaces_that_of_its_chunk_and_a_late_one_is_void(queue):
     replica, job = queue.join(), queue.submit()
     first = queue.claim(replica).ticket
-    _, finished, latest = (save(queue, first, *each) for each in [(1, 0), (2, 0), (3, 1)])
-    assert transitions.save(queue.db, latest)  # as after an answer that was lost
+    _, finished, latest = (
+        save(queue, first, step, chunk) for step, chunk in [(1, 0), (2, 0), (3, 1)]
+    )
+    assert transitions.save(queue.db, latest)  # The first answer may have been lost.
     late = upload(queue, first, 4, chunk=1)
     transitions.hand_back(queue.db, first, 0)
     second = queue.claim(replica).ticket
-    assert not any(transitions.save(queue.db, each) for each in (late, latest))
+    assert not any(transitions.save(queue.db, state) for state in (late, latest))
     assert states.of_job(queue.db, job.id) == [finished, latest]
     assert kept(queue) == {finished.key, latest.key}
     again = save(queue, second, 1)
@@ -61,7 +63,8 @@ def test_only_attempts_that_get_no_further_count(queue):
 def test_an_attempt_that_got_further_is_no_deferral(queue):
     replica, _ = queue.join(), queue.submit()
     for step in range(1, transitions.MOST_DEFERRALS + 3):
-        save(queue, ticket := queue.claim(replica).ticket, step)
+        ticket = queue.claim(replica).ticket
+        save(queue, ticket, step)
         assert transitions.defer(queue.db, ticket, CRASH, 0, RetryPolicy(1, 0)) == "queued"
 
 

@@ -52,7 +52,7 @@ def test_every_gpu_second_is_accounted_for_also_once_the_jobs_are_gone(queue):
     transitions.fail(queue.db, queue.claim(replica).ticket, CRASH, 7, AT_ONCE)
     transitions.hand_back(queue.db, queue.claim(replica).ticket, 3)
     ticket = succeed(queue, replica, 20, denoise=18)
-    transitions.complete(queue.db, ticket, result_at("key"), 20)  # again
+    transitions.complete(queue.db, ticket, result_at("key"), 20)  # This repeats the call.
     ids.append(queue.submit("bob").id)
     succeed(queue, replica, 10, OUTPUT | {"checks": {"frozen": True}}, denoise=9)
     ids.append(queue.submit("bob").id)
@@ -69,7 +69,7 @@ def test_every_gpu_second_is_accounted_for_also_once_the_jobs_are_gone(queue):
             dict(succeeded=30, failed=12, handed_back=3, cancelled=4, running=0, idle=51, total=100)
         )
         assert found.jobs.model_dump() == dict(succeeded=1, flagged=1, failed=1, cancelled=0)
-        assert [each.model_dump() for each in found.failures] == [
+        assert [failure.model_dump() for failure in found.failures] == [
             dict(code="ranks_lost", jobs=1, attempts=2)
         ]
         assert (found.video_seconds, found.cost) == (CLIP_SECONDS, pytest.approx(1))
@@ -143,14 +143,14 @@ def test_depth_counts_exactly_until_lanes_are_too_long_to_count(queue, monkeypat
     assert (
         0 < found.depth.oldest_wait_seconds < (queue.db.time() - jobs[1].created_at).total_seconds()
     )
-    monkeypatch.setattr(depth, "_MOST_COUNTED", 2)
-    assert ask(queue).depth.queued == 4  # with the cancelled one
+    monkeypatch.setattr(depth, "MOST_COUNTED", 2)
+    assert ask(queue).depth.queued == 4  # The cancelled one is counted too.
 
 
 def test_percentiles_are_within_their_stated_error_however_they_were_merged():
     chance = random.Random(1)
     seconds = [chance.lognormvariate(3, 2) for _ in range(3000)]
-    parts = [latencies.of_job({"total": each}) for each in seconds]
+    parts = [latencies.of_job({"total": total}) for total in seconds]
     found = latencies.percentiles([latencies.compacted(parts[:1000]), *parts[1000:]])["total"]
     exact = np.percentile(seconds, [50, 95, 99], method="inverted_cdf")
     assert [found.p50, found.p95, found.p99] == pytest.approx(exact, rel=0.025)
@@ -159,7 +159,7 @@ def test_percentiles_are_within_their_stated_error_however_they_were_merged():
 def test_stored_histograms_keep_their_meaning():
     assert set(latencies.STAGES) == set(Timings.model_fields)
     found = latencies.percentiles([bytes.fromhex("180802000000")])
-    assert {stage: each.p50 for stage, each in found.items()} == {"denoise": 187.1}
+    assert {stage: latency.p50 for stage, latency in found.items()} == {"denoise": 187.1}
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_stored_histograms_keep_their_meaning():
     ],
 )
 def test_a_window_takes_the_finest_step_that_it_can(since, until, step, steps):
-    since, until = (datetime.fromisoformat(each).replace(tzinfo=UTC) for each in (since, until))
+    since, until = (datetime.fromisoformat(text).replace(tzinfo=UTC) for text in (since, until))
     window = Window.covering(since, until, datetime(2027, 3, 10, 12, 0, 30, tzinfo=UTC))
     assert (window.step, len(window.starts)) == (step, steps)
     assert window.starts[0] <= since and until <= window.until

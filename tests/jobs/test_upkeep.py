@@ -52,8 +52,9 @@ def test_a_late_upload_of_a_lost_attempt_is_swept_too(queue):
     job, ticket = queue.submit(), queue.claim(queue.join()).ticket
     queue.service.cancel(job.id, None)
     tidy(queue)
-    queue.upload(ticket)  # by a worker that then dies
-    queue.sql("UPDATE garbage SET due_at = '2000-01-01', forget_at = '2000-01-01'")  # a day on
+    queue.upload(ticket)  # Its worker then dies.
+    # The second sweep is due a day later.
+    queue.sql("UPDATE garbage SET due_at = '2000-01-01', forget_at = '2000-01-01'")
     tidy(queue)
     assert queue.stored() == set()
     assert queue.sql("SELECT * FROM garbage") == []

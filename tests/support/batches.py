@@ -43,32 +43,36 @@ class Bench:
         }
 
     def add(self, rows, **defaults):
+        """Send rows, and return how many were added, changed and unchanged."""
         taken = self.take(rows, **defaults)
         return tuple(taken.get(name, 0) for name in ("added", "changed", "unchanged"))
 
     def do(self, verb, *arguments):
+        """Call a method of the batch service on this batch."""
         return getattr(self.service, verb)(self.tenant.name, "b", *arguments)
 
     def retry(self, reseed=False):
         return self.service.retry(self.tenant, "b", reseed)
 
     def review(self, verb, *clips):
-        """Each of `clips` is an id or a dict. Returns the figures of the answer that are not 0."""
-        named = Clips(clips=[each if isinstance(each, dict) else {"id": each} for each in clips])
+        """Review clips, each an id or a dict, and return the answer's figures that are not 0."""
+        named = Clips(clips=[clip if isinstance(clip, dict) else {"id": clip} for clip in clips])
         answer = self.service.review(self.tenant, "b", verb, named)
         return answer.model_dump(exclude_defaults=True)
 
     def score(self, *scores):
-        """Gives the first rows these scores, apart from None."""
+        """Give the first rows these scores. None leaves a row unscored."""
         pairs = zip(self.rows(), scores, strict=False)
-        clips = [{"job_id": row.job_id, "score": each} for row, each in pairs if each is not None]
+        clips = [
+            {"job_id": row.job_id, "score": score} for row, score in pairs if score is not None
+        ]
         self.do("score", Scores(clips=clips, model="a-judge"))
 
     def rows(self, **only):
         return self.do("rows", RowFilter(**only), 10_000, None, "http://127.0.0.1").data
 
     def counts(self):
-        """Those that are not 0, once they are found to agree with the rows themselves."""
+        """Return the counts that are not 0, after checking them against the rows themselves."""
         counts = {status: count for status, count in self.do("get").counts if count}
         statuses = [row.status for row in self.rows()]
         assert counts == {status: statuses.count(status) for status in statuses}
@@ -89,7 +93,10 @@ class Bench:
             self.end(self.queue.claim(self.replica), ending)
 
     def end(self, claim, ending="ok", **more_files):
-        """`more_files` are further artifacts by name. The ending "no video" gives only those."""
+        """End a claimed job as `run` does, with `more_files` as further artifacts by name.
+
+        The ending "no video" gives only those.
+        """
         db, job = self.queue.db, claim.job
         if ending not in ("ok", "blank", "frozen", "no video"):
             failure = Failure(code=ending, message=f"It was {ending}")
@@ -112,19 +119,19 @@ class Bench:
         return transitions.complete(db, claim.ticket, result, 1.0)
 
 
-def outputs(count, each, **fields):
-    """`count` rows with `each` outputs."""
-    return [row | {"output_index": n} for row in rows(count, **fields) for n in range(each)]
+def outputs(count, per_row, **fields):
+    """Return `count` rows with `per_row` outputs each."""
+    return [row | {"output_index": n} for row in rows(count, **fields) for n in range(per_row)]
 
 
 def clip_of(request):
-    """Bytes that tell which request they were made for."""
+    """Return bytes that tell which request they were made for."""
     return f"clip of {request['prompt']} with seed {request['seed']}".encode()
 
 
 @contextlib.contextmanager
 def serving(queue):
-    """The queue's API on loopback, in this process. Yields its URL."""
+    """Serve the queue's API on loopback in this process, and yield its URL."""
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)
         with contextlib.closing(HttpServer(create_app(queue.service), listener)) as server:

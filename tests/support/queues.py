@@ -33,11 +33,14 @@ AT_ONCE = RetryPolicy(max_attempts=3, first_wait_seconds=0)
 
 
 def result_at(key, output=OUTPUT, timings=None):
+    """Return the result of an attempt whose clip has this key in the store."""
     video = dict(key=key, sha256=output["sha256"], bytes=output["bytes"], content_type="video/mp4")
     return Result({"video": video}, output, timings or {}, [], PROVENANCE)
 
 
 class Queue:
+    """A migrated database and a store, with the calls that a worker would make."""
+
     def __init__(self, folder, database_url=None, **settings):
         self.settings = Settings(data_dir=folder, database_url=database_url, **settings)
         self.service = JobService(self.settings)
@@ -48,7 +51,7 @@ class Queue:
     def join(
         self, name="w", pool_names=("default",), card=TINY, state="busy", capacity=None, **options
     ):
-        """Enrol a replica."""
+        """Enrol a worker with one replica, and return the replica."""
         lease, layout = self.settings.lease_seconds, options.pop("layout", "single")
         replica = ReplicaInfo(
             f"{name}.0",
@@ -90,6 +93,7 @@ class Queue:
         return claim.job
 
     def lapse_leases(self):
+        """Make the leases of all running jobs run out."""
         self.sql("UPDATE jobs SET lease_until = created_at WHERE status = 'running'")
 
     def sql(self, statement, **values):
@@ -98,5 +102,6 @@ class Queue:
             return result.all() if result.returns_rows else None
 
     def stored(self):
+        """Return the keys of the jobs' files in the store."""
         root = self.store.path("")
         return {str(path.relative_to(root)) for path in root.glob("jobs/*/*")}

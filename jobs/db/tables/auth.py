@@ -16,7 +16,7 @@ tenants = sa.Table(
     Column("over_budget_until", Moment),  # See stats/budgets.py.
 )
 
-# Rows are never deleted: a revoked key is the proof that a key has existed.
+# Rows are never deleted, so that a server which has ever had a key goes on requiring one.
 api_keys = sa.Table(
     "api_keys",
     metadata,

@@ -27,12 +27,12 @@ batches = sa.Table(
     Column("lane_id", sa.ForeignKey("lanes.id"), nullable=False, unique=True),
     Column("state", Text, nullable=False),
     Column("closed", Boolean, nullable=False, server_default=sa.false()),
-    # The model that the batch is pinned to. Null until its pool has had a worker.
+    # These name the model that the batch is pinned to, once its pool has had a worker.
     Column("binding", Text),
     Column("model", Text),
     Column("revision", Text),
     Column("webhook_url", Text),
-    # Counters that follow `batch_rows`, so that no request has to count a million rows.
+    # These counters follow `batch_rows`, so that no request has to count a million rows.
     *(
         Column(name, Integer, nullable=False, server_default="0")
         for name in ("total", "superseded", *OUTCOMES)
@@ -41,7 +41,7 @@ batches = sa.Table(
     Column("created_at", Moment, nullable=False),
     Column("resumed_at", Moment, nullable=False),  # The rate is measured from here.
     Column("completed_at", Moment),
-    # Whether retention has deleted all of its jobs, and so need not look at it again.
+    # Whether retention has deleted all of its jobs, and so can skip it.
     Column("expired", Boolean, nullable=False, server_default=sa.false()),
     # The release whose defaults its rows keep, new ones too. See spec/releases.py.
     Column("release", Integer, nullable=False, server_default="2"),
@@ -56,14 +56,14 @@ batch_rows = sa.Table(
     metadata,
     Column("batch_id", Integer, primary_key=True),
     Column("number", Integer, primary_key=True),
-    # The batch, output index and row id in one column. With separate columns, the query planner
+    # This joins the batch, output index and row id. With separate columns, the query planner
     # takes a batch that is newer than its statistics for empty, and scans it for every lookup.
     Column("identity", Id, nullable=False, unique=True),
     Column("row_id", Id, nullable=False),
     Column("output_index", Integer, nullable=False),
     # A hash of the request as it was submitted, metadata included. Reseeding does not change it.
     Column("digest", Text, nullable=False),
-    Column("job_id", Id, nullable=False, unique=True),  # That of a pruned row is made up.
+    Column("job_id", Id, nullable=False, unique=True),  # A pruned row's names no job.
     Column("outcome", Text),
     Column("cause", Text),
     Column("ended_at", Moment),
@@ -74,7 +74,7 @@ batch_rows = sa.Table(
     sa.Index("batch_rows_by_id", "row_id"),
 )
 
-# Not a column of `batches`, which is read at every job's end: a negative prompt can be large.
+# Flags can hold a large negative prompt, so they stay out of `batches`, which every job reads.
 batch_flags = sa.Table(
     "batch_flags",
     metadata,
@@ -84,7 +84,7 @@ batch_flags = sa.Table(
     Column("earlier", Text),
 )
 
-# Retention waits for every hold, each of which a running export renews.
+# A running export renews its hold on a batch, and retention waits until no hold is left.
 batch_holds = sa.Table(
     "batch_holds",
     metadata,
@@ -102,7 +102,7 @@ clips = sa.Table(
     Column("job_id", Id, nullable=False, unique=True),
     Column("identity", Id, nullable=False),
     Column("batch_id", sa.ForeignKey("batches.id", ondelete="CASCADE"), nullable=False),
-    Column("set_aside_at", Moment),  # Its row last gave it up at this time.
+    Column("set_aside_at", Moment),  # Its row last got another clip at this time.
     # Deleting a job copies these from it, so that the clip is still recognised and can be remade.
     Column("request", Text),
     Column("request_negative", Text),
@@ -121,19 +121,21 @@ clips = sa.Table(
 )
 
 HELD = sa.exists().where(batch_holds.c.batch_id == batches.c.id, batch_holds.c.held_until > now())
-# A literal, because with a bound value a prepared plan could not use the partial index.
+"""Whether an export holds the batch."""
+# The value is a literal, since with a parameter a prepared plan could not use the partial index.
 NOT_EXPIRED = batches.c.expired == sa.literal_column("false")
 NOT_COMPLETED = NOT_EXPIRED & batches.c.completed_at.is_(None)
 WITH_JOBS = batch_rows.join(jobs, jobs.c.id == batch_rows.c.job_id)
 
 
 def identity_of(batch_id: int, row_id: str, output_index: int) -> str:
+    """Return the value of `batch_rows.identity` for one output of a row."""
     return f"{batch_id}/{output_index}/{row_id}"
 
 
 @dataclass(frozen=True)
 class BatchRecord:
-    """One entry of `batches`."""
+    """One row of `batches`. A test holds these fields to the table's columns."""
 
     id: int
     tenant: str
@@ -166,7 +168,8 @@ class BatchRecord:
         return cls(**row._asdict())
 
     def has(self, field: str, value: str, card: ModelCard | None) -> bool:
-        """Whether this is its `pool` or `model`. A model also has the names it is served under."""
+        """Return whether this is its `pool` or `model`. A model also answers to its served
+        names."""
         if field == "model" and card and card.answers_to(value):
             return True
         return bool(value == getattr(self, field))
@@ -183,7 +186,7 @@ class BatchRecord:
 
 @dataclass(frozen=True, slots=True)
 class RowRecord:
-    """One entry of `batch_rows`."""
+    """One row of `batch_rows`. A test holds these fields to the table's columns."""
 
     batch_id: int
     number: int
@@ -200,5 +203,5 @@ class RowRecord:
 
     @classmethod
     def of(cls, row: Row) -> Self:
-        """From a result that starts with the table's columns. Those of a job may follow."""
+        """Read a result that starts with the table's columns. Those of a job may follow."""
         return cls(*row[: len(batch_rows.c)])

@@ -45,7 +45,7 @@ replicas = sa.Table(
     Column("started_at", Moment, nullable=False),
     Column("seen_at", Moment, nullable=False),
     Column("live_until", Moment, nullable=False),
-    Column("home", Text),  # Its first pool pays for its idle time.
+    Column("home", Text),  # This is its first pool, to which its idle time is charged.
     # This tells apart the processes that have run under the worker's name.
     Column("process", Text, nullable=False, server_default=""),
     Column("version", Text),

@@ -11,6 +11,8 @@ from ..database import Row
 
 
 class StoredArtifact(TypedDict):
+    """A file that a job has made, under its key in the store."""
+
     key: str
     sha256: str
     bytes: int
@@ -88,7 +90,7 @@ class JobRecord:
 
     @classmethod
     def of(cls, row: Row) -> Self:
-        """From a result that has all of the table's columns, and perhaps others."""
+        """Read a result that has all of the table's columns, and perhaps others."""
         return cls(*_columns_of(row))
 
     @property

@@ -197,5 +197,8 @@ attempts = sa.Table(
 
 
 def has_status(status: Status, table: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
-    """The status is a literal, since with a parameter a prepared plan uses no partial index."""
+    """Return the condition that a job has this status.
+
+    The status is a literal, since with a parameter a prepared plan uses no partial index.
+    """
     return table.c.status == sa.literal_column(f"'{status}'")

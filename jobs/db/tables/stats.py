@@ -22,7 +22,7 @@ ledger = sa.Table(
     # These columns are for uptime and attempts.
     Column("gpu_seconds", Double),
     Column("node_gpus", Integer),
-    Column("home", Text),  # This pool's worker gave the time.
+    Column("home", Text),  # This is the first pool of the worker that spent the time.
     # These columns are for jobs.
     Column("jobs", Integer),
     Column("video_seconds", Double),

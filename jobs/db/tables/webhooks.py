@@ -24,8 +24,8 @@ deliveries = sa.Table(
     # A replay sets this back to 0.
     Column("failures", Integer, nullable=False, server_default="0"),
     Column("attempts", sa.JSON, nullable=False),
-    # A claim moves this ahead, so a sender that dies needs no cleaning up after. The moved value
-    # also fences that sender's write.
+    # A claim moves this into the future, so the webhook falls due again if its sender dies. That
+    # sender's result counts only while the value is still the one that it set.
     Column("due_at", Moment),
     Column("created_at", Moment, nullable=False),
     sa.CheckConstraint("status IN ('pending', 'delivered', 'failed')", name="deliveries_status"),
