@@ -94,8 +94,10 @@ class Survey:
     _is_table: bool = False
 
     def add(self, record: Record) -> None:
-        self._is_table |= record.untyped
-        self._has_action_mode |= "action_mode" in record.suggested
+        if record.untyped:
+            self._is_table = True
+        if "action_mode" in record.suggested:
+            self._has_action_mode = True
         for column, value in record.cells.items():
             if column not in self._columns:
                 self._columns[column] = _Evidence()
@@ -104,7 +106,8 @@ class Survey:
                 continue
             evidence.has_values = True
             if name in ("action_mode", "model_mode") and not self._is_forced_metadata(column):
-                self._has_action_mode |= action_mode_of(value) is not None
+                if action_mode_of(value):
+                    self._has_action_mode = True
             elif name in ("action", "action_path", "state"):
                 evidence.has_actions = evidence.has_actions or looks_like_actions(value)
             elif name not in FIELDS:
