@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from .jobs.db import schema
 from .jobs.db.database import open_database
-from .jobs.errors import StoreAway, StoreBroken
+from .jobs.errors import StoreBroken, StoreUnavailable
 from .jobs.fleet import replicas
 from .jobs.fleet.pools import revision_of
 from .jobs.outages import every, retrying
@@ -34,7 +34,7 @@ from .spec.options import EngineOptions
 if TYPE_CHECKING:
     from .api.server import HttpServer
     from .worker.placement import Placement
-    from .worker.worker import Worker
+    from .worker.worker import WorkerProcess
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Deployment:
         self._settings = settings
         self._parts = ExitStack()
         self._http: HttpServer | None = None
-        self._worker: Worker | None = None
+        self._worker: WorkerProcess | None = None
         self._owns_data = False
         self._outdated: CannotServe | None = None
 
@@ -101,7 +101,7 @@ class Deployment:
         from .api.app import create_app
         from .api.capacity import raise_descriptor_limit
         from .api.server import HttpServer, listen, url_of
-        from .api.upsampling.upsampler import Upsampler
+        from .api.upsampling.upsampler import PromptUpsampler
 
         raise_descriptor_limit()
         service, embedded = self._service, self._settings.database_url is None
@@ -109,8 +109,8 @@ class Deployment:
             self._lock_data_folder()
         listener = self._parts.enter_context(listen(host, port))
         if embedded or not alone:
-            patiently(lambda: schema.upgrade(service.db))
-        patiently(lambda: self._prepare(store_may_wait=alone))
+            with_retries(lambda: schema.upgrade(service.db))
+        with_retries(lambda: self._prepare(store_may_wait=alone))
         if self._owns_data:
             hang_ups.cancel_abandoned(service.db, no_api_runs=True)
         self.url = service.links.own_url = url_of(listener)
@@ -119,7 +119,7 @@ class Deployment:
         self._parts.callback(service.waiters.dismiss)
         self._http.start()
         if self._settings.llm_url:
-            self._parts.enter_context(closing(Upsampler(service))).start(self._stopped)
+            self._parts.enter_context(closing(PromptUpsampler(service))).start(self._stopped)
 
     def add_probes(self, port: int) -> None:
         """Answer a supervisor's probes for the worker, which is added next."""
@@ -134,18 +134,18 @@ class Deployment:
         self, placement: "Placement", pools: Sequence[str], *, rebind: bool, name: str | None = None
     ) -> None:
         from .worker.scratch import scratch_folder
-        from .worker.worker import Worker, new_worker_name
+        from .worker.worker import WorkerProcess, new_worker_name
 
         settings, db, store = self._settings, self._service.db, self._service.store
-        patiently(lambda: schema.require_current(db))
-        patiently(lambda: marker.shares_store(db, store))
+        with_retries(lambda: schema.require_current(db))
+        with_retries(lambda: marker.shares_store(db, store))
         name = _EMBEDDED_WORKER if self._owns_data else name or new_worker_name()
         scratch = self._parts.enter_context(scratch_folder())
-        worker = self._worker = Worker(settings, db, store, placement, pools, name, scratch)
+        worker = self._worker = WorkerProcess(settings, db, store, placement, pools, name, scratch)
         self._parts.callback(worker.close)
         if self._owns_data:
             replicas.remove(db, name)
-        patiently(lambda: worker.join(rebind=rebind))
+        with_retries(lambda: worker.join(rebind=rebind))
         layouts = Counter(plan.layout.label for plan in placement.replicas)
         log.info(
             "Loading %s for pool %s: %s on %s, as worker %s",
@@ -226,7 +226,7 @@ class Deployment:
     def _prepare(self, *, store_may_wait: bool) -> None:
         try:
             self._service.prepare()
-        except (StoreAway, StoreBroken):
+        except (StoreUnavailable, StoreBroken):
             if not store_may_wait:
                 raise
             # Jobs can be accepted and read without the store, and /health reports the cause.
@@ -237,7 +237,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
 
 
-def patiently(step: Callable[[], T]) -> T:
+def with_retries(step: Callable[[], T]) -> T:
     """Do a step of starting up, waiting a little for a database or store that is not up yet."""
     return retrying("Starting", step, _START_TIMEOUT_SECONDS)
 
@@ -257,7 +257,7 @@ def place_in_pools(
     model = engine.base_model or engine.model
     if has_database and is_on_hub(model) and not (engine.revision or rebind):
         with closing(open_database(settings)) as db:
-            if revision := patiently(lambda: revision_of(db, pools, model)):
+            if revision := with_retries(lambda: revision_of(db, pools, model)):
                 log.info("Using the pool's revision %s; --rebind takes the newest", revision)
                 engine = replace(engine, revision=revision)
     return place(engine)

@@ -43,7 +43,7 @@ _REASONING_ENDS = re.compile(
 _OBJECT_STARTS = re.compile(r'\{\s*"')
 
 
-class EndpointAway(ReelqError):
+class EndpointUnavailable(ReelqError):
     """The endpoint is down, busy or wrongly set up, so the same question may work later."""
 
     code = "llm_unavailable"
@@ -65,7 +65,7 @@ class MalformedAnswer(ReelqError):
     code = "llm_malformed"
 
 
-class _Crashed(EndpointAway):
+class _Crashed(EndpointUnavailable):
     """The call broke or timed out, which the endpoint or the question may have caused."""
 
 
@@ -130,7 +130,7 @@ class ChatEndpoint:
         """Ask until `read` takes the answer, which it gets without the model's reasoning.
 
         `read` raises `MalformedAnswer` to have it asked again. Of the errors that this raises,
-        only `EndpointAway` concerns other questions too.
+        only `EndpointUnavailable` concerns other questions too.
         """
         content = [*map(_picture, jpegs), {"type": "text", "text": text}] if jpegs else text
         question = {"messages": [{"role": "user", "content": content}]}
@@ -152,10 +152,10 @@ class ChatEndpoint:
         """Raise the error as an outage if the endpoint fails the simplest question too."""
         try:
             self._complete(_PROBE)
-        except EndpointAway as outage:
-            raise EndpointAway(error.message, outage.status, outage.retry_after) from None
+        except EndpointUnavailable as outage:
+            raise EndpointUnavailable(error.message, outage.status, outage.retry_after) from None
         except ReelqError:
-            raise EndpointAway(error.message, status=400) from None
+            raise EndpointUnavailable(error.message, status=400) from None
 
     def _complete_in_dialect(
         self, question: dict[str, Any], max_tokens: int | None, schema: dict[str, Any] | None
@@ -190,7 +190,7 @@ class ChatEndpoint:
     def _complete(self, question: dict[str, Any]) -> dict[str, Any]:
         """Make one call, and return a chat completion that has a choice."""
         if self._closed:
-            raise EndpointAway("The language model's client has been closed")
+            raise EndpointUnavailable("The language model's client has been closed")
         named = {"model": self._model} if self._model else {}
         try:
             response, body = asyncio.run(self._post(question | named))
@@ -199,7 +199,7 @@ class ChatEndpoint:
                 f"The language model's endpoint does not answer in {self._timeout:g} s"
             ) from None
         except httpx.RequestError as error:
-            raise EndpointAway(
+            raise EndpointUnavailable(
                 f"The language model's endpoint does not answer ({type(error).__name__})"
             ) from None
         try:
@@ -248,7 +248,7 @@ class ChatEndpoint:
             return QuestionRefused(message)
         wait = response.headers.get("retry-after", "")
         retry_after = float(wait) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", wait) else 0
-        kind = _Crashed if status in _CRASHES else EndpointAway
+        kind = _Crashed if status in _CRASHES else EndpointUnavailable
         return kind(message, status, retry_after)
 
     def _redacted(self, text: str) -> str:

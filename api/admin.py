@@ -15,10 +15,11 @@ from ..jobs.stats.buckets import Window
 from ..jobs.stats.query import StatsRequest, stats
 from ..spec.admin import Attempts, Demand, Dimension, Stats, Worker, Workers
 from ..spec.errors import InvalidRequest
+from ..spec.filters import Name
 from ..spec.job import Job
 from .dependencies import Admin, Service
 from .errors import documented
-from .wire import Name, json_response
+from .wire import json_response
 
 router = APIRouter(prefix="/admin", tags=["Admin"])
 

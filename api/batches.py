@@ -23,14 +23,15 @@ from ..spec.batch import (
     RowPage,
     RowsTaken,
 )
+from ..spec.filters import Name
 from ..spec.job import Tenant
 from ..spec.request import parse_fields
 from ..spec.review import Clips, RejectionPage, Reviewed, Scores, Verb
 from .bodies import body_of, read_model
-from .capacity import in_turn
+from .capacity import in_tenant_thread
 from .dependencies import LARGE_PAGES, Caller, Service, access_of, tenant_filter
 from .errors import documented
-from .wire import Name, PageQuery, Stalled, TooLarge, json_response
+from .wire import PageQuery, Stalled, TooLarge, json_response
 
 router = APIRouter(prefix="/batches", tags=["Batches"])
 _CONTROL_ERRORS = documented(NotFound, Conflict)
@@ -92,12 +93,12 @@ async def open_batch(http: Request, owner: Owner, batches: Batches) -> Response:
     """Create a batch, or return the one that has this name. Add its rows next, then close it."""
     new = await read_model(http, NewBatch, MAX_BYTES_A_CALL)
     if new.flags:
-        await in_turn(http, parse_fields, new.flags.defaults)
+        await in_tenant_thread(http, parse_fields, new.flags.defaults)
     url = new.webhook_url
     if url is not None:
         parse_fields({"webhook_url": url})
-        await in_turn(http, lambda: access_of(http).guard().check(url, "webhook_url"))
-    batch, created = await in_turn(http, batches.open, owner, new)
+        await in_tenant_thread(http, lambda: access_of(http).guard().check(url, "webhook_url"))
+    batch, created = await in_tenant_thread(http, batches.open, owner, new)
     response = json_response(batch, 201 if created else 200)
     response.headers["Location"] = f"/batches/{batch.name}"
     return response
@@ -109,7 +110,7 @@ async def open_batch(http: Request, owner: Owner, batches: Batches) -> Response:
 async def estimate_cost(http: Request, owner: Owner, batches: Batches) -> Estimate:
     """Estimate each request's GPU seconds and bytes, or say why it cannot run. Queues nothing."""
     asked = await read_model(http, EstimateRequest, MAX_BYTES_A_CALL)
-    return await in_turn(http, batches.estimate, owner, asked)
+    return await in_tenant_thread(http, batches.estimate, owner, asked)
 
 
 @router.get("")
@@ -129,7 +130,7 @@ def get_batch(name: str, owner: Owner, batches: Batches) -> Batch:
 @router.delete("/{name}", status_code=204, responses=_CONTROL_ERRORS)
 async def delete_batch(name: str, http: Request, owner: Owner, batches: Batches) -> None:
     """Delete the batch with all of its jobs, clips and reviews. If cut short, call it again."""
-    await in_turn(http, batches.delete, owner, name)
+    await in_tenant_thread(http, batches.delete, owner, name)
 
 
 @router.get("/{name}/warnings", responses=documented(NotFound), dependencies=LARGE_PAGES)
@@ -166,7 +167,7 @@ async def add_rows(
     """
     owner = _owner(caller, query)
     new = await read_model(http, NewRows, MAX_BYTES_A_CALL)
-    return await in_turn(http, batches.add_rows, owner, name, new)
+    return await in_tenant_thread(http, batches.add_rows, owner, name, new)
 
 
 @router.get(
@@ -247,7 +248,7 @@ def _add_review_route(verb: Verb) -> None:
     ) -> Reviewed:
         owner = _owner(caller, query)
         clips = await read_model(http, Clips, MAX_BYTES_A_CALL)
-        return await in_turn(http, batches.review, owner, name, verb, clips)
+        return await in_tenant_thread(http, batches.review, owner, name, verb, clips)
 
 
 for _verb in _REVIEW_DESCRIPTIONS:
@@ -258,7 +259,7 @@ for _verb in _REVIEW_DESCRIPTIONS:
 async def score_clips(name: str, http: Request, owner: Owner, batches: Batches) -> Reviewed:
     """Store a score with each clip, in place of any that it had."""
     scores = await read_model(http, Scores, MAX_BYTES_A_CALL)
-    return await in_turn(http, batches.score, owner, name, scores)
+    return await in_tenant_thread(http, batches.score, owner, name, scores)
 
 
 @router.get("/{name}/rejections", responses=documented(NotFound))

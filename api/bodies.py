@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..spec.jsontext import load_json
 from ..spec.request import MAX_BODY_BYTES
-from .capacity import in_turn, slot_of
+from .capacity import in_tenant_thread, slot_of
 from .wire import Stalled, TooLarge
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -38,7 +38,7 @@ async def read_body(
     async for chunk in stream_body(request, limit):
         chunks.append(chunk)
         if check_start and size <= MAX_BODY_BYTES < size + len(chunk):
-            await in_turn(request, check_start, b"".join(chunks))
+            await in_tenant_thread(request, check_start, b"".join(chunks))
         size += len(chunk)
         memory += memory_for(chunk)
         slot.hold(slot.capacity.memory, memory)
@@ -49,9 +49,11 @@ async def read_model(request: Request, model: type[Model], limit: int) -> Model:
     """Read a JSON body, and validate it in a thread."""
     body = await read_body(request, limit)
     try:
-        return await in_turn(request, model.model_validate_json, body)
+        return await in_tenant_thread(request, model.model_validate_json, body)
     except ValidationError as error:
-        await in_turn(request, load_json, body)  # This raises a clearer error for broken JSON.
+        await in_tenant_thread(
+            request, load_json, body
+        )  # This raises a clearer error for broken JSON.
         raise invalid_body(error) from None
 
 

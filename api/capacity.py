@@ -144,7 +144,7 @@ def slot_of(request: HTTPConnection) -> RequestSlot:
     return slot
 
 
-async def in_turn(
+async def in_tenant_thread(
     request: HTTPConnection, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
 ) -> T:
     """Call `function` in one of the tenant's own threads, so that other tenants never queue."""

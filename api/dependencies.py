@@ -16,11 +16,11 @@ from starlette.requests import HTTPConnection
 
 from ..jobs.auth import tokens
 from ..jobs.auth.keys import Identity, Unauthorized
-from ..jobs.errors import DatabaseAway, Forbidden
+from ..jobs.errors import DatabaseUnavailable, Forbidden
 from ..jobs.queue import views
 from ..jobs.service import JobService
 from .access import Access
-from .capacity import in_turn, slot_of
+from .capacity import in_tenant_thread, slot_of
 from .read_only import hide_webhook_urls, restrict
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ async def while_authorized(request: HTTPConnection, work: Awaitable[T]) -> T:
             await asyncio.wait([working], timeout=RECHECK_SECONDS)
             if working.done():
                 break
-            with suppress(DatabaseAway):
+            with suppress(DatabaseUnavailable):
                 await identify(request)
         result = working.result()
         await identify(request)
@@ -93,7 +93,9 @@ Caller = Annotated[Identity, Depends(_with_key)]
 async def _job_reader(job_id: str, request: Request, caller: KeyOrToken) -> Identity:
     token = caller.token
     if token and token.job_id != job_id:
-        job = await in_turn(request, views.find, request.app.state.service.db, job_id, caller.scope)
+        job = await in_tenant_thread(
+            request, views.find, request.app.state.service.db, job_id, caller.scope
+        )
         if job.token_id != token.id:
             raise views.no_job(job_id)
     return caller

@@ -16,13 +16,13 @@ from ..jobs.auth.keys import Unauthorized
 from ..jobs.errors import (
     Broken,
     Conflict,
-    DatabaseAway,
     DatabaseBroken,
+    DatabaseUnavailable,
     Forbidden,
     NotFound,
     QueueFull,
-    StoreAway,
     StoreBroken,
+    StoreUnavailable,
     Unavailable,
 )
 from ..spec.errors import CannotServe, InvalidRequest, ReelqError
@@ -150,9 +150,9 @@ def _message_for(scope: Scope, error: ReelqError) -> str:
     if slot and slot.tenant and not scope["path"].startswith("/files/"):
         return error.message
     hint = "`reelq doctor` on the server gives the details"
-    if type(error) in (DatabaseAway, DatabaseBroken) and error.__cause__:
+    if type(error) in (DatabaseUnavailable, DatabaseBroken) and error.__cause__:
         return f"{error.message.partition(': ')[0]}; {hint}"  # The rest is the driver's text.
-    if isinstance(error, StoreAway | StoreBroken):
+    if isinstance(error, StoreUnavailable | StoreBroken):
         has_keys = scope["app"].state.access.keyring.known_to_be_required
         return f"The storage does not work; {hint}" if has_keys else error.message
     return error.message

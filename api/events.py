@@ -13,11 +13,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.sse import EventSourceResponse, format_sse_event
 
-from ..jobs.errors import DatabaseAway, NotFound
+from ..jobs.errors import DatabaseUnavailable, NotFound
 from ..jobs.service import JobService
 from ..spec.errors import ReelqError
 from ..spec.job import UNFINISHED, Failure, Status
-from .capacity import in_turn, slot_of
+from .capacity import in_tenant_thread, slot_of
 from .dependencies import JobReader, Service, identify
 from .errors import ErrorBody, documented
 from .read_only import without_hidden_urls
@@ -67,7 +67,9 @@ async def follow_job(
     last_event_id: Annotated[str | None, Header()] = None,
 ) -> Response:
     """Follow a job until it ends. Each event's `data` is the whole job, as it is at that moment."""
-    job = await in_turn(http, service.get, job_id, caller.scope, base_url=str(http.base_url))
+    job = await in_tenant_thread(
+        http, service.get, job_id, caller.scope, base_url=str(http.base_url)
+    )
     if job.finished and last_event_id == _LAST_ID:
         return Response(status_code=204)  # Only this keeps an EventSource from reconnecting.
     slot_of(http).start_waiting()
@@ -88,9 +90,11 @@ async def _events(
     yield format_sse_event(retry=1000)
     while not service.waiters.dismissed:
         try:
-            with suppress(DatabaseAway):
+            with suppress(DatabaseUnavailable):
                 await identify(http)  # The stream ends with its key or token.
-                status, event = await in_turn(http, _read_event, http, service, job_id, tenant)
+                status, event = await in_tenant_thread(
+                    http, _read_event, http, service, job_id, tenant
+                )
                 if hash(event) != sent_hash:
                     sent_hash, sent_at = hash(event), time.monotonic()
                     yield event

@@ -19,7 +19,7 @@ from starlette.datastructures import FormData, UploadFile
 from ..spec.errors import InvalidRequest
 from ..spec.request import MAX_BODY_BYTES
 from .bodies import declared_length, memory_for, stream_body
-from .capacity import in_turn, slot_of
+from .capacity import in_tenant_thread, slot_of
 from .wire import TooLarge
 
 F = TypeVar("F", bound=UploadFile)
@@ -74,10 +74,10 @@ async def read_form(
         slot.capacity.disk.require(slot.tenant, declared)
     with closing(reader):
         async for chunk in stream_body(request, limit):
-            await in_turn(request, reader.write, chunk)
+            await in_tenant_thread(request, reader.write, chunk)
             slot.hold(slot.capacity.memory, reader.memory_bytes)
             slot.hold(slot.capacity.disk, reader.disk_bytes)
-        yield await in_turn(request, reader.finish)
+        yield await in_tenant_thread(request, reader.finish)
     slot.hold(slot.capacity.disk, 0)
 
 

@@ -12,7 +12,8 @@ from ..spec.admin import Attempts
 from ..spec.filters import JobFilter, Name
 from ..spec.job import ACTIONS, VIDEO, Job, JobPage
 from ..spec.request import JobRequest
-from .capacity import in_turn, slot_of
+from .bodies import body_of
+from .capacity import in_tenant_thread, slot_of
 from .dependencies import (
     LARGE_PAGES,
     Caller,
@@ -38,12 +39,6 @@ from .wire import (
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 
 # The body is read by hand, so that its size is checked first and errors can name a remedy.
-_REQUEST_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": JobRequest.model_json_schema()}},
-    }
-}
 _CLIP = {kind: {"schema": BINARY} for kind in ("video/mp4", "image/png")}
 _VIDEO: dict[int | str, dict[str, Any]] = {
     200: {"description": "The clip", "content": _CLIP},
@@ -63,7 +58,7 @@ class JobQuery(JobFilter, PageQuery):
     response_model=Job,
     response_description="The job is stored; `Location` is its address",
     responses=documented(Conflict, Stalled, TooLarge, QueueFull),
-    openapi_extra=_REQUEST_BODY,
+    openapi_extra=body_of(JobRequest),
 )
 async def submit_job(
     http: Request, caller: KeyOrToken, service: Service, idempotency_key: IdempotencyKey = None
@@ -103,7 +98,7 @@ async def get_job(
         waiting = service.wait(job_id, caller.scope, wait, base_url=base_url)
         job = await while_connected(http, while_authorized(http, waiting))
     else:
-        job = await in_turn(http, service.get, job_id, caller.scope, base_url=base_url)
+        job = await in_tenant_thread(http, service.get, job_id, caller.scope, base_url=base_url)
     return json_response(job)
 
 

@@ -6,14 +6,15 @@ from ..jobs.auth import keys, tokens
 from ..jobs.errors import Forbidden, NotFound
 from ..jobs.queue import views
 from ..jobs.stats import budgets
+from ..spec.filters import Name
 from ..spec.job import Tenant
 from ..spec.keys import CreatedKey, Key, Keys, Limits, NewKey, Revocation, TenantUsage
 from ..spec.tokens import NewToken, Token
 from .bodies import body_of, read_model
-from .capacity import in_turn
+from .capacity import in_tenant_thread
 from .dependencies import Admin, Caller, Service, tenant_filter
 from .errors import documented
-from .wire import Name, Stalled, TooLarge
+from .wire import Stalled, TooLarge
 
 _MAX_BODY_BYTES = 16 << 10
 _BODY_ERRORS = documented(NotFound, Stalled, TooLarge)
@@ -55,21 +56,21 @@ async def create_key(http: Request, service: Service, response: Response) -> Cre
     """Make a key, and its tenant if that is new. Only this answer holds the secret."""
     response.headers["Cache-Control"] = "no-store"
     new = await read_model(http, NewKey, _MAX_BODY_BYTES)
-    return await in_turn(http, keys.issue, service.db, new)
+    return await in_tenant_thread(http, keys.issue, service.db, new)
 
 
 @_admin_router.post("/keys/revoke", responses=_BODY_ERRORS, openapi_extra=body_of(Revocation))
 async def revoke_key(http: Request, service: Service) -> Key:
     """Revoke a key permanently. It is named in the body, which keeps a secret out of logs."""
     revocation = await read_model(http, Revocation, _MAX_BODY_BYTES)
-    return await in_turn(http, keys.revoke, service.db, revocation.key)
+    return await in_tenant_thread(http, keys.revoke, service.db, revocation.key)
 
 
 @_admin_router.patch("/tenants/{name}", responses=_BODY_ERRORS, openapi_extra=body_of(Limits))
 async def change_limits(name: str, http: Request, service: Service) -> Tenant:
     """Change the limits that the body names, and keep the others."""
     limits = await read_model(http, Limits, _MAX_BODY_BYTES)
-    return await in_turn(http, keys.set_limits, service.db, name, limits)
+    return await in_tenant_thread(http, keys.set_limits, service.db, name, limits)
 
 
 router.include_router(_admin_router)
@@ -94,4 +95,4 @@ async def create_token(
             tenant = views.find(service.db, new.job_id, caller.scope).tenant
         return tokens.issue(service.db, new, tenant, caller.key_id)
 
-    return await in_turn(http, issue)
+    return await in_tenant_thread(http, issue)

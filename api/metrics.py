@@ -54,7 +54,7 @@ class _ClusterCollector(Collector):
 
     def _queue(self) -> Iterator[Metric]:
         by_pool = defaultdict[str, list[depth.LaneDepth]](list, {pool: [] for pool in self._pools})
-        for lane in depth.piles(self._db):
+        for lane in depth.lane_depths(self._db):
             by_pool[lane.key.pool].append(lane)
         for state, text in (
             ("queued", "Jobs that are waiting for a replica"),

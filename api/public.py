@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request
 from fastapi.responses import RedirectResponse
 from pydantic import BaseModel
 
-from ..jobs.errors import DatabaseAway, StoreAway, Unavailable
+from ..jobs.errors import DatabaseUnavailable, StoreUnavailable, Unavailable
 from ..jobs.service import JobService
-from .capacity import in_turn, slot_of
+from .capacity import in_tenant_thread, slot_of
 from .dependencies import Service
 from .errors import documented
 from .uploads import AS_ATTACHMENT
@@ -54,7 +54,7 @@ async def health(service: Service) -> Health:
 
     A 503 names the cause. This route is also at `/v1/health`.
     """
-    workers = _Check("database", DatabaseAway, service.check_workers)
+    workers = _Check("database", DatabaseUnavailable, service.check_workers)
     await _check([*_readiness_checks(service), workers])
     return Health()
 
@@ -79,14 +79,14 @@ async def signed_file(
     key: str, http: Request, service: Service, expires: int = 0, signature: str = ""
 ) -> StoredFile:
     slot_of(http).charge_to(_LINK_HOLDERS)
-    file = await in_turn(http, service.signed_file, key, expires, signature)
+    file = await in_tenant_thread(http, service.signed_file, key, expires, signature)
     return StoredFile(file, headers=AS_ATTACHMENT if key.startswith("uploads/") else None)
 
 
 def _readiness_checks(service: JobService) -> list[_Check]:
     return [
-        _Check("database", DatabaseAway, service.check_database),
-        _Check("storage", StoreAway, service.check_store),
+        _Check("database", DatabaseUnavailable, service.check_database),
+        _Check("storage", StoreUnavailable, service.check_store),
     ]
 
 

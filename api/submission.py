@@ -18,7 +18,7 @@ from ..spec.jsontext import check_json, load_json
 from ..spec.request import MAX_BODY_BYTES, JobRequest, parse_request
 from ..spec.upload import NOT_UPLOADED, inputs_of, with_inputs
 from .bodies import read_body, too_large
-from .capacity import in_turn
+from .capacity import in_tenant_thread
 from .dependencies import access_of
 from .fetching import scheme_of
 from .uploads import measure_old_videos, naming_field, store_url
@@ -41,16 +41,16 @@ async def submit(http: Request, caller: Identity, service: JobService, key: str 
     if caller.token:
         caller.token.require_submitting()
     body = await read_body(http, _MAX_BYTES_WITH_FILES, partial(_require_little_text, http))
-    fields, urls, request = await in_turn(http, _check_body, http, caller, body)
+    fields, urls, request = await in_tenant_thread(http, _check_body, http, caller, body)
     upload_ids = {}
     for name, url in urls.items():
         with naming_field(name):
             upload = await store_url(http, service, caller, url)
         upload_ids[name] = upload.id
     if upload_ids:
-        request = await in_turn(http, parse_request, with_inputs(fields, upload_ids))
+        request = await in_tenant_thread(http, parse_request, with_inputs(fields, upload_ids))
     await measure_old_videos(http, service, caller, request)
-    return await in_turn(http, _queue, service, caller, request, key, str(http.base_url))
+    return await in_tenant_thread(http, _queue, service, caller, request, key, str(http.base_url))
 
 
 def _check_body(http: Request, caller: Identity, body: bytes) -> _CheckedBody:

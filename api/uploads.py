@@ -19,7 +19,7 @@ from ..media.inputs import BadInput, probe
 from ..spec.errors import InvalidRequest
 from ..spec.request import JobRequest
 from ..spec.upload import Source, Upload
-from .capacity import in_turn, slot_of
+from .capacity import in_tenant_thread, slot_of
 from .dependencies import Caller, KeyOrToken, Service
 from .errors import documented
 from .fetching import LimitedWriter, decode_data_url, fetch, scheme_of
@@ -122,7 +122,9 @@ async def measure_old_videos(
 
     if not (request.continues_video or request.controls):
         return
-    sources = await in_turn(http, uploads.sources_for, service.db, caller.tenant.name, request)
+    sources = await in_tenant_thread(
+        http, uploads.sources_for, service.db, caller.tenant.name, request
+    )
     for name, source in sources.items():
         if source.num_frames is None:
             await in_decoder_thread(http, partial(measure, request.inputs[name]))

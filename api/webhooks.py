@@ -7,10 +7,11 @@ from pydantic import BaseModel
 
 from ..jobs.errors import Forbidden, NotFound
 from ..jobs.webhooks import outbox, signing
+from ..spec.filters import Name
 from ..spec.webhook import BatchEvent, Delivery, DeliveryPage, DeliveryStatus, JobEvent
 from .dependencies import LARGE_PAGES, Caller, Service, tenant_filter
 from .errors import documented
-from .wire import Name, PageQuery
+from .wire import PageQuery
 
 router = APIRouter(prefix="/webhooks", tags=["Webhooks"])
 events = APIRouter()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import FileResponse
@@ -13,8 +13,6 @@ from ..spec.errors import ReelqError
 
 T = TypeVar("T")
 
-Name = Annotated[str, Field(max_length=128, pattern=r"^[^\x00]*$")]
-"""The type of a name or id in a query string."""
 BINARY = {"type": "string", "format": "binary"}
 """The OpenAPI schema of a file."""
 

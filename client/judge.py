@@ -12,7 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ..llm import Answer, ChatEndpoint, EndpointAway, MalformedAnswer, QuestionRefused, last_object
+from ..llm import (
+    Answer,
+    ChatEndpoint,
+    EndpointUnavailable,
+    MalformedAnswer,
+    QuestionRefused,
+    last_object,
+)
 from ..spec.batch import BatchRow, RowFilter
 from ..spec.errors import InvalidRequest, ReelqError
 from ..spec.job import Job
@@ -197,7 +204,7 @@ class Judge:
         while not self._stopping.wait(max(self._paused_until - time.monotonic(), 0)):
             try:
                 answer = self._endpoint.ask(text, parse_verdict, frames)
-            except EndpointAway as outage:
+            except EndpointUnavailable as outage:
                 if outage.status is not None:
                     self._has_answered = True
                 # An endpoint that has never answered is more likely a wrong URL than a restart.
@@ -205,13 +212,13 @@ class Judge:
                 until = time.monotonic() + max(pause, outage.retry_after)
                 if not may_pass or until > deadline:
                     message = f"{outage}. The verdicts so far are stored; run it again to go on"
-                    raise EndpointAway(message, outage.status) from None
+                    raise EndpointUnavailable(message, outage.status) from None
                 self._paused_until = max(self._paused_until, until)
                 pause = min(2 * pause, _MAX_PAUSE_SECONDS)
             else:
                 self._has_answered = True
                 return answer
-        raise EndpointAway("The run has stopped")
+        raise EndpointUnavailable("The run has stopped")
 
 
 def _is_temporary(status: int | None) -> bool:

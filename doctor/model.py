@@ -116,9 +116,9 @@ class ModelChecks:
         if policy and policy.is_fp8(0, 1):
             raise Skipped("This checkpoint has no 16-bit step, which is the kind that is compared")
         try:
-            from .reference import Reference
+            from .reference import DiffusersSampler
 
-            reference = Reference(plan, self._folder)
+            reference = DiffusersSampler(plan, self._folder)
             theirs = reference.sample(ours.noise, plan.dtype)
             exact = plan.dtype == "float32"
             self._truth = theirs if exact else reference.sample(ours.noise, "float32")

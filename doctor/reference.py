@@ -16,7 +16,7 @@ from .samples import StepSample, recipe_for
 _SPARE_SHARE = 0.3
 
 
-class Reference:
+class DiffusersSampler:
     """Makes the samples with which a replica's are compared."""
 
     def __init__(self, plan: GroupPlan, folder: Path) -> None:

@@ -37,17 +37,17 @@ class Unavailable(ReelqError):
     code = "unavailable"
 
 
-class DatabaseAway(Unavailable):
+class DatabaseUnavailable(Unavailable):
     """The database does not answer, or takes no writes for now."""
 
     code = "database_unavailable"
 
 
-class DatabaseFull(DatabaseAway):
+class DatabaseFull(DatabaseUnavailable):
     """The database's disk has no room for a write."""
 
 
-class StoreAway(Unavailable):
+class StoreUnavailable(Unavailable):
     """The store does not answer, or fails for now."""
 
     code = "storage_unavailable"

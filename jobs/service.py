@@ -17,8 +17,15 @@ from ..spec.request import JobRequest
 from .db import schema
 from .db.database import open_database
 from .db.tables import JobRecord, StoredArtifact
-from .db.texts import Texts
-from .errors import Conflict, DatabaseAway, NotFound, StoreAway, StoreBroken, Unavailable
+from .db.texts import TextStore
+from .errors import (
+    Conflict,
+    DatabaseUnavailable,
+    NotFound,
+    StoreBroken,
+    StoreUnavailable,
+    Unavailable,
+)
 from .fleet import pools, replicas
 from .fleet.wakeups import Announcer
 from .queue import hang_ups, transitions, upsampling, views
@@ -43,7 +50,7 @@ class JobService:
         self.store = open_store(settings)
         self.links = Links(settings, self.db, self.store)
         self.waiters = Waiters(self.db)
-        self.texts = Texts(self.db)
+        self.texts = TextStore(self.db)
         self._intake = Intake(self.db, self.texts)
         self.router = self._intake.router
         self.etas = EtaEstimator(self.db)
@@ -113,7 +120,7 @@ class JobService:
         while not self.waiters.dismissed:
             # The wait comes first, since a renewal locks the row and a claim skips a locked row.
             await self.waiters.until_ended(job_ids[0], lease / 4, urgent)
-            with suppress(DatabaseAway):
+            with suppress(DatabaseUnavailable):
                 job_ids = await asyncio.to_thread(hang_ups.renew, self.db, job_ids, lease)
                 if not job_ids:
                     return
@@ -149,7 +156,9 @@ class JobService:
 
         def delete_with_files() -> None:
             prefixes = transitions.delete(self.db, [job_id])
-            with suppress(StoreAway, StoreBroken):  # Upkeep deletes them when the store is back.
+            with suppress(
+                StoreUnavailable, StoreBroken
+            ):  # Upkeep deletes them when the store is back.
                 for prefix in prefixes:
                     self.store.delete_prefix(prefix)
 
@@ -214,7 +223,7 @@ class JobService:
         except CannotServe as error:
             raise Unavailable(error.message) from None
         if not marker.is_marked(self.db, self.store):
-            raise StoreAway(
+            raise StoreUnavailable(
                 f"The storage {self.store.location} has lost its contents; restore it, or restart "
                 "the API to use it as it is"
             )

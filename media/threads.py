@@ -12,7 +12,7 @@ from typing import TypeVar
 Frame = TypeVar("Frame")
 Result = TypeVar("Result")
 
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _PIXELS_AHEAD = 16 * 1920 * 1080
 
 
@@ -21,7 +21,7 @@ def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # Without a limit, the quota is the word "max".
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        quota, period = map(int, CPU_QUOTA.read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ..jobs.db.database import Database
-from ..jobs.errors import DatabaseAway, DatabaseBroken
+from ..jobs.errors import DatabaseBroken, DatabaseUnavailable
 from ..jobs.queue import scheduling, transitions
 from .running_job import RunningJob
 
@@ -18,13 +18,13 @@ class Billing:
     def charge_rest(self, job: RunningJob) -> float:
         """Record the time that a job has used since its attempt ended, and return its charge."""
         spent = job.gpu_seconds
-        with suppress(DatabaseAway, DatabaseBroken):
+        with suppress(DatabaseUnavailable, DatabaseBroken):
             return transitions.charge_rest(self._db, job.record, spent, job.reported_gpu_seconds)
         return spent
 
     def settle(self, job: RunningJob, gpu_seconds: float) -> None:
         """Correct the tenant's fair share, which was charged an estimate at the claim."""
-        with suppress(DatabaseAway, DatabaseBroken):
+        with suppress(DatabaseUnavailable, DatabaseBroken):
             scheduling.settle(self._db, job.claim, gpu_seconds)
 
     def credit_pause(self, job: RunningJob, seconds: float) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 
-from ..jobs.errors import DatabaseBroken, StoreAway, StoreBroken
+from ..jobs.errors import DatabaseBroken, StoreBroken, StoreUnavailable
 from ..media.gate import DamagedClip, InvalidClip
 from ..spec.errors import GuardrailBlocked, InvalidRequest, ReelqError
 from ..spec.job import Failure
@@ -79,7 +79,7 @@ POLICY: dict[type[Exception], tuple[JobCost, ReplicaCost]] = {
     Stopping: (JobCost.HAND_BACK, ReplicaCost.NOTHING),
     NeedsLargerReplica: (JobCost.DEFER, ReplicaCost.NOTHING),
     LostBesideOthers: (JobCost.DEFER, ReplicaCost.NOTHING),
-    StoreAway: (JobCost.DEFER, ReplicaCost.SELF_TEST),
+    StoreUnavailable: (JobCost.DEFER, ReplicaCost.SELF_TEST),
     HostExhausted: (JobCost.DEFER, ReplicaCost.SELF_TEST),
     Overdue: (JobCost.DEFER, ReplicaCost.SELF_TEST),
     StoreBroken: (JobCost.RETRY, ReplicaCost.SELF_TEST),

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..jobs.db.database import Database
-from ..jobs.errors import DatabaseAway, DatabaseBroken
+from ..jobs.errors import DatabaseBroken, DatabaseUnavailable
 from ..jobs.fleet import replicas
 from ..jobs.fleet.replicas import POLL_SECONDS, ReplicaInfo, State
 from ..jobs.outages import Outage
@@ -78,7 +78,7 @@ class Heartbeat:
             if changed:
                 self.changed_at = time.monotonic()
             if (changed or state == "idle") and not self._stopped:
-                with suppress(DatabaseAway, DatabaseBroken):
+                with suppress(DatabaseUnavailable, DatabaseBroken):
                     replicas.report(self._db, self._replica, state, trouble)
 
     def beat(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..jobs.db.database import Database
 from ..jobs.db.tables import StoredArtifact
-from ..jobs.errors import DatabaseAway, DatabaseBroken
+from ..jobs.errors import DatabaseBroken, DatabaseUnavailable
 from ..jobs.fleet.pace import Pace, record_pace
 from ..jobs.fleet.replicas import ReplicaInfo
 from ..jobs.outages import retrying
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 # Upkeep sweeps an attempt's files again a day later, so a lost `disown` only delays their removal.
 _DISOWN_SECONDS = 600
-_UNCONFIRMED = Failure(code=DatabaseAway.code, message="The answer to its claim was lost")
+_UNCONFIRMED = Failure(code=DatabaseUnavailable.code, message="The answer to its claim was lost")
 
 
 class Leases:
@@ -62,7 +62,7 @@ class Leases:
                 db, replica, _as_stored(provenance), self._bulk_share, preempting_in, vacancy
             )
             self._claim_in_doubt = False
-        except DatabaseAway:
+        except DatabaseUnavailable:
             return None
         if claim is None:
             return None
@@ -85,7 +85,7 @@ class Leases:
             return False
         # A resumed job did only part of its work here, so its time says nothing of the pace.
         if not job.provenance.resumed_at_step:
-            with suppress(DatabaseAway):
+            with suppress(DatabaseUnavailable):
                 record_pace(self._db, self._replica, job.record.pool, pace)
         return True
 
@@ -123,7 +123,7 @@ class Leases:
         spent = {job.ticket: job.gpu_seconds for job in self.held}
         for job in self.held:
             self.release(job)
-        with suppress(DatabaseAway, DatabaseBroken):
+        with suppress(DatabaseUnavailable, DatabaseBroken):
             for ticket in transitions.held_by(self._db, self._replica):
                 transitions.hand_back(self._db, ticket, spent.get(ticket, 0))
                 log.info("%s: handed back, since this worker is stopping", ticket.job_id)
@@ -143,7 +143,7 @@ class Leases:
 
     def disown(self, job: RunningJob) -> None:
         """Have upkeep delete what an attempt uploaded in vain."""
-        with suppress(DatabaseAway, DatabaseBroken):
+        with suppress(DatabaseUnavailable, DatabaseBroken):
             retrying(job.id, partial(transitions.disown, self._db, job.ticket), _DISOWN_SECONDS)
 
     def release(self, job: RunningJob) -> None:

@@ -41,7 +41,7 @@ def place(options: EngineOptions, machine: Machine | None = None) -> Placement:
     machine = machine or Machine.detect(with_gpus=options.device != "cpu")
     device: Device = options.device or ("cuda" if machine.gpus else "cpu")
     dtype: Dtype = options.dtype or ("bfloat16" if device == "cuda" else "float32")
-    site = _Site(options, machine, device, dtype)
+    site = Site(options, machine, device, dtype)
     if not machine.gpus and options.device == "cuda":
         raise CannotServe(
             f"--device cuda was given, but PyTorch sees no GPU here. {machine.why_no_gpu}. "
@@ -81,7 +81,7 @@ def _as_served(card: ModelCard, options: EngineOptions) -> ModelCard:
 
 
 @dataclass(frozen=True)
-class _Site:
+class Site:
     """The engine options, checked against this machine."""
 
     options: EngineOptions

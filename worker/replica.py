@@ -247,7 +247,7 @@ class ReplicaLoop:
         return job
 
     def _begin(self, job: RunningJob) -> None:
-        log.info("%s: attempt %d on replica %s", job.id, job.record.attempts, self.info.id)
+        log.info("%s: attempt %d on replica %s", job.id, job.record.attempts_used, self.info.id)
         self.runner.begin(job)
 
     def _exit(self, error: Exception) -> None:

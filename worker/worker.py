@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..jobs.db.database import Database
-from ..jobs.errors import DatabaseAway, DatabaseBroken
+from ..jobs.errors import DatabaseBroken, DatabaseUnavailable
 from ..jobs.fleet import pools, replicas, wakeups
 from ..jobs.fleet.replicas import NAME_HELD_SECONDS, POLL_SECONDS, NameTaken, ReplicaInfo
 from ..jobs.outages import every
@@ -42,7 +42,7 @@ def new_worker_name() -> str:
     return f"{host}-{secrets.token_hex(3)}"
 
 
-class Worker:
+class WorkerProcess:
     """The replicas of one process. If it cannot go on, its waiting methods raise the cause."""
 
     def __init__(
@@ -156,7 +156,7 @@ class Worker:
             return False
         if any(heartbeat.state in ("starting", "busy") for heartbeat in heartbeats):
             return False
-        with suppress(DatabaseAway, DatabaseBroken):
+        with suppress(DatabaseUnavailable, DatabaseBroken):
             return not any(
                 scheduling.has_work(self._db, replica.info) for replica in self._replicas
             )
@@ -191,7 +191,7 @@ class Worker:
             thread.start()
         for thread in closing:
             thread.join()
-        with suppress(DatabaseAway, DatabaseBroken):
+        with suppress(DatabaseUnavailable, DatabaseBroken):
             has_served = self._replicas[0].ready.is_set()
             if self._fatal and has_served:
                 replicas.mark_lost(self._db, self.name, str(self._fatal), process=self._process)

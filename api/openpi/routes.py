@@ -16,7 +16,7 @@ from ...jobs.storage import observations
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest, parse_request
-from ..capacity import in_turn, slot_of
+from ..capacity import in_tenant_thread, slot_of
 from ..dependencies import Caller, Service, identify
 from ..v1.calls import run_jobs
 from . import droid
@@ -71,7 +71,7 @@ class _Connection:
     async def serve(self, wrap: Callable[[NDArray[np.float32]], object]) -> None:
         """Answer messages until the client leaves. `wrap` turns actions into an answer."""
         socket = self._socket
-        self._fields["pool"] = await in_turn(socket, self._pool)
+        self._fields["pool"] = await in_tenant_thread(socket, self._pool)
         await socket.accept()
         self._next_message = asyncio.ensure_future(socket.receive())
         try:
@@ -105,16 +105,16 @@ class _Connection:
         if data is None:
             raise InvalidRequest("The message is text; send MessagePack in a binary message")
         self._slot.hold(self._slot.capacity.memory, 2 * len(data))
-        message = await in_turn(socket, unpack, data)
+        message = await in_tenant_thread(socket, unpack, data)
         endpoint = message.get("endpoint")
         if isinstance(endpoint, str) and endpoint == "reset":  # It could also be an array.
             return {"status": "reset successful"}  # No call depends on an earlier one.
-        observation = await in_turn(socket, droid.Observation.of, message)
+        observation = await in_tenant_thread(socket, droid.Observation.of, message)
         name = observations.new_id()
         request = self._request(observation.prompt, name)
         db, store = service.db, service.store
         try:
-            await in_turn(
+            await in_tenant_thread(
                 socket, observations.put, db, store, name, observation.picture, observation.state
             )
             (job,) = await run_jobs(
@@ -123,7 +123,7 @@ class _Connection:
         finally:
             with suppress(Unavailable, Broken):  # Upkeep deletes it later.
                 await asyncio.shield(asyncio.to_thread(observations.delete, db, store, name))
-        actions = await in_turn(socket, service.actions, job.id, None)
+        actions = await in_tenant_thread(socket, service.actions, job.id, None)
         return wrap(droid.for_robot(actions))
 
     async def _while_open(self, work: Awaitable[None]) -> None:

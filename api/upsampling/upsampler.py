@@ -22,7 +22,7 @@ from ...jobs.queue import upsampling
 from ...jobs.queue.upsampling import Upsampled
 from ...jobs.service import JobService
 from ...jobs.storage import uploads
-from ...llm import EndpointAway, MalformedAnswer, QuestionRefused
+from ...llm import EndpointUnavailable, MalformedAnswer, QuestionRefused
 from ...media.inputs import probe, read_frames
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import PRIORITIES, Failure
@@ -38,7 +38,7 @@ _LONGEST_PAUSE_SECONDS = 300
 _LONGEST_SIDE = 768
 
 
-class Upsampler:
+class PromptUpsampler:
     """Upsamples the prompts of waiting jobs in the background.
 
     Any number of API processes may run one. Each keeps its own count of the tenants' turns.
@@ -134,8 +134,8 @@ class Upsampler:
             prompt, model = self._writer.write(
                 plain_text(request.prompt), self._seconds(job, request), self._jpegs(request)
             )
-        except (EndpointAway, Unavailable, Broken) as error:
-            retry_after = error.retry_after if isinstance(error, EndpointAway) else 0
+        except (EndpointUnavailable, Unavailable, Broken) as error:
+            retry_after = error.retry_after if isinstance(error, EndpointUnavailable) else 0
             pause = min(max(retry_after, settings.retry_seconds / 2), _LONGEST_PAUSE_SECONDS)
             self._paused_until = max(self._paused_until, time.monotonic() + pause)
             cause = f"Waiting to upsample the prompt. {error.message}"

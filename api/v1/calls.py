@@ -11,7 +11,7 @@ from fastapi import Request
 from starlette.requests import HTTPConnection
 
 from ...jobs.auth.keys import Identity
-from ...jobs.errors import DatabaseAway, DatabaseBroken, NotFound, Unavailable
+from ...jobs.errors import DatabaseBroken, DatabaseUnavailable, NotFound, Unavailable
 from ...jobs.queue import transitions
 from ...jobs.service import JobService
 from ...jobs.storage import uploads
@@ -19,7 +19,7 @@ from ...spec.card import ModelCard
 from ...spec.job import VIDEO, Failure, Job
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.request import JobRequest
-from ..capacity import in_turn, slot_of
+from ..capacity import in_tenant_thread, slot_of
 from ..dependencies import access_of, while_authorized
 from ..errors import AwaitedJobFailed
 from ..uploads import measure_old_videos
@@ -45,21 +45,23 @@ async def translate(
             access_of(http).guard().check(url, "webhook_url")
         return reference, translation, _card(service, translation.request)
 
-    reference, translation, card = await in_turn(http, read)
+    reference, translation, card = await in_tenant_thread(http, read)
     if reference:
         upload = await reference.upload(http, service, caller)
-        await in_turn(http, translation.add_input, upload)
+        await in_tenant_thread(http, translation.add_input, upload)
     for hint, source in translation.control_sources.items():
         if source is None:
             control = reference_to(CONTROL_FILE, control_file)
         else:
             control = MediaReference(hint, source)
         upload = await control.upload(http, service, caller)
-        await in_turn(http, translation.add_control, hint, upload)
+        await in_tenant_thread(http, translation.add_control, hint, upload)
     request = translation.request
     await measure_old_videos(http, service, caller, request)
-    sources = await in_turn(http, uploads.sources_for, service.db, caller.tenant.name, request)
-    await in_turn(http, translation.complete, card, sources)
+    sources = await in_tenant_thread(
+        http, uploads.sources_for, service.db, caller.tenant.name, request
+    )
+    await in_tenant_thread(http, translation.complete, card, sources)
     return translation
 
 
@@ -111,9 +113,9 @@ async def run_jobs(
 
     slot_of(http).start_waiting()
     try:
-        await in_turn(http, submit)
+        await in_tenant_thread(http, submit)
         await watch(while_authorized(http, service.attend(ids, requests[0].is_observation)))
-        jobs = await in_turn(http, results)
+        jobs = await in_tenant_thread(http, results)
         for job in jobs:
             if not job.finished:
                 fate = (
@@ -132,7 +134,7 @@ async def run_jobs(
 
 
 def _cancel(service: JobService, ids: Sequence[str]) -> None:
-    with suppress(DatabaseAway, DatabaseBroken):  # Upkeep cancels them later.
+    with suppress(DatabaseUnavailable, DatabaseBroken):  # Upkeep cancels them later.
         for job_id in ids:
             transitions.cancel(service.db, job_id)
 

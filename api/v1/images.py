@@ -19,7 +19,7 @@ from ...spec.job import Job
 from ...spec.jsontext import load_json
 from ...spec.request import MAX_BODY_BYTES, JobRequest, Prompt
 from ..bodies import body_of, invalid_body, read_body
-from ..capacity import in_turn
+from ..capacity import in_tenant_thread
 from ..dependencies import Caller, IdempotencyKey, Service
 from ..errors import documented
 from ..wire import Stalled, TooLarge, json_response
@@ -80,7 +80,7 @@ async def generate_images(
     Disconnecting cancels them, unless the call has an `Idempotency-Key`.
     """
     raw = await read_body(http, MAX_BODY_BYTES)
-    body = await in_turn(http, lambda: as_object("The body", load_json(raw)))
+    body = await in_tenant_thread(http, lambda: as_object("The body", load_json(raw)))
     fields = {name: value for name, value in body.items() if value is not None}
     options = _take_options(fields)
     translation = await translate(http, caller, service, fields, image=True)

@@ -21,7 +21,7 @@ from ...jobs.storage import uploads
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, check_json
 from ...spec.upload import Upload
-from ..capacity import in_turn
+from ..capacity import in_tenant_thread
 from ..fetching import LimitedWriter, decode_data_url, scheme_of
 from ..forms import LongText, temporary_file
 from ..uploads import in_decoder_thread, naming_field, store_upload, store_url
@@ -51,7 +51,9 @@ class MediaReference:
     async def _upload(self, http: Request, service: JobService, caller: Identity) -> Upload:
         source, settings = self.source, service.settings
         if isinstance(source, str) and uploads.is_id(source):
-            [known] = await in_turn(http, uploads.require, service.db, caller.tenant.name, [source])
+            [known] = await in_tenant_thread(
+                http, uploads.require, service.db, caller.tenant.name, [source]
+            )
             return known
         if isinstance(source, UploadFile) and not isinstance(source, LongText):
             return await in_decoder_thread(

@@ -18,14 +18,15 @@ from ...jobs.service import JobService
 from ...jobs.storage import uploads
 from ...jobs.upkeep import retention
 from ...spec.errors import InvalidRequest
+from ...spec.filters import Name
 from ...spec.job import ACTIONS, Job
 from ...spec.request import parse_request
 from ...spec.resolve import resolve
-from ..capacity import in_turn
+from ..capacity import in_tenant_thread
 from ..dependencies import LARGE_PAGES, Caller, IdempotencyKey, Service
 from ..errors import NoClip, documented
 from ..forms import form_body, read_form
-from ..wire import BINARY, Name, Stalled, StoredFile, TooLarge
+from ..wire import BINARY, Stalled, StoredFile, TooLarge
 from .actions import VideoAction
 from .calls import failure_of, open_clip, run_while_connected, translate
 from .controls import CONTROL_FILE
@@ -84,7 +85,7 @@ async def create_video_and_wait(
         http, caller, service, [translation.request], translation.warnings, key
     )
     assert job.provenance
-    video = await in_turn(http, _as_video, service, job)
+    video = await in_tenant_thread(http, _as_video, service, job)
     response = await run_in_threadpool(_clip_response, service, job, video)
     response.headers.update(
         {
@@ -112,7 +113,7 @@ async def create_video(
         )
         return _as_video(service, job)
 
-    return await in_turn(http, submit)
+    return await in_tenant_thread(http, submit)
 
 
 @router.get("", dependencies=LARGE_PAGES)
@@ -171,7 +172,7 @@ async def _translate_form(http: Request, caller: Identity, service: JobService) 
     async with read_form(
         http, service.settings.max_upload_bytes, REFERENCE_FIELDS, CONTROL_FILE
     ) as form:
-        fields = await in_turn(http, from_form, form.multi_items())
+        fields = await in_tenant_thread(http, from_form, form.multi_items())
         return await translate(http, caller, service, fields, image=False)
 
 

@@ -14,7 +14,7 @@ from ...jobs.queue import scheduling
 from ...jobs.settings import Settings
 from ...jobs.stats import latencies, rollups
 from ...jobs.stats.buckets import KEPT, LENGTHS, floor
-from ...jobs.stats.totals import Key, Totals
+from ...jobs.stats.totals import Totals, UsageKey
 from ...spec.binding import binding_of
 from ...spec.job import Tenant
 from ...spec.presets import RANDOM_MODELS
@@ -91,11 +91,14 @@ def _fill_history(box: Sandbox, jobs: int) -> None:
     rng, now = random.Random(1), box.db.time()
     samples = [latencies.of_job(_timings(rng)) for _ in range(5000)]
     keys = [
-        Key(pool, layout, tenant) for pool in _POOLS for layout in _LAYOUTS for tenant in _TENANTS
+        UsageKey(pool, layout, tenant)
+        for pool in _POOLS
+        for layout in _LAYOUTS
+        for tenant in _TENANTS
     ]
     sums = {"jobs.succeeded": 1, "video_seconds": 7.875, "gpu.succeeded": 60, "node.busy": 7.5}
     minutes = _HISTORY // LENGTHS["minute"]
-    tallies = {step: defaultdict[tuple[datetime, Key], Totals](Totals) for step in LENGTHS}
+    tallies = {step: defaultdict[tuple[datetime, UsageKey], Totals](Totals) for step in LENGTHS}
     for number in range(minutes):
         age = number * LENGTHS["minute"]
         kept = [step for step in LENGTHS if age <= KEPT.get(step, age)]

@@ -172,7 +172,7 @@ def migrate(
     ] = False,
 ) -> None:
     """Create the database's tables, or upgrade them to this version."""
-    from ...deployment import patiently
+    from ...deployment import with_retries
     from ...jobs.db import schema
     from ...jobs.db.database import open_database
     from ...jobs.settings import load_settings
@@ -182,7 +182,7 @@ def migrate(
     log_to_stderr()
     settings = load_settings(data_dir=data_dir)
     with closing(open_database(settings)) as db:
-        patiently(lambda: print(f"The database is at schema {schema.upgrade(db)}."))
+        with_retries(lambda: print(f"The database is at schema {schema.upgrade(db)}."))
         if adopt_store:
             store = open_store(settings)
             marker.adopt_store(db, store, force=True)

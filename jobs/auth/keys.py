@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # An API caches a key for this long. A function that changes a key sleeps as long before it
 # returns, so that the change is then in force on every API.
-_TRUST_SECONDS = 0.25
+TRUST_SECONDS = 0.25
 _FROM_SETTINGS = "REELQ_ADMIN_KEY"
 _TENANT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,62}"
 _LATEST_EXPIRY = datetime(9000, 1, 1, tzinfo=UTC)
@@ -82,7 +82,7 @@ def issue(db: Database, new: NewKey) -> CreatedKey:
     secret = f"rq_{secrets.token_hex(24)}"
     with db.transaction() as connection:
         key = _insert(db, connection, secret, new)
-    time.sleep(_TRUST_SECONDS)
+    time.sleep(TRUST_SECONDS)
     return CreatedKey(**key._asdict(), key=secret)
 
 
@@ -129,7 +129,7 @@ def revoke(db: Database, id_or_secret: str) -> Key:
         row = connection.execute(_KEYS.where(this_key)).first()
     if row is None:
         raise NotFound("There is no such key; `reelq keys list` shows their ids")
-    time.sleep(_TRUST_SECONDS)
+    time.sleep(TRUST_SECONDS)
     return Key(**row._asdict())
 
 
@@ -147,7 +147,7 @@ def set_limits(db: Database, name: str, limits: Limits) -> Tenant:
     if changes := limits.changes():
         with db.connect() as connection:
             connection.execute(tenants.update().filter_by(name=name).values(changes))
-        time.sleep(_TRUST_SECONDS)
+        time.sleep(TRUST_SECONDS)
     return find_tenant(db, name)
 
 
@@ -173,7 +173,7 @@ class Keyring:
                 if connection.execute(_ANY_KEY).first():
                     self.known_to_be_required = True
                 else:
-                    self._keyless_until = moment + _TRUST_SECONDS
+                    self._keyless_until = moment + TRUST_SECONDS
         return self.known_to_be_required
 
     def recall(self, secret: str) -> Identity | None:
@@ -211,7 +211,7 @@ class Keyring:
                 "for a new one"
             )
         identity = Identity(_tenant_of(key), key.admin, key.read_only, key.id)
-        self._recent[digest] = identity, moment + _TRUST_SECONDS
+        self._recent[digest] = identity, moment + TRUST_SECONDS
         return identity
 
     def _identify_token(self, secret: str) -> Identity:

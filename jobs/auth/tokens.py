@@ -19,7 +19,7 @@ _BY_ID = sa.select(tokens, (tokens.c.expires_at <= now()).label("expired")).wher
     tokens.c.id == sa.bindparam("id")
 )
 # An expired token is kept for this long, so that its holder is told why it stopped working.
-_KEPT_SECONDS = 86400
+KEPT_SECONDS = 86400
 
 
 class TokenExhausted(Forbidden):
@@ -117,7 +117,7 @@ def spend_on_upload(db: Database, token_id: str) -> None:
 
 def forget_expired(db: Database) -> int:
     """Delete some tokens that expired long ago, and return how many."""
-    old = sa.select(tokens.c.id).where(tokens.c.expires_at < now(-_KEPT_SECONDS)).limit(1000)
+    old = sa.select(tokens.c.id).where(tokens.c.expires_at < now(-KEPT_SECONDS)).limit(1000)
     with db.connect() as connection:
         # Selecting first keeps an idle server from writing.
         if ids := connection.scalars(old).all():

@@ -14,7 +14,7 @@ from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, inputs_of, with_inputs
 from ..db.bulk import among
 from ..db.database import Database
 from ..db.tables import WITH_JOBS, BatchRecord, RowRecord, batch_rows, jobs, uploads
-from ..db.texts import Texts, to_json
+from ..db.texts import TextStore, to_json
 from ..errors import QueueFull
 from ..fleet import pins
 from ..queue import transitions
@@ -33,7 +33,7 @@ _DIGEST_LENGTH = 32  # An upload's id ends in this many digits of its content's 
 
 
 def add_rows(
-    db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, new: NewRows
+    db: Database, texts: TextStore, tenant: Tenant, batch: BatchRecord, new: NewRows
 ) -> RowsTaken:
     """Bring the batch in line with these rows, rendering only the clips that it has not made."""
     card = control.pinned_card(db, batch)
@@ -57,7 +57,7 @@ def add_rows(
     return tally(changes, len(drafts))
 
 
-def preview_rows(db: Database, texts: Texts, batch: BatchRecord, new: NewRows) -> RowsTaken:
+def preview_rows(db: Database, texts: TextStore, batch: BatchRecord, new: NewRows) -> RowsTaken:
     """Return what `add_rows` would. The rows' inputs need not have been uploaded yet."""
     control.refuse_cancelled(batch)
     card = control.pinned_card(db, batch)
@@ -69,7 +69,9 @@ def preview_rows(db: Database, texts: Texts, batch: BatchRecord, new: NewRows) -
     return taken.model_copy(update=itemize(drafts, rows, changes)) if new.itemize else taken
 
 
-def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed: bool) -> Retried:
+def retry(
+    db: Database, texts: TextStore, tenant: Tenant, batch: BatchRecord, reseed: bool
+) -> Retried:
     """Queue failed and cancelled rows again as they are, and flagged ones with another seed."""
     drafter = Drafter(db, texts, batch, control.pinned_card(db, batch))
     with control.changing(db, batch.id) as (connection, batch):
@@ -102,7 +104,7 @@ def retry(db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, reseed
 
 
 def reseed(
-    db: Database, texts: Texts, tenant: Tenant, batch: BatchRecord, clips: Sequence[Clip]
+    db: Database, texts: TextStore, tenant: Tenant, batch: BatchRecord, clips: Sequence[Clip]
 ) -> Reviewed:
     """Give these rows a new job with another seed. Their clips are kept as superseded."""
     drafter = Drafter(db, texts, batch, control.pinned_card(db, batch))
@@ -119,7 +121,7 @@ def reseed(
 
 
 def undo_reseeding(
-    db: Database, texts: Texts, batch: BatchRecord, earlier: Sequence[Selected]
+    db: Database, texts: TextStore, batch: BatchRecord, earlier: Sequence[Selected]
 ) -> None:
     """Give rows these earlier clips back, where only reseeding has set them aside."""
     card = control.pinned_card(db, batch)

@@ -25,7 +25,7 @@ from ...spec.request import JobRequest, parse_fields, parse_request
 from ...spec.upload import Sources
 from ..db.database import Database
 from ..db.tables import BatchRecord, RowRecord, identity_of
-from ..db.texts import Packed, Texts, to_json
+from ..db.texts import Packed, TextStore, to_json
 from ..queue import upsampling
 from ..queue.new_jobs import JobForecast, forecast
 from ..storage import uploads
@@ -84,7 +84,7 @@ class Drafter:
     """Drafts the rows of one call, and does only once the work that they share."""
 
     def __init__(
-        self, db: Database, texts: Texts, batch: BatchRecord, card: ModelCard | None
+        self, db: Database, texts: TextStore, batch: BatchRecord, card: ModelCard | None
     ) -> None:
         self._db, self._batch, self._card = db, batch, card
         self._texts = texts.for_one_call()

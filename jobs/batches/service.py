@@ -22,7 +22,7 @@ from ...spec.job import Tenant
 from ...spec.jsontext import brief
 from ...spec.review import Clips, RejectionPage, Reviewed, Scores, Verb
 from ..db.tables import BatchRecord
-from ..errors import Conflict, NotFound, StoreAway, StoreBroken
+from ..errors import Conflict, NotFound, StoreBroken, StoreUnavailable
 from ..fleet.routing import Router
 from ..fleet.wakeups import ALL_REPLICAS
 from ..queue import upsampling
@@ -111,7 +111,7 @@ class BatchService:
         batch = views.find(self._db, tenant, name)
         removal.delete(self._db, batch)
         self._jobs.etas.forget(batch.pool)
-        with suppress(StoreAway, StoreBroken):  # Upkeep deletes the files that this leaves.
+        with suppress(StoreUnavailable, StoreBroken):  # Upkeep deletes the files that this leaves.
             self._db.reserve.lend_to(partial(garbage.sweep, self._db, self._jobs.store))
 
     def close(self, tenant: str, name: str) -> Batch:

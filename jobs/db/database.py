@@ -16,7 +16,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 from ...spec.errors import CannotServe
-from ..errors import DatabaseAway
+from ..errors import DatabaseUnavailable
 from ..settings import DATABASE_TIMEOUT_SECONDS, Settings
 from .reserve import Reserve
 from .sqlite import Sqlite
@@ -81,8 +81,8 @@ def upsert_into(connection: sa.Connection, table: sa.Table) -> postgresql.Insert
 class Database:
     """A connection pool in which every statement has a deadline.
 
-    A transient fault raises `DatabaseAway`, and a permanent one `DatabaseBroken`. A write that
-    raised `DatabaseAway` may still have been committed.
+    A transient fault raises `DatabaseUnavailable`, and a permanent one `DatabaseBroken`. A write that
+    raised `DatabaseUnavailable` may still have been committed.
     """
 
     def __init__(
@@ -126,7 +126,9 @@ class Database:
             with self._check_out() as connection:
                 yield connection
         except sa.exc.TimeoutError as error:
-            raise DatabaseAway("The database is too slow: every connection is busy") from error
+            raise DatabaseUnavailable(
+                "The database is too slow: every connection is busy"
+            ) from error
         except (sa.exc.DBAPIError, self._backend.driver_error) as error:
             fault = self._backend.explain(getattr(error, "orig", error))
             if fault is None:
@@ -147,7 +149,7 @@ class Database:
                 connection.commit()
 
     def require_writable(self) -> None:
-        """Raise `DatabaseAway` unless the database answers and would take a write."""
+        """Raise `DatabaseUnavailable` unless the database answers and would take a write."""
         with self.connect() as connection:
             self._backend.require_writable(connection)
 
@@ -179,7 +181,7 @@ class Database:
         is_retry = self._connecting_hangs
         started = time.monotonic()
         if is_retry and not self._retry_lock.acquire(blocking=False):
-            raise DatabaseAway("The database does not answer: new connections time out")
+            raise DatabaseUnavailable("The database does not answer: new connections time out")
         try:
             connection = self._engine.connect()
         except sa.exc.DBAPIError:

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from psycopg.abc import PQGen
 
 from ...spec.errors import ReelqError
-from ..errors import DatabaseAway, DatabaseBroken, DatabaseFull
+from ..errors import DatabaseBroken, DatabaseFull, DatabaseUnavailable
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class Postgres:
         code = getattr(error, "sqlstate", None) or ""
         cause = str(error).strip().partition("\n")[0]
         if code == _READ_ONLY:
-            return DatabaseAway(f"The database is read-only: {cause}")
+            return DatabaseUnavailable(f"The database is read-only: {cause}")
         if code == _DISK_FULL:
             self._full_until = time.monotonic() + _FULL_SECONDS
             return DatabaseFull(f"The database's disk is full: {cause}")
@@ -114,7 +114,7 @@ class Postgres:
         if code.startswith(_TRANSIENT) or (
             not code and isinstance(error, psycopg.OperationalError)
         ):
-            return DatabaseAway(f"The database does not answer: {cause}")
+            return DatabaseUnavailable(f"The database does not answer: {cause}")
         return None
 
     def needs_new_connections(self, error: BaseException) -> bool:
@@ -133,7 +133,7 @@ class Postgres:
     def require_writable(self, connection: sa.Connection) -> None:
         if connection.exec_driver_sql("SHOW transaction_read_only").scalar_one() == "on":
             connection.invalidate()
-            raise DatabaseAway("The database is read-only, as a standby is")
+            raise DatabaseUnavailable("The database is read-only, as a standby is")
         if time.monotonic() < self._full_until:
             raise DatabaseFull("The database's disk is full: it has just refused a write")
 

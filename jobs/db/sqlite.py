@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...spec.errors import ReelqError
-from ..errors import DatabaseAway, DatabaseBroken, DatabaseFull
+from ..errors import DatabaseBroken, DatabaseFull, DatabaseUnavailable
 
 _LEAST_FREE_BYTES = 256 << 10
 _TRANSIENT = ("BUSY", "LOCKED", "PROTOCOL", "IOERR", "CANTOPEN", "NOMEM")
@@ -35,11 +35,11 @@ class Sqlite:
         if kind == "FULL" or (kind in ("IOERR", "CANTOPEN") and self._disk_is_full()):
             return self._full_error()
         if kind == "READONLY":
-            return DatabaseAway(f"The database in {self._folder} is read-only")
+            return DatabaseUnavailable(f"The database in {self._folder} is read-only")
         if kind in _PERMANENT or any(words in str(error) for words in _MISSING):
             return DatabaseBroken(f"The database cannot be used: {error}")
         if kind in _TRANSIENT:
-            return DatabaseAway(f"The database does not answer: {error}")
+            return DatabaseUnavailable(f"The database does not answer: {error}")
         return None
 
     def needs_new_connections(self, error: BaseException) -> bool:

@@ -35,7 +35,7 @@ class Packed(NamedTuple):
     """The key of its negative prompt in `texts`, if that is too long for the document."""
 
 
-class Texts:
+class TextStore:
     """Packs requests and recipes for storage, and unpacks them."""
 
     def __init__(self, db: Database) -> None:
@@ -45,9 +45,9 @@ class Texts:
         # Loads are cached, since a digest always stands for the same text.
         self._load = lru_cache(64)(self._select)
 
-    def for_one_call(self) -> "Texts":
+    def for_one_call(self) -> "TextStore":
         """Return a copy that saves each text only once, for packing the many rows of one call."""
-        copy = Texts(self._db)
+        copy = TextStore(self._db)
         copy._save = cache(self._insert)
         return copy
 

@@ -18,7 +18,7 @@ from ..auth import tokens
 from ..db.database import Database, greatest, now
 from ..db.lanes import last_place
 from ..db.tables import JobRecord, has_status, jobs, lanes
-from ..db.texts import Texts, to_json
+from ..db.texts import TextStore, to_json
 from ..errors import Forbidden, IdempotencyConflict, QueueFull
 from ..fleet.routing import Router
 from ..stats.budgets import require_budget
@@ -29,8 +29,8 @@ from .scheduling import open_lane
 _RETRY_AFTER_SECONDS = 5
 # A queue up to this length is counted at every submission. The count of a longer one is reused
 # for a while, plus the jobs added since. That count can be too high, but never too low.
-_ALWAYS_COUNTED = 1000
-_COUNT_SECONDS = 1.0
+ALWAYS_COUNTED = 1000
+COUNT_SECONDS = 1.0
 
 _OF_TENANT = sa.select(jobs.c.created_at).where(
     jobs.c.tenant == sa.bindparam("tenant"), has_status("queued")
@@ -51,7 +51,7 @@ class _CachedCount(NamedTuple):
     fresh_until: float
 
 
-_COUNTS = WeakKeyDictionary[Database, dict[Tenant, _CachedCount]]()
+COUNTS = WeakKeyDictionary[Database, dict[Tenant, _CachedCount]]()
 
 
 class TokenCharge(NamedTuple):
@@ -72,7 +72,7 @@ def room(db: Database, connection: sa.Connection, tenant: Tenant) -> int | None:
     if tenant.max_queued is None:
         return None
     db.lock(connection, f"tenant {tenant.name}")
-    counts = _COUNTS.setdefault(db, {})
+    counts = COUNTS.setdefault(db, {})
     started = time.monotonic()
     cached = counts.get(tenant)
     if cached and started < cached.fresh_until:
@@ -83,9 +83,9 @@ def room(db: Database, connection: sa.Connection, tenant: Tenant) -> int | None:
     queued, moment = connection.execute(
         _QUEUED, {"tenant": tenant.name, "most": tenant.max_queued}
     ).one()
-    if queued > _ALWAYS_COUNTED:
+    if queued > ALWAYS_COUNTED:
         # A slow count is kept longer, so that counting takes at most a twentieth of the time.
-        fresh_seconds = max(_COUNT_SECONDS, 20 * (time.monotonic() - started))
+        fresh_seconds = max(COUNT_SECONDS, 20 * (time.monotonic() - started))
         counts[tenant] = _CachedCount(queued, moment, time.monotonic() + fresh_seconds)
     return tenant.max_queued - queued
 
@@ -93,7 +93,7 @@ def room(db: Database, connection: sa.Connection, tenant: Tenant) -> int | None:
 class Intake:
     """Accepts single jobs. The rows of batches go through batches/intake.py."""
 
-    def __init__(self, db: Database, texts: Texts) -> None:
+    def __init__(self, db: Database, texts: TextStore) -> None:
         self._db, self._texts = db, texts
         self.router = Router(db)
         self._last_places: dict[_LaneName, int] = {}

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from ..db.database import Database
 from ..db.tables import jobs
-from ..errors import DatabaseAway, DatabaseBroken
+from ..errors import DatabaseBroken, DatabaseUnavailable
 
 _POLL_SECONDS = 0.04
 # A robot stands still while it waits, so its jobs are polled more often.
@@ -24,7 +24,7 @@ class Waiters:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._waiting: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self.waiting: dict[str, set[asyncio.Event]] = defaultdict(set)
         self._urgent_waits = 0
         self._watcher: asyncio.Task[None] | None = None
         self.dismissed = False
@@ -32,7 +32,7 @@ class Waiters:
     async def until_ended(self, job_id: str, seconds: float, urgent: bool = False) -> None:
         """Return when the job has ended or is deleted, or after `seconds`."""
         ended = asyncio.Event()
-        self._waiting[job_id].add(ended)
+        self.waiting[job_id].add(ended)
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         if urgent:
@@ -43,9 +43,9 @@ class Waiters:
         finally:
             if urgent:
                 self._urgent_waits -= 1
-            self._waiting[job_id].discard(ended)
-            if not self._waiting[job_id]:
-                del self._waiting[job_id]
+            self.waiting[job_id].discard(ended)
+            if not self.waiting[job_id]:
+                del self.waiting[job_id]
 
     def dismiss(self) -> None:
         """End all present and future waits, so that the API can stop. Any thread may call this."""
@@ -53,14 +53,14 @@ class Waiters:
 
     async def _watch(self) -> None:
         """Poll the awaited jobs and wake their clients, until no client waits."""
-        while self._waiting:
-            ids = list(self._waiting)
-            with suppress(DatabaseAway):
+        while self.waiting:
+            ids = list(self.waiting)
+            with suppress(DatabaseUnavailable):
                 over = set(ids)
                 if not self.dismissed:
                     over -= await asyncio.to_thread(self._unfinished, ids)
                 for job_id in over:
-                    for ended in self._waiting.get(job_id, ()):
+                    for ended in self.waiting.get(job_id, ()):
                         ended.set()
             pause = _URGENT_POLL_SECONDS if self._urgent_waits else _POLL_SECONDS
             # Many waiting jobs make a poll costly, so they are polled less often.

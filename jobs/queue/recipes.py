@@ -12,13 +12,13 @@ from ...spec.request import parse_request
 from ...spec.resolve import resolve
 from ..db.database import Database
 from ..db.tables import JobRecord
-from ..db.texts import Texts
+from ..db.texts import TextStore
 from ..storage import uploads
 from . import transitions
 from .scheduling import Claim
 
 
-def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
+def recipe_of(db: Database, texts: TextStore, claim: Claim) -> Recipe:
     """Return the job's stored recipe, or else resolve and store one.
 
     A recipe for another binding or recipe version is replaced. Raises `InvalidRequest` if the
@@ -49,7 +49,7 @@ def recipe_of(db: Database, texts: Texts, claim: Claim) -> Recipe:
     return Recipe.model_validate(fields)
 
 
-def recipe_for(db: Database, texts: Texts, job: JobRecord, card: ModelCard) -> Recipe:
+def recipe_for(db: Database, texts: TextStore, job: JobRecord, card: ModelCard) -> Recipe:
     """Resolve the job's request for this model, and store nothing."""
     request = parse_request(texts.unpack(job.request, job.request_negative))
     request = request.stored_by(job.release)

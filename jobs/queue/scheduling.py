@@ -24,7 +24,7 @@ from ...spec.request import Priority
 from ..db.database import Database, Row, greatest, now
 from ..db.lanes import MAY_RUN, OVER_BUDGET, head_of, limit_values
 from ..db.tables import JobRecord, drains, jobs, lanes, pools, shares
-from ..errors import DatabaseAway
+from ..errors import DatabaseUnavailable
 from ..fleet.pace import Pace
 from ..fleet.pools import parse_card
 from ..fleet.replicas import POLL_SECONDS, ReplicaInfo, has_another_layout, one_is_free
@@ -256,7 +256,7 @@ def _charge(db: Database, claim: Claim, pool: Row, clock: float) -> None:
     job = claim.job
     # This is not part of the claim's statement, so that no shared row stays locked if this process
     # freezes. A lost charge only makes one job free.
-    with suppress(DatabaseAway), db.connect() as connection:
+    with suppress(DatabaseUnavailable), db.connect() as connection:
         for statement in _CHARGE:
             values = {"clock": clock, "seconds": claim.charged}
             connection.execute(statement, _accounts_of(job) | values)

@@ -17,7 +17,7 @@ from ...spec.speedups import approximations
 from ..db.database import Database, Moment, now
 from ..db.pages import JOB_BYTES, fitting
 from ..db.tables import JobRecord, batches, jobs, shares
-from ..db.texts import Texts
+from ..db.texts import TextStore
 from ..errors import NotFound
 from ..storage.links import Links
 from .eta import Eta, EtaEstimator
@@ -194,7 +194,7 @@ def _index_ranges(status: Status | None, filters: Sequence[str]) -> sa.Subquery:
 
 
 def show(
-    job: JobRecord, texts: Texts, etas: EtaEstimator, links: Links, base_url: str | None
+    job: JobRecord, texts: TextStore, etas: EtaEstimator, links: Links, base_url: str | None
 ) -> Job:
     """Return the job as the API shows it, with newly signed links."""
     request = texts.unpack_to_show(job.request, job.request_negative)
@@ -247,7 +247,7 @@ def show(
     return Job.model_validate(fields)
 
 
-def _provenance(job: JobRecord, texts: Texts) -> dict[str, Any] | None:
+def _provenance(job: JobRecord, texts: TextStore) -> dict[str, Any] | None:
     if not (job.recipe and job.provenance):
         return None
     recipe = texts.unpack_to_show(job.recipe, job.recipe_negative)

@@ -10,7 +10,7 @@ from ..db.database import Database, Row, now
 from ..db.lanes import MAY_RUN, end_of_lane
 from ..db.tables import OUTCOMES, batches, has_status, jobs, lanes, pools
 from ..fleet.pace import Pace
-from .totals import Key
+from .totals import UsageKey
 
 # Single jobs are counted up to this many in all. Longer lanes are judged by the places at their
 # ends, which also counts the jobs cancelled in between. A batch keeps its own exact counts.
@@ -50,7 +50,7 @@ _RUNNING = (
 class LaneDepth:
     """The number of jobs in one lane that are in one state."""
 
-    key: Key
+    key: UsageKey
     priority: str
     state: Literal["queued", "paused", "running"]
     jobs: int
@@ -59,7 +59,7 @@ class LaneDepth:
     """The time that one replica would need for them, or 0 until the pool has finished a job."""
 
 
-def piles(db: Database) -> list[LaneDepth]:
+def lane_depths(db: Database) -> list[LaneDepth]:
     """Return the depth of each lane with ready jobs, and an entry for each running job."""
     with db.connect() as connection:
         waiting = [lane for lane in connection.execute(_LANES) if lane.oldest]
@@ -87,7 +87,9 @@ def demand(db: Database, pool: str) -> int:
     Requests cannot name a pool until a worker has given it a model. So a new pool asks for one
     worker, or an autoscaler would never start it.
     """
-    depths = [depth for depth in piles(db) if depth.key.pool == pool and depth.state != "paused"]
+    depths = [
+        depth for depth in lane_depths(db) if depth.key.pool == pool and depth.state != "paused"
+    ]
     count = sum(depth.jobs for depth in depths)
     with db.connect() as connection:
         is_new = pool not in connection.scalars(sa.select(pools.c.name)).all()
@@ -111,5 +113,5 @@ def _span(lane: Row) -> int:
     return int(lane.last - lane.first + 1)
 
 
-def _key(lane: Row, layout: str = "") -> Key:
-    return Key(lane.pool, layout, lane.tenant, lane.batch)
+def _key(lane: Row, layout: str = "") -> UsageKey:
+    return UsageKey(lane.pool, layout, lane.tenant, lane.batch)

@@ -11,7 +11,7 @@ from ..db.database import Database
 from . import depth, latencies, rollups
 from .buckets import Window
 from .depth import LaneDepth
-from .totals import Key, Totals, with_idle_time
+from .totals import Totals, UsageKey, with_idle_time
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _GroupUsage:
 def stats(db: Database, question: StatsRequest) -> Stats:
     """Return the usage in a window, and the present depth of the queue."""
     window, only, price = question.window, question.only, question.node_price
-    by_key = defaultdict[Key, Totals](Totals)
+    by_key = defaultdict[UsageKey, Totals](Totals)
     by_start: dict[datetime, Totals] = {start: Totals() for start in window.starts}
     for part in rollups.read(db, window.step, window.starts[0], window.until, only):
         by_key[part.key].add(part.sums, *part.latencies)
@@ -51,7 +51,7 @@ def stats(db: Database, question: StatsRequest) -> Stats:
     overall = Totals()
     for totals in by_key.values():
         overall.add(with_idle_time(totals.sums), *totals.latencies)
-    depths = [lane for lane in depth.piles(db) if lane.key.matches(only)]
+    depths = [lane for lane in depth.lane_depths(db) if lane.key.matches(only)]
     groups = _grouped(by_key, depths, question.group_by) if question.group_by else []
     shown_groups = [
         Group(
@@ -76,11 +76,11 @@ def stats(db: Database, question: StatsRequest) -> Stats:
 
 
 def _grouped(
-    by_key: Mapping[Key, Totals], depths: list[LaneDepth], dimension: Dimension
+    by_key: Mapping[UsageKey, Totals], depths: list[LaneDepth], dimension: Dimension
 ) -> list[tuple[_GroupName, _GroupUsage]]:
     """Add up usage and depth by one dimension. The group with the most GPU time comes first."""
 
-    def name_of(key: Key) -> _GroupName:
+    def name_of(key: UsageKey) -> _GroupName:
         is_batch = dimension == "batch" and key.batch
         return _GroupName(getattr(key, dimension), key.tenant if is_batch else None)
 

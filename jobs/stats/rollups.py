@@ -12,7 +12,7 @@ from ..db.tables import KEY, ledger, rollups
 from . import latencies
 from .buckets import KEPT, LENGTHS
 from .ledger import RUNNING_SO_FAR
-from .totals import Key, Totals, add_up
+from .totals import Totals, UsageKey, add_up
 
 FOLD_SECONDS = 2.0
 
@@ -26,7 +26,7 @@ class UsagePart(NamedTuple):
     """Some of one key's usage in one bucket. The caller adds up the parts that share both."""
 
     start: datetime
-    key: Key
+    key: UsageKey
     sums: Mapping[str, float]
     latencies: Sequence[bytes]
 
@@ -49,13 +49,16 @@ def fold(db: Database) -> int:
 
 
 def add(
-    db: Database, connection: sa.Connection, step: Step, new: dict[tuple[datetime, Key], Totals]
+    db: Database,
+    connection: sa.Connection,
+    step: Step,
+    new: dict[tuple[datetime, UsageKey], Totals],
 ) -> None:
     """Add totals to the stored buckets. The caller must hold the rollups' lock."""
     starts = {start for start, _ in new}
     stored = sa.select(*_COLUMNS).where(rollups.c.step == step, rollups.c.start.in_(starts))
     for row in connection.execute(stored).all():
-        if totals := new.get((row.start, Key.of(row))):
+        if totals := new.get((row.start, UsageKey.of(row))):
             totals.add(row.sums, row.latencies)
     rows = []
     for (start, key), totals in new.items():
@@ -86,7 +89,7 @@ def read(
         entries: list[Row] = list(connection.execute(_OLDEST.limit(_MOST_UNFOLDED)))
         entries += connection.execute(RUNNING_SO_FAR)
     for row in rows:
-        yield UsagePart(row.start, Key.of(row), row.sums, [row.latencies])
+        yield UsagePart(row.start, UsageKey.of(row), row.sums, [row.latencies])
     for (start, key), totals in add_up(entries, step).items():
         if since <= start < until and key.matches(only):
             yield UsagePart(start, key, totals.sums, totals.latencies)

@@ -17,7 +17,7 @@ from . import latencies
 from .buckets import floor, periods
 
 
-class Key(NamedTuple):
+class UsageKey(NamedTuple):
     """What usage is summed by. Uptime has no tenant, and a single job no batch."""
 
     pool: str
@@ -65,14 +65,14 @@ def with_idle_time(sums: Mapping[str, float]) -> Mapping[str, float]:
     return {**sums, "gpu.idle": gpu, "node.idle": max(node, 0)}
 
 
-def add_up(entries: Iterable[Row], step: Step) -> dict[tuple[datetime, Key], Totals]:
+def add_up(entries: Iterable[Row], step: Step) -> dict[tuple[datetime, UsageKey], Totals]:
     """Sum ledger entries by bucket and key.
 
     GPU time is spread evenly over the period that it spans. All else counts at its end.
     """
-    totals = defaultdict[tuple[datetime, Key], Totals](Totals)
+    totals = defaultdict[tuple[datetime, UsageKey], Totals](Totals)
     for entry in entries:
-        key = Key.of(entry)
+        key = UsageKey.of(entry)
         at_end = floor(entry.ended_at, step), key
         if entry.kind == "job":
             totals[at_end].add(*_of_job(entry))
@@ -86,7 +86,7 @@ def add_up(entries: Iterable[Row], step: Step) -> dict[tuple[datetime, Key], Tot
                 totals[start, key].add({"up.gpu": gpu, "up.node": node})
             else:
                 totals[start, key].add({f"gpu.{entry.outcome}": gpu, "node.busy": node})
-                home = Key(entry.home, entry.layout)
+                home = UsageKey(entry.home, entry.layout)
                 totals[start, home].add({"taken.gpu": gpu, "taken.node": node})
     return totals
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..db.database import Database
-from ..errors import DatabaseAway, DatabaseBroken, Forbidden, NotFound
+from ..errors import DatabaseBroken, DatabaseUnavailable, Forbidden, NotFound
 from ..settings import Settings
 from .marker import url_secret
 from .s3 import S3Store
@@ -80,7 +80,9 @@ class Links:
         elif moment - self._secret_read_at > SECRET_CACHE_SECONDS:
             self._secret_read_at = float("inf")  # Other threads use the old one meanwhile.
             try:
-                with suppress(DatabaseAway, DatabaseBroken):  # Links play during an outage too.
+                with suppress(
+                    DatabaseUnavailable, DatabaseBroken
+                ):  # Links play during an outage too.
                     self._secret = url_secret(self._db)
             finally:
                 self._secret_read_at = time.monotonic()

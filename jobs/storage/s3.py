@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
 from ...spec.errors import CannotServe
-from ..errors import StoreAway, StoreBroken
+from ..errors import StoreBroken, StoreUnavailable
 from .s3_clients import S3Clients
 
 log = logging.getLogger(__name__)
@@ -170,7 +170,7 @@ class S3Store:
         try:
             yield
         except (BotoCoreError, ClientError) as error:
-            kind = StoreBroken if _is_permanent(error) else StoreAway
+            kind = StoreBroken if _is_permanent(error) else StoreUnavailable
             raise kind(f"The storage {self.location} fails: {error}") from error
 
 

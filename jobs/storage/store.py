@@ -1,4 +1,4 @@
-"""Where clips are kept: an S3 bucket or a folder. Both raise `StoreAway` or `StoreBroken`."""
+"""Where clips are kept: an S3 bucket or a folder. Both raise `StoreUnavailable` or `StoreBroken`."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from ..errors import StoreAway, StoreBroken
+from ..errors import StoreBroken, StoreUnavailable
 from ..settings import Settings
 from .s3 import S3Store
 
@@ -93,7 +93,7 @@ class FolderStore:
         try:
             yield
         except OSError as error:
-            kind = StoreBroken if error.errno in _PERMANENT else StoreAway
+            kind = StoreBroken if error.errno in _PERMANENT else StoreUnavailable
             raise kind(f"The storage folder {self.location} fails: {error}") from error
 
 

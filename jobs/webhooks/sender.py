@@ -28,9 +28,9 @@ T = TypeVar("T")
 
 TIMEOUT_SECONDS = 15
 _CONNECT_SECONDS = 5
-_CLAIM_SECONDS = 25
+CLAIM_SECONDS = 25
 _POLL_SECONDS = 0.1
-_STOP_SECONDS = 2
+STOP_SECONDS = 2
 # Of the webhooks in flight, one URL, host or tenant may have only this share. So a receiver that
 # hangs delays nobody else's.
 _SHARES = {"receiver": 1 / 32, "host": 1 / 8, "tenant": 1 / 2}
@@ -63,12 +63,12 @@ class Sender:
             yield
         finally:
             polling.cancel()
-            await self.settle(_STOP_SECONDS)
+            await self.settle(STOP_SECONDS)
             unanswered = dict(self._in_flight)
             for task in unanswered:
                 task.cancel()
             if unanswered:
-                with suppress(Unavailable, Broken), anyio.move_on_after(_STOP_SECONDS):
+                with suppress(Unavailable, Broken), anyio.move_on_after(STOP_SECONDS):
                     await self._in_thread(outbox.release, self._db, unanswered.values())
 
     async def start_due(self) -> int:
@@ -116,7 +116,7 @@ class Sender:
             if all(used[column, value] < self._group_limits[column] for column, value in groups):
                 used.update(groups)
                 chosen.append(row.id)
-        return list(outbox.claim(self._db, chosen, _CLAIM_SECONDS)) if chosen else []
+        return list(outbox.claim(self._db, chosen, CLAIM_SECONDS)) if chosen else []
 
     async def _deliver(self, claimed: Row) -> None:
         try:

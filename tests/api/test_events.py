@@ -7,7 +7,7 @@ import pytest
 
 from reelq.api import events
 from reelq.jobs.auth import keys
-from reelq.jobs.errors import DatabaseAway
+from reelq.jobs.errors import DatabaseUnavailable
 from reelq.jobs.queue import transitions
 from support.api import bearer, refusal
 from support.service import until
@@ -18,7 +18,7 @@ sqlite_only = pytest.mark.parametrize("database", ["sqlite"])
 @pytest.fixture(autouse=True)
 def quick_pace(monkeypatch):
     monkeypatch.setattr(events, "MIN_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
+    monkeypatch.setattr(keys, "TRUST_SECONDS", 0)
 
 
 @contextlib.contextmanager
@@ -54,8 +54,8 @@ def test_a_reconnect_gets_the_end_that_it_missed_and_only_once(queue, served):
     job = queue.submit()
     with following(served, job) as stream:
         next(stream)
-        until(lambda: queue.service.waiters._waiting)
-    until(lambda: not queue.service.waiters._waiting, "the server to notice the hang-up")
+        until(lambda: queue.service.waiters.waiting)
+    until(lambda: not queue.service.waiters.waiting, "the server to notice the hang-up")
     served.post(f"/jobs/{job.id}/cancel")
     path = f"/jobs/{job.id}/events"
     missed = served.get(path, headers={"Last-Event-ID": "queued"}).text
@@ -66,7 +66,7 @@ def test_a_reconnect_gets_the_end_that_it_missed_and_only_once(queue, served):
 @sqlite_only
 def test_a_stream_outlasts_an_outage_and_repeats_nothing(queue, served, monkeypatch):
     def away(*arguments, **options):
-        raise DatabaseAway("The database is away")
+        raise DatabaseUnavailable("The database is away")
 
     monkeypatch.setattr(events, "KEEP_ALIVE_SECONDS", 0)
     job = queue.submit()

@@ -149,8 +149,8 @@ def test_a_folders_link_expires_and_cannot_be_prolonged(job_service, http):
 def test_a_client_that_hangs_up_is_waited_for_no_longer(job_service):
     with serving(job_service) as http:
         with send_by_hand(http, f"GET /jobs/{submit(http)['id']}?wait=3600"):
-            until(lambda: job_service.waiters._waiting)
-        until(lambda: not job_service.waiters._waiting)
+            until(lambda: job_service.waiters.waiting)
+        until(lambda: not job_service.waiters.waiting)
 
 
 @pytest.mark.parametrize("deployment", ["embedded"])

@@ -18,7 +18,7 @@ sqlite_only = pytest.mark.parametrize("database", ["sqlite"])
 
 @pytest.fixture(autouse=True)
 def _no_cache(monkeypatch):
-    monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
+    monkeypatch.setattr(keys, "TRUST_SECONDS", 0)
 
 
 @sqlite_only
@@ -83,7 +83,7 @@ def test_a_wait_ends_with_its_key(queue, served, monkeypatch, job_ends):
     job = queue.submit("ann")
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(served.get, f"/jobs/{job.id}?wait=600", headers=bearer(secret))
-        until(lambda: queue.service.waiters._waiting)
+        until(lambda: queue.service.waiters.waiting)
         keys.revoke(queue.db, key.id)
         if job_ends:
             queue.run_next(replica)

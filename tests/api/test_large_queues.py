@@ -67,8 +67,8 @@ def test_pages_of_large_deliveries_are_short_too(http, queue):
 
 
 def test_a_long_queue_is_held_to_its_limit_without_being_counted_each_time(queue, monkeypatch):
-    monkeypatch.setattr(intake, "_ALWAYS_COUNTED", 2)
-    monkeypatch.setattr(intake, "_COUNT_SECONDS", 3600)
+    monkeypatch.setattr(intake, "ALWAYS_COUNTED", 2)
+    monkeypatch.setattr(intake, "COUNT_SECONDS", 3600)
 
     def submit(_=None):
         try:
@@ -82,5 +82,5 @@ def test_a_long_queue_is_held_to_its_limit_without_being_counted_each_time(queue
         assert sum(map(bool, threads.map(submit, range(20)))) == 5
     queue.service.cancel(oldest, None)
     assert submit() is None
-    intake._COUNTS.clear()  # as when the count has grown old
+    intake.COUNTS.clear()  # as when the count has grown old
     assert (bool(submit()), submit()) == (True, None)

@@ -8,7 +8,13 @@ from contextlib import suppress
 
 import pytest
 
-from reelq.llm import ChatEndpoint, EndpointAway, MalformedAnswer, QuestionRefused, last_object
+from reelq.llm import (
+    ChatEndpoint,
+    EndpointUnavailable,
+    MalformedAnswer,
+    QuestionRefused,
+    last_object,
+)
 from support.llm import choice, completion
 from support.receiver import reply
 
@@ -93,7 +99,7 @@ def test_draft_never_stands_in_for_a_missing_answer(receiver, endpoint, text):
 )
 def test_fault_that_every_question_meets_is_an_outage(receiver, endpoint, answer, words):
     receiver.answer = lambda _: answer
-    with pytest.raises(EndpointAway, match=words) as raised:
+    with pytest.raises(EndpointUnavailable, match=words) as raised:
         endpoint.ask("Well?", str, max_tokens=9, schema=SCHEMA)
     assert "sk-secret" not in raised.value.message and receiver.url not in raised.value.message
     assert len(receiver.received) <= 2
@@ -118,7 +124,7 @@ def test_fault_of_one_question_is_final_and_quoted(receiver, endpoint, answer, w
 
 def test_busy_endpoint_says_how_long_to_wait(receiver, endpoint):
     receiver.answer = lambda _: reply(429, retry_after=7)
-    with pytest.raises(EndpointAway) as raised:
+    with pytest.raises(EndpointUnavailable) as raised:
         endpoint.ask("Well?", str)
     assert (raised.value.status, raised.value.retry_after) == (429, 7)
 
@@ -152,6 +158,6 @@ def test_answer_that_trickles_is_given_up_on():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=trickle, args=(listener,), daemon=True).start()
         url, started = f"http://127.0.0.1:{listener.getsockname()[1]}", time.monotonic()
-        with pytest.raises(EndpointAway, match=r"does not answer in 0\.5 s"):
+        with pytest.raises(EndpointUnavailable, match=r"does not answer in 0\.5 s"):
             ChatEndpoint(url, "big", None, timeout=0.5).ask("Well?", str)
     assert time.monotonic() - started < 20

@@ -200,7 +200,7 @@ def test_hanging_up_cancels_the_job_and_deletes_the_observation(queue):
 
 @on_sqlite
 def test_the_handshake_and_each_call_are_held_to_the_rules_of_http(queue, monkeypatch):
-    monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
+    monkeypatch.setattr(keys, "TRUST_SECONDS", 0)
     queue.join(card=POLICY)
     capacity = ApiCapacity()
     capacity.robots.total = 1

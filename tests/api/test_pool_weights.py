@@ -49,7 +49,7 @@ def test_request_names_an_adapter_of_its_pool_and_never_a_path(queue):
     assert made_with == {"name": "arm", "scale": 0.5, "sha256": "a" * 64}
     assert list_models(None, queue.service).data[0].adapters == ["arm"]
     assert "/private" not in queue.sql("SELECT card FROM pools")[0].card
-    queue.service.router._fresh_until = 0
+    queue.service.router.cards()
     for lora, words in (
         ({"name": "road"}, "use one of arm"),
         ({"name": "../arm"}, "lora.name"),

@@ -20,7 +20,7 @@ sqlite_only = pytest.mark.parametrize("database", ["sqlite"])
 
 @pytest.fixture(autouse=True)
 def no_pause_after_a_change_of_keys(monkeypatch):
-    monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
+    monkeypatch.setattr(keys, "TRUST_SECONDS", 0)
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def test_a_token_ends_with_its_time_or_its_key_and_is_not_stored(owner, queue):
 def test_only_long_expired_tokens_are_forgotten(owner, queue, monkeypatch):
     token_of(owner, expires_in=60), token_of(owner)
     assert tokens.forget_expired(queue.db) == 0
-    monkeypatch.setattr(tokens, "_KEPT_SECONDS", -600)
+    monkeypatch.setattr(tokens, "KEPT_SECONDS", -600)
     assert tokens.forget_expired(queue.db) == 1
 
 

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from reelq.jobs.auth import keys
-from reelq.jobs.errors import StoreAway
+from reelq.jobs.errors import StoreUnavailable
 from reelq.jobs.storage import garbage, uploads
 from reelq.spec.errors import InvalidRequest
 from reelq.spec.upload import Source
@@ -81,10 +81,10 @@ def test_a_file_sent_again_has_its_old_id_and_outlives_the_second_sweep(queue):
 def test_a_file_whose_row_was_never_written_is_swept(queue, monkeypatch):
     def put_and_time_out(*arguments, put=queue.store.put):
         put(*arguments)
-        raise StoreAway("The answer was lost")
+        raise StoreUnavailable("The answer was lost")
 
     monkeypatch.setattr(queue.store, "put", put_and_time_out)
-    with pytest.raises(StoreAway):
+    with pytest.raises(StoreUnavailable):
         add(queue, b"file")
     assert stored(queue) == {b"file"}
     queue.sql("UPDATE garbage SET due_at = '2000-01-01 00:00:00'")

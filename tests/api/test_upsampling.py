@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from PIL import Image
 
 from reelq.api.upsampling.forms import VIDEO_FORM
-from reelq.api.upsampling.upsampler import Upsampler
+from reelq.api.upsampling.upsampler import PromptUpsampler
 from reelq.jobs.batches.service import BatchService
 from reelq.jobs.queue import transitions
 from reelq.jobs.queue.recipes import recipe_of
@@ -36,7 +36,7 @@ def new_upsampler(queue, receiver):
     def make(**settings):
         settings = {"llm_url": receiver.url, "llm_model": "big", "retry_seconds": 0} | settings
         queue.service.settings = queue.settings.model_copy(update=settings)
-        made.append(Upsampler(queue.service))
+        made.append(PromptUpsampler(queue.service))
         return made[-1]
 
     yield make

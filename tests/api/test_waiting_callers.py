@@ -52,8 +52,8 @@ def test_a_call_with_an_idempotency_key_can_hang_up_and_come_back_for_its_clip(q
     replica, key = queue.join(), "Idempotency-Key: once"
     with serving(queue.service) as http:
         with waiting(http, queue, key) as (_, job_id):
-            until(lambda: queue.service.waiters._waiting)
-        until(lambda: not queue.service.waiters._waiting)
+            until(lambda: queue.service.waiters.waiting)
+        until(lambda: not queue.service.waiters.waiting)
         assert hang_ups.cancel_abandoned(queue.db, no_api_runs=True) == []
         with waiting(http, queue, key) as (call, _):
             claim = queue.claim(replica)

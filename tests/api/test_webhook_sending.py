@@ -214,8 +214,8 @@ def test_racing_senders_send_each_webhook_once(job_service, receiver):
 @cluster_is_slow
 def test_a_hung_receivers_backlog_delays_no_other(job_service, receiver, monkeypatch):
     monkeypatch.setattr(sender, "TIMEOUT_SECONDS", 3600)
-    monkeypatch.setattr(sender, "_CLAIM_SECONDS", 3600)
-    monkeypatch.setattr(sender, "_STOP_SECONDS", 0.5)
+    monkeypatch.setattr(sender, "CLAIM_SECONDS", 3600)
+    monkeypatch.setattr(sender, "STOP_SECONDS", 0.5)
     receiver.answer = lambda sent: reply() if sent.path == "/well" else receiver.hang(sent)
     with job_service.db.transaction() as connection:
         for n in range(600):

@@ -23,7 +23,7 @@ from reelq.spec.options import EngineOptions
 from reelq.spec.request import JobRequest
 from reelq.spec.resolve import resolve
 from reelq.worker.hardware import Gpu, Machine
-from reelq.worker.placement import _Site
+from reelq.worker.placement import Site
 
 H100_RUN = DATA / "serve-nano-h100-256p.json"
 
@@ -82,7 +82,7 @@ def test_every_launch_line_starts_its_layout_on_that_node(model, gpu, gpus):
         assert CliRunner().invoke(parser, shlex.split(choice.launch)[2:]).exit_code == 0
         options = parsed.pop()
         assert (options.replicas, options.layout.label) == (choice.replicas, choice.layout)
-        _Site(options, node, "cuda", "bfloat16").check(planned.card)
+        Site(options, node, "cuda", "bfloat16").check(planned.card)
 
 
 @pytest.mark.parametrize(

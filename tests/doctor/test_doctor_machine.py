@@ -100,7 +100,7 @@ def test_a_collective_that_hangs(doctor, monkeypatch):
 
 
 def test_a_collective_that_garbles_its_data():
-    collective._exchange(Axis(), torch.device("cpu"))
+    collective.check_exchange(Axis(), torch.device("cpu"))
     lossy = SimpleNamespace(rank=0, size=1, all_to_all=torch.zeros_like, gather=lambda x: x)
     with pytest.raises(CannotServe, match="not what the other ranks sent"):
-        collective._exchange(lossy, torch.device("cpu"))
+        collective.check_exchange(lossy, torch.device("cpu"))

@@ -11,7 +11,7 @@ import torch
 from reelq.bench.planning.hardware import GPUS
 from reelq.bench.planning.planner import Planner, card_named
 from reelq.doctor.files import check_files
-from reelq.doctor.reference import Reference
+from reelq.doctor.reference import DiffusersSampler
 from reelq.engine.kernels import ops
 from reelq.engine.model import linear
 from reelq.spec.errors import CannotServe
@@ -142,6 +142,7 @@ def test_doctor_reads_the_files_and_gives_diffusers_the_dequantized_weights():
     noise = np.zeros((8, 3, 8, 8), np.float32)
     assert "have every tensor" in check_files(served(narrow).card, narrow)
     ours, theirs = (
-        Reference(served(folder), folder).sample(noise, "float32") for folder in (narrow, wide)
+        DiffusersSampler(served(folder), folder).sample(noise, "float32")
+        for folder in (narrow, wide)
     )
     np.testing.assert_allclose(ours.stepped, theirs.stepped, rtol=0, atol=1e-5)

@@ -22,7 +22,7 @@ LONG_AGO = "'2020-01-01 00:00:00.000000'"
 @pytest.fixture
 def ann(queue, monkeypatch):
     """A tenant with one GPU hour a month."""
-    monkeypatch.setattr(keys, "_TRUST_SECONDS", 0)
+    monkeypatch.setattr(keys, "TRUST_SECONDS", 0)
     keys.create(queue.db, "ann", max_gpu_hours=1)
     return keys.find_tenant(queue.db, "ann")
 

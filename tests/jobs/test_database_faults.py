@@ -11,7 +11,7 @@ import pytest
 from reelq.jobs.batches.service import BatchService
 from reelq.jobs.db import schema
 from reelq.jobs.db.database import open_database
-from reelq.jobs.errors import DatabaseAway, DatabaseBroken
+from reelq.jobs.errors import DatabaseBroken, DatabaseUnavailable
 from reelq.jobs.settings import Settings
 from reelq.jobs.upkeep import timers
 from reelq.spec.batch import NewBatch, NewRows
@@ -79,7 +79,7 @@ def test_a_call_on_a_connection_that_goes_silent_ends_and_the_next_works(queue_a
     queue = queue_at(proxy.url_for(url), database_timeout_seconds=TIMEOUT)
     call = queue.submit if at.startswith(b"INSERT") else lambda: add_rows(queue, 1)
     proxy.silence_at = at
-    with pytest.raises(DatabaseAway, match="does not answer: it was silent for 1 seconds"):
+    with pytest.raises(DatabaseUnavailable, match="does not answer: it was silent for 1 seconds"):
         call()
     proxy.silence_at = None
     call()
@@ -88,7 +88,7 @@ def test_a_call_on_a_connection_that_goes_silent_ends_and_the_next_works(queue_a
 
 def test_one_timeout_replaces_every_silent_connection(proxy, url):
     with database_at(proxy.url_for(url), database_timeout_seconds=TIMEOUT) as db:
-        with pytest.raises(DatabaseAway), db.connect() as first:
+        with pytest.raises(DatabaseUnavailable), db.connect() as first:
             with db.connect(), db.connect():
                 proxy.silence()
             first.exec_driver_sql("SELECT 1")
@@ -107,7 +107,7 @@ def test_an_idle_connection_that_went_silent_fails_no_call(proxy, url, monkeypat
 
 def test_calls_to_a_frozen_server_end_and_do_not_queue_behind_each_other(postgres, url):
     def failure(_=None):
-        with pytest.raises(DatabaseAway) as caught:
+        with pytest.raises(DatabaseUnavailable) as caught:
             db.time()
         return caught.value.message
 
@@ -129,14 +129,14 @@ def test_a_slow_statement_is_stopped_on_the_server_but_a_migration_may_take_long
     with database_at(url, database_timeout_seconds=0.5) as db:
         with db.transaction(deadline=False) as connection:
             connection.exec_driver_sql("SELECT pg_sleep(0.8)")
-        with pytest.raises(DatabaseAway), db.connect() as connection:
+        with pytest.raises(DatabaseUnavailable), db.connect() as connection:
             connection.exec_driver_sql("SELECT pg_sleep(600)")
         until(lambda: not as_owner(url, sleeping))
 
 
 def test_waiting_for_sqlites_write_lock_has_the_deadline_too(queue_at):
     queue = queue_at(None, database_timeout_seconds=0.1)
-    with queue.db.transaction(), pytest.raises(DatabaseAway, match="locked"):
+    with queue.db.transaction(), pytest.raises(DatabaseUnavailable, match="locked"):
         queue.submit()
 
 
@@ -147,7 +147,7 @@ def test_a_read_only_database_is_named_serves_reads_and_recovers(queue_at, postg
         until(lambda: "read-only" in refusal(http.get("/health"), 503, "database_unavailable"))
         answer = http.post("/jobs", json=QUICK)
         assert "read-only" in refusal(answer, 503) and answer.headers["Retry-After"]
-        with pytest.raises(DatabaseAway, match="read-only"):
+        with pytest.raises(DatabaseUnavailable, match="read-only"):
             queue.claim(replica)
         assert http.get(f"/jobs/{job.id}").status_code == 200
     until(lambda: http.post("/jobs", json=QUICK).status_code == 202)
@@ -166,7 +166,10 @@ def test_a_url_with_two_hosts_follows_a_real_failover(queue_at):
         http = http_to(queue.service)
         primary.close()
         refusal(http.post("/jobs", json=QUICK), 503, "database_unavailable")
-        with pytest.raises(DatabaseAway, match="read-only"), database_at(standby.url()) as db:
+        with (
+            pytest.raises(DatabaseUnavailable, match="read-only"),
+            database_at(standby.url()) as db,
+        ):
             db.require_writable()
         as_owner(standby.url(), "SELECT pg_promote()")
         until(lambda: http.post("/jobs", json=QUICK).status_code == 202)
@@ -181,7 +184,7 @@ def test_no_lease_expires_because_it_could_not_be_renewed(queue_at, postgres, ur
     queue.submit(), queue.claim(queue.join()), queue.lapse_leases()
     with postgres.read_only(url):
         for clock.now in (10, 20, 30, 40):
-            with pytest.raises(DatabaseAway):
+            with pytest.raises(DatabaseUnavailable):
                 rescuer.rescue()
     clock.now = 50
     assert rescuer.rescue() == 0
@@ -190,7 +193,7 @@ def test_no_lease_expires_because_it_could_not_be_renewed(queue_at, postgres, ur
 def test_too_many_connections_is_a_passing_fault(url):
     _, limited = new_role(url, "CONNECTION LIMIT 1")
     with database_at(limited) as db:
-        with db.connect(), pytest.raises(DatabaseAway, match="too many connections"):
+        with db.connect(), pytest.raises(DatabaseUnavailable, match="too many connections"):
             db.time()
         db.time()
 

@@ -11,7 +11,7 @@ from botocore.awsrequest import AWSResponse
 from botocore.httpsession import URLLib3Session
 from urllib3 import HTTPResponse
 
-from reelq.jobs.errors import StoreAway, StoreBroken
+from reelq.jobs.errors import StoreBroken, StoreUnavailable
 from reelq.jobs.settings import Settings
 from reelq.jobs.storage import s3
 from reelq.jobs.storage.links import Links
@@ -76,7 +76,7 @@ def test_no_parts_outlive_an_upload_that_fails(strict_store, store, unfinished):
         strict_store.fails = lambda method, query: (
             query.get("partNumber") == ["2"] or (method == "DELETE" and not can_abort)
         )
-        with pytest.raises(StoreAway):
+        with pytest.raises(StoreUnavailable):
             store.put(key, io.BytesIO(LARGE), "video/mp4")
         strict_store.fails = lambda method, query: False
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reelq.jobs.db.tables import jobs
-from reelq.jobs.db.texts import Texts, forget_unused
+from reelq.jobs.db.texts import TextStore, forget_unused
 from reelq.jobs.errors import Forbidden, IdempotencyConflict, QueueFull
 from reelq.jobs.queue import transitions
 from reelq.jobs.queue.recipes import recipe_of
@@ -64,13 +64,13 @@ def test_a_retry_gets_the_recipe_of_the_first_claim(queue):
     job, replica, texts = (
         queue.submit(prompt=prompt, negative_prompt=negative),
         queue.join(),
-        Texts(queue.db),
+        TextStore(queue.db),
     )
     claim = queue.claim(replica)
     first = recipe_of(queue.db, texts, claim)
     transitions.fail(queue.db, claim.ticket, CRASH, 0, AT_ONCE)
     changed = TINY.model_copy(update={"defaults": Defaults(size="32x32")})
-    assert recipe_of(queue.db, Texts(queue.db), queue.claim(queue.join(card=changed))) == first
+    assert recipe_of(queue.db, TextStore(queue.db), queue.claim(queue.join(card=changed))) == first
     assert first.prompt.index('"z"') < first.prompt.index('"a"')
     assert queue.get(job.id).provenance.request["negative_prompt"] == first.negative_prompt
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from reelq.jobs.errors import DatabaseAway, NotFound
+from reelq.jobs.errors import DatabaseUnavailable, NotFound
 from reelq.jobs.queue import transitions
 from reelq.jobs.upkeep import timers
 from reelq.jobs.upkeep.timers import LeaseRescuer, clean
@@ -42,7 +42,7 @@ def test_a_process_frozen_inside_a_transaction_hides_no_job_for_good(new_queue):
     queue = new_queue(lease_seconds=1)
     job = queue.submit()
     queue.claim(queue.join())
-    with pytest.raises(DatabaseAway), queue.db.transaction() as frozen:
+    with pytest.raises(DatabaseUnavailable), queue.db.transaction() as frozen:
         frozen.exec_driver_sql("SELECT 1 FROM jobs FOR UPDATE")
         until(lambda: transitions.expire_leases(queue.db, AT_ONCE))
     assert queue.get(job.id).status == "queued"

@@ -61,7 +61,7 @@ def test_an_error_comes_at_its_frame(four_threads):
 )
 def test_a_containers_cpu_limit_counts(monkeypatch, tmp_path, limit, cores):
     (tmp_path / "cpu.max").write_text(f"{limit}\n")
-    monkeypatch.setattr(threads, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(threads, "CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert usable_cores() == cores
 

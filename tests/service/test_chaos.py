@@ -18,7 +18,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from reelq.client import Client, Manifest, ReelqError
-from reelq.jobs.errors import DatabaseAway
+from reelq.jobs.errors import DatabaseUnavailable
 from support.hooks import POISON
 from support.proxy import TcpProxy
 from support.receiver import Receiver
@@ -110,7 +110,7 @@ class Chaos:
     def freeze_worker_in_transaction(self, chance):
         def frozen_while_it_waits():
             """Whoever ends an attempt writes to this table, with the job's row locked."""
-            with contextlib.suppress(DatabaseAway), self.site.db.transaction() as blocker:
+            with contextlib.suppress(DatabaseUnavailable), self.site.db.transaction() as blocker:
                 blocker.exec_driver_sql("LOCK TABLE attempts")
                 time.sleep(0.3)
                 waiting = "SELECT client_port FROM pg_stat_activity WHERE wait_event = 'relation'"
@@ -222,7 +222,7 @@ class Chaos:
     @contextlib.contextmanager
     def _busy_worker(self):
         def choose():
-            with contextlib.suppress(DatabaseAway), self._choosing:
+            with contextlib.suppress(DatabaseUnavailable), self._choosing:
                 busy = self.site.sql("SELECT replica_id FROM jobs WHERE status = 'running'")
                 for number in set(range(3)) - self._victims:
                     log = self.workers[number].log
@@ -245,7 +245,7 @@ def answers(client):
 
 def sql(site, statement, **values):
     def rows():
-        with contextlib.suppress(DatabaseAway):
+        with contextlib.suppress(DatabaseUnavailable):
             return [site.sql(statement, **values)]
 
     return until(rows, "the database")[0]

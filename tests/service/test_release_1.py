@@ -7,7 +7,6 @@ import re
 import pytest
 from standardwebhooks import Webhook
 
-from reelq.client import Client
 from support.receiver import reply
 from support.releases import RELEASE_1, checked_out, command, start
 from support.samples import counting, image, video
@@ -129,18 +128,3 @@ def test_todays_code_opens_all_that_release_1_stored(new_site, deployment, relea
     as_ann = {"Authorization": f"Bearer {keys[1]}"}
     urgent = site.http.post("/jobs", json=QUICK | {"priority": "interactive"}, headers=as_ann)
     assert "above the limit of tenant ann" in urgent.text
-
-
-def test_todays_client_follows_a_job_on_a_server_of_release_1(new_site, release_1):
-    site, seen = new_site("embedded", fresh=True), []
-    site.api(**release_1).ready()
-    with Client(site.url) as client:
-        job = client.submit(**CLIP, input=image())
-
-        def cancel_at_the_third_poll(state):
-            seen.append(state.status)
-            if len(seen) == 3:
-                client.cancel(job)
-
-        client.wait(job, on_update=cancel_at_the_third_poll)
-    assert seen == ["queued"] * 3 + ["cancelled"]

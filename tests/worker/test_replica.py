@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from reelq.jobs.errors import DatabaseAway, StoreBroken
+from reelq.jobs.errors import DatabaseUnavailable, StoreBroken
 from reelq.jobs.fleet import replicas
 from reelq.jobs.queue import transitions
 from reelq.jobs.storage import uploads
@@ -168,7 +168,7 @@ def test_a_rank_that_cannot_be_killed_ends_the_worker(queue, bench, monkeypatch)
 def test_a_claim_whose_answer_was_lost_costs_no_attempt(queue, bench, monkeypatch):
     def claim_and_hang_up(*arguments, claim=transitions.claim):
         claim(*arguments)
-        raise DatabaseAway("The connection broke after the commit")
+        raise DatabaseUnavailable("The connection broke after the commit")
 
     job = queue.submit()
     with monkeypatch.context() as patch:

@@ -29,13 +29,13 @@ def join_ranks(load: Load, channel: Channel) -> Mesh | None:
     connect(load.plan, load.rank, load.port, load.listener)
     mesh = Mesh.join(load.plan.layout)
     for axis in (mesh.world, mesh.tensor, mesh.ulysses, mesh.cfg, mesh.shard):
-        _exchange(axis, device)  # The first use of each group opens its connections.
-    channel.send(_exchange(mesh.world, device))
+        check_exchange(axis, device)  # The first use of each group opens its connections.
+    channel.send(check_exchange(mesh.world, device))
     channel.receive()
     return mesh
 
 
-def _exchange(axis: Axis, device: torch.device) -> float:
+def check_exchange(axis: Axis, device: torch.device) -> float:
     """Run an all-to-all and an all-gather, and return the bytes a second that this rank sent."""
     count = _VALUES[device.type] // axis.size
     expected = torch.arange(axis.size * count, dtype=torch.int32, device=device).view(-1, count)

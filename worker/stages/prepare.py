@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from ...jobs.db.database import Database
-from ...jobs.db.texts import Texts
+from ...jobs.db.texts import TextStore
 from ...jobs.outages import Outage
 from ...jobs.queue.recipes import recipe_for, recipe_of
 from ...jobs.queue.scheduling import Claim
@@ -40,7 +40,7 @@ class Preparer:
     def __init__(
         self, settings: Settings, db: Database, store: Store, scratch: Path, max_batch: int
     ) -> None:
-        self._db, self._texts, self._max_batch = db, Texts(db), max_batch
+        self._db, self._texts, self._max_batch = db, TextStore(db), max_batch
         self._new_reader = partial(Reader, settings, db, store, scratch)
         self.readers: dict[str, Reader] = {}
         """The readers that were started ahead of their jobs' claims, by job id."""

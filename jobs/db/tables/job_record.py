@@ -94,11 +94,6 @@ class JobRecord:
         return cls(*_columns_of(row))
 
     @property
-    def attempts(self) -> int:
-        """Another name for `attempts_used`."""
-        return self.attempts_used
-
-    @property
     def has_advanced(self) -> bool:
         """Whether the latest attempt has saved a state beyond that of any before it."""
         return self.furthest_attempt == self.attempt_number

@@ -31,7 +31,7 @@ export function Job({ id, admin }) {
             </div>
             <div class="stack">
               ${job.artifacts.actions && html`<${Actions} job=${job} />`}
-              <${Texts} job=${job} /><${Details} job=${job} links=${links} />
+              <${TextStore} job=${job} /><${Details} job=${job} links=${links} />
             </div>
           </div>
           <${Attempts} id=${id} />
@@ -97,7 +97,7 @@ function Timings({ timings: { total, ...stages } }) {
   );
 }
 
-function Texts({ job: { request, upsampled_prompt, metadata } }) {
+function TextStore({ job: { request, upsampled_prompt, metadata } }) {
   const texts = {
     Prompt: request.prompt,
     "Upsampled prompt": upsampled_prompt,
