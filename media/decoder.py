@@ -1,8 +1,8 @@
 """The child process in which `inputs.py` decodes a file. The file is its standard input.
 
-With the argument `SECONDS`, it writes the file's kind and size as JSON. With
-`SECONDS WIDTH HEIGHT COUNT KEEP FIT FPS`, it writes raw RGB frames, each after NumPy's letter for
-its type. A warning may come between them: `!`, its length in two bytes, and its text.
+With the argument `SECONDS`, it writes the file's `Probe` as JSON. With a `ReadTask` as JSON after
+that, it writes raw RGB frames, each after NumPy's letter for its type. A warning may come between
+them: `!`, its length in two bytes, and its text.
 """
 
 import json
@@ -11,15 +11,19 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, BinaryIO
+from dataclasses import asdict
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from ..spec.errors import InvalidRequest
 from ..spec.sizes import GRID
-from .inputs import MEMORY_BYTES, REFUSED, BadInput
-from .stills import read_still
+from .conversions import converter_for, pixels_of
+from .inputs import MEMORY_BYTES, REFUSED, Probe, ReadTask
+from .sequences import open_sequence
+from .stills import View, read_still
 from .threads import map_frames
 
 _RESAMPLING = {
@@ -32,15 +36,16 @@ _MOST_CROPPED = 0.34
 _CPU_SECONDS_A_FRAME = 2
 
 
-def main(seconds: str, *task: str) -> None:
+def main(seconds: str, task_json: str | None = None) -> None:
+    task = ReadTask(**json.loads(task_json)) if task_json else None
     # The limit on CPU time also ends a child whose server has died.
-    frames = int(task[2]) if task else 0
+    frames = task.count if task else 0
     _limit(resource.RLIMIT_CPU, 4 * int(seconds) + _CPU_SECONDS_A_FRAME * frames)
     _limit(resource.RLIMIT_AS, MEMORY_BYTES)
     _limit(resource.RLIMIT_CORE, 0)
     file = sys.stdin.buffer
     try:
-        output = _frames(file, *task) if task else [_probe(file)]
+        output = _frames(file, task) if task else [_probe(file)]
         for data in output:
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
@@ -52,31 +57,46 @@ def main(seconds: str, *task: str) -> None:
 
 
 def _probe(file: BinaryIO) -> bytes:
-    found: dict[str, Any] = {"kind": "image"}
-    picture = read_still(file)
-    if picture is None:
+    still = read_still(file)
+    sequence = None if still else open_sequence(file)
+    if still:
+        found = Probe("image", *still.size)
+    elif sequence:
+        first, last = sequence.picture(0, "stored"), sequence.picture(-1, "stored")
+        kind: Literal["image", "video"] = "video" if sequence.count > 1 else "image"
+        pixels = pixels_of([first, last])
+        found = Probe(kind, *sequence.picture(0, "shown").size, sequence.count, None, pixels)
+    else:
+        from .movies import read_movie
         from .tracks import measure_movie
 
-        (picture,) = _video(file, 1, "first")
-        list(_video(file, 1, "last"))  # This refuses a file whose end is missing.
-        num_frames, fps = measure_movie(file)
-        found = {"kind": "video", "num_frames": num_frames, "fps": fps}
-    return json.dumps(found | {"width": picture.width, "height": picture.height}).encode()
+        (first,) = read_movie(file, 1, from_end=False)
+        (last,) = read_movie(file, 1, from_end=True, view="stored")  # This refuses a cut file.
+        ends = [*read_movie(file, 1, from_end=False, view="stored"), last]
+        found = Probe("video", *first.size, *measure_movie(file), pixels_of(ends))
+    return json.dumps(asdict(found)).encode()
 
 
-def _frames(
-    file: BinaryIO, width: str, height: str, count: str, keep: str, fit: str, fps: str
-) -> Iterator[bytes]:
-    still, size = read_still(file), (int(width), int(height))
-    as_data = fit in ("control", "levels")
-    pictures = [still] if still else _video(file, int(count), keep, as_data, float(fps))
+def _frames(file: BinaryIO, task: ReadTask) -> Iterator[bytes]:
+    size = task.width, task.height
+    view: View = "levels" if task.fit in ("control", "levels") else "shown"
+    convert = None
+    if task.conversion:
+        view = "stored"
+        convert = converter_for(task, lambda: _pictures(file, task, "stored"))
+    pictures = _pictures(file, task, view)
 
     def fitted(picture: Image.Image) -> tuple[str | None, bytes]:
-        if fit == "shrink":
-            warning, pixels = None, _shrunk(picture, size)
+        warning = None
+        if task.fit == "shrink":
+            pixels = _shrunk(picture, size)
+        elif task.whole:
+            pixels = np.asarray(picture.resize(size, _RESAMPLING[task.fit]))
         else:
             warning = _crop_warning(picture.size, size)
-            pixels = np.asarray(ImageOps.fit(picture, size, _RESAMPLING[fit]))
+            pixels = np.asarray(ImageOps.fit(picture, size, _RESAMPLING[task.fit]))
+        if convert:
+            pixels = convert(pixels)
         return warning, pixels.dtype.char.encode() + pixels.tobytes()
 
     def pixels_in(picture: Image.Image) -> int:
@@ -114,14 +134,17 @@ def _shrunk(picture: Image.Image, size: tuple[int, int]) -> NDArray[Any]:
     return np.stack([np.asarray(band) for band in bands], axis=-1)
 
 
-def _video(
-    file: BinaryIO, count: int, keep: str, as_data: bool = False, fps: float = 0
-) -> Iterator[Image.Image]:
+def _pictures(file: BinaryIO, task: ReadTask, view: View) -> Iterator[Image.Image]:
+    from_end = task.keep == "last"
+    if still := read_still(file, view):
+        return iter([still])
+    if sequence := open_sequence(file):
+        return sequence.pictures(task.count, from_end, view)
     from .movies import read_movie, sample_movie  # Images need no FFmpeg, which is slow to load.
 
-    if fps:
-        return sample_movie(file, count, fps, from_end=keep == "last", as_data=as_data)
-    return read_movie(file, count, from_end=keep == "last", as_data=as_data)
+    if task.fps:
+        return sample_movie(file, task.count, task.fps, from_end=from_end, view=view)
+    return read_movie(file, task.count, from_end=from_end, view=view)
 
 
 def _limit(kind: int, most: int) -> None:
@@ -130,7 +153,7 @@ def _limit(kind: int, most: int) -> None:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, BadInput):
+    if isinstance(error, InvalidRequest):
         return error.message
     if isinstance(error, MemoryError):
         return f"The file takes over {MEMORY_BYTES >> 30} GiB to decode; send a smaller one"

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import IO, Any, Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from ..processes import python_command, python_path
 from ..spec.errors import InvalidRequest
+from ..spec.frames import Conversion, Pixels
 from ..spec.sizes import Fit
 
 MAX_PIXELS = 80_000_000
@@ -51,6 +52,23 @@ class Probe:
     num_frames: int = field(default=1, compare=False)
     """Counted from the container's packets, so decoding may give a few less."""
     fps: float | None = field(default=None, compare=False)
+    """None for an image, and for numbered frames, which have no rate of their own."""
+    pixels: Pixels = field(default="color", compare=False)
+
+
+@dataclass(frozen=True)
+class ReadTask:
+    """What the child is asked to read. `stream_frames` explains the fields."""
+
+    width: int
+    height: int
+    count: int
+    keep: Keep
+    fit: Fit
+    fps: float | None
+    whole: bool
+    conversion: Conversion | None
+    depth_range: tuple[float, float] | None
 
 
 def probe(file: IO[bytes]) -> Probe:
@@ -75,14 +93,20 @@ def stream_frames(
     fit: Fit = "crop",
     warn: Callable[[str], None] = lambda _: None,
     fps: float | None = None,
+    *,
+    whole: bool = False,
+    conversion: Conversion | None = None,
+    depth_range: tuple[float, float] | None = None,
 ) -> Generator[NDArray[Any], None, None]:
     """Yield up to `count` frames of `[height, width, 3]`, decoding each when it is asked for.
 
     They are uint8, except that one which `shrink` had to scale down is float32 from 0 to 255.
     `warn` gets the rest of a sentence that starts with the input's name. With `fps`, a video is
-    sampled at that rate. Otherwise its frames come as they are stored.
+    sampled at that rate. Otherwise its frames come as they are stored. With `whole`, the picture is
+    stretched and not cropped. A `conversion` turns the file's own numbers into a control or a mask.
     """
-    with _child(file, READ_SECONDS, width, height, count, keep, fit, fps or 0) as read:
+    task = ReadTask(width, height, count, keep, fit, fps, whole, conversion, depth_range)
+    with _child(file, READ_SECONDS, json.dumps(asdict(task))) as read:
         while code := read(1):
             if code == b"!":
                 warn(read(int.from_bytes(read(2))).decode())

@@ -18,7 +18,7 @@ from PIL import Image
 
 from .colour import Colours, on_white, through_profile
 from .inputs import BadInput
-from .stills import require_within_limit
+from .stills import BLENDED, View, picture_of_array, require_within_limit
 from .threads import THREADS, map_frames
 from .tracks import (
     DECODER_OPTIONS,
@@ -47,29 +47,26 @@ class _OrientedFrame(NamedTuple):
 
 
 def read_movie(
-    file: BinaryIO, count: int, *, from_end: bool, as_data: bool = False
+    file: BinaryIO, count: int, *, from_end: bool, view: View = "shown"
 ) -> Iterator[Image.Image]:
-    """Yield up to `count` consecutive frames, in the order in which they play.
-
-    With `as_data`, the levels stay as they are stored, whatever is said of colours or alpha.
-    """
-    return _pictures(file, count, range(count), from_end, as_data)
+    """Yield up to `count` consecutive frames, in the order in which they play."""
+    return _pictures(file, count, range(count), from_end, view)
 
 
 def sample_movie(
-    file: BinaryIO, count: int, fps: float, *, from_end: bool, as_data: bool
+    file: BinaryIO, count: int, fps: float, *, from_end: bool, view: View
 ) -> Iterator[Image.Image]:
     """Yield up to `count` frames that are evenly spaced in time, whatever the video's own rate."""
     chosen = frames_at_rate(file, fps, count, from_end=from_end)
     span = max(chosen, default=0) + 1
     repeats = Counter(span - 1 - number if from_end else number for number in chosen)
-    pictures = _pictures(file, span, repeats, from_end, as_data)
+    pictures = _pictures(file, span, repeats, from_end, view)
     for picture, number in zip(pictures, sorted(repeats), strict=False):
         yield from repeat(picture, repeats[number])
 
 
 def _pictures(
-    file: BinaryIO, count: int, wanted: Container[int], from_end: bool, as_data: bool
+    file: BinaryIO, count: int, wanted: Container[int], from_end: bool, view: View
 ) -> Iterator[Image.Image]:
     """Decode the first or last `count` frames, and convert those whose numbers are `wanted`."""
     start = keyframe_before_last(file, count) if from_end else 0
@@ -80,11 +77,16 @@ def _pictures(
         def picture_of(oriented: _OrientedFrame) -> Image.Image:
             width = max(round(oriented.frame.width * aspect), 1)
             require_within_limit(width, oriented.frame.height)
-            if as_data:
-                pixels = _converted(oriented.frame, width, "rgb24")
+            frame = oriented.frame
+            if view == "shown":
+                pixels = _in_srgb(frame, width, container_name)
+            elif view == "levels":
+                pixels = _converted(frame, width, "rgb24")
             else:
-                pixels = _in_srgb(oriented.frame, width, container_name)
-            return Image.fromarray(_upright(_cropped(pixels, margins, aspect), oriented.matrix))
+                pixels = _stored_values(frame, width)
+            picture = picture_of_array(_upright(_cropped(pixels, margins, aspect), oriented.matrix))
+            picture.info[BLENDED] = frame.format.name.startswith(("yuv", "nv"))
+            return picture
 
         def pixels_in(oriented: _OrientedFrame) -> int:
             return oriented.frame.width * oriented.frame.height * math.ceil(aspect)
@@ -173,6 +175,20 @@ def _in_srgb(frame: av.VideoFrame, width: int, container: str) -> NDArray[Any]:
     return pixels
 
 
+def _stored_values(frame: av.VideoFrame, width: int) -> NDArray[Any]:
+    """Return a frame's own numbers: a palette's indexes, or all the bits of a deep grey."""
+    name, bits = frame.format.name, frame.format.components[0].bits
+    if frame.format.has_palette:
+        indexes: NDArray[Any] = frame.to_ndarray()[0]
+        return indexes
+    if name.startswith("gray"):
+        plane, order = frame.planes[0], ">" if frame.format.is_big_endian else "<"
+        kind = f"f{bits // 8}" if name.startswith("grayf") else f"u{math.ceil(bits / 8)}"
+        rows = np.frombuffer(memoryview(plane), order + kind).reshape(frame.height, -1)
+        return rows[:, : frame.width].astype(kind)
+    return _converted(frame, width, "rgb48le" if frame.format.is_rgb and bits > 8 else "rgb24")
+
+
 def _converted(frame: av.VideoFrame, width: int, format: str) -> NDArray[Any]:
     """Convert a frame by its matrix and range. Without any, they are BT.601 and limited."""
     if frame.colorspace not in _MATRICES:
@@ -188,7 +204,7 @@ def _converted(frame: av.VideoFrame, width: int, format: str) -> NDArray[Any]:
 
 
 def _cropped(pixels: NDArray[Any], margins: Margins, aspect: float) -> NDArray[Any]:
-    height, width, _ = pixels.shape
+    height, width = pixels.shape[:2]
     columns = slice(round(margins.left * aspect), max(width - round(margins.right * aspect), 0))
     inside = pixels[margins.top : max(height - margins.bottom, 0), columns]
     return inside if inside.size else pixels

@@ -4,13 +4,20 @@ import io
 import re
 import struct
 from contextlib import suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from .colour import Colours, on_white, through_profile
 from .inputs import MAX_PIXELS, BadInput
+
+View = Literal["shown", "levels", "stored"]
+"""How a picture is read: in sRGB as a viewer shows it, as 8-bit RGB whatever its colour tags and
+alpha say, or as the very numbers that it stores."""
+BLENDED = "blended"
+"""The key in a picture's `info` that is true if its format mixes the values of its pixels."""
 
 # Only these formats are read, since some of Pillow's other readers start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
@@ -30,7 +37,7 @@ _ORIENTATIONS = {
 Image.MAX_IMAGE_PIXELS = None  # `require_within_limit` checks instead, with a clearer message.
 
 
-def read_still(file: BinaryIO) -> Image.Image | None:
+def read_still(file: BinaryIO, view: View = "shown") -> Image.Image | None:
     """Read the image, or an animation's first frame. Returns None if the file is no image."""
     file.seek(0)
     start = file.read(_HEADER_BYTES)
@@ -47,6 +54,10 @@ def read_still(file: BinaryIO) -> Image.Image | None:
             return None
         else:
             raise
+    if view == "stored":
+        return _stored_values(image, file, start)
+    if view == "levels":
+        return in_levels(image)
     # Pillow does not pass on the colour and crop tags that come before the pixels of these.
     header = re.split(b"IDAT|mdat", start)[0] if image.format in ("PNG", "AVIF") else b""
     grey = _in_eight_bits(image)
@@ -62,6 +73,43 @@ def read_still(file: BinaryIO) -> Image.Image | None:
         shown = _clean_aperture(shown, header)
     turn = _orientation_of(image)
     return shown if turn is None else shown.transpose(turn)
+
+
+def picture_of_array(values: NDArray[Any]) -> Image.Image:
+    """Wrap `[height, width]` or `[height, width, channels]` without losing any of its bits."""
+    if values.ndim == 3 and (values.shape[2] < 3 or values.dtype != np.uint8):
+        colors = values[..., :3] if values.shape[2] >= 3 else values[..., :1]
+        if not np.array_equal(colors[..., 0], colors[..., -1], equal_nan=True):
+            scale = 255 if values.dtype.kind == "f" else 255 / np.iinfo(values.dtype).max
+            return Image.fromarray((colors * scale).round().clip(0, 255).astype(np.uint8))
+        values = values[..., 0]
+    if values.dtype.kind == "f":
+        values = values.astype(np.float32)
+    elif values.dtype not in (np.uint8, np.uint16):
+        values = values.astype(np.uint8 if values.dtype == np.bool_ else np.int32)
+    return Image.fromarray(values)
+
+
+def in_levels(image: Image.Image) -> Image.Image:
+    """Convert a picture to 8-bit RGB, with the largest value that it could hold as white."""
+    return _in_eight_bits(image).convert("RGB")
+
+
+def _stored_values(image: Image.Image, file: BinaryIO, start: bytes) -> Image.Image:
+    bits_at = 24
+    if image.format == "PNG" and start[bits_at] == 16 and image.mode != "I;16":
+        import cv2  # Pillow keeps only 8 bits of such a PNG. OpenCV is slow to load.
+
+        file.seek(0)
+        values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+        assert values is not None
+        return picture_of_array(values[..., 2::-1])
+    image.info[BLENDED] = image.format in ("JPEG", "AVIF", "HEIF")
+    if image.mode == "P":
+        return Image.fromarray(np.asarray(image))
+    if image.mode.startswith(("I", "F")):
+        return image
+    return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
 
 
 def require_within_limit(width: int, height: int) -> None:

@@ -19,8 +19,8 @@ from .stills import require_within_limit
 # Playlists and scripts are FFmpeg formats too, and may name any file or address.
 _SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
 _ACCEPTED = (
-    "send a JPEG, PNG, HEIC, WebP, AVIF, GIF, BMP or TIFF image, or an MP4, MOV, WebM, MKV or AVI "
-    "video"
+    "send a JPEG, PNG, HEIC, WebP, AVIF, GIF, BMP or TIFF image, an MP4, MOV, WebM, MKV or AVI "
+    "video, a .npy array, or a ZIP of numbered frames"
 )
 DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
 # Frames just after a keyframe may refer to those before it.

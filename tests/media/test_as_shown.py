@@ -271,7 +271,7 @@ def test_a_variable_rate_is_measured_and_made_even(format):
         return io.BytesIO(encoded(frames, format, times=times, options={"qp": "0"}))
 
     def numbers(file, count, fps, from_end=False):
-        pictures = sample_movie(file, count, fps, from_end=from_end, as_data=False)
+        pictures = sample_movie(file, count, fps, from_end=from_end, view="shown")
         return [round(np.mean(picture) / 4) for picture in pictures]
 
     steady, varying = clip(range(9)), clip([0, 2, 4, 6, 8, 14, 20, 26, 32])
@@ -291,7 +291,7 @@ def test_a_control_keeps_its_levels_whatever_its_tags_say(stored, source, scale)
     levels = np.arange(256).reshape(16, 16)
     frame = frame_of((levels * scale).astype(np.uint16 if scale > 1 else np.uint8), source, stored)
     content = encoded([frame], "matroska", "ffv1", color_trc=8, color_primaries=9)
-    np.testing.assert_array_equal(movie(content, as_data=True)[0], np.dstack([levels] * 3))
+    np.testing.assert_array_equal(movie(content, view="levels")[0], np.dstack([levels] * 3))
 
 
 def test_scaling_a_segmentation_makes_no_new_label_and_a_heavy_crop_is_warned_of():

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zipfile
 import zlib
 
 import av
@@ -76,3 +77,35 @@ def sound_of(mp4):
             return None
         assert container.streams.audio[0].codec_context.name == "aac"
         return np.concatenate([frame.to_ndarray() for frame in container.decode(audio=0)], axis=1)
+
+
+def npy(values):
+    file = io.BytesIO()
+    np.save(file, values)
+    return file.getvalue()
+
+
+def zipped(files):
+    """A ZIP of these names and contents."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def numbered(contents, suffix="png"):
+    """A ZIP of frames whose names sort in another order as text than as numbers."""
+    return zipped({f"frame{8 + at}.{suffix}": content for at, content in enumerate(contents)})
+
+
+def lossless(frames, stored="bgr0", given="rgb24", rate=10):
+    """An FFV1 video, which keeps every bit of its frames."""
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska") as container:
+        stream = container.add_stream("ffv1", rate)
+        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], stored
+        for pixels in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, given)))
+        container.mux(stream.encode(None))
+    return file.getvalue()
