@@ -15,7 +15,7 @@ from ..jobs.auth.keys import Identity
 from ..jobs.errors import Forbidden, NotFound
 from ..jobs.service import JobService
 from ..jobs.storage import uploads
-from ..media.inputs import BadInput, probe
+from ..media.inputs import BadInput, Probe, probe
 from ..spec.errors import InvalidRequest
 from ..spec.request import JobRequest
 from ..spec.upload import Source, Upload
@@ -111,14 +111,14 @@ async def in_decoder_thread(http: Request, work: Callable[[], T]) -> T:
 async def measure_old_videos(
     http: Request, service: JobService, caller: Identity, request: JobRequest
 ) -> None:
-    """Record the length and rate of the request's videos, which release 1 stored without them."""
+    """Measure the request's videos again, if an earlier release stored less about them."""
 
     def measure(upload_id: str) -> None:
         with temporary_file() as file:
             uploads.fetch(service.store, upload_id, uploads.locate(service.db, upload_id)[0], file)
             file.flush()
             found = probe(file)
-        uploads.record_measures(service.db, upload_id, found.num_frames, found.fps)
+        uploads.record_measures(service.db, upload_id, _source_of(found))
 
     if not (request.continues_video or request.controls):
         return
@@ -126,7 +126,7 @@ async def measure_old_videos(
         http, uploads.sources_for, service.db, caller.tenant.name, request
     )
     for name, source in sources.items():
-        if source.num_frames is None:
+        if source.pixels is None and request.inputs[name].startswith("video_"):
             await in_decoder_thread(http, partial(measure, request.inputs[name]))
 
 
@@ -143,5 +143,8 @@ def store_upload(service: JobService, caller: Identity, file: BinaryIO) -> Uploa
     if caller.token:
         tokens.spend_on_upload(service.db, caller.token.id)
     found = probe(file)
-    source = Source(found.width, found.height, found.num_frames, found.fps)
-    return uploads.add(service.db, service.store, content, found.kind, source)
+    return uploads.add(service.db, service.store, content, found.kind, _source_of(found))
+
+
+def _source_of(found: Probe) -> Source:
+    return Source(found.width, found.height, found.num_frames, found.fps, found.pixels)

@@ -86,6 +86,8 @@ class Client:
         control_guidance_interval: Sequence[float] | None = None,
         emphasize_control_in_prompt: bool | None = None,
         num_first_chunk_conditional_frames: int | None = None,
+        match_input: bool | None = None,
+        keep_mask: Media | None = None,
         action_mode: ActionMode | None = None,
         domain_name: str | None = None,
         action: Sequence[Sequence[float]] | Array | str | os.PathLike[str] | None = None,

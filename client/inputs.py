@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NotRequired, Protocol, TypedDict, TypeVar
 
-from ..spec.controls import Preset
+from ..spec.controls import Format, Preset
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from .errors import ApiError
@@ -39,6 +39,8 @@ class ControlFields(TypedDict, total=False):
     input: Media | None
     weight: float
     preset: Preset | None
+    format: Format | None
+    range: tuple[float, float] | None
 
 
 class LoraFields(TypedDict):

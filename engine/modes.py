@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..spec.errors import InvalidRequest
-from ..spec.recipe import ActionRecipe, Chunk, Recipe
+from ..spec.recipe import KEEP_MASK, KEPT, ActionRecipe, Chunk, Recipe
 from .checkpoint.loading import LoadedModel
 from .guidance import Branch
 from .model import rotary
 from .model.modalities import ActionDomain
 from .sampling.sampler import Sampler, draw_noise, make_sampler
 from .sampling.schedule import Schedule
-from .streams import Stream
+from .streams import KeptRegion, Stream
 from .text.cache import TokenIds
 
 Inputs = Mapping[str, NDArray[Any]]
@@ -29,7 +29,8 @@ Inputs = Mapping[str, NDArray[Any]]
 
 `input` is `[frames, height, width, 3]` from 0 to 255, already sized. `previous` is the end of the
 chunk before, and `control_edge` and the like are the controls' frames within the chunk, both in
-the same form. `state` is the robot's state from an OpenPI call, in the form of one action.
+the same form. So are `kept` and `keep_mask`, for a transfer that keeps a part of its input.
+`state` is the robot's state from an OpenPI call, in the form of one action.
 """
 
 
@@ -80,6 +81,8 @@ def transfer(
         streams[control.name] = Stream(
             "video", latents, video.positions, given, None, model.video_decoder, control.weight
         )
+    if recipe.keep_mask:
+        video.kept = _kept_region(recipe, inputs, context)
     streams["video"] = video
 
     # Control guidance splits the prompt's weight between a pass with the controls and one without.
@@ -127,6 +130,19 @@ def _conditioned_video(recipe: Recipe, inputs: Inputs, context: Context) -> Stre
             raise ValueError(f"This recipe needs an input named 'input' of shape {shape}")
         video.condition_on(encode_frames(frames, model), recipe.condition_frame_indexes_vision)
     return video
+
+
+def _kept_region(recipe: Recipe, inputs: Inputs, context: Context) -> KeptRegion:
+    """Keep each latent of which at least half of the pixels are white in the mask."""
+    model, length = context.model, recipe.chunk_shape[2]
+    vae = model.architecture.vae
+    white = torch.from_numpy(_mirrored(inputs[KEEP_MASK][..., 0], length) > 127).to(model.device)
+    # The first latent frame holds one frame, and each later one several.
+    first = white[:1].expand(vae.scale_factor_temporal - 1, -1, -1)
+    cell = vae.scale_factor_temporal, vae.scale_factor_spatial, vae.scale_factor_spatial
+    share = torch.nn.functional.avg_pool3d(torch.cat([first, white])[None].float(), cell)[0]
+    clean = encode_frames(_mirrored(inputs[KEPT], length), model)
+    return KeptRegion(clean, share >= 0.5, context.schedule.sigmas)
 
 
 def _video(recipe: Recipe, context: Context) -> Stream:

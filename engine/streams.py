@@ -2,12 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .model.modalities import Modality
 from .sampling.sampler import Sampler
+
+
+class KeptRegion(NamedTuple):
+    """The part of a stream that is to end as its input's latents."""
+
+    clean: Tensor
+    mask: Tensor
+    """`[frames, rows, columns]`: true where the input is kept."""
+    sigmas: Sequence[float]
+    """The noise level at each step."""
+
+    def steer(self, step: int, latents: Tensor, velocity: Tensor) -> Tensor:
+        """Point the region's velocity at the input, which keeps it there at each noise level."""
+        return torch.where(self.mask, (latents - self.clean) / self.sigmas[step], velocity)
 
 
 @dataclass
@@ -26,6 +41,7 @@ class Stream:
     """A function that turns the finished latents into pieces of output, lazily."""
     control_weight: float | None = None
     """For a control, its share in what the video takes from the controls."""
+    kept: KeptRegion | None = None
 
     @property
     def noisy_tokens(self) -> Tensor:
@@ -44,5 +60,7 @@ class Stream:
         """Take one denoising step, which leaves the given frames as they are."""
         assert self.sampler is not None
         given = self.given.view(-1, *[1] * (self.latents.dim() - 2))
+        if self.kept:
+            velocity = self.kept.steer(step, self.latents, velocity)
         denoised = self.sampler.advance(step, self.latents, velocity)
         self.latents = torch.where(given, self.latents, denoised)

@@ -51,7 +51,11 @@ def converter_for(task: ReadTask, pictures: Callable[[], Iterator[Image.Image]])
     first = next(pictures())
     if task.conversion == "colors":
         _require_colors(first)
-        return lambda values: np.asarray(in_levels(Image.fromarray(values)))
+        return _as_levels
+    if task.conversion == "grey":
+        if pixels_of([first]) in ("color", "deep"):
+            raise BadInput("The depth is no 8-bit grey picture; set its format")
+        return _as_levels
     if task.conversion == "ids":
         _require_ids(first)
         return _color_ids
@@ -62,6 +66,10 @@ def converter_for(task: ReadTask, pictures: Callable[[], Iterator[Image.Image]])
     else:
         near, far = _depth_range(distances(np.asarray(picture)) for picture in pictures())
     return lambda values: _draw_depth(distances(values), near, far)
+
+
+def _as_levels(values: Values) -> NDArray[np.uint8]:
+    return np.asarray(in_levels(Image.fromarray(values)))
 
 
 def _is_grey(picture: Image.Image) -> bool:

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..spec.fidelity import Fidelity
+from .matching import resized
+from .threads import map_frames
 
 T = TypeVar("T")
 Frame = NDArray[Any]
@@ -55,11 +57,8 @@ _FOR_A_CONTROL = _Leniency(0.02, 1)
 def thumbnail(frame: Frame) -> Frame:
     """Scale a frame down to the size at which it is compared."""
     height, width, _ = frame.shape
-    scale = _LONGER_SIDE / max(height, width)
-    if scale >= 1:
-        return frame
-    size = max(round(width * scale), 1), max(round(height * scale), 1)
-    return cv2.resize(frame, size, interpolation=cv2.INTER_AREA)
+    scale = min(_LONGER_SIDE / max(height, width), 1)
+    return resized(frame, (max(round(width * scale), 1), max(round(height * scale), 1)))
 
 
 class _Features(NamedTuple):
@@ -135,9 +134,10 @@ class FidelityMeter:
         self._worst: tuple[float, int] | None = None
 
     def add(self, references: Iterable[Frame], frames: Iterable[Frame]) -> None:
-        """Compare the clip's next frames with theirs of the reference, which has the same shape."""
-        for frame, reference in zip(frames, references, strict=False):
-            self._compare(thumbnail(reference), thumbnail(frame))
+        """Compare the clip's next frames with theirs of the reference."""
+        pairs = zip(references, frames, strict=True)
+        for wanted, made in map_frames(self._features_of, pairs, lambda pair: pair[1].size // 3):
+            self._compare(wanted, made)
 
     def result(self) -> Fidelity:
         edges, motion = self._edges.value(), self._motion.value()
@@ -149,10 +149,16 @@ class FidelityMeter:
             worst_frame=self._worst[1] if self._worst else None,
         )
 
-    def _compare(self, reference: Frame, frame: Frame) -> None:
+    def _features_of(self, pair: tuple[Frame, Frame]) -> tuple[_Features, _Features]:
+        reference = thumbnail(pair[0])
+        frame = resized(pair[1], (reference.shape[1], reference.shape[0]))
         # A control's thin lines would not survive the removal of specks.
-        wanted = _features(reference, remove_specks=self._is_scene)
-        made = _features(frame, remove_specks=self._is_scene)
+        return (
+            _features(reference, remove_specks=self._is_scene),
+            _features(frame, remove_specks=self._is_scene),
+        )
+
+    def _compare(self, wanted: _Features, made: _Features) -> None:
         edges = self._agreement(_edge_mismatch, wanted, made)
         motion = None
         wanted_motion, made_motion = self._wanted_motion.add(wanted), self._made_motion.add(made)

@@ -56,6 +56,8 @@ class Mp4Writer:
         self._path = Path(path)
         self._shape = (height, width, 3)
         self._lossless = lossless
+        # Halving the colours' resolution needs even sides.
+        self._yuv = "yuv444p" if width % 2 or height % 2 else "yuv420p"
         self._on_packet = on_packet
         self._count = 0
         self._to_yuv = VideoReformatter()
@@ -76,7 +78,7 @@ class Mp4Writer:
         )
         assert isinstance(stream, av.VideoStream)
         stream.width, stream.height = width, height
-        stream.pix_fmt = "rgb24" if lossless else "yuv420p"
+        stream.pix_fmt = "rgb24" if lossless else self._yuv
         stream.thread_type, stream.thread_count = "FRAME", _THREADS
         self._stream = stream
         self._fps = frame_rate(fps)
@@ -94,7 +96,7 @@ class Mp4Writer:
             if not self._lossless:
                 frame = self._to_yuv.reformat(
                     frame,
-                    format="yuv420p",
+                    format=self._yuv,
                     dst_colorspace=Colorspace.ITU709,
                     src_color_range=ColorRange.JPEG,
                     dst_color_range=ColorRange.MPEG,

@@ -1,6 +1,6 @@
 """The control videos that steer a transfer, as a request names them."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -11,6 +11,11 @@ HINTS: tuple[Hint, ...] = get_args(Hint)
 """The model takes its controls in this order."""
 DERIVABLE = ("edge", "blur")
 Preset = Literal["none", "very_low", "low", "medium", "high", "very_high"]
+Format = Literal["levels", "metric", "carla", "colors", "ids"]
+FORMATS: dict[Hint, tuple[Format, ...]] = {
+    "depth": ("levels", "metric", "carla"),
+    "seg": ("colors", "ids"),
+}
 NVIDIA_KEYS = {
     "control_path": "input",
     "control_weight": "weight",
@@ -18,6 +23,14 @@ NVIDIA_KEYS = {
     "preset_blur_strength": "preset",
 }
 """Our name for each key of a control in NVIDIA's framework and in vLLM-Omni."""
+
+
+Distance = Annotated[float, Field(gt=0, le=1e12)]
+
+
+def _is_none(value: object) -> bool:
+    """Stored digests of requests were made before these fields existed, so they go unwritten."""
+    return value is None
 
 
 class Control(Body):
@@ -28,6 +41,11 @@ class Control(Body):
     """Its share among several controls. Only the ratios matter."""
     preset: Preset | None = None
     """The edge threshold or the blur strength of a derived control. The default is `medium`."""
+    format: Annotated[Format | None, Field(exclude_if=_is_none)] = None
+    """What the file's values are. For depth: `levels`, a grey picture with the nearest white;
+    `metric`, distances in any unit; or `carla`. For a segmentation: `colors` or `ids`."""
+    range: Annotated[tuple[Distance, Distance] | None, Field(exclude_if=_is_none)] = None
+    """The distances that become white and black. The default is the clip's nearest and farthest."""
 
 
 def input_name(hint: str) -> str:

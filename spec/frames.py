@@ -13,8 +13,9 @@ FRAME_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".e
 Pixels = Literal["color", "grey_in_color", "one_channel", "deep"]
 """What a file's pixels hold. `grey_in_color` has three equal channels, as in most grey videos.
 `one_channel` is 8 bits of grey or a palette's indexes, and `deep` is one channel of more bits."""
-Conversion = Literal["metric", "carla", "ids", "colors", "mask"]
-"""What a file's own numbers mean, and so how they become the picture that the model takes."""
+Conversion = Literal["grey", "metric", "carla", "ids", "colors", "mask"]
+"""What a file's own numbers mean, and so how they become the picture that the model takes.
+`grey` and `colors` are such a picture already, which is only checked."""
 
 
 def frames_in_order(names: Iterable[str]) -> list[str]:

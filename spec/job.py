@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import computed_field
 
+from .base import View
+from .fidelity import Fidelity
+from .geometry import Geometry
 from .jsontext import brief
 from .request import Priority
 
@@ -43,11 +46,7 @@ class Tenant:
     max_gpu_hours: float | None = None
 
 
-class _View(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class Progress(_View):
+class Progress(View):
     """How far a job's denoising has come."""
 
     step: int
@@ -56,14 +55,14 @@ class Progress(_View):
     """The steps in all. Null until the pool has a model, unless the request names a number."""
 
 
-class Failure(_View):
+class Failure(View):
     """Why a job failed."""
 
     code: str
     message: str
 
 
-class Output(_View):
+class Output(View):
     """The clip or image that a job has made."""
 
     url: str
@@ -87,7 +86,7 @@ class Output(_View):
         return flag_of(self.checks)
 
 
-class Artifact(_View):
+class Artifact(View):
     """One of the files that a job has made."""
 
     url: str
@@ -97,7 +96,7 @@ class Artifact(_View):
     content_type: str
 
 
-class Timings(_View):
+class Timings(View):
     """The seconds that each stage took in the attempt that succeeded. Decode and encode overlap."""
 
     queued: float | None = None
@@ -117,7 +116,7 @@ class Timings(_View):
     """The time from submission to the result."""
 
 
-class SparseAttention(_View):
+class SparseAttention(View):
     """What `speedup: sparse` computed and measured in a job."""
 
     share: float
@@ -130,7 +129,7 @@ class SparseAttention(_View):
     """The share that a benchmark forced, if any. No layer falls back then."""
 
 
-class Fp8Attention(_View):
+class Fp8Attention(View):
     """What `speedup: fp8_attention` computed and measured in a job."""
 
     share: float
@@ -143,7 +142,7 @@ class Fp8Attention(_View):
     """Why attention stayed in BF16 throughout, if the GPU or the job ruled FP8 out."""
 
 
-class GuidanceCache(_View):
+class GuidanceCache(View):
     """What `speedup: guidance_cache` computed and measured in a job."""
 
     passes: int
@@ -157,7 +156,7 @@ class GuidanceCache(_View):
     """Why the cache stayed off, if the layout or the job ruled it out."""
 
 
-class SpeedupReports(_View):
+class SpeedupReports(View):
     """The fields of a `Provenance` in which the speedups that check themselves report."""
 
     sparse_attention: SparseAttention | None = None
@@ -165,7 +164,7 @@ class SpeedupReports(_View):
     guidance_cache: GuidanceCache | None = None
 
 
-class Provenance(_View):
+class Provenance(View):
     """All that it takes to make the same clip again."""
 
     request: dict[str, Any]
@@ -176,6 +175,8 @@ class Provenance(_View):
     """The model that supplied the other parts of a fine-tuned transformer."""
     quantization: Literal["fp8"] | None = None
     """The format of a quantized checkpoint's weights."""
+    geometry: Geometry | None = None
+    """How the input's pixels map to the clip's. Null for a job with no input."""
     upsampled_by: str | None = None
     """The language model that wrote the prompt."""
     layout: str
@@ -204,7 +205,7 @@ class Provenance(_View):
     versions: dict[str, str]
 
 
-class Job(_View):
+class Job(View):
     """One request for a clip, from its submission to its result."""
 
     id: str
@@ -234,6 +235,8 @@ class Job(_View):
     """The clip or image, once the job has succeeded. An OpenPI call makes none."""
     artifacts: dict[str, Artifact] = {}
     """All of the job's files by name, once it has succeeded. The clip or image is `video`."""
+    fidelity: Fidelity | None = None
+    """How closely a transfer's clip follows its source, once the job has succeeded."""
     timings: Timings
     gpu_seconds: float
     """The seconds for which the job held a replica, times its GPUs, over all attempts."""
@@ -263,7 +266,7 @@ class Job(_View):
         return f"<video {source} controls loop playsinline></video>{caption}"
 
 
-class JobPage(_View):
+class JobPage(View):
     """One page of a list of jobs."""
 
     data: list[Job]
@@ -271,7 +274,7 @@ class JobPage(_View):
     next_cursor: str | None
 
 
-class Pool(_View):
+class Pool(View):
     """The replicas that serve one model."""
 
     name: str

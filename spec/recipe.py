@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from .actions import ActionMode, ActionStats
 from .controls import Hint, Preset, input_name
+from .frames import Conversion
 from .request import Schedule
 from .sizes import Fit
 from .speedups import Speedups, approximations
@@ -15,7 +16,8 @@ RECIPE_VERSION = 1
 """The format of recipes. Raise it when a stored one would not load, or would make another clip."""
 STATE_VERSION = 1
 """The format of saved states. Raise it when a stored one would not load, or changes meaning."""
-
+KEPT, KEEP_MASK = "kept", "keep_mask"
+"""The names of the inputs that hold the frames to keep parts of, and which parts those are."""
 
 # Releases 1 and 2 had NVIDIA's first blur presets, which it has since put in order.
 _EARLIER_BLURS: dict[Preset, Preset] = {
@@ -37,6 +39,12 @@ class Input(NamedTuple):
     keep: Literal["first", "last"]
     follows_clip: bool = False
     """Whether each chunk gets the frames at its place in the clip, or only the first gets any."""
+    fps: float | None = None
+    """The rate at which a video is sampled. None takes its frames as they are stored."""
+    whole: bool = False
+    """Whether the picture is stretched to `size`, and not cropped."""
+    conversion: Conversion | None = None
+    depth_range: tuple[float, float] | None = None
 
 
 class Chunk(NamedTuple):
@@ -92,6 +100,9 @@ class ControlRecipe(BaseModel):
     """The weights of a job's controls sum to 1."""
     preset: Preset | None
     """How the control is derived from `input`, or None if that is the control itself."""
+    conversion: Conversion | None = None
+    """What the file's values are, or None if it is a picture that the model takes as it is."""
+    depth_range: tuple[float, float] | None = None
 
     @property
     def name(self) -> str:
@@ -110,6 +121,8 @@ class TransferRecipe(BaseModel):
     controls: tuple[ControlRecipe, ...]
     guidance: float
     guidance_interval: tuple[float, float] | None
+    keep_mask: str | None = None
+    """The upload that is white where the clip keeps the input."""
 
     def guidance_at(self, timestep: float) -> float:
         low, high = self.guidance_interval or (timestep, timestep)
@@ -187,6 +200,10 @@ class Recipe(BaseModel):
     transfer: TransferRecipe | None = None
     input_fps: float | None = None
     """The rate at which its videos are sampled. None takes their frames as they are stored."""
+    input_size: tuple[int, int] | None = None
+    """The width and height of the input, or else of the first control."""
+    match_input: bool = False
+    """Whether the clip is made from that whole picture, and stored at its size."""
     release: int = 2
     """The release whose clip it makes."""
     warnings: tuple[str, ...] = ()
@@ -195,6 +212,13 @@ class Recipe(BaseModel):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.width, self.height, self.num_frames
+
+    @property
+    def output_size(self) -> tuple[int, int]:
+        """The width and height of the stored clip."""
+        if self.match_input and self.input_size:
+            return self.input_size
+        return self.width, self.height
 
     @property
     def chunk_shape(self) -> tuple[int, int, int]:
@@ -221,20 +245,36 @@ class Recipe(BaseModel):
     @property
     def inputs(self) -> dict[str, Input]:
         """The uploads that the job reads, by the name under which the engine gets them."""
-        size, chunk_frames = (self.width, self.height), self.chunk_shape[2]
-        controls = {
-            control.name: Input(
-                control.input, size, control.fit, chunk_frames, "first", follows_clip=True
+        inputs = {}
+        if self.input and self.input_frames and not self.observation:
+            inputs["input"] = self._first_frames(self.input)
+        for control in self.controls:
+            inputs[control.name] = self._following(control.input, control.fit)._replace(
+                conversion=control.conversion, depth_range=control.depth_range
             )
-            for control in self.controls
-        }
-        if self.input is None or self.observation or not self.input_frames:
-            return controls
-        frames, keep = self.input_frames, self.condition_video_keep
-        if actions := self.actions:
-            follows = actions.mode == "inverse_dynamics"
-            return {"input": Input(self.input, actions.picture, "shrink", frames, keep, follows)}
-        return {"input": Input(self.input, size, "crop", frames, keep), **controls}
+        if self.input and self.keep_mask:
+            inputs[KEPT] = self._following(self.input, "crop")
+            inputs[KEEP_MASK] = self._following(self.keep_mask, "levels")._replace(
+                conversion="mask"
+            )
+        return inputs
+
+    @property
+    def reference(self) -> str | None:
+        """The input against which a transfer's fidelity is measured: its scene, or a control."""
+        if derived := [control for control in self.controls if control.preset]:
+            return derived[0].name  # The scene is measured before the control is derived from it.
+        if self.keep_mask:
+            return KEPT
+        return self.controls[0].name if self.controls else None
+
+    @property
+    def reference_is_scene(self) -> bool:
+        return bool(self.keep_mask) or any(control.preset for control in self.controls)
+
+    @property
+    def keep_mask(self) -> str | None:
+        return self.transfer.keep_mask if self.transfer else None
 
     @property
     def controls(self) -> tuple[ControlRecipe, ...]:
@@ -288,6 +328,31 @@ class Recipe(BaseModel):
         if control.hint == "blur" and self.release <= 2:
             return _EARLIER_BLURS.get(control.preset, control.preset)
         return control.preset
+
+    def _first_frames(self, upload: str) -> Input:
+        start = self._following(upload, "crop")._replace(
+            frames=self.input_frames, keep=self.condition_video_keep, follows_clip=False
+        )
+        if self.actions is None:
+            return start
+        follows_clip = self.actions.mode == "inverse_dynamics"
+        return start._replace(size=self.actions.picture, fit="shrink", follows_clip=follows_clip)
+
+    def _following(self, upload: str, fit: Fit) -> Input:
+        """Describe a video of which each chunk gets the frames at its place in the clip."""
+        leading = self.input or self.controls[0].input
+        # Evening out the leading video's rate would move its frames away from their labels.
+        is_frame_for_frame = self.match_input and upload == leading
+        return Input(
+            upload,
+            size=(self.width, self.height),
+            fit=fit,
+            frames=self.chunk_shape[2],
+            keep="first",
+            follows_clip=True,
+            fps=None if is_frame_for_frame else self.input_fps,
+            whole=self.match_input,
+        )
 
     @property
     def _chunk_stride(self) -> int:

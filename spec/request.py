@@ -87,6 +87,7 @@ _OTHER_NAMES: dict[str, str] = {
     "webhook": "webhook_url",
     **dict.fromkeys(map(str, HINTS), "controls"),
 }
+_NOT_AN_UPLOAD = "is not an upload's id; send the file to POST /uploads first"
 _MISSPELLING_SIMILARITY = 0.8
 # These are words in their own right, which differ from a field's name by a letter or two.
 _NOT_MISSPELLINGS = {"speed", "speeds", "mode", "loop", "fraction", "traction"}
@@ -231,7 +232,7 @@ class JobRequest(BaseModel):
     """How many of a chunk's last frames the next one starts from: 5, or 1 with `controls`."""
     controls: Annotated[dict[Hint, Control], Field(min_length=1), _INLINE_CONTROLS] | None = None
     """Videos that the clip follows frame by frame, by kind: `edge`, `blur`, `depth`, `seg` or
-    `wsm`. Each is an object with `input`, `weight` and `preset`."""
+    `wsm`. Each is an object with `input`, `weight`, `preset`, `format` and `range`."""
     control_guidance: Annotated[GuidanceScale | None, Trait.NEEDS_CONTROLS] = None
     """How closely to follow the controls. 1 turns this guidance off, which saves a pass."""
     control_guidance_interval: Annotated[Interval | None, Trait.NEEDS_CONTROLS] = None
@@ -242,6 +243,10 @@ class JobRequest(BaseModel):
     """Append a sentence to the prompt that names the controls. The default is on."""
     num_first_chunk_conditional_frames: Annotated[FrameCount | None, Trait.NEEDS_CONTROLS] = None
     """With `controls`, how many of the first frames of `input` start the clip. The default is 0."""
+    match_input: Annotated[bool, Trait.ON_IN_SOME_MODES] = False
+    """Make the clip from the input's whole picture, and return it at that size and rate."""
+    keep_mask: Annotated[str | None, Trait.NEEDS_CONTROLS] = None
+    """With `controls`, an image or a video like `input`. Where it is white, the input is kept."""
     action_mode: ActionMode | None = None
     """`forward_dynamics` makes video from actions, `inverse_dynamics` actions from video, and
     `policy` both. Each needs `input` and `domain_name`."""
@@ -351,7 +356,14 @@ class JobRequest(BaseModel):
         if value is not None and not re.fullmatch(
             f"{UPLOAD_PATTERN}|{_OBSERVATION_PATTERN}", value
         ):
-            raise ValueError("is not an upload's id; send the file to POST /uploads first")
+            raise ValueError(_NOT_AN_UPLOAD)
+        return value
+
+    @field_validator("keep_mask")
+    @classmethod
+    def _mask_is_upload(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(UPLOAD_PATTERN, value):
+            raise ValueError(_NOT_AN_UPLOAD)
         return value
 
     @field_validator("lora", mode="before")
@@ -411,10 +423,7 @@ class JobRequest(BaseModel):
     def _controls_are_uploads(self) -> Self:
         for hint, control in (self.controls or {}).items():
             if control.input is not None and not re.fullmatch(UPLOAD_PATTERN, control.input):
-                raise ValueError(
-                    f"controls.{hint}.input: {brief(control.input)} is not an upload's id; send "
-                    "the file to POST /uploads first"
-                )
+                raise ValueError(f"controls.{hint}.input: {brief(control.input)} {_NOT_AN_UPLOAD}")
         return self
 
     @model_validator(mode="after")
@@ -440,7 +449,7 @@ class JobRequest(BaseModel):
     @property
     def inputs(self) -> dict[str, str]:
         """The uploads that it names, by the name of each input."""
-        return inputs_of(self.model_dump(include={"input", "controls"}))
+        return inputs_of(self.model_dump(include={"input", "controls", "keep_mask"}))
 
     @property
     def continues_video(self) -> bool:

@@ -1,5 +1,6 @@
 """Turns a request and a model card into a recipe. It is pure, so the API and every retry agree."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,9 +24,10 @@ from .prompts import (
 from .recipe import AdapterRecipe, Recipe, ResolvedClip, Texts
 from .releases import as_release_2
 from .request import JobRequest
+from .sizes import GRID, MAX_SIDE
 from .sparse import DEFAULT_TOLERANCE
 from .speedups import chosen_speedups, has_tolerance
-from .timing import frame_rate, leading_video
+from .timing import frame_rate, leading_video, with_rates
 from .trained_for import check_range, check_task
 from .upload import Source, Sources
 
@@ -44,6 +46,8 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
     sources = sources or {}
     if request.release <= 2:
         request, card, sources = as_release_2(request, card, sources)
+    else:
+        sources = with_rates(request, sources)
     if request.action_mode:
         request = rollout.with_checkpoints_defaults(request, card)
     else:
@@ -53,6 +57,8 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
     else:
         transfer.refuse_stray_fields(request)
     values, video = _values_in_force(request, card, sources), leading_video(sources)
+    if request.match_input:
+        _require_matchable(request, video)
     task_warnings = check_task(request, card, rounded_up(card.architecture, values.num_frames))
     if request.action_mode:
         clip = rollout.resolve_rollout(request, card, values, sources.get("input"))
@@ -94,7 +100,9 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         lora=_adapter(request, card),
         crf=request.crf,
         lossless=request.lossless,
-        input_fps=video.fps if video and request.release > 2 else None,
+        input_fps=_sampling_rate(request, sources),
+        input_size=(video.width, video.height) if video else None,
+        match_input=request.match_input,
         release=request.release,
     )
     warnings = [*clip.warnings, *_warnings(request, card, recipe)]
@@ -183,6 +191,34 @@ def _resolve_clip(
         given_latent_frames=given,
         sound_samples=_sound_samples(request, card, canvas),
     )
+
+
+def _require_matchable(request: JobRequest, video: Source | None) -> None:
+    if request.action_mode or not (request.input or request.controls):
+        raise InvalidRequest(
+            "match_input: this needs an input or a control, and no action_mode; leave it out"
+        )
+    if video is None:
+        return
+    if not GRID <= min(video.width, video.height) <= max(video.width, video.height) <= MAX_SIDE:
+        raise InvalidRequest(
+            f"match_input: the input is {video.width}x{video.height}, and each side of a clip is "
+            f"from {GRID} to {MAX_SIDE} pixels; scale it, or set match_input to false"
+        )
+    if request.fps and video.fps and not math.isclose(request.fps, video.fps, rel_tol=0.01):
+        raise InvalidRequest(
+            f"fps: match_input keeps the input's rate of {video.fps:.4g}, not {request.fps:g}; "
+            "leave fps out, or set match_input to false"
+        )
+
+
+def _sampling_rate(request: JobRequest, sources: Sources) -> float | None:
+    """Return the rate at which the videos are paired, or None to pair them frame by frame."""
+    leading = leading_video(sources)
+    if leading is None or request.release <= 2:
+        return None
+    lengths = {source.num_frames for source in sources.values() if source.fps}
+    return None if request.match_input and len(lengths) == 1 else leading.fps
 
 
 def _chunk(request: JobRequest, card: ModelCard, num_frames: int) -> Chunking | None:
@@ -308,6 +344,12 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
         yield (
             f"{'lossless' if recipe.lossless else 'crf 0'} gives H.264 in the High 4:4:4 profile, "
             "which FFmpeg reads but many players and browsers cannot show; use crf 1 for those"
+        )
+    width, height = recipe.output_size
+    if (width % 2 or height % 2) and not recipe.lossless:
+        yield (
+            f"{width}x{height} has an odd side, so the clip is H.264 in the High 4:4:4 profile, "
+            "which FFmpeg reads but many players and browsers cannot show"
         )
     if request.attention_tolerance and not recipe.attention_tolerance:
         yield "attention_tolerance has no effect unless speedup is or includes sparse"

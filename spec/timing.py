@@ -10,6 +10,27 @@ def leading_video(sources: Sources) -> Source | None:
     return next(iter(sources.values()), None)
 
 
+def with_rates(request: JobRequest, sources: Sources) -> Sources:
+    """Give numbered frames the clip's rate, since they have none of their own."""
+    leading = leading_video(sources)
+    if leading is None or not any(map(_lacks_rate, sources.values())):
+        return sources
+    if _lacks_rate(leading) and request.fps is None:
+        raise InvalidRequest(
+            "fps: numbered frames and arrays have no rate of their own; set fps to the rate at "
+            "which they were recorded"
+        )
+    rate = leading.fps or request.fps
+    return {
+        name: source._replace(fps=rate) if _lacks_rate(source) else source
+        for name, source in sources.items()
+    }
+
+
+def _lacks_rate(source: Source) -> bool:
+    return source.fps is None and (source.num_frames or 0) > 1
+
+
 def frame_rate(request: JobRequest, sources: Sources, default: float) -> float:
     """Return the request's rate, or else that of its leading video, or else `default`."""
     video = leading_video(sources)

@@ -14,7 +14,7 @@ class Trait(Enum):
     IGNORED_WITH_ACTIONS = auto()
     """The field has no effect beside `action_mode`, and the job warns of that."""
     ON_IN_SOME_MODES = auto()
-    """The switch is on by default with controls or actions, so a flag can also turn it off."""
+    """The switch is on by default in some modes, so a flag can also turn it off."""
     CONTENT = auto()
     """The field decides neither whether a model can run the request, nor much of its cost."""
     BATCH_WIDE = auto()

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from .card import Defaults, ModelCard
 from .chunks import chunking, require_one_piece, require_room
-from .controls import DERIVABLE, HINTS, Control, Hint, input_name
+from .controls import DERIVABLE, FORMATS, HINTS, Control, Hint, input_name
 from .errors import InvalidRequest
+from .frames import Conversion
 from .prompts import Canvas, transfer_texts
-from .recipe import ControlRecipe, ResolvedClip, TransferRecipe
+from .recipe import KEEP_MASK, ControlRecipe, ResolvedClip, TransferRecipe
 from .request import MAX_FRAMES, TRANSFER_FIELDS, JobRequest
 from .timing import count_frames, leading_video
 from .upload import Source, Sources
@@ -66,12 +67,13 @@ def resolve_transfer(
     _check_request(request)
     asked = request.controls or {}
     total = sum(control.weight for control in asked.values())
-    controls = tuple(_control(request, hint, asked[hint], total) for hint in hints)
+    controls = tuple(_control(request, hint, asked[hint], total, sources) for hint in hints)
     guidance = _GUIDANCE[hints[0]].control if len(hints) == 1 else 1
     transfer = TransferRecipe(
         controls=controls,
         guidance=guidance if request.control_guidance is None else request.control_guidance,
         guidance_interval=request.control_guidance_interval,
+        keep_mask=request.keep_mask,
     )
     chunk = chunking(request, model, _WSM_FRAMES if hints == ["wsm"] else _CHUNK_FRAMES)
     given = request.num_first_chunk_conditional_frames or 0
@@ -122,18 +124,30 @@ def _check_request(request: JobRequest) -> None:
         raise InvalidRequest("input: with controls it must be a video, and this is an image")
     if request.num_first_chunk_conditional_frames and not request.input:
         raise InvalidRequest("num_first_chunk_conditional_frames: this needs a video as input")
+    if request.keep_mask and not request.input:
+        raise InvalidRequest("keep_mask: this needs a video as input, whose pixels it keeps")
     if request.condition_video_keep == "last":
         raise InvalidRequest("condition_video_keep: a job with controls starts at the first frame")
     if not any(control.weight for control in (request.controls or {}).values()):
         raise InvalidRequest("controls: every weight is 0; give at least one a weight above 0")
 
 
-def _control(request: JobRequest, hint: Hint, asked: Control, total: float) -> ControlRecipe:
+def _control(
+    request: JobRequest, hint: Hint, asked: Control, total: float, sources: Sources
+) -> ControlRecipe:
     weight = asked.weight / total
+    conversion = _conversion(request, hint, asked, sources.get(input_name(hint)))
     if asked.input is not None:
         if not asked.input.startswith("video_"):
             raise InvalidRequest(f"controls.{hint}.input: this is an image; a control is a video")
-        return ControlRecipe(hint=hint, input=asked.input, weight=weight, preset=None)
+        return ControlRecipe(
+            hint=hint,
+            input=asked.input,
+            weight=weight,
+            preset=None,
+            conversion=conversion,
+            depth_range=asked.range,
+        )
     if hint not in DERIVABLE:
         raise InvalidRequest(
             f"controls.{hint}.input: this is required, since only edge and blur can be derived"
@@ -147,11 +161,42 @@ def _control(request: JobRequest, hint: Hint, asked: Control, total: float) -> C
     return ControlRecipe(hint=hint, input=request.input, weight=weight, preset=preset)
 
 
+def _conversion(
+    request: JobRequest, hint: Hint, asked: Control, source: Source | None
+) -> Conversion | None:
+    """Settle what a control's values are, from its `format` or else from its file."""
+    field, formats = f"controls.{hint}", FORMATS.get(hint, ())
+    if asked.format and asked.format not in formats:
+        remedy = f"use {' or '.join(formats)}" if formats else "leave it out"
+        raise InvalidRequest(f"{field}.format: {asked.format} is no format of {hint}; {remedy}")
+    if asked.range and asked.format not in ("metric", "carla"):
+        raise InvalidRequest(f"{field}.range: this needs the format metric or carla")
+    if asked.range and asked.range[0] >= asked.range[1]:
+        raise InvalidRequest(f"{field}.range: give the near distance first, and then the far one")
+    if asked.format:
+        return None if asked.format in ("levels", "colors") else asked.format
+    if request.release <= 2 or source is None:
+        return None
+    if hint == "depth" and source.pixels in ("color", "deep"):
+        what = "is in colour" if source.pixels == "color" else "has more than 8 bits"
+        raise InvalidRequest(
+            f"{field}.format: the file {what}, so say what it holds: metric for distances, carla "
+            "for CARLA's packed depth, or levels for a picture with the nearest white"
+        )
+    if hint == "depth" and source.pixels is None:
+        return "grey"  # The worker looks at the file, since its upload does not say.
+    if hint == "seg":
+        return "ids" if source.pixels in ("one_channel", "deep") else "colors"
+    return None
+
+
 def _videos(request: JobRequest, sources: Sources) -> dict[str, Source]:
     """Return the known videos whose lengths bear on the clip's, by their field."""
     controls = request.controls or {}
     names = {f"controls.{hint}": input_name(hint) for hint in _hints(request)}
     videos = {field: sources[name] for field, name in names.items() if name in sources}
+    if request.keep_mask and request.keep_mask.startswith("video_") and KEEP_MASK in sources:
+        videos[KEEP_MASK] = sources[KEEP_MASK]
     if scene := sources.get("input"):
         given = request.num_first_chunk_conditional_frames or 0
         if request.release > 2 and count_frames("input", scene) < given:
@@ -160,7 +205,8 @@ def _videos(request: JobRequest, sources: Sources) -> dict[str, Source]:
             )
         # An input that only gives the shape or the first frames may end early.
         lasts_as_long = all(_seconds(scene) >= _seconds(video) for video in videos.values())
-        if lasts_as_long or any(control.input is None for control in controls.values()):
+        derives = any(control.input is None for control in controls.values())
+        if lasts_as_long or derives or request.keep_mask or request.match_input:
             videos = {"input": scene} | videos
     return videos
 
@@ -223,7 +269,8 @@ def _unused_fields(request: JobRequest, controls: tuple[ControlRecipe, ...]) -> 
         if control.preset and control.input:
             yield f"controls.{hint}.preset has no effect: this control is given, not derived"
     derives = any(control.preset for control in controls)
-    if request.input and not (derives or request.num_first_chunk_conditional_frames):
+    uses_input = request.num_first_chunk_conditional_frames or request.keep_mask
+    if request.input and not (derives or uses_input or request.match_input):
         yield (
             "input gives only the clip's shape and rate, since no control is derived from it; to "
             "start from its frames, set num_first_chunk_conditional_frames"

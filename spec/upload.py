@@ -6,8 +6,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from .base import View
 from .controls import HINTS, input_name
+from .frames import Pixels
 
-INPUT_NAMES = ("input", *map(input_name, HINTS))
+INPUT_NAMES = ("input", *map(input_name, HINTS), "keep_mask")
 NOT_UPLOADED = b"not yet uploaded".hex()
 """A hash that lets a request be checked and priced before its file has been uploaded."""
 
@@ -29,14 +30,15 @@ def inputs_of(request: Mapping[str, Any]) -> dict[str, str]:
             control = controls.get(hint)
             if isinstance(control, dict):
                 found[input_name(hint)] = control.get("input")
+    found["keep_mask"] = request.get("keep_mask")
     return {name: upload for name, upload in found.items() if upload and isinstance(upload, str)}
 
 
 def with_inputs(request: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
     """Return a copy of the request in which these replace some of its `inputs_of`."""
     changed = dict(request)
-    if "input" in inputs:
-        changed["input"] = inputs["input"]
+    for name in inputs.keys() & {"input", "keep_mask"}:
+        changed[name] = inputs[name]
     for hint in HINTS:
         name = input_name(hint)
         if name in inputs:
@@ -53,6 +55,9 @@ class Source(NamedTuple):
     num_frames: int | None = 1
     """None for a file that was uploaded before migration 0009."""
     fps: float | None = None
+    """None for an image, and for numbered frames."""
+    pixels: Pixels | None = None
+    """None for a file that has not been uploaded yet, or was uploaded before migration 0019."""
 
 
 Sources = Mapping[str, Source]

@@ -72,7 +72,7 @@ class ReplicaLoop:
         self.heartbeat = Heartbeat(db, info, leases, faults)
         self._recovery = Recovery(db, store, group, info, scratch, health, self.heartbeat, shutdown)
         self.finisher = Finisher(
-            settings, store, leases, billing, health, faults, scratch, group.plan.max_batch
+            settings, db, store, leases, billing, health, faults, scratch, group.plan.max_batch
         )
         self.runner = JobRunner(
             group,

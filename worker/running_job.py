@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 from ..jobs.queue.scheduling import Claim
+from ..spec.geometry import Geometry
 from ..spec.job import Provenance
+from ..spec.recipe import Recipe
 from .ranks.messages import Stepped
 from .revocable import Revocable
 
@@ -106,6 +108,11 @@ class RunningJob(Revocable):
         self._update_provenance(
             computed_steps=stepped.computed, shared_steps=stepped.shared, **reports
         )
+
+    def record_geometry(self, recipe: Recipe) -> None:
+        """Record in the provenance how the input's pixels map to the clip's."""
+        if geometry := Geometry.of(recipe):
+            self._update_provenance(geometry=geometry)
 
     def record_resumption(self, step: int, layouts: list[str]) -> None:
         """Record in the provenance that earlier attempts took the steps up to this one."""

@@ -236,6 +236,7 @@ def show(
         "warnings": warnings,
         "output": output,
         "artifacts": artifacts,
+        "fidelity": job.output.get("fidelity") if job.output else None,
         "timings": timings,
         "gpu_seconds": round(job.gpu_seconds + job.attempt_gpu_seconds, 6),
         "error": error,

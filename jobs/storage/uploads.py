@@ -43,9 +43,9 @@ def is_id(text: str) -> bool:
 def find(db: Database, store: Store, content: Content) -> Upload | None:
     """Return the stored upload with the same content, if there is one, and put off its expiry."""
     same_content = uploads.c.id.in_([f"{kind}_{content.digest}" for kind in ("image", "video")])
-    # A video whose frames were never counted is stored and measured anew.
-    counted = uploads.c.num_frames.is_not(None) | uploads.c.id.startswith("image")
-    renew = uploads.update().where(same_content, counted).values(used_at=now())
+    # A video that an earlier release measured only in part is stored and measured anew.
+    measured = uploads.c.pixels.is_not(None) | uploads.c.id.startswith("image")
+    renew = uploads.update().where(same_content, measured).values(used_at=now())
     with db.connect() as connection:
         row = connection.execute(renew.returning(uploads.c.key, *_SHOWN)).first()
     if row is None or not store.exists(row.key):
@@ -98,11 +98,11 @@ def sources_for(db: Database, tenant: str, request: JobRequest) -> Sources:
     return {name: found[upload] for name, upload in inputs.items() if upload in found}
 
 
-def record_measures(db: Database, upload_id: str, num_frames: int, fps: float | None) -> None:
-    """Store the length and rate of an upload from before those were measured."""
+def record_measures(db: Database, upload_id: str, source: Source) -> None:
+    """Store all that is measured today for an upload of an earlier release."""
     with db.connect() as connection:
         update = uploads.update().filter_by(id=upload_id)
-        connection.execute(update.values(num_frames=num_frames, fps=fps))
+        connection.execute(update.values(source._asdict()))
 
 
 def locate(db: Database, upload_id: str) -> tuple[str, int]:

@@ -168,11 +168,19 @@ def test_the_benchmark_gives_diffusers_the_same_work():
     assert run["latents_error"] < 1e-5 and run["step_seconds"] > 0 < run["diffusers_step_seconds"]
 
 
+def keeping(ranks):
+    return run_chunks(ranks, *with_a_kept_corner(ranks))
+
+
 def two_controls(ranks):
     # Nothing divides 3 x 3 x 2 tokens by four, and 5 frames of overlap span two decoded pieces.
     fields = dict(controls=given(edge=1, depth=3), control_guidance=2, num_conditional_frames=5)
     recipe = recipe_with(ranks.card, 12, **fields | {"num_inference_steps": 2})
     return run_chunks(ranks, recipe, videos_for(recipe, 12))
+
+
+def both_transfers(ranks):
+    return two_controls(ranks), keeping(ranks)
 
 
 @pytest.mark.slow
@@ -184,14 +192,16 @@ def two_controls(ranks):
 def test_every_axis_gives_one_ranks_transfer(layout):
     resident = Residency(text=0, generation=0) if layout.offload else None
     plan = GroupPlan(describe(str(checkpoint("nano"))), layout, resident=resident)
-    for clip in on_ranks(plan, two_controls):
-        assert_same_clip(clip, two_controls(engine("nano")))
+    for clips in on_ranks(plan, both_transfers):
+        for clip, expected in zip(clips, both_transfers(engine("nano")), strict=True):
+            assert_same_clip(clip, expected)
 
 
 @pytest.mark.gpu
 def test_float32_on_the_gpu_gives_the_cpus_transfer():
     on_gpu = load_engine(checkpoint("nano"), "cuda")
     assert_same_clip(two_controls(on_gpu), two_controls(engine("nano")))
+    assert_same_clip(keeping(on_gpu), keeping(engine("nano")))
 
 
 @pytest.mark.gpu
@@ -201,3 +211,26 @@ def test_graphs_give_a_transfer_the_same_bits(monkeypatch):
     monkeypatch.setattr(denoiser, "GRAPH_TOKENS", 0)
     np.testing.assert_array_equal(replayed.latents, two_controls(on_gpu).latents)
     assert np.isfinite(replayed.latents).all()
+
+
+def with_a_kept_corner(engine):
+    """Two chunks, which keep their top left latent from the sixth frame on."""
+    fields = dict(controls=given(edge=1), input=VIDEO, keep_mask=VIDEO)
+    recipe = recipe_with(engine.card, 17, **fields)
+    mask = np.zeros((17, 32, 48, 3), np.uint8)
+    mask[5:, :16, :20] = 255
+    videos = dict(control_edge=pixels(17, 48, 32), kept=pixels(17, 48, 32, seed=1), keep_mask=mask)
+    return recipe, videos
+
+
+def test_kept_latents_follow_the_inputs_at_each_noise_level():
+    tiny = load_engine("random:tiny")
+    recipe, videos = with_a_kept_corner(tiny)
+    generation = tiny.begin(recipe, {name: frames[:9] for name, frames in videos.items()})
+    video = generation.streams["video"]
+    clean, start = tiny.model.video_encoder(torch.tensor(videos["kept"][:9])), video.latents
+    first, *sigmas = generation.schedule.sigmas
+    for sigma in sigmas:
+        tiny.step(generation)
+        error = (video.latents - clean.lerp(start, sigma / first)).abs().amax(dim=0)
+        assert (error < 1e-4).nonzero().tolist() == [[2, 0, 0]]

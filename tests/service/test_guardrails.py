@@ -27,7 +27,7 @@ from support import guardrail_models
 from support.checkpoints import checkpoint
 from support.guardrail_models import BAFFLING, BREAKING_WIDTH, EXACT, FACE, LISTED, UNSAFE
 from support.queues import TINY
-from support.samples import frames_of, image
+from support.samples import frames_of, image, npy
 from support.service import QUICK
 from support.service_fixtures import make_site
 
@@ -69,6 +69,20 @@ def test_faces_are_blurred_and_nothing_else_unless_the_request_opts_out(site):
             assert len(np.unique(face.reshape(-1, 3), axis=0)) in blocks
     blurred[:, :FACE, :FACE] = sharp[:, :FACE, :FACE]
     assert np.array_equal(blurred, sharp)
+
+
+@pytest.mark.slow
+def test_a_kept_face_stays_blurred(site):
+    def upload(values):
+        return site.http.post("/uploads", files={"file": npy(values)}).json()["id"]
+
+    scene = np.random.default_rng(0).integers(0, 256, (5, 64, 64, 3), np.uint8)
+    fields = dict(input=upload(scene), keep_mask=upload(scene * 0 + 255), controls={"edge": {}})
+    job = site.submit(CLIP, **fields, fps=10, num_frames=5, num_video_frames_per_chunk=5)
+    frames = frames_of(site.download(site.succeeded(job)))
+    for face in frames[:, :FACE, :FACE]:
+        assert len(np.unique(face.reshape(-1, 3), axis=0)) <= 25
+    assert np.array_equal(frames[:, FACE + 4 :], scene[:, FACE + 4 :])
 
 
 @pytest.mark.parametrize(

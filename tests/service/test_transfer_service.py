@@ -21,7 +21,7 @@ from support.engines import load_engine
 from support.samples import frames_of
 from support.transfer import BASE, lossless, run_chunks
 
-SCENE, DEPTH = pixels(20, 48, 32), pixels(20, 48, 32, seed=1)
+SCENE, DEPTH = pixels(20, 48, 32), pixels(20, 48, 32, seed=1)[..., [0, 0, 0]]
 QUICK = BASE | dict(num_inference_steps=1)
 on_sqlite = pytest.mark.parametrize("database", ["sqlite"])
 

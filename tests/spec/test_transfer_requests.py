@@ -73,7 +73,7 @@ def test_controls_are_ordered_weighted_and_named_in_the_prompt():
 )
 def test_a_tier_takes_the_shape_of_the_source(fields, size):
     made = recipe_of(
-        sources={"control_seg": Source(1080, 1920, 9)}, controls=given(seg=1), **fields
+        sources={"control_seg": Source(1080, 1920, 9, 24)}, controls=given(seg=1), **fields
     )
     assert (made.width, made.height) == size
 
@@ -118,7 +118,10 @@ SEG = dict(controls=given(seg=1))
         (SEG | dict(num_conditional_frames=93), "leaves nothing of a chunk"),
         (SEG | dict(num_first_chunk_conditional_frames=1), "needs a video as input"),
         (SEG | dict(num_video_frames_per_chunk=301), "video tokens"),
-        (SEG | dict(sources={"control_seg": Source(16, 9, 30_000)}), "over the limit of 20,001"),
+        (
+            SEG | dict(sources={"control_seg": Source(16, 9, 30_000, 24)}),
+            "over the limit of 20,001",
+        ),
         (SEG | dict(sources={"control_seg": Source(16, 9, None)}), "upload it again"),
         (dict(controls=given(seg=0)), "every weight is 0"),
         (dict(controls={"depth": {}}, input=VIDEO), "only edge and blur can be derived"),
@@ -172,3 +175,62 @@ def test_the_multi_camera_and_causal_checkpoints_are_refused_by_name(queue, tmp_
     (tmp_path / "model_index.json").write_text('{"_class_name": "Cosmos3NanoSimBimanualPipeline"}')
     with pytest.raises(CannotServe, match="one of NVIDIA's causal checkpoints"):
         describe(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("hint", "pixels", "format", "conversion"),
+    [
+        ("depth", "grey_in_color", None, None),
+        ("depth", "one_channel", None, None),
+        ("depth", None, None, "grey"),
+        ("depth", "color", "levels", None),
+        ("depth", "deep", "metric", "metric"),
+        ("seg", "color", None, "colors"),
+        ("seg", "one_channel", None, "ids"),
+        ("seg", "deep", None, "ids"),
+        ("seg", "color", "ids", "ids"),
+    ],
+)
+def test_a_controls_format_follows_from_its_file(hint, pixels, format, conversion):
+    sources = {f"control_{hint}": DASHCAM._replace(pixels=pixels)}
+    controls = {hint: {"input": VIDEO, "format": format}}
+    assert recipe_of(sources=sources, controls=controls).controls[0].conversion == conversion
+
+
+def test_release_2_takes_any_control_as_a_picture():
+    sources = dict.fromkeys(("control_depth", "control_seg"), DASHCAM._replace(pixels="deep"))
+    recipe = recipe_of(sources=sources, controls=given(depth=1, seg=1), as_release=2)
+    assert [control.conversion for control in recipe.controls] == [None, None]
+
+
+def depth(**fields):
+    return {"depth": {"input": VIDEO, **fields}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "source", "words"),
+    [
+        (dict(controls=depth()), dict(pixels="color"), "depth.format: the file is in colour"),
+        (dict(controls=depth()), dict(pixels="deep"), "depth.format: .* more than 8 bits"),
+        (dict(controls=depth(format="ids")), {}, "no format of depth; use levels or"),
+        (dict(controls=depth(range=[1, 9])), {}, "needs the format metric"),
+        (dict(controls=depth(format="metric", range=[9, 1])), {}, "near distance first"),
+        (dict(controls=depth()), dict(fps=None), "fps: numbered frames"),
+        (dict(controls=depth(), keep_mask=IMAGE), {}, "needs a video as input"),
+        (dict(input=VIDEO, keep_mask=IMAGE), {}, "keep_mask: this needs controls"),
+        (dict(match_input=True), {}, "needs an input or a control"),
+        (dict(controls=depth(), match_input=True, fps=24), {}, "keeps the input's rate of 30"),
+        (dict(controls=depth(), match_input=True), dict(width=5000), "each side"),
+    ],
+)
+def test_what_would_move_or_misread_a_recording_is_refused(fields, source, words):
+    sources = {"control_depth": DASHCAM._replace(**source)} if "controls" in fields else {}
+    with pytest.raises(InvalidRequest, match=words):
+        recipe_of(sources=sources, **fields)
+
+
+def test_numbered_frames_take_the_rate_of_the_request_or_of_the_video_beside_them():
+    sources = {"control_depth": DASHCAM._replace(fps=None)}
+    alone = recipe_of(sources=sources, controls=depth(), fps=12)
+    beside = recipe_of(sources=sources, controls=depth(), input=VIDEO)
+    assert [(recipe.fps, recipe.num_frames) for recipe in (alone, beside)] == [(12, 200), (30, 200)]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -125,7 +126,10 @@ class Handler:
         if not self._is_leader:
             piece = None
         elif command.screened and piece is not None:
-            piece = self._guardrails.check_frames(piece)
+            generated, piece = piece, self._guardrails.check_frames(piece)
+            if self.chains[command.key].recipe.keep_mask:
+                changed = (piece != generated).any(axis=-1, keepdims=True)
+                piece = np.concatenate([piece, changed.astype(np.uint8)], axis=-1)
         return Decoded(piece, peak_memory(self.engine.device))
 
     def _read_latents(self, command: ReadLatents) -> NDArray[Any]:

@@ -91,7 +91,11 @@ class Decoded:
     """The answer with the next piece of a stream."""
 
     piece: NDArray[Any] | None
-    """Only rank 0 sends it. None from rank 0 means that this chunk has no more of the stream."""
+    """Only rank 0 sends it. None from rank 0 means that this chunk has no more of the stream.
+
+    Screened frames of a job with a `keep_mask` have a fourth channel, which is 1 where the
+    guardrails changed a pixel. The input's pixels must not come back there.
+    """
     peak_memory_bytes: int
 
 

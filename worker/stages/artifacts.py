@@ -87,7 +87,7 @@ class _Mp4:
         recipe, sound = self.recipe, None
         if self.sampling_rate:
             sound = Sound(np.concatenate(list(streams["sound"]), axis=1), self.sampling_rate)
-        width, height = recipe.width, recipe.height
+        width, height = recipe.output_size
         self._early = EarlyDecoder(width, height)
         with Mp4Writer(
             path, width, height, recipe.fps, recipe.crf, recipe.lossless, sound, self._early.add
@@ -98,7 +98,8 @@ class _Mp4:
                 writer.write(frames)
 
     def check(self, path: Path) -> dict[str, Any]:
-        checks = check_clip(path, *self.recipe.shape, self.recipe.fps, self._early)
+        recipe = self.recipe
+        checks = check_clip(path, *recipe.output_size, recipe.num_frames, recipe.fps, self._early)
         if self.sampling_rate:
             checks |= check_sound(path, self.recipe.sound_samples / self.sampling_rate)
         return checks

@@ -5,18 +5,23 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from numpy.typing import NDArray
+
+from ...jobs.db.database import Database
 from ...jobs.db.tables import StoredArtifact
 from ...jobs.fleet.pace import Pace
 from ...jobs.settings import Settings
 from ...jobs.storage.store import Store
 from ...spec.cost import flops
+from ...spec.fidelity import Fidelity
 from ...spec.job import VIDEO
 from ...spec.recipe import Recipe
 from ..billing import Billing
@@ -29,6 +34,10 @@ from ..running_job import RunningJob
 from . import limits
 from .artifacts import ArtifactWriter, writers_for
 from .pipe import Pipe
+from .uploads import UploadReader
+
+if TYPE_CHECKING:
+    from .restyling import Restyling
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +62,7 @@ class Finisher:
     def __init__(
         self,
         settings: Settings,
+        db: Database,
         store: Store,
         leases: Leases,
         billing: Billing,
@@ -62,7 +72,7 @@ class Finisher:
         max_batch: int,
     ) -> None:
         self._most_jobs = _BACKLOG_FACTOR * max_batch
-        self._settings, self._store, self._scratch = settings, store, scratch
+        self._settings, self._db, self._store, self._scratch = settings, db, store, scratch
         self._leases, self._billing = leases, billing
         self._health, self._faults = health, faults
         self._finishing: set[RunningJob] = set()
@@ -84,23 +94,29 @@ class Finisher:
         with self._changed:
             return self._changed.wait_for(lambda: not self._finishing, within)
 
-    def start(self, job: RunningJob, recipe: Recipe) -> Pipe:
+    def start(self, job: RunningJob, recipe: Recipe, references: deque[NDArray[Any]]) -> Pipe:
         """Begin to write the job's files. Closing the pipe as complete then ends the job."""
         pipe = Pipe(job, recipe.decoded_streams)
         thread = threading.Thread(
-            target=self._run, args=(job, recipe, pipe), name=job.key, daemon=True
+            target=self._run, args=(job, recipe, pipe, references), name=job.key, daemon=True
         )
         with self._changed:
             thread.start()
             self._finishing.add(job)
         return pipe
 
-    def _run(self, job: RunningJob, recipe: Recipe, pipe: Pipe) -> None:
+    def _run(
+        self, job: RunningJob, recipe: Recipe, pipe: Pipe, references: deque[NDArray[Any]]
+    ) -> None:
         files, succeeded = self._files_of(job, recipe), False
         try:
+            restyling = self._restyling(job, recipe, references)
+            if restyling:
+                pipe.streams["video"] = restyling.finished(pipe.streams["video"])
             checks = self._write(job, recipe, pipe, files)
+            fidelity = restyling.fidelity if restyling else None
             if pipe.wait_until_closed():
-                succeeded = self._deliver(job, recipe, files, checks, pipe.sent_at)
+                succeeded = self._deliver(job, recipe, files, checks, fidelity, pipe.sent_at)
         except Revoked:
             pass
         except Exception as error:
@@ -117,6 +133,17 @@ class Finisher:
             files.clear()  # A clip's writer holds a decoder's frames.
             return_freed_memory()
 
+    def _restyling(
+        self, job: RunningJob, recipe: Recipe, references: deque[NDArray[Any]]
+    ) -> "Restyling | None":
+        if not (recipe.transfer or recipe.match_input):
+            return None
+        from .restyling import Restyling  # OpenCV is large, and only these jobs need it.
+
+        # The reader has met the same files, and has given their warnings.
+        uploads = UploadReader(self._settings, self._db, self._store, job, lambda _: None)
+        return Restyling(recipe, references, uploads)
+
     def _files_of(self, job: RunningJob, recipe: Recipe) -> dict[str, _File]:
         files = {}
         for name, writer in writers_for(recipe, job.claim.card, job.prepared_files).items():
@@ -129,7 +156,8 @@ class Finisher:
         self, job: RunningJob, recipe: Recipe, pipe: Pipe, files: dict[str, _File]
     ) -> dict[str, Any]:
         """Write and check every file, and return the job's `output.checks`."""
-        seconds = limits.encoding_seconds(self._settings, math.prod(recipe.shape))
+        pixels = max(math.prod(recipe.shape), math.prod(recipe.output_size) * recipe.num_frames)
+        seconds = limits.encoding_seconds(self._settings, pixels)
         checks: dict[str, Any] = {}
         for file in files.values():
             with job.timing("encode"), job.deadline("encode", seconds):
@@ -145,6 +173,7 @@ class Finisher:
         recipe: Recipe,
         files: dict[str, _File],
         checks: dict[str, Any],
+        fidelity: Fidelity | None,
         decoded_at: float,
     ) -> bool:
         """Upload the files and record the result. Return False if the job is no longer ours."""
@@ -159,7 +188,10 @@ class Finisher:
             output = None
             if video := stored.get(VIDEO):
                 output = {"sha256": video["sha256"], "bytes": video["bytes"], "checks": checks}
-                output |= recipe.model_dump(include={"width", "height", "num_frames", "fps"})
+                output["width"], output["height"] = recipe.output_size
+                output |= recipe.model_dump(include={"num_frames", "fps"})
+                if fidelity:
+                    output["fidelity"] = fidelity.model_dump()
             work = flops(recipe, job.claim.card)
             pace = Pace(work, job.busy_seconds, time.perf_counter() - decoded_at)
             if self._leases.complete(job, stored, output, pace):

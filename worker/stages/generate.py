@@ -103,7 +103,7 @@ class Stepper:
         job, is_last = self.job, not self.steps_left
         job.raise_if_revoked()
         if self._pipe is None:
-            self._pipe = finisher.start(job, self.recipe)
+            self._pipe = finisher.start(job, self.recipe, self._reader.references)
         self._pipe.wait_for_room()
         for stream in self.recipe.decoded_streams:
             with job.timing("decode"), ExitStack() as guardrails:

@@ -63,6 +63,7 @@ class Preparer:
                 unused.callback(ahead.close)
             recipe = job.retrying(partial(recipe_of, self._db, self._texts, claim))
             job.warn(*(job.record.intake_warnings or ()), *recipe.warnings)
+            job.record_geometry(recipe)
             # A job that was accepted before its pool had a model is measured only now.
             size = size_of_job(claim.card.architecture, recipe)
             if claim.size_limit and not fits(size, claim.size_limit):

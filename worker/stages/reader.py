@@ -1,12 +1,11 @@
 """Fetches and decodes a job's inputs in a thread, one chunk ahead of the GPUs."""
 
 import secrets
-import tempfile
 import threading
+from collections import deque
 from collections.abc import Generator
 from contextlib import ExitStack, closing, nullcontext, suppress
-from functools import partial
-from itertools import islice, repeat
+from itertools import islice
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, BinaryIO
@@ -16,15 +15,16 @@ from numpy.typing import NDArray
 
 from ...jobs.db.database import Database
 from ...jobs.settings import Settings
-from ...jobs.storage import observations, uploads
+from ...jobs.storage import observations
 from ...jobs.storage.store import Store
-from ...media.inputs import READ_SECONDS, stream_frames
+from ...media.inputs import READ_SECONDS
 from ...media.mp4 import Mp4Writer
-from ...spec.recipe import ControlRecipe, Input, Recipe
+from ...spec.recipe import ControlRecipe, Recipe
 from ..faults import Overdue
 from ..revocable import Revocable
 from ..running_job import RunningJob
 from . import limits
+from .uploads import Frames, UploadReader
 
 Inputs = dict[str, NDArray[Any]]
 
@@ -49,9 +49,12 @@ class Reader:
         recipe: Recipe,
     ) -> None:
         self.recipe, self.has_failed = recipe, False
-        self._settings, self._db, self._store, self._scratch = settings, db, store, scratch
+        self._settings, self._store, self._scratch = settings, store, scratch
         self._work = Revocable(job_id)
         self._warnings: list[str] = []
+        self._uploads = UploadReader(settings, db, store, self._work, self._warnings.append)
+        self.references = deque[NDArray[Any]]()
+        """A transfer's thumbnails of `recipe.reference`, until the clip's frames catch up."""
         self._files: dict[str, BinaryIO] = {}
         self.chunks = SimpleQueue[Inputs | Exception]()
         """The next chunk's inputs once they are read, or the error that reading them met."""
@@ -113,20 +116,23 @@ class Reader:
 
     def _observation(self, name: str) -> Inputs:
         def get() -> Inputs:
-            with self._work.deadline("input", self._transfer_seconds(0)):
+            seconds = limits.transfer_seconds(self._settings, self._store, 0)
+            with self._work.deadline("input", seconds):
                 picture, state = observations.get(self._store, name)
             return {"input": picture, "state": state}
 
         return self._work.retrying(get, limits.STORE_OUTAGE_SECONDS)
 
-    def _chunks_of(self, name: str) -> Generator[NDArray[Any], None, None]:
+    def _chunks_of(self, name: str) -> Frames:
         """Yield one input's `[frames, height, width, 3]` for each chunk that gets any."""
         recipe = self.recipe
         source = recipe.inputs[name]
         total = recipe.num_frames if source.follows_clip else source.frames
         chunk_count = recipe.num_chunks if source.follows_clip else 1
         seconds = READ_SECONDS + limits.base_timeout(self._settings)
-        stream = self._frames(name, source, total)
+        stream = self._uploads.frames(name, source, total)
+        if recipe.reference == name:
+            stream = self._noting_thumbnails(stream)
         for control in recipe.controls:
             if control.name == name and control.preset:
                 stream = self._derived(control, stream)
@@ -144,39 +150,20 @@ class Reader:
                     frames += frames[-1:] * (source.frames - len(frames))
                 yield np.stack(frames)
 
-    def _frames(self, name: str, source: Input, total: int) -> Generator[NDArray[Any], None, None]:
-        """Yield exactly `total` frames of an input, repeating the last one if it is too short."""
+    def _noting_thumbnails(self, frames: Frames) -> Frames:
+        from ...media.fidelity import thumbnail  # OpenCV is large, and only transfers need it.
 
-        def warn(warning: str) -> None:
-            self._warnings.append(f"{name} {warning}")
-
-        with tempfile.TemporaryFile() as file:
-            fetch = partial(self._fetch, source, file)
-            self._work.retrying(fetch, limits.STORE_OUTAGE_SECONDS)
-            width, height = source.size
-            stream = stream_frames(
-                file, width, height, total, source.keep, source.fit, warn, self.recipe.input_fps
-            )
-            count = 0
-            with closing(stream):
-                for frame in stream:
-                    self._work.raise_if_revoked()
-                    count += 1
-                    yield frame
-        if count < total:
-            warn(
-                f"has {count} of the {total} frames that condition the clip, so its last one is "
-                "repeated"
-            )
-            yield from repeat(frame, total - count)
+        with closing(frames):
+            for frame in frames:
+                self.references.append(thumbnail(frame))
+                yield frame
 
     def _derived(
         self,
         control: ControlRecipe,
-        scene: Generator[NDArray[Any], None, None],
-    ) -> Generator[NDArray[Any], None, None]:
-        """Yield the control's frames, and write them to a lossless file that becomes its
-        artifact."""
+        scene: Frames,
+    ) -> Frames:
+        """Yield the control's frames, and write them to a lossless file for its artifact."""
         from ...media.controls import derive_all  # OpenCV is large, and only these jobs need it.
 
         frames = derive_all(control.hint, self.recipe.preset_of(control), scene)
@@ -192,13 +179,3 @@ class Reader:
                 yield derived
         self._files[control.name] = path.open("rb")
         path.unlink()
-
-    def _fetch(self, source: Input, file: BinaryIO) -> None:
-        key, size = uploads.locate(self._db, source.upload)
-        file.seek(0)
-        with self._work.deadline("input", self._transfer_seconds(size)):
-            uploads.fetch(self._store, source.upload, key, file)
-            file.flush()
-
-    def _transfer_seconds(self, size: int) -> float:
-        return limits.transfer_seconds(self._settings, self._store, size)

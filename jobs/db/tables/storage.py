@@ -52,5 +52,6 @@ uploads = sa.Table(
     # These are null for an upload from before migration 0009, and `fps` is for any image.
     Column("num_frames", Integer),
     Column("fps", sa.Double),
+    Column("pixels", Text),  # This is null for an upload from before migration 0019.
     sa.Index("uploads_by_use", "used_at"),
 )
