@@ -21,8 +21,11 @@ NVIDIA_KEYS = {
     "control_weight": "weight",
     "preset_edge_threshold": "preset",
     "preset_blur_strength": "preset",
+    "format": "format",
+    "range": "range",
 }
-"""Our name for each key of a control in NVIDIA's framework and in vLLM-Omni."""
+"""Our name for each key of a control in NVIDIA's framework and in vLLM-Omni, and two of
+our own that may stand beside them."""
 
 
 Distance = Annotated[float, Field(gt=0, le=1e12)]

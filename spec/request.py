@@ -243,7 +243,7 @@ class JobRequest(BaseModel):
     """Append a sentence to the prompt that names the controls. The default is on."""
     num_first_chunk_conditional_frames: Annotated[FrameCount | None, Trait.NEEDS_CONTROLS] = None
     """With `controls`, how many of the first frames of `input` start the clip. The default is 0."""
-    match_input: Annotated[bool, Trait.ON_IN_SOME_MODES] = False
+    match_input: Annotated[bool, Trait.ON_IN_SOME_MODES, Trait.SAMPLING] = False
     """Make the clip from the input's whole picture, and return it at that size and rate."""
     keep_mask: Annotated[str | None, Trait.NEEDS_CONTROLS] = None
     """With `controls`, an image or a video like `input`. Where it is white, the input is kept."""

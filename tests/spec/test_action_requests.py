@@ -155,7 +155,7 @@ def test_a_card_from_before_actions_loads_and_has_none():
         (FORWARD, dict(action=rows(20)), 21, "12 short of filling its last chunk"),
         (FORWARD, dict(action=rows(32), num_chunks=1), 17, "to the first 16 actions"),
         (INVERSE, dict(num_frames=17), 17, "num_frames cuts the input video"),
-        (INVERSE, dict(source=(64, 64, 10)), 10, "the input video is 7 short"),
+        (INVERSE, dict(source=(64, 64, 10, 24)), 10, "the input video is 7 short"),
         (INVERSE, dict(source=(64, 64, 17, 10), fps=24), 17, "the input video runs at 10"),
         (POLICY, dict(action=rows(16)), 17, "action has no effect"),
     ],
