@@ -81,8 +81,8 @@ def upsert_into(connection: sa.Connection, table: sa.Table) -> postgresql.Insert
 class Database:
     """A connection pool in which every statement has a deadline.
 
-    A transient fault raises `DatabaseUnavailable`, and a permanent one `DatabaseBroken`. A write that
-    raised `DatabaseUnavailable` may still have been committed.
+    A transient fault raises `DatabaseUnavailable`, and a permanent one `DatabaseBroken`. A write
+    that raised `DatabaseUnavailable` may still have been committed.
     """
 
     def __init__(

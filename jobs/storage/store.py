@@ -1,4 +1,4 @@
-"""Where clips are kept: an S3 bucket or a folder. Both raise `StoreUnavailable` or `StoreBroken`."""
+"""Keeps clips in an S3 bucket or a folder. Both raise `StoreUnavailable` or `StoreBroken`."""
 
 import errno
 import os
