@@ -176,7 +176,7 @@ async def add_rows(
 def list_rows(
     name: str, http: Request, caller: Caller, batches: Batches, query: Annotated[RowQuery, Query()]
 ) -> Response:
-    """List the rows in the order of submission, each with its current job."""
+    """List the rows with their current jobs, in the order of submission unless `sort` is given."""
     owner = _owner(caller, query)
     page = batches.rows(owner.name, name, query, query.limit, query.cursor, str(http.base_url))
     return json_response(page)
@@ -257,7 +257,7 @@ for _verb in _REVIEW_DESCRIPTIONS:
 
 @router.post("/{name}/scores", responses=_REVIEW_ERRORS, openapi_extra=body_of(Scores))
 async def score_clips(name: str, http: Request, owner: Owner, batches: Batches) -> Reviewed:
-    """Store a score with each clip, in place of any that it had."""
+    """Store a score with each clip, in place of any of that name."""
     scores = await read_model(http, Scores, MAX_BYTES_A_CALL)
     return await in_tenant_thread(http, batches.score, owner, name, scores)
 

@@ -1,4 +1,4 @@
-"""The routes that receive and return the images and videos that jobs start from."""
+"""The routes that receive and return jobs' images and videos, and rows' attachments."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from ..jobs.storage import uploads
 from ..media.inputs import BadInput, Probe, probe
 from ..spec.errors import InvalidRequest
 from ..spec.request import JobRequest
-from ..spec.upload import Source, Upload
+from ..spec.upload import Source, Upload, UploadedFile
 from .capacity import in_tenant_thread, slot_of
 from .dependencies import Caller, KeyOrToken, Service
 from .errors import documented
@@ -62,9 +62,28 @@ async def upload_file(http: Request, caller: KeyOrToken, service: Service) -> Re
     )
 
 
+@router.post(
+    "/attachments",
+    response_model=UploadedFile,
+    responses=documented(Stalled, TooLarge),
+    openapi_extra=form_body({"file": BINARY}),
+)
+async def upload_attachment(http: Request, caller: Caller, service: Service) -> Response:
+    """Store any file for a row's `attachments`. The same file always gets the same id."""
+
+    def store(file: BinaryIO) -> UploadedFile:
+        return uploads.add_attachment(service.db, service.store, _content(service, caller, file))
+
+    async with read_form(http, service.settings.max_upload_bytes) as form:
+        match form.getlist("file"):
+            case [UploadFile() as sent]:
+                return json_response(await in_tenant_thread(http, store, sent.file))
+    raise InvalidRequest("file: send one file in this field, as in curl -F file=@boxes.json")
+
+
 @router.get("/uploads/{upload_id}", response_class=Response, responses=_FILE | documented(NotFound))
 def download_upload(upload_id: str, caller: Caller, service: Service) -> Response:
-    """Download one of your uploads, as it was sent. The answer may be a redirect."""
+    """Download one of your uploads or attachments, as it was sent. The answer may be a redirect."""
     file = service.upload(upload_id, caller.scope)
     if isinstance(file, str):
         return RedirectResponse(file, headers={"Cache-Control": "no-store"})
@@ -132,10 +151,7 @@ async def measure_old_videos(
 
 def store_upload(service: JobService, caller: Identity, file: BinaryIO) -> Upload:
     """Check that the file decodes, and store it, unless the tenant has it already."""
-    content = uploads.Content.of(caller.tenant.name, file)
-    limit = service.settings.max_upload_bytes
-    if content.bytes > limit:
-        raise TooLarge(f"The file is over the limit of {limit:,} bytes; send a smaller one")
+    content = _content(service, caller, file)
     if not content.bytes:
         raise BadInput("The file is empty")
     if known := uploads.find(service.db, service.store, content):
@@ -144,6 +160,14 @@ def store_upload(service: JobService, caller: Identity, file: BinaryIO) -> Uploa
         tokens.spend_on_upload(service.db, caller.token.id)
     found = probe(file)
     return uploads.add(service.db, service.store, content, found.kind, _source_of(found))
+
+
+def _content(service: JobService, caller: Identity, file: BinaryIO) -> uploads.Content:
+    content = uploads.Content.of(caller.tenant.name, file)
+    limit = service.settings.max_upload_bytes
+    if content.bytes > limit:
+        raise TooLarge(f"The file is over the limit of {limit:,} bytes; send a smaller one")
+    return content
 
 
 def _source_of(found: Probe) -> Source:

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import io
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from ..spec.job import ACTIONS, UNFINISHED, VIDEO, Job, JobPage, Pool, Tenant
 from ..spec.jsontext import brief
 from ..spec.models import Models, describe
 from ..spec.request import JobRequest
+from ..spec.upload import ATTACHMENT_PATTERN
 from .db import schema
 from .db.database import open_database
 from .db.tables import JobRecord, StoredArtifact
@@ -198,7 +200,7 @@ class JobService:
     def upload(self, upload_id: str, tenant: str | None) -> Path | str:
         """Return the upload's file, or a presigned URL that downloads it."""
         key = None
-        if uploads.is_id(upload_id):
+        if uploads.is_id(upload_id) or re.fullmatch(ATTACHMENT_PATTERN, upload_id):
             key = uploads.keys_of(self.db, [upload_id], tenant).get(upload_id)
         if key is None or not self.store.exists(key):
             raise NotFound(f"There is no upload {brief(upload_id)}; it may have expired")

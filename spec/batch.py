@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -15,14 +15,20 @@ from .job import Failure, Job
 from .jsontext import brief, check_json
 from .request import RELEASE, JobRequest, ModelName, PoolName, WebhookUrl, fields_with
 from .traits import Trait
+from .upload import ATTACHMENT_PATTERN, UploadedFile
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
 NAME_RULE = "up to 100 letters, digits, dots, dashes and underscores, a letter or digit first"
 MAX_ID_CHARACTERS = 256
 MAX_OUTPUTS = 10_000
 MAX_SOURCE_CHARACTERS = 4096
+MAX_ATTACHMENTS = 64
 MAX_ROWS_A_CALL = 1000
 MAX_BYTES_A_CALL = 4 << 20
+DEFAULT_SCORE = "default"
+"""The score that is meant where no name is given."""
+
+ScoreName = Annotated[str, Field(pattern=NAME_PATTERN)]
 
 BatchStatus = Literal["running", "paused", "completed", "cancelled"]
 Outcome = Literal["succeeded", "flagged", "failed", "cancelled", "deleted"]
@@ -36,27 +42,40 @@ _CONTENT_FIELDS = set(fields_with(Trait.CONTENT))
 _CHARACTERS_OF_A_CLASS = 512
 
 
-def row_id(value: object) -> str:
+def row_id(value: object, field: str = "id") -> str:
     """Convert a user's id to text, so that 7, 7.0 and "7" name the same row."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value == "":
-        raise InvalidRequest(f"id: {brief(value)} cannot name a row; use text or a number")
-    check_json(value, ("id",))
+        raise InvalidRequest(f"{field}: {brief(value)} cannot name a row; use text or a number")
+    check_json(value, (field,))
     text = str(value)
     if len(text) > MAX_ID_CHARACTERS:
-        raise InvalidRequest(f"id: has {len(text):,} characters; the limit is {MAX_ID_CHARACTERS}")
+        raise InvalidRequest(
+            f"{field}: has {len(text):,} characters; the limit is {MAX_ID_CHARACTERS}"
+        )
     return text
 
 
 def seed_from(name: str) -> int:
-    """Derive the seed of a row that gives none. Stored batches depend on this never changing."""
+    """Derive the seed of a row that gives none, from its group or else its id.
+
+    Stored batches depend on this never changing.
+    """
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) >> 1
 
 
 def next_seed(seed: int, name: str) -> int:
-    """Return the seed that reseeding gives to the row `name` after `seed`."""
+    """Return the seed that reseeding gives to the row or group `name` after `seed`."""
     return seed_from(f"{seed} {name}")
+
+
+def with_labels_kept(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the request of a row that has attachments, for which `match_input` is the default."""
+    has_source = fields.get("input") or fields.get("controls")
+    if has_source and not fields.get("action_mode") and fields.get("match_input") is None:
+        return {**fields, "match_input": True}
+    return dict(fields)
 
 
 def shape_of(fields: Mapping[str, Any]) -> str:
@@ -64,6 +83,13 @@ def shape_of(fields: Mapping[str, Any]) -> str:
     settings = [(name, value) for name, value in fields.items() if name not in _CONTENT_FIELDS]
     length = len(str(fields.get("prompt"))) + len(str(fields.get("negative_prompt")))
     return repr((settings, length // _CHARACTERS_OF_A_CLASS))
+
+
+def require_score(batch: str, name: str, names: Sequence[str]) -> None:
+    """Refuse the name of a score that is not among the batch's `names`."""
+    if name not in names:
+        known = f"its scores are {brief(list(names), 400)}" if names else "it has no scores yet"
+        raise InvalidRequest(f"score: no clip of batch {batch} has a score {brief(name)}; {known}")
 
 
 def check_fits_batch(request: JobRequest) -> None:
@@ -94,6 +120,10 @@ class Reading(Body):
     encoding: str | None = None
     sheet: str | None = None
     camera: str | None = None
+    cameras: list[str] = []
+    """The cameras of a LeRobot dataset that each become a row."""
+    attach: list[str] = []
+    """Columns whose files travel with the row into every export."""
     prompt_column: str | None = None
     metadata_columns: list[str] = []
     """Columns that are metadata, whatever their names or values suggest."""
@@ -129,11 +159,20 @@ class NewBatch(_Destination):
     """Replaces the flags that the batch remembers. The server only stores them for clients."""
 
 
+class NewAttachment(Body):
+    id: Annotated[str, Field(pattern=f"^{ATTACHMENT_PATTERN}$")]
+    """What `POST /attachments` answered."""
+    name: Annotated[str, Field(max_length=255, pattern=r"^[^/\x00]+$")]
+    """The file's name, without a folder."""
+
+
 class NewRows(Body):
     rows: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS_A_CALL)]
     """Each is a request with an `id`, and with an `output_index` if that id has several clips.
 
-    Its `sources` may say where each input came from, as in `{"input": "frames/a.png"}`.
+    Its `sources` may say where each input came from, as in `{"input": "frames/a.png"}`. Its
+    `attachments` are its files, as in `{"boxes": {"id": "file_…", "name": "a.json"}}`.
+    Rows with the same `group` and `output_index` share a seed, and are reviewed together.
     """
     defaults: dict[str, Any] = {}
     """Request fields for the rows that leave them out."""
@@ -171,10 +210,16 @@ class RowFilter(Body):
         list[Annotated[_Text, Field(pattern=r"^[^=\x00]+=[^\x00]*$")]], Field(max_length=16)
     ] = []
     """`NAME=VALUE`, for a key of the row's metadata or a field of its request."""
+    score: ScoreName | None = None
+    """The score that the thresholds and `sort` go by, if not `default`. Some clip must have it."""
     score_at_least: Annotated[float, Field(allow_inf_nan=False)] | None = None
     score_below: Annotated[float, Field(allow_inf_nan=False)] | None = None
     grouped: bool = False
-    """List all outputs of an id together, even if some were added later."""
+    """List all rows of a group, or else all outputs of an id, together."""
+    sort: Literal["score", "-score"] | None = None
+    """List the lowest or the highest score first, and unscored rows last."""
+    count: bool = False
+    """Also count the rows that match."""
 
 
 class Counts(View):
@@ -260,6 +305,8 @@ class Batch(View):
     """How many rows have a rejected clip. `counts` has them under the outcome of their jobs."""
     pruned: int = 0
     """How many rows were pruned. They are not among `rows` or `counts`."""
+    scores: list[str] = []
+    """The names of the scores that its clips have."""
     failures: list[Cause]
     """Why rows failed or were flagged, the most common cause first."""
     rows_per_hour: float | None
@@ -290,16 +337,30 @@ class Verdict(View):
     answer: str | None
     model: str | None
     question: str | None
+    measured: Annotated[bool, Field(exclude_if=lambda measured: not measured)] = False
+    """Whether the clip's own job measured it."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def label(self) -> Literal["model-labelled", "imported"]:
+    def label(self) -> Literal["model-labelled", "imported", "measured"]:
+        if self.measured:
+            return "measured"
         return "model-labelled" if self.model else "imported"
+
+
+class Attachment(UploadedFile):
+    """A file that stays with a row."""
+
+    name: str
+    url: str
+    """A link that works without a key for as long as `output.url` does."""
 
 
 class BatchRow(View):
     id: str
     output_index: int
+    group: str | None = None
+    """The rows of a group that have the same `output_index` are the cameras of one variant."""
     number: int
     """Counts from 0 in the order of submission. A changed row keeps its number."""
     status: RowStatus
@@ -315,6 +376,11 @@ class BatchRow(View):
     decision: Literal["accepted", "rejected"] | None = None
     """What a review made of the row's clip. It does not change `status`."""
     verdict: Verdict | None = None
+    """The score named `default`."""
+    scores: dict[str, Verdict] = {}
+    """All of the clip's scores by name. A transfer has `fidelity`."""
+    attachments: dict[str, Attachment] = {}
+    """The row's files, by the name of their column."""
     sources: dict[str, str] = {}
     """The path or URL that each input came from."""
     input_urls: dict[str, str] = {}
@@ -324,6 +390,8 @@ class BatchRow(View):
 class RowPage(View):
     data: list[BatchRow]
     next_cursor: str | None
+    count: int | None = None
+    """With `count`, how many rows match on all pages together."""
 
 
 class RowsTaken(View):
@@ -336,7 +404,7 @@ class RowsTaken(View):
     unchanged: int
     """Rows that keep their job."""
     updated: int = 0
-    """Unchanged rows whose job was updated in place, for example with new metadata."""
+    """Unchanged rows that were updated in place, for example with new metadata or attachments."""
     restored: int = 0
     """Changed or pruned rows that get back a clip that they had, and so need no new job."""
     redone: int = 0

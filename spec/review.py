@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from .base import Body, View
-from .batch import MAX_OUTPUTS, MAX_ROWS_A_CALL, row_id
+from .batch import DEFAULT_SCORE, MAX_OUTPUTS, MAX_ROWS_A_CALL, ScoreName, row_id
 from .errors import InvalidRequest
 
 MAX_NOTE_CHARACTERS = 4000
@@ -52,10 +52,14 @@ class Clips(Body):
     clips: Annotated[list[Clip], Field(max_length=MAX_ROWS_A_CALL)]
     dry_run: bool = False
     """Only find the clips, and change nothing."""
+    alone: bool = False
+    """Leave the other rows of their groups as they are."""
 
 
 class Scores(Body):
     clips: Annotated[list[ScoredClip], Field(max_length=MAX_ROWS_A_CALL)]
+    name: ScoreName = DEFAULT_SCORE
+    """A clip has one score of each name."""
     model: Note | None = None
     """The model that gave these scores, which marks them as model-labelled."""
     question: Note | None = None

@@ -1,4 +1,4 @@
-"""An image or video that is stored for jobs to start from."""
+"""The files that callers store: images and videos that jobs start from, and rows' attachments."""
 
 import hashlib
 from collections.abc import Mapping
@@ -9,12 +9,13 @@ from .controls import HINTS, input_name
 from .frames import Pixels
 
 INPUT_NAMES = ("input", *map(input_name, HINTS), "keep_mask")
+ATTACHMENT_PATTERN = r"file_[0-9a-f]{32}"
 NOT_UPLOADED = b"not yet uploaded".hex()
 """A hash that lets a request be checked and priced before its file has been uploaded."""
 
 
 def content_hash(tenant: str, file: BinaryIO) -> str:
-    """Return what follows `image_` or `video_` in the id of a tenant's upload of this file."""
+    """Return what follows `image_`, `video_` or `file_` in the id of a tenant's upload."""
     digest = hashlib.sha256(f"{tenant}\0".encode())
     file.seek(0)
     while chunk := file.read(1 << 20):
@@ -74,3 +75,10 @@ class Upload(View):
     width: int
     """The width in pixels as a player shows it, after any rotation."""
     height: int
+
+
+class UploadedFile(View):
+    id: str
+    """Pass this in a row's `attachments`. It starts with `file_`."""
+    bytes: int
+    sha256: str

@@ -13,7 +13,7 @@ from ..db.lanes import last_place
 from ..db.tables import BatchRecord, batch_rows, jobs
 from ..queue import batch_counts
 from ..queue.new_jobs import NewJob
-from . import clips
+from . import attachments, clips
 from .changes import Change
 from .clips import KnownClip
 
@@ -38,6 +38,12 @@ def apply(
     kept = [_as_submitted(change) for change in changes if change.keeps_job]
     if kept:
         connection.execute(UPDATE_ROW, kept)
+    reused = {
+        change.after.job_id: change.draft.attachments
+        for change in changes
+        if change.after and not change.renders
+    }
+    attachments.keep(db, connection, reused)
     if len(kept) == len(changes):
         return []
     new = [change for change in changes if not change.row]
@@ -45,6 +51,10 @@ def apply(
     to_render = [change for change in moved + new if change.renders]
     job_ids = _insert_jobs(db, connection, batch, to_render)
     _insert_rows(db, connection, batch, new, job_ids)
+    with_files = [change.draft for change in to_render if change.draft.attachments]
+    attachments.keep(
+        db, connection, {job_ids[draft.identity]: draft.attachments for draft in with_files}
+    )
     counts: dict[str, float] = {"total": len(new)}
     running = []
     if moved:
@@ -62,7 +72,13 @@ def _as_submitted(change: Change) -> dict[str, Any]:
     sources = draft.sources
     if sources is None and change.row and change.keeps_job:  # A call need not repeat the sources.
         sources = change.row.sources
-    return {"row": draft.identity, "digest": draft.digest, "sources": sources}
+    return {
+        "row": draft.identity,
+        "digest": draft.digest,
+        "sources": sources,
+        "group_name": draft.group_name,
+        "attachments": draft.attachments,
+    }
 
 
 def _update_reused_jobs(connection: sa.Connection, changes: Sequence[Change]) -> None:
@@ -124,6 +140,8 @@ def _insert_rows(
             "digest": draft.digest,
             "job_id": job_ids[draft.identity],
             "sources": draft.sources,
+            "group_name": draft.group_name,
+            "attachments": draft.attachments,
         }
         for number, draft in enumerate(drafts, batch.total)
     ]

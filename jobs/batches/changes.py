@@ -113,6 +113,8 @@ def _differs(draft: Draft, row: RowRecord) -> bool:
         row.digest != draft.digest
         or row.outcome in ("deleted", "pruned")
         or draft.sources not in (None, row.sources)
+        or draft.group_name != row.group_name
+        or draft.attachments != row.attachments
     )
 
 

@@ -1,6 +1,6 @@
 """The clips that a row has or has had, and the one test of whether a request asks for one of them.
 
-A clip is identified by its row, its output index and what it asks for. Its review, its score and
+A clip is identified by its row, its output index and what it asks for. Its review, its scores and
 the seed that reseeding gave it belong to the clip, and so pass from one of its jobs to the next.
 """
 
@@ -115,14 +115,14 @@ def asks_for(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
     The two requests may differ in metadata, in a default that is spelt out, and in a seed that came
     from reseeding.
     """
-    if clip.seed is None or clip.seed not in _seeds(draft.seed, draft.row_id):
+    if clip.seed is None or clip.seed not in _seeds(draft.seed, draft.seed_name):
         return False
     return _same_but_for_seed(draft, clip, card)
 
 
 def differ_by_reseeding(draft: Draft, clip: KnownClip, card: ModelCard | None) -> bool:
     """Return whether reseeding leads from the clip to the draft, or from the draft to the clip."""
-    if clip.seed is not None and draft.seed in _seeds(clip.seed, draft.row_id):
+    if clip.seed is not None and draft.seed in _seeds(clip.seed, draft.seed_name):
         return _same_but_for_seed(draft, clip, card)
     return asks_for(draft, clip, card)
 
@@ -140,8 +140,10 @@ def set_aside(
         (row, clip.job_id) for row, clip in replaced if clip.status in ("running", "succeeded")
     ]
     add_entries(db, connection, rendered)
+    # All get the very same time, by which the cameras of a variant find each other again.
+    moment = connection.scalar(sa.select(now()))
     connection.execute(
-        clips.update().where(among(db, clips.c.job_id, job_ids)).values(set_aside_at=now())
+        clips.update().where(among(db, clips.c.job_id, job_ids)).values(set_aside_at=moment)
     )
     return [clip.job_id for _, clip in replaced if clip.status == "running"]
 
@@ -204,8 +206,8 @@ def _resolved(stored: Packed, card: ModelCard | None, draft: Draft) -> str:
     return f"{resolved.model_dump_json(exclude={'warnings'})} {needs_upsampling(request)}"
 
 
-def _seeds(seed: int, row_id: str) -> Iterator[int]:
-    """Yield the seed, and then those that reseeding gives the row after it."""
+def _seeds(seed: int, name: str) -> Iterator[int]:
+    """Yield the seed, and then those that reseeding gives the row or group after it."""
     for _ in range(1 + _MOST_RESEEDS):
         yield seed
-        seed = next_seed(seed, row_id)
+        seed = next_seed(seed, name)

@@ -1,7 +1,9 @@
 """Gives jobs to a batch's new, changed, retried and reseeded rows, a bounded number at a time."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,11 +11,11 @@ import sqlalchemy as sa
 from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Retried, RowsTaken
 from ...spec.errors import InvalidRequest
 from ...spec.job import Tenant
-from ...spec.review import Clip, Reviewed
+from ...spec.review import Clips, Reviewed
 from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, inputs_of, with_inputs
 from ..db.bulk import among
 from ..db.database import Database
-from ..db.tables import WITH_JOBS, BatchRecord, RowRecord, batch_rows, jobs, uploads
+from ..db.tables import WITH_JOBS, BatchRecord, RowRecord, Variant, batch_rows, jobs, uploads
 from ..db.texts import TextStore, to_json
 from ..errors import QueueFull
 from ..fleet import pins
@@ -21,12 +23,12 @@ from ..queue import transitions
 from ..queue.intake import room
 from ..stats.budgets import require_budget
 from ..storage.uploads import require as require_uploads
-from . import control
+from . import attachments, control
 from .applying import apply
 from .changes import Change, compare, itemize, tally
 from .clips import RowClips, clips_of, differ_by_reseeding, find_rows
 from .row_checks import Draft, Drafter
-from .selection import Selected, select_all
+from .selection import Selected, select_all, variants_of
 
 _RETRY_AFTER_SECONDS = 2
 _DIGEST_LENGTH = 32  # An upload's id ends in this many digits of its content's hash.
@@ -39,6 +41,7 @@ def add_rows(
     card = control.pinned_card(db, batch)
     drafts = Drafter(db, texts, batch, card).draft_all(new)
     upload_ids = {upload for draft in drafts for upload in draft.forecast.inputs.values()}
+    upload_ids |= {file for draft in drafts for file in attachments.ids_in(draft.attachments)}
     require_uploads(db, tenant.name, upload_ids)
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
@@ -89,9 +92,13 @@ def retry(
     while not left:
         with db.connect() as connection:
             rows = [RowRecord.of(row) for row in connection.execute(page, {"after": after})]
+            flagged = [row for row in rows if row.outcome == "flagged"]
+            variants = variants_of(db, connection, batch, flagged)
         if not rows:
             return Retried(retried=retried, left=0)
-        done = _render_again(db, drafter, tenant, batch, rows, reseeded=["flagged"])
+        by_number = {row.number: row for row in chain(rows, *variants.values())}
+        with_cameras = [by_number[number] for number in sorted(by_number)]
+        done = _render_again(db, drafter, tenant, batch, with_cameras, reseeded=variants)
         retried += done.retried
         left = done.left
         after = rows[-1].number
@@ -104,7 +111,7 @@ def retry(
 
 
 def reseed(
-    db: Database, texts: TextStore, tenant: Tenant, batch: BatchRecord, clips: Sequence[Clip]
+    db: Database, texts: TextStore, tenant: Tenant, batch: BatchRecord, clips: Clips
 ) -> Reviewed:
     """Give these rows a new job with another seed. Their clips are kept as superseded."""
     drafter = Drafter(db, texts, batch, control.pinned_card(db, batch))
@@ -112,8 +119,9 @@ def reseed(
         named = set(select_all(db, connection, batch, clips))
     ended = "succeeded", "flagged", "failed", "cancelled"
     current = sorted((clip.row for clip in named if clip.is_current), key=lambda row: row.number)
-    rows = [row for row in current if row.outcome in ended]
-    done = _render_again(db, drafter, tenant, batch, rows, reseeded=ended)
+    variants = {row.variant for row in current if row.outcome in ended}
+    rows = [row for row in current if row.variant in variants]
+    done = _render_again(db, drafter, tenant, batch, rows, reseeded=variants)
     if done.left:
         raise _queue_full(tenant, f"{done.left} of these rows did not fit; reseed them again later")
     skipped = len(current) - done.retried
@@ -145,27 +153,43 @@ def _render_again(
     tenant: Tenant,
     batch: BatchRecord,
     rows: Sequence[RowRecord],
-    reseeded: Collection[str],
+    reseeded: Collection[Variant],
 ) -> Retried:
     """Give these rows new jobs, as far as the tenant's limit allows.
 
-    A row whose outcome is among `reseeded` gets a seed that none of its jobs has had.
+    The rows of a variant among `reseeded` get a seed that none of their jobs has had.
     """
     drafts = _draft_again(db, drafter, rows)
     with control.changing(db, batch.id) as (connection, batch):
         control.refuse_cancelled(batch)
+        current = _still_current(db, connection, drafts)
+        used: dict[Variant, set[int | None]] = defaultdict(set)
+        for row, _, known in current:
+            used[row.variant].update(clip.seed for clip in known)
         changes = []
-        for row, draft, known in _still_current(db, connection, drafts):
+        for row, draft, known in current:
             if known.current is None or known.current.status is None:
                 continue  # Its job was deleted, and its inputs may have expired with that.
-            if row.outcome in reseeded:
-                used = {clip.seed for clip in known}
-                changes.append(Change(draft.reseeded(used), row, known.current))
+            if row.variant in reseeded:
+                changes.append(Change(draft.reseeded(used[row.variant]), row, known.current))
             else:
                 changes.append(Change(draft, row, known.current, known.current))
-        fitting = _within_limit(db, connection, tenant, changes)
-        apply(db, connection, batch, fitting)
+        fitting = _whole_variants(_within_limit(db, connection, tenant, changes), changes)
+        running = apply(db, connection, batch, fitting)
+    for job_id in running:
+        transitions.cancel(db, job_id)
     return Retried(retried=len(fitting), left=len(changes) - len(fitting))
+
+
+def _whole_variants(fitting: list[Change], changes: list[Change]) -> list[Change]:
+    """Leave out the reseeded variants of which only some rows fit, so that they keep one seed."""
+    left_out = {change.row for change in changes} - {change.row for change in fitting}
+    split = {row.variant for row in left_out if row}
+    return [
+        change
+        for change in fitting
+        if not (change.draft.is_reseeded and change.row and change.row.variant in split)
+    ]
 
 
 def _draft_again(
@@ -192,9 +216,13 @@ def _still_current(
     unchanged = []
     for row, draft in drafts.items():
         latest = stored.get(row.identity)
-        if latest and latest.job_id == row.job_id and latest.digest == row.digest:
+        if latest and _as_submitted(latest) == _as_submitted(row):
             unchanged.append((row, draft, known[row.identity]))
     return unchanged
+
+
+def _as_submitted(row: RowRecord) -> tuple[str | None, ...]:
+    return row.job_id, row.digest, row.group_name, row.attachments
 
 
 def _within_limit(

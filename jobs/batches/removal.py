@@ -1,11 +1,10 @@
 """Prunes rows from a batch, which keeps their clips, and deletes a whole batch, which does not."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import sqlalchemy as sa
 
-from ...spec.review import Clip, Reviewed
+from ...spec.review import Clips, Reviewed
 from ..db.database import Database
 from ..db.tables import HELD, BatchRecord, batch_rows, batches, clips, has_status, jobs
 from ..errors import Conflict
@@ -21,7 +20,7 @@ JOBS_A_DELETION = 500
 ROWS_A_DELETION = 5000
 
 
-def prune(db: Database, batch: BatchRecord, named: Sequence[Clip]) -> Reviewed:
+def prune(db: Database, batch: BatchRecord, named: Clips) -> Reviewed:
     """Take rows out of a batch. Each stays as a marker with no job, so that exports learn of it.
 
     Its clip is kept as a superseded one is, and comes back if the row is sent again.

@@ -1,66 +1,94 @@
 """Rejects, accepts and scores clips. A review belongs to the clip, and outlives its jobs."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
+from ...spec.batch import Verdict
 from ...spec.errors import InvalidRequest
+from ...spec.fidelity import FIDELITY
 from ...spec.jsontext import brief
-from ...spec.review import Clip, Rejection, RejectionPage, Reviewed, Scores
+from ...spec.review import Clips, Rejection, RejectionPage, Reviewed, Scores
 from ..db.bulk import among
 from ..db.database import Database, Row
-from ..db.tables import BatchRecord, batch_rows, clips, jobs
+from ..db.tables import BatchRecord, batch_rows, clips, jobs, scores
 from . import control
 from .clips import add_entries
 from .selection import Selected, select_all, select_clips
 
 _NO_REASON = "It was rejected in review"
 _UPDATE = clips.update().where(clips.c.job_id == sa.bindparam("job"))
+_VERDICT = {"score", "answer", "model", "question"}
 
 
-def reject(db: Database, batch: BatchRecord, named: Sequence[Clip]) -> Reviewed:
+class _Decision(NamedTuple):
+    decision: Literal["accepted", "rejected"]
+    reason: str | None
+
+
+def reject(db: Database, batch: BatchRecord, named: Clips) -> Reviewed:
     """Reject the clips. One that is named without a reason keeps any that it had."""
     with control.changing(db, batch.id) as (connection, batch):
-        found = select_clips(db, connection, batch, named)
-        reasons = {}
-        for name, matches in zip(named, found, strict=True):
-            for clip in matches:
-                reasons[clip] = name.reason
-        entries = _entries(db, connection, reasons)
+        found = select_all(db, connection, batch, named)
+        entries = _entries(db, connection, found)
         changes = {}
-        for clip, reason in reasons.items():
+        for clip, name in found.items():
             earlier = entries[clip.job_id].reason if clip.job_id in entries else None
-            changes[clip] = {"decision": "rejected", "reason": reason or earlier or _NO_REASON}
-        return _write(db, connection, changes)
+            changes[clip] = _Decision("rejected", name.reason or earlier or _NO_REASON)
+        # A camera that is still to be rendered is rejected with the rest of its variant.
+        seen = {clip.row.variant for clip in found if clip.is_current and clip.has_clip}
+        return _decide(
+            db, connection, changes, {clip for clip in found if clip.row.variant in seen}
+        )
 
 
-def accept(
-    db: Database, batch: BatchRecord, named: Sequence[Clip]
-) -> tuple[Reviewed, list[Selected]]:
+def accept(db: Database, batch: BatchRecord, named: Clips) -> tuple[Reviewed, list[Selected]]:
     """Accept the clips. Also returns those that their rows no longer have."""
     with control.changing(db, batch.id) as (connection, batch):
         found = select_all(db, connection, batch, named)
-        changes = {clip: {"decision": "accepted", "reason": None} for clip in found}
-        return _write(db, connection, changes), [clip for clip in found if not clip.is_current]
+        done = _decide(db, connection, dict.fromkeys(found, _Decision("accepted", None)))
+        return done, [clip for clip in found if not clip.is_current]
 
 
-def score(db: Database, batch: BatchRecord, scores: Scores) -> Reviewed:
-    """Store each clip's score, in place of any that it had."""
-    scorer = {"model": scores.model, "question": scores.question}
+def score(db: Database, batch: BatchRecord, call: Scores) -> Reviewed:
+    """Store each clip's score, in place of any of that name."""
+    if call.name == FIDELITY:
+        raise InvalidRequest(f"name: each transfer measures its own {FIDELITY}; use another name")
     with control.changing(db, batch.id) as (connection, batch):
-        changes = {}
-        found = select_clips(db, connection, batch, scores.clips)
-        for name, matches in zip(scores.clips, found, strict=True):
-            unpruned = [clip for clip in matches if clip.row.outcome != "pruned"]
-            outputs = unpruned or matches
-            if len(outputs) > 1:
-                raise InvalidRequest(
-                    f"id: {brief(name.id)} has {len(outputs)} outputs; say which one the score is "
-                    "for with output_index or job_id"
-                )
-            changes[outputs[0]] = {"score": name.score, "answer": name.answer} | scorer
-        return Reviewed() if scores.dry_run else _write(db, connection, changes)
+        given = _scored_clips(db, connection, batch, call)
+        if call.dry_run:
+            return Reviewed()
+        entries = _entries(db, connection, given)
+        stored = scores_of(db, connection, [entry.id for entry in entries.values()])
+        updates, unchanged = {}, 0
+        for clip, verdict in given.items():
+            entry = entries.get(clip.job_id)
+            if entry and stored[entry.id].get(call.name) == verdict:
+                unchanged += 1
+            elif _is_reviewable(clip, entry):
+                key = {"clip_id": entry.id if entry else clip.job_id, "name": call.name}
+                updates[clip] = key | {"batch_id": batch.id} | verdict.model_dump(include=_VERDICT)
+        if updates:
+            add_entries(db, connection, [(clip.row, clip.job_id) for clip in updates])
+            insert = db.insert(scores)
+            values = {column: insert.excluded[column] for column in _VERDICT}
+            upsert = insert.on_conflict_do_update(index_elements=["clip_id", "name"], set_=values)
+            connection.execute(upsert, list(updates.values()))
+    skipped = len(given) - len(updates) - unchanged
+    return Reviewed(changed=len(updates), unchanged=unchanged, skipped=skipped)
+
+
+def scores_of(
+    db: Database, connection: sa.Connection, clip_ids: Collection[str]
+) -> dict[str, dict[str, Verdict]]:
+    """Return the scores of each of these clips, by name."""
+    found: dict[str, dict[str, Verdict]] = {clip_id: {} for clip_id in clip_ids}
+    query = sa.select(scores).where(among(db, scores.c.clip_id, clip_ids)).order_by(scores.c.name)
+    for row in connection.execute(query):
+        verdict = Verdict.model_validate(row._asdict() | {"measured": row.name == FIDELITY})
+        found[row.clip_id][row.name] = verdict
+    return found
 
 
 def rejections(db: Database, batch: BatchRecord, limit: int, cursor: str | None) -> RejectionPage:
@@ -89,26 +117,55 @@ def rejections(db: Database, batch: BatchRecord, limit: int, cursor: str | None)
     return RejectionPage(data=shown, next_cursor=shown[-1].job_id if len(found) > limit else None)
 
 
+def _scored_clips(
+    db: Database, connection: sa.Connection, batch: BatchRecord, call: Scores
+) -> dict[Selected, Verdict]:
+    """Return the one clip that each score is for."""
+    given = {}
+    found = select_clips(db, connection, batch, call.clips)
+    for name, matches in zip(call.clips, found, strict=True):
+        unpruned = [clip for clip in matches if clip.row.outcome != "pruned"]
+        outputs = unpruned or matches
+        if len(outputs) > 1:
+            raise InvalidRequest(
+                f"id: {brief(name.id)} has {len(outputs)} outputs; say which one the score is "
+                "for with output_index or job_id"
+            )
+        given[outputs[0]] = Verdict(
+            score=name.score, answer=name.answer, model=call.model, question=call.question
+        )
+    return given
+
+
 def _entries(db: Database, connection: sa.Connection, found: Iterable[Selected]) -> dict[str, Row]:
     """Return the reviews that these clips have, by the id of their job."""
-    review = clips.c["id", "job_id", "decision", "reason", "score", "answer", "model", "question"]
+    review = clips.c["id", "job_id", "decision", "reason"]
     of_clips = among(db, clips.c.job_id, [clip.job_id for clip in found])
     return {entry.job_id: entry for entry in connection.execute(sa.select(*review).where(of_clips))}
 
 
-def _write(
-    db: Database, connection: sa.Connection, changes: dict[Selected, dict[str, Any]]
+def _is_reviewable(clip: Selected, entry: Row | None) -> bool:
+    """Whether the clip has been rendered, if only by an earlier job, or is rejected already."""
+    if clip.has_clip:
+        return True
+    return entry is not None and (entry.id != entry.job_id or entry.decision == "rejected")
+
+
+def _decide(
+    db: Database,
+    connection: sa.Connection,
+    changes: dict[Selected, _Decision],
+    even_unrendered: Collection[Selected] = (),
 ) -> Reviewed:
-    """Set these columns of each clip's review, and leave its others as they are."""
+    """Store the decision on each clip."""
     entries = _entries(db, connection, changes)
     updates, unchanged = {}, 0
-    for clip, values in changes.items():
+    for clip, decision in changes.items():
         entry = entries.get(clip.job_id)
-        is_rendered_again = entry is not None and entry.id != entry.job_id
-        if entry and all(getattr(entry, column) == value for column, value in values.items()):
+        if entry and (entry.decision, entry.reason) == decision:
             unchanged += 1
-        elif clip.has_clip or is_rendered_again:
-            updates[clip] = values | {"job": clip.job_id}
+        elif _is_reviewable(clip, entry) or clip in even_unrendered:
+            updates[clip] = decision._asdict() | {"job": clip.job_id}
     if updates:
         add_entries(db, connection, [(clip.row, clip.job_id) for clip in updates])
         connection.execute(_UPDATE, list(updates.values()))

@@ -17,6 +17,7 @@ from ...spec.batch import (
     row_id,
     seed_from,
     shape_of,
+    with_labels_kept,
 )
 from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
@@ -29,6 +30,7 @@ from ..db.texts import Packed, TextStore, to_json
 from ..queue import upsampling
 from ..queue.new_jobs import JobForecast, forecast
 from ..storage import uploads
+from . import attachments
 
 _PROBLEMS_SHOWN = 5
 _ROWS_BETWEEN_YIELDS = 50
@@ -52,12 +54,20 @@ class Draft:
     """The release whose defaults apply, unless the request names one."""
     sources: str | None = None
     """As JSON, the path or URL that each input came from."""
+    group_name: str | None = None
+    attachments: str | None = None
+    """As JSON, the id and name of each column's file."""
     adapter: str | None = None
     is_reseeded: bool = False
 
     @property
     def seed(self) -> int:
         return int(json.loads(self.request.document)["seed"])
+
+    @property
+    def seed_name(self) -> str:
+        """The name from which reseeding derives its next seed."""
+        return self.group_name or self.row_id
 
     def with_seed(self, seed: int) -> "Draft":
         document = to_json(json.loads(self.request.document) | {"seed": seed})
@@ -67,7 +77,7 @@ class Draft:
         """Return the draft with the first seed of its row's sequence that is not among `used`."""
         seed = self.seed
         while seed in used:
-            seed = next_seed(seed, self.row_id)
+            seed = next_seed(seed, self.seed_name)
         return replace(self.with_seed(seed), is_reseeded=True)
 
 
@@ -129,6 +139,8 @@ class Drafter:
             inputs=inputs,
             batch_release=self._batch.release,
             sources=row.sources,
+            group_name=row.group_name,
+            attachments=row.attachments,
         )
 
     def _store_negative(self, prompt: object) -> _SharedNegative:
@@ -150,8 +162,13 @@ class Drafter:
         if type(index) is not int or not 0 <= index < MAX_OUTPUTS:
             raise InvalidRequest(f"output_index: {brief(index)} is not from 0 to {MAX_OUTPUTS - 1}")
         sources = _checked_sources(row.pop("sources")) if "sources" in row else None
+        group = row.pop("group", None)
+        group_name = None if group is None else row_id(group, "group")
+        files = attachments.checked(row.pop("attachments", None))
+        if files:
+            row = with_labels_kept(row)
         if row.get("seed") is None:
-            row["seed"] = seed_from(name) + index
+            row["seed"] = seed_from(group_name or name) + index
         request = parse_request(row)
         self._check_destination(request)
 
@@ -175,6 +192,8 @@ class Drafter:
             inputs=inputs,
             batch_release=self._batch.release,
             sources=sources,
+            group_name=group_name,
+            attachments=files,
             adapter=request.lora.name if request.lora else None,
         )
 

@@ -1,25 +1,49 @@
 """Lists a batch's rows with their jobs and reviews, and counts those jobs' warnings."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from ...spec.batch import BatchRow, JobWarnings, RowFilter, RowPage, Verdict, WarningCounter
+from ...spec.batch import (
+    DEFAULT_SCORE,
+    Attachment,
+    BatchRow,
+    JobWarnings,
+    RowFilter,
+    RowPage,
+    Verdict,
+    WarningCounter,
+    require_score,
+)
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure, Job
 from ...spec.jsontext import brief
 from ...spec.upload import inputs_of
 from ..db.database import Database, Row
 from ..db.pages import JOB_BYTES, fitting
-from ..db.tables import WITH_JOBS, BatchRecord, JobRecord, RowRecord, batch_rows, clips, jobs
-from ..queue.batch_summary import REASONS
+from ..db.tables import (
+    WITH_JOBS,
+    BatchRecord,
+    JobRecord,
+    RowRecord,
+    batch_rows,
+    clips,
+    jobs,
+    scores,
+)
+from ..queue.batch_summary import REASONS, score_names
 from ..storage import uploads
+from . import attachments
+from .review import scores_of
 
 _ROWS_A_COUNT = 50_000
-_REVIEW = clips.c["decision", "reason", "score", "answer", "model", "question"]
+_NUMBER, _RANK = "([0-9]{1,9})", r"(inf|-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]{1,3})?)"
+# These two tell sets apart even if a group has the name of some row's id.
+_SET = [sa.func.coalesce(batch_rows.c.group_name, batch_rows.c.row_id), batch_rows.c.group_name]
 _WITH_CLIPS = batch_rows.outerjoin(clips, clips.c.job_id == batch_rows.c.job_id)
 _WITH_CLIPS_AND_JOBS = _WITH_CLIPS.outerjoin(jobs, jobs.c.id == batch_rows.c.job_id)
 _REQUEST = "coalesce(jobs.request, clips.request)"
@@ -44,57 +68,92 @@ def row_page(
     show_job: Callable[[JobRecord], Job],
     link_to: Callable[[str], str],
 ) -> RowPage:
-    """Return a page of rows in the order of submission. `link_to` signs a stored file's key."""
+    """Return a page of the rows that match. `link_to` signs a stored file's key."""
     with db.connect() as connection:
-        places = connection.execute(_places_query(db, batch, only, limit + 1, cursor)).all()
+        if only.score:
+            require_score(batch.name, only.score, score_names(connection, batch))
+        matching = _matching(db, batch, only)
+        places = connection.execute(_places_query(matching, only, limit + 1, cursor)).all()
         if not places:
             _require_columns(db, connection, batch, only.where)
+        count = (
+            connection.scalar(matching.with_only_columns(sa.func.count())) if only.count else None
+        )
         shown = _fitting_a_page(connection, batch, places, limit)
         # This is one statement, so that a row and its job are seen at the same moment.
-        columns = batch_rows, jobs, clips.c.id.label("first_job_id"), *_REVIEW
+        columns = batch_rows, jobs, clips.c.id.label("first_job_id"), *clips.c["decision", "reason"]
         found = {row.number: row for row in connection.execute(_with_jobs(batch, shown, *columns))}
-    rows = [found[place.number] for place in shown if place.number in found]
+        rows = [found[place.number] for place in shown if place.number in found]
+        verdicts = scores_of(db, connection, [row.first_job_id for row in rows if row.first_job_id])
     row_jobs = [show_job(JobRecord.of(row)) if row.id else None for row in rows]
     inputs = {upload for job in row_jobs if job for upload in inputs_of(job.request).values()}
     urls = {upload: link_to(key) for upload, key in uploads.keys_of(db, inputs).items()}
-    next_cursor = None
-    if len(shown) < len(places):
-        last = shown[-1]
-        next_cursor = f"{last.first}-{last.number}" if only.grouped else str(last.number)
-    data = [_show(batch, row, job, urls) for row, job in zip(rows, row_jobs, strict=True)]
-    return RowPage(data=data, next_cursor=next_cursor)
+    files = attachments.show(db, [RowRecord.of(row) for row in rows], link_to)
+    data = [
+        _show(
+            batch, row, job, urls, verdicts.get(row.first_job_id, {}), files.get(row.identity, {})
+        )
+        for row, job in zip(rows, row_jobs, strict=True)
+    ]
+    next_cursor = _cursor_of(shown[-1], only) if len(shown) < len(places) else None
+    return RowPage(data=data, next_cursor=next_cursor, count=count)
 
 
 def _places_query(
-    db: Database, batch: BatchRecord, only: RowFilter, limit: int, cursor: str | None
+    matching: sa.Select[Any], only: RowFilter, limit: int, cursor: str | None
 ) -> sa.Select[Any]:
-    """Return a query for the `number` of each matching row, and the `first` number of its group.
+    """Return a query for the `number` of each matching row, and the `first` and `rank` of its set.
 
-    A group is all outputs of one id if the filter is `grouped`, and otherwise a single row.
+    A set is what `grouped` lists together, and otherwise a single row. `first` is its lowest
+    number. `rank` is there only with `sort`, and comes from the set's score that sorts first.
     """
-    first: sa.ColumnElement[int] = batch_rows.c.number
+    keys: dict[str, sa.ColumnElement[Any]] = {"first": batch_rows.c.number}
+    if only.sort:
+        signed = scores.c.score if only.sort == "score" else -scores.c.score
+        keys["rank"] = sa.func.coalesce(signed, math.inf)
     if only.grouped:
-        first = sa.func.min(first).over(partition_by=batch_rows.c.row_id)
-    matching = _matching(db, batch, only).add_columns(first.label("first")).subquery()
-    order = [matching.c.first, matching.c.number] if only.grouped else [matching.c.number]
-    query = sa.select(matching).order_by(*order).limit(limit)
+        keys = {name: sa.func.min(key).over(partition_by=_SET) for name, key in keys.items()}
+    places = matching.add_columns(*(key.label(name) for name, key in keys.items())).subquery()
+    order = [places.c[name] for name in _order_of(only)]
+    query = sa.select(places).order_by(*order).limit(limit)
     if cursor is not None:
-        query = query.where(sa.tuple_(*order) > sa.tuple_(*_positions(cursor, len(order))))
+        query = query.where(sa.tuple_(*order) > sa.tuple_(*_positions(cursor, only)))
     return query
+
+
+def _order_of(only: RowFilter) -> list[str]:
+    """Return the columns of `_places_query` that order the list, and that make up a cursor."""
+    order = ["first", "number"] if only.grouped else ["number"]
+    return ["rank", *order] if only.sort else order
+
+
+def _cursor_of(place: Row, only: RowFilter) -> str:
+    # A plus sign, as in 1e+20, would turn into a space in a URL.
+    return "-".join(repr(getattr(place, name)) for name in _order_of(only)).replace("+", "")
+
+
+def _positions(cursor: str, only: RowFilter) -> list[float]:
+    """Return the values that `_cursor_of` has joined."""
+    order = _order_of(only)
+    found = re.fullmatch("-".join(_RANK if name == "rank" else _NUMBER for name in order), cursor)
+    if not found:
+        raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
+    parts = zip(order, found.groups(), strict=True)
+    return [float(part) if name == "rank" else int(part) for name, part in parts]
 
 
 def _fitting_a_page(
     connection: sa.Connection, batch: BatchRecord, places: Sequence[Row], limit: int
 ) -> Sequence[Row]:
-    """Return the first places whose rows fit a page. A group is split only if it fills one."""
+    """Return the first places whose rows fit a page. A set is split only if it fills one."""
     query = _with_jobs(batch, places, batch_rows.c.number, JOB_BYTES.label("bytes"))
     sizes = {row.number: row.bytes for row in connection.execute(query)}
     count = fitting((sizes.get(place.number, 0) for place in places[:limit]), limit)
     if count >= len(places):
         return places
-    next_group = places[count].first
-    whole_groups = [place for place in places[:count] if place.first != next_group]
-    return whole_groups or places[:count]
+    next_set = places[count].first
+    whole_sets = [place for place in places[:count] if place.first != next_set]
+    return whole_sets or places[:count]
 
 
 def count_warnings(db: Database, batch: BatchRecord) -> JobWarnings:
@@ -132,13 +191,16 @@ def _matching(db: Database, batch: BatchRecord, only: RowFilter) -> sa.Select[An
     if only.id is not None:
         conditions.append(batch_rows.c.row_id == only.id)
     if only.score_at_least is not None:
-        conditions.append(clips.c.score >= only.score_at_least)
+        conditions.append(scores.c.score >= only.score_at_least)
     if only.score_below is not None:
-        conditions.append(clips.c.score < only.score_below)
+        conditions.append(scores.c.score < only.score_below)
     for pair in only.where:
         name, _, value = pair.partition("=")
         conditions.append(_equals(_column(db, name), value))
     source = _WITH_CLIPS_AND_JOBS if only.where else _WITH_CLIPS
+    if only.sort or only.score_at_least is not None or only.score_below is not None:
+        is_named = scores.c.name == (only.score or DEFAULT_SCORE)
+        source = source.outerjoin(scores, (scores.c.clip_id == clips.c.id) & is_named)
     return sa.select(batch_rows.c.number).select_from(source).where(*conditions)
 
 
@@ -187,7 +249,14 @@ def _with_jobs(batch: BatchRecord, places: Sequence[Row], *columns: Any) -> sa.S
     return query.where(batch_rows.c.batch_id == batch.id, wanted)
 
 
-def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str]) -> BatchRow:
+def _show(
+    batch: BatchRecord,
+    found: Row,
+    job: Job | None,
+    urls: dict[str, str],
+    verdicts: dict[str, Verdict],
+    files: dict[str, Attachment],
+) -> BatchRow:
     row = RowRecord.of(found)
     status: str
     if row.outcome:
@@ -210,6 +279,7 @@ def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str])
     return BatchRow(
         id=row.row_id,
         output_index=row.output_index,
+        group=row.group_name,
         number=row.number,
         status=status,
         reason=reason,
@@ -217,14 +287,9 @@ def _show(batch: BatchRecord, found: Row, job: Job | None, urls: dict[str, str])
         job_id=job_id,
         first_job_id=first_job_id,
         decision=found.decision,
-        verdict=None if found.score is None else Verdict.model_validate(found._asdict()),
+        verdict=verdicts.get(DEFAULT_SCORE),
+        scores=verdicts,
+        attachments=files,
         sources=json.loads(row.sources or "{}"),
         input_urls={name: urls[upload] for name, upload in inputs.items() if upload in urls},
     )
-
-
-def _positions(cursor: str, count: int) -> list[int]:
-    """Return the `count` row numbers that a cursor consists of."""
-    if not re.fullmatch("-".join(["[0-9]{1,9}"] * count), cursor):
-        raise InvalidRequest(f"cursor: {brief(cursor)} is not a next_cursor of this list")
-    return [int(part) for part in cursor.split("-")]

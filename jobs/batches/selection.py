@@ -2,19 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
 
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
-from ...spec.review import Clip
+from ...spec.review import Clip, Clips
 from ..db.bulk import among
 from ..db.database import Database
-from ..db.tables import BatchRecord, RowRecord, batch_rows, clips
+from ..db.tables import BatchRecord, RowRecord, Variant, batch_rows, clips
 
 _UNKNOWN_SHOWN = 5
 _MOST_SELECTED = 10_000
@@ -79,10 +78,55 @@ def select_clips(
 
 
 def select_all(
-    db: Database, connection: sa.Connection, batch: BatchRecord, named: Sequence[Clip]
+    db: Database, connection: sa.Connection, batch: BatchRecord, call: Clips
+) -> dict[Selected, Clip]:
+    """Return the clips that a call acts on, each with the name that selected it.
+
+    A clip brings the other cameras of its variant with it, unless the call says `alone`.
+    """
+    found = select_clips(db, connection, batch, call.clips)
+    named = {clip: name for name, same in zip(call.clips, found, strict=True) for clip in same}
+    if call.alone:
+        return named
+    variants = variants_of(db, connection, batch, [clip.row for clip in named])
+    selected = dict(named)
+    current = {clip.row.variant: name for clip, name in named.items() if clip.is_current}
+    for variant, name in current.items():
+        for row in variants[variant]:
+            selected.setdefault(Selected(row, row.job_id), name)
+    for clip, name in named.items():
+        if clip.row.group_name and not clip.is_current:
+            for other in _set_aside_with(db, connection, clip, variants[clip.row.variant]):
+                selected.setdefault(other, name)
+    return selected
+
+
+def variants_of(
+    db: Database, connection: sa.Connection, batch: BatchRecord, rows: Iterable[RowRecord]
+) -> dict[Variant, list[RowRecord]]:
+    """Return all unpruned rows of the variants that these rows belong to."""
+    variants = {row.variant: [] if row.group_name else [row] for row in rows}
+    if groups := {variant[0] for variant in variants if isinstance(variant, tuple)}:
+        query = _rows_in(batch).where(among(db, batch_rows.c.group_name, groups))
+        for found in connection.execute(query.order_by(batch_rows.c.number)):
+            row = RowRecord.of(found)
+            if row.variant in variants and row.outcome != "pruned":
+                variants[row.variant].append(row)
+    return variants
+
+
+def _set_aside_with(
+    db: Database, connection: sa.Connection, clip: Selected, rows: Sequence[RowRecord]
 ) -> list[Selected]:
-    """Return what `select_clips` finds, as one list."""
-    return list(chain.from_iterable(select_clips(db, connection, batch, named)))
+    """Return the clips that these rows gave up in the same step as `clip`, such as a reseeding."""
+    by_identity = {row.identity: row for row in rows}
+    moment = sa.select(clips.c.set_aside_at).where(clips.c.job_id == clip.job_id).correlate(None)
+    query = sa.select(clips.c.identity, clips.c.job_id).where(
+        among(db, clips.c.identity, list(by_identity)),
+        clips.c.set_aside_at == moment.scalar_subquery(),
+    )
+    found = [Selected(by_identity[row], job_id) for row, job_id in connection.execute(query)]
+    return [other for other in found if not other.is_current]
 
 
 def _rows_of_sweep(connection: sa.Connection, batch: BatchRecord, own_id: str) -> list[RowRecord]:

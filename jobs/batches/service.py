@@ -82,19 +82,19 @@ class BatchService:
         db, batch = self._db, views.find(self._db, tenant.name, name)
         if named.dry_run:
             with db.connect() as connection:
-                found = select_all(db, connection, batch, named.clips)
+                found = select_all(db, connection, batch, named)
             return Reviewed(job_ids=[clip.job_id for clip in found])
         if verb == "reject":
-            return review.reject(db, batch, named.clips)
+            return review.reject(db, batch, named)
         if verb == "accept":
-            done, earlier = review.accept(db, batch, named.clips)
+            done, earlier = review.accept(db, batch, named)
             if earlier:
                 intake.undo_reseeding(db, self._jobs.texts, batch, earlier)
             return done
         try:
             if verb == "prune":
-                return removal.prune(db, batch, named.clips)
-            return intake.reseed(db, self._jobs.texts, tenant, batch, named.clips)
+                return removal.prune(db, batch, named)
+            return intake.reseed(db, self._jobs.texts, tenant, batch, named)
         finally:
             self._announce_change(batch)
 

@@ -10,9 +10,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...spec.batch import RowEnd
+from ...spec.fidelity import FIDELITY
 from ...spec.job import Status, flag_of
 from ..db.database import now, upsert_into
-from ..db.tables import BatchRecord, batch_rows, batches, clips, jobs
+from ..db.tables import BatchRecord, batch_rows, batches, clips, jobs, scores
 from ..fleet import pins
 from ..webhooks import outbox
 from .batch_summary import summarise
@@ -33,11 +34,32 @@ def record_end(
         cause = flag_of(output["checks"])
         if cause:
             outcome = "flagged"
+        if (fidelity := output.get("fidelity", {}).get("score")) is not None:
+            _record_fidelity(connection, job_ids, fidelity)
     update = batch_rows.update().where(batch_rows.c.job_id.in_(job_ids))
     update = update.values(outcome=outcome, cause=cause, ended_at=now())
     batch_ids = connection.scalars(update.returning(batch_rows.c.batch_id)).all()
     if batch_ids:
         count(connection, batch_ids[0], {outcome: len(batch_ids), "gpu_seconds": gpu_seconds})
+
+
+def _record_fidelity(connection: sa.Connection, job_ids: Collection[str], score: float) -> None:
+    """Store a job's fidelity as a score of its clip, where it outlives the job."""
+    of_jobs = batch_rows.c.job_id.in_(job_ids)
+    rows = sa.select(
+        batch_rows.c.job_id.label("id"), *batch_rows.c["job_id", "identity", "batch_id"]
+    )
+    entry = upsert_into(connection, clips).from_select(
+        ["id", "job_id", "identity", "batch_id"], rows.where(of_jobs)
+    )
+    connection.execute(entry.on_conflict_do_nothing())
+    measured = sa.select(clips.c.id, clips.c.batch_id, sa.literal(FIDELITY), sa.literal(score))
+    insert = upsert_into(connection, scores).from_select(
+        ["clip_id", "batch_id", "name", "score"], measured.where(clips.c.job_id.in_(job_ids))
+    )
+    connection.execute(
+        insert.on_conflict_do_update(index_elements=["clip_id", "name"], set_={"score": score})
+    )
 
 
 def remember_clips(connection: sa.Connection, job_ids: Collection[str]) -> None:

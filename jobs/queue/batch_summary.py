@@ -1,5 +1,7 @@
 """Builds the `Batch` that users see: counts, rate, failures by cause, and what holds it up."""
 
+from functools import cache
+
 import sqlalchemy as sa
 
 from ...spec.batch import Batch, Cause
@@ -16,6 +18,7 @@ from ..db.tables import (
     jobs,
     pools,
     replica_pools,
+    scores,
 )
 from ..fleet.replicas import IN_POOLS, IS_READY
 from ..stats.budgets import over_budget_warning
@@ -59,6 +62,7 @@ def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
         "status": status,
         "rows": batch.total - batch.pruned,
         "rejected": connection.scalar(_REJECTED, {"batch": batch.id}),
+        "scores": score_names(connection, batch),
         "counts": counts,
         "failures": _causes(connection, batch) if batch.failed or batch.flagged else [],
         "rows_per_hour": rows_per_hour,
@@ -67,6 +71,22 @@ def summarise(connection: sa.Connection, batch: BatchRecord) -> Batch:
         "warnings": warnings,
     }
     return Batch.model_validate(vars(batch) | derived)
+
+
+def score_names(connection: sa.Connection, batch: BatchRecord) -> list[str]:
+    """Return the names of the scores that the batch's clips have, in alphabetical order."""
+    return list(connection.scalars(_score_names_query(), {"batch": batch.id}))
+
+
+@cache
+def _score_names_query() -> sa.Select[str]:
+    """Step from one name to the next in the index, where DISTINCT would read every score."""
+    first = sa.select(sa.func.min(scores.c.name).label("name"))
+    first = first.where(scores.c.batch_id == sa.bindparam("batch"))
+    names = first.cte("names", recursive=True)
+    following = first.where(scores.c.name > names.c.name).correlate(names).scalar_subquery()
+    names = names.union_all(sa.select(following).where(names.c.name.is_not(None)))
+    return sa.select(names.c.name).where(names.c.name.is_not(None))
 
 
 def _status_of(batch: BatchRecord) -> str:

@@ -1,18 +1,27 @@
-"""Images and videos that jobs start from. Each is kept while any job names it."""
+"""Stores jobs' inputs and rows' attachments. Each is kept while any job or row names it."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 import sqlalchemy as sa
 
 from ...spec.errors import InvalidRequest
 from ...spec.request import UPLOAD_PATTERN, JobRequest
-from ...spec.upload import INPUT_NAMES, OBSERVATION, Source, Sources, Upload, content_hash
+from ...spec.upload import (
+    INPUT_NAMES,
+    OBSERVATION,
+    Source,
+    Sources,
+    Upload,
+    UploadedFile,
+    content_hash,
+)
 from ..db.database import Database, now
-from ..db.tables import jobs, uploads
+from ..db.tables import attached, batch_rows, jobs, uploads
 from . import garbage
 from .store import Store
 
@@ -20,6 +29,11 @@ _SHOWN = [uploads.c[name] for name in Upload.model_fields]
 _SOURCE = [uploads.c[name] for name in Source._fields]
 # A file that no row owns is deleted after this long, which is longer than any write takes.
 _ORPHAN_SECONDS = 86400
+_IS_ATTACHED = sa.exists().where(
+    attached.c.upload_id == uploads.c.id,
+    sa.exists().where(batch_rows.c.job_id == attached.c.job_id)
+    | sa.exists().where(jobs.c.id == attached.c.job_id),
+)
 
 
 @dataclass(frozen=True)
@@ -56,20 +70,41 @@ def find(db: Database, store: Store, content: Content) -> Upload | None:
 def add(db: Database, store: Store, content: Content, kind: str, source: Source) -> Upload:
     """Store a file as an upload of this `kind`, `image` or `video`. It replaces one of its id."""
     upload = Upload(id=f"{kind}_{content.digest}", bytes=content.bytes, **source._asdict())
-    key = f"uploads/{content.digest[-2:]}/{upload.id}-{secrets.token_hex(4)}"
+    _put(db, store, content, upload.id, source._asdict())
+    return upload
+
+
+def add_attachment(db: Database, store: Store, content: Content) -> UploadedFile:
+    """Store a file of any kind, unless the tenant has it already, and put off its expiry."""
+    file_id = f"file_{content.digest}"
+    renew = uploads.update().filter_by(id=file_id).values(used_at=now())
+    with db.connect() as connection:
+        known = connection.execute(renew.returning(uploads.c.key, uploads.c.sha256)).first()
+    if known and store.exists(known.key):
+        return UploadedFile(id=file_id, bytes=content.bytes, sha256=known.sha256)
+    content.file.seek(0)
+    sha256 = hashlib.file_digest(content.file, "sha256").hexdigest()  # type: ignore[call-overload]
+    _put(db, store, content, file_id, {"width": 0, "height": 0, "sha256": sha256})
+    return UploadedFile(id=file_id, bytes=content.bytes, sha256=sha256)
+
+
+def _put(
+    db: Database, store: Store, content: Content, upload_id: str, columns: dict[str, Any]
+) -> None:
+    key = f"uploads/{content.digest[-2:]}/{upload_id}-{secrets.token_hex(4)}"
     with db.connect() as connection:  # If we die before a row owns the file, upkeep deletes it.
         garbage.add(connection, key, after_seconds=_ORPHAN_SECONDS)
     content.file.seek(0)
     store.put(key, content.file, "application/octet-stream")
     with db.transaction() as connection:
-        db.lock(connection, upload.id)
-        deletion = uploads.delete().where(uploads.c.id == upload.id).returning(uploads.c.key)
-        if replaced := connection.scalar(deletion):  # A worker may still be reading the old file.
+        db.lock(connection, upload_id)
+        locked = sa.select(uploads.c.key).filter_by(id=upload_id).with_for_update()
+        if replaced := connection.scalar(locked):  # A worker may still be reading the old file.
             garbage.add(connection, replaced, after_seconds=_ORPHAN_SECONDS)
-        row = upload.model_dump() | {"tenant": content.tenant, "key": key, "used_at": now()}
-        connection.execute(uploads.insert().values(row | source._asdict()))
+        row = columns | {"key": key, "bytes": content.bytes, "used_at": now()}
+        insert = db.insert(uploads).values(id=upload_id, tenant=content.tenant, **row)
+        connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=row))
         garbage.spare(connection, key)
-    return upload
 
 
 def require(db: Database, tenant: str, ids: Collection[str]) -> list[Upload]:
@@ -132,7 +167,7 @@ def fetch(store: Store, upload_id: str, key: str, target: BinaryIO) -> None:
 
 
 def expire(db: Database, unused_seconds: float, limit: int = 200) -> int:
-    """Delete old uploads that no job names, and return how many."""
+    """Delete old uploads that no job or row names, and return how many."""
     old = uploads.c.used_at < now(-unused_seconds)
     oldest = sa.select(uploads.c.id).where(old).order_by(uploads.c.used_at).limit(limit)
     with db.connect() as connection:
@@ -142,7 +177,7 @@ def expire(db: Database, unused_seconds: float, limit: int = 200) -> int:
         ids = connection.scalars(oldest.with_for_update(skip_locked=True)).all()
         is_candidate = uploads.c.id.in_(ids)
         unnamed = (~sa.exists().where(jobs.c[name] == uploads.c.id) for name in INPUT_NAMES)
-        unused = uploads.delete().where(is_candidate, *unnamed)
+        unused = uploads.delete().where(is_candidate, *unnamed, ~_IS_ATTACHED)
         keys = connection.scalars(unused.returning(uploads.c.key)).all()
         for key in keys:
             garbage.add(connection, key)
@@ -158,7 +193,9 @@ def _locked(ids: Collection[str]) -> sa.Select[str]:
 
 
 def _missing(upload_id: str) -> InvalidRequest:
+    is_attachment = upload_id.startswith("file_")
+    field, route = ("attachments", "/attachments") if is_attachment else ("input", "/uploads")
     return InvalidRequest(
-        f"input: there is no upload {upload_id}; it may have expired. Send the file to "
-        "POST /uploads again"
+        f"{field}: there is no upload {upload_id}; it may have expired. Send the file to "
+        f"POST {route} again"
     )

@@ -1,3 +1,4 @@
+import hashlib
 import io
 
 import httpx
@@ -28,6 +29,20 @@ def test_a_file_is_stored_once_a_tenant_and_is_that_tenants_alone(job_service):
         assert len(connection.execute(uploads.uploads.select()).all()) == 2
     assert alice.post("/jobs", json=QUICK | {"input": hers["id"]}).status_code == 202
     assert "no upload" in refusal(bob.post("/jobs", json=QUICK | {"input": hers["id"]}), 422)
+
+
+@pytest.mark.parametrize("content", [b"", b"\0 not a picture"])
+def test_an_attachment_is_any_file_and_comes_back_as_it_was(job_service, content):
+    alice, bob = (http_to(job_service, keys.create(job_service.db, name)[1]) for name in "ab")
+    file, again = (alice.post("/attachments", files={"file": ("a", content)}).json() for _ in "12")
+    assert file == again
+    assert (file["bytes"], file["sha256"]) == (len(content), hashlib.sha256(content).hexdigest())
+    answer = alice.get(f"/uploads/{file['id']}")
+    if answer.is_redirect:
+        answer = httpx.get(answer.headers["location"])
+    assert (answer.status_code, answer.content) == (200, content)
+    refusal(bob.get(f"/uploads/{file['id']}"), 404)
+    assert "-F file=@" in refusal(alice.post("/attachments", data={"file": "text"}), 422)
 
 
 def test_what_is_no_usable_file_is_refused_and_not_stored(new_site):

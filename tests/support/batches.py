@@ -92,7 +92,7 @@ class Bench:
         for ending in endings:
             self.end(self.queue.claim(self.replica), ending)
 
-    def end(self, claim, ending="ok", **more_files):
+    def end(self, claim, ending="ok", fidelity=None, **more_files):
         """End a claimed job as `run` does, with `more_files` as further artifacts by name.
 
         The ending "no video" gives only those.
@@ -108,6 +108,8 @@ class Bench:
         output["num_frames"] = json.loads(job.request).get("num_frames", 9)
         output["fps"] = json.loads(job.request).get("fps", 24)
         output["checks"] = {"blank": ending == "blank", "frozen": ending != "ok"}
+        if fidelity is not None:
+            output["fidelity"] = dict(score=fidelity, edges=fidelity, motion=None, worst_frame=0)
         result = dataclasses.replace(result_at(key, output), warnings=list(recipe.warnings))
         if ending == "no video":
             result = dataclasses.replace(result, artifacts={}, output=None)

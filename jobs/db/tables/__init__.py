@@ -11,18 +11,20 @@ from .batches import (
     BatchRecord,
     BatchState,
     RowRecord,
+    Variant,
     batch_flags,
     batch_holds,
     batch_rows,
     batches,
     clips,
     identity_of,
+    scores,
 )
 from .fleet import drains, paces, pools, replica_pools, replicas
 from .job_record import JobRecord, StoredArtifact
 from .queue import attempts, has_status, jobs, lanes, shares, texts
 from .stats import KEY, ledger, rollups
-from .storage import garbage, installation, states, uploads
+from .storage import attached, garbage, installation, states, uploads
 from .webhooks import deliveries, webhook_secrets
 
 __all__ = [
@@ -37,7 +39,9 @@ __all__ = [
     "JobRecord",
     "RowRecord",
     "StoredArtifact",
+    "Variant",
     "api_keys",
+    "attached",
     "attempts",
     "batch_flags",
     "batch_holds",
@@ -59,6 +63,7 @@ __all__ = [
     "replica_pools",
     "replicas",
     "rollups",
+    "scores",
     "shares",
     "states",
     "tenants",

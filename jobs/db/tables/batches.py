@@ -15,6 +15,8 @@ from .queue import jobs
 
 OUTCOMES: tuple[RowEnd, ...] = get_args(RowEnd)
 BatchState = Literal["active", "paused", "cancelled"]
+Variant = tuple[str, int] | str
+"""A group with an output index, or the identity of a row that has no group."""
 
 
 batches = sa.Table(
@@ -68,6 +70,9 @@ batch_rows = sa.Table(
     Column("cause", Text),
     Column("ended_at", Moment),
     Column("sources", Text),  # As JSON, the path or URL that each input came from.
+    Column("group_name", Id),
+    Column("attachments", Text),  # As JSON, the id and name of each column's file.
+    partial_index("batch_rows_by_group", "group_name", where="group_name IS NOT NULL"),
     partial_index(
         "batch_rows_ended", "batch_id", "outcome", "ended_at", where="outcome IS NOT NULL"
     ),
@@ -93,8 +98,8 @@ batch_holds = sa.Table(
     Column("held_until", Moment, nullable=False),
 )
 
-# What is known of a clip beyond its job. A clip gets an entry once it is reviewed, reseeded or set
-# aside, or its job is deleted. `job_id` has no foreign key, because the clip outlives the job.
+# What is known of a clip beyond its job. A clip gets an entry once it is scored, reviewed, reseeded
+# or set aside, or its job is deleted. `job_id` has no foreign key, since the clip outlives the job.
 clips = sa.Table(
     "clips",
     metadata,
@@ -111,13 +116,22 @@ clips = sa.Table(
     Column("sha256", Text),
     Column("decision", Text),
     Column("reason", Text),
-    Column("score", Double),
-    Column("answer", Text),
-    Column("model", Text),
-    Column("question", Text),
     sa.CheckConstraint("decision IN ('accepted', 'rejected')", name="clips_decision"),
     sa.Index("clips_of_batch", "batch_id", "decision", "job_id"),
     sa.Index("clips_of_row", "identity"),
+)
+
+scores = sa.Table(
+    "scores",
+    metadata,
+    Column("clip_id", sa.ForeignKey("clips.id", ondelete="CASCADE"), primary_key=True),
+    Column("name", Id, primary_key=True),
+    Column("batch_id", Integer, nullable=False),
+    Column("score", Double, nullable=False),
+    Column("answer", Text),
+    Column("model", Text),
+    Column("question", Text),
+    sa.Index("scores_of_batch", "batch_id", "name"),
 )
 
 HELD = sa.exists().where(batch_holds.c.batch_id == batches.c.id, batch_holds.c.held_until > now())
@@ -200,8 +214,15 @@ class RowRecord:
     cause: str | None
     ended_at: datetime | None
     sources: str | None
+    group_name: str | None
+    attachments: str | None
 
     @classmethod
     def of(cls, row: Row) -> Self:
         """Read a result that starts with the table's columns. Those of a job may follow."""
         return cls(*row[: len(batch_rows.c)])
+
+    @property
+    def variant(self) -> Variant:
+        """A key that the cameras of one variant share. A row without a group has its own."""
+        return (self.group_name, self.output_index) if self.group_name else self.identity

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from sqlalchemy import Column, Integer, Text
 
 from ..database import Moment
-from .base import Json, metadata
+from .base import Id, Json, metadata
 
 installation = sa.Table(
     "installation",
@@ -46,6 +46,7 @@ uploads = sa.Table(
     # The key is new each time the file is stored, since an old one may still be listed as garbage.
     Column("key", Text, nullable=False),
     Column("bytes", sa.BigInteger, nullable=False),
+    # These are 0 for an attachment, which is never decoded.
     Column("width", Integer, nullable=False),
     Column("height", Integer, nullable=False),
     Column("used_at", Moment, nullable=False),
@@ -53,5 +54,16 @@ uploads = sa.Table(
     Column("num_frames", Integer),
     Column("fps", sa.Double),
     Column("pixels", Text),  # This is null for an upload from before migration 0019.
+    Column("sha256", Text),  # Only an attachment has this.
     sa.Index("uploads_by_use", "used_at"),
+)
+
+# The attachments that a row had with each of its jobs. An entry keeps its upload from expiring
+# while that job exists or is still its row's.
+attached = sa.Table(
+    "attached",
+    metadata,
+    Column("upload_id", sa.ForeignKey("uploads.id", ondelete="CASCADE"), primary_key=True),
+    Column("job_id", Id, primary_key=True),
+    sa.Index("attached_to_job", "job_id"),
 )
