@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..spec.batch import (
+    DEFAULT_SCORE,
     NAME_PATTERN,
     NAME_RULE,
     Batch,
@@ -208,7 +209,7 @@ class Batches:
         `scores` is a path, a DataFrame, or an iterable of dicts.
         """
         clips = read_clips(Path(scores) if isinstance(scores, str) else scores)
-        return self._review(name).score(with_scores(clips), model)
+        return self._review(name).score(with_scores(clips), DEFAULT_SCORE, model)
 
     def judge(
         self,

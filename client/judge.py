@@ -20,7 +20,7 @@ from ..llm import (
     QuestionRefused,
     last_object,
 )
-from ..spec.batch import BatchRow, RowFilter
+from ..spec.batch import DEFAULT_SCORE, BatchRow, RowFilter
 from ..spec.errors import InvalidRequest, ReelqError
 from ..spec.job import Job
 from ..spec.jsontext import brief, check_json
@@ -188,7 +188,9 @@ class Judge:
             text = _TEMPLATE.format(count=len(frames), prompt=prompt, question=question)
             rating, model = self._ask_with_retries(text, frames)
             verdict = ScoredClip(job_id=job.id, score=rating.score, answer=rating.answer)
-            self._review.score([verdict], model or "unnamed model", self._options.question)
+            self._review.score(
+                [verdict], DEFAULT_SCORE, model or "unnamed model", self._options.question
+            )
         except (InvalidRequest, MalformedAnswer, QuestionRefused) as error:
             return error
         except ApiError as error:

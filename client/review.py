@@ -65,28 +65,34 @@ class Review:
     def rejections(self) -> Iterator[Rejection]:
         return self._session.pages(RejectionPage, f"{self._path}/rejections", {"limit": 1000})
 
-    def change(self, verb: Verb, clips: Iterable[Clip | Mapping[str, Any]]) -> Reviewed:
-        """Reject, accept, reseed or prune the clips. If the batch lacks one, none is changed."""
+    def change(
+        self, verb: Verb, clips: Iterable[Clip | Mapping[str, Any]], alone: bool = False
+    ) -> Reviewed:
+        """Reject, accept, reseed or prune the clips. If the batch lacks one, none is changed.
+
+        The other cameras of their variants go with them, unless `alone` is set.
+        """
         calls = _checked_calls(Clip, clips)
         if verb == "reseed":
             # A call that names jobs can be repeated, where one that names rows would reseed twice.
-            found = self._post(verb, calls, dry_run=True).job_ids
+            found = self._post(verb, calls, dry_run=True, alone=alone).job_ids
             calls = list(in_calls({"job_id": job_id} for job_id in dict.fromkeys(found)))
         elif len(calls) > 1:
             self._post(verb, calls, dry_run=True)
-        return self._post(verb, calls)
+        return self._post(verb, calls, alone=alone)
 
     def score(
         self,
         clips: Iterable[ScoredClip | Mapping[str, Any]],
+        name: str,
         model: str | None,
         question: str | None = None,
     ) -> Reviewed:
         """Store the clips' scores. If the batch lacks one of them, none is stored."""
         calls = _checked_calls(ScoredClip, clips)
         if len(calls) > 1:
-            self._post("scores", calls, dry_run=True)
-        return self._post("scores", calls, model=model, question=question)
+            self._post("scores", calls, dry_run=True, name=name)
+        return self._post("scores", calls, name=name, model=model, question=question)
 
     def _post(self, route: str, calls: list[list[bytes]], **fields: Any) -> Reviewed:
         """Make the calls, and add up their answers."""

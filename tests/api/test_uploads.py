@@ -37,7 +37,7 @@ def test_an_attachment_is_any_file_and_comes_back_as_it_was(job_service, content
     file, again = (alice.post("/attachments", files={"file": ("a", content)}).json() for _ in "12")
     assert file == again
     assert (file["bytes"], file["sha256"]) == (len(content), hashlib.sha256(content).hexdigest())
-    answer = alice.get(f"/uploads/{file['id']}")
+    answer = alice.get(f"/uploads/{file['id']}", follow_redirects=False)
     if answer.is_redirect:
         answer = httpx.get(answer.headers["location"])
     assert (answer.status_code, answer.content) == (200, content)
