@@ -42,7 +42,7 @@ def request_for(mode, **fields):
 
 
 def recipe_on(card, frames, mode, **fields):
-    source = Source(frames.shape[2], frames.shape[1], len(frames))
+    source = Source(frames.shape[2], frames.shape[1], len(frames), 24)
     return resolve(parse_request(request_for(mode, **fields)), card, {"input": source})
 
 
