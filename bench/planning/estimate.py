@@ -7,7 +7,7 @@ the two never overlapped.
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...spec.card import ModelCard
-from ...spec.cost import decode_flops, pass_flops
+from ...spec.cost import decode_flops, flops, pass_flops, step_flops
 from ...spec.layout import Layout
 from ...spec.memory import Footprint, outside_torch
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
@@ -30,6 +30,8 @@ _NANO = PUBLISHED_MODELS[DEFAULT_MODEL].architecture
 _BFLOAT16_BYTES = 2
 # On an H100, `speedup: fp8` saves this share of the linear layers' time, from 256p to 720p.
 _FP8_SAVES = 0.4
+# Encoding a control takes about this share of the time that decoding as many frames does.
+_ENCODER_SHARE = 0.5
 # For 189 frames of 720p, x264 takes 1 s, and checking and delivering the file take half as long.
 _ENCODE_SECONDS_PER_PIXEL = 1.0 / (189 * 1280 * 720)
 _DELIVER_SECONDS_PER_PIXEL = _ENCODE_SECONDS_PER_PIXEL / 2
@@ -59,9 +61,10 @@ class LatencyEstimate:
     @property
     def latency(self) -> float:
         """Seconds from request to downloaded file. Decoding and MP4 encoding overlap."""
-        pixels = math.prod(self._shape)
+        pixels = math.prod(self.recipe.shape)
         frames_out = max(self.decode_seconds, pixels * _ENCODE_SECONDS_PER_PIXEL)
-        return self.denoise_seconds + frames_out + pixels * _DELIVER_SECONDS_PER_PIXEL
+        on_the_gpus = self._control_seconds + self.denoise_seconds + frames_out
+        return on_the_gpus + pixels * _DELIVER_SECONDS_PER_PIXEL
 
     @property
     def denoise_seconds(self) -> float:
@@ -74,11 +77,12 @@ class LatencyEstimate:
         sending = self.activation_bytes / self._link + collectives * COLLECTIVE_SECONDS
         # Weights are prefetched, so they delay a step only if fetching is slower than computing.
         step = max(self._compute_seconds, self._weight_fetch_seconds) + sending
-        return self.recipe.num_inference_steps * step
+        return self.recipe.steps * step * self._share_left({"cache", "guidance_cache"})
 
     @property
     def decode_seconds(self) -> float:
-        work = decode_flops(self.card.architecture, *self._shape) / self.layout.gpus
+        work = self.recipe.num_chunks * decode_flops(self.card.architecture, *self._shape)
+        work /= self.layout.gpus
         rates = self._rates
         computing = work / (rates.decode_flops * self.gpu.speed)
         return computing + work * rates.decode_bytes_per_flop / self._link
@@ -92,27 +96,60 @@ class LatencyEstimate:
         heads = 2 * (config.num_attention_heads // tensor + keys)
         row = 4 * config.hidden_size * (1 - 1 / tensor)
         row += heads * config.head_dim * (1 - 1 / ulysses)
-        rows = self._branches * self._tokens / ulysses
+        rows = self._tokens_of_a_step / ulysses
         return config.num_hidden_layers * rows * row * _BFLOAT16_BYTES
 
     @property
     def _compute_seconds(self) -> float:
-        work = self._branches * (
-            pass_flops(self.card.architecture, self._tokens) - self._fp8_saving
-        )
+        model, recipe = self.card.architecture, self.recipe
+        if self.layout.cfg == 2:  # The negative branch is another rank's.
+            recipe = recipe.model_copy(update={"guidance_scale": 1})
+        work = step_flops(model, recipe) - self._fp8_saving
+        work *= self._share_left({"fp8", "fp8_attention"})
         work /= self.layout.tensor * self.layout.ulysses
         arithmetic = work / (self._rates.step_flops * self.gpu.speed)
         return max(arithmetic, self._tower_bytes / self.gpu.memory_bandwidth)
 
     @property
     def _fp8_saving(self) -> float:
-        """The work whose time an FP8 checkpoint saves in one pass, as a mean over all steps."""
+        """The work whose time an FP8 checkpoint saves in one step, as a mean over all steps."""
         model, steps = self.card.architecture, self.recipe.num_inference_steps
         if not (model.fp8 and self.gpu.fp8):
             return 0
         share = sum(1 for step in range(steps) if model.fp8.is_fp8(step, steps)) / steps
         weights = model.transformer.num_hidden_layers * model.transformer.block_parameters()
-        return _FP8_SAVES * share * 2 * weights * self._tokens
+        return _FP8_SAVES * share * 2 * weights * self._tokens_of_a_step
+
+    @property
+    def _control_seconds(self) -> float:
+        """The time to encode the controls, which every rank does whole."""
+        alone = replace(self, layout=Layout())
+        return len(self.recipe.controls) * _ENCODER_SHARE * alone.decode_seconds
+
+    def _share_left(self, kinds: set[str]) -> float:
+        """Return the share of the steps' time that approximations of these kinds leave."""
+        model, usable = self.card.architecture, self.recipe.speedups & kinds
+        if model.fp8 or not self.gpu.fp8:
+            usable.discard("fp8")
+        if not self.gpu.hopper:
+            usable.discard("fp8_attention")
+        if self.layout.cfg == 2 or not self.recipe.guided:
+            usable.discard("guidance_cache")
+        decoding = self.recipe.num_chunks * decode_flops(model, *self._shape)
+        approximate, exact = (
+            flops(self.recipe.model_copy(update={"speedup": tuple(names)}), self.card) - decoding
+            for names in (usable, set())
+        )
+        return approximate / exact
+
+    @property
+    def _tokens_of_a_step(self) -> int:
+        """The tokens of all the passes that one rank takes part in."""
+        transfer = self.recipe.transfer
+        tokens = self._branches * (1 + len(self.recipe.controls)) * self._tokens
+        if transfer and transfer.guidance != 1:
+            tokens += self._tokens
+        return tokens
 
     @property
     def _weight_fetch_seconds(self) -> float:
@@ -134,7 +171,7 @@ class LatencyEstimate:
 
     @property
     def _shape(self) -> tuple[int, int, int]:
-        return self.recipe.width, self.recipe.height, self.recipe.num_frames
+        return self.recipe.chunk_shape
 
     @property
     def _tokens(self) -> int:

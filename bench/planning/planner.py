@@ -53,6 +53,16 @@ class LayoutChoice:
     """None without a rate of interactive jobs, or if the node cannot keep up with it."""
 
 
+@dataclass(frozen=True)
+class Bill:
+    """The estimated time and cost of a number of clips."""
+
+    clips: int
+    node_hours: float
+    gpu_hours: float
+    cost: float | None
+
+
 def best_first(choices: Sequence[LayoutChoice]) -> list[LayoutChoice]:
     """Sort those that meet the latency first, by throughput, and the rest by latency."""
 
@@ -106,6 +116,14 @@ class Planner:
         price = self.node_price
         return None if price is None else replace(throughput, value=price / throughput.value)
 
+    def bill_for(self, clips: int, choice: LayoutChoice) -> Bill:
+        """Return what that many clips take in a layout. A replica cannot share its last clip."""
+        clip_seconds = self.recipe.num_frames / self.recipe.fps
+        rounds = math.ceil(clips / choice.replicas)
+        hours = rounds * choice.replicas * clip_seconds / choice.video_seconds_per_node_hour.value
+        cost = None if self.node_price is None else hours * self.node_price
+        return Bill(clips, node_hours=hours, gpu_hours=hours * self.gpus, cost=cost)
+
     def launch(self, *flags: str) -> str:
         """Return the command that serves the model with these flags."""
         words = ["reelq", "serve", self.card.name, *flags]
@@ -127,6 +145,8 @@ class Planner:
         return matching
 
     def _is_planned_clip(self, workload: Workload) -> bool:
+        if self.recipe.controls or self.recipe.speedups:
+            return False
         for name in ("width", "height", "num_frames", "fps", "num_inference_steps"):
             if getattr(workload, name) != getattr(self.recipe, name):
                 return False
@@ -167,7 +187,9 @@ class Planner:
     def _sized_card(self) -> ModelCard:
         """The card with the planned clip as its default, since `Footprint` sizes that clip."""
         recipe = self.recipe
-        clip = {"size": f"{recipe.width}x{recipe.height}", "num_frames": recipe.num_frames}
+        # A control takes as much memory as the video does.
+        frames = recipe.chunk_shape[2] * (1 + len(recipe.controls))
+        clip = {"size": f"{recipe.width}x{recipe.height}", "num_frames": frames}
         return self.card.model_copy(update={"defaults": self.card.defaults.model_copy(update=clip)})
 
     def _memory(self, layout: Layout) -> int:

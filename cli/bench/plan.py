@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -11,12 +11,13 @@ from ...spec.errors import CannotServe, InvalidRequest
 from ...spec.presets import DEFAULT_MODEL
 from ...spec.request import parse_fields
 from ...spec.resolve import resolve
+from ...spec.upload import NOT_UPLOADED
 from ..output import AsJson, note, print_json, print_table, reporting
 from .engine import NumFrames, Steps
 from .serve import NodePrice, finite
 
 if TYPE_CHECKING:
-    from ...bench.planning.planner import LayoutChoice, SourcedValue
+    from ...bench.planning.planner import Bill, LayoutChoice, SourcedValue
 
 
 def plan(
@@ -31,6 +32,16 @@ def plan(
     size: Annotated[str | None, typer.Option(help="The frame size. Default: the model's.")] = None,
     num_frames: NumFrames = None,
     num_inference_steps: Steps = None,
+    controls: Annotated[
+        list[str] | None,
+        typer.Option("--control", help="Plan a transfer with this kind of control. It repeats."),
+    ] = None,
+    speedup: Annotated[
+        list[str] | None, typer.Option(help="Plan with these approximations, such as fast.")
+    ] = None,
+    clips: Annotated[
+        int | None, typer.Option(min=1, max=10**9, help="Also price this many clips.")
+    ] = None,
     max_latency: Annotated[
         float | None,
         typer.Option(min=0, callback=finite, help="The most seconds that a request may take."),
@@ -72,8 +83,12 @@ def plan(
         return _show_published(as_json)
     with reporting(as_json):
         card = card_named(model, guardrails=not no_guardrails)
-        clip = {"size": size, "num_frames": num_frames, "num_inference_steps": num_inference_steps}
-        recipe = resolve(parse_fields(clip), card)
+        clip: dict[str, Any] = {
+            "size": size,
+            "num_frames": num_frames,
+            "num_inference_steps": num_inference_steps,
+        }
+        recipe = resolve(parse_fields(clip | _mode(controls or [], speedup or [])), card)
         if recipe.is_image:
             raise InvalidRequest("num_frames: 1 is an image; this plans for clips of 5 or more")
         limit = math.inf if max_latency is None else max_latency
@@ -86,15 +101,17 @@ def plan(
     if interactive_per_hour:
         choices = rank_with_mixes(planner, choices, interactive_per_hour)
     best = choices[0]
+    bill = planner.bill_for(clips, best) if clips else None
     if as_json:
         launch = best.launch if best.meets_latency else None
-        print_json({"launch": launch, "layouts": [asdict(choice) for choice in choices]})
+        answer = {"launch": launch, "layouts": [asdict(choice) for choice in choices]}
+        print_json(answer | {"bill": asdict(bill)} if bill else answer)
     else:
         shape = f"{recipe.width}x{recipe.height}, {recipe.num_frames} frames"
         print(
             f"{card.name} on {gpus} x {GPUS[gpu].name}: {shape}, {recipe.num_inference_steps} steps"
         )
-        _show(choices, simulated=bool(interactive_per_hour))
+        _show(choices, bill, simulated=bool(interactive_per_hour))
     if interactive_per_hour and not best.interactive_p95_seconds:
         raise CannotServe(
             f"No layout keeps up with {interactive_per_hour:g} interactive jobs an hour. Plan a "
@@ -108,7 +125,16 @@ def plan(
         )
 
 
-def _show(choices: "list[LayoutChoice]", *, simulated: bool) -> None:
+def _mode(controls: list[str], speedups: list[str]) -> dict[str, Any]:
+    """Return the request fields for these flags. Only the kind of a control decides its cost."""
+    fields: dict[str, Any] = {"speedup": ",".join(speedups) or "none"}
+    if controls:
+        stand_in = {"input": f"video_{NOT_UPLOADED}"}
+        fields["controls"] = {flag.partition("=")[0]: stand_in for flag in controls}
+    return fields
+
+
+def _show(choices: "list[LayoutChoice]", bill: "Bill | None", *, simulated: bool) -> None:
     def cell(figure: "SourcedValue | None", form: str) -> str | None:
         if figure is None:
             return None
@@ -137,6 +163,12 @@ def _show(choices: "list[LayoutChoice]", *, simulated: bool) -> None:
     print("\nFigures with ~ are estimated, and the others measured.")
     if simulated:
         print("The p95 and the throughput come from a simulation with a bulk backlog.")
+    if bill:
+        price = "" if bill.cost is None else f", and cost about {bill.cost:,.2f}"
+        print(
+            f"In the first layout, {bill.clips:,} clips take about {bill.node_hours:,.2f} hours "
+            f"({bill.gpu_hours:,.1f} GPU hours){price}."
+        )
     if choices[0].meets_latency:
         print(f"\n{choices[0].launch}")
 

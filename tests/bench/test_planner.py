@@ -148,3 +148,25 @@ def test_planning_needs_no_torch():
     script = "import sys; sys.modules['torch'] = None; from reelq.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "plan"], capture_output=True, text=True)
     assert done.stdout.endswith("\nreelq serve nvidia/Cosmos3-Nano --replicas 8\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "measured"),
+    [("--size 720p --control edge", 214.5), ("--size 480p --speedup fast", 22.4)],
+)
+def test_controls_and_approximations_are_priced_near_their_measured_times(flags, measured):
+    answer = json.loads(plan("--gpus", "1", "--json", *flags.split()).stdout)
+    assert answer["layouts"][0]["latency_seconds"]["value"] == pytest.approx(measured, rel=0.1)
+
+
+def test_a_bill_counts_every_chunk_and_the_last_round_of_clips():
+    def bill(*flags):
+        common = ["--size", "480p", "--control", "depth", "--node-price", "24", "--json"]
+        return json.loads(plan(*common, *flags).stdout)["bill"]
+
+    one_round, two_rounds = bill("--clips", "8"), bill("--clips", "9")
+    assert (
+        two_rounds["cost"] == pytest.approx(2 * one_round["cost"]) == 48 * one_round["node_hours"]
+    )
+    two_chunks = bill("--clips", "8", "--num-frames", "185")
+    assert two_chunks["gpu_hours"] == pytest.approx(two_rounds["gpu_hours"], rel=0.01)
