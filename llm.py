@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -19,8 +21,10 @@ TRIES = 3
 _CONNECT_SECONDS = 10
 _MOST_BYTES = 4 << 20
 _MOST_SEARCHED_CHARACTERS = 200_000
+_TOP_LOGPROBS = 5  # Some endpoints give no more.
 _PROBE = {"messages": [{"role": "user", "content": "Reply with the word OK."}]}
 
+_CUT_OFF = "The answer was cut off at the model's limit on tokens"
 _REFUSALS = (400, 413, 415, 422)
 _CRASHES = (500, 502, 504)
 _HINTS = {
@@ -74,27 +78,58 @@ class Answer(NamedTuple, Generic[T]):
     model: str
 
 
+class Token(NamedTuple):
+    """One token of an answer."""
+
+    text: str
+    probabilities: dict[str, float]
+    """Those of the likeliest tokens at its place, itself among them."""
+
+
+class Reply(NamedTuple):
+    """What a model has said after its reasoning."""
+
+    text: str
+    tokens: list[Token]
+    """Empty if the endpoint gives no probabilities."""
+    is_cut_off: bool
+
+
+class _Wishes(NamedTuple):
+    """What a question asks for beyond its messages. An endpoint may take only some of it."""
+
+    max_tokens: int | None = None
+    schema: dict[str, Any] | None = None
+    greedy: bool = False
+
+
 class _Dialect(NamedTuple):
     """The options that an endpoint takes."""
 
+    temperature: bool
+    logprobs: bool
+    schema: bool
     limit: str | None
     """The name of its limit on tokens."""
-    schema: bool
 
-    def options(self, max_tokens: int | None, schema: dict[str, Any] | None) -> dict[str, Any]:
+    def options(self, wishes: _Wishes) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        if self.limit and max_tokens:
-            options[self.limit] = max_tokens
-        if self.schema and schema:
-            named = {"name": "answer", "strict": True, "schema": schema}
+        if self.limit and wishes.max_tokens:
+            options[self.limit] = wishes.max_tokens
+        if self.schema and wishes.schema:
+            named = {"name": "answer", "strict": True, "schema": wishes.schema}
             options["response_format"] = {"type": "json_schema", "json_schema": named}
+        if self.temperature and wishes.greedy:
+            options["temperature"] = 0
+        if self.logprobs and wishes.greedy:
+            options |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
         return options
 
 
-# The best come first. A schema matters most, since it keeps a small model to the form.
+# The best come first. A schema matters more than a limit, since it keeps a small model to the form.
 _DIALECTS = [
-    _Dialect(limit, schema)
-    for schema in (True, False)
+    _Dialect(temperature, logprobs, schema, limit)
+    for temperature, logprobs, schema in itertools.product((True, False), repeat=3)
     for limit in ("max_tokens", "max_completion_tokens", None)
 ]
 
@@ -132,13 +167,30 @@ class ChatEndpoint:
         `read` raises `MalformedAnswer` to have it asked again. Of the errors that this raises,
         only `EndpointUnavailable` concerns other questions too.
         """
+
+        def read_whole(reply: Reply) -> T:
+            if reply.is_cut_off:
+                raise MalformedAnswer(_CUT_OFF)
+            return read(reply.text)
+
+        return self._ask(text, read_whole, jpegs, _Wishes(max_tokens, schema))
+
+    def ask_greedily(
+        self, text: str, read: Callable[[Reply], T], jpegs: Sequence[bytes]
+    ) -> Answer[T]:
+        """Ask as `ask` does, but at temperature 0, and for the probabilities of the tokens."""
+        return self._ask(text, read, jpegs, _Wishes(greedy=True))
+
+    def _ask(
+        self, text: str, read: Callable[[Reply], T], jpegs: Sequence[bytes], wishes: _Wishes
+    ) -> Answer[T]:
         content = [*map(_picture, jpegs), {"type": "text", "text": text}] if jpegs else text
         question = {"messages": [{"role": "user", "content": content}]}
         for _ in range(TRIES):
             try:
-                completion = self._complete_in_dialect(question, max_tokens, schema)
+                completion = self._complete_in_dialect(question, wishes)
                 model = self._model or self._redacted(str(completion.get("model", "")))
-                return Answer(read(_final_text(completion["choices"][0])), model)
+                return Answer(read(_reply_of(completion["choices"][0])), model)
             except MalformedAnswer as error:
                 failure: ReelqError = MalformedAnswer(
                     f"{TRIES} answers in a row were malformed. {error}"
@@ -157,25 +209,25 @@ class ChatEndpoint:
         except ReelqError:
             raise EndpointUnavailable(error.message, status=400) from None
 
-    def _complete_in_dialect(
-        self, question: dict[str, Any], max_tokens: int | None, schema: dict[str, Any] | None
-    ) -> dict[str, Any]:
+    def _complete_in_dialect(self, question: dict[str, Any], wishes: _Wishes) -> dict[str, Any]:
         """Try the dialects until the endpoint takes one, and start with that one next time."""
         known = self._dialect
         dialects = _DIALECTS[_DIALECTS.index(known) :] if known else _DIALECTS
         while True:
             dialect = dialects[0]
-            options = dialect.options(max_tokens, schema)
+            options = dialect.options(wishes)
             try:
                 completion = self._complete(question | options)
             except (QuestionRefused, _Crashed) as error:
-                untried = [
-                    other for other in dialects if other.options(max_tokens, schema) != options
-                ]
-                if dialect.limit and dialect.limit in error.message:
+                untried = [other for other in dialects if other.options(wishes) != options]
+                if dialect.limit in options and str(dialect.limit) in error.message:
                     dialects = [other for other in untried if other.limit != dialect.limit]
                 elif dialect.schema and re.search(_SCHEMA_WORDS, error.message, re.I):
                     dialects = [other for other in untried if not other.schema]
+                elif "logprobs" in options and re.search(r"log.?prob", error.message, re.I):
+                    dialects = [other for other in untried if not other.logprobs]
+                elif "temperature" in options and "temperature" in error.message.lower():
+                    dialects = [other for other in untried if not other.temperature]
                 elif isinstance(error, _Crashed) or re.search(_QUESTION_WORDS, error.message, re.I):
                     raise
                 else:
@@ -285,11 +337,10 @@ def last_object(text: str, keys: Collection[str] | None = None) -> dict[str, Any
     return found
 
 
-def _final_text(choice: dict[str, Any]) -> str:
-    """Return the text of a completion's choice, without the reasoning before it."""
+def _reply_of(choice: dict[str, Any]) -> Reply:
+    """Return what a completion's choice says, without the reasoning before it."""
     message = choice["message"]
-    if choice.get("finish_reason") == "length":
-        raise MalformedAnswer("The answer was cut off at the model's limit on tokens")
+    is_cut_off = choice.get("finish_reason") == "length"
     if message.get("refusal") or choice.get("finish_reason") == "content_filter":
         reason = message.get("refusal") or "content_filter"
         raise QuestionRefused(f"The language model refused: {brief(reason, 200)}")
@@ -298,9 +349,28 @@ def _final_text(choice: dict[str, Any]) -> str:
         if text := _text_of(message.get(field)).strip():
             break
     final = _REASONING_ENDS.split(text)[-1].strip()
-    if not final or _REASONING_STARTS.match(final):
+    is_reasoning = not final or _REASONING_STARTS.match(final)
+    if is_cut_off and (is_reasoning or field != "content"):
+        raise MalformedAnswer(_CUT_OFF)
+    if is_reasoning:
         raise MalformedAnswer("The answer holds no text beyond the model's reasoning")
-    return final
+    return Reply(final, _final_tokens(choice.get("logprobs")), is_cut_off)
+
+
+def _final_tokens(logprobs: Any) -> list[Token]:
+    """Return the tokens that follow the reasoning, or none unless they have OpenAI's form."""
+    tokens = []
+    try:
+        for entry in logprobs["content"]:
+            likeliest = [*(entry.get("top_logprobs") or []), entry]
+            odds = {str(one["token"]): math.exp(min(one["logprob"], 0)) for one in likeliest}
+            tokens.append(Token(str(entry["token"]), odds))
+    except (AttributeError, KeyError, TypeError, OverflowError):
+        return []
+    texts = [token.text for token in tokens]
+    reasoning = max((end.end() for end in _REASONING_ENDS.finditer("".join(texts))), default=0)
+    ends = itertools.accumulate(map(len, texts))
+    return [token for token, end in zip(tokens, ends, strict=True) if end > reasoning]
 
 
 def _text_of(content: object) -> str:

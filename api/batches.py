@@ -11,6 +11,7 @@ from ..jobs.errors import Conflict, NotFound, QueueFull
 from ..spec.batch import (
     MAX_BYTES_A_CALL,
     Batch,
+    BatchCost,
     BatchPage,
     Estimate,
     EstimateRequest,
@@ -137,6 +138,12 @@ async def delete_batch(name: str, http: Request, owner: Owner, batches: Batches)
 def count_warnings(name: str, owner: Owner, batches: Batches) -> JobWarnings:
     """Count the warnings of the rows' jobs. A job has its warnings once it has started."""
     return batches.warnings(owner, name)
+
+
+@router.get("/{name}/cost", responses=documented(NotFound), dependencies=LARGE_PAGES)
+def get_cost(name: str, owner: Owner, batches: Batches) -> BatchCost:
+    """Show the GPU time that the batch has taken, and estimate what its other rows will take."""
+    return batches.cost(owner, name)
 
 
 @router.get("/{name}/flags", responses=documented(NotFound))

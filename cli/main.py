@@ -13,7 +13,7 @@ from .. import __version__
 from ..client.installation import needing_the_server
 from ..spec.errors import ReelqError
 from .bench import commands, plan
-from .client import batch, export, generate, info, jobs, review, submit, workers
+from .client import batch, compare, export, generate, info, jobs, review, submit, workers
 from .output import note
 from .server import doctor, keys, service
 
@@ -48,6 +48,7 @@ app.add_typer(jobs.app, name="jobs")
 app.command(cls=submit.SubmitCommand)(submit.submit)
 for verb in (review.rows, review.reject, review.accept, review.reseed, review.score, review.judge):
     batch.app.command()(verb)
+batch.app.command()(compare.compare)
 app.add_typer(batch.app, name="batch")
 app.command()(export.export)
 app.command()(info.models)

@@ -189,6 +189,8 @@ class AsyncBatches(_Threaded):
     reseed = _awaitable(Batches.reseed)
     score = _awaitable(Batches.score)
     judge = _awaitable(Batches.judge)
+    side_by_side = _awaitable(Batches.side_by_side)
+    cost = _awaitable(Batches.cost)
     warnings = _awaitable(Batches.warnings)
     delete = _awaitable(Batches.delete)
 

@@ -9,13 +9,14 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..spec.batch import (
     DEFAULT_SCORE,
     NAME_PATTERN,
     NAME_RULE,
     Batch,
+    BatchCost,
     BatchPage,
     JobWarning,
     JobWarnings,
@@ -27,6 +28,7 @@ from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from ..spec.review import Reviewed
 from .clip_lists import ClipList, read_clips, with_scores
+from .comparison import Comparer, Comparison
 from .export.exporter import Exported, destination_at, export
 from .export.formats import Format
 from .export.options import given_options
@@ -127,13 +129,16 @@ class Batches:
         *,
         status: Collection[RowKind] = (),
         where: Mapping[str, object] | None = None,
+        score: str | None = None,
         score_at_least: float | None = None,
         score_below: float | None = None,
+        sort: Literal["score", "-score"] | None = None,
     ) -> Iterator[Row]:
         """List the batch's rows in the order of submission, or those that match every filter.
 
         `status` picks ended rows by outcome, and a rejected row counts only as `rejected`. `where`
-        has values of the rows' columns. `pandas.DataFrame` takes the result as it is.
+        has values of the rows' columns. `score` names the score that the thresholds and `sort` go
+        by. `pandas.DataFrame` takes the result as it is.
         """
         pairs = []
         for column, value in (where or {}).items():
@@ -142,6 +147,8 @@ class Batches:
         filters: dict[str, Any] = {
             "status": list(status),
             "where": pairs,
+            "score": score,
+            "sort": sort,
             "score_at_least": score_at_least,
             "score_below": score_below,
         }
@@ -203,19 +210,23 @@ class Batches:
         """Render rows again with another seed. Their earlier clips stay on the server."""
         return self._review(name).change("reseed", read_clips(clips))
 
-    def score(self, name: str, scores: ClipList, *, model: str | None = None) -> Reviewed:
+    def score(
+        self, name: str, scores: ClipList, *, score: str = DEFAULT_SCORE, model: str | None = None
+    ) -> Reviewed:
         """Store scores. Each row names a clip as for `reject`, and has its `score` or is left out.
 
-        `scores` is a path, a DataFrame, or an iterable of dicts.
+        `scores` is a path, a DataFrame, or an iterable of dicts. `score` is the name that they get.
         """
         clips = read_clips(Path(scores) if isinstance(scores, str) else scores)
-        return self._review(name).score(with_scores(clips), DEFAULT_SCORE, model)
+        return self._review(name).score(with_scores(clips), score, model)
 
     def judge(
         self,
         name: str,
         question: str,
         *,
+        score: str = DEFAULT_SCORE,
+        source: bool = False,
         llm_url: str | None = None,
         llm_model: str | None = None,
         llm_key: str | None = None,
@@ -225,7 +236,10 @@ class Batches:
         again: bool = False,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Judged:
-        """Have a vision model score each clip from 0 to 1, and store its verdicts with the rows.
+        """Ask a vision model a yes-or-no question on each clip, and store the chance of a yes.
+
+        `score` is the name that the scores get. With `source`, the model sees each clip beside its
+        input.
 
         The endpoint's settings default to `REELQ_LLM_URL`, `REELQ_LLM_MODEL` and `REELQ_LLM_KEY`,
         and are not sent to the server. A clip that has a verdict on this question is skipped,
@@ -233,13 +247,40 @@ class Batches:
         """
         require("judge", "Judging")
         model = llm_model or os.environ.get("REELQ_LLM_MODEL") or None
-        options = JudgeOptions(question, model, frames, concurrency, reject_below, again)
+        options = JudgeOptions(
+            question, model, frames, concurrency, reject_below, again, score, source
+        )
         endpoint = endpoint_for(llm_url, model, llm_key)
         with closing(endpoint), holding(self._session, _path(name)):
             batch = self.get(name)
             total = batch.counts.succeeded + batch.counts.flagged - batch.rejected
             judge = Judge(self._session, name, endpoint, options)
             return judge.run(lambda done: on_progress(done, max(done, total)))
+
+    def side_by_side(
+        self,
+        a: str,
+        b: str,
+        *,
+        pixels: bool = True,
+        limit: int | None = None,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Comparison:
+        """Compare the time, cost, scores and pixels of the rows that have a clip in both batches.
+
+        Without `pixels`, no clip is downloaded. `limit` is the most pairs to compare.
+        """
+        if pixels:
+            require("judge", "Comparing pixels")
+        first, second = self.get(a), self.get(b)
+        total = min(first.rows, second.rows, limit or first.rows)
+        with holding(self._session, _path(a)), holding(self._session, _path(b)):
+            comparer = Comparer(self._session, first, second, pixels)
+            return comparer.run(limit, lambda done: on_progress(done, max(done, total)))
+
+    def cost(self, name: str) -> BatchCost:
+        """Return the GPU time that the batch has taken, and an estimate of what is left."""
+        return self._session.ask(BatchCost, "GET", f"{_path(name)}/cost")
 
     def warnings(self, name: str) -> builtins.list[JobWarning]:
         """Return the warnings of the rows' jobs, each with how many rows have it."""

@@ -2,15 +2,12 @@
 
 import io
 import os
-import re
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from ..llm import (
     Answer,
@@ -18,20 +15,24 @@ from ..llm import (
     EndpointUnavailable,
     MalformedAnswer,
     QuestionRefused,
-    last_object,
 )
-from ..spec.batch import DEFAULT_SCORE, BatchRow, RowFilter
+from ..spec.batch import BatchRow, RowFilter, check_score_name
 from ..spec.errors import InvalidRequest, ReelqError
 from ..spec.job import Job
-from ..spec.jsontext import brief, check_json
+from ..spec.jsontext import check_json
 from ..spec.prompts import plain_text
 from ..spec.review import MAX_NOTE_CHARACTERS, Clip, ScoredClip
 from .errors import ApiError
+from .frames import clip_of, pictures_at, source_of
 from .manifest.sweep import fill, placeholders
 from .review import Review
 from .session import Session, checked_key, parse_http_url, stop_if_cancelled
+from .verdicts import Rating, read_rating
 
-DEFAULT_FRAMES, MAX_FRAMES = 8, 64
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+DEFAULT_FRAMES, MAX_FRAMES = 5, 64
 DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 4, 64
 
 _LONGEST_SIDE = 768
@@ -39,13 +40,14 @@ _RETRY_SECONDS = 600
 FIRST_PAUSE_SECONDS = 0.5
 _MAX_PAUSE_SECONDS = 30
 _MAX_FAILURES_AT_THE_START = 20
-_TEMPLATE = """These {count} pictures are frames of one generated video, in order.
-It was generated from this prompt: {prompt}
+_TEMPLATE = """The pictures are frames of one generated video, in order.
+It was generated from this prompt: {prompt}{layout}
 
 Question: {question}
-
-Reply with only a JSON object: {{"answer": "<your answer in one sentence>", "score": <a number \
-from 0 to 1>}}. The score is 1 for a clear yes or a perfect clip, and 0 for a clear no."""
+Answer yes or no."""
+_BESIDE_SOURCE = (
+    "\nIn each picture, the source video is on the left, and the generated one on the right."
+)
 
 
 @dataclass
@@ -56,10 +58,14 @@ class Judged:
     already_judged: int = 0
     """Clips that had a verdict on this question, and were not shown again."""
     replaced: int = 0
-    """Judged clips that had another score before."""
+    """Judged clips that had another score of that name before."""
     rejected: int = 0
     failed: dict[str, str] = field(default_factory=dict)
     """By job, why a clip got no verdict. The next run tries those again."""
+
+    @property
+    def has_any_verdict(self) -> bool:
+        return self.judged > 0 or self.already_judged > 0
 
 
 @dataclass(frozen=True)
@@ -73,8 +79,13 @@ class JudgeOptions:
     concurrency: int
     reject_below: float | None
     again: bool
+    score: str
+    """The name under which the verdicts are stored."""
+    source: bool
+    """Whether each picture has the source beside the clip."""
 
     def __post_init__(self) -> None:
+        check_score_name(self.score)
         check_json(self.question, ("question",))
         if not self.question.strip() or len(self.question) > MAX_NOTE_CHARACTERS:
             raise InvalidRequest(f"question: needs 1 to {MAX_NOTE_CHARACTERS:,} characters")
@@ -86,13 +97,6 @@ class JudgeOptions:
             )
         if self.reject_below is not None and not 0 <= self.reject_below <= 1:
             raise InvalidRequest(f"reject_below: {self.reject_below:g} is not a score from 0 to 1")
-
-
-class Rating(NamedTuple):
-    """What the model says of one clip."""
-
-    score: float
-    answer: str
 
 
 def endpoint_for(url: str | None, model: str | None, key: str | None) -> ChatEndpoint:
@@ -125,16 +129,15 @@ class Judge:
         for row, error in self._judge_all(done):
             if error is None:
                 done.judged += 1
-                if row.verdict is not None:
+                if self._options.score in row.scores:
                     done.replaced += 1
             else:
                 done.failed[str(row.job_id)] = error.message
-                has_any_verdict = done.judged > 0 or done.already_judged > 0
-                if len(done.failed) == _MAX_FAILURES_AT_THE_START and not has_any_verdict:
+                if len(done.failed) == _MAX_FAILURES_AT_THE_START and not done.has_any_verdict:
                     raise ReelqError(f"The first {len(done.failed)} clips got no verdict. {error}")
             stop_if_cancelled()
             on_progress(done.judged + done.already_judged + len(done.failed))
-        if self._options.reject_below is not None:
+        if self._options.reject_below is not None and done.has_any_verdict:
             done.rejected = self._reject_below(self._options.reject_below)
         return done
 
@@ -160,7 +163,7 @@ class Judge:
                 self._stopping.set()
 
     def _is_judged(self, row: BatchRow) -> bool:
-        verdict = row.verdict
+        verdict = row.scores.get(self._options.score)
         if verdict is None or verdict.question != self._options.question:
             return False
         return self._options.model in (None, verdict.model)
@@ -170,27 +173,25 @@ class Judge:
         reason = f"Model-labelled: its score is below {threshold:g} for: {self._options.question}"
         clips = [
             Clip(job_id=row.job_id, reason=reason[:MAX_NOTE_CHARACTERS])
-            for row in self._review.rows(RowFilter(score_below=threshold))
+            for row in self._review.rows(
+                RowFilter(score=self._options.score, score_below=threshold)
+            )
             if self._is_judged(row) and row.decision is None
         ]
         return self._review.change("reject", clips).changed
 
     def _judge(self, job: Job) -> ReelqError | None:
         """Judge one clip. Return why it got no verdict, and raise what would stop others too."""
-        assert job.output
+        options = self._options
         try:
-            question = _question_for(job, self._options.question)
-            with tempfile.TemporaryDirectory() as folder:
-                clip = Path(folder, "clip")
-                self._session.download(f"/jobs/{job.id}/video", job.output.sha256, clip)
-                frames = _frames(clip, job.output.num_frames, self._options.frames)
-            prompt = plain_text(job.request["prompt"])
-            text = _TEMPLATE.format(count=len(frames), prompt=prompt, question=question)
-            rating, model = self._ask_with_retries(text, frames)
-            verdict = ScoredClip(job_id=job.id, score=rating.score, answer=rating.answer)
-            self._review.score(
-                [verdict], DEFAULT_SCORE, model or "unnamed model", self._options.question
+            text = _TEMPLATE.format(
+                prompt=plain_text(job.request["prompt"]),
+                layout=_BESIDE_SOURCE if options.source else "",
+                question=_question_for(job, options.question),
             )
+            rating, model = self._ask_with_retries(text, self._jpegs(job))
+            verdict = ScoredClip(job_id=job.id, score=rating.score, answer=rating.answer)
+            self._review.score([verdict], options.score, model or "unnamed model", options.question)
         except (InvalidRequest, MalformedAnswer, QuestionRefused) as error:
             return error
         except ApiError as error:
@@ -199,13 +200,27 @@ class Judge:
             return error  # The job was deleted meanwhile, or its file is damaged.
         return None
 
+    def _jpegs(self, job: Job) -> list[bytes]:
+        """Return pictures of evenly spaced frames, the first and the last among them."""
+        assert job.output
+        count, last = self._options.frames, job.output.num_frames - 1
+        numbers = sorted({round(n * last / max(count - 1, 1)) for n in range(count)})
+        with clip_of(self._session, job) as clip:
+            frames = pictures_at(clip, numbers, _LONGEST_SIDE)
+        if self._options.source:
+            with source_of(self._session, job) as source:
+                frames = list(
+                    map(_side_by_side, pictures_at(source, numbers, _LONGEST_SIDE), frames)
+                )
+        return [_jpeg(frame) for frame in frames]
+
     def _ask_with_retries(self, text: str, frames: list[bytes]) -> Answer[Rating]:
         """Ask for a verdict. While the endpoint is busy or down, all threads pause."""
         deadline = time.monotonic() + _RETRY_SECONDS
         pause = FIRST_PAUSE_SECONDS
         while not self._stopping.wait(max(self._paused_until - time.monotonic(), 0)):
             try:
-                answer = self._endpoint.ask(text, parse_verdict, frames)
+                answer = self._endpoint.ask_greedily(text, read_rating, frames)
             except EndpointUnavailable as outage:
                 if outage.status is not None:
                     self._has_answered = True
@@ -228,20 +243,6 @@ def _is_temporary(status: int | None) -> bool:
     return status is None or status in (408, 429) or 500 <= status < 600
 
 
-def parse_verdict(reply: str) -> Rating:
-    """Parse the model's reply. A bare yes or no, as reasoning models often give, counts too."""
-    if bare := re.fullmatch(r"\W*(?:<answer>)?\W*(yes|no)\W*(?:/answer>)?\W*", reply, re.I):
-        return Rating(1.0 if bare[1].lower() == "yes" else 0.0, bare[1])
-    found = last_object(reply, ["answer", "score"])
-    score = found.get("score")
-    answer = str(found.get("answer", "")).replace("\0", "")
-    if isinstance(score, str) and re.fullmatch(r"[0-9]*\.?[0-9]+", score):
-        score = float(score)
-    if not isinstance(score, int | float) or not 0 <= score <= 1:
-        raise MalformedAnswer(f"The answer's score is {brief(score)}, not a number from 0 to 1")
-    return Rating(float(score), answer[:MAX_NOTE_CHARACTERS])
-
-
 def _question_for(job: Job, question: str) -> str:
     values = (job.metadata or {}) | {"prompt": plain_text(job.request["prompt"])}
     if missing := placeholders(question) - values.keys():
@@ -249,21 +250,13 @@ def _question_for(job: Job, question: str) -> str:
     return str(fill(question, {name: str(value) for name, value in values.items()}))
 
 
-def _frames(clip: Path, length: int, count: int) -> list[bytes]:
-    """Return JPEGs of evenly spaced frames, the first and the last among them."""
-    import av  # It is slow to import.
+def _side_by_side(source: "Image", frame: "Image") -> "Image":
+    both = frame.crop((-frame.width, 0, frame.width, frame.height))
+    both.paste(source.resize(frame.size))
+    return both
 
-    wanted = {round(n * (length - 1) / max(count - 1, 1)) for n in range(count)}
-    jpegs = []
-    try:
-        with av.open(clip) as container:
-            for index, frame in enumerate(container.decode(video=0)):
-                if index in wanted:
-                    picture = frame.to_image()  # type: ignore[no-untyped-call]
-                    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-                    buffer = io.BytesIO()
-                    picture.save(buffer, "JPEG", quality=90)
-                    jpegs.append(buffer.getvalue())
-    except (av.FFmpegError, IndexError):
-        raise InvalidRequest("The clip cannot be decoded") from None
-    return jpegs
+
+def _jpeg(picture: "Image") -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=90)
+    return buffer.getvalue()

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..spec.batch import BatchRow, RowFilter, RowPage
+from ..spec.batch import DEFAULT_SCORE, BatchRow, RowFilter, RowPage, check_score_name
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from ..spec.review import Clip, Rejection, RejectionPage, Reviewed, ScoredClip, Verb
@@ -36,6 +36,9 @@ class Row(BatchRow, Mapping[str, Any]):
             "job_id": self.job_id,
             "first_job_id": self.first_job_id,
         }
+        for name, verdict in self.scores.items():
+            if name != DEFAULT_SCORE:
+                columns[f"scores.{name}"] = verdict.score
         for name, value in (request.get("metadata") or {}).items():
             # If the row is passed to a review, these two would be taken for that review's own.
             is_taken = name in columns or name in ("reason", "answer")
@@ -89,6 +92,7 @@ class Review:
         question: str | None = None,
     ) -> Reviewed:
         """Store the clips' scores. If the batch lacks one of them, none is stored."""
+        check_score_name(name)
         calls = _checked_calls(ScoredClip, clips)
         if len(calls) > 1:
             self._post("scores", calls, dry_run=True, name=name)

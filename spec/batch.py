@@ -11,6 +11,7 @@ from pydantic import Field, computed_field
 
 from .base import Body, View
 from .errors import InvalidRequest
+from .fidelity import FIDELITY
 from .job import Failure, Job
 from .jsontext import brief, check_json
 from .request import RELEASE, JobRequest, ModelName, PoolName, WebhookUrl, fields_with
@@ -83,6 +84,14 @@ def shape_of(fields: Mapping[str, Any]) -> str:
     settings = [(name, value) for name, value in fields.items() if name not in _CONTENT_FIELDS]
     length = len(str(fields.get("prompt"))) + len(str(fields.get("negative_prompt")))
     return repr((settings, length // _CHARACTERS_OF_A_CLASS))
+
+
+def check_score_name(name: str) -> None:
+    """Refuse a name under which a caller cannot store scores."""
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InvalidRequest(f"score: {brief(name)} cannot name a score; use {NAME_RULE}")
+    if name == FIDELITY:
+        raise InvalidRequest(f"score: each transfer measures its own {FIDELITY}; use another name")
 
 
 def require_score(batch: str, name: str, names: Sequence[str]) -> None:
@@ -322,6 +331,13 @@ class Batch(View):
     @property
     def unfinished(self) -> int:
         return self.counts.queued + self.counts.running
+
+
+class BatchCost(View):
+    gpu_seconds: float
+    """The GPU time of the jobs that have ended."""
+    gpu_seconds_left: float | None
+    """An estimate for the others. Null until the batch or its pool has finished a job."""
 
 
 class BatchPage(View):

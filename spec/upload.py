@@ -82,3 +82,11 @@ class UploadedFile(View):
     """Pass this in a row's `attachments`. It starts with `file_`."""
     bytes: int
     sha256: str
+
+
+class PreviewLink(View):
+    """A job's input as the model got it, frame for frame with the clip."""
+
+    url: str
+    """A link to an MP4 or a PNG, which needs no key."""
+    is_image: bool

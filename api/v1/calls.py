@@ -136,7 +136,7 @@ async def run_jobs(
 def _cancel(service: JobService, ids: Sequence[str]) -> None:
     with suppress(DatabaseUnavailable, DatabaseBroken):  # Upkeep cancels them later.
         for job_id in ids:
-            transitions.cancel(service.db, job_id)
+            transitions.cancel(service.db, job_id, transitions.HUNG_UP)
 
 
 def failure_of(job: Job) -> Failure | None:

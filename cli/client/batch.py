@@ -45,15 +45,18 @@ def list_batches(url: Url = None, api_key: ApiKey = None, as_json: AsJson = Fals
 
 @app.command()
 def status(name: Name, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
-    """Show a batch's counts, rate, remaining time, failures by cause, and its jobs' warnings."""
+    """Show a batch's counts, rate, time and cost to go, failures by cause, and jobs' warnings."""
     with reporting(as_json), Client(url, api_key) as client:
         batch, warnings = client.batches.get(name), client.batches.warnings(name)
+        gpu_seconds_left = client.batches.cost(name).gpu_seconds_left
         advice = []
         if batch.incomplete:
             advice.append(how_to_finish_or_undo(client.batches.flags(name)))
     if as_json:
-        return print_json(batch.model_dump() | {"job_warnings": warnings})
-    _print_batch(batch, as_json)
+        return print_json(
+            batch.model_dump() | {"gpu_seconds_left": gpu_seconds_left, "job_warnings": warnings}
+        )
+    _print_batch(batch, as_json, gpu_seconds_left)
     say([*warning_lines(warnings, "have"), *advice], as_json)
 
 
@@ -215,7 +218,7 @@ def _ask_and_print(
         _print_batch(ask(client.batches, name), as_json)
 
 
-def _print_batch(batch: Batch, as_json: bool) -> None:
+def _print_batch(batch: Batch, as_json: bool, gpu_seconds_left: float | None = None) -> None:
     if as_json:
         return print_json(batch)
     ended = batch.rows - batch.unfinished
@@ -230,7 +233,8 @@ def _print_batch(batch: Batch, as_json: bool) -> None:
         ("rejected", f"{batch.rejected:,} of those" if batch.rejected else None),
         ("pruned", f"{batch.pruned:,} others" if batch.pruned else None),
         ("rate", _pace(batch)),
-        ("GPU time", _duration(batch.gpu_seconds) if batch.gpu_seconds else None),
+        ("GPU time", _cost(batch.gpu_seconds, gpu_seconds_left)),
+        ("scores", ", ".join(batch.scores)),
     ]
     lines += [("warning", warning) for warning in batch.warnings]
     print_table((label, value) for label, value in lines if value)
@@ -241,6 +245,12 @@ def _print_batch(batch: Batch, as_json: bool) -> None:
         ]
         print()
         print_table([("CAUSE", "ROWS", "FOR EXAMPLE"), *causes])
+
+
+def _cost(spent: float, left: float | None) -> str | None:
+    if left:
+        return f"{_duration(spent)} so far, about {_duration(left)} to go"
+    return _duration(spent) if spent else None
 
 
 def _pace(batch: Batch) -> str | None:

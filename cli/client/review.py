@@ -13,7 +13,7 @@ import typer
 from ...client import Client
 from ...client.clip_lists import read_clips, with_scores
 from ...client.judge import DEFAULT_CONCURRENCY, DEFAULT_FRAMES
-from ...spec.batch import BatchRow, RowKind
+from ...spec.batch import DEFAULT_SCORE, BatchRow, RowKind
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ...spec.prompts import plain_text
@@ -48,6 +48,13 @@ Where = Annotated[
 ]
 Below = Annotated[float | None, typer.Option(help="Only clips whose score is below this.")]
 AtLeast = Annotated[float | None, typer.Option(help="Only clips whose score is this or more.")]
+Score = Annotated[
+    str | None,
+    typer.Option("--score", metavar="NAME", help="The score to go by, such as fidelity."),
+]
+NewScore = Annotated[
+    str, typer.Option("--score", metavar="NAME", help="The name to store the scores under.")
+]
 AllClips = Annotated[
     bool, typer.Option("--all", help="Take every clip of the file, although it has scores.")
 ]
@@ -65,6 +72,11 @@ def rows(
     where: Where = None,
     below: Below = None,
     at_least: AtLeast = None,
+    score: Score = None,
+    sort: Annotated[
+        Literal["score", "-score"] | None,
+        typer.Option(help="List the lowest score first, or with -score the highest."),
+    ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The most rows to show.")] = None,
     url: Url = None,
     api_key: ApiKey = None,
@@ -73,13 +85,21 @@ def rows(
     """List a batch's rows with their jobs, scores and reasons."""
     with reporting(as_json), Client(url, api_key) as client:
         kinds: Any = status or ()  # The server checks them.
+        if sort or below is not None or at_least is not None:
+            _require_a_name(client, name, score)
         found = client.batches.rows(
-            name, status=kinds, where=_columns(where), score_at_least=at_least, score_below=below
+            name,
+            status=kinds,
+            where=_columns(where),
+            score=score,
+            score_at_least=at_least,
+            score_below=below,
+            sort=sort,
         )
         found = itertools.islice(found, limit)
         if as_json:
             return print_json_list(found)
-        lines = map(_cells, found)
+        lines = (_cells(row, score) for row in found)
         page = list(itertools.islice(lines, _ROWS_PER_TABLE))
         if not page:
             note("No row matches.")
@@ -94,6 +114,7 @@ def reject(
     file: File = None,
     where: Where = None,
     below: Below = None,
+    score: Score = None,
     all_clips: AllClips = False,
     reason: Annotated[str | None, typer.Option(help="Why. Exports list it.")] = None,
     url: Url = None,
@@ -102,9 +123,9 @@ def reject(
 ) -> None:
     """Keep clips out of every export. They stay on the server, and accept takes this back."""
     if below is not None:
-        reason = reason or f"Its score is below {below:g}"
+        reason = reason or f"Its {score or 'score'} is below {below:g}"
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _chosen_clips(client, name, ids, file, where, all_clips, "below", below)
+        clips = _chosen_clips(client, name, ids, file, where, all_clips, "below", below, score)
         _print(client.batches.reject(name, clips, reason=reason), "rejected", as_json)
 
 
@@ -114,6 +135,7 @@ def accept(
     file: File = None,
     where: Where = None,
     at_least: AtLeast = None,
+    score: Score = None,
     all_clips: AllClips = False,
     url: Url = None,
     api_key: ApiKey = None,
@@ -121,7 +143,9 @@ def accept(
 ) -> None:
     """Take a rejection back, or let a blank or frozen clip into exports."""
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _chosen_clips(client, name, ids, file, where, all_clips, "at_least", at_least)
+        clips = _chosen_clips(
+            client, name, ids, file, where, all_clips, "at_least", at_least, score
+        )
         _print(client.batches.accept(name, clips), "accepted", as_json)
 
 
@@ -131,6 +155,7 @@ def reseed(
     file: File = None,
     where: Where = None,
     below: Below = None,
+    score: Score = None,
     all_clips: AllClips = False,
     url: Url = None,
     api_key: ApiKey = None,
@@ -138,7 +163,7 @@ def reseed(
 ) -> None:
     """Render clips again with another seed. The earlier ones stay on the server."""
     with reporting(as_json), Client(url, api_key) as client:
-        clips = _chosen_clips(client, name, ids, file, where, all_clips, "below", below)
+        clips = _chosen_clips(client, name, ids, file, where, all_clips, "below", below, score)
         _print(client.batches.reseed(name, clips), "reseeded", as_json)
 
 
@@ -147,6 +172,7 @@ def score(
     file: Annotated[
         Path, typer.Argument(help="A table or JSON with score, and job_id or id and output_index.")
     ],
+    score: NewScore = DEFAULT_SCORE,
     model: Annotated[
         str | None, typer.Option(help="The model that gave them, to mark them as model-labelled.")
     ] = None,
@@ -157,15 +183,19 @@ def score(
     """Store your own scores with the clips, for --best and --below. Higher is better."""
     with reporting(as_json), Client(url, api_key) as client:
         scores = with_scores(read_clips(file, warn), warn)
-        _print(client.batches.score(name, scores, model=model), "scored", as_json)
+        _print(client.batches.score(name, scores, score=score, model=model), "scored", as_json)
 
 
 def judge(
     name: Name,
     question: Annotated[
         str,
-        typer.Option(help="What to ask of each clip, so that yes is good. {COLUMN} is filled in."),
+        typer.Option(help="A yes-or-no question, to which yes is good. {COLUMN} is filled in."),
     ],
+    score: NewScore = DEFAULT_SCORE,
+    source: Annotated[
+        bool, typer.Option("--source", help="Show each clip's input on its left.")
+    ] = False,
     reject_below: Annotated[
         float | None, typer.Option(help="Also reject the clips with a lower score, from 0 to 1.")
     ] = None,
@@ -195,6 +225,8 @@ def judge(
         done = client.batches.judge(
             name,
             question,
+            score=score,
+            source=source,
             llm_url=llm_url,
             llm_model=llm_model,
             frames=frames,
@@ -210,7 +242,7 @@ def judge(
         counts = f"{done.judged:,} clip(s) judged, {done.already_judged:,} judged before{rejected}"
         print(f"{counts}. The scores are model-labelled.")
     if done.replaced:
-        note(f"{done.replaced:,} of them had another score, which is replaced.")
+        note(f"{done.replaced:,} of them had another score, which is replaced. --score keeps both.")
     if done.failed:
         job_id, cause = next(iter(done.failed.items()))
         raise ReelqError(
@@ -239,6 +271,7 @@ def _chosen_clips(
     all_clips: bool,
     bound: Literal["below", "at_least"],
     threshold: float | None,
+    score: str | None,
 ) -> Iterator[Any]:
     """Yield the clips that a command line names. `bound` says what its `threshold` means."""
     flag = f"--{bound.replace('_', '-')}"
@@ -246,13 +279,21 @@ def _chosen_clips(
         raise InvalidRequest(f"{flag} takes a number, and picks the clips itself; give no ids")
     if where and (ids or file):
         raise InvalidRequest("--where picks the clips itself; give no ids and no --file")
+    if score is not None and (file or threshold is None):
+        raise InvalidRequest(
+            f"--score names the stored score that {flag} goes by; give {flag} and no --file"
+        )
     if file and threshold is not None:
         compare = operator.lt if bound == "below" else operator.ge
         scored = with_scores(read_clips(file, warn), warn)
         yield from (clip for clip in scored if compare(clip["score"], threshold))
     elif where or threshold is not None:
+        if threshold is not None:
+            _require_a_name(client, name, score)
         filters: dict[str, Any] = {"where": _columns(where), f"score_{bound}": threshold}
-        yield from ({"job_id": row.job_id} for row in client.batches.rows(name, **filters))
+        yield from (
+            {"job_id": row.job_id} for row in client.batches.rows(name, score=score, **filters)
+        )
     elif ids or file:
         yield from ids or ()
         if file:
@@ -268,6 +309,14 @@ def _chosen_clips(
         )
 
 
+def _require_a_name(client: Client, name: str, score: str | None) -> None:
+    """Refuse to go by the default score if the batch has only others, as --score was forgotten."""
+    if score is None and (names := client.batches.get(name).scores) and DEFAULT_SCORE not in names:
+        raise InvalidRequest(
+            f"Say which score to go by with --score; batch {name} has {brief(names, 400)}"
+        )
+
+
 def _print(done: Reviewed, verb: str, as_json: bool) -> None:
     if as_json:
         return print_json(done.model_dump(exclude={"job_ids"}))
@@ -276,10 +325,26 @@ def _print(done: Reviewed, verb: str, as_json: bool) -> None:
     print(f"{done.changed:,} clip(s) {verb}{unchanged}{skipped}.")
 
 
-def _cells(row: BatchRow) -> tuple[object, ...]:
+def _cells(row: BatchRow, score: str | None) -> tuple[object, ...]:
     prompt = plain_text(row.job.request["prompt"]) if row.job else ""
     about = row.reason.message if row.reason else prompt
     if len(about) > _PROMPT_SHOWN:
         about = f"{about[: _PROMPT_SHOWN - 1]}…"
-    score = f"{row.verdict.score:g}" if row.verdict else None
-    return row.id, row.output_index, row.decision or row.status, score, row.job_id, about
+    return (
+        row.id,
+        row.output_index,
+        row.decision or row.status,
+        _scores(row, score),
+        row.job_id,
+        about,
+    )
+
+
+def _scores(row: BatchRow, only: str | None) -> str | None:
+    """Return the score that was asked for, or else all of them, each but the default by name."""
+    shown = [
+        f"{verdict.score:g}" if name in (only, DEFAULT_SCORE) else f"{name}={verdict.score:g}"
+        for name, verdict in row.scores.items()
+        if only in (None, name)
+    ]
+    return ",".join(shown) or None

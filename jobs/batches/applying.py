@@ -114,6 +114,8 @@ def _insert_jobs(
         # A clip that is rendered again keeps the prompt that was written for it.
         if change.after and change.after.upsampled:
             job.upsampled_prompt, job.upsampled_by = change.after.upsampled
+        if change.after and change.after is change.before and change.after.status:
+            job.retry_of = change.after.job_id
         job_ids[draft.identity] = job.id
         rows.append(
             job.columns() | {"lane_id": batch.lane_id, "place": place, "created_at": moment}

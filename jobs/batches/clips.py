@@ -28,6 +28,7 @@ from .row_checks import Draft
 
 # A row that was reseeded more often than this is rendered again when its metadata changes.
 _MOST_RESEEDS = 100
+_SET_ASIDE = "Its row was changed or pruned, and no longer needs it"
 _JOB = jobs.c["id", "status", "request", "request_negative", "output", "gpu_seconds"]
 
 
@@ -135,7 +136,7 @@ def set_aside(
     Returns the jobs that are running, for the caller to cancel.
     """
     job_ids = [clip.job_id for _, clip in replaced]
-    transitions.cancel_queued(connection, among(db, jobs.c.id, job_ids))
+    transitions.cancel_queued(connection, among(db, jobs.c.id, job_ids), _SET_ASIDE)
     rendered = [
         (row, clip.job_id) for row, clip in replaced if clip.status in ("running", "succeeded")
     ]
@@ -146,6 +147,12 @@ def set_aside(
         clips.update().where(among(db, clips.c.job_id, job_ids)).values(set_aside_at=moment)
     )
     return [clip.job_id for _, clip in replaced if clip.status == "running"]
+
+
+def cancel_running(db: Database, job_ids: Collection[str]) -> None:
+    """Cancel the jobs that `set_aside` has returned, once its transaction has ended."""
+    for job_id in job_ids:
+        transitions.cancel(db, job_id, _SET_ASIDE)
 
 
 def add_entries(

@@ -28,6 +28,7 @@ from ..queue.scheduling import open_lane
 
 JOBS_A_SWEEP = 1000
 """The most queued jobs that one transaction cancels."""
+_CANCELLED = "Its batch was cancelled"
 _INDEX_ORDER = jobs.c["awaits_prompt", "place", "id"]
 
 
@@ -173,11 +174,11 @@ def _sweep(db: Database, batch_id: int) -> int:
         running: Sequence[str] = connection.scalars(of_batch.where(has_status("running"))).all()
         oldest = of_batch.where(has_status("queued")).order_by(*_INDEX_ORDER)
         queued: Sequence[str] = connection.scalars(oldest.limit(JOBS_A_SWEEP)).all()
-        cancelled = transitions.cancel_queued(connection, jobs.c.id.in_(queued))
+        cancelled = transitions.cancel_queued(connection, jobs.c.id.in_(queued), _CANCELLED)
         batch_counts.record_end(connection, cancelled, "cancelled")
     count = len(cancelled)
     for job_id in running:
-        if transitions.cancel(db, job_id):
+        if transitions.cancel(db, job_id, _CANCELLED):
             count += 1
     return count
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from ...spec.batch import Cost, Estimate, EstimateRequest
+from ...spec.batch import BatchCost, Cost, Estimate, EstimateRequest
 from ...spec.card import ModelCard
 from ...spec.cost import flops
 from ...spec.errors import InvalidRequest
-from ...spec.job import Failure
+from ...spec.job import UNFINISHED, Failure
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
 from ...spec.recipe import Recipe
 from ...spec.request import JobRequest, parse_request
 from ...spec.resolve import card_to_guess_with, resolve
 from ...spec.upload import NOT_UPLOADED, Source, Sources
 from ..db.database import Database
-from ..db.tables import has_status, jobs
+from ..db.tables import BatchRecord, has_status, jobs
 from ..queue.new_jobs import forecast
 from ..storage import uploads
 
@@ -75,6 +75,40 @@ def estimate(
         data=costs,
         vocabulary=list(model.vocabulary),
     )
+
+
+def cost_of(db: Database, batch: BatchRecord) -> BatchCost:
+    """Return a batch's GPU time so far and to go.
+
+    The work that is left is priced at the speed of the batch's latest clips, or else of its pool's.
+    This reads every unfinished job, so it is not among the figures that clients poll.
+    """
+    if batch.state == "cancelled" or not batch.unfinished:
+        return BatchCost(gpu_seconds=batch.gpu_seconds, gpu_seconds_left=0)
+    of_batch = jobs.c.lane_id == batch.lane_id
+    made = sa.select(jobs.c.work, jobs.c.gpu_seconds).where(
+        has_status("succeeded"), jobs.c.work > 0
+    )
+    own = made.where(of_batch, jobs.c.finished_at.is_not(None)).order_by(jobs.c.finished_at.desc())
+    of_pool = made.where(jobs.c.pool == batch.pool).order_by(jobs.c.created_at.desc())
+    with db.connect() as connection:
+        recent = connection.execute(own.limit(_RECENT_JOBS)).all()
+        recent = recent or connection.execute(of_pool.limit(_RECENT_JOBS)).all()
+        of_unfinished = sa.union_all(
+            *(sa.select(jobs.c.work).where(of_batch, has_status(status)) for status in UNFINISHED)
+        ).subquery()
+        sums = (
+            sa.func.coalesce(sa.func.sum(of_unfinished.c.work), 0),
+            sa.func.count(of_unfinished.c.work),
+        )
+        work, known = connection.execute(sa.select(*sums)).one()
+    if not recent:
+        return BatchCost(gpu_seconds=batch.gpu_seconds, gpu_seconds_left=None)
+    recent_work = sum(job.work for job in recent)
+    # A job that was queued before its pool had a model has no `work`, and counts as average.
+    work += max(batch.unfinished - known, 0) * recent_work / len(recent)
+    left = work * sum(job.gpu_seconds for job in recent) / recent_work
+    return BatchCost(gpu_seconds=batch.gpu_seconds, gpu_seconds_left=left)
 
 
 def _sources_of(db: Database, tenant: str, request: JobRequest, described: Sources) -> Sources:

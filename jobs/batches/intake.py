@@ -19,14 +19,13 @@ from ..db.tables import WITH_JOBS, BatchRecord, RowRecord, Variant, batch_rows, 
 from ..db.texts import TextStore, to_json
 from ..errors import QueueFull
 from ..fleet import pins
-from ..queue import transitions
 from ..queue.intake import room
 from ..stats.budgets import require_budget
 from ..storage.uploads import require as require_uploads
 from . import attachments, control
 from .applying import apply
 from .changes import Change, compare, itemize, tally
-from .clips import RowClips, clips_of, differ_by_reseeding, find_rows
+from .clips import RowClips, cancel_running, clips_of, differ_by_reseeding, find_rows
 from .row_checks import Draft, Drafter
 from .selection import Selected, select_all, variants_of
 
@@ -53,8 +52,7 @@ def add_rows(
         if adapters:
             db.lock(connection, "pools")
             pins.pin_adapters(connection, batch.id, adapters)
-    for job_id in running:
-        transitions.cancel(db, job_id)
+    cancel_running(db, running)
     if left := len(changes) - len(fitting):
         raise _queue_full(tenant, f"{left} of these rows did not fit; send all of them again later")
     return tally(changes, len(drafts))
@@ -143,8 +141,7 @@ def undo_reseeding(
                 if is_wanted and differ_by_reseeding(draft, clip, card):
                     changes.append(Change(draft, row, known.current, clip, renders=False))
         running = apply(db, connection, batch, changes)
-    for job_id in running:
-        transitions.cancel(db, job_id)
+    cancel_running(db, running)
 
 
 def _render_again(
@@ -176,8 +173,7 @@ def _render_again(
                 changes.append(Change(draft, row, known.current, known.current))
         fitting = _whole_variants(_within_limit(db, connection, tenant, changes), changes)
         running = apply(db, connection, batch, fitting)
-    for job_id in running:
-        transitions.cancel(db, job_id)
+    cancel_running(db, running)
     return Retried(retried=len(fitting), left=len(changes) - len(fitting))
 
 

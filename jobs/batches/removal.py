@@ -12,7 +12,7 @@ from ..queue import batch_counts, transitions
 from ..queue.new_jobs import new_job_id
 from . import control
 from .applying import UPDATE_ROW
-from .clips import clips_of, find_rows, set_aside
+from .clips import cancel_running, clips_of, find_rows, set_aside
 from .selection import select_all
 
 # A batch is deleted in transactions of at most this size.
@@ -41,8 +41,7 @@ def prune(db: Database, batch: BatchRecord, named: Clips) -> Reviewed:
             connection.execute(UPDATE_ROW.values(outcome="pruned", cause=None), marks)
             counts = batch_counts.difference(before, ["pruned"] * len(before))
             batch_counts.count(connection, batch.id, counts)
-    for job_id in running:
-        transitions.cancel(db, job_id)
+    cancel_running(db, running)
     return Reviewed(changed=len(rows), unchanged=len(selected) - len(rows))
 
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from ...spec.batch import Verdict
+from ...spec.batch import Verdict, check_score_name
 from ...spec.errors import InvalidRequest
 from ...spec.fidelity import FIDELITY
 from ...spec.jsontext import brief
@@ -53,8 +53,7 @@ def accept(db: Database, batch: BatchRecord, named: Clips) -> tuple[Reviewed, li
 
 def score(db: Database, batch: BatchRecord, call: Scores) -> Reviewed:
     """Store each clip's score, in place of any of that name."""
-    if call.name == FIDELITY:
-        raise InvalidRequest(f"name: each transfer measures its own {FIDELITY}; use another name")
+    check_score_name(call.name)
     with control.changing(db, batch.id) as (connection, batch):
         given = _scored_clips(db, connection, batch, call)
         if call.dry_run:

@@ -72,13 +72,13 @@ def row_page(
     with db.connect() as connection:
         if only.score:
             require_score(batch.name, only.score, score_names(connection, batch))
-        matching = _matching(db, batch, only)
-        places = connection.execute(_places_query(matching, only, limit + 1, cursor)).all()
+        all_rows, matches = _all_rows(batch, only), _matches(db, only)
+        query = _places_query(all_rows, matches, only, limit + 1, cursor)
+        places = connection.execute(query).all()
         if not places:
             _require_columns(db, connection, batch, only.where)
-        count = (
-            connection.scalar(matching.with_only_columns(sa.func.count())) if only.count else None
-        )
+        counting = all_rows.with_only_columns(sa.func.count()).where(matches)
+        count = connection.scalar(counting) if only.count else None
         shown = _fitting_a_page(connection, batch, places, limit)
         # This is one statement, so that a row and its job are seen at the same moment.
         columns = batch_rows, jobs, clips.c.id.label("first_job_id"), *clips.c["decision", "reason"]
@@ -100,12 +100,17 @@ def row_page(
 
 
 def _places_query(
-    matching: sa.Select[Any], only: RowFilter, limit: int, cursor: str | None
+    all_rows: sa.Select[Any],
+    matches: sa.ColumnElement[bool],
+    only: RowFilter,
+    limit: int,
+    cursor: str | None,
 ) -> sa.Select[Any]:
     """Return a query for the `number` of each matching row, and the `first` and `rank` of its set.
 
     A set is what `grouped` lists together, and otherwise a single row. `first` is its lowest
     number. `rank` is there only with `sort`, and comes from the set's score that sorts first.
+    Both count the rows that do not match too, so that a review does not move a set between pages.
     """
     keys: dict[str, sa.ColumnElement[Any]] = {"first": batch_rows.c.number}
     if only.sort:
@@ -113,9 +118,10 @@ def _places_query(
         keys["rank"] = sa.func.coalesce(signed, math.inf)
     if only.grouped:
         keys = {name: sa.func.min(key).over(partition_by=_SET) for name, key in keys.items()}
-    places = matching.add_columns(*(key.label(name) for name, key in keys.items())).subquery()
+    keys["matches"] = matches
+    places = all_rows.add_columns(*(key.label(name) for name, key in keys.items())).subquery()
     order = [places.c[name] for name in _order_of(only)]
-    query = sa.select(places).order_by(*order).limit(limit)
+    query = sa.select(places).where(places.c.matches).order_by(*order).limit(limit)
     if cursor is not None:
         query = query.where(sa.tuple_(*order) > sa.tuple_(*_positions(cursor, only)))
     return query
@@ -176,10 +182,21 @@ def count_warnings(db: Database, batch: BatchRecord) -> JobWarnings:
     return JobWarnings(data=counter.counts())
 
 
-def _matching(db: Database, batch: BatchRecord, only: RowFilter) -> sa.Select[Any]:
-    """Return a query for the numbers of the rows that pass the filter."""
+def _all_rows(batch: BatchRecord, only: RowFilter) -> sa.Select[Any]:
+    """Return a query for the numbers of all rows, joined to what the filter looks at."""
+    source = _WITH_CLIPS_AND_JOBS if only.where else _WITH_CLIPS
+    if only.sort or only.score_at_least is not None or only.score_below is not None:
+        is_named = scores.c.name == (only.score or DEFAULT_SCORE)
+        source = source.outerjoin(scores, (scores.c.clip_id == clips.c.id) & is_named)
+    return (
+        sa.select(batch_rows.c.number).select_from(source).where(batch_rows.c.batch_id == batch.id)
+    )
+
+
+def _matches(db: Database, only: RowFilter) -> sa.ColumnElement[bool]:
+    """Return the condition that a row of `_all_rows` passes the filter."""
     outcome = batch_rows.c.outcome
-    conditions = [batch_rows.c.batch_id == batch.id]
+    conditions: list[sa.ColumnElement[bool]] = []
     if only.status:
         not_rejected = clips.c.decision.is_distinct_from("rejected")
         has_status = outcome.in_(only.status) & not_rejected
@@ -197,11 +214,7 @@ def _matching(db: Database, batch: BatchRecord, only: RowFilter) -> sa.Select[An
     for pair in only.where:
         name, _, value = pair.partition("=")
         conditions.append(_equals(_column(db, name), value))
-    source = _WITH_CLIPS_AND_JOBS if only.where else _WITH_CLIPS
-    if only.sort or only.score_at_least is not None or only.score_below is not None:
-        is_named = scores.c.name == (only.score or DEFAULT_SCORE)
-        source = source.outerjoin(scores, (scores.c.clip_id == clips.c.id) & is_named)
-    return sa.select(batch_rows.c.number).select_from(source).where(*conditions)
+    return sa.and_(*conditions)
 
 
 def _column(db: Database, name: str) -> sa.ColumnElement[str]:

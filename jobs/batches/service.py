@@ -5,6 +5,7 @@ from functools import partial
 
 from ...spec.batch import (
     Batch,
+    BatchCost,
     BatchPage,
     Estimate,
     EstimateRequest,
@@ -29,7 +30,7 @@ from ..queue import upsampling
 from ..service import JobService
 from ..storage import garbage
 from . import control, intake, removal, review, rows, views
-from .estimate import estimate
+from .estimate import cost_of, estimate
 from .selection import select_all
 
 
@@ -106,6 +107,9 @@ class BatchService:
 
     def warnings(self, tenant: str, name: str) -> JobWarnings:
         return rows.count_warnings(self._db, views.find(self._db, tenant, name))
+
+    def cost(self, tenant: str, name: str) -> BatchCost:
+        return cost_of(self._db, views.find(self._db, tenant, name))
 
     def delete(self, tenant: str, name: str) -> None:
         batch = views.find(self._db, tenant, name)

@@ -37,6 +37,6 @@ def cancel_abandoned(db: Database, *, no_api_runs: bool = False) -> list[str]:
         ids = connection.scalars(abandoned).all()
     cancelled = []
     for job_id in ids:
-        if transitions.cancel(db, job_id):
+        if transitions.cancel(db, job_id, transitions.HUNG_UP):
             cancelled.append(job_id)
     return cancelled

@@ -29,6 +29,8 @@ from . import batch_counts
 _Outcome = Literal["succeeded", "failed", "cancelled", "handed_back"]
 
 _LONGEST_BACKOFF_SECONDS = 3600
+HUNG_UP = "Its caller stopped waiting for it"
+_ON_REQUEST = "It was cancelled on request"
 _MESSAGE_CHARACTERS = 4000
 MOST_DEFERRALS = 5
 WORKER_LOST = Failure(code="worker_lost", message="Its worker died or stopped answering")
@@ -342,7 +344,7 @@ def expire_leases(
     return found
 
 
-def cancel(db: Database, job_id: str) -> bool:
+def cancel(db: Database, job_id: str, reason: str = _ON_REQUEST) -> bool:
     """Move a job from queued or running to cancelled. Its worker sees that, and stops."""
     with db.transaction() as connection:
         job = _lock(connection, jobs.c.id == job_id)
@@ -351,18 +353,25 @@ def cancel(db: Database, job_id: str) -> bool:
         changes: _Changes = {}
         if job.status == "running":
             changes = _end_attempt(connection, job, "cancelled")
+        changes["error_message"] = reason
         _finish(connection, job, "cancelled", changes)
         return True
 
 
-def cancel_queued(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Sequence[str]:
+def cancel_queued(
+    connection: sa.Connection, which: sa.ColumnElement[bool], reason: str = _ON_REQUEST
+) -> Sequence[str]:
     """Move many jobs from queued to cancelled, and return their ids.
 
     It sends no webhook, so it is only for the jobs of batches.
     """
     update = jobs.update().where(which, has_status("queued"))
     update = update.values(
-        status="cancelled", finished_at=now(), not_before=None, awaits_prompt=False
+        status="cancelled",
+        error_message=reason,
+        finished_at=now(),
+        not_before=None,
+        awaits_prompt=False,
     )
     rows = connection.execute(update.returning(jobs.c.id, jobs.c.furthest_step)).all()
     for row in rows:

@@ -100,3 +100,21 @@ def test_rows_and_scores_pass_through_pandas(bench, client, tmp_path):
     job = bench.rows()[1].job
     assert len(repr(job)) < 120 and job._repr_html_().startswith('<video src="http')
     assert "<b>" not in job._repr_html_()
+
+
+def test_each_command_goes_by_the_score_that_is_named(reelq, bench, client, tmp_path):
+    bench.add(rows(3))
+    for fidelity in 0.9, 0.2, 0.5:
+        bench.end(bench.queue.claim(bench.replica), fidelity=fidelity)
+    (file := tmp_path / "s.csv").write_text("id,score\n0,1\n1,3\n")
+    reelq("batch", "score", "b", file, "--score", "sharp")
+    assert "fidelity=0.2,sharp=3" in reelq("batch", "rows", "b").out
+    listed = reelq("batch", "rows", "b", "--score", "fidelity", "--sort", "score").out
+    assert [line.split()[3] for line in listed.splitlines()[1:]] == ["0.2", "0.5", "0.9"]
+    for mistake in ["--below", 0.6], ["--below", 0.6, "--score", "fidelty"]:
+        assert '["fidelity", "sharp"]' in reelq("batch", "reject", "b", *mistake, status=1).err
+    assert "give --below" in reelq("batch", "reject", "b", "0", "--score", "sharp", status=1).err
+    reelq("batch", "reject", "b", "--score", "fidelity", "--below", 0.6)
+    reelq("batch", "accept", "b", "--score", "sharp", "--at-least", 2)
+    assert rejected(bench) == [("2", 0)]
+    assert pd.DataFrame(client.batches.rows("b"))["scores.fidelity"].tolist() == [0.9, 0.2, 0.5]

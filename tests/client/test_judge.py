@@ -13,9 +13,10 @@ import pytest
 from PIL import Image
 
 from reelq.client import judge
-from reelq.llm import MalformedAnswer
+from reelq.client.verdicts import read_rating
+from reelq.llm import MalformedAnswer, Reply, Token
 from support import batches
-from support.llm import completion
+from support.llm import completion, with_odds
 from support.receiver import reply
 from support.samples import counting, video
 from support.service import until
@@ -133,19 +134,65 @@ def test_killed_halfway_it_resumes_with_no_gap_or_repeat(ask, bench, receiver):
     assert scores(bench) == [n / 10 for n in range(6)]
 
 
+@on_sqlite
+def test_the_score_is_the_probability_of_yes_under_its_own_name(ask, bench, receiver):
+    bench.score(0.9)
+    receiver.answer = lambda got: with_odds("No.", ("No", {"No": 0.6, " yes": 0.1, "Yes": 0.1}))
+    assert (
+        "6 clip(s) judged, 0 judged before, 6 rejected"
+        in ask("--score", "red", "--reject-below", 0.3).out
+    )
+    asked = receiver.received[0].json
+    assert (asked["temperature"], asked["logprobs"]) == (0, True)
+    assert len(asked["messages"][0]["content"]) == 5 + 1
+    found = {name: verdict.score for name, verdict in bench.rows()[0].scores.items()}
+    assert found == {"default": 0.9, "red": pytest.approx(0.25)}
+    assert "use another name" in ask("--score", "fidelity", status=1).err
+    assert len(receiver.received) == 6
+
+
+@on_sqlite
+def test_an_endpoint_that_refuses_the_options_is_scored_by_its_first_word(ask, bench, receiver):
+    def answer(received):
+        for option in "temperature", "logprobs":
+            if option in received.json:
+                return reply(400, f"Unsupported parameter: {option}".encode())
+        return completion("Yes, and no doubt" if row_of(received) % 2 else "no", "length")
+
+    receiver.answer = answer
+    ask("--concurrency", 1)
+    assert scores(bench) == [0, 1] * 3
+    assert len(receiver.received) == 2 + 6
+
+
+@on_sqlite
+def test_probabilities_are_those_of_the_answer_and_not_of_the_reasoning(ask, bench, receiver):
+    tokens = [("No", {"No": 1}), ("</think>", {}), ("\n**", {}), ("Yes", {"Yes": 0.8, "No": 0.2})]
+    receiver.answer = lambda got: with_odds("No</think>\n**Yes", *tokens)
+    ask()
+    assert scores(bench) == [pytest.approx(0.8)] * 6
+
+
 def test_answers_are_read_as_models_give_them():
+    def score(text, *tokens):
+        return read_rating(Reply(text, list(tokens), is_cut_off=False)).score
+
     readable = {
-        '<think>Is {"score": 0} right?</think>```json\n{"score": "0.5"}\n```': 0.5,
+        'Is {"score": 0} right?```json\n{"score": "0.5"}\n```': 0.5,
         "<answer>\nYes.\n</answer>": 1,
-        "**No**": 0,
+        "**No**, it is blue": 0,
+        "Answer: YES": 1,
+        '{"answer": "Yes, mostly", "score": 0.7}': 0.7,
     }
-    assert {text: judge.parse_verdict(text)[0] for text in readable} == readable
+    assert {text: score(text) for text in readable} == readable
+    assert score("No", Token("▁No", {"▁No": 0.75})) == 0.25
+    assert score("No", Token("Yes", {"Yes": 0.9, "No": 0.1})) == 0
     for text in (
         '{"score": 1} {"answer": "no"}',
-        "No idea",
+        "Nothing moves",
         '{"score": NaN}',
         '{"score": -1}',
         '{"answer": "yes"}',
     ):
         with pytest.raises(MalformedAnswer):
-            judge.parse_verdict(text)
+            score(text)

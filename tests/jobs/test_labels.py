@@ -150,6 +150,9 @@ def test_a_groups_rows_are_listed_together(bench):
     bench.add([e_left, f_left, {"id": "e", "prompt": "No group"}, e_top, f_top])
     assert paged(bench, grouped=True) == [0, 3, 1, 4, 2]
     assert [row.group for row in bench.rows()] == ["e", "f", None, "e", "f"]
+    bench.run(*["ok"] * 5)
+    bench.service.review(bench.tenant, "b", "reject", Clips(clips=[{"id": "e/left"}], alone=True))
+    assert paged(bench, grouped=True, status=["succeeded"]) == [3, 1, 4, 2]
 
 
 def test_rows_are_filtered_sorted_and_counted_by_a_named_score(bench):
