@@ -21,6 +21,7 @@ from . import (
     keys,
     metrics,
     models,
+    previews,
     public,
     uploads,
     v1,
@@ -87,6 +88,7 @@ def create_app(
     for router in (
         jobs.router,
         events.router,
+        previews.router,
         models.router,
         uploads.router,
         batches.router,
