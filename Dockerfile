@@ -8,6 +8,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+# GKE mounts the driver here.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /src
 
 # Gigabytes that rarely change get a layer of their own.

@@ -1,6 +1,6 @@
 # One node of a reelq cluster. See docs/guides/docker.md.
 #
-#   echo "REELQ_ADMIN_KEY=$(openssl rand -hex 24)" > .env
+#   for name in ADMIN_KEY STORE_SECRET; do echo "REELQ_$name=$(openssl rand -hex 24)"; done > .env
 #   docker compose up               # with a GPU worker
 #   docker compose up worker-cpu    # without a GPU
 name: reelq
@@ -11,8 +11,8 @@ x-reelq: &reelq
 
 x-store-keys: &store-keys
   AWS_ACCESS_KEY_ID: reelq
-  # Anyone on this machine can reach the store, so its secret has no well-known default.
-  AWS_SECRET_ACCESS_KEY: ${REELQ_STORE_SECRET:-${REELQ_ADMIN_KEY:?set it to a long random text}}
+  # Anyone on this machine can reach the store, and every worker holds this, so it has no default.
+  AWS_SECRET_ACCESS_KEY: ${REELQ_STORE_SECRET:?set it to a long random text, not the admin key}
 
 x-settings: &settings
   <<: *store-keys
@@ -24,6 +24,7 @@ x-settings: &settings
   # A signature covers the host name, so links are signed for the one that clients use.
   REELQ_STORAGE_PUBLIC_URL: ${REELQ_STORAGE_PUBLIC_URL:-http://127.0.0.1:8333}
   REELQ_PUBLIC_URL: ${REELQ_PUBLIC_URL:-http://127.0.0.1:8000}
+  REELQ_RETENTION_DAYS: ${REELQ_RETENTION_DAYS:-}
 
 x-worker: &worker
   <<: *reelq
@@ -112,6 +113,10 @@ services:
       REELQ_ADMIN_KEY: ${REELQ_ADMIN_KEY:?set it to a long random text}
       REELQ_WEBHOOK_ALLOW: ${REELQ_WEBHOOK_ALLOW:-}
       REELQ_NODE_PRICE: ${REELQ_NODE_PRICE:-}
+      REELQ_CORS_ORIGINS: ${REELQ_CORS_ORIGINS:-}
+      REELQ_LLM_URL: ${REELQ_LLM_URL:-}
+      REELQ_LLM_MODEL: ${REELQ_LLM_MODEL:-}
+      REELQ_LLM_KEY: ${REELQ_LLM_KEY:-}
     ports:
       - 127.0.0.1:8000:8000
     depends_on:

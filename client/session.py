@@ -28,6 +28,10 @@ TIMEOUT_SECONDS = 30.0
 LONG_CALL_SECONDS = 3600
 """The timeout of a call that goes through all rows of a batch."""
 _TEMPORARY_STATUSES = {429, 502, 503, 504}
+_PROXY_SETTINGS = {
+    413: "its limit on bodies, which is client_max_body_size in nginx",
+    504: "its timeout, which is proxy_read_timeout in nginx",
+}
 # A server that has never answered is more likely a wrong URL than a restart.
 _FIRST_CONTACT_SECONDS = 2.0
 _NEVER = threading.Event()
@@ -133,6 +137,7 @@ class Session:
             try:
                 with self.http.stream(method, path, **options) as response:
                     self.has_answered = True
+                    _require_same_method(method, response)
                     if response.is_success:
                         return read(response)
                     failure = _refusal(response)
@@ -179,6 +184,18 @@ def checked_key(key: str, name: str) -> str:
     return key
 
 
+def _require_same_method(method: str, response: httpx.Response) -> None:
+    """Refuse the answer to a call that a redirect has turned into a GET, and so left undone."""
+    if response.request.method != method:
+        place = response.url.copy_with(userinfo=b"", query=None)
+        raise ApiError(
+            response.history[0].status_code,
+            "redirected",
+            f"The {method} was redirected to {place}, so nothing was done; give --url or REELQ_URL "
+            "the server's final address",
+        )
+
+
 def _refusal(response: httpx.Response) -> ApiError:
     response.read()
     try:
@@ -188,6 +205,8 @@ def _refusal(response: httpx.Response) -> ApiError:
         # A proxy or the store has answered. The query is left out, since it may hold a signature.
         place = response.url.copy_with(userinfo=b"", query=None)
         message = f"{place} answered {response.status_code} {response.reason_phrase}"
+        if response.status_code in _PROXY_SETTINGS:
+            message += f"; if that is a proxy, raise {_PROXY_SETTINGS[response.status_code]}"
         return ApiError(response.status_code, "http_error", message)
 
 

@@ -170,6 +170,9 @@ def migrate(
             "--adopt-store", help="Record that you have moved the clips to REELQ_STORAGE_URL."
         ),
     ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Migrate even if other processes use the database.")
+    ] = False,
 ) -> None:
     """Create the database's tables, or upgrade them to this version."""
     from ...deployment import with_retries
@@ -182,7 +185,8 @@ def migrate(
     log_to_stderr()
     settings = load_settings(data_dir=data_dir)
     with closing(open_database(settings)) as db:
-        with_retries(lambda: print(f"The database is at schema {schema.upgrade(db)}."))
+        revision = with_retries(lambda: schema.upgrade(db, force=force))
+        print(f"The database is at schema {revision}.")
         if adopt_store:
             store = open_store(settings)
             marker.adopt_store(db, store, force=True)

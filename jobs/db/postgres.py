@@ -13,13 +13,19 @@ import psycopg
 import sqlalchemy as sa
 from psycopg.abc import PQGen
 
+from ... import __version__
 from ...spec.errors import ReelqError
 from ..errors import DatabaseBroken, DatabaseFull, DatabaseUnavailable
 
 T = TypeVar("T")
 
 # The URL may set any of these to another value.
-_DEFAULT_PARAMETERS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 20_000}
+_DEFAULT_PARAMETERS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "tcp_user_timeout": 20_000,
+    "application_name": f"reelq {__version__}",  # A migration looks for other versions by this.
+}
 # A connection that has been idle this long is pinged before use, so a restart fails no request.
 PING_AFTER_SECONDS = 1.0
 _PING_SECONDS = 2.0

@@ -1,6 +1,6 @@
 """Migrates a database to this version's schema, and checks that the schema can be used."""
 
-import logging
+import time
 from functools import cache
 from importlib.resources import files
 
@@ -11,46 +11,86 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from ...spec.errors import CannotServe
-from ..errors import DatabaseBroken
+from ..errors import DatabaseBroken, DatabaseUnavailable
 from .database import Database, now
 from .tables import metadata, replicas
-
-log = logging.getLogger(__name__)
 
 _DENIED = sa.text(
     "SELECT privilege || ' on ' || name FROM unnest(CAST(:tables AS text[])) AS name, "
     "unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege "
     "WHERE NOT has_table_privilege(name, privilege)"
 )
-# Every schema since the first has these two columns.
-_LIVE_WORKERS = sa.select(replicas.c.worker).where(replicas.c.live_until > now()).distinct()
 _MOST_NAMED = 5
+# A live process talks to the database about once a second.
+_SILENT_SECONDS = 5
+# Every schema since the first has these two columns.
+_LIVE_WORKERS = (
+    sa.select(replicas.c.worker).where(replicas.c.seen_at > now(-_SILENT_SECONDS)).distinct()
+)
+# Releases 1 and 2 give their sessions no name. The times of another role's sessions are hidden.
+_OTHER_SESSIONS = sa.text(
+    "SELECT DISTINCT coalesce(host(client_addr), 'role ' || usename) FROM pg_stat_activity "
+    "WHERE datname = current_database() AND usename IS NOT NULL AND pid <> pg_backend_pid() "
+    "AND application_name ~ '^(reelq |$)' "
+    "AND application_name <> current_setting('application_name') "
+    "AND (state_change IS NULL OR state_change > clock_timestamp() - make_interval(secs => :age))"
+).bindparams(age=_SILENT_SECONDS)
+# While a migration waits for a table, every later read of that table waits behind it.
+_LOCK_TIMEOUT = sa.text("SET LOCAL lock_timeout = '1s'")
+_LOCK_NOT_AVAILABLE = "55P03"
 
 
-def upgrade(db: Database, revision: str | None = None) -> str:
+def upgrade(db: Database, revision: str | None = None, *, force: bool = False) -> str:
     """Apply the migrations up to `revision` or the newest in one transaction, and return that.
 
-    Several processes may call this at the same time.
+    It refuses beside live processes of another version, unless it is forced. Several processes may
+    call this at the same time.
     """
     target = revision or _revisions()[0]
     with db.connect() as connection:
         found = _known_revision(connection)
-        if found == target:
-            return target
-        running = connection.scalars(_LIVE_WORKERS).all() if found else []
-        if running:
-            log.warning(
-                "Workers of the earlier version may still be running (%s). They cannot use the new "
-                "schema, so restart them and every API now; see the guide on upgrading",
-                ", ".join(running[:_MOST_NAMED]),
-            )
+    if found == target:
+        return target
+    if found and not force:
+        _require_alone(db, target)
     with db.transaction(deadline=False) as connection:
         db.lock(connection, "schema")
         _known_revision(connection)  # A later version may have migrated while we waited.
+        if not db.is_sqlite:
+            connection.execute(_LOCK_TIMEOUT)
         config = _config()
         config.attributes["connection"] = connection
-        command.upgrade(config, target)
+        try:
+            command.upgrade(config, target)
+        except sa.exc.OperationalError as error:
+            if getattr(error.orig, "sqlstate", None) != _LOCK_NOT_AVAILABLE:
+                raise
+            raise DatabaseUnavailable(
+                "Another session, such as pg_dump, holds a table that the migration needs. Nothing "
+                "was changed; migrate again when it has ended"
+            ) from None
     return target
+
+
+def _require_alone(db: Database, target: str) -> None:
+    """Refuse beside live processes. One that has just died is waited out."""
+    deadline = time.monotonic() + _SILENT_SECONDS + 1
+    while True:
+        with db.connect() as connection:
+            if _known_revision(connection) == target:  # Another new process has migrated.
+                return
+            live = [f"the worker {name}" for name in connection.scalars(_LIVE_WORKERS)]
+            if not db.is_sqlite:
+                live += [f"a session of {peer}" for peer in connection.scalars(_OTHER_SESSIONS)]
+        if not live:
+            return
+        if time.monotonic() > deadline:
+            raise CannotServe(
+                f"The database needs schema {target}, which earlier versions cannot use, and it is "
+                f"in use by {', '.join(live[:_MOST_NAMED])}. Stop every worker and API first. If "
+                "that is no reelq, run `reelq migrate --force`"
+            )
+        time.sleep(0.5)
 
 
 def require_current(db: Database) -> None:

@@ -136,3 +136,13 @@ def test_a_token_submits_follows_and_downloads_only_its_own_job(live, client):
         assert browser.download(job.id) == clip
         with pytest.raises(ApiError, match="no job"):
             browser.wait(other)
+
+
+def test_what_a_proxy_left_undone_is_not_reported_as_done(receiver):
+    answers = {"/elsewhere": reply(), "/uploads": reply(413)}
+    receiver.answer = lambda sent: answers.get(sent.path, reply(302, location="/elsewhere"))
+    with Client(receiver.url) as client:
+        with pytest.raises(ApiError, match=r"POST was redirected to \S+/elsewhere"):
+            client.cancel("job_1")
+        with pytest.raises(ApiError, match="client_max_body_size"):
+            client.upload(b"picture")

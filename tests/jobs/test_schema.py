@@ -1,6 +1,8 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
@@ -9,6 +11,8 @@ from alembic.runtime.migration import MigrationContext
 from reelq.jobs.db import schema
 from reelq.jobs.db.database import Database
 from reelq.jobs.db.tables import metadata
+from reelq.jobs.errors import DatabaseUnavailable
+from reelq.jobs.outages import every
 from reelq.spec.errors import CannotServe
 
 # Alembic's own comparison overlooks checks, the conditions of indexes and collations.
@@ -23,9 +27,21 @@ CATALOGUE = """
 
 
 @pytest.fixture
-def empty(postgres):
-    with closing(Database(postgres.create_database().replace(":", "+psycopg:", 1), 30)) as db:
+def address(postgres):
+    return postgres.create_database()
+
+
+@pytest.fixture
+def empty(address):
+    with closing(Database(address.replace(":", "+psycopg:", 1), 30)) as db:
         yield db
+
+
+@pytest.fixture
+def old_session(address):
+    """A session with no name, as those of releases 1 and 2 are."""
+    with psycopg.connect(address, autocommit=True) as connection:
+        yield connection
 
 
 @pytest.mark.parametrize("database", ["sqlite"])
@@ -57,14 +73,33 @@ def test_a_database_of_a_later_version_is_left_alone(queue):
             step(queue.db)
 
 
-def test_migrating_warns_of_workers_that_still_run(empty, caplog):
+def test_migrating_refuses_beside_live_processes_unless_it_is_forced(empty, old_session):
     schema.upgrade(empty, "0005")
-    with empty.transaction() as connection:
-        connection.exec_driver_sql(
-            "INSERT INTO replicas "
-            "(id, worker, layout, gpus, state, started_at, seen_at, live_until) "
-            "VALUES ('a.0', 'alive', 'single', 1, 'idle', now(), now(), '2999-01-01'), "
-            "('d.0', 'dead', 'single', 1, 'idle', now(), now(), '2020-01-01')"
-        )
-    schema.upgrade(empty)
-    assert "may still be running (alive)" in caplog.text
+    old_session.execute(
+        "INSERT INTO replicas (id, worker, layout, gpus, state, started_at, seen_at, live_until) "
+        "VALUES ('a.0', 'alive', 'single', 1, 'idle', now(), '2999-01-01', '2999-01-01'), "
+        "('d.0', 'dead', 'single', 1, 'idle', now(), '2020-01-01', '2999-01-01')"
+    )
+    stopped = threading.Event()
+    every(0.2, lambda: old_session.execute("SELECT 1"), stopped)
+    try:
+        with pytest.raises(
+            CannotServe, match=r"by the worker alive, a session of 127.0.0.1\. Stop"
+        ):
+            schema.upgrade(empty)
+        with pytest.raises(CannotServe, match="is at schema 0005"):
+            schema.require_current(empty)
+        schema.upgrade(empty, force=True)
+    finally:
+        stopped.set()
+    schema.require_current(empty)
+
+
+def test_a_migration_gives_way_to_a_backup(empty, old_session):
+    schema.upgrade(empty, "0005")
+    with old_session.transaction():
+        old_session.execute("LOCK jobs IN ACCESS SHARE MODE")
+        with pytest.raises(DatabaseUnavailable, match="such as pg_dump, holds a table"):
+            schema.upgrade(empty, force=True)
+    with pytest.raises(CannotServe, match="is at schema 0005"):
+        schema.require_current(empty)

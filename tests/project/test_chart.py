@@ -84,16 +84,19 @@ def test_it_passes_lint_and_names_a_missing_or_misspelt_value(helm):
 
 def test_a_pool_overrides_the_workers_values_and_leaves_other_pools_alone(helm):
     own = "pools[1].gpus=0,pools[1].keda.enabled=false,pools[1].cache.hostPath.path=/models"
-    objects = render(helm, "--set", own)
+    objects = render(helm, "--set", own, "--set", "pools[1].runtimeClassName=nvidia")
+    usual = {"cpu": 4, "memory": "32Gi", "ephemeral-storage": "20Gi"}
     first, second = (
         objects["Deployment", f"reelq-worker-{n}"]["spec"] for n in ("default", "previews")
     )
     assert ("replicas" in first, second["replicas"]) == (False, 1)
     pods = [each["template"]["spec"] for each in (first, second)]
     assert [pod["containers"][0]["resources"] for pod in pods] == [
-        {"limits": {"nvidia.com/gpu": 8}},
-        {},
+        {"limits": {"nvidia.com/gpu": 8}, "requests": usual | {"cpu": 32, "memory": "256Gi"}},
+        {"requests": usual},
     ]
+    assert [[volume["name"] for volume in pod["volumes"][2:]] for pod in pods] == [["adapters"], []]
+    assert [pod.get("runtimeClassName") for pod in pods] == [None, "nvidia"]
     assert [pod["volumes"][1].keys() - {"name"} for pod in pods] == [
         {"persistentVolumeClaim"},
         {"hostPath"},

@@ -15,7 +15,7 @@ from support.servers import free_port
 from support.service import until
 
 COMPOSE = Path(__file__).parents[2] / "docker-compose.yml"
-KEY = "a-long-random-text"
+KEY, SECRET = "a-long-random-text", "the-stores-own"
 
 
 def config(**variables):
@@ -26,14 +26,22 @@ def config(**variables):
 
 @pytest.fixture(scope="module")
 def services():
-    resolved = config(REELQ_ADMIN_KEY=KEY, HF_TOKEN="hf_token")
+    resolved = config(REELQ_ADMIN_KEY=KEY, REELQ_STORE_SECRET=SECRET, HF_TOKEN="hf_token")
     assert resolved.returncode == 0, resolved.stderr
     return json.loads(resolved.stdout)["services"]
 
 
-def test_it_does_not_start_without_an_admin_key():
-    refused = config()
-    assert refused.returncode != 0 and "REELQ_ADMIN_KEY" in refused.stderr
+@pytest.mark.parametrize(
+    ("given", "missing"),
+    [("REELQ_ADMIN_KEY", "REELQ_STORE_SECRET"), ("REELQ_STORE_SECRET", "REELQ_ADMIN_KEY")],
+)
+def test_it_does_not_start_without_both_secrets(given, missing):
+    refused = config(**{given: KEY})
+    assert refused.returncode != 0 and missing in refused.stderr
+
+
+def test_only_the_api_holds_the_admin_key(services):
+    assert [name for name, service in services.items() if KEY in json.dumps(service)] == ["api"]
 
 
 def test_only_the_api_and_the_store_are_published_and_only_on_loopback(services):
@@ -75,7 +83,7 @@ def test_its_commands_and_settings_make_a_clip_that_plays_from_the_host(
         "s3://reelq/": f"s3://{seaweed.BUCKET}/compose-{free_port()}/",
         "0.0.0.0": "127.0.0.1",
         "8000": str(site.port),
-        KEY: seaweed.env["AWS_SECRET_ACCESS_KEY"],
+        SECRET: seaweed.env["AWS_SECRET_ACCESS_KEY"],
     }
     site.env = {k: v for k, v in site.env.items() if not k.startswith(("REELQ_", "AWS_"))}
 
@@ -98,7 +106,7 @@ def test_its_commands_and_settings_make_a_clip_that_plays_from_the_host(
     until(lambda: site.http.get("/health").is_success)
 
     refusal(site.http.get("/jobs"), 401)
-    site.http.headers.update(bearer(local(KEY)))
+    site.http.headers.update(bearer(KEY))
     output = site.succeeded(site.submit())["output"]
     del site.http.headers["Authorization"]
     assert output["url"].startswith(outside)

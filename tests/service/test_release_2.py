@@ -67,6 +67,9 @@ def test_jobs_keep_their_look_and_are_made_again(new_site, deployment, release_2
     api = site.run("api", "--port", site.port, **release_2).ready()
     queued = [site.submit(request) for request in requests]
     assert site.get(half_run)["status"] != "succeeded"
+    if site.servers:
+        refused = site.run("migrate")
+        assert refused.exit_status() == 1 and "Stop every worker and API first" in refused.log
     api.stop()
 
     assert site.run("migrate").exit_status() == 0

@@ -31,6 +31,13 @@ api:
     requests: { cpu: 500m, memory: 1Gi }
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  # Further volumes, and where the container mounts them.
+  volumes: []
+  volumeMounts: []
 
 # Each pool is one Deployment of workers. It may override any value under `worker`.
 pools:
@@ -51,7 +58,16 @@ worker:
   # one, each pod downloads its own.
   cache: {}
   env: {}
-  resources: {}
+  # The GPUs are added to these. Raise them for more than one GPU, and for offload.
+  resources:
+    requests: { cpu: 4, memory: 32Gi, ephemeral-storage: 20Gi }
+  affinity: {}
+  podAnnotations: {}
+  priorityClassName: ""
+  # Some clusters need `nvidia` here.
+  runtimeClassName: ""
+  volumes: []
+  volumeMounts: []
   nodeSelector: {}
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }

@@ -29,6 +29,17 @@ imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 securityContext: {{ toJson .Values.podSecurityContext }}
 {{- end }}
 
+{{/* Where and how a pod runs. This takes the values of the API or of a pool. */}}
+{{- define "reelq.placement" -}}
+nodeSelector: {{ toJson .nodeSelector }}
+tolerations: {{ toJson .tolerations }}
+affinity: {{ toJson .affinity }}
+priorityClassName: {{ quote .priorityClassName }}
+{{- with .runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
+{{- end }}
+
 {{/* The fields that every container has. This takes the root context and more variables. */}}
 {{- define "reelq.container" -}}
 {{- $values := (first .).Values -}}

@@ -11,10 +11,11 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+      annotations: {{ toJson .Values.api.podAnnotations }}
     spec:
       {{- include "reelq.pod" . | nindent 6 }}
-      nodeSelector: {{ toJson .Values.api.nodeSelector }}
-      tolerations: {{ toJson .Values.api.tolerations }}
+      {{- include "reelq.placement" .Values.api | nindent 6 }}
+      volumes: {{ toJson .Values.api.volumes }}
       containers:
         - name: api
           args: [api, --host, 0.0.0.0, --port, "8000"]
@@ -40,6 +41,7 @@ spec:
             preStop:
               exec: { command: [sleep, "5"] }
           resources: {{ toJson .Values.api.resources }}
+          volumeMounts: {{ toJson .Values.api.volumeMounts }}
 ---
 apiVersion: v1
 kind: Service

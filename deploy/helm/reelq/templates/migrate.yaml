@@ -11,13 +11,15 @@ spec:
   template:
     metadata:
       labels: {{- include "reelq.labels" (list . "migrate") | nindent 8 }}
+      annotations: {{ toJson .Values.api.podAnnotations }}
     spec:
       {{- include "reelq.pod" . | nindent 6 }}
-      nodeSelector: {{ toJson .Values.api.nodeSelector }}
-      tolerations: {{ toJson .Values.api.tolerations }}
+      {{- include "reelq.placement" .Values.api | nindent 6 }}
+      volumes: {{ toJson .Values.api.volumes }}
       restartPolicy: Never
       containers:
         - name: migrate
           args: [migrate]
           {{- include "reelq.container" (list . dict) | nindent 10 }}
           resources: {{ toJson .Values.api.resources }}
+          volumeMounts: {{ toJson .Values.api.volumeMounts }}

@@ -1,6 +1,6 @@
 {{- range .Values.pools }}
 {{- $pool := mergeOverwrite (deepCopy $.Values.worker) . }}
-{{- include "reelq.refuseUnknown" (list $pool (splitList " " "name model pods gpus args graceSeconds sharedMemory cache env resources nodeSelector tolerations keda")) }}
+{{- include "reelq.refuseUnknown" (list $pool (splitList " " "name model pods gpus args graceSeconds sharedMemory cache env resources nodeSelector tolerations affinity podAnnotations priorityClassName runtimeClassName volumes volumeMounts keda")) }}
 {{- include "reelq.refuseUnknown" (list $pool.keda (splitList " " "enabled minPods maxPods jobsPerPod cooldownSeconds")) }}
 {{- $poolName := required "Give each pool a name" .name | toString }}
 {{- $name := printf "%s-worker-%s" (include "reelq.name" $) (regexReplaceAll "[._]" (lower $poolName) "-") }}
@@ -27,10 +27,10 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+      annotations: {{ toJson $pool.podAnnotations }}
     spec:
       {{- include "reelq.pod" $ | nindent 6 }}
-      nodeSelector: {{ toJson $pool.nodeSelector }}
-      tolerations: {{ toJson $pool.tolerations }}
+      {{- include "reelq.placement" $pool | nindent 6 }}
       # The worker hands its jobs back in the last 15 s.
       terminationGracePeriodSeconds: {{ add $pool.graceSeconds 15 }}
       containers:
@@ -65,12 +65,18 @@ spec:
           volumeMounts:
             - { name: shared-memory, mountPath: /dev/shm }
             - { name: cache, mountPath: /home/reelq/.cache }
+            {{- range $pool.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - name: shared-memory
           emptyDir: { medium: Memory, sizeLimit: {{ $pool.sharedMemory }} }
         - name: cache
           {{- /* Two volumes cannot be merged, so the pool's own replaces the default. */}}
           {{- .cache | default $.Values.worker.cache | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- range $pool.volumes }}
+        - {{ toJson . }}
+        {{- end }}
 {{- if $pool.keda.enabled }}
 ---
 apiVersion: keda.sh/v1alpha1
