@@ -8,6 +8,7 @@ from ..spec.architecture import TransformerConfig
 from ..spec.forcing import Forced
 from ..spec.recipe import Recipe
 from ..spec.sparse import FP8_PAGE, PAGE
+from ..spec.window import Window
 from .fp8_attention import GuardedFp8Attention, inner_steps
 from .generation import Generation
 from .guidance import Branch
@@ -18,6 +19,8 @@ from .sampling.step_cache import StepCache
 from .sparse.attention import AttentionCall, BlockSparseAttention
 from .sparse.tiles import Tiles
 from .streams import Stream
+
+_NEEDS_HOPPER = "it needs bfloat16 and FlashAttention-3 on a Hopper GPU"
 
 
 def find_unused(
@@ -34,7 +37,7 @@ def find_unused(
     reasons = {}
     if "fp8_attention" in recipe.speedups:
         if least_fp8_tokens is None:
-            reasons["fp8_attention"] = "it needs bfloat16 and FlashAttention-3 on a Hopper GPU"
+            reasons["fp8_attention"] = _NEEDS_HOPPER
         elif sum(len(stream.positions) for stream in streams.values()) < least_fp8_tokens:
             reasons["fp8_attention"] = "a clip this small is faster with attention in bfloat16"
         elif not inner_steps(len(branches[0].weights)):
@@ -45,6 +48,15 @@ def find_unused(
         elif mesh.cfg.size > 1:
             reasons["guidance_cache"] = "under CFG parallelism the branches run side by side"
     return reasons
+
+
+def find_unused_in_history(window: Window, least_fp8_tokens: int | None) -> dict[str, str]:
+    """Return why a causal job that asks for FP8 attention cannot have it, as `find_unused` does."""
+    if least_fp8_tokens is None:
+        return {"fp8_attention": _NEEDS_HOPPER}
+    if window.kept * window.frame_tokens < max(least_fp8_tokens, 1):
+        return {"fp8_attention": "a history this small is faster with attention in bfloat16"}
+    return {}
 
 
 def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced: Forced) -> None:

@@ -5,6 +5,9 @@ Most jobs are a chain of one. Between two chunks the whole state of a chain is i
 
 A saved state is of one chunk. To resume a chain, begin and load each of its saved chunks in turn,
 and decode the finished ones as usual. That brings back their frames, and with them `previous`.
+
+A causal model's chain also has a history, which beginning each chunk builds again. Its chunks are
+so short that a state holds several of them.
 """
 
 from collections.abc import Iterator
@@ -17,6 +20,7 @@ from numpy.typing import NDArray
 from ..spec.job import SpeedupReports
 from ..spec.recipe import Recipe
 from ..spec.tally import Tally, reports
+from .causal.clip import CausalClip
 from .engine import Engine
 from .generation import Generation
 from .modes import Inputs
@@ -44,6 +48,9 @@ class Chain:
         """The present chunk, until its decoding starts."""
         self._engine = engine
         self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
+        self._causal: CausalClip | None = None
+        self._finished: State = {}
+        """The states of the earlier chunks that the present one is saved with, by number."""
 
     @property
     def reports(self) -> SpeedupReports:
@@ -53,6 +60,8 @@ class Chain:
 
     @property
     def _tallies(self) -> dict[str, Tally]:
+        if self._causal:
+            return self._causal.tallies
         if self.generation is None:
             return self._earlier_chunks
         return {
@@ -65,7 +74,15 @@ class Chain:
         if self.previous is not None:
             inputs = {**inputs, "previous": self.previous}
         self._decodes = {}
-        self.generation = self._engine.begin(self.recipe, inputs, self.chunks_begun, self.generator)
+        if self.chunks_begun % self.recipe.chunks_per_state == 0:
+            self._finished = {}
+        if self.recipe.is_causal:
+            self._causal = self._causal or self._engine.begin_causal(self.recipe)
+            self.generation = self._causal.begin(inputs)
+        else:
+            self.generation = self._engine.begin(
+                self.recipe, inputs, self.chunks_begun, self.generator
+            )
         self.chunks_begun += 1
         self._unused = self.generation.unused
         return self.generation.warnings
@@ -83,19 +100,33 @@ class Chain:
             chain.computed_steps += generation.computed_steps - computed
             chain.shared_steps += generation.shared_steps - shared
 
+    def wait(self) -> None:
+        """Wait for the device. A causal job's steps are so short that it leaves one queued."""
+        if self._causal:
+            self._engine.keep_up()
+        else:
+            self._engine.synchronize()
+
     def state(self) -> State:
         """Return the present chunk's state. Every rank has the same one."""
         assert self.generation is not None
-        return {
+        state = {
             "generation": self.generation.state(),
             "generator": self.generator.get_state(),
             "computed_steps": torch.tensor(self.computed_steps),
             "shared_steps": torch.tensor(self.shared_steps),
         }
+        if not self._causal:
+            return state
+        state["history"] = self._causal.state()
+        return self._finished | {str(self.chunks_begun - 1): state}
 
     def load(self, state: State) -> None:
         """Move the chunk that has just begun to a saved state of it."""
         assert self.generation is not None
+        if self._causal:
+            state = state[str(self.chunks_begun - 1)]
+            self._causal.load(state.get("history", {}))
         self._engine.load(self.generation, state["generation"])
         self.generator.set_state(state["generator"].cpu())
         self.steps += self.generation.step
@@ -104,7 +135,11 @@ class Chain:
 
     def decode(self, name: str) -> Iterator[NDArray[Any]]:
         """Return the pieces that this chunk adds to a stream. Each call gives the same iterator."""
-        if self.generation is not None:
+        if self.generation is not None and self._causal:
+            self._finished = self.state()
+            self._decodes = {"video": self._causal.decode()}
+            self.generation = None
+        elif self.generation is not None:
             streams = self.recipe.decoded_streams
             self._decodes = {
                 stream: self._engine.decode(self.generation, stream) for stream in streams
@@ -117,7 +152,7 @@ class Chain:
 
     def close(self) -> None:
         """Free the memory now, since an unfinished decode and the chain refer to each other."""
-        self.generation, self._decodes = None, {}
+        self.generation, self._decodes, self._causal = None, {}, None
 
     def _new_frames(self, pieces: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
         """Leave out the frames that the clip has already, and those beyond its end."""

@@ -1,9 +1,14 @@
-"""Sets a process up for its device, and reports the device's name and peak memory."""
+"""Sets a process up for its device, copies to and from it, and reports its name and peak memory."""
 
 import resource
 import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from ..spec.plan import GroupPlan
 
@@ -20,6 +25,36 @@ def take_device(plan: GroupPlan, rank: int = 0) -> torch.device:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, plan.memory_limit / total), device)
     return device
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Queue a copy to the device. One from unpinned memory would wait for all queued work."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class Outbox:
+    """Copies pieces to the host, one ahead, so that the device works while the caller does."""
+
+    def __init__(self) -> None:
+        self._copying = deque[tuple[Tensor, torch.Event | None]]()
+
+    @torch.no_grad()
+    def send(self, pieces: Iterable[Tensor], is_last: bool = True) -> Iterator[NDArray[Any]]:
+        """Yield the pieces in order. Unless `is_last`, the final one is left to the next call."""
+        for piece in pieces:
+            on_host = piece.to("cpu", non_blocking=True)
+            copied = torch.accelerator.current_stream().record_event() if piece.is_cuda else None
+            self._copying.append((on_host, copied))
+            if len(self._copying) > 1:
+                yield self._oldest()
+        if is_last:
+            yield self._oldest()
+
+    def _oldest(self) -> NDArray[Any]:
+        on_host, copied = self._copying.popleft()
+        if copied is not None:
+            copied.synchronize()
+        return on_host.numpy()
 
 
 def device_name(device: torch.device) -> str:

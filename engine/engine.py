@@ -9,17 +9,22 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ..spec.architecture import StepPolicy
+from ..spec.architecture import EVERY_STEP_IN_FP8, StepPolicy
 from ..spec.forcing import Forced
 from ..spec.memory import Footprint
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
+from ..spec.window import Window
 from . import approximations, fp8_attention, modes
+from .causal.clip import CausalClip
+from .causal.history import History
+from .causal.passes import Passes
+from .causal.rounded import RoundedHistory
 from .checkpoint.adapters import load_adapters
 from .checkpoint.loading import load_model
 from .denoiser import Denoiser
+from .devices import Outbox
 from .generation import Generation
 from .graphs import GraphRecorder
 from .guidance import Predictions
@@ -27,7 +32,7 @@ from .model import linear
 from .parallel.mesh import Mesh
 from .sampling.schedule import make_schedule
 from .state import State
-from .text.cache import TextCache
+from .text.cache import TextCache, TokenIds
 from .text.encoder import PendingPrompt, TextEncoder
 from .text.tokenizer import open_tokenizer
 
@@ -49,14 +54,16 @@ class Engine:
         tokenizer = open_tokenizer(folder, self.architecture.transformer.vocab_size)
         self.model = load_model(plan, folder, self.mesh, device)
         self._adapters = load_adapters(plan, self.model, self.mesh.tensor)
-        cache = TextCache(Footprint(plan.card, plan.layout, plan.dtype).text_cache)
+        self._footprint = Footprint(plan.card, plan.layout, plan.dtype)
+        cache = TextCache(self._footprint.text_cache)
         self.text = TextEncoder(tokenizer, self.model.text, cache, self.mesh, device)
         # Short prompts wait for the first step, to share a pass with those of other jobs. HSDP
         # rules that out, since ranks with different prompts must run the text tower equally often.
         self._defers_prompts = plan.max_batch > 1 and self.mesh.shard.size == 1
         plain_gpu = device.type == "cuda" and plan.layout.gpus == 1 and not plan.layout.offload
-        recorder = GraphRecorder(device) if plain_gpu else None
-        self._denoiser = Denoiser(self.model.generation, self.text, self.mesh.cfg, recorder)
+        self._recorder = GraphRecorder(device) if plain_gpu else None
+        self._queued: torch.Event | None = None
+        self._denoiser = Denoiser(self.model.generation, self.text, self.mesh.cfg, self._recorder)
 
     @torch.no_grad()
     def begin(
@@ -71,9 +78,7 @@ class Engine:
         The chunks of one job must share a `generator`.
         """
         chunk = recipe.chunk(chunk_number)
-        prompts, warnings = self.text.tokenize(recipe)
-        if "fp8" in recipe.speedups and not linear.has_fp8(self.device, self.dtype):
-            warnings.append("speedup fp8 needs bfloat16 on an Ada GPU or newer; here it is slower")
+        prompts, warnings = self._tokenize(recipe)
         schedule = make_schedule(self.architecture.scheduler, recipe)
         generator = generator or torch.Generator()
         if chunk.seed is not None:
@@ -81,8 +86,7 @@ class Engine:
         context = modes.Context(self.model, chunk, schedule, prompts, generator)
         streams, branches = modes.build(recipe, inputs, context)
         for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
-        has_fp8_attention = fp8_attention.is_available(self.device, self.dtype)
-        least_tokens = self.least_fp8_tokens if has_fp8_attention else None
+        least_tokens = self._least_fp8_tokens_here
         unused = approximations.find_unused(recipe, streams, branches, self.mesh, least_tokens)
         warnings += [f"speedup {name} has no effect: {reason}" for name, reason in unused.items()]
         pending: list[PendingPrompt] = []
@@ -106,6 +110,25 @@ class Engine:
         )
         approximations.add_to(generation, self.architecture.transformer, self.mesh, self.forced)
         return generation
+
+    @torch.no_grad()
+    def begin_causal(self, recipe: Recipe) -> CausalClip:
+        """Encode a causal job's prompt, and return what begins and decodes each of its chunks."""
+        (prompt,), warnings = self._tokenize(recipe)
+        schedule = make_schedule(self.architecture.scheduler, recipe)
+        for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
+        with linear.using(for_text):
+            text = self.text.encode([prompt])
+        window = Window.of(self.architecture, recipe)
+        unused, rounded = {}, None
+        if "fp8_attention" in recipe.speedups:
+            least_tokens = self._least_fp8_tokens_here
+            unused = approximations.find_unused_in_history(window, least_tokens)
+            config = self.architecture.transformer
+            rounded = RoundedHistory(config, self.mesh, None if unused else least_tokens)
+        warnings += [f"speedup {name} has no effect: {reason}" for name, reason in unused.items()]
+        passes = Passes(self.model.generation, History(text, window, rounded), self._recorder)
+        return CausalClip(self.model, recipe, schedule, strategies, passes, warnings, unused)
 
     @torch.no_grad()
     def step(self, *generations: Generation) -> None:
@@ -141,14 +164,36 @@ class Engine:
         free its memory.
         """
         stream = generation.streams[stream_name]
-        return _to_host(stream.decoder(stream.latents))
+        return Outbox().send(stream.decoder(stream.latents))
 
     def synchronize(self) -> None:
         """Wait for the work queued on the device."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
+    def keep_up(self) -> None:
+        """Wait only for the work that was queued before the last call, so the device stays busy."""
+        if self.device.type == "cuda":
+            earlier, self._queued = self._queued, torch.accelerator.current_stream().record_event()
+            if earlier is not None:
+                earlier.synchronize()
+
+    @property
+    def _least_fp8_tokens_here(self) -> int | None:
+        """`least_fp8_tokens`, or None if the device cannot attend in FP8."""
+        is_available = fp8_attention.is_available(self.device, self.dtype)
+        return self.least_fp8_tokens if is_available else None
+
+    def _tokenize(self, recipe: Recipe) -> tuple[list[TokenIds], list[str]]:
+        """Return the prompts' tokens, and the warnings that every kind of job can get."""
+        prompts, warnings = self.text.tokenize(recipe)
+        if "fp8" in recipe.speedups and not linear.has_fp8(self.device, self.dtype):
+            warnings.append("speedup fp8 needs bfloat16 on an Ada GPU or newer; here it is slower")
+        return prompts, warnings
+
     def _predict(self, *generations: Generation) -> list[Predictions]:
+        if predict := generations[0].predict_after_history:
+            return [predict(generations[0])]
         for generation in generations:
             generation.count_attention(self.architecture.transformer.num_hidden_layers)
         return self._denoiser.predict(generations)
@@ -159,7 +204,7 @@ class Engine:
         """Return how the linear layers compute in the text tower, and at each step."""
         policy = self.architecture.fp8
         if "fp8" in recipe.speedups:
-            policy = policy or StepPolicy()
+            policy = policy or (EVERY_STEP_IN_FP8 if recipe.is_causal else StepPolicy())
         elif not linear.has_fp8(self.device, self.dtype):
             policy = None
         adapter, scale = None, 1.0
@@ -168,25 +213,8 @@ class Engine:
         text_kind = linear.Fp8 if policy and policy.reasoner == "native" else linear.Plain
         # An adapter that leaves the text tower alone shares the base model's cached prompts.
         for_text = text_kind(adapter, scale) if adapter and adapter.changes_text else text_kind()
-        plain, fp8 = linear.Plain(adapter, scale), linear.Fp8(adapter, scale)
+        keeps_rounded = recipe.is_causal and self._footprint.fp8_weights
+        plain = linear.Plain(adapter, scale)
+        fp8 = linear.Fp8(adapter, scale, kept={} if keeps_rounded else None)
         in_fp8 = [policy is not None and policy.is_fp8(step, steps) for step in range(steps)]
         return for_text, [fp8 if is_fp8 else plain for is_fp8 in in_fp8]
-
-
-@torch.no_grad()
-def _to_host(pieces: Iterator[Tensor]) -> Iterator[NDArray[Any]]:
-    """Copy each piece to the host, one ahead, so that the device works while the caller does."""
-    copying: list[tuple[Tensor, torch.Event | None]] = []
-    for piece in pieces:
-        on_host = piece.to("cpu", non_blocking=True)
-        copied = torch.accelerator.current_stream().record_event() if piece.is_cuda else None
-        copying.append((on_host, copied))
-        if len(copying) > 1:
-            yield _when_copied(*copying.pop(0))
-    yield _when_copied(*copying.pop())
-
-
-def _when_copied(on_host: Tensor, copied: torch.Event | None) -> NDArray[Any]:
-    if copied is not None:
-        copied.synchronize()
-    return on_host.numpy()

@@ -66,6 +66,8 @@ class Generation:
     guidance_cache: GuidanceEstimator | None = None
     sparse: BlockSparseAttention | None = None
     fp8_attention: GuardedFp8Attention | None = None
+    predict_after_history: Callable[["Generation"], Predictions] | None = None
+    """For a causal model's chunk, which has no groups, what runs its pass."""
     unused: dict[str, str] = field(default_factory=dict)
     """Why an approximation that the recipe asks for stays off, by its name."""
     step: int = 0
@@ -90,6 +92,8 @@ class Generation:
     @property
     def can_share(self) -> bool:
         """Whether it runs every block, with plain attention, so that it can share a pass."""
+        if self.predict_after_history:
+            return False
         controls = max(len(group.conditioning.control_weights) for group in self.groups)
         sparse = self.sparse and self.sparse.choices
         return not (self.cache or sparse or self.attends_in_fp8 or controls > 1)

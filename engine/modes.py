@@ -16,6 +16,7 @@ from torch import Tensor
 from ..spec.errors import InvalidRequest
 from ..spec.recipe import KEEP_MASK, KEPT, ActionRecipe, Chunk, Recipe
 from .checkpoint.loading import LoadedModel
+from .devices import to_device
 from .guidance import Branch
 from .model import rotary
 from .model.modalities import ActionDomain
@@ -106,7 +107,7 @@ def clip_with_actions(
         raise InvalidRequest("action_mode: this checkpoint's files hold no action weights")
     video = _video(recipe, context)
     start = inputs["input"] if "input" in inputs else inputs["previous"]
-    frames = _padded(start, *actions.canvas)
+    frames = on_canvas(start, *actions.canvas)
     _, _, rows, columns = video.latents.shape
     clean = model.video_encoder(torch.from_numpy(frames))[..., :rows, :columns]
     video.condition_on(clean, recipe.condition_frame_indexes_vision)
@@ -133,16 +134,19 @@ def _conditioned_video(recipe: Recipe, inputs: Inputs, context: Context) -> Stre
 
 
 def _kept_region(recipe: Recipe, inputs: Inputs, context: Context) -> KeptRegion:
-    """Keep each latent of which at least half of the pixels are white in the mask."""
     model, length = context.model, recipe.chunk_shape[2]
-    vae = model.architecture.vae
-    white = torch.from_numpy(_mirrored(inputs[KEEP_MASK][..., 0], length) > 127).to(model.device)
-    # The first latent frame holds one frame, and each later one several.
-    first = white[:1].expand(vae.scale_factor_temporal - 1, -1, -1)
-    cell = vae.scale_factor_temporal, vae.scale_factor_spatial, vae.scale_factor_spatial
-    share = torch.nn.functional.avg_pool3d(torch.cat([first, white])[None].float(), cell)[0]
+    mask = kept_latents(_mirrored(inputs[KEEP_MASK][..., 0], length), model)
     clean = encode_frames(_mirrored(inputs[KEPT], length), model)
-    return KeptRegion(clean, share >= 0.5, context.schedule.sigmas)
+    return KeptRegion(clean, mask, context.schedule.sigmas)
+
+
+def kept_latents(mask: NDArray[Any], model: LoadedModel) -> Tensor:
+    """Mark each latent of which at least half of the pixels are white in `[frames, H, W]`."""
+    vae, white = model.architecture.vae, to_device(torch.from_numpy(mask > 127), model.device)
+    # A clip's first latent frame holds one frame, and each later one several.
+    first = white[:1].expand(-len(white) % vae.scale_factor_temporal, -1, -1)
+    cell = vae.scale_factor_temporal, vae.scale_factor_spatial, vae.scale_factor_spatial
+    return torch.nn.functional.avg_pool3d(torch.cat([first, white])[None].float(), cell)[0] >= 0.5
 
 
 def _video(recipe: Recipe, context: Context) -> Stream:
@@ -192,7 +196,7 @@ def _actions(
     return stream
 
 
-def _padded(frames: NDArray[Any], width: int, height: int) -> NDArray[Any]:
+def on_canvas(frames: NDArray[Any], width: int, height: int) -> NDArray[Any]:
     """Fill the canvas to the right and below with a reflection, or failing that with the edge."""
     below, right = height - frames.shape[1], width - frames.shape[2]
     reflects = below < frames.shape[1] and right < frames.shape[2]

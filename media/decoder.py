@@ -31,7 +31,9 @@ _RESAMPLING = {
     "scene": Image.Resampling.BILINEAR,  # The model's controls were scaled in this way.
     "control": Image.Resampling.BILINEAR,
     "levels": Image.Resampling.NEAREST,
+    "cubic_scene": Image.Resampling.BICUBIC,
 }
+_FITS_OF_CONTROLS = ("control", "levels", "blur", "depth")
 _MOST_CROPPED = 0.34
 _CPU_SECONDS_A_FRAME = 2
 
@@ -79,7 +81,7 @@ def _probe(file: BinaryIO) -> bytes:
 
 def _frames(file: BinaryIO, task: ReadTask) -> Iterator[bytes]:
     size = task.width, task.height
-    view: View = "levels" if task.fit in ("control", "levels") else "shown"
+    view: View = "levels" if task.fit in _FITS_OF_CONTROLS else "shown"
     convert = None
     if task.conversion:
         view = "stored"
@@ -90,6 +92,13 @@ def _frames(file: BinaryIO, task: ReadTask) -> Iterator[bytes]:
         warning = None
         if task.fit == "shrink":
             pixels = _shrunk(picture, size)
+        elif task.fit == "depth":
+            pixels = _unrounded(picture, size, Image.Resampling.BILINEAR)
+        elif task.fit == "cubic_image":
+            pixels = _unrounded(picture, size, Image.Resampling.BICUBIC).clip(0, 255)
+        elif task.fit == "blur":  # Pillow would round between its two passes too.
+            pixels = _unrounded(picture, size, Image.Resampling.BICUBIC)
+            pixels = pixels.round().clip(0, 255).astype(np.uint8)
         elif task.whole:
             pixels = np.asarray(picture.resize(size, _RESAMPLING[task.fit]))
         else:
@@ -128,9 +137,16 @@ def _shrunk(picture: Image.Image, size: tuple[int, int]) -> NDArray[Any]:
     """Scale an action's input as diffusers does: onto the grid, then down without rounding."""
     width, height = (side // GRID * GRID or side for side in picture.size)
     picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+    return _unrounded(picture, size, Image.Resampling.BICUBIC)
+
+
+def _unrounded(
+    picture: Image.Image, size: tuple[int, int], method: Image.Resampling
+) -> NDArray[Any]:
+    """Stretch a picture in float32, unless it has that size already."""
     if picture.size == size:
         return np.asarray(picture)
-    bands = (band.convert("F").resize(size, Image.Resampling.BICUBIC) for band in picture.split())
+    bands = (band.convert("F").resize(size, method) for band in picture.split())
     return np.stack([np.asarray(band) for band in bands], axis=-1)
 
 

@@ -58,7 +58,8 @@ def thumbnail(frame: Frame) -> Frame:
     """Scale a frame down to the size at which it is compared."""
     height, width, _ = frame.shape
     scale = min(_LONGER_SIDE / max(height, width), 1)
-    return resized(frame, (max(round(width * scale), 1), max(round(height * scale), 1)))
+    small = resized(frame, (max(round(width * scale), 1), max(round(height * scale), 1)))
+    return small if small.dtype == np.uint8 else small.round().astype(np.uint8)
 
 
 class _Features(NamedTuple):

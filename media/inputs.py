@@ -100,7 +100,7 @@ def stream_frames(
 ) -> Generator[NDArray[Any], None, None]:
     """Yield up to `count` frames of `[height, width, 3]`, decoding each when it is asked for.
 
-    They are uint8, except that one which `shrink` had to scale down is float32 from 0 to 255.
+    They are uint8, or float32 from 0 to 255 if `shrink`, `cubic_image` or `depth` scaled them.
     `warn` gets the rest of a sentence that starts with the input's name. With `fps`, a video is
     sampled at that rate. Otherwise its frames come as they are stored. With `whole`, the picture is
     stretched and not cropped. A `conversion` turns the file's own numbers into a control or a mask.

@@ -1,5 +1,7 @@
 """Actions: the domains that Cosmos 3 knows, the units of their values, and a job's list of them."""
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -12,12 +14,13 @@ MAX_ACTIONS = 10_000
 MAX_WIDTH = 64
 CHUNK_SIZE, MAX_CHUNK_SIZE = 16, 400
 """The usual and the greatest number of actions that the model handles at a time."""
-MAX_VALUES = 40_000
+MAX_VALUES = 120_000
 """The most numbers in a request's `action`. So many always fit into the body of a request."""
 
 DOMAIN_PATTERN = r"^[a-z0-9][a-z0-9_.-]{0,62}$"
 
 ActionMode = Literal["forward_dynamics", "inverse_dynamics", "policy"]
+ActionSpace = Literal["normalized_unified_v1"]
 ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view"]
 Row = Annotated[
     list[Annotated[float, Field(strict=True, ge=-1e30, le=1e30)]],
@@ -39,6 +42,25 @@ class Domain(NamedTuple):
     """The widths that `raw_action_dim` may ask for instead."""
     raw: bool = False
     """True if the model takes its actions in real units, with no statistics."""
+
+
+UNIFIED_WIDTH = 59
+"""The values in one of Sim-Bimanual's actions, which have one form in every domain."""
+_HEAD, _WRISTS, _GRIPPERS = (*range(9),), (*range(9, 18), *range(34, 43)), (33, 58)
+_FINGERTIPS = (*range(18, 33), *range(43, 58))
+_UNIFIED_SLOTS = {
+    2: _HEAD,
+    3: _HEAD + _WRISTS + _FINGERTIPS,
+    15: _HEAD + _WRISTS + _GRIPPERS,
+    16: _WRISTS + _GRIPPERS,
+    22: _HEAD + _WRISTS + _GRIPPERS,
+}
+
+
+@functools.cache
+def unified_slots(domain_id: int) -> frozenset[int]:
+    """Return the columns of a Sim-Bimanual action that a domain fills. The others are zero."""
+    return frozenset(_UNIFIED_SLOTS.get(domain_id, range(UNIFIED_WIDTH)))
 
 
 # These are from NVIDIA's framework, with the older names that diffusers still uses.
@@ -126,6 +148,15 @@ class ActionStats(BaseModel):
             ]
             for row in rows
         ]
+
+    def compress(self, row: Sequence[float], domain_id: int) -> list[float]:
+        """Convert real units to Sim-Bimanual's, in which outliers grow only logarithmically."""
+        converted = [0.0] * len(row)
+        for column in unified_slots(domain_id):
+            low, high = self.q01[column], self.q99[column]
+            scaled = (row[column] - (low + high) / 2) / max((high - low) / 2, _LEAST_RANGE)
+            converted[column] = math.asinh(scaled) / math.asinh(1)
+        return converted
 
     def denormalize(self, rows: Iterable[Sequence[float]]) -> list[list[float]]:
         """Convert the model's units to real ones."""

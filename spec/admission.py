@@ -10,10 +10,11 @@ from typing import NamedTuple
 from .architecture import Architecture
 from .card import Capacity
 from .errors import InvalidRequest
-from .memory import gib
+from .memory import CAUSAL_CODECS, gib
 from .recipe import Recipe
 from .sizes import GRID
 from .sparse import BLOCK, FP8_PAGE, PAGE
+from .window import Window
 
 # These are shares of a replica's free memory. On an H100, the measured peaks of large requests
 # were 0.9 to 1.1 times the estimate.
@@ -35,6 +36,8 @@ class Size(NamedTuple):
 
 def size_of_job(model: Architecture, recipe: Recipe) -> Size:
     """Return the size of one of the job's chunks, since it holds one at a time."""
+    if recipe.is_causal:  # A stored token takes about as much as one that is being denoised.
+        return Size(Window.of(model, recipe).tokens, recipe.width * recipe.height)
     return size_of(model, *recipe.chunk_shape, len(recipe.controls))
 
 
@@ -100,6 +103,8 @@ def raised_above(size: Size, limit: Size) -> Size:
 
 def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     """Refuse a clip that clearly does not fit, and return a warning for one that may not."""
+    if recipe.is_causal:
+        return _admit_causal(model, capacity, recipe)
 
     def needed_for(shape: tuple[int, int, int]) -> float:
         size = size_of(model, *shape, len(recipe.controls))
@@ -109,11 +114,7 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     needed = needed_for(recipe.chunk_shape)
     if needed <= _WARN_AT * capacity.free:
         return []
-    arithmetic = (
-        f"{_describe(*recipe.chunk_shape)} needs about {gib(needed)} on each rank, and the "
-        f"pool's largest replica ({capacity.replica}) has {gib(capacity.free)} free: "
-        f"{gib(capacity.memory)} less {gib(capacity.reserved)} for the model"
-    )
+    arithmetic = _arithmetic(_describe(*recipe.chunk_shape), needed, capacity)
     fitting = (
         shape
         for shape in _smaller_shapes(*recipe.chunk_shape)
@@ -129,6 +130,34 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     if needed > _REFUSE_AT * capacity.free:
         raise InvalidRequest(f"size: {arithmetic}. {remedy}")
     return [f"This may run out of memory: {arithmetic}. {remedy}"]
+
+
+def _admit_causal(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
+    """Admit a causal job, which holds its history and the VAE's states at the same time."""
+    window = Window.of(model, recipe)
+    stored = window.tokens * capacity.bytes_per_stored_token
+    if "fp8_attention" in recipe.speedups:
+        stored += stored // 2
+    if "fp8" in recipe.speedups:
+        stored += capacity.fp8_weights
+    codecs = recipe.width * recipe.height * capacity.bytes_per_pixel * CAUSAL_CODECS
+    if stored + codecs <= _WARN_AT * capacity.free:
+        return []
+    job = f"{recipe.width}x{recipe.height} with {window.kept} latent frames of history"
+    problem = _arithmetic(job, stored + codecs, capacity)
+    problem += ". Ask for a smaller size, or a kv_cache_inference_size that keeps fewer frames"
+    # Only the VAE's share is a rough estimate.
+    if stored + codecs / _REFUSE_AT > capacity.free:
+        raise InvalidRequest(f"kv_cache_inference_size: {problem}")
+    return [f"This may run out of memory: {problem}"]
+
+
+def _arithmetic(job: str, needed: float, capacity: Capacity) -> str:
+    return (
+        f"{job} needs about {gib(needed)} on each rank, and the pool's largest replica "
+        f"({capacity.replica}) has {gib(capacity.free)} free: {gib(capacity.memory)} less "
+        f"{gib(capacity.reserved)} for the model"
+    )
 
 
 def _smaller_shapes(width: int, height: int, num_frames: int) -> Iterator[tuple[int, int, int]]:

@@ -205,6 +205,28 @@ class SchedulerConfig(_Config):
         return self
 
 
+class CausalConfig(_Config):
+    """How a causal model makes a clip: a few latent frames at a time, after those it has stored."""
+
+    schema_version: Literal[1] = 1
+    mode: Literal["control_video", "action"]
+    chunk_size: Literal[1, 2]
+    """The latent frames that are denoised together. NVIDIA's older revisions had 4."""
+    window_frames: NonNegativeInt
+    sink_frames: NonNegativeInt
+    hints: tuple[str, ...] = ()
+    """The kinds of control that it follows."""
+    default_embodiment: str | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.mode == "control_video" and self.chunk_size != 1:
+            raise ValueError("a model that follows a control must have a chunk_size of 1")
+        if 0 < self.window_frames <= self.sink_frames:
+            raise ValueError("sink_frames is not below window_frames")
+        return self
+
+
 Activations = Literal["a16", "native"]
 """In NVIDIA's words, whether the linear layers get 16-bit inputs or FP8 ones."""
 
@@ -238,9 +260,9 @@ class StepPolicy(_Config):
         return self.overlap == "native" if first and last else not (first or last)
 
 
-ALWAYS_FP8 = StepPolicy(
-    first_steps=EndSteps(count=0), last_steps=EndSteps(count=0), reasoner="native"
-)
+EVERY_STEP_IN_FP8 = StepPolicy(first_steps=EndSteps(count=0), last_steps=EndSteps(count=0))
+"""What `speedup: fp8` means for a causal model, whose four steps are all first or last ones."""
+ALWAYS_FP8 = EVERY_STEP_IN_FP8.model_copy(update={"reasoner": "native"})
 
 
 class Architecture(_Config):
@@ -250,6 +272,7 @@ class Architecture(_Config):
     sound: SoundConfig | None = None
     fp8: StepPolicy | None = None
     """The step policy of a checkpoint whose blocks are stored in FP8. None for any other."""
+    causal: CausalConfig | None = None
 
     @model_validator(mode="after")
     def _parts_match(self) -> Self:
@@ -257,6 +280,8 @@ class Architecture(_Config):
             raise ValueError("the VAE's z_dim is not the transformer's latent_channel")
         if self.sound and self.sound.vocoder_input_dim != self.transformer.sound_dim:
             raise ValueError("the sound tokenizer's channels are not the transformer's sound_dim")
+        if self.causal and not self.is_distilled:
+            raise ValueError("a causal model needs the scheduler of a distilled one")
         return self
 
     @property

@@ -117,6 +117,10 @@ class Capacity(BaseModel):
     """Decoding needs this much for each pixel of one frame."""
     fp8_factor: float = 1
     """Denoising with `speedup: fp8` needs this many times as much."""
+    bytes_per_stored_token: int = 0
+    """A causal model's history needs this much for each token in its window."""
+    fp8_weights: int = 0
+    """A causal job with `speedup: fp8` needs this much for its rounded copy of the weights."""
 
     @property
     def free(self) -> int:
@@ -180,14 +184,16 @@ class ModelCard(BaseModel):
 
     @property
     def all_domains(self) -> dict[str, Domain]:
-        return DOMAINS | self.domains
+        return self.domains if self.architecture.causal else DOMAINS | self.domains
 
     def answers_to(self, model: str) -> bool:
         return model == self.name or model in self.served_names
 
     def for_probes(self) -> Self:
         """Return the card for warm-ups and self-tests, which accepts their plain, exact clips."""
-        return self.model_copy(update={"task": None, "speedup": "none", "negative_prompt": ""})
+        plain = {"task": None, "speedup": "none", "negative_prompt": ""}
+        architecture = self.architecture.model_copy(update={"causal": None})
+        return self.model_copy(update=plain | {"architecture": architecture})
 
     def in_fp8(self) -> Self:
         """Return the card of this model's FP8 release."""

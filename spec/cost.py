@@ -6,9 +6,12 @@ from typing import NamedTuple
 from .architecture import Architecture
 from .card import ModelCard
 from .recipe import Recipe
+from .window import Window
 
 # Only a worker has the tokenizer, so text is counted roughly, in whole blocks of about this size.
 _CHARACTERS_A_BLOCK, _TOKENS_A_BLOCK = 512, 128
+# Encoding a frame takes about this share of the time that decoding it does.
+_ENCODING = 0.5
 
 
 class _Shares(NamedTuple):
@@ -36,6 +39,10 @@ def flops(recipe: Recipe, card: ModelCard) -> float:
     """
     model, text = card.architecture, _text_tokens(recipe)
     steps = recipe.num_inference_steps * step_flops(model, recipe, text)
+    if recipe.is_causal:
+        # Encoding counts here, since it takes a sixth of such a job's time.
+        codecs = decode_flops(model, *recipe.shape) * (1 + _ENCODING * len(recipe.controls))
+        return recipe.num_chunks * steps * _share_left(model, recipe, text) + codecs
     decoding = 0.0
     if "video" in recipe.decoded_streams:
         decoding = decode_flops(model, *recipe.chunk_shape)
@@ -45,6 +52,10 @@ def flops(recipe: Recipe, card: ModelCard) -> float:
 def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> float:
     """Return the work of all branches in one exact step."""
     tokens, branches = _chunk_tokens(model, recipe), 2 if recipe.guided else 1
+    if recipe.is_causal:
+        window, steps = Window.of(model, recipe), recipe.num_inference_steps
+        passes = steps + window.storing_passes  # Each step bears its share of those.
+        return pass_flops(model, tokens, text_tokens + window.mean_tokens) * passes / steps
     alone = pass_flops(model, tokens, text_tokens)
     if not recipe.transfer:
         return branches * alone
@@ -75,7 +86,11 @@ def _chunk_tokens(model: Architecture, recipe: Recipe) -> int:
 
 def _share_left(model: Architecture, recipe: Recipe, text_tokens: int) -> float:
     """Return the share of the exact steps' time that the approximations usually leave."""
-    tokens = _chunk_tokens(model, recipe) * (2 if recipe.transfer else 1)
+    tokens = _chunk_tokens(model, recipe)
+    if recipe.is_causal:
+        text_tokens += Window.of(model, recipe).mean_tokens
+    elif recipe.transfer:
+        tokens *= 2
     config = model.transformer
     linear = 2 * config.num_hidden_layers * tokens * config.block_parameters()
     linear_share = linear / pass_flops(model, tokens, text_tokens)

@@ -30,6 +30,8 @@ class Geometry(View):
             fps = None
         elif recipe.actions:
             scale = recipe.actions.picture[0] / width, recipe.actions.picture[1] / height
+        elif recipe.is_stretched:
+            scale = recipe.width / width, recipe.height / height
         else:
             cover = max(recipe.width / width, recipe.height / height)
             scale = cover, cover

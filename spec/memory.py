@@ -20,6 +20,8 @@ GUARDRAIL_WEIGHTS = 3 * GIB // 2
 """Qwen3Guard's 0.75B parameters in bfloat16, and RetinaFace. Only rank 0 holds them."""
 GUARDRAIL_WORK = GIB
 """An allowance for the face detector on one frame, while the decoder holds its state."""
+CAUSAL_CODECS = 1.25
+"""A causal job's encoder and decoder together take this many times what the decoder does."""
 
 _ITEM_BYTES = {"bfloat16": 2, "float32": 4}
 _FRAGMENTATION = 1.1
@@ -77,13 +79,24 @@ class Footprint:
         peak = max(
             tokens * self._bytes_per_token, width * height * self._bytes_per_pixel + checking
         )
-        return int(peak * _FRAGMENTATION) + self.text_cache
+        history = 0
+        if causal := self._model.causal:
+            peak = width * height * self._bytes_per_pixel * CAUSAL_CODECS + checking
+            frames = causal.window_frames * (2 if causal.hints else 1)
+            tokens = frames * self._model.video_tokens(width, height, 1)
+            history = tokens * self._bytes_per_stored_token
+        return int(peak * _FRAGMENTATION) + history + self.text_cache
 
     @property
     def text_cache(self) -> int:
-        config = self._model.transformer
-        heads = max(1, config.num_key_value_heads // (self.layout.tensor * self.layout.ulysses))
-        return TEXT_CACHE_TOKENS * self._layers * 2 * heads * config.head_dim * self._item_bytes
+        return TEXT_CACHE_TOKENS * self._bytes_per_stored_token
+
+    @property
+    def fp8_weights(self) -> int:
+        """The generation tower in FP8, which a causal job keeps unless the layout saves memory."""
+        if self._model.fp8 or self.layout.offload or self.layout.hsdp > 1:
+            return 0
+        return self._layers * self._model.transformer.block_parameters(self.layout.tensor)
 
     def residency(self, available: int) -> Residency:
         """Count the blocks that fit. The generation tower's go first, since every step runs
@@ -110,6 +123,8 @@ class Footprint:
             fp8_factor=1
             if self._model.fp8
             else self._values_per_token(fp8=True) / self._values_per_token(fp8=False),
+            bytes_per_stored_token=self._bytes_per_stored_token,
+            fp8_weights=self.fp8_weights,
         )
 
     def host(self, resident: Residency) -> int:
@@ -160,6 +175,13 @@ class Footprint:
         if self.card.adapters:
             values += largest
         return values
+
+    @property
+    def _bytes_per_stored_token(self) -> int:
+        """The keys and values of one token, in all layers."""
+        config = self._model.transformer
+        heads = max(1, config.num_key_value_heads // (self.layout.tensor * self.layout.ulysses))
+        return self._layers * 2 * heads * config.head_dim * self._item_bytes
 
     @property
     def _bytes_per_token(self) -> float:

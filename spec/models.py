@@ -2,10 +2,11 @@
 
 from typing import Any, Literal
 
-from .actions import ActionMode
+from .actions import UNIFIED_WIDTH, ActionMode
 from .admission import largest_size
 from .base import View
 from .card import Defaults, ModelCard, Policy
+from .causal import window_defaults
 from .chunks import MAX_VIDEO_TOKENS
 from .errors import InvalidRequest
 from .request import MAX_CHUNK_FRAMES, MAX_FRAMES, MAX_PROMPT_CHARACTERS, MAX_STEPS, JobRequest
@@ -85,13 +86,15 @@ def describe(pool: str, card: ModelCard, replicas: int, max_upload_bytes: int) -
         return True
 
     modes = [mode for mode, fields in _EXAMPLES.items() if accepts(**fields)]
-    domains = [
-        name
-        for name in card.all_domains
-        if accepts(action_mode="inverse_dynamics", domain_name=name, input=_VIDEO)
-    ]
+    action_modes: list[Mode] = ["forward_dynamics", "inverse_dynamics", "policy"]
+    example: dict[str, Any] = {"action_mode": "inverse_dynamics", "input": _VIDEO}
+    if card.architecture.causal:
+        action_modes = ["forward_dynamics"]
+        example |= {"action_mode": "forward_dynamics", "action": [[0.0] * UNIFIED_WIDTH]}
+        example["action_stats"] = "none"
+    domains = [name for name in card.all_domains if accepts(domain_name=name, **example)]
     if domains:
-        modes += ["forward_dynamics", "inverse_dynamics", "policy"]
+        modes += action_modes
     tokens = largest_size(card.capacity).tokens if card.capacity else MAX_VIDEO_TOKENS
     return Model(
         pool=pool,
@@ -112,4 +115,5 @@ def describe(pool: str, card: ModelCard, replicas: int, max_upload_bytes: int) -
 
 
 def _in_force(card: ModelCard, defaults: Defaults) -> dict[str, Any]:
-    return defaults.model_dump() | fixed_values(card) | {"speedup": card.speedup}
+    values = defaults.model_dump() | fixed_values(card) | {"speedup": card.speedup}
+    return values | window_defaults(card)

@@ -2,10 +2,21 @@
 
 import re
 
-from .architecture import Architecture, SchedulerConfig, SoundConfig, TransformerConfig, VaeConfig
+from .actions import DOMAINS, UNIFIED_WIDTH, ActionStats, Domain
+from .architecture import (
+    Architecture,
+    CausalConfig,
+    DistilledConfig,
+    SchedulerConfig,
+    SoundConfig,
+    TransformerConfig,
+    VaeConfig,
+)
 from .card import IMAGE_DEFAULTS, Defaults, ModelCard, Policy
 
 DEFAULT_MODEL = "nvidia/Cosmos3-Nano"
+SIM_TRANSFER, SIM_BIMANUAL = f"{DEFAULT_MODEL}-Sim-Transfer", f"{DEFAULT_MODEL}-Sim-Bimanual"
+CAUSAL_DEFAULTS = Defaults(size="480p", num_frames=121, fps=30)
 EDGE_DEFAULTS = {
     "defaults": Defaults(size="480p", num_frames=121, guidance_scale=5, flow_shift=3),
     "image_defaults": IMAGE_DEFAULTS.model_copy(update={"size": "640x640"}),
@@ -33,7 +44,7 @@ EDGE_DROID_POLICY = DROID_POLICY.model_copy(update={"guidance_interval": (960.0,
 # These need another attention mask and other inputs. Their index spells the names without dashes.
 _UNSUPPORTED = {
     "multi-camera": re.compile(r"cosmos-?3.*(transfer-?auto|sim-?auto|multiview)", re.IGNORECASE),
-    "causal": re.compile(r"cosmos-?3.*sim-?(transfer|bimanual)|cosmosdreams", re.IGNORECASE),
+    "older causal": re.compile(r"cosmosdreams", re.IGNORECASE),
 }
 
 _SCHEDULER = SchedulerConfig(
@@ -120,6 +131,53 @@ RANDOM_MODELS |= {
     for name in ("random:nano", "random:tiny")
 }
 
+_SIM_TRANSFER = CausalConfig(
+    mode="control_video",
+    chunk_size=1,
+    window_frames=30,
+    sink_frames=3,
+    hints=("edge", "blur", "depth", "seg"),
+)
+_SIM_BIMANUAL = CausalConfig(
+    mode="action", chunk_size=2, window_frames=64, sink_frames=8, default_embodiment="agibotworld"
+)
+_UNIFIED_DOMAINS = {
+    name: Domain(domain.id, UNIFIED_WIDTH)
+    for name, domain in DOMAINS.items()
+    if domain.id in (2, 3, 15, 16, 22)
+}
+
+
+def _causal(name: str, base: str, causal: CausalConfig) -> ModelCard:
+    """Return the card of a causal model with the layers of `base`."""
+    card, has_actions = RANDOM_MODELS[base], causal.mode == "action"
+    modalities = {"sound_gen": False, "sound_dim": None, "action_gen": has_actions}
+    architecture = Architecture(
+        transformer=card.architecture.transformer.model_copy(update=modalities),
+        vae=card.architecture.vae,
+        scheduler=DistilledConfig(t_list=(1, 15 / 16, 5 / 6, 5 / 8)),
+        causal=causal,
+    )
+    unit_range = ActionStats(q01=[-1.0] * UNIFIED_WIDTH, q99=[1.0] * UNIFIED_WIDTH)
+    return ModelCard(
+        name=name,
+        architecture=architecture,
+        defaults=CAUSAL_DEFAULTS if base == "random:nano" else card.defaults,
+        domains=_UNIFIED_DOMAINS if has_actions else {},
+        action_stats=unit_range if has_actions else None,
+    )
+
+
+RANDOM_MODELS |= {
+    name: _causal(name, base, causal)
+    for name, base, causal in [
+        ("random:sim-transfer", "random:nano", _SIM_TRANSFER),
+        ("random:sim-bimanual", "random:nano", _SIM_BIMANUAL),
+        ("random:tiny-sim-transfer", "random:tiny", _SIM_TRANSFER),
+        ("random:tiny-sim-bimanual", "random:tiny", _SIM_BIMANUAL),
+    ]
+}
+
 PUBLISHED_MODELS = {
     name: RANDOM_MODELS[f"random:{name.rpartition('-')[2].lower()}"].model_copy(
         update={"name": name}
@@ -129,6 +187,10 @@ PUBLISHED_MODELS = {
 PUBLISHED_MODELS |= {
     f"{name}-FP8": PUBLISHED_MODELS[name].in_fp8().model_copy(update={"name": f"{name}-FP8"})
     for name in (DEFAULT_MODEL, "nvidia/Cosmos3-Edge")
+}
+PUBLISHED_MODELS |= {
+    SIM_TRANSFER: _causal(SIM_TRANSFER, "random:nano", _SIM_TRANSFER),
+    SIM_BIMANUAL: _causal(SIM_BIMANUAL, "random:nano", _SIM_BIMANUAL),
 }
 
 

@@ -4,14 +4,14 @@ import json
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .controls import Hint
 from .jsontext import check_json
 from .recipe import Texts
 from .request import JobRequest, Prompt
-from .sizes import nearest_ratio
+from .sizes import TIERS, nearest_ratio
 
 _FRAMINGS = {
     "ego_view": "This video is captured from a first-person perspective looking at the scene.",
@@ -45,6 +45,14 @@ class Canvas:
     height: int
     num_frames: int
     fps: float
+    states_exact_ratio: bool = False
+
+    @property
+    def aspect_ratio(self) -> str:
+        if not self.states_exact_ratio:
+            return nearest_ratio(self.width, self.height).replace(":", ",")
+        common = math.gcd(self.width, self.height)
+        return f"{self.width // common},{self.height // common}"
 
     @property
     def medium(self) -> str:
@@ -135,6 +143,16 @@ def transfer_texts(request: JobRequest, canvas: Canvas, hints: list[Hint]) -> Te
     )
 
 
+def causal_transfer_texts(request: JobRequest, canvas: Canvas, hints: list[Hint]) -> Texts:
+    """Return Sim-Transfer's prompts, which state a rounded rate and by default name no control."""
+    emphasizes = bool(request.emphasize_control_in_prompt)
+    request = request.model_copy(update={"emphasize_control_in_prompt": emphasizes})
+    size = canvas.width, canvas.height
+    is_published = any(size in sizes.values() for sizes in TIERS.values())
+    stated = replace(canvas, fps=round(canvas.fps), states_exact_ratio=not is_published)
+    return transfer_texts(request, stated, hints)._replace(negative_prompt="")
+
+
 def negative_text(request: JobRequest, canvas: Canvas) -> str:
     """Return the negative prompt's final text."""
     verb = {"inverse": "is not", "same": "is", "none": None}[request.negative_metadata_mode]
@@ -169,7 +187,7 @@ def _length_and_size(canvas: Canvas) -> dict[str, Any]:
         "duration": f"{math.floor(canvas.num_frames / canvas.fps)}s",
         "fps": float(canvas.fps),
         "resolution": {"H": canvas.height, "W": canvas.width},
-        "aspect_ratio": nearest_ratio(canvas.width, canvas.height).replace(":", ","),
+        "aspect_ratio": canvas.aspect_ratio,
     }
 
 

@@ -19,6 +19,8 @@ STATE_VERSION = 1
 KEPT, KEEP_MASK = "kept", "keep_mask"
 """The names of the inputs that hold the frames to keep parts of, and which parts those are."""
 
+# A causal chunk takes a fraction of a second, which is too little for a file and a row of its own.
+_CAUSAL_CHUNKS_A_STATE = 16
 # Releases 1 and 2 had NVIDIA's first blur presets, which it has since put in order.
 _EARLIER_BLURS: dict[Preset, Preset] = {
     "very_low": "low",
@@ -78,9 +80,20 @@ class ActionRecipe(BaseModel):
     """The width and height of the input on that canvas."""
     state: list[float] | None = None
     """The robot's state at the first frame, in the request's units."""
+    domain_ids: tuple[int, ...] | None = None
+    """The domain of each action, if they are not all in `domain_id`."""
 
     def in_model_units(self, rows: list[list[float]]) -> list[list[float]]:
         return self.stats.normalize(rows) if self.stats else rows
+
+    def domain_of(self, row: int) -> int:
+        return self.domain_ids[row] if self.domain_ids else self.domain_id
+
+    def unified(self, row: int) -> list[float]:
+        """Return one of the given actions in Sim-Bimanual's units."""
+        assert self.given
+        values = self.given[row]
+        return self.stats.compress(values, self.domain_of(row)) if self.stats else values
 
 
 class AdapterRecipe(BaseModel):
@@ -204,6 +217,9 @@ class Recipe(BaseModel):
     """The width and height of the input, or else of the first control."""
     match_input: bool = False
     """Whether the clip is made from that whole picture, and stored at its size."""
+    kv_cache_inference_size: int | None = None
+    """The window in latent frames, or 0 for all of them. Set if and only if the model is causal."""
+    attention_sink_size: int | None = None
     release: int = 2
     """The release whose clip it makes."""
     warnings: tuple[str, ...] = ()
@@ -226,7 +242,23 @@ class Recipe(BaseModel):
         return self.width, self.height, self.chunk_frames or self.num_frames
 
     @property
+    def is_causal(self) -> bool:
+        return self.kv_cache_inference_size is not None
+
+    @property
+    def is_stretched(self) -> bool:
+        """Whether the model gets the input's whole picture, whatever its shape."""
+        return self.match_input or self.is_causal
+
+    @property
+    def chunks_per_state(self) -> int:
+        """How many chunks one saved state holds at most."""
+        return _CAUSAL_CHUNKS_A_STATE if self.is_causal else 1
+
+    @property
     def num_chunks(self) -> int:
+        if self.is_causal:
+            return 1 + math.ceil((self.num_frames - self._causal_end(0)) / self._chunk_stride)
         return max(math.ceil((self.num_frames - self.chunk_overlap) / self._chunk_stride), 1)
 
     @property
@@ -235,6 +267,10 @@ class Recipe(BaseModel):
         return self.num_chunks * self.num_inference_steps
 
     def chunk(self, number: int) -> Chunk:
+        if self.is_causal:
+            start = self._causal_end(number - 1) if number else 0
+            length = min(self._causal_end(number), self.num_frames) - start
+            return Chunk(number, self.seed, start, 0, length)
         start = number * self._chunk_stride
         length = min(self.chunk_shape[2], self.num_frames - start)
         # Each chunk of a rollout is a job that a client could have sent, with the next seed.
@@ -249,7 +285,7 @@ class Recipe(BaseModel):
         if self.input and self.input_frames and not self.observation:
             inputs["input"] = self._first_frames(self.input)
         for control in self.controls:
-            inputs[control.name] = self._following(control.input, control.fit)._replace(
+            inputs[control.name] = self._following(control.input, self._fit_of(control))._replace(
                 conversion=control.conversion, depth_range=control.depth_range
             )
         if self.input and self.keep_mask:
@@ -288,7 +324,7 @@ class Recipe(BaseModel):
     @property
     def decoded_streams(self) -> tuple[str, ...]:
         """The streams that artifacts are made from. The video is last, since it is the longest."""
-        if self.actions:
+        if self.actions and not self.is_causal:
             return ("actions",) if self.observation else ("actions", "video")
         return ("sound", "video") if self.sound_samples else ("video",)
 
@@ -329,6 +365,21 @@ class Recipe(BaseModel):
             return _EARLIER_BLURS.get(control.preset, control.preset)
         return control.preset
 
+    def _causal_end(self, number: int) -> int:
+        """Return the frame after a causal chunk. The clip's first frame is a latent frame of its
+        own, which is a whole chunk unless it is given."""
+        return 1 + (number + self.input_frames) * self._chunk_stride
+
+    def _fit_of(self, control: ControlRecipe) -> Fit:
+        if not self.is_causal:
+            return control.fit
+        if control.preset:
+            return "cubic_scene"
+        # Blending a file's own numbers would invent classes, and depths between near and far.
+        if control.hint in ("blur", "depth") and not control.conversion:
+            return control.hint
+        return "levels"
+
     def _first_frames(self, upload: str) -> Input:
         start = self._following(upload, "crop")._replace(
             frames=self.input_frames, keep=self.condition_video_keep, follows_clip=False
@@ -336,7 +387,8 @@ class Recipe(BaseModel):
         if self.actions is None:
             return start
         follows_clip = self.actions.mode == "inverse_dynamics"
-        return start._replace(size=self.actions.picture, fit="shrink", follows_clip=follows_clip)
+        fit: Fit = "cubic_image" if self.is_causal else "shrink"
+        return start._replace(size=self.actions.picture, fit=fit, follows_clip=follows_clip)
 
     def _following(self, upload: str, fit: Fit) -> Input:
         """Describe a video of which each chunk gets the frames at its place in the clip."""
@@ -351,7 +403,7 @@ class Recipe(BaseModel):
             keep="first",
             follows_clip=True,
             fps=None if is_frame_for_frame else self.input_fps,
-            whole=self.match_input,
+            whole=self.is_stretched,
         )
 
     @property

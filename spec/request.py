@@ -28,6 +28,7 @@ from .actions import (
     MAX_VALUES,
     MAX_WIDTH,
     ActionMode,
+    ActionSpace,
     ActionStats,
     Row,
     ViewPoint,
@@ -42,7 +43,7 @@ from .upload import inputs_of
 
 RELEASE = 3
 """The number of this release. Each job stores it, and so keeps its defaults in upgrades."""
-MAX_BODY_BYTES = 1 << 20
+MAX_BODY_BYTES = 4 << 20
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_METADATA_CHARACTERS = 65_536
 MAX_FRAMES = 20_001
@@ -128,6 +129,11 @@ ActionRows = Annotated[list[Row], Field(min_length=1, max_length=MAX_ACTIONS)]
 ActionChunkSize = Annotated[int, Field(ge=4, le=MAX_CHUNK_SIZE, multiple_of=4), _NUMBER]
 ChunkCount = Annotated[int, Field(ge=1, le=MAX_ACTIONS), _NUMBER]
 StatsOrNone = Annotated[ActionStats | Literal["none"], _INLINE_STATS]
+DomainNames = Annotated[
+    tuple[Annotated[str, Field(pattern=DOMAIN_PATTERN)], ...],
+    Field(min_length=1, max_length=MAX_ACTIONS),
+]
+WindowFrames = Annotated[int, Field(ge=0, le=MAX_FRAMES), _NUMBER]
 ActionWidth = Annotated[int, Field(ge=1, le=MAX_WIDTH), _NUMBER]
 Tolerance = Annotated[float, Field(gt=0, lt=1), _NUMBER]
 ModelName = Annotated[str, Field(min_length=1, max_length=512)]
@@ -279,6 +285,16 @@ class JobRequest(BaseModel):
         bool | None, Trait.NEEDS_ACTION_MODE, Trait.ON_IN_SOME_MODES
     ] = None
     """With `action_mode`, wrap the prompt in a JSON caption. The default is on."""
+    domain_names: Annotated[DomainNames | None, Trait.NEEDS_ACTION_MODE, Trait.CAUSAL_ONLY] = None
+    """For Sim-Bimanual, a domain for each row of `action`, in place of `domain_name`."""
+    action_space: Annotated[ActionSpace | None, Trait.NEEDS_ACTION_MODE, Trait.CAUSAL_ONLY] = None
+    """For Sim-Bimanual, `normalized_unified_v1` says that `action` is normalised already."""
+    kv_cache_inference_size: Annotated[WindowFrames | None, Trait.SAMPLING, Trait.CAUSAL_ONLY] = (
+        None
+    )
+    """A causal model's window, in latent frames. The default is the checkpoint's; 0 keeps all."""
+    attention_sink_size: Annotated[WindowFrames | None, Trait.SAMPLING, Trait.CAUSAL_ONLY] = None
+    """How many of the clip's first latent frames stay in that window."""
     lora: Annotated[Lora, WithJsonSchema(Lora.model_json_schema())] | None = None
     """The `name` of one of the pool's adapters, and a `scale`, which is 1 by default."""
     guardrails: Annotated[bool | None, Trait.NO_REQUEST_FLAG] = None
@@ -434,12 +450,7 @@ class JobRequest(BaseModel):
 
     @model_validator(mode="after")
     def _size_exists(self) -> Self:
-        if self.action_mode and self.size not in (None, *ACTION_TIERS):
-            raise ValueError(
-                f"size: {brief(self.size)} is not a tier. With action_mode the frames keep the "
-                f"input's shape; use {', '.join(sorted(ACTION_TIERS))}"
-            )
-        if self.size is not None and not self.action_mode:
+        if self.size is not None and not (self.action_mode and self.size in ACTION_TIERS):
             try:
                 frame_size(self.size, self.aspect_ratio)
             except ValueError as error:
@@ -483,6 +494,7 @@ def fields_with(trait: Trait) -> tuple[str, ...]:
 
 ACTION_FIELDS = fields_with(Trait.NEEDS_ACTION_MODE)
 TRANSFER_FIELDS = fields_with(Trait.NEEDS_CONTROLS)
+CAUSAL_FIELDS = fields_with(Trait.CAUSAL_ONLY)
 
 
 class _PartialRequest(JobRequest):

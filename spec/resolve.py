@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from . import rollout, transfer
-from .actions import DOMAINS, Domain
+from . import causal, rollout, transfer
+from .actions import DOMAINS, UNIFIED_WIDTH, Domain
 from .admission import admit
 from .architecture import DistilledConfig
 from .card import Adapter, Defaults, ModelCard, Policy
 from .chunks import Chunking, chunking, require_one_piece, rounded_up
 from .errors import InvalidRequest
 from .jsontext import brief
-from .presets import DEFAULT_MODEL, DROID_POLICY, PUBLISHED_MODELS
+from .presets import DEFAULT_MODEL, DROID_POLICY, PUBLISHED_MODELS, SIM_BIMANUAL, SIM_TRANSFER
 from .prompts import (
     Canvas,
     needs_upsampling,
@@ -23,7 +23,7 @@ from .prompts import (
 )
 from .recipe import AdapterRecipe, Recipe, ResolvedClip, Texts
 from .releases import as_release_2
-from .request import JobRequest
+from .request import CAUSAL_FIELDS, JobRequest
 from .sizes import GRID, MAX_SIDE
 from .sparse import DEFAULT_TOLERANCE
 from .speedups import chosen_speedups, has_tolerance
@@ -41,13 +41,18 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
     Without those, its recipe is only an estimate.
     """
     keeps_own_negative = "negative_prompt" in request.model_fields_set or request.action_mode
-    if card.negative_prompt and not keeps_own_negative:
+    is_causal = card.architecture.causal is not None
+    if card.negative_prompt and not (keeps_own_negative or is_causal):
         request = request.model_copy(update={"negative_prompt": card.negative_prompt})
     sources = sources or {}
     if request.release <= 2:
         request, card, sources = as_release_2(request, card, sources)
     else:
         sources = with_rates(request, sources)
+    if is_causal:
+        request = causal.with_checkpoints_defaults(request, card)
+    else:
+        causal.refuse_stray_fields(request, card)
     if request.action_mode:
         request = rollout.with_checkpoints_defaults(request, card)
     else:
@@ -60,7 +65,9 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
     if request.match_input:
         _require_matchable(request, video)
     task_warnings = check_task(request, card, rounded_up(card.architecture, values.num_frames))
-    if request.action_mode:
+    if is_causal:
+        clip = causal.resolve_clip(request, card, values, sources)
+    elif request.action_mode:
         clip = rollout.resolve_rollout(request, card, values, sources.get("input"))
     elif request.controls:
         clip = transfer.resolve_transfer(request, card, values, sources)
@@ -68,7 +75,7 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         clip = _resolve_clip(request, card, values, sources.get("input"))
         clip = clip._replace(warnings=tuple(task_warnings))
     asked_speedup = request.speedup if "speedup" in request.model_fields_set else None
-    speedup = chosen_speedups(asked_speedup, card.speedup)
+    speedup = chosen_speedups(asked_speedup, card.speedup, is_causal)
     tolerance = request.attention_tolerance or DEFAULT_TOLERANCE
     recipe = Recipe(
         prompt=clip.texts.prompt,
@@ -103,6 +110,8 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         input_fps=_sampling_rate(request, sources),
         input_size=(video.width, video.height) if video else None,
         match_input=request.match_input,
+        kv_cache_inference_size=request.kv_cache_inference_size,
+        attention_sink_size=request.attention_sink_size,
         release=request.release,
     )
     warnings = [*clip.warnings, *_warnings(request, card, recipe)]
@@ -137,6 +146,12 @@ def card_to_guess_with(request: JobRequest) -> ModelCard:
     needed: dict[str, Any] = {"guardrails": True}
     if request.lora:
         needed["adapters"] = (Adapter(name=request.lora.name, sha256="", parameters=0),)
+    has_unified_actions = rollout.width_shown(request) == UNIFIED_WIDTH
+    if has_unified_actions and request.domain_name in (None, *DOMAINS):
+        return PUBLISHED_MODELS[SIM_BIMANUAL].model_copy(update=needed)
+    if any(getattr(request, field) is not None for field in CAUSAL_FIELDS):
+        model = SIM_BIMANUAL if request.action_mode else SIM_TRANSFER
+        return PUBLISHED_MODELS[model].model_copy(update=needed)
     name = request.domain_name
     if request.action_mode == "policy" and name is None:
         name = "its_own"
@@ -239,7 +254,10 @@ def _values_in_force(request: JobRequest, card: ModelCard, sources: Sources) -> 
     """Return the request's own sampling values, with the defaults of its mode for the rest."""
     defaults = card.image_defaults if request.num_frames == 1 else card.defaults
     asked = request.model_dump(include=set(Defaults.model_fields), exclude_none=True)
-    if request.action_mode:
+    if card.architecture.causal:
+        defaults = card.defaults
+        asked |= fixed_values(card)
+    elif request.action_mode:
         defaults = rollout.DEFAULTS
     elif request.controls:
         defaults = transfer.defaults(request, card)

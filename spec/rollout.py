@@ -11,7 +11,7 @@ from .jsontext import brief
 from .prompts import Canvas, action_text, plain_text, system_text
 from .recipe import ActionRecipe, ResolvedClip, Texts
 from .request import ACTION_FIELDS, JobRequest, fields_with
-from .sizes import ACTION_TIERS, GRID, nearest_canvas, tier_for
+from .sizes import ACTION_TIERS, GRID, frame_size, nearest_canvas, tier_for
 from .timing import count_frames
 from .traits import Trait
 from .upload import Source
@@ -52,13 +52,13 @@ def resolve_rollout(
         raise InvalidRequest(f"model: {card.name} is no DROID policy, so it cannot drive a robot")
     domain_name, domain, width = _domain(request, card)
     _check_model(card, domain_name, domain, width)
-    _check_input(request)
+    check_input(request)
     stats = units.stats_for(request, card, domain_name, width)
     chunk_size = request.action_chunk_size or CHUNK_SIZE
     available = _available_actions(request, source)
-    count = _count_actions(request, chunk_size, available)
+    count = count_actions(request, chunk_size, available)
     _check_state(request, card, policy, width, chained=count > chunk_size)
-    size, picture = _fit(request, card, source)
+    size, picture = fit_to_canvas(request, card, source)
     frame_width, frame_height = frame_size_of(request, card, source)
     actions = ActionRecipe(
         mode=request.action_mode,
@@ -99,7 +99,7 @@ def resolve_rollout(
 
 def frame_size_of(request: JobRequest, card: ModelCard, source: Source | None) -> tuple[int, int]:
     """Return the clip's width and height. The padding is cropped off in whole latent pixels."""
-    width, height = _fit(request, card, source)[1]
+    width, height = fit_to_canvas(request, card, source)[1]
     return width // GRID * GRID, height // GRID * GRID
 
 
@@ -168,7 +168,7 @@ def _check_model(card: ModelCard, domain_name: str, domain: Domain, width: int) 
         )
 
 
-def _check_input(request: JobRequest) -> None:
+def check_input(request: JobRequest) -> None:
     if request.action_mode == "inverse_dynamics" and not request.continues_video:
         raise InvalidRequest("input: inverse_dynamics needs a video, whose actions it infers")
     if request.input is None:
@@ -228,7 +228,7 @@ def _available_actions(request: JobRequest, source: Source | None) -> int | None
     return frames - 1
 
 
-def _count_actions(request: JobRequest, chunk_size: int, available: int | None) -> int:
+def count_actions(request: JobRequest, chunk_size: int, available: int | None) -> int:
     field, count = "input", available or chunk_size
     if request.num_frames is not None:
         field, count = "num_frames", request.num_frames - 1
@@ -256,15 +256,21 @@ def _count_actions(request: JobRequest, chunk_size: int, available: int | None) 
     return count
 
 
-def _fit(
+def fit_to_canvas(
     request: JobRequest, card: ModelCard, source: Source | None
 ) -> tuple[tuple[int, int], tuple[int, int]]:
     """Return the tier's canvas that is nearest in shape to the input, and the input's size on
     it."""
-    tier = request.size or _tier(card, source)
-    canvases = ACTION_TIERS[tier]
+    is_causal = card.architecture.causal is not None
+    tier = request.size or (card.defaults.size if is_causal else _tier(card, source))
+    if not (tier in ACTION_TIERS or is_causal):
+        raise InvalidRequest(
+            f"size: {brief(tier)} is not a tier. With action_mode the frames keep the "
+            f"input's shape; use {', '.join(sorted(ACTION_TIERS))}"
+        )
+    canvases = ACTION_TIERS.get(tier) or {"16:9": frame_size(tier)}
     width, height = (source.width, source.height) if source else canvases["16:9"]
-    if not request.is_observation:  # diffusers first scales an input down onto the grid.
+    if not (request.is_observation or is_causal):  # diffusers first scales it onto the grid.
         width, height = (side // GRID * GRID or side for side in (width, height))
     canvas = nearest_canvas(canvases, width, height)
     scale = min(canvas[0] / width, canvas[1] / height, 1)

@@ -4,11 +4,15 @@ import re
 from typing import Literal
 
 AspectRatio = Literal["16:9", "4:3", "1:1", "3:4", "9:16"]
-Fit = Literal["crop", "shrink", "scene", "control", "levels"]
-"""How an input's frames get their size. `shrink` scales them whole, and the others crop them.
+Fit = Literal[
+    "crop", "shrink", "scene", "control", "levels", "cubic_scene", "cubic_image", "blur", "depth"
+]
+"""How an input's frames get their size. `shrink` scales them whole, and the others crop them,
+unless they are to be stretched.
 
 `scene` is for deriving a control, and `control` for a given one, whose colours are data and so are
-not converted. `levels` is a control whose pixels are never blended either.
+not converted. `levels` is a control whose pixels are never blended either. The last four always
+stretch, with the filters of NVIDIA's causal models: for a scene, a first frame and two controls.
 """
 
 GRID = 16

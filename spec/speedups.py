@@ -9,6 +9,8 @@ Speedups = Speedup | tuple[Speedup, ...]
 """One name, or several. One alone is never a tuple."""
 FAST = ("cache", "fp8", "fp8_attention")
 """What `fast` stands for. NVIDIA's NIM runs these three kinds of approximation by default."""
+CAUSAL = ("fp8", "fp8_attention")
+"""All that a causal model can use, with its few steps, its short passes and no guidance."""
 
 
 def parse_speedups(value: object) -> object:
@@ -34,12 +36,16 @@ def approximations(speedup: str | Sequence[str]) -> set[str]:
     return names - {"none", "fast"}
 
 
-def chosen_speedups(asked: Speedups | None, pool_default: Speedups) -> Speedups:
+def chosen_speedups(
+    asked: Speedups | None, pool_default: Speedups, is_causal: bool = False
+) -> Speedups:
     """Return what a job runs with: the request's `speedup` if it has one, or else the pool's.
 
     A recipe never holds `fast`, so it makes the same clip if that name comes to mean more.
     """
     chosen = approximations(pool_default if asked is None else asked)
+    if is_causal:
+        chosen.intersection_update(CAUSAL)
     names: list[Speedup] = sorted(name for name in get_args(Speedup) if name in chosen)
     if len(names) > 1:
         return tuple(names)

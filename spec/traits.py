@@ -11,6 +11,8 @@ class Trait(Enum):
     """The field is refused without `action_mode`."""
     NEEDS_CONTROLS = auto()
     """The field is refused without `controls`."""
+    CAUSAL_ONLY = auto()
+    """The field is refused unless the model is causal."""
     IGNORED_WITH_ACTIONS = auto()
     """The field has no effect beside `action_mode`, and the job warns of that."""
     ON_IN_SOME_MODES = auto()

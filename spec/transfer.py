@@ -64,10 +64,7 @@ def resolve_transfer(
     """Resolve the clip and its controls."""
     model, hints = card.architecture, _hints(request)
     _check_model(card)
-    _check_request(request)
-    asked = request.controls or {}
-    total = sum(control.weight for control in asked.values())
-    controls = tuple(_control(request, hint, asked[hint], total, sources) for hint in hints)
+    controls = resolve_controls(request, sources)
     guidance = _GUIDANCE[hints[0]].control if len(hints) == 1 else 1
     transfer = TransferRecipe(
         controls=controls,
@@ -81,10 +78,7 @@ def resolve_transfer(
     scene = leading_video(sources)
     width, height = values.frame_size(request.aspect_ratio, scene)
     require_one_piece(model, (width, height, chunk.frames), chunked=True, controlled=True)
-    videos = _videos(request, sources)
-    rate = scene.fps if scene else None
-    lengths = {field: count_frames(field, video, rate) for field, video in videos.items()}
-    num_frames = _clip_length(request, videos, lengths, rate, chunk.frames)
+    num_frames, warnings = resolve_length(request, sources, values.fps, chunk.frames)
     return ResolvedClip(
         texts=transfer_texts(request, Canvas(width, height, chunk.frames, values.fps), hints),
         width=width,
@@ -95,11 +89,27 @@ def resolve_transfer(
         input_frames=given,
         given_latent_frames=tuple(range(model.latent_shape(0, 0, given)[0])),
         transfer=transfer,
-        warnings=(
-            *_timing_warnings(request, num_frames, lengths, values.fps, scene),
-            *_unused_fields(request, controls),
-        ),
+        warnings=(*warnings, *unused_fields(request, controls)),
     )
+
+
+def resolve_controls(request: JobRequest, sources: Sources) -> tuple[ControlRecipe, ...]:
+    """Refuse what no transfer can do, and resolve the controls in the model's order."""
+    _check_request(request)
+    asked = request.controls or {}
+    total = sum(control.weight for control in asked.values())
+    return tuple(_control(request, hint, asked[hint], total, sources) for hint in _hints(request))
+
+
+def resolve_length(
+    request: JobRequest, sources: Sources, fps: float, default: int
+) -> tuple[int, list[str]]:
+    """Return the clip's number of frames, and any warnings about its timing."""
+    scene, videos = leading_video(sources), _videos(request, sources)
+    rate = scene.fps if scene else None
+    lengths = {field: count_frames(field, video, rate) for field, video in videos.items()}
+    count = _clip_length(request, videos, lengths, rate, default)
+    return count, list(_timing_warnings(request, count, lengths, fps, scene))
 
 
 def _hints(request: JobRequest) -> list[Hint]:
@@ -264,7 +274,7 @@ def _timing_warnings(
         )
 
 
-def _unused_fields(request: JobRequest, controls: tuple[ControlRecipe, ...]) -> Iterator[str]:
+def unused_fields(request: JobRequest, controls: tuple[ControlRecipe, ...]) -> Iterator[str]:
     for hint, control in (request.controls or {}).items():
         if control.preset and control.input:
             yield f"controls.{hint}.preset has no effect: this control is given, not derived"

@@ -5,7 +5,7 @@ The model takes any numbers without complaint, so wrong units would go unnoticed
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .actions import ActionStats
 from .card import ModelCard
@@ -16,6 +16,8 @@ Rows = Sequence[Sequence[float]]
 
 # Normalised values are mostly from -1 to 1, and a raw pose moves by a few metres at most.
 _SMALL, _LARGE, _LARGE_IF_RAW, _ABSURD = 0.1, 3, 10, 1e6
+# Sim-Bimanual's statistics are of all robots together, and its normaliser expects outliers.
+_LARGE_IF_COMPRESSED = 10
 _ROUNDING = 1e-6
 _REMEDY = 'give the action_stats that the model was trained with, or "none" to send it as it is'
 
@@ -59,6 +61,25 @@ def require_within_stats(field: str, rows: Rows, stats: ActionStats) -> None:
             )
 
 
+def require_unified_within_stats(
+    rows: Rows, slots: Sequence[Collection[int]], stats: ActionStats
+) -> None:
+    """Refuse Sim-Bimanual's actions if most of a column lies far outside its statistics.
+
+    `slots` has the columns that each row uses.
+    """
+    normalized = stats.normalize(rows)
+    for column in range(len(stats.q01)):
+        pairs = zip(normalized, slots, strict=True)
+        sizes = [abs(row[column]) for row, used in pairs if column in used]
+        if sizes and statistics.median(sizes) > _LARGE_IF_COMPRESSED:
+            raise InvalidRequest(
+                f"action: column {column} is mostly far outside the model's range of "
+                f"{stats.q01[column]:.3g} to {stats.q99[column]:.3g}; give metres, or set "
+                "action_space to normalized_unified_v1 if the actions are normalised already"
+            )
+
+
 def require_model_units(field: str, rows: Rows, card: ModelCard, name: str) -> None:
     """Refuse values that come without statistics, and do not look like the model's own."""
     sizes = [max(map(abs, column)) for column in zip(*rows, strict=True)]
@@ -79,7 +100,7 @@ def require_model_units(field: str, rows: Rows, card: ModelCard, name: str) -> N
         cause = reach
     elif field == "action" and 0 < motion < _SMALL:
         cause = f"its motion is at most {motion:.2g}"
-    elif name != "libero" and _has_true_rotations(rows):  # LIBERO's statistics leave them alone.
+    elif name != "libero" and has_true_rotations(rows):  # LIBERO's statistics leave them alone.
         cause = "columns 3 to 8 are a true rotation"
     else:
         return
@@ -88,7 +109,7 @@ def require_model_units(field: str, rows: Rows, card: ModelCard, name: str) -> N
     )
 
 
-def _has_true_rotations(rows: Rows) -> bool:
+def has_true_rotations(rows: Rows) -> bool:
     """Return whether the poses turn and have columns of length 1, which normalising would
     stretch."""
     if len(rows[0]) < 9:

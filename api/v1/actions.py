@@ -1,14 +1,16 @@
 """Translates vLLM-Omni's action fields, and gives a job's actions the form of its answer."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from ...spec.actions import DOMAINS, Actions
+from ...spec.actions import DOMAINS, Actions, Domain
+from ...spec.card import ModelCard
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.sizes import TIERS
-from .values import PIXEL_SIZE, as_json, as_number, as_tier
+from .values import PIXEL_SIZE, as_json, as_list, as_number, as_tier
 
 
 class VideoAction(BaseModel):
@@ -31,16 +33,17 @@ class VideoAction(BaseModel):
         )
 
 
-def translate_actions(fields: dict[str, Any]) -> str | None:
+def translate_actions(fields: dict[str, Any], causal: ModelCard | None) -> str | None:
     """Change the fields of a call with an `action_mode` into ours.
 
-    Returns the size in pixels that the call asks for, if any, which can only pick a tier.
+    Returns the size in pixels that the call asks for, if any, which the clip may not have. `causal`
+    is the pool's card if that is Sim-Bimanual's.
     """
-    fields["action_mode"] = str(fields["action_mode"]).strip().lower()
+    fields["action_mode"] = str(fields.get("action_mode") or "forward_dynamics").strip().lower()
     if "view_point" in fields:
         fields.setdefault("action_view_point", fields.pop("view_point"))
     if "domain_id" in fields:
-        fields["domain_name"] = _domain_name(fields.pop("domain_id"), fields.get("domain_name"))
+        _translate_domain_ids(fields, causal.domains if causal else DOMAINS)
     if "action_fps" in fields:
         rate = fields.pop("action_fps")
         if as_number(fields.setdefault("fps", rate)) != as_number(rate):
@@ -53,17 +56,17 @@ def translate_actions(fields: dict[str, Any]) -> str | None:
             fields["action"] = only
     # In vLLM-Omni a call is one chunk, whose length either of these two fields gives.
     frames = as_number(fields.get("num_frames"))
-    if frames and not fields.keys() & {"action_chunk_size", "num_chunks"}:
+    if frames and not causal and not fields.keys() & {"action_chunk_size", "num_chunks"}:
         fields["action_chunk_size"] = frames - 1
-    return _choose_tier(fields)
+    return _choose_size(fields, takes_pixels=causal is not None)
 
 
-def _choose_tier(fields: dict[str, Any]) -> str | None:
-    """Set `size` to a tier, and return the size in pixels that it replaces, if any."""
+def _choose_size(fields: dict[str, Any], takes_pixels: bool) -> str | None:
+    """Set `size` to a tier if the model needs one, and return any size in pixels that was given."""
     if "width" in fields and "height" in fields:
         fields.setdefault("size", f"{fields.pop('width')}x{fields.pop('height')}")
     pixels = PIXEL_SIZE.fullmatch(str(fields.get("size")))
-    if pixels:
+    if pixels and not takes_pixels:
         fields["size"] = _smallest_tier(int(pixels[1]) * int(pixels[2]))
     for name in ("image_size", "resolution"):
         if name in fields:
@@ -79,8 +82,20 @@ def _smallest_tier(area: int) -> str:
     return "720p"
 
 
-def _domain_name(number: object, name: object) -> str:
-    names = [known for known, domain in DOMAINS.items() if domain.id == as_number(number)]
+def _translate_domain_ids(fields: dict[str, Any], domains: Mapping[str, Domain]) -> None:
+    """Name the domain, or that of each row if `domain_id` is a list."""
+    given = fields.pop("domain_id")
+    numbers = list(map(str, as_list(given)))
+    if len(numbers) < 2:
+        number = numbers[0] if numbers else given
+        fields["domain_name"] = _domain_name(number, fields.get("domain_name"), domains)
+        return
+    names = {number: _domain_name(number, None, domains) for number in dict.fromkeys(numbers)}
+    fields["domain_names"] = [names[number] for number in numbers]
+
+
+def _domain_name(number: object, name: object, domains: Mapping[str, Domain]) -> str:
+    names = [known for known, domain in domains.items() if domain.id == as_number(number)]
     if not names:
         raise InvalidRequest(f"domain_id: {brief(number)} is no published domain; give domain_name")
     if name is not None and str(name).strip().lower() not in names:

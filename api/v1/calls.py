@@ -16,8 +16,9 @@ from ...jobs.queue import transitions
 from ...jobs.service import JobService
 from ...jobs.storage import uploads
 from ...spec.card import ModelCard
+from ...spec.errors import InvalidRequest
 from ...spec.job import VIDEO, Failure, Job
-from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
+from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS, SIM_BIMANUAL
 from ...spec.request import JobRequest
 from ..capacity import in_tenant_thread, slot_of
 from ..dependencies import access_of, while_authorized
@@ -40,7 +41,12 @@ async def translate(
 
     def read() -> tuple[MediaReference | None, Translation, ModelCard]:
         reference = take_reference(fields)
-        translation = Translation(fields, image=image, has_control_file=control_file is not None)
+        translation = Translation(
+            fields,
+            image=image,
+            has_control_file=control_file is not None,
+            card_of=partial(_named_card, service),
+        )
         if url := translation.request.webhook_url:
             access_of(http).guard().check(url, "webhook_url")
         return reference, translation, _card(service, translation.request)
@@ -69,6 +75,18 @@ def _card(service: JobService, request: JobRequest) -> ModelCard:
     """Return the card of the request's pool, or the default model's if the pool has none yet."""
     _, card = service.router.route(request.model, request.pool)
     return card or PUBLISHED_MODELS[DEFAULT_MODEL]
+
+
+def _named_card(service: JobService, fields: Fields) -> ModelCard | None:
+    """Return the card of the pool that unchecked fields name. Bad names are refused later."""
+    model, pool = fields.get("model"), fields.get("pool")
+    if isinstance(model, str | None) and isinstance(pool, str | None):
+        with suppress(InvalidRequest):
+            _, card = service.router.route(model, pool)
+            if card is None and "action_space" in fields:
+                return PUBLISHED_MODELS[SIM_BIMANUAL]
+            return card
+    return None
 
 
 async def run_while_connected(

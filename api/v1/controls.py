@@ -18,10 +18,12 @@ def translate_controls(fields: Fields, has_file: bool) -> dict[str, str | None]:
 
     Returns the path, URL or id of each of those by its kind, or None for the form's own file.
     """
-    hints: Fields = {}
+    hints = _named_control(fields)
     for name in HINTS:
         value = fields.pop(name, None)
         if value not in _OFF:
+            if name in hints:
+                raise InvalidRequest(f"{name}: give either this or control_hint, not both")
             hints[name] = value
     file_hint = str(fields.pop("control_type", "")).strip().lower()
     if (has_file and file_hint not in HINTS) or (file_hint and not has_file):
@@ -50,6 +52,16 @@ def translate_controls(fields: Fields, has_file: bool) -> dict[str, str | None]:
             sources[hint] = given
             control["input"] = _PLACEHOLDER
     return sources
+
+
+def _named_control(fields: Fields) -> Fields:
+    """Take Sim-Transfer's other way to give its control: a `control_hint` and a video."""
+    if "control_hint" not in fields:
+        return {}
+    hint = str(fields.pop("control_hint")).strip().lower()
+    if hint not in HINTS:
+        raise InvalidRequest(f"control_hint: {brief(hint)} is not one of {', '.join(HINTS)}")
+    return {hint: fields.pop("control_video", None) or fields.pop("control_path", None) or True}
 
 
 def _control(hint: str, value: object) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Translates vLLM-Omni's fields into a request. One that changes nothing here gets a warning."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, get_args, get_origin
 
 from starlette.datastructures import UploadFile
@@ -21,7 +21,12 @@ from .controls import translate_controls
 from .values import PIXEL_SIZE, Fields, as_list, as_number, as_object
 
 _EXTRAS = ("extra_args", "extra_params")
-_ALIASES = {"sound_gen": "generate_sound", "audio_duration": "sound_duration", "frame_rate": "fps"}
+_ALIASES = {
+    "sound_gen": "generate_sound",
+    "audio_duration": "sound_duration",
+    "frame_rate": "fps",
+    "max_prompt_tokens": "max_sequence_length",
+}
 
 # vLLM-Omni obeys these, so ignoring one would give its caller another clip than it asked for.
 _UNSUPPORTED = {
@@ -79,12 +84,23 @@ def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
 class Translation:
     """A request and its warnings. Bad fields are refused here, before any input is fetched."""
 
-    def __init__(self, given: Fields, *, image: bool, has_control_file: bool = False) -> None:
+    def __init__(
+        self,
+        given: Fields,
+        *,
+        image: bool,
+        has_control_file: bool = False,
+        card_of: Callable[[Fields], ModelCard | None] = lambda _: None,
+    ) -> None:
+        """`card_of` gives the card of the pool that some fields name, if it has one."""
         self.warnings: list[str] = []
         self._unread = _merged(given)
         _refuse_observations(self._unread)
-        with_actions = bool(self._unread.get("action_mode"))
-        self._action_size = translate_actions(self._unread) if with_actions else None
+        _refuse_sessions(self._unread)
+        card = card_of(self._unread) if "action" in self._unread else None
+        causal = card if card and card.architecture.causal else None
+        with_actions = bool(self._unread.get("action_mode") or causal)
+        self._action_size = translate_actions(self._unread, causal) if with_actions else None
         self.control_sources = translate_controls(self._unread, has_control_file)
         self._fields = {
             name: self._unread.pop(name) for name in JobRequest.model_fields.keys() & self._unread
@@ -266,6 +282,17 @@ def _refuse_observations(fields: Fields) -> None:
                 f"{name}: reelq has no observations outside the OpenPI websocket. Use vLLM-Omni "
                 "for this request"
             )
+
+
+def _refuse_sessions(fields: Fields) -> None:
+    """Refuse a call that continues a causal model's session. One that starts it is a whole clip."""
+    if str(fields.pop("reset", True)).lower() != "true":
+        raise InvalidRequest(
+            "reset: reelq keeps no session between calls; send the whole clip's control or "
+            "actions in one call"
+        )
+    fields.pop("session_id", None)
+    fields.pop("close_session", None)
 
 
 def _rounded_down(side: int) -> int:

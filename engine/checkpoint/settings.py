@@ -5,6 +5,7 @@ from typing import Any
 
 from ...spec.architecture import TransformerConfig
 from ...spec.jsontext import brief
+from .causal import CAUSAL_BLOCK
 from .files import refuse_any
 
 # reelq's network and samplers are those that these values give.
@@ -30,6 +31,12 @@ _REQUIRED: dict[str, Any] = {
     "rectified_flow_inference_config.num_train_timesteps": 1000,
     "rectified_flow_inference_config.scheduler_type": "unipc",
     "rectified_flow_inference_config.use_dynamic_shifting": False,
+}
+# A causal model differs in these. How it was trained to be causal does not change how it runs.
+_REQUIRED_IF_CAUSAL = {
+    **{key: value for key, value in _REQUIRED.items() if key != "causal_training_strategy"},
+    "joint_attn_implementation": "three_way",
+    "video_temporal_causal": True,
 }
 # These settings are groups, whose members are judged one by one.
 _GROUPS = {key.partition(".")[0] for key in _REQUIRED if "." in key}
@@ -70,12 +77,18 @@ _KNOWN_TO_FRAMEWORK = {
 
 def check_transformer(name: str, config: Mapping[str, Any], ignored: Collection[str]) -> None:
     """Check a `transformer/config.json`. `ignored` has the keys that `reelq.json` vouches for."""
-    unknown = _unknown(config, {*_KNOWN_TO_TRANSFORMER, *ignored})
-    refuse_any(f"{name}: reelq cannot run transformer/config.json", [*_unmet(config), *unknown])
+    unmet = _unmet(config, is_causal=bool(config.get(CAUSAL_BLOCK)))
+    unknown = _unknown(config, {*_KNOWN_TO_TRANSFORMER, CAUSAL_BLOCK, *ignored})
+    refuse_any(f"{name}: reelq cannot run transformer/config.json", [*unmet, *unknown])
 
 
 def check_training(
-    name: str, config: Mapping[str, Any], ignored: Collection[str], *, is_export: bool
+    name: str,
+    config: Mapping[str, Any],
+    ignored: Collection[str],
+    *,
+    is_export: bool,
+    is_causal: bool = False,
 ) -> None:
     """Check the framework's settings in a `config.json`.
 
@@ -83,13 +96,14 @@ def check_training(
     only a setting that is known to need another network counts there.
     """
     unknown = _unknown(config, {*_KNOWN_TO_FRAMEWORK, *ignored}) if is_export else ()
-    refuse_any(f"{name}: reelq cannot run config.json", [*_unmet(config), *unknown])
+    refuse_any(f"{name}: reelq cannot run config.json", [*_unmet(config, is_causal), *unknown])
 
 
-def _unmet(config: Mapping[str, Any]) -> Iterator[str]:
+def _unmet(config: Mapping[str, Any], is_causal: bool) -> Iterator[str]:
+    required = _REQUIRED_IF_CAUSAL if is_causal else _REQUIRED
     for key, value in _flattened(config):
-        if key in _REQUIRED and value != _REQUIRED[key]:
-            yield f"{key} is {brief(value)}, and only {brief(_REQUIRED[key])} is supported"
+        if key in required and value != required[key]:
+            yield f"{key} is {brief(value)}, and only {brief(required[key])} is supported"
 
 
 def _unknown(config: Mapping[str, Any], known: Collection[str]) -> Iterator[str]:

@@ -19,7 +19,7 @@ from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
 from ...spec.jsontext import brief
 from ...spec.presets import EDGE_DEFAULTS, RANDOM_MODELS, why_unsupported
-from . import framework, purpose, settings
+from . import causal, framework, purpose, settings
 from .adapter_files import digest_of, read_adapter
 from .files import is_folder, optional_json, read_json
 from .hub import download, is_on_hub
@@ -30,7 +30,7 @@ _TRANSFORMER, _VAE = "transformer/config.json", "vae/config.json"
 _SCHEDULER, _SOUND = "scheduler/scheduler_config.json", "sound_tokenizer/config.json"
 _CONFIGS = [
     *(_INDEX, _MODULAR_INDEX, _TRANSFORMER, _VAE, _SCHEDULER, _SOUND),
-    *("config.json", purpose.CHECKPOINT, purpose.REELQ),
+    *("config.json", purpose.CHECKPOINT, purpose.REELQ, causal.NORMALIZERS),
 ]
 _CODEC_WEIGHTS = ["vae/*.safetensors*", "sound_tokenizer/*.safetensors*"]
 _TRANSFORMER_WEIGHTS = "transformer/*.safetensors*"
@@ -42,6 +42,7 @@ _PIPELINES = (
     "Cosmos3OmniDiffusersPipeline",
     "Cosmos3OmniModularPipeline",
     "Cosmos3DistilledModularPipeline",
+    *causal.PIPELINES,
 )
 _DISTILLED = "FlowMatchEulerDiscreteScheduler"
 _SCHEDULERS = ("UniPCMultistepScheduler", "Cosmos3EdgeUniPCMultistepScheduler", _DISTILLED)
@@ -114,6 +115,11 @@ def _describe_export(folder: Path, base: str | None, revision: str | None) -> Mo
             "the model that it was tuned from, as in --base-model nvidia/Cosmos3-Nano"
         )
     card, trained = describe(base, revision), framework.export_config(folder) or {}
+    if card.architecture.causal:
+        raise CannotServe(
+            f"--base-model: {base} is causal, and reelq reads no export of such a model; convert "
+            "the fine-tune to diffusers' layout"
+        )
     settings.check_training(str(folder), trained, purpose.ignored(folder), is_export=True)
     with _explaining_bad_config(str(folder)):
         architecture = framework.export_architecture(folder, card.architecture)
@@ -177,10 +183,12 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
             raise CannotServe(f"{name}: {file} is for {found}; reelq runs {' or '.join(known)}")
     trained, ignored = framework.training_config(folder) or {}, purpose.ignored(folder)
     settings.check_transformer(name, transformer, ignored)
-    settings.check_training(name, trained, ignored, is_export=False)
+    is_causal = causal.is_causal(name, index, transformer)
+    settings.check_training(name, trained, ignored, is_export=False, is_causal=is_causal)
     fp8 = _step_policy(name, transformer.get("quantization_config"))
     with _explaining_bad_config(name):
-        sampler = _sampler(scheduler, index)
+        block = causal.Block.model_validate(transformer[causal.CAUSAL_BLOCK]) if is_causal else None
+        sampler = (block and block.fixed_step_sampler_config) or _sampler(scheduler, index)
         has_sound = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
         sound = optional_json(folder / _SOUND) if has_sound else None
         is_distilled = isinstance(sampler, DistilledConfig)
@@ -204,6 +212,8 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
             "use_system_prompt": is_distilled and bool(index.get("default_use_system_prompt")),
         }
         defaults = EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {}
+        if block:
+            fields |= block.card_fields(architecture, folder)
         return purpose.with_purpose(ModelCard.model_validate(defaults | fields), folder)
 
 

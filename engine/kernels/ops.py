@@ -165,14 +165,21 @@ def calibrate(q: Tensor, kv: Tensor) -> Calibration:
 
 def round_heads(q: Tensor, kv: Tensor, calibration: Calibration) -> Fp8Heads:
     """Centre the keys and values of the tokens of `q`, and round all three to FP8."""
-    centres, scales = calibration
-
-    def rounded(x: Tensor, units: Tensor) -> Tensor:
-        return (x / units[:, None, :, None]).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
-
+    scales = calibration.scales
     q_units = scales[:, 0].repeat_interleave(q.shape[2] // scales.shape[2], dim=1)
-    centred = kv[:, : q.shape[1]].float() - centres[:, None]
-    return Fp8Heads(rounded(q, q_units), rounded(centred, scales[:, 1:].flatten(1)), *calibration)
+    return Fp8Heads(
+        _in_units(q, q_units), round_keys(kv[:, : q.shape[1]], calibration), *calibration
+    )
+
+
+def round_keys(kv: Tensor, calibration: Calibration) -> Tensor:
+    """Centre keys and values, and round them to FP8."""
+    centres, scales = calibration
+    return _in_units(kv.float() - centres[:, None], scales[:, 1:].flatten(1))
+
+
+def _in_units(x: Tensor, units: Tensor) -> Tensor:
+    return (x / units[:, None, :, None]).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
 
 
 @_fused_in("transformer", FP8_CAPABILITY)

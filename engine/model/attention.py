@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple, Self
@@ -14,6 +15,10 @@ from ..kernels import ops
 from ..kernels.ops import Fp8Heads
 
 log = logging.getLogger(__name__)
+
+_QUERY_TILE, _MOST_SPLITS = 128, 8
+# Writing and merging the results of one more split takes about this share of an unsplit call.
+_COST_OF_A_SPLIT = 0.02
 
 LayerAttention = Callable[[int, int, Tensor, Tensor, Sequence[int], Fp8Heads | None], Tensor]
 """A function of a generation block's number, a control's number, and what `attend` takes.
@@ -71,8 +76,45 @@ def attend_ragged(q: Tensor, kv: Tensor, queries: Segments, keys: Segments) -> T
     return out
 
 
+def attend_to_first(q: Tensor, kv: Tensor, length: int, on_device: Tensor) -> Tensor:
+    """Attend from one short sample to the first `length` tokens of a long buffer.
+
+    FlashAttention-3 reads that number from `on_device`, so one CUDA graph serves every length.
+    """
+    if backend(q.device, q.dtype) != "flash-attention-3":
+        return attend(q, kv, [length])
+    out: Tensor = torch.ops.fa3_fwd.fwd(
+        q, *kv.chunk(2, dim=2), seqused_k=on_device, pack_gqa=True, num_splits=splits_for(q, kv)
+    )[0]
+    return out
+
+
+def splits_for(q: Tensor, kv: Tensor) -> int:
+    """Return into how many parts to split the keys, so that few queries still fill a GPU."""
+    if not q.is_cuda:
+        return 1
+    key_heads = kv.shape[2] // 2
+    tiles = key_heads * math.ceil(q.shape[1] * q.shape[2] / key_heads / _QUERY_TILE)
+    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
+
+    def time_with(splits: int) -> float:
+        return math.ceil(tiles * splits / processors) / splits + _COST_OF_A_SPLIT * splits
+
+    return min(range(1, _MOST_SPLITS + 1), key=time_with)
+
+
 def attend_fp8(q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads) -> Tensor:
     """Attend as `attend` does, on Hopper, in FP8 for every key but the text's."""
+    tokens = fp8.kv.shape[1]
+    texts = [kv[index, tokens:length] for index, length in enumerate(lengths)]
+    # Giving lengths selects the kernel's dynamic scheduler, which is 2% faster on an H100.
+    return attend_fp8_and_texts(q, fp8, q.new_full((len(q),), tokens, dtype=torch.int32), texts)
+
+
+def attend_fp8_and_texts(
+    q: Tensor, fp8: Fp8Heads, lengths: Tensor, texts: Sequence[Tensor], splits: int = 1
+) -> Tensor:
+    """Attend from each sample to the first `lengths` of its FP8 keys, and to its text in BF16."""
     q_scales, k_scales, v_scales = fp8.scales.unbind(1)
     out = torch.empty_like(q)
     _, log_sums, *_ = torch.ops.fa3_fwd.fwd(
@@ -82,13 +124,11 @@ def attend_fp8(q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads) -> 
         q_descale=q_scales,
         k_descale=k_scales,
         v_descale=v_scales,
-        # Giving lengths selects the kernel's dynamic scheduler, which is 2% faster on an H100.
-        seqused_k=q.new_full((len(q),), fp8.kv.shape[1], dtype=torch.int32),
-        pack_gqa=False,
-        num_splits=1,
+        seqused_k=lengths,
+        pack_gqa=splits > 1,
+        num_splits=splits,
     )
-    for index, length in enumerate(lengths):
-        text = kv[index, fp8.kv.shape[1] : length]
+    for index, text in enumerate(texts):
         add_text(q[index], text, fp8.centres[index], out[index], log_sums[index])
     return out
 

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -129,12 +129,16 @@ class Plain(Strategy):
         return self.adapt(layer, layer.weight.to(layer.dtype).mul_(layer.scales))
 
 
+@dataclass(frozen=True)
 class Fp8(Strategy):
     """Multiplies in FP8. Each row of the input gets its own scale.
 
     A weight that is not stored in FP8 is rounded again at every call. That needs no second copy of
     it, and works the same for weights that are sharded or offloaded.
     """
+
+    kept: dict[Linear, Fp8Rows] | None = field(default=None, compare=False)
+    """If given, each rounded weight is kept here, for passes too short to repay rounding it."""
 
     def add_norm(
         self, x: Tensor, update: Tensor | None, gain: Tensor, eps: float
@@ -145,7 +149,7 @@ class Fp8(Strategy):
         x = rows if isinstance(rows, Fp8Rows) else ops.quantize(rows)
         dtype = layer.dtype
         if layer.scales is None:
-            return _multiply(x, ops.quantize(self.adapt(layer, layer.weight)), bias, dtype)
+            return _multiply(x, self._rounded(layer), bias, dtype)
         out = _multiply(x, Fp8Rows(layer.weight, layer.scales), bias, dtype)
         # Added to a weight that is in FP8 already, a small update would be rounded away again.
         if update := self.update_of(layer):
@@ -155,6 +159,12 @@ class Fp8(Strategy):
 
     def project_activate(self, rows: Rows, layer: Linear, gated: bool) -> Fp8Rows:
         return ops.activate_fp8(self.project(rows, layer, None), gated)
+
+    def _rounded(self, layer: Linear) -> Fp8Rows:
+        kept = {} if self.kept is None else self.kept
+        if layer not in kept:
+            kept[layer] = ops.quantize(self.adapt(layer, layer.weight))
+        return kept[layer]
 
 
 def _multiply(x: Fp8Rows, weight: Fp8Rows, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

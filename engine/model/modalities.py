@@ -16,7 +16,8 @@ from .linear import Projection, normal_parameter
 class ActionDomain:
     """The modality of one robot's or vehicle's actions."""
 
-    id: int
+    id: int | Tensor
+    """The domain of all the actions, or `[actions]` with that of each."""
 
 
 Modality = Literal["video", "sound"] | ActionDomain
@@ -76,7 +77,10 @@ class DomainLinear(nn.Module):
         self.weight = normal_parameter(domains, inputs * outputs, std=inputs**-0.5)
         self.bias = nn.Parameter(torch.zeros(domains, outputs))
 
-    def forward(self, x: Tensor, domain: int) -> Tensor:
+    def forward(self, x: Tensor, domain: int | Tensor) -> Tensor:
+        if isinstance(domain, Tensor):
+            weights = self.weight[domain].view(len(domain), x.shape[-1], -1)
+            return torch.einsum("bti,tio->bto", x, weights) + self.bias[domain]
         return F.linear(x, self.weight[domain].view(x.shape[-1], -1).mT, self.bias[domain])
 
 
@@ -96,7 +100,7 @@ class ActionProjections:
     """Projects latents of `[batch, values, actions]`. A token is one action, padded with zeros."""
 
     weights: ActionWeights
-    domain: int
+    domain: int | Tensor
 
     def to_tokens(self, latents: Tensor) -> Tensor:
         weights = self.weights

@@ -14,11 +14,14 @@ def text_positions(tokens: int, device: torch.device) -> Tensor:
     return torch.arange(tokens, dtype=torch.float32, device=device)[:, None].expand(-1, 3)
 
 
-def video_positions(model: Architecture, latent_shape: tuple[int, int, int], fps: float) -> Tensor:
-    """Return `[tokens, 3]` for latent frames, rows and columns, counted from the clip's start."""
+def video_positions(
+    model: Architecture, latent_shape: tuple[int, int, int], fps: float, first: int = 0
+) -> Tensor:
+    """Return `[tokens, 3]` for latent frames, rows and columns, from the latent frame `first`."""
     config, stride = model.transformer, model.vae.scale_factor_temporal
     rows, columns = (math.ceil(side / config.latent_patch_size) for side in latent_shape[1:])
-    return _grid(config, (latent_shape[0], rows, columns), fps / stride, config.base_fps / stride)
+    sizes = latent_shape[0], rows, columns
+    return _grid(config, sizes, fps / stride, config.base_fps / stride, first)
 
 
 def sound_positions(config: TransformerConfig, tokens: int) -> Tensor:
@@ -30,7 +33,7 @@ def action_positions(model: Architecture, frames: range, fps: float) -> Tensor:
     """Return `[tokens, 3]` for the actions that lead to these frames of the clip."""
     config = model.transformer
     base_rate = config.base_fps / model.vae.scale_factor_temporal
-    return _grid(config, (frames.stop, 1, 1), fps, base_rate)[frames.start :]
+    return _grid(config, (len(frames), 1, 1), fps, base_rate, frames.start)
 
 
 def after_text(config: TransformerConfig, positions: Tensor, text_tokens: int) -> Tensor:
@@ -49,9 +52,14 @@ def rotation(config: TransformerConfig, positions: Tensor) -> Tensor:
 
 
 def _grid(
-    config: TransformerConfig, sizes: tuple[int, int, int], rate: float, base_rate: float
+    config: TransformerConfig,
+    sizes: tuple[int, int, int],
+    rate: float,
+    base_rate: float,
+    first: int = 0,
 ) -> Tensor:
     time, row, column = (torch.arange(size, dtype=torch.float32) for size in sizes)
+    time += first
     if config.enable_fps_modulation:
         # Keep diffusers' order of operations. Positions end up near 15,000, where one float32
         # rounding already changes an angle by 0.001 rad.

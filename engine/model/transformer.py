@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from ...spec.architecture import TIME_FEATURES, TransformerConfig
 from ..kernels import ops
-from ..kernels.ops import Fp8Heads
+from ..kernels.ops import Calibration, Fp8Heads
 from ..parallel.tokens import TokenSplit
 from . import rotary
 from .attention import LayerAttention, attend, attend_per_control, dense
@@ -52,6 +52,8 @@ class Conditioning:
     attention: LayerAttention = dense
     fp8_heads: bool = False
     """Whether `attention` also gets the queries, keys and values in FP8."""
+    calibrations: Sequence[Calibration] = ()
+    """How each layer rounds those. Without them, every call finds its own from a sample."""
 
     @property
     def shape(self) -> torch.Size:
@@ -121,6 +123,9 @@ class GenerationAttention(Attention):
         rotation, text = conditioning.rotation, conditioning.text[self.layer]
         if not conditioning.fp8_heads:
             return *ops.norm_rotate(qkv, *norms, rotation, text), None
+        if conditioning.calibrations:
+            calibration = conditioning.calibrations[self.layer]
+            return ops.norm_rotate_fp8(qkv, *norms, rotation, text, calibration)
         few = slice(None, None, _CALIBRATION_STRIDE)
         sample = ops.norm_rotate(qkv[:, few], *norms, rotation[:, few].contiguous())
         return ops.norm_rotate_fp8(qkv, *norms, rotation, text, ops.calibrate(*sample))

@@ -1,18 +1,20 @@
 """Samplers move latents from one noise level to the next, given their velocity, in float32."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...spec.architecture import DistilledConfig, SchedulerConfig
+from ..devices import to_device
 from ..state import State
 
 
 def draw_noise(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
     """Draw noise on the CPU, so that it is the same on every GPU and in every layout."""
-    return torch.randn(shape, generator=generator).to(device, non_blocking=True)
+    return to_device(torch.randn(shape, generator=generator), device)
 
 
 def make_sampler(
@@ -26,13 +28,17 @@ def make_sampler(
 class Renoising:
     """The sampler of distilled models: jump to the predicted clean latents, then add new noise."""
 
-    def __init__(self, sigmas: list[float], generator: torch.Generator) -> None:
-        self._sigmas = sigmas
-        self._generator = generator
+    def __init__(
+        self, sigmas: list[float], generator: torch.Generator, seeds: Sequence[int] = ()
+    ) -> None:
+        """With `seeds`, each step draws from its own seed."""
+        self._sigmas, self._generator, self._seeds = sigmas, generator, seeds
 
     def advance(self, step: int, x: Tensor, velocity: Tensor) -> Tensor:
         sigma, target = self._sigmas[step : step + 2]
         clean = x.add(velocity, alpha=-sigma)
+        if self._seeds:
+            self._generator.manual_seed(self._seeds[step])
         return clean.lerp(draw_noise(clean.shape, self._generator, clean.device), target)
 
     def state(self) -> State:

@@ -43,13 +43,13 @@ def test_urls_become_uploads_and_a_repeat_gives_the_same_job(http, receiver):
 
 @sqlite_only
 def test_a_data_url_may_be_longer_than_a_body_but_other_text_may_not(served):
-    noise = image(np.random.default_rng(0).integers(0, 255, (700, 700, 3), np.uint8))
+    noise = image(np.random.default_rng(0).integers(0, 255, (1200, 1200, 3), np.uint8))
     request = QUICK | {"input": data_url(noise), "metadata": {"input": "data:,mine"}}
     job = served.post("/jobs", json=request).raise_for_status().json()
     assert served.get(f"/uploads/{job['request']['input']}").content == noise
-    assert len(noise) > 1 << 20 and job["metadata"] == {"input": "data:,mine"}
-    refusal(served.post("/jobs", json=request | {"action": [[0]] * 300_000}), 413)
-    start = b'{"prompt": "' + b"a" * (1 << 20)
+    assert len(noise) > 4 << 20 and job["metadata"] == {"input": "data:,mine"}
+    refusal(served.post("/jobs", json=request | {"action": [[0]] * 1_200_000}), 413)
+    start = b'{"prompt": "' + b"a" * (4 << 20)
     unfinished = send_by_hand(served, "POST /jobs", "Content-Length: 30000000", body=start)
     refusal(answer_on(unfinished), 413)
 

@@ -72,7 +72,7 @@ def test_the_body_limit_is_exact_whether_or_not_the_length_is_declared(live):
     for send in (bytes, lambda data: iter([data[:1000], data[1000:]])):
         live.succeeded(live.http.post("/jobs", content=send(fits)).json())
         too_large = live.http.post("/jobs", content=send(fits + b" "))
-        assert "1,048,576" in refusal(too_large, 413, "request_too_large")
+        assert "4,194,304" in refusal(too_large, 413, "request_too_large")
     assert "30,000,000" in refusal(live.http.post("/jobs", content=bytes(30_000_000)), 413)
 
 

@@ -49,7 +49,7 @@ def test_actions_are_read_from_arrays(tmp_path):
     [
         (np.array([{"a": 1}], object), "array of Python objects"),
         (np.array([["a"]]), "not plain numbers"),
-        (np.zeros((50_000, 1)), "the limit is 40,000"),
+        (np.zeros((150_000, 1)), "the limit is 120,000"),
         (np.zeros(3), "is not a list of rows"),
         (b"\x93NUMPY\x01", "cut short"),
         (b"PK\x03\x04", "binary or packed"),

@@ -113,7 +113,7 @@ def test_cost_and_steps_grow_with_the_chunks_and_memory_does_not():
         (POLICY, dict(state=[0.5] * 10), "state: random:nano takes none"),
         (FORWARD, dict(action=[]), "action: []"),
         (FORWARD, dict(action=None), "needs the actions"),
-        (FORWARD, dict(action=rows(1) * 4001), "the limit is 40,000"),
+        (FORWARD, dict(action=[[0.0] * 59] * 2034), "the limit is 120,000"),
         (FORWARD, dict(num_chunks=2), "fill only 1 chunk"),
         (POLICY, dict(domain_name="ur5"), "is not a domain; use one of av, camera_pose"),
         (POLICY, dict(domain_name=None), "action_mode needs one"),

@@ -167,13 +167,11 @@ def test_a_step_is_three_passes_of_which_two_are_twice_as_long():
 
 
 @pytest.mark.parametrize("database", ["sqlite"])
-def test_the_multi_camera_and_causal_checkpoints_are_refused_by_name(queue, tmp_path):
+def test_the_multi_camera_checkpoints_are_refused_by_name(queue, tmp_path):
     with pytest.raises(InvalidRequest, match="one of NVIDIA's multi-camera checkpoints"):
         queue.submit(model="nvidia/Cosmos3-Nano-Transfer-Auto")
-    with pytest.raises(CannotServe, match="one of NVIDIA's causal checkpoints"):
-        describe("nvidia/Cosmos3-Nano-Sim-Transfer")
-    (tmp_path / "model_index.json").write_text('{"_class_name": "Cosmos3NanoSimBimanualPipeline"}')
-    with pytest.raises(CannotServe, match="one of NVIDIA's causal checkpoints"):
+    (tmp_path / "model_index.json").write_text('{"_class_name": "Cosmos3NanoSimAutoPipeline"}')
+    with pytest.raises(CannotServe, match="one of NVIDIA's multi-camera checkpoints"):
         describe(str(tmp_path))
 
 

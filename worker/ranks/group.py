@@ -112,11 +112,15 @@ class Allowances:
         control_frames = len(recipe.controls) * recipe.chunk_shape[2]
         encoded_frames = recipe.input_frames + recipe.chunk_overlap + control_frames
         encoding = cost.decode_flops(model, width, height, max(encoded_frames, 1))
+        step = 2 * cost.step_flops(model, recipe, text_tokens)
+        storing = 2 * step if recipe.is_causal else 0
+        # A causal chunk has no first frame of its own, which the VAE's arithmetic starts with.
+        decoded_frames = recipe.chunk_shape[2] + (1 if recipe.is_causal else 0)
         return cls(
             recipe,
-            begin=(2 * cost.pass_flops(model, text_tokens) + encoding) / rate,
-            step=2 * cost.step_flops(model, recipe, text_tokens) / rate,
-            decode=cost.decode_flops(model, *recipe.chunk_shape) / rate,
+            begin=(2 * cost.pass_flops(model, text_tokens) + encoding + storing) / rate,
+            step=step / rate,
+            decode=cost.decode_flops(model, recipe.width, recipe.height, decoded_frames) / rate,
         )
 
 
@@ -321,6 +325,8 @@ class RankGroup:
                 raise
             width, height, frames = allowances.recipe.chunk_shape
             fewer = "smaller chunks" if allowances.recipe.chunk_frames else "fewer frames"
+            if allowances.recipe.is_causal:
+                frames, fewer = allowances.recipe.num_frames, "kv_cache_inference_size"
             raise OutOfMemory(
                 f"{width}x{height} with {frames} frames does not fit: ask for a smaller size or "
                 f"{fewer}. {error.message}"

@@ -102,15 +102,16 @@ class Handler:
         started = time.perf_counter()
         if isinstance(command, Begin):
             self.chains[command.key] = Chain(self.engine, command.recipe)
-        warnings = self.chains[command.key].begin_chunk(command.inputs)
-        self.engine.synchronize()
+        chain = self.chains[command.key]
+        warnings = chain.begin_chunk(command.inputs)
+        chain.wait()
         return Begun(warnings, time.perf_counter() - started)
 
     def _step(self, command: Step) -> list[Stepped]:
         started = time.perf_counter()
         chains = [self.chains[key] for key in (command.key, *command.others)]
         chains[0].step(*chains[1:])
-        self.engine.synchronize()
+        chains[0].wait()
         seconds = time.perf_counter() - started
         return [_progress_of(chain, seconds) for chain in chains]
 

@@ -144,13 +144,11 @@ class _ActionList:
     content_type = "application/json"
 
     def write(self, path: Path, streams: Streams) -> None:
-        recipe, values = self.recipe, np.concatenate(list(streams["actions"]))
-        if not np.isfinite(values).all():
-            raise InvalidClip("the model's actions are not all finite numbers")
-        rows = recipe.stats.denormalize(values.tolist()) if recipe.stats else values.tolist()
+        recipe = self.recipe
+        rows = recipe.given or self._predicted(streams)  # Given ones come back as they were sent.
         actions = Actions(
-            data=recipe.given or rows,  # Given actions come back exactly as they were sent.
-            shape=values.shape,
+            data=rows,
+            shape=(len(rows), len(rows[0])),
             domain_name=recipe.domain_name,
             normalized=recipe.stats is None,
         )
@@ -161,3 +159,10 @@ class _ActionList:
         if found != self.count:
             raise InvalidClip(f"the job has {found} actions, not {self.count}")
         return {}
+
+    def _predicted(self, streams: Streams) -> list[list[float]]:
+        values, stats = np.concatenate(list(streams["actions"])), self.recipe.stats
+        if not np.isfinite(values).all():
+            raise InvalidClip("the model's actions are not all finite numbers")
+        rows: list[list[float]] = values.tolist()
+        return stats.denormalize(rows) if stats else rows

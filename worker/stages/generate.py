@@ -76,7 +76,8 @@ class Stepper:
         self._move_to(stepped)
         job.step, job.step_seconds = stepped.step, stepped.seconds
         job.owed_seconds = max(job.owed_seconds - stepped.seconds, 0)
-        if self.chunk_is_denoised and self.steps_left:
+        ends_state = self._chunks_begun % self.recipe.chunks_per_state == 0
+        if self.chunk_is_denoised and ends_state and self.steps_left:
             self.saves.write(self.step)  # The ranks forget a chunk when they decode it.
         self.saves.save_if_due(self.step)
 

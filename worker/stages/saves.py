@@ -54,6 +54,8 @@ class Saves:
         self._store, self._scratch = target.store, target.scratch
         self._group, self._job = group, job
         self._chunk_steps = recipe.num_inference_steps
+        self._state_steps = recipe.num_inference_steps * recipe.chunks_per_state
+        self._earlier_path = self._scratch / f"{job.key}.earlier"
         # Unset fields are left out, so that the digest of an earlier release's recipe is unchanged.
         stored = recipe.model_dump_json(exclude_unset=True)
         made_for = STATE_VERSION, pin_to(binding_of(group.plan.card)), stored
@@ -72,16 +74,18 @@ class Saves:
 
     def restore(self, chunk: int) -> Stepped | None:
         """Load the chunk that has just begun, if it and all those before it have a sound state."""
-        if chunk >= len(self._earlier):
+        first_step, path = chunk * self._chunk_steps, self._earlier_path
+        number, steps_into_state = divmod(first_step, self._state_steps)
+        if number >= len(self._earlier) or self._earlier[number].step <= first_step:
             return None
-        state, path = self._earlier[chunk], self._scratch / f"{self._job.key}.earlier"
-        try:
-            if problem := self._fetch(state, path):
-                log.warning("%s: its saved state %s, and is passed over", state.job_id, problem)
-                self._earlier = []
-                return None
-            stepped = self._group.restore(self._job.key, path)
-        finally:
+        state = self._earlier[number]
+        if not steps_into_state and (problem := self._fetch(state, path)):
+            log.warning("%s: its saved state %s, and is passed over", state.job_id, problem)
+            self._earlier = []
+            path.unlink(missing_ok=True)
+            return None
+        stepped = self._group.restore(self._job.key, path)
+        if stepped.step == state.step:  # Until then, the file holds later chunks too.
             path.unlink(missing_ok=True)
         self._written = self._sent = self._recorded = stepped.step
         self._sent_at = self._job.busy_seconds
@@ -122,6 +126,8 @@ class Saves:
     def close(self) -> None:
         """Delete the files of states that are not stored yet."""
         self._closed = True
+        with suppress(OSError):
+            self._earlier_path.unlink(missing_ok=True)
         for step in self._steps_on_disk.copy():
             self._delete(step)
 
@@ -148,7 +154,7 @@ class Saves:
         save."""
         if earlier_save:
             earlier_save.join()
-        size = self._chunk_steps
+        size = self._state_steps
         first_unsaved_end = (self._recorded // size + 1) * size
         chunk_ends = range(first_unsaved_end, step, size)
         try:
@@ -174,7 +180,7 @@ class Saves:
         with self._path(step).open("rb") as file:
             state = SavedState(
                 job_id=ticket.job_id,
-                chunk=(step - 1) // self._chunk_steps,
+                chunk=(step - 1) // self._state_steps,
                 step=step,
                 attempt=ticket.attempt,
                 layouts=list(dict.fromkeys(layouts)),

@@ -12,7 +12,18 @@ from ....spec.architecture import VaeConfig
 from ...kernels import ops
 from ...parallel.mesh import Axis
 from ...parallel.strips import Strip
-from .layers import CausalConv, ChunkState, MidBlock, Norm, Residual, pointwise, to_channels_last
+from .layers import (
+    CausalConv,
+    ChunkState,
+    Histories,
+    MidBlock,
+    Norm,
+    Residual,
+    chunks_of,
+    pointwise,
+    statistics_of,
+    to_channels_last,
+)
 
 # The latent pixels in a chunk: one 720p frame, or several smaller ones so as to fill the GPU.
 CHUNK_PIXELS = 3600
@@ -95,28 +106,33 @@ class Decoder(nn.Module):
             if isinstance(module, Upsample):
                 module.fold()
         to_channels_last(self)
+        self.statistics = statistics_of(self.config, self.conv_in.weight.device)
 
-    def forward(self, latents: Tensor, unrounded: int = 0) -> Iterator[Tensor]:
+    def forward(
+        self, latents: Tensor, unrounded: int = 0, history: Histories | None = None
+    ) -> Iterator[Tensor]:
         """Decode `[channels, frames, rows, columns]` to chunks of uint8 `[frames, H, W, 3]`.
 
-        The chunks that hold the last `unrounded` frames are float32 instead, from 0 to 255.
+        The chunks that hold the last `unrounded` frames are float32 instead, from 0 to 255. Calls
+        that share a `history` continue one clip.
         """
         config = self.config
-        mean, std = latents.new_tensor([config.latents_mean, config.latents_std])
+        mean, std = self.statistics
         z = (latents.movedim(0, -1) * std + mean).to(self.conv_in.weight.dtype)
         z = pointwise(z, self.post_quant_conv)
         _, rows, columns, _ = z.shape
         # The mid-block attends over the whole frame, so every rank runs all of it.
-        whole = ChunkState(Strip(rows))
+        whole = ChunkState(Strip(rows), {} if history is None else history)
         split = replace(whole, strip=Strip(rows, self.ranks))
         step = max(1, CHUNK_PIXELS // (rows * columns))
-        for start, end in pairwise([0, *range(1, len(z), step), len(z)]):
-            x = self.conv_in.apply_to(z[start:end], whole) + self.conv_in.bias
+        for chunk in chunks_of(len(z), step, whole):
+            is_first = not whole.history
+            x = self.conv_in.apply_to(z[chunk], whole) + self.conv_in.bias
             x = split.strip.cut(self.mid_block(x, whole))
             for block in self.up_blocks:
-                x = block(x, split, first=start == 0)
+                x = block(x, split, first=is_first)
             x = self.conv_out.apply_to(x, split, self.norm_out)[..., : config.out_channels]
-            rounded = (len(z) - end) * config.scale_factor_temporal >= unrounded
+            rounded = (len(z) - chunk.stop) * config.scale_factor_temporal >= unrounded
             pixels = _to_pixels(x.float() + self.conv_out.bias, config.patch_size or 1, rounded)
             yield split.strip.join(pixels, config.scale_factor_spatial)
 

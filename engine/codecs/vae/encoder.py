@@ -8,7 +8,18 @@ from torch import Tensor, nn
 
 from ....spec.architecture import VaeConfig
 from ...parallel.strips import Strip
-from .layers import CausalConv, ChunkState, MidBlock, Norm, Residual, pointwise, to_channels_last
+from .layers import (
+    CausalConv,
+    ChunkState,
+    Histories,
+    MidBlock,
+    Norm,
+    Residual,
+    chunks_of,
+    pointwise,
+    statistics_of,
+    to_channels_last,
+)
 
 
 class Downsample(nn.Module):
@@ -73,22 +84,23 @@ class Encoder(nn.Module):
     def prepare(self) -> None:
         """Rearrange the loaded weights for speed. Call once, before `forward`."""
         to_channels_last(self)
+        self.statistics = statistics_of(self.config, self.conv_in.weight.device)
 
-    def forward(self, frames: Tensor) -> Tensor:
+    def forward(self, frames: Tensor, history: Histories | None = None) -> Tensor:
         """Encode `[4k + 1 frames, H, W, 3]`, from 0 to 255, as float32 `[channels, k + 1, h,
-        w]`."""
+        w]`. Calls that share a `history` continue one clip, with 4k frames after the first."""
         config, weight = self.config, self.conv_in.weight
-        state, stride = ChunkState(Strip(frames.shape[1])), config.scale_factor_temporal
+        state = ChunkState(Strip(frames.shape[1]), {} if history is None else history)
         means = []
-        for start, end in pairwise([0, *range(1, len(frames) + 1, stride)]):
-            x = _from_pixels(frames[start:end].to(weight.device), config.patch_size or 1)
+        for chunk in chunks_of(len(frames), config.scale_factor_temporal, state):
+            x = _from_pixels(frames[chunk].to(weight.device), config.patch_size or 1)
             x = self.conv_in.apply_to(x.to(weight.dtype), state) + self.conv_in.bias
             for block in self.down_blocks:
                 x = block(x, state)
             x = self.conv_out.apply_to(self.mid_block(x, state), state, self.norm_out)
             means.append(pointwise(x + self.conv_out.bias, self.quant_conv)[..., : config.z_dim])
         z = torch.cat(means).float()
-        mean, std = z.new_tensor([config.latents_mean, config.latents_std])
+        mean, std = self.statistics
         return torch.movedim((z - mean) / std, -1, 0)
 
 

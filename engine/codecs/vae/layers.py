@@ -1,13 +1,18 @@
 """The layers that the encoder and the decoder share."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ....spec.architecture import VaeConfig
 from ...kernels import ops
 from ...parallel.strips import Strip
+
+Histories = dict[nn.Module, Tensor]
+"""The last input frames of each causal convolution. It is empty at the start of a clip."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +20,18 @@ class ChunkState:
     """What one encode or decode carries from chunk to chunk."""
 
     strip: Strip
-    history: dict[nn.Module, Tensor] = field(default_factory=dict)
-    """The last input frames of each causal convolution."""
+    history: Histories = field(default_factory=dict)
+
+
+def chunks_of(frames: int, step: int, state: ChunkState) -> list[slice]:
+    """Split frames into chunks of `step`. The first frame of a clip is a chunk of its own."""
+    bounds = [*range(0, frames, step)] if state.history else [0, *range(1, frames, step)]
+    return [slice(start, end) for start, end in pairwise([*bounds, frames])]
+
+
+def statistics_of(config: VaeConfig, device: torch.device) -> Tensor:
+    """Return the means of the latent channels, and their standard deviations."""
+    return torch.tensor([config.latents_mean, config.latents_std], device=device)
 
 
 class Norm(nn.Module):

@@ -1,0 +1,1 @@
+"""NVIDIA's causal models, which make a clip a few frames at a time after those they have stored."""

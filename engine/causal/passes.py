@@ -1,0 +1,120 @@
+"""Runs the generation tower on a few frames that attend to a history, to denoise or store them."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..graphs import GraphRecorder, TensorFunction
+from ..kernels.ops import Fp8Heads
+from ..model import linear
+from ..model.attention import backend
+from ..model.modalities import ActionDomain, Modality
+from ..model.transformer import Conditioning, GenerationTower
+from .history import History, Place
+
+
+class Frames(NamedTuple):
+    """Latent frames as the tower gets them. The tokens of any actions follow those of the video."""
+
+    latents: Tensor
+    """`[channels, frames, rows, columns]`."""
+    rotation: Tensor
+    """`[1, tokens, head_dim]`."""
+    actions: Tensor
+    """`[values, actions]`, which is empty for a model without actions."""
+    domains: Tensor
+    """`[actions]`: the domain of each."""
+
+    @property
+    def tokens(self) -> int:
+        return self.rotation.shape[1]
+
+
+class Passes:
+    """One job's passes. Those of one shape are replays of one CUDA graph, where that can be."""
+
+    def __init__(
+        self, tower: GenerationTower, history: History, recorder: GraphRecorder | None
+    ) -> None:
+        self.history, self._tower = history, tower
+        # Other kernels take the number of keys from the host, so a graph would freeze it.
+        has_flash = backend(history.kv.device, history.kv.dtype) == "flash-attention-3"
+        self._recorder = recorder if has_flash else None
+        self._graphs: dict[Hashable, TensorFunction] = {}
+
+    def velocity(self, frames: Frames, timestep: float, strategy: linear.Strategy) -> Tensor:
+        """Return the velocity of noisy frames, which is valid until the next pass."""
+        return self._pass(frames, timestep, strategy)
+
+    def store(self, frame: Frames, strategy: linear.Strategy, *, is_idle: bool = False) -> None:
+        """Add a clean frame to the history. If it `is_idle`, its actions get no values."""
+        history = self.history
+        if history.rounded:
+            history.rounded.check_if_due(history.kv, history.stored, history.frames)
+        self._pass(frame, None, strategy, is_idle)
+        history.keep(frame.tokens)
+
+    def _pass(
+        self,
+        frames: Frames,
+        timestep: float | None,
+        strategy: linear.Strategy,
+        is_idle: bool = False,
+    ) -> Tensor:
+        history, rounded = self.history, self.history.rounded
+        # A storing pass has no time embedding at all, which is not the same as that of timestep 0.
+        noisy = frames.rotation.new_zeros(1, frames.tokens, 1, dtype=torch.bool)
+        if timestep is not None:
+            noisy[:, : frames.tokens - len(frames.domains)].fill_(True)
+        place, time = (
+            history.place_for(frames.tokens),
+            frames.rotation.new_full((1,), timestep or 0),
+        )
+        inputs, run = [time, noisy, *place, *frames], partial(self._run, strategy, is_idle)
+        # A check reads its errors on the host, which a graph cannot do.
+        repeats = not (is_idle or (rounded and rounded.is_checking))
+        in_fp8 = tuple(rounded.accepted) if rounded and rounded.calibrations else None
+        kind = frames.tokens, strategy, in_fp8
+        graph = self._graphs.get(kind) if repeats else None
+        (velocity,) = graph(inputs) if graph else run(inputs)
+        if self._recorder and repeats and not graph:
+            self._graphs[kind] = self._recorder.record(run, inputs)
+        if rounded:
+            rounded.end_pass(frames.tokens * (history.end - history.text_tokens + frames.tokens))
+        return velocity
+
+    def _run(
+        self, strategy: linear.Strategy, is_idle: bool, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Compute the velocity from tensors alone, so that a CUDA graph can replay it."""
+        timestep, noisy, rows, keys, frame_keys, *rest = inputs
+        place, frames = Place(rows, keys, frame_keys), Frames(*rest)
+        tower, history, actions = self._tower, self.history, len(frames.domains)
+
+        def attention(
+            layer: int, _: int, q: Tensor, kv: Tensor, __: Sequence[int], fp8: Fp8Heads | None
+        ) -> Tensor:
+            if is_idle:
+                kv[:, -actions:, kv.shape[2] // 2 :].zero_()
+            return history.attend(place, layer, q, kv, fp8)
+
+        streams: list[tuple[Modality, int]] = [("video", frames.tokens - actions)]
+        latents = [frames.latents[None]]
+        if actions:
+            streams.append((ActionDomain(frames.domains), actions))
+            latents.append(frames.actions[None])
+        no_text = history.kv[:, :, :0]  # The history has it.
+        conditioning = Conditioning(
+            tuple(streams), noisy, frames.rotation, no_text, (0,), attention=attention
+        )
+        if (rounded := history.rounded) and rounded.calibrations and not rounded.is_checking:
+            conditioning = replace(conditioning, fp8_heads=True, calibrations=rounded.calibrations)
+        with linear.using(strategy):
+            x = tower(tower.embed(latents, timestep, conditioning), conditioning)
+            video_alone = replace(conditioning, streams=conditioning.streams[:1])
+            (velocity,) = tower.unembed(x, latents[:1], video_alone)
+        return [velocity[0].float()]
