@@ -281,7 +281,7 @@ def _bimanual_warnings(
         field = "num_frames" if request.num_frames else "num_chunks"
         yield f"{field} cuts the action list to the first {count} actions"
     if fps != _BIMANUAL_FPS:
-        yield f"fps is {fps:g}, and NVIDIA runs this model at {_BIMANUAL_FPS}, so quality may suffer"
+        yield f"fps is {fps:g}, and NVIDIA's examples have {_BIMANUAL_FPS}, so quality may suffer"
     for name in (*fields_with(Trait.IGNORED_WITH_ACTIONS), "action_view_point"):
         if getattr(request, name):
             yield f"{name} has no effect with {card.name}"
