@@ -20,6 +20,7 @@ from ..engine.engine import Engine
 from ..engine.generation import Generation
 from ..engine.model.attention import backend
 from ..spec.card import ModelCard
+from ..spec.errors import CannotServe
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
 from ..spec.request import parse_request
@@ -92,6 +93,8 @@ def psnr(mean_squared_error: float) -> float | None:
 
 def recipes(card: ModelCard, sizes: Iterable[str | None], fields: dict[str, Any]) -> list[Recipe]:
     """Return one recipe for each size, with the request fields in `fields`."""
+    if card.architecture.causal:
+        raise CannotServe(f"{card.name} is causal; serve it, and time it with reelq bench jobs")
     resolved = []
     for size in sizes:
         prompt = f"A robot arm stacks boxes in a warehouse, in {size}."

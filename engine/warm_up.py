@@ -1,10 +1,8 @@
 """Makes tiny clips at start-up, which compiles and loads every kernel that a real job will use."""
 
-from typing import Any
-
 import numpy as np
 
-from ..spec.actions import UNIFIED_WIDTH
+from ..spec.causal import example_fields
 from ..spec.request import JobRequest, Lora
 from ..spec.resolve import resolve
 from ..spec.speedups import Speedup
@@ -12,14 +10,12 @@ from .chain import Chain
 from .engine import Engine
 from .model.linear import has_fp8
 
-_VIDEO = "video_" + "0" * 32
-
 
 def warm_up(engine: Engine) -> None:
     requests = [JobRequest(prompt="warm up", size="64x64", num_frames=5, num_inference_steps=2)]
     if engine.device.type == "cuda":
         everything = {
-            "input": _VIDEO,
+            "input": "video_" + "0" * 32,
             "num_frames": 9,
             "generate_sound": engine.architecture.sound is not None,
         }
@@ -48,14 +44,8 @@ def warm_up(engine: Engine) -> None:
 
 
 def _make_causal_clip(engine: Engine, speedup: Speedup) -> None:
-    causal = engine.architecture.causal
-    assert causal is not None
-    fields: dict[str, Any] = {"controls": {hint: {"input": _VIDEO} for hint in causal.hints[:1]}}
-    if causal.mode == "action":
-        fields = {"action_mode": "forward_dynamics", "action": [[0.0] * UNIFIED_WIDTH] * 16}
-        fields |= {"action_stats": "none", "input": _VIDEO}
-        fields["domain_name"] = next(iter(engine.card.domains))
-    request = JobRequest(prompt="warm up", size="64x64", num_frames=17, speedup=speedup, **fields)
+    fields = example_fields(engine.card, num_frames=17)
+    request = JobRequest(prompt="warm up", size="64x64", speedup=speedup, **fields)
     recipe = resolve(request, engine.card)
     chain = Chain(engine, recipe)
     for chunk in map(recipe.chunk, range(recipe.num_chunks)):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from . import rollout, transfer, units
 from .actions import CHUNK_SIZE, UNIFIED_WIDTH, ActionStats, unified_slots
@@ -16,7 +17,7 @@ from .sizes import GRID, TIERS
 from .speedups import CAUSAL, approximations
 from .timing import leading_video
 from .traits import Trait
-from .upload import Source, Sources
+from .upload import NOT_UPLOADED, Source, Sources
 
 # These limits are NVIDIA's. Its 832x480 stretches a 16:9 picture by 2.6%.
 _MOST_STRETCH = 0.03
@@ -43,6 +44,22 @@ def window_defaults(card: ModelCard) -> dict[str, int]:
     return {
         "kv_cache_inference_size": causal.window_frames,
         "attention_sink_size": causal.sink_frames,
+    }
+
+
+def example_fields(card: ModelCard, num_frames: int) -> dict[str, Any]:
+    """Return the fields of a request that the model takes, with stand-ins for its inputs."""
+    causal, video = card.architecture.causal, f"video_{NOT_UPLOADED}"
+    if causal is None:
+        return {}
+    if causal.mode == "control_video":
+        return {"controls": {causal.hints[0]: {"input": video}}, "num_frames": num_frames}
+    return {
+        "action_mode": "forward_dynamics",
+        "domain_name": next(iter(card.domains)),
+        "action": [[0.0] * UNIFIED_WIDTH] * (num_frames - 1),
+        "action_stats": "none",
+        "input": video,
     }
 
 

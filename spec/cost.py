@@ -10,8 +10,8 @@ from .window import Window
 
 # Only a worker has the tokenizer, so text is counted roughly, in whole blocks of about this size.
 _CHARACTERS_A_BLOCK, _TOKENS_A_BLOCK = 512, 128
-# Encoding a frame takes about this share of the time that decoding it does.
-_ENCODING = 0.5
+ENCODER_SHARE = 0.5
+"""Encoding a control takes about this share of the time that decoding as many frames does."""
 
 
 class _Shares(NamedTuple):
@@ -35,27 +35,35 @@ _USUAL_SHARES = {
 def flops(recipe: Recipe, card: ModelCard) -> float:
     """Estimate the work of a whole job, less what its approximations usually save.
 
-    Encoding and the guidance intervals are ignored.
+    The guidance intervals are ignored.
     """
     model, text = card.architecture, _text_tokens(recipe)
     steps = recipe.num_inference_steps * step_flops(model, recipe, text)
-    if recipe.is_causal:
-        # Encoding counts here, since it takes a sixth of such a job's time.
-        codecs = decode_flops(model, *recipe.shape) * (1 + _ENCODING * len(recipe.controls))
-        return recipe.num_chunks * steps * _share_left(model, recipe, text) + codecs
-    decoding = 0.0
-    if "video" in recipe.decoded_streams:
-        decoding = decode_flops(model, *recipe.chunk_shape)
-    return recipe.num_chunks * (steps * _share_left(model, recipe, text) + decoding)
+    return recipe.num_chunks * steps * _share_left(model, recipe, text) + codec_flops(model, recipe)
+
+
+def codec_flops(model: Architecture, recipe: Recipe) -> float:
+    """Return the VAE's work in a whole job. Encoding counts only in a causal one, where it is
+    large."""
+    encoded = len(recipe.controls) if recipe.is_causal else 0
+    return job_decode_flops(model, recipe) * (1 + ENCODER_SHARE * encoded)
+
+
+def job_decode_flops(model: Architecture, recipe: Recipe) -> float:
+    """Return the work of decoding all of a job's chunks."""
+    if "video" not in recipe.decoded_streams:
+        return 0
+    if recipe.is_causal:  # Its chunks continue one decode.
+        return decode_flops(model, *recipe.shape)
+    return recipe.num_chunks * decode_flops(model, *recipe.chunk_shape)
 
 
 def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> float:
     """Return the work of all branches in one exact step."""
     tokens, branches = _chunk_tokens(model, recipe), 2 if recipe.guided else 1
     if recipe.is_causal:
-        window, steps = Window.of(model, recipe), recipe.num_inference_steps
-        passes = steps + window.storing_passes  # Each step bears its share of those.
-        return pass_flops(model, tokens, text_tokens + window.mean_tokens) * passes / steps
+        stored = Window.of(model, recipe).mean_tokens
+        return pass_flops(model, tokens, text_tokens + stored) * passes_a_step(model, recipe)
     alone = pass_flops(model, tokens, text_tokens)
     if not recipe.transfer:
         return branches * alone
@@ -64,6 +72,12 @@ def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> flo
     repeated = 2 * config.num_hidden_layers * tokens * config.block_parameters()
     controlled = count * pass_flops(model, 2 * tokens, text_tokens) - (count - 1) * repeated
     return branches * controlled + (alone if recipe.transfer.guidance != 1 else 0)
+
+
+def passes_a_step(model: Architecture, recipe: Recipe) -> float:
+    """Return how often a branch passes the transformer for each step, counting storing passes."""
+    storing = Window.of(model, recipe).storing_passes if recipe.is_causal else 0
+    return 1 + storing / recipe.num_inference_steps
 
 
 def _text_tokens(recipe: Recipe) -> int:

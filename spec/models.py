@@ -2,11 +2,11 @@
 
 from typing import Any, Literal
 
-from .actions import UNIFIED_WIDTH, ActionMode
+from .actions import ActionMode
 from .admission import largest_size
 from .base import View
 from .card import Defaults, ModelCard, Policy
-from .causal import window_defaults
+from .causal import example_fields, window_defaults
 from .chunks import MAX_VIDEO_TOKENS
 from .errors import InvalidRequest
 from .request import MAX_CHUNK_FRAMES, MAX_FRAMES, MAX_PROMPT_CHARACTERS, MAX_STEPS, JobRequest
@@ -90,9 +90,8 @@ def describe(pool: str, card: ModelCard, replicas: int, max_upload_bytes: int) -
     example: dict[str, Any] = {"action_mode": "inverse_dynamics", "input": _VIDEO}
     if card.architecture.causal:
         action_modes = ["forward_dynamics"]
-        example |= {"action_mode": "forward_dynamics", "action": [[0.0] * UNIFIED_WIDTH]}
-        example["action_stats"] = "none"
-    domains = [name for name in card.all_domains if accepts(domain_name=name, **example)]
+        example |= example_fields(card, num_frames=5)
+    domains = [name for name in card.all_domains if accepts(**example | {"domain_name": name})]
     if domains:
         modes += action_modes
     tokens = largest_size(card.capacity).tokens if card.capacity else MAX_VIDEO_TOKENS

@@ -15,7 +15,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ...spec.card import ModelCard
-from ...spec.cost import decode_flops, flops, pass_flops, step_flops
+from ...spec.cost import (
+    ENCODER_SHARE,
+    codec_flops,
+    decode_flops,
+    flops,
+    job_decode_flops,
+    pass_flops,
+    passes_a_step,
+    step_flops,
+)
 from ...spec.layout import Layout
 from ...spec.memory import Footprint, outside_torch
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS
@@ -30,8 +39,8 @@ _NANO = PUBLISHED_MODELS[DEFAULT_MODEL].architecture
 _BFLOAT16_BYTES = 2
 # On an H100, `speedup: fp8` saves this share of the linear layers' time, from 256p to 720p.
 _FP8_SAVES = 0.4
-# Encoding a control takes about this share of the time that decoding as many frames does.
-_ENCODER_SHARE = 0.5
+# Without a CUDA graph, launching a block's kernels takes this long, which limits a causal pass.
+_LAUNCH_SECONDS_A_BLOCK = 0.0004
 # For 189 frames of 720p, x264 takes 1 s, and checking and delivering the file take half as long.
 _ENCODE_SECONDS_PER_PIXEL = 1.0 / (189 * 1280 * 720)
 _DELIVER_SECONDS_PER_PIXEL = _ENCODE_SECONDS_PER_PIXEL / 2
@@ -74,15 +83,16 @@ class LatencyEstimate:
             collectives += 4 * layers
         if layout.ulysses > 1:
             collectives += 2 * layers
-        sending = self.activation_bytes / self._link + collectives * COLLECTIVE_SECONDS
+        sending = (
+            self.activation_bytes / self._link + self._passes * collectives * COLLECTIVE_SECONDS
+        )
         # Weights are prefetched, so they delay a step only if fetching is slower than computing.
-        step = max(self._compute_seconds, self._weight_fetch_seconds) + sending
+        step = max(self._compute_seconds, self._passes * self._weight_fetch_seconds) + sending
         return self.recipe.steps * step * self._share_left({"cache", "guidance_cache"})
 
     @property
     def decode_seconds(self) -> float:
-        work = self.recipe.num_chunks * decode_flops(self.card.architecture, *self._shape)
-        work /= self.layout.gpus
+        work = job_decode_flops(self.card.architecture, self.recipe) / self.layout.gpus
         rates = self._rates
         computing = work / (rates.decode_flops * self.gpu.speed)
         return computing + work * rates.decode_bytes_per_flop / self._link
@@ -108,7 +118,14 @@ class LatencyEstimate:
         work *= self._share_left({"fp8", "fp8_attention"})
         work /= self.layout.tensor * self.layout.ulysses
         arithmetic = work / (self._rates.step_flops * self.gpu.speed)
-        return max(arithmetic, self._tower_bytes / self.gpu.memory_bandwidth)
+        least = self._tower_bytes / self.gpu.memory_bandwidth
+        if recipe.is_causal and (self.layout.gpus > 1 or not self.gpu.hopper):
+            least = max(least, model.transformer.num_hidden_layers * _LAUNCH_SECONDS_A_BLOCK)
+        return max(arithmetic, self._passes * least)
+
+    @property
+    def _passes(self) -> float:
+        return passes_a_step(self.card.architecture, self.recipe)
 
     @property
     def _fp8_saving(self) -> float:
@@ -124,7 +141,7 @@ class LatencyEstimate:
     def _control_seconds(self) -> float:
         """The time to encode the controls, which every rank does whole."""
         alone = replace(self, layout=Layout())
-        return len(self.recipe.controls) * _ENCODER_SHARE * alone.decode_seconds
+        return len(self.recipe.controls) * ENCODER_SHARE * alone.decode_seconds
 
     def _share_left(self, kinds: set[str]) -> float:
         """Return the share of the steps' time that approximations of these kinds leave."""
@@ -135,9 +152,9 @@ class LatencyEstimate:
             usable.discard("fp8_attention")
         if self.layout.cfg == 2 or not self.recipe.guided:
             usable.discard("guidance_cache")
-        decoding = self.recipe.num_chunks * decode_flops(model, *self._shape)
+        codecs = codec_flops(model, self.recipe)
         approximate, exact = (
-            flops(self.recipe.model_copy(update={"speedup": tuple(names)}), self.card) - decoding
+            flops(self.recipe.model_copy(update={"speedup": tuple(names)}), self.card) - codecs
             for names in (usable, set())
         )
         return approximate / exact
@@ -145,6 +162,8 @@ class LatencyEstimate:
     @property
     def _tokens_of_a_step(self) -> int:
         """The tokens of all the passes that one rank takes part in."""
+        if self.recipe.is_causal:
+            return round(self._passes * self._tokens)
         transfer = self.recipe.transfer
         tokens = self._branches * (1 + len(self.recipe.controls)) * self._tokens
         if transfer and transfer.guidance != 1:

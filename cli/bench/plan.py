@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from ...spec.causal import example_fields
 from ...spec.errors import CannotServe, InvalidRequest
 from ...spec.presets import DEFAULT_MODEL
 from ...spec.request import parse_fields
@@ -88,6 +89,7 @@ def plan(
             "num_frames": num_frames,
             "num_inference_steps": num_inference_steps,
         }
+        clip |= example_fields(card, num_frames or card.defaults.num_frames)
         recipe = resolve(parse_fields(clip | _mode(controls or [], speedup or [])), card)
         if recipe.is_image:
             raise InvalidRequest("num_frames: 1 is an image; this plans for clips of 5 or more")
