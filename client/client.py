@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, Never, Self, overload
 from urllib.parse import quote
 
-from ..spec.actions import ActionMode, Actions, ViewPoint
+from ..spec.actions import ActionMode, Actions, ActionSpace, ViewPoint
 from ..spec.controls import Hint
 from ..spec.errors import InvalidRequest
 from ..spec.job import ACTIONS, VIDEO, Job, JobPage, Status
@@ -99,7 +99,7 @@ class Client:
         state: Sequence[float] | Array | None = None,
         format_prompt_as_json: bool | None = None,
         domain_names: Sequence[str] | None = None,
-        action_space: str | None = None,
+        action_space: ActionSpace | None = None,
         kv_cache_inference_size: int | None = None,
         attention_sink_size: int | None = None,
         lora: LoraFields | None = None,

@@ -85,13 +85,13 @@ def _smallest_tier(area: int) -> str:
 def _translate_domain_ids(fields: dict[str, Any], domains: Mapping[str, Domain]) -> None:
     """Name the domain, or that of each row if `domain_id` is a list."""
     given = fields.pop("domain_id")
-    numbers = list(map(str, as_list(given)))
-    if len(numbers) < 2:
-        number = numbers[0] if numbers else given
-        fields["domain_name"] = _domain_name(number, fields.get("domain_name"), domains)
+    numbers = as_list(given) or [given]
+    if len(numbers) == 1:
+        fields["domain_name"] = _domain_name(numbers[0], fields.get("domain_name"), domains)
         return
-    names = {number: _domain_name(number, None, domains) for number in dict.fromkeys(numbers)}
-    fields["domain_names"] = [names[number] for number in numbers]
+    distinct = {str(number): number for number in numbers}
+    names = {text: _domain_name(number, None, domains) for text, number in distinct.items()}
+    fields["domain_names"] = [names[str(number)] for number in numbers]
 
 
 def _domain_name(number: object, name: object, domains: Mapping[str, Domain]) -> str:
