@@ -10,12 +10,11 @@ from ...spec.card import ModelCard
 from ...spec.controls import input_name
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import MAX_DEPTH, brief, check_json
-from ...spec.request import MAX_BODY_BYTES, JobRequest, nearest_field, parse_request
+from ...spec.request import JobRequest, nearest_field, parse_request
 from ...spec.rollout import frame_size_of
 from ...spec.sizes import GRID, MAX_SIDE, AspectRatio, frame_size, nearest_ratio
 from ...spec.timing import frame_rate
 from ...spec.upload import Source, Sources, Upload, with_inputs
-from ..wire import TooLarge
 from .actions import translate_actions
 from .controls import translate_controls
 from .values import PIXEL_SIZE, Fields, as_list, as_number, as_object
@@ -58,14 +57,9 @@ _TUPLE_FIELDS = {
 def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
     """Turn `a[b]` into objects and `a[]` into lists, as the OpenAI SDK does. Skip empty values."""
     fields: Fields = {}
-    characters = 0
     for name, value in items:
         if value == "" or (isinstance(value, UploadFile) and not value.filename and not value.size):
             continue
-        if isinstance(value, str):
-            characters += len(name) + len(value)
-            if characters > MAX_BODY_BYTES:
-                raise TooLarge(f"The form has over {MAX_BODY_BYTES:,} characters; send less")
         is_item = name.endswith("[]")
         *parents, last = name.removesuffix("[]").replace("]", "").split("[", MAX_DEPTH)
         place = fields

@@ -131,7 +131,7 @@ def test_bad_fields_get_a_400_that_names_them(queue):
         ({"image_reference": "a", "video_reference": "b"}, "starts from one input"),
     ]:
         assert words in refused(queue, form)
-    assert "characters" in refused(queue, {"extra_params": " " * 2**20}, 413)
+    assert "4,194,304" in refused(queue, {"extra_params": " " * 2**22}, 413)
     assert "--form-string" in refused(queue, {}, files={"negative_prompt": b"text"})
 
 
