@@ -113,9 +113,12 @@ def _differs(draft: Draft, row: RowRecord) -> bool:
         row.digest != draft.digest
         or row.outcome in ("deleted", "pruned")
         or draft.sources not in (None, row.sources)
-        or draft.group_name != row.group_name
-        or draft.attachments != row.attachments
+        or _is_relabelled(draft, row)
     )
+
+
+def _is_relabelled(draft: Draft, row: RowRecord) -> bool:
+    return (draft.group_name, draft.attachments) != (row.group_name, row.attachments)
 
 
 def _change(draft: Draft, row: RowRecord, known: RowClips, card: ModelCard | None) -> Change | None:
@@ -136,7 +139,7 @@ def _change(draft: Draft, row: RowRecord, known: RowClips, card: ModelCard | Non
         return Change(draft, row, current, clip, renders=False)
     # The clip's file is gone or was never made. A rejected one is not rendered again.
     if clip.rejected and clip is current:
-        return None
+        return Change(draft, row, clip, clip, renders=False) if _is_relabelled(draft, row) else None
     if clip.rejected:
         used = {other.seed for other in known if asks_for(draft, other, card)}
         return Change(draft.reseeded(used), row, current)

@@ -137,10 +137,13 @@ def set_aside(
     """
     job_ids = [clip.job_id for _, clip in replaced]
     transitions.cancel_queued(connection, among(db, jobs.c.id, job_ids), _SET_ASIDE)
-    rendered = [
-        (row, clip.job_id) for row, clip in replaced if clip.status in ("running", "succeeded")
+    # A camera's clip is remembered even if it was never rendered, since it is reviewed with others.
+    remembered = [
+        (row, clip.job_id)
+        for row, clip in replaced
+        if row.group_name or clip.status in ("running", "succeeded")
     ]
-    add_entries(db, connection, rendered)
+    add_entries(db, connection, remembered)
     # All get the very same time, by which the cameras of a variant find each other again.
     moment = connection.scalar(sa.select(now()))
     connection.execute(

@@ -11,13 +11,14 @@ import sqlalchemy as sa
 from ...spec.batch import MAX_ROWS_A_CALL, NewRows, Retried, RowsTaken
 from ...spec.errors import InvalidRequest
 from ...spec.job import Tenant
+from ...spec.jsontext import brief
 from ...spec.review import Clips, Reviewed
 from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, inputs_of, with_inputs
 from ..db.bulk import among
 from ..db.database import Database
 from ..db.tables import WITH_JOBS, BatchRecord, RowRecord, Variant, batch_rows, jobs, uploads
 from ..db.texts import TextStore, to_json
-from ..errors import QueueFull
+from ..errors import Conflict, QueueFull
 from ..fleet import pins
 from ..queue.intake import room
 from ..stats.budgets import require_budget
@@ -140,8 +141,17 @@ def undo_reseeding(
                 is_wanted = clip.job_id == wanted[row] and clip.status in ("succeeded", None)
                 if is_wanted and differ_by_reseeding(draft, clip, card):
                     changes.append(Change(draft, row, known.current, clip, renders=False))
-        running = apply(db, connection, batch, changes)
+        restored = {change.draft.identity: change.row for change in changes if change.row}
+        variants = variants_of(db, connection, batch, restored.values())
+        cameras = (row for row in chain(*variants.values()) if row.outcome != "pruned")
+        behind = [row for row in cameras if row.identity not in restored]
+        running = apply(db, connection, batch, _without_variants_of(behind, changes))
     cancel_running(db, running)
+    if behind:
+        raise Conflict(
+            f"Group {brief(behind[0].group_name)} keeps its new seed, since its row "
+            f"{brief(behind[0].row_id)} has no clip from before the reseeding"
+        )
 
 
 def _render_again(
@@ -171,21 +181,19 @@ def _render_again(
                 changes.append(Change(draft.reseeded(used[row.variant]), row, known.current))
             else:
                 changes.append(Change(draft, row, known.current, known.current))
-        fitting = _whole_variants(_within_limit(db, connection, tenant, changes), changes)
+        fitting = _within_limit(db, connection, tenant, changes)
+        left_out = {change.row for change in changes} - {change.row for change in fitting}
+        split = [row for row in left_out if row and row.variant in reseeded]
+        fitting = _without_variants_of(split, fitting)
         running = apply(db, connection, batch, fitting)
     cancel_running(db, running)
     return Retried(retried=len(fitting), left=len(changes) - len(fitting))
 
 
-def _whole_variants(fitting: list[Change], changes: list[Change]) -> list[Change]:
-    """Leave out the reseeded variants of which only some rows fit, so that they keep one seed."""
-    left_out = {change.row for change in changes} - {change.row for change in fitting}
-    split = {row.variant for row in left_out if row}
-    return [
-        change
-        for change in fitting
-        if not (change.draft.is_reseeded and change.row and change.row.variant in split)
-    ]
+def _without_variants_of(rows: Sequence[RowRecord], changes: Sequence[Change]) -> list[Change]:
+    """Leave out the changes to the variants of these rows, so that each keeps one seed."""
+    variants = {row.variant for row in rows}
+    return [change for change in changes if change.row and change.row.variant not in variants]
 
 
 def _draft_again(

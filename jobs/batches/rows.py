@@ -39,6 +39,7 @@ from ..queue.batch_summary import REASONS, score_names
 from ..storage import uploads
 from . import attachments
 from .review import scores_of
+from .selection import is_in
 
 _ROWS_A_COUNT = 50_000
 _NUMBER, _RANK = "([0-9]{1,9})", r"(inf|-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]{1,3})?)"
@@ -183,14 +184,15 @@ def count_warnings(db: Database, batch: BatchRecord) -> JobWarnings:
 
 
 def _all_rows(batch: BatchRecord, only: RowFilter) -> sa.Select[Any]:
-    """Return a query for the numbers of all rows, joined to what the filter looks at."""
+    """Return a query for the numbers of all rows, or of one id, joined to what `only` reads."""
     source = _WITH_CLIPS_AND_JOBS if only.where else _WITH_CLIPS
     if only.sort or only.score_at_least is not None or only.score_below is not None:
         is_named = scores.c.name == (only.score or DEFAULT_SCORE)
         source = source.outerjoin(scores, (scores.c.clip_id == clips.c.id) & is_named)
-    return (
-        sa.select(batch_rows.c.number).select_from(source).where(batch_rows.c.batch_id == batch.id)
-    )
+    query = sa.select(batch_rows.c.number).select_from(source)
+    if only.id is None:
+        return query.where(batch_rows.c.batch_id == batch.id)
+    return query.where(is_in(batch), batch_rows.c.row_id == only.id)
 
 
 def _matches(db: Database, only: RowFilter) -> sa.ColumnElement[bool]:
@@ -205,8 +207,6 @@ def _matches(db: Database, only: RowFilter) -> sa.ColumnElement[bool]:
         conditions.append(has_status)
     else:
         conditions.append(outcome.is_distinct_from("pruned"))
-    if only.id is not None:
-        conditions.append(batch_rows.c.row_id == only.id)
     if only.score_at_least is not None:
         conditions.append(scores.c.score >= only.score_at_least)
     if only.score_below is not None:

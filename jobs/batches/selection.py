@@ -93,7 +93,8 @@ def select_all(
     current = {clip.row.variant: name for clip, name in named.items() if clip.is_current}
     for variant, name in current.items():
         for row in variants[variant]:
-            selected.setdefault(Selected(row, row.job_id), name)
+            if row.outcome != "pruned":
+                selected.setdefault(Selected(row, row.job_id), name)
     for clip, name in named.items():
         if clip.row.group_name and not clip.is_current:
             for other in _set_aside_with(db, connection, clip, variants[clip.row.variant]):
@@ -104,13 +105,13 @@ def select_all(
 def variants_of(
     db: Database, connection: sa.Connection, batch: BatchRecord, rows: Iterable[RowRecord]
 ) -> dict[Variant, list[RowRecord]]:
-    """Return all unpruned rows of the variants that these rows belong to."""
+    """Return all rows of the variants that these rows belong to, even pruned ones."""
     variants = {row.variant: [] if row.group_name else [row] for row in rows}
     if groups := {variant[0] for variant in variants if isinstance(variant, tuple)}:
         query = _rows_in(batch).where(among(db, batch_rows.c.group_name, groups))
         for found in connection.execute(query.order_by(batch_rows.c.number)):
             row = RowRecord.of(found)
-            if row.variant in variants and row.outcome != "pruned":
+            if row.variant in variants:
                 variants[row.variant].append(row)
     return variants
 
@@ -138,9 +139,14 @@ def _rows_of_sweep(connection: sa.Connection, batch: BatchRecord, own_id: str) -
     return [RowRecord.of(row) for row in connection.execute(query) if swept.match(row.row_id)]
 
 
-def _rows_in(batch: BatchRecord) -> sa.Select[Any]:
+def is_in(batch: BatchRecord) -> sa.ColumnElement[bool]:
+    """Return the condition that a row is the batch's, for a query that has a better index."""
     # `+ 0` keeps the planner off the index by batch, which it would scan whole for a new batch.
-    return sa.select(batch_rows).where(batch_rows.c.batch_id + 0 == batch.id)
+    return batch_rows.c.batch_id + 0 == batch.id
+
+
+def _rows_in(batch: BatchRecord) -> sa.Select[Any]:
+    return sa.select(batch_rows).where(is_in(batch))
 
 
 def _rows_by_id(

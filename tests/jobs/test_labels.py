@@ -1,10 +1,13 @@
 """Attachments, groups and named scores."""
 
+import contextlib
 import hashlib
 import io
+import random
 
 import pytest
 
+from reelq.jobs.errors import Conflict
 from reelq.jobs.storage import uploads
 from reelq.spec.batch import RowFilter
 from reelq.spec.errors import InvalidRequest
@@ -127,6 +130,17 @@ def test_reseeding_gives_a_variant_one_seed_and_is_undone_for_all(bench):
     assert (seeds(bench), bench.counts()) == (first, {"succeeded": 2})
 
 
+def test_a_reseeding_is_not_undone_for_only_some_cameras(bench):
+    bench.add(cameras())
+    bench.run("ok", "internal")
+    old_job = bench.rows()[0].job_id
+    bench.review("reseed", "e/left")
+    reseeded = seeds(bench)
+    with pytest.raises(Conflict, match='"e/top" has no clip from before'):
+        bench.review("accept", {"job_id": old_job})
+    assert seeds(bench) == reseeded
+
+
 def test_a_tenants_limit_does_not_split_a_reseeded_variant(queue):
     bench = Bench(queue, Tenant(max_queued=3))
     for group in "ef":
@@ -134,6 +148,51 @@ def test_a_tenants_limit_does_not_split_a_reseeded_variant(queue):
         bench.run("blank", "ok")
     assert dict(bench.retry(reseed=True)) == {"retried": 2, "left": 2}
     assert seeds(bench)[::2] == seeds(bench)[1::2]
+
+
+@pytest.mark.parametrize("seed", [1, 3, 4])
+@pytest.mark.parametrize("database", ["sqlite"])
+def test_no_history_splits_a_variant_or_loses_an_attachment(bench, queue, seed):
+    choose, jobs = random.Random(seed).choice, []
+    file = {group: {"prompt": "A robot", "labels": b"0"} for group in "ef"}
+
+    def submit():
+        for group, row in file.items():
+            bench.add(
+                cameras(group, prompt=row["prompt"], attachments=attach(queue, row["labels"]))
+            )
+
+    def edit():
+        file[choose("ef")] |= choose([{"prompt": choose("AB")}, {"labels": choose([b"1", b"2"])}])
+        submit()
+
+    def render():
+        for _ in range(min(bench.do("get").unfinished, choose([1, 3]))):
+            bench.run(choose(["ok", "ok", "blank", "internal"]))
+        jobs.extend(row.first_job_id for row in bench.rows() if row.status == "succeeded")
+
+    def review():
+        verb = choose(["reject", "accept", "reseed", "prune"])
+        with contextlib.suppress(Conflict):
+            bench.review(verb, {"job_id": choose(jobs[-6:])} if jobs else "e/top")
+
+    def retention():
+        bench.run(*["ok"] * bench.do("get").unfinished)
+        bench.do("close")
+        bench.expire()
+
+    submit()
+    steps = [submit, edit, render, render, review, review, lambda: bench.retry(True), retention]
+    for _ in range(60):
+        choose(steps)()
+        stored, found = surviving(queue), bench.rows()
+        for left, top in zip(found[::2], found[1::2], strict=True):
+            assert left.group == top.group
+            assert (left.decision == "rejected") == (top.decision == "rejected")
+            assert len({row.job.request["seed"] for row in (left, top) if row.job}) <= 1
+            labels = file[left.group]["labels"]
+            assert labels in stored
+            assert left.attachments["boxes"].sha256 == hashlib.sha256(labels).hexdigest()
 
 
 def paged(bench, **only):
