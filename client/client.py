@@ -120,7 +120,7 @@ class Client:
     ) -> Job:
         """Queue a clip. The keywords are the request's fields, and None leaves one out.
 
-        `input`, and a control's `input`, is an upload's id or anything that `upload` takes.
+        `input`, `keep_mask` and a control's `input` take an upload's id, or what `upload` takes.
         `action` may also be an array or a JSON, CSV or .npy file, and `action_stats` a file of
         statistics, a LeRobot dataset's folder or "none".
 
@@ -141,8 +141,8 @@ class Client:
     def upload(self, path: Media) -> str:
         """Store an image or video, and return the id to give as `input`. Safe to repeat.
 
-        `path` may also be bytes, a binary file object, a `data:` URL, or an http(s) URL, which the
-        server fetches.
+        `path` may also be a folder of numbered frames, a .npy array of them, bytes, a binary file
+        object, a `data:` URL, or an http(s) URL, which the server fetches.
         """
         if isinstance(path, str) and is_url(path):
             return self._session.ask(Upload, "POST", "/uploads", data={"url": path}, timeout=300).id

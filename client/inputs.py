@@ -14,10 +14,14 @@ from ..spec.controls import Format, Preset
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from .errors import ApiError
+from .folders import as_one_file
 from .manifest.files import is_upload, is_url
 
 Media = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | io.BufferedIOBase
-"""A path, an http(s) or `data:` URL, the content, or a file that is open for reading bytes."""
+"""A path, an http(s) or `data:` URL, the content, or a file that is open for reading bytes.
+
+The path may be that of a folder of numbered frames.
+"""
 
 
 class _Writable(Protocol):
@@ -60,25 +64,26 @@ def _is_data_url(text: str) -> bool:
 
 
 def with_uploads(fields: dict[str, Any], upload: Callable[[Media], str]) -> dict[str, Any]:
-    """Upload the request's input and each control's, and return the fields with their ids."""
+    """Upload the request's input, mask and controls, and return the fields with their ids."""
 
-    def uploaded(owner: Mapping[str, Any], name: str) -> dict[str, Any]:
-        given = owner.get("input")
+    def uploaded(owner: Mapping[str, Any], key: str, name: str) -> dict[str, Any]:
+        given = owner.get(key)
         if given is None or (isinstance(given, str) and is_upload(given)):
             return dict(owner)
         is_path = isinstance(given, str | os.PathLike) and not is_link(given)
-        if is_path and not os.path.isfile(given):  # noqa: PTH113 (never raises)
+        if is_path and not os.path.exists(given):  # noqa: PTH110 (never raises)
             raise _refusal(f"{name}: {brief(str(given), 200)} is no file, URL or upload's id")
-        return {**owner, "input": upload(given)}
+        return {**owner, key: upload(given)}
 
-    fields = uploaded(fields, "input")
+    for name in "input", "keep_mask":
+        fields = uploaded(fields, name, name)
     controls = fields.get("controls")
     if isinstance(controls, Mapping):
         fields["controls"] = {}
         for hint, control in controls.items():
             if not isinstance(control, Mapping):
                 raise _refusal(f'controls.{hint}: should be a dict, such as {{"input": FILE}}')
-            fields["controls"][hint] = uploaded(control, f"controls.{hint}.input")
+            fields["controls"][hint] = uploaded(control, "input", f"controls.{hint}.input")
     return fields
 
 
@@ -90,7 +95,7 @@ def opened(media: Media) -> Iterator[IO[bytes]]:
     elif isinstance(media, str) and _is_data_url(media):
         yield io.BytesIO(_decoded(media))
     elif isinstance(media, str | os.PathLike):
-        with Path(media).open("rb") as file:
+        with as_one_file(Path(media)) as path, path.open("rb") as file:
             yield file
     elif not (hasattr(media, "read") and isinstance(media.read(0), bytes)):
         raise InvalidRequest(

@@ -107,7 +107,7 @@ class Original:
             if client.has_upload(upload):
                 continue
             source = self.sources.get(name, "")
-            if not (is_url(source) or os.path.isfile(source)):  # noqa: PTH113 (never raises)
+            if not (is_url(source) or os.path.exists(source)):  # noqa: PTH110 (never raises)
                 where = f"there is no file {source}" if source else "its source is not recorded"
                 raise InvalidRequest(
                     f"{name}: the server lacks the upload, and {where}; name it with its flag"

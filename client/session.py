@@ -89,6 +89,14 @@ class Session:
                 raise
             return None
 
+    def has_file(self, path: str) -> bool:
+        """Whether the server can give the file at a route. This fetches only its first byte."""
+        try:
+            self.call("GET", path, lambda response: None, headers={"Range": "bytes=0-0"})
+        except ApiError:
+            return False
+        return True
+
     def delete_existing(self, path: str, **options: Any) -> None:
         """Delete something that the caller has just seen to exist."""
         try:

@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from ...client import Client
 from ...client.admin import AdminClient
 from ...client.client import DEFAULT_URL
+from ...client.folders import frames_in
 from ...client.inputs import is_link
 from ...client.installation import needing_the_server
 from ...client.manifest.action_files import with_action_files
@@ -161,10 +162,14 @@ def _files_to_upload(fields: dict[str, Any]) -> dict[str, str]:
     """Return the paths and URLs among the request's inputs, by the name of each input."""
     files = {name: given for name, given in inputs_of(fields).items() if not is_upload(given)}
     for name, given in files.items():
-        is_file = os.path.isfile(given) and os.access(given, os.R_OK)  # noqa: PTH113
-        if not (is_file or is_link(given)):
-            flag = "--input" if name == "input" else "--control"
+        flag = {"input": "--input", "keep_mask": "--keep-mask"}.get(name, "--control")
+        if not (os.access(given, os.R_OK) or is_link(given)):
             raise InvalidRequest(f"{flag}: {given} is neither a readable file nor an upload's id")
+        if os.path.isdir(given):  # noqa: PTH112 (never raises)
+            try:
+                frames_in(Path(given))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{flag}: {given}: {error}") from None
     return files
 
 

@@ -45,10 +45,11 @@ _HELP = {
     "action_stats": "For real units: a JSON file with q01 and q99, a LeRobot dataset, or "
     "`dataset` for the one that is submitted. With `none`, actions go in as they are.",
     "controls": "All controls as one JSON object, in place of --control.",
-    "input": "A file, URL or upload's id: an image that starts the clip, or a video to continue.",
+    "input": "A file, folder of frames, URL or upload's id: an image that starts the clip, or a "
+    "video to continue or to restyle.",
     "lora": "The name of one of the pool's adapters. For a temporary server, NAME=PATH.",
 }
-_CONTROL_OPTION = re.compile(r"(.*),(weight|preset)=([^,]*)", re.DOTALL)
+_CONTROL_OPTION = re.compile(r"(.*),(weight|preset|format|range)=([^,]*)", re.DOTALL)
 _MAX_NEGATIVE_PROMPT_SHOWN = 200
 
 
@@ -127,7 +128,8 @@ def _parameters() -> Iterator[inspect.Parameter]:
             case "controls":
                 text = (
                     "A video to follow, as KIND=FILE, or edge or blur to derive one from --input. "
-                    "It may go on with ,weight=W and ,preset=P. Repeat it for several."
+                    "It may go on with ,weight=W ,preset=P ,format=F and ,range=NEAR:FAR. Repeat "
+                    "it for several."
                 )
                 yield _parameter("control", list[str], text)
             case "lora":
@@ -197,14 +199,14 @@ def _parse_lora(name: str | None, scale: float | None) -> dict[str, Any] | None:
     return {"name": name} if scale is None else {"name": name, "scale": scale}
 
 
-def _parse_controls(flags: list[str]) -> dict[str, dict[str, str]]:
-    """Parse each `KIND` or `KIND=FILE`, which may go on with `,weight=W` and `,preset=P`."""
-    controls: dict[str, dict[str, str]] = {}
+def _parse_controls(flags: list[str]) -> dict[str, dict[str, Any]]:
+    """Parse each `KIND` or `KIND=FILE`, which may go on with options such as `,weight=W`."""
+    controls: dict[str, dict[str, Any]] = {}
     for flag in flags:
         rest, options = flag, {}
         while option := _CONTROL_OPTION.fullmatch(rest):
             rest, key, value = option.groups()
-            options[key] = value
+            options[key] = _parse_range(value) if key == "range" else value
         hint, _, file = rest.partition("=")
         if hint not in HINTS or hint in controls:
             raise InvalidRequest(
@@ -213,6 +215,13 @@ def _parse_controls(flags: list[str]) -> dict[str, dict[str, str]]:
             )
         controls[hint] = {"input": file, **options} if file else options
     return controls
+
+
+def _parse_range(text: str) -> list[str]:
+    ends = text.split(":")
+    if len(ends) != 2:
+        raise InvalidRequest(f"--control: range={brief(text)} should look like range=0.5:20")
+    return ends
 
 
 def _words_for(name: str, value: Any) -> list[str]:
@@ -253,9 +262,11 @@ def _repeated(flag: str, values: list[Any]) -> list[str]:
 
 def _control_text(hint: str, control: Mapping[str, Any]) -> str:
     text = f"{hint}={control['input']}" if control.get("input") else hint
-    for key in "weight", "preset":
+    for key in "weight", "preset", "format":
         if control.get(key) is not None:
             text += f",{key}={control[key]}"
+    if control.get("range"):
+        text += ",range={}:{}".format(*control["range"])
     return text
 
 

@@ -54,12 +54,7 @@ class RemoteBatch:
 
     def has_file(self, job_id: str, artifact: str) -> bool:
         """Whether the job still exists, and the store still has that file of it."""
-        path, first_byte = f"/jobs/{job_id}/artifacts/{artifact}", {"Range": "bytes=0-0"}
-        try:
-            self._session.call("GET", path, httpx.Response.read, headers=first_byte)
-        except ApiError:
-            return False
-        return True
+        return self._session.has_file(f"/jobs/{job_id}/artifacts/{artifact}")
 
     def actions(self, job_id: str) -> Actions | Failure:
         try:

@@ -12,12 +12,15 @@ from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
 from ...spec.request import UPLOAD_PATTERN
 from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, content_hash, inputs_of, with_inputs
+from ..folders import as_one_file, frames_in
 from .records import MAX_RECORD_CHARACTERS
 from .text import read_text, require_content
 
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".ogv", ".3gp")
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic")
 _ARRAYS = (".npy", ".npz", ".exr", ".pfm", ".h5", ".hdf5")
+_SEQUENCES = (".npy", ".zip")
+"""The files that hold frames and are no video."""
 _URL = re.compile(r"https?://[^/?#\s\[\]][^\0-\x1f\ud800-\udfff]*|https?://\[[\da-f:.]+\]\S*", re.I)
 _SECRET_IN_QUERY = re.compile(r"sig|token|key|credential|secret|auth", re.I)
 
@@ -39,15 +42,16 @@ def _stand_in(input: str) -> str:
     if is_upload(input):
         return input
     name = re.split("[?#]", input)[0] if is_url(input) else input
-    is_video = name.lower().endswith(_VIDEOS) or name.startswith("data:video/")
-    return f"{'video' if is_video else 'image'}_{NOT_UPLOADED}"
+    is_video = name.lower().endswith(_VIDEOS + _SEQUENCES) or name.startswith("data:video/")
+    is_folder = os.path.isdir(name)  # noqa: PTH112 (never raises)
+    return f"{'video' if is_video or is_folder else 'image'}_{NOT_UPLOADED}"
 
 
 def with_stand_ins(request: Mapping[str, Any]) -> dict[str, Any]:
     """Return the request with a made-up upload id in place of each file and URL."""
     ids = {}
     for name, given in inputs_of(request).items():
-        if name == "input" or is_upload(given):
+        if name in ("input", "keep_mask") or is_upload(given):
             ids[name] = _stand_in(given)
         else:  # Only a video can be a control, whatever its name.
             ids[name] = f"video_{NOT_UPLOADED}"
@@ -55,12 +59,18 @@ def with_stand_ins(request: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def expected_id(tenant: str, input: str) -> str:
-    """Return the id that a file would get as an upload. Its kind is guessed from its name."""
+    """Return the id that a file or a folder would get as an upload."""
     if not (is_upload(input) or is_url(input)):
-        with suppress(OSError), Path(input).open("rb") as file:
-            kind = _stand_in(input).partition("_")[0]
-            return f"{kind}_{content_hash(tenant, file)}"
+        with suppress(OSError), as_one_file(Path(input)) as path:
+            return upload_id(tenant, path)
     return _stand_in(input)
+
+
+def upload_id(tenant: str, path: Path) -> str:
+    """Return the id that a file would get as an upload. Its kind is guessed from its name."""
+    kind = _stand_in(str(path)).partition("_")[0]
+    with path.open("rb") as file:
+        return f"{kind}_{content_hash(tenant, file)}"
 
 
 class Files:
@@ -73,8 +83,9 @@ class Files:
 
     def with_found_inputs(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Return the fields with each input's absolute path. An upload's id or a URL stays."""
-        if not isinstance(fields.get("input", ""), str):
-            raise InvalidRequest(f"input: {brief(fields['input'])} is not a path")
+        for name in "input", "keep_mask":
+            if not isinstance(fields.get(name, ""), str):
+                raise InvalidRequest(f"{name}: {brief(fields[name])} is not a path")
         named = inputs_of(fields).items()
         return with_inputs(fields, {name: self._find_input(name, path) for name, path in named})
 
@@ -101,6 +112,8 @@ class Files:
         """Return the text or the JSON in the file that a cell names."""
         path = self._find(column, written)
         with _naming(column, written):
+            if path.is_dir():
+                raise InvalidRequest("is a folder; name one file")
             return self._read_prompt(path)
 
     def _find_media(self, name: str, written: str) -> str:
@@ -108,9 +121,12 @@ class Files:
             return written
         path = self._find(name, written)
         with _naming(name, written):
-            require_content(path)
-            if path.suffix.lower() in _ARRAYS:
-                raise InvalidRequest("is an array; save it as an image or a video")
+            if path.is_dir():
+                require_content(path / frames_in(path)[0])
+            elif path.suffix.lower() in set(_ARRAYS) - {".npy"}:
+                raise InvalidRequest("is an array; save it as one .npy file, or a folder of frames")
+            else:
+                require_content(path)
         return str(path.resolve())
 
     def _find(self, column: str, written: object) -> Path:
@@ -123,8 +139,8 @@ class Files:
         if path is None:
             missing = brief(written, 200)
             raise InvalidRequest(f"{column}: there is no file {missing} in {self.folder}")
-        if not path.is_file():
-            raise InvalidRequest(f"{column}: {brief(written, 200)} is a folder; name one file")
+        if not (path.is_file() or path.is_dir()):
+            raise InvalidRequest(f"{column}: {brief(written, 200)} is a pipe or a device")
         return path
 
 

@@ -213,7 +213,7 @@ class RowMaker:
         if "aspect_ratio" not in own and "x" in str(own.get("size")):
             fields.pop("aspect_ratio", None)  # The row's own size sets its ratio.
         if "controls" in own:
-            fields["controls"] = self._defaults.get("controls", {}) | own["controls"]
+            fields["controls"] = _merged(self._defaults.get("controls", {}), own["controls"])
         if metadata and "metadata" not in own:
             fields["metadata"] = self._defaults.get("metadata", {}) | metadata
         return fields
@@ -251,6 +251,18 @@ class RowMaker:
         if not columns:
             return ""
         return f". If the column is data of your own, pass {metadata_flags(columns)}"
+
+
+def _merged(flagged: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Add the flags' controls to a row's. One of its own without a format takes the flag's."""
+    controls = flagged | own
+    for kind in flagged.keys() & own.keys():
+        if "format" not in own[kind]:
+            shared = {
+                key: flagged[kind][key] for key in ("format", "range") if key in flagged[kind]
+            }
+            controls[kind] = shared | own[kind]
+    return controls
 
 
 def _with_suggested(fields: dict[str, Any], suggested: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ from ...spec.batch import Estimate, InputShape, JobWarning, WarningCounter
 from ...spec.prompts import plain_text, unknown_words
 from ...spec.upload import inputs_of, with_inputs
 from ..calls import JSON, body_of, in_calls
-from ..installation import has
 from ..manifest.files import is_upload, is_url, with_stand_ins
 from ..manifest.manifest import Table
 from ..manifest.spool import Shape
 from ..session import Session
+from .shapes import shape_of_input
 
 _SHAPES_PER_PAGE = 1000
 
@@ -48,7 +47,7 @@ class Pricing:
         self, session: Session, table: Table, destination: Mapping[str, str], probe: bool
     ) -> None:
         self._session, self._table, self._destination = session, table, destination
-        self._probe = probe and has("video")
+        self._probe = probe
         self._warnings, self._unknown_lengths = WarningCounter(), 0
         shapes = table.rows.shapes()
         # Even without a good row there is one call, which finds the model.
@@ -92,7 +91,7 @@ class Pricing:
         for name, file in files.items():
             if not self._probe or is_url(file):
                 continue
-            if found := _shape_of_file(Path(file)):
+            if found := shape_of_input(Path(file)):
                 kind = "video" if found.num_frames > 1 else "image"
                 described[name] = f"{kind}_{hashlib.sha256(file.encode()).hexdigest()[:32]}"
                 inputs[described[name]] = found
@@ -106,30 +105,6 @@ class Pricing:
         fields = {**self._destination, "defaults": defaults, "inputs": inputs}
         body = body_of(fields, "requests", requests)
         return self._session.ask(Estimate, "POST", "/batches/estimate", content=body, headers=JSON)
-
-
-def _shape_of_file(path: Path) -> InputShape | None:
-    """Read the size and length without decoding. The server says what is wrong with a bad file."""
-    import av
-
-    unreadable = av.FFmpegError, OSError, LookupError, ValueError
-    # These options keep a file that is a playlist from naming other files or hosts.
-    options = {"protocol_whitelist": "none"}
-    with (
-        suppress(*unreadable),
-        path.open("rb") as file,
-        av.open(file, "r", container_options=options) as container,
-    ):
-        stream = container.streams.video[0]
-        frames = stream.frames or sum(1 for packet in container.demux(stream) if packet.size)
-        rate = stream.guessed_rate or stream.average_rate
-        return InputShape(
-            width=stream.width,
-            height=stream.height,
-            num_frames=frames,
-            fps=float(rate) if rate and frames > 1 else None,
-        )
-    return None
 
 
 def _prompt_warnings(

@@ -10,10 +10,12 @@ from typing import Any
 
 from ...spec.batch import Batch, RowsTaken
 from ...spec.errors import InvalidRequest, ReelqError
+from ...spec.request import RELEASE
 from ...spec.upload import inputs_of, with_inputs
 from ..calls import JSON, body_of, in_calls
 from ..errors import ApiError
-from ..manifest.files import is_upload
+from ..folders import as_one_file
+from ..manifest.files import is_upload, is_url, upload_id
 from ..review import Review
 from ..session import Session, stop_if_cancelled
 from .estimate import Forecast, Pricing
@@ -105,13 +107,22 @@ class Submission:
     def _try_upload(self, file: str) -> str | ReelqError:
         """Upload a file and return its id, or return why this one file cannot be used."""
         try:
-            return file if is_upload(file) else self.upload(file)
+            return file if is_upload(file) else self._upload_if_new(file)
         except OSError as error:
             return ReelqError(f"cannot be read: {error.strerror}")
         except ApiError as error:
             if error.status not in (413, 422):
                 raise
             return error
+
+    def _upload_if_new(self, file: str) -> str:
+        batch = self.plan.batch
+        # The server measures an earlier release's upload anew when it gets the file again.
+        if is_url(file) or batch is None or batch.release < RELEASE:
+            return self.upload(file)
+        with as_one_file(Path(file)) as path:
+            known = upload_id(batch.tenant, path)
+            return known if self.session.has_file(f"/uploads/{known}") else self.upload(str(path))
 
     def _flags_to_remember(self) -> dict[str, Any]:
         flags = self.plan.table.flags.model_dump()
@@ -121,7 +132,7 @@ class Submission:
         ids = {name: result for name, result in results.items() if isinstance(result, str)}
         flags["defaults"] = with_inputs(flags["defaults"], ids)
         for name in results.keys() - ids:
-            flags["defaults"].pop("input" if name == "input" else "controls", None)
+            flags["defaults"].pop(name if name in flags["defaults"] else "controls", None)
         if earlier := self.plan.remembered:  # The batch may keep rows of earlier files.
             flags["untyped_columns"] = sorted({*flags["untyped_columns"], *earlier.untyped_columns})
         return flags

@@ -81,8 +81,6 @@ def test_ordinary_columns_stay_metadata_without_a_word(read):
         ("control_segmentation", "frames", "did you mean control_seg?"),
         ("first_frame", "frames/0.png", "which no clip would use"),
         ("video_path", "scene.mp4", "did you mean input?"),
-        ("control_depth", "frames/", '"frames/" is a folder'),
-        ("control_depth", "metres.npy", '"metres.npy": is an array'),
         ("depth", "0.exr", '"0.exr": is an array'),
         ("depth", "gone.mp4", 'there is no file "gone.mp4"'),
         ("depth", {"path": "depth.mp4"}, "controls.depth.path: unknown field"),

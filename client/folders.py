@@ -1,0 +1,58 @@
+"""Packs a folder into one file, so that it can be uploaded."""
+
+import io
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from ..spec.errors import InvalidRequest
+from ..spec.frames import frames_in_order
+
+_UNIX = 3
+
+
+def frames_in(folder: Path) -> list[str]:
+    """Return the names of a folder's frames in order. Raise InvalidRequest if one is missing."""
+    return frames_in_order(path.name for path in folder.iterdir() if not path.is_dir())
+
+
+def files_in(folder: Path) -> list[str]:
+    """Return the paths of all files in and below a folder, apart from hidden ones."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
+    names = [path.as_posix() for path in paths]
+    shown = sorted(name for name in names if "/." not in f"/{name}")
+    if not shown:
+        raise InvalidRequest("The folder has no file")
+    return shown
+
+
+@contextmanager
+def as_one_file(path: Path, members: Callable[[Path], list[str]] = frames_in) -> Iterator[Path]:
+    """Yield a file's own path, or that of a temporary ZIP with the `members` of a folder."""
+    if not path.is_dir():
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="reelq-folder-") as scratch:
+        archive = Path(scratch, "folder.zip")
+        write_zip(archive, ((name, (path / name).open("rb")) for name in members(path)))
+        yield archive
+
+
+def write_zip(target: Path, members: Iterable[tuple[str, IO[bytes]]]) -> None:
+    """Write an uncompressed ZIP of these names and files, and close each file.
+
+    It has no dates or owners, so the same content gets the same id on every machine.
+    """
+    with zipfile.ZipFile(target, "w") as archive:
+        for name, content in members:
+            entry = zipfile.ZipInfo(name)
+            entry.create_system = _UNIX
+            with content:
+                entry.file_size = content.seek(0, io.SEEK_END)
+                content.seek(0)
+                with archive.open(entry, "w") as member:
+                    shutil.copyfileobj(content, member)
