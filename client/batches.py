@@ -300,6 +300,7 @@ class Batches:
         include_flagged: bool | None = None,
         shard_size: int | None = None,
         best: int | None = None,
+        score: str | None = None,
         split: Mapping[str, float] | None = None,
         split_by: str | None = None,
         split_column: str | None = None,
@@ -314,14 +315,15 @@ class Batches:
         clips are added if `include_flagged` is True, removed if it is False, and otherwise left as
         they are. `shard_size` is the most rows in one shard of a webdataset.
 
-        `best` keeps that many outputs of each row, by score. `split` has shares such as
-        `{"val": 0.1}`, and goes by scene, or by the column `split_by`. The export remembers these,
-        `split_column` and `name_pattern`, until it is given `reset_flags`.
+        `best` keeps that many outputs of each row, by the score named `score` if that is given.
+        `split` has shares such as `{"val": 0.1}`, and goes by scene, or by the column `split_by`.
+        The export remembers these, `split_column` and `name_pattern`, until it gets `reset_flags`.
         """
         options = given_options(
             format,
             shard_size=shard_size,
             best=best,
+            score=score,
             split=split or None,
             split_by=split_by,
             split_column=split_column,

@@ -1,13 +1,11 @@
 """Packs a folder into one file, so that it can be uploaded."""
 
-import io
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 from ..spec.errors import InvalidRequest
 from ..spec.frames import frames_in_order
@@ -38,21 +36,18 @@ def as_one_file(path: Path, members: Callable[[Path], list[str]] = frames_in) ->
         return
     with tempfile.TemporaryDirectory(prefix="reelq-folder-") as scratch:
         archive = Path(scratch, "folder.zip")
-        write_zip(archive, ((name, (path / name).open("rb")) for name in members(path)))
+        zip_folder(path, members(path), archive)
         yield archive
 
 
-def write_zip(target: Path, members: Iterable[tuple[str, IO[bytes]]]) -> None:
-    """Write an uncompressed ZIP of these names and files, and close each file.
+def zip_folder(folder: Path, names: Iterable[str], target: Path) -> None:
+    """Write an uncompressed ZIP of some of a folder's files.
 
-    It has no dates or owners, so the same content gets the same id on every machine.
+    It has no dates or owners, so the same files get the same id on every machine.
     """
     with zipfile.ZipFile(target, "w") as archive:
-        for name, content in members:
+        for name in names:
             entry = zipfile.ZipInfo(name)
-            entry.create_system = _UNIX
-            with content:
-                entry.file_size = content.seek(0, io.SEEK_END)
-                content.seek(0)
-                with archive.open(entry, "w") as member:
-                    shutil.copyfileobj(content, member)
+            entry.create_system, entry.file_size = _UNIX, (folder / name).stat().st_size
+            with (folder / name).open("rb") as content, archive.open(entry, "w") as member:
+                shutil.copyfileobj(content, member)

@@ -46,6 +46,10 @@ def export(
     best: Annotated[
         int | None, typer.Option(min=1, help="Keep this many outputs of each row, by score.")
     ] = None,
+    score: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The score that --best ranks by, such as fidelity."),
+    ] = None,
     split: Annotated[
         list[str] | None,
         typer.Option(
@@ -57,7 +61,7 @@ def export(
         typer.Option(
             metavar="COLUMN",
             help="Keep rows with one value in this column, or one id, in the same split. Default: "
-            "rows that share their input, or else a control, or else their prompt.",
+            "rows that share their episode or input, or else a control, or else their prompt.",
         ),
     ] = None,
     split_column: Annotated[
@@ -76,7 +80,7 @@ def export(
 ) -> None:
     """Download a batch's clips as a dataset. Run it again to resume or update it.
 
-    DIR remembers --best, --split, --split-by, --split-column and --name-pattern.
+    DIR remembers --best, --score, --split, --split-by, --split-column and --name-pattern.
     """
     with reporting(as_json), Client(url, api_key) as client, ProgressDisplay() as progress:
         done = client.batches.export(
@@ -86,6 +90,7 @@ def export(
             include_flagged=include_flagged,
             shard_size=shard_size,
             best=best,
+            score=score,
             split=_shares(split or []),
             split_by=split_by,
             split_column=split_column,
@@ -140,6 +145,7 @@ def _details(done: Exported) -> Iterator[str]:
         (done.pruned, "were removed because their rows are pruned"),
         (done.not_best, "were removed because they are not among their row's best"),
         (done.unfit, "were removed because the format's reader would drop them"),
+        (done.incomplete, "were removed because another camera of their episode has no clip"),
         (done.outdated, "are from an earlier job of their row, and stay until it has a new clip"),
         (done.only_here, "stay here although the server no longer has them"),
     ):

@@ -45,6 +45,7 @@ _HELP_GROUPS = {
     "Reading the file": [
         "prompt_column",
         "metadata_column",
+        "attach",
         "verbatim",
         "encoding",
         "sheet",
@@ -123,6 +124,14 @@ def submit(
         list[str] | None,
         typer.Option(help="Keep this column as metadata, even if it is named like a field."),
     ] = None,
+    attach: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Put the files or folders that this column names beside the clips in every "
+            "export. It repeats.",
+        ),
+    ] = None,
     verbatim: Annotated[
         bool,
         typer.Option(
@@ -151,7 +160,10 @@ def submit(
         str | None, typer.Option(help="The sheet to read, if several in the workbook have prompts.")
     ] = None,
     camera: Annotated[
-        str | None, typer.Option(help="The camera of a LeRobot dataset to use. Default: its first.")
+        list[str] | None,
+        typer.Option(
+            help="The camera of a LeRobot dataset to use. With --control it repeats, or is `all`."
+        ),
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,
@@ -181,6 +193,7 @@ def submit(
             prompt=prompt,
             prompt_column=prompt_column,
             metadata_columns=metadata_column or (),
+            attach=attach or (),
             verbatim=verbatim,
             encoding=encoding,
             sheet=sheet,

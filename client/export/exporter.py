@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...spec.batch import JobWarning, WarningCounter
+from ...spec.batch import DEFAULT_SCORE, Batch, JobWarning, WarningCounter, require_score
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.job import VIDEO, Failure
 from ..installation import require
@@ -27,7 +27,7 @@ from .inventory import Inventory, Journal, Owner
 from .options import Options, marker_for
 from .plan import ExportPlan
 from .remote import RemoteBatch
-from .samples import File, Sample, to_line
+from .samples import File, Sample, label_of, to_line
 from .scratch import Scratch
 from .selection import LeftOut, RowSlot, Selection
 
@@ -61,6 +61,8 @@ class Exported:
     """Removed, because other outputs of their row have higher scores."""
     unfit: list[str] = field(default_factory=list)
     """Removed, because the format's own reader would drop them."""
+    incomplete: list[str] = field(default_factory=list)
+    """Removed, because another camera of their episode has no clip."""
     outdated: list[str] = field(default_factory=list)
     """Kept, although their row has another job now, until that job gives a clip."""
     only_here: list[str] = field(default_factory=list)
@@ -103,6 +105,7 @@ def export(
     """Bring the destination up to date with the batch's ended rows."""
     with destination.locked():
         marker, inherited = marker_for(destination, remote.batch, given, reset_flags)
+        _check_score(given.score, marker.best, remote.batch)
         with closing(Lists(destination)) as lists, closing(Scratch()) as scratch:
             try:
                 run = _ExportRun(remote, destination, marker, lists, scratch, include_flagged)
@@ -116,6 +119,13 @@ def export(
                 ) from None
     run.result.inherited_flags = inherited
     return run.result
+
+
+def _check_score(name: str | None, best: int | None, batch: Batch) -> None:
+    if name and not best:
+        raise InvalidRequest("score: ranks each row's outputs; say how many to keep with --best")
+    if name not in (None, DEFAULT_SCORE) and batch.counts.succeeded:
+        require_score(batch.name, str(name), batch.scores)
 
 
 class _Fetched(NamedTuple):
@@ -160,8 +170,9 @@ class _ExportRun:
         self._left_out = LeftOut(lists["left_out.csv"])
         selection = Selection(self._inventory, writer, self._left_out, scratch, include_flagged)
         selection.choose(remote.ended_rows(), remote.rejections())
+        selection.keep_variants_whole()
         if options.best:
-            selection.keep_the_best(options.best)
+            selection.keep_the_best(options.best, options.score or DEFAULT_SCORE)
         self._selection = selection
 
         self._plan = ExportPlan(selection, writer, options, remote.untyped_columns(), scratch)
@@ -265,7 +276,7 @@ class _ExportRun:
                 continue
             staged = f"{STAGING}/{sample.row_number:07d}-{file.sha256[:32]}{file.suffix}"
             target = self._destination.local(staged)
-            if failure := self._remote.download(sample.job_id, artifact, file.sha256, target):
+            if failure := self._remote.download(sample, artifact, target):
                 self._holdings.add(*downloads)
                 return failure
             downloads.append(File(staged, file.sha256))
@@ -339,7 +350,7 @@ class _ExportRun:
             return
         if sha and not self._scratch.exists("SELECT 1 FROM contents WHERE sha = ?", sha):
             owners = self._inventory.owners_of(sha)
-            if not any(self._remote.has_file(sample.job_id, name) for sample, name in owners):
+            if not any(self._remote.has_file(sample, name) for sample, name in owners):
                 self._set_aside(File(path, sha), owners)
         self._holdings.delete(path)
 
@@ -354,4 +365,4 @@ class _ExportRun:
                 record_path = f"{REMOVED}/{file.sha256[:12]}-{name}.json"
                 self._destination.write(record_path, to_line(sample.record()))
             else:
-                self._holdings.set_aside(file, f"{name}.{artifact}{suffix}")
+                self._holdings.set_aside(file, f"{name}.{label_of(artifact)}{suffix}")

@@ -1,6 +1,7 @@
 """Finds the clips that a destination holds already, from its lists and from its journal."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,8 @@ _PageKind = Literal["earlier", "page"]
 
 _JOURNAL = ".reelq-journal"
 _RECORDS_PER_PAGE = 1000
+# An attachment has its label between two dots, so it does not match.
+_REMOVED_RECORD = re.compile(r".*/[^.]*\.json")
 _SCHEMA = """
     CREATE TABLE found (position INTEGER PRIMARY KEY, number, origin, sample);
     CREATE INDEX found_by_number ON found (number);
@@ -105,7 +108,7 @@ class Inventory:
             if name.endswith(".part"):
                 destination.delete(name)
         removed = destination.names(REMOVED)
-        removed_records = [name for name in removed if name.endswith(".json")]
+        removed_records = [name for name in removed if _REMOVED_RECORD.fullmatch(name)]
         spare_files = {*removed, *destination.names(STAGING)}.difference(removed_records)
         scratch.for_each(holdings.add_if_present, spare_files)
 

@@ -17,7 +17,7 @@ from .splits import check_shares
 
 # A shard of this many clips is about a gigabyte at 720p.
 DEFAULT_SHARD_SIZE = 200
-_REMEMBERED = {"best", "split", "split_by", "split_column", "name_pattern"}
+_REMEMBERED = {"best", "score", "split", "split_by", "split_column", "name_pattern"}
 """The options that a later export into the same place inherits, if it leaves them out."""
 _MARKER = ".reelq-export.json"
 _COMMON_NAMES = ("clips", "metadata.jsonl", "left_out.csv", "SHA256SUMS", "train-*.tar")
@@ -34,6 +34,7 @@ class Options(BaseModel):
     format: Format
     shard_size: int = DEFAULT_SHARD_SIZE
     best: int | None = None
+    score: str | None = None
     split: dict[str, float] | None = None
     split_by: str | None = None
     split_column: str | None = None
@@ -59,8 +60,6 @@ def given_options(format: Format, **given: Any) -> Options:
         raise InvalidRequest("split: give shares or a column, not both")
     if options.split_by and options.split_column:
         raise InvalidRequest("split_by: groups the rows for --split; leave it out with a column")
-    if options.has_splits and not entry.takes_splits:
-        raise InvalidRequest(f"split: a {entry.title} export has no splits; make a batch for each")
     check_shares(options.split or {})
     if options.name_pattern is not None:
         if not entry.takes_name_pattern:

@@ -15,10 +15,12 @@ from .scratch import Scratch, pack, unpack
 from .selection import Selection
 from .splits import Splitter
 
+_MAX_NAME_BYTES = 255
 # `sha` and `clip` are null for a file that the writer makes itself.
 _SCHEMA = """
     CREATE TABLE paths (folded PRIMARY KEY, path, sha, clip);
     CREATE TABLE planned (number INTEGER PRIMARY KEY, sample);
+    CREATE TABLE variant_splits (variant PRIMARY KEY, split);
 """
 
 
@@ -54,6 +56,8 @@ class ExportPlan:
         for selected in selection.samples():
             sample = self._with_paths(selected)
             self._reserve_paths(sample)
+            if sample.group and sample.has_split:
+                self._refuse_to_part_cameras(sample)
             self._db.run("INSERT INTO planned VALUES (?, ?)", sample.row_number, pack(sample))
             self.count += 1
 
@@ -100,6 +104,16 @@ class ExportPlan:
                 return None
         return sample
 
+    def _refuse_to_part_cameras(self, sample: Sample) -> None:
+        variant = sample.variant
+        self._db.run("INSERT OR IGNORE INTO variant_splits VALUES (?, ?)", variant, sample.split)
+        query = "SELECT split FROM variant_splits WHERE variant = ?"
+        if self._db.value(query, variant) != sample.split:
+            raise InvalidRequest(
+                f"split: the cameras of {brief(sample.group, 300)} would go to different splits; "
+                "split by a column that they share"
+            )
+
     def _is_respelt(self, path: str) -> bool:
         planned = self.file_like(path)
         return planned is not None and planned.path != path
@@ -131,6 +145,11 @@ class ExportPlan:
         for path in self._writer.derived_files(sample):
             self._db.run(insert, _folded(path), path, None, None)
         for path, sha in self._writer.loose_files(sample):
+            if len(path.rpartition("/")[2].encode()) > _MAX_NAME_BYTES:
+                raise InvalidRequest(
+                    f"name_pattern: {brief(path, 200)} is too long for a file; shorten a field, "
+                    "as in {prompt:.100}"
+                )
             self._db.run(insert, _folded(path), path, sha, clip)
             holder = self._db.value("SELECT clip FROM paths WHERE folded = ?", _folded(path))
             if holder != clip:

@@ -13,12 +13,13 @@ import httpx
 from ...spec.actions import Actions
 from ...spec.batch import Batch, BatchRow, RowFilter, RowKind
 from ...spec.errors import ReelqError
-from ...spec.job import ACTIONS, Failure, Job
+from ...spec.job import ACTIONS, VIDEO, Failure, Job
 from ...spec.review import Rejection
 from ..errors import ApiError
 from ..review import Review
 from ..session import Session
 from ..submission.plan import fetch_flags
+from .samples import Sample, is_attachment
 from .selection import DELETED
 
 DOWNLOAD_FAILED = "download_failed"
@@ -44,17 +45,19 @@ class RemoteBatch:
         flags = fetch_flags(self._session, self.batch.name)
         return flags.untyped_columns if flags else []
 
-    def download(self, job_id: str, artifact: str, sha256: str, path: Path) -> Failure | None:
-        """Save a job's file, or return why this one file cannot be had."""
+    def download(self, sample: Sample, name: str, path: Path) -> Failure | None:
+        """Save one of a sample's files, or return why this one file cannot be had."""
         try:
-            self._session.download(f"/jobs/{job_id}/artifacts/{artifact}", sha256, path)
+            self._session.download(sample.route_of(name), sample.files[name].sha256, path)
         except ApiError as error:
-            return self._failure_for(job_id, error)
+            return self._failure_for(sample.job_id, error)
         return None
 
-    def has_file(self, job_id: str, artifact: str) -> bool:
-        """Whether the job still exists, and the store still has that file of it."""
-        return self._session.has_file(f"/jobs/{job_id}/artifacts/{artifact}")
+    def has_file(self, sample: Sample, name: str) -> bool:
+        """Whether the sample's job still exists, and the store still has that file of it."""
+        # An attachment may outlive its job on the server, but not for long.
+        needed = [name, VIDEO] if is_attachment(name) else [name]
+        return all(self._session.has_file(sample.route_of(file)) for file in needed)
 
     def actions(self, job_id: str) -> Actions | Failure:
         try:

@@ -1,18 +1,22 @@
 """A sample is one clip of a dataset: the record that describes it, and the files that it names."""
 
 import dataclasses
+import hashlib
 import json
 import math
 import mimetypes
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self
 
-from ...spec.batch import BatchRow, Verdict
+from pydantic import ValidationError
+
+from ...spec.batch import DEFAULT_SCORE, BatchRow
 from ...spec.job import ACTIONS, VIDEO, Job
+from ..episodes.description import NOTE, EpisodeNote
 
 Cell = str | int | float | bool | None
 """A value in one of a dataset's columns."""
@@ -22,7 +26,8 @@ VALIDATION_SPLITS = ("val", "valid", "validation", "dev")
 TEST_SPLITS = ("test", "testing", "eval", "evaluation")
 SPLITS = (TRAIN, "training", *VALIDATION_SPLITS, *TEST_SPLITS)
 """The names that `datasets` knows. It would silently drop a split with any other."""
-OPTIONAL_FIELDS = ("upsampled_prompt", "actions", "score", "verdict")
+_FIELDS_OF_RELEASE_3 = ("scores", "fidelity", "attachments", "camera_group")
+OPTIONAL_FIELDS = ("upsampled_prompt", "actions", "score", "verdict", *_FIELDS_OF_RELEASE_3)
 """reelq's own columns that a dataset has only if one of its samples has a value for them."""
 UNDECODED = ".bytes"
 """In a shard, this ending keeps readers from decoding an artifact that some samples lack."""
@@ -30,6 +35,9 @@ UNDECODED = ".bytes"
 _NOT_FETCHED = ""
 """The value of `actions` until the export has fetched the job's actions."""
 _MAX_ID_CHARACTERS = 60
+_ATTACHED = "attachments/"
+"""An attachment's name among a sample's files is this and then its column."""
+_MAX_LABEL_CHARACTERS = 40
 _NUMBERED_PATH = re.compile(r"(?:.*/)?(?:file-)?([0-9]{3,12})(?:-[\w-]*)?\.(?:mp4|png)")
 
 
@@ -90,8 +98,33 @@ class Sample:
         return str(self.columns.get("split", TRAIN))
 
     @property
-    def score(self) -> float | None:
-        score = self.columns.get("score")
+    def group(self) -> str | None:
+        """What it shares with the other cameras of its scene and look."""
+        return str(self.columns.get("camera_group") or "") or None
+
+    @property
+    def variant(self) -> str:
+        """A key that only those clips share which are kept or dropped together."""
+        return variant_of(self.group, self.output_index) if self.group else str(self.row_number)
+
+    @cached_property
+    def episode(self) -> EpisodeNote | None:
+        """The note on its episode, if it is a restyled camera of a LeRobot dataset."""
+        try:
+            return EpisodeNote.model_validate(self.user_metadata.get(NOTE)) if self.group else None
+        except ValidationError:
+            return None
+
+    @property
+    def attachments(self) -> dict[str, dict[str, str]]:
+        """The `file_name`, `sha256`, `id` and original `name` of each attachment, by its column."""
+        return self._object_in("attachments")
+
+    def score(self, name: str) -> float | None:
+        if name == DEFAULT_SCORE:
+            score = self.columns.get("score")
+        else:
+            score = self._object_in("scores").get(name, {}).get("score")
         return score if isinstance(score, int | float) else None
 
     @property
@@ -117,30 +150,42 @@ class Sample:
     def default_name(self) -> str:
         """The clip's name without a suffix. The number makes it unique; the id is for people."""
         words = re.sub(r"[^A-Za-z0-9_-]+", "_", self.id)[:_MAX_ID_CHARACTERS].strip("_")
-        # In lower case, `datasets` would take these words for the names of splits.
-        words = re.sub(r"train|val|dev|test", lambda word: word[0].capitalize(), words)
         parts = [f"{self.row_number:07d}"]
         if words:
-            parts.append(words)
+            parts.append(_unlike_a_split(words))
         if self.output_index:
             parts.append(str(self.output_index))
         return "-".join(parts)
 
     @cached_property
     def files(self) -> dict[str, File]:
-        """The clip and the job's other artifacts, by name."""
+        """The clip, the job's other artifacts and the row's attachments, by name."""
         files = {VIDEO: File(self.file_name, self.sha256)}
         for name, artifact in json.loads(self.artifacts).items():
             files[name] = File(artifact["file_name"], artifact["sha256"])
+        for column, attachment in self.attachments.items():
+            files[attachment_key(column)] = File(attachment["file_name"], attachment["sha256"])
         return files
 
     def with_files(self, files: Mapping[str, File]) -> Self:
         artifacts = {
             name: {"file_name": file.path, "sha256": file.sha256}
             for name, file in files.items()
-            if name != VIDEO
+            if name != VIDEO and not is_attachment(name)
         }
-        return replace(self, file_name=files[VIDEO].path, artifacts=to_json(artifacts))
+        attachments = {
+            column: attachment | {"file_name": files[attachment_key(column)].path}
+            for column, attachment in self.attachments.items()
+            if attachment_key(column) in files
+        }
+        sample = replace(self, file_name=files[VIDEO].path, artifacts=to_json(artifacts))
+        return sample._with_object("attachments", attachments)
+
+    def route_of(self, name: str) -> str:
+        """Return where the server has one of its files."""
+        if is_attachment(name):
+            return f"/uploads/{self.attachments[name.removeprefix(_ATTACHED)]['id']}"
+        return f"/jobs/{self.job_id}/artifacts/{name}"
 
     def with_only(self, is_held: Callable[[str], bool]) -> Self | None:
         """Return the sample with only the files whose SHA-256 is held. None if its clip is not."""
@@ -150,11 +195,44 @@ class Sample:
     def with_columns(self, **columns: Cell) -> Self:
         return replace(self, columns={**self.columns, **columns})
 
-    def with_verdict(self, verdict: Verdict | None) -> Self:
-        if verdict is None:
+    def with_values_of(self, row: BatchRow) -> Self:
+        """Return the sample with its row's scores, group and attachments, where the row has any."""
+        sample = self
+        if row.verdict:
+            rest = row.verdict.model_dump_json(exclude={"score"})
+            sample = sample.with_columns(score=row.verdict.score, verdict=rest)
+        if row.group:
+            sample = sample.with_columns(camera_group=row.group)
+        if row.attachments:
+            attachments = {
+                column: {"file_name": f"_{_suffix_of(file.name)}"}
+                | file.model_dump(include={"sha256", "id", "name"})
+                for column, file in row.attachments.items()
+            }
+            sample = sample._with_object("attachments", attachments)
+        named = {name: verdict.model_dump() for name, verdict in row.scores.items()}
+        named.pop(DEFAULT_SCORE, None)
+        return sample._with_object("scores", self._object_in("scores") | named)
+
+    def with_lost_values(self, same_clip: "Sample") -> Self:
+        """Copy the actions, and scores that the server lost, from the clip's earlier record."""
+        known = {}
+        for name in "score", "verdict", "actions":
+            if self.columns.get(name) in (None, "") and same_clip.columns.get(name) is not None:
+                known[name] = same_clip.columns[name]
+        scores = same_clip._object_in("scores") | self._object_in("scores")
+        return self.with_columns(**known)._with_object("scores", scores)
+
+    def _object_in(self, column: str) -> dict[str, Any]:
+        return dict(json.loads(str(self.columns.get(column) or "{}")))
+
+    def _with_object(self, column: str, value: Mapping[str, object]) -> Self:
+        """Set a column of JSON text. An empty object does not add the column."""
+        if not (value or self.columns.get(column)):
             return self
-        rest = verdict.model_dump_json(exclude={"score"})
-        return self.with_columns(score=verdict.score, verdict=rest)
+        return self.with_columns(
+            **{column: to_json(dict(sorted(value.items()))) if value else None}
+        )
 
 
 FIELDS: dict[str, type] = {
@@ -174,6 +252,8 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
         columns["upsampled_prompt"] = to_json(job.upsampled_prompt)
     if ACTIONS in job.artifacts:
         columns["actions"] = _NOT_FETCHED
+    if job.fidelity:
+        columns["fidelity"] = job.fidelity.model_dump_json()
     sample = Sample(
         id=row.id,
         output_index=row.output_index,
@@ -202,7 +282,37 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
             suffix = mimetypes.guess_extension(artifact.content_type) or ".bin"
             files[name] = File(f"_{suffix}", artifact.sha256)
     files[VIDEO] = File("_.png" if output.num_frames == 1 else "_.mp4", output.sha256)
-    return sample.with_verdict(row.verdict).with_files(files)
+    return sample.with_files(files).with_values_of(row)
+
+
+def variant_of(group: str, output_index: int) -> str:
+    return f"{output_index} {group}"
+
+
+def missing_cameras(samples: Iterable[Sample]) -> list[str]:
+    """Return the restyled cameras that these samples of one episode lack."""
+    notes = [sample.episode for sample in samples if sample.episode]
+    expected = {camera for note in notes for camera in note.restyled}
+    return sorted(expected - {note.camera for note in notes})
+
+
+def attachment_key(column: str) -> str:
+    return _ATTACHED + column
+
+
+def is_attachment(name: str) -> bool:
+    return name.startswith(_ATTACHED)
+
+
+def label_of(name: str) -> str:
+    """Return the word that stands for an artifact or an attachment in the name of its file."""
+    if not is_attachment(name):
+        return name
+    column = name.removeprefix(_ATTACHED)
+    label = re.sub(r"[^a-z0-9_-]+", "_", column.lower())[:_MAX_LABEL_CHARACTERS]
+    if label != column:  # Two columns may differ only in what is lost here.
+        label += "-" + hashlib.sha256(column.encode()).hexdigest()[:6]
+    return _unlike_a_split(label)
 
 
 def parse_sample(document: bytes) -> Sample | None:
@@ -237,7 +347,21 @@ def _from_record(record: dict[str, Any]) -> Sample:
         value = columns.get(name)
         if value == "" or (isinstance(value, float) and math.isnan(value)):
             columns[name] = None  # A shard's record has "" or NaN for a missing value.
+    # Release 3 was the first to write `geometry`. Before it, these were a user's own columns.
+    if "geometry" not in json.loads(fields.get("provenance", "{}")):
+        for name in _FIELDS_OF_RELEASE_3:
+            columns.pop(name, None)
     return Sample(**fields, columns=columns)
+
+
+def _unlike_a_split(words: str) -> str:
+    """Capitalise the words that `datasets` would take for the names of splits in lower case."""
+    return re.sub(r"train|val|dev|test", lambda word: word[0].capitalize(), words)
+
+
+def _suffix_of(name: str) -> str:
+    suffix = re.search(r"\.[a-z0-9]{1,10}$", name.lower())
+    return suffix[0] if suffix and suffix[0] != UNDECODED else ".bin"
 
 
 def _is_safe(file: File) -> bool:

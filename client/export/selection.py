@@ -3,23 +3,25 @@
 import codecs
 import csv
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import BinaryIO, Literal
 
 from ...spec.batch import BatchRow
 from ...spec.errors import InvalidRequest
 from ...spec.job import Failure
+from ...spec.jsontext import brief
 from ...spec.review import Rejection
 from .formats.writer import FormatWriter
 from .inventory import Inventory
-from .samples import Sample, sample_of
+from .samples import Sample, missing_cameras, sample_of, variant_of
 from .scratch import Scratch, pack, unpack
 
 # A spreadsheet may see a formula at the start of a cell, or after any separator that it may use.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-Removal = Literal["removed", "rejected", "pruned", "not_best", "unfit"]
+Removal = Literal["removed", "rejected", "pruned", "not_best", "unfit", "incomplete"]
 
 DELETED = Failure(
     code="deleted",
@@ -27,9 +29,11 @@ DELETED = Failure(
 )
 UNJUDGED = Failure(code="unjudged", message="It has no score, so it cannot be among the best")
 _NO_CLIP = Failure(code="other_format", message="Its job made no clip or image")
+# The slots with the same `rivals` compete under `best`. `variants` has only the rows of groups.
 _SCHEMA = """
-    CREATE TABLE slots (number INTEGER PRIMARY KEY, id, slot);
-    CREATE INDEX slots_by_id ON slots (id);
+    CREATE TABLE slots (number INTEGER PRIMARY KEY, rivals, slot);
+    CREATE INDEX slots_by_rivals ON slots (rivals);
+    CREATE TABLE variants (variant, number, id, PRIMARY KEY (variant, number));
     CREATE TABLE rejections (key PRIMARY KEY, reason);
 """
 
@@ -77,6 +81,10 @@ class RowSlot:
         return self.wanted or self.kept
 
 
+Variant = list[RowSlot]
+"""The slots of one output: a row's, or those of all cameras of a group."""
+
+
 class Selection:
     """The clip that each row gets.
 
@@ -117,24 +125,51 @@ class Selection:
         if self._first_refusal and next(self.samples(), None) is None:
             raise InvalidRequest(f"No clip fits the format. {self._first_refusal.message}")
 
-    def keep_the_best(self, count: int) -> None:
-        """Keep the `count` outputs of each row that have the highest scores."""
+    def keep_variants_whole(self) -> None:
+        """Give each output of a group the clips of all of its cameras, or none.
+
+        New clips are not mixed with outdated ones, which may have another look.
+        """
+        query = """
+            SELECT number, id, slot FROM variants LEFT JOIN slots USING (number) WHERE variant = ?
+        """
+        for (variant,) in self._db.pages("(SELECT DISTINCT variant FROM variants)", "variant"):
+            slots = {
+                row_id: unpack(RowSlot, packed) if packed else RowSlot(number)
+                for number, row_id, packed in self._db.all(query, variant)
+            }
+            lacking = _lacking({row_id: slot.wanted for row_id, slot in slots.items()})
+            if lacking is None:
+                continue
+            stays = _lacking({row_id: slot.kept for row_id, slot in slots.items()}) is None
+            reason = Failure(code="camera_missing", message=f"{lacking} has no clip to go with it")
+            for slot in filter(lambda slot: slot.sample, slots.values()):
+                if not stays:
+                    self._drop(slot, "incomplete", reason)
+                elif slot.wanted and slot.kept and slot.wanted.sha256 != slot.kept.sha256:
+                    slot.wanted = None
+                    self._save(slot)
+
+    def keep_the_best(self, count: int, score: str) -> None:
+        """Keep the `count` outputs of each row or group that have the highest scores of a name."""
         clips, any_is_judged = 0, False
         for slot in self:
             if slot.sample:
                 clips += 1
-                any_is_judged = any_is_judged or _is_judged(slot) or _kept_clip_is_judged(slot)
-        for (row_id,) in self._db.pages("(SELECT DISTINCT id FROM slots)", "id"):
-            found = self._db.all("SELECT slot FROM slots WHERE id = ? ORDER BY number", row_id)
-            slots = [unpack(RowSlot, packed) for (packed,) in found]
-            slots = [slot for slot in slots if slot.sample]
-            if len(slots) > count and not any_is_judged:
+                if any(
+                    sample and sample.score(score) is not None
+                    for sample in (slot.sample, slot.kept)
+                ):
+                    any_is_judged = True
+        for (rivals,) in self._db.pages("(SELECT DISTINCT rivals FROM slots)", "rivals"):
+            outputs = self._outputs_of(rivals)
+            if len(outputs) > count and not any_is_judged:
                 raise InvalidRequest(
                     f"best: none of the {clips:,} clips has a score; give them one with "
-                    "`reelq batch judge` or `reelq batch score`"
+                    "`reelq batch judge` or `reelq batch score`, or name one with --score"
                 )
-            if len(slots) > count or any(_would_lose_its_score(slot) for slot in slots):
-                self._rank(slots, count)
+            if len(outputs) > count or any(_would_lose_its_score(one, score) for one in outputs):
+                self._rank(outputs, count, score)
 
     def _decide(self, number: int, row: BatchRow | None) -> None:
         """Fill one row's slot. `row` is None if it has not ended, or the server lacks it."""
@@ -156,6 +191,11 @@ class Selection:
             self._left_out.add_sample(existing, objection)
         if slot.existing or slot.wanted:
             self._save(slot)
+        insert = "INSERT INTO variants VALUES (?, ?, ?)"
+        if row and row.group and row.status != "pruned":
+            self._db.run(insert, variant_of(row.group, row.output_index), number, row.id)
+        elif not row and existing and existing.group:
+            self._db.run(insert, existing.variant, number, existing.id)
 
     def _objection_to(self, sample: Sample) -> tuple[Removal | None, Failure | None]:
         """Return why a sample must leave the dataset, if so, and what `left_out.csv` says of it."""
@@ -179,7 +219,7 @@ class Selection:
             sample = next((copy for copy in copies if copy.first_job_id == row.first_job_id), None)
             if sample is None:
                 return None if slot.existing else DELETED
-            sample = sample.with_verdict(row.verdict)
+            sample = sample.with_values_of(row)
         elif row.status not in ("succeeded", "flagged"):
             return row.reason
         elif row.job.output is None:
@@ -194,7 +234,7 @@ class Selection:
             return refusal
         if slot.existing and slot.existing.sha256 == sample.sha256:
             slot.removal = None  # At most, an earlier job with the same clip was rejected.
-            sample = _with_known_columns(sample, slot.existing)
+            sample = sample.with_lost_values(slot.existing)
         slot.wanted = sample
         return None
 
@@ -208,27 +248,49 @@ class Selection:
         self._first_refusal = self._first_refusal or refusal
         return refusal
 
-    def _rank(self, slots: list[RowSlot], count: int) -> None:
-        """Keep the best of one row's outputs. No unjudged clip takes a judged one's place."""
-        for slot in slots:
-            if slot.wanted and slot.wanted.score is None:
-                self._left_out.add_sample(slot.wanted, UNJUDGED)
-                slot.wanted = None
-        winners = sorted(filter(_is_judged, slots), key=_ranking_key)[:count]
-        numbers = {slot.number for slot in winners}
+    def _outputs_of(self, rivals: str) -> list[Variant]:
+        outputs = defaultdict(list)
+        query = "SELECT slot FROM slots WHERE rivals = ? ORDER BY number"
+        for (packed,) in self._db.all(query, rivals):
+            slot = unpack(RowSlot, packed)
+            if slot.sample:
+                outputs[slot.sample.variant].append(slot)
+        return list(outputs.values())
+
+    def _rank(self, outputs: list[Variant], count: int, score: str) -> None:
+        """Keep the best of a row's outputs. No unjudged clip takes a judged one's place."""
+        ranked, others = [], []
+        for slots in outputs:
+            if _lowest_score([slot.sample for slot in slots], score) is None:
+                for slot in slots:
+                    if slot.wanted:
+                        self._left_out.add_sample(slot.wanted, UNJUDGED)
+                    slot.wanted = None
+                    self._save(slot)
+            lowest = _lowest_score([slot.sample for slot in slots], score)
+            if lowest is None:
+                others.append(slots)
+            else:
+                ranked.append((_ranking_key(slots, lowest), slots))
+        ranked.sort(key=itemgetter(0))
         reason = Failure(code="not_best", message=f"It is not among the best {count} of its row")
-        for slot in slots:
-            if slot.number not in numbers:
-                if slot.wanted:
-                    self._left_out.add_sample(slot.wanted, reason)
-                slot.wanted = None
-                slot.removal = slot.removal or "not_best"
-            self._save(slot)
+        for slots in others + [slots for _, slots in ranked[count:]]:
+            for slot in slots:
+                self._drop(slot, "not_best", reason)
+
+    def _drop(self, slot: RowSlot, removal: Removal, reason: Failure) -> None:
+        """Take a row's clip out of the dataset, whether it is new or is there already."""
+        if slot.wanted:
+            self._left_out.add_sample(slot.wanted, reason)
+        slot.wanted = None
+        slot.removal = slot.removal or removal
+        self._save(slot)
 
     def _save(self, slot: RowSlot) -> None:
-        sample = slot.wanted or slot.existing
-        row_id = sample.id if sample else ""
-        self._db.run("REPLACE INTO slots VALUES (?, ?, ?)", slot.number, row_id, pack(slot))
+        sample, rivals = slot.wanted or slot.existing, ""
+        if sample:
+            rivals = f"group {sample.group}" if sample.group else f"row {sample.id}"
+        self._db.run("REPLACE INTO slots VALUES (?, ?, ?)", slot.number, rivals, pack(slot))
 
 
 def _content_key(clip: Rejection | Sample) -> str:
@@ -236,29 +298,28 @@ def _content_key(clip: Rejection | Sample) -> str:
     return f"{clip.output_index} {clip.sha256} {clip.id}"
 
 
-def _with_known_columns(sample: Sample, same_clip: Sample) -> Sample:
-    """Copy the actions, and a score that the server lost, from the same clip's earlier record."""
-    known = {}
-    for name in "score", "verdict", "actions":
-        if sample.columns.get(name) in (None, "") and same_clip.columns.get(name) is not None:
-            known[name] = same_clip.columns[name]
-    return sample.with_columns(**known)
+def _lacking(samples: dict[str, Sample | None]) -> str | None:
+    """Name a row or a camera that has no sample, given those of one variant by their rows' ids."""
+    rows = [f"Row {brief(row_id, 300)}" for row_id, sample in samples.items() if sample is None]
+    cameras = [f"Camera {name}" for name in missing_cameras(filter(None, samples.values()))]
+    return next(iter(rows + cameras), None)
 
 
-def _is_judged(slot: RowSlot) -> bool:
-    return slot.sample is not None and slot.sample.score is not None
+def _lowest_score(samples: list[Sample | None], name: str) -> float | None:
+    """Return the score of an output's worst camera, or None unless all have one."""
+    scores = [sample.score(name) if sample else None for sample in samples]
+    return None if None in scores else min(score for score in scores if score is not None)
 
 
-def _kept_clip_is_judged(slot: RowSlot) -> bool:
-    return slot.kept is not None and slot.kept.score is not None
+def _would_lose_its_score(slots: Variant, name: str) -> bool:
+    had_one = _lowest_score([slot.kept for slot in slots], name) is not None
+    return had_one and _lowest_score([slot.sample for slot in slots], name) is None
 
 
-def _would_lose_its_score(slot: RowSlot) -> bool:
-    return _kept_clip_is_judged(slot) and not _is_judged(slot)
-
-
-def _ranking_key(slot: RowSlot) -> tuple[bool, float, int]:
+def _ranking_key(slots: Variant, score: float) -> tuple[bool, float, int]:
     """Rank by score, but put a clip that its row has given up after the rows' present clips."""
-    assert slot.sample and slot.sample.score is not None
-    is_outdated = slot.has_ended and slot.wanted is None and not slot.job_is_gone
-    return is_outdated, -slot.sample.score, slot.sample.output_index
+    assert slots[0].sample
+    is_outdated = any(
+        slot.has_ended and slot.wanted is None and not slot.job_is_gone for slot in slots
+    )
+    return is_outdated, -score, slots[0].sample.output_index

@@ -81,7 +81,9 @@ class Splitter:
 
 
 def scene_of(sample: Sample) -> str:
-    """Return what a clip shares with its variants: its input, a control, or else its prompt."""
+    """Return what a clip shares with its variants: its episode, input, control or prompt."""
+    if sample.group:  # An episode's cameras have different inputs.
+        return sample.group.partition("/")[0]
     # An upload's id is a hash of its bytes, so a file's name plays no part.
     request = json.loads(sample.request) or sample.recipe  # Release 1 exported only the recipe.
     uploads = list(inputs_of(request).values())
@@ -104,7 +106,7 @@ def split_by_share(group: str, shares: Mapping[str, float]) -> str:
 
 def _cell(sample: Sample, column: str) -> str:
     """Return the row's value in a user's column, or its id, prompt or seed. It may be empty."""
-    cells = {"id": sample.id, "prompt": sample.prompt, "seed": sample.seed}
+    cells = {"id": sample.group or sample.id, "prompt": sample.prompt, "seed": sample.seed}
     if column != "id":
         cells = sample.user_metadata | cells
     for name, value in cells.items():

@@ -40,6 +40,7 @@ _NVIDIA_ONLY = re.compile(
     r"|(inverse_)?(duration|resolution)_template|(image|video)_save_quality"
 )
 _NAMES_SHOWN = 12
+_RECORDS_SEARCHED_FOR_LABELS = 100
 
 
 class UnclearColumns(InvalidRequest):
@@ -55,13 +56,15 @@ class ColumnMap:
     fields: Mapping[str, str]
     """The field that each column sets. A control's is its input's name, such as `control_seg`."""
     metadata: tuple[str, ...]
+    attached: tuple[str, ...]
+    """The columns whose files travel with the row. One of them may be a field too."""
 
     def __str__(self) -> str:
         fields = [
             column if letters(column) == letters(name) else f"{column} as {name}"
             for column, name in self.fields.items()
         ]
-        groups = {"Fields": fields, "Metadata": self.metadata}
+        groups = {"Fields": fields, "Attached": self.attached, "Metadata": self.metadata}
         return " ".join(f"{title}: {_listed(names)}." for title, names in groups.items() if names)
 
     def warnings(self) -> Iterator[str]:
@@ -79,6 +82,8 @@ class _Evidence:
     """A value that is written like the path of a video or an array, or is a folder's."""
     media: str | None = None
     """A value that names an image, video or array that exists."""
+    labels: str | None = None
+    """A value that names a file of labels, or a folder of them."""
     has_objects: bool = False
     has_actions: bool = False
 
@@ -92,8 +97,10 @@ class Survey:
     _columns: dict[str, _Evidence] = field(default_factory=dict)
     _has_action_mode: bool = False
     _is_table: bool = False
+    _records: int = 0
 
     def add(self, record: Record) -> None:
+        self._records += 1
         if record.untyped:
             self._is_table = True
         if "action_mode" in record.suggested:
@@ -112,6 +119,8 @@ class Survey:
                 evidence.has_actions = evidence.has_actions or looks_like_actions(value)
             elif name not in FIELDS:
                 self._examine(column, value, evidence)
+                if self._records <= _RECORDS_SEARCHED_FOR_LABELS and not name:
+                    self._look_for_labels(value, record, evidence)
 
     def decide(self, defaults: Mapping[str, Any]) -> ColumnMap:
         """Return the map for a table whose rows get the `defaults` from flags."""
@@ -123,12 +132,14 @@ class Survey:
                 if spelling(column) == "video_path" and not self._is_forced_metadata(column):
                     found[column] = "input"
         fields = {column: name for column, name in found.items() if name}
-        metadata = [column for column, name in found.items() if not name]
+        attached = self._attached()
+        metadata = [column for column in found if column not in fields and column not in attached]
+        follows_files = {"input", "controls", *CONTROLS} & {*defaults, *fields.values()}
         doubts = {}
         for column in metadata:
             if self._is_forced_metadata(column):
                 continue
-            if doubt := self._doubt(column, has_actions):
+            if doubt := self._doubt(column, has_actions, bool(follows_files)):
                 doubts[column] = doubt
         if doubts:
             raise UnclearColumns(
@@ -138,7 +149,31 @@ class Survey:
         has_prompt = "prompt" in defaults or any(name in _PROMPTS for name in fields.values())
         if self._is_table and not has_prompt:
             raise no_header(self.reading)
-        return ColumnMap(fields, tuple(metadata))
+        return ColumnMap(fields, tuple(metadata), tuple(attached))
+
+    def _attached(self) -> list[str]:
+        """Return the columns that `attach` names, and refuse a name that none has."""
+        known = set(map(letters, self._columns))
+        for name in self.reading.attach:
+            if letters(name) not in known:
+                raise InvalidRequest(
+                    f"attach: there is no column {brief(name)}, only {_listed(self._columns)}"
+                )
+        wanted = set(map(letters, self.reading.attach))
+        return [column for column in self._columns if letters(column) in wanted]
+
+    def _look_for_labels(self, value: object, record: Record, evidence: _Evidence) -> None:
+        if not isinstance(value, str) or evidence.labels or evidence.media:
+            return
+        if self.files.names_labels(value):
+            evidence.labels = value
+        # A scene's name may also be that of the folder which is its input.
+        elif list(record.cells.values()).count(value) == 1:
+            member = self.files.sample_of_folder(value)
+            if member and self.files.names_labels(f"{value}/{member}"):
+                evidence.labels = value
+            elif member and self.files.names_media(f"{value}/{member}"):
+                evidence.media = value
 
     def _examine(self, column: str, value: object, evidence: _Evidence) -> None:
         if isinstance(value, dict) or (isinstance(value, str) and value.startswith("{")):
@@ -173,14 +208,20 @@ class Survey:
             return True
         return letters(column) in map(letters, self.reading.metadata_columns)
 
-    def _doubt(self, column: str, has_actions: bool) -> str | None:
+    def _doubt(self, column: str, has_actions: bool, follows_files: bool) -> str | None:
         """Say why a column that is no field may yet be meant as one, if it may."""
         evidence = self._columns[column]
+        attach = shlex.join(["--attach", column])
+        if evidence.labels and follows_files:
+            return (
+                f"Column {brief(column)} names files such as {brief(evidence.labels)}, which no "
+                f"export would have; put them beside the clips with {attach}."
+            )
         if example := evidence.file or evidence.media:
             meant = _nearest_control(column) if evidence.file else "input"
             return (
                 f"Column {brief(column)} names files such as {brief(example)}, which no clip would "
-                f"use; did you mean {meant}?"
+                f"use; did you mean {meant}? If they are labels, pass {attach}."
             )
         if spelling(column) or not evidence.has_values or _NVIDIA_ONLY.fullmatch(column):
             return None

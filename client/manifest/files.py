@@ -11,8 +11,15 @@ from typing import Any
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief, load_json
 from ...spec.request import UPLOAD_PATTERN
-from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, content_hash, inputs_of, with_inputs
-from ..folders import as_one_file, frames_in
+from ...spec.upload import (
+    ATTACHMENT_PATTERN,
+    INPUT_NAMES,
+    NOT_UPLOADED,
+    content_hash,
+    inputs_of,
+    with_inputs,
+)
+from ..folders import as_one_file, files_in, frames_in
 from .records import MAX_RECORD_CHARACTERS
 from .text import read_text, require_content
 
@@ -21,6 +28,7 @@ _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".
 _ARRAYS = (".npy", ".npz", ".exr", ".pfm", ".h5", ".hdf5")
 _SEQUENCES = (".npy", ".zip")
 """The files that hold frames and are no video."""
+_LABELS = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".xml", ".yaml", ".yml", ".parquet", ".pkl")
 _URL = re.compile(r"https?://[^/?#\s\[\]][^\0-\x1f\ud800-\udfff]*|https?://\[[\da-f:.]+\]\S*", re.I)
 _SECRET_IN_QUERY = re.compile(r"sig|token|key|credential|secret|auth", re.I)
 
@@ -73,6 +81,15 @@ def upload_id(tenant: str, path: Path) -> str:
         return f"{kind}_{content_hash(tenant, file)}"
 
 
+def expected_attachment_id(tenant: str, given: str) -> str:
+    """Return the id that a file or a folder would get as an attachment. An id stays as it is."""
+    if re.fullmatch(ATTACHMENT_PATTERN, given):
+        return given
+    with suppress(OSError), as_one_file(Path(given), files_in) as path, path.open("rb") as file:
+        return f"file_{content_hash(tenant, file)}"
+    return f"file_{NOT_UPLOADED}"
+
+
 class Files:
     """The files that the rows of one manifest name, by paths that start at its `folder`."""
 
@@ -80,6 +97,7 @@ class Files:
         self.folder = folder
         self._read_prompt = lru_cache(8)(_read_prompt)
         self._find_input = lru_cache(1024)(self._find_media)
+        self._find_attachment = lru_cache(1024)(self._find_any)
 
     def with_found_inputs(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Return the fields with each input's absolute path. An upload's id or a URL stays."""
@@ -88,6 +106,12 @@ class Files:
                 raise InvalidRequest(f"{name}: {brief(fields[name])} is not a path")
         named = inputs_of(fields).items()
         return with_inputs(fields, {name: self._find_input(name, path) for name, path in named})
+
+    def find_attachment(self, column: str, written: object) -> str:
+        """Return the absolute path of the file or the folder that a cell names."""
+        if not isinstance(written, str):
+            raise InvalidRequest(f"{column}: {brief(written)} is not a path; name a file on disk")
+        return self._find_attachment(column, written)
 
     def source_of(self, written: str) -> str | None:
         """Return where an input comes from, for its record. A URL loses its secrets."""
@@ -107,6 +131,18 @@ class Files:
         if is_url(value):
             return _has_media_suffix(value.partition("?")[0])
         return _has_media_suffix(value) and locate(self.folder, value) is not None
+
+    def names_labels(self, value: str) -> bool:
+        """Whether a value names a table, a text or another such file that exists."""
+        return value.strip().lower().endswith(_LABELS) and locate(self.folder, value) is not None
+
+    def sample_of_folder(self, value: str) -> str | None:
+        """Return the name of one file, if a value names a folder of numbered files."""
+        folder = locate(self.folder, value) if value.strip("./ ") else None
+        if folder is None or not folder.is_dir():
+            return None
+        names = sorted(path.name for path in folder.glob("*[0-9].*"))
+        return names[0] if len(names) > 1 else None
 
     def read_prompt(self, column: str, written: object) -> object:
         """Return the text or the JSON in the file that a cell names."""
@@ -128,6 +164,12 @@ class Files:
             else:
                 require_content(path)
         return str(path.resolve())
+
+    def _find_any(self, column: str, written: str) -> str:
+        path = self._find(column, written)
+        with _naming(column, written):
+            require_content(path / files_in(path)[0] if path.is_dir() else path)
+        return os.path.abspath(path)  # noqa: PTH100 (a link keeps its own name and suffix)
 
     def _find(self, column: str, written: object) -> Path:
         if not isinstance(written, str) or "://" in written:

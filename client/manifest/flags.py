@@ -19,7 +19,7 @@ from .values import convert
 
 DATASET_STATS = "dataset"
 """The `action_stats` that stands for those of the LeRobot dataset which is submitted."""
-_READING_KEYWORDS = Reading.model_fields.keys() - {"dataset_stats"}
+_READING_KEYWORDS = Reading.model_fields.keys() - {"dataset_stats", "cameras"}
 
 
 def merge(
@@ -33,17 +33,18 @@ def merge(
     merged = inherited | dict(given)
     if "input" in inherited:
         merged["input_source"] = remembered.input_source
-    # Each name to vary, and each column of metadata, counts as a flag of its own.
+    # Each name to vary, and each column of metadata or of attachments, counts as a flag of its own.
     vary = given.get("vary", {})
     other_names = {name: values for name, values in remembered.vary.items() if name not in vary}
     if other_names:
         inherited["vary"] = other_names
         merged["vary"] = other_names | vary
-    columns = given.get("metadata_columns", [])
-    other_columns = [name for name in earlier.get("metadata_columns", []) if name not in columns]
-    if other_columns:
-        inherited["metadata_columns"] = other_columns
-        merged["metadata_columns"] = other_columns + columns
+    for flag in "metadata_columns", "attach":
+        columns = given.get(flag, [])
+        other_columns = [name for name in earlier.get(flag, []) if name not in columns]
+        if other_columns:
+            inherited[flag] = other_columns
+            merged[flag] = other_columns + columns
     return merged, inherited
 
 
@@ -55,6 +56,8 @@ def as_keywords(flags: Flags) -> dict[str, Any]:
     reading = flags.reading or Reading()
     if reading.dataset_stats:
         keywords["action_stats"] = DATASET_STATS
+    if reading.cameras:
+        keywords["camera"] = reading.cameras
     return keywords | reading.model_dump(exclude_defaults=True, include=_READING_KEYWORDS)
 
 
@@ -65,6 +68,8 @@ def check(keywords: Mapping[str, Any]) -> Flags:
     if isinstance(fields.get("action_stats"), str) and fields["action_stats"] == DATASET_STATS:
         del fields["action_stats"]
         reading["dataset_stats"] = True
+    if isinstance(reading.get("camera"), list):
+        reading["cameras"] = reading.pop("camera")
     if "encoding" in reading:
         _check_encoding(reading["encoding"])
     outputs = checked_outputs(convert("num_outputs", fields.pop("num_outputs", 1)))

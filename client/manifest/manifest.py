@@ -63,7 +63,8 @@ class Manifest:
 
     `defaults` are request fields for the rows that leave them out, `num_outputs` is how many clips
     each row gets, and `vary` has the values of each `{NAME}` in the prompts. `sample` keeps only a
-    spread of that many rows.
+    spread of that many rows. The files in the columns `attach` travel with their rows into every
+    export. `camera` names one or more cameras of a LeRobot dataset, or is "all".
 
     The source is read when the manifest is first used, so that a batch can add the flags that it
     remembers. A source that cannot be read raises an error then. A bad row does not, and is listed
@@ -79,26 +80,27 @@ class Manifest:
         sample: int | None = None,
         prompt_column: str | None = None,
         metadata_columns: Collection[str] = (),
+        attach: Collection[str] = (),
         verbatim: bool = False,
         encoding: str | None = None,
         sheet: str | None = None,
-        camera: str | None = None,
+        camera: str | Collection[str] | None = None,
         on_progress: Callable[[int], None] | None = None,
         **defaults: Any,
     ) -> None:
         if sample is not None and sample < 1:
             raise InvalidRequest(f"sample: {sample} is not a number of rows")
-        if isinstance(metadata_columns, str):
-            metadata_columns = [metadata_columns]
+        cameras = _names(camera or ())
         given = defaults | {
             "num_outputs": num_outputs,
             "vary": Sweep(vary or {}).values or None,
             "prompt_column": prompt_column,
-            "metadata_columns": list(metadata_columns) or None,
+            "metadata_columns": _names(metadata_columns) or None,
+            "attach": _names(attach) or None,
             "verbatim": verbatim or None,
             "encoding": encoding,
             "sheet": sheet,
-            "camera": camera,
+            "camera": cameras[0] if len(cameras) == 1 else cameras or None,
         }
         self._given = {name: plain(value) for name, value in given.items() if value is not None}
         # Which sizes exist depends on the mode, which a batch may remember.
@@ -121,7 +123,7 @@ class Manifest:
         self.is_dataset = self._path is not None and lerobot.is_dataset(self._path)
         if not self.is_dataset:
             refusal = "is only for a LeRobot dataset, with meta/info.json"
-            if camera is not None:
+            if cameras:
                 raise InvalidRequest(f"camera: {refusal}")
             if self._given.get("action_stats") == flags.DATASET_STATS:
                 raise InvalidRequest(f"action_stats: {refusal}")
@@ -171,7 +173,8 @@ class Manifest:
         shared = self.table.shared | self.table.destination
         for clip in self.table.rows.clips():
             del clip["id"], clip["output_index"]
-            clip.pop("sources", None)
+            for name in "sources", "group", "attachments":
+                clip.pop(name, None)
             yield clip | {field: value for field, value in shared.items() if field not in clip}
 
     def read(
@@ -213,7 +216,7 @@ class Manifest:
         with ExitStack() as stack:
             records = self._entries
             if records is None:
-                records = RecordFile(self._read_path(checked.reading or Reading()))
+                records = RecordFile(self._read_path(checked))
                 stack.callback(records.close)
             table = _make_table(
                 records, folder, settings, self.sample, self._warn, self._on_progress
@@ -224,16 +227,20 @@ class Manifest:
             raise InvalidRequest(f"vary: no prompt has {{{unused[0]}}} in it to be filled")
         return table
 
-    def _read_path(self, reading: Reading) -> Iterator[Record]:
+    def _read_path(self, checked: Flags) -> Iterator[Record]:
         assert self._path
         if not self.is_dataset:
-            return read_records(self._path, reading, self._warn)
-        frames = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="reelq-frames-"))
-        return lerobot.read_episodes(self._path, reading, Path(frames), self._warn)
+            return read_records(self._path, checked.reading or Reading(), self._warn)
+        scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="reelq-episodes-"))
+        return lerobot.read_episodes(self._path, checked, Path(scratch), self._warn)
 
     def _warn(self, text: str) -> None:
         if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
             self._warnings.append(text)
+
+
+def _names(given: str | Collection[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(dict.fromkeys(given))
 
 
 def _make_table(
@@ -257,10 +264,11 @@ def _make_table(
         warn(warning)
 
     maker, rows = RowMaker(columns, settings, files, warn), Spool()
-    untyped = set(flags.vary)
+    untyped, filled = set(flags.vary), set(flags.vary)
     try:
         for count, record in enumerate(records, 1):
             _add_rows(rows, maker, with_structured_prompt(record, reading))
+            filled.update(record.placeholders)
             if record.untyped:
                 untyped.update(record.cells.keys() & columns.metadata)
             if count % _RECORDS_BETWEEN_REPORTS == 0:
@@ -278,7 +286,7 @@ def _make_table(
         rows=rows,
         destination=maker.destination,
         release=settings.release,
-        unfilled=sorted(maker.sweep.seen - flags.vary.keys()),
+        unfilled=sorted(maker.sweep.seen - filled),
         unused=sorted(flags.vary.keys() - maker.sweep.seen),
     )
 

@@ -34,6 +34,12 @@ class Record:
     """Whether it comes from a table, where every value is text."""
     source: str | None = None
     """Where its input comes from, if the file that `cells` names is only a temporary one."""
+    group: str | None = None
+    """What it shares with the records of its episode's other cameras."""
+    attachments: dict[str, str] = field(default_factory=dict)
+    """The paths of files that travel with it, besides those in its cells."""
+    placeholders: dict[str, str] = field(default_factory=dict)
+    """The text for each `{NAME}` in its prompt that is the record's own."""
 
 
 class Unreadable(InvalidRequest):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...spec.batch import Flags, check_fits_batch, row_id, shape_of
+from ...spec.batch import Flags, check_fits_batch, row_id, shape_of, with_labels_kept
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
 from ...spec.request import JobRequest, parse_fields, without_unused_actions
@@ -40,6 +40,10 @@ class CheckedRow:
     """What kind of job it is, such as "transfer"."""
     sources: dict[str, str]
     """Where its inputs come from, by their names."""
+    attachments: dict[str, str]
+    """The path of each file or folder that travels with it, by its column."""
+    group: str | None
+    """What it shares with the other cameras of its episode and look."""
 
 
 @dataclass(frozen=True)
@@ -92,17 +96,23 @@ class RowMaker:
         written = inputs_of(own)
         own = self._with_mode(self._with_files(own))
         sources = self._sources(record, written)
+        attachments = self._attachments(record)
 
         prompt = own.get("prompt", self._defaults.get("prompt"))
         for values in self.sweep.combinations(prompt):
             if clashing := values.keys() & metadata:
                 raise InvalidRequest(f"{min(clashing)}: --vary gives this column too; rename one")
-            filled = own | {"prompt": fill(prompt, values)} if values else own
+            texts = record.placeholders | values
+            filled = own | {"prompt": fill(prompt, texts)} if texts else own
             columns = metadata | values
-            kept = dict(columns)
+            kept = {
+                key: value for key, value in columns.items() if key not in self._columns.attached
+            }
             if record.file:  # It is no part of a derived id, so a row may move to another file.
                 kept.setdefault("source_file", record.file)
             fields = _with_suggested(self._with_defaults(filled, kept), record.suggested)
+            if attachments:
+                fields = with_labels_kept(fields)
             checked = self._check(fields, outputs)
             request, mode = as_sent(checked, fields), _mode_of(checked)
             if name is None:
@@ -116,7 +126,17 @@ class RowMaker:
                 request=request,
                 mode=mode,
                 sources=sources,
+                attachments=attachments,
+                group=id_for(record.group, values) if record.group else None,
             )
+
+    def _attachments(self, record: Record) -> dict[str, str]:
+        found = dict(record.attachments)
+        for column in self._columns.attached:
+            written = record.cells.get(column)
+            if written not in (None, ""):
+                found[column] = self._files.find_attachment(column, written)
+        return found
 
     def _split(self, record: Record) -> tuple[dict[str, Any], dict[str, Any]]:
         """Split the cells into request fields, which are converted, and metadata."""

@@ -7,6 +7,7 @@ import sqlite3
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
@@ -23,17 +24,19 @@ from .rows import CheckedRow
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -20000;
-    CREATE TABLE rows (place, problem, id UNIQUE, outputs, mode, shape, request, sources);
+    CREATE TABLE rows (place, problem, id UNIQUE, outputs, mode, shape, request, extras, group_id);
     CREATE TABLE seeds (position, content, first, outputs);
     CREATE TABLE pilot (position INTEGER PRIMARY KEY);
     CREATE TABLE repeats (id PRIMARY KEY, times);
     CREATE TABLE files (file, shape, UNIQUE (file, shape));
     CREATE TABLE uploads (file PRIMARY KEY, upload);
+    CREATE TABLE attached (file, position, PRIMARY KEY (file, position));
+    CREATE TABLE attachments (file PRIMARY KEY, id);
     CREATE TABLE shapes (first INTEGER PRIMARY KEY, clips);
     CREATE TABLE costs (shape PRIMARY KEY, problem, seconds, bytes);
     CREATE VIEW priced AS
-        SELECT rows.rowid AS position, place, id, outputs, mode, shape, request, sources, seconds,
-            bytes, coalesce(rows.problem, costs.problem) AS problem
+        SELECT rows.rowid AS position, place, id, outputs, mode, shape, request, extras, group_id,
+            seconds, bytes, coalesce(rows.problem, costs.problem) AS problem
         FROM rows LEFT JOIN costs USING (shape);
     CREATE VIEW good AS SELECT * FROM priced WHERE problem IS NULL;
 """
@@ -49,6 +52,8 @@ _COUNT_A_REPEAT = """
     INSERT INTO repeats VALUES (?, 2) ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times
 """
 _ONLY_THE_PILOT = """
+    INSERT OR IGNORE INTO pilot SELECT rowid FROM rows
+        WHERE group_id IN (SELECT group_id FROM rows JOIN pilot ON position = rows.rowid);
     DROP VIEW good;
     CREATE VIEW good AS SELECT * FROM priced JOIN pilot USING (position) WHERE problem IS NULL;
 """
@@ -80,9 +85,10 @@ class Spool:
 
     def add(self, place: str, row: CheckedRow) -> None:
         """Add a good row. Equal rows without an id get the suffixes -2, -3 and so on."""
-        insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?)"
+        insert = "INSERT OR IGNORE INTO rows VALUES (?, NULL, ?, ?, ?, ?, ?, ?, ?)"
         shape = _digest(shape_of(row.request))
-        rest = row.outputs, row.mode, shape, to_json(row.request), to_json(row.sources)
+        extras = to_json([row.sources, row.attachments])
+        rest = row.outputs, row.mode, shape, to_json(row.request), extras, row.group
         for file in inputs_of(row.request).values():
             if not is_upload(file):
                 self._db.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (file, shape))
@@ -93,10 +99,13 @@ class Spool:
                 raise InvalidRequest(f"id: {brief(name)} is also that of {earlier}; change one")
             times = self._value(_COUNT_A_REPEAT, row.id)
             name = f"{row.id}-{times}"
+        if row.attachments:
+            insert = "INSERT OR IGNORE INTO attached SELECT ?, rowid FROM rows WHERE id = ?"
+            self._db.executemany(insert, [(file, name) for file in row.attachments.values()])
         if "seed" in row.request:
             content = _digest(repr(sorted((row.request | {"seed": 0, "metadata": 0}).items())))
-            insert = "INSERT INTO seeds VALUES (last_insert_rowid(), ?, ?, ?)"
-            self._db.execute(insert, (content, row.request["seed"], row.outputs))
+            insert = "INSERT INTO seeds SELECT rowid, ?, ?, ? FROM rows WHERE id = ?"
+            self._db.execute(insert, (content, row.request["seed"], row.outputs, name))
 
     def add_bad(self, place: str, problem: str) -> None:
         insert = "INSERT INTO rows (place, problem) VALUES (?, ?)"
@@ -113,8 +122,12 @@ class Spool:
             self._db.execute("UPDATE rows SET problem = ? WHERE rowid = ?", (problem, position))
 
     def keep_sample(self, count: int) -> None:
-        """Choose a pilot: from now on, only a spread of this many of the good rows counts."""
-        good = self._db.execute("SELECT position FROM good ORDER BY 1")
+        """Choose a pilot: from now on, only a spread of this many of the good rows counts.
+
+        The rows of a group count as one.
+        """
+        query = "SELECT min(position) FROM good GROUP BY coalesce(group_id, position) ORDER BY 1"
+        good = self._db.execute(query)
         positions = array("q", (position for (position,) in good))
 
         def columns_of(position: int) -> Any:
@@ -147,12 +160,19 @@ class Spool:
 
     def clips(self) -> Iterator[dict[str, Any]]:
         """Yield the good rows as the server takes them: one per output, with consecutive seeds."""
-        query = "SELECT id, outputs, request, sources FROM good ORDER BY position"
-        for name, outputs, document, written in self._db.execute(query):
+        query = "SELECT id, outputs, request, extras, group_id FROM good ORDER BY position"
+        for name, outputs, document, extras, group in self._db.execute(query):
             request = self._as_uploaded(document)
-            if sources := from_json(written):
+            sources, attached = from_json(extras)
+            if sources:
                 request["sources"] = sources
-            seed = request["seed"] if "seed" in request else seed_from(name)
+            if attached:
+                request["attachments"] = {
+                    column: self._as_attached(file) for column, file in attached.items()
+                }
+            if group:
+                request["group"] = group
+            seed = request["seed"] if "seed" in request else seed_from(group or name)
             for index in range(outputs):
                 yield {"id": name, "output_index": index, **request, "seed": seed + index}
 
@@ -179,6 +199,17 @@ class Spool:
     def note_upload(self, file: str, upload: str) -> None:
         self._db.execute("REPLACE INTO uploads VALUES (?, ?)", (file, upload))
 
+    def files_to_attach(self) -> list[str]:
+        query = "SELECT DISTINCT file FROM attached JOIN good USING (position)"
+        return [file for (file,) in self._db.execute(query)]
+
+    def note_attachment(self, file: str, id: str) -> None:
+        self._db.execute("REPLACE INTO attachments VALUES (?, ?)", (file, id))
+
+    def note_bad_attachment(self, file: str, problem: str) -> None:
+        rows = "SELECT position FROM attached WHERE file = ?"
+        self._db.execute(f"UPDATE rows SET problem = ? WHERE rowid IN ({rows})", (problem, file))
+
     def note_bad_file(self, file: str, problem: str) -> None:
         """Mark as bad all rows that use a file."""
         query = "REPLACE INTO costs SELECT shape, ?, 0, 0 FROM files WHERE file = ?"
@@ -198,6 +229,12 @@ class Spool:
         query = "SELECT max(upload) FROM uploads WHERE file = ?"
         ids = {name: self._value(query, file) or file for name, file in inputs_of(request).items()}
         return with_inputs(request, ids)
+
+    def _as_attached(self, file: str) -> dict[str, str]:
+        """Return an attachment as a row names it. Its id is its path until it is uploaded."""
+        path = Path(file)
+        known = self._value("SELECT max(id) FROM attachments WHERE file = ?", file)
+        return {"id": known or file, "name": f"{path.name}.zip" if path.is_dir() else path.name}
 
     def _value(self, query: str, *values: object) -> Any:
         return self._db.execute(query, values).fetchall()[0][0]

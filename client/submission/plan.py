@@ -17,7 +17,7 @@ from ...spec.upload import inputs_of, with_inputs
 from ..calls import JSON, body_of, in_calls
 from ..manifest import Manifest
 from ..manifest.columns import UnclearColumns, metadata_flags
-from ..manifest.files import expected_id
+from ..manifest.files import expected_attachment_id, expected_id
 from ..manifest.flags import as_keywords
 from ..manifest.manifest import Table
 from ..review import Review
@@ -198,7 +198,10 @@ class SubmissionPlan:
     def _clips_with_ids(self, tenant: str) -> Iterator[dict[str, Any]]:
         """Yield the clips, with the id that each file has or would get as an upload."""
         id_of = functools.lru_cache(4096)(expected_id)
+        attachment_id_of = functools.lru_cache(4096)(expected_attachment_id)
         for clip in self.table.rows.clips():
+            for attachment in clip.get("attachments", {}).values():
+                attachment["id"] = attachment_id_of(tenant, attachment["id"])
             files = inputs_of(clip)
             yield with_inputs(clip, {name: id_of(tenant, file) for name, file in files.items()})
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +11,11 @@ from typing import Any
 from ...spec.batch import Batch, RowsTaken
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.request import RELEASE
-from ...spec.upload import inputs_of, with_inputs
+from ...spec.upload import UploadedFile, inputs_of, with_inputs
 from ..calls import JSON, body_of, in_calls
 from ..errors import ApiError
-from ..folders import as_one_file
-from ..manifest.files import is_upload, is_url, upload_id
+from ..folders import as_one_file, files_in
+from ..manifest.files import expected_attachment_id, is_upload, is_url, upload_id
 from ..review import Review
 from ..session import Session, stop_if_cancelled
 from .estimate import Forecast, Pricing
@@ -86,36 +86,48 @@ class Submission:
         stop_if_bad()
         Pricing(self.session, table, self.plan.destination, probe=False)
         stop_if_bad()
-        if files := table.rows.files_to_upload():
-            self._upload_all(files)
+        rows = table.rows
+        if files := rows.files_to_upload():
+            for file, result in self._send_all("Uploading", files, self._upload_if_new):
+                if isinstance(result, str):
+                    rows.note_upload(file, result)
+                else:
+                    rows.note_bad_file(file, f"input: {Path(file).name}: {result}")
             Pricing(self.session, table, self.plan.destination, probe=False)
             stop_if_bad()
+        if files := rows.files_to_attach():
+            for file, result in self._send_all("Attaching", files, self._attach_if_new):
+                if isinstance(result, str):
+                    rows.note_attachment(file, result)
+                else:
+                    rows.note_bad_attachment(file, f"attach: {Path(file).name}: {result}")
+            stop_if_bad()
 
-    def _upload_all(self, files: list[str]) -> None:
-        rows = self.plan.table.rows
+    def _send_all(
+        self, stage: str, files: list[str], send: Uploader
+    ) -> Iterator[tuple[str, str | ReelqError]]:
+        """Send some files at a time, and yield each with its id or its error."""
         with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
             for start in range(0, len(files), _UPLOADS_BETWEEN_REPORTS):
                 chunk = files[start : start + _UPLOADS_BETWEEN_REPORTS]
-                self.report("Uploading", start, len(files))
-                for file, result in zip(chunk, threads.map(self._try_upload, chunk), strict=True):
-                    if isinstance(result, str):
-                        rows.note_upload(file, result)
-                    else:
-                        rows.note_bad_file(file, f"input: {Path(file).name}: {result}")
-        self.report("Uploading", len(files), len(files))
+                self.report(stage, start, len(files))
+                results = threads.map(functools.partial(_try_to_send, send), chunk)
+                yield from zip(chunk, results, strict=True)
+        self.report(stage, len(files), len(files))
 
-    def _try_upload(self, file: str) -> str | ReelqError:
-        """Upload a file and return its id, or return why this one file cannot be used."""
-        try:
-            return file if is_upload(file) else self._upload_if_new(file)
-        except OSError as error:
-            return ReelqError(f"cannot be read: {error.strerror}")
-        except ApiError as error:
-            if error.status not in (413, 422):
-                raise
-            return error
+    def _attach_if_new(self, file: str) -> str:
+        with as_one_file(Path(file), files_in) as path:
+            if self.plan.batch:
+                known = expected_attachment_id(self.plan.batch.tenant, str(path))
+                if self.session.has_file(f"/uploads/{known}"):
+                    return known
+            with path.open("rb") as content:
+                form = {"files": {"file": ("attachment", content)}, "timeout": 300}
+                return self.session.ask(UploadedFile, "POST", "/attachments", **form).id
 
     def _upload_if_new(self, file: str) -> str:
+        if is_upload(file):
+            return file
         batch = self.plan.batch
         # The server measures an earlier release's upload anew when it gets the file again.
         if is_url(file) or batch is None or batch.release < RELEASE:
@@ -128,7 +140,7 @@ class Submission:
         flags = self.plan.table.flags.model_dump()
         files = inputs_of(flags["defaults"])
         # The next submission may come from another machine, so a file is remembered by its id.
-        results = {name: self._try_upload(file) for name, file in files.items()}
+        results = {name: _try_to_send(self._upload_if_new, file) for name, file in files.items()}
         ids = {name: result for name, result in results.items() if isinstance(result, str)}
         flags["defaults"] = with_inputs(flags["defaults"], ids)
         for name in results.keys() - ids:
@@ -146,7 +158,7 @@ class Submission:
         self.report("Queueing", done, total)
         if steps.to_prune:
             clips = (clip._asdict() for clip in steps.to_prune)
-            Review(self.session, self.name).change("prune", clips)
+            Review(self.session, self.name).change("prune", clips, alone=True)
 
     def queue_rows(self, rows: list[bytes], on_wait: Callable[[ReelqError], None]) -> None:
         """Send one call's rows, and wait for as long as the queue is full, which may be days."""
@@ -166,3 +178,15 @@ class Submission:
 
     def _report_wait(self, done: int, total: int, cause: ReelqError) -> None:
         self.report("Waiting for room" if cause.code == "queue_full" else "Retrying", done, total)
+
+
+def _try_to_send(send: Uploader, file: str) -> str | ReelqError:
+    """Send a file and return its id, or return why this one file cannot be used."""
+    try:
+        return send(file)
+    except OSError as error:
+        return ReelqError(f"cannot be read: {error.strerror}")
+    except ApiError as error:
+        if error.status not in (413, 422):
+            raise
+        return error

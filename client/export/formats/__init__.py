@@ -18,45 +18,42 @@ Format = Literal["videofolder", "webdataset", "lerobot", "cosmos-sft"]
 class FormatEntry:
     """What is known of a format before its writer is made."""
 
-    title: str
     new_writer: Callable[[Workspace], FormatWriter]
     own_names: Sequence[str]
     """Patterns of the names that only this format writes. A first export must find none of them."""
     records_file: str = "metadata.jsonl"
     takes_shard_size: bool = False
-    takes_splits: bool = True
     takes_name_pattern: bool = False
 
 
 def _new_lerobot_writer(workspace: Workspace) -> FormatWriter:
     require("lerobot", "An export for LeRobot")
-    from .lerobot import LeRobot  # NumPy and pyarrow are slow to import, and are extras.
+    from .lerobot.writer import LeRobot  # NumPy and pyarrow are slow to import, and are extras.
 
     return LeRobot(workspace)
 
 
 FORMATS: dict[Format, FormatEntry] = {
     "videofolder": FormatEntry(
-        "VideoFolder",
         VideoFolder,
         own_names=[f"{split}/metadata.parquet" for split in SPLITS],
         takes_name_pattern=True,
     ),
     "webdataset": FormatEntry(
-        "WebDataset",
         WebDataset,
         own_names=[f"{split}-[0-9]*.tar" for split in SPLITS],
         takes_shard_size=True,
     ),
     "lerobot": FormatEntry(
-        "LeRobot",
         _new_lerobot_writer,
-        own_names=["meta", "data", "videos"],
+        own_names=[
+            folder + name
+            for folder in ("", *(f"{split}/" for split in SPLITS))
+            for name in ("meta", "data", "videos")
+        ],
         records_file="meta/clips.jsonl",
-        takes_splits=False,
     ),
     "cosmos-sft": FormatEntry(
-        "Cosmos SFT",
         CosmosSft,
         own_names=[f"{split}.jsonl" for split in SPLITS],
         takes_name_pattern=True,

@@ -26,27 +26,37 @@ class Tables:
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         """Add a row group. `types` has Arrow's type for each column that is text or may be null."""
-        # Given Python's values, Arrow would import pandas, which takes 45 MB.
-        lines = b"".join(map(to_line, rows))
-        table = pyarrow.json.read_json(
-            pyarrow.BufferReader(lines),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=pyarrow.schema(types)),
-            memory_pool=pyarrow.system_memory_pool(),
-        )
+        self.append_pieces(name, [table_of(rows, types).replace_schema_metadata(metadata)])
+
+    def append_pieces(self, name: str, pieces: Sequence[pyarrow.Table]) -> None:
+        """Add these tables as one row group, with the types of the file's first."""
         if name not in self._writers:
             writer = pyarrow.parquet.ParquetWriter(
                 self._lists[name],
-                table.schema.with_metadata(metadata or {}),
+                pieces[0].schema,
                 write_statistics=False,
                 memory_pool=pyarrow.system_memory_pool(),
             )
             self._writers[name] = writer
             self._lists.before_closing(writer.close)
-        self._writers[name].write_table(table)
+        schema = self._writers[name].schema
+        alike = [
+            piece if piece.schema == schema else piece.select(schema.names).cast(schema)
+            for piece in pieces
+        ]
+        self._writers[name].write_table(pyarrow.concat_tables(alike))
 
-    def close(self) -> list[str]:
-        """Finish the tables, and return their names."""
+    def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
-        return list(self._writers)
+
+
+def table_of(rows: Sequence[Mapping[str, Any]], types: Mapping[str, Any]) -> pyarrow.Table:
+    # Given Python's values, Arrow would import pandas, which takes 45 MB.
+    lines = b"".join(map(to_line, rows))
+    return pyarrow.json.read_json(
+        pyarrow.BufferReader(lines),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=pyarrow.schema(types)),
+        memory_pool=pyarrow.system_memory_pool(),
+    )

@@ -14,7 +14,7 @@ from ....spec.job import VIDEO
 from ....spec.jsontext import brief
 from ...installation import require
 from ..columns import Columns
-from ..samples import FIELDS, SPLITS, Cell, File, Sample
+from ..samples import FIELDS, SPLITS, Cell, File, Sample, is_attachment
 from .writer import FormatWriter, Workspace
 
 _ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool"}
@@ -46,7 +46,8 @@ class VideoFolder(FormatWriter):
 
     def path_of(self, sample: Sample, artifact: str, suffix: str, name: str | None) -> str:
         path = super().path_of(sample, artifact, suffix, name)
-        return f"{sample.split}/{path}" if artifact == VIDEO and self._by_split else path
+        is_among_clips = artifact == VIDEO or is_attachment(artifact)
+        return f"{sample.split}/{path}" if is_among_clips and self._by_split else path
 
     def derived_files(self, sample: Sample) -> list[str]:
         folder = sample.file_name.partition("/")[0]

@@ -16,7 +16,16 @@ from typing import IO, NamedTuple
 from ....spec.job import VIDEO
 from ..columns import Columns
 from ..destination import new_draft
-from ..samples import SPLITS, UNDECODED, File, Sample, parse_sample, to_json
+from ..samples import (
+    SPLITS,
+    UNDECODED,
+    File,
+    Sample,
+    is_attachment,
+    label_of,
+    parse_sample,
+    to_json,
+)
 from .writer import FormatWriter, Workspace
 
 # `datasets` tells the shards from the lists beside them, and their splits, by this name.
@@ -101,8 +110,9 @@ class WebDataset(FormatWriter):
     def _ending_of(self, artifact: str, suffix: str) -> str:
         if artifact == VIDEO:
             return suffix
-        undecoded = UNDECODED if (artifact, suffix) in self._lacked_by_some else ""
-        return f".{artifact}{suffix}{undecoded}"
+        # `datasets` would decode a file of labels, and force it into the form of the first five.
+        stays_bytes = is_attachment(artifact) or (artifact, suffix) in self._lacked_by_some
+        return f".{label_of(artifact)}{suffix}{UNDECODED if stays_bytes else ''}"
 
     def _shard_of(self, sample: Sample) -> str:
         return f"{sample.split}-{self.group_of(sample.row_number):06d}.tar"

@@ -7,7 +7,7 @@ from ....spec.job import VIDEO, Failure
 from ..columns import Columns
 from ..destination import Destination, Lists
 from ..holdings import Holdings
-from ..samples import File, Sample, parse_sample, to_line
+from ..samples import File, Sample, is_attachment, label_of, parse_sample, to_line
 from ..scratch import Scratch
 
 
@@ -62,8 +62,11 @@ class FormatWriter:
     def path_of(self, sample: Sample, artifact: str, suffix: str, name: str | None) -> str:
         """Return where one of the sample's files belongs. `name` is from a user's pattern."""
         numbered = f"{self.group_of(sample.row_number):04d}/{sample.default_name}"
+        stem = name or f"clips/{numbered}"
         if artifact == VIDEO:
-            return (name or f"clips/{numbered}") + suffix
+            return stem + suffix
+        if is_attachment(artifact):
+            return f"{stem}.{label_of(artifact)}{suffix}"
         return f"artifacts/{numbered}.{artifact}{suffix}"
 
     def group_of(self, row_number: int) -> int:
