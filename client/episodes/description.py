@@ -29,6 +29,7 @@ class VideoFormat(BaseModel, frozen=True):
     codec: str = "h264"
     pix_fmt: str = "yuv420p"
     timescale: int | None = None
+    has_b_frames: bool = False
     tags: dict[str, int] = {}
     """FFmpeg's numbers for what the colours mean, by the name of each tag."""
 

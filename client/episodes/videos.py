@@ -69,6 +69,7 @@ def format_of(video: InputContainer) -> VideoFormat:
         codec=context.codec.canonical_name,
         pix_fmt=str(context.pix_fmt),
         timescale=stream.time_base.denominator if stream.time_base else None,
+        has_b_frames=context.has_b_frames,
         tags={tag: int(getattr(context, tag)) for tag in _COLOUR_TAGS},
     )
 
@@ -124,7 +125,9 @@ def encode(frames: Iterable[av.VideoFrame], target: Path, fps: float, format: Vi
     """Write a video for training, which reads single frames from all over it."""
     encoder, rate = _ENCODERS[format.codec], Fraction(fps).limit_denominator(1001)
     # LeRobot's own videos have a keyframe every second frame.
-    options = encoder.options | {"g": "2", "bf": "0"}
+    options = encoder.options | {"g": "2"}
+    if not format.has_b_frames:
+        options["bf"] = "0"
     if format.pix_fmt.startswith("gray") and format.codec == "hevc":  # LeRobot stores depth so.
         options["x265-params"] += ":lossless=1"
     with _writing(target, format) as output:
@@ -184,5 +187,6 @@ def _seek(video: InputContainer, span: Span) -> None:
 def _writing(target: Path, format: VideoFormat) -> OutputContainer:
     options = {"fflags": "+bitexact"}  # Otherwise the file has FFmpeg's version in it.
     if format.timescale:
-        options["video_track_timescale"] = str(format.timescale)
+        # LeRobot adds up durations when it merges, so they must not be rounded to milliseconds.
+        options["video_track_timescale"] = options["movie_timescale"] = str(format.timescale)
     return av.open(str(target), "w", "mp4", container_options=options)

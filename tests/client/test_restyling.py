@@ -259,17 +259,20 @@ def test_cameras_are_picked_split_and_dropped_together(bench, submit, export, tm
 @pytest.mark.parametrize("codec", ["av1", "h264", "hevc", "vp9"])
 def test_a_cut_keeps_the_codec_and_the_colours_and_repeats_its_bytes(codec, tmp_path):
     colours = [np.full((64, 64, 3), (200, 10 * n, 40), np.uint8) for n in range(9)]
-    format = VideoFormat(codec=codec, timescale=10240, tags={"colorspace": 1, "color_range": 1})
-    videos.encode(map(av.VideoFrame.from_ndarray, colours), tmp_path / "all.mp4", 10, format)
+    format = VideoFormat(
+        codec=codec, timescale=16384, has_b_frames=True, tags={"colorspace": 1, "color_range": 1}
+    )
+    videos.encode(map(av.VideoFrame.from_ndarray, colours), tmp_path / "all.mp4", 16, format)
     for first in 2, 3:  # Only the first of these is a keyframe.
         for name in "cut.mp4", "again.mp4":
             with (tmp_path / "all.mp4").open("rb") as file, videos.reading(file) as whole:
-                videos.cut(whole, videos.Span(first / 10, 4, 10), tmp_path / name)
+                videos.cut(whole, videos.Span(first / 16, 5, 16), tmp_path / name)
         cut = (tmp_path / "cut.mp4").read_bytes()
         assert cut == (tmp_path / "again.mp4").read_bytes()
-        np.testing.assert_allclose(frames_of(cut), colours[first : first + 4], atol=4)
+        np.testing.assert_allclose(frames_of(cut), colours[first : first + 5], atol=4)
         with videos.reading(io.BytesIO(cut)) as written:
             assert videos.format_of(written).codec == codec
+            assert written.duration == 5 / 16 * av.time_base
 
 
 def test_statistics_of_many_steps_stay_close():
