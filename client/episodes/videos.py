@@ -18,6 +18,7 @@ os.environ.setdefault("SVT_LOG", "1")
 
 _COLOUR_TAGS = ("color_range", "colorspace", "color_primaries", "color_trc")
 _UNSPECIFIED_MATRIX = 2
+_MOST_REORDERED_FRAMES = 16
 
 
 class _Encoder(NamedTuple):
@@ -161,7 +162,9 @@ def _stands_alone(video: InputContainer, span: Span) -> bool:
     count = 0
     for packet in _packets(video, span):
         number = _number_of(packet, span)
-        if not 0 <= number < span.length or (count == 0 and not packet.is_keyframe):
+        if count == 0 and (number != 0 or not packet.is_keyframe):
+            return False
+        if not 0 <= number < span.length:
             return False
         count += 1
     return count == span.length
@@ -181,7 +184,8 @@ def _number_of(packet: "av.Packet[Any]", span: Span) -> int:
 
 
 def _seek(video: InputContainer, span: Span) -> None:
-    video.seek(int((span.start + 0.5 / span.fps) * av.time_base))
+    # A frame may be stored behind the next keyframe, and still need the one before.
+    video.seek(int(max(span.start - _MOST_REORDERED_FRAMES / span.fps, 0) * av.time_base))
 
 
 def _writing(target: Path, format: VideoFormat) -> OutputContainer:
