@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from ..spec.job import SpeedupReports
 from ..spec.recipe import Recipe
 from ..spec.tally import Tally, reports
-from .causal.clip import CausalClip
 from .engine import Engine
 from .generation import Generation
 from .modes import Inputs
@@ -48,7 +47,7 @@ class Chain:
         """The present chunk, until its decoding starts."""
         self._engine = engine
         self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
-        self._causal: CausalClip | None = None
+        self._causal = engine.begin_causal(recipe) if recipe.is_causal else None
         self._finished: State = {}
         """The states of the earlier chunks that the present one is saved with, by number."""
 
@@ -76,8 +75,7 @@ class Chain:
         self._decodes = {}
         if self.chunks_begun % self.recipe.chunks_per_state == 0:
             self._finished = {}
-        if self.recipe.is_causal:
-            self._causal = self._causal or self._engine.begin_causal(self.recipe)
+        if self._causal:
             self.generation = self._causal.begin(inputs)
         else:
             self.generation = self._engine.begin(

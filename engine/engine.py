@@ -128,7 +128,10 @@ class Engine:
             rounded = RoundedHistory(config, self.mesh, None if unused else least_tokens)
         warnings += [f"speedup {name} has no effect: {reason}" for name, reason in unused.items()]
         passes = Passes(self.model.generation, History(text, window, rounded), self._recorder)
-        return CausalClip(self.model, recipe, schedule, strategies, passes, warnings, unused)
+        clip = CausalClip(self.model, recipe, schedule, strategies, passes, warnings, unused)
+        if self._recorder:
+            clip.rehearse()
+        return clip
 
     @torch.no_grad()
     def step(self, *generations: Generation) -> None:
@@ -214,7 +217,7 @@ class Engine:
         # An adapter that leaves the text tower alone shares the base model's cached prompts.
         for_text = text_kind(adapter, scale) if adapter and adapter.changes_text else text_kind()
         keeps_rounded = recipe.is_causal and self._footprint.fp8_weights
-        plain = linear.Plain(adapter, scale)
+        plain = (linear.PlainInShortPasses if recipe.is_causal else linear.Plain)(adapter, scale)
         fp8 = linear.Fp8(adapter, scale, kept={} if keeps_rounded else None)
         in_fp8 = [policy is not None and policy.is_fp8(step, steps) for step in range(steps)]
         return for_text, [fp8 if is_fp8 else plain for is_fp8 in in_fp8]

@@ -1,17 +1,21 @@
-"""The child process in which `inputs.py` decodes a file. The file is its standard input.
+"""The child process in which `inputs.py` decodes a file.
 
-With the argument `SECONDS`, it writes the file's `Probe` as JSON. With a `ReadTask` as JSON after
-that, it writes raw RGB frames, each after NumPy's letter for its type. A warning may come between
-them: `!`, its length in two bytes, and its text.
+Its standard input is a socket, on which it gets the open file, a time limit and any `ReadTask`.
+Without a task, it writes the file's `Probe` as JSON. With one, it writes raw RGB frames, each after
+NumPy's letter for its type. A warning may come between them: `!`, its length in two bytes, and its
+text.
 """
 
 import json
 import math
+import os
 import resource
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from importlib import import_module
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
@@ -21,7 +25,7 @@ from PIL import Image, ImageOps
 from ..spec.errors import InvalidRequest
 from ..spec.sizes import GRID
 from .conversions import converter_for, pixels_of
-from .inputs import MEMORY_BYTES, REFUSED, Probe, ReadTask
+from .inputs import AHEAD, MEMORY_BYTES, REFUSED, Probe, ReadTask
 from .sequences import open_sequence
 from .stills import View, read_still
 from .threads import map_frames
@@ -36,16 +40,24 @@ _RESAMPLING = {
 _FITS_OF_CONTROLS = ("control", "levels", "blur", "depth")
 _MOST_CROPPED = 0.34
 _CPU_SECONDS_A_FRAME = 2
+_MESSAGE_BYTES = 4096
 
 
-def main(seconds: str, task_json: str | None = None) -> None:
-    task = ReadTask(**json.loads(task_json)) if task_json else None
+def main() -> None:
+    if AHEAD in sys.argv:
+        import_module(".movies", __package__)
+    with socket.socket(fileno=sys.stdin.fileno()) as parent:
+        message, descriptors, _, _ = socket.recv_fds(parent, _MESSAGE_BYTES, 1)
+    if not message:  # The parent has exited without a use for this child.
+        return
+    seconds, fields = json.loads(message)
+    task = ReadTask(**fields) if fields else None
     # The limit on CPU time also ends a child whose server has died.
     frames = task.count if task else 0
-    _limit(resource.RLIMIT_CPU, 4 * int(seconds) + _CPU_SECONDS_A_FRAME * frames)
+    _limit(resource.RLIMIT_CPU, 4 * seconds + _CPU_SECONDS_A_FRAME * frames)
     _limit(resource.RLIMIT_AS, MEMORY_BYTES)
     _limit(resource.RLIMIT_CORE, 0)
-    file = sys.stdin.buffer
+    file = os.fdopen(descriptors[0], "rb")
     try:
         output = _frames(file, task) if task else [_probe(file)]
         for data in output:
@@ -178,4 +190,4 @@ def _explain(error: Exception) -> str:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,8 @@ PROBE_SECONDS = 60
 READ_SECONDS = 600
 REFUSED = 3
 """The child's exit status when the last line of its log says why it will not take the file."""
+AHEAD = "--ahead"
+"""The flag of a child that has time to load its libraries before it gets a file."""
 # Other signals come from outside, as when the node shuts down, and say nothing of the file.
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 _PIPE_BYTES = 1 << 20
@@ -71,6 +74,56 @@ class ReadTask:
     depth_range: tuple[float, float] | None
 
 
+class _Child(NamedTuple):
+    """A decoder that waits for its one task and file, which it gets through `socket`."""
+
+    process: subprocess.Popen[bytes]
+    socket: socket.socket
+    log: IO[bytes]
+
+    @classmethod
+    def start(cls, *flags: str) -> Self:
+        log = tempfile.TemporaryFile()  # noqa: SIM115, as whoever uses the child closes it
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                python_command(f"{__package__}.decoder", *flags),
+                stdin=theirs.fileno(),
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=_environment(),
+                start_new_session=True,  # Ctrl-C is for the server to handle.
+            )
+        return cls(process, ours, log)
+
+
+class SpareDecoder:
+    """Starts each decoder ahead of its file, which saves a quarter of a second of imports.
+
+    It is off until `keep_ready`. A spare exits by itself once this process has.
+    """
+
+    def __init__(self) -> None:
+        self._child: _Child | None = None
+        self._lock = threading.Lock()
+
+    def keep_ready(self) -> None:
+        with self._lock:
+            self._child = self._child or _Child.start(AHEAD)
+
+    def take(self) -> _Child | None:
+        """Return the spare if there is a live one, and start the next."""
+        with self._lock:
+            taken = self._child
+            if taken is None:
+                return None
+            self._child = _Child.start(AHEAD)
+        return taken if taken.process.poll() is None else None
+
+
+SPARE = SpareDecoder()
+
+
 def probe(file: IO[bytes]) -> Probe:
     """Return the file's kind and size. Raises `BadInput` unless the image, or both ends, decode."""
     with _child(file, PROBE_SECONDS) as read:
@@ -106,7 +159,7 @@ def stream_frames(
     stretched and not cropped. A `conversion` turns the file's own numbers into a control or a mask.
     """
     task = ReadTask(width, height, count, keep, fit, fps, whole, conversion, depth_range)
-    with _child(file, READ_SECONDS, json.dumps(asdict(task))) as read:
+    with _child(file, READ_SECONDS, task) as read:
         while code := read(1):
             if code == b"!":
                 warn(read(int.from_bytes(read(2))).decode())
@@ -117,23 +170,23 @@ def stream_frames(
 
 
 @contextmanager
-def _child(file: IO[bytes], seconds: int, *task: object) -> Iterator[Callable[[int], bytes]]:
+def _child(
+    file: IO[bytes], seconds: int, task: ReadTask | None = None
+) -> Iterator[Callable[[int], bytes]]:
     """Yields a function that reads that many bytes of the child's output, or all of it for -1.
 
     Each read may take `seconds`. One that meets the end raises the child's error, if it had one.
     """
     os.lseek(file.fileno(), 0, os.SEEK_SET)
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            python_command(f"{__package__}.decoder", seconds, *task),
-            stdin=file,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=_environment(),
-            start_new_session=True,  # Ctrl-C is for the server to handle.
-        ) as child,
-    ):
+    child, socket_to_child, log = (SPARE.take() if task else None) or _Child.start()
+    with log, child:
+        # If the child has died, reading its output reports that.
+        with socket_to_child, suppress(ConnectionError):
+            socket.send_fds(
+                socket_to_child,
+                [json.dumps([seconds, task and asdict(task)]).encode()],
+                [file.fileno()],
+            )
         assert child.stdout is not None
         _widen(child.stdout)
 

@@ -7,11 +7,19 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 from ..jobs.queue.scheduling import Claim
+from ..media.gate import EarlyDecoder
 from ..spec.geometry import Geometry
 from ..spec.job import Provenance
 from ..spec.recipe import Recipe
 from .ranks.messages import Stepped
 from .revocable import Revocable
+
+
+class PreparedClip(NamedTuple):
+    """An artifact that the prepare stage has written, and has decoded for the gate meanwhile."""
+
+    file: BinaryIO
+    decoded: EarlyDecoder
 
 
 class _Span(NamedTuple):
@@ -40,7 +48,7 @@ class RunningJob(Revocable):
         self.provenance = provenance
         self.warnings: list[str] = []
         self.timings: defaultdict[str, float] = defaultdict(float)
-        self.prepared_files: dict[str, BinaryIO] = {}
+        self.prepared_files: dict[str, PreparedClip] = {}
         """The artifacts that the prepare stage has made, by name. They have no path to clean up."""
         self.step = claim.job.step
         """The progress that the heartbeat reports."""

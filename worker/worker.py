@@ -20,6 +20,7 @@ from ..jobs.queue import scheduling, transitions
 from ..jobs.settings import Settings
 from ..jobs.stats.ledger import UPTIME_SECONDS, Meter
 from ..jobs.storage.store import Store
+from ..media.inputs import SPARE
 from ..spec.binding import binding_of, describe_binding
 from ..spec.errors import CannotServe
 from .placement import Placement
@@ -63,6 +64,8 @@ class WorkerProcess:
         self._process = secrets.token_hex(8)
         self._held_jobs_at, self._is_stopping = 0.0, False
         self._preparer = Preparer(settings, db, store, scratch, placement.replicas[0].max_batch)
+        if placement.card.architecture.causal:  # Its whole job takes only a few seconds.
+            SPARE.keep_ready()
         self._replicas = []
         for index, plan in enumerate(placement.replicas):
             info = ReplicaInfo(

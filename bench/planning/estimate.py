@@ -40,7 +40,7 @@ _BFLOAT16_BYTES = 2
 # On an H100, `speedup: fp8` saves this share of the linear layers' time, from 256p to 720p.
 _FP8_SAVES = 0.4
 # Without a CUDA graph, launching a block's kernels takes this long, which limits a causal pass.
-_LAUNCH_SECONDS_A_BLOCK = 0.0004
+_LAUNCH_SECONDS_A_BLOCK = 0.0008
 # For 189 frames of 720p, x264 takes 1 s, and checking and delivering the file take half as long.
 _ENCODE_SECONDS_PER_PIXEL = 1.0 / (189 * 1280 * 720)
 _DELIVER_SECONDS_PER_PIXEL = _ENCODE_SECONDS_PER_PIXEL / 2

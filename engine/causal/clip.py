@@ -75,19 +75,26 @@ class CausalClip:
             rounded.guard.tally = tally_from_tensor(state["fp8_attention"])
 
     @torch.no_grad()
+    def rehearse(self) -> None:
+        """Run a pass that keeps nothing, so that its graph is ready before the first chunk."""
+        first = self._recipe.input_frames
+        noise = self._noise(self._chunk_from(first)).latents
+        self._passes.velocity(self._placed(noise, first), 0, self._strategies[-1])
+
+    @torch.no_grad()
     def begin(self, inputs: Inputs) -> Generation:
         """Store all that the next chunk sees, and draw its noise."""
-        recipe, window = self._recipe, self._passes.history.window
+        recipe = self._recipe
         if self._video is not None:
             self._store(self._video.latents, self._frames.start)
         elif recipe.actions:
             self._image, self._frames = self._encode_image(inputs["input"]), range(1)
             self._store(self._image, 0)
         first = self._frames.stop
-        self._frames = range(first, min(first + window.chunk_frames, window.frames))
+        self._frames = self._chunk_from(first)
         for control in recipe.controls:
             self._store(self._encode(control.name, self._filled(control.name, inputs)), first)
-        self._video = self._noise()
+        self._video = self._noise(self._frames)
         if recipe.keep_mask:
             clean = self._encode(KEPT, self._filled(KEPT, inputs))
             mask = kept_latents(self._filled(KEEP_MASK, inputs)[..., 0], self._model)
@@ -133,11 +140,15 @@ class CausalClip:
             is_idle = frame == 0 and self._recipe.actions is not None
             self._passes.store(self._placed(values, frame), self._strategies[-1], is_idle=is_idle)
 
-    def _noise(self) -> Stream:
-        """Return the present chunk's video, as pure noise."""
-        model, recipe, first = self._model, self._recipe, self._frames.start
+    def _chunk_from(self, first: int) -> range:
+        window = self._passes.history.window
+        return range(first, min(first + window.chunk_frames, window.frames))
+
+    def _noise(self, frames: range) -> Stream:
+        """Return the video of a chunk with these latent frames, as pure noise."""
+        model, recipe, first = self._model, self._recipe, frames.start
         _, rows, columns = model.architecture.latent_shape(*recipe.shape)
-        shape = len(self._frames), rows, columns
+        shape = len(frames), rows, columns
         generator = torch.Generator().manual_seed(recipe.seed + first)
         noise = draw_noise((model.architecture.vae.z_dim, *shape), generator, model.device)
         steps = range(1, len(self._strategies) + 1)
@@ -146,7 +157,7 @@ class CausalClip:
             "video",
             noise,
             positions=rotary.video_positions(model.architecture, shape, recipe.fps, first),
-            given=noise.new_zeros(len(self._frames), dtype=torch.bool),
+            given=noise.new_zeros(len(frames), dtype=torch.bool),
             sampler=Renoising(self._schedule.sigmas, generator, seeds),
             decoder=model.video_decoder,
         )

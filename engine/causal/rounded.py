@@ -66,7 +66,7 @@ class RoundedHistory:
     def attend(self, layer: int, q: Tensor, kv: Tensor, length: Tensor, fp8: Fp8Heads) -> Tensor:
         """Attend to the text at the start of `kv`, and to `length` keys of the copy."""
         rounded, text = fp8._replace(kv=self._frames(layer)), kv[0, : self._text_tokens]
-        return attend_fp8_and_texts(q, rounded, length, [text], splits_for(q, kv))
+        return attend_fp8_and_texts(q, rounded, length, [text], splits_for(q))
 
     def end_pass(self, scores: int) -> None:
         """Count a pass in which each layer had this many scores, besides the text's."""

@@ -17,8 +17,6 @@ from ..kernels.ops import Fp8Heads
 log = logging.getLogger(__name__)
 
 _QUERY_TILE, _MOST_SPLITS = 128, 8
-# Writing and merging the results of one more split takes about this share of an unsplit call.
-_COST_OF_A_SPLIT = 0.02
 
 LayerAttention = Callable[[int, int, Tensor, Tensor, Sequence[int], Fp8Heads | None], Tensor]
 """A function of a generation block's number, a control's number, and what `attend` takes.
@@ -83,24 +81,23 @@ def attend_to_first(q: Tensor, kv: Tensor, length: int, on_device: Tensor) -> Te
     """
     if backend(q.device, q.dtype) != "flash-attention-3":
         return attend(q, kv, [length])
+    splits = splits_for(q)
     out: Tensor = torch.ops.fa3_fwd.fwd(
-        q, *kv.chunk(2, dim=2), seqused_k=on_device, pack_gqa=True, num_splits=splits_for(q, kv)
+        q, *kv.chunk(2, dim=2), seqused_k=on_device, pack_gqa=splits > 1, num_splits=splits
     )[0]
     return out
 
 
-def splits_for(q: Tensor, kv: Tensor) -> int:
-    """Return into how many parts to split the keys, so that few queries still fill a GPU."""
+def splits_for(q: Tensor) -> int:
+    """Return into how many parts to split the keys, so that few queries still fill a GPU.
+
+    The kernel that splits is slower, so it pays only if half of the GPU would otherwise idle.
+    """
     if not q.is_cuda:
         return 1
-    key_heads = kv.shape[2] // 2
-    tiles = key_heads * math.ceil(q.shape[1] * q.shape[2] / key_heads / _QUERY_TILE)
-    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
-
-    def time_with(splits: int) -> float:
-        return math.ceil(tiles * splits / processors) / splits + _COST_OF_A_SPLIT * splits
-
-    return min(range(1, _MOST_SPLITS + 1), key=time_with)
+    tiles = q.shape[2] * math.ceil(q.shape[1] / _QUERY_TILE)
+    processors: int = torch.cuda.get_device_properties(q.device).multi_processor_count
+    return min(max(processors // tiles, 1), _MOST_SPLITS)
 
 
 def attend_fp8(q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads) -> Tensor:

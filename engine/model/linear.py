@@ -20,6 +20,9 @@ from torch import Tensor, nn
 from ..kernels import ops
 from ..kernels.ops import Fp8Rows
 
+# On an H100, cuBLAS is a fifth faster than the fused kernel at 224 and 390 rows, and slower at 448.
+_LEAST_FUSED_ROWS = 420
+
 Rows = Tensor | Fp8Rows
 """A linear layer's input, `[tokens, features]`, in the format that the strategy works in."""
 
@@ -127,6 +130,15 @@ class Plain(Strategy):
         if layer.scales is None:
             return self.adapt(layer, layer.weight)
         return self.adapt(layer, layer.weight.to(layer.dtype).mul_(layer.scales))
+
+
+class PlainInShortPasses(Plain):
+    """`Plain` for a causal model. Its passes can be too short for the fused MLP's large tiles."""
+
+    def project_activate(self, rows: Tensor, layer: Linear, gated: bool) -> Tensor:
+        if len(rows) >= _LEAST_FUSED_ROWS:
+            return super().project_activate(rows, layer, gated)
+        return ops.activate(self.project(rows, layer, None), gated)
 
 
 @dataclass(frozen=True)

@@ -173,8 +173,8 @@ class RankGroup:
         with closing(self), self._starting():
             return self._connect(self._spawn_all(None))
 
-    def begin(self, key: str, recipe: Recipe, inputs: Mapping[str, NDArray[Any]]) -> Begun:
-        """Screen the prompts, open a job under that key, and begin its first chunk."""
+    def begin(self, key: str, recipe: Recipe, inputs: Mapping[str, NDArray[Any]] | None) -> Begun:
+        """Screen the prompts, open a job under that key, and with `inputs` begin a chunk."""
         if recipe.guardrails:
             texts = tuple(text for text in (recipe.system_prompt, recipe.prompt) if text)
             self._ask(Screen(key, texts), sum(map(len, texts)) / _SLOWEST_SCREENING)

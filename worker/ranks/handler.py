@@ -103,7 +103,7 @@ class Handler:
         if isinstance(command, Begin):
             self.chains[command.key] = Chain(self.engine, command.recipe)
         chain = self.chains[command.key]
-        warnings = chain.begin_chunk(command.inputs)
+        warnings = [] if command.inputs is None else chain.begin_chunk(command.inputs)
         chain.wait()
         return Begun(warnings, time.perf_counter() - started)
 

@@ -130,10 +130,10 @@ class Screen(Command[None]):
 
 @dataclass(frozen=True)
 class Begin(Command[Begun]):
-    """Opens a job, and begins its first chunk."""
+    """Opens a job, and begins its first chunk unless `inputs` is None."""
 
     recipe: Recipe
-    inputs: Mapping[str, NDArray[Any]]
+    inputs: Mapping[str, NDArray[Any]] | None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from ...spec.actions import Actions
 from ...spec.card import ModelCard
 from ...spec.job import ACTIONS, POSTER, VIDEO
 from ...spec.recipe import ActionRecipe, Recipe
+from ..running_job import PreparedClip
 
 Streams = Mapping[str, Iterable[NDArray[Any]]]
 """The pieces of each decoded stream, which may be read once.
@@ -39,7 +40,7 @@ class ArtifactWriter(Protocol):
 
 
 def writers_for(
-    recipe: Recipe, card: ModelCard, prepared: Mapping[str, BinaryIO]
+    recipe: Recipe, card: ModelCard, prepared: Mapping[str, PreparedClip]
 ) -> dict[str, ArtifactWriter]:
     """Return a writer for each of the recipe's artifacts, by name.
 
@@ -123,16 +124,16 @@ class _Poster:
 class _DerivedControl:
     recipe: Recipe
     name: str
-    prepared: Mapping[str, BinaryIO]
+    prepared: Mapping[str, PreparedClip]
     extension = "mp4"
     content_type = "video/mp4"
 
     def write(self, path: Path, streams: Streams) -> None:
-        with self.prepared[self.name] as source, path.open("wb") as target:
+        with self.prepared[self.name].file as source, path.open("wb") as target:
             shutil.copyfileobj(source, target)
 
     def check(self, path: Path) -> dict[str, Any]:
-        check_clip(path, *self.recipe.shape, self.recipe.fps)
+        check_clip(path, *self.recipe.shape, self.recipe.fps, self.prepared[self.name].decoded)
         return {}
 
 

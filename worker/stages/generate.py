@@ -57,9 +57,13 @@ class Stepper:
     def begin_chunk(self) -> None:
         """Begin the next chunk on the ranks, from an earlier attempt's state if there is one."""
         job = self.job
+        if self.recipe.is_causal and not self._chunks_begun:
+            # The ranks encode its prompt and record its graph while its first frames are read.
+            with job.timing("text"), self._recording_guardrail("prompt_guardrail"):
+                self._group.begin(job.key, self.recipe, None)
         inputs = self._reader.next_chunk(job)
         with job.timing("text"), self._recording_guardrail("prompt_guardrail"):
-            if self._chunks_begun:
+            if self._chunks_begun or self.recipe.is_causal:
                 begun = self._group.next_chunk(job.key, inputs)
             else:
                 begun = self._group.begin(job.key, self.recipe, inputs)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,13 @@ from ...jobs.db.database import Database
 from ...jobs.settings import Settings
 from ...jobs.storage import observations
 from ...jobs.storage.store import Store
+from ...media.gate import EarlyDecoder
 from ...media.inputs import READ_SECONDS
 from ...media.mp4 import Mp4Writer
 from ...spec.recipe import ControlRecipe, Recipe
 from ..faults import Overdue
 from ..revocable import Revocable
-from ..running_job import RunningJob
+from ..running_job import PreparedClip, RunningJob
 from . import limits
 from .uploads import Frames, UploadReader
 
@@ -55,7 +56,7 @@ class Reader:
         self._uploads = UploadReader(settings, db, store, self._work, self._warnings.append)
         self.references = deque[NDArray[Any]]()
         """A transfer's thumbnails of `recipe.reference`, until the clip's frames catch up."""
-        self._files: dict[str, BinaryIO] = {}
+        self._files: dict[str, PreparedClip] = {}
         self.chunks = SimpleQueue[Inputs | Exception]()
         """The next chunk's inputs once they are read, or the error that reading them met."""
         self._taken = threading.Semaphore(0)
@@ -169,13 +170,14 @@ class Reader:
         frames = derive_all(control.hint, self.recipe.preset_of(control), scene)
         path = self._scratch / f"{secrets.token_hex(8)}.{control.name}.part"
         width, height, fps = self.recipe.width, self.recipe.height, self.recipe.fps
+        decoded = EarlyDecoder(width, height)
         with (
             closing(scene),
             closing(frames),
-            Mp4Writer(path, width, height, fps, lossless=True) as writer,
+            Mp4Writer(path, width, height, fps, lossless=True, on_packet=decoded.add) as writer,
         ):
             for derived in frames:
                 writer.write(derived[None])
                 yield derived
-        self._files[control.name] = path.open("rb")
+        self._files[control.name] = PreparedClip(path.open("rb"), decoded)
         path.unlink()
