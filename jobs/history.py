@@ -1,16 +1,17 @@
 """Reads a job's attempts, its batch and its retries, and submits its request again."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import sqlalchemy as sa
 
-from ..spec.admin import Attempt, Attempts, Relations
+from ..spec.admin import Attempt, Attempts, Relations, Standing
 from ..spec.job import Failure, Job, Tenant
 from ..spec.request import parse_request
 from .db.database import Database, Row
-from .db.tables import JobRecord, attempts, batch_rows, clips, jobs, lanes
+from .db.tables import JobRecord, attempts, batch_rows, clips, jobs, lanes, shares
 from .errors import Conflict
 from .fleet.replicas import worker_of
+from .fleet.workers import IS_PREEMPTED
 from .queue import views
 from .service import JobService
 
@@ -43,10 +44,12 @@ def attempts_of(service: JobService, job_id: str, tenant: str | None) -> Attempt
 
 def relations_of(db: Database, job: JobRecord) -> Relations:
     """Return the job's batch and row, the job that it retries, and its own retries."""
-    of_current_row = sa.select(batch_rows.c.identity).filter_by(job_id=job.id)
-    of_earlier_clip = sa.select(clips.c.identity).filter_by(job_id=job.id)
     row_id = output_index = None
     with db.connect() as connection:
+        retries = [later.id for later in _retries(connection, job)]
+        latest = retries[-1] if retries else job.id  # A row passes from a job to its retry.
+        of_current_row = sa.select(batch_rows.c.identity).filter_by(job_id=latest)
+        of_earlier_clip = sa.select(clips.c.identity).filter_by(job_id=latest)
         if identity := connection.scalar(sa.union_all(of_current_row, of_earlier_clip)):
             _, output_index, row_id = identity.split("/", 2)
         return Relations(
@@ -54,8 +57,30 @@ def relations_of(db: Database, job: JobRecord) -> Relations:
             row_id=row_id,
             output_index=output_index,
             retry_of=job.retry_of,
-            retries=[later.id for later in _retries(connection, job)],
+            retries=retries,
         )
+
+
+def standings(db: Database, job_ids: Collection[str], tenant: str | None) -> dict[str, Standing]:
+    """Return the standing of those of these jobs that exist, and are `tenant`'s if one is given."""
+    later = jobs.alias()
+    retried = sa.exists().where(later.c.tenant == jobs.c.tenant, later.c.retry_of == jobs.c.id)
+    query = sa.select(
+        jobs.c.id,
+        IS_PREEMPTED.label("preempted"),
+        retried.label("retried"),
+        sa.case((jobs.c.status == "cancelled", jobs.c.error_message)).label("cancelled_because"),
+        jobs.c.tenant,
+    )
+    with db.connect() as connection:
+        found = connection.execute(query.where(jobs.c.id.in_(job_ids))).all()
+    return {job.id: Standing(**job._asdict()) for job in found if tenant in (None, job.tenant)}
+
+
+def tenants(db: Database) -> list[str]:
+    """Return the names of the tenants that have ever had a job."""
+    with db.connect() as connection:
+        return sorted(connection.scalars(sa.select(shares.c.tenant).distinct()))
 
 
 def retry(service: JobService, job_id: str, base_url: str | None) -> Job:

@@ -11,7 +11,9 @@ Dimension = Literal["pool", "layout", "tenant", "batch"]
 Step = Literal["minute", "hour", "day", "month"]
 ReplicaState = Literal["starting", "idle", "busy", "unwell", "stopping"]
 # Where a pool's replicas are in several of these states, the earliest one here is given.
-Shortage = Literal["too_large", "starting", "unwell", "drained", "stopping", "lost", "no_worker"]
+Shortage = Literal[
+    "too_large", "starting", "unwell", "draining", "drained", "stopping", "lost", "no_worker"
+]
 
 
 class Depth(View):
@@ -108,6 +110,8 @@ class HeldJob(View):
     tenant: str
     priority: Priority
     progress: Progress
+    preempted: bool = False
+    """Whether it is paused while its replica runs an interactive job."""
 
 
 class Replica(View):
@@ -139,6 +143,10 @@ class Worker(View):
     replicas: list[Replica]
     started_at: datetime
     seen_at: datetime
+    silent: bool = False
+    """Whether it has missed several reports, so that its replicas' states may be out of date."""
+    replaced_by: str | None = None
+    """For a lost worker, a live one of the same pool that has started since."""
 
 
 class UnservedPool(View):
@@ -176,6 +184,15 @@ class Attempt(View):
 class Attempts(View):
     data: list[Attempt]
     """The attempts, oldest first."""
+
+
+class Standing(View):
+    """What a job's status leaves out."""
+
+    preempted: bool
+    retried: bool
+    cancelled_because: str | None
+    """Null unless the job was cancelled, and if an earlier release did that."""
 
 
 class Relations(View):

@@ -11,7 +11,7 @@ from ..db.database import Database
 from ..db.lanes import MAY_RUN, head_of, too_large_for
 from ..db.tables import lanes, pools, replica_pools, replicas
 from .pools import parse_card
-from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE, IS_READY, parse_capacity
+from .replicas import IN_POOLS, STATE, parse_capacity
 
 
 class _Explanation(NamedTuple):
@@ -30,6 +30,9 @@ _EXPLANATIONS: dict[Shortage, _Explanation] = {
         "its replicas are still starting", "The worker's log shows how far it is"
     ),
     "unwell": _Explanation("its replicas are unwell", "`reelq workers` shows the cause"),
+    "draining": _Explanation(
+        "its workers are draining", "Resume one with `reelq workers resume NAME`"
+    ),
     "drained": _Explanation(
         "its workers are drained", "Resume one with `reelq workers resume NAME`"
     ),
@@ -40,11 +43,8 @@ _EXPLANATIONS: dict[Shortage, _Explanation] = {
     ),
 }
 
-_STATE = sa.case(
-    (IS_READY, "ready"), (~IS_LIVE, "lost"), (IS_DRAINED, "drained"), else_=replicas.c.state
-)
 _REPLICAS = (
-    sa.select(_STATE.label("state"), replicas.c.capacity)
+    sa.select(STATE.label("state"), replicas.c.capacity)
     .select_from(IN_POOLS)
     .where(replica_pools.c.pool == sa.bindparam("pool"))
     .subquery()
@@ -52,7 +52,6 @@ _REPLICAS = (
 _CARD = sa.select(pools.c.card).where(pools.c.name == sa.bindparam("pool"))
 _KINDS = sa.select(_REPLICAS, sa.func.count().label("replicas")).group_by(*_REPLICAS.c)
 _HAS_JOBS = head_of(lanes.c.id, due=False).correlate(lanes).scalar_subquery().is_not(None)
-_POOLS_WITH_JOBS = sa.select(lanes.c.pool).where(MAY_RUN, _HAS_JOBS).distinct()
 
 
 @dataclass(frozen=True)
@@ -87,26 +86,39 @@ def coverage_of(connection: sa.Connection, pool: str) -> Coverage:
     return Coverage(pool, sum(kind.replicas for kind in ready), limits, "too_large")
 
 
-def unserved_pools(db: Database) -> list[UnservedPool]:
-    """Return the pools in which a job is free to run, but no replica can take it."""
+def unserved_pools(db: Database, tenant: str | None = None) -> list[UnservedPool]:
+    """Return the pools in which a job is free to run, but no replica can take it.
+
+    With a `tenant`, only its jobs count, and the messages give no remedy.
+    """
+    may_run = MAY_RUN if tenant is None else MAY_RUN & (lanes.c.tenant == tenant)
+    with_jobs = sa.select(lanes.c.pool).where(may_run, _HAS_JOBS).distinct()
     with db.connect() as connection:
-        names = sorted(connection.scalars(_POOLS_WITH_JOBS))
+        names = sorted(connection.scalars(with_jobs))
         coverages = [coverage_of(connection, name) for name in names]
-        return [_describe(coverage) for coverage in coverages if _is_unserved(connection, coverage)]
+        return [
+            _describe(coverage, with_remedy=tenant is None)
+            for coverage in coverages
+            if _is_unserved(connection, coverage, may_run)
+        ]
 
 
-def _is_unserved(connection: sa.Connection, coverage: Coverage) -> bool:
+def _is_unserved(
+    connection: sa.Connection, coverage: Coverage, may_run: sa.ColumnElement[bool]
+) -> bool:
     if not coverage.limits:  # No replica is ready.
         return True
     if None in coverage.limits:  # One of them takes any job.
         return False
     too_large = too_large_for(limit for limit in coverage.limits if limit)
-    lane = sa.select(lanes.c.id).where(lanes.c.pool == coverage.pool, MAY_RUN, too_large)
+    lane = sa.select(lanes.c.id).where(lanes.c.pool == coverage.pool, may_run, too_large)
     return connection.execute(lane.limit(1)).first() is not None
 
 
-def _describe(coverage: Coverage) -> UnservedPool:
+def _describe(coverage: Coverage, with_remedy: bool) -> UnservedPool:
     pool = coverage.pool
     reason, remedy = _EXPLANATIONS[coverage.shortage]
-    message = f"Jobs are waiting in pool {pool}, and {reason}. {remedy.format(pool=pool)}"
+    message = f"Jobs are waiting in pool {pool}, and {reason}"
+    if with_remedy:
+        message += f". {remedy.format(pool=pool)}"
     return UnservedPool(pool=pool, cause=coverage.shortage, message=message)

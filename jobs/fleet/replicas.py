@@ -12,7 +12,7 @@ from ... import __version__
 from ...spec.card import Capacity
 from ...spec.errors import CannotServe
 from ..db.database import Database, now
-from ..db.tables import drains, replica_pools, replicas
+from ..db.tables import drains, has_status, jobs, replica_pools, replicas
 
 State = Literal["starting", "idle", "woken", "busy", "unwell", "stopping"]
 
@@ -25,16 +25,27 @@ _LOST_KEPT_SECONDS = 86400
 IN_POOLS = replicas.join(replica_pools)
 IS_LIVE = replicas.c.live_until > now()
 IS_DRAINED = sa.exists().where(drains.c.worker == replicas.c.worker).correlate(replicas)
+IS_DRAINING = IS_DRAINED & sa.exists().where(
+    has_status("running"), jobs.c.replica_id == replicas.c.id
+).correlate(replicas)
+"""Whether a replica of a drained worker still has a job to finish."""
+IS_SILENT = replicas.c.seen_at <= now(-NAME_HELD_SECONDS)
 IS_READY = sa.and_(IS_LIVE, ~IS_DRAINED, replicas.c.state.in_(("idle", "woken", "busy")))
+STATE = sa.case(
+    (IS_READY, "ready"),
+    (~IS_LIVE, "lost"),
+    (IS_DRAINING, "draining"),
+    (IS_DRAINED, "drained"),
+    else_=replicas.c.state,
+)
+"""`ready`, or why a replica takes no job."""
 _STILL_POLLS = sa.and_(replicas.c.seen_at > now(-3 * POLL_SECONDS), ~IS_DRAINED)
 IS_RESPONSIVE = sa.and_(IS_READY, _STILL_POLLS)
 """Whether a job may be left to a replica. A few missed polls end that, long before its lease."""
 _OF_OTHER_PROCESS = sa.and_(
     replicas.c.worker == sa.bindparam("worker"), replicas.c.process != sa.bindparam("process")
 )
-NAME_IS_TAKEN = sa.exists().where(
-    _OF_OTHER_PROCESS, IS_LIVE, replicas.c.seen_at > now(-NAME_HELD_SECONDS)
-)
+NAME_IS_TAKEN = sa.exists().where(_OF_OTHER_PROCESS, IS_LIVE, ~IS_SILENT)
 """Whether another process runs under a worker's name. The parameters are its `identity`."""
 
 
@@ -162,13 +173,12 @@ def why_none_is_ready(db: Database) -> str | None:
     with db.connect() as connection:
         if connection.execute(sa.select(replicas.c.id).where(IS_READY).limit(1)).first():
             return None
-        live = sa.select(replicas, IS_DRAINED.label("drained")).where(IS_LIVE)
+        live = sa.select(replicas.c.id, replicas.c.trouble, STATE.label("state")).where(IS_LIVE)
         example = connection.execute(live.limit(1)).first()
     if example is None:
         return "No worker is ready: none is running. Start one with `reelq worker MODEL`"
     detail = f" ({example.trouble})" if example.trouble else ""
-    state = "drained" if example.drained else example.state
-    return f"No worker is ready: replica {example.id} is {state}{detail}"
+    return f"No worker is ready: replica {example.id} is {example.state}{detail}"
 
 
 def is_drained(db: Database, worker: str) -> bool:

@@ -13,15 +13,32 @@ from ..db.tables import drains, has_status, jobs, replica_pools, replicas
 from ..errors import Conflict, NotFound
 from . import pools
 from .coverage import unserved_pools
-from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE, parse_capacity
+from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE, IS_SILENT, parse_capacity
 
+_OTHER = jobs.alias()
+# A job that has taken all of its steps has left the ranks, and neither pauses nor is paused.
+IS_PREEMPTED = sa.and_(
+    has_status("running"),
+    jobs.c.priority == "bulk",
+    jobs.c.step.is_distinct_from(jobs.c.steps),
+    sa.exists().where(
+        has_status("running", _OTHER),
+        _OTHER.c.replica_id == jobs.c.replica_id,
+        _OTHER.c.priority == "interactive",
+        _OTHER.c.claimed_at >= jobs.c.claimed_at,
+        _OTHER.c.step.is_distinct_from(_OTHER.c.steps),
+    ),
+)
+"""Whether a job is paused while its replica runs an interactive one."""
 _REPLICAS = (
     sa.select(replicas, replica_pools.c.pool, IS_DRAINED.label("drained"), IS_LIVE.label("live"))
+    .add_columns(IS_SILENT.label("silent"))
     .select_from(IN_POOLS)
     .order_by(replicas.c.id)
 )
 _HELD = (
     sa.select(*jobs.c["id", "tenant", "priority", "step", "steps", "replica_id"])
+    .add_columns(IS_PREEMPTED.label("preempted"))
     .where(has_status("running"))
     .order_by(jobs.c.claimed_at)
 )
@@ -29,7 +46,9 @@ _HELD = (
 
 def describe(db: Database) -> Workers:
     live, lost = _live_and_lost(db)
-    return Workers(data=list(live.values()), lost=list(lost.values()), unserved=unserved_pools(db))
+    working = list(live.values())
+    replaced = _with_replacements(list(lost.values()), working)
+    return Workers(data=working, lost=replaced, unserved=unserved_pools(db))
 
 
 def set_drained(db: Database, name: str, drained: bool) -> Worker:
@@ -57,6 +76,24 @@ def forget(db: Database, name: str) -> None:
         raise NotFound(f"There is no lost worker {brief(name)}; `reelq workers` lists them")
     with db.connect() as connection:
         connection.execute(replicas.delete().where(replicas.c.worker == name, ~IS_LIVE))
+
+
+def _with_replacements(lost: list[Worker], live: list[Worker]) -> list[Worker]:
+    """Pair lost workers with live ones that have started since, as an unnamed one's restart has.
+
+    A worker that crashed several times over has left several names, and they share one successor.
+    """
+    # Each live worker stands for a chain of restarts, of which this holds the earliest known.
+    earliest = {worker.name: worker for worker in live}
+    replacements = {}
+    for worker in sorted(lost, key=lambda worker: worker.seen_at, reverse=True):
+        for name, first in earliest.items():
+            if first.pools[0] == worker.pools[0] and first.started_at >= worker.seen_at:
+                replacements[worker.name], earliest[name] = name, worker
+                break
+    return [
+        worker.model_copy(update={"replaced_by": replacements.get(worker.name)}) for worker in lost
+    ]
 
 
 def _live_and_lost(db: Database) -> tuple[dict[str, Worker], dict[str, Worker]]:
@@ -99,6 +136,7 @@ def _worker(rows: list[Row], held: dict[str, list[HeldJob]], models: dict[str, s
         replicas=list(own.values()),
         started_at=first.started_at,
         seen_at=max(row.seen_at for row in rows),
+        silent=all(row.silent for row in rows),
     )
 
 

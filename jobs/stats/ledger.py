@@ -120,7 +120,7 @@ def record_end(
 
 
 def record_cancelled(connection: sa.Connection, job_ids: Collection[str]) -> None:
-    """Record that many queued jobs were cancelled, with one entry for each lane."""
+    """Record that many jobs were cancelled, with one entry for each lane."""
     lane = lanes.c.pool, lanes.c.tenant, lanes.c.batch
     query = sa.select(*lane, sa.func.count().label("jobs")).join_from(jobs, lanes)
     counts = connection.execute(query.where(jobs.c.id.in_(job_ids)).group_by(*lane)).mappings()
@@ -132,11 +132,15 @@ def record_cancelled(connection: sa.Connection, job_ids: Collection[str]) -> Non
 
 
 def record_deletion(connection: sa.Connection, job_ids: Collection[str]) -> None:
-    """Record the time of those of these jobs that are running. Call this before deleting them."""
-    running = sa.select(jobs.c.id, jobs.c.attempt_gpu_seconds).where(has_status("running"))
-    running = running.where(jobs.c.id.in_(job_ids)).with_for_update()
-    for job_id, spent in connection.execute(running).all():
-        record_attempt(connection, job_id, "cancelled", spent, None)
+    """Record the unfinished ones among these jobs as cancelled. Call this before deleting them."""
+    query = sa.select(*jobs.c["id", "status", "attempt_gpu_seconds"]).order_by(jobs.c.id)
+    query = query.where(jobs.c.id.in_(job_ids), jobs.c.finished_at.is_(None))
+    unfinished = connection.execute(query.with_for_update()).all()
+    for job in unfinished:
+        if job.status == "running":
+            record_attempt(connection, job.id, "cancelled", job.attempt_gpu_seconds, None)
+    if unfinished:
+        record_cancelled(connection, [job.id for job in unfinished])
 
 
 class Meter:
