@@ -12,6 +12,7 @@ from support.pages import (
     comes_true,
     follow,
     generate,
+    keep_alive,
     on_both_databases,
     status,
     visit,
@@ -50,7 +51,7 @@ def test_a_clip_with_sound_plays_and_downloads_under_its_jobs_name(page, live, d
 
 @pytest.mark.parametrize(("first", "second"), [("Cancel", "Retry"), ("Drain", "Resume")])
 def test_a_double_click_is_one_action(page, queue, served, first, second):
-    queue.join()
+    queue.join(), keep_alive(queue)
     visit(page, served, f"jobs/{queue.submit().id}" if first == "Cancel" else "workers")
     posts = []
     page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
@@ -75,7 +76,7 @@ def test_a_retry_that_was_cancelled_does_not_block_the_next(page, queue, served)
     expect(status(page)).to_have_text("Cancelled")
     follow(page, first)
     expect(page.locator("dd a")).to_have_text([second])
-    click(page, "Retry")
+    follow(page, "See its retry"), click(page, "Retry")
     expect(status(page)).to_have_text("Queued")
     assert page.locator("h1").inner_text() not in (first, second)
 
@@ -87,26 +88,50 @@ def test_a_rows_job_names_its_row_and_is_retried_from_its_batch(page, queue, ser
     expect(page.locator("dl")).to_contain_text("BatchbRowleft/7, output 2")
     follow(page, "left/7"), follow(page, "Output 2")
     expect(page.locator("dl")).to_be_visible()
+    first = page.url
     click(page, "Cancel")
-    follow(page, "Retry from its batch")
-    click(page, "Retry")
+    to_batch = page.get_by_role("link", name="Retry from its batch")
+    to_batch.hover()
+    page.mouse.down(click_count=2), page.mouse.up(click_count=2)
+    expect(page.locator(".notice.cancelled")).to_contain_text("on request")
+    assert page.url == first
+    to_batch.click(), click(page, "Pause"), click(page, "Retry")
     expect(page.locator(".legend")).to_have_text("1 queued")
+    expect(page.locator(".notice.retried")).to_contain_text("1 row again. The batch is paused")
+
+    follow(page, "Its jobs")
+    expect(page.locator(".row .badge")).to_have_text(["Paused", "Cancelled", "Retried"])
+    page.goto(first)
+    expect(page.locator("dl")).to_contain_text(f"output 2Retried as{bench.rows()[0].job_id}")
+    expect(page.locator("header .button")).to_have_text("See its retry")
+
+
+def test_the_focus_stays_where_cancel_was(page, queue, served):
+    visit(page, served, f"jobs/{queue.submit().id}")
+    page.get_by_role("button", name="Cancel").press("Enter")
+    retry = page.get_by_role("button", name="Retry")
+    expect(retry).to_be_visible()
+    page.keyboard.press("Tab")
+    expect(retry).to_be_focused()
 
 
 def test_typing_in_a_filter_loses_neither_the_next_click_nor_the_focus(page, queue, served):
     queue.submit("ann"), queue.service.cancel(queue.submit("ann").id, None), queue.submit("bob")
     visit(page, served, "jobs")
-    page.get_by_label("Tenant").fill("ann")
+    page.get_by_label("Tenant").select_option("ann")
+    expect(page.locator(".row")).to_have_count(2)
+    page.get_by_label("Go to job id").fill("job_06")
+    page.get_by_label("Pool").fill("default")
     follow(page, "Queued")
     expect(page.locator(".row")).to_have_count(1)
-    assert page.url.endswith("#/jobs?tenant=ann&status=queued")
+    assert page.url.endswith("#/jobs?tenant=ann&status=queued&pool=default")
 
-    page.get_by_label("Tenant").fill("bob")
+    page.get_by_label("Pool").fill("night")
     page.keyboard.press("Tab")
-    expect(page.locator(".row")).to_contain_text("bob")
-    expect(page.get_by_label("Pool")).to_be_focused()
+    expect(page.get_by_text("No job matches")).to_be_visible()
+    expect(page.get_by_label("Batch", exact=True)).to_be_focused()
     page.go_back()
-    expect(page.get_by_label("Tenant")).to_have_value("ann")
+    expect(page.get_by_label("Pool")).to_have_value("default")
 
 
 @on_both_databases

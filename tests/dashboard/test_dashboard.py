@@ -7,10 +7,8 @@ from playwright.sync_api import expect
 
 from reelq.jobs.auth import keys
 from reelq.jobs.fleet import replicas
-from reelq.spec.job import Tenant
 from support.actions import pixels, request_for
 from support.api import serving
-from support.batches import Bench, outputs
 from support.pages import (
     MARKUP,
     PHONE,
@@ -140,10 +138,10 @@ def test_filters_narrow_the_list_and_an_image_shows(page, live):
     page.get_by_label("Priority").select_option("interactive")
     expect(page.locator(".row").first).to_contain_text("A still life")
     comes_true(page, "document.querySelector('.row img')?.naturalWidth === 32")
-    page.get_by_label("Tenant").press_sequentially("nobody", delay=400)  # through several polls
+    page.get_by_label("Pool").press_sequentially("nobody", delay=400)  # through several polls
     page.keyboard.press("Enter")
     expect(page.get_by_text("No job matches")).to_be_visible()
-    assert page.url.endswith("tenant=nobody&priority=interactive")
+    assert page.url.endswith("priority=interactive&pool=nobody")
 
 
 def test_signing_in_to_an_empty_service_steering_a_batch_and_an_outage(page, new_site):
@@ -195,6 +193,7 @@ def test_a_lost_worker_is_shown_and_its_waiting_pool_is_named_on_every_page(page
         for place in ("Overview", "Jobs", "Batches", "Try a prompt", "Workers"):
             page.get_by_label("Sections").get_by_role("link", name=place).click()
             expect(page.locator("h1")).to_have_text(place)
+            expect(page.locator(".notice.lost")).to_contain_text("node1")
             expect(page.locator(".unserved")).to_contain_text(
                 "pool default, and its workers are lost"
             )
@@ -204,63 +203,3 @@ def test_a_lost_worker_is_shown_and_its_waiting_pool_is_named_on_every_page(page
         expect(page.locator(".unserved code")).to_have_text("reelq worker MODEL --pool default")
         queue.join("node2")
         expect(page.locator(".unserved")).to_have_count(0)
-
-
-@pytest.fixture
-def review(page, queue):
-    """Ann is signed in, and has a batch of 10 rows with an input and 4 outputs each."""
-    key = keys.create(queue.db, "ann")[1]
-    with serving(queue.service) as http:
-        http.headers["Authorization"] = f"Bearer {key}"
-        start = http.post("/uploads", files={"file": image()}).json()["id"]
-        bench = Bench(queue, Tenant("ann"))
-        clips = [row | {"metadata": {"odd": row["id"] % 2}} for row in outputs(10, 4, input=start)]
-        bench.add(sorted(clips, key=lambda row: row["output_index"] == 3))  # These came later.
-        bench.run("ok", "frozen", *["ok"] * 38)
-        page.goto(f"{http.base_url}/dashboard")
-        sign_in(page, key)
-        page.locator("a.row").click()
-        expect(page.locator(".clip")).to_have_count(32)
-        yield bench
-
-
-def decisions(bench):
-    return {(row.id, row.output_index): row.decision for row in bench.rows() if row.decision}
-
-
-def test_a_tenant_reviews_its_clips_with_the_keys(page, review):
-    expect(page.get_by_label("Sections").get_by_role("link")).to_have_text(["Batches", "Jobs"])
-    first = page.locator(".take").first
-    expect(first.locator("figure")).to_contain_text(["input", *(f"Output {n}" for n in range(4))])
-    comes_true(page, "document.querySelector('.input img')?.naturalWidth > 0")
-
-    for key in "x", "ArrowRight", "x", "ArrowLeft", "a", "ArrowDown", "Control+x", "x":
-        page.keyboard.press(key)
-    expect(page.locator(".clip").nth(4)).to_have_attribute("data-decision", "rejected")
-    assert decisions(review) == {("0", 0): "rejected", ("0", 2): "accepted", ("1", 0): "rejected"}
-
-    page.route("**/reject?*", lambda route: route.abort())
-    page.keyboard.press("x")
-    expect(page.get_by_role("alert")).to_contain_text("Output 1 of 1 was not rejected")
-    expect(page.locator("[data-decision=rejected]")).to_have_count(2)
-    for _ in range(7):
-        page.keyboard.press("ArrowDown")
-    expect(page.locator(".take header code")).to_have_text(["8", "9"])
-
-
-def test_the_review_filters_by_column_score_and_status(page, review):
-    review.score(*[0.9] * 3, 0.2, *[0.6] * 6, 0.1)
-    ids = page.locator(".take header code")
-    page.get_by_role("link", name="odd=1").first.click()
-    expect(ids).to_have_text(["1", "3", "5", "7", "9"])
-    page.get_by_label("Score below").fill("0.5")
-    page.keyboard.press("Enter")
-    expect(ids).to_have_text(["1", "3"])
-    expect(page.locator(".clip").first).to_contain_text("model-labelled by a-judge")
-    page.get_by_label("Row id").press_sequentially("x")  # Typing rejects nothing.
-    page.get_by_label("Row id").clear()
-    page.get_by_role("button", name="Reject").last.dblclick()
-    expect(page.locator("[data-decision=rejected]")).to_have_count(1)
-    page.get_by_role("link", name="Rejected").click()
-    expect(ids).to_have_text(["3"])
-    assert decisions(review) == {("3", 1): "rejected"}

@@ -10,6 +10,7 @@ from support.pages import (
     fill,
     follow,
     generate,
+    keep_alive,
     on_both_databases,
     status,
     visit,
@@ -94,8 +95,16 @@ def test_on_a_phone_figures_tips_and_a_new_job_come_into_view(page, queue, serve
         "e => getComputedStyle(e).background"
     )
 
-    page.locator(".chart").first.tap()
+    usage.locator("div.scrolls").evaluate("table => table.scrollTo(9999, 0)")
+    for cell in usage.locator("th").first, usage.locator("th").last:
+        expect(cell).to_be_in_viewport(ratio=0.99)
+    page.route("**/admin/stats?*group_by=pool*", lambda route: None)
+    follow(page, "Pool")
+    expect(usage.locator(".loading")).to_be_visible()
+
+    page.locator(".chart").first.tap(position={"x": 155, "y": 80})
     expect(page.locator(".tip")).to_contain_text("Succeeded")
+    expect(page.locator(".tip")).to_be_in_viewport(ratio=1)
     page.locator("h1").tap()
     expect(page.locator(".tip")).to_have_count(0)
 
@@ -110,7 +119,7 @@ def test_on_a_phone_figures_tips_and_a_new_job_come_into_view(page, queue, serve
 def test_all_text_has_enough_contrast(page, queue, served, scheme):
     bench = Bench(queue)
     bench.add(rows(5)), bench.run("ok", "frozen", "ranks_lost")
-    queue.join("spare", state="idle")
+    queue.join("spare", state="idle"), keep_alive(queue)
     page.emulate_media(color_scheme=scheme)
     shown = {"overview": "ranks_lost", "jobs": "Frozen", "batches/b": "Reject", "workers": "Idle"}
     for place, text in (shown | {"try": "With sound"}).items():

@@ -16,6 +16,7 @@ from support.pages import (
     click,
     comes_true,
     follow,
+    keep_alive,
     on_both_databases,
     sign_in,
     status,
@@ -55,12 +56,13 @@ def test_a_worker_that_takes_no_jobs_is_announced_before_and_after_a_submission(
     page, queue, served, state
 ):
     replica = queue.join()
+    keep_alive(queue)
     visit(page, served, "workers")
     if state == "drained":
         click(page, "Drain")
         expect(page.locator(".card footer")).to_contain_text("takes no jobs until it is resumed")
     else:
-        replicas.report(queue.db, replica, "unwell")
+        replicas.report(queue.db, replica, "unwell"), keep_alive(queue)
     follow(page, "Try a prompt")
     expect(page.locator("form .notice")).to_contain_text("No worker is ready in pool default")
     queue.submit()
@@ -155,3 +157,33 @@ def test_signing_in_while_the_database_is_down_names_no_host(page, postgres, tmp
                 act()
                 expect(page.get_by_role("alert")).to_contain_text("The database does not answer")
                 assert "127.0.0.1" not in page.locator("body").inner_text()
+
+
+def test_preempted_jobs_silent_workers_and_empty_batches_are_called_so(page, queue, served):
+    bench = Bench(queue)
+    bench.add(rows(1)), bench.do("close")
+    bulk = queue.claim(bench.replica)
+    queue.submit(priority="interactive"), queue.claim(bench.replica)
+    visit(page, served, f"jobs/{bulk.job.id}")
+    expect(status(page)).to_have_text("Preempted")
+    expect(page.locator(".screen")).not_to_contain_text("to go")
+
+    keep_alive(queue), queue.sql("UPDATE replicas SET seen_at = '2000-01-01 00:00:00'")
+    follow(page, "Workers")
+    expect(page.locator(".badge")).to_have_text(["Silent", "Preempted"])
+    expect(page.locator("main button")).to_have_count(0)
+
+    bench.end(bulk, "ranks_lost")
+    visit(page, served, "batches/b")
+    expect(status(page)).to_have_text("Nothing made")
+    expect(page.locator(".empty")).to_have_text("The batch has no clip to show.")
+
+
+def test_a_part_that_cannot_be_read_says_so_until_it_can(page, queue, served, receiver):
+    job = queue.submit(webhook_url=receiver.url)
+    calls = re.compile("/links$|/webhooks/deliveries")
+    page.route(calls, lambda route: route.abort())
+    visit(page, served, f"jobs/{job.id}")
+    expect(page.locator(".missing")).to_contain_text(["The links", "The webhooks"])
+    page.unroute(calls)
+    expect(page.locator(".missing")).to_have_count(0)

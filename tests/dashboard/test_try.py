@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -19,6 +20,7 @@ from support.pages import (
     comes_true,
     embedded,
     fill,
+    follow,
     generate,
     sign_in,
     status,
@@ -103,23 +105,28 @@ def test_actions_come_from_a_file_or_json_and_mistakes_are_named(page, live, tmp
     expect(page.locator(".chosen")).to_contain_text("start.png, 64")
     page.get_by_label("Action mode").select_option("forward_dynamics")
     page.get_by_label("Domain").select_option("pusht")
-    numbers = dict(size="256p", num_inference_steps=2, action_chunk_size=4, seed=1)
-    generate(page, numbers | {"action": "0, 1\n0, up"})
-    expect(page.get_by_role("alert")).to_contain_text('action.1.1: "up"')
+    numbers = dict(size="256p", num_inference_steps=2, action_chunk_size=4)
+    generate(page, numbers | {"action": "0, 0.5\n0, up"})
+    expect(page.get_by_role("alert")).to_contain_text('line 2: "up"')
 
     moves = [[0, 1], [0.5, 1], [-1, 0], [-1e-1, 0]]
-    choose("CSV or JSON file", "moves.csv", b"x;y\r\n0;1\r\n.5; 1\r\n\r\n-1\t0\r\n-1e-1 0\r\n")
-    expect(page.locator("[name=action]")).to_have_value("x;y\n0;1\n.5; 1\n\n-1\t0\n-1e-1 0\n")
+    choose(".npy file", "moves.csv", b",0,1\n0,0.0,1.0\n1,0.5,1.0\n2,-1.0,0.0\n3,-0.1,0.0\n")
+    expect(page.locator("[name=action]")).to_have_value("[[0,1],\n [0.5,1],\n [-1,0],\n [-0.1,0]]")
+    expect(page.get_by_role("alert")).to_have_count(0)
     assert submitted(page, live)["action"] == moves
     fill(page, {"action": json.dumps({"data": moves[::-1]})})
     request = submitted(page, live)
     assert request["action"] == moves[::-1]
     (tmp_path / "start.png").write_bytes(image())
+    follow(page, "Jobs"), follow(page, "Try a prompt")
+    expect(page.locator(".trace small")).to_have_text(["-1 to 0.5", "0 to 1"])
     run_snippets(page, tmp_path)
     again = [
         live.succeeded(job)["request"] for job in live.http.get("/jobs?limit=2").json()["data"]
     ]
-    assert again == [request] * 2
+    assert again == [request] * 2  # That includes the seed, which the first job drew.
+    (saved,) = tmp_path.glob("*.actions.json")
+    assert json.loads(saved.read_text())["data"] == moves[::-1]
 
     page.get_by_label("Action mode").select_option("")  # The hidden fields must not be sent.
     fill(page, QUICK)
@@ -138,3 +145,18 @@ def test_the_form_offers_only_what_the_chosen_model_has(page, queue, served):
     generate(page, {"prompt": "A robot"})
     expect(status(page)).to_have_text("Queued")
     assert queue.sql("SELECT pool FROM jobs") == [("edge",)]
+
+
+def test_two_files_of_one_name_are_named_by_their_uploads(page, queue, served):
+    queue.join()
+    visit(page, served, "try")
+    page.get_by_label("Depth", exact=True).check()
+    for label, frames in {"Input": None, "Depth video": counting(8)}.items():
+        file = {"name": "take.mp4", "mimeType": "video/mp4", "buffer": video(frames)}
+        page.get_by_label(label).set_input_files(file)
+    expect(page.locator(".chosen")).to_have_count(2)
+    code = page.get_by_role("region", name="Python").inner_text()
+    assert set(re.findall(r"video_\w+", code)) == {
+        row.id for row in queue.sql("SELECT id FROM uploads")
+    }
+    assert "take.mp4" not in code

@@ -34,6 +34,12 @@ def sign_in(page, key):
     click(page, "Sign in")
 
 
+def keep_alive(queue):
+    """Keep the workers that a test has enrolled from falling silent."""
+    later = "'2100-01-01 00:00:00'"
+    queue.sql(f"UPDATE replicas SET seen_at = {later}, live_until = {later}")
+
+
 def status(page):
     return page.locator(".tools .badge").first
 

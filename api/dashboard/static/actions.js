@@ -12,8 +12,9 @@ const NAMES = { 8: [...JOINTS, "gripper"], 9: POSE, 10: ARM };
 const HOUR = 3600;
 
 export function Actions({ job }) {
-  const polled = usePolled(path`jobs/${job.id}/artifacts/actions`, HOUR);
-  const frame = useFrame(job.output?.fps);
+  const polled = usePolled(job.artifacts.actions && path`jobs/${job.id}/artifacts/actions`, HOUR);
+  const frame = useFrame(job.artifacts.actions && job.output?.fps);
+  if (!job.artifacts.actions) return null;
   const about = ({ shape, domain_name, normalized }) =>
     `${plural(shape[0], "action")} of ${domain_name}, in ${normalized ? "the model's" : "real"} units`;
   const title = job.request.action_mode === "forward_dynamics" ? "Given actions" : "Predicted actions";

@@ -1,8 +1,10 @@
 // The frame around the views: signing in, navigation, and which view an address names.
-import { events, get, isOutage, key, useEvent, usePolled } from "./api.js";
+import { caller, events, get, isOutage, key, session, useEvent } from "./api.js";
 import { html, render, useEffect, useState } from "./html.js";
 import { link, useRoute } from "./navigation.js";
-import { Notice } from "./parts.js";
+import { Notices } from "./notices.js";
+import { Notice, Trouble, withCode } from "./parts.js";
+import { discardUnsent, hasUnsent, resumeDecisions } from "./review/decisions.js";
 import { Batch, Batches } from "./views/batches.js";
 import { Job } from "./views/job.js";
 import { Jobs } from "./views/jobs.js";
@@ -22,31 +24,23 @@ const PLACES = {
   },
 };
 
-// The other places show the whole service, which only an admin key may see.
-const OPEN_TO_TENANTS = ["batches", "jobs"];
+/** The places that the caller's key can use. The first is where it starts. */
+function placesOfCaller() {
+  const places = caller.admin ? Object.keys(PLACES) : ["batches", "jobs", "try"];
+  return places.filter((place) => place !== "try" || !caller.read_only);
+}
 
 const Logo = () =>
   html`<span class="logo"><img src="dashboard/static/logo.svg" alt="" />reelq</span>`;
 
-/** Shows as code the commands that the API's messages put between backticks. */
-const Unserved = ({ message }) => html`
-  <${Notice} kind="flagged unserved">
-    ${message.split("`").map((part, index) => (index % 2 ? html`<code>${part}</code>` : part))}.${" "}
-    <a href=${link("workers")}>See why</a>
-  <//>
-`;
-
-function Dashboard({ admin }) {
+function Dashboard() {
   const { place: asked, id, params } = useRoute();
-  const places = admin ? Object.keys(PLACES) : OPEN_TO_TENANTS;
+  const places = placesOfCaller();
   const place = places.includes(asked) ? asked : places[0];
   const { name, All, One } = PLACES[place];
-  const unserved = usePolled(admin && "admin/workers", 3).data?.unserved ?? [];
   useEffect(() => void (document.title = `${name} · reelq`), [name]);
-  const signOut = () => {
-    sessionStorage.clear();
-    location.reload();
-  };
+  const needed = asked === "try" ? "a key that is not read-only" : "an admin key";
+  const isClosed = asked !== place && Object.hasOwn(PLACES, asked);
   return html`
     <aside>
       <${Logo} />
@@ -60,15 +54,31 @@ function Dashboard({ admin }) {
         )}
       </nav>
       <footer>
+        <${SignedIn} />
         <a href="docs">API reference</a>
         ${key.get() && html`<button class="plain" onClick=${signOut}>Sign out</button>`}
       </footer>
     </aside>
     <main key=${`${place}/${id}`}>
-      ${unserved.map((entry) => html`<${Unserved} key=${entry.pool} message=${entry.message} />`)}
-      <${(id && One) || All} id=${id} params=${params} admin=${admin} />
+      <${Notices} />
+      ${isClosed && html`<${Notice} kind="flagged">${PLACES[asked].name} needs ${needed}.<//>`}
+      <${(id && !isClosed && One) || All} id=${id} params=${params} />
     </main>
   `;
+}
+
+function SignedIn() {
+  if (!caller.key_id) return html`<span class="caller">This server has no keys</span>`;
+  const kind = [caller.read_only && "read-only", caller.admin ? "admin" : "tenant"].filter(Boolean).join(" ");
+  return html`<span class="caller" title=${`Key ${caller.key_id}`}><strong>${caller.tenant}</strong> ${kind} key</span>`;
+}
+
+function signOut() {
+  if (hasUnsent() && !confirm("Some of your decisions are not stored yet. Sign out and lose them?")) return;
+  discardUnsent();
+  sessionStorage.clear();
+  history.replaceState(null, "", location.pathname);
+  location.reload();
 }
 
 function SignIn({ refusal, onKey }) {
@@ -79,8 +89,7 @@ function SignIn({ refusal, onKey }) {
     const typed = new FormData(event.target).get("key").trim();
     if (!/^[ -~]+$/.test(typed)) return setMistake(typed ? "A key has only ASCII characters" : "Enter your key");
     key.set(typed);
-    const answer = await onKey();
-    setMistake(answer.message);
+    setMistake((await onKey())?.message);
     setTries(tries + 1);
   }
   const message = mistake ?? (key.get() && refusal.message);
@@ -88,7 +97,7 @@ function SignIn({ refusal, onKey }) {
     <form class="card sign-in" onSubmit=${submit}>
       <${Logo} />
       <label>API key<input name="key" type="password" autofocus autocomplete="current-password" /></label>
-      ${message && html`<${Notice} kind="failed">${message}${tries > 1 && ` (tried ${tries} times)`}<//>`}
+      ${message && html`<${Notice} kind="failed">${withCode(message)}${tries > 1 && ` (tried ${tries} times)`}<//>`}
       <button class="primary">Sign in</button>
       <small>A tenant's key shows its own work, and an admin key all. It stays in this tab.</small>
     </form>
@@ -96,22 +105,31 @@ function SignIn({ refusal, onKey }) {
 }
 
 function App() {
-  const [{ admitted, admin, refusal }, setState] = useState({});
+  const [{ admitted, refusal, outage }, setState] = useState({});
   useEvent(events, "refused", (event) => setState({ refusal: event.detail }));
+  /** Asks whose key this is, and returns the error if that fails. */
   async function knock() {
-    const answer = await get("admin/workers").then(() => ({ status: 200 }), (error) => error);
-    if ([200, 403].includes(answer.status)) setState({ admitted: true, admin: answer.status === 200 });
-    return answer;
+    try {
+      Object.assign(caller, await get("dashboard/caller"));
+    } catch (error) {
+      if (error.status === 403) setState({ refusal: error });
+      return error;
+    }
+    if (session.get("key id") !== caller.key_id) session.forget();
+    session.set("key id", caller.key_id);
+    resumeDecisions();
+    setState({ admitted: true });
   }
-  // A page that opens in an outage shows the views, which say what is wrong and recover by themselves.
   async function open() {
-    if (!isOutage(await knock())) return;
-    setState({ admitted: true, admin: true });
+    const error = await knock();
+    if (!error || !isOutage(error)) return;
+    setState({ outage: error });
     setTimeout(open, 3000);
   }
   useEffect(() => void open(), []);
   if (refusal) return html`<${SignIn} refusal=${refusal} onKey=${knock} />`;
-  return admitted && html`<${Dashboard} admin=${admin} />`;
+  if (outage) return html`<div class="card sign-in"><${Logo} /><${Trouble} error=${outage} /><small>Trying again…</small></div>`;
+  return admitted && html`<${Dashboard} />`;
 }
 
 render(html`<${App} />`, document.getElementById("app"));

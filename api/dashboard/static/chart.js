@@ -1,7 +1,7 @@
 // A figure over time: stacked bars, or lines.
 import { useEvent } from "./api.js";
-import { html, useLayoutEffect, useRef, useState } from "./html.js";
-import { Card } from "./parts.js";
+import { html, useState } from "./html.js";
+import { Card, useSize } from "./parts.js";
 
 const [HEIGHT, LEFT, TOP, BOTTOM] = [168, 54, 8, 22];
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
@@ -17,7 +17,7 @@ const TIMES = {
  * The axis has its ticks at multiples of `unit(highest value)`.
  */
 export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
-  const [frame, width] = useWidth();
+  const [frame, { width }] = useSize();
   const [hovered, setHovered] = useState(null);
   const points = stats.series;
   const values = points.map((point) => series.map((entry) => entry.value(point) ?? 0));
@@ -66,7 +66,7 @@ export function Chart({ title, stats, series, show, lines, unit = () => 1 }) {
           most > 0 &&
           values[hovered] &&
           html`
-          <div class="tip ${x(hovered) > width / 2 ? "left" : ""}" style=${{ left: x(hovered) }}>
+          <div class="tip ${x(hovered) > width / 2 ? "left" : ""}" style=${{ "--x": `${x(hovered)}px`, "--width": `${width}px` }}>
             <strong>${time(hovered)}</strong>
             ${shown.map(
               (entry) =>
@@ -110,14 +110,3 @@ function roundTicks(most) {
 }
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
-
-function useWidth() {
-  const element = useRef();
-  const [width, setWidth] = useState(0);
-  useLayoutEffect(() => {
-    const observer = new ResizeObserver(([entry]) => setWidth(entry.contentRect.width));
-    observer.observe(element.current);
-    return () => observer.disconnect();
-  }, []);
-  return [element, width];
-}

@@ -1,40 +1,38 @@
 // A job's picture: a poster in lists, and a player on its own page.
-import { path } from "./api.js";
+import { path, query, usePolled } from "./api.js";
 import { text } from "./format.js";
-import { html, useEffect, useMemo, useState } from "./html.js";
+import { html, useRef, useState } from "./html.js";
+import { Media, STILL } from "./media.js";
 import { link } from "./navigation.js";
 import { Badge } from "./parts.js";
-
-const LONGEST_WAIT_MS = 30_000;
+import { Preview } from "./previews.js";
 
 /** A job's status, or what is wrong with its clip. */
-export const verdict = (job) => (job.paused ? "paused" : (job.output?.flag ?? job.status));
+export function verdict(job) {
+  if (job.status === "running" && job.preempted) return "preempted";
+  return job.paused ? "paused" : (job.output?.flag ?? job.status);
+}
+
+/** Returns the jobs with what their status leaves out: `preempted`, `retried` and `cancelled_because`. */
+export function useStandings(jobs) {
+  const ids = jobs.filter((job) => ["running", "failed", "cancelled"].includes(job.status)).map((job) => job.id);
+  const { data } = usePolled(ids.length > 0 && `dashboard/standings${query({ job: ids })}`, 1.5);
+  const known = useRef({});
+  known.current = data ?? known.current; // Another set of ids would otherwise blank them for a moment.
+  return jobs.map((job) => ({ ...job, ...known.current[job.id] }));
+}
 
 export const jobLink = (id) => link(path`jobs/${id}`);
 
-/**
- * Keeps a signed link until it fails, since each poll brings a new one, which would reload the clip.
- * A browser does not say whether the network or the format was at fault, so it always tries again.
- */
-export function Media({ url, isImage, fragment = "", ...attributes }) {
-  const [{ failures, failed }, setState] = useState({ failures: 0 });
-  const held = useMemo(() => url, [failed]);
-  useEffect(() => {
-    const wait = Math.min(250 * 2 ** failures, LONGEST_WAIT_MS);
-    const timer = failed && setTimeout(() => setState({ failures }), wait);
-    return () => clearTimeout(timer);
-  }, [failed]);
-  const fail = () => setState({ failures: failures + 1, failed: true });
-  if (failed) return html`<small>It did not load, or this browser cannot show it. Trying again…</small>`;
-  if (isImage) return html`<img src=${held} alt="" onError=${fail} />`;
-  return html`<video src=${held + fragment} loop playsinline onError=${fail} ...${attributes} />`;
+/** A job's clip or image. Browsers cannot play a lossless clip, so a silent one shows as a preview. */
+export function Output({ job, ...attributes }) {
+  const { id, output, request } = job;
+  const isImage = output.num_frames === 1;
+  if (request.lossless && !isImage && !request.generate_sound) {
+    return html`<${Preview} key=${id} job=${job} name="video" ...${attributes} />`;
+  }
+  return html`<${Media} key=${id} url=${output.url} isImage=${isImage} ...${attributes} />`;
 }
-
-export const Output = ({ job: { id, output }, ...attributes }) =>
-  html`<${Media} key=${id} url=${output.url} isImage=${output.num_frames === 1} ...${attributes} />`;
-
-/** The attributes of a video that shows its first frame. Without the fragment, Safari draws none. */
-export const STILL = { fragment: "#t=0.001", preload: "metadata", muted: true };
 
 export const Player = ({ job }) =>
   html`<${Output} job=${job} controls autoplay muted=${!job.request.generate_sound} />`;

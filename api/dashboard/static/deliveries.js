@@ -3,12 +3,13 @@ import { path, query, usePolled } from "./api.js";
 import { Action } from "./buttons.js";
 import { masked, moment } from "./format.js";
 import { html } from "./html.js";
-import { Badge, Card, Table } from "./parts.js";
+import { Badge, Card, Missing, Table } from "./parts.js";
 
 /** Lists the deliveries. `since` leaves out those of a deleted batch that had the same name. */
 export function Deliveries({ of, since = 0 }) {
-  const all = usePolled(`webhooks/deliveries${query(of)}`).data?.data ?? [];
-  const deliveries = all.filter((delivery) => new Date(delivery.created_at) >= new Date(since));
+  const { data, error } = usePolled(`webhooks/deliveries${query(of)}`);
+  if (error) return html`<${Missing} what="webhooks" error=${error} />`;
+  const deliveries = (data?.data ?? []).filter((delivery) => new Date(delivery.created_at) >= new Date(since));
   const attempt = ({ started_at, error, status_code }) =>
     html`<span class="wraps"><time>${moment(started_at)}</time> ${error ?? `HTTP ${status_code}`}</span>`;
   const columns = {

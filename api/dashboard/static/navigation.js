@@ -10,7 +10,7 @@ export function link(place, params = {}) {
 }
 
 /** Reads the present address. Ids and names in it need no unescaping. */
-function here() {
+export function here() {
   const [, path = "", search] = location.hash.match(/^#\/([^?]*)\??(.*)/) ?? [];
   const [place, id] = path.split("/");
   const params = Object.fromEntries(new URLSearchParams(search));
@@ -65,25 +65,28 @@ export function Filter({ name, label, options }) {
   const value = here().params[name] ?? "";
   useLayoutEffect(() => void (field.current.value = value), [value]);
   const onChange = ({ target }) => amend({ [name]: target.value.trim() });
-  const shared = { ref: field, name, onChange, "aria-label": label };
+  const shared = { ref: field, name, onChange, onKeyDown: leaveOnEscape, "aria-label": label };
   return options
     ? html`<select ...${shared}><${Options} of=${options} /></select>`
     : html`<input ...${shared} placeholder=${label} />`;
 }
 
+const leaveOnEscape = ({ key, target }) => key === "Escape" && target.blur();
+
 export const Options = ({ of }) =>
   Object.entries(of).map(([value, label]) => html`<option key=${value} value=${value}>${label}</option>`);
 
-/** Links to the next and previous pages. Cursors lead only forwards, so the way back is stored. */
-export function Pager({ next }) {
-  const { address, params } = here();
+/** The addresses of the pages around this one. Cursors lead only forwards, so the way back is stored. */
+export function neighbours(next) {
+  const { address } = here();
   const following = next && amended({ cursor: next });
   if (following) session.set(`before ${following}`, address);
-  const links = {
-    "First page": params.cursor && amended({}),
-    "Previous page": session.get(`before ${address}`),
-    "Next page": following,
-  };
+  return { previous: session.get(`before ${address}`), following };
+}
+
+export function Pager({ next }) {
+  const { previous, following } = neighbours(next);
+  const links = { "First page": here().params.cursor && amended({}), "Previous page": previous, "Next page": following };
   const button = ([label, to]) => to && html`<a key=${label} class="button" href=${to}>${label}</a>`;
   return html`<div class="pager">${Object.entries(links).map(button)}</div>`;
 }

@@ -1,6 +1,6 @@
 // The small pieces that every view is made of.
 import { words } from "./format.js";
-import { html } from "./html.js";
+import { html, useLayoutEffect, useRef, useState } from "./html.js";
 import { lastList } from "./navigation.js";
 
 /** The states whose names do not explain themselves. */
@@ -10,6 +10,9 @@ export const MEANINGS = {
   flagged: "The clip is blank or frozen",
   draining: "The worker finishes its jobs, and takes no new ones",
   drained: "The worker takes no jobs until it is resumed, and is safe to stop",
+  silent: "The worker has missed its reports, and may have died. If it stays silent, it is listed as lost",
+  preempted: "The job is paused while an interactive one runs, and then goes on",
+  not_stored: "The server does not have this decision yet",
   handed_back: "The job went back to the queue, without using up an attempt",
 };
 export const OVERLAP = "Decode and encode run at the same time, so the stages do not add up to the total.";
@@ -40,7 +43,15 @@ export const Loaded = ({ from: { data, error }, children: show }) => html`
 
 /** An error that stays in sight while the page scrolls. */
 export const Trouble = ({ error }) =>
-  error && html`<div class="trouble"><${Notice} kind="failed">${error.message}<//></div>`;
+  error && html`<div class="trouble"><${Notice} kind="failed">${withCode(error.message)}<//></div>`;
+
+/** Stands in for a part of a page that could not be read. */
+export const Missing = ({ what, error }) =>
+  html`<${Notice} kind="flagged missing">The ${what} could not be read. ${withCode(error.message)}<//>`;
+
+/** Shows as code the commands that the API's messages put between backticks. */
+export const withCode = (message) =>
+  message.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
 
 export const Notice = ({ kind, children }) =>
   html`<p class="notice ${kind}" role=${kind === "failed" ? "alert" : "note"}>${children}</p>`;
@@ -97,3 +108,15 @@ export const Facts = ({ of }) => html`
     ${Object.entries(of).map(([name, value]) => value && html`<dt>${name}</dt><dd>${value}</dd>`)}
   </dl>
 `;
+
+/** Returns a ref, and the `width` and `height` of its element. */
+export function useSize() {
+  const element = useRef();
+  const [size, setSize] = useState({ width: 0, height: 0 });
+  useLayoutEffect(() => {
+    const observer = new ResizeObserver(([entry]) => setSize(entry.contentRect));
+    observer.observe(element.current);
+    return () => observer.disconnect();
+  }, []);
+  return [element, size];
+}

@@ -1,11 +1,11 @@
 // The fields of a request. Each group shows only if the model can use it.
-import { post } from "../api.js";
 import { named } from "../format.js";
 import { html, useState } from "../html.js";
 import { Options } from "../navigation.js";
-import { DERIVABLE, HINTS, offers } from "./request.js";
+import { DERIVABLE, HINTS, offers, priorities, readActions, upload } from "./request.js";
 
 const NUMBERS = { num_frames: "Frames", fps: "Frames a second", num_inference_steps: "Steps", guidance_scale: "Guidance" };
+const VIDEOS = "video/*,.mkv,.zip,.npy";
 const PRESETS = ["very_low", "low", "medium", "high", "very_high"];
 const VIEW_POINTS = ["ego_view", "third_person_view", "wrist_view", "concat_view"];
 const ACTION_INPUTS = {
@@ -30,13 +30,13 @@ export function Fields({ draft, change, models, model, example, onUpload }) {
       ${field("size", "Size", defaults?.size, { list: "sizes", inputmode: "text" })}
       ${Object.entries(NUMBERS).map(([name, label]) => field(name, label, defaults?.[name]))}
       ${field("seed", "Seed", "Random", { inputmode: "text" })}
-      ${menu("priority", "Priority", named(["interactive", "normal"]))}
+      ${menu("priority", "Priority", named(priorities()))}
       ${offered.adapters.length > 0 && menu("lora", "Adapter", { "": "None", ...named(offered.adapters, String) })}
       ${offered.adapters.includes(draft.lora) && field("scale", "Adapter's scale", 1, { inputmode: "text" })}
     </div>
     <datalist id="sizes">${["256p", "480p", "720p"].map((size) => html`<option value=${size} />`)}</datalist>
     ${offered.sound && check("generate_sound", "With sound")}
-    ${offered.input && file("input", "Input: an image to start from, or a video", "image/*,video/*")}
+    ${offered.input && file("input", "Input: an image to start from, or a video", `image/*,${VIDEOS}`)}
     ${offered.controls && html`<${Controls} draft=${draft} form=${form} />`}
     ${offered.actions.length > 0 && html`<${Acting} ...${{ draft, change, form, model }} modes=${offered.actions} />`}
   `;
@@ -48,7 +48,7 @@ function Controls({ draft, form: { field, menu, check, file } }) {
     const [kind, derivable] = [HINTS[hint], DERIVABLE.includes(hint)];
     return html`
       <div class="stack" key=${hint}>
-        ${file(`${hint}.input`, `${kind} video${derivable ? ", unless it is derived from the input" : ""}`, "video/*")}
+        ${file(`${hint}.input`, `${kind} video${derivable ? ", unless it is derived from the input" : ""}`, VIDEOS)}
         <div class="fields">
           ${derivable && !draft[`${hint}.input`] && menu(`${hint}.preset`, `${kind} preset`, named(PRESETS), "medium")}
           ${field(`${hint}.weight`, `${kind} weight`, 1)}
@@ -67,10 +67,26 @@ function Controls({ draft, form: { field, menu, check, file } }) {
 }
 
 function Acting({ draft, change, form: { field, area, menu }, model, modes }) {
-  const load = async ({ target: { files } }) => files[0] && change("action", await files[0].text());
+  const [mistake, setMistake] = useState();
+  async function load({ target }) {
+    const [file] = target.files;
+    if (!file) return;
+    try {
+      change("action", asLines(await readActions(file)));
+      setMistake();
+    } catch (error) {
+      change("action", "");
+      setMistake(`${file.name}: ${error.message.replace("action: ", "")}`);
+    }
+    target.value = "";
+  }
+  // The snippets need a list. Generate reports a mistake in the text.
+  const tidy = ({ target, target: { value } }) =>
+    readActions(new Blob([value])).then((rows) => target.value === value && change("action", asLines(rows)), () => {});
   const given = html`
-    ${area("action", "Actions: one on each line, or a list in JSON", { rows: 4, required: true })}
-    <label>Or read them from a CSV or JSON file<input type="file" accept=".csv,.json,.txt" onChange=${load} /></label>
+    ${area("action", "Actions: one on each line, or a list in JSON", { rows: 4, required: true, onChange: tidy })}
+    <label>Or read them from a CSV, JSON or .npy file<input type="file" onChange=${load} /></label>
+    ${mistake && !draft.action && html`<small class="refusal" role="alert">${mistake}</small>`}
   `;
   const details = html`
     <small>${ACTION_INPUTS[draft.action_mode]}</small>
@@ -92,6 +108,8 @@ function Acting({ draft, change, form: { field, area, menu }, model, modes }) {
     </fieldset>
   `;
 }
+
+const asLines = (rows) => `[${rows.map((row) => JSON.stringify(row)).join(",\n ")}]`;
 
 /** Labelled inputs, each of which shows and changes one value of the draft. */
 function widgets(draft, change, onUpload) {
@@ -115,22 +133,20 @@ function widgets(draft, change, onUpload) {
       </label>
     `,
     file: (name, label, accept) =>
-      html`<${FileField} key=${name} upload=${draft[name]} ...${{ name, label, accept, change, onUpload }} />`,
+      html`<${FileField} key=${name} chosen=${draft[name]} ...${{ name, label, accept, change, onUpload }} />`,
   };
 }
 
 /** Uploads its file at once, so that a bad one is refused beside this field. */
-function FileField({ name, label, accept, upload, change, onUpload }) {
+function FileField({ name, label, accept, chosen, change, onUpload }) {
   const [state, setState] = useState({});
   async function send({ target }) {
     const [file] = target.files;
     if (!file) return;
-    const body = new FormData();
-    body.append("file", file);
     setState({ busy: true });
     onUpload(1);
     try {
-      change(name, { ...(await post("uploads", body)), name: file.name });
+      change(name, await upload(file));
       setState({});
     } catch (error) {
       setState({ error: `${file.name}: ${error.message}` });
@@ -138,10 +154,10 @@ function FileField({ name, label, accept, upload, change, onUpload }) {
     }
     onUpload(-1);
   }
-  if (upload) {
+  if (chosen) {
     return html`
       <div class="chosen">
-        <span>${label}<small>${upload.name}, ${upload.width}×${upload.height}</small></span>
+        <span>${label}<small>${chosen.name}, ${chosen.width}×${chosen.height}</small></span>
         <button type="button" onClick=${() => change(name, undefined)}>Remove</button>
       </div>
     `;

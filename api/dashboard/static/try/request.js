@@ -1,18 +1,45 @@
 // What the form holds, and the request that follows from it.
-import { session } from "../api.js";
+import { caller, postFile, session } from "../api.js";
 import { useState } from "../html.js";
 
 export const HINTS = { edge: "Edge", blur: "Blur", depth: "Depth", seg: "Segmentation", wsm: "World scenario map" };
 export const DERIVABLE = ["edge", "blur"];
 
-/** A file that has been uploaded. In JSON it is its id. */
-export class Upload {
-  constructor({ id, name }) {
+/** A file on the user's machine, where a program names it in place of its upload's `id`. */
+export class LocalFile {
+  constructor(id, name) {
     Object.assign(this, { id, name });
   }
   toJSON() {
     return this.id;
   }
+}
+
+/** Uploads a file, and remembers its name. */
+export async function upload(file) {
+  const stored = await postFile("uploads", file);
+  session.set("file names", { ...session.get("file names"), [stored.id]: file.name });
+  return { ...stored, name: file.name };
+}
+
+/** Returns the request with a `LocalFile` for each upload. Files that share a name keep their ids. */
+export function withFileNames(request) {
+  const names = session.get("file names") ?? {};
+  const ids = [request, ...Object.values(request.controls ?? {})].map((owner) => owner.input);
+  const isClear = (id) => names[id] && ids.every((other) => other === id || names[other] !== names[id]);
+  const named = (owner) => (isClear(owner.input) ? { ...owner, input: new LocalFile(owner.input, names[owner.input]) } : owner);
+  const controls = Object.entries(request.controls ?? {}).map(([hint, control]) => [hint, named(control)]);
+  return { ...named(request), ...(controls.length && { controls: Object.fromEntries(controls) }) };
+}
+
+/** Has the server read a file of actions, as `reelq` commands do, and returns its rows. */
+export const readActions = (file) => postFile("dashboard/actions", file);
+
+/** The priorities that the form offers: those that the caller may ask for, highest first. */
+export function priorities() {
+  const all = ["interactive", "normal", "bulk"];
+  const highest = all.indexOf(caller.max_priority);
+  return all.slice(highest, Math.max(highest + 1, 2));
 }
 
 /** The values of the form's fields by name. They outlast a visit to another page, and a reload. */
@@ -40,9 +67,8 @@ export function requestOf(draft, model) {
   const offered = offers(model);
   const read = (convert, ...names) =>
     Object.fromEntries(names.filter((name) => draft[name]?.trim()).map((name) => [name, convert(draft[name])]));
-  const upload = (name) => draft[name] && new Upload(draft[name]);
   const control = (hint) => ({
-    input: upload(`${hint}.input`),
+    input: draft[`${hint}.input`]?.id,
     weight: number(draft[`${hint}.weight`]),
     preset: (!draft[`${hint}.input`] && draft[`${hint}.preset`]) || undefined,
   });
@@ -53,7 +79,7 @@ export function requestOf(draft, model) {
     ...read((size) => size.trim(), "size"),
     ...read(number, "num_frames", "fps", "num_inference_steps", "guidance_scale", "seed"),
     ...(offered.sound && draft.generate_sound && { generate_sound: true }),
-    ...(offered.input && { input: upload("input") }),
+    ...(offered.input && { input: draft.input?.id }),
     ...(hints.length && {
       controls: Object.fromEntries(hints.map((hint) => [hint, control(hint)])),
       ...read(number, "control_guidance"),
@@ -63,11 +89,11 @@ export function requestOf(draft, model) {
       ...read(number, "action_chunk_size", "num_chunks", "raw_action_dim"),
       ...read(json, "action_stats"),
       ...(draft.action_mode === "policy" && model.policy?.takes_state && read(json, "state")),
-      ...(draft.action_mode === "forward_dynamics" && read(rows, "action")),
+      ...(draft.action_mode === "forward_dynamics" && read(json, "action")),
     }),
     ...(offered.adapters.includes(draft.lora) && { lora: { name: draft.lora, scale: number(draft.scale) } }),
     pool: model?.pool,
-    priority: draft.priority ?? "interactive",
+    priority: priorities().find((priority) => priority === draft.priority) ?? priorities()[0],
   };
 }
 
@@ -85,12 +111,4 @@ function json(text) {
   } catch {
     return text;
   }
-}
-
-/** A list in JSON, a job's own actions, or one action on each line, perhaps under a header. */
-function rows(text) {
-  if (/^\s*[[{]/.test(text)) return json(text).data ?? json(text);
-  const lines = text.trim().split(/\s*\n\s*/);
-  const table = lines.map((line) => line.split(/\s*[,;]\s*|\s+/).map((cell) => number(cell) ?? cell));
-  return table[0].some(Number.isFinite) ? table : table.slice(1);
 }

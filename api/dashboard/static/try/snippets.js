@@ -2,14 +2,14 @@
 import { key } from "../api.js";
 import { html, useRef, useState } from "../html.js";
 import { Card } from "../parts.js";
-import { Upload } from "./request.js";
+import { LocalFile } from "./request.js";
 
 const SERVER = new URL(".", location.href).href.replace(/\/$/, "");
 
-export function Snippets({ request }) {
+export function Snippets({ title, request }) {
   const about = key.get() && html`<small>Both read your key from <code>REELQ_API_KEY</code></small>`;
   return html`
-    <${Card} title="The same request from a program" aside=${about}>
+    <${Card} title=${title} aside=${about}>
       <${Snippet} title="curl" code=${curl(request)} /><${Snippet} title="Python" code=${python(request)} />
     <//>
   `;
@@ -37,7 +37,8 @@ function curl(request) {
     `curl ${word(`${SERVER}/${route}`)}${key.get() ? ' -H "Authorization: Bearer $REELQ_API_KEY"' : ""}`;
   // curl has quoting of its own for a file's name, inside that of the shell.
   const file = (name) => (/^\w[\w.-]*$/.test(name) ? name : `"./${name.replace(/["\\]/g, "\\$&")}"`);
-  const uploads = [request, ...Object.values(request.controls ?? {})].flatMap((owner) => owner.input ?? []);
+  const inputs = [request, ...Object.values(request.controls ?? {})].map((owner) => owner.input);
+  const uploads = inputs.filter((input) => input instanceof LocalFile);
   return [
     ...uploads.map(({ name }) => `${command("uploads")} -F ${word(`file=@${file(name)}`)}`),
     `${command("jobs")} -H 'Content-Type: application/json' -d @- <<'JSON'`,
@@ -56,15 +57,17 @@ function python({ prompt, ...rest }) {
     `        ${literal(prompt)},`,
     ...fields(rest, (name, value) => `        ${name}=${literal(value)},`),
     "    )",
-    `    client.download(job, f"{job.id}.${rest.num_frames === 1 ? "png" : "mp4"}")\n`,
+    `    client.download(job, f"{job.id}.${rest.num_frames === 1 ? "png" : "mp4"}")`,
+    ...(rest.action_mode ? ['    client.download(job, f"{job.id}.actions.json", "actions")'] : []),
+    "",
   ].join("\n");
 }
 
 /** Writes a value as Python, in which JSON's strings and numbers mean the same. */
 function literal(value) {
-  if (value instanceof Upload) return literal(value.name);
+  if (value instanceof LocalFile) return literal(value.name);
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
-  if (value && typeof value === "object") {
+  if (value && typeof value === "object" && !value.rawJSON) {
     return `{${fields(value, (name, item) => `${literal(name)}: ${literal(item)}`).join(", ")}}`;
   }
   const text = JSON.stringify(value);

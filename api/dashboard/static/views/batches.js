@@ -3,15 +3,23 @@ import { path, query, usePolled } from "../api.js";
 import { Action } from "../buttons.js";
 import { Deliveries } from "../deliveries.js";
 import { ago, amount, count, duration, moment, plural, words } from "../format.js";
-import { html } from "../html.js";
+import { html, useState } from "../html.js";
 import { Pager, link } from "../navigation.js";
-import { Badge, Bar, Card, Empty, Loaded, Notice, Page, Table, Tile } from "../parts.js";
-import { Review } from "../review.js";
+import { Badge, Bar, Card, Empty, Loaded, Notice, Page, Table, Tile, withCode } from "../parts.js";
+import { Review } from "../review/review.js";
 
 export const batchLink = (name, tenant, params) => link(path`batches/${name}`, { tenant, ...params });
 
 const made = ({ counts }) => counts.succeeded + counts.flagged;
 const progress = (batch) => `${count(made(batch))} of ${plural(batch.rows, "row")} made`;
+
+/** A batch's status. That of a completed one says so if some of its rows have no clip. */
+function standingOf(batch) {
+  if (batch.status !== "completed" || made(batch) === batch.rows) return batch.status;
+  const { failed, cancelled, deleted } = batch.counts;
+  if (!failed && !cancelled) return made(batch) ? "completed" : "deleted";
+  return made(batch) || deleted ? "partly_made" : "nothing_made";
+}
 
 function Progress({ batch }) {
   const { succeeded, flagged, failed, cancelled, deleted, running } = batch.counts;
@@ -51,39 +59,52 @@ const Row = ({ batch }) => html`
         ${batch.eta_seconds > 0 && ` · ${duration(Math.ceil(batch.eta_seconds))} to go`}
       </small>
     </div>
-    <div class="state"><${Badge} status=${batch.status} /></div>
+    <div class="state"><${Badge} status=${standingOf(batch)} /></div>
     <time title=${moment(batch.created_at)}>${ago(batch.created_at)}</time>
   </a>
 `;
 
 export function Batch({ id, params }) {
-  const place = path`batches/${id}`;
-  const polled = usePolled(place + query({ tenant: params.tenant }));
-  const tools = polled.data && html`<${Steering} batch=${polled.data} />`;
+  const polled = usePolled(path`batches/${id}` + query({ tenant: params.tenant }));
+  const [retry, setRetry] = useState();
+  const tools = polled.data && html`<${Steering} batch=${polled.data} onRetry=${setRetry} />`;
   return html`
     <${Page} title=${id} back="batches" tools=${tools}>
       <${Loaded} from=${polled}>
         ${(batch) => html`
-          ${batch.warnings.map((warning) => html`<${Notice} kind="flagged">${warning}<//>`)}
+          ${retry && !batch.completed_at && html`<${Retried} answer=${retry} batch=${batch} />`}
+          ${batch.warnings.map((warning) => html`<${Notice} kind="flagged">${withCode(warning)}<//>`)}
           <${Summary} batch=${batch} />
           ${batch.failures.length > 0 && html`<${Causes} causes=${batch.failures} />`}
           <${Deliveries} of=${{ batch: batch.name, tenant: batch.tenant }} since=${batch.created_at} />
-          <${Review} batch=${batch} place=${place} params=${params} />
+          <${Review} batch=${batch} params=${params} />
         `}
       <//>
     <//>
   `;
 }
 
-function Steering({ batch }) {
+function Retried({ answer: { retried, left }, batch }) {
+  const stillLeft = left > 0 && batch.counts.failed + batch.counts.cancelled > 0;
+  const isPaused = batch.status === "paused";
+  return html`
+    <${Notice} kind="retried ${stillLeft || isPaused ? "flagged" : "succeeded"}">
+      Queued ${plural(retried, "row")} again.
+      ${stillLeft && ` The tenant's limit on queued jobs left no room for ${count(left)} more, so retry again later.`}
+      ${isPaused && " The batch is paused, so nothing starts until you resume it."}
+    <//>
+  `;
+}
+
+function Steering({ batch, onRetry }) {
   const action = (verb, question) => {
     const url = path`batches/${batch.name}/${verb}?tenant=${batch.tenant}`;
-    return html`<${Action} key=${verb} url=${url} question=${question}>${words(verb)}<//>`;
+    return html`<${Action} key=${verb} url=${url} question=${question} then=${verb === "retry" ? onRetry : undefined}>${words(verb)}<//>`;
   };
   const { status, counts } = batch;
   const left = plural(counts.queued + counts.running, "row");
   return html`
-    <${Badge} status=${status} />
+    <${Badge} status=${standingOf(batch)} />
     <a class="button" href=${link("jobs", { batch: batch.name, tenant: batch.tenant })}>Its jobs</a>
     ${status === "running" && action("pause")} ${status === "paused" && action("resume")}
     ${counts.failed + counts.cancelled > 0 && action("retry")}
@@ -94,6 +115,7 @@ function Steering({ batch }) {
 const Summary = ({ batch }) => html`
   <div class="tiles">
     <${Tile} label="Made" value=${count(made(batch))}>of ${plural(batch.rows, "row")}<//>
+    ${batch.rejected > 0 && html`<${Tile} label="Rejected" value=${count(batch.rejected)}>in review, and left out of exports<//>`}
     <${batch.completed_at ? Took : Pace} batch=${batch} />
     <${Tile} label="GPU time" value=${duration(batch.gpu_seconds)}>
       for ${batch.tenant}, in pool ${batch.pool}
@@ -106,7 +128,6 @@ const Summary = ({ batch }) => html`
         ${Object.entries(batch.counts).map(
           ([kind, rows]) => rows > 0 && html`<span class=${kind}>${count(rows)} ${kind.replace("flagged", "blank or frozen")}</span>`,
         )}
-        ${batch.rejected > 0 && html`<span class="rejected">${count(batch.rejected)} of them rejected</span>`}
       </div>
     </div>
   <//>

@@ -1,12 +1,13 @@
 // One job: its clip, where its time went, its attempts and its webhooks.
 import { Actions } from "../actions.js";
-import { path, usePolled } from "../api.js";
-import { Action } from "../buttons.js";
-import { Player, jobLink, verdict } from "../clips.js";
+import { caller, path, usePolled } from "../api.js";
+import { Action, ignoreSecondClick } from "../buttons.js";
+import { Player, jobLink, useStandings, verdict } from "../clips.js";
 import { Deliveries } from "../deliveries.js";
-import { bytes, count, duration, masked, moment, plural, text, words } from "../format.js";
+import { amount, bytes, count, duration, masked, moment, plural, text, words } from "../format.js";
 import { html } from "../html.js";
-import { Badge, Bar, Card, Facts, Loaded, MEANINGS, Notice, OVERLAP, Page, Steps, Table } from "../parts.js";
+import { Badge, Bar, Card, Facts, Loaded, MEANINGS, Missing, Notice, OVERLAP, Page, Steps, Table, withCode } from "../parts.js";
+import { Input, inputsOf, useInStep } from "../previews.js";
 import { batchLink } from "./batches.js";
 import { shape } from "./jobs.js";
 
@@ -14,24 +15,25 @@ import { shape } from "./jobs.js";
 export function useJob(id) {
   const polled = usePolled(id && path`jobs/${id}`, 0.7);
   // When the job ends, the change of pace reads them again at once.
-  const links = usePolled(id && path`dashboard/jobs/${id}/links`, polled.data?.finished_at ? 5 : 10).data;
-  return { polled, links };
+  const links = usePolled(id && path`dashboard/jobs/${id}/links`, polled.data?.finished_at ? 5 : 10);
+  const [job] = useStandings(polled.data ? [polled.data] : []);
+  return { polled: { ...polled, data: job }, links: links.data, linksError: !polled.error && links.error };
 }
 
-export function Job({ id, admin }) {
-  const { polled, links } = useJob(id);
-  const tools = polled.data && html`<${JobActions} job=${polled.data} links=${links} admin=${admin} />`;
+export function Job({ id }) {
+  const { polled, links, linksError } = useJob(id);
+  const tools = polled.data && html`<${JobActions} job=${polled.data} links=${links} />`;
   return html`
     <${Page} title=${html`<code>${id}</code>`} back="jobs" tools=${tools}>
       <${Loaded} from=${polled}>
         ${(job) => html`
           <div class="columns">
             <div class="stack">
-              <${Screen} job=${job} /><${Remarks} job=${job} /><${Timings} timings=${job.timings} />
+              <${Screen} job=${job} /><${Remarks} job=${job} linksError=${linksError} /><${Timings} timings=${job.timings} />
             </div>
             <div class="stack">
-              ${job.artifacts.actions && html`<${Actions} job=${job} />`}
-              <${TextStore} job=${job} /><${Details} job=${job} links=${links} />
+              <${Actions} job=${job} />
+              <${Texts} job=${job} /><${Details} job=${job} links=${links} />
             </div>
           </div>
           <${Attempts} id=${id} />
@@ -42,40 +44,51 @@ export function Job({ id, admin }) {
   `;
 }
 
-export function JobActions({ job, links, admin = true }) {
+export function JobActions({ job, links }) {
   const follow = (again) => (location.hash = jobLink(again.id));
   function action() {
     if (!job.finished_at) return html`<${Action} key="cancel" url=${path`jobs/${job.id}/cancel`}>Cancel<//>`;
     if (!links) return null;
     const file = links.downloads.video ?? links.downloads.actions;
     if (job.status === "succeeded") return file && html`<${Download} file=${file} class="button">Download<//>`;
-    if (links.batch) return html`<a class="button" href=${batchLink(links.batch, job.tenant)}>Retry from its batch</a>`;
-    return admin && html`<${Action} key="retry" url=${path`admin/jobs/${job.id}/retry`} then=${follow}>Retry<//>`;
+    const go = (address, label) => html`<a class="button" href=${address} onClickCapture=${ignoreSecondClick}>${label}</a>`;
+    if (links.retries.length) return go(jobLink(links.retries.at(-1)), "See its retry");
+    if (links.batch) return links.row_id && !caller.read_only && go(batchLink(links.batch, job.tenant), "Retry from its batch");
+    return caller.admin && html`<${Action} key="retry" url=${path`admin/jobs/${job.id}/retry`} then=${follow}>Retry<//>`;
   }
   return html`<${Badge} status=${verdict(job)} />${action()}`;
 }
 
 const Download = ({ file, ...rest }) => html`<a href=${file.url} download=${file.name} ...${rest} />`;
 
-/** The clip, or how far it has come. */
+/** The clip, or how far it has come, above the job's inputs. */
 export function Screen({ job }) {
-  const left = job.eta_seconds && `About ${duration(Math.ceil(job.eta_seconds))} to go`;
+  const root = useInStep(".screen video");
+  const left = job.eta_seconds > 0 && `About ${duration(Math.ceil(job.eta_seconds))} to go`;
   const inside = {
     succeeded: () => job.output && html`<${Player} job=${job} />`,
-    running: () => html`<${Steps} progress=${job.progress} /><small>${left}</small>`,
+    running: () => html`<${Steps} progress=${job.progress} /><small>${job.preempted ? MEANINGS.preempted : left}</small>`,
     queued: () =>
       job.queue_position
         ? html`<span>Position ${count(job.queue_position)} in the queue</span><small>${left}</small>`
         : html`<span>${job.paused ? "Its batch is paused" : "Its prompt is being upsampled"}</span>`,
   }[job.status];
   const shown = inside?.() ?? html`<small>No clip</small>`;
-  return html`<div class="screen ${job.output ? "lit" : ""}">${shown}</div>`;
+  const inputs = inputsOf(job).map((name) => html`<${Input} key=${name} job=${job} name=${name} />`);
+  return html`
+    <div class="stack" ref=${root}>
+      <div class="screen ${job.output ? "lit" : ""}">${shown}</div>
+      ${inputs.length > 0 && html`<div class="outputs">${inputs}</div>`}
+    </div>
+  `;
 }
 
-export const Remarks = ({ job: { error, output, warnings } }) => html`
+export const Remarks = ({ job: { error, output, warnings, cancelled_because }, linksError }) => html`
+  ${cancelled_because && html`<${Notice} kind="cancelled">${cancelled_because}<//>`}
+  ${linksError && html`<${Missing} what="links to its files, batch and retries" error=${linksError} />`}
   ${output?.flag && html`<${Notice} kind="flagged">${words(output.flag)}: ${MEANINGS[output.flag]}<//>`}
-  ${error && html`<${Notice} kind="failed"><code>${error.code}</code> ${error.message}<//>`}
-  ${warnings.map((warning) => html`<${Notice} kind="flagged">${warning}<//>`)}
+  ${error && html`<${Notice} kind="failed"><code>${error.code}</code> ${withCode(error.message)}<//>`}
+  ${warnings.map((warning) => html`<${Notice} kind="flagged">${withCode(warning)}<//>`)}
 `;
 
 function Timings({ timings: { total, ...stages } }) {
@@ -97,7 +110,7 @@ function Timings({ timings: { total, ...stages } }) {
   );
 }
 
-function TextStore({ job: { request, upsampled_prompt, metadata } }) {
+function Texts({ job: { request, upsampled_prompt, metadata } }) {
   const texts = {
     Prompt: request.prompt,
     "Upsampled prompt": upsampled_prompt,
@@ -120,6 +133,7 @@ function Details({ job, links }) {
     Submitted: moment(job.created_at),
     Seed: text(job.request.seed),
     Output: output && `${shape(job)}, ${bytes(output.bytes)}`,
+    Fidelity: job.fidelity?.score != null && `${amount(job.fidelity.score)}, and lowest at frame ${job.fidelity.worst_frame}`,
     Model: made && [made.model, made.revision].filter(Boolean).join(" at "),
     Adapter: job.request.lora && `${job.request.lora.name}, at scale ${job.request.lora.scale ?? 1}`,
     "Ran on": made && `${made.gpus} × ${made.device}, ${made.layout}, ${made.dtype}`,
@@ -154,7 +168,9 @@ function related({ batch, row_id, output_index, retry_of, retries, downloads }, 
 }
 
 function Attempts({ id }) {
-  const attempts = usePolled(path`jobs/${id}/attempts`, 1.5).data?.data;
+  const { data, error } = usePolled(path`jobs/${id}/attempts`, 1.5);
+  if (error && !data) return html`<${Missing} what="attempts" error=${error} />`;
+  const attempts = data?.data;
   const columns = {
     Attempt: (attempt) => html`${attempt.number} <${Badge} status=${attempt.outcome} />`,
     Replica: (attempt) => html`${attempt.replica} <small>${attempt.layout}</small>`,

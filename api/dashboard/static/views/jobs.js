@@ -1,6 +1,6 @@
 // The jobs that the key may see, newest first.
-import { query, usePolled } from "../api.js";
-import { Poster, jobLink, verdict } from "../clips.js";
+import { caller, query, usePolled } from "../api.js";
+import { Poster, jobLink, useStandings, verdict } from "../clips.js";
 import { ago, count, duration, moment, named, text, words } from "../format.js";
 import { html } from "../html.js";
 import { Filter, Pager, Tabs, link } from "../navigation.js";
@@ -9,20 +9,21 @@ import { Badge, Card, Empty, Loaded, Page, Steps } from "../parts.js";
 const STATUSES = { "": "All", ...named(["queued", "running", "succeeded", "failed", "cancelled"]) };
 const PRIORITIES = { "": "Any priority", ...named(["interactive", "normal", "bulk"]) };
 
-export function Jobs({ params, admin }) {
+export function Jobs({ params }) {
   const { status, tenant, pool, batch, error_code, priority, cursor } = params;
   const filters = { status, tenant, pool, batch, error_code, priority };
   const page = usePolled(`jobs${query({ ...filters, cursor, limit: 25 })}`, 1.5);
+  const jobs = useStandings(page.data?.data ?? []);
   const empty = query(filters)
     ? html`<${Empty} title="No job matches"><a href=${link("jobs")}>Clear the filters</a><//>`
-    : html`<${Empty} title="No jobs yet">${admin && html`<a href=${link("try")}>Try a prompt</a> to make the first.`}<//>`;
+    : html`<${Empty} title="No jobs yet">${!caller.read_only && html`<a href=${link("try")}>Try a prompt</a> to make the first.`}<//>`;
   return html`
     <${Page} title="Jobs">
-      <${Filters} status=${status} />
+      <${Filters} status=${status} tenant=${tenant} />
       <${Loaded} from=${page}>
-        ${({ data, next_cursor }) => html`
+        ${({ next_cursor }) => html`
           <${Card} flush>
-            ${data.length ? data.map((job) => html`<${Row} key=${job.id} job=${job} />`) : empty}
+            ${jobs.length ? jobs.map((job) => html`<${Row} key=${job.id} job=${job} />`) : empty}
           <//>
           <${Pager} next=${next_cursor} />
         `}
@@ -31,15 +32,18 @@ export function Jobs({ params, admin }) {
   `;
 }
 
-function Filters({ status }) {
-  const open = ({ target }) => (location.hash = jobLink(target.value.trim()));
+function Filters({ status, tenant }) {
+  const open = ({ key, target }) => key === "Enter" && (location.hash = jobLink(target.value.trim()));
+  const known = usePolled(caller.admin && "dashboard/tenants", 30).data ?? [];
+  const tenants = [["", "All tenants"], ...[...known, tenant].filter(Boolean).map((name) => [name, name])];
   return html`
     <div class="filters">
       <${Tabs} name="status" options=${STATUSES} chosen=${status} />
-      <input aria-label="Go to job id" placeholder="Go to job id" onChange=${open} />
+      <input aria-label="Go to job id" placeholder="Go to job id" onKeyDown=${open} />
     </div>
     <div class="filters">
-      ${["tenant", "pool", "batch", "error_code"].map((name) => html`<${Filter} name=${name} label=${words(name)} />`)}
+      ${caller.admin && html`<${Filter} name="tenant" label="Tenant" options=${Object.fromEntries(tenants)} />`}
+      ${["pool", "batch", "error_code"].map((name) => html`<${Filter} name=${name} label=${words(name)} />`)}
       <${Filter} name="priority" label="Priority" options=${PRIORITIES} />
     </div>
   `;
@@ -62,7 +66,10 @@ function Standing({ job }) {
   if (job.paused) return html`<small>With its batch</small>`;
   if (job.status === "queued" && !job.queue_position) return html`<small>Upsampling</small>`;
   if (job.status === "queued") return html`<small>Position ${count(job.queue_position)}</small>`;
-  return html`<small class="line">${job.error?.code ?? `after ${duration(job.timings.total)}`}</small>`;
+  return html`
+    <small class="line" title=${job.cancelled_because}>${job.error?.code ?? `after ${duration(job.timings.total)}`}</small>
+    ${job.retried && html`<${Badge} status="retried" />`}
+  `;
 }
 
 export function shape({ output, request }) {

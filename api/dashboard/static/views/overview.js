@@ -1,9 +1,9 @@
 // The window's figures: tiles, charts, and who used what.
-import { query, usePolled } from "../api.js";
+import { caller, query, usePolled } from "../api.js";
 import { Chart } from "../chart.js";
 import { Gallery } from "../clips.js";
 import { amount, compact, count, duration, money, percent, plural, words } from "../format.js";
-import { html } from "../html.js";
+import { html, useRef } from "../html.js";
 import { Tabs, link } from "../navigation.js";
 import { Card, Empty, Loaded, Notice, OVERLAP, Page, Table, Tile } from "../parts.js";
 
@@ -43,7 +43,11 @@ const busyShare = ({ idle, total }) => (total ? 1 - idle / total : null);
 export function Overview({ params }) {
   const window = Object.hasOwn(WINDOWS, params.window) ? params.window : "1h";
   const by = Object.hasOwn(DIMENSIONS, params.by) ? params.by : "tenant";
-  const stats = usePolled(`admin/stats${query({ window, group_by: by })}`, 3);
+  const polled = usePolled(`admin/stats${query({ window, group_by: by })}`, 3);
+  // Another grouping changes only the table, so the rest stays while it loads.
+  const latest = useRef();
+  if (polled.data) latest.current = { window, data: polled.data };
+  const stats = { error: polled.error, data: latest.current?.window === window && latest.current.data };
   const fleet = usePolled("admin/workers", 3).data;
   const clips = usePolled("jobs?status=succeeded&limit=10", 5).data?.data.filter((job) => job.output);
   const tabs = (name, options, chosen) => html`<${Tabs} ...${{ name, options, chosen }} />`;
@@ -54,12 +58,6 @@ export function Overview({ params }) {
         !fleet.unserved.length &&
         html`<${Notice} kind="flagged">
         No worker is running, so jobs wait. Start one with <code>reelq worker MODEL</code>.
-      <//>`
-      }
-      ${
-        fleet?.lost.length > 0 &&
-        html`<${Notice} kind="lost">
-        ${plural(fleet.lost.length, "worker")} lost: ${fleet.lost.map((worker) => worker.name).join(", ")}. <a href=${link("workers")}>See the workers</a>
       <//>`
       }
       <${Loaded} from=${stats}>
@@ -74,7 +72,7 @@ export function Overview({ params }) {
             <${Chart} title="Video-seconds per node-hour" stats=${stats} series=${THROUGHPUT} show=${compact} />
           </div>
           <${Card} title="Usage" aside=${tabs("by", DIMENSIONS, by)} flush>
-            <${Usage} stats=${stats} by=${by} />
+            ${polled.data ? html`<${Usage} stats=${stats} by=${by} />` : html`<p class="loading">Loading…</p>`}
           <//>
           <div class="columns">
             <${Card} title="Latency by stage" flush note=${stats.latency.total && OVERLAP}><${Stages} latency=${stats.latency} /><//>
@@ -126,7 +124,7 @@ function Latest({ clips }) {
     return html`
       <${Card}>
         <${Empty} title="No clips yet">
-          <a href=${link("try")}>Try a prompt</a>, or queue a file of them with <code>reelq submit</code>.
+          ${!caller.read_only && html`<a href=${link("try")}>Try a prompt</a>, or queue a file of them with <code>reelq submit</code>.`}
         <//>
       <//>
     `;
@@ -155,7 +153,7 @@ function Usage({ stats, by }) {
   const rows = stats.groups.toSorted((a, b) => !a.name - !b.name);
   const more = stats.groups_left_out;
   return html`
-    <${Table} columns=${columns} rows=${rows} />
+    <div class="usage"><${Table} columns=${columns} rows=${rows} /></div>
     ${more > 0 && html`<${Empty}>And ${plural(more, "smaller group")}.<//>`}
   `;
 }

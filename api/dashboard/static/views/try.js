@@ -1,19 +1,21 @@
 // A form that submits a job, beside the job and the same request as code.
+import { Actions } from "../actions.js";
 import { post, session, usePolled } from "../api.js";
 import { useAction } from "../buttons.js";
 import { jobLink } from "../clips.js";
 import { html, useRef, useState } from "../html.js";
 import { amend } from "../navigation.js";
-import { Loaded, Notice, Page, Trouble } from "../parts.js";
+import { Loaded, Notice, Page, Trouble, withCode } from "../parts.js";
 import { Fields } from "../try/fields.js";
-import { requestOf, useDraft } from "../try/request.js";
+import { readActions, requestOf, useDraft, withFileNames } from "../try/request.js";
 import { Snippets } from "../try/snippets.js";
 import { JobActions, Remarks, Screen, useJob } from "./job.js";
 
 const EXAMPLES = { demo: "a red ball moves left on sand" };
 
 export function Try({ params }) {
-  const { polled, links } = useJob(params.job);
+  const jobId = params.job ?? session.get("tried");
+  const { polled, links, linksError } = useJob(jobId);
   const pools = usePolled("models", 3);
   const models = pools.data?.data ?? [];
   const [draft, change] = useDraft();
@@ -22,17 +24,21 @@ export function Try({ params }) {
   const request = requestOf(draft, model);
   const example = EXAMPLES[model?.model] ?? "A robot arm stacks three wooden blocks";
   const result = useRef();
-  const { run, error, button } = useAction(async () => {
-    amend({ job: (await submitOnce(request)).id });
+  async function generate() {
+    const action = request.action && (await readActions(new Blob([draft.action])));
+    amend({ job: session.set("tried", (await submitOnce({ ...request, action })).id) });
     result.current?.scrollIntoView({ block: "nearest" });
-  });
+  }
+  const { run, error, button } = useAction(generate, JSON.stringify([request, model?.replicas]));
+  const drafted = request.prompt || request.action_mode ? request : { ...request, prompt: example };
   function submit(event) {
     event.preventDefault();
     run();
   }
   const show = (job) => html`
-    <${Screen} job=${job} /><${Remarks} job=${job} />
+    <${Screen} job=${job} /><${Remarks} job=${job} linksError=${linksError} />
     <div class="tools"><${JobActions} job=${job} links=${links} /><a class="button" href=${jobLink(job.id)}>Details</a></div>
+    <${Actions} job=${job} />
   `;
   const waits = `No worker is ready${model ? ` in pool ${model.pool}` : ""}, so the job will wait.`;
   return html`
@@ -43,19 +49,22 @@ export function Try({ params }) {
           <${Fields} ...${{ draft, change, models, model, example }} onUpload=${(more) => setUploading((count) => count + more)} />
           ${pools.data && !model?.replicas && html`<${Notice} kind="flagged">${waits}<//>`}
           <footer class="stack">
-            ${error && html`<${Notice} kind="failed">${error.message}<//>`}
-            <button class="primary" ...${button} disabled=${button.disabled || uploading > 0 || !pools.data}>Generate</button>
+            ${error && html`<${Notice} kind="failed">${withCode(error.message)}<//>`}
+            <button class="primary" ...${button} disabled=${uploading > 0 || !pools.data}>Generate</button>
           </footer>
         </form>
         <div class="stack">
           <div class="stack result" ref=${result}>
             ${
-              params.job
+              params.job || (jobId && polled.error?.status !== 404)
                 ? html`<${Loaded} from=${polled}>${show}<//>`
                 : html`<div class="screen"><small>Your clip plays here</small></div>`
             }
           </div>
-          <${Snippets} request=${request.prompt || request.action_mode ? request : { ...request, prompt: example }} />
+          <${Snippets}
+            title=${polled.data ? "The same clip from a program" : "The same request from a program"}
+            request=${withFileNames(polled.data?.request ?? drafted)}
+          />
         </div>
       </div>
     <//>

@@ -33,17 +33,17 @@ function Worker({ worker, lost }) {
     `${worker.replicas.length} × ${worker.replicas[0].layout}`,
     `pool ${own}${lent.length ? `, lending to ${lent.join(", ")}` : ""}`,
     worker.version && `reelq ${worker.version}`,
-    lost
+    lost || worker.silent
       ? `last seen ${ago(worker.seen_at)}`
       : `up ${duration(Math.round(secondsSince(worker.started_at)))}`,
   ];
-  const replicas = worker.replicas.map((replica) => html`<${Replica} replica=${replica} />`);
+  const replicas = worker.replicas.map((replica) => html`<${Replica} replica=${replica} isSilent=${worker.silent} />`);
   const action = lost ? "forget" : worker.drain ? "resume" : "drain";
-  const status = lost ? "lost" : worker.drain;
+  const status = lost ? "lost" : worker.silent ? "silent" : worker.drain;
   const tools = html`
     <div class="tools">
       ${status && html`<${Badge} status=${status} />`}
-      <${Action} url=${path`admin/workers/${worker.name}/${action}`}>${words(action)}<//>
+      ${status !== "silent" && html`<${Action} url=${path`admin/workers/${worker.name}/${action}`}>${words(action)}<//>`}
     </div>
   `;
   return html`
@@ -59,6 +59,7 @@ function Loss({ worker }) {
     <p class="quiet">
       It has died, or cannot reach the database. Any jobs that it held go back to the queue.
       ${trouble && ` Its last report: ${trouble}`}
+      ${worker.replaced_by && ` Worker ${worker.replaced_by} has started in its pool since.`}
     </p>
   `;
 }
@@ -66,11 +67,11 @@ function Loss({ worker }) {
 const hardware = ({ hardware, gpus, memory_mb }) =>
   hardware ? `${hardware}, ${amount(memory_mb / 1024)} GiB` : plural(gpus, "GPU");
 
-const Replica = ({ replica }) => html`
+const Replica = ({ replica, isSilent }) => html`
   <div class="replica ${replica.state}">
     <header>
       <span>Replica ${replica.id.split(".").at(-1)}</span>
-      <${Badge} status=${replica.state} />
+      ${!isSilent && html`<${Badge} status=${replica.state} />`}
     </header>
     <small>${hardware(replica)}</small>
     ${replica.trouble && html`<small>${replica.trouble}</small>`}
@@ -80,6 +81,7 @@ const Replica = ({ replica }) => html`
         <a href=${jobLink(job.id)}>
           <small class="line">${job.tenant} · ${job.priority} · <code>${job.id}</code></small>
           <${Steps} progress=${job.progress} />
+          ${job.preempted && html`<span><${Badge} status="preempted" /></span>`}
         </a>
       `,
     )}
