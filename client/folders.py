@@ -1,5 +1,6 @@
 """Packs a folder into one file, so that it can be uploaded."""
 
+import itertools
 import shutil
 import tempfile
 import zipfile
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..spec.errors import InvalidRequest
-from ..spec.frames import frames_in_order
+from ..spec.frames import FRAME_SUFFIXES, frames_in_order
 
 _UNIX = 3
 
@@ -16,6 +17,12 @@ _UNIX = 3
 def frames_in(folder: Path) -> list[str]:
     """Return the names of a folder's frames in order. Raise InvalidRequest if one is missing."""
     return frames_in_order(path.name for path in folder.iterdir() if not path.is_dir())
+
+
+def has_frames(folder: Path) -> bool:
+    """Whether a folder has several numbered pictures or arrays. They may yet have a gap."""
+    numbered = (path for path in folder.glob("*[0-9]*") if path.suffix.lower() in FRAME_SUFFIXES)
+    return len(list(itertools.islice(numbered, 2))) == 2
 
 
 def files_in(folder: Path) -> list[str]:

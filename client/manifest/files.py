@@ -37,6 +37,10 @@ def is_media(name: str) -> bool:
     return name.lower().endswith(_VIDEOS + _IMAGES)
 
 
+def is_video(name: str) -> bool:
+    return name.lower().endswith(_VIDEOS)
+
+
 def is_url(input: str) -> bool:
     return bool(_URL.fullmatch(input))
 
@@ -50,9 +54,9 @@ def _stand_in(input: str) -> str:
     if is_upload(input):
         return input
     name = re.split("[?#]", input)[0] if is_url(input) else input
-    is_video = name.lower().endswith(_VIDEOS + _SEQUENCES) or name.startswith("data:video/")
+    is_movie = name.lower().endswith(_VIDEOS + _SEQUENCES) or name.startswith("data:video/")
     is_folder = os.path.isdir(name)  # noqa: PTH112 (never raises)
-    return f"{'video' if is_video or is_folder else 'image'}_{NOT_UPLOADED}"
+    return f"{'video' if is_movie or is_folder else 'image'}_{NOT_UPLOADED}"
 
 
 def with_stand_ins(request: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as arrow
 import pyarrow.parquet as parquet
 from PIL import Image
+from pydantic import ValidationError
 
 from ...spec.actions import DOMAINS
 from ...spec.batch import Flags, Reading
@@ -105,6 +106,10 @@ class Restylings:
             raise InvalidRequest("input: each episode is its own input; leave it out")
         self._others = [name for name in files.cameras if name not in self._restyled]
         self._restyled_images = [name for name in self._restyled if not files.is_video(name)]
+        try:
+            self._notes = {camera: self._note_for(camera) for camera in self._restyled}
+        except ValidationError:
+            raise Unreadable(f"{files.root}: a camera's name cannot be that of a folder") from None
 
     def records_of(self, place: str, episode: Episode) -> list[Record]:
         files, name = self._files, _name_of(episode)
@@ -148,15 +153,17 @@ class Restylings:
             for camera in self._restyled
         ]
 
+    def _note_for(self, camera: str) -> EpisodeNote:
+        return EpisodeNote(
+            camera=camera,
+            is_video=self._files.is_video(camera),
+            restyled=self._restyled,
+            recorded=list(filter(self._files.is_video, self._others)),
+            kind=self._files.kind.digest(),
+        )
+
     def _cells(self, episode: Episode, camera: str, task: str) -> dict[str, Any]:
         files = self._files
-        note = EpisodeNote(
-            camera=camera,
-            is_video=files.is_video(camera),
-            restyled=self._restyled,
-            recorded=list(filter(files.is_video, self._others)),
-            kind=files.kind.digest(),
-        )
         is_ambiguous = sum(_short(name) == _short(camera) for name in files.cameras) > 1
         short = camera if is_ambiguous else _short(camera)
         cells = {
@@ -164,7 +171,7 @@ class Restylings:
             "episode_index": episode["episode_index"],
             "camera": short,
             "task": task,
-            NOTE: note.model_dump(),
+            NOTE: self._notes[camera].model_dump(),
         }
         return cells if self._has_prompt else cells | {"prompt": "{task}"}
 

@@ -17,7 +17,7 @@ from ...spec.request import RELEASE
 from . import flags, lerobot
 from .columns import ColumnMap, Survey, UnclearColumns, with_structured_prompt
 from .files import Files
-from .readers import read_records
+from .readers import is_one_recording, read_records
 from .records import Record, RecordFile, Unreadable, Warn, entries_of, plain, read_entries
 from .rows import RowMaker, TableSettings
 from .spool import Spool
@@ -230,6 +230,9 @@ class Manifest:
     def _read_path(self, checked: Flags) -> Iterator[Record]:
         assert self._path
         if not self.is_dataset:
+            if "controls" in checked.defaults and is_one_recording(self._path):
+                name = self._path.resolve().name
+                return iter([Record(name, {"id": name, "input": "."})])
             return read_records(self._path, checked.reading or Reading(), self._warn)
         scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="reelq-episodes-"))
         return lerobot.read_episodes(self._path, checked, Path(scratch), self._warn)

@@ -14,8 +14,9 @@ import ijson
 
 from ...spec.batch import Reading
 from ...spec.jsontext import brief
+from ..folders import has_frames
 from ..installation import require
-from .files import is_media
+from .files import is_media, is_video
 from .records import MAX_RECORD_CHARACTERS, Record, Unreadable, Warn
 from .tables import TableDialect, find_dialect, no_header, read_delimited
 from .text import lines, open_text
@@ -26,7 +27,7 @@ _FORMATS = "use .jsonl, .json, .csv, .tsv, .xlsx, .txt or a folder of JSON or me
 
 
 def read_records(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
-    """Yield the records of a file, or of a folder of JSON files, images or videos."""
+    """Yield the records of a file, or of a folder of JSON files, images, videos or their frames."""
     if not path.is_dir():
         with _naming(path):
             yield from _read_file(path, reading, lambda text: warn(f"{path.name}: {text}"))
@@ -35,20 +36,34 @@ def read_records(path: Path, reading: Reading, warn: Warn) -> Iterator[Record]:
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     files = [entry for entry in entries if not entry.is_dir()]
     has_rows = any(map(_is_json, files))
+    has_media = any(is_media(file.name) for file in files)
+    recordings = []
     for folder in (entry for entry in entries if entry.is_dir()):
-        if any(map(_is_json, folder.rglob("*"))):
+        if not (has_rows or has_media) and has_frames(folder):
+            recordings.append(folder)
+        elif any(map(_is_json, folder.rglob("*"))):
             warn(f"the JSON files in subfolder {folder.name} are not read as rows")
         elif not has_rows and any(is_media(file.name) for file in folder.rglob("*")):
             warn(f"the images and videos in subfolder {folder.name} are not read as rows")
     if not has_rows:
-        yield from _read_media(files, warn)
+        yield from _read_media(files, recordings, warn)
     for file in filter(_is_json, files):
         yield from _read_json_in_folder(file, reading, warn)
 
 
-def _read_media(files: list[Path], warn: Warn) -> Iterator[Record]:
-    """Yield a record for each image or video. A text file of the same name holds its prompt."""
-    media = [file for file in files if is_media(file.name)]
+def is_one_recording(path: Path) -> bool:
+    """Whether a folder has numbered frames, and neither rows nor videos."""
+    return has_frames(path) and not any(
+        _is_json(file) or is_video(file.name) for file in path.iterdir()
+    )
+
+
+def _read_media(files: list[Path], recordings: list[Path], warn: Warn) -> Iterator[Record]:
+    """Yield a record for each image, video or folder of frames.
+
+    A text file of the same name holds its prompt.
+    """
+    media = [file for file in files if is_media(file.name)] + recordings
     stems = Counter(file.stem for file in media)
     captions = {file.stem: file for file in files if file.suffix.lower() == ".txt"}
     used = set(media) | {captions[stem] for stem in stems if stem in captions}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,3 +90,14 @@ def test_a_flag_gives_its_format_to_a_column_and_is_remembered(bench, reelq, fra
     assert (depth["format"], depth["range"]) == ("metric", [0.5, 20])
     assert request["keep_mask"].startswith("image_")
     assert "--control depth,format=metric,range=0.5:20.0" in reelq(*submit).out
+
+
+def test_folders_of_frames_are_rows_as_videos_are(bench, frames, tmp_path):
+    runs = tmp_path / "runs"
+    for name in "a", "b":
+        shutil.copytree(frames, runs / name)
+    (runs / "b.txt").write_text("A yard")
+    for source, expected in (runs, [("A", "a"), ("A yard", "b")]), (frames, [("A", "rgb")]):
+        with Manifest(source, prompt="A", controls={"edge": {}}, **FIELDS) as manifest:
+            found = [(row["prompt"], Path(row["input"]).name) for row in manifest.requests()]
+        assert found == expected
