@@ -216,8 +216,10 @@ class Engine:
         text_kind = linear.Fp8 if policy and policy.reasoner == "native" else linear.Plain
         # An adapter that leaves the text tower alone shares the base model's cached prompts.
         for_text = text_kind(adapter, scale) if adapter and adapter.changes_text else text_kind()
-        keeps_rounded = recipe.is_causal and self._footprint.fp8_weights
-        plain = (linear.PlainInShortPasses if recipe.is_causal else linear.Plain)(adapter, scale)
-        fp8 = linear.Fp8(adapter, scale, kept={} if keeps_rounded else None)
+        plain, fp8 = linear.Plain(adapter, scale), linear.Fp8(adapter, scale)
+        if recipe.is_causal:
+            plain = linear.PlainInShortPasses(adapter, scale)
+        if recipe.is_causal and self._footprint.fp8_weights:
+            fp8 = linear.Fp8InShortPasses(adapter, scale)
         in_fp8 = [policy is not None and policy.is_fp8(step, steps) for step in range(steps)]
         return for_text, [fp8 if is_fp8 else plain for is_fp8 in in_fp8]

@@ -102,13 +102,19 @@ class EarlyDecoder:
         _configure(self._decoder)
         self._parameter_sets: bytes | None = None
         self._digest = hashlib.sha256()
-        self._has_failed = False
+        self._has_failed = self._is_flushed = False
 
     def add(self, packet: "av.Packet[av.VideoStream]") -> None:
         if not self._decoder.is_open:
             self._parameter_sets = self._decoder.extradata = packet.stream.codec_context.extradata
         self._digest.update(_digest_of(packet))
         self._feed(packet)
+
+    def flush(self) -> None:
+        """Take the frames that the decoder still holds, once the last packet has been added."""
+        if not self._is_flushed:
+            self._is_flushed = True
+            self._feed(None)
 
     def finish(self, path: str | os.PathLike[str]) -> "_Clip | None":
         """Return the file's clip if it consists of the added packets, and all of them decoded."""
@@ -119,7 +125,7 @@ class EarlyDecoder:
             av.open(f"file:{path}", format="mp4", options=options) as container,
         ):
             if container.streams.video and self._has_seen(container):
-                self._feed(None)
+                self.flush()
                 if not self._has_failed:
                     return _Clip.of(container.streams.video[0], self._picture)
         return None

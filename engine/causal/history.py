@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...spec.window import Window
 from ..kernels.ops import Fp8Heads
-from ..model.attention import attend_to_first
+from ..model.attention import attend_to_first, write_tokens
 from .rounded import RoundedHistory
 
 
@@ -60,7 +60,7 @@ class History:
     ) -> Tensor:
         """Write a pass's keys and values at `place`, and attend to them and to all before them."""
         buffer, length = self.kv[layer], self.end + q.shape[1]
-        buffer.index_copy_(1, place.rows, kv)
+        write_tokens(buffer, place.rows, kv)
         if self.rounded and self.rounded.is_checking:
             self.rounded.check(layer, q, buffer, length)
         elif self.rounded and fp8:

@@ -17,7 +17,7 @@ from ..fp8_attention import TOLERANCE, checked_rows, errors_of
 from ..guard import Guard, OwnBranches
 from ..kernels import ops
 from ..kernels.ops import Calibration, Fp8Heads
-from ..model.attention import attend_fp8_and_texts, splits_for
+from ..model.attention import attend_fp8_and_texts, splits_for, write_tokens
 from ..parallel.mesh import Mesh
 
 _FRAMES_A_CHECK = 32
@@ -61,7 +61,7 @@ class RoundedHistory:
 
     def write(self, layer: int, rows: Tensor, fp8: Fp8Heads) -> None:
         assert self.kv is not None
-        self.kv[layer].index_copy_(1, rows, fp8.kv.view(torch.uint8))
+        write_tokens(self.kv[layer], rows, fp8.kv)
 
     def attend(self, layer: int, q: Tensor, kv: Tensor, length: Tensor, fp8: Fp8Heads) -> Tensor:
         """Attend to the text at the start of `kv`, and to `length` keys of the copy."""

@@ -146,8 +146,15 @@ def add_norm_fp8(
 
 
 @_fused_in("transformer", FP8_CAPABILITY)
-def activate_fp8(x: Tensor, gated: bool) -> Fp8Rows:
-    return quantize(activate(x, gated))
+def activate_fp8(x: Tensor, gated: bool, row_scales: Tensor | None = None) -> Fp8Rows:
+    """Activate and round `x`, after multiplying it by any `[rows, 1]` scales."""
+    return quantize(activate(x if row_scales is None else x * row_scales, gated))
+
+
+@_fused_in("transformer")
+def scale_rows(x: Tensor, scales: Tensor) -> Tensor:
+    """Multiply `[rows, columns]` by `[rows, 1]` in float32."""
+    return (x * scales).to(x.dtype)
 
 
 def calibrate(q: Tensor, kv: Tensor) -> Calibration:

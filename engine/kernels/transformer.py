@@ -90,6 +90,7 @@ def _activate(
     x: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
+    row_scales: tl.tensor,
     gated: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
@@ -101,9 +102,14 @@ def _activate(
     if gated:
         gate = tl.load(x + row * 2 * width + column, inside).to(tl.float32)
         value = tl.load(x + row * 2 * width + width + column, inside).to(tl.float32)
+        if row_scales is not None:
+            unit = tl.load(row_scales + row)
+            gate, value = gate * unit, value * unit
         result = gate * tl.sigmoid(gate) * value
     else:
         positive = tl.maximum(tl.load(x + row * width + column, inside).to(tl.float32), 0.0)
+        if row_scales is not None:
+            positive *= tl.load(row_scales + row)
         result = positive * positive
     _store_row(out + row * width, None if scales is None else scales + row, result, column, inside)
 
@@ -111,14 +117,29 @@ def _activate(
 def activate(x: Tensor, gated: bool) -> Tensor:
     rows, width = len(x), x.shape[1] // (2 if gated else 1)
     out = x.new_empty(rows, width)
-    _activate[(rows * triton.cdiv(width, 1024),)](x, out, None, gated, width, 1024)
+    _activate[(rows * triton.cdiv(width, 1024),)](x, out, None, None, gated, width, 1024)
     return out
 
 
-def activate_fp8(x: Tensor, gated: bool) -> Fp8Rows:
+def activate_fp8(x: Tensor, gated: bool, row_scales: Tensor | None = None) -> Fp8Rows:
     width = x.shape[1] // (2 if gated else 1)
     out = _empty_fp8(x, width)
-    _activate[(len(x),)](x, *out, gated, **_whole_row(width))
+    _activate[(len(x),)](x, *out, row_scales, gated, **_whole_row(width))
+    return out
+
+
+@triton.jit
+def _scale_rows(
+    x: tl.tensor, scales: tl.tensor, out: tl.tensor, width: tl.constexpr, block: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    inside, at = column < width, row * width + column
+    tl.store(out + at, tl.load(x + at, inside).to(tl.float32) * tl.load(scales + row), inside)
+
+
+def scale_rows(x: Tensor, scales: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    _scale_rows[(len(x),)](x, scales, out, **_whole_row(x.shape[1]))
     return out
 
 

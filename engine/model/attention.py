@@ -88,6 +88,11 @@ def attend_to_first(q: Tensor, kv: Tensor, length: int, on_device: Tensor) -> Te
     return out
 
 
+def write_tokens(buffer: Tensor, rows: Tensor, kv: Tensor) -> None:
+    """Write each token of `kv` to its row of the buffer, eight bytes at a time for speed."""
+    buffer.view(torch.int64).index_copy_(1, rows, kv.view(torch.int64))
+
+
 def splits_for(q: Tensor) -> int:
     """Return into how many parts to split the keys, so that few queries still fill a GPU.
 

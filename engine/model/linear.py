@@ -141,16 +141,12 @@ class PlainInShortPasses(Plain):
         return ops.activate(self.project(rows, layer, None), gated)
 
 
-@dataclass(frozen=True)
 class Fp8(Strategy):
     """Multiplies in FP8. Each row of the input gets its own scale.
 
     A weight that is not stored in FP8 is rounded again at every call. That needs no second copy of
     it, and works the same for weights that are sharded or offloaded.
     """
-
-    kept: dict[Linear, Fp8Rows] | None = field(default=None, compare=False)
-    """If given, each rounded weight is kept here, for passes too short to repay rounding it."""
 
     def add_norm(
         self, x: Tensor, update: Tensor | None, gain: Tensor, eps: float
@@ -161,7 +157,7 @@ class Fp8(Strategy):
         x = rows if isinstance(rows, Fp8Rows) else ops.quantize(rows)
         dtype = layer.dtype
         if layer.scales is None:
-            return _multiply(x, self._rounded(layer), bias, dtype)
+            return _multiply(x, ops.quantize(self.adapt(layer, layer.weight)), bias, dtype)
         out = _multiply(x, Fp8Rows(layer.weight, layer.scales), bias, dtype)
         # Added to a weight that is in FP8 already, a small update would be rounded away again.
         if update := self.update_of(layer):
@@ -172,11 +168,43 @@ class Fp8(Strategy):
     def project_activate(self, rows: Rows, layer: Linear, gated: bool) -> Fp8Rows:
         return ops.activate_fp8(self.project(rows, layer, None), gated)
 
-    def _rounded(self, layer: Linear) -> Fp8Rows:
-        kept = {} if self.kept is None else self.kept
-        if layer not in kept:
-            kept[layer] = ops.quantize(self.adapt(layer, layer.weight))
-        return kept[layer]
+
+@dataclass(frozen=True)
+class Fp8InShortPasses(Fp8):
+    """`Fp8` for one causal job, whose passes are too short to repay rounding the weights again.
+
+    Each weight has one scale, as in NVIDIA's FP8 checkpoints, and the rows get theirs after the
+    product. cuBLAS has tiles for a few hundred rows only in that form, which is a third faster.
+    """
+
+    kept: dict[Linear, Fp8Rows] = field(default_factory=dict, compare=False)
+
+    def project(self, rows: Rows, layer: Linear, bias: Tensor | None) -> Tensor:
+        x = rows if isinstance(rows, Fp8Rows) else ops.quantize(rows)
+        out = ops.scale_rows(self._unscaled_product(x, layer), x.scales)
+        return out if bias is None else out + bias
+
+    def project_activate(self, rows: Rows, layer: Linear, gated: bool) -> Fp8Rows:
+        assert isinstance(rows, Fp8Rows)
+        return ops.activate_fp8(self._unscaled_product(rows, layer), gated, rows.scales)
+
+    def _unscaled_product(self, x: Fp8Rows, layer: Linear) -> Tensor:
+        if layer not in self.kept:
+            self.kept[layer] = _with_one_scale(self.adapt(layer, layer.weight))
+        weight = self.kept[layer]
+        return _multiply(Fp8Rows(x.values, _one(x.values.device)), weight, None, layer.dtype)
+
+
+def _with_one_scale(weight: Tensor) -> Fp8Rows:
+    """Round a weight to FP8. Its scale is a power of two, so that dividing rounds nothing."""
+    largest = torch.linalg.vector_norm(weight, torch.inf).float().clamp(min=1e-12)
+    scale = (largest / ops.FP8_MAX).log2().ceil().exp2()
+    return Fp8Rows((weight / scale).to(torch.float8_e4m3fn), scale.view(1, 1))
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones(1, 1, device=device)
 
 
 def _multiply(x: Fp8Rows, weight: Fp8Rows, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

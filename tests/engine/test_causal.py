@@ -180,6 +180,7 @@ def test_a_gpu_gives_the_references_clip(kind):
     assert_same_clip(render(load_engine(checkpoint(kind), "cuda"), FRAMES[kind]), expected)
     in_bfloat16 = load_engine(checkpoint(kind), "cuda", dtype="bfloat16")
     assert error_of(render(in_bfloat16, FRAMES[kind]), expected) < 0.02
+    assert error_of(render(in_bfloat16, FRAMES[kind], speedup="fp8"), expected) < 0.05
 
 
 @pytest.mark.parametrize(

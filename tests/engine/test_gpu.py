@@ -51,6 +51,8 @@ CALLS = {
     "add_norm_fp8": lambda: (noise(37, 5120), None, noise(5120), 1e-6),
     "activate": lambda: (noise(37, 2 * 3200), True),
     "activate_fp8": lambda: (noise(37, 9216), False),
+    "activate_fp8, scaled": lambda: (noise(37, 6400), True, noise(37, 1, dtype=torch.float32) / 2),
+    "scale_rows": lambda: (noise(37, 6144), noise(37, 1, dtype=torch.float32)),
     "quantize": lambda: (noise(37, 12288),),
     "norm_rotate": lambda: (
         noise(2, 40, 48, 128)[:, :37],

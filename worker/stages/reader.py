@@ -179,5 +179,6 @@ class Reader:
             for derived in frames:
                 writer.write(derived[None])
                 yield derived
+        decoded.flush()
         self._files[control.name] = PreparedClip(path.open("rb"), decoded)
         path.unlink()
