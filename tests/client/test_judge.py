@@ -173,6 +173,25 @@ def test_probabilities_are_those_of_the_answer_and_not_of_the_reasoning(ask, ben
     assert scores(bench) == [pytest.approx(0.8)] * 6
 
 
+@on_sqlite
+def test_the_source_is_shown_beside_the_clip_at_the_same_moment(ask, bench, client, receiver):
+    assert "leave --source out" in ask("--source", status=1).err
+    source = client.upload(video([250 - 5 * frame for frame in counting(9)]))
+    bench.add(batches.rows(1, input=source, controls={"edge": {}}, size="64x48", num_frames=9))
+    bench.run("ok")
+    bench.review("prune", *"12345")
+    ask("--source", "--frames", 3, question="Is it the same scene?")
+    *pictures, text = receiver.received[0].json["messages"][0]["content"]
+    assert "the source video is on the left" in text["text"]
+    for number, picture in zip([0, 4, 8], pictures, strict=True):
+        both = Image.open(
+            io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2]))
+        )
+        assert both.size == (128, 48)
+        greys = [both.getpixel((x, 24))[0] for x in (32, 96)]
+        assert greys == pytest.approx([250 - 20 * number, 4 * number], abs=4)
+
+
 def test_answers_are_read_as_models_give_them():
     def score(text, *tokens):
         return read_rating(Reply(text, list(tokens), is_cut_off=False)).score
