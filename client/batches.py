@@ -227,6 +227,7 @@ class Batches:
         *,
         score: str = DEFAULT_SCORE,
         source: bool = False,
+        hide_prompt: bool = False,
         llm_url: str | None = None,
         llm_model: str | None = None,
         llm_key: str | None = None,
@@ -239,7 +240,7 @@ class Batches:
         """Ask a vision model a yes-or-no question on each clip, and store the chance of a yes.
 
         `score` is the name that the scores get. With `source`, the model sees each clip beside its
-        input.
+        input. `hide_prompt` keeps the prompt from it, since a small model believes that.
 
         The endpoint's settings default to `REELQ_LLM_URL`, `REELQ_LLM_MODEL` and `REELQ_LLM_KEY`,
         and are not sent to the server. A clip that has a verdict on this question is skipped,
@@ -248,7 +249,7 @@ class Batches:
         require("judge", "Judging")
         model = llm_model or os.environ.get("REELQ_LLM_MODEL") or None
         options = JudgeOptions(
-            question, model, frames, concurrency, reject_below, again, score, source
+            question, model, frames, concurrency, reject_below, again, score, source, hide_prompt
         )
         endpoint = endpoint_for(llm_url, model, llm_key)
         with closing(endpoint), holding(self._session, _path(name)):

@@ -40,13 +40,8 @@ _RETRY_SECONDS = 600
 FIRST_PAUSE_SECONDS = 0.5
 _MAX_PAUSE_SECONDS = 30
 _MAX_FAILURES_AT_THE_START = 20
-_TEMPLATE = """The pictures are frames of one generated video, in order.
-It was generated from this prompt: {prompt}{layout}
-
-Question: {question}
-Answer yes or no."""
 _BESIDE_SOURCE = (
-    "\nIn each picture, the source video is on the left, and the generated one on the right."
+    "In each picture, the source video is on the left, and the generated one on the right."
 )
 
 
@@ -83,6 +78,8 @@ class JudgeOptions:
     """The name under which the verdicts are stored."""
     source: bool
     """Whether each picture has the source beside the clip."""
+    hide_prompt: bool
+    """Whether to keep the clip's prompt from the model, which may believe it over the pictures."""
 
     def __post_init__(self) -> None:
         check_score_name(self.score)
@@ -184,11 +181,7 @@ class Judge:
         """Judge one clip. Return why it got no verdict, and raise what would stop others too."""
         options = self._options
         try:
-            text = _TEMPLATE.format(
-                prompt=plain_text(job.request["prompt"]),
-                layout=_BESIDE_SOURCE if options.source else "",
-                question=_question_for(job, options.question),
-            )
+            text = _text_for(job, options)
             rating, model = self._ask_with_retries(text, self._jpegs(job))
             verdict = ScoredClip(job_id=job.id, score=rating.score, answer=rating.answer)
             self._review.score([verdict], options.score, model or "unnamed model", options.question)
@@ -241,6 +234,16 @@ class Judge:
 def _is_temporary(status: int | None) -> bool:
     """Whether a call may work later. Without a status, the connection was lost."""
     return status is None or status in (408, 429) or 500 <= status < 600
+
+
+def _text_for(job: Job, options: JudgeOptions) -> str:
+    lines = ["The pictures are frames of one video, in order."]
+    if not options.hide_prompt:
+        lines.append(f"It was generated from this prompt: {plain_text(job.request['prompt'])}")
+    if options.source:
+        lines.append(_BESIDE_SOURCE)
+    lines += ["", f"Question: {_question_for(job, options.question)}", "Answer yes or no."]
+    return "\n".join(lines)
 
 
 def _question_for(job: Job, question: str) -> str:

@@ -196,6 +196,10 @@ def judge(
     source: Annotated[
         bool, typer.Option("--source", help="Show each clip's input on its left.")
     ] = False,
+    hide_prompt: Annotated[
+        bool,
+        typer.Option("--hide-prompt", help="Leave out the prompt, which misleads a small model."),
+    ] = False,
     reject_below: Annotated[
         float | None, typer.Option(help="Also reject the clips with a lower score, from 0 to 1.")
     ] = None,
@@ -227,6 +231,7 @@ def judge(
             question,
             score=score,
             source=source,
+            hide_prompt=hide_prompt,
             llm_url=llm_url,
             llm_model=llm_model,
             frames=frames,

@@ -109,9 +109,14 @@ def variants_of(
     variants = {row.variant: [] if row.group_name else [row] for row in rows}
     if groups := {variant[0] for variant in variants if isinstance(variant, tuple)}:
         query = _rows_in(batch).where(among(db, batch_rows.c.group_name, groups))
-        for found in connection.execute(query.order_by(batch_rows.c.number)):
-            row = RowRecord.of(found)
-            if row.variant in variants:
+        with connection.execute(query.order_by(batch_rows.c.number)) as found:
+            members = (row for row in map(RowRecord.of, found) if row.variant in variants)
+            for count, row in enumerate(members, 1):
+                if count > _MOST_SELECTED:
+                    raise InvalidRequest(
+                        f"The groups of these rows have more than the {_MOST_SELECTED:,} clips "
+                        "that a call takes; name fewer, or make the groups smaller"
+                    )
                 variants[row.variant].append(row)
     return variants
 

@@ -140,11 +140,12 @@ def test_the_score_is_the_probability_of_yes_under_its_own_name(ask, bench, rece
     receiver.answer = lambda got: with_odds("No.", ("No", {"No": 0.6, " yes": 0.1, "Yes": 0.1}))
     assert (
         "6 clip(s) judged, 0 judged before, 6 rejected"
-        in ask("--score", "red", "--reject-below", 0.3).out
+        in ask("--score", "red", "--hide-prompt", "--reject-below", 0.3).out
     )
     asked = receiver.received[0].json
     assert (asked["temperature"], asked["logprobs"]) == (0, True)
-    assert len(asked["messages"][0]["content"]) == 5 + 1
+    *pictures, text = asked["messages"][0]["content"]
+    assert len(pictures) == 5 and "A robot" not in text["text"]
     found = {name: verdict.score for name, verdict in bench.rows()[0].scores.items()}
     assert found == {"default": 0.9, "red": pytest.approx(0.25)}
     assert "use another name" in ask("--score", "fidelity", status=1).err

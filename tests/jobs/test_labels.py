@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from reelq.jobs.batches import selection
 from reelq.jobs.errors import Conflict
 from reelq.jobs.storage import uploads
 from reelq.spec.batch import RowFilter
@@ -139,6 +140,13 @@ def test_a_reseeding_is_not_undone_for_only_some_cameras(bench):
     with pytest.raises(Conflict, match='"e/top" has no clip from before'):
         bench.review("accept", {"job_id": old_job})
     assert seeds(bench) == reseeded
+
+
+def test_a_call_on_a_huge_group_is_refused(bench, monkeypatch):
+    monkeypatch.setattr(selection, "_MOST_SELECTED", 3)
+    bench.add(rows(4, group="all"))
+    with pytest.raises(InvalidRequest, match="make the groups smaller"):
+        bench.review("reject", 0)
 
 
 def test_a_tenants_limit_does_not_split_a_reseeded_variant(queue):
