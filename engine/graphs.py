@@ -1,6 +1,8 @@
 """CUDA graphs, for clips so small that launching kernels is a large part of a step's time."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -24,7 +26,7 @@ class GraphRecorder:
         """
         graph, inputs = torch.cuda.CUDAGraph(), [example.clone() for example in examples]
         # torch.cuda.graph() would wait for the device and empty the allocator's cache.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _collecting_no_garbage():
             graph.capture_begin(self._latest.pool() if self._latest else None, "thread_local")
             outputs = run(inputs)
             graph.capture_end()
@@ -37,3 +39,15 @@ class GraphRecorder:
             return outputs
 
         return replay
+
+
+@contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """Pause the garbage collector. If it destroyed an old graph, that would void the recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -123,7 +123,8 @@ def _frames(file: BinaryIO, task: ReadTask) -> Iterator[bytes]:
     def pixels_in(picture: Image.Image) -> int:
         return max(math.prod(picture.size), math.prod(size))
 
-    for number, (warning, data) in enumerate(map_frames(fitted, pictures, pixels_in)):
+    results = map_frames(fitted, pictures, pixels_in, first_alone=True)
+    for number, (warning, data) in enumerate(results):
         if warning and number == 0:
             yield _encode_warning(warning)
         yield data

@@ -32,16 +32,23 @@ _POOL = ThreadPoolExecutor(THREADS, "frames")
 
 
 def map_frames(
-    work: Callable[[Frame], Result], frames: Iterable[Frame], pixels: Callable[[Frame], int]
+    work: Callable[[Frame], Result],
+    frames: Iterable[Frame],
+    pixels: Callable[[Frame], int],
+    *,
+    first_alone: bool = False,
 ) -> Generator[Result, None, None]:
     """Apply `work` to several frames at once, and yield the results in order.
 
-    It takes at most one frame ahead for each thread, and fewer if they have many `pixels`.
+    It takes at most one frame ahead for each thread, and fewer if they have many `pixels`. With
+    `first_alone`, it yields the first result before it takes another frame, which is sooner.
     """
     pending = deque[Future[Result]]()
     try:
-        for frame in frames:
+        for number, frame in enumerate(frames):
             most_ahead = min(THREADS, _PIXELS_AHEAD // pixels(frame))
+            if first_alone and number == 0:
+                most_ahead = 0
             pending.append(_POOL.submit(work, frame))
             while pending and (len(pending) > most_ahead or pending[0].done()):
                 yield pending.popleft().result()

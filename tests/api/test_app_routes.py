@@ -18,12 +18,15 @@ from support.service_fixtures import cluster_is_slow
 
 sqlite_only = pytest.mark.parametrize("database", ["sqlite"])
 
+
 @pytest.fixture
 def http(queue):
     return http_to(queue.service)
 
+
 def data_url(content):
     return f"data:image/png;base64,{base64.b64encode(content).decode()}"
+
 
 @sqlite_only
 def test_urls_become_uploads_and_a_repeat_gives_the_same_job(http, receiver):
@@ -37,6 +40,7 @@ def test_urls_become_uploads_and_a_repeat_gives_the_same_job(http, receiver):
     assert first["id"] == again["id"]
     assert first["request"]["input"] == first["request"]["controls"]["seg"]["input"] == upload
 
+
 @sqlite_only
 def test_a_data_url_may_be_longer_than_a_body_but_other_text_may_not(served):
     noise = image(np.random.default_rng(0).integers(0, 255, (1200, 1200, 3), np.uint8))
@@ -48,6 +52,7 @@ def test_a_data_url_may_be_longer_than_a_body_but_other_text_may_not(served):
     start = b'{"prompt": "' + b"a" * (4 << 20)
     unfinished = send_by_hand(served, "POST /jobs", "Content-Length: 30000000", body=start)
     refusal(answer_on(unfinished), 413)
+
 
 @sqlite_only
 def test_a_bad_url_or_request_is_named_and_queues_nothing(http, queue, receiver):
@@ -61,6 +66,7 @@ def test_a_bad_url_or_request_is_named_and_queues_nothing(http, queue, receiver)
     assert "base64" in refused(controls={"seg": {"input": "data:;base64,a"}})
     assert "POST /uploads" in refused(input="start.png")
     assert queue.sql("SELECT id FROM jobs") == []
+
 
 @cluster_is_slow
 def test_an_idempotency_key_makes_one_job_under_v1(live, request):
@@ -80,6 +86,7 @@ def test_an_idempotency_key_makes_one_job_under_v1(live, request):
     assert first.json()["data"] == again.json()["data"]
     assert len({picture["b64_json"] for picture in first.json()["data"]}) == 2
 
+
 @sqlite_only
 def test_each_pools_model_is_described_and_found_by_its_id(http, queue):
     assert http.get("/models").json() == {"data": []}
@@ -92,6 +99,7 @@ def test_each_pools_model_is_described_and_found_by_its_id(http, queue):
     assert http.get("/v1/models/nvidia/Cosmos3-Edge").json()["id"] == edge["model"]
     assert http.get("/v1/models/nvidia%2FCosmos3-Edge").status_code == 200
     assert http.get("/v1/models/nvidia/Other").status_code == 404
+
 
 def test_a_list_filters_by_time_and_error_code(http, queue):
     replica, jobs = queue.join(), [queue.submit() for _ in range(4)]
@@ -121,6 +129,7 @@ def test_a_list_filters_by_time_and_error_code(http, queue):
     assert listed(created_after=hour(1), error_code="invalid_clip", pool="default") == [2]
     for bad in ("yesterday", "2026-01-01T00:00", "0001-01-01T00:00+05:00"):
         assert "created_after" in refusal(http.get("/jobs", params={"created_after": bad}), 422)
+
 
 @sqlite_only
 def test_a_paused_batchs_jobs_say_so_and_have_no_position(http, queue):
