@@ -45,7 +45,7 @@ class DatasetKind(BaseModel):
     def steps_at_once(self) -> int:
         """How many steps to read at a time, which is few if they hold images."""
         has_images = any(feature["dtype"] == "image" for feature in self.features.values())
-        return 32 if has_images else 1024
+        return 32 if has_images else 256
 
     def digest(self) -> str:
         text = json.dumps(self.model_dump(), sort_keys=True)

@@ -28,7 +28,7 @@ LISTS = (_STEPS, _EPISODES, _TASKS, _STATISTICS, _INFO)
 FILES_PER_CHUNK = 1000
 
 # A row group is what LeRobot reads at once, and these bound the export's memory too.
-_STEPS_PER_ROW_GROUP, _BYTES_PER_ROW_GROUP, _EPISODES_PER_ROW_GROUP = 10_000, 8 << 20, 100
+_STEPS_PER_ROW_GROUP, _BYTES_PER_ROW_GROUP, _EPISODES_PER_ROW_GROUP = 2000, 8 << 20, 100
 _EPISODE_TYPES = {"tasks": arrow.list_(arrow.string()), "row_id": "string", "job_id": "string"}
 # LeRobot reads the tasks with pandas, and expects their text to be the index.
 _TASKS_AS_PANDAS = {
