@@ -108,6 +108,11 @@ def test_keys_act_only_on_a_clip_in_view_and_cross_pages(page, review):
     follow(page, "Next page")
     expect(ids(page)).to_have_text(["9"])
 
+    bench.do("score", Scores(clips=[{"job_id": jobs["5", n], "score": -n} for n in (1, 2)]))
+    page.unroute_all(), follow(page, "Lowest first")
+    order = [f"Output {number}" for number in (2, 1, 0, 3)]
+    expect(page.locator(".take").first.locator(".clip a")).to_have_text(order)
+
 
 def test_decisions_stay_listed_until_stored_and_fresh_rows_win(page, review):
     bench = review(rows(4))

@@ -88,7 +88,7 @@ export function useInStep(leaderSelector, isActive = true) {
     let [followers, request] = [[]];
     function tick() {
       const leader = element.querySelector(leaderSelector);
-      const now = leader ? [...element.querySelectorAll(".follows video")] : [];
+      const now = leader ? [...element.querySelectorAll(".follows video")].filter((video) => video !== leader) : [];
       for (const video of followers) if (!now.includes(video) && video !== leader) video.pause();
       followers = now;
       for (const video of followers) follow(leader, video);

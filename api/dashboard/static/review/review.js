@@ -38,12 +38,17 @@ export function Review({ batch, params }) {
   });
   const page = usePolled(isSampled && !mistake && url);
   const { wipe, nextWipe, chooser } = useWipe(page.data?.data ?? []);
+  function rank(row) {
+    const verdict = sort && row.scores[score];
+    if (!verdict) return Number.MAX_VALUE;
+    return sort === "score" ? verdict.score : -verdict.score;
+  }
   const isFiltered = where || id || score_at_least || score_below;
   const matching = page.data && plural(page.data.count, !status || WITH_CLIPS.includes(status) ? "clip" : "row");
   const empty = isFiltered ? "No row matches." : status ? "There are none." : "The batch has no clip to show.";
   const show = (found) =>
     found.data.length
-      ? html`<${Takes} key=${url} page=${found} askedAt=${page.askedAt} ...${{ batch, wipe, nextWipe }} />`
+      ? html`<${Takes} key=${url} page=${found} askedAt=${page.askedAt} ...${{ batch, rank, wipe, nextWipe }} />`
       : html`<${Empty}>${empty}<//>`;
   return html`
     <${Card} title="Clips" aside=${html`<${Tabs} name="status" options=${TABS} chosen=${status} />`}>

@@ -16,13 +16,19 @@ const ALONG = { arrowright: 1, arrowleft: -1 };
 const ACROSS = { arrowdown: 1, j: 1, arrowup: -1, k: -1 };
 const VERBS = { x: "reject", r: "reject", a: "accept" };
 const HOLDS = { f: "worst", " ": "paused" };
+// All clips of a take play in step, unless there are more than a browser decodes with ease.
+const MOST_CLIPS_IN_STEP = 8;
 
 const groupsOf = (rows, keyOf) => [...Map.groupBy(rows, keyOf).values()];
 
-/** `wipe` names the input that lies over the chosen clip. Without one, inputs stand beside it. */
-export function Takes({ batch, page: { data, next_cursor }, askedAt, wipe, nextWipe }) {
+/**
+ * `wipe` names the input that lies over the chosen clip. Without one, inputs stand beside it.
+ * `rank` orders a row's outputs, except in a group, whose cameras keep theirs above each other.
+ */
+export function Takes({ batch, page: { data, next_cursor }, askedAt, rank, wipe, nextWipe }) {
   const takes = groupsOf(data, (row) => (row.group ? `group ${row.group}` : `row ${row.id}`));
-  const lines = takes.map((take) => groupsOf(take, (row) => row.id));
+  const ranked = (take) => (take[0].group ? take : take.toSorted((one, other) => rank(one) - rank(other)));
+  const lines = takes.map((take) => groupsOf(ranked(take), (row) => row.id));
   const rows = lines.flat(2);
   const selection = useSelection(rows, next_cursor);
   const decisionOf = useDecisions(batch, askedAt);
@@ -86,7 +92,10 @@ function Take({ cameras, chosen, wipe, clip }) {
     </div>
   `;
   return html`
-    <section class="take" ref=${root}><${Heading} rows=${rows} /><div class="cameras">${cameras.map(camera)}</div></section>
+    <section class="take ${rows.length <= MOST_CLIPS_IN_STEP ? "follows" : ""}" ref=${root}>
+      <${Heading} rows=${rows} />
+      <div class="cameras">${cameras.map(camera)}</div>
+    </section>
   `;
 }
 
@@ -120,8 +129,12 @@ function Clip({ row, decision, pending, role, held, wipe, choose, hold, decide }
   const poster = useRef();
   const leads = role === "leads";
   const worst = job?.fidelity?.worst_frame ?? null;
+  const ownVideo = () => poster.current.querySelector(":scope > video");
   useEffect(() => {
-    const video = poster.current.querySelector(":scope > video");
+    if (leads && ownVideo()) ownVideo().currentTime = 0;
+  }, [leads]);
+  useEffect(() => {
+    const video = ownVideo();
     if (!video) return;
     video.playbackRate = 1;
     if (leads && !held) video.play().catch(() => {});
