@@ -68,7 +68,7 @@ def test_every_gpu_second_is_accounted_for_also_once_the_jobs_are_gone(queue):
         assert found.gpu_seconds.model_dump() == pytest.approx(
             dict(succeeded=30, failed=12, handed_back=3, cancelled=4, running=0, idle=51, total=100)
         )
-        assert found.jobs.model_dump() == dict(succeeded=1, flagged=1, failed=1, cancelled=0)
+        assert found.jobs.model_dump() == dict(succeeded=1, flagged=1, failed=1, cancelled=1)
         assert [failure.model_dump() for failure in found.failures] == [
             dict(code="ranks_lost", jobs=1, attempts=2)
         ]
