@@ -203,3 +203,10 @@ def test_a_lost_worker_is_shown_and_its_waiting_pool_is_named_on_every_page(page
         expect(page.locator(".unserved code")).to_have_text("reelq worker MODEL --pool default")
         queue.join("node2")
         expect(page.locator(".unserved")).to_have_count(0)
+
+
+@embedded
+def test_a_lossless_clip_plays_from_its_preview(page, live):
+    visit(page, live, f"jobs/{live.succeeded(live.submit(lossless=True))['id']}")
+    comes_true(page, PLAYS)
+    assert ".preview-" in page.locator(".screen video").get_attribute("src")

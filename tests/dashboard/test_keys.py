@@ -7,7 +7,7 @@ from reelq.jobs.auth import keys
 from reelq.spec.job import Tenant
 from support.api import bearer
 from support.batches import Bench, rows
-from support.pages import fill, follow, generate, keep_alive, sign_in, status, visit
+from support.pages import click, fill, follow, generate, keep_alive, sign_in, status, visit
 from support.service import QUICK
 
 pytestmark = pytest.mark.slow
@@ -67,3 +67,14 @@ def test_a_read_only_key_is_offered_nothing_that_changes_anything(page, queue, s
     page.locator(".clip .poster").click()
     page.keyboard.press("x")
     assert page.locator(".marks .badge").count() == 0
+
+
+def test_a_retry_that_the_tenants_limit_cuts_short_says_so(page, queue, served):
+    bench = Bench(queue, Tenant("ann"))
+    bench.add(rows(4)), bench.do("close"), bench.run("ok", *["ranks_lost"] * 3)
+    visit(page, served, "batches/b")
+    sign_in(page, keys.create(queue.db, "ann", max_queued=1)[1])
+    expect(status(page)).to_have_text("Partly made")
+    click(page, "Retry")
+    expect(page.locator(".notice.retried")).to_contain_text("Queued 1 row again")
+    expect(page.locator(".notice.retried")).to_contain_text("no room for 2 more")
