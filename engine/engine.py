@@ -62,7 +62,6 @@ class Engine:
         self._defers_prompts = plan.max_batch > 1 and self.mesh.shard.size == 1
         plain_gpu = device.type == "cuda" and plan.layout.gpus == 1 and not plan.layout.offload
         self._recorder = GraphRecorder(device) if plain_gpu else None
-        self._beside = torch.cuda.Stream(device) if plain_gpu else None
         self._queued: torch.Event | None = None
         self._denoiser = Denoiser(self.model.generation, self.text, self.mesh.cfg, self._recorder)
 
@@ -129,9 +128,7 @@ class Engine:
             rounded = RoundedHistory(config, self.mesh, None if unused else least_tokens)
         warnings += [f"speedup {name} has no effect: {reason}" for name, reason in unused.items()]
         passes = Passes(self.model.generation, History(text, window, rounded), self._recorder)
-        clip = CausalClip(
-            self.model, recipe, schedule, strategies, passes, warnings, unused, self._beside
-        )
+        clip = CausalClip(self.model, recipe, schedule, strategies, passes, warnings, unused)
         if self._recorder:
             clip.rehearse()
         return clip

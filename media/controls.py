@@ -36,9 +36,7 @@ def derive_all(
     hint: str, preset: str, frames: Iterable[NDArray[Any]]
 ) -> Generator[NDArray[Any], None, None]:
     """Derive the control of each frame, several at a time."""
-    work = partial(derive, hint, preset)
-    # One frame's blur takes too long to leave the other cores idle meanwhile.
-    return map_frames(work, frames, lambda frame: frame.size // 3, first_alone=hint == "edge")
+    return map_frames(partial(derive, hint, preset), frames, lambda frame: frame.size // 3)
 
 
 def derive(hint: str, preset: str, frame: NDArray[Any]) -> NDArray[Any]:

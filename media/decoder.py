@@ -123,8 +123,7 @@ def _frames(file: BinaryIO, task: ReadTask) -> Iterator[bytes]:
     def pixels_in(picture: Image.Image) -> int:
         return max(math.prod(picture.size), math.prod(size))
 
-    results = map_frames(fitted, pictures, pixels_in, first_alone=True)
-    for number, (warning, data) in enumerate(results):
+    for number, (warning, data) in enumerate(map_frames(fitted, pictures, pixels_in)):
         if warning and number == 0:
             yield _encode_warning(warning)
         yield data

@@ -97,7 +97,7 @@ def _pictures(
         kept = deque(frames, maxlen=count) if from_end else islice(frames, count)
         chosen = (oriented for number, oriented in enumerate(kept) if number in wanted)
         picture = None
-        for picture in map_frames(picture_of, chosen, pixels_in, first_alone=True):
+        for picture in map_frames(picture_of, chosen, pixels_in):
             yield picture
     if picture is None:
         raise BadInput("The video has no frame that decodes; export it again")

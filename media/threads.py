@@ -32,23 +32,16 @@ _POOL = ThreadPoolExecutor(THREADS, "frames")
 
 
 def map_frames(
-    work: Callable[[Frame], Result],
-    frames: Iterable[Frame],
-    pixels: Callable[[Frame], int],
-    *,
-    first_alone: bool = False,
+    work: Callable[[Frame], Result], frames: Iterable[Frame], pixels: Callable[[Frame], int]
 ) -> Generator[Result, None, None]:
     """Apply `work` to several frames at once, and yield the results in order.
 
-    It takes at most one frame ahead for each thread, and fewer if they have many `pixels`. With
-    `first_alone`, it yields the first result before it takes another frame, which is sooner.
+    It takes at most one frame ahead for each thread, and fewer if they have many `pixels`.
     """
     pending = deque[Future[Result]]()
     try:
-        for number, frame in enumerate(frames):
+        for frame in frames:
             most_ahead = min(THREADS, _PIXELS_AHEAD // pixels(frame))
-            if first_alone and number == 0:
-                most_ahead = 0
             pending.append(_POOL.submit(work, frame))
             while pending and (len(pending) > most_ahead or pending[0].done()):
                 yield pending.popleft().result()

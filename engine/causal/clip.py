@@ -45,9 +45,7 @@ class CausalClip:
         passes: Passes,
         warnings: list[str],
         unused: dict[str, str],
-        beside: torch.cuda.Stream | None,
     ) -> None:
-        """On the CUDA stream `beside`, decoding fills the gaps in the next chunk's short passes."""
         self._model, self._recipe, self._schedule = model, recipe, schedule
         self._strategies, self._passes = strategies, passes
         self._warnings, self._unused = warnings, unused
@@ -62,7 +60,6 @@ class CausalClip:
         self._decoder: Histories = {}
         self._outbox = Outbox()
         self._pixel_frames_left = recipe.num_frames
-        self._beside = beside
 
     @property
     def tallies(self) -> dict[str, Tally]:
@@ -119,16 +116,7 @@ class CausalClip:
     def decode(self) -> Iterator[NDArray[Any]]:
         """Decode the present chunk. Its last piece comes with the next chunk's, if there is one."""
         is_last = self._frames.stop == self._passes.history.window.frames
-        pieces = self._outbox.send(self._pixels(), is_last)
-        if self._beside is None:
-            return pieces
-        assert self._video is not None
-        self._beside.wait_stream(torch.cuda.current_stream())
-        for latents in (self._video.latents, self._image):
-            if latents is not None:
-                latents.record_stream(self._beside)
-        with torch.cuda.stream(self._beside):
-            return iter(list(pieces))
+        return self._outbox.send(self._pixels(), is_last)
 
     def _pixels(self) -> Iterator[Tensor]:
         assert self._video is not None

@@ -45,6 +45,7 @@ class Passes:
         has_flash = backend(history.kv.device, history.kv.dtype) == "flash-attention-3"
         self._recorder = recorder if has_flash else None
         self._graphs: dict[Hashable, TensorFunction] = {}
+        self._strategies_run: set[linear.Strategy] = set()
 
     def velocity(self, frames: Frames, timestep: float, strategy: linear.Strategy) -> Tensor:
         """Return the velocity of noisy frames, which is valid until the next pass."""
@@ -75,14 +76,18 @@ class Passes:
             frames.rotation.new_full((1,), timestep or 0),
         )
         inputs, run = [time, noisy, *place, *frames], partial(self._run, strategy, is_idle)
-        # A check reads its errors on the host, which a graph cannot do.
         repeats = not (is_idle or (rounded and rounded.is_checking))
         in_fp8 = tuple(rounded.accepted) if rounded and rounded.calibrations else None
         kind = frames.tokens, strategy, in_fp8
-        graph = self._graphs.get(kind) if repeats else None
-        (velocity,) = graph(inputs) if graph else run(inputs)
-        if self._recorder and repeats and not graph:
-            self._graphs[kind] = self._recorder.record(run, inputs)
+        if self._recorder and repeats:
+            if strategy not in self._strategies_run:
+                run(inputs)  # This initialises the libraries, and rounds any weights that are kept.
+                self._strategies_run.add(strategy)
+            if kind not in self._graphs:
+                self._graphs[kind] = self._recorder.record(run, inputs)
+            (velocity,) = self._graphs[kind](inputs)
+        else:
+            (velocity,) = run(inputs)
         if rounded:
             rounded.end_pass(frames.tokens * (history.end - history.text_tokens + frames.tokens))
         return velocity

@@ -37,6 +37,7 @@ class RoundedHistory:
         """Whether the present pass checks each layer. It attends in BF16 itself."""
         self._least_tokens = math.inf if least_tokens is None else max(least_tokens, 1)
         self._text_tokens = self._next_check = 0
+        self._errors: list[Tensor] = []
 
     def check_if_due(self, kv: Tensor, stored: slice, frames: int) -> None:
         """Have the next pass check each layer, if that is due and the history is long enough."""
@@ -47,7 +48,7 @@ class RoundedHistory:
         self.is_checking, self._next_check = True, frames + _FRAMES_A_CHECK
 
     def check(self, layer: int, q: Tensor, kv: Tensor, length: int) -> None:
-        """Round a pass's keys, which end at `length` in `kv`, and judge the layer by its result."""
+        """Round a pass's keys, which end at `length` in `kv`, and measure the layer's error."""
         text, frames = kv[:, : self._text_tokens], kv[:, self._text_tokens : length]
         copy, tokens = self._frames(layer)[:, : frames.shape[1]], q.shape[1]
         if layer == len(self.calibrations):
@@ -56,8 +57,7 @@ class RoundedHistory:
         own = ops.round_heads(q, frames[:, -tokens:], self.calibrations[layer])
         copy[:, -tokens:] = own.kv
         seen, rows = torch.cat([frames, text], dim=1), checked_rows(tokens, layer)
-        errors = errors_of(q, seen, [length], own._replace(kv=copy), rows)
-        self.accepted[layer] = self.guard.accepts(errors.unbind(), _ONLY_BRANCH, scores=0)
+        self._errors.append(errors_of(q, seen, [length], own._replace(kv=copy), rows))
 
     def write(self, layer: int, rows: Tensor, fp8: Fp8Heads) -> None:
         assert self.kv is not None
@@ -69,8 +69,14 @@ class RoundedHistory:
         return attend_fp8_and_texts(q, rounded, length, [text], splits_for(q))
 
     def end_pass(self, scores: int) -> None:
-        """Count a pass in which each layer had this many scores, besides the text's."""
+        """Count a pass in which each layer had this many scores, besides the text's.
+
+        A check comes to its verdicts only now, since reading an error waits for the device.
+        """
         in_fp8 = 0 if self.is_checking else self.accepted.count(True)
+        for layer, errors in enumerate(self._errors):
+            self.accepted[layer] = self.guard.accepts(errors.unbind(), _ONLY_BRANCH, scores=0)
+        self._errors.clear()
         tally = Tally(work=scores * len(self.accepted), approximated=scores * in_fp8)
         self.guard.tally, self.is_checking = self.guard.tally.plus(tally), False
 

@@ -159,11 +159,15 @@ class Finisher:
         pixels = max(math.prod(recipe.shape), math.prod(recipe.output_size) * recipe.num_frames)
         seconds = limits.encoding_seconds(self._settings, pixels)
         checks: dict[str, Any] = {}
-        for file in files.values():
-            with job.timing("encode"), job.deadline("encode", seconds):
-                file.writer.write(file.path, pipe.streams)
+        with ThreadPoolExecutor(len(files)) as checking:
+            verdicts = []
+            for file in files.values():
+                with job.timing("encode"), job.deadline("encode", seconds):
+                    file.writer.write(file.path, pipe.streams)
+                verdicts.append(checking.submit(file.writer.check, file.path))
             with job.timing("check"), job.deadline("check", seconds):
-                checks |= file.writer.check(file.path)
+                for verdict in verdicts:
+                    checks |= verdict.result()
         job.timings["encode"] = max(job.timings["encode"] - pipe.idle_seconds, 0)
         return checks
 

@@ -177,8 +177,8 @@ class Reader:
             Mp4Writer(path, width, height, fps, lossless=True, on_packet=decoded.add) as writer,
         ):
             for derived in frames:
+                yield derived  # The GPU need not wait while the encoder starts.
                 writer.write(derived[None])
-                yield derived
         decoded.flush()
         self._files[control.name] = PreparedClip(path.open("rb"), decoded)
         path.unlink()
