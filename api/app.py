@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi_offline import FastAPIOffline
 
 from .. import __version__
@@ -36,7 +37,7 @@ from .read_only import HideWebhookUrls
 
 _DESCRIPTION = """\
 Generates video with NVIDIA Cosmos 3. Submit with `POST /jobs`, wait with
-`GET /jobs/{job_id}?wait=60`, its event stream or a webhook, then fetch the job's `output.url`.
+`GET /jobs/{job_id}?wait=30`, its event stream or a webhook, then fetch the job's `output.url`.
 
 Every error is `{"error": {"code", "message"}}`. Times are RFC 3339, in UTC.
 """
@@ -60,11 +61,15 @@ def create_app(
         title="reelq",
         version=__version__,
         description=_DESCRIPTION,
+        docs_url=None,
         redoc_url=None,
         static_url="/docs/static",
         lifespan=lambda app: sender.running(),
         generate_unique_id_function=lambda route: route.name,
     )
+    if prefix := service.links.public_path(""):
+        app.servers = [{"url": prefix}]
+    app.add_route("/docs", _reference_page, include_in_schema=False)
     app.state.service = service
     app.state.access = access
     app.state.capacity = capacity
@@ -105,3 +110,14 @@ def create_app(
     app.include_router(dashboard.router)
     app.webhooks.include_router(webhooks.events)
     return app
+
+
+async def _reference_page(http: Request) -> Response:
+    """Serve Swagger UI with relative addresses, which also hold under a proxy's prefix."""
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="reelq",
+        swagger_js_url="docs/static/swagger-ui-bundle.js",
+        swagger_css_url="docs/static/swagger-ui.css",
+        swagger_favicon_url="docs/static/favicon.png",
+    )

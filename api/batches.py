@@ -90,7 +90,7 @@ Owner = Annotated[str, Depends(_owner_name)]
     | documented(Conflict, Stalled, TooLarge),
     openapi_extra=body_of(NewBatch),
 )
-async def open_batch(http: Request, owner: Owner, batches: Batches) -> Response:
+async def open_batch(http: Request, owner: Owner, batches: Batches, service: Service) -> Response:
     """Create a batch, or return the one that has this name. Add its rows next, then close it."""
     new = await read_model(http, NewBatch, MAX_BYTES_A_CALL)
     if new.flags:
@@ -101,7 +101,7 @@ async def open_batch(http: Request, owner: Owner, batches: Batches) -> Response:
         await in_tenant_thread(http, lambda: access_of(http).guard().check(url, "webhook_url"))
     batch, created = await in_tenant_thread(http, batches.open, owner, new)
     response = json_response(batch, 201 if created else 200)
-    response.headers["Location"] = f"/batches/{batch.name}"
+    response.headers["Location"] = service.links.public_path(f"/batches/{batch.name}")
     return response
 
 

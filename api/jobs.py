@@ -66,7 +66,7 @@ async def submit_job(
     """Queue one clip. Fields that are left out take the model's defaults."""
     job = await submit(http, caller, service, idempotency_key)
     response = json_response(job, 202)
-    response.headers["Location"] = f"/jobs/{job.id}"
+    response.headers["Location"] = service.links.public_path(f"/jobs/{job.id}")
     return response
 
 

@@ -14,6 +14,8 @@ from .openpi.messages import MAX_MESSAGE_BYTES
 
 _SHUTDOWN_SECONDS = 3
 _UNREAD_ANSWER_SECONDS = 60
+# A load balancer reuses a connection for 60 s, and answers 502 if we close it at that moment.
+_KEEP_ALIVE_SECONDS = 75
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -56,6 +58,7 @@ class HttpServer:
             # uvicorn would announce a complete startup while the model is still loading.
             log_level="warning",
             access_log=False,  # The URLs of signed links are secrets.
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         self._server = uvicorn.Server(config)

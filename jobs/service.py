@@ -172,7 +172,7 @@ class JobService:
         none."""
         job = views.find(self.db, job_id, tenant)
         if job.status in UNFINISHED:
-            raise Conflict(f"Job {job_id} is {job.status}; wait with GET /jobs/{job_id}?wait=60")
+            raise Conflict(f"Job {job_id} is {job.status}; wait with GET /jobs/{job_id}?wait=30")
         if job.status != "succeeded":
             raise Conflict(f"Job {job_id} has no {name[:60]}: its status is {job.status}")
         if name not in job.files:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from ..db.database import Database
 from ..errors import DatabaseBroken, DatabaseUnavailable, Forbidden, NotFound
@@ -42,6 +43,10 @@ class Links:
             base = (self._settings.public_url or base_url or self.own_url).rstrip("/")
             url = f"{base}/{self._path(key, now + seconds)}"
         return SignedLink(url, datetime.fromtimestamp(now + seconds, UTC))
+
+    def public_path(self, route: str) -> str:
+        """Return a route's path as clients see it, behind any prefix that a proxy removes."""
+        return urlsplit(self._settings.public_url or "").path.rstrip("/") + route
 
     def sign_download(self, key: str, name: str) -> str:
         """Return a link for `<a download=name>` on a page at the API's root.

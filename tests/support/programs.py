@@ -10,6 +10,7 @@ import functools
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 PACKAGES = {
@@ -24,6 +25,7 @@ _FOR_SLOW_TESTS = {
     "helm": "kubernetes-helm=4.2",
     "kube-apiserver": "kubernetes-server=1.34",
     "etcd": "etcd=3.4",
+    "nginx": "nginx=1.31",
 }
 
 
@@ -59,7 +61,9 @@ def _install(program):
     with filelock.FileLock(f"{prefix}.lock"):
         if not (done := prefix / ".complete").exists():
             try:
-                asyncio.run(install())
+                # Playwright keeps an event loop running in a browser test's own thread.
+                with ThreadPoolExecutor() as thread:
+                    thread.submit(asyncio.run, install()).result()
             except Exception as error:
                 raise RuntimeError(
                     f"{program} is not on PATH, and installing {package} from "

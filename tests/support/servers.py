@@ -254,6 +254,27 @@ class PgBouncer(Server):
         psycopg.connect(self.url_for(self._postgres.url()), connect_timeout=5).close()
 
 
+class Nginx(Server):
+    """Has nginx's defaults, apart from its files and this `location`."""
+
+    def __init__(self, location):
+        super().__init__()
+        self._give_up_root()
+        self.url = f"http://127.0.0.1:{self.port}"
+        kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
+        files = " ".join(f"{kind}_temp_path {kind};" for kind in kinds)
+        (self.folder / "nginx.conf").write_text(
+            f"daemon off; pid nginx.pid; events {{}} http {{ access_log off; {files} "
+            f"server {{ listen 127.0.0.1:{self.port}; {location} }} }}"
+        )
+
+    def command(self):
+        return [programs.find("nginx"), "-p", self.folder, "-c", "nginx.conf", "-e", "stderr"]
+
+    def probe(self):
+        socket.create_connection(("127.0.0.1", self.port), timeout=5).close()
+
+
 class Redis(Server):
     DATABASES = 256
 
