@@ -158,4 +158,4 @@ def test_the_reference_page_needs_nothing_from_elsewhere(http):
     needed = re.findall(r'(?:src|href)="([^"]+)"', http.get("/docs").text)
     assert len(needed) >= 2
     for path in needed:
-        assert path.startswith("/docs/") and http.get(path).status_code == 200
+        assert path.startswith("docs/") and http.get(f"/{path}").status_code == 200
