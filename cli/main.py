@@ -4,6 +4,7 @@ Command modules import heavy libraries inside their functions, so that `reelq --
 client commands start quickly and never load torch.
 """
 
+import io
 import sys
 from typing import Annotated
 
@@ -64,6 +65,8 @@ app.command()(doctor.download)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # A Windows pipe's code page lacks most letters.
     try:
         with needing_the_server():
             app(prog_name="reelq")

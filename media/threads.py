@@ -5,23 +5,21 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
+
+from . import cgroup
 
 Frame = TypeVar("Frame")
 Result = TypeVar("Result")
 
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _PIXELS_AHEAD = 16 * 1920 * 1080
 
 
 def usable_cores() -> int:
-    """Count the cores that this process is bound to, within its container's CPU limit."""
+    """Count the cores that this process is bound to, within its cgroup's CPU limit."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # Without a limit, the quota is the word "max".
-        quota, period = map(int, CPU_QUOTA.read_text().split())
+    for quota, period in cgroup.limits("cpu.max"):
         cores = min(cores, math.ceil(quota / period))
     return cores
 

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from uuid import UUID
 
+from ..media import cgroup
 from ..media.threads import usable_cores
 from ..spec.errors import CannotServe
 
@@ -114,10 +115,10 @@ class Machine:
 
 
 def host_memory() -> int:
-    """Return the machine's memory in bytes, or its container's limit if that is lower."""
+    """Return the machine's memory in bytes, or its cgroup's limit if that is lower."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for (limit,) in cgroup.limits("memory.max"):
+        memory = min(memory, limit)
     return memory
 
 

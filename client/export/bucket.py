@@ -80,7 +80,7 @@ class Bucket(Destination):
     def digest(self, name: str) -> str | None:
         if digest := sha256_of(self.local(name)):
             return digest
-        with suppress(FileNotFoundError), _as_file_not_found():
+        with suppress(FileNotFoundError), self._as_file_not_found(name):
             if digest := self._s3.head_object(**self._address(name))["Metadata"].get("sha256"):
                 return digest
             content = hashlib.sha256()  # Another program has put the object there.
@@ -94,7 +94,7 @@ class Bucket(Destination):
             return self.local(name).open("rb")
         file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115 (the caller closes it)
         try:
-            with _as_file_not_found():
+            with self._as_file_not_found(name):
                 self._s3.download_fileobj(**self._address(name), Fileobj=file)
         except BaseException:
             file.close()
@@ -136,15 +136,21 @@ class Bucket(Destination):
         self._lock.check()
         return {"Bucket": self._bucket, "Key": self._prefix + name}
 
+    @contextmanager
+    def _as_file_not_found(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            # AWS answers 403 for a missing object, unless the caller may list the whole bucket.
+            if status == 404 or (status == 403 and not self._is_listed(name)):
+                raise FileNotFoundError from None
+            raise
 
-@contextmanager
-def _as_file_not_found() -> Iterator[None]:
-    try:
-        yield
-    except ClientError as error:
-        if error.response["Error"]["Code"] in ("404", "NoSuchKey"):
-            raise FileNotFoundError from None
-        raise
+    def _is_listed(self, name: str) -> bool:
+        key = self._prefix + name
+        listing = self._s3.list_objects_v2(Bucket=self._bucket, Prefix=key, MaxKeys=1)
+        return any(entry["Key"] == key for entry in listing.get("Contents", []))
 
 
 class _BucketLock:

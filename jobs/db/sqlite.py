@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from ...spec.errors import ReelqError
 from ..errors import DatabaseBroken, DatabaseFull, DatabaseUnavailable
 
+_OLDEST_VERSION = (3, 35)  # It brought RETURNING.
 _LEAST_FREE_BYTES = 256 << 10
 _TRANSIENT = ("BUSY", "LOCKED", "PROTOCOL", "IOERR", "CANTOPEN", "NOMEM")
 _PERMANENT = ("CORRUPT", "NOTADB", "PERM")
@@ -25,6 +26,11 @@ class Sqlite:
     begin = "BEGIN IMMEDIATE"
 
     def __init__(self, engine: sa.Engine, folder: Path, timeout_seconds: float) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_VERSION:
+            raise DatabaseBroken(
+                f"This Python has SQLite {sqlite3.sqlite_version}, and reelq needs 3.35. Use "
+                "another Python, or name a Postgres in REELQ_DATABASE_URL"
+            )
         self._folder, self._timeout_seconds = folder, timeout_seconds
         sa.event.listen(engine, "connect", self._prepare_session)
 

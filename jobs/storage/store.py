@@ -72,8 +72,7 @@ class FolderStore:
             self._root.stat()  # A lost mount is an outage, and no proof that the object is gone.
             if not self.path(key).is_file():
                 return False
-            with self.path(key).open("rb") as file:
-                shutil.copyfileobj(file, target, _COPY_BYTES)
+        target.writelines(self._read(key))  # A target on a full disk is not the store's fault.
         return True
 
     def exists(self, key: str) -> bool:
@@ -87,6 +86,11 @@ class FolderStore:
             for path in start.parent.iterdir():
                 if path.name.startswith(start.name):
                     path.unlink(missing_ok=True)
+
+    def _read(self, key: str) -> Iterator[bytes]:
+        with self._translating_errors(), self.path(key).open("rb") as file:
+            while chunk := file.read(_COPY_BYTES):
+                yield chunk
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 import time
 from datetime import timedelta
 
@@ -43,3 +46,10 @@ def test_models_shows_what_each_pool_can_do(queue, cli):
     shown = cli("models").out
     assert model["model"] in shown and "text_to_video" in shown
     assert f"--num-frames {model['defaults']['num_frames']}" in shown
+
+
+def test_a_pipe_in_a_code_page_gets_every_letter(queue, cli):
+    queue.submit(prompt="赤いボール")
+    command = [sys.executable, "-m", "reelq", "jobs"]
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert "赤いボール" in subprocess.check_output(command, env=env).decode()

@@ -145,3 +145,14 @@ def test_killed_halfway_it_resumes_with_no_gap_or_repeat(
     assert client.batches.export("b", place.url, format=format).downloaded == 4
     assert sum(job_id not in late for job_id in fetched) == 8
     assert place.ids(tmp_path, format) == {"train": [*range(12)]}
+
+
+def test_a_policy_that_allows_only_a_prefix_is_enough(bench, client, strict_store):
+    bench.add(rows(2))
+    bench.do("close")
+    bench.run("ok", "ok")
+    assert client.batches.export("b", strict_store.storage_url).downloaded == 2
+    assert client.batches.export("b", strict_store.storage_url).downloaded == 0
+    strict_store.denied = {"s3:GetObject"}
+    with pytest.raises(ReelqError, match="Cannot write"):
+        client.batches.export("b", strict_store.storage_url)

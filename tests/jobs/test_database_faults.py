@@ -1,6 +1,7 @@
 """A database that is silent, frozen, read-only, crowded, pooled or broken."""
 
 import secrets
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -271,3 +272,9 @@ def test_everything_works_through_pgbouncer_in_transaction_mode(queue_at, postgr
         # The pooler's other clients inherit nothing from us.
         assert {as_owner(bouncer.url_for(url), show)[0] for _ in range(4)} == {("0",)}
         assert http_to(queue.service).get("/admin/stats").status_code == 200
+
+
+def test_an_old_sqlite_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(DatabaseBroken, match=r"reelq needs 3\.35"):
+        Queue(tmp_path)

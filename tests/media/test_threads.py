@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from reelq.media import threads
+from reelq.media import cgroup, threads
 from reelq.media.controls import derive, derive_all
 from reelq.media.threads import map_frames, usable_cores
 
@@ -59,9 +59,13 @@ def test_an_error_comes_at_its_frame(four_threads):
     ("limit", "cores"),
     [("max 100000", 64), ("250000 100000", 3), ("5000 100000", 1), ("9900000 100000", 64)],
 )
-def test_a_containers_cpu_limit_counts(monkeypatch, tmp_path, limit, cores):
-    (tmp_path / "cpu.max").write_text(f"{limit}\n")
-    monkeypatch.setattr(threads, "CPU_QUOTA", tmp_path / "cpu.max")
+@pytest.mark.parametrize("limited", ["", "slurm/job", "slurm/job/step"])
+def test_the_cpu_limit_of_any_enclosing_cgroup_counts(monkeypatch, tmp_path, limited, limit, cores):
+    (tmp_path / "slurm/job/step").mkdir(parents=True)
+    (tmp_path / "membership").write_text("4:memory:/other\n0::/slurm/job/step\n")
+    (tmp_path / limited / "cpu.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(cgroup, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroup, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert usable_cores() == cores
 

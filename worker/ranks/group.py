@@ -55,8 +55,9 @@ from .prefetch import prefetching
 _SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
 _SLOWEST_SCREENING = 100  # This is in characters a second. The blocklist's fuzzy matching is slow.
 _TICK_SECONDS = 0.5
-COLLECTIVE_SECONDS = 60
-"""How long ranks may take to connect and to finish their first collective."""
+COLLECTIVE_SECONDS = 300
+"""How long ranks may take to connect and to finish their first collective. A DGX B200 has needed a
+minute for one communicator."""
 # Denoising and decoding use tensors of unlike sizes; this lets them share memory.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
@@ -83,8 +84,8 @@ class CollectiveFailed(CannotServe):
     """The ranks cannot exchange data."""
 
     REMEDY = (
-        "On a node whose GPUs share PCIe, set NCCL_P2P_DISABLE=1. In a container, raise "
-        "--shm-size. NCCL_DEBUG=INFO shows where it stops"
+        "On a node whose GPUs share PCIe, set NCCL_P2P_DISABLE=1, and on one with NVSwitch, "
+        "NCCL_NVLS_ENABLE=0. In a container, raise --shm-size. NCCL_DEBUG=INFO shows where it stops"
     )
 
     def __init__(self, cause: str) -> None:
