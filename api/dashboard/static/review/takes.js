@@ -146,9 +146,17 @@ function Clip({ row, decision, pending, role, held, wipe, choose, hold, decide }
   const button = (verb, label) => html`
     <button aria-pressed=${decision === `${verb}ed`} onClickCapture=${ignoreSecondClick} onClick=${() => decide(verb)}>${label}</button>
   `;
+  const toWorst = html`<button class="plain" aria-pressed=${held === "worst"} onClick=${() => hold("worst")}>Worst frame ${worst}</button>`;
   const name = `Output ${row.output_index}`;
   return html`
-    <figure class="clip ${role || ""}" data-job=${row.job_id} data-decision=${decision} aria-current=${leads} onClick=${choose} onfocusin=${choose}>
+    <figure
+      class="clip ${role || ""}"
+      data-job=${row.job_id}
+      data-decision=${decision}
+      aria-current=${leads}
+      onClick=${choose}
+      onfocusin=${choose}
+    >
       <div ref=${poster} class="poster ${row.status}" style=${clipShape(job)} onPointerMove=${moveWipe}>
         ${job?.output && html`<${Output} job=${job} ...${STILL} autoplay=${leads && !held} />`}
         ${role && job?.output && inputsOf(job).includes(wipe) && html`<${Wipe} job=${job} name=${wipe} />`}
@@ -157,7 +165,7 @@ function Clip({ row, decision, pending, role, held, wipe, choose, hold, decide }
       <figcaption>
         <span>
           ${job ? html`<a href=${jobLink(job.id)}>${name}</a>` : name}
-          ${worst !== null && html`<button class="plain" aria-pressed=${held === "worst"} onClick=${() => hold("worst")}>Worst frame ${worst}</button>`}
+          ${worst !== null && toWorst}
         </span>
         ${Object.entries(row.scores).map(([name, verdict]) => html`<${Score} name=${name} verdict=${verdict} />`)}
         ${reason && decision !== "accepted" && html`<small>${reason.message}</small>`}
