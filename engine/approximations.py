@@ -54,7 +54,7 @@ def find_unused_in_history(window: Window, least_fp8_tokens: int | None) -> dict
     """Return why a causal job that asks for FP8 attention cannot have it, as `find_unused` does."""
     if least_fp8_tokens is None:
         return {"fp8_attention": _NEEDS_HOPPER}
-    if window.kept * window.frame_tokens < max(least_fp8_tokens, 1):
+    if window.kept * window.frame_tokens < least_fp8_tokens:
         return {"fp8_attention": "a history this small is faster with attention in bfloat16"}
     return {}
 

@@ -89,6 +89,11 @@ def errors_of(q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads, rows
         k, v = kv[own, :length].chunk(2, dim=2)
         torch.ops.fa3_fwd.fwd(sample[own], k, v, out=exact[own], num_splits=_SPLITS)
     rounded = attend_fp8(sample, kv, lengths, fp8._replace(q=fp8.q[:, rows]))
+    return errors_between(rounded, exact, key_heads)
+
+
+def errors_between(rounded: Tensor, exact: Tensor, key_heads: int) -> Tensor:
+    """Return what `errors_of` does, from the two results."""
 
     def by_key_head(x: Tensor) -> Tensor:
         norms: Tensor = torch.linalg.vector_norm(x.view(*x.shape[:2], key_heads, -1), dim=(1, 3))

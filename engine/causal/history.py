@@ -14,7 +14,7 @@ from torch import Tensor
 from ...spec.window import Window
 from ..kernels.ops import Fp8Heads
 from ..model.attention import attend_to_first, write_tokens
-from .rounded import RoundedHistory
+from .rounded import PARTS, RoundedHistory
 
 
 class Place(NamedTuple):
@@ -24,8 +24,8 @@ class Place(NamedTuple):
     """`[tokens]`: their places in the buffer."""
     keys: Tensor
     """`[1]` in int32: how many keys the pass sees."""
-    frame_keys: Tensor
-    """The same, without the text's."""
+    part_keys: Tensor
+    """`[PARTS]` in int32: how many of the frames' keys lie in each part of an FP8 copy."""
 
 
 class History:
@@ -53,7 +53,9 @@ class History:
         end, device = self.end + tokens, self.kv.device
         rows = torch.arange(self.end, end, device=device)
         keys = torch.full((1,), end, dtype=torch.int32, device=device)
-        return Place(rows, keys, keys - self.text_tokens)
+        frame_keys = end - self.text_tokens
+        padded = torch.arange(frame_keys + PARTS - 1, frame_keys - 1, -1, device=device)
+        return Place(rows, keys, (padded // PARTS).int())
 
     def attend(
         self, place: Place, layer: int, q: Tensor, kv: Tensor, fp8: Fp8Heads | None
@@ -61,13 +63,14 @@ class History:
         """Write a pass's keys and values at `place`, and attend to them and to all before them."""
         buffer, length = self.kv[layer], self.end + q.shape[1]
         write_tokens(buffer, place.rows, kv)
-        if self.rounded and self.rounded.is_checking:
-            self.rounded.check(layer, q, buffer, length)
-        elif self.rounded and fp8:
+        if self.rounded and fp8:
             self.rounded.write(layer, place.rows, fp8)
             if self.rounded.accepted[layer]:
-                return self.rounded.attend(layer, q, buffer, place.frame_keys, fp8)
-        return attend_to_first(q, buffer, length, place.keys)
+                return self.rounded.attend(layer, q, fp8, place.part_keys)
+        exact = attend_to_first(q, buffer, length, place.keys)
+        if self.rounded and self.rounded.is_checking:
+            self.rounded.check(layer, q, buffer[:, :length], exact, place.part_keys)
+        return exact
 
     def keep(self, tokens: int) -> None:
         """Keep what the last pass wrote. A frame that this completes may evict the oldest one."""

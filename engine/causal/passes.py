@@ -96,8 +96,8 @@ class Passes:
         self, strategy: linear.Strategy, is_idle: bool, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         """Compute the velocity from tensors alone, so that a CUDA graph can replay it."""
-        timestep, noisy, rows, keys, frame_keys, *rest = inputs
-        place, frames = Place(rows, keys, frame_keys), Frames(*rest)
+        timestep, noisy, rows, keys, part_keys, *rest = inputs
+        place, frames = Place(rows, keys, part_keys), Frames(*rest)
         tower, history, actions = self._tower, self.history, len(frames.domains)
 
         def attention(

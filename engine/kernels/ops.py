@@ -218,6 +218,22 @@ def merge_attention(
     out.copy_(other.float().lerp(restored, share))
 
 
+@_fused_in("transformer")
+def merge_parts(
+    parts: Tensor, log_sums: Tensor, centres: Tensor, other: Tensor, other_log_sums: Tensor
+) -> Tensor:
+    """Return what `merge_attention` makes of `other` and the results for several parts of the keys.
+
+    `parts` is `[parts, rows, key heads, head_dim]`, with a row for each token and each of a key
+    head's queries. `log_sums` is `[parts, key heads, rows]`.
+    """
+    tokens = len(other)
+    restored = (parts.float() + centres).unflatten(1, (tokens, -1)).transpose(2, 3).flatten(2, 3)
+    by_head = log_sums.unflatten(2, (tokens, -1)).transpose(1, 2).flatten(2, 3)
+    shares = torch.cat([by_head, other_log_sums.T[None]]).softmax(0)[..., None]
+    return (shares * torch.cat([restored, other[None]])).sum(0).to(other.dtype)
+
+
 @_fused_in("vae")
 def norm_silu(x: Tensor, bias: Tensor | None, gain: Tensor, out: Tensor) -> None:
     """Write SiLU of the channel-wise RMS norm of `x + bias` to `out`. Both are `[T, H, W, C]`."""

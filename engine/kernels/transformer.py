@@ -356,3 +356,58 @@ def merge_attention(
         head_dim,
         *map(triton.next_power_of_2, (heads, head_dim)),
     )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _merge_parts(
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    centres: tl.tensor,
+    other: tl.tensor,
+    other_log_sums: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    count: tl.constexpr,
+    heads: tl.constexpr,
+    key_heads: tl.constexpr,
+    head_dim: tl.constexpr,
+    head_block: tl.constexpr,
+    dim_block: tl.constexpr,
+) -> None:
+    group: tl.constexpr = heads // key_heads
+    token = tl.program_id(0).to(tl.int64)
+    head, dim = tl.arange(0, head_block)[:, None], tl.arange(0, dim_block)[None, :]
+    inside, at = (head < heads) & (dim < head_dim), (token * heads + head) * head_dim + dim
+    key_head, row, rows = head // group, token * group + head % group, tokens * group
+    centre = tl.load(centres + key_head * head_dim + dim, inside).to(tl.float32)
+    merged = tl.load(other + at, inside).to(tl.float32)
+    so_far = tl.load(other_log_sums + head * tokens + token, head < heads)
+    for part in tl.static_range(count):
+        own = tl.load(log_sums + (part * key_heads + key_head) * rows + row, head < heads)
+        source = parts + ((part * rows + row) * key_heads + key_head) * head_dim + dim
+        restored = tl.load(source, inside).to(tl.float32) + centre
+        merged += tl.sigmoid(own - so_far) * (restored - merged)
+        so_far = tl.maximum(own, so_far) + tl.log(1 + tl.exp(-tl.abs(own - so_far)))
+    tl.store(out + at, merged, inside)
+
+
+def merge_parts(
+    parts: Tensor, log_sums: Tensor, centres: Tensor, other: Tensor, other_log_sums: Tensor
+) -> Tensor:
+    (tokens, heads, head_dim), out = other.shape, torch.empty_like(other)
+    _merge_parts[(tokens,)](
+        parts,
+        log_sums,
+        centres,
+        other,
+        other_log_sums,
+        out,
+        tokens,
+        len(parts),
+        heads,
+        len(centres),
+        head_dim,
+        *map(triton.next_power_of_2, (heads, head_dim)),
+        num_warps=8,
+    )
+    return out

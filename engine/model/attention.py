@@ -81,7 +81,7 @@ def attend_to_first(q: Tensor, kv: Tensor, length: int, on_device: Tensor) -> Te
     """
     if backend(q.device, q.dtype) != "flash-attention-3":
         return attend(q, kv, [length])
-    splits = splits_for(q)
+    splits = _splits_for(q)
     out: Tensor = torch.ops.fa3_fwd.fwd(
         q, *kv.chunk(2, dim=2), seqused_k=on_device, pack_gqa=splits > 1, num_splits=splits
     )[0]
@@ -93,13 +93,11 @@ def write_tokens(buffer: Tensor, rows: Tensor, kv: Tensor) -> None:
     buffer.view(torch.int64).index_copy_(1, rows, kv.view(torch.int64))
 
 
-def splits_for(q: Tensor) -> int:
+def _splits_for(q: Tensor) -> int:
     """Return into how many parts to split the keys, so that few queries still fill a GPU.
 
     The kernel that splits is slower, so it pays only if half of the GPU would otherwise idle.
     """
-    if not q.is_cuda:
-        return 1
     tiles = q.shape[2] * math.ceil(q.shape[1] / _QUERY_TILE)
     processors: int = torch.cuda.get_device_properties(q.device).multi_processor_count
     return min(max(processors // tiles, 1), _MOST_SPLITS)
@@ -107,16 +105,6 @@ def splits_for(q: Tensor) -> int:
 
 def attend_fp8(q: Tensor, kv: Tensor, lengths: Sequence[int], fp8: Fp8Heads) -> Tensor:
     """Attend as `attend` does, on Hopper, in FP8 for every key but the text's."""
-    tokens = fp8.kv.shape[1]
-    texts = [kv[index, tokens:length] for index, length in enumerate(lengths)]
-    # Giving lengths selects the kernel's dynamic scheduler, which is 2% faster on an H100.
-    return attend_fp8_and_texts(q, fp8, q.new_full((len(q),), tokens, dtype=torch.int32), texts)
-
-
-def attend_fp8_and_texts(
-    q: Tensor, fp8: Fp8Heads, lengths: Tensor, texts: Sequence[Tensor], splits: int = 1
-) -> Tensor:
-    """Attend from each sample to the first `lengths` of its FP8 keys, and to its text in BF16."""
     q_scales, k_scales, v_scales = fp8.scales.unbind(1)
     out = torch.empty_like(q)
     _, log_sums, *_ = torch.ops.fa3_fwd.fwd(
@@ -126,11 +114,13 @@ def attend_fp8_and_texts(
         q_descale=q_scales,
         k_descale=k_scales,
         v_descale=v_scales,
-        seqused_k=lengths,
-        pack_gqa=splits > 1,
-        num_splits=splits,
+        # Giving lengths selects the kernel's dynamic scheduler, which is 2% faster on an H100.
+        seqused_k=q.new_full((len(q),), fp8.kv.shape[1], dtype=torch.int32),
+        pack_gqa=False,
+        num_splits=1,
     )
-    for index, text in enumerate(texts):
+    for index, length in enumerate(lengths):
+        text = kv[index, fp8.kv.shape[1] : length]
         add_text(q[index], text, fp8.centres[index], out[index], log_sums[index])
     return out
 

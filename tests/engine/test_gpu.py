@@ -69,6 +69,13 @@ CALLS = {
         1e-6,
         noise(2, 3, 64, dtype=torch.float32),
     ),
+    "merge_parts": lambda: (
+        noise(5, 37 * 4, 8, 128),
+        noise(5, 8, 37 * 4, dtype=torch.float32),
+        noise(8, 128),
+        noise(37, 32, 128),
+        noise(32, 37, dtype=torch.float32),
+    ),
     "add_bias": lambda: (noise(3, 5, 7, 160), noise(160), noise(3, 5, 7, 160)),
     "interleave_phases": lambda: (noise(4, 6, 8, 4 * 256), noise(256), noise(2, 5, 7, 512), 2),
 }
