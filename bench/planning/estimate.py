@@ -41,6 +41,9 @@ _BFLOAT16_BYTES = 2
 _FP8_SAVES = 0.4
 # Without a CUDA graph, launching a block's kernels takes this long, which limits a causal pass.
 _LAUNCH_SECONDS_A_BLOCK = 0.0008
+# These fit the times of random:sim-transfer on an H100. Short passes reach this share of the usual
+# rate, and the GPU waits this long for the first frames to be read and the last to be written.
+_SHORT_PASS_RATE, _CAUSAL_WAIT_SECONDS = 0.82, 0.5
 # For 189 frames of 720p, x264 takes 1 s, and checking and delivering the file take half as long.
 _ENCODE_SECONDS_PER_PIXEL = 1.0 / (189 * 1280 * 720)
 _DELIVER_SECONDS_PER_PIXEL = _ENCODE_SECONDS_PER_PIXEL / 2
@@ -73,7 +76,10 @@ class LatencyEstimate:
         pixels = math.prod(self.recipe.shape)
         frames_out = max(self.decode_seconds, pixels * _ENCODE_SECONDS_PER_PIXEL)
         on_the_gpus = self._control_seconds + self.denoise_seconds + frames_out
-        return on_the_gpus + pixels * _DELIVER_SECONDS_PER_PIXEL
+        around = (
+            _CAUSAL_WAIT_SECONDS if self.recipe.is_causal else pixels * _DELIVER_SECONDS_PER_PIXEL
+        )
+        return on_the_gpus + around
 
     @property
     def denoise_seconds(self) -> float:
@@ -118,6 +124,8 @@ class LatencyEstimate:
         work *= self._share_left({"fp8", "fp8_attention"})
         work /= self.layout.tensor * self.layout.ulysses
         arithmetic = work / (self._rates.step_flops * self.gpu.speed)
+        if recipe.is_causal:
+            arithmetic /= _SHORT_PASS_RATE
         least = self._tower_bytes / self.gpu.memory_bandwidth
         if recipe.is_causal and (self.layout.gpus > 1 or not self.gpu.hopper):
             least = max(least, model.transformer.num_hidden_layers * _LAUNCH_SECONDS_A_BLOCK)

@@ -18,9 +18,10 @@ from reelq.bench.planning.published import compare
 from reelq.bench.serving.record import read
 from reelq.cli.flags.engine import with_engine_flags
 from reelq.cli.main import app
+from reelq.spec.causal import example_fields
 from reelq.spec.layout import Layout
 from reelq.spec.options import EngineOptions
-from reelq.spec.request import JobRequest
+from reelq.spec.request import JobRequest, parse_fields
 from reelq.spec.resolve import resolve
 from reelq.worker.hardware import Gpu, Machine
 from reelq.worker.placement import Site
@@ -170,3 +171,12 @@ def test_a_bill_counts_every_chunk_and_the_last_round_of_clips():
     )
     two_chunks = bill("--clips", "8", "--num-frames", "185")
     assert two_chunks["gpu_hours"] == pytest.approx(two_rounds["gpu_hours"], rel=0.01)
+
+
+def test_a_causal_model_is_planned_near_its_measured_time_with_a_replica_for_each_gpu():
+    card = card_named("nano-sim-transfer", guardrails=False)
+    for frames, measured in (121, 5.42), (601, 28.9):
+        recipe = resolve(parse_fields(example_fields(card, frames)), card)
+        best = Planner(card, recipe, GPUS["h100"], gpus=2).rank()[0]
+        assert (best.replicas, best.layout) == (2, "single")
+        assert best.latency_seconds.value == pytest.approx(measured, rel=0.1)

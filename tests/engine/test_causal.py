@@ -151,11 +151,12 @@ def test_fp8_attention_stays_near_and_a_layer_that_fails_its_check_is_exact(kind
     with on_hopper(device):
         assert "this small" in run(engine, recipe)[1].fp8_attention.unused
         engine.least_fp8_tokens = 24
-        clip, reports = run(engine, recipe)
+        with mock.patch.object(rounded, "_FRAMES_A_CHECK", 4):  # One comes after an eviction.
+            clip, reports = run(engine, recipe)
         with mock.patch.object(rounded, "TOLERANCE", 0):
             refused, refusals = run(engine, recipe)
     assert 0 < error_of(clip, exact) < 0.03
-    assert reports.fp8_attention.share > 0.7 and not reports.fp8_attention.fallbacks
+    assert reports.fp8_attention.share > 0.6 and not reports.fp8_attention.fallbacks
     assert (refusals.fp8_attention.share, refusals.fp8_attention.fallbacks) == (0, 2)
     assert error_of(refused, exact) == 0
 
