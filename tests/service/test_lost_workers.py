@@ -27,7 +27,7 @@ def requests(client, folder):
         CLIP | dict(input=picture, generate_sound=True, speedup="cache"),
         CLIP | dict(input=video, num_frames=13),
         CLIP | dict(num_frames=13, num_video_frames_per_chunk=5, num_inference_steps=3),
-        transfer.BASE | dict(input=video, controls={"edge": {}, "depth": {"input": video}}),
+        transfer.BASE | dict(input=video, controls={"edge": {}, "seg": {"input": video}}),
         actions.request_for("forward_dynamics", input=picture, action=actions.rows(8)),
         actions.request_for("inverse_dynamics", input=video),
         actions.request_for("policy", input=picture, num_chunks=2),

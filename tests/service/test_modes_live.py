@@ -70,7 +70,8 @@ def test_a_video_is_continued_from_its_end_at_its_own_rate(live):
     source = video(counting(9), rate=60)
     fields = SMALL | dict(input=upload(live, source), condition_video_keep="last")
     # Release 1 measured no upload.
-    live.sql("UPDATE uploads SET num_frames = NULL, fps = NULL WHERE id = :id", id=fields["input"])
+    unmeasured = "num_frames = NULL, fps = NULL, pixels = NULL"
+    live.sql(f"UPDATE uploads SET {unmeasured} WHERE id = :id", id=fields["input"])
     job = live.succeeded(live.submit(**fields))
     given = np.stack(counting(9))[4:]
     assert np.abs(frames_of(source)[4:].astype(int) - given).max() <= 2

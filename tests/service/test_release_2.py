@@ -77,6 +77,9 @@ def test_jobs_keep_their_look_and_are_made_again(new_site, deployment, release_2
     assert checksum(site, half_run) == unbroken
     assert site.get(half_run)["provenance"]["resumed_at_step"] > 0
     assert [checksum(site, job) for job in queued] == expected
+    for request in requests:  # These depth controls are in colour, which now needs a format.
+        if depth := request.get("controls", {}).get("depth"):
+            depth["format"] = "levels"
     for request, earlier in zip(requests[:-3], expected, strict=False):
         assert checksum(site, site.submit(request)) != earlier, request
     for request in requests[-3:]:
