@@ -18,7 +18,7 @@ from reelq.worker.hardware import Gpu, Machine
 from reelq.worker.ranks.group import RankGroup
 from reelq.worker.ranks.handler import Handler
 from reelq.worker.ranks.messages import Load
-from support import guardrail_models
+from support import causal, guardrail_models
 from support.checkpoints import checkpoint, copy_of, distilled, edit_json
 from support.engines import slow
 
@@ -92,6 +92,12 @@ def test_a_sound_checkpoint_passes_on_real_ranks(doctor):
 
 def test_a_distilled_checkpoint_is_compared_too(doctor, misread):
     found = doctor(distilled())
+    assert found["step"].startswith("ok") and found["decode"].startswith("ok")
+
+
+@pytest.mark.slow
+def test_a_causal_checkpoints_weights_are_compared_too(doctor, misread):
+    found = doctor(causal.checkpoint("bimanual"))
     assert found["step"].startswith("ok") and found["decode"].startswith("ok")
 
 

@@ -48,9 +48,16 @@ def test_a_transfer_is_paused_and_resumed_to_the_same_bytes(new_site):
     site.allow_steps(None)
     site.start(model=TRANSFER)
     job = site.succeeded(job)
+    assert site.succeeded(urgent)["finished_at"] < job["finished_at"]
     resumed_at = job["provenance"]["resumed_at_step"]
     assert 64 < resumed_at <= 70 and site.steps_taken()[f"{job['id']}-2"] == 96 - resumed_at
     assert job["output"]["sha256"] == unbroken["output"]["sha256"]
+
+    site.allow_steps(6)
+    doomed = site.running(site.submit(request), step=6)
+    site.http.post(f"/jobs/{doomed['id']}/cancel").raise_for_status()
+    site.allow_steps(None)
+    assert site.ended(doomed)["status"] == "cancelled"
 
     depth = lossless(pixels(7, 72, 48)[..., [0, 0, 0]])
     mask = image(np.full((48, 72, 3), 255, np.uint8) * (np.arange(72) < 20)[:, None].astype("B"))
