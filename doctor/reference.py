@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ..bench.reference import DiffusersReference
+from ..engine.checkpoint.causal import CAUSAL_BLOCK
+from ..engine.checkpoint.settings import POSITIONS
 from ..engine.devices import take_device
 from ..spec.plan import GroupPlan
 from .samples import StepSample, recipe_for
@@ -24,6 +26,9 @@ class DiffusersSampler:
         self._recipe = recipe_for(plan.card)
         self._diffusers = DiffusersReference.from_files(plan.card, folder, dtype, device)
         transformer = self._diffusers.pipeline.transformer
+        if CAUSAL_BLOCK in transformer.config:  # diffusers ignores the positions that it sets.
+            positions = plan.card.architecture.transformer.model_dump(include=set(POSITIONS))
+            transformer.register_to_config(**positions)
         size = sum(parameter.nbytes for parameter in transformer.parameters())
         if plan.capacity and size < (1 - _SPARE_SHARE) * plan.capacity.memory:
             nn.Module.to(transformer, device)
