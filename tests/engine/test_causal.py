@@ -73,7 +73,7 @@ def test_a_clip_is_that_of_dense_masks(kind, window):
     ("kind", "layout"),
     [
         ("bimanual", Layout(tensor=2)),
-        ("transfer", Layout(ulysses=2)),
+        slow("transfer", Layout(ulysses=2)),
         slow("transfer", Layout(tensor=2, offload=True)),
         slow("bimanual", Layout(tensor=2, ulysses=2)),
         slow("bimanual", Layout(ulysses=2, hsdp=2)),
