@@ -78,7 +78,7 @@ class Answer(NamedTuple, Generic[T]):
     model: str
 
 
-class Token(NamedTuple):
+class AnswerToken(NamedTuple):
     """One token of an answer."""
 
     text: str
@@ -90,7 +90,7 @@ class Reply(NamedTuple):
     """What a model has said after its reasoning."""
 
     text: str
-    tokens: list[Token]
+    tokens: list[AnswerToken]
     """Empty if the endpoint gives no probabilities."""
     is_cut_off: bool
 
@@ -357,14 +357,14 @@ def _reply_of(choice: dict[str, Any]) -> Reply:
     return Reply(final, _final_tokens(choice.get("logprobs")), is_cut_off)
 
 
-def _final_tokens(logprobs: Any) -> list[Token]:
+def _final_tokens(logprobs: Any) -> list[AnswerToken]:
     """Return the tokens that follow the reasoning, or none unless they have OpenAI's form."""
     tokens = []
     try:
         for entry in logprobs["content"]:
             likeliest = [*(entry.get("top_logprobs") or []), entry]
             odds = {str(one["token"]): math.exp(min(one["logprob"], 0)) for one in likeliest}
-            tokens.append(Token(str(entry["token"]), odds))
+            tokens.append(AnswerToken(str(entry["token"]), odds))
     except (AttributeError, KeyError, TypeError, OverflowError):
         return []
     texts = [token.text for token in tokens]

@@ -11,7 +11,7 @@ from ..jobs.db.tables import KEY
 from ..jobs.errors import Conflict, NotFound
 from ..jobs.fleet import workers
 from ..jobs.stats import depth
-from ..jobs.stats.buckets import Window
+from ..jobs.stats.buckets import Timeline
 from ..jobs.stats.query import StatsRequest, stats
 from ..spec.admin import Attempts, Demand, Dimension, Stats, Worker, Workers
 from ..spec.errors import InvalidRequest
@@ -71,7 +71,7 @@ def get_stats(admin: Admin, service: Service, query: Annotated[StatsQuery, Query
     now = service.db.time()
     since, until = query.period(now)
     request = StatsRequest(
-        window=Window.covering(since, until, now),
+        window=Timeline.covering(since, until, now),
         only=query.model_dump(include=set(KEY), exclude_none=True),
         group_by=query.group_by,
         most_groups=query.limit,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..llm import MalformedAnswer, Reply, Token, last_object
+from ..llm import AnswerToken, MalformedAnswer, Reply, last_object
 from ..spec.jsontext import brief
 from ..spec.review import MAX_NOTE_CHARACTERS
 
@@ -37,7 +37,7 @@ def read_rating(reply: Reply) -> Rating:
     return _stated_rating(reply.text)
 
 
-def _probability_of_yes(tokens: Sequence[Token], word: str) -> float | None:
+def _probability_of_yes(tokens: Sequence[AnswerToken], word: str) -> float | None:
     """Return the share of yes in yes and no, at the token that spells the reply's first word."""
     words = (token for token in tokens if _letters(token.text) not in ("", "answer"))
     first = next(words, None)

@@ -45,7 +45,7 @@ _ENCODE_SECONDS_PER_PIXEL = 1.9 / (1280 * 720)
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Prediction:
     source: str
     model: str
     gpu: str
@@ -58,7 +58,7 @@ class Comparison:
     """The estimated denoising time, plus the time that vLLM-Omni takes to decode and encode."""
 
 
-def compare() -> list[Comparison]:
+def compare() -> list[Prediction]:
     """Return every published time beside the planner's estimate."""
     comparisons = []
     for source, table in (("NVIDIA", _NVIDIA), ("study", _STUDY)):
@@ -70,7 +70,7 @@ def compare() -> list[Comparison]:
 
 def _comparison(
     source: str, model: str, gpu: str, size: str, label: str, published: float
-) -> Comparison:
+) -> Prediction:
     card, layout = PUBLISHED_MODELS[f"nvidia/Cosmos3-{model}"], layout_named(label)
     assert layout
     recipe = resolve(JobRequest(prompt="A clip", size=size), card)
@@ -78,4 +78,4 @@ def _comparison(
     decode_and_encode = _ONE_RANK_DECODE[size] / GPUS[gpu].speed
     decode_and_encode += recipe.width * recipe.height * _ENCODE_SECONDS_PER_PIXEL
     like_for_like = estimate.denoise_seconds + decode_and_encode
-    return Comparison(source, model, gpu, size, label, published, estimate.latency, like_for_like)
+    return Prediction(source, model, gpu, size, label, published, estimate.latency, like_for_like)

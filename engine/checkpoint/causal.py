@@ -48,7 +48,7 @@ class _Actions(BaseModel):
     normalizer: _Normalizer | None = None
 
 
-class Block(BaseModel):
+class CausalSettings(BaseModel):
     """The settings under `CAUSAL_BLOCK`. They go before those of the checkpoint's other files."""
 
     schema_version: Literal[1]

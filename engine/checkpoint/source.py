@@ -187,7 +187,11 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
     settings.check_training(name, trained, ignored, is_export=False, is_causal=is_causal)
     fp8 = _step_policy(name, transformer.get("quantization_config"))
     with _explaining_bad_config(name):
-        block = causal.Block.model_validate(transformer[causal.CAUSAL_BLOCK]) if is_causal else None
+        block = (
+            causal.CausalSettings.model_validate(transformer[causal.CAUSAL_BLOCK])
+            if is_causal
+            else None
+        )
         sampler = (block and block.fixed_step_sampler_config) or _sampler(scheduler, index)
         has_sound = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
         sound = optional_json(folder / _SOUND) if has_sound else None

@@ -47,7 +47,7 @@ def periods(since: datetime, until: datetime, step: Step) -> Iterator[tuple[date
 
 
 @dataclass(frozen=True)
-class Window:
+class Timeline:
     """A run of whole buckets of one length."""
 
     step: Step
@@ -55,7 +55,7 @@ class Window:
     until: datetime
 
     @classmethod
-    def covering(cls, since: datetime, until: datetime, now: datetime) -> "Window":
+    def covering(cls, since: datetime, until: datetime, now: datetime) -> "Timeline":
         """Return the window in the finest buckets that are still kept and are few enough."""
         if not now - _LONGEST_WINDOW <= since < min(until, now):
             raise InvalidRequest(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...spec.admin import Depth, Dimension, Failures, Group, Point, Stats
 from ..db.database import Database
 from . import depth, latencies, rollups
-from .buckets import Window
+from .buckets import Timeline
 from .depth import LaneDepth
 from .totals import Totals, UsageKey, with_idle_time
 
@@ -18,7 +18,7 @@ from .totals import Totals, UsageKey, with_idle_time
 class StatsRequest:
     """What a caller asks of `stats`."""
 
-    window: Window
+    window: Timeline
     only: Mapping[str, str] = field(default_factory=dict)
     """Filters, such as `{"pool": "default"}`."""
     group_by: Dimension | None = None

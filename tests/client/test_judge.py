@@ -14,7 +14,7 @@ from PIL import Image
 
 from reelq.client import judge
 from reelq.client.verdicts import read_rating
-from reelq.llm import MalformedAnswer, Reply, Token
+from reelq.llm import AnswerToken, MalformedAnswer, Reply
 from support import batches
 from support.llm import completion, with_odds
 from support.receiver import reply
@@ -205,8 +205,8 @@ def test_answers_are_read_as_models_give_them():
         '{"answer": "Yes, mostly", "score": 0.7}': 0.7,
     }
     assert {text: score(text) for text in readable} == readable
-    assert score("No", Token("▁No", {"▁No": 0.75})) == 0.25
-    assert score("No", Token("Yes", {"Yes": 0.9, "No": 0.1})) == 0
+    assert score("No", AnswerToken("▁No", {"▁No": 0.75})) == 0.25
+    assert score("No", AnswerToken("Yes", {"Yes": 0.9, "No": 0.1})) == 0
     for text in (
         '{"score": 1} {"answer": "no"}',
         "Nothing moves",

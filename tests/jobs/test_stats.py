@@ -10,7 +10,7 @@ import pytest
 from reelq.jobs.db.tables import jobs, ledger
 from reelq.jobs.queue import transitions
 from reelq.jobs.stats import depth, latencies, rollups
-from reelq.jobs.stats.buckets import Window
+from reelq.jobs.stats.buckets import Timeline
 from reelq.jobs.stats.query import StatsRequest, stats
 from reelq.spec.job import Timings
 from support.queues import AT_ONCE, CRASH, OUTPUT, result_at
@@ -22,7 +22,7 @@ CLIP_SECONDS = OUTPUT["num_frames"] / OUTPUT["fps"]
 def ask(queue, back=HOUR, only=None, **options):
     now = queue.db.time()
     return stats(
-        queue.db, StatsRequest(Window.covering(now - back, now, now), only or {}, **options)
+        queue.db, StatsRequest(Timeline.covering(now - back, now, now), only or {}, **options)
     )
 
 
@@ -128,7 +128,7 @@ def test_old_minutes_and_hours_go_and_days_stay(queue):
     enter(queue, "uptime", then, then, gpu_seconds=5)
     rollups.fold(queue.db)
     assert sorted(queue.sql("SELECT step FROM rollups")) == [("day",), ("month",)]
-    found = stats(queue.db, StatsRequest(Window.covering(then, then + HOUR, queue.db.time())))
+    found = stats(queue.db, StatsRequest(Timeline.covering(then, then + HOUR, queue.db.time())))
     assert (found.step, found.gpu_seconds.idle) == ("day", 5)
 
 
@@ -173,7 +173,7 @@ def test_stored_histograms_keep_their_meaning():
 )
 def test_a_window_takes_the_finest_step_that_it_can(since, until, step, steps):
     since, until = (datetime.fromisoformat(text).replace(tzinfo=UTC) for text in (since, until))
-    window = Window.covering(since, until, datetime(2027, 3, 10, 12, 0, 30, tzinfo=UTC))
+    window = Timeline.covering(since, until, datetime(2027, 3, 10, 12, 0, 30, tzinfo=UTC))
     assert (window.step, len(window.starts)) == (step, steps)
     assert window.starts[0] <= since and until <= window.until
 
