@@ -1,3 +1,20 @@
+# `--target api` builds this smaller image, which runs the API, migrations and `reelq keys`.
+FROM python:3.12-slim AS api
+
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+WORKDIR /src
+COPY requirements-api.txt .
+RUN pip install --no-deps --requirement requirements-api.txt
+COPY . .
+RUN pip install --no-deps . && useradd --create-home reelq
+USER reelq
+WORKDIR /home/reelq
+
+EXPOSE 8000
+ENTRYPOINT ["reelq"]
+CMD ["--help"]
+
+
 # torch's wheels carry the CUDA libraries, so the host needs only NVIDIA's driver, 580 or newer.
 FROM python:3.12-slim
 

@@ -6,10 +6,12 @@ CONSTRAINTS ?= constraints$(shell nvidia-smi -L >/dev/null 2>&1 && echo -gpu).tx
 INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # The two CUDA packages are left out, so that a torch that was built for CUDA 12 installs too.
-LOCK = $(BIN)/uv pip compile pyproject.toml --group dev --quiet --no-annotate \
+LOCK = $(BIN)/uv pip compile pyproject.toml --quiet --no-annotate \
 	--python-version 3.11 --python-platform x86_64-manylinux_2_28 \
 	--no-emit-package cuda-bindings --no-emit-package cuda-toolkit \
 	--custom-compile-command "make lock" $(LOCK_ARGS)
+NOT_FOR_THE_API := accelerate diffusers fa3-fwd huggingface-hub matplotlib pyarrow \
+	python-calamine safetensors torch transformers
 MYPY_TARGET ?= -p reelq
 
 .PHONY: setup demo test test-slow programs lint types chaos docs lock
@@ -69,8 +71,10 @@ docs: setup
 
 # Keeps every pinned version that pyproject.toml still allows. LOCK_ARGS=--upgrade takes the newest.
 lock: setup
-	$(LOCK) --output-file constraints.txt
-	$(LOCK) --output-file constraints-gpu.txt --extra guardrails --group gpu
+	$(LOCK) --output-file constraints.txt --group dev
+	$(LOCK) --output-file constraints-gpu.txt --group dev --group gpu --extra guardrails
+	printf '%s\n' $(NOT_FOR_THE_API) | \
+		$(LOCK) --output-file requirements-api.txt --constraints constraints.txt --excludes -
 
 # These tools name a package after its folder, so they run beside a link called reelq.
 as_package = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \

@@ -5,8 +5,8 @@
 #   docker compose up worker-cpu    # without a GPU
 name: reelq
 
-x-reelq: &reelq
-  build: .
+x-without-torch: &without-torch
+  build: { context: ., target: api }
   init: true
 
 x-store-keys: &store-keys
@@ -27,7 +27,8 @@ x-settings: &settings
   REELQ_RETENTION_DAYS: ${REELQ_RETENTION_DAYS:-}
 
 x-worker: &worker
-  <<: *reelq
+  build: .
+  init: true
   restart: unless-stopped
   environment:
     <<: *settings
@@ -98,14 +99,14 @@ services:
       retries: 30
 
   migrate:
-    <<: *reelq
+    <<: *without-torch
     command: [migrate]
     environment: *settings
     depends_on:
       postgres: { condition: service_healthy }
 
   api:
-    <<: *reelq
+    <<: *without-torch
     restart: unless-stopped
     command: [api, --host, 0.0.0.0, --port, "8000"]
     environment:

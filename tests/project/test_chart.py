@@ -82,6 +82,16 @@ def test_it_passes_lint_and_names_a_missing_or_misspelt_value(helm):
         assert words in helm("template", "reelq", "--set", value).stderr
 
 
+def test_the_api_and_the_migration_have_their_own_image_if_one_is_named(helm):
+    def images(*flags):
+        objects = render(helm, "--set", "image=whole", *flags).values()
+        pods = (found["spec"] for found in objects if found["kind"] in ("Deployment", "Job"))
+        return sorted(pod["template"]["spec"]["containers"][0]["image"] for pod in pods)
+
+    assert images("--set", "apiImage=light") == ["light", "light", "whole", "whole"]
+    assert images("--set", "apiImage=") == ["whole"] * 4
+
+
 def test_a_pool_overrides_the_workers_values_and_leaves_other_pools_alone(helm):
     own = "pools[1].gpus=0,pools[1].keda.enabled=false,pools[1].cache.hostPath.path=/models"
     objects = render(helm, "--set", own, "--set", "pools[1].runtimeClassName=nvidia")

@@ -66,6 +66,12 @@ def test_each_lock_file_pins_all_that_is_declared(name):
         assert locked[canonicalize_name(needed.name)] in needed.specifier, "run `make lock`"
 
 
+def test_the_apis_image_has_the_tested_versions_and_no_torch():
+    api = pins("requirements-api.txt")
+    assert api.items() < pins("constraints.txt").items(), "run `make lock`"
+    assert "fastapi" in api and "torch" not in api
+
+
 def test_only_torch_and_what_it_pins_differ_on_a_gpu():
     cpu, gpu = pins("constraints.txt"), pins("constraints-gpu.txt")
     differing = {name for name in cpu if gpu.get(name) != cpu[name]}

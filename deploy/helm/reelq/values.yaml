@@ -2,6 +2,8 @@
 
 # Your build of reelq's Dockerfile, with its tag.
 image: ""
+# Its build with `--target api`, for the API and the migration. By default they use `image` too.
+apiImage: ""
 imagePullSecrets: []
 
 # Every pod gets this Secret's keys as variables. It holds REELQ_DATABASE_URL and REELQ_REDIS_URL,

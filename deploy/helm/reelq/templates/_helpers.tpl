@@ -40,11 +40,12 @@ runtimeClassName: {{ quote . }}
 {{- end }}
 {{- end }}
 
-{{/* The fields that every container has. This takes the root context and more variables. */}}
+{{/* The fields that every container has. This takes the root context, an image if it is not
+the usual one, and more variables. */}}
 {{- define "reelq.container" -}}
 {{- $values := (first .).Values -}}
 {{- $_ := required "Set env.REELQ_STORAGE_URL, such as s3://bucket/reelq" $values.env.REELQ_STORAGE_URL -}}
-image: {{ required "Set image to your build of reelq's Dockerfile" $values.image | quote }}
+image: {{ index . 1 | default (required "Set image to your build of reelq's Dockerfile" $values.image) | quote }}
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: { drop: [ALL] }

@@ -19,7 +19,7 @@ spec:
       containers:
         - name: api
           args: [api, --host, 0.0.0.0, --port, "8000"]
-          {{- include "reelq.container" (list . dict) | nindent 10 }}
+          {{- include "reelq.container" (list . .Values.apiImage dict) | nindent 10 }}
             - name: REELQ_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {{ toJson .Values.adminKey }}

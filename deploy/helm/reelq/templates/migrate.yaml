@@ -20,6 +20,6 @@ spec:
       containers:
         - name: migrate
           args: [migrate]
-          {{- include "reelq.container" (list . dict) | nindent 10 }}
+          {{- include "reelq.container" (list . .Values.apiImage dict) | nindent 10 }}
           resources: {{ toJson .Values.api.resources }}
           volumeMounts: {{ toJson .Values.api.volumeMounts }}

@@ -44,7 +44,7 @@ spec:
             {{- range $pool.args }}
             - {{ include "reelq.text" . }}
             {{- end }}
-          {{- include "reelq.container" (list $ $env) | nindent 10 }}
+          {{- include "reelq.container" (list $ "" $env) | nindent 10 }}
             - name: POD_NAME
               valueFrom:
                 fieldRef: { fieldPath: metadata.name }
