@@ -26,12 +26,11 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if marker := item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu"):
         import torch
 
-        needed = marker.args[0] if marker.args else marker.kwargs.get("count", 1)
-        if (found := torch.cuda.device_count()) < needed:
-            pytest.skip(f"needs {needed} CUDA device(s); this machine has {found}")
+        if not torch.cuda.device_count():
+            pytest.skip("needs a CUDA device")
 
 
 # All tests of a process share these servers, so a test that kills or freezes one brings it back.

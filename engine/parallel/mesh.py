@@ -1,5 +1,6 @@
 """The ranks of a replica, grouped along named axes, and the collectives that they run."""
 
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -85,8 +86,10 @@ def connect(plan: GroupPlan, rank: int, port: int, listener: int | None) -> None
     store = dist.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1", port, size, rank == 0, timeout=_NO_DEADLINE, master_listen_fd=listener
     )
-    # NCCL refuses ranks that share a GPU.
-    nccl = plan.device == "cuda" and len(set(plan.gpus)) == size
+    nccl = plan.device == "cuda"
+    if nccl and len(set(plan.gpus)) < size:
+        # NCCL lets ranks share a GPU only if they claim to be on different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     dist.init_process_group(
         "nccl" if nccl else "gloo",
         store=store,

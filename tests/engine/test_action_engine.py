@@ -30,7 +30,7 @@ from support.actions import (
 from support.checkpoints import KARRAS, checkpoint, copy_of, edit_json, pipeline
 from support.engines import IMAGE, load_engine, render, slow
 from support.oracle import engine
-from support.ranks import on_ranks
+from support.ranks import on_ranks, over_gloo_and_nccl
 
 # Each has a mode, the input's width and height, and other fields.
 CASES = {
@@ -231,9 +231,10 @@ def on_one_rank():
     [Layout(ulysses=2), Layout(tensor=2, offload=True), Layout(cfg=2, hsdp=2)],
     ids=lambda layout: layout.label,
 )
-def test_every_mode_in_a_layout_gives_one_ranks_result(on_one_rank, layout):
+@over_gloo_and_nccl
+def test_every_mode_in_a_layout_gives_one_ranks_result(on_one_rank, layout, placed):
     card, expected = on_one_rank
-    for results in on_ranks(GroupPlan(card, layout), every_mode):
+    for results in on_ranks(placed(GroupPlan(card, layout)), every_mode):
         for ours, theirs in zip(results, expected, strict=True):
             assert_same_rollout(ours, theirs)
 

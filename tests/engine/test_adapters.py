@@ -18,7 +18,7 @@ from reelq.spec.memory import Residency
 from support.checkpoints import TRANSFORMERS, checkpoint, edit_json
 from support.engines import assert_same_clip, begin, finish, render, slow
 from support.oracle import engine, reference
-from support.ranks import on_ranks
+from support.ranks import on_ranks, over_gloo_and_nccl
 from support.weights import (
     adapter_tensors,
     engine_of,
@@ -61,8 +61,10 @@ def render_each(ours):
     ],
     ids=lambda layout: layout.label,
 )
-def test_adapter_gives_what_diffusers_gives_with_it(layout):
+@over_gloo_and_nccl
+def test_adapter_gives_what_diffusers_gives_with_it(layout, placed):
     planned = replace(plan(layout), resident=Residency(0, 0) if layout.offload else None)
+    planned = placed(planned)
     ranks = on_ranks(planned, render_each) if layout.gpus > 1 else [render_each(engine_of(planned))]
     base = render(engine("nano"), **SOUND)
     for clips in ranks:

@@ -23,7 +23,7 @@ from reelq.spec.presets import RANDOM_MODELS
 from support.causal import Reference, checkpoint, inputs_of, recipe_for, run, write_checkpoint
 from support.engines import IMAGE, VIDEO, assert_same_clip, load_engine, slow
 from support.hopper import DEVICES, on_hopper
-from support.ranks import on_ranks
+from support.ranks import on_ranks, over_gloo_and_nccl
 from support.weights import engine_of, peft_adapter, served
 
 KINDS = ["transfer", "bimanual"]
@@ -80,8 +80,9 @@ def test_a_clip_is_that_of_dense_masks(kind, window):
     ],
     ids=str,
 )
-def test_every_layout_gives_that_clip(kind, layout):
-    for clip in on_ranks(served(checkpoint(kind), layout), render, FRAMES[kind]):
+@over_gloo_and_nccl
+def test_every_layout_gives_that_clip(kind, layout, placed):
+    for clip in on_ranks(placed(served(checkpoint(kind), layout)), render, FRAMES[kind]):
         assert_same_clip(clip, reference(kind, FRAMES[kind]))
 
 

@@ -16,7 +16,7 @@ from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
 from support.checkpoints import checkpoint, distilled
 from support.engines import IMAGE, VIDEO, assert_same_clip, begin, finish, load_engine, render, slow
-from support.ranks import on_ranks
+from support.ranks import on_gpus, on_ranks
 
 EACH_AXIS = [Layout(tensor=2), Layout(cfg=2), Layout(ulysses=2, hsdp=2), Layout(offload=True)]
 MORE_LAYOUTS = [
@@ -186,21 +186,6 @@ def test_paused_generation_gives_the_same_bits():
     np.testing.assert_array_equal(finish(engine, paused).frames, expected.frames)
 
 
-ON_ONE_CARD = [
-    Layout(tensor=2),
-    Layout(cfg=2),
-    Layout(ulysses=2),
-    Layout(ulysses=2, hsdp=2),
-    Layout(ulysses=2, offload=True),
-]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("layout", ON_ONE_CARD, ids=lambda layout: layout.label)
-def test_ranks_that_share_a_card_over_gloo(layout):
-    assert_as_alone(plan_for(checkpoint("nano"), layout, device="cuda", gpus=(0,) * layout.gpus))
-
-
 def collectives(engine):
     world, x = engine.mesh.world, torch.arange(4.0, device=engine.device)[None]
     results = [world.gather(x), world.reduce_scatter(x), world.all_to_all(x)]
@@ -213,15 +198,11 @@ def test_nccl_group_of_one():
     assert on_ranks(plan, collectives) == [("nccl", [[[0, 1, 2, 3]]] * 3)]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "layout",
-    [
-        pytest.param(layout, marks=pytest.mark.gpu(layout.gpus))
-        for layout in EACH_AXIS + MORE_LAYOUTS
-        if layout.gpus > 1
-    ],
+    [layout for layout in EACH_AXIS + MORE_LAYOUTS if layout.gpus > 1],
     ids=lambda layout: layout.label,
 )
 def test_layout_over_nccl(layout):
-    gpus = tuple(range(layout.gpus))
-    assert_as_alone(plan_for(checkpoint("nano"), layout, device="cuda", gpus=gpus))
+    assert_as_alone(on_gpus(plan_for(checkpoint("nano"), layout)))

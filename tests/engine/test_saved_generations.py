@@ -14,7 +14,7 @@ from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
 from support.checkpoints import checkpoint, distilled
 from support.engines import load_engine, recipe_for, slow
-from support.ranks import on_ranks
+from support.ranks import on_ranks, over_gloo_and_nccl
 from support.resuming import assert_resumes_exactly, cases, run
 from support.weights import engine_of, fp8_checkpoints, peft_adapter, served
 
@@ -74,11 +74,16 @@ def wide_work(engine, folder, steps):
 @pytest.mark.parametrize(
     "layout", [Layout(tensor=2), Layout(cfg=2, ulysses=2, hsdp=2)], ids=lambda layout: layout.label
 )
-def test_a_state_resumes_exactly_in_its_layout_and_within_rounding_in_another(layout, tmp_path):
+@over_gloo_and_nccl
+def test_a_state_resumes_exactly_in_its_layout_and_within_rounding_in_another(
+    layout, tmp_path, placed
+):
     chance, names = random.Random(layout.label), (*QUICK, "policy", "cached transfer")
     steps = {case: chance.randrange(1, CASES[case].steps) for case in names}
     narrow = run_each(tiny(), tmp_path / "narrow", dict.fromkeys(steps))
-    wide, resumed, widened = on_ranks(GroupPlan(TINY, layout), wide_work, tmp_path, steps)[0]
+    wide, resumed, widened = on_ranks(placed(GroupPlan(TINY, layout)), wide_work, tmp_path, steps)[
+        0
+    ]
     np.testing.assert_equal(resumed, wide)
     for moved in (widened, run_each(tiny(), tmp_path / "wide", steps)):
         for case, streams in moved.items():

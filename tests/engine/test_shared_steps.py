@@ -10,7 +10,7 @@ from reelq.spec.plan import GroupPlan
 from support import transfer
 from support.checkpoints import checkpoint
 from support.engines import begin, finish, load_engine, render, slow
-from support.ranks import on_ranks
+from support.ranks import on_ranks, over_gloo_and_nccl
 from support.resuming import cases, inputs_of
 
 
@@ -66,9 +66,10 @@ def test_jobs_of_every_mode_join_and_leave_between_steps(engine, alone):
     [slow(Layout(tensor=2, ulysses=2)), slow(Layout(cfg=2, hsdp=2))],
     ids=lambda layout: layout.label,
 )
-def test_several_ranks_share_steps_too(layout, alone):
+@over_gloo_and_nccl
+def test_several_ranks_share_steps_too(layout, alone, placed):
     plan = GroupPlan(describe(str(checkpoint("nano"))), layout, max_batch=6)
-    for made in on_ranks(plan, run, 6):
+    for made in on_ranks(placed(plan), run, 6):
         if layout.cfg > 1:  # The guidance cache stays off there, so that clip is another.
             del made["reused guidance"]
         assert_as_alone(made, alone)

@@ -17,7 +17,7 @@ from support.actions import pixels
 from support.checkpoints import KARRAS, checkpoint, pipeline
 from support.engines import IMAGE, VIDEO, Clip, assert_same_clip, load_engine, slow
 from support.oracle import engine, reference
-from support.ranks import on_ranks
+from support.ranks import on_ranks, over_gloo_and_nccl
 from support.transfer import BASE, given, recipe_with, run_chunks
 
 # Each has the control's length, the number of chunks that it takes, and other fields.
@@ -189,10 +189,11 @@ def both_transfers(ranks):
     [Layout(cfg=2, ulysses=2, hsdp=2), Layout(tensor=2, offload=True)],
     ids=lambda layout: layout.label,
 )
-def test_every_axis_gives_one_ranks_transfer(layout):
+@over_gloo_and_nccl
+def test_every_axis_gives_one_ranks_transfer(layout, placed):
     resident = Residency(text=0, generation=0) if layout.offload else None
     plan = GroupPlan(describe(str(checkpoint("nano"))), layout, resident=resident)
-    for clips in on_ranks(plan, both_transfers):
+    for clips in on_ranks(placed(plan), both_transfers):
         for clip, expected in zip(clips, both_transfers(engine("nano")), strict=True):
             assert_same_clip(clip, expected)
 

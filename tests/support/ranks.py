@@ -3,7 +3,11 @@
 import faulthandler
 import multiprocessing
 import socket
+from dataclasses import replace
 from multiprocessing.connection import wait
+
+import pytest
+import torch
 
 from reelq.engine.checkpoint.source import fetch
 from reelq.engine.devices import take_device
@@ -19,6 +23,21 @@ _CONTEXT.set_forkserver_preload(
         "reelq.engine.parallel.hsdp",
         "transformers.models.auto.tokenization_auto",
     ]
+)
+
+
+def on_gpus(plan):
+    """Return the plan with a GPU for each rank. Ranks share the cards if there are too few."""
+    gpus = tuple(rank % torch.cuda.device_count() for rank in range(plan.layout.gpus))
+    return replace(plan, device="cuda", gpus=gpus)
+
+
+over_gloo_and_nccl = pytest.mark.parametrize(
+    "placed",
+    [
+        pytest.param(lambda plan: plan, id="gloo"),
+        pytest.param(on_gpus, id="nccl", marks=pytest.mark.gpu),
+    ],
 )
 
 
