@@ -1,5 +1,6 @@
 """The three action modes against diffusers in float32, and chains of chunks against their parts."""
 
+import functools
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from diffusers import UniPCMultistepScheduler
 
 from reelq.bench.reference import action_arguments, call_arguments, use_schedule
 from reelq.engine import denoiser
+from reelq.engine.checkpoint.source import describe
 from reelq.spec.errors import InvalidRequest
 from reelq.spec.layout import Layout
 from reelq.spec.plan import GroupPlan
@@ -219,10 +221,10 @@ def every_mode(engine):
     ]
 
 
-@pytest.fixture(scope="module")
-def on_one_rank():
-    single = load_engine("random:tiny")
-    return single.card, every_mode(single)
+@functools.cache
+def on_one_rank(device):
+    """Random weights are drawn on their device, so a GPU's are not the CPU's."""
+    return every_mode(load_engine("random:tiny", device))
 
 
 @pytest.mark.slow
@@ -232,10 +234,10 @@ def on_one_rank():
     ids=lambda layout: layout.label,
 )
 @over_gloo_and_nccl
-def test_every_mode_in_a_layout_gives_one_ranks_result(on_one_rank, layout, placed):
-    card, expected = on_one_rank
-    for results in on_ranks(placed(GroupPlan(card, layout)), every_mode):
-        for ours, theirs in zip(results, expected, strict=True):
+def test_every_mode_in_a_layout_gives_one_ranks_result(layout, placed):
+    plan = placed(GroupPlan(describe("random:tiny"), layout))
+    for results in on_ranks(plan, every_mode):
+        for ours, theirs in zip(results, on_one_rank(plan.device), strict=True):
             assert_same_rollout(ours, theirs)
 
 

@@ -24,8 +24,8 @@ QUICK = ("image with sound", "long", "cache")
 
 
 @functools.cache
-def tiny():
-    return load_engine(TINY.name)
+def tiny(device="cpu"):
+    return load_engine(TINY.name, device)
 
 
 @pytest.mark.parametrize("case", [case if case in QUICK else slow(case) for case in CASES])
@@ -66,7 +66,8 @@ def run_each(engine, folder, steps):
 
 def wide_work(engine, folder, steps):
     unbroken = run_each(engine, folder / "wide", dict.fromkeys(steps))
-    engine.mesh.world.gather(torch.zeros(1))  # The others wait here for rank 0's files.
+    # The others wait here for rank 0's files.
+    engine.mesh.world.gather(torch.zeros(1, device=engine.device)).cpu()
     return unbroken, *(run_each(engine, folder / name, steps) for name in ("wide", "narrow"))
 
 
@@ -80,12 +81,11 @@ def test_a_state_resumes_exactly_in_its_layout_and_within_rounding_in_another(
 ):
     chance, names = random.Random(layout.label), (*QUICK, "policy", "cached transfer")
     steps = {case: chance.randrange(1, CASES[case].steps) for case in names}
-    narrow = run_each(tiny(), tmp_path / "narrow", dict.fromkeys(steps))
-    wide, resumed, widened = on_ranks(placed(GroupPlan(TINY, layout)), wide_work, tmp_path, steps)[
-        0
-    ]
+    plan = placed(GroupPlan(TINY, layout))
+    narrow = run_each(tiny(plan.device), tmp_path / "narrow", dict.fromkeys(steps))
+    wide, resumed, widened = on_ranks(plan, wide_work, tmp_path, steps)[0]
     np.testing.assert_equal(resumed, wide)
-    for moved in (widened, run_each(tiny(), tmp_path / "wide", steps)):
+    for moved in (widened, run_each(tiny(plan.device), tmp_path / "wide", steps)):
         for case, streams in moved.items():
             for name, values in streams.items():
                 most = 1 if name == "video" else 1e-4
