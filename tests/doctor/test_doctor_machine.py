@@ -96,7 +96,7 @@ def test_a_collective_that_hangs(doctor, monkeypatch):
     monkeypatch.setattr(RankGroup, "_spawn", lambda group, listener: None)
     monkeypatch.setattr(RankGroup, "_exchange", exchange)
     found = doctor("--ulysses-degree", 2, faults=["collective"])["collective"]
-    assert "Rank 1 did not answer within 60 s. On a node whose GPUs share PCIe" in found
+    assert "Rank 1 did not answer within 300 s. On a node whose GPUs share PCIe" in found
 
 
 def test_a_collective_that_garbles_its_data():
