@@ -51,9 +51,8 @@ async def read_model(request: Request, model: type[Model], limit: int) -> Model:
     try:
         return await in_tenant_thread(request, model.model_validate_json, body)
     except ValidationError as error:
-        await in_tenant_thread(
-            request, load_json, body
-        )  # This raises a clearer error for broken JSON.
+        # This raises a clearer error for broken JSON.
+        await in_tenant_thread(request, load_json, body)
         raise invalid_body(error) from None
 
 

@@ -158,9 +158,8 @@ class JobService:
 
         def delete_with_files() -> None:
             prefixes = transitions.delete(self.db, [job_id])
-            with suppress(
-                StoreUnavailable, StoreBroken
-            ):  # Upkeep deletes them when the store is back.
+            # Upkeep deletes them when the store is back.
+            with suppress(StoreUnavailable, StoreBroken):
                 for prefix in prefixes:
                     self.store.delete_prefix(prefix)
 

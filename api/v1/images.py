@@ -85,9 +85,8 @@ async def generate_images(
     options = _take_options(fields)
     translation = await translate(http, caller, service, fields, image=True)
     first = translation.request.with_seed()
-    if (
-        key and translation.request.seed is None
-    ):  # A repeated call has to make the very same requests.
+    # A repeated call has to make the very same requests.
+    if key and translation.request.seed is None:
         first = first.model_copy(update={"seed": seed_from(key)})
     requests = [_with_seed_offset(first, index) for index in range(options.n)]
     jobs = await run_while_connected(http, caller, service, requests, translation.warnings, key)

@@ -101,9 +101,8 @@ def as_sent(request: JobRequest, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked_outputs(outputs: object) -> int:
-    if (
-        isinstance(outputs, float) and outputs.is_integer()
-    ):  # pandas makes floats of a column with gaps.
+    # pandas makes floats of a column with gaps.
+    if isinstance(outputs, float) and outputs.is_integer():
         outputs = int(outputs)
     if type(outputs) is not int or not 1 <= outputs <= MAX_OUTPUTS:
         raise InvalidRequest(f"num_outputs: {brief(outputs)} is not from 1 to {MAX_OUTPUTS:,}")

@@ -85,9 +85,8 @@ class Links:
         elif moment - self._secret_read_at > SECRET_CACHE_SECONDS:
             self._secret_read_at = float("inf")  # Other threads use the old one meanwhile.
             try:
-                with suppress(
-                    DatabaseUnavailable, DatabaseBroken
-                ):  # Links play during an outage too.
+                # Links play during an outage too.
+                with suppress(DatabaseUnavailable, DatabaseBroken):
                     self._secret = url_secret(self._db)
             finally:
                 self._secret_read_at = time.monotonic()
