@@ -139,7 +139,7 @@ async def measure_old_videos(
             found = probe(file)
         uploads.record_measures(service.db, upload_id, _source_of(found))
 
-    if not (request.continues_video or request.controls):
+    if not (request.continues_video or request.controls or request.views):
         return
     sources = await in_tenant_thread(
         http, uploads.sources_for, service.db, caller.tenant.name, request

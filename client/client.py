@@ -25,7 +25,7 @@ from ..spec.tokens import Token
 from ..spec.upload import Upload
 from .batches import Batches
 from .errors import JobFailed
-from .inputs import Array, ControlFields, File, LoraFields, Media, opened, with_uploads
+from .inputs import Array, ControlFields, File, LoraFields, Media, ViewFields, opened, with_uploads
 from .manifest.action_files import with_action_files
 from .manifest.files import is_url
 from .session import Session
@@ -54,7 +54,7 @@ class Client:
     def submit(
         self,
         /,
-        prompt: Prompt,
+        prompt: Prompt | None = None,
         *,
         negative_prompt: Prompt | None = None,
         upsample_prompt: bool | None = None,
@@ -88,6 +88,7 @@ class Client:
         num_first_chunk_conditional_frames: int | None = None,
         match_input: bool | None = None,
         keep_mask: Media | None = None,
+        views: Sequence[ViewFields] | None = None,
         action_mode: ActionMode | None = None,
         domain_name: str | None = None,
         action: Sequence[Sequence[float]] | Array | str | os.PathLike[str] | None = None,
@@ -120,7 +121,8 @@ class Client:
     ) -> Job:
         """Queue a clip. The keywords are the request's fields, and None leaves one out.
 
-        `input`, `keep_mask` and a control's `input` take an upload's id, or what `upload` takes.
+        `input`, `keep_mask`, a control's `input` and a view's `control` and `input` take an
+        upload's id, or what `upload` takes.
         `action` may also be an array or a JSON, CSV or .npy file, and `action_stats` a file of
         statistics, a LeRobot dataset's folder or "none".
 

@@ -13,6 +13,7 @@ from typing import IO, Any, NotRequired, Protocol, TypedDict, TypeVar
 from ..spec.controls import Format, Preset
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
+from ..spec.views import VIEW_FILES, view_input_name
 from .errors import ApiError
 from .folders import as_one_file
 from .manifest.files import is_upload, is_url
@@ -47,6 +48,15 @@ class ControlFields(TypedDict, total=False):
     range: tuple[float, float] | None
 
 
+class ViewFields(TypedDict):
+    """One of a request's `views`."""
+
+    camera: str
+    prompt: NotRequired[str | dict[str, Any] | None]
+    control: Media
+    input: NotRequired[Media | None]
+
+
 class LoraFields(TypedDict):
     """A request's `lora`."""
 
@@ -64,7 +74,7 @@ def _is_data_url(text: str) -> bool:
 
 
 def with_uploads(fields: dict[str, Any], upload: Callable[[Media], str]) -> dict[str, Any]:
-    """Upload the request's input, mask and controls, and return the fields with their ids."""
+    """Upload each of the request's files, and return the fields with their ids."""
 
     def uploaded(owner: Mapping[str, Any], key: str, name: str) -> dict[str, Any]:
         given = owner.get(key)
@@ -84,6 +94,16 @@ def with_uploads(fields: dict[str, Any], upload: Callable[[Media], str]) -> dict
             if not isinstance(control, Mapping):
                 raise _refusal(f'controls.{hint}: should be a dict, such as {{"input": FILE}}')
             fields["controls"][hint] = uploaded(control, "input", f"controls.{hint}.input")
+    views = fields.get("views")
+    if isinstance(views, list | tuple):
+        fields["views"] = []
+        for index, view in enumerate(views):
+            if not isinstance(view, Mapping):
+                example = '{"camera": NAME, "control": FILE}'
+                raise _refusal(f"views.{index}: should be a dict, such as {example}")
+            for file in VIEW_FILES:
+                view = uploaded(view, file, view_input_name(index, file))
+            fields["views"].append(view)
     return fields
 
 

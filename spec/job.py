@@ -12,7 +12,7 @@ from .base import View
 from .fidelity import Fidelity
 from .geometry import Geometry
 from .jsontext import brief
-from .request import Priority
+from .request import Priority, Prompt
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Flag = Literal["blank", "frozen"]
@@ -26,6 +26,11 @@ POSTER = "poster"
 """The name under which a clip's first frame is stored. It is shown as `output.poster_url`."""
 ACTIONS = "actions"
 """The name of the artifact that lists the actions of a job with an `action_mode`."""
+
+
+def camera_artifact(camera: str) -> str:
+    """Return the name of the artifact that is one camera's clip, in a job with `views`."""
+    return f"{VIDEO}_{camera}"
 
 
 def flag_of(checks: Mapping[str, Any]) -> Flag | None:
@@ -84,6 +89,15 @@ class Output(View):
     def flag(self) -> Flag | None:
         """Why the clip is probably useless, if it is."""
         return flag_of(self.checks)
+
+
+class CameraClip(Output):
+    """The clip of one of a job's `views`."""
+
+    prompt: Prompt
+    """The camera's caption: the view's prompt, or else the request's."""
+    fidelity: Fidelity | None = None
+    """How closely the clip follows the camera's control."""
 
 
 class Artifact(View):
@@ -237,6 +251,11 @@ class Job(View):
     """All of the job's files by name, once it has succeeded. The clip or image is `video`."""
     fidelity: Fidelity | None = None
     """How closely a transfer's clip follows its source, once the job has succeeded."""
+    views: dict[str, CameraClip] = {}
+    """With `views`, each camera's clip in the request's order, once the job has succeeded.
+
+    `output` then shows them side by side, and has the flag and the fidelity of the worst.
+    """
     timings: Timings
     gpu_seconds: float
     """The seconds for which the job held a replica, times its GPUs, over all attempts."""

@@ -39,7 +39,17 @@ from .jsontext import brief, check_json
 from .sizes import ACTION_TIERS, AspectRatio, frame_size
 from .speedups import Speedups, parse_speedups
 from .traits import Trait
-from .upload import inputs_of
+from .upload import inputs_of, views_in
+from .views import (
+    MAX_VIEWS,
+    NO_LIDAR,
+    VIEW_FILES,
+    CameraView,
+    captions_of,
+    is_blank,
+    is_lidar,
+    view_input_name,
+)
 
 RELEASE = 3
 """The number of this release. Each job stores it, and so keeps its defaults in upgrades."""
@@ -87,11 +97,32 @@ _OTHER_NAMES: dict[str, str] = {
     "callback_url": "webhook_url",
     "webhook": "webhook_url",
     **dict.fromkeys(map(str, HINTS), "controls"),
+    "multiview": "views",
+    "cameras": "views",
+}
+_OTHER_NAMES_IN_VIEWS = {
+    "camera_key": "camera",
+    "caption": "prompt",
+    "control_path": "control",
+    "wsm": "control",
+    "vision_path": "input",
+    "image": "input",
+}
+_NOT_WITH_VIEWS = {
+    "input": "give each view its own input",
+    "controls": "give each view its own control",
+    "keep_mask": "leave it out",
+    "action_mode": "leave one of them out",
+    "upsample_prompt": "write each camera's caption yourself",
 }
 _NOT_AN_UPLOAD = "is not an upload's id; send the file to POST /uploads first"
 _MISSPELLING_SIMILARITY = 0.8
 # These are words in their own right, which differ from a field's name by a letter or two.
 _NOT_MISSPELLINGS = {"speed", "speeds", "mode", "loop", "fraction", "traction"}
+
+
+class _PlainError(ValueError):
+    """A validator's refusal that names its own field, and is shown as it is."""
 
 
 def _refuse_boolean(value: object) -> object:
@@ -110,6 +141,9 @@ _INLINE_CONTROLS = WithJsonSchema(
         "additionalProperties": False,
         "minProperties": 1,
     }
+)
+_INLINE_VIEWS = WithJsonSchema(
+    {"type": "array", "items": CameraView.model_json_schema(), "minItems": 1, "maxItems": MAX_VIEWS}
 )
 FrameCount = Annotated[int, Field(ge=0, le=MAX_CHUNK_FRAMES), _NUMBER]
 # NVIDIA ends an interval at 1001 to include the first step.
@@ -152,7 +186,7 @@ class Lora(BaseModel):
 
 
 class JobRequest(BaseModel):
-    """One clip to generate. Only `prompt` is required."""
+    """One clip to generate. Only `prompt` is required, unless `views` have their own."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -253,6 +287,9 @@ class JobRequest(BaseModel):
     """Make the clip from the input's whole picture, and return it at that size and rate."""
     keep_mask: Annotated[str | None, Trait.NEEDS_CONTROLS] = None
     """With `controls`, an image or a video like `input`. Where it is white, the input is kept."""
+    views: Annotated[tuple[CameraView, ...], _INLINE_VIEWS] | None = None
+    """The cameras to make together, for a model with several. Each is an object with `camera`,
+    `prompt`, `control` and `input`."""
     action_mode: ActionMode | None = None
     """`forward_dynamics` makes video from actions, `inverse_dynamics` actions from video, and
     `policy` both. Each needs `input` and `domain_name`."""
@@ -326,6 +363,26 @@ class JobRequest(BaseModel):
     @classmethod
     def _drop_unused_actions(cls, values: Any) -> Any:
         return without_unused_actions(values) if isinstance(values, dict) else values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _views_stand_in_for_prompt(cls, values: Any) -> Any:
+        needs_prompt = cls.model_fields["prompt"].is_required()
+        if needs_prompt and isinstance(values, dict) and values.get("views") is not None:
+            return {"prompt": ""} | values
+        return values
+
+    @field_validator("views", mode="before")
+    @classmethod
+    def _views_are_cameras(cls, value: object) -> object:
+        if value is not None and not (isinstance(value, list | tuple) and value):
+            raise ValueError('is not a list like [{"camera": "...", "control": "video_..."}]')
+        for index, view in views_in({"views": value}).items():
+            if is_lidar(view.get("camera")):
+                raise _PlainError(f"views.{index}.camera: {brief(view['camera'])}: {NO_LIDAR}")
+            if not isinstance(view.get("prompt"), str | dict | None):
+                raise _PlainError(f"views.{index}.prompt: this is neither text nor a JSON object")
+        return value
 
     @field_validator("action_stats", mode="before")
     @classmethod
@@ -428,11 +485,36 @@ class JobRequest(BaseModel):
         return value
 
     @model_validator(mode="after")
+    def _views_fit(self) -> Self:
+        if self.views is None:
+            return self
+        for name, remedy in _NOT_WITH_VIEWS.items():
+            if getattr(self, name):
+                raise ValueError(f"{name}: this cannot go with views; {remedy}")
+        cameras = [view.camera for view in self.views]
+        for index, view in enumerate(self.views[: MAX_VIEWS + 1]):
+            if view.camera in cameras[:index]:
+                raise ValueError(
+                    f"views.{index}.camera: {view.camera} is repeated; name each camera once"
+                )
+            _check_view(index, view)
+        if len(cameras) > MAX_VIEWS:
+            raise ValueError(f"views: there are {len(cameras):,}; the limit is {MAX_VIEWS}")
+        return self
+
+    @model_validator(mode="after")
     def _says_something(self) -> Self:
         """Refuse an empty prompt, unless actions stand in for it as in NVIDIA's datasets."""
-        text = self.prompt.strip() if isinstance(self.prompt, str) else self.prompt
-        if not (text or self.action_mode) and "prompt" in self.model_fields_set:
+        if "prompt" not in self.model_fields_set or self.action_mode:
+            return self
+        if self.views is None and is_blank(self.prompt):
             raise ValueError(f"prompt: {brief(self.prompt)} is empty; describe the clip")
+        for index, (camera, caption) in enumerate(self.captions.items()):
+            if is_blank(caption):
+                raise ValueError(
+                    f"views.{index}.prompt: {camera} has no caption; give it one, or give the "
+                    "request a prompt for all cameras without their own"
+                )
         return self
 
     @model_validator(mode="after")
@@ -460,7 +542,12 @@ class JobRequest(BaseModel):
     @property
     def inputs(self) -> dict[str, str]:
         """The uploads that it names, by the name of each input."""
-        return inputs_of(self.model_dump(include={"input", "controls", "keep_mask"}))
+        return inputs_of(self.model_dump(include={"input", "controls", "keep_mask", "views"}))
+
+    @property
+    def captions(self) -> dict[str, Prompt]:
+        """Each view's prompt, or else the request's, by camera and in the order of `views`."""
+        return captions_of(self.model_dump(include={"prompt", "views"})) if self.views else {}
 
     @property
     def continues_video(self) -> bool:
@@ -556,6 +643,17 @@ def nearest_field(name: str, among: Collection[str] = JobRequest.model_fields) -
     return _OTHER_NAMES.get(name) or next(itertools.chain(close, swapped), None)
 
 
+def _check_view(index: int, view: CameraView) -> None:
+    try:
+        _check_length(view.prompt, MAX_PROMPT_CHARACTERS)
+    except ValueError as error:
+        raise ValueError(f"views.{index}.prompt: this {error}") from None
+    for file in VIEW_FILES:
+        upload = getattr(view, file)
+        if upload is not None and not re.fullmatch(UPLOAD_PATTERN, upload):
+            raise ValueError(f"{view_input_name(index, file)}: {brief(upload)} {_NOT_AN_UPLOAD}")
+
+
 def _check_length(value: Prompt | None, limit: int) -> None:
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value or ""
     if len(text) > limit:
@@ -569,13 +667,23 @@ def _explain(problem: Mapping[str, Any]) -> str:
     match problem["type"]:
         case "missing":
             return f"{field}: this is required"
+        case "extra_forbidden" if is_lidar(problem["loc"][-1]):
+            return f"{field}: {NO_LIDAR}"
+        case "extra_forbidden" if problem["loc"][0] == "views":
+            meant = _OTHER_NAMES_IN_VIEWS.get(problem["loc"][-1])
+            known = f"a view has {', '.join(CameraView.model_fields)}"
+            return f"{field}: unknown field; {f'the name here is {meant}' if meant else known}"
+        case "literal_error" if is_lidar(problem["input"]):
+            return f"{field}: {NO_LIDAR}"
+        case "string_pattern_mismatch" if problem["loc"][0] == "views":
+            return f"{field}: {value} is not a camera's name; GET /models lists them"
         case "extra_forbidden" if problem["loc"][0] == "controls" and len(problem["loc"]) > 1:
             return f"{field}: unknown field; a control has {', '.join(Control.model_fields)}"
         case "extra_forbidden":
             meant = nearest_field(field)
             remedy = f"did you mean {meant}?" if meant else "put data of your own under metadata"
             return f"{field}: unknown field; {remedy}"
-        case "value_error" if not field:
+        case "value_error" if not field or isinstance(problem["ctx"]["error"], _PlainError):
             return str(problem["ctx"]["error"])
         case "value_error":
             return f"{field}: {value} {problem['ctx']['error']}"

@@ -7,8 +7,10 @@ from typing import Any, BinaryIO, NamedTuple
 from .base import View
 from .controls import HINTS, input_name
 from .frames import Pixels
+from .views import VIEW_FILES, view_input_name
 
 INPUT_NAMES = ("input", *map(input_name, HINTS), "keep_mask")
+"""The names of a request's inputs, apart from those of its `views`."""
 ATTACHMENT_PATTERN = r"file_[0-9a-f]{32}"
 NOT_UPLOADED = b"not yet uploaded".hex()
 """A hash that lets a request be checked and priced before its file has been uploaded."""
@@ -32,6 +34,9 @@ def inputs_of(request: Mapping[str, Any]) -> dict[str, str]:
             if isinstance(control, dict):
                 found[input_name(hint)] = control.get("input")
     found["keep_mask"] = request.get("keep_mask")
+    for file in VIEW_FILES:
+        for index, view in views_in(request).items():
+            found[view_input_name(index, file)] = view.get(file)
     return {name: upload for name, upload in found.items() if upload and isinstance(upload, str)}
 
 
@@ -45,7 +50,21 @@ def with_inputs(request: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[s
         if name in inputs:
             control = changed["controls"][hint] | {"input": inputs[name]}
             changed["controls"] = changed["controls"] | {hint: control}
+    for file in VIEW_FILES:
+        for index, view in views_in(changed).items():
+            name = view_input_name(index, file)
+            if name in inputs:
+                changed["views"] = list(changed["views"])
+                changed["views"][index] = view | {file: inputs[name]}
     return changed
+
+
+def views_in(request: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """Return those of a request's views that are objects, by index. It need not be valid."""
+    views = request.get("views")
+    if not isinstance(views, list | tuple):
+        return {}
+    return {index: view for index, view in enumerate(views) if isinstance(view, dict)}
 
 
 class Source(NamedTuple):
@@ -62,7 +81,7 @@ class Source(NamedTuple):
 
 
 Sources = Mapping[str, Source]
-"""A request's sources by the name of each input, in the order of `INPUT_NAMES`."""
+"""A request's sources by the name of each input, in the order of `inputs_of`."""
 
 OBSERVATION = Source(640, 540)
 """The picture of an OpenPI call, which is the size that the DROID policies were trained on."""

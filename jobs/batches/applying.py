@@ -10,7 +10,7 @@ from ...spec.job import flag_of
 from ..db.bulk import insert_many
 from ..db.database import Database, now
 from ..db.lanes import last_place
-from ..db.tables import BatchRecord, batch_rows, jobs
+from ..db.tables import BatchRecord, batch_rows, jobs, view_inputs
 from ..queue import batch_counts
 from ..queue.new_jobs import NewJob
 from . import attachments, clips
@@ -100,7 +100,7 @@ def _insert_jobs(
 ) -> dict[str, str]:
     """Queue a job for each change. Returns their ids by the identity of their rows."""
     moment, last = connection.execute(sa.select(now(), last_place(sa.literal(batch.lane_id)))).one()
-    job_ids, rows = {}, []
+    job_ids, rows, of_views = {}, [], []
     for place, change in enumerate(changes, last + 1):
         draft = change.draft
         job = NewJob(
@@ -120,7 +120,9 @@ def _insert_jobs(
         rows.append(
             job.columns() | {"lane_id": batch.lane_id, "place": place, "created_at": moment}
         )
+        of_views += job.view_inputs()
     insert_many(db, connection, jobs, rows)
+    insert_many(db, connection, view_inputs, of_views)
     return job_ids
 
 

@@ -17,7 +17,7 @@ from ...spec.request import JobRequest
 from ..auth import tokens
 from ..db.database import Database, greatest, now
 from ..db.lanes import last_place
-from ..db.tables import JobRecord, has_status, jobs, lanes
+from ..db.tables import JobRecord, has_status, jobs, lanes, view_inputs
 from ..db.texts import TextStore, to_json
 from ..errors import Forbidden, IdempotencyConflict, QueueFull
 from ..fleet.routing import Router
@@ -196,7 +196,8 @@ class Intake:
         charge: TokenCharge | None,
     ) -> JobRecord | None:
         """Insert the job. Returns None if the queue is full, or another job has its unique key."""
-        needs_transaction = tenant.max_queued is not None or charge is not None
+        of_views = new.view_inputs()
+        needs_transaction = tenant.max_queued is not None or charge is not None or of_views
         opening = self._db.transaction() if needs_transaction else self._db.connect()
         with opening as connection:
             if room(self._db, connection, tenant) == 0:
@@ -210,6 +211,8 @@ class Intake:
             row = connection.execute(insert, new.columns() | position).first()
             if row is None:
                 return None
+            if of_views:
+                connection.execute(view_inputs.insert(), of_views)
             if charge:
                 tokens.spend_on_job(connection, charge.token_id, charge.gpu_seconds)
             return JobRecord.of(row)

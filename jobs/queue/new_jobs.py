@@ -107,3 +107,11 @@ class NewJob:
         for name in INPUT_NAMES:
             row[name] = self.forecast.inputs.get(name)
         return row
+
+    def view_inputs(self) -> list[dict[str, str]]:
+        """Return the job's rows of the table `view_inputs`."""
+        return [
+            {"job_id": self.id, "name": name, "upload_id": upload_id}
+            for name, upload_id in self.forecast.inputs.items()
+            if name not in INPUT_NAMES
+        ]

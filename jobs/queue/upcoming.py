@@ -8,14 +8,16 @@ from ...spec.job import PRIORITIES
 from ...spec.upload import INPUT_NAMES
 from ..db.database import Database
 from ..db.lanes import is_ready
-from ..db.tables import JobRecord, jobs
+from ..db.tables import JobRecord, jobs, view_inputs
 from .eta import seconds_left_in
 from .scheduling import next_lanes
 
 _MOST_JOBS = 16
 
+_OF_A_VIEW = sa.select(view_inputs.c.upload_id).where(view_inputs.c.job_id == jobs.c.id).limit(1)
+_ANY_INPUT = sa.func.coalesce(*jobs.c[INPUT_NAMES], _OF_A_VIEW.scalar_subquery())
 _FIRST_OF_LANE = (
-    sa.select(jobs.c.id, sa.func.coalesce(*jobs.c[INPUT_NAMES]).label("input"))
+    sa.select(jobs.c.id, _ANY_INPUT.label("input"))
     .where(jobs.c.lane_id == sa.bindparam("lane"), is_ready())
     .order_by(jobs.c.place, jobs.c.id)
     .limit(sa.bindparam("count", type_=sa.Integer))

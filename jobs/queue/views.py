@@ -11,9 +11,10 @@ import sqlalchemy as sa
 
 from ...spec.errors import InvalidRequest
 from ...spec.filters import JobFilter
-from ...spec.job import POSTER, UNFINISHED, VIDEO, Job, Status
+from ...spec.job import POSTER, UNFINISHED, VIDEO, Job, Status, camera_artifact
 from ...spec.jsontext import brief
 from ...spec.speedups import approximations
+from ...spec.views import captions_of
 from ..db.database import Database, Moment, now
 from ..db.pages import JOB_BYTES, fitting
 from ..db.tables import JobRecord, batches, jobs, shares
@@ -214,9 +215,10 @@ def show(
     poster = files.pop(POSTER, None)
     for name, file in files.items():
         link = links.sign(file["key"], base_url)
-        artifacts[name] = {**file, "url": link.url}
+        signed = {"url": link.url, "url_expires_at": link.expires_at}
+        artifacts[name] = {**file, **signed}
         if name == VIDEO and job.output:
-            output = {**job.output, "url": link.url, "url_expires_at": link.expires_at}
+            output = job.output | signed
             output["poster_url"] = links.sign(poster["key"], base_url).url if poster else None
 
     fields = {
@@ -237,6 +239,7 @@ def show(
         "output": output,
         "artifacts": artifacts,
         "fidelity": job.output.get("fidelity") if job.output else None,
+        "views": _camera_clips(request, job.output, artifacts) if job.output else {},
         "timings": timings,
         "gpu_seconds": round(job.gpu_seconds + job.attempt_gpu_seconds, 6),
         "error": error,
@@ -246,6 +249,19 @@ def show(
         "finished_at": job.finished_at,
     }
     return Job.model_validate(fields)
+
+
+def _camera_clips(
+    request: dict[str, Any], output: dict[str, Any], artifacts: dict[str, dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """Join what the worker found in each camera's clip with its file and its caption."""
+    found = output.get("views", {})
+    shared = {"num_frames": output["num_frames"], "fps": output["fps"]} if found else {}
+    return {
+        camera: shared | found[camera] | artifacts[camera_artifact(camera)] | {"prompt": caption}
+        for camera, caption in captions_of(request).items()
+        if camera in found
+    }
 
 
 def _provenance(job: JobRecord, texts: TextStore) -> dict[str, Any] | None:

@@ -21,7 +21,7 @@ from ...spec.upload import (
     content_hash,
 )
 from ..db.database import Database, now
-from ..db.tables import attached, batch_rows, jobs, uploads
+from ..db.tables import attached, batch_rows, jobs, uploads, view_inputs
 from . import garbage
 from .store import Store
 
@@ -29,6 +29,7 @@ _SHOWN = [uploads.c[name] for name in Upload.model_fields]
 _SOURCE = [uploads.c[name] for name in Source._fields]
 # A file that no row owns is deleted after this long, which is longer than any write takes.
 _ORPHAN_SECONDS = 86400
+_IS_IN_VIEW = sa.exists().where(view_inputs.c.upload_id == uploads.c.id)
 _IS_ATTACHED = sa.exists().where(
     attached.c.upload_id == uploads.c.id,
     sa.exists().where(batch_rows.c.job_id == attached.c.job_id)
@@ -123,7 +124,7 @@ def sources_for(db: Database, tenant: str, request: JobRequest) -> Sources:
     """Return the shapes of those of the request's inputs that the tenant has."""
     if request.is_observation:
         return {"input": OBSERVATION}
-    if not (request.input or request.controls):
+    if not (request.input or request.controls or request.views):
         return {}
     inputs = request.inputs
     query = sa.select(uploads.c.id, *_SOURCE).where(uploads.c.id.in_(inputs.values()))
@@ -177,7 +178,7 @@ def expire(db: Database, unused_seconds: float, limit: int = 200) -> int:
         ids = connection.scalars(oldest.with_for_update(skip_locked=True)).all()
         is_candidate = uploads.c.id.in_(ids)
         unnamed = (~sa.exists().where(jobs.c[name] == uploads.c.id) for name in INPUT_NAMES)
-        unused = uploads.delete().where(is_candidate, *unnamed, ~_IS_ATTACHED)
+        unused = uploads.delete().where(is_candidate, *unnamed, ~_IS_IN_VIEW, ~_IS_ATTACHED)
         keys = connection.scalars(unused.returning(uploads.c.key)).all()
         for key in keys:
             garbage.add(connection, key)

@@ -24,7 +24,7 @@ from .fleet import drains, paces, pools, replica_pools, replicas
 from .job_record import JobRecord, StoredArtifact
 from .queue import attempts, has_status, jobs, lanes, shares, texts
 from .stats import KEY, ledger, rollups
-from .storage import attached, garbage, installation, states, uploads
+from .storage import attached, garbage, installation, states, uploads, view_inputs
 from .webhooks import deliveries, webhook_secrets
 
 __all__ = [
@@ -70,5 +70,6 @@ __all__ = [
     "texts",
     "tokens",
     "uploads",
+    "view_inputs",
     "webhook_secrets",
 ]

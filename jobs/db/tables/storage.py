@@ -67,3 +67,14 @@ attached = sa.Table(
     Column("job_id", Id, primary_key=True),
     sa.Index("attached_to_job", "job_id"),
 )
+
+# The uploads that a job's `views` name, which are kept as long as the job is. Its other inputs
+# are columns of `jobs`.
+view_inputs = sa.Table(
+    "view_inputs",
+    metadata,
+    Column("job_id", sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("upload_id", Text, nullable=False),
+    sa.Index("view_inputs_by_upload", "upload_id"),
+)
