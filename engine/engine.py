@@ -3,6 +3,7 @@
 Every rank of a replica makes the same calls in the same order, and holds the same latents.
 """
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from .causal.history import History
 from .causal.passes import Passes
 from .causal.rounded import RoundedHistory
 from .checkpoint.adapters import load_adapters
-from .checkpoint.loading import load_model
+from .checkpoint.loading import LoadedModel, load_model
 from .denoiser import Denoiser
 from .devices import Outbox
 from .generation import Generation
@@ -47,23 +48,38 @@ class Engine:
         self.card = plan.card
         self.architecture = plan.card.architecture
         self.device, self.dtype = device, getattr(torch, plan.dtype)
-        self.mesh = mesh or Mesh()
+        mesh = mesh or Mesh()
         self.forced = Forced()
         self.least_fp8_tokens = fp8_attention.LEAST_TOKENS
         """A smaller clip attends in BF16, whatever it asks for."""
-        tokenizer = open_tokenizer(folder, self.architecture.transformer.vocab_size)
-        self.model = load_model(plan, folder, self.mesh, device)
-        self._adapters = load_adapters(plan, self.model, self.mesh.tensor)
+        self._tokenizer = open_tokenizer(folder, self.architecture.transformer.vocab_size)
+        model = load_model(plan, folder, mesh, device)
+        self._adapters = load_adapters(plan, model, mesh.tensor)
         self._footprint = Footprint(plan.card, plan.layout, plan.dtype)
-        cache = TextCache(self._footprint.text_cache)
-        self.text = TextEncoder(tokenizer, self.model.text, cache, self.mesh, device)
         # Short prompts wait for the first step, to share a pass with those of other jobs. HSDP
         # rules that out, since ranks with different prompts must run the text tower equally often.
-        self._defers_prompts = plan.max_batch > 1 and self.mesh.shard.size == 1
+        self._defers_prompts = plan.max_batch > 1 and mesh.shard.size == 1
         plain_gpu = device.type == "cuda" and plan.layout.gpus == 1 and not plan.layout.offload
-        self._recorder = GraphRecorder(device) if plain_gpu else None
+        recorder = GraphRecorder(device) if plain_gpu else None
         self._queued: torch.Event | None = None
-        self._denoiser = Denoiser(self.model.generation, self.text, self.mesh.cfg, self._recorder)
+        self._run_on(mesh, model, TextCache(self._footprint.text_cache), recorder)
+
+    def in_team(self, mesh: Mesh) -> "Engine":
+        """Return an engine that shares this lone one's weights, and works with the mesh's ranks.
+
+        It caches no prompts, so it takes no memory between jobs.
+        """
+        engine = copy.copy(self)
+        engine._run_on(mesh, self.model.split_over(mesh), TextCache(0), recorder=None)
+        return engine
+
+    def _run_on(
+        self, mesh: Mesh, model: LoadedModel, cache: TextCache, recorder: GraphRecorder | None
+    ) -> None:
+        """Set all that depends on the mesh."""
+        self.mesh, self.model, self._recorder = mesh, model, recorder
+        self.text = TextEncoder(self._tokenizer, model.text, cache, mesh, self.device)
+        self._denoiser = Denoiser(model.generation, self.text, mesh.cfg, recorder)
 
     @torch.no_grad()
     def begin(

@@ -26,3 +26,10 @@ class GroupPlan:
     max_batch: int = 1
     """How many small jobs may share their steps."""
     init_timeout: float = 1800
+    elastic_ranks: int = 0
+    """On an elastic node, how many ranks there are. Each is a replica, and all share this plan."""
+
+    @property
+    def ranks(self) -> int:
+        """How many rank processes start together."""
+        return self.elastic_ranks or self.layout.gpus

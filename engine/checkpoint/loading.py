@@ -1,7 +1,8 @@
 """Builds one rank's modules, and loads their weights onto the device one tensor at a time."""
 
+import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -42,6 +43,17 @@ class LoadedModel:
     video_encoder: Encoder
     video_decoder: Decoder
     sound_decoder: SoundDecoder | None
+
+    def split_over(self, mesh: Mesh) -> "LoadedModel":
+        """Return a whole model's twin for CFG and Ulysses parallelism, on the same weights."""
+        # Adapters find a layer by its identity, so only the modules that hold layers are copied.
+        layers = [module for module in self.generation.modules() if not any(module.children())]
+        shared = {id(part): part for part in (*layers, *self.generation.parameters())}
+        tower = copy.deepcopy(self.generation, shared)
+        split_tower(tower, TokenSplit(tower.config, ulysses=mesh.ulysses))
+        decoder = copy.copy(self.video_decoder)
+        decoder.ranks = mesh.world
+        return replace(self, generation=tower, video_decoder=decoder)
 
 
 @torch.no_grad()

@@ -1,8 +1,10 @@
 """The ranks of a replica, grouped along named axes, and the collectives that they run."""
 
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,8 @@ _NO_DEADLINE = timedelta(days=7)
 # torch 2.13 has new names for these, and warns about the old ones.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+_Groups = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -69,20 +73,25 @@ class Mesh:
     @classmethod
     def join(cls, layout: Layout) -> "Mesh":
         """Form the groups. Every rank of an initialised default group must call this."""
-        # Tensor parallelism sends the most data, so it gets neighbouring GPUs.
-        ranks = torch.arange(layout.gpus).view(layout.cfg, layout.ulysses, layout.tensor)
-        return cls(
-            tensor=_axis(ranks.flatten(0, 1)),
-            ulysses=_axis(ranks.movedim(1, -1).flatten(0, 1)),
-            cfg=_axis(ranks.movedim(0, -1).flatten(0, 1)),
-            shard=_axis(ranks.view(-1, layout.hsdp)),
-            world=Axis(dist.get_rank(), layout.gpus, dist.group.WORLD),
-        )
+        return _mesh(layout, Axis(dist.get_rank(), layout.gpus, dist.group.WORLD), _axis)
+
+
+def join_teams(layouts: Sequence[Layout]) -> dict[Layout, Mesh]:
+    """Form the groups of an elastic node, and return this rank's mesh in each layout.
+
+    Every rank must call this. One that is left over by a layout's teams gets no mesh in it.
+    """
+    axis = cache(_axis)  # Axes of the same ranks share a communicator, which takes GPU memory.
+    meshes = {
+        layout: _mesh(layout, axis(_groups(_ranks_in(layout).flatten(1))), axis)
+        for layout in layouts
+    }
+    return {layout: mesh for layout, mesh in meshes.items() if mesh.world is not ALONE}
 
 
 def connect(plan: GroupPlan, rank: int, port: int, listener: int | None) -> None:
     """Form the default group. Rank 0 hosts the rendezvous on `listener`, a loopback socket."""
-    size = plan.layout.gpus
+    size = plan.ranks
     store = dist.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1", port, size, rank == 0, timeout=_NO_DEADLINE, master_listen_fd=listener
     )
@@ -100,9 +109,32 @@ def connect(plan: GroupPlan, rank: int, port: int, listener: int | None) -> None
     )
 
 
-def _axis(groups: Tensor) -> Axis:
-    size = groups.shape[1]
+def _mesh(layout: Layout, world: Axis, axis: Callable[[_Groups], Axis]) -> Mesh:
+    ranks = _ranks_in(layout)
+    return Mesh(
+        tensor=axis(_groups(ranks)),
+        ulysses=axis(_groups(ranks.movedim(2, -1))),
+        cfg=axis(_groups(ranks.movedim(1, -1))),
+        shard=axis(_groups(ranks.view(-1, layout.hsdp))),
+        world=world,
+    )
+
+
+def _ranks_in(layout: Layout) -> Tensor:
+    """Arrange the ranks as `[teams, cfg, ulysses, tensor]`. A fixed replica is one team."""
+    teams = dist.get_world_size() // layout.gpus
+    # Tensor parallelism sends the most data, so it gets neighbouring GPUs.
+    return torch.arange(teams * layout.gpus).view(teams, layout.cfg, layout.ulysses, layout.tensor)
+
+
+def _groups(ranks: Tensor) -> _Groups:
+    """List the ranks along the last dimension, for every index of the others."""
+    return tuple(map(tuple, ranks.flatten(0, -2).tolist()))
+
+
+def _axis(groups: _Groups) -> Axis:
+    size = len(groups[0])
     if size == 1:
         return ALONE
-    group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timeout=_NO_DEADLINE)
-    return Axis(dist.get_rank(group), size, group)
+    group, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), timeout=_NO_DEADLINE)
+    return ALONE if group is None else Axis(dist.get_rank(group), size, group)

@@ -14,21 +14,19 @@ import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from numpy.typing import NDArray
 
 from ...engine.checkpoint.source import fetch, weight_files
 from ...processes import python_command, python_path
-from ...spec import cost
 from ...spec.errors import CannotServe, ReelqError
 from ...spec.plan import GroupPlan
 from ...spec.recipe import Recipe
-from ...spec.request import MAX_PROMPT_TOKENS
 from ..guardrails.policy import require_guardrails_load
 from ..hardware import host_memory
+from .allowances import Allowances, screened_texts, screening_seconds
 from .messages import (
     Answer,
     Begin,
@@ -51,9 +49,6 @@ from .messages import (
 )
 from .prefetch import prefetching
 
-# These rates are far below those of any real device, so that only a hang misses a deadline.
-_SLOWEST_FLOPS = {"cuda": 5e12, "cpu": 2e9}
-_SLOWEST_SCREENING = 100  # This is in characters a second. The blocklist's fuzzy matching is slow.
 _TICK_SECONDS = 0.5
 COLLECTIVE_SECONDS = 300
 """How long ranks may take to connect and to finish their first collective. A DGX B200 has needed a
@@ -91,38 +86,6 @@ class CollectiveFailed(CannotServe):
     def __init__(self, cause: str) -> None:
         self.problem = f"The first collective between the GPUs failed: {cause}"
         super().__init__(f"{self.problem}. {self.REMEDY}")
-
-
-@dataclass
-class Allowances:
-    """The seconds that each command on a chunk of one job may take, beyond the base timeout."""
-
-    recipe: Recipe
-    begin: float
-    step: float
-    decode: float
-    slowest_step: float = 0
-
-    @classmethod
-    def estimate(cls, plan: GroupPlan, recipe: Recipe) -> Self:
-        """Return the times that the job's arithmetic would take on a very slow device."""
-        model, rate = plan.card.architecture, _SLOWEST_FLOPS[plan.device]
-        characters = max(len(recipe.prompt), len(recipe.negative_prompt))
-        text_tokens = min(recipe.max_sequence_length or MAX_PROMPT_TOKENS, characters)
-        width, height = recipe.actions.canvas if recipe.actions else (recipe.width, recipe.height)
-        control_frames = len(recipe.controls) * recipe.chunk_shape[2]
-        encoded_frames = recipe.input_frames + recipe.chunk_overlap + control_frames
-        encoding = cost.decode_flops(model, width, height, max(encoded_frames, 1))
-        step = 2 * cost.step_flops(model, recipe, text_tokens)
-        storing = 2 * step if recipe.is_causal else 0
-        # A causal chunk has no first frame of its own, which the VAE's arithmetic starts with.
-        decoded_frames = recipe.chunk_shape[2] + (1 if recipe.is_causal else 0)
-        return cls(
-            recipe,
-            begin=(2 * cost.pass_flops(model, text_tokens) + encoding + storing) / rate,
-            step=step / rate,
-            decode=cost.decode_flops(model, recipe.width, recipe.height, decoded_frames) / rate,
-        )
 
 
 class RankGroup:
@@ -177,8 +140,8 @@ class RankGroup:
     def begin(self, key: str, recipe: Recipe, inputs: Mapping[str, NDArray[Any]] | None) -> Begun:
         """Screen the prompts, open a job under that key, and with `inputs` begin a chunk."""
         if recipe.guardrails:
-            texts = tuple(text for text in (recipe.system_prompt, recipe.prompt) if text)
-            self._ask(Screen(key, texts), sum(map(len, texts)) / _SLOWEST_SCREENING)
+            texts = screened_texts(recipe)
+            self._ask(Screen(key, texts), screening_seconds(texts))
         self.allowances[key] = Allowances.estimate(self.plan, recipe)
         return self._ask(Begin(key, recipe, inputs), self.allowances[key].begin)[0]
 
