@@ -5,13 +5,19 @@ import numpy as np
 from ..spec.causal import example_fields
 from ..spec.request import JobRequest, Lora
 from ..spec.resolve import resolve
-from ..spec.speedups import Speedup
+from ..spec.speedups import Speedup, Speedups
+from . import fp8_attention
 from .chain import Chain
 from .engine import Engine
 from .model.linear import has_fp8
+from .proof import prove_kernels
 
 
 def warm_up(engine: Engine) -> None:
+    """Prove the kernels on a GPU, and then run those that are kept. Every rank must call this."""
+    if engine.device.type == "cuda":
+        prove_kernels(engine)
+    in_fp8 = _fp8_speedups(engine)
     requests = [JobRequest(prompt="warm up", size="64x64", num_frames=5, num_inference_steps=2)]
     if engine.device.type == "cuda":
         everything = {
@@ -19,8 +25,8 @@ def warm_up(engine: Engine) -> None:
             "num_frames": 9,
             "generate_sound": engine.architecture.sound is not None,
         }
-        if has_fp8(engine.device, engine.dtype):
-            everything |= {"speedup": ("fp8", "fp8_attention"), "num_inference_steps": 7}
+        if in_fp8:
+            everything |= {"speedup": in_fp8, "num_inference_steps": 7}
         requests.append(requests[0].model_copy(update=everything))
         if engine.card.adapters:
             lora = Lora(name=engine.card.adapters[0].name)
@@ -38,12 +44,22 @@ def warm_up(engine: Engine) -> None:
         for name in generation.streams:
             list(engine.decode(generation, name))
     if engine.architecture.causal and engine.device.type == "cuda":
-        for speedup in ("none", "fast") if has_fp8(engine.device, engine.dtype) else ("none",):
-            _make_causal_clip(engine, speedup)
+        _make_causal_clip(engine, "none")
+        if in_fp8:
+            _make_causal_clip(engine, in_fp8)
     engine.least_fp8_tokens = least_fp8_tokens
 
 
-def _make_causal_clip(engine: Engine, speedup: Speedup) -> None:
+def _fp8_speedups(engine: Engine) -> tuple[Speedup, ...]:
+    names: list[Speedup] = []
+    if has_fp8(engine.device, engine.dtype):
+        names.append("fp8")
+    if fp8_attention.is_available(engine.device, engine.dtype):
+        names.append("fp8_attention")
+    return tuple(names)
+
+
+def _make_causal_clip(engine: Engine, speedup: Speedups) -> None:
     fields = example_fields(engine.card, num_frames=17)
     request = JobRequest(prompt="warm up", size="64x64", speedup=speedup, **fields)
     recipe = resolve(request, engine.card)

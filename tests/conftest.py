@@ -70,6 +70,15 @@ def job_service(new_site, deployment):
 
 
 @pytest.fixture
+def ruled_out():
+    """The kernels that this process does without. Later tests have them all again."""
+    from reelq.engine.kernels.choice import ruled_out
+
+    yield ruled_out
+    ruled_out.clear()
+
+
+@pytest.fixture
 def receiver():
     from support.receiver import Receiver
 

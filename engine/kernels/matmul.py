@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .choice import ruled_out
 from .transformer import activate
 
 _TILE, _DEPTH = 128, 64
@@ -47,7 +48,7 @@ def _project_swiglu(
 
 def project_activate(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
     (rows, inputs), outputs = x.shape, len(weight) // 2
-    processors = _hopper_processors(x.device)
+    processors = 0 if "fused-mlp" in ruled_out else _hopper_processors(x.device)
     if (
         not (processors and gated and x.dtype == torch.bfloat16)
         or inputs % _DEPTH
@@ -74,7 +75,6 @@ def project_activate(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
 
 @functools.cache
 def _hopper_processors(device: torch.device) -> int:
-    """Return the number of SMs on a Hopper GPU, or 0 on others, which the kernel is not tuned
-    for."""
+    """Return the number of SMs on a Hopper GPU, or 0 elsewhere. The kernel suits no other."""
     card = torch.cuda.get_device_properties(device)
     return int(card.multi_processor_count) if card.major == 9 else 0

@@ -1,4 +1,4 @@
-"""Grouped-query attention: FlashAttention-3 on Hopper, PyTorch's SDPA elsewhere."""
+"""Grouped-query attention: FlashAttention-3 on Hopper, and PyTorch's kernels elsewhere."""
 
 import functools
 import logging
@@ -8,15 +8,17 @@ from itertools import accumulate, groupby
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import ops
+from ..kernels.choice import Backend, ruled_out
 from ..kernels.ops import Fp8Heads
 
 log = logging.getLogger(__name__)
 
 _QUERY_TILE, _MOST_SPLITS = 128, 8
+LEAST_PLANNED_KEYS = 2048
+"""With fewer keys, cuDNN saves less time in a whole job than its plan takes to make."""
 
 LayerAttention = Callable[[int, int, Tensor, Tensor, Sequence[int], Fp8Heads | None], Tensor]
 """A function of a generation block's number, a control's number, and what `attend` takes.
@@ -39,22 +41,33 @@ class Segments(NamedTuple):
         return cls(lengths, torch.stack([full(bound) for bound in accumulate(lengths, initial=0)]))
 
 
-def attend(q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False) -> Tensor:
+def attend(
+    q: Tensor, kv: Tensor, lengths: Sequence[int], causal: bool = False, steady: int | None = None
+) -> Tensor:
     """Attend from `q` to the first `lengths[i]` tokens of sample i in `kv`.
 
     Both are `[batch, tokens, heads, head_dim]`; `kv` holds the key heads, then the value heads.
     Samples of different lengths get separate calls, since a mask would rule out the fast kernels.
+
+    `steady` is how many keys come before any whose number depends on the prompt. By default these
+    are the queries' own. It changes only the speed; see `_cudnn`.
     """
-    flash = backend(q.device, q.dtype) == "flash-attention-3" and not torch.is_grad_enabled()
-    kernel = _flash if flash else _sdpa
-    out = torch.empty_like(q)
+    out = q.new_empty(q.shape)
     start = 0
     for length, run in groupby(lengths):
         samples = slice(start, start + len(list(run)))
         start = samples.stop
-        k, v = kv[samples, :length].chunk(2, dim=2)
-        kernel(q[samples], k, v, causal, out[samples])
+        _attend_into(out[samples], q[samples], kv[samples, :length], causal, steady)
     return out
+
+
+def attend_with_log_sums(q: Tensor, kv: Tensor, steady: int | None = None) -> tuple[Tensor, Tensor]:
+    """Attend as `attend` does, to all of `kv`, and also return the log-sum-exps of the scores.
+
+    Those are `[batch, heads, tokens]` in float32. By them, results for several sets of keys merge.
+    """
+    out = q.new_empty(q.shape)
+    return out, _attend_into(out, q, kv, False, steady)
 
 
 def attend_ragged(q: Tensor, kv: Tensor, queries: Segments, keys: Segments) -> Tensor:
@@ -80,7 +93,7 @@ def attend_to_first(q: Tensor, kv: Tensor, length: int, on_device: Tensor) -> Te
     FlashAttention-3 reads that number from `on_device`, so one CUDA graph serves every length.
     """
     if backend(q.device, q.dtype) != "flash-attention-3":
-        return attend(q, kv, [length])
+        return attend(q, kv, [length], steady=0)
     splits = _splits_for(q)
     out: Tensor = torch.ops.fa3_fwd.fwd(
         q, *kv.chunk(2, dim=2), seqused_k=on_device, pack_gqa=splits > 1, num_splits=splits
@@ -179,28 +192,91 @@ def attend_per_control(
     return out
 
 
+def backend(device: torch.device, dtype: torch.dtype) -> Backend:
+    """Return the best attention kernel for this device and dtype that is not ruled out."""
+    return next((name for name in candidates(device, dtype) if name not in ruled_out), "sdpa")
+
+
 @functools.cache
-def backend(device: torch.device, dtype: torch.dtype) -> str:
-    """Return the name of the attention kernel for this device and dtype."""
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    if hopper and dtype == torch.bfloat16:
-        try:
-            import fa3_fwd_interface  # noqa: F401 - registers torch.ops.fa3_fwd
-        except (ImportError, OSError) as error:
-            log.warning("FlashAttention-3 did not load, so attention is slower: %s", error)
-        else:
-            return "flash-attention-3"
-    return "sdpa"
+def candidates(device: torch.device, dtype: torch.dtype) -> list[Backend]:
+    """Return the kernels besides `sdpa` that should run here, the best first."""
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return []
+    major, _ = torch.cuda.get_device_capability(device)
+    names: list[Backend] = ["flash-attention-3"] if major == 9 and _loads_flash_3() else []
+    # PyTorch too prefers cuDNN only on Hopper and on Blackwell's data centre GPUs.
+    if major in (9, 10):
+        names.append("cudnn")
+    return [*names, "flash-attention-2"]
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, out: Tensor) -> None:
-    torch.ops.fa3_fwd.fwd(q, k, v, out=out, is_causal=causal, num_splits=1)
+def _loads_flash_3() -> bool:
+    try:
+        import fa3_fwd_interface  # noqa: F401 - registers torch.ops.fa3_fwd
+    except (ImportError, OSError) as error:
+        is_old = str(torch.version.cuda).startswith("12.")
+        remedy = ". With a torch for CUDA 12, install fa3-fwd==0.0.2" if is_old else ""
+        log.warning("FlashAttention-3 did not load, so attention is slower: %s%s", error, remedy)
+        return False
+    return True
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, out: Tensor) -> None:
-    if q.is_cuda and q.dtype == torch.float32:
-        # With grouped heads, float32 falls back to a kernel that stores every score.
-        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+def _attend_into(out: Tensor, q: Tensor, kv: Tensor, causal: bool, steady: int | None) -> Tensor:
+    """Write the result to `out`, and return the log-sum-exps."""
+    name = backend(q.device, q.dtype)
+    if torch.is_grad_enabled() and name != "sdpa":
+        name = "flash-attention-2"  # Training needs a backward pass.
+    k, v = kv.chunk(2, dim=2)
+    steady = min(q.shape[1] if steady is None else steady, kv.shape[1])
+    if name == "flash-attention-3":
+        log_sums: Tensor = torch.ops.fa3_fwd.fwd(q, k, v, out=out, is_causal=causal, num_splits=1)[
+            1
+        ]
+        return log_sums
+    if name == "cudnn" and not causal and steady >= LEAST_PLANNED_KEYS:
+        samples = zip(out, q, k, v, strict=True)
+        return torch.stack([_cudnn(*sample, steady) for sample in samples])
+    attended, log_sums = (_sdpa if name == "sdpa" else _flash_2)(q, k, v, causal)
+    out.copy_(attended)
+    return log_sums
+
+
+def _cudnn(out: Tensor, q: Tensor, k: Tensor, v: Tensor, steady: int) -> Tensor:
+    """Attend for one sample, to the first `steady` keys with cuDNN and to the rest without it.
+
+    cuDNN makes a plan for each new set of sizes and strides, which has taken 0.44 s on a B200. So
+    it never sees the text, nor a batch, whose stride depends on the text's length.
+    """
+    heads_first = (x[None].transpose(1, 2) for x in (q, k[:steady], v[:steady]))
+    attended, planned, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        *heads_first, attn_bias=None, compute_log_sumexp=True
+    )
+    out.copy_(attended[0].transpose(0, 1))
+    log_sums: Tensor = planned.reshape(q.shape[1], len(q))
+    if steady == len(k):
+        return log_sums
+    (rest,), (rest_log_sums,) = _flash_2(q[None], k[None, steady:], v[None, steady:], False)
+    ops.merge_attention(out, log_sums, v.new_zeros(v.shape[1:]), rest.contiguous(), rest_log_sums)
+    return log_sums.logaddexp(rest_log_sums)
+
+
+def _flash_2(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    attended, log_sums, *_ = torch.ops.aten._scaled_dot_product_flash_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal
+    )
+    return attended.transpose(1, 2), log_sums
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """Call the kernel that SDPA has for any dtype. SDPA itself withholds the log-sum-exps."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
-    out.copy_(attended.transpose(1, 2))
+    if q.is_cuda:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        attended, log_sums, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+            q, k, v, attn_bias=None, compute_log_sumexp=True, is_causal=causal
+        )
+    else:
+        attended, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, is_causal=causal
+        )
+    return attended.transpose(1, 2), log_sums[..., : q.shape[2]]  # A GPU's kernel pads them.

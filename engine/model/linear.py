@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels import ops
+from ..kernels.choice import ruled_out
 from ..kernels.ops import Fp8Rows
 
 # On an H100, cuBLAS is a fifth faster than the fused kernel at 224 and 390 rows, and slower at 448.
@@ -157,8 +158,8 @@ class Fp8(Strategy):
         x = rows if isinstance(rows, Fp8Rows) else ops.quantize(rows)
         dtype = layer.dtype
         if layer.scales is None:
-            return _multiply(x, ops.quantize(self.adapt(layer, layer.weight)), bias, dtype)
-        out = _multiply(x, Fp8Rows(layer.weight, layer.scales), bias, dtype)
+            return multiply(x, ops.quantize(self.adapt(layer, layer.weight)), bias, dtype)
+        out = multiply(x, Fp8Rows(layer.weight, layer.scales), bias, dtype)
         # Added to a weight that is in FP8 already, a small update would be rounded away again.
         if update := self.update_of(layer):
             narrow = F.linear(x.values.to(dtype), update.down).mul_(x.scales)
@@ -192,7 +193,7 @@ class Fp8InShortPasses(Fp8):
         if layer not in self.kept:
             self.kept[layer] = _with_one_scale(self.adapt(layer, layer.weight))
         weight = self.kept[layer]
-        return _multiply(Fp8Rows(x.values, _one(x.values.device)), weight, None, layer.dtype)
+        return multiply(Fp8Rows(x.values, _one(x.values.device)), weight, None, layer.dtype)
 
 
 def _with_one_scale(weight: Tensor) -> Fp8Rows:
@@ -207,7 +208,8 @@ def _one(device: torch.device) -> Tensor:
     return torch.ones(1, 1, device=device)
 
 
-def _multiply(x: Fp8Rows, weight: Fp8Rows, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def multiply(x: Fp8Rows, weight: Fp8Rows, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return what `F.linear` does, for factors in FP8."""
     (a, a_scales), (b, b_scales) = x, weight
     if has_fp8(b.device, dtype) and not any(side % 16 for side in b.shape):
         return torch._scaled_mm(
@@ -247,11 +249,14 @@ class AddNorm(nn.Module):
         return selected().add_norm(x, update, self.weight, self.eps)
 
 
-@functools.cache
 def has_fp8(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether the device multiplies in FP8. If not, `Fp8` imitates the rounding, slowly."""
-    on_gpu = device.type == "cuda" and dtype == torch.bfloat16
-    return on_gpu and torch.cuda.get_device_capability(device) >= ops.FP8_CAPABILITY
+    return dtype == torch.bfloat16 and "fp8" not in ruled_out and _has_fp8_cores(device)
+
+
+@functools.cache
+def _has_fp8_cores(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= ops.FP8_CAPABILITY
 
 
 def normal_parameter(*shape: int, std: float = 1.0) -> nn.Parameter:

@@ -35,7 +35,7 @@ def weigh(q: Tensor, kv: Tensor, tiles: Tiles) -> Tensor:
     for first in range(0, tiles.pages, head_dim):
         numbers = torch.arange(first, first + head_dim, device=q.device)
         probe[:, key_heads:] = (page[:, None, None] == numbers).to(kv.dtype)
-        by_row = attend(sample[None], probe[None], [len(kv)])
+        by_row = attend(sample[None], probe[None], [len(kv)], steady=len(q))
         by_block = by_row.view(len(tiles.blocks), CHOOSING_ROWS, key_heads, -1, head_dim)
         shares.append(by_block.mean((1, 3), dtype=torch.float32))
     return torch.cat(shares, dim=-1)[..., : tiles.pages].transpose(0, 1)

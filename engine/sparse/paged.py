@@ -1,9 +1,10 @@
-"""Attention to the keys that a page table lists: FlashAttention-3 on Hopper, SDPA elsewhere."""
+"""Attention to the keys that a page table lists: a kernel on a GPU, and SDPA elsewhere."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.choice import ruled_out
 from ..model.attention import backend
 
 # The portable path copies the keys of a few entries at a time, up to about this many values.
@@ -30,7 +31,8 @@ def attend_paged(
     # only if an entry has more than 128 queries.
     suits = q.shape[3] == 128 and q.shape[1] * q.shape[2] > 128
     dtype = q.dtype if scales is None else torch.bfloat16
-    if suits and backend(q.device, dtype) == "flash-attention-3":
+    has_flash = backend(q.device, dtype) == "flash-attention-3"
+    if suits and has_flash and "paged-attention" not in ruled_out:
         options: dict[str, object] = {}
         if scales is not None:
             by_entry = _spread(scales, len(q))[..., None]
@@ -45,7 +47,17 @@ def attend_paged(
             x.float() * _spread(units, len(x)).view(-1, 1, 1, 1)
             for x, units in zip((q, k, v), scales, strict=True)
         )
+    elif has_kernel(q.device, dtype):
+        from ..kernels import paged
+
+        out, log_sums = paged.attend_paged(q, k, v, table, lengths)
+        return out, log_sums[..., checked]
     return attend_with_sdpa(q, k, v, table, lengths, checked)
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether pages are attended to where they lie, without a copy."""
+    return device.type == "cuda" and dtype == torch.bfloat16 and "paged-attention" not in ruled_out
 
 
 def _spread(scales: Tensor, count: int) -> Tensor:

@@ -6,12 +6,12 @@ the wheel on Hopper, and on a stand-in on a CPU.
 
 import functools
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import combinations
 from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 
 from reelq.engine import fp8_attention
 from reelq.engine.checkpoint.source import describe
@@ -22,7 +22,7 @@ from reelq.spec.plan import GroupPlan
 from support import transfer
 from support.engines import begin, load_engine, recipe_for, slow
 from support.hopper import on_hopper
-from support.ranks import on_ranks
+from support.ranks import on_ranks, over_gloo_and_nccl, wait_for_all
 from support.resuming import denoised_chain
 
 TINY = describe("random:tiny")
@@ -138,7 +138,7 @@ EXACT = dict(speedup="none", attention_tolerance=None)
 
 def on_each_rank(engine, narrow, wide):
     unbroken = denoise(engine, recipe(IN_LAYOUTS), wide)
-    engine.mesh.world.gather(torch.zeros(1))  # The others wait here for rank 0's files.
+    wait_for_all(engine)
     return unbroken, *(denoise(engine, recipe(IN_LAYOUTS), folder, 7) for folder in (wide, narrow))
 
 
@@ -150,21 +150,25 @@ def distance(ours, expected):
 @pytest.mark.parametrize(
     "layout", [Layout(tensor=2, ulysses=2), Layout(cfg=2, hsdp=2)], ids=lambda layout: layout.label
 )
-def test_a_layouts_ranks_agree_and_take_over_from_one_rank(layout, tmp_path):
+@over_gloo_and_nccl
+def test_a_layouts_ranks_agree_and_take_over_from_one_rank(layout, tmp_path, placed):
+    plan = placed(GroupPlan(TINY, layout))
+    single = tiny(plan.device)
+    plan = replace(plan, dtype=str(single.dtype).removeprefix("torch."))
     narrow = tmp_path / "narrow"
     narrow.mkdir()
-    alone = denoise(tiny(), recipe(IN_LAYOUTS), narrow)
-    results = on_ranks(GroupPlan(TINY, layout), on_each_rank, narrow, tmp_path)
+    alone = denoise(single, recipe(IN_LAYOUTS), narrow)
+    results = on_ranks(plan, on_each_rank, narrow, tmp_path)
     unbroken, _, widened = results[0]
     for own, resumed, _ in results:
         np.testing.assert_equal((own, resumed), (unbroken, unbroken))
-    narrowed = denoise(tiny(), recipe(IN_LAYOUTS), tmp_path, 7)
+    narrowed = denoise(single, recipe(IN_LAYOUTS), tmp_path, 7)
     # Another layout rounds otherwise in FP8, and may then choose another page at a near tie.
-    exact = denoise(tiny(), recipe(IN_LAYOUTS).model_copy(update=EXACT))
+    exact = denoise(single, recipe(IN_LAYOUTS).model_copy(update=EXACT))
     near, report = distance(alone, exact) / 4, unbroken[1]["guidance_cache"]
     if layout.cfg > 1:
         assert report["saved_passes"] == 0 and "CFG parallelism" in report["unused"]
-        without = denoise(tiny(), recipe(IN_LAYOUTS.replace("guidance_cache,", "")))
+        without = denoise(single, recipe(IN_LAYOUTS.replace("guidance_cache,", "")))
         assert distance(unbroken, without) < near
         # The job moves between a layout that saves passes and one that does not.
         saved = [moved[1]["guidance_cache"]["saved_passes"] for moved in (widened, narrowed)]

@@ -241,15 +241,12 @@ def test_adapter_follows_float32_with_graphs_and_with_offload(tmp_path, fp8):
 
 
 @pytest.mark.parametrize("text", [1, 11, 12, 400])
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("without", ["nothing", "flash-attention-3", "paged-attention"])
 @torch.no_grad()
-def test_sparse_attention_in_bfloat16_follows_a_mask(monkeypatch, portable, text):
+def test_sparse_attention_in_bfloat16_follows_a_mask(monkeypatch, ruled_out, without, text):
     q, kv, tiles, kept = paged_case(text, "cuda", torch.bfloat16)
-    if portable:
-        monkeypatch.setattr(paged, "backend", lambda *_: "sdpa")
-    elif attention.backend(q.device, q.dtype) == "sdpa":
-        pytest.skip("This needs FlashAttention-3")
-    else:
+    ruled_out.add(without)
+    if without != "paged-attention":
         monkeypatch.delattr(paged, "attend_with_sdpa")
     out, again, exact = torch.empty_like(q), torch.empty_like(q), attend_masked(q, kv, tiles, kept)
     error = blocks.attend_kept(q, kv, tiles, kept, 1, out)
@@ -312,14 +309,17 @@ def digest(group, **fields):
     return hashlib.sha256(np.concatenate(list(group.decode("job", "video")))).hexdigest()
 
 
-def test_nothing_compiles_after_warm_up_and_history_changes_no_bit(monkeypatch, tmp_path):
+@pytest.mark.parametrize("disabled", ["", "flash-attention-3,fused-mlp"], ids=["best", "portable"])
+def test_nothing_compiles_after_warm_up_and_history_changes_no_bit(monkeypatch, tmp_path, disabled):
     jobs = [
         dict(prompt="word " * 700, size="320x192", num_frames=33),
         dict(prompt="word", size="80x48", guidance_scale=1, num_frames=1),
         dict(speedup="fp8", num_inference_steps=9, size="16x16"),
+        dict(speedup="sparse", attention_tolerance=0.9, size="640x640", num_frames=25),
         dict(speedup="fast,guidance_cache", num_inference_steps=12, size="1712x1712"),
     ]
     monkeypatch.setitem(os.environ, "TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setitem(os.environ, "REELQ_DISABLE_KERNELS", disabled)
     group, runs = RankGroup(TINY), []
     try:
         for order in (jobs, jobs[::-1]):  # The first starts with an empty cache.

@@ -14,7 +14,7 @@ from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
 from support.checkpoints import checkpoint, distilled
 from support.engines import load_engine, recipe_for, slow
-from support.ranks import on_ranks, over_gloo_and_nccl
+from support.ranks import on_ranks, over_gloo_and_nccl, wait_for_all
 from support.resuming import assert_resumes_exactly, cases, run
 from support.weights import engine_of, fp8_checkpoints, peft_adapter, served
 
@@ -66,8 +66,7 @@ def run_each(engine, folder, steps):
 
 def wide_work(engine, folder, steps):
     unbroken = run_each(engine, folder / "wide", dict.fromkeys(steps))
-    # The others wait here for rank 0's files.
-    engine.mesh.world.gather(torch.zeros(1, device=engine.device)).cpu()
+    wait_for_all(engine)
     return unbroken, *(run_each(engine, folder / name, steps) for name in ("wide", "narrow"))
 
 

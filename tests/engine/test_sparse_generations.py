@@ -8,7 +8,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 
 from reelq.engine.checkpoint.source import describe
 from reelq.engine.sparse import attention, blocks
@@ -19,7 +18,7 @@ from reelq.spec.plan import GroupPlan
 from reelq.spec.sparse import PAGE
 from support import actions, transfer
 from support.engines import IMAGE, begin, load_engine, recipe_for, slow
-from support.ranks import on_ranks
+from support.ranks import on_ranks, over_gloo_and_nccl, wait_for_all
 from support.resuming import denoised_chain, run
 
 TINY = describe("random:tiny")
@@ -42,8 +41,8 @@ CASES = {
 
 
 @functools.cache
-def tiny():
-    return load_engine(TINY.name)
+def tiny(device="cpu"):
+    return load_engine(TINY.name, device)
 
 
 def denoise(engine, recipe, folder=None, resume_at=None):
@@ -51,12 +50,12 @@ def denoise(engine, recipe, folder=None, resume_at=None):
     chain = denoised_chain(engine, recipe, folder, resume_at)
     assert (chain.computed_steps < chain.steps) == ("cache" in recipe.speedups)
     report = chain.reports.model_dump()["sparse_attention"]
-    return chain.generation.streams["video"].latents.numpy(), report
+    return chain.generation.streams["video"].latents.cpu().numpy(), report
 
 
 @functools.cache
-def alone(case):
-    return denoise(tiny(), CASES[case])
+def alone(case, device="cpu"):
+    return denoise(tiny(device), CASES[case])
 
 
 def without_sparse(recipe):
@@ -127,7 +126,7 @@ def falling_back(engine):
 def on_each_rank(engine, narrow, wide):
     results = {case: denoise(engine, CASES[case]) for case in ("image with sound", "transfer")}
     results["cache"] = denoise(engine, CASES["cache"], wide)
-    engine.mesh.world.gather(torch.zeros(1))  # The others wait here for rank 0's files.
+    wait_for_all(engine)
     resumed = [denoise(engine, CASES["cache"], folder, 7) for folder in (wide, narrow)]
     return results, *resumed, falling_back(engine)
 
@@ -144,17 +143,18 @@ def assert_close(ours, expected):
     [Layout(tensor=2, ulysses=2, offload=True), Layout(cfg=2, ulysses=2, hsdp=2)],
     ids=lambda layout: layout.label,
 )
-def test_every_rank_of_a_layout_decides_and_resumes_as_one_rank_does(layout, tmp_path):
-    narrow = tmp_path / "narrow"
+@over_gloo_and_nccl
+def test_every_rank_of_a_layout_decides_and_resumes_as_one_rank_does(layout, tmp_path, placed):
+    plan = placed(GroupPlan(TINY, layout, resident=Residency(0, 0) if layout.offload else None))
+    single, narrow = tiny(plan.device), tmp_path / "narrow"
     narrow.mkdir()
-    denoise(tiny(), CASES["cache"], narrow)
-    fallen = falling_back(tiny())
+    unbroken = denoise(single, CASES["cache"], narrow)
+    fallen = falling_back(single)
     assert fallen[1] == dict(share=1, error=0, fallbacks=2, forced_share=None)
-    plan = GroupPlan(TINY, layout, resident=Residency(0, 0) if layout.offload else None)
     for results, resumed, widened, fell in on_ranks(plan, on_each_rank, narrow, tmp_path):
         for case, result in results.items():
-            assert_close(result, alone(case))
+            assert_close(result, alone(case, plan.device))
         np.testing.assert_equal(resumed, results["cache"])
-        assert_close(widened, alone("cache"))
+        assert_close(widened, unbroken)
         assert_close(fell, fallen)
-    assert_close(denoise(tiny(), CASES["cache"], tmp_path, 7), alone("cache"))
+    assert_close(denoise(single, CASES["cache"], tmp_path, 7), unbroken)

@@ -62,6 +62,11 @@ def on_ranks(plan, function, *arguments):
             process.join()
 
 
+def wait_for_all(engine):
+    """Return once every rank is here, so that the files which rank 0 has written can be read."""
+    engine.mesh.world.gather(torch.zeros(1, device=engine.device)).cpu()
+
+
 def _rank(plan, rank, listener, pipe, function, arguments):
     faulthandler.dump_traceback_later(200, exit=True)
     device, port = take_device(plan, rank), listener.getsockname()[1]
