@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 DISABLED = "REELQ_DISABLE_KERNELS"
 _OPTIONAL: tuple[Kernel, ...] = (*get_args(Backend)[:-1], "paged-attention", "fused-mlp", "fp8")
-# Rounding to BF16 causes a quarter of this error at most, and a fault far more.
+# Rounding to BF16 causes about an eighth of this error.
 _TOLERANCE = 1 / 32
 # No kernel's tiles divide these numbers of tokens.
 _VIDEO_TOKENS, _TEXT_TOKENS = attention.LEAST_PLANNED_KEYS + 75, 141

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE, _STEP, _WARPS, _STAGES = 128, 64, 8, 3
+# Of nine shapes on an H100 this was within 2% of the fastest, and it fits Ada's shared memory.
+_TILE, _STEP, _WARPS, _STAGES = 128, 64, 4, 3
 
 
 @triton.jit(do_not_specialize=["rows", "table_width"])

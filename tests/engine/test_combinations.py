@@ -133,13 +133,14 @@ def test_fp8_attention_says_why_it_stays_off():
 
 # FP8 linear layers round otherwise in each layout, which test_layouts.py allows for.
 IN_LAYOUTS = "cache,fp8_attention,guidance_cache,sparse"
-EXACT = dict(speedup="none", attention_tolerance=None)
+EXACT = recipe(IN_LAYOUTS).model_copy(update=dict(speedup="none", attention_tolerance=None))
 
 
 def on_each_rank(engine, narrow, wide):
     unbroken = denoise(engine, recipe(IN_LAYOUTS), wide)
     wait_for_all(engine)
-    return unbroken, *(denoise(engine, recipe(IN_LAYOUTS), folder, 7) for folder in (wide, narrow))
+    moved = [denoise(engine, recipe(IN_LAYOUTS), folder, 7) for folder in (wide, narrow)]
+    return unbroken, *moved, denoise(engine, EXACT)
 
 
 def distance(ours, expected):
@@ -159,13 +160,15 @@ def test_a_layouts_ranks_agree_and_take_over_from_one_rank(layout, tmp_path, pla
     narrow.mkdir()
     alone = denoise(single, recipe(IN_LAYOUTS), narrow)
     results = on_ranks(plan, on_each_rank, narrow, tmp_path)
-    unbroken, _, widened = results[0]
-    for own, resumed, _ in results:
+    unbroken, _, widened, exact_in_layout = results[0]
+    for own, resumed, *_ in results:
         np.testing.assert_equal((own, resumed), (unbroken, unbroken))
     narrowed = denoise(single, recipe(IN_LAYOUTS), tmp_path, 7)
     # Another layout rounds otherwise in FP8, and may then choose another page at a near tie.
-    exact = denoise(single, recipe(IN_LAYOUTS).model_copy(update=EXACT))
-    near, report = distance(alone, exact) / 4, unbroken[1]["guidance_cache"]
+    # In BF16, it also rounds the exact job otherwise.
+    exact = denoise(single, EXACT)
+    near = distance(alone, exact) / 4 + distance(exact_in_layout, exact)
+    report = unbroken[1]["guidance_cache"]
     if layout.cfg > 1:
         assert report["saved_passes"] == 0 and "CFG parallelism" in report["unused"]
         without = denoise(single, recipe(IN_LAYOUTS.replace("guidance_cache,", "")))
