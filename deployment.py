@@ -147,6 +147,8 @@ class Deployment:
             replicas.remove(db, name)
         with_retries(lambda: worker.join(rebind=rebind))
         layouts = Counter(plan.layout.label for plan in placement.replicas)
+        if placement.replicas[0].elastic_ranks:
+            layouts = Counter(elastic=len(placement.replicas))
         log.info(
             "Loading %s for pool %s: %s on %s, as worker %s",
             placement.card.name,

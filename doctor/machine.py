@@ -16,7 +16,8 @@ from ..spec.options import EngineOptions
 from ..spec.plan import GroupPlan
 from ..spec.presets import RANDOM_MODELS
 from ..worker.hardware import Machine
-from ..worker.ranks.group import CollectiveFailed, RankGroup
+from ..worker.ranks.group import RankGroup
+from ..worker.ranks.processes import CollectiveFailed
 from .findings import Concern, Fault, Finding, Skipped, run_check
 
 SHARED_MEMORY = Path("/dev/shm")

@@ -171,7 +171,9 @@ class ModelChecks:
     def _single_plan(self) -> GroupPlan | None:
         """Return the plan for one plain GPU, or None if the model or the sample would not fit."""
         revision = self._planned.card.revision
-        options = replace(self._options, layout=Layout(), replicas=1, mix=(), revision=revision)
+        options = replace(
+            self._options, layout=Layout(), replicas=1, mix=(), elastic=False, revision=revision
+        )
         try:
             plan = _for_sampling(
                 place(replace(options, guardrails=False, require_guardrails=False))

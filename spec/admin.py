@@ -129,6 +129,10 @@ class Replica(View):
     """Why the replica takes no jobs, if something is wrong."""
     jobs: list[HeldJob]
     """The job that it is generating, and any that it has paused or is still uploading."""
+    elastic: bool = False
+    """Whether it can form a team with the worker's other replicas."""
+    wide_job: str | None = None
+    """The job whose team it has joined. That is among the `jobs` of the replica that claimed it."""
 
 
 class Worker(View):

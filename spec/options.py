@@ -29,6 +29,8 @@ class EngineOptions:
     layout: Layout = field(default_factory=Layout)
     mix: tuple[tuple[int, Layout], ...] = ()
     """How many replicas have each layout. It takes the place of `replicas` and `layout`."""
+    elastic: bool = False
+    """Whether the replicas, of one GPU each, form teams for interactive jobs."""
     max_batch: int = 1
     """How many small jobs may share their steps on one replica."""
     max_gpu_memory: float | None = None

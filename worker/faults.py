@@ -17,7 +17,7 @@ from ..spec.job import Failure
 from ..spec.recipe import Recipe
 from .health import ReplicaHealth
 from .leases import Leases
-from .ranks.group import OutOfMemory, RanksLost, RanksStuck
+from .ranks.processes import NeighbourLost, OutOfMemory, RanksLost, RanksStuck
 from .running_job import RunningJob
 from .shutdown import Shutdown
 
@@ -77,6 +77,7 @@ class HostExhausted(ReelqError):
 
 POLICY: dict[type[Exception], tuple[JobCost, ReplicaCost]] = {
     Stopping: (JobCost.HAND_BACK, ReplicaCost.NOTHING),
+    NeighbourLost: (JobCost.HAND_BACK, ReplicaCost.NOTHING),
     NeedsLargerReplica: (JobCost.DEFER, ReplicaCost.NOTHING),
     LostBesideOthers: (JobCost.DEFER, ReplicaCost.NOTHING),
     StoreUnavailable: (JobCost.DEFER, ReplicaCost.SELF_TEST),
@@ -127,7 +128,11 @@ class FaultHandler:
         stopping and so may have killed the ranks itself. `shared` says that it had other jobs in
         its steps.
         """
+        if isinstance(error, NeighbourLost):
+            return error
         out_of_memory = isinstance(error, OutOfMemory)
+        if out_of_memory and job.booking:  # The jobs that it paused may have taken its room.
+            return LostBesideOthers("Its team ran out of memory, so it will run on one rank")
         if out_of_memory and not shared:
             if self._leases.reserve_for_larger_replica(job, recipe):
                 return NeedsLargerReplica(error.message)

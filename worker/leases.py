@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -66,6 +67,8 @@ class Leases:
             return None
         if claim is None:
             return None
+        if claim.team:
+            provenance = provenance.model_copy(update=claim.team.provenance)
         job = RunningJob(claim, provenance, replica.gpus)
         self._held[job.ticket] = job
         return job
@@ -86,7 +89,7 @@ class Leases:
         # A resumed job did only part of its work here, so its time says nothing of the pace.
         if not job.provenance.resumed_at_step:
             with suppress(DatabaseUnavailable):
-                record_pace(self._db, self._replica, job.record.pool, pace)
+                self._record_pace(job, pace)
         return True
 
     def fail(self, job: RunningJob, failure: Failure, *, retry: bool) -> None:
@@ -150,6 +153,13 @@ class Leases:
         """Revoke the job in this process, and stop renewing its lease."""
         job.revoked.set()
         self._held.pop(job.ticket, None)
+
+    def _record_pace(self, job: RunningJob, pace: Pace) -> None:
+        team = job.claim.team
+        if team:  # A team that once waited long for its ranks or inputs must still be chosen again.
+            seconds = sum(job.timings[stage] for stage in ("text", "denoise", "decode"))
+            pace = replace(pace, busy_seconds=seconds)
+        record_pace(self._db, self._replica, job.record.pool, pace, team)
 
     def _end(self, job: RunningJob, transition: Callable[[], T]) -> T | None:
         """Make the transition that ends an attempt, and only then stop renewing its lease."""

@@ -18,6 +18,7 @@ from ..spec.options import Device, Dtype, EngineOptions
 from ..spec.plan import GroupPlan
 from ..spec.presets import PUBLISHED_MODELS
 from ..spec.speedups import approximations
+from ..spec.teams import outside_torch_in_teams, team_layouts
 from .guardrails.policy import with_policy
 from .hardware import Gpu, Machine
 
@@ -105,10 +106,15 @@ class Site:
                 if not gpu.has_bfloat16:
                     raise CannotServe(f"The {gpu.name} has no bfloat16; add --dtype float32")
         if problem := self._problem(card, self.options.groups):
-            raise CannotServe(f"Cannot run {card.name}: {problem}. {self._suggestion(card)}")
+            how = " with --elastic" if self.options.elastic else ""
+            raise CannotServe(f"Cannot run {card.name}{how}: {problem}. {self._suggestion(card)}")
 
     def plans(self, card: ModelCard) -> list[GroupPlan]:
         """Return a plan for each replica. Each takes the next GPUs."""
+        if self.options.elastic:
+            ranks = self.options.replicas
+            gpus = tuple(range(ranks)) if self.device == "cuda" else ()
+            return [replace(self._plan(card, Layout()), gpus=gpus, elastic_ranks=ranks)] * ranks
         plans, first = [], 0
         for count, layout in self.options.groups:
             plan = self._plan(card, layout)
@@ -120,7 +126,7 @@ class Site:
 
     def _plan(self, card: ModelCard, layout: Layout) -> GroupPlan:
         footprint = self._footprint(card, layout)
-        room = self._memory_per_rank(layout, self.options.ranks)
+        room = self._memory_per_rank(card, layout, self.options.ranks)
         if footprint.weights + footprint.work > room:
             log.warning(
                 "%s loads, but its default clip needs about %s beside %s of weights and a rank has "
@@ -153,13 +159,15 @@ class Site:
     def _fullest_gpu(self, ranks: int) -> Gpu:
         return min(self.machine.gpus[:ranks], key=lambda gpu: gpu.free)
 
-    def _memory_per_rank(self, layout: Layout, ranks: int) -> int:
+    def _memory_per_rank(self, card: ModelCard, layout: Layout, ranks: int) -> int:
         """Return the bytes that a rank of this layout can allocate, on a node with that many
         ranks."""
         if self.device == "cpu":
             memory, context = self.machine.memory // ranks, 0
         else:
             memory, context = self._fullest_gpu(ranks).free, outside_torch(layout)
+            if self.options.elastic:
+                context = outside_torch_in_teams(ranks, card.architecture)
         if self.options.max_gpu_memory:
             memory = min(memory, int(self.options.max_gpu_memory * GIB))
         return max(0, memory - context)
@@ -172,6 +180,8 @@ class Site:
             if layout.cfg > 1 and card.architecture.is_distilled:
                 return "it is distilled and has no guidance, so CFG 2 would idle half of the GPUs"
         ranks = sum(count * layout.gpus for count, layout in groups)
+        if self.options.elastic and not team_layouts(ranks, card.architecture):
+            return "it has no guidance, and its attention heads cannot be split in two"
         if self.device == "cuda" and ranks > len(self.machine.gpus):
             count, layout = groups[0]
             degrees = f"tensor {layout.tensor} x CFG {layout.cfg} x Ulysses {layout.ulysses}"
@@ -182,7 +192,8 @@ class Site:
             return f"{asked} = {ranks} GPUs, and this machine shows {len(self.machine.gpus)}"
         pinned = []
         for count, layout in groups:
-            footprint, room = self._footprint(card, layout), self._memory_per_rank(layout, ranks)
+            footprint = self._footprint(card, layout)
+            room = self._memory_per_rank(card, layout, ranks)
             if footprint.weights > room:
                 return self._too_heavy(footprint.weights, room, ranks)
             if layout.offload:
@@ -198,17 +209,21 @@ class Site:
     def _too_heavy(self, weights: int, room: int, ranks: int) -> str:
         gpu = self._fullest_gpu(ranks) if self.device == "cuda" else None
         taken = f", of which other processes hold {gib(gpu.used)}" if gpu and gpu.is_shared else ""
+        whole = "all " if self.options.elastic else ""
         return (
-            f"each rank would hold {gib(weights)} of {self.dtype} weights, and has "
+            f"each rank would hold {whole}{gib(weights)} of {self.dtype} weights, and has "
             f"{gib(room)} of the {gpu.name if gpu else 'host'}'s memory{taken}"
         )
 
     def _suggestion(self, card: ModelCard) -> str:
         """Return a sentence that names flags, or else a smaller model, that would work here."""
+        if self.options.elastic:
+            fixed = replace(self, options=replace(self.options, elastic=False))
+            return f"Leave out --elastic. {fixed._suggestion(card)}"
         for candidate in (card, with_policy(PUBLISHED_MODELS["nvidia/Cosmos3-Edge"], self.options)):
             for layout, replicas in self._alternatives(candidate):
                 footprint = self._footprint(candidate, layout)
-                room = self._memory_per_rank(layout, replicas * layout.gpus)
+                room = self._memory_per_rank(candidate, layout, replicas * layout.gpus)
                 fits = footprint.weights + footprint.work <= room
                 if fits and not self._problem(candidate, [(replicas, layout)]):
                     model = "" if candidate is card else f"the model {candidate.name} with "

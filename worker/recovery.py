@@ -17,7 +17,8 @@ from ..spec.resolve import resolve
 from .faults import failure_of
 from .health import ReplicaHealth
 from .heartbeat import Heartbeat
-from .ranks.group import RankGroup, RanksStuck
+from .ranks.group import RankGroup
+from .ranks.processes import RanksStuck
 from .shutdown import Shutdown
 from .stages.artifacts import writers_for
 

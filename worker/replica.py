@@ -25,7 +25,8 @@ from .faults import FaultHandler
 from .health import ReplicaHealth
 from .heartbeat import Heartbeat
 from .leases import Leases
-from .ranks.group import RankGroup, RanksStuck
+from .ranks.group import RankGroup
+from .ranks.processes import RanksStuck
 from .recovery import Recovery
 from .runner import JobRunner
 from .running_job import RunningJob
@@ -63,7 +64,7 @@ class ReplicaLoop:
     ) -> None:
         self.info = info
         self.ready = threading.Event()
-        self._group, self._on_fatal = group, on_fatal
+        self._group, self._seat, self._on_fatal = group, group.seat, on_fatal
         self._shutdown = shutdown = Shutdown()
         self.leases = leases = Leases(settings, db, info)
         self.health = health = ReplicaHealth(settings, scratch)
@@ -85,7 +86,6 @@ class ReplicaLoop:
             shutdown,
         )
         self._join_due_at = 0.0
-        self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name=info.id, daemon=True)
 
     @property
@@ -102,7 +102,7 @@ class ReplicaLoop:
 
     def wake(self) -> None:
         """End an idle loop's wait, so that it tries to claim now."""
-        self._woken.set()
+        self._seat.wake()
 
     def drain(self, deadline: float) -> None:
         """Claim no more, and hand back any job that would not finish by that monotonic time."""
@@ -139,7 +139,7 @@ class ReplicaLoop:
             self._group.start()
             self.heartbeat.report("idle" if self._recovery.prove_store() else "starting")
             self.ready.set()
-            while self.runner.steppers or not self._shutdown.has_begun:
+            while self.runner.steppers or self._seat.loan or not self._shutdown.has_begun:
                 self.take_turn()
             self.heartbeat.report("stopping")
         except Exception as error:
@@ -158,6 +158,7 @@ class ReplicaLoop:
             active=tuple(stepper.snapshot() for stepper in self.runner.active),
             paused=tuple(stepper.snapshot() for stepper in self.runner.paused),
             pools_to_preempt=self.heartbeat.pools_to_preempt,
+            loan=self._seat.loan,
             join_is_due=time.monotonic() >= self._join_due_at,
             store_is_proven=self._recovery.store_is_proven,
             trouble=self.health.trouble,
@@ -172,11 +173,17 @@ class ReplicaLoop:
             case schedule.ClaimNext():
                 self._claim_next()
             case schedule.Preempt(pools, otherwise):
-                if not self._preempt(pools):
+                # Another replica may have claimed the job, and booked this one's rank for it.
+                if not (self._preempt(pools) or self._seat.loan):
                     self._execute(otherwise)
             case schedule.Join(vacancy, otherwise):
                 if not self._join(vacancy):
                     self._execute(otherwise)
+            case schedule.LendRank():
+                self._seat.lend()
+                self.heartbeat.report("stopping" if self._shutdown.has_begun else "busy")
+            case schedule.WaitWhileLent():
+                self.runner.wait_while_lent(POLL_SECONDS / 4)
             case schedule.StepActive():
                 self.runner.step()
             case schedule.DecodeChunk(key):
@@ -209,8 +216,7 @@ class ReplicaLoop:
             self.heartbeat.report("busy")
             self._begin(job)
         else:
-            self._woken.wait(POLL_SECONDS)
-            self._woken.clear()
+            self._seat.wait(POLL_SECONDS)
 
     def _preempt(self, pools: Sequence[str]) -> bool:
         """Pause the active jobs for an interactive one, and return whether there was one."""
@@ -237,7 +243,12 @@ class ReplicaLoop:
         if self._shutdown.has_begun:
             return None
         try:
-            job = self.leases.claim(initial_provenance(self._group), preempting_in, vacancy)
+            with self._seat.turn_to_claim() as may_claim:
+                if not may_claim:
+                    return None
+                job = self.leases.claim(initial_provenance(self._group), preempting_in, vacancy)
+                if job and job.claim.team:
+                    job.booking = self._seat.book(job.key, job.claim.team)
         except Broken as error:
             self.health.mark_unhealthy(error.message)
             return None

@@ -1,12 +1,14 @@
 """Runs a replica's jobs on its ranks, and closes each one that is decoded or meets a fault."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from .billing import Billing
 from .faults import FaultHandler, LostBesideOthers, Stopping
-from .ranks.group import OutOfMemory, RankGroup, RanksLost
+from .ranks.group import RankGroup
+from .ranks.processes import NeighbourLost, OutOfMemory, RanksLost
 from .recovery import Recovery
 from .revocable import Revoked
 from .running_job import RunningJob
@@ -62,6 +64,7 @@ class JobRunner:
                 raise
             stepper = Stepper(job, reader, self._group, saves)
             self.steppers[job.key] = stepper
+            self._group.gather(job.key)
             with self._assigning_blame(stepper):
                 stepper.begin_chunk()
 
@@ -107,6 +110,13 @@ class JobRunner:
                 stepper.save_soon()
         return first.job.key in self.steppers
 
+    def wait_while_lent(self, seconds: float) -> None:
+        """Wait for at most that long for the rank to come back, and credit the paused jobs."""
+        started = time.monotonic()
+        self._group.seat.wait(seconds)
+        for stepper in self.steppers.values():
+            self._billing.credit_pause(stepper.job, time.monotonic() - started)
+
     def close(self) -> None:
         """Release the threads and files of the jobs that are still open."""
         for stepper in self.steppers.values():
@@ -117,7 +127,7 @@ class JobRunner:
         """Charge the block's time to the job, and close the job if the block fails."""
         for stepper in self.steppers.values():
             stepper.job.waits_for = job
-        has_failed = True
+        has_failed, fault = True, None
         with job.holding_replica():
             try:
                 yield
@@ -125,12 +135,13 @@ class JobRunner:
             except Revoked:
                 log.info("%s: stopped after step %d, being no longer ours", job.id, job.step)
             except Exception as error:
+                fault = error
                 self._faults.handle(job, error)
             finally:
                 for stepper in self.steppers.values():
                     stepper.job.waits_for = None
         if has_failed:
-            self._close_job(job, decoded=False)
+            self._close_job(job, decoded=False, fault=fault)
 
     @contextmanager
     def _assigning_blame(self, stepper: Stepper) -> Iterator[None]:
@@ -141,15 +152,17 @@ class JobRunner:
             shared = len(self.active) > 1
             raise self._faults.blame(stepper.job, stepper.recipe, error, shared=shared) from None
 
-    def _close_job(self, job: RunningJob, *, decoded: bool) -> None:
+    def _close_job(self, job: RunningJob, *, decoded: bool, fault: Exception | None = None) -> None:
         """Free the ranks of a job, settle its charge, and credit the jobs that it paused."""
         if stepper := self.steppers.pop(job.key, None):
             stepper.close()
         with job.holding_replica():
             with suppress(RanksLost, OutOfMemory):
                 self._group.drop(job.key)
-            if not (decoded or self._group.alive or self._shutdown.has_begun):
-                self._give_up_open_jobs()
+            if isinstance(fault, NeighbourLost):
+                self._give_up_open_jobs(fault)
+            elif not (decoded or self._group.alive or self._shutdown.has_begun):
+                self._give_up_open_jobs(LostBesideOthers("Its ranks were lost under another job"))
                 # The job that the ranks died under pays for their restart.
                 self._recovery.restart_ranks()
         charge = job.gpu_seconds if decoded else self._billing.charge_rest(job)
@@ -158,10 +171,10 @@ class JobRunner:
             if other.priority != job.record.priority:
                 self._billing.credit_pause(other.job, job.busy_seconds)
 
-    def _give_up_open_jobs(self) -> None:
+    def _give_up_open_jobs(self, fault: Exception) -> None:
         while self.steppers:
             _, stepper = self.steppers.popitem()
             stepper.close()
             job = stepper.job
-            self._faults.handle(job, LostBesideOthers("Its ranks were lost under another job"))
+            self._faults.handle(job, fault)
             self._billing.settle(job, job.gpu_seconds)

@@ -11,6 +11,7 @@ from ..media.gate import EarlyDecoder
 from ..spec.geometry import Geometry
 from ..spec.job import Provenance
 from ..spec.recipe import Recipe
+from .ranks.bookings import Booking
 from .ranks.messages import Stepped
 from .revocable import Revocable
 
@@ -61,6 +62,8 @@ class RunningJob(Revocable):
         """How long it may run before it is paused again, so that it cannot be starved."""
         self.waits_for: RunningJob | None = None
         """The job that the replica's loop is working on, which may be another."""
+        self.booking: Booking | None = None
+        """The hold of a wide job on other replicas' ranks."""
         self._gpus = gpus
         # This is one value, so that other threads never read half of a change.
         self._span = _Span(earlier_seconds=0, started_at=0, share=0)
@@ -73,7 +76,8 @@ class RunningJob(Revocable):
 
     @property
     def gpu_seconds(self) -> float:
-        return self.busy_seconds * self._gpus
+        borrowed = self.booking.gpu_seconds if self.booking else 0
+        return self.busy_seconds * self._gpus + borrowed
 
     @contextmanager
     def holding_replica(self, share: float = 1) -> Iterator[None]:

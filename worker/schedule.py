@@ -1,7 +1,8 @@
 """Chooses a replica's next action from a snapshot of its state, with no I/O and no clock.
 
 Up to `--max-batch` jobs of one priority are active, and share their steps. Preemption opens jobs
-of a higher priority, and the bulk ones are paused until those have ended.
+of a higher priority, and the bulk ones are paused until those have ended. On an elastic node,
+they also pause while their rank is lent to another replica's wide job.
 """
 
 import math
@@ -11,6 +12,7 @@ from ..jobs.db.tables import JobRecord
 from ..jobs.queue import transitions
 from ..jobs.queue.sharing import Vacancy, vacancy_beside
 from ..spec.card import Capacity
+from .ranks.bookings import Loan
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Snapshot:
     paused: tuple[JobSnapshot, ...] = ()
     pools_to_preempt: frozenset[str] = frozenset()
     """The pools in which an interactive job waits for a bulk job to pause."""
+    loan: Loan | None = None
+    """Whether another replica's wide job wants the rank, or has it."""
     join_is_due: bool = True
     """False for a short while after a `Join` that found no job."""
     store_is_proven: bool = True
@@ -73,6 +77,16 @@ class Join:
     vacancy: Vacancy
     otherwise: "Action"
     """What to do if there is no such job."""
+
+
+@dataclass(frozen=True)
+class LendRank:
+    """Pause any jobs, and let the wide job that wants the rank have it."""
+
+
+@dataclass(frozen=True)
+class WaitWhileLent:
+    """Wait until the wide job gives the rank back."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +148,8 @@ Action = (
     ClaimNext
     | Preempt
     | Join
+    | LendRank
+    | WaitWhileLent
     | StepActive
     | DecodeChunk
     | Abandon
@@ -148,8 +164,12 @@ Action = (
 
 def next_action(state: Snapshot) -> Action:
     """Return what the replica should do in its next turn."""
+    if state.loan == "wanted" and all(map(_may_be_paused, state.active)):
+        return LendRank()
     if state.active:
         return _action_when_busy(state)
+    if state.loan:
+        return WaitWhileLent()
     if not state.store_is_proven:
         return WaitForStore()
     if state.trouble:
@@ -167,7 +187,7 @@ def _action_when_busy(state: Snapshot) -> Action:
     if state.seconds_until_stop < math.inf:
         # Even a job that should finish in time is saved, since that is only an estimate.
         return SaveAll(then=action)
-    if state.is_stopping or state.trouble or not state.finisher_has_room:
+    if state.is_stopping or state.trouble or state.loan or not state.finisher_has_room:
         return action
     if vacancy := _vacancy(state):
         action = Join(vacancy, otherwise=action)
@@ -183,9 +203,9 @@ def _advance(state: Snapshot) -> Action:
             return HandBack(job.key)
         if job.is_revoked:
             return Abandon(job.key)
-        if job.chunk_is_denoised:
+        if job.chunk_is_denoised and state.loan != "lent":
             return DecodeChunk(job.key)
-    return StepActive()
+    return WaitWhileLent() if state.loan == "lent" else StepActive()
 
 
 def _vacancy(state: Snapshot) -> Vacancy | None:

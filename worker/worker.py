@@ -25,6 +25,7 @@ from ..spec.binding import binding_of, describe_binding
 from ..spec.errors import CannotServe
 from .placement import Placement
 from .ranks.group import RankGroup
+from .ranks.node import Node
 from .replica import ReplicaLoop
 from .stages.limits import base_timeout
 from .stages.prepare import Preparer
@@ -67,6 +68,7 @@ class WorkerProcess:
         if placement.card.architecture.causal:  # Its whole job takes only a few seconds.
             SPARE.keep_ready()
         self._replicas = []
+        elastic_node = Node(placement.replicas[0], len(placement.replicas))
         for index, plan in enumerate(placement.replicas):
             info = ReplicaInfo(
                 id=f"{name}.{index}",
@@ -78,8 +80,12 @@ class WorkerProcess:
                 lease_seconds=settings.lease_seconds,
                 capacity=plan.capacity,
                 process=self._process,
+                elastic_ranks=plan.elastic_ranks,
             )
-            group = RankGroup(plan, base_timeout(settings))
+            if plan.elastic_ranks:
+                group = RankGroup(plan, base_timeout(settings), elastic_node, index)
+            else:
+                group = RankGroup(plan, base_timeout(settings))
             self._replicas.append(
                 ReplicaLoop(settings, db, store, group, info, scratch, self._preparer, self._die)
             )

@@ -39,7 +39,7 @@ class LayoutChoice:
 
     replicas: int
     layout: str
-    """For a mix this is the value of `--mix`, and the next two fields are its wide replicas'."""
+    """A label, the value of `--mix`, or `elastic`. The next two fields are of the widest layout."""
     gpus_per_replica: int
     latency_seconds: SourcedValue
     video_seconds_per_node_hour: SourcedValue

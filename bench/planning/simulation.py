@@ -1,13 +1,14 @@
 """Simulates a node that has an endless bulk backlog, and gets interactive jobs at random times.
 
 The service's own `jobs_for` decides where each of those goes. All jobs are alike, and claiming or
-pausing one takes no time.
+pausing one takes no time. A team starts once the last of its replicas has ended its step, and the
+others are idle until then.
 """
 
 import math
 import random
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -68,27 +69,40 @@ class _Replica:
         return start + max(boundary - into_job - _INSTANT, 0)
 
     def as_candidate(self, moment: float) -> Candidate:
-        free_in = self.resumes_at - moment if moment < self.resumes_at else self.times.step / 2
-        return Candidate(self.id, self.times.gpus, idle=False, free_in=free_in)
+        is_blocked = moment < self.resumes_at
+        free_in = self.resumes_at - moment if is_blocked else self.times.step / 2
+        return Candidate(self.id, self.times.gpus, False, free_in, is_blocked)
 
-    def run_interactive(self, moment: float) -> None:
-        """Run an interactive job. The paused bulk job earns its share of time, as in a worker."""
+    def pause(self, moment: float, until: float) -> None:
+        """Pause the bulk job, which earns its share of time, as in a worker."""
         self.owed = max(self.owed - (moment - self.resumes_at), 0)
-        self.owed += self.times.busy * _BULK_SHARE / (1 - _BULK_SHARE)
+        self.owed += (until - moment) * _BULK_SHARE / (1 - _BULK_SHARE)
         self.bulk_seconds = self.bulk_seconds_at(moment)
-        self.resumes_at = moment + self.times.busy
+        self.resumes_at = until
         self.pausable_at = self.resumes_at + max(self.owed - self.times.step, 0)
 
 
-def simulate(node: Sequence[Times], jobs_an_hour: float, jobs: int, seed: int = 0) -> Outcome:
-    """Run until that many interactive jobs have started. A seed gives every node the same ones."""
+def simulate(
+    node: Sequence[Times],
+    jobs_an_hour: float,
+    jobs: int,
+    seed: int = 0,
+    teams: Mapping[range, Times] | None = None,
+) -> Outcome:
+    """Run until that many interactive jobs have started. A seed gives every node the same ones.
+
+    An elastic node has `teams`, which are keyed by the numbers of their replicas.
+    """
     rng = random.Random(seed)
     arrivals = deque(accumulate(rng.expovariate(jobs_an_hour / 3600) for _ in range(jobs)))
     replicas = [
         _Replica(str(number), times, rng.uniform(0, times.busy))
         for number, times in enumerate(node)
     ]
-    job_seconds = {replica.id: replica.times.busy for replica in replicas}
+    times_on = {replica.id: replica.times for replica in replicas}
+    times_on |= {str(ranks): times for ranks, times in (teams or {}).items()}
+    members = {str(ranks): [str(rank) for rank in ranks] for ranks in teams or {}}
+    job_seconds = {place: times.busy for place, times in times_on.items()}
     clips_before = _bulk_clips(replicas, 0)
     moment = 0.0
     waiting: list[float] = []  # These are the times at which the waiting jobs arrived.
@@ -111,11 +125,14 @@ def simulate(node: Sequence[Times], jobs_an_hour: float, jobs: int, seed: int = 
             Waiting(str(number), "interactive", job_seconds, moment - arrived_at)
             for number, arrived_at in enumerate(waiting)
         ]
-        if own := jobs_for(asking, others, queue):
-            replica.run_interactive(moment)
-            arrived_at = waiting.pop(int(own[0].id))
-            latencies.append(replica.resumes_at + replica.times.finish - arrived_at)
+        if own := jobs_for(asking, others, queue, members):
+            number, place = next(iter(own.items()))
+            taken = [replicas[int(name)] for name in members.get(place, [place])]
+            end = _run_interactive(taken, moment, times_on[place].busy)
+            latencies.append(end + times_on[place].finish - waiting.pop(int(number)))
             may_claim = replicas
+        elif teams:
+            replica.pausable_at = moment + 2 * _INSTANT  # It asks again after its next step.
         else:
             # Until a job comes or starts, the replicas of this layout would get the same answer.
             may_claim = [other for other in may_claim if other.times != replica.times]
@@ -123,6 +140,15 @@ def simulate(node: Sequence[Times], jobs_an_hour: float, jobs: int, seed: int = 
     clips = len(latencies) + _bulk_clips(replicas, end) - clips_before
     p95 = math.inf if waiting else float(np.percentile(latencies, 95))
     return Outcome(clips * 3600 / end, p95)
+
+
+def _run_interactive(replicas: Sequence[_Replica], claimed_at: float, seconds: float) -> float:
+    """Pause each replica at its next chance, and return when the job ends."""
+    pauses = [replica.next_chance(claimed_at) for replica in replicas]
+    end = max(pauses) + seconds
+    for replica, moment in zip(replicas, pauses, strict=True):
+        replica.pause(moment, until=end)
+    return end
 
 
 def _bulk_clips(replicas: Sequence[_Replica], moment: float) -> float:

@@ -305,7 +305,7 @@ def bench_transfer(
 def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
     """Return the plan for a benchmark that runs the engine in this process, as a rank would."""
     from ...worker.placement import place
-    from ...worker.ranks.group import ALLOCATOR
+    from ...worker.ranks.processes import ALLOCATOR
 
     if engine.layout.gpus * engine.replicas > 1:
         raise CannotServe("This benchmark runs on one GPU; leave out --replicas and the degrees")

@@ -54,7 +54,7 @@ def plan(
             max=1e6,
             callback=finite,
             help="Simulate this many interactive jobs an hour beside a bulk backlog, and rank "
-            "mixes of wide and narrow replicas too. --max-latency then limits their p95.",
+            "mixed and elastic nodes too. --max-latency then limits their p95.",
         ),
     ] = None,
     node_price: NodePrice = None,

@@ -134,7 +134,7 @@ def _row(worker: Worker, state: str) -> tuple[object, ...]:
         worker.name,
         state,
         ",".join(worker.pools),
-        f"{len(worker.replicas)} x {first.layout}",
+        f"{len(worker.replicas)} x {'elastic' if first.elastic else first.layout}",
         f"{sum(replica.gpus for replica in worker.replicas)} x {device}",
         f"{first.memory_mb / 1024:.1f} GiB" if first.memory_mb else first.memory_mb,
         sum(len(replica.jobs) for replica in worker.replicas),

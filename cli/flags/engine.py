@@ -79,6 +79,14 @@ def _engine_options(
             metavar="LAYOUTS",
         ),
     ] = None,
+    elastic: Annotated[
+        bool,
+        _flag(
+            "Let --replicas of one GPU each join forces for an interactive job, and then go on "
+            "with their own.",
+            "--elastic",
+        ),
+    ] = False,
     max_batch: Annotated[
         int,
         _flag(
@@ -169,6 +177,11 @@ def _engine_options(
             "--mix names the replicas and their layouts itself, as in 1xcfg2-ulysses2,4x1 or "
             "1xtp4,4xoffload; leave out --replicas and the flags for a layout"
         )
+    if elastic and (mix is not None or replicas == 1 or layout != Layout()):
+        raise CannotServe(
+            "--elastic chooses each job's layout itself, and every GPU holds the whole model. Give "
+            "it --replicas with the number of GPUs, 2 or more, and no --mix or flag for a layout"
+        )
     return EngineOptions(
         model=model,
         served_names=tuple(served_model_name or ()),
@@ -181,6 +194,7 @@ def _engine_options(
         replicas=replicas,
         layout=layout,
         mix=() if mix is None else tuple(parse_layouts(mix, "--mix")),
+        elastic=elastic,
         max_batch=max_batch,
         max_gpu_memory=max_gpu_memory,
         init_timeout=init_timeout,
@@ -223,13 +237,14 @@ def with_engine_flags(
 ) -> Callable[..., None]:
     """Give a command the flags above in place of its parameter `engine: EngineOptions`.
 
-    Only a command that is about a whole `worker` gets `--mix`, `--max-batch` and a served name.
+    Only a command that is about a whole `worker` gets `--mix`, `--elastic`, `--max-batch` and a
+    served name.
     """
     flags = dict(inspect.signature(_engine_options).parameters)
     ignored = ignored_flags()
     flags["model"] = flags["model"].replace(default=default_model)
     if not worker:
-        del flags["mix"], flags["max_batch"], flags["served_model_name"]
+        del flags["mix"], flags["elastic"], flags["max_batch"], flags["served_model_name"]
     own = inspect.signature(command, eval_str=True).parameters
 
     def run(**values: Any) -> None:

@@ -11,8 +11,9 @@ import sqlalchemy as sa
 from ... import __version__
 from ...spec.card import Capacity
 from ...spec.errors import CannotServe
+from ...spec.teams import Team
 from ..db.database import Database, now
-from ..db.tables import drains, has_status, jobs, replica_pools, replicas
+from ..db.tables import JobRecord, drains, has_status, jobs, replica_pools, replicas
 
 State = Literal["starting", "idle", "woken", "busy", "unwell", "stopping"]
 
@@ -68,6 +69,8 @@ class ReplicaInfo:
     capacity: Capacity | None = None
     process: str = ""
     """Differs between the processes that run under the worker's name, one after another."""
+    elastic_ranks: int = 0
+    """The number of replicas on its node, if that is elastic."""
 
     @property
     def identity(self) -> dict[str, str]:
@@ -77,6 +80,24 @@ class ReplicaInfo:
 def worker_of(replica_id: str) -> str:
     """Return the name of a replica's worker. A replica's id is that, a dot and a number."""
     return replica_id.rpartition(".")[0]
+
+
+def members_of(worker: str, team: Team) -> list[str]:
+    """Return the ids of a team's replicas."""
+    return [f"{worker}.{rank}" for rank in team.ranks]
+
+
+def has_joined(job: sa.FromClause = jobs) -> sa.ColumnElement[bool]:
+    """Return the condition that a replica is in the team of the job's latest attempt."""
+    return sa.and_(
+        replicas.c.joined_job == job.c.id, replicas.c.joined_attempt == job.c.attempt_number
+    )
+
+
+def record_team(db: Database, worker: str, team: Team, job: JobRecord) -> None:
+    update = replicas.update().where(replicas.c.id.in_(members_of(worker, team)))
+    with db.connect() as connection:
+        connection.execute(update.values(joined_job=job.id, joined_attempt=job.attempt_number))
 
 
 @lru_cache(256)
@@ -108,6 +129,7 @@ def enrol(db: Database, connection: sa.Connection, replica: ReplicaInfo) -> None
         capacity=replica.capacity.model_dump_json() if replica.capacity else None,
         layout=replica.layout,
         gpus=replica.gpus,
+        elastic_ranks=replica.elastic_ranks or None,
         home=replica.pools[0],
         state="starting",
         started_at=now(),
@@ -159,8 +181,9 @@ def one_is_free(pool: sa.ColumnElement[str]) -> sa.Exists:
 
 
 def has_another_layout(pool: sa.ColumnElement[str]) -> sa.Exists:
-    """Return the condition that a responsive replica's layout is not the parameter `layout`."""
-    another = replicas.c.layout != sa.bindparam("layout")
+    """Return the condition that a responsive replica offers more than the parameter `layout`."""
+    is_elastic = replicas.c.elastic_ranks.is_not(None)
+    another = sa.or_(replicas.c.layout != sa.bindparam("layout"), is_elastic)
     return (
         sa.exists()
         .select_from(IN_POOLS)

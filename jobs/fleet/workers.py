@@ -13,9 +13,17 @@ from ..db.tables import drains, has_status, jobs, replica_pools, replicas
 from ..errors import Conflict, NotFound
 from . import pools
 from .coverage import unserved_pools
-from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE, IS_SILENT, parse_capacity
+from .replicas import IN_POOLS, IS_DRAINED, IS_LIVE, IS_SILENT, has_joined, parse_capacity
 
 _OTHER = jobs.alias()
+_IS_LENT_TO_OTHER = (
+    sa.exists()
+    .where(replicas.c.id == jobs.c.replica_id, has_joined(_OTHER))
+    .correlate(jobs, _OTHER)
+)
+_WIDE_JOB = sa.select(jobs.c.id).where(
+    has_joined(), has_status("running"), jobs.c.step.is_distinct_from(jobs.c.steps)
+)
 # A job that has taken all of its steps has left the ranks, and neither pauses nor is paused.
 IS_PREEMPTED = sa.and_(
     has_status("running"),
@@ -23,16 +31,16 @@ IS_PREEMPTED = sa.and_(
     jobs.c.step.is_distinct_from(jobs.c.steps),
     sa.exists().where(
         has_status("running", _OTHER),
-        _OTHER.c.replica_id == jobs.c.replica_id,
+        sa.or_(_OTHER.c.replica_id == jobs.c.replica_id, _IS_LENT_TO_OTHER),
         _OTHER.c.priority == "interactive",
         _OTHER.c.claimed_at >= jobs.c.claimed_at,
         _OTHER.c.step.is_distinct_from(_OTHER.c.steps),
     ),
 )
-"""Whether a job is paused while its replica runs an interactive one."""
+"""Whether a job is paused while its replica runs an interactive one, alone or in a team."""
 _REPLICAS = (
     sa.select(replicas, replica_pools.c.pool, IS_DRAINED.label("drained"), IS_LIVE.label("live"))
-    .add_columns(IS_SILENT.label("silent"))
+    .add_columns(IS_SILENT.label("silent"), _WIDE_JOB.scalar_subquery().label("wide_job"))
     .select_from(IN_POOLS)
     .order_by(replicas.c.id)
 )
@@ -141,7 +149,7 @@ def _worker(rows: list[Row], held: dict[str, list[HeldJob]], models: dict[str, s
 
 
 def _replica(row: Row, held: list[HeldJob]) -> Replica:
-    fields: dict[str, Any] = row._asdict() | {"jobs": held}
+    fields: dict[str, Any] = row._asdict() | {"jobs": held, "elastic": bool(row.elastic_ranks)}
     if capacity := parse_capacity(row.capacity):
         fields["hardware"] = capacity.replica
         fields |= {"memory_mb": capacity.memory >> 20, "job_memory_mb": capacity.free >> 20}

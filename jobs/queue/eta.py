@@ -20,6 +20,7 @@ from ..db.lanes import OVER_BUDGET, end_of_lane, is_ready
 from ..db.tables import JobRecord, has_status, jobs, lanes, pools
 from ..fleet.coverage import Coverage, coverage_of
 from ..fleet.pace import Pace
+from ..fleet.replicas import has_joined
 from ..stats.budgets import over_budget_warning
 
 # A queue up to this length is read whole. A longer one is judged by the places at its lanes' ends,
@@ -34,9 +35,10 @@ _POOL = sa.bindparam("pool", type_=sa.Text)
 _PACE = sa.select(pools.c.mean_work, pools.c.mean_busy_seconds, pools.c.mean_finish_seconds).where(
     pools.c.name == _POOL
 )
-_RUNNING = sa.select(jobs.c.work, jobs.c.step, jobs.c.steps, jobs.c.priority).where(
-    has_status("running"), jobs.c.pool == _POOL
-)
+_TEAM_SIZE = sa.select(sa.func.count()).where(has_joined()).correlate(jobs).scalar_subquery()
+_RUNNING = sa.select(
+    *jobs.c["id", "work", "step", "steps", "priority"], _TEAM_SIZE.label("team_size")
+).where(has_status("running"), jobs.c.pool == _POOL)
 _OPEN_LANES = sa.select(
     lanes.c.id,
     lanes.c.tenant,
@@ -192,6 +194,10 @@ class _Snapshot:
         """Return whether the job's lane is closed. One newer than the snapshot counts as open."""
         return job.lane_id <= self.newest_lane and job.lane_id not in self.open_lanes
 
+    def replicas_at_work_on(self, job: JobRecord) -> int:
+        """Return the size of a running job's team, or 1 if it has none."""
+        return next((row.team_size for row in self.running if row.id == job.id), 0) or 1
+
     def obstacle_of(self, job: JobRecord) -> str | None:
         """Return a warning if the job waits for its tenant's budget or for a suitable replica."""
         if job.tenant in self.over_budget:
@@ -235,7 +241,8 @@ class EtaEstimator:
         if job.status == "running":
             if pace is None:
                 return Eta()
-            return Eta(seconds=round(_seconds_left(job, pace) + pace.finish_seconds, 3))
+            seconds = _seconds_left(job, pace) / snapshot.replicas_at_work_on(job)
+            return Eta(seconds=round(seconds + pace.finish_seconds, 3))
         ahead = snapshot.queue.ahead_of(job)
         position = ahead.jobs + 1
         obstacle = snapshot.obstacle_of(job)

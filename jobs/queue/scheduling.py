@@ -21,14 +21,16 @@ from ...spec.admission import Size, size_limit
 from ...spec.card import ModelCard
 from ...spec.job import PRIORITIES
 from ...spec.request import Priority
+from ...spec.teams import Team
 from ..db.database import Database, Row, greatest, now
 from ..db.lanes import MAY_RUN, OVER_BUDGET, head_of, limit_values
 from ..db.tables import JobRecord, drains, jobs, lanes, pools, shares
 from ..errors import DatabaseUnavailable
 from ..fleet.pace import Pace
 from ..fleet.pools import parse_card
-from ..fleet.replicas import POLL_SECONDS, ReplicaInfo, has_another_layout, one_is_free
+from ..fleet.replicas import POLL_SECONDS, ReplicaInfo, has_another_layout, one_is_free, record_team
 from . import mixed_pools, sharing, transitions
+from .mixed_pools import Offer
 from .transitions import Ticket
 
 NORMAL_SHARE = 0.25
@@ -53,6 +55,8 @@ class Claim:
     """The GPU seconds that the job was expected to take."""
     credit_rates: Mapping[str, float]
     """What each of its GPU seconds adds to the credit of each priority."""
+    team: Team | None = None
+    """The ranks that a wide job takes, on an elastic node."""
 
     @property
     def ticket(self) -> Ticket:
@@ -101,15 +105,19 @@ def claim(
             lane = _choose(waiting, pool, replica.gpus, least_shares, preempting)
             if lane is None:
                 break
-            job_id = offered.get(lane.lane_id)
+            job_id, team = offered.get(lane.lane_id, Offer())
             if vacancy:
-                job_id = job_id or lane.head
+                job_id, team = job_id or lane.head, None
                 if not sharing.fills(db, vacancy, job_id):
                     return None
-            if job := transitions.claim(db, replica, lane.lane_id, provenance, limit, job_id):
+            origin = provenance | team.provenance if team else provenance
+            if job := transitions.claim(db, replica, lane.lane_id, origin, limit, job_id):
                 cost = _expected_seconds(pool, job.work, replica.gpus)
                 rates = _credit_rates(job.priority, waiting, least_shares)
-                claimed = Claim(job, card, limit, cost, rates)
+                claimed = Claim(job, card, limit, cost, rates, team)
+                if team:
+                    with suppress(DatabaseUnavailable):  # The node itself still knows the team.
+                        record_team(db, replica.worker, team, job)
                 _charge(db, claimed, pool, _tenant_clock(waiting, job.priority))
                 return claimed
             if job_id is None:  # Other replicas have taken or locked all of the lane's jobs.
@@ -171,7 +179,7 @@ def _pool_to_serve(db: Database, replica: ReplicaInfo, name: str) -> Row | None:
 
 def _lanes_for(
     db: Database, replica: ReplicaInfo, pool: Row, skip: list[int], *, idle: bool
-) -> tuple[Sequence[Row], Mapping[int, str | None]]:
+) -> tuple[Sequence[Row], Mapping[int, Offer]]:
     """Return the lanes that the replica may claim from, and any jobs dispatched to it in them."""
     limit = size_limit(replica.capacity, parse_card(pool.card).capacity)
     waiting = _in_turn(next_lanes(db, pool.name, limit, skip))

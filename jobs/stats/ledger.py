@@ -36,6 +36,7 @@ _RUNNING = (
         jobs.c.claimed_at.label("began_at"),
         _NODE.label("node_gpus"),
         sa.func.coalesce(replicas.c.home, jobs.c.pool).label("home"),
+        replicas.c.layout.label("home_layout"),
     )
     .select_from(_OF_JOBS)
     .where(has_status("running"))
@@ -73,8 +74,9 @@ def record_rest(
 ) -> None:
     """Record time that an attempt has used just now, after it ended."""
     gpus = (job.provenance or {}).get("gpus", 1)
-    node = sa.select(replicas.c.home, _NODE_GPUS.scalar_subquery()).filter_by(id=job.replica_id)
-    home, node_gpus = connection.execute(node).first() or (job.pool, gpus)
+    node = sa.select(replicas.c.home, replicas.c.layout, _NODE_GPUS.scalar_subquery())
+    found = connection.execute(node.filter_by(id=job.replica_id)).first()
+    home, home_layout, node_gpus = found or (job.pool, None, gpus)
     entry = ledger.insert().values(
         kind="attempt",
         pool=job.pool,
@@ -87,6 +89,7 @@ def record_rest(
         gpu_seconds=gpu_seconds,
         node_gpus=node_gpus,
         home=home,
+        home_layout=home_layout,
     )
     connection.execute(entry, {"lane_id": job.lane_id})
 

@@ -86,7 +86,7 @@ def add_up(entries: Iterable[Row], step: Step) -> dict[tuple[datetime, UsageKey]
                 totals[start, key].add({"up.gpu": gpu, "up.node": node})
             else:
                 totals[start, key].add({f"gpu.{entry.outcome}": gpu, "node.busy": node})
-                home = UsageKey(entry.home, entry.layout)
+                home = UsageKey(entry.home, entry.home_layout or entry.layout)
                 totals[start, home].add({"taken.gpu": gpu, "taken.node": node})
     return totals
 

@@ -42,8 +42,10 @@ def test_a_mix_keeps_the_throughput_of_8x1_at_under_half_its_latency(monkeypatch
     answer = json.loads(
         plan(monkeypatch, "--interactive-per-hour 6 --max-latency 90 --json").stdout
     )
-    best, single = answer["layouts"][0], answer["layouts"][-1]
-    assert shlex.split(answer["launch"])[-2:] == ["--mix", "1xcfg2-ulysses2,4x1"]
+    elastic, best, *_, single = answer["layouts"]
+    assert shlex.split(answer["launch"])[-3:] == ["--replicas", "8", "--elastic"]
+    assert elastic["interactive_p95_seconds"]["value"] < best["interactive_p95_seconds"]["value"]
+    assert shlex.split(best["launch"])[-2:] == ["--mix", "1xcfg2-ulysses2,4x1"]
     assert (best["replicas"], single["layout"], single["meets_latency"]) == (5, "single", False)
     throughput, p95 = (
         best[name]["value"] / single[name]["value"]
@@ -51,6 +53,22 @@ def test_a_mix_keeps_the_throughput_of_8x1_at_under_half_its_latency(monkeypatch
     )
     assert throughput > 0.96 and p95 < 0.5
     assert best["interactive_p95_seconds"]["source"] == "simulated"
+
+
+def test_a_team_waits_for_the_last_step_of_its_replicas():
+    """Of two replicas that are out of phase, the later one has 2/3 of a step left on average."""
+    lone, rate = Times(1, 1000, 9, 9, 0), 0.5
+    outcomes = [
+        simulate([lone] * 2, rate, 1, seed, teams={range(2): Times(2, 1, 0, 0, 0)})
+        for seed in range(400)
+    ]
+    waits = [outcome.p95_seconds for outcome in outcomes]
+    assert sum(waits) / len(waits) == pytest.approx(6, rel=0.05)
+
+
+def test_no_elastic_node_is_planned_where_one_gpu_cannot_hold_the_model(monkeypatch):
+    result = plan(monkeypatch, "--model super --interactive-per-hour 1")
+    assert "reelq serve" in result.stdout and "elastic" not in result.stdout
 
 
 def test_a_rate_that_no_layout_can_serve_is_refused(monkeypatch):

@@ -13,7 +13,8 @@ from reelq.spec.errors import CannotServe
 from reelq.spec.memory import GIB
 from reelq.worker.hardware import Driver, Gpu, Machine
 from reelq.worker.ranks import collective
-from reelq.worker.ranks.group import RankGroup, RanksLost
+from reelq.worker.ranks.group import RankGroup
+from reelq.worker.ranks.processes import RankProcesses, RanksLost
 
 H100, DRIVER = Gpu("H100", 80 * GIB), Driver((13, 0), "13.0")
 
@@ -90,11 +91,11 @@ def test_a_collective_that_hangs(doctor, monkeypatch):
     """The rank is a mock here. test_group.py freezes a real one."""
 
     def exchange(group, commands, seconds, late):
-        if commands == [None, None]:
+        if commands == {0: None, 1: None}:
             raise RanksLost(f"Rank 1 {late}")
 
-    monkeypatch.setattr(RankGroup, "_spawn", lambda group, listener: None)
-    monkeypatch.setattr(RankGroup, "_exchange", exchange)
+    monkeypatch.setattr(RankProcesses, "_spawn", lambda group, listener: None)
+    monkeypatch.setattr(RankProcesses, "exchange", exchange)
     found = doctor("--ulysses-degree", 2, faults=["collective"])["collective"]
     assert "Rank 1 did not answer within 300 s. On a node whose GPUs share PCIe" in found
 

@@ -52,7 +52,7 @@ def misread(monkeypatch):
         def start(self):
             folder = folders.get(self.plan.layout.label) or fetch(self.plan.card)
             self.handler = Handler(
-                Load(replace(self.plan, layout=Layout()), folder, 0, 0, None), None
+                Load(replace(self.plan, layout=Layout()), folder, 0, 0, None), {}
             )
 
         def _ask(self, command, allowance):

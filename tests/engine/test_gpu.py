@@ -23,7 +23,8 @@ from reelq.spec.memory import Residency
 from reelq.spec.plan import GroupPlan
 from reelq.worker.guardrails.detector import FrameByFrame
 from reelq.worker.hardware import Machine
-from reelq.worker.ranks.group import OutOfMemory, RankGroup
+from reelq.worker.ranks.group import RankGroup
+from reelq.worker.ranks.processes import OutOfMemory
 from support.checkpoints import checkpoint
 from support.engines import (
     IMAGE,

@@ -22,8 +22,7 @@ LARGE = SMALL.model_copy(update={"replica": "large", "memory": 50_000})
 def dealt(fleet, waiting):
     """The ids of the jobs that each replica finds to be its own."""
     return {
-        one.id: [job.id for job in jobs_for(one, [r for r in fleet if r is not one], waiting)]
-        for one in fleet
+        one.id: list(jobs_for(one, [r for r in fleet if r is not one], waiting)) for one in fleet
     }
 
 

@@ -19,7 +19,7 @@ from standardwebhooks import Webhook
 
 from reelq.client import Client, Manifest, ReelqError
 from reelq.jobs.errors import DatabaseUnavailable
-from support.hooks import POISON
+from support.hooks import POISON, TEAMS
 from support.proxy import TcpProxy
 from support.receiver import Receiver
 from support.relay import StoreRelay
@@ -82,8 +82,10 @@ class Chaos:
                 series.result()
 
     def start_worker(self, number):
-        """The first is a mixed node, which gives the pool two layouts. The second shares steps."""
-        return self.site.worker(*(["--mix", "1xcfg2,1x1"], ["--max-batch", "3"], [])[number])
+        """The first is a mixed node, which gives the pool two layouts. The second shares steps,
+        and the third is elastic."""
+        flags = ["--mix", "1xcfg2,1x1"], ["--max-batch", "3"], ["--replicas", "4", "--elastic"]
+        return self.site.worker(*flags[number])
 
     def kill_worker(self, chance):
         with self._busy_worker() as number:
@@ -319,6 +321,7 @@ def test_nothing_is_lost_whatever_breaks(new_site, postgres, seaweed):
             max_attempts=ATTEMPTS,
             checkpoint_seconds=CHECKPOINT,
             retention_days=1,
+            **{TEAMS: 1},
             AWS_ENDPOINT_URL=store.url,
         )
         site.migrate()  # The test's own connections are made now, and so bypass the proxy.

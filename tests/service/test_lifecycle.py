@@ -14,13 +14,13 @@ from support.service import HELD, MODEL, QUICK, READY, is_gone, until
 ENDLESS_DOWNLOAD = """
 import time
 from concurrent.futures import ThreadPoolExecutor
-from reelq.worker.ranks import group
+from reelq.worker.ranks import processes
 
 def fetch(card):
     print("Downloading", flush=True)
     ThreadPoolExecutor().submit(time.sleep, 3600).result()
 
-group.fetch = fetch
+processes.fetch = fetch
 """
 
 

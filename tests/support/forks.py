@@ -114,7 +114,7 @@ class Forked:
 
 
 def subprocess_for_ranks(via):
-    """Return a stand-in for `subprocess` in `reelq.worker.ranks.group`."""
+    """Return a stand-in for `subprocess` in `reelq.worker.ranks.processes`."""
     fork = functools.partial(Forked, via, owner=os.getpid())
     return types.SimpleNamespace(**vars(subprocess) | {"Popen": fork})
 
@@ -154,7 +154,7 @@ def _report_exit(pid, caller):
 
 
 def _main():
-    from reelq.worker.ranks import group
+    from reelq.worker.ranks import processes
 
     from . import hooks
 
@@ -180,7 +180,7 @@ def _main():
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir, sys.argv = None, argv
-    group.subprocess = subprocess_for_ranks(socket.socket(fileno=via))
+    processes.subprocess = subprocess_for_ranks(socket.socket(fileno=via))
     runpy.run_module(argv[0], run_name="__main__")
 
 

@@ -15,6 +15,8 @@ STEP_LIMIT = "step-limit"
 """A file in that folder. While it exists, no job goes beyond the step that it names."""
 STEP_LOG = "steps-taken"
 """A file in that folder, which gets a line with the attempt's key for each step."""
+TEAMS = "TEST_TEAMS"
+"""With this variable, every interactive job takes a team if it can, however short it is."""
 WOKEN = "A wake-up has reached the replica"
 
 
@@ -24,6 +26,7 @@ def install():
     _hold_jobs()
     _limit_and_log_steps()
     _die_of_poison()
+    _prefer_teams()
     _log_wake_ups()
 
 
@@ -72,7 +75,7 @@ def _limit_and_log_steps():
             time.sleep(0.01)
             most = limit()
         answer = run(handler, command)
-        if handler.engine.mesh.world.rank == 0:
+        if handler.chains[command.key]._engine.mesh.world.rank == 0:
             with Path(os.environ[GATES], STEP_LOG).open("a") as log:
                 log.write("".join(f"{key}\n" for key in (command.key, *command.others)))
         return answer if most is None else [replace(stepped, seconds=0.4) for stepped in answer]
@@ -90,6 +93,18 @@ def _die_of_poison():
         return run(handler, command)
 
     Handler.run = run
+
+
+def _prefer_teams():
+    from reelq.jobs.fleet import dispatch
+    from reelq.jobs.queue import mixed_pools
+
+    def jobs_for(*arguments):
+        if TEAMS in os.environ:
+            dispatch.TEAM_SECONDS = -1e6
+        return dispatch.jobs_for(*arguments)
+
+    mixed_pools.jobs_for = jobs_for
 
 
 def _log_wake_ups():

@@ -74,7 +74,8 @@ class Queue:
         return self.service.get(job_id, None)
 
     def claim(self, replica, bulk_share=0.0, **options):
-        return scheduling.claim(self.db, replica, PROVENANCE, bulk_share, **options)
+        provenance = PROVENANCE | {"layout": replica.layout, "gpus": replica.gpus}
+        return scheduling.claim(self.db, replica, provenance, bulk_share, **options)
 
     def upload(self, ticket):
         key = f"{ticket.prefix}mp4"

@@ -15,9 +15,10 @@ from reelq.spec.plan import GroupPlan
 from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.request import JobRequest
 from reelq.spec.resolve import resolve
-from reelq.worker.ranks import group as group_module
-from reelq.worker.ranks.group import OutOfMemory, RankGroup, RanksLost
+from reelq.worker.ranks import processes
+from reelq.worker.ranks.group import RankGroup
 from reelq.worker.ranks.messages import Channel
+from reelq.worker.ranks.processes import OutOfMemory, RanksLost
 
 PLAN = GroupPlan(RANDOM_MODELS["random:tiny"], Layout(ulysses=2))
 
@@ -107,7 +108,7 @@ def test_a_first_collective_that_hangs_ends_the_start_with_its_remedy(monkeypatc
             os.kill(group.pids[1], signal.SIGSTOP)
         send(channel, message)
 
-    monkeypatch.setattr(group_module, "COLLECTIVE_SECONDS", 1)
+    monkeypatch.setattr(processes, "COLLECTIVE_SECONDS", 1)
     monkeypatch.setattr(Channel, "send", freeze_a_rank_and_send)
     with pytest.raises(CannotServe, match=r"first collective.*within 1 s.*NCCL_P2P_DISABLE=1"):
         group.start()

@@ -188,3 +188,18 @@ def test_a_mix_is_refused_if_any_part_of_it_cannot_run(asked, words):
 def test_a_mix_that_is_mistyped_or_contradicted_is_refused(flags, words):
     result = CliRunner().invoke(app, ["serve", "random:tiny", *flags.split()])
     assert re.search(words, result.exception.message)
+
+
+def test_an_elastic_node_needs_the_whole_model_and_its_communicators_on_each_gpu():
+    fixed = place(EngineOptions("random:nano", replicas=8), node(8)).replicas[0]
+    plans = place(EngineOptions("random:nano", replicas=8, elastic=True), node(8)).replicas
+    assert [(plan.gpus, plan.ranks) for plan in plans] == [(tuple(range(8)), 8)] * 8
+    assert plans[0].capacity.free < fixed.capacity.free
+    with pytest.raises(CannotServe, match=r"--elastic: each rank would hold all.*would work: --"):
+        place(EngineOptions("random:super", replicas=8, elastic=True), node(8))
+
+
+@pytest.mark.parametrize("flags", ["", "--mix 2x1", "--replicas 2 --ulysses-degree 2"])
+def test_elastic_takes_only_a_number_of_replicas(flags):
+    result = CliRunner().invoke(app, ["doctor", "random:tiny", "--elastic", *flags.split()])
+    assert "Give it --replicas" in str(result.exception)

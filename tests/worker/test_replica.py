@@ -16,7 +16,7 @@ from reelq.jobs.queue import transitions
 from reelq.jobs.storage import uploads
 from reelq.spec.card import Capacity
 from reelq.spec.errors import CannotServe
-from reelq.worker.ranks.group import OutOfMemory, RanksStuck
+from reelq.worker.ranks.processes import OutOfMemory, RanksStuck
 from reelq.worker.replica import initial_provenance
 from reelq.worker.stages import artifacts, limits
 from support.replicas import refuse_uploads, rollout, transfer
@@ -156,7 +156,7 @@ def test_a_rank_that_cannot_be_killed_ends_the_worker(queue, bench, monkeypatch)
 
     job = queue.submit()
     bench.turn()
-    [process] = bench.ranks.processes
+    [process] = bench.ranks.processes.children
     process.kill()
     monkeypatch.setattr(process, "wait", never_ends)
     job = bench.attempt(job)

@@ -8,7 +8,7 @@ import pytest
 from reelq.jobs.errors import StoreBroken
 from reelq.jobs.queue import transitions
 from reelq.jobs.storage import garbage
-from reelq.worker.ranks.group import RanksLost
+from reelq.worker.ranks.processes import RanksLost
 from reelq.worker.stages import saves
 from support.replicas import refuse_uploads, rollout, transfer
 from support.service import PATIENCE, until

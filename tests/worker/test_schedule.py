@@ -13,6 +13,7 @@ from reelq.worker.schedule import (
     HandBack,
     JobSnapshot,
     Join,
+    LendRank,
     Preempt,
     RestartRanks,
     SaveAll,
@@ -21,6 +22,7 @@ from reelq.worker.schedule import (
     StepActive,
     WaitForFinisher,
     WaitForStore,
+    WaitWhileLent,
     next_action,
 )
 
@@ -144,3 +146,25 @@ def test_preempting_goes_before_joining():
 )
 def test_before_a_deadline_all_jobs_are_saved_and_late_ones_handed_back(active, seconds, action):
     assert choose(*active, is_stopping=True, seconds_until_stop=seconds) == SaveAll(then=action)
+
+
+@pytest.mark.parametrize(
+    ("loan", "state", "action"),
+    [
+        ("wanted", {}, LendRank()),
+        ("wanted", dict(active=(bulk(),), pools_to_preempt={"a"}), LendRank()),
+        ("wanted", dict(active=(bulk(owed_seconds=3, step_seconds=2),)), STEP),
+        ("wanted", dict(active=(job(),), max_batch=2), STEP),
+        (
+            "wanted",
+            dict(active=(bulk(steps_left=0, chunk_is_denoised=True),)),
+            DecodeChunk("first"),
+        ),
+        ("lent", {}, WaitWhileLent()),
+        ("lent", dict(active=(bulk(chunk_is_denoised=True),)), WaitWhileLent()),
+        ("lent", dict(active=(bulk(is_revoked=True),)), Abandon("first")),
+        ("lent", dict(active=(bulk(),), seconds_until_stop=9), SaveAll(WaitWhileLent())),
+    ],
+)
+def test_a_rank_is_lent_when_its_jobs_may_pause_and_then_takes_no_step(loan, state, action):
+    assert next_action(Snapshot(pools=("a",), loan=loan, **state)) == action

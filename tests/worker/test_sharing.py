@@ -8,7 +8,8 @@ import pytest
 from reelq.spec.card import Capacity
 from reelq.spec.plan import GroupPlan
 from reelq.worker import replica, running_job
-from reelq.worker.ranks.group import OutOfMemory, RankGroup
+from reelq.worker.ranks.group import RankGroup
+from reelq.worker.ranks.processes import OutOfMemory
 from support.queues import TINY
 from support.replicas import rollout
 from support.service import PATIENCE, until

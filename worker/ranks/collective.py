@@ -9,30 +9,39 @@ import time
 import torch
 
 from ...engine.devices import take_device
-from ...engine.parallel.mesh import Axis, Mesh, connect
+from ...engine.parallel.mesh import ALONE, Axis, Mesh, connect, join_teams
 from ...spec.errors import CannotServe
+from ...spec.layout import Layout
+from ...spec.teams import team_layouts
 from .messages import Channel, Load
 
 _VALUES = {"cuda": 8 << 20, "cpu": 1 << 16}
 
 
-def join_ranks(load: Load, channel: Channel) -> Mesh | None:
-    """Connect to the other ranks and return the mesh, or None if this rank is alone.
+def join_ranks(load: Load, channel: Channel) -> dict[Layout, Mesh]:
+    """Connect to the other ranks, and return this one's mesh in each layout of several ranks.
 
     This answers the worker twice: when the rank has its device, and with the measured bandwidth.
     """
-    if load.plan.layout.gpus == 1:
-        return None
-    device = take_device(load.plan, load.rank)
+    plan = load.plan
+    if plan.ranks == 1:
+        return {}
+    device = take_device(plan, load.rank)
     channel.send(None)
     channel.receive()
-    connect(load.plan, load.rank, load.port, load.listener)
-    mesh = Mesh.join(load.plan.layout)
-    for axis in (mesh.world, mesh.tensor, mesh.ulysses, mesh.cfg, mesh.shard):
-        check_exchange(axis, device)  # The first use of each group opens its connections.
-    channel.send(check_exchange(mesh.world, device))
+    connect(plan, load.rank, load.port, load.listener)
+    if plan.elastic_ranks:
+        meshes = join_teams(team_layouts(plan.ranks, plan.card.architecture))
+    else:
+        meshes = {plan.layout: Mesh.join(plan.layout)}
+    widest = ALONE
+    for mesh in meshes.values():
+        widest = mesh.world
+        for axis in (mesh.world, mesh.tensor, mesh.ulysses, mesh.cfg, mesh.shard):
+            check_exchange(axis, device)  # The first use of each group opens its connections.
+    channel.send(check_exchange(widest, device))
     channel.receive()
-    return mesh
+    return meshes
 
 
 def check_exchange(axis: Axis, device: torch.device) -> float:

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -22,6 +22,7 @@ from ...engine.parallel.mesh import Mesh
 from ...engine.warm_up import warm_up
 from ...spec.errors import GuardrailBlocked, GuardrailError, InvalidRequest
 from ...spec.forcing import Forced
+from ...spec.layout import Layout
 from ..guardrails.checker import Guardrails
 from ..hardware import return_freed_memory
 from .messages import (
@@ -45,19 +46,23 @@ from .messages import (
 
 
 class Handler:
-    """One rank's engine, with the chain of each job that is open on it."""
+    """One rank's engine in each of its layouts, with the chain of each job that is open on it."""
 
-    def __init__(self, load: Load, mesh: Mesh | None) -> None:
+    def __init__(self, load: Load, meshes: Mapping[Layout, Mesh]) -> None:
         plan = load.plan
         device = take_device(plan, load.rank)
-        if plan.card.guardrails and load.rank == 0:
+        if plan.card.guardrails and (load.rank == 0 or plan.elastic_ranks):
             self._guardrails = Guardrails(device)
         forced = Forced.of(plan.card, os.environ)
-        self.engine = Engine(plan, load.folder, device, mesh)
+        self.engine = Engine(plan, load.folder, device, meshes.get(plan.layout))
         self.engine.forced = forced
-        warm_up(self.engine)
+        self._engines = {plan.layout: self.engine}
+        if plan.elastic_ranks:
+            self._engines |= {layout: self.engine.in_team(meshes[layout]) for layout in meshes}
+        for engine in self._engines.values():
+            warm_up(engine)
         self.chains: dict[str, Chain] = {}
-        self._is_leader = self.engine.mesh.world.rank == 0
+        self._layouts: dict[str, Layout] = {}
 
     def ready(self) -> Ready:
         device = self.engine.device
@@ -94,14 +99,18 @@ class Handler:
             return Refused(error)
         return None
 
+    def _is_first_in(self, layout: Layout) -> bool:
+        return self._engines[layout].mesh.world.rank == 0
+
     def _screen(self, command: Screen) -> None:
-        if self._is_leader:
+        if self._is_first_in(command.layout):
             self._guardrails.check_texts(command.texts)
 
     def _begin(self, command: Begin | NextChunk) -> Begun:
         started = time.perf_counter()
         if isinstance(command, Begin):
-            self.chains[command.key] = Chain(self.engine, command.recipe)
+            self._layouts[command.key] = command.layout
+            self.chains[command.key] = Chain(self._engines[command.layout], command.recipe)
         chain = self.chains[command.key]
         warnings = [] if command.inputs is None else chain.begin_chunk(command.inputs)
         chain.wait()
@@ -124,7 +133,7 @@ class Handler:
 
     def _decode(self, command: Decode) -> Decoded:
         piece = next(self.chains[command.key].decode(command.stream), None)
-        if not self._is_leader:
+        if not self._is_first_in(self._layouts[command.key]):
             piece = None
         elif command.screened and piece is not None:
             generated, piece = piece, self._guardrails.check_frames(piece)
@@ -139,6 +148,7 @@ class Handler:
         return generation.streams["video"].latents.cpu().numpy()
 
     def _drop(self, command: Drop) -> None:
+        self._layouts.pop(command.key, None)
         if chain := self.chains.pop(command.key, None):
             chain.close()
         if self.engine.device.type == "cpu":
@@ -146,7 +156,7 @@ class Handler:
 
     def _save(self, command: Save) -> None:
         """Copy the state to the host, and write it in a thread that never uses the device."""
-        if not self._is_leader:
+        if not self._is_first_in(self._layouts[command.key]):
             return
 
         def write() -> None:

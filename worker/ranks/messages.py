@@ -1,4 +1,7 @@
-"""What a worker and its ranks say to each other. Every rank answers every command once."""
+"""What a worker and its ranks say to each other. A rank answers every command once.
+
+Rank 0 means the first of the ranks that work on a job.
+"""
 
 import pickle
 import socket
@@ -11,6 +14,7 @@ from numpy.typing import NDArray
 
 from ...spec.errors import ReelqError
 from ...spec.job import SpeedupReports
+from ...spec.layout import Layout
 from ...spec.plan import GroupPlan
 from ...spec.recipe import Recipe
 
@@ -123,8 +127,9 @@ class Command(Generic[Answer]):
 
 @dataclass(frozen=True)
 class Screen(Command[None]):
-    """Has rank 0 show these texts to the guardrails."""
+    """Has the first rank of the job's layout show these texts to the guardrails."""
 
+    layout: Layout
     texts: tuple[str, ...]
 
 
@@ -132,6 +137,8 @@ class Screen(Command[None]):
 class Begin(Command[Begun]):
     """Opens a job, and begins its first chunk unless `inputs` is None."""
 
+    layout: Layout
+    """The replica's own, or that of a team on an elastic node."""
     recipe: Recipe
     inputs: Mapping[str, NDArray[Any]] | None
 

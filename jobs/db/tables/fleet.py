@@ -50,6 +50,10 @@ replicas = sa.Table(
     Column("process", Text, nullable=False, server_default=""),
     Column("version", Text),
     Column("capacity", Text),  # See spec/card.py.
+    Column("elastic_ranks", Integer),  # This is the size of its node, if that is elastic.
+    # These name the last attempt at a wide job that booked the replica. It may have ended.
+    Column("joined_job", Text),
+    Column("joined_attempt", Integer),
     sa.CheckConstraint(
         "state IN ('starting', 'idle', 'woken', 'busy', 'unwell', 'stopping')",
         name="replicas_state",

@@ -23,6 +23,7 @@ ledger = sa.Table(
     Column("gpu_seconds", Double),
     Column("node_gpus", Integer),
     Column("home", Text),  # This is the first pool of the worker that spent the time.
+    Column("home_layout", Text),  # This is the replica's layout, which is not a wide job's.
     # These columns are for jobs.
     Column("jobs", Integer),
     Column("video_seconds", Double),

@@ -30,14 +30,17 @@ function Worker({ worker, lost }) {
   const [own, ...lent] = worker.pools;
   const about = [
     worker.model,
-    `${worker.replicas.length} × ${worker.replicas[0].layout}`,
+    `${worker.replicas.length} × ${worker.replicas[0].elastic ? "elastic" : worker.replicas[0].layout}`,
     `pool ${own}${lent.length ? `, lending to ${lent.join(", ")}` : ""}`,
     worker.version && `reelq ${worker.version}`,
     lost || worker.silent
       ? `last seen ${ago(worker.seen_at)}`
       : `up ${duration(Math.round(secondsSince(worker.started_at)))}`,
   ];
-  const replicas = worker.replicas.map((replica) => html`<${Replica} replica=${replica} isSilent=${worker.silent} />`);
+  const teamOf = ({ wide_job }) => worker.replicas.filter((other) => wide_job && other.wide_job === wide_job);
+  const replicas = worker.replicas.map(
+    (replica) => html`<${Replica} replica=${replica} team=${teamOf(replica)} isSilent=${worker.silent} />`,
+  );
   const action = lost ? "forget" : worker.drain ? "resume" : "drain";
   const status = lost ? "lost" : worker.silent ? "silent" : worker.drain;
   const tools = html`
@@ -67,15 +70,24 @@ function Loss({ worker }) {
 const hardware = ({ hardware, gpus, memory_mb }) =>
   hardware ? `${hardware}, ${amount(memory_mb / 1024)} GiB` : plural(gpus, "GPU");
 
-const Replica = ({ replica, isSilent }) => html`
-  <div class="replica ${replica.state}">
+const numberOf = (replica) => Number(replica.id.split(".").at(-1));
+
+const Team = ({ job, numbers }) => html`
+  <a class="team" href=${jobLink(job)}>
+    <small class="line">Team of ${Math.min(...numbers)}–${Math.max(...numbers)} · <code>${job}</code></small>
+  </a>
+`;
+
+const Replica = ({ replica, team, isSilent }) => html`
+  <div class="replica ${replica.state} ${replica.wide_job ? "joined" : ""}">
     <header>
-      <span>Replica ${replica.id.split(".").at(-1)}</span>
+      <span>Replica ${numberOf(replica)}</span>
       ${!isSilent && html`<${Badge} status=${replica.state} />`}
     </header>
     <small>${hardware(replica)}</small>
     ${replica.trouble && html`<small>${replica.trouble}</small>`}
-    ${!replica.jobs.length && !replica.trouble && html`<small>No job</small>`}
+    ${replica.wide_job && html`<${Team} job=${replica.wide_job} numbers=${team.map(numberOf)} />`}
+    ${!replica.jobs.length && !replica.trouble && !replica.wide_job && html`<small>No job</small>`}
     ${replica.jobs.map(
       (job) => html`
         <a href=${jobLink(job.id)}>
