@@ -99,7 +99,7 @@ def test_a_team_pauses_bulk_jobs_and_shows_who_has_joined_until_its_attempt_ends
         return [(replica.wide_job, replica.jobs[0].preempted) for replica in worker.replicas]
 
     assert claim.team == TEAMS[0, 4] and shown() == [(job.id, True)] * 4
-    assert EtaEstimator(queue.db).of(queue.get(job.id)).seconds < 60
+    assert EtaEstimator(queue.db).of(claim.job).seconds < 60
     transitions.fail(queue.db, claim.ticket, CRASH, 1, AT_ONCE)
     assert shown() == [(None, False)] * 4
 

@@ -1,16 +1,19 @@
 """An elastic node of four real ranks, through the whole service."""
 
 import io
+import os
+from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 
 from support.hooks import POISON, TEAMS
-from support.service import HELD, is_gone, until
+from support.service import HELD, QUICK, is_gone, until
 
 pytestmark = pytest.mark.slow
 
+MORE_GPUS = Path(__file__).parents[1] / "support" / "more_gpus"
 WIDE = dict(size="64x64", num_frames=9, seed=7, lossless=True, priority="interactive")
 
 
@@ -109,3 +112,32 @@ def test_a_node_that_is_stopped_in_a_wide_job_saves_the_paused_jobs_too(new_site
     assert site.get(wide)["status"] == "queued"
     for job in map(site.get, bulk):
         assert (job["status"], job["progress"]["step"]) == ("queued", taken[f"{job['id']}-1"])
+
+
+@pytest.mark.gpu
+def test_on_nccl_a_team_loses_a_rank_and_every_job_still_makes_its_clip(new_site):
+    """These ranks are not forked, so the jobs are long, and the team's times are made up."""
+    path = os.pathsep.join(filter(None, [str(MORE_GPUS), os.environ.get("PYTHONPATH")]))
+    site = new_site("embedded", checkpoint_seconds=0.5, PYTHONPATH=path)
+    site.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    server = site.start("--replicas", 4, "--elastic", "--dtype", "float32")
+    request = QUICK | WIDE | dict(num_inference_steps=40)
+    lone = site.succeeded(site.submit(request, priority="normal"))
+    site.sql("UPDATE paces SET seconds_per_flop = 1")
+    long = QUICK | dict(num_frames=201, size="256x256", num_inference_steps=200, seed=1)
+    bulk = [site.submit(long, priority="bulk") for _ in range(4)]
+    for job in bulk:
+        site.running(job, step=2)
+    wide = site.succeeded(site.submit(request))
+    assert wide["provenance"]["layout"] == "cfg2-ulysses2"
+    assert np.abs(frames_of(site, wide).astype(int) - frames_of(site, lone)).max() <= 1
+
+    site.sql("DELETE FROM paces WHERE gpus > 1")
+    victim = site.running(site.submit(request))
+    server.ranks[2].kill()
+    assert site.outcomes(site.succeeded(victim)) == ["failed", "succeeded"]
+    bulk = list(map(site.succeeded, bulk))
+    assert [site.outcomes(job) for job in bulk] == [["handed_back", "succeeded"]] * 4
+    assert {job["output"]["sha256"] for job in bulk} == {
+        site.succeeded(site.submit(long))["output"]["sha256"]
+    }
