@@ -21,6 +21,7 @@ from .sparse.tiles import Tiles
 from .streams import Stream
 
 _NEEDS_HOPPER = "it needs bfloat16 and FlashAttention-3 on a Hopper GPU"
+_NOT_WITH_VIEWS = "attention among cameras is always dense, and in the model's own precision"
 
 
 def find_unused(
@@ -35,7 +36,11 @@ def find_unused(
     `least_fp8_tokens` is None if the device cannot attend in FP8.
     """
     reasons = {}
-    if "fp8_attention" in recipe.speedups:
+    if recipe.views:
+        reasons = dict.fromkeys(
+            sorted(recipe.speedups & {"fp8_attention", "sparse"}), _NOT_WITH_VIEWS
+        )
+    elif "fp8_attention" in recipe.speedups:
         if least_fp8_tokens is None:
             reasons["fp8_attention"] = _NEEDS_HOPPER
         elif sum(len(stream.positions) for stream in streams.values()) < least_fp8_tokens:
@@ -50,8 +55,12 @@ def find_unused(
     return reasons
 
 
-def find_unused_in_history(window: Window, least_fp8_tokens: int | None) -> dict[str, str]:
+def find_unused_in_history(
+    recipe: Recipe, window: Window, least_fp8_tokens: int | None
+) -> dict[str, str]:
     """Return why a causal job that asks for FP8 attention cannot have it, as `find_unused` does."""
+    if recipe.views:
+        return {"fp8_attention": _NOT_WITH_VIEWS}
     if least_fp8_tokens is None:
         return {"fp8_attention": _NEEDS_HOPPER}
     if window.kept * window.frame_tokens < least_fp8_tokens:
@@ -79,7 +88,7 @@ def add_to(generation: Generation, config: TransformerConfig, mesh: Mesh, forced
             steadies_skips=steadies_skips,
             forced=forced.guidance_reuse,
         )
-    if tolerance := generation.recipe.attention_tolerance:
+    if "sparse" in used and (tolerance := generation.recipe.attention_tolerance):
         tiles = _tile(generation, also_fp8=bool(fp8_steps))
         share = forced.sparse_share
         generation.sparse = BlockSparseAttention(config, tiles, steps, tolerance, mesh, share)

@@ -22,7 +22,7 @@ from ..spec.recipe import Recipe
 from ..spec.tally import Tally, reports
 from .engine import Engine
 from .generation import Generation
-from .modes import Inputs
+from .modes import Inputs, encode_view
 from .state import State
 
 
@@ -50,6 +50,8 @@ class Chain:
         self._causal = engine.begin_causal(recipe) if recipe.is_causal else None
         self._finished: State = {}
         """The states of the earlier chunks that the present one is saved with, by number."""
+        self._encoded: dict[str, NDArray[Any]] = {}
+        """The latents of those cameras' inputs that have come so far."""
 
     @property
     def reports(self) -> SpeedupReports:
@@ -68,8 +70,18 @@ class Chain:
             for name, tally in self.generation.tallies.items()
         }
 
+    @torch.no_grad()
     def begin_chunk(self, inputs: Inputs) -> list[str]:
-        """Begin the next chunk, and return its warnings."""
+        """Begin the next chunk, and return its warnings.
+
+        If the recipe has several `input_parts`, the call with the last of them does that.
+        """
+        if self.recipe.views and not self._causal:
+            for name, frames in inputs.items():
+                self._encoded[name] = encode_view(frames, self._engine.model)
+            if len(self._encoded) < len(self.recipe.inputs):
+                return []
+            inputs, self._encoded = self._encoded, {}
         if self.previous is not None:
             inputs = {**inputs, "previous": self.previous}
         self._decodes = {}
@@ -132,7 +144,10 @@ class Chain:
         self.shared_steps = int(state["shared_steps"])
 
     def decode(self, name: str) -> Iterator[NDArray[Any]]:
-        """Return the pieces that this chunk adds to a stream. Each call gives the same iterator."""
+        """Return the pieces that this chunk adds to a stream. Each call gives the same iterator.
+
+        The `video` of several cameras has the chunk's frames of each camera in turn.
+        """
         if self.generation is not None and self._causal:
             self._finished = self.state()
             self._decodes = {"video": self._causal.decode()}
@@ -142,7 +157,7 @@ class Chain:
             self._decodes = {
                 stream: self._engine.decode(self.generation, stream) for stream in streams
             }
-            if "video" in streams:
+            if "video" in streams and not self.recipe.views:
                 self._decodes["video"] = self._new_frames(self._decodes["video"])
             self._earlier_chunks = self._tallies
             self.generation = None  # This frees its memory for the decoder.

@@ -15,6 +15,7 @@ from .graphs import GraphRecorder
 from .guard import OwnBranches
 from .guidance import Branch, Predictions
 from .model import linear, rotary
+from .model.cameras import Rig
 from .model.packing import run_packed
 from .model.transformer import Conditioning, GenerationTower
 from .parallel.mesh import Axis
@@ -53,21 +54,28 @@ class Denoiser:
         branches: list[Branch],
         pending: list[PendingPrompt] | None,
         first_alone: bool,
+        rig: Rig | None = None,
     ) -> list[BranchGroup]:
         """Group the branches by the streams that they see, and encode their prompts.
 
         If `pending` is a list, short prompts are added to it, to be encoded at the first step. With
         `first_alone`, the first branch gets its own group, so it can run without the others.
+
+        The cameras of a `rig` fill a batch themselves, so a rank runs one branch of them at a time.
         """
         by_streams = defaultdict(list)
         for branch in branches:
-            is_alone = first_alone and branch is branches[0]
-            by_streams[branch.streams, is_alone].append(branch)
+            is_alone = (first_alone and branch is branches[0]) or (rig and self._cfg.size == 1)
+            by_streams[branch.streams, branch if is_alone else None].append(branch)
         groups = []
         for (names, _), group in by_streams.items():
             own = [group[index] for index in self._own_share(len(group))]
-            prompts = [branch.prompt for branch in own]
-            conditioning = self._condition([streams[name] for name in names], prompts, pending)
+            prompts = [prompt for branch in own for prompt in branch.prompts]
+            seen = [streams[name] for name in names]
+            if rig:
+                conditioning = self._condition_cameras(seen, prompts, rig)
+            else:
+                conditioning = self._condition(seen, prompts, pending)
             groups.append(BranchGroup(group, conditioning))
         return groups
 
@@ -130,6 +138,24 @@ class Denoiser:
             control_weights=tuple(weight for weight in weights if weight is not None),
         )
 
+    def _condition_cameras(
+        self, streams: list[Stream], prompts: list[TokenIds], rig: Rig
+    ) -> Conditioning:
+        config, tokens = self._tower.config, rig.frames * rig.frame_tokens
+        noisy = torch.cat([stream.noisy_tokens.view(-1, tokens, 1) for stream in streams], dim=1)
+        positions = torch.cat([stream.positions[:tokens] for stream in streams])
+        # All cameras share their positions, which follow the longest of the prompts.
+        shifted = rotary.after_text(config, positions, max(map(len, prompts))).to(noisy.device)
+        return Conditioning(
+            streams=tuple((stream.modality, tokens) for stream in streams),
+            noisy=noisy,
+            rotation=rotary.rotation(config, shifted).repeat(len(prompts), 1, 1),
+            text=self._text.encode(prompts),
+            text_lengths=tuple(map(len, prompts)),
+            attention=rig.attend,
+            rig_rows=rig.rows,
+        )
+
     def _predict(self, generations: Sequence[Generation], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Compute the velocities from the timesteps and latents. A CUDA graph can replay this."""
         given, parts = iter(inputs), []
@@ -160,7 +186,8 @@ class Denoiser:
     ) -> _GroupInput:
         branches, conditioning = group.branches, group.conditioning
         own, active = self._own_share(len(branches)), group.active(generation.step)
-        if self._cfg.size == 1:  # Under CFG parallelism, no rank may leave its share out.
+        # Under CFG parallelism, no rank may leave its share out.
+        if self._cfg.size == 1 and len(active) < len(branches):
             needed = slice(active[0], active[-1] + 1)
             branches, own = branches[needed], own[needed]
             conditioning = conditioning.select(needed)

@@ -30,6 +30,7 @@ from .generation import Generation
 from .graphs import GraphRecorder
 from .guidance import Predictions
 from .model import linear
+from .model.cameras import Rig
 from .parallel.mesh import Mesh
 from .sampling.schedule import make_schedule
 from .state import State
@@ -112,6 +113,7 @@ class Engine:
                 branches,
                 pending if self._defers_prompts else None,
                 first_alone="guidance_cache" in recipe.speedups.difference(unused),
+                rig=Rig.of(self.architecture, recipe, self.device),
             )
         generation = Generation(
             recipe,
@@ -130,20 +132,24 @@ class Engine:
     @torch.no_grad()
     def begin_causal(self, recipe: Recipe) -> CausalClip:
         """Encode a causal job's prompt, and return what begins and decodes each of its chunks."""
-        (prompt,), warnings = self._tokenize(recipe)
+        prompts, warnings = self._tokenize(recipe)
         schedule = make_schedule(self.architecture.scheduler, recipe)
         for_text, strategies = self._strategies(recipe, len(schedule.timesteps))
         with linear.using(for_text):
-            text = self.text.encode([prompt])
+            text = self.text.encode(prompts)
         window = Window.of(self.architecture, recipe)
         unused, rounded = {}, None
         if "fp8_attention" in recipe.speedups:
             least_tokens = self._least_fp8_tokens_here
-            unused = approximations.find_unused_in_history(window, least_tokens)
+            unused = approximations.find_unused_in_history(recipe, window, least_tokens)
             config = self.architecture.transformer
             rounded = RoundedHistory(config, self.mesh, None if unused else least_tokens)
         warnings += [f"speedup {name} has no effect: {reason}" for name, reason in unused.items()]
-        passes = Passes(self.model.generation, History(text, window, rounded), self._recorder)
+        assert self.architecture.causal
+        twice = self.architecture.causal.text_sink_tokens
+        history = History(text, list(map(len, prompts)), twice, window, rounded)
+        rig = Rig.of(self.architecture, recipe, self.device)
+        passes = Passes(self.model.generation, history, self._recorder, rig)
         clip = CausalClip(self.model, recipe, schedule, strategies, passes, warnings, unused)
         if self._recorder:
             clip.rehearse()
@@ -207,7 +213,10 @@ class Engine:
         """Return the prompts' tokens, and the warnings that every kind of job can get."""
         prompts, warnings = self.text.tokenize(recipe)
         if "fp8" in recipe.speedups and not linear.has_fp8(self.device, self.dtype):
-            warnings.append("speedup fp8 needs bfloat16 on an Ada GPU or newer; here it is slower")
+            warnings.append(
+                "speedup fp8 needs bfloat16 on an Ada GPU or newer, whose FP8 kernel passed the "
+                "check at start; here it is slower"
+            )
         return prompts, warnings
 
     def _predict(self, *generations: Generation) -> list[Predictions]:

@@ -92,7 +92,7 @@ class Generation:
     @property
     def can_share(self) -> bool:
         """Whether it runs every block, with plain attention, so that it can share a pass."""
-        if self.predict_after_history:
+        if self.predict_after_history or self.recipe.views:
             return False
         controls = max(len(group.conditioning.control_weights) for group in self.groups)
         sparse = self.sparse and self.sparse.choices

@@ -11,7 +11,8 @@ from .text.cache import TokenIds
 class Branch:
     """One prediction of the transformer. A generation's first sees the prompt and every stream."""
 
-    prompt: TokenIds
+    prompts: tuple[TokenIds, ...]
+    """Its prompt, or one for each camera."""
     streams: tuple[str, ...]
     """The names of the streams that it sees, in token order. It must see all that are denoised."""
     weights: tuple[float, ...]

@@ -3,7 +3,7 @@
 Nothing below this file knows which mode it is running.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..spec.errors import InvalidRequest
 from ..spec.recipe import KEEP_MASK, KEPT, ActionRecipe, Chunk, Recipe
+from ..spec.views import view_input_name
 from .checkpoint.loading import LoadedModel
 from .devices import to_device
 from .guidance import Branch
@@ -32,6 +33,8 @@ Inputs = Mapping[str, NDArray[Any]]
 chunk before, and `control_edge` and the like are the controls' frames within the chunk, both in
 the same form. So are `kept` and `keep_mask`, for a transfer that keeps a part of its input.
 `state` is the robot's state from an OpenPI call, in the form of one action.
+
+With `views`, the inputs are too large to hold at once, so each comes as `encode_view`'s latents.
 """
 
 
@@ -43,7 +46,7 @@ class Context:
     chunk: Chunk
     schedule: Schedule
     prompts: Sequence[TokenIds]
-    """The tokenized prompt, followed by the negative prompt if the recipe uses guidance."""
+    """Each camera's tokenized prompt, and then the negative one if the recipe uses guidance."""
     generator: torch.Generator
     """All noise comes from here, so the order in which streams are made affects the result."""
 
@@ -54,6 +57,8 @@ def build(
     """Return the streams and branches of the recipe's mode."""
     if recipe.actions:
         return clip_with_actions(recipe, inputs, context)
+    if recipe.views:
+        return cameras(recipe, inputs, context)
     if recipe.transfer:
         return transfer(recipe, inputs, context)
     return clip(recipe, inputs, context)
@@ -85,16 +90,54 @@ def transfer(
     if recipe.keep_mask:
         video.kept = _kept_region(recipe, inputs, context)
     streams["video"] = video
+    return streams, _control_guidance(recipe, tuple(streams), context)
 
-    # Control guidance splits the prompt's weight between a pass with the controls and one without.
-    full, *negative = _classifier_free_guidance(recipe, tuple(streams), context)
-    controlled, free = zip(*map(recipe.control_weights, context.schedule.timesteps), strict=True)
-    branches = [
-        Branch(full.prompt, full.streams, controlled),
-        Branch(full.prompt, ("video",), free),
-        *negative,
-    ]
-    return streams, [branch for branch in branches if any(branch.weights)]
+
+def cameras(
+    recipe: Recipe, inputs: Inputs, context: Context
+) -> tuple[dict[str, Stream], list[Branch]]:
+    """Build several cameras that follow their controls. Each stream has their frames in turn."""
+    model, count = context.model, recipe.cameras
+    frames, rows, columns = model.architecture.latent_shape(*recipe.chunk_shape)
+    shape = model.architecture.vae.z_dim, count * frames, rows, columns
+    noise, given, sampler = _from_noise(shape, context)
+    positions = rotary.video_positions(model.architecture, (frames, rows, columns), recipe.fps)
+
+    def decode(latents: Tensor) -> Iterator[Tensor]:
+        for own in latents.chunk(count, dim=1):
+            yield from first_frames(model.video_decoder(own), recipe.num_frames)
+
+    video = Stream("video", noise, positions.repeat(count, 1), given, sampler, decode)
+    controls, clean, held = torch.empty_like(noise), torch.empty_like(noise), []
+    for index, view in enumerate(recipe.views):
+        first = index * frames
+        controls[:, first : first + frames] = torch.tensor(
+            inputs[view_input_name(index, "control")]
+        )
+        if view.input:
+            start = torch.tensor(inputs[view_input_name(index, "input")])
+            clean[:, first : first + start.shape[1]] = start
+            held += [first + frame for frame in recipe.condition_frame_indexes_vision]
+    if held:
+        video.condition_on(clean, held)
+    control = Stream("video", controls, video.positions, torch.ones_like(given), None, decode)
+    streams = {"controls": control, "video": video}
+    return streams, _control_guidance(recipe, tuple(streams), context)
+
+
+def encode_view(frames: NDArray[Any], model: LoadedModel) -> NDArray[Any]:
+    """Encode one camera's input as latents. Its last frame is repeated to fill a latent frame."""
+    missing = (1 - len(frames)) % model.architecture.vae.scale_factor_temporal
+    filled = np.pad(frames, ((0, missing), (0, 0), (0, 0), (0, 0)), "edge")
+    latents: Tensor = model.video_encoder(torch.from_numpy(filled))
+    return latents.cpu().numpy()
+
+
+def first_frames(pieces: Iterable[Tensor], count: int) -> Iterator[Tensor]:
+    """Leave out the decoded frames after the first `count`, which only filled a latent frame."""
+    for piece in pieces:
+        yield piece[:count]
+        count -= len(piece)
 
 
 def clip_with_actions(
@@ -229,6 +272,18 @@ def _mirrored(frames: NDArray[Any], count: int) -> NDArray[Any]:
     return frames[order[:count]]
 
 
+def _control_guidance(recipe: Recipe, streams: tuple[str, ...], context: Context) -> list[Branch]:
+    """Split the prompt's weight between a pass with the controls and one without."""
+    full, *negative = _classifier_free_guidance(recipe, streams, context)
+    controlled, free = zip(*map(recipe.control_weights, context.schedule.timesteps), strict=True)
+    branches = [
+        Branch(full.prompts, full.streams, controlled),
+        Branch(full.prompts, ("video",), free),
+        *negative,
+    ]
+    return [branch for branch in branches if any(branch.weights)]
+
+
 def _classifier_free_guidance(
     recipe: Recipe, streams: tuple[str, ...], context: Context
 ) -> list[Branch]:
@@ -236,7 +291,8 @@ def _classifier_free_guidance(
     scales = tuple(
         recipe.guidance_scale if recipe.guides_at(timestep) else 1 for timestep in timesteps
     )
-    branches = [Branch(context.prompts[0], streams, scales)]
+    branches = [Branch(tuple(context.prompts[: recipe.cameras]), streams, scales)]
     if recipe.guided:
-        branches.append(Branch(context.prompts[1], streams, tuple(1 - scale for scale in scales)))
+        negative = (context.prompts[-1],) * recipe.cameras
+        branches.append(Branch(negative, streams, tuple(1 - scale for scale in scales)))
     return branches

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 _THREADS = 16
 _AAC_BITS_A_SPEAKER = 96_000
 _BT709 = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709"}
-# Without these flags swscale rounds differently on each CPU, and darkens the picture.
-_EXACT = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
+EXACT_SCALING = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
+"""Without these flags swscale rounds differently on each CPU, and darkens the picture."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Mp4Writer:
                     dst_colorspace=Colorspace.ITU709,
                     src_color_range=ColorRange.JPEG,
                     dst_color_range=ColorRange.MPEG,
-                    interpolation=_EXACT,
+                    interpolation=EXACT_SCALING,
                 )
             frame.pts = self._count
             self._count += 1

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .architecture import Architecture
 from .card import Capacity
+from .cost import text_tokens_of
 from .errors import InvalidRequest
 from .memory import CAUSAL_CODECS, gib
 from .recipe import Recipe
@@ -24,6 +25,8 @@ _REFUSE_AT = 1.4
 _STILL_SHARE = 0.5
 # Cards of one type differ a little in memory, which does not make one of them larger.
 _LARGER_BY = 1.1
+# The step cache keeps two residuals for each branch, while the branches of cameras take turns.
+_CACHE_FACTOR = 1.55
 _UNLIMITED = 2**31 - 1
 
 
@@ -37,8 +40,9 @@ class Size(NamedTuple):
 def size_of_job(model: Architecture, recipe: Recipe) -> Size:
     """Return the size of one of the job's chunks, since it holds one at a time."""
     if recipe.is_causal:  # A stored token takes about as much as one that is being denoised.
-        return Size(Window.of(model, recipe).tokens, recipe.width * recipe.height)
-    return size_of(model, *recipe.chunk_shape, len(recipe.controls))
+        return Size(recipe.cameras * Window.of(model, recipe).tokens, recipe.width * recipe.height)
+    size = size_of(model, *recipe.chunk_shape, recipe.controls_a_camera)
+    return size._replace(tokens=recipe.cameras * size.tokens)
 
 
 def size_of(
@@ -105,6 +109,8 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     """Refuse a clip that clearly does not fit, and return a warning for one that may not."""
     if recipe.is_causal:
         return _admit_causal(model, capacity, recipe)
+    if recipe.views:
+        return _admit_cameras(model, capacity, recipe)
 
     def needed_for(shape: tuple[int, int, int]) -> float:
         size = size_of(model, *shape, len(recipe.controls))
@@ -132,23 +138,49 @@ def admit(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     return [f"This may run out of memory: {arithmetic}. {remedy}"]
 
 
+def _admit_cameras(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
+    """Admit a job that denoises the whole clips of several cameras at once."""
+    size = size_of_job(model, recipe)
+    if "cache" in recipe.speedups:
+        size = size._replace(tokens=round(size.tokens * _CACHE_FACTOR))
+    prompts = 2 * recipe.cameras * text_tokens_of(recipe) * capacity.bytes_per_stored_token
+    needed = bytes_needed(size, capacity, "fp8" in recipe.speedups) + prompts
+    if needed <= _WARN_AT * capacity.free:
+        return []
+    job = f"{_describe(*recipe.chunk_shape)} for {recipe.cameras} camera(s)"
+    problem = _arithmetic(job, needed, capacity)
+    problem += ". Ask for fewer views or frames, or a smaller size, or use replicas of more GPUs"
+    if needed > _REFUSE_AT * capacity.free:
+        raise InvalidRequest(f"views: {problem}")
+    return [f"This may run out of memory: {problem}"]
+
+
 def _admit_causal(model: Architecture, capacity: Capacity, recipe: Recipe) -> list[str]:
     """Admit a causal job, which holds its history and the VAE's states at the same time."""
     window = Window.of(model, recipe)
     stored = window.tokens * capacity.bytes_per_stored_token
     if "fp8_attention" in recipe.speedups:
         stored += stored // 2
+    if recipe.views:
+        tokens = recipe.cameras * (window.tokens + text_tokens_of(recipe))
+        states = (
+            (recipe.cameras - 1) * recipe.width * recipe.height * capacity.bytes_per_camera_pixel
+        )
+        stored = tokens * capacity.bytes_per_stored_token + round(states)
     if "fp8" in recipe.speedups:
         stored += capacity.fp8_weights
     codecs = recipe.width * recipe.height * capacity.bytes_per_pixel * CAUSAL_CODECS
     if stored + codecs <= _WARN_AT * capacity.free:
         return []
     job = f"{recipe.width}x{recipe.height} with {window.kept} latent frames of history"
-    problem = _arithmetic(job, stored + codecs, capacity)
-    problem += ". Ask for a smaller size, or a kv_cache_inference_size that keeps fewer frames"
+    field, remedy = "kv_cache_inference_size", "a kv_cache_inference_size that keeps fewer frames"
+    if recipe.cameras > 1:
+        job += f" for {recipe.cameras} cameras"
+        field, remedy = "views", "fewer views, or use replicas of more GPUs"
+    problem = f"{_arithmetic(job, stored + codecs, capacity)}. Ask for a smaller size, or {remedy}"
     # Only the VAE's share is a rough estimate.
     if stored + codecs / _REFUSE_AT > capacity.free:
-        raise InvalidRequest(f"kv_cache_inference_size: {problem}")
+        raise InvalidRequest(f"{field}: {problem}")
     return [f"This may run out of memory: {problem}"]
 
 

@@ -209,22 +209,47 @@ class CausalConfig(_Config):
     """How a causal model makes a clip: a few latent frames at a time, after those it has stored."""
 
     schema_version: Literal[1] = 1
-    mode: Literal["control_video", "action"]
-    chunk_size: Literal[1, 2]
+    mode: Literal["control_video", "action", "views"]
+    chunk_size: Literal[1, 2, 3]
     """The latent frames that are denoised together. NVIDIA's older revisions had 4."""
     window_frames: NonNegativeInt
     sink_frames: NonNegativeInt
     hints: tuple[str, ...] = ()
     """The kinds of control that it follows."""
     default_embodiment: str | None = None
+    text_sink_tokens: NonNegativeInt = 0
+    """How many of a prompt's first tokens are attended to twice."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.mode == "control_video" and self.chunk_size != 1:
             raise ValueError("a model that follows a control must have a chunk_size of 1")
+        if self.mode == "action" and self.chunk_size > 2:
+            raise ValueError("a model that follows actions must have a chunk_size of 1 or 2")
         if 0 < self.window_frames <= self.sink_frames:
             raise ValueError("sink_frames is not below window_frames")
         return self
+
+
+class RigConfig(_Config):
+    """The cameras that a model makes together, and how much they see of each other."""
+
+    cameras: tuple[str, ...] = Field(min_length=1)
+    rows: tuple[NonNegativeInt, ...]
+    """Each camera's row in the rig embedding, which is added to all of its tokens."""
+    num_embeddings: PositiveInt
+    cross_view_past_window_seconds: Annotated[float, Field(ge=0)]
+    emphasizes_control: bool
+    """Whether a prompt ends with a sentence about following the controls, by default."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if len(self.rows) != len(self.cameras) or max(self.rows) >= self.num_embeddings:
+            raise ValueError("each camera needs one of the rig embedding's rows in camera_ids")
+        return self
+
+    def row_of(self, camera: str) -> int:
+        return self.rows[self.cameras.index(camera)]
 
 
 Activations = Literal["a16", "native"]
@@ -273,6 +298,7 @@ class Architecture(_Config):
     fp8: StepPolicy | None = None
     """The step policy of a checkpoint whose blocks are stored in FP8. None for any other."""
     causal: CausalConfig | None = None
+    rig: RigConfig | None = None
 
     @model_validator(mode="after")
     def _parts_match(self) -> Self:
@@ -292,6 +318,13 @@ class Architecture(_Config):
         """Return the latents' frames, rows and columns."""
         time, space = self.vae.scale_factor_temporal, self.vae.scale_factor_spatial
         return (num_frames - 1) // time + 1, height // space, width // space
+
+    def cross_view_frames(self, fps: float) -> int:
+        """Count the latent frames of other cameras that a frame sees: its own and some before."""
+        assert self.rig
+        # The tolerance is NVIDIA's. It keeps a frame that lies exactly at the window's start.
+        seconds = self.rig.cross_view_past_window_seconds + 1e-4
+        return 1 + math.floor(seconds * fps / self.vae.scale_factor_temporal)
 
     def video_tokens(self, width: int, height: int, num_frames: int) -> int:
         frames, rows, columns = self.latent_shape(width, height, num_frames)

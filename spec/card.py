@@ -121,6 +121,8 @@ class Capacity(BaseModel):
     """A causal model's history needs this much for each token in its window."""
     fp8_weights: int = 0
     """A causal job with `speedup: fp8` needs this much for its rounded copy of the weights."""
+    bytes_per_camera_pixel: float = 0
+    """Each camera of a causal job after the first needs this much a pixel, for the VAE's states."""
 
     @property
     def free(self) -> int:
@@ -192,7 +194,7 @@ class ModelCard(BaseModel):
     def for_probes(self) -> Self:
         """Return the card for warm-ups and self-tests, which accepts their plain, exact clips."""
         plain = {"task": None, "speedup": "none", "negative_prompt": ""}
-        architecture = self.architecture.model_copy(update={"causal": None})
+        architecture = self.architecture.model_copy(update={"causal": None, "rig": None})
         return self.model_copy(update=plain | {"architecture": architecture})
 
     def in_fp8(self) -> Self:

@@ -1,10 +1,10 @@
-"""Resolves a request to one of NVIDIA's causal models, Sim-Transfer or Sim-Bimanual."""
+"""Resolves a request to one of NVIDIA's causal models."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from . import rollout, transfer, units
+from . import cameras, rollout, transfer, units
 from .actions import CHUNK_SIZE, UNIFIED_WIDTH, ActionStats, unified_slots
 from .architecture import CausalConfig
 from .card import Defaults, ModelCard
@@ -50,6 +50,9 @@ def window_defaults(card: ModelCard) -> dict[str, int]:
 def example_fields(card: ModelCard, num_frames: int) -> dict[str, Any]:
     """Return the fields of a request that the model takes, with stand-ins for its inputs."""
     causal, video = card.architecture.causal, f"video_{NOT_UPLOADED}"
+    if rig := card.architecture.rig:
+        views = cameras.example_views(rig, min(len(rig.cameras), 2))
+        return {"views": views, "num_frames": num_frames}
     if causal is None:
         return {}
     if causal.mode == "control_video":
@@ -80,6 +83,9 @@ def resolve_clip(
     _check_sampling(request, card)
     if causal.mode == "action":
         clip = _resolve_bimanual(request, card, causal, values, sources.get("input"))
+    elif causal.mode == "views":
+        _check_whole_chunks(request, card, causal)
+        clip = cameras.resolve_clip(request, card, values, sources)
     else:
         clip = _resolve_transfer(request, card, causal, values, sources)
     return clip._replace(
@@ -103,6 +109,22 @@ def _check_sampling(request: JobRequest, card: ModelCard) -> None:
         raise InvalidRequest(
             f"attention_sink_size: {sinks} leaves no room in a window of {window} latent frames; "
             "lower it, or raise kv_cache_inference_size"
+        )
+
+
+def _check_whole_chunks(request: JobRequest, card: ModelCard, causal: CausalConfig) -> None:
+    """Refuse a window that would cut a chunk in two. The clip's first chunk is one frame."""
+    window, sinks = request.kv_cache_inference_size, request.attention_sink_size or 0
+    size = causal.chunk_size
+    if window and (sinks - 1) % size:
+        raise InvalidRequest(
+            f"attention_sink_size: {card.name} keeps whole chunks, of one latent frame and then "
+            f"{size}; use 1, {1 + size}, {1 + 2 * size} and so on"
+        )
+    if window and (window - sinks - 1) % size:
+        raise InvalidRequest(
+            f"kv_cache_inference_size: {card.name} keeps whole chunks of {size} latent frames; use "
+            f"{sinks + 1 + size}, {sinks + 1 + 2 * size} and so on, or 0 to keep all"
         )
 
 
@@ -306,7 +328,7 @@ def _bimanual_warnings(
 
 def _warnings(request: JobRequest, card: ModelCard, clip: ResolvedClip) -> Iterator[str]:
     width, height = clip.actions.canvas if clip.actions else (clip.width, clip.height)
-    if (width, height) not in TIERS[_TRAINED_TIER].values():
+    if not clip.views and (width, height) not in TIERS[_TRAINED_TIER].values():
         yield (
             f"size is {width}x{height}, and NVIDIA trained its causal models on the sizes of "
             f"{_TRAINED_TIER}, so quality may suffer"
@@ -319,5 +341,5 @@ def _warnings(request: JobRequest, card: ModelCard, clip: ResolvedClip) -> Itera
     if request.negative_prompt:
         yield f"negative_prompt has no effect: {card.name} has no guidance"
     for name in ("num_video_frames_per_chunk", "num_conditional_frames"):
-        if clip.transfer and getattr(request, name) is not None:
+        if clip.transfer and not clip.views and getattr(request, name) is not None:
             yield f"{name} has no effect: {card.name} makes a clip of any length in one chain"

@@ -45,12 +45,19 @@ def require_room(field: str, given: int, chunk_frames: int) -> None:
 
 
 def require_one_piece(
-    model: Architecture, shape: tuple[int, int, int], chunked: bool, controlled: bool = False
+    model: Architecture,
+    shape: tuple[int, int, int],
+    chunked: bool,
+    controlled: bool = False,
+    chains: bool = True,
 ) -> None:
-    """Refuse a generation that is too large. A control doubles the tokens that attention sees."""
+    """Refuse a generation that is too large. A control doubles the tokens that attention sees.
+
+    `chains` says whether the job could be made in chunks instead.
+    """
     width, height, frames = shape
     field = "num_video_frames_per_chunk" if chunked else "num_frames"
-    remedy = "" if chunked else ", or chain chunks with num_video_frames_per_chunk"
+    remedy = "" if chunked or not chains else ", or chain chunks with num_video_frames_per_chunk"
     if frames > MAX_CHUNK_FRAMES:
         raise InvalidRequest(
             f"num_frames: {frames} is over the limit of {MAX_CHUNK_FRAMES} in one piece; ask for "

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .architecture import Architecture
 from .card import ModelCard
+from .chunks import rounded_up
 from .recipe import Recipe
 from .window import Window
 
@@ -37,7 +38,7 @@ def flops(recipe: Recipe, card: ModelCard) -> float:
 
     The guidance intervals are ignored.
     """
-    model, text = card.architecture, _text_tokens(recipe)
+    model, text = card.architecture, text_tokens_of(recipe)
     steps = recipe.num_inference_steps * step_flops(model, recipe, text)
     return recipe.num_chunks * steps * _share_left(model, recipe, text) + codec_flops(model, recipe)
 
@@ -45,7 +46,7 @@ def flops(recipe: Recipe, card: ModelCard) -> float:
 def codec_flops(model: Architecture, recipe: Recipe) -> float:
     """Return the VAE's work in a whole job. Encoding counts only in a causal one, where it is
     large."""
-    encoded = len(recipe.controls) if recipe.is_causal else 0
+    encoded = recipe.controls_a_camera if recipe.is_causal else 0
     return job_decode_flops(model, recipe) * (1 + ENCODER_SHARE * encoded)
 
 
@@ -54,13 +55,15 @@ def job_decode_flops(model: Architecture, recipe: Recipe) -> float:
     if "video" not in recipe.decoded_streams:
         return 0
     if recipe.is_causal:  # Its chunks continue one decode.
-        return decode_flops(model, *recipe.shape)
-    return recipe.num_chunks * decode_flops(model, *recipe.chunk_shape)
+        return recipe.cameras * decode_flops(model, *recipe.shape)
+    return recipe.cameras * recipe.num_chunks * decode_flops(model, *recipe.chunk_shape)
 
 
 def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> float:
     """Return the work of all branches in one exact step."""
     tokens, branches = _chunk_tokens(model, recipe), 2 if recipe.guided else 1
+    if recipe.views:
+        return recipe.cameras * _camera_step_flops(model, recipe, text_tokens)
     if recipe.is_causal:
         stored = Window.of(model, recipe).mean_tokens
         return pass_flops(model, tokens, text_tokens + stored) * passes_a_step(model, recipe)
@@ -74,15 +77,39 @@ def step_flops(model: Architecture, recipe: Recipe, text_tokens: int = 0) -> flo
     return branches * controlled + (alone if recipe.transfer.guidance != 1 else 0)
 
 
+def _camera_step_flops(model: Architecture, recipe: Recipe, text_tokens: int) -> float:
+    """Return one camera's share of a step."""
+    tokens = _chunk_tokens(model, recipe)
+    across = attention_flops(model, tokens, cross_view_tokens(model, recipe))
+    if recipe.is_causal:
+        seen = text_tokens + Window.of(model, recipe).mean_tokens
+        # The control passes once. The video sees it too, and passes once more to be stored.
+        video = pass_flops(model, tokens, seen + tokens) + across
+        return video + (video + pass_flops(model, tokens, seen)) / recipe.num_inference_steps
+    assert recipe.transfer
+    controlled = pass_flops(model, 2 * tokens, text_tokens) + across
+    free = pass_flops(model, tokens, text_tokens) + across if recipe.transfer.guidance != 1 else 0
+    return (2 if recipe.guided else 1) * controlled + free
+
+
+def cross_view_tokens(model: Architecture, recipe: Recipe) -> float:
+    """Count the other cameras' tokens that a video token sees, on average over the clip."""
+    frames = model.latent_shape(0, 0, rounded_up(model, recipe.num_frames))[0]
+    most = model.cross_view_frames(recipe.fps)
+    seen = sum(min(frame + 1, most) for frame in range(frames)) / frames
+    return (recipe.cameras - 1) * seen * model.video_tokens(recipe.width, recipe.height, 1)
+
+
 def passes_a_step(model: Architecture, recipe: Recipe) -> float:
     """Return how often a branch passes the transformer for each step, counting storing passes."""
     storing = Window.of(model, recipe).storing_passes if recipe.is_causal else 0
     return 1 + storing / recipe.num_inference_steps
 
 
-def _text_tokens(recipe: Recipe) -> int:
+def text_tokens_of(recipe: Recipe) -> int:
     """Estimate the tokens of text that a branch attends to, as a mean over the branches."""
-    texts = [recipe.prompt, recipe.negative_prompt] if recipe.guided else [recipe.prompt]
+    prompt = max(recipe.prompts, key=len)
+    texts = [prompt, recipe.negative_prompt] if recipe.guided else [prompt]
     characters = sum(map(len, texts)) // len(texts)
     return characters // _CHARACTERS_A_BLOCK * _TOKENS_A_BLOCK
 
@@ -109,7 +136,8 @@ def _share_left(model: Architecture, recipe: Recipe, text_tokens: int) -> float:
     linear = 2 * config.num_hidden_layers * tokens * config.block_parameters()
     linear_share = linear / pass_flops(model, tokens, text_tokens)
     in_linears, in_attention, in_all = linear_share, 1 - linear_share, 1.0
-    for name in recipe.speedups & _USUAL_SHARES.keys():
+    unused = {"fp8_attention"} if recipe.views else set()
+    for name in (recipe.speedups - unused) & _USUAL_SHARES.keys():
         shares = _USUAL_SHARES[name]
         in_linears *= shares.linear
         in_attention *= shares.attention
@@ -120,8 +148,16 @@ def _share_left(model: Architecture, recipe: Recipe, text_tokens: int) -> float:
 def pass_flops(model: Architecture, tokens: int, text_tokens: int = 0) -> float:
     """Return the work of one guidance branch in one pass through the generation tower."""
     config = model.transformer
-    attention = 4 * (tokens + text_tokens) * config.num_attention_heads * config.head_dim
-    return float(config.num_hidden_layers * tokens * (2 * config.block_parameters() + attention))
+    linear = 2 * config.num_hidden_layers * tokens * config.block_parameters()
+    return float(linear + attention_flops(model, tokens, tokens + text_tokens))
+
+
+def attention_flops(model: Architecture, queries: int, keys: float) -> float:
+    """Return the work of attending from these queries to these keys, in all layers."""
+    config = model.transformer
+    return (
+        4 * config.num_hidden_layers * queries * keys * config.num_attention_heads * config.head_dim
+    )
 
 
 def decode_flops(model: Architecture, width: int, height: int, num_frames: int) -> float:

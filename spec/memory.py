@@ -25,6 +25,9 @@ CAUSAL_CODECS = 1.25
 
 _ITEM_BYTES = {"bfloat16": 2, "float32": 4}
 _FRAGMENTATION = 1.1
+# These shares of what decoding takes are the frames that each codec's convolutions keep.
+_DECODER_STATES, _ENCODER_STATES = 0.44, 0.15
+_USUAL_CAMERAS = 7
 
 
 def outside_torch(layout: Layout) -> int:
@@ -73,8 +76,13 @@ class Footprint:
     @property
     def work(self) -> int:
         """What the model's default request needs beside the weights, with a full text cache."""
+        return self._work_for(cameras=1)
+
+    def _work_for(self, cameras: int) -> int:
         width, height = frame_size(self.card.defaults.size)
         tokens = self._model.video_tokens(width, height, self.card.defaults.num_frames)
+        if self._model.rig:
+            tokens *= 2 * cameras
         checking = GUARDRAIL_WORK if self.card.guardrails else 0
         peak = max(
             tokens * self._bytes_per_token, width * height * self._bytes_per_pixel + checking
@@ -82,8 +90,9 @@ class Footprint:
         history = 0
         if causal := self._model.causal:
             peak = width * height * self._bytes_per_pixel * CAUSAL_CODECS + checking
-            frames = causal.window_frames * (2 if causal.hints else 1)
-            tokens = frames * self._model.video_tokens(width, height, 1)
+            peak += (cameras - 1) * width * height * self._bytes_per_camera_pixel
+            frames = causal.window_frames * (1 if causal.mode == "action" else 2)
+            tokens = cameras * frames * self._model.video_tokens(width, height, 1)
             history = tokens * self._bytes_per_stored_token
         return int(peak * _FRAGMENTATION) + history + self.text_cache
 
@@ -102,7 +111,8 @@ class Footprint:
         """Count the blocks that fit. The generation tower's go first, since every step runs
         them."""
         # This leaves room for `speedup: fp8` too, which needs less than the unfused MLP does.
-        spare = max(0, available - replace(self, hopper=False).work - self.weights)
+        work = replace(self, hopper=False)._work_for(_USUAL_CAMERAS if self._model.rig else 1)
+        spare = max(0, available - work - self.weights)
         generation = min(self._layers, spare // self.block)
         spare = max(0, spare - self._layers * self.block - self._embedding)
         return Residency(text=min(self._layers, spare // self.block), generation=generation)
@@ -125,6 +135,7 @@ class Footprint:
             else self._values_per_token(fp8=True) / self._values_per_token(fp8=False),
             bytes_per_stored_token=self._bytes_per_stored_token,
             fp8_weights=self.fp8_weights,
+            bytes_per_camera_pixel=self._bytes_per_camera_pixel if self._model.rig else 0,
         )
 
     def host(self, resident: Residency) -> int:
@@ -186,6 +197,8 @@ class Footprint:
     @property
     def _bytes_per_token(self) -> float:
         rows = 2 / (self.layout.cfg * self.layout.ulysses)  # Guidance has two branches.
+        if self._model.rig and not self._model.causal:  # The branches of cameras take turns.
+            rows = 1 / self.layout.ulysses
         # An FP8 checkpoint takes both kinds of step.
         return (
             self._item_bytes
@@ -214,6 +227,11 @@ class Footprint:
         # last level, as measured from 720p to 1440p.
         values = vae.decoder_widths[-1] * 64 / (vae.patch_size or 1) ** 2
         return self._item_bytes * values / self.layout.gpus
+
+    @property
+    def _bytes_per_camera_pixel(self) -> float:
+        """The VAE's states for one camera. The ranks split the decoder's, but not the encoder's."""
+        return self._bytes_per_pixel * (_DECODER_STATES + _ENCODER_STATES * self.layout.gpus)
 
 
 def _vae_parameters(vae: VaeConfig) -> int:

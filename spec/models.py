@@ -21,6 +21,7 @@ Mode = Literal[
     "video_to_video",
     "sound",
     "transfer",
+    "views",
     ActionMode,
 ]
 
@@ -59,6 +60,8 @@ class Model(View):
     modes: list[Mode]
     domains: list[str]
     """The names that a request's `domain_name` can have."""
+    cameras: list[str] = []
+    """The names that a view's `camera` can have."""
     policy: Policy | None = None
     """What the model was trained on, if it is a policy."""
     defaults: dict[str, Any]
@@ -88,7 +91,9 @@ def describe(pool: str, card: ModelCard, replicas: int, max_upload_bytes: int) -
     modes = [mode for mode, fields in _EXAMPLES.items() if accepts(**fields)]
     action_modes: list[Mode] = ["forward_dynamics", "inverse_dynamics", "policy"]
     example: dict[str, Any] = {"action_mode": "inverse_dynamics", "input": _VIDEO}
-    if card.architecture.causal:
+    if rig := card.architecture.rig:
+        modes.append("views")
+    elif card.architecture.causal:
         action_modes = ["forward_dynamics"]
         example |= example_fields(card, num_frames=5)
     domains = [name for name in card.all_domains if accepts(**example | {"domain_name": name})]
@@ -104,6 +109,7 @@ def describe(pool: str, card: ModelCard, replicas: int, max_upload_bytes: int) -
         adapters=[adapter.name for adapter in card.adapters],
         modes=modes,
         domains=domains,
+        cameras=list(rig.cameras) if rig else [],
         policy=card.policy,
         defaults=_in_force(card, card.defaults),
         image_defaults=_in_force(card, card.image_defaults),

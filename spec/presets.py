@@ -7,15 +7,20 @@ from .architecture import (
     Architecture,
     CausalConfig,
     DistilledConfig,
+    RigConfig,
     SchedulerConfig,
     SoundConfig,
     TransformerConfig,
     VaeConfig,
 )
 from .card import IMAGE_DEFAULTS, Defaults, ModelCard, Policy
+from .driving import CAMERAS
 
 DEFAULT_MODEL = "nvidia/Cosmos3-Nano"
 SIM_TRANSFER, SIM_BIMANUAL = f"{DEFAULT_MODEL}-Sim-Transfer", f"{DEFAULT_MODEL}-Sim-Bimanual"
+TRANSFER_AUTO, SIM_AUTO = f"{DEFAULT_MODEL}-Transfer-Auto", f"{DEFAULT_MODEL}-Sim-Auto"
+TRANSFER_AUTO_DEFAULTS = Defaults(size="480p", num_frames=201, fps=30, guidance_scale=3)
+SIM_AUTO_DEFAULTS = Defaults(size="480p", num_frames=297, fps=30)
 CAUSAL_DEFAULTS = Defaults(size="480p", num_frames=121, fps=30)
 EDGE_DEFAULTS = {
     "defaults": Defaults(size="480p", num_frames=121, guidance_scale=5, flow_shift=3),
@@ -40,12 +45,6 @@ DROID_POLICY = Policy(
     ),
 )
 EDGE_DROID_POLICY = DROID_POLICY.model_copy(update={"guidance_interval": (960.0, 1001.0)})
-
-# These need another attention mask and other inputs. Their index spells the names without dashes.
-_UNSUPPORTED = {
-    "multi-camera": re.compile(r"cosmos-?3.*(transfer-?auto|sim-?auto|multiview)", re.IGNORECASE),
-    "older causal": re.compile(r"cosmosdreams", re.IGNORECASE),
-}
 
 _SCHEDULER = SchedulerConfig(
     prediction_type="flow_prediction",
@@ -178,6 +177,42 @@ RANDOM_MODELS |= {
     ]
 }
 
+_SIM_AUTO = CausalConfig(
+    mode="views", chunk_size=3, window_frames=5, sink_frames=1, text_sink_tokens=4
+)
+
+
+def _with_cameras(name: str, base: str, *, is_causal: bool) -> ModelCard:
+    """Return the card of Transfer-Auto or Sim-Auto, with the layers of `base`."""
+    card = _causal(name, base, _SIM_AUTO)
+    rig = RigConfig(
+        cameras=CAMERAS,
+        rows=tuple(range(len(CAMERAS))),
+        num_embeddings=12,
+        cross_view_past_window_seconds=0.4,
+        emphasizes_control=not is_causal,
+    )
+    transformer = card.architecture.transformer.model_copy(update={"base_fps": 30})
+    parts: dict[str, object] = {"transformer": transformer, "rig": rig}
+    if not is_causal:
+        parts |= {"causal": None, "scheduler": _SCHEDULER}
+    defaults = SIM_AUTO_DEFAULTS if is_causal else TRANSFER_AUTO_DEFAULTS
+    if base == "random:tiny":
+        defaults = defaults.model_copy(update=card.defaults.model_dump(exclude_unset=True))
+    architecture = card.architecture.model_copy(update=parts)
+    return ModelCard(name=name, architecture=architecture, defaults=defaults)
+
+
+RANDOM_MODELS |= {
+    name: _with_cameras(name, base, is_causal=name.endswith("sim-auto"))
+    for name, base in [
+        ("random:transfer-auto", "random:nano"),
+        ("random:sim-auto", "random:nano"),
+        ("random:tiny-transfer-auto", "random:tiny"),
+        ("random:tiny-sim-auto", "random:tiny"),
+    ]
+}
+
 PUBLISHED_MODELS = {
     name: RANDOM_MODELS[f"random:{name.rpartition('-')[2].lower()}"].model_copy(
         update={"name": name}
@@ -191,15 +226,16 @@ PUBLISHED_MODELS |= {
 PUBLISHED_MODELS |= {
     SIM_TRANSFER: _causal(SIM_TRANSFER, "random:nano", _SIM_TRANSFER),
     SIM_BIMANUAL: _causal(SIM_BIMANUAL, "random:nano", _SIM_BIMANUAL),
+    TRANSFER_AUTO: _with_cameras(TRANSFER_AUTO, "random:nano", is_causal=False),
+    SIM_AUTO: _with_cameras(SIM_AUTO, "random:nano", is_causal=True),
 }
 
 
 def why_unsupported(name: str) -> str | None:
     """Return the end of a sentence that refuses a model or pipeline class, if it is unsupported."""
-    for kind, pattern in _UNSUPPORTED.items():
-        if pattern.search(name):
-            return (
-                f"is one of NVIDIA's {kind} checkpoints, which reelq does not run; for transfer "
-                "with one camera, use Cosmos3-Nano or Cosmos3-Super"
-            )
+    if re.search("cosmosdreams", name, re.IGNORECASE):
+        return (
+            "is one of NVIDIA's older causal checkpoints, which reelq does not run; use "
+            "Cosmos3-Nano-Sim-Transfer or -Sim-Bimanual"
+        )
     return None

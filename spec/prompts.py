@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+from . import driving
 from .controls import Hint
 from .jsontext import check_json
 from .recipe import Texts
@@ -153,6 +154,34 @@ def causal_transfer_texts(request: JobRequest, canvas: Canvas, hints: list[Hint]
     return transfer_texts(request, stated, hints)._replace(negative_prompt="")
 
 
+def camera_text(request: JobRequest, canvas: Canvas, camera: str) -> str:
+    """Return the final prompt of one of a job's views."""
+    captions = request.captions
+    caption = _append(plain_text(captions[camera]), _camera_templates(request, canvas))
+    emphasis = f" {driving.FOLLOW_CONTROLS}" if request.emphasize_control_in_prompt else ""
+    return driving.introduction(camera, list(captions)) + caption + emphasis
+
+
+def camera_texts(request: JobRequest, canvas: Canvas) -> Texts:
+    """Return the prompts that a job's views share."""
+    negative, sentences = plain_text(request.negative_prompt), _camera_templates(request, canvas)
+    # An empty one stays empty, and one that is taken from a recipe has its sentences already.
+    is_final = not negative or negative.endswith(" ".join(sentences))
+    system = request.system_prompt or driving.SYSTEM_PROMPT
+    return Texts(
+        prompt="",
+        negative_prompt=negative if is_final else _append(negative, sentences),
+        system_prompt=None if request.use_system_prompt is False else system,
+    )
+
+
+def _camera_templates(request: JobRequest, canvas: Canvas) -> list[str]:
+    """State the size, and the length in whole seconds. Both are on unless they are turned off."""
+    unset = {"use_duration_template", "use_resolution_template"} - request.model_fields_set
+    request = request.model_copy(update=dict.fromkeys(unset, True))
+    return _templates(request, canvas, "is", math.floor(canvas.num_frames / canvas.fps))
+
+
 def negative_text(request: JobRequest, canvas: Canvas) -> str:
     """Return the negative prompt's final text."""
     verb = {"inverse": "is not", "same": "is", "none": None}[request.negative_metadata_mode]
@@ -191,10 +220,13 @@ def _length_and_size(canvas: Canvas) -> dict[str, Any]:
     }
 
 
-def _templates(request: JobRequest, canvas: Canvas, verb: str) -> list[str]:
+def _templates(
+    request: JobRequest, canvas: Canvas, verb: str, seconds: float | None = None
+) -> list[str]:
     sentences = []
     if request.use_duration_template and canvas.medium == "video":
-        seconds = canvas.num_frames / canvas.fps
+        if seconds is None:
+            seconds = canvas.num_frames / canvas.fps
         sentences.append(
             f"The video {verb} {seconds:.1f} seconds long and {verb} of {canvas.fps:.0f} FPS."
         )

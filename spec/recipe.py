@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict
 from .actions import ActionMode, ActionStats
 from .controls import Hint, Preset, input_name
 from .frames import Conversion
+from .mosaic import Mosaic
 from .request import Schedule
 from .sizes import Fit
 from .speedups import Speedups, approximations
+from .views import view_input_name
 
 RECIPE_VERSION = 1
 """The format of recipes. Raise it when a stored one would not load, or would make another clip."""
@@ -142,6 +144,20 @@ class TransferRecipe(BaseModel):
         return self.guidance if low <= timestep <= high else 1
 
 
+class ViewRecipe(BaseModel):
+    """One camera of a job with `views`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    camera: str
+    caption: str
+    """What the request says that it sees."""
+    prompt: str
+    """The final text, which holds the caption."""
+    control: str
+    input: str | None
+
+
 class Texts(NamedTuple):
     """A job's final prompts, templates included."""
 
@@ -164,6 +180,7 @@ class ResolvedClip(NamedTuple):
     sound_samples: int = 0
     actions: ActionRecipe | None = None
     transfer: TransferRecipe | None = None
+    views: tuple[ViewRecipe, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
@@ -177,7 +194,7 @@ class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     prompt: str
-    """The final text, templates included."""
+    """The final text, templates included. It is empty with `views`, which have their own."""
     negative_prompt: str
     system_prompt: str | None
     max_sequence_length: int | None
@@ -220,6 +237,9 @@ class Recipe(BaseModel):
     kv_cache_inference_size: int | None = None
     """The window in latent frames, or 0 for all of them. Set if and only if the model is causal."""
     attention_sink_size: int | None = None
+    views: tuple[ViewRecipe, ...] = ()
+    """The cameras that are made together. Sizes and lengths are then those of one camera, the
+    given frames those of each that has an input, and `transfer` has only the guidance."""
     release: int = 2
     """The release whose clip it makes."""
     warnings: tuple[str, ...] = ()
@@ -231,10 +251,33 @@ class Recipe(BaseModel):
 
     @property
     def output_size(self) -> tuple[int, int]:
-        """The width and height of the stored clip."""
+        """The width and height of the stored clip, or of each camera's."""
         if self.match_input and self.input_size:
             return self.input_size
         return self.width, self.height
+
+    @property
+    def video_size(self) -> tuple[int, int]:
+        """The width and height of the artifact `video`, which shows any cameras side by side."""
+        return Mosaic.of(self.cameras, self.output_size).size
+
+    @property
+    def cameras(self) -> int:
+        return len(self.views) or 1
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        """The final text of each camera."""
+        return tuple(view.prompt for view in self.views) or (self.prompt,)
+
+    @property
+    def controls_a_camera(self) -> int:
+        return 1 if self.views else len(self.controls)
+
+    @property
+    def input_parts(self) -> int:
+        """In how many parts a chunk's inputs reach the ranks."""
+        return 1
 
     @property
     def chunk_shape(self) -> tuple[int, int, int]:
@@ -248,7 +291,7 @@ class Recipe(BaseModel):
     @property
     def is_stretched(self) -> bool:
         """Whether the model gets the input's whole picture, whatever its shape."""
-        return self.match_input or self.is_causal
+        return self.match_input or (self.is_causal and not self.views)
 
     @property
     def chunks_per_state(self) -> int:
@@ -293,16 +336,22 @@ class Recipe(BaseModel):
             inputs[KEEP_MASK] = self._following(self.keep_mask, "levels")._replace(
                 conversion="mask"
             )
+        for index, view in enumerate(self.views):
+            inputs[view_input_name(index, "control")] = self._following(view.control, "control")
+            if view.input:
+                inputs[view_input_name(index, "input")] = self._first_frames(view.input)
         return inputs
 
     @property
-    def reference(self) -> str | None:
-        """The input against which a transfer's fidelity is measured: its scene, or a control."""
+    def references(self) -> tuple[str, ...]:
+        """The input against which each camera's fidelity is measured: a scene, or a control."""
+        if self.views:
+            return tuple(view_input_name(index, "control") for index in range(self.cameras))
         if derived := [control for control in self.controls if control.preset]:
-            return derived[0].name  # The scene is measured before the control is derived from it.
+            return (derived[0].name,)  # The scene is measured before the control is derived.
         if self.keep_mask:
-            return KEPT
-        return self.controls[0].name if self.controls else None
+            return (KEPT,)
+        return tuple(control.name for control in self.controls[:1])
 
     @property
     def reference_is_scene(self) -> bool:
@@ -392,7 +441,7 @@ class Recipe(BaseModel):
 
     def _following(self, upload: str, fit: Fit) -> Input:
         """Describe a video of which each chunk gets the frames at its place in the clip."""
-        leading = self.input or self.controls[0].input
+        leading = self.input or next((control.input for control in self.controls), None)
         # Evening out the leading video's rate would move its frames away from their labels.
         is_frame_for_frame = self.match_input and upload == leading
         return Input(

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from . import causal, rollout, transfer
+from . import cameras, causal, rollout, transfer
 from .actions import DOMAINS, UNIFIED_WIDTH, Domain
 from .admission import admit
 from .architecture import DistilledConfig
@@ -12,7 +13,15 @@ from .card import Adapter, Defaults, ModelCard, Policy
 from .chunks import Chunking, chunking, require_one_piece, rounded_up
 from .errors import InvalidRequest
 from .jsontext import brief
-from .presets import DEFAULT_MODEL, DROID_POLICY, PUBLISHED_MODELS, SIM_BIMANUAL, SIM_TRANSFER
+from .presets import (
+    DEFAULT_MODEL,
+    DROID_POLICY,
+    PUBLISHED_MODELS,
+    SIM_AUTO,
+    SIM_BIMANUAL,
+    SIM_TRANSFER,
+    TRANSFER_AUTO,
+)
 from .prompts import (
     Canvas,
     needs_upsampling,
@@ -40,6 +49,7 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
     A request with inputs takes its shape, rate and length from `sources`, which describe them.
     Without those, its recipe is only an estimate.
     """
+    cameras.check_model(request, card)
     keeps_own_negative = "negative_prompt" in request.model_fields_set or request.action_mode
     is_causal = card.architecture.causal is not None
     if card.negative_prompt and not (keeps_own_negative or is_causal):
@@ -57,7 +67,9 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         request = rollout.with_checkpoints_defaults(request, card)
     else:
         rollout.refuse_stray_fields(request)
-    if request.controls:
+    if request.views:
+        request = cameras.with_checkpoints_defaults(request, card)
+    elif request.controls:
         request = transfer.with_checkpoints_defaults(request, card)
     else:
         transfer.refuse_stray_fields(request)
@@ -67,6 +79,8 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
     task_warnings = check_task(request, card, rounded_up(card.architecture, values.num_frames))
     if is_causal:
         clip = causal.resolve_clip(request, card, values, sources)
+    elif request.views:
+        clip = cameras.resolve_clip(request, card, values, sources)
     elif request.action_mode:
         clip = rollout.resolve_rollout(request, card, values, sources.get("input"))
     elif request.controls:
@@ -91,6 +105,7 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
         sound_samples=clip.sound_samples,
         actions=clip.actions,
         transfer=clip.transfer,
+        views=clip.views,
         max_sequence_length=request.max_sequence_length,
         fps=values.fps,
         num_inference_steps=values.num_inference_steps,
@@ -124,7 +139,12 @@ def resolve(request: JobRequest, card: ModelCard, sources: Sources | None = None
 
 def check_without_card(request: JobRequest, sources: Sources | None = None) -> None:
     """Refuse what no Cosmos 3 model could run, whatever its defaults turn out to be."""
-    if request.controls:
+    if request.views:
+        request = request.model_copy(update={"size": request.size or "256p"})
+        with suppress(InvalidRequest):  # Sim-Auto takes longer clips than Transfer-Auto does.
+            resolve(request, _with_needs(SIM_AUTO, request), sources)
+            return
+    elif request.controls:
         request = request.model_copy(update={"size": request.size or "256p"})
     elif request.action_mode:  # The checkpoint may have statistics of its own.
         request = request.model_copy(update={"action_stats": request.action_stats or "none"})
@@ -143,15 +163,15 @@ def card_to_guess_with(request: JobRequest) -> ModelCard:
 
     That pool may get guardrails, and whichever adapter, domain or policy the request needs.
     """
-    needed: dict[str, Any] = {"guardrails": True}
-    if request.lora:
-        needed["adapters"] = (Adapter(name=request.lora.name, sha256="", parameters=0),)
+    asks_for_window = any(getattr(request, field) is not None for field in CAUSAL_FIELDS)
+    if request.views:
+        return _with_needs(SIM_AUTO if asks_for_window else TRANSFER_AUTO, request)
     has_unified_actions = rollout.width_shown(request) == UNIFIED_WIDTH
     if has_unified_actions and request.domain_name in (None, *DOMAINS):
-        return PUBLISHED_MODELS[SIM_BIMANUAL].model_copy(update=needed)
-    if any(getattr(request, field) is not None for field in CAUSAL_FIELDS):
-        model = SIM_BIMANUAL if request.action_mode else SIM_TRANSFER
-        return PUBLISHED_MODELS[model].model_copy(update=needed)
+        return _with_needs(SIM_BIMANUAL, request)
+    if asks_for_window:
+        return _with_needs(SIM_BIMANUAL if request.action_mode else SIM_TRANSFER, request)
+    needed: dict[str, Any] = {}
     name = request.domain_name
     if request.action_mode == "policy" and name is None:
         name = "its_own"
@@ -162,7 +182,15 @@ def card_to_guess_with(request: JobRequest) -> ModelCard:
         needed["policy"] = Policy(domain_name=name, raw_action_dim=width, takes_state=bool(width))
     if request.is_observation:
         needed["policy"] = DROID_POLICY
-    return PUBLISHED_MODELS[DEFAULT_MODEL].model_copy(update=needed)
+    return _with_needs(DEFAULT_MODEL, request).model_copy(update=needed)
+
+
+def _with_needs(model: str, request: JobRequest) -> ModelCard:
+    """Return a published model's card, with guardrails and any adapter that the request names."""
+    needed: dict[str, Any] = {"guardrails": True}
+    if request.lora:
+        needed["adapters"] = (Adapter(name=request.lora.name, sha256="", parameters=0),)
+    return PUBLISHED_MODELS[model].model_copy(update=needed)
 
 
 def fixed_values(card: ModelCard) -> dict[str, float]:
@@ -209,7 +237,7 @@ def _resolve_clip(
 
 
 def _require_matchable(request: JobRequest, video: Source | None) -> None:
-    if request.action_mode or not (request.input or request.controls):
+    if request.action_mode or not (request.input or request.controls or request.views):
         raise InvalidRequest(
             "match_input: this needs an input or a control, and no action_mode; leave it out"
         )
@@ -230,7 +258,7 @@ def _require_matchable(request: JobRequest, video: Source | None) -> None:
 def _sampling_rate(request: JobRequest, sources: Sources) -> float | None:
     """Return the rate at which the videos are paired, or None to pair them frame by frame."""
     leading = leading_video(sources)
-    if leading is None or request.release <= 2:
+    if leading is None or request.release <= 2 or request.views:
         return None
     lengths = {source.num_frames for source in sources.values() if source.fps}
     return None if request.match_input and len(lengths) == 1 else leading.fps
@@ -254,7 +282,7 @@ def _values_in_force(request: JobRequest, card: ModelCard, sources: Sources) -> 
     """Return the request's own sampling values, with the defaults of its mode for the rest."""
     defaults = card.image_defaults if request.num_frames == 1 else card.defaults
     asked = request.model_dump(include=set(Defaults.model_fields), exclude_none=True)
-    if card.architecture.causal:
+    if card.architecture.causal or request.views:
         defaults = card.defaults
         asked |= fixed_values(card)
     elif request.action_mode:
@@ -353,7 +381,8 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
         yield "upsample_prompt has no effect: the prompt is structured already"
     if request.system_prompt and recipe.system_prompt is None:
         yield "system_prompt has no effect, since use_system_prompt is false"
-    if request.condition_frame_indexes_vision and not (request.continues_video or recipe.actions):
+    has_own_warning = recipe.actions or recipe.views
+    if request.condition_frame_indexes_vision and not (request.continues_video or has_own_warning):
         yield "condition_frame_indexes_vision has no effect unless input is a video"
     chains = request.num_video_frames_per_chunk or recipe.chunk_frames
     if request.num_conditional_frames is not None and not chains:
@@ -375,4 +404,4 @@ def _warnings(request: JobRequest, card: ModelCard, recipe: Recipe) -> Iterator[
         yield "sound_duration has no effect, since generate_sound is false"
     if request.guardrails and not card.guardrails:
         yield "guardrails were asked for, but this pool has none: nothing was checked"
-    yield from unknown_words(recipe.prompt, card.name, card.vocabulary)
+    yield from unknown_words(" ".join(recipe.prompts), card.name, card.vocabulary)

@@ -34,7 +34,8 @@ def _lacks_rate(source: Source) -> bool:
 def frame_rate(request: JobRequest, sources: Sources, default: float) -> float:
     """Return the request's rate, or else that of its leading video, or else `default`."""
     video = leading_video(sources)
-    if request.fps or video is None or not (request.continues_video or request.controls):
+    follows_video = request.continues_video or request.controls or request.views
+    if request.fps or video is None or not follows_video:
         return request.fps or default
     if video.num_frames is None:
         raise InvalidRequest(

@@ -8,7 +8,7 @@ from .recipe import Recipe
 
 
 class Window(NamedTuple):
-    """All counts of frames are of latent frames."""
+    """The history of one camera. All counts of frames are of latent frames."""
 
     frames: int
     """The length of the whole clip."""
@@ -27,7 +27,7 @@ class Window(NamedTuple):
         stride = model.vae.scale_factor_temporal
         frames = model.latent_shape(0, 0, rounded_up(model, recipe.num_frames))[0]
         kept = min(recipe.kv_cache_inference_size or frames, frames) - 1
-        videos = 1 + len(recipe.controls)
+        videos = 1 + recipe.controls_a_camera
         tokens = videos * model.video_tokens(recipe.width, recipe.height, 1)
         return cls(
             frames=frames,

@@ -113,12 +113,13 @@ def require_weights(card: ModelCard, folder: Path) -> None:
 def _empty_model(architecture: Architecture, mesh: Mesh, device: torch.device) -> LoadedModel:
     """Build this rank's modules on the meta device, where they have shapes but take no memory."""
     config, sound = architecture.transformer, architecture.sound
+    rig_rows = architecture.rig.num_embeddings if architecture.rig else 0
     with torch.device("meta"):
         model = LoadedModel(
             architecture,
             device,
             TextTower(config),
-            GenerationTower(config, sound.vocoder_input_dim if sound else None),
+            GenerationTower(config, sound.vocoder_input_dim if sound else None, rig_rows),
             Encoder(architecture.vae),
             Decoder(architecture.vae, mesh.world),
             SoundDecoder(sound) if sound else None,

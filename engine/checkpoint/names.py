@@ -39,6 +39,7 @@ _BLOCK = {
 _TOWER = {
     "embedding": "embed_tokens.weight",
     "norm": "norm_moe_gen.weight",
+    "rig_embedding": "rig_view_embed.weight",
     "time_in": "time_embedder.linear_1",
     "time_out": "time_embedder.linear_2",
     "modalities.video.proj_in": "proj_in",

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...spec.architecture import TransformerConfig
 from ...spec.jsontext import brief
+from .cameras import SIM_BLOCK, TRANSFER_BLOCK
 from .causal import CAUSAL_BLOCK
 from .files import refuse_any
 
@@ -37,6 +38,15 @@ _REQUIRED_IF_CAUSAL = {
     **{key: value for key, value in _REQUIRED.items() if key != "causal_training_strategy"},
     "joint_attn_implementation": "three_way",
     "video_temporal_causal": True,
+}
+_REQUIRED_WITH_CAMERAS = {
+    key: value for key, value in _REQUIRED.items() if key != "joint_attn_implementation"
+}
+_REQUIRED_OF_SIM_AUTO = _REQUIRED_IF_CAUSAL | {"joint_attn_implementation": "multiview"}
+_REQUIRED_BY_BLOCK = {
+    CAUSAL_BLOCK: _REQUIRED_IF_CAUSAL,
+    SIM_BLOCK: _REQUIRED_OF_SIM_AUTO,
+    TRANSFER_BLOCK: _REQUIRED_WITH_CAMERAS,
 }
 # These settings are groups, whose members are judged one by one.
 _GROUPS = {key.partition(".")[0] for key in _REQUIRED if "." in key}
@@ -77,8 +87,9 @@ _KNOWN_TO_FRAMEWORK = {
 
 def check_transformer(name: str, config: Mapping[str, Any], ignored: Collection[str]) -> None:
     """Check a `transformer/config.json`. `ignored` has the keys that `reelq.json` vouches for."""
-    unmet = _unmet(config, is_causal=bool(config.get(CAUSAL_BLOCK)))
-    unknown = _unknown(config, {*_KNOWN_TO_TRANSFORMER, CAUSAL_BLOCK, *ignored})
+    own = (required for block, required in _REQUIRED_BY_BLOCK.items() if config.get(block))
+    unmet = _unmet(config, next(own, _REQUIRED))
+    unknown = _unknown(config, {*_KNOWN_TO_TRANSFORMER, *_REQUIRED_BY_BLOCK, *ignored})
     refuse_any(f"{name}: reelq cannot run transformer/config.json", [*unmet, *unknown])
 
 
@@ -96,11 +107,11 @@ def check_training(
     only a setting that is known to need another network counts there.
     """
     unknown = _unknown(config, {*_KNOWN_TO_FRAMEWORK, *ignored}) if is_export else ()
-    refuse_any(f"{name}: reelq cannot run config.json", [*_unmet(config, is_causal), *unknown])
+    unmet = _unmet(config, _REQUIRED_IF_CAUSAL if is_causal else _REQUIRED)
+    refuse_any(f"{name}: reelq cannot run config.json", [*unmet, *unknown])
 
 
-def _unmet(config: Mapping[str, Any], is_causal: bool) -> Iterator[str]:
-    required = _REQUIRED_IF_CAUSAL if is_causal else _REQUIRED
+def _unmet(config: Mapping[str, Any], required: Mapping[str, Any]) -> Iterator[str]:
     for key, value in _flattened(config):
         if key in required and value != required[key]:
             yield f"{key} is {brief(value)}, and only {brief(required[key])} is supported"

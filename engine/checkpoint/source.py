@@ -19,7 +19,7 @@ from ...spec.card import ModelCard
 from ...spec.errors import CannotServe
 from ...spec.jsontext import brief
 from ...spec.presets import EDGE_DEFAULTS, RANDOM_MODELS, why_unsupported
-from . import causal, framework, purpose, settings
+from . import cameras, causal, framework, purpose, settings
 from .adapter_files import digest_of, read_adapter
 from .files import is_folder, optional_json, read_json
 from .hub import download, is_on_hub
@@ -43,6 +43,7 @@ _PIPELINES = (
     "Cosmos3OmniModularPipeline",
     "Cosmos3DistilledModularPipeline",
     *causal.PIPELINES,
+    *cameras.BLOCKS,
 )
 _DISTILLED = "FlowMatchEulerDiscreteScheduler"
 _SCHEDULERS = ("UniPCMultistepScheduler", "Cosmos3EdgeUniPCMultistepScheduler", _DISTILLED)
@@ -115,9 +116,10 @@ def _describe_export(folder: Path, base: str | None, revision: str | None) -> Mo
             "the model that it was tuned from, as in --base-model nvidia/Cosmos3-Nano"
         )
     card, trained = describe(base, revision), framework.export_config(folder) or {}
-    if card.architecture.causal:
+    if card.architecture.causal or card.architecture.rig:
+        kind = "is causal" if card.architecture.causal else "has several cameras"
         raise CannotServe(
-            f"--base-model: {base} is causal, and reelq reads no export of such a model; convert "
+            f"--base-model: {base} {kind}, and reelq reads no export of such a model; convert "
             "the fine-tune to diffusers' layout"
         )
     settings.check_training(str(folder), trained, purpose.ignored(folder), is_export=True)
@@ -184,7 +186,10 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
     trained, ignored = framework.training_config(folder) or {}, purpose.ignored(folder)
     settings.check_transformer(name, transformer, ignored)
     is_causal = causal.is_causal(name, index, transformer)
-    settings.check_training(name, trained, ignored, is_export=False, is_causal=is_causal)
+    with _explaining_bad_config(name):
+        rig = cameras.read_settings(name, index, transformer)
+    if rig is None:  # Their blocks say how the multi-camera models attend.
+        settings.check_training(name, trained, ignored, is_export=False, is_causal=is_causal)
     fp8 = _step_policy(name, transformer.get("quantization_config"))
     with _explaining_bad_config(name):
         block = (
@@ -192,7 +197,8 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
             if is_causal
             else None
         )
-        sampler = (block and block.fixed_step_sampler_config) or _sampler(scheduler, index)
+        own = block or rig
+        sampler = (own and own.fixed_step_sampler_config) or _sampler(scheduler, index)
         has_sound = transformer.get("sound_gen") and isinstance(sampler, SchedulerConfig)
         sound = optional_json(folder / _SOUND) if has_sound else None
         is_distilled = isinstance(sampler, DistilledConfig)
@@ -218,6 +224,8 @@ def _read_card(folder: Path, name: str, revision: str | None) -> ModelCard:
         defaults = EDGE_DEFAULTS if transformer.get("hidden_act") == "relu2" else {}
         if block:
             fields |= block.card_fields(architecture, folder)
+        elif rig:
+            fields |= rig.card_fields(architecture)
         return purpose.with_purpose(ModelCard.model_validate(defaults | fields), folder)
 
 

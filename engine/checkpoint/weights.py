@@ -26,6 +26,7 @@ _HARMLESS = (
     r".*\.(input_scale|weight_scale|(input|weight)_quantizer\._(amax|scale))",  # FP8 has scales.
     r".*\binv_freq|action_pos_embed\..*",  # The rotary positions are computed.
     r"(audio|action)_(proj_in\..*|proj_out\..*|modality_embed)",  # A config may turn these off.
+    r"lidar_proj_(in|out)\..*",  # reelq makes no LiDAR.
 )
 
 
@@ -206,4 +207,8 @@ class RandomWeights:
             return noise.mul_(0.05).add_(0.5)
         if fan_in == 1:  # This is a norm's gain.
             return noise.mul_(0.1).add_(1)
-        return noise if wanted.name.startswith("embed_tokens") else noise.mul_(fan_in**-0.5)
+        return (
+            noise
+            if wanted.name.startswith(("embed_tokens", "rig_view_embed"))
+            else noise.mul_(fan_in**-0.5)
+        )

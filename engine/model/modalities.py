@@ -34,14 +34,16 @@ class VideoProjections(nn.Module):
         self.proj_out = Projection(config.hidden_size, config.patch_latent_dim)
 
     def to_tokens(self, latents: Tensor) -> Tensor:
-        """Cut the latents into patches and project them. A partial patch is padded with zeros."""
+        tokens: Tensor = self.proj_in(self.to_patches(latents))
+        return tokens
+
+    def to_patches(self, latents: Tensor) -> Tensor:
+        """Cut the latents into `[batch, tokens, values]`. A partial patch is padded with zeros."""
         batch, channels, frames, rows, columns = latents.shape
         p = self.patch
         x = F.pad(latents.to(self.proj_in.weight.dtype), (0, -columns % p, 0, -rows % p))
         x = x.reshape(batch, channels, frames, x.shape[3] // p, p, x.shape[4] // p, p)
-        patches = torch.einsum("bcthpwq->bthwpqc", x).reshape(batch, -1, p * p * channels)
-        tokens: Tensor = self.proj_in(patches)
-        return tokens
+        return torch.einsum("bcthpwq->bthwpqc", x).reshape(batch, -1, p * p * channels)
 
     def to_latents(self, outputs: Tensor, shape: torch.Size) -> Tensor:
         """Arrange the outputs of `proj_out` like latents of `shape`."""

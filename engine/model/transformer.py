@@ -54,6 +54,11 @@ class Conditioning:
     """Whether `attention` also gets the queries, keys and values in FP8."""
     calibrations: Sequence[Calibration] = ()
     """How each layer rounds those. Without them, every call finds its own from a sample."""
+    rig_rows: Tensor | None = None
+    """`[batch]`, if the samples are the cameras of one branch: their rows in the rig embedding.
+
+    The tokens in `streams` are then one camera's, and latents hold the cameras' frames in turn.
+    """
 
     @property
     def shape(self) -> torch.Size:
@@ -204,10 +209,14 @@ class GenerationTower(nn.Module):
     The stages are separate calls so that the step cache can skip the middle one.
     """
 
-    def __init__(self, config: TransformerConfig, sound_channels: int | None = None) -> None:
+    def __init__(
+        self, config: TransformerConfig, sound_channels: int | None = None, rig_rows: int = 0
+    ) -> None:
         super().__init__()
         self.config, self.split = config, TokenSplit(config)
         self.modalities = Modalities(config, sound_channels)
+        if rig_rows:
+            self.rig_embedding = normal_parameter(rig_rows, config.hidden_size)
         self.time_in = Projection(TIME_FEATURES, config.hidden_size)
         self.time_out = Projection(config.hidden_size, config.hidden_size)
         self.blocks = nn.ModuleList(
@@ -223,12 +232,26 @@ class GenerationTower(nn.Module):
 
         Latents and timesteps with a batch size of one are shared by the whole batch.
         """
+        if conditioning.rig_rows is not None:
+            return self._embed_cameras(latents, timesteps, conditioning)
         streams = zip(conditioning.streams, latents, strict=True)
         x = torch.cat(
             [self.modalities[kind].to_tokens(values) for (kind, _), values in streams], dim=1
         )
         x = x + self.embed_time(timesteps).to(x.dtype)[:, None] * conditioning.noisy
         return self.split.scatter(x.expand(*conditioning.shape, -1))
+
+    def _embed_cameras(
+        self, latents: Sequence[Tensor], timestep: Tensor, conditioning: Conditioning
+    ) -> Tensor:
+        """Embed only this rank's rows, since the tokens of all cameras can take gigabytes."""
+        assert conditioning.rig_rows is not None
+        video, scatter, shape = self.modalities.video, self.split.scatter, conditioning.shape
+        patches = [video.to_patches(values)[0].unflatten(0, (shape[0], -1)) for values in latents]
+        x: Tensor = video.proj_in(scatter(torch.cat(patches, dim=1)))
+        x += self.rig_embedding[scatter(conditioning.rig_rows[:, None].expand(shape))]
+        noisy = scatter(conditioning.noisy.expand(*shape, 1))
+        return x.addcmul_(self.embed_time(timestep).to(x.dtype), noisy.to(x.dtype))
 
     def forward(self, x: Tensor, conditioning: Conditioning) -> Tensor:
         update = None
@@ -246,7 +269,10 @@ class GenerationTower(nn.Module):
             start, end = end, end + tokens
             # Projecting before gathering sends far fewer bytes between ranks.
             outputs = self.split.gather(projections.proj_out(x), *conditioning.shape)
-            velocities.append(projections.to_latents(outputs[:, start:end], values.shape))
+            own = outputs[:, start:end]
+            if conditioning.rig_rows is not None:
+                own = own.flatten(0, 1)[None]
+            velocities.append(projections.to_latents(own, values.shape))
         return velocities
 
     def embed_time(self, timesteps: Tensor) -> Tensor:

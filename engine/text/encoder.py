@@ -44,8 +44,9 @@ class TextEncoder:
         self._tokenizer, self._tower, self._mesh, self._device = tokenizer, tower, mesh, device
 
     def tokenize(self, recipe: Recipe) -> tuple[list[TokenIds], list[str]]:
-        """Return the token ids of the prompt and of any negative prompt, and any warnings."""
-        texts = {"prompt": recipe.prompt}
+        """Return the token ids of each camera's prompt and of any negative one, and warnings."""
+        texts = {f"views.{index}.prompt": view.prompt for index, view in enumerate(recipe.views)}
+        texts = texts or {"prompt": recipe.prompt}
         if recipe.guided:
             texts["negative_prompt"] = recipe.negative_prompt
         prompts, warnings, limit = [], [], recipe.max_sequence_length

@@ -36,9 +36,9 @@ def with_reference_clip(*weights):
         given = replace(video, latents=video.latents.flip(0), given=~video.given, sampler=None)
         both, by_branch = ("reference", "video"), list(zip(*weights, strict=True))
         return {"reference": given, "video": video}, [
-            Branch(positive.prompt, both, by_branch[0]),
-            Branch(positive.prompt, ("video",), by_branch[1]),
-            Branch(negative.prompt, both, by_branch[2]),
+            Branch(positive.prompts, both, by_branch[0]),
+            Branch(positive.prompts, ("video",), by_branch[1]),
+            Branch(negative.prompts, both, by_branch[2]),
         ]
 
     return mock.patch.object(modes, "clip", mode)

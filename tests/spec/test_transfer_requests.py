@@ -167,11 +167,11 @@ def test_a_step_is_three_passes_of_which_two_are_twice_as_long():
 
 
 @pytest.mark.parametrize("database", ["sqlite"])
-def test_the_multi_camera_checkpoints_are_refused_by_name(queue, tmp_path):
-    with pytest.raises(InvalidRequest, match="one of NVIDIA's multi-camera checkpoints"):
-        queue.submit(model="nvidia/Cosmos3-Nano-Transfer-Auto")
-    (tmp_path / "model_index.json").write_text('{"_class_name": "Cosmos3NanoSimAutoPipeline"}')
-    with pytest.raises(CannotServe, match="one of NVIDIA's multi-camera checkpoints"):
+def test_the_older_causal_checkpoints_are_refused_by_name(queue, tmp_path):
+    with pytest.raises(InvalidRequest, match="one of NVIDIA's older causal checkpoints"):
+        queue.submit(model="nvidia/CosmosDreams")
+    (tmp_path / "model_index.json").write_text('{"_class_name": "CosmosDreamsPipeline"}')
+    with pytest.raises(CannotServe, match="one of NVIDIA's older causal checkpoints"):
         describe(str(tmp_path))
 
 

@@ -175,22 +175,29 @@ class Reference:
         x = noise(first)
         for step, (sigma, target) in enumerate(zip(SIGMAS, [*SIGMAS[1:], 0], strict=True), 1):
             hidden = self.forward([*parts, self.part(x, first, sigma)])[-2 * count :]
-            patches = self.linear("proj_out", self.norm("norm_moe_gen", hidden))
-            # A frame is one row of two patches, the second of which is half padding.
-            velocity = patches.view(count, 2, 2, 2, 8).permute(4, 0, 2, 1, 3).flatten(3)[..., :3]
+            velocity = self.unembed(hidden)
             x = (1 - target) * (x - sigma * velocity) + target * noise(
                 1_000_003 * first + 9176 * step
             )
         return x
 
-    def part(self, latents, first, sigma=None):
-        count, block = latents.shape[1], self.config[BLOCK]
+    def unembed(self, hidden):
+        patches = self.linear("proj_out", self.norm("norm_moe_gen", hidden))
+        # A frame is one row of two patches, the second of which is half padding.
+        return patches.view(-1, 2, 2, 2, 8).permute(4, 0, 2, 1, 3).flatten(3)[..., :3]
+
+    def embed(self, latents, sigma):
+        count = latents.shape[1]
         patches = F.pad(latents, (0, 1)).view(8, count, 2, 2, 2).permute(1, 3, 2, 4, 0)
         tokens = self.linear("proj_in", patches.reshape(2 * count, 32))
         if sigma:
             angles = sigma * 10_000 ** -(torch.arange(128) / 128)
             time = self.linear("time_embedder.linear_1", torch.cat([angles.cos(), angles.sin()]))
             tokens = tokens + self.linear("time_embedder.linear_2", F.silu(time))
+        return tokens
+
+    def part(self, latents, first, sigma=None):
+        count, block, tokens = latents.shape[1], self.config[BLOCK], self.embed(latents, sigma)
         places = [(first + k, 0, column) for k in range(count) for column in range(2)]
         if self.recipe.actions:
             rows = range(4 * first - 4, 4 * (first + count) - 4)
@@ -227,10 +234,13 @@ class Reference:
         mask[text:, text:] = seen
         return mask
 
+    def text_positions(self):
+        return torch.arange(len(self.text))
+
     def forward(self, parts):
         text = self.weights["embed_tokens.weight"][list(self.text)]
         video, count = torch.cat([part.tokens for part in parts]), len(text)
-        positions = torch.arange(count)[:, None].expand(-1, 3)
+        positions = self.text_positions()[:, None].expand(-1, 3)
         positions = torch.cat([positions, *(part.positions for part in parts)])
         # Of the four frequencies, the first and the last are those of time.
         angles = positions[:, [0, 1, 2, 0]] * self.config["rope_theta"] ** -(torch.arange(4) / 4)
@@ -244,7 +254,7 @@ class Reference:
             v[count : count + parts[0].valueless] = 0
             k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
             scores = torch.einsum("qhd,khd->hqk", q, k.conj()).real / 8**0.5
-            weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
+            weights = (scores + mask.float().log()).softmax(-1)
             attended = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
             text = text + self.linear(layer + "self_attn.to_out", attended[:count])
             video = video + self.linear(layer + "self_attn.to_add_out", attended[count:])

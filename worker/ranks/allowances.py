@@ -27,19 +27,20 @@ class Allowances:
     def estimate(cls, plan: GroupPlan, recipe: Recipe) -> Self:
         """Return the times that the job's arithmetic would take on a very slow device."""
         model, rate = plan.card.architecture, _SLOWEST_FLOPS[plan.device]
-        characters = max(len(recipe.prompt), len(recipe.negative_prompt))
+        characters = max(map(len, (*recipe.prompts, recipe.negative_prompt)))
         text_tokens = min(recipe.max_sequence_length or MAX_PROMPT_TOKENS, characters)
         width, height = recipe.actions.canvas if recipe.actions else (recipe.width, recipe.height)
-        control_frames = len(recipe.controls) * recipe.chunk_shape[2]
+        control_frames = recipe.controls_a_camera * recipe.chunk_shape[2]
         encoded_frames = recipe.input_frames + recipe.chunk_overlap + control_frames
         encoding = cost.decode_flops(model, width, height, max(encoded_frames, 1))
+        prompts = 2 * cost.pass_flops(model, text_tokens)
         step = 2 * cost.step_flops(model, recipe, text_tokens)
         storing = 2 * step if recipe.is_causal else 0
         # A causal chunk has no first frame of its own, which the VAE's arithmetic starts with.
         decoded_frames = recipe.chunk_shape[2] + (1 if recipe.is_causal else 0)
         return cls(
             recipe,
-            begin=(2 * cost.pass_flops(model, text_tokens) + encoding + storing) / rate,
+            begin=(recipe.cameras * (prompts + encoding) + storing) / rate,
             step=step / rate,
             decode=cost.decode_flops(model, recipe.width, recipe.height, decoded_frames) / rate,
         )
@@ -47,7 +48,8 @@ class Allowances:
 
 def screened_texts(recipe: Recipe) -> tuple[str, ...]:
     """Return the texts that the guardrails must see."""
-    return tuple(text for text in (recipe.system_prompt, recipe.prompt) if text)
+    captions = dict.fromkeys(view.caption for view in recipe.views)
+    return tuple(text for text in (recipe.system_prompt, recipe.prompt, *captions) if text)
 
 
 def screening_seconds(texts: tuple[str, ...]) -> float:

@@ -1,7 +1,8 @@
 """The files that a recipe makes, and how each is written from the decoded streams and checked."""
 
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,19 +12,23 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ...media.gate import EarlyDecoder, InvalidClip, check_clip, check_image, check_sound
+from ...media.mosaic import side_by_side
 from ...media.mp4 import Mp4Writer, Sound
 from ...media.png import write_png
 from ...spec.actions import Actions
 from ...spec.card import ModelCard
 from ...spec.job import ACTIONS, POSTER, VIDEO
+from ...spec.mosaic import Mosaic
 from ...spec.recipe import ActionRecipe, Recipe
 from ..running_job import PreparedClip
+from .pipe import clip_streams
 
 Streams = Mapping[str, Iterable[NDArray[Any]]]
 """The pieces of each decoded stream, which may be read once.
 
 A chain sends its streams chunk by chunk, and waits for its video to be read. So the video's writer
-goes first, and may read another stream to its end only in a job of one chunk.
+goes first, and may read another stream to its end only in a job of one chunk. The writers of
+several cameras must run at the same time, and before any other.
 """
 
 
@@ -50,8 +55,14 @@ def writers_for(
         return {VIDEO: _Png(recipe)}
     sound = card.architecture.sound if recipe.sound_samples else None
     writers: dict[str, ArtifactWriter] = {}
-    if "video" in recipe.decoded_streams:
-        clip = _Mp4(recipe, sound.sampling_rate if sound else None)
+    if recipe.views:
+        cameras = {name: _Mp4(recipe, recipe.output_size, name) for name in clip_streams(recipe)}
+        mosaic = _SideBySide(recipe, recipe.video_size, cameras=list(cameras.values()))
+        writers = {**cameras, VIDEO: mosaic, POSTER: _Poster(mosaic)}
+    elif "video" in recipe.decoded_streams:
+        clip = _Mp4(
+            recipe, recipe.output_size, sampling_rate=sound.sampling_rate if sound else None
+        )
         writers[VIDEO] = clip
         writers[POSTER] = _Poster(clip)
     if recipe.actions:
@@ -78,7 +89,10 @@ class _Png:
 @dataclass
 class _Mp4:
     recipe: Recipe
-    sampling_rate: int | None
+    size: tuple[int, int]
+    stream: str = "video"
+    sampling_rate: int | None = None
+    path: Path | None = None
     first_frame: NDArray[np.uint8] | None = None
     _early: EarlyDecoder | None = None
     extension = "mp4"
@@ -88,22 +102,38 @@ class _Mp4:
         recipe, sound = self.recipe, None
         if self.sampling_rate:
             sound = Sound(np.concatenate(list(streams["sound"]), axis=1), self.sampling_rate)
-        width, height = recipe.output_size
+        self.path, (width, height) = path, self.size
         self._early = EarlyDecoder(width, height)
         with Mp4Writer(
             path, width, height, recipe.fps, recipe.crf, recipe.lossless, sound, self._early.add
         ) as writer:
-            for frames in streams["video"]:
+            for frames in streams[self.stream]:
                 if self.first_frame is None:
                     self.first_frame = frames[:1].copy()
                 writer.write(frames)
 
     def check(self, path: Path) -> dict[str, Any]:
         recipe = self.recipe
-        checks = check_clip(path, *recipe.output_size, recipe.num_frames, recipe.fps, self._early)
+        checks = check_clip(path, *self.size, recipe.num_frames, recipe.fps, self._early)
         if self.sampling_rate:
             checks |= check_sound(path, self.recipe.sound_samples / self.sampling_rate)
         return checks
+
+
+@dataclass
+class _SideBySide(_Mp4):
+    """Shows the cameras together. It reads their files, since their frames do not come together."""
+
+    cameras: Sequence[_Mp4] = ()
+
+    def write(self, path: Path, streams: Streams) -> None:
+        clips = [camera.path for camera in self.cameras if camera.path]
+        if len(clips) == 1:
+            shutil.copyfile(clips[0], path)
+            self.first_frame = self.cameras[0].first_frame
+            return
+        with closing(side_by_side(clips, Mosaic.of(len(clips), self.recipe.output_size))) as frames:
+            super().write(path, {self.stream: frames})
 
 
 @dataclass

@@ -54,8 +54,8 @@ class Reader:
         self._work = Revocable(job_id)
         self._warnings: list[str] = []
         self._uploads = UploadReader(settings, db, store, self._work, self._warnings.append)
-        self.references = deque[NDArray[Any]]()
-        """A transfer's thumbnails of `recipe.reference`, until the clip's frames catch up."""
+        self.references = [deque[NDArray[Any]]() for _ in range(recipe.cameras)]
+        """Thumbnails of each of `recipe.references`, until that camera's frames catch up."""
         self._files: dict[str, PreparedClip] = {}
         self.chunks = SimpleQueue[Inputs | Exception]()
         """The next chunk's inputs once they are read, or the error that reading them met."""
@@ -64,9 +64,9 @@ class Reader:
         self._thread.start()
 
     def next_chunk(self, job: RunningJob) -> Inputs:
-        """Wait for the next chunk's inputs, or raise the error that reading them met."""
+        """Wait for the next chunk's inputs, or their next part. Raises any error in reading."""
         found = None
-        has_inputs = self.recipe.input or self.recipe.controls
+        has_inputs = self.recipe.input or self.recipe.transfer
         with job.timing("input") if has_inputs else nullcontext():
             while found is None:
                 job.raise_if_revoked()
@@ -98,10 +98,14 @@ class Reader:
             self.chunks.put(error)
 
     def _inputs(self) -> Generator[Inputs, None, None]:
-        """Yield the inputs of each chunk, by name."""
+        """Yield the inputs of each chunk by name, in the recipe's `input_parts`."""
         recipe = self.recipe
         if recipe.observation:
             yield self._observation(recipe.observation)
+            return
+        if recipe.input_parts > 1:
+            for name in recipe.inputs:
+                yield {name: self._whole(name)}
             return
         with ExitStack() as stack:
             readers = {
@@ -114,6 +118,10 @@ class Reader:
                     if frames is not None:
                         inputs[name] = frames
                 yield inputs
+
+    def _whole(self, name: str) -> NDArray[Any]:
+        with closing(self._chunks_of(name)) as chunks:
+            return next(chunks)
 
     def _observation(self, name: str) -> Inputs:
         def get() -> Inputs:
@@ -132,8 +140,8 @@ class Reader:
         chunk_count = recipe.num_chunks if source.follows_clip else 1
         seconds = READ_SECONDS + limits.base_timeout(self._settings)
         stream = self._uploads.frames(name, source, total)
-        if recipe.reference == name:
-            stream = self._noting_thumbnails(stream)
+        if name in recipe.references:
+            stream = self._noting_thumbnails(stream, recipe.references.index(name))
         for control in recipe.controls:
             if control.name == name and control.preset:
                 stream = self._derived(control, stream)
@@ -151,12 +159,12 @@ class Reader:
                     frames += frames[-1:] * (source.frames - len(frames))
                 yield np.stack(frames)
 
-    def _noting_thumbnails(self, frames: Frames) -> Frames:
+    def _noting_thumbnails(self, frames: Frames, camera: int) -> Frames:
         from ...media.fidelity import thumbnail  # OpenCV is large, and only transfers need it.
 
         with closing(frames):
             for frame in frames:
-                self.references.append(thumbnail(frame))
+                self.references[camera].append(thumbnail(frame))
                 yield frame
 
     def _derived(

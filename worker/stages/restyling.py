@@ -22,7 +22,7 @@ KeptPixels = tuple[Frame, Frame]
 
 
 class Restyling:
-    """The last touches of a transfer, or of any job with `match_input`."""
+    """The last touches of a transfer's clip or a camera's, or of any with `match_input`."""
 
     def __init__(self, recipe: Recipe, references: deque[Frame], uploads: UploadReader) -> None:
         self._recipe, self._references, self._uploads = recipe, references, uploads
@@ -30,7 +30,7 @@ class Restyling:
 
     @property
     def fidelity(self) -> Fidelity | None:
-        return self._meter.result() if self._recipe.reference else None
+        return self._meter.result() if self._recipe.references else None
 
     def finished(self, pieces: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
         """Yield the frames to store for each piece of the decoded video."""
@@ -46,7 +46,7 @@ class Restyling:
                     )
                 yield frames
                 # The encoder's own threads work on these frames meanwhile.
-                if self._recipe.reference:
+                if self._recipe.references:
                     self._meter.add([self._references.popleft() for _ in frames], frames)
 
     def _kept_pixels(self, stack: ExitStack) -> Iterator[KeptPixels | None]:
