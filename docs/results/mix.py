@@ -14,14 +14,17 @@ from reelq.spec.resolve import resolve
 RATES, JOBS = (6, 30), 10_000
 NAMED = {"single": "8x1", "cfg2-ulysses4-hsdp8": "1x8"}
 ALSO_SHOWN = {"cfg2": "4xcfg2", "cfg2-ulysses2": "2xcfg2-ulysses2"}
+WIDEST_TEAM = "cfg2-ulysses4"
 
 
 def points(planner: Planner, rate: float) -> dict[str, tuple[float, float]]:
-    """The p95 and throughput of some uniform layouts, and last those of the best mix.
+    """The p95 and throughput of uniform layouts, then the best mix's and an elastic node's.
 
-    That is the one that `reelq plan` ranks first, for a target of half of 8x1's latency.
+    The best mix is the one that `reelq plan` ranks first, for a target of half of 8x1's latency.
     """
-    uniform = [choice for choice in planner.rank() if choice.layout in NAMED | ALSO_SHOWN]
+    uniform = [
+        choice for choice in planner.rank() if choice.layout in {*NAMED, *ALSO_SHOWN, WIDEST_TEAM}
+    ]
     planner = replace(
         planner, max_latency=max(choice.latency_seconds.value for choice in uniform) / 2
     )
@@ -34,7 +37,8 @@ def points(planner: Planner, rate: float) -> dict[str, tuple[float, float]]:
         if choice.interactive_p95_seconds
     }
     best = next(name for name in found if "," in name)
-    return {name: found[key] for key, name in (NAMED | ALSO_SHOWN | {best: best}).items()}
+    shown = NAMED | ALSO_SHOWN | {best: best, "elastic": "elastic"}
+    return {name: found[key] for key, name in shown.items()}
 
 
 def main() -> None:
@@ -42,7 +46,7 @@ def main() -> None:
     planner = Planner(card, resolve(JobRequest(prompt="A clip"), card), GPUS["h100"], 8)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "reelq", "font.size": 10})
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.8), sharey=True, layout="constrained")
-    colours = ["#333a48"] * len(NAMED) + ["#9aa0ad"] * len(ALSO_SHOWN) + ["#2f5fe0"]
+    colours = ["#333a48"] * len(NAMED) + ["#9aa0ad"] * len(ALSO_SHOWN) + ["#2f5fe0", "#12805c"]
     for panel, rate in zip(panels, RATES, strict=True):
         for (name, point), colour in zip(points(planner, rate).items(), colours, strict=True):
             print(f"{rate} an hour, {name}: p95 {point[0]:.1f} s, {point[1]:,.0f} video-seconds")
