@@ -1,4 +1,4 @@
-"""Times one chunk of a transfer, in our engine and in diffusers on the same weights."""
+"""Times a transfer: one chunk beside diffusers on the same weights, or a job of several cameras."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,18 +8,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..engine.chain import Chain
 from ..engine.checkpoint.source import fetch
 from ..engine.devices import peak_memory, take_device
 from ..engine.engine import Engine
 from ..engine.warm_up import warm_up
+from ..spec.cameras import example_views
 from ..spec.plan import GroupPlan
 from ..spec.recipe import Recipe
+from ..spec.request import parse_request
+from ..spec.resolve import resolve
 from ..spec.upload import NOT_UPLOADED
 from .reference import DiffusersReference
-from .results import TransferResults, TransferRun
+from .results import EngineHeader, TransferResults, TransferRun
 from .timing import (
     Clock,
     StepTimer,
+    clip_shape,
     enough,
     header,
     recipes,
@@ -27,6 +32,18 @@ from .timing import (
     release_memory,
     step_seconds,
 )
+
+
+class CamerasRun(TransferRun):
+    """A job with `views`. Its `begin_seconds` and `decode_seconds` are of all chunks together."""
+
+    cameras: int
+    total_seconds: float
+    """The whole job in the engine. Steps that did not run count as long as those that did."""
+
+
+class CamerasResults(EngineHeader):
+    runs: list[CamerasRun]
 
 
 def compare(
@@ -58,6 +75,62 @@ def compare(
     run["diffusers_step_seconds"] = step_seconds(timer.laps)
     run["latents_error"] = relative_error(ours, theirs.cpu())
     return {**header("transfer", plan, device), "runs": [run, *other_runs]}
+
+
+def time_cameras(
+    plan: GroupPlan,
+    sizes: list[str],
+    counts: list[int],
+    num_frames: int | None,
+    seconds: float,
+    say: Callable[[str], None],
+) -> CamerasResults:
+    """Time a job at each size, with each number of cameras."""
+    rig, device = plan.card.architecture.rig, take_device(plan)
+    assert rig is not None
+    fields = {"prompt": "A wet street at dusk.", "num_frames": num_frames, "seed": 1}
+    cases = [
+        resolve(
+            parse_request(fields | {"size": size, "views": example_views(rig, count)}), plan.card
+        )
+        for size in sizes
+        for count in counts
+    ]
+    say(f"Loading {plan.card.name}")
+    engine = Engine(plan, fetch(plan.card), device)
+    warm_up(engine)
+    runs = [_run_cameras(engine, recipe, seconds) for recipe in cases]
+    return {**header("cameras", plan, device), "runs": runs}
+
+
+def _run_cameras(engine: Engine, recipe: Recipe, seconds: float) -> CamerasRun:
+    """Run a causal job whole. Of any other, take only the steps that begin within `seconds`."""
+    release_memory(engine.device)
+    control, clock = _random_edges(recipe), Clock(engine.device)
+    chain, laps = Chain(engine, recipe), list[float]()
+    begin_seconds = decode_seconds = 0.0
+    for chunk in map(recipe.chunk, range(recipe.num_chunks)):
+        chain.begin_chunk(dict.fromkeys(recipe.inputs, control[chunk.start :][: chunk.length]))
+        begin_seconds += clock.lap()
+        for _ in range(recipe.num_inference_steps):
+            chain.step()
+            laps.append(clock.lap())
+            if sum(laps) >= seconds and not recipe.is_causal:
+                break
+        for _piece in chain.decode("video"):
+            pass
+        decode_seconds += clock.lap()
+    chain.close()
+    denoise_seconds = sum(laps) + (recipe.steps - len(laps)) * step_seconds(laps)
+    return {
+        **clip_shape(recipe),
+        "cameras": recipe.cameras,
+        "begin_seconds": begin_seconds,
+        "step_seconds": step_seconds(laps),
+        "decode_seconds": decode_seconds,
+        "total_seconds": begin_seconds + denoise_seconds + decode_seconds,
+        "peak_memory_bytes": peak_memory(engine.device),
+    }
 
 
 def _random_edges(recipe: Recipe) -> NDArray[np.uint8]:

@@ -35,7 +35,7 @@ def check_model(request: JobRequest, card: ModelCard) -> None:
         )
     if request.views and request.release <= 2:
         raise InvalidRequest(f"as_release: release {request.release} had no views; leave it out")
-    if rig and not request.views:
+    if rig and rig.cameras and not request.views:
         raise InvalidRequest(
             f"views: {card.name} only follows the world scenario maps of a car's cameras; give a "
             f'list such as [{{"camera": "{rig.cameras[0]}", "control": "video_..."}}]'

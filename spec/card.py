@@ -194,7 +194,9 @@ class ModelCard(BaseModel):
     def for_probes(self) -> Self:
         """Return the card for warm-ups and self-tests, which accepts their plain, exact clips."""
         plain = {"task": None, "speedup": "none", "negative_prompt": ""}
-        architecture = self.architecture.model_copy(update={"causal": None, "rig": None})
+        rig = self.architecture.rig  # It stays without its cameras, since it has weights to load.
+        no_cameras = rig.model_copy(update={"cameras": (), "rows": ()}) if rig else None
+        architecture = self.architecture.model_copy(update={"causal": None, "rig": no_cameras})
         return self.model_copy(update=plain | {"architecture": architecture})
 
     def in_fp8(self) -> Self:

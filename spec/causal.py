@@ -47,12 +47,14 @@ def window_defaults(card: ModelCard) -> dict[str, int]:
     }
 
 
-def example_fields(card: ModelCard, num_frames: int) -> dict[str, Any]:
+def example_fields(card: ModelCard, num_frames: int, views: int = 2) -> dict[str, Any]:
     """Return the fields of a request that the model takes, with stand-ins for its inputs."""
     causal, video = card.architecture.causal, f"video_{NOT_UPLOADED}"
     if rig := card.architecture.rig:
-        views = cameras.example_views(rig, min(len(rig.cameras), 2))
-        return {"views": views, "num_frames": num_frames}
+        return {
+            "views": cameras.example_views(rig, min(len(rig.cameras), views)),
+            "num_frames": num_frames,
+        }
     if causal is None:
         return {}
     if causal.mode == "control_video":

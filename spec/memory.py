@@ -27,6 +27,7 @@ _ITEM_BYTES = {"bfloat16": 2, "float32": 4}
 _FRAGMENTATION = 1.1
 # These shares of what decoding takes are the frames that each codec's convolutions keep.
 _DECODER_STATES, _ENCODER_STATES = 0.44, 0.15
+# Offload leaves room for this many cameras.
 _USUAL_CAMERAS = 7
 
 
@@ -57,6 +58,8 @@ class Footprint:
     dtype: Dtype
     hopper: bool = False
     """Whether the GPU is an H100 or H200, on which the MLP never stores its widest tensor."""
+    cameras: int = 1
+    """How many views `work` is for, if the model has several cameras."""
 
     @property
     def weights(self) -> int:
@@ -76,13 +79,10 @@ class Footprint:
     @property
     def work(self) -> int:
         """What the model's default request needs beside the weights, with a full text cache."""
-        return self._work_for(cameras=1)
-
-    def _work_for(self, cameras: int) -> int:
         width, height = frame_size(self.card.defaults.size)
         tokens = self._model.video_tokens(width, height, self.card.defaults.num_frames)
         if self._model.rig:
-            tokens *= 2 * cameras
+            tokens *= 2 * self.cameras
         checking = GUARDRAIL_WORK if self.card.guardrails else 0
         peak = max(
             tokens * self._bytes_per_token, width * height * self._bytes_per_pixel + checking
@@ -90,9 +90,9 @@ class Footprint:
         history = 0
         if causal := self._model.causal:
             peak = width * height * self._bytes_per_pixel * CAUSAL_CODECS + checking
-            peak += (cameras - 1) * width * height * self._bytes_per_camera_pixel
+            peak += (self.cameras - 1) * width * height * self._bytes_per_camera_pixel
             frames = causal.window_frames * (1 if causal.mode == "action" else 2)
-            tokens = cameras * frames * self._model.video_tokens(width, height, 1)
+            tokens = self.cameras * frames * self._model.video_tokens(width, height, 1)
             history = tokens * self._bytes_per_stored_token
         return int(peak * _FRAGMENTATION) + history + self.text_cache
 
@@ -111,7 +111,7 @@ class Footprint:
         """Count the blocks that fit. The generation tower's go first, since every step runs
         them."""
         # This leaves room for `speedup: fp8` too, which needs less than the unfused MLP does.
-        work = replace(self, hopper=False)._work_for(_USUAL_CAMERAS if self._model.rig else 1)
+        work = replace(self, hopper=False, cameras=_USUAL_CAMERAS if self._model.rig else 1).work
         spare = max(0, available - work - self.weights)
         generation = min(self._layers, spare // self.block)
         spare = max(0, spare - self._layers * self.block - self._embedding)

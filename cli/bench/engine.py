@@ -18,6 +18,7 @@ from .files import Output, Sizes, deliver
 
 if TYPE_CHECKING:
     from ...bench.results import EngineRun, OutputError, SpeedupFields
+    from ...bench.transfer import CamerasRun
 
 # These use words that the `demo` model knows, too.
 _PROMPTS = (
@@ -272,17 +273,35 @@ def bench_transfer(
         list[str] | None,
         typer.Option(help="A size; repeat it for more. diffusers runs the first. Default: 480p."),
     ] = None,
-    num_frames: Annotated[int, typer.Option(help="The frames in the chunk.")] = 93,
+    num_frames: Annotated[
+        int | None,
+        typer.Option(help="The frames in the chunk. Default: 93, or a multi-camera model's own."),
+    ] = None,
+    cameras: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1, help="For a multi-camera model, how many; repeat it for more. Default: 1 and 7."
+        ),
+    ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time steps for this long.")] = 5,
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time one chunk with an edge control beside diffusers, on the same weights."""
+    """Time one chunk with an edge control beside diffusers, or a job with several cameras."""
     with reporting(as_json):
         plan = _one_rank(engine, output)
-        from ...bench.transfer import compare
+        from ...bench.transfer import compare, time_cameras
 
-        fields = {"num_video_frames_per_chunk": num_frames}
+        if plan.card.architecture.rig:
+            timed = time_cameras(
+                plan, size or ["480p"], cameras or [1, 7], num_frames, seconds, note
+            )
+            if not deliver(timed, output, as_json):
+                _print_cameras(timed["runs"])
+            return
+        if cameras:
+            raise CannotServe(f"--cameras: {plan.card.name} makes one camera; leave it out")
+        fields = {"num_video_frames_per_chunk": 93 if num_frames is None else num_frames}
         results = compare(plan, size or ["480p"], fields, seconds, note)
         if not deliver(results, output, as_json):
             rows = [
@@ -300,6 +319,24 @@ def bench_transfer(
             ]
             heads = "SIZE", "ENCODE, S", "STEP, S", "DIFFUSERS' STEP, S", "DECODE, S", "PEAK, GIB"
             print_table([heads, *rows])
+
+
+def _print_cameras(runs: "list[CamerasRun]") -> None:
+    rows = [
+        (
+            f"{run['width']}x{run['height']}",
+            run["cameras"],
+            f"{run['begin_seconds']:.2f}",
+            f"{run['step_seconds']:.3f}",
+            f"{run['decode_seconds']:.2f}",
+            f"{run['total_seconds']:.1f}",
+            f"{run['num_frames'] / run['total_seconds']:.2f}",
+            f"{run['peak_memory_bytes'] / 2**30:.1f}",
+        )
+        for run in runs
+    ]
+    stages = "BEGIN, S", "STEP, S", "DECODE, S", "TOTAL, S"
+    print_table([("SIZE", "CAMERAS", *stages, "FRAMES/S", "PEAK, GIB"), *rows])
 
 
 def _one_rank(engine: EngineOptions, output: Path | None) -> GroupPlan:
