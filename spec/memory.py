@@ -13,7 +13,8 @@ GIB = 1 << 30
 CUDA_CONTEXT = GIB
 """The CUDA context, loaded kernels and library handles take this outside PyTorch's allocator."""
 NCCL_COMMUNICATOR = GIB
-"""An allowance for NCCL's buffers in each group of ranks. It has not been measured."""
+"""An allowance for NCCL in each group of ranks. Over sockets, a rank's first group took 440 MiB and
+each further one 18. NVLink's buffers, which lie on the GPU, are unmeasured."""
 TEXT_CACHE_TOKENS = 12_288
 """The KV cache keeps this many prompt tokens across jobs: three prompts of the default limit."""
 GUARDRAIL_WEIGHTS = 3 * GIB // 2

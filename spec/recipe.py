@@ -276,8 +276,11 @@ class Recipe(BaseModel):
 
     @property
     def input_parts(self) -> int:
-        """In how many parts a chunk's inputs reach the ranks."""
-        return 1
+        """In how many parts a chunk's inputs reach the ranks.
+
+        The whole clips of several cameras take gigabytes, so each goes alone.
+        """
+        return len(self.inputs) if self.views and not self.is_causal else 1
 
     @property
     def chunk_shape(self) -> tuple[int, int, int]:

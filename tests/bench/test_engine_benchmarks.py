@@ -47,6 +47,13 @@ def test_engine_and_diffusers_run_on_the_same_weights(model):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model", ["random:tiny-transfer-auto", "random:tiny-sim-auto"])
+def test_a_job_of_several_cameras_is_timed_for_each_count(model):
+    runs = results(f"transfer {model} {SMALL} --cameras 1 --cameras 2 --seconds 0")["runs"]
+    assert [(run["cameras"], run["num_frames"]) for run in runs] == [(1, 9), (2, 9)]
+
+
+@pytest.mark.slow
 def test_bfloat16_is_held_against_float32(tmp_path):
     file = tmp_path / "engine.json"
     assert "against float32" in bench(

@@ -183,6 +183,8 @@ class RankGroup:
             fewer = "smaller chunks" if allowances.recipe.chunk_frames else "fewer frames"
             if allowances.recipe.is_causal:
                 frames, fewer = allowances.recipe.num_frames, "kv_cache_inference_size"
+            if allowances.recipe.views:
+                fewer = "fewer views"
             raise OutOfMemory(
                 f"{width}x{height} with {frames} frames does not fit: ask for a smaller size or "
                 f"{fewer}. {error.message}"

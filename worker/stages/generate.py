@@ -56,17 +56,19 @@ class Stepper:
 
     def begin_chunk(self) -> None:
         """Begin the next chunk on the ranks, from an earlier attempt's state if there is one."""
-        job = self.job
-        if self.recipe.is_causal and not self._chunks_begun:
-            # The ranks encode its prompt and record its graph while its first frames are read.
+        job, recipe = self.job, self.recipe
+        opens_first = recipe.is_causal or recipe.input_parts > 1
+        if opens_first and not self._chunks_begun:
+            # A causal job's prompt is encoded and its graph recorded while its frames are read.
             with job.timing("text"), self._recording_guardrail("prompt_guardrail"):
-                self._group.begin(job.key, self.recipe, None)
-        inputs = self._reader.next_chunk(job)
-        with job.timing("text"), self._recording_guardrail("prompt_guardrail"):
-            if self._chunks_begun or self.recipe.is_causal:
-                begun = self._group.next_chunk(job.key, inputs)
-            else:
-                begun = self._group.begin(job.key, self.recipe, inputs)
+                self._group.begin(job.key, recipe, None)
+        for _ in range(recipe.input_parts):
+            inputs = self._reader.next_chunk(job)
+            with job.timing("text"), self._recording_guardrail("prompt_guardrail"):
+                if self._chunks_begun or opens_first:
+                    begun = self._group.next_chunk(job.key, inputs)
+                else:
+                    begun = self._group.begin(job.key, recipe, inputs)
         job.warn(*begun.warnings)
         if restored := self.saves.restore(self._chunks_begun):
             self._move_to(restored)
