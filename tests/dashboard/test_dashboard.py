@@ -9,6 +9,7 @@ from reelq.jobs.auth import keys
 from reelq.jobs.fleet import replicas
 from support.actions import pixels, request_for
 from support.api import serving
+from support.elastic import ElasticNode
 from support.pages import (
     MARKUP,
     PHONE,
@@ -203,6 +204,20 @@ def test_a_lost_worker_is_shown_and_its_waiting_pool_is_named_on_every_page(page
         expect(page.locator(".unserved code")).to_have_text("reelq worker MODEL --pool default")
         queue.join("node2")
         expect(page.locator(".unserved")).to_have_count(0)
+
+
+def test_the_replicas_of_a_team_are_shown_with_their_job(page, queue):
+    node = ElasticNode(queue)
+    node.measure(180, 92, 95)
+    node.occupy([0])
+    job = queue.submit(priority="interactive")
+    node.claim(3)
+    with serving(queue.service) as http:
+        page.goto(f"{http.base_url}/dashboard#/workers")
+        expect(page.locator(".joined header span:first-child")).to_have_text(
+            ["Replica 2", "Replica 3"]
+        )
+        expect(page.locator(".team")).to_have_text([f"Team of 2–3 · {job.id}"] * 2)  # noqa: RUF001
 
 
 @embedded

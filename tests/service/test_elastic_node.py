@@ -124,7 +124,7 @@ def test_on_nccl_a_team_loses_a_rank_and_every_job_still_makes_its_clip(new_site
     request = QUICK | WIDE | dict(num_inference_steps=40)
     lone = site.succeeded(site.submit(request, priority="normal"))
     site.sql("UPDATE paces SET seconds_per_flop = 1")
-    long = QUICK | dict(num_frames=201, size="256x256", num_inference_steps=200, seed=1)
+    long = QUICK | dict(num_frames=201, size="512x512", num_inference_steps=200, seed=1)
     bulk = [site.submit(long, priority="bulk") for _ in range(4)]
     for job in bulk:
         site.running(job, step=2)
