@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ..bench.reference import DiffusersReference
+from ..engine.checkpoint.cameras import SIM_BLOCK
 from ..engine.checkpoint.causal import CAUSAL_BLOCK
 from ..engine.checkpoint.settings import POSITIONS
 from ..engine.devices import take_device
@@ -26,7 +27,8 @@ class DiffusersSampler:
         self._recipe = recipe_for(plan.card)
         self._diffusers = DiffusersReference.from_files(plan.card, folder, dtype, device)
         transformer = self._diffusers.pipeline.transformer
-        if CAUSAL_BLOCK in transformer.config:  # diffusers ignores the positions that it sets.
+        # diffusers ignores the positions that these blocks set.
+        if CAUSAL_BLOCK in transformer.config or SIM_BLOCK in transformer.config:
             positions = plan.card.architecture.transformer.model_dump(include=set(POSITIONS))
             transformer.register_to_config(**positions)
         size = sum(parameter.nbytes for parameter in transformer.parameters())

@@ -73,7 +73,7 @@ class LatencyEstimate:
     @property
     def latency(self) -> float:
         """Seconds from request to downloaded file. Decoding and MP4 encoding overlap."""
-        pixels = math.prod(self.recipe.shape)
+        pixels = self.recipe.cameras * math.prod(self.recipe.shape)
         frames_out = max(self.decode_seconds, pixels * _ENCODE_SECONDS_PER_PIXEL)
         on_the_gpus = self._control_seconds + self.denoise_seconds + frames_out
         around = (
@@ -149,7 +149,7 @@ class LatencyEstimate:
     def _control_seconds(self) -> float:
         """The time to encode the controls, which every rank does whole."""
         alone = replace(self, layout=Layout())
-        return len(self.recipe.controls) * ENCODER_SHARE * alone.decode_seconds
+        return self.recipe.controls_a_camera * ENCODER_SHARE * alone.decode_seconds
 
     def _share_left(self, kinds: set[str]) -> float:
         """Return the share of the steps' time that approximations of these kinds leave."""
@@ -171,12 +171,12 @@ class LatencyEstimate:
     def _tokens_of_a_step(self) -> int:
         """The tokens of all the passes that one rank takes part in."""
         if self.recipe.is_causal:
-            return round(self._passes * self._tokens)
+            return round(self.recipe.cameras * self._passes * self._tokens)
         transfer = self.recipe.transfer
-        tokens = self._branches * (1 + len(self.recipe.controls)) * self._tokens
+        tokens = self._branches * (1 + self.recipe.controls_a_camera) * self._tokens
         if transfer and transfer.guidance != 1:
             tokens += self._tokens
-        return tokens
+        return self.recipe.cameras * tokens
 
     @property
     def _weight_fetch_seconds(self) -> float:

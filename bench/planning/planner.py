@@ -145,7 +145,7 @@ class Planner:
         return matching
 
     def _is_planned_clip(self, workload: Workload) -> bool:
-        if self.recipe.controls or self.recipe.speedups:
+        if self.recipe.transfer or self.recipe.speedups:
             return False
         for name in ("width", "height", "num_frames", "fps", "num_inference_steps"):
             if getattr(workload, name) != getattr(self.recipe, name):
@@ -193,7 +193,9 @@ class Planner:
         return self.card.model_copy(update={"defaults": self.card.defaults.model_copy(update=clip)})
 
     def _memory(self, layout: Layout) -> int:
-        footprint = Footprint(self._sized_card, layout, "bfloat16", self.gpu.hopper)
+        footprint = Footprint(
+            self._sized_card, layout, "bfloat16", self.gpu.hopper, self.recipe.cameras
+        )
         return footprint.weights + footprint.work
 
     def _needed(self, layout: Layout) -> int:

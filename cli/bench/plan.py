@@ -13,6 +13,7 @@ from ...spec.presets import DEFAULT_MODEL
 from ...spec.request import parse_fields
 from ...spec.resolve import resolve
 from ...spec.upload import NOT_UPLOADED
+from ...spec.views import MAX_VIEWS
 from ..output import AsJson, note, print_json, print_table, reporting
 from .engine import NumFrames, Steps
 from .serve import NodePrice, finite
@@ -36,6 +37,10 @@ def plan(
     controls: Annotated[
         list[str] | None,
         typer.Option("--control", help="Plan a transfer with this kind of control. It repeats."),
+    ] = None,
+    cameras: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_VIEWS, help="For a multi-camera model, how many. Default: 7."),
     ] = None,
     speedup: Annotated[
         list[str] | None, typer.Option(help="Plan with these approximations, such as fast.")
@@ -89,7 +94,9 @@ def plan(
             "num_frames": num_frames,
             "num_inference_steps": num_inference_steps,
         }
-        clip |= example_fields(card, num_frames or card.defaults.num_frames)
+        if cameras and not card.architecture.rig:
+            raise InvalidRequest(f"--cameras: {card.name} makes one camera; leave it out")
+        clip |= example_fields(card, num_frames or card.defaults.num_frames, cameras or 7)
         recipe = resolve(parse_fields(clip | _mode(controls or [], speedup or [])), card)
         if recipe.is_image:
             raise InvalidRequest("num_frames: 1 is an image; this plans for clips of 5 or more")
@@ -110,6 +117,8 @@ def plan(
         print_json(answer | {"bill": asdict(bill)} if bill else answer)
     else:
         shape = f"{recipe.width}x{recipe.height}, {recipe.num_frames} frames"
+        if recipe.views:
+            shape += ", one camera" if recipe.cameras == 1 else f", {recipe.cameras} cameras"
         print(
             f"{card.name} on {gpus} x {GPUS[gpu].name}: {shape}, {recipe.num_inference_steps} steps"
         )
