@@ -116,7 +116,7 @@ def test_a_node_that_is_stopped_in_a_wide_job_saves_the_paused_jobs_too(new_site
 
 @pytest.mark.gpu
 def test_on_nccl_a_team_loses_a_rank_and_every_job_still_makes_its_clip(new_site):
-    """These ranks are not forked, so the jobs are long, and the team's times are made up."""
+    """These ranks are not forked, so the jobs are long, and one rank's time is made up."""
     path = os.pathsep.join(filter(None, [str(MORE_GPUS), os.environ.get("PYTHONPATH")]))
     site = new_site("embedded", checkpoint_seconds=0.5, PYTHONPATH=path)
     site.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
@@ -125,6 +125,7 @@ def test_on_nccl_a_team_loses_a_rank_and_every_job_still_makes_its_clip(new_site
     lone = site.succeeded(site.submit(request, priority="normal"))
     site.sql("UPDATE paces SET seconds_per_flop = 1")
     long = QUICK | dict(num_frames=201, size="512x512", num_inference_steps=200, seed=1)
+    expected = site.succeeded(site.submit(long))["output"]["sha256"]
     bulk = [site.submit(long, priority="bulk") for _ in range(4)]
     for job in bulk:
         site.running(job, step=2)
@@ -138,6 +139,4 @@ def test_on_nccl_a_team_loses_a_rank_and_every_job_still_makes_its_clip(new_site
     assert site.outcomes(site.succeeded(victim)) == ["failed", "succeeded"]
     bulk = list(map(site.succeeded, bulk))
     assert [site.outcomes(job) for job in bulk] == [["handed_back", "succeeded"]] * 4
-    assert {job["output"]["sha256"] for job in bulk} == {
-        site.succeeded(site.submit(long))["output"]["sha256"]
-    }
+    assert {job["output"]["sha256"] for job in bulk} == {expected}
