@@ -24,7 +24,6 @@ from .results import EngineHeader, TransferResults, TransferRun
 from .timing import (
     Clock,
     StepTimer,
-    clip_shape,
     enough,
     header,
     recipes,
@@ -123,7 +122,9 @@ def _run_cameras(engine: Engine, recipe: Recipe, seconds: float) -> CamerasRun:
     chain.close()
     denoise_seconds = sum(laps) + (recipe.steps - len(laps)) * step_seconds(laps)
     return {
-        **clip_shape(recipe),
+        "width": recipe.width,
+        "height": recipe.height,
+        "num_frames": recipe.num_frames,
         "cameras": recipe.cameras,
         "begin_seconds": begin_seconds,
         "step_seconds": step_seconds(laps),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
 from ..spec.mosaic import Mosaic
@@ -52,7 +52,7 @@ def _tiles_of(path: Path, mosaic: Mosaic) -> Frames:
                 src_colorspace=Colorspace.ITU709,
                 src_color_range=ColorRange.JPEG if frame.format.is_rgb else ColorRange.MPEG,
                 dst_color_range=ColorRange.JPEG,
-                interpolation=EXACT_SCALING,
+                interpolation=EXACT_SCALING | Interpolation.FULL_CHR_H_INT,
                 threads=1,
             )
             yield np.asarray(tile.to_ndarray(), np.uint8)

@@ -12,6 +12,7 @@ from reelq.engine.devices import take_device
 from reelq.engine.engine import Engine
 from reelq.engine.graphs import GraphRecorder
 from reelq.engine.kernels import choice
+from reelq.engine.model import cameras
 from reelq.engine.warm_up import warm_up
 from reelq.spec.errors import CannotServe
 from reelq.spec.layout import Layout
@@ -20,6 +21,7 @@ from reelq.spec.presets import RANDOM_MODELS
 from support.cameras import THREE, Reference, checkpoint, recipe_for, run, write_checkpoint
 from support.checkpoints import edit_json
 from support.engines import IMAGE, VIDEO, assert_same_clip, load_engine, slow
+from support.hopper import on_hopper
 from support.ranks import on_ranks, over_gloo_and_nccl
 from support.weights import served
 
@@ -80,6 +82,12 @@ def error_of(clip, exact):
 )
 def test_the_clips_are_those_of_a_dense_mask(kind, fields):
     assert_same_clip(render(engine_for(kind), fields), reference(kind, **fields))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_calls_for_hopper_give_those_clips(kind):
+    with on_hopper("cpu"), mock.patch.object(cameras, "backend", lambda *_: "flash-attention-3"):
+        assert_same_clip(render(engine_for(kind)), reference(kind))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,17 @@ FP8 = torch.float8_e4m3fn
 
 
 def wheel(
-    q, k, v, *, num_splits, out=None, seqused_k=None, page_table=None, pack_gqa=None, **descales
+    q,
+    k,
+    v,
+    *,
+    num_splits,
+    out=None,
+    seqused_k=None,
+    page_table=None,
+    leftpad_k=None,
+    pack_gqa=None,
+    **descales,
 ):
     """Demand and return what `mha_fwd` in FlashAttention-3's flash_api.cpp does, in float32."""
     entries, rows, heads, head_dim = q.shape
@@ -30,7 +40,8 @@ def wheel(
     for entry in range(entries):
         pages = [entry] if page_table is None else page_table[entry]
         length = None if seqused_k is None else seqused_k[entry]
-        keys, values = (x.float()[pages].flatten(0, 1)[:length] for x in (k, v))
+        first = None if leftpad_k is None else leftpad_k[entry]
+        keys, values = (x.float()[pages].flatten(0, 1)[first:length] for x in (k, v))
         queries = q[entry].float().unflatten(1, (key_heads, -1))
         if in_fp8:
             queries = queries * descales["q_descale"][entry, :, None, None]
