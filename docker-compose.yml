@@ -70,6 +70,7 @@ services:
       retries: 30
 
   store:
+    # The tests run 4.09, since conda-forge lacks this. An older server must not open its volume.
     image: chrislusf/seaweedfs:4.21
     restart: unless-stopped
     command:

@@ -108,7 +108,7 @@ class Database:
         )
         self._backend: Sqlite | Postgres
         if sqlite_file:
-            self._backend = Sqlite(self._engine, sqlite_file.parent, timeout_seconds)
+            self._backend = Sqlite(self._engine, sqlite_file, timeout_seconds)
         else:
             from . import postgres  # The embedded deployment need not load the driver.
 

@@ -46,42 +46,44 @@ class S3Store:
             self._clients = S3Clients(public_url)
         except (BotoCoreError, ValueError) as error:
             raise CannotServe(f"The AWS_* settings are not usable: {error}") from None
-        self._quick, self._transfers = self._clients.quick, self._clients.transfers
-        self.location = f"s3://{self._bucket}/{self._prefix} at {self._quick.meta.endpoint_url}"
+        endpoint = self._clients.quick.meta.endpoint_url
+        self.location = f"s3://{self._bucket}/{self._prefix} at {endpoint}"
 
     def create(self) -> None:
         """Make the bucket if there is none."""
-        with self._translating_errors():
+        with self._calling():
             try:
-                self._quick.head_bucket(Bucket=self._bucket)
+                self._clients.quick.head_bucket(Bucket=self._bucket)
             except ClientError as error:
                 if _status(error) == 403:  # A policy that is limited to the prefix forbids asking.
                     return
                 if _status(error) != 404:
                     raise
-                region = self._quick.meta.region_name
+                region = self._clients.quick.meta.region_name
                 options: dict[str, Any] = {}
                 if region not in ("us-east-1", "aws-global"):
                     options["CreateBucketConfiguration"] = {"LocationConstraint": region}
-                self._transfers.create_bucket(Bucket=self._bucket, **options)
+                self._clients.transfers.create_bucket(Bucket=self._bucket, **options)
                 log.info("Created the bucket %s", self._bucket)
 
     def put(self, key: str, source: BinaryIO, content_type: str) -> None:
         start = source.tell()
         size = source.seek(0, os.SEEK_END) - start
         source.seek(start)
-        with self._translating_errors():
+        with self._calling():
             if size < PART_BYTES:
                 body = _body(source.read())
-                self._transfers.put_object(**self._address(key), **body, ContentType=content_type)
+                self._clients.transfers.put_object(
+                    **self._address(key), **body, ContentType=content_type
+                )
             else:
                 self._put_in_parts(key, source, math.ceil(size / PART_BYTES), content_type)
 
     def get(self, key: str, target: BinaryIO) -> bool:
         """Copy an object into a file. Returns False if there is none."""
-        with self._translating_errors():
+        with self._calling():
             try:
-                found = self._transfers.get_object(**self._address(key))
+                found = self._clients.transfers.get_object(**self._address(key))
             except ClientError as error:
                 if _code(error) == "NoSuchKey" or self._hides_missing(key, error):
                     return False
@@ -90,9 +92,9 @@ class S3Store:
         return True
 
     def exists(self, key: str) -> bool:
-        with self._translating_errors():
+        with self._calling():
             try:
-                self._quick.head_object(**self._address(key))
+                self._clients.quick.head_object(**self._address(key))
             except ClientError as error:
                 if _status(error) == 404 or self._hides_missing(key, error):
                     return False
@@ -101,11 +103,11 @@ class S3Store:
 
     def delete_prefix(self, prefix: str) -> None:
         """Delete the objects under a prefix, and the parts of any unfinished upload there."""
-        with self._translating_errors():
+        with self._calling():
             while True:
                 keys = self._list(prefix)
                 for key in keys:
-                    self._quick.delete_object(Bucket=self._bucket, Key=key)
+                    self._clients.quick.delete_object(Bucket=self._bucket, Key=key)
                 if len(keys) < _KEYS_A_LISTING:
                     break
             with suppress(StoreBroken):
@@ -116,26 +118,26 @@ class S3Store:
 
         Raises `StoreBroken` if the store or its policy does not allow this.
         """
-        with self._translating_errors():
-            listing = self._quick.list_multipart_uploads(
+        with self._calling():
+            listing = self._clients.quick.list_multipart_uploads(
                 Bucket=self._bucket, Prefix=self._prefix + prefix
             )
             for upload in listing.get("Uploads", []):
-                with suppress(self._quick.exceptions.NoSuchUpload):
-                    self._quick.abort_multipart_upload(
+                with suppress(self._clients.quick.exceptions.NoSuchUpload):
+                    self._clients.quick.abort_multipart_upload(
                         Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
                     )
 
     def presign(self, key: str, seconds: int, save_as: str | None = None) -> tuple[str, int]:
         """Return a link and the seconds for which it works. Temporary credentials shorten those."""
-        with self._translating_errors():
+        with self._calling():
             return self._clients.sign(self._bucket, self._prefix + key, seconds, save_as)
 
     def _put_in_parts(self, key: str, source: BinaryIO, count: int, content_type: str) -> None:
         """Upload a large file in `count` parts, of which only one is in memory at a time."""
         with suppress(StoreBroken):  # An earlier try may have been cut off by an outage.
             self.abort_uploads(key)
-        s3, upload = self._transfers, self._address(key)
+        s3, upload = self._clients.transfers, self._address(key)
         started = s3.create_multipart_upload(**upload, ContentType=content_type)
         upload["UploadId"] = started["UploadId"]
         try:
@@ -148,7 +150,7 @@ class S3Store:
             s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
         except BaseException:
             with suppress(BotoCoreError, ClientError):  # `delete_prefix` removes what is left.
-                self._quick.abort_multipart_upload(**upload)
+                self._clients.quick.abort_multipart_upload(**upload)
             raise
 
     def _hides_missing(self, key: str, error: ClientError) -> bool:
@@ -159,15 +161,19 @@ class S3Store:
         return _status(error) == 403 and self._prefix + key not in self._list(key)
 
     def _list(self, prefix: str) -> list[str]:
-        listing = self._quick.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + prefix)
+        listing = self._clients.quick.list_objects_v2(
+            Bucket=self._bucket, Prefix=self._prefix + prefix
+        )
         return [entry["Key"] for entry in listing.get("Contents", [])]
 
     def _address(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _calling(self) -> Iterator[None]:
+        """Get ready for calls to the store, and turn their errors into ours."""
         try:
+            self._clients.find_credentials()
             yield
         except (BotoCoreError, ClientError) as error:
             kind = StoreBroken if _is_permanent(error) else StoreUnavailable

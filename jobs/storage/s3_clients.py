@@ -25,11 +25,21 @@ class S3Clients:
         # EKS and ECS set AWS_REGION, which boto3 does not read.
         region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION") or None
         self._session, self._public_url = boto3.Session(region_name=region), public_url
-        self.transfers = self._client(read_timeout=30, tries=2)
-        self.quick = self._client()
-        self._signer = self._new_signer(self.quick.meta.region_name)
-        self._changing_signer = threading.Lock()
-        self.quick.meta.events.register("after-call.s3", self._follow_redirect)
+        self._changing = threading.Lock()
+        self._has_credentials = self._session.get_credentials() is not None
+        self._make_clients()
+
+    def find_credentials(self) -> None:
+        """Look for credentials again if there were none, since a client keeps what it first got.
+
+        A node's or a pod's source of them may start after this process.
+        """
+        if self._has_credentials:
+            return
+        with self._changing:
+            if not self._has_credentials and self._session.get_credentials():
+                self._make_clients()
+                self._has_credentials = True
 
     def sign(
         self, bucket: str, key: str, seconds: int, save_as: str | None = None
@@ -46,10 +56,16 @@ class S3Clients:
             target["ResponseContentDisposition"] = f'attachment; filename="{save_as}"'
         return self._signer.generate_presigned_url("get_object", target, ExpiresIn=seconds), seconds
 
+    def _make_clients(self) -> None:
+        self.transfers = self._client(read_timeout=30, tries=2)
+        self.quick = self._client()
+        self._signer = self._new_signer(self.quick.meta.region_name)
+        self.quick.meta.events.register("after-call.s3", self._follow_redirect)
+
     def _follow_redirect(self, context: dict[str, Any], **_: Any) -> None:
         """Sign for the region to which a call was redirected, since a link must name it at once."""
         region = context.get("signing", {}).get("region")
-        with self._changing_signer:
+        with self._changing:
             if region and region != self._signer.meta.region_name:
                 self._signer = self._new_signer(region)
 

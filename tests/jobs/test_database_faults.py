@@ -1,5 +1,6 @@
 """A database that is silent, frozen, read-only, crowded, pooled or broken."""
 
+import gc
 import secrets
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +11,13 @@ import psycopg
 import pytest
 
 from reelq.jobs.batches.service import BatchService
-from reelq.jobs.db import schema
+from reelq.jobs.db import schema, sqlite
 from reelq.jobs.db.database import open_database
 from reelq.jobs.errors import DatabaseBroken, DatabaseUnavailable
 from reelq.jobs.settings import Settings
 from reelq.jobs.upkeep import timers
 from reelq.spec.batch import NewBatch, NewRows
+from reelq.spec.errors import CannotServe
 from reelq.spec.job import Tenant
 from support.api import http_to, refusal
 from support.proxy import TcpProxy
@@ -278,3 +280,16 @@ def test_an_old_sqlite_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
     with pytest.raises(DatabaseBroken, match=r"reelq needs 3\.35"):
         Queue(tmp_path)
+
+
+def test_a_second_machine_gets_a_shared_data_folder_only_after_the_first(tmp_path, monkeypatch):
+    settings = Settings(data_dir=tmp_path)
+    processes = [open_database(settings) for _ in range(2)]
+    monkeypatch.setattr(sqlite, "this_machine", lambda: "another")
+    while processes:
+        with pytest.raises(CannotServe, match=r"is open on .*REELQ_DATABASE_URL"):
+            open_database(settings)
+        processes.pop(0).close()
+        gc.collect()
+    with closing(open_database(settings)) as db:
+        db.time()

@@ -137,6 +137,16 @@ def test_links_follow_a_bucket_that_is_in_another_region(aws, variables):
     assert host_and_region(store) == ("clips.s3.me-central-1.amazonaws.com", "me-central-1")
 
 
+def test_credentials_that_appear_after_the_start_are_found(aws, monkeypatch, tmp_path):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    store = aws(AWS_SHARED_CREDENTIALS_FILE=str(tmp_path / "credentials"))
+    with pytest.raises(StoreBroken, match="Unable to locate credentials"):
+        store.exists("a.mp4")
+    keys = "[default]\naws_access_key_id = late\naws_secret_access_key = secret\n"
+    (tmp_path / "credentials").write_text(keys)
+    assert store.exists("a.mp4") and "X-Amz-Credential=late" in store.presign("a.mp4", 60)[0]
+
+
 def test_another_stores_links_keep_its_address(aws):
     store = aws(AWS_ENDPOINT_URL="https://store.example", AWS_REGION="auto")
     assert host_and_region(store) == ("store.example", "auto")

@@ -113,6 +113,12 @@ def test_a_pool_overrides_the_workers_values_and_leaves_other_pools_alone(helm):
     ]
 
 
+def test_keda_keeps_a_pod_for_a_pool_that_is_to_be_rebound(helm):
+    objects = render(helm, "--set", "pools[1].args={--rebind}")
+    scaled = (objects["ScaledObject", f"reelq-worker-{name}"] for name in ("default", "previews"))
+    assert [found["spec"]["minReplicaCount"] for found in scaled] == [0, 1]
+
+
 def test_a_real_api_server_accepts_it(helm, kubernetes):
     documents = [each for (kind, _), each in render(helm).items() if kind not in CUSTOM]
     assert sorted(each["kind"] for each in documents) == [*["Deployment"] * 3, "Job", "Service"]

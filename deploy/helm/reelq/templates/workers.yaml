@@ -95,7 +95,8 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   scaleTargetRef: { name: {{ $name }} }
-  minReplicaCount: {{ $pool.keda.minPods }}
+  {{- /* Only a running pod rebinds a pool, and an idle pool would start none. */}}
+  minReplicaCount: {{ max $pool.keda.minPods (ternary 1 0 (has "--rebind" $pool.args)) }}
   maxReplicaCount: {{ $pool.keda.maxPods }}
   cooldownPeriod: {{ $pool.keda.cooldownSeconds }}
   pollingInterval: 10
