@@ -18,6 +18,7 @@ from starlette.datastructures import FormData, UploadFile
 
 from ..spec.errors import InvalidRequest
 from ..spec.request import MAX_BODY_BYTES
+from ..spec.views import MAX_VIEWS, VIEW_FILES
 from .bodies import declared_length, memory_for, stream_body
 from .capacity import in_tenant_thread, slot_of
 from .wire import TooLarge
@@ -28,6 +29,8 @@ MAX_TEXT_BYTES = 4 << 20
 MAX_LONG_TEXT_BYTES = 64 << 20
 MAX_FIELDS = 1000
 _MAX_FILES = 8
+# One more than the views can have, so that a file of LiDAR gets its own refusal.
+_MAX_REPEATED_FILES = len(VIEW_FILES) * MAX_VIEWS + 1
 _IN_MEMORY_BYTES = 64 << 10
 
 
@@ -48,11 +51,13 @@ async def read_form(
     file_bytes: int,
     long_fields: tuple[str, ...] = (),
     extra_file: str | None = None,
+    repeated_file: str | None = None,
 ) -> AsyncIterator[FormData]:
     """Read a multipart or urlencoded form, and delete its files when the block ends.
 
     A field whose name starts with one of `long_fields` may come back as a `LongText`. The form may
-    have one large file, and another named `extra_file`. `file_bytes` is for the two together.
+    have one large file, another named `extra_file`, and all files of some views under the name
+    `repeated_file`. `file_bytes` is for all of them together.
     """
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     slot = slot_of(request)
@@ -68,7 +73,7 @@ async def read_form(
                 "This route takes a form, as curl sends with -F or --form-string. "
                 "POST /jobs takes JSON"
             )
-    reader.extra_file = extra_file
+    reader.extra_file, reader.repeated_file = extra_file, repeated_file
     declared = declared_length(request)
     if MAX_TEXT_BYTES < declared <= limit:  # Such a form must hold a file, so check for room now.
         slot.capacity.disk.require(slot.tenant, declared)
@@ -77,6 +82,8 @@ async def read_form(
             await in_tenant_thread(request, reader.write, chunk)
             slot.hold(slot.capacity.memory, reader.memory_bytes)
             slot.hold(slot.capacity.disk, reader.disk_bytes)
+            if reader.repeated_files:  # A request's share of the descriptors is two.
+                slot.hold(slot.capacity.requests, 1 + reader.repeated_files // 2)
         yield await in_tenant_thread(request, reader.finish)
     slot.hold(slot.capacity.disk, 0)
 
@@ -124,9 +131,10 @@ class FormReader:
 
     urlencoded = False
     extra_file: str | None = None
+    repeated_file: str | None = None
 
     def __init__(self, long_fields: tuple[str, ...]) -> None:
-        self.memory_bytes = self._text_bytes = 0
+        self.memory_bytes = self.repeated_files = self._text_bytes = 0
         self._long_fields = long_fields
         self._fields: list[tuple[str, bytearray | UploadFile]] = []
         self._files: list[UploadFile] = []
@@ -158,8 +166,9 @@ class FormReader:
     def _begin(self, name: bytes, filename: bytes | None = None) -> None:
         if len(self._fields) == MAX_FIELDS:
             raise InvalidRequest(f"The form has over {MAX_FIELDS} fields; send fewer")
-        value = bytearray() if filename is None else self._new_file(UploadFile, filename)
-        self._fields.append((self._decode(name), value))
+        field = self._decode(name)
+        value = bytearray() if filename is None else self._new_file(UploadFile, field, filename)
+        self._fields.append((field, value))
 
     def _append(self, data: bytes) -> None:
         """Add data to the current field. Long text moves to a file, where that is allowed."""
@@ -170,7 +179,7 @@ class FormReader:
                 value.extend(data)
                 return
             data = bytes(value) + data
-            value = self._new_file(LongText, b"")
+            value = self._new_file(LongText, name, b"")
             value.urlencoded = self.urlencoded
             self._fields[-1] = name, value
         value.size = (value.size or 0) + len(data)
@@ -188,6 +197,8 @@ class FormReader:
         # The sizes are compared first, to spare most chunks a pass over all the fields.
         if not _is_on_disk(file) or self.disk_bytes == file.size:
             return False
+        if self._is_repeated(name):
+            return False
         is_extra = name == self.extra_file
         for other_name, other in self._fields:
             if other is file or not isinstance(other, UploadFile):
@@ -196,8 +207,17 @@ class FormReader:
                 return True
         return False
 
-    def _new_file(self, kind: type[F], filename: bytes) -> F:
-        if len(self._files) == _MAX_FILES:
+    def _is_repeated(self, name: str) -> bool:
+        return name.removesuffix("[]") == self.repeated_file
+
+    def _new_file(self, kind: type[F], name: str, filename: bytes) -> F:
+        if self._is_repeated(name):
+            self.repeated_files += 1
+            if self.repeated_files > _MAX_REPEATED_FILES:
+                raise InvalidRequest(
+                    f"{name}: send at most two files for each of {MAX_VIEWS} views"
+                )
+        elif len(self._files) - self.repeated_files == _MAX_FILES:
             raise InvalidRequest(f"The form has over {_MAX_FILES} files; send one")
         file = kind(temporary_file(), size=0, filename=filename.decode(errors="replace"))
         self._files.append(file)

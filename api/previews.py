@@ -13,12 +13,13 @@ from weakref import WeakValueDictionary
 
 from fastapi import APIRouter, Request
 
+from ..jobs.db.tables import JobRecord
 from ..jobs.errors import Conflict, NotFound
 from ..jobs.queue import views
 from ..jobs.service import JobService
 from ..jobs.storage import uploads
 from ..media.previews import write_preview
-from ..spec.job import VIDEO
+from ..spec.job import VIDEO, camera_artifact
 from ..spec.jsontext import brief
 from ..spec.recipe import Input, Recipe
 from ..spec.upload import PreviewLink
@@ -58,8 +59,9 @@ async def get_preview(
 ) -> PreviewLink:
     """Get a link to an input as the model got it, frame for frame with the clip, for a browser.
 
-    `name` is `input`, `keep_mask` or a control such as `control_depth`. `video` gives the clip
-    itself, which is of use if that is lossless. The first call makes the preview, and may be slow.
+    `name` is `input`, `keep_mask`, a control such as `control_depth`, or a view's file such as
+    `views.0.control`. `video` and `video_CAMERA` give the clip itself, which is of use if that is
+    lossless. The first call makes the preview, and may be slow.
     """
     preview = await in_tenant_thread(http, _find, service, job_id, caller.scope, name)
     async with _LOCKS.setdefault(preview.key, asyncio.Lock()):
@@ -74,15 +76,23 @@ def _find(service: JobService, job_id: str, tenant: str | None, name: str) -> _P
     if job.recipe is None:
         raise Conflict(f"Job {job_id} has not started, so it has read no input")
     recipe = Recipe.model_validate(service.texts.unpack(job.recipe, None))
-    size = recipe.output_size if name == VIDEO else (recipe.width, recipe.height)
+    size = _size_of_clip(job, name) or (recipe.width, recipe.height)
     is_derived = any(control.name == name and control.preset for control in recipe.controls)
-    if name == VIDEO or is_derived:
+    if name.startswith(VIDEO) or is_derived:
         file_key = service.find_artifact(job_id, tenant, name)["key"]
         source = Input(name, size, "crop", recipe.num_frames, "first")
     else:
         source = _source_of(recipe, name)
         file_key, _ = uploads.locate(service.db, source.upload)
     return _Preview(file_key, source, size, recipe.fps)
+
+
+def _size_of_clip(job: JobRecord, name: str) -> tuple[int, int] | None:
+    """Return the size of the job's clip of that name, or of a camera's, if it has made one."""
+    output = job.output or {}
+    clips = {camera_artifact(camera): clip for camera, clip in output.get("views", {}).items()}
+    clip = output if name == VIDEO else clips.get(name)
+    return (clip["width"], clip["height"]) if clip else None
 
 
 def _source_of(recipe: Recipe, name: str) -> Input:

@@ -29,6 +29,7 @@ class NamedClip(TypedDict, total=False):
     reason: str
     score: float
     answer: str
+    camera: str
 
 
 _COLUMNS = {letters(name): name for name in (*NamedClip.__annotations__, "first_job_id")}
@@ -99,6 +100,8 @@ def _clip(record: Record) -> NamedClip:
         raise InvalidRequest('names no clip; give it an "id" or a "job_id"')
     if not isinstance(clip.get("reason", ""), str):  # `reelq batch rows --json` has an object here.
         del clip["reason"]
+    if "camera" in clip:  # For a clip without views, it may be any column of the user's.
+        clip["camera"] = str(clip["camera"]).strip()
     if "output_index" in clip:
         clip["output_index"] = integer(clip["output_index"])
     if "score" in clip:

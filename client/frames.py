@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import httpx
 
 from ..spec.errors import InvalidRequest
-from ..spec.job import Job
+from ..spec.job import Job, camera_artifact
 from ..spec.upload import PreviewLink, inputs_of
+from ..spec.views import view_input_name
 from .errors import Unreachable
 from .session import LONG_CALL_SECONDS, Session
 
@@ -20,20 +21,25 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def clip_of(session: Session, job: Job) -> Iterator[Path]:
-    """Yield a temporary copy of the job's clip."""
-    assert job.output
+def clip_of(session: Session, job: Job, camera: str | None = None) -> Iterator[Path]:
+    """Yield a temporary copy of the job's clip, or of one camera's."""
+    clip = job.views[camera] if camera else job.output
+    route = f"artifacts/{camera_artifact(camera)}" if camera else "video"
+    assert clip
     with tempfile.TemporaryDirectory() as folder:
-        yield session.download(f"/jobs/{job.id}/video", job.output.sha256, Path(folder, "clip"))
+        yield session.download(f"/jobs/{job.id}/{route}", clip.sha256, Path(folder, "clip"))
 
 
 @contextmanager
-def source_of(session: Session, job: Job) -> Iterator[Path]:
+def source_of(session: Session, job: Job, camera: str | None = None) -> Iterator[Path]:
     """Yield a temporary copy of the job's input, or else its first control, as the model got it.
 
-    The server makes it, since only that can read every format, and knows the crop and the rate.
+    A camera's source is its control. The server makes the copy, since only that can read every
+    format, and knows the crop and the rate.
     """
     name = next(iter(inputs_of(job.request)), None)
+    if camera:
+        name = view_input_name(list(job.views).index(camera), "control")
     if name is None:
         raise InvalidRequest("source: the row has no input or control to show; leave --source out")
     route = f"/jobs/{job.id}/previews/{name}"

@@ -4,7 +4,7 @@ import io
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -68,7 +68,7 @@ class JudgeOptions:
     """What a judging run asks, and of which model."""
 
     question: str
-    """`{prompt}` and `{COLUMN}` in it are filled from each row."""
+    """`{prompt}` and `{COLUMN}` in it are filled from each row, and with views `{camera}`."""
     model: str | None
     frames: int
     concurrency: int
@@ -178,13 +178,20 @@ class Judge:
         return self._review.change("reject", clips).changed
 
     def _judge(self, job: Job) -> ReelqError | None:
-        """Judge one clip. Return why it got no verdict, and raise what would stop others too."""
-        options = self._options
+        """Judge one clip, or each of its cameras.
+
+        Returns why it got no verdict, and raises what would stop others too.
+        """
+        options, verdicts = self._options, []
+        cameras: list[str | None] = [*job.views] or [None]
         try:
-            text = _text_for(job, options)
-            rating, model = self._ask_with_retries(text, self._jpegs(job))
-            verdict = ScoredClip(job_id=job.id, score=rating.score, answer=rating.answer)
-            self._review.score([verdict], options.score, model or "unnamed model", options.question)
+            for camera in cameras:
+                text = _text_for(job, camera, options)
+                (score, answer), model = self._ask_with_retries(text, self._jpegs(job, camera))
+                verdicts.append(
+                    ScoredClip(job_id=job.id, camera=camera, score=score, answer=answer)
+                )
+            self._review.score(verdicts, options.score, model or "unnamed model", options.question)
         except (InvalidRequest, MalformedAnswer, QuestionRefused) as error:
             return error
         except ApiError as error:
@@ -193,15 +200,15 @@ class Judge:
             return error  # The job was deleted meanwhile, or its file is damaged.
         return None
 
-    def _jpegs(self, job: Job) -> list[bytes]:
+    def _jpegs(self, job: Job, camera: str | None) -> list[bytes]:
         """Return pictures of evenly spaced frames, the first and the last among them."""
         assert job.output
         count, last = self._options.frames, job.output.num_frames - 1
         numbers = sorted({round(n * last / max(count - 1, 1)) for n in range(count)})
-        with clip_of(self._session, job) as clip:
+        with clip_of(self._session, job, camera) as clip:
             frames = pictures_at(clip, numbers, _LONGEST_SIDE)
         if self._options.source:
-            with source_of(self._session, job) as source:
+            with source_of(self._session, job, camera) as source:
                 frames = list(
                     map(_side_by_side, pictures_at(source, numbers, _LONGEST_SIDE), frames)
                 )
@@ -236,18 +243,19 @@ def _is_temporary(status: int | None) -> bool:
     return status is None or status in (408, 429) or 500 <= status < 600
 
 
-def _text_for(job: Job, options: JudgeOptions) -> str:
+def _text_for(job: Job, camera: str | None, options: JudgeOptions) -> str:
+    prompt = plain_text(job.views[camera].prompt if camera else job.request["prompt"])
+    values = (job.metadata or {}) | {"prompt": prompt} | ({"camera": camera} if camera else {})
     lines = ["The pictures are frames of one video, in order."]
     if not options.hide_prompt:
-        lines.append(f"It was generated from this prompt: {plain_text(job.request['prompt'])}")
+        lines.append(f"It was generated from this prompt: {prompt}")
     if options.source:
         lines.append(_BESIDE_SOURCE)
-    lines += ["", f"Question: {_question_for(job, options.question)}", "Answer yes or no."]
+    lines += ["", f"Question: {_filled(options.question, values)}", "Answer yes or no."]
     return "\n".join(lines)
 
 
-def _question_for(job: Job, question: str) -> str:
-    values = (job.metadata or {}) | {"prompt": plain_text(job.request["prompt"])}
+def _filled(question: str, values: Mapping[str, object]) -> str:
     if missing := placeholders(question) - values.keys():
         raise InvalidRequest(f"question: the row has no column to fill {{{min(missing)}}} with")
     return str(fill(question, {name: str(value) for name, value in values.items()}))

@@ -93,8 +93,8 @@ class Original:
             request["as_release"] = release
         if request["schedule"] == "checkpoint":
             del request["flow_shift"]
-        # Actions and controls take the clip's shape from their inputs, and add to the prompt.
-        if not (request.get("action_mode") or request.get("controls")):
+        # Actions, controls and views take their shape from inputs, and add to the prompt.
+        if not (request.get("action_mode") or request.get("controls") or request.get("views")):
             for name in fields_with(Trait.EDITS_PROMPT):
                 request.pop(name, None)
             request.pop("aspect_ratio", None)
@@ -167,7 +167,8 @@ def _record_of_clip(clip: Path) -> Any:
     for line in _listed_above(clip):
         if digest.encode() in line:
             record = json.loads(line)
-            if record["sha256"] == digest:
+            cameras = json.loads(record.get("camera_clips") or "{}")
+            if digest in (record["sha256"], *(clip["sha256"] for clip in cameras.values())):
                 return record
     raise InvalidRequest(f"--from: no metadata.jsonl in a folder above {clip} lists that clip")
 

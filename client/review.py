@@ -10,6 +10,7 @@ from ..spec.batch import DEFAULT_SCORE, BatchRow, RowFilter, RowPage, check_scor
 from ..spec.errors import InvalidRequest
 from ..spec.jsontext import brief
 from ..spec.review import Clip, Rejection, RejectionPage, Reviewed, ScoredClip, Verb
+from ..spec.views import prompt_of
 from .calls import JSON, body_of, in_calls
 from .session import Session
 
@@ -29,7 +30,7 @@ class Row(BatchRow, Mapping[str, Any]):
             "status": self.status,
             "decision": self.decision,
             "score": self.verdict.score if self.verdict else None,
-            "prompt": request.get("prompt"),
+            "prompt": prompt_of(request) if request else None,
             "seed": request.get("seed"),
             "url": output.url if output else None,
             "message": self.reason.message if self.reason else None,
@@ -40,8 +41,9 @@ class Row(BatchRow, Mapping[str, Any]):
             if name != DEFAULT_SCORE:
                 columns[f"scores.{name}"] = verdict.score
         for name, value in (request.get("metadata") or {}).items():
-            # If the row is passed to a review, these two would be taken for that review's own.
+            # If the row is passed to a review, these would be taken for that review's own.
             is_taken = name in columns or name in ("reason", "answer")
+            is_taken = is_taken or (name == "camera" and "views" in request)
             columns[f"metadata.{name}" if is_taken else name] = value
         return columns
 

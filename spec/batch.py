@@ -17,12 +17,13 @@ from .jsontext import brief, check_json
 from .request import RELEASE, JobRequest, ModelName, PoolName, WebhookUrl, fields_with
 from .traits import Trait
 from .upload import ATTACHMENT_PATTERN, UploadedFile
+from .views import views_in
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
 NAME_RULE = "up to 100 letters, digits, dots, dashes and underscores, a letter or digit first"
 MAX_ID_CHARACTERS = 256
 MAX_OUTPUTS = 10_000
-MAX_SOURCE_CHARACTERS = 4096
+MAX_SOURCE_CHARACTERS = 16_384
 MAX_ATTACHMENTS = 64
 MAX_ROWS_A_CALL = 1000
 MAX_BYTES_A_CALL = 4 << 20
@@ -73,7 +74,7 @@ def next_seed(seed: int, name: str) -> int:
 
 def with_labels_kept(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return the request of a row that has attachments, for which `match_input` is the default."""
-    has_source = fields.get("input") or fields.get("controls")
+    has_source = fields.get("input") or fields.get("controls") or fields.get("views")
     if has_source and not fields.get("action_mode") and fields.get("match_input") is None:
         return {**fields, "match_input": True}
     return dict(fields)
@@ -81,8 +82,11 @@ def with_labels_kept(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def shape_of(fields: Mapping[str, Any]) -> str:
     """Return a key that requests share if their differences hardly change their cost."""
-    settings = [(name, value) for name, value in fields.items() if name not in _CONTENT_FIELDS]
     length = len(str(fields.get("prompt"))) + len(str(fields.get("negative_prompt")))
+    if views := views_in(fields).values():
+        length += sum(len(str(view.get("prompt") or fields.get("prompt"))) for view in views)
+        fields = {**fields, "views": [view | {"prompt": None} for view in views]}
+    settings = [(name, value) for name, value in fields.items() if name not in _CONTENT_FIELDS]
     return repr((settings, length // _CHARACTERS_OF_A_CLASS))
 
 

@@ -13,6 +13,7 @@ from .fidelity import Fidelity
 from .geometry import Geometry
 from .jsontext import brief
 from .request import Priority, Prompt
+from .views import prompt_of
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Flag = Literal["blank", "frozen"]
@@ -270,12 +271,12 @@ class Job(View):
         return self.status not in UNFINISHED
 
     def __repr__(self) -> str:
-        prompt = brief(self.request.get("prompt"))
+        prompt = brief(prompt_of(self.request))
         return f"Job(id={self.id!r}, status={self.status!r}, prompt={prompt})"
 
     def _repr_html_(self) -> str:
         """Show the job in a notebook, with its clip or image once it has one."""
-        about = self.error.message if self.error else brief(self.request.get("prompt"), 200)
+        about = self.error.message if self.error else brief(prompt_of(self.request), 200)
         caption = f"<p><code>{html.escape(self.id)}</code> {self.status}: {html.escape(about)}</p>"
         if self.output is None:
             return caption

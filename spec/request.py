@@ -39,16 +39,18 @@ from .jsontext import brief, check_json
 from .sizes import ACTION_TIERS, AspectRatio, frame_size
 from .speedups import Speedups, parse_speedups
 from .traits import Trait
-from .upload import inputs_of, views_in
+from .upload import inputs_of
 from .views import (
     MAX_VIEWS,
     NO_LIDAR,
+    NVIDIA_VIEW_KEYS,
     VIEW_FILES,
     CameraView,
     captions_of,
     is_blank,
     is_lidar,
     view_input_name,
+    views_in,
 )
 
 RELEASE = 3
@@ -100,12 +102,9 @@ _OTHER_NAMES: dict[str, str] = {
     "multiview": "views",
     "cameras": "views",
 }
-_OTHER_NAMES_IN_VIEWS = {
-    "camera_key": "camera",
-    "caption": "prompt",
-    "control_path": "control",
+_OTHER_NAMES_IN_VIEWS = NVIDIA_VIEW_KEYS | {
+    **dict.fromkeys(("caption", "caption_path", "prompt_path"), "prompt"),
     "wsm": "control",
-    "vision_path": "input",
     "image": "input",
 }
 _NOT_WITH_VIEWS = {

@@ -46,6 +46,14 @@ class ScoredClip(Clip):
     score: float
     """Higher is better."""
     answer: Note | None = None
+    camera: Note | None = None
+    """One of the clip's `views`, whose score is then stored as `NAME.CAMERA`. Once all have one,
+    the lowest is the clip's. A clip without views ignores this."""
+
+
+def camera_score(name: str, camera: str) -> str:
+    """Return the name under which one camera of a clip has a score."""
+    return f"{name}.{camera}"
 
 
 class Clips(Body):

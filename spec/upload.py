@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 from .base import View
 from .controls import HINTS, input_name
 from .frames import Pixels
-from .views import VIEW_FILES, view_input_name
+from .views import VIEW_FILES, view_input_name, views_in
 
 INPUT_NAMES = ("input", *map(input_name, HINTS), "keep_mask")
 """The names of a request's inputs, apart from those of its `views`."""
@@ -57,14 +57,6 @@ def with_inputs(request: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[s
                 changed["views"] = list(changed["views"])
                 changed["views"][index] = view | {file: inputs[name]}
     return changed
-
-
-def views_in(request: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
-    """Return those of a request's views that are objects, by index. It need not be valid."""
-    views = request.get("views")
-    if not isinstance(views, list | tuple):
-        return {}
-    return {index: view for index, view in enumerate(views) if isinstance(view, dict)}
 
 
 class Source(NamedTuple):

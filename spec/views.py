@@ -1,5 +1,6 @@
 """The cameras of a job that makes several at once, as a request names them."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,13 @@ NO_LIDAR = "reelq makes camera clips only, and no LiDAR; leave it out"
 
 ViewFile = Literal["control", "input"]
 VIEW_FILES: tuple[ViewFile, ...] = ("control", "input")
+NVIDIA_VIEW_KEYS = {
+    "camera_key": "camera",
+    "control_path": "control",
+    "vision_path": "input",
+    "caption_path": "prompt_path",
+}
+"""Our name for each key of a view in NVIDIA's requests. Only a manifest reads `prompt_path`."""
 
 
 class CameraView(Body):
@@ -24,12 +32,20 @@ class CameraView(Body):
     control: str
     """The camera's world scenario map: a video's id from `POST /uploads`."""
     input: str | None = None
-    """The id of an image that starts this camera's clip."""
+    """The id of an image or a video that starts this camera's clip."""
 
 
 def view_input_name(index: int, file: ViewFile) -> str:
     """Return the name of a view's file among a job's inputs, such as `views.0.control`."""
     return f"views.{index}.{file}"
+
+
+def views_in(request: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """Return those of a request's views that are objects, by index. It need not be valid."""
+    views = request.get("views")
+    if not isinstance(views, list | tuple):
+        return {}
+    return {index: view for index, view in enumerate(views) if isinstance(view, dict)}
 
 
 def is_blank(prompt: str | dict[str, Any] | None) -> bool:
@@ -44,6 +60,18 @@ def captions_of(request: Mapping[str, Any]) -> dict[str, str | dict[str, Any]]:
         else view["prompt"]
         for view in request.get("views") or ()
     }
+
+
+def prompt_of(request: Mapping[str, Any]) -> str | dict[str, Any]:
+    """Return the prompt that stands for a job. Cameras whose captions differ get a line each."""
+    captions = captions_of(request)
+    first = next(iter(captions.values()), request.get("prompt", ""))
+    if all(caption == first for caption in captions.values()):
+        return first
+    return "\n".join(
+        f"{camera}: {text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)}"
+        for camera, text in captions.items()
+    )
 
 
 def is_lidar(name: object) -> bool:

@@ -16,6 +16,7 @@ from ...jobs.queue import transitions
 from ...jobs.service import JobService
 from ...jobs.storage import uploads
 from ...spec.card import ModelCard
+from ...spec.controls import input_name
 from ...spec.errors import InvalidRequest
 from ...spec.job import VIDEO, Failure, Job
 from ...spec.presets import DEFAULT_MODEL, PUBLISHED_MODELS, SIM_BIMANUAL
@@ -28,7 +29,8 @@ from ..wire import while_connected
 from .controls import CONTROL_FILE
 from .fields import Translation
 from .references import MediaReference, reference_to, take_reference
-from .values import Fields
+from .values import Fields, as_list
+from .views import VIEW_UPLOADS
 
 _CANCELLED = Failure(code="cancelled", message="The job was cancelled")
 
@@ -38,6 +40,7 @@ async def translate(
 ) -> Translation:
     """Turn a call's fields into a request, and store the files that it starts from."""
     control_file = fields.pop(CONTROL_FILE, None)
+    view_files = as_list(fields.pop(VIEW_UPLOADS, []))
 
     def read() -> tuple[MediaReference | None, Translation, ModelCard]:
         reference = take_reference(fields)
@@ -45,6 +48,7 @@ async def translate(
             fields,
             image=image,
             has_control_file=control_file is not None,
+            view_files=len(view_files),
             card_of=partial(_named_card, service),
         )
         if url := translation.request.webhook_url:
@@ -61,7 +65,11 @@ async def translate(
         else:
             control = MediaReference(hint, source)
         upload = await control.upload(http, service, caller)
-        await in_tenant_thread(http, translation.add_control, hint, upload)
+        await in_tenant_thread(http, translation.add_file, input_name(hint), upload)
+    for name, given in translation.view_sources.items():
+        file = reference_to(name, view_files[given] if isinstance(given, int) else given)
+        upload = await file.upload(http, service, caller)
+        await in_tenant_thread(http, translation.add_file, name, upload)
     request = translation.request
     await measure_old_videos(http, service, caller, request)
     sources = await in_tenant_thread(
@@ -162,10 +170,10 @@ def failure_of(job: Job) -> Failure | None:
     return _CANCELLED if job.status == "cancelled" else job.error
 
 
-def open_clip(service: JobService, job: Job) -> BinaryIO:
+def open_clip(service: JobService, job: Job, artifact: str = VIDEO) -> BinaryIO:
     """Copy the clip to a temporary file. We cannot redirect, as `curl -o` would not follow."""
     file = cast(BinaryIO, tempfile.TemporaryFile())  # noqa: SIM115, as the caller closes it
-    if not service.store.get(service.find_artifact(job.id, None, VIDEO)["key"], file):
+    if not service.store.get(service.find_artifact(job.id, None, artifact)["key"], file):
         raise NotFound(f"The clip of job {job.id} is no longer in the storage")
     file.seek(0)
     return file

@@ -10,7 +10,7 @@ from .values import Fields, as_json, as_tier
 
 CONTROL_FILE = "control_reference"
 _OFF = (None, False, "false", "False")
-_PLACEHOLDER = f"video_{NOT_UPLOADED}"
+PLACEHOLDER = f"video_{NOT_UPLOADED}"
 
 
 def translate_controls(fields: Fields, has_file: bool) -> dict[str, str | None]:
@@ -42,7 +42,7 @@ def translate_controls(fields: Fields, has_file: bool) -> dict[str, str | None]:
     controls = fields.get("controls")
     if not isinstance(controls, dict):
         return {}
-    _translate_options(fields)
+    translate_options(fields)
     sources: dict[str, str | None] = {}
     for hint, control in controls.items():
         given = control.get("input") if isinstance(control, dict) else None
@@ -50,7 +50,7 @@ def translate_controls(fields: Fields, has_file: bool) -> dict[str, str | None]:
             raise InvalidRequest(f"{hint}: give its control_path or a {CONTROL_FILE}, not both")
         if isinstance(given, str) or hint == file_hint:
             sources[hint] = given
-            control["input"] = _PLACEHOLDER
+            control["input"] = PLACEHOLDER
     return sources
 
 
@@ -84,7 +84,8 @@ def _parsed(name: str, value: object) -> object:
     return value
 
 
-def _translate_options(fields: Fields) -> None:
+def translate_options(fields: Fields) -> None:
+    """Translate the fields that go with controls or views."""
     if fields.pop("share_vision_temporal_positions", True) in _OFF:
         raise InvalidRequest(
             "share_vision_temporal_positions: reelq always gives a control the clip's own times"

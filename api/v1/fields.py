@@ -7,17 +7,18 @@ from typing import Annotated, Any, get_args, get_origin
 from starlette.datastructures import UploadFile
 
 from ...spec.card import ModelCard
-from ...spec.controls import input_name
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import MAX_DEPTH, brief, check_json
+from ...spec.multiview import without_idle_fields
 from ...spec.request import JobRequest, nearest_field, parse_request
 from ...spec.rollout import frame_size_of
 from ...spec.sizes import GRID, MAX_SIDE, AspectRatio, frame_size, nearest_ratio
 from ...spec.timing import frame_rate
 from ...spec.upload import Source, Sources, Upload, with_inputs
 from .actions import translate_actions
-from .controls import translate_controls
+from .controls import translate_controls, translate_options
 from .values import PIXEL_SIZE, Fields, as_list, as_number, as_object
+from .views import VIEW_UPLOADS, translate_views
 
 _EXTRAS = ("extra_args", "extra_params")
 _ALIASES = {
@@ -25,6 +26,7 @@ _ALIASES = {
     "audio_duration": "sound_duration",
     "frame_rate": "fps",
     "max_prompt_tokens": "max_sequence_length",
+    "per_view_negative_prompt": "negative_prompt",
 }
 
 # vLLM-Omni obeys these, so ignoring one would give its caller another clip than it asked for.
@@ -60,7 +62,7 @@ def from_form(items: Iterable[tuple[str, str | UploadFile]]) -> Fields:
     for name, value in items:
         if value == "" or (isinstance(value, UploadFile) and not value.filename and not value.size):
             continue
-        is_item = name.endswith("[]")
+        is_item = name.endswith("[]") or name == VIEW_UPLOADS
         *parents, last = name.removesuffix("[]").replace("]", "").split("[", MAX_DEPTH)
         place = fields
         for parent in parents:
@@ -84,6 +86,7 @@ class Translation:
         *,
         image: bool,
         has_control_file: bool = False,
+        view_files: int = 0,
         card_of: Callable[[Fields], ModelCard | None] = lambda _: None,
     ) -> None:
         """`card_of` gives the card of the pool that some fields name, if it has one."""
@@ -95,7 +98,11 @@ class Translation:
         causal = card if card and card.architecture.causal else None
         with_actions = bool(self._unread.get("action_mode") or causal)
         self._action_size = translate_actions(self._unread, causal) if with_actions else None
+        self.view_sources = translate_views(self._unread, view_files)
         self.control_sources = translate_controls(self._unread, has_control_file)
+        if "views" in self._unread:
+            translate_options(self._unread)
+            self._unread = without_idle_fields(self._unread)
         self._fields = {
             name: self._unread.pop(name) for name in JobRequest.model_fields.keys() & self._unread
         }
@@ -113,9 +120,9 @@ class Translation:
             self.warnings.append(f"num_frames was raised to {_SHORTEST_VIDEO}, the shortest video")
             self._change(num_frames=_SHORTEST_VIDEO)
 
-    def add_control(self, hint: str, upload: Upload) -> None:
-        """Replace a control's placeholder with its upload."""
-        self._change(**with_inputs(self._fields, {input_name(hint): upload.id}))
+    def add_file(self, name: str, upload: Upload) -> None:
+        """Replace the placeholder of a control or of a view's file with its upload."""
+        self._change(**with_inputs(self._fields, {name: upload.id}))
 
     def add_input(self, upload: Upload) -> None:
         self._change(input=upload.id)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from ...spec.job import Failure, Job, Status
+from ...spec.views import prompt_of
 from .actions import VideoAction
 from .calls import failure_of, stage_durations
 
@@ -58,7 +59,7 @@ class Video(BaseModel):
     @classmethod
     def of(cls, job: Job, model: str, recipe: dict[str, Any], expires_at: datetime | None) -> Self:
         """Describe a job. `recipe` is its resolved request, or empty if there is none yet."""
-        prompt = job.request["prompt"]
+        prompt = job.request["prompt"] or prompt_of(job.request)
         frames, fps = recipe.get("num_frames"), recipe.get("fps")
         duration = frames / fps if frames and fps else None
         ended = int(job.finished_at.timestamp()) if job.finished_at else None

@@ -1,6 +1,7 @@
 """The routes that make, follow, fetch and remove videos."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -29,10 +30,12 @@ from ..forms import form_body, read_form
 from ..wire import BINARY, Stalled, StoredFile, TooLarge
 from .actions import VideoAction
 from .calls import failure_of, open_clip, run_while_connected, translate
+from .camera_major import open_camera_major
 from .controls import CONTROL_FILE
 from .fields import Translation, from_form
 from .references import REFERENCE_FIELDS
 from .video_object import Video, VideoDeleted, VideoList
+from .views import VIEW_UPLOADS
 
 router = APIRouter(prefix="/videos")
 
@@ -59,7 +62,8 @@ _TEXT_FIELDS = (
 )
 _FORM = form_body(
     {name: {"type": "string"} for name in _TEXT_FIELDS}
-    | dict.fromkeys(("input_reference", CONTROL_FILE), BINARY),
+    | dict.fromkeys(("input_reference", CONTROL_FILE), BINARY)
+    | {VIEW_UPLOADS: {"type": "array", "items": BINARY}},
     "prompt",
 )
 _CLIP: dict[int | str, dict[str, Any]] = {
@@ -150,7 +154,10 @@ def get_video_job(job_id: str, caller: Caller, service: Service) -> Video:
 def get_video_content(
     job_id: str, caller: Caller, service: Service, variant: Literal["video"] = "video"
 ) -> Response:
-    """Download the clip. The answer is a 404 until the job has ended, and a 422 if it failed."""
+    """Download the clip. The answer is a 404 until the job has ended, and a 422 if it failed.
+
+    With several cameras, it has their clips one after another.
+    """
     job = service.get(job_id, caller.scope)
     if not job.finished:
         raise NotFound(f"Job {job_id} is {job.status}; ask again once it is completed")
@@ -170,7 +177,7 @@ def delete_video(job_id: str, caller: Caller, service: Service) -> VideoDeleted:
 
 async def _translate_form(http: Request, caller: Identity, service: JobService) -> Translation:
     async with read_form(
-        http, service.settings.max_upload_bytes, REFERENCE_FIELDS, CONTROL_FILE
+        http, service.settings.max_upload_bytes, REFERENCE_FIELDS, CONTROL_FILE, VIEW_UPLOADS
     ) as form:
         fields = await in_tenant_thread(http, from_form, form.multi_items())
         return await translate(http, caller, service, fields, image=False)
@@ -195,6 +202,10 @@ def _as_video(service: JobService, job: Job) -> Video:
 def _clip_response(service: JobService, job: Job, video: Video) -> Response:
     assert job.output
     headers = {"Content-Disposition": f'attachment; filename="{video.file_name}"'}
+    if job.views:
+        joined = open_camera_major(service, job)
+        headers["Content-Length"] = str(os.fstat(joined.fileno()).st_size)
+        return StreamingResponse(_chunks(joined), 200, headers, video.media_type)
     file = service.artifact(job.id, None)
     if isinstance(file, Path):
         return StoredFile(file, headers=headers, media_type=video.media_type)

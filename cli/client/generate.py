@@ -23,7 +23,7 @@ from ...client.manifest.action_files import with_action_files
 from ...client.manifest.files import is_upload, with_stand_ins
 from ...client.remake import Original
 from ...spec.errors import InvalidRequest, ReelqError
-from ...spec.job import Job, flag_of
+from ...spec.job import Job
 from ...spec.options import EngineOptions
 from ...spec.request import parse_request
 from ...spec.resolve import check_without_card
@@ -87,7 +87,8 @@ def generate(
     """Make one clip, on the server at --url or on a temporary one.
 
     Actions and derived controls are written beside the clip, as NAME.actions.json or
-    NAME.control_edge.mp4.
+    NAME.control_edge.mp4. With several cameras, the clip shows them side by side, and each is
+    written as NAME.video_CAMERA.mp4.
 
     A temporary server loads the model that --model names, and takes the same engine flags as
     `reelq serve`, such as --dtype.
@@ -103,6 +104,8 @@ def generate(
             fields = {"model": original.provenance.model} | original.request() | fields
             engine = dataclasses.replace(engine, model=fields["model"])
         text = fields.pop("prompt", None)
+        if text is None and "views" in fields:
+            text = ""
         if prompt or prompt_file or text is None:
             text = _prompt(prompt, prompt_file)
         fields = with_action_files(fields)
@@ -163,6 +166,8 @@ def _files_to_upload(fields: dict[str, Any]) -> dict[str, str]:
     files = {name: given for name, given in inputs_of(fields).items() if not is_upload(given)}
     for name, given in files.items():
         flag = {"input": "--input", "keep_mask": "--keep-mask"}.get(name, "--control")
+        if name.startswith("views."):
+            flag = "--view"
         if not (os.access(given, os.R_OK) or is_link(given)):
             raise InvalidRequest(f"{flag}: {given} is neither a readable file nor an upload's id")
         if os.path.isdir(given):  # noqa: PTH112 (never raises)
@@ -265,5 +270,8 @@ def _stage(job: Job) -> str:
 
 
 def _warnings(job: Job) -> list[str]:
-    flag = flag_of(job.output.checks) if job.output else None
-    return [*job.warnings, f"the clip is {flag}; try another --seed"] if flag else job.warnings
+    flags = {f"the clip of {camera}": clip.flag for camera, clip in job.views.items()}
+    if job.output and not job.views:
+        flags["the clip"] = job.output.flag
+    flagged = [f"{name} is {flag}; try another --seed" for name, flag in flags.items() if flag]
+    return job.warnings + flagged

@@ -16,6 +16,7 @@ from ...spec.errors import ReelqError
 from ...spec.filters import JobFilter
 from ...spec.job import ACTIONS, VIDEO, Job, Status
 from ...spec.request import Priority
+from ...spec.views import prompt_of
 from ..output import (
     ApiKey,
     AsJson,
@@ -117,7 +118,7 @@ def download(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Save a job's clip, and any actions beside it, waiting until it is ready."""
+    """Save a job's clip, and any actions or cameras' clips beside it, waiting until it is ready."""
     with reporting(as_json), Client(url, api_key) as client:
         writable(output or Path("clip"))
         job = client.wait(job_id)
@@ -164,7 +165,7 @@ def _state(job: Job) -> str:
 
 
 def _prompt(job: Job) -> str:
-    prompt = job.request["prompt"]
+    prompt = prompt_of(job.request)
     text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
     return text if len(text) <= 50 else f"{text[:47]}..."
 
@@ -199,5 +200,6 @@ def _print_job(job: Job, as_json: bool, attempts: Sequence[Attempt] = ()) -> Non
         ("error", f"{job.error.code}: {job.error.message}" if job.error else None),
         ("url", job.output.url if job.output else None),
         ("poster", job.output.poster_url if job.output else None),
+        *((camera, clip.url) for camera, clip in job.views.items()),
     ]
     print_table((label, value) for label, value in rows if value is not None)

@@ -18,6 +18,7 @@ from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ...spec.prompts import plain_text
 from ...spec.review import Reviewed
+from ...spec.views import prompt_of
 from ..output import (
     ApiKey,
     AsJson,
@@ -180,7 +181,10 @@ def score(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Store your own scores with the clips, for --best and --below. Higher is better."""
+    """Store your own scores with the clips, for --best and --below. Higher is better.
+
+    With several cameras, a column `camera` scores each on its own, and the clip gets the lowest.
+    """
     with reporting(as_json), Client(url, api_key) as client:
         scores = with_scores(read_clips(file, warn), warn)
         _print(client.batches.score(name, scores, score=score, model=model), "scored", as_json)
@@ -331,7 +335,7 @@ def _print(done: Reviewed, verb: str, as_json: bool) -> None:
 
 
 def _cells(row: BatchRow, score: str | None) -> tuple[object, ...]:
-    prompt = plain_text(row.job.request["prompt"]) if row.job else ""
+    prompt = plain_text(prompt_of(row.job.request)) if row.job else ""
     about = row.reason.message if row.reason else prompt
     if len(about) > _PROMPT_SHOWN:
         about = f"{about[: _PROMPT_SHOWN - 1]}…"

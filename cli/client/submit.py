@@ -52,7 +52,7 @@ _HELP_GROUPS = {
         "camera",
     ],
     "The server": ["url", "api_key", "as_json"],
-    "Inputs and controls": ["input", "control", "controls", *TRANSFER_FIELDS],
+    "Inputs and controls": ["input", "control", "controls", "view", "views", *TRANSFER_FIELDS],
     "Actions": ["action_mode", *ACTION_FIELDS],
 }
 _NOT_IN_HELP = ("priority", *fields_with(Trait.SINGLE_JOB_ONLY))  # A batch always runs at `bulk`.

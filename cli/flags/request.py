@@ -47,9 +47,14 @@ _HELP = {
     "controls": "All controls as one JSON object, in place of --control.",
     "input": "A file, folder of frames, URL or upload's id: an image that starts the clip, or a "
     "video to continue or to restyle.",
+    "views": "All cameras as one JSON list, in place of --view.",
     "lora": "The name of one of the pool's adapters. For a temporary server, NAME=PATH.",
 }
 _CONTROL_OPTION = re.compile(r"(.*),(weight|preset|format|range)=([^,]*)", re.DOTALL)
+_VIEW = re.compile(
+    r"(?P<camera>[^=,]+)=(?P<control>.+?)(,input=(?P<input>.+?))?(,prompt=(?P<prompt>.+))?",
+    re.DOTALL,
+)
 _MAX_NEGATIVE_PROMPT_SHOWN = 200
 
 
@@ -132,6 +137,12 @@ def _parameters() -> Iterator[inspect.Parameter]:
                     "it for several."
                 )
                 yield _parameter("control", list[str], text)
+            case "views":
+                text = (
+                    "One of several cameras, as CAMERA=CONTROL_FILE. It may go on with ,input=FILE "
+                    "and then ,prompt=TEXT. Repeat it for each camera."
+                )
+                yield _parameter("view", list[str], text)
             case "lora":
                 text = "How strongly to apply the adapter. Default: 1."
                 yield _parameter("lora_scale", float, text)
@@ -163,7 +174,7 @@ def _fields_from(flags: dict[str, Any]) -> dict[str, Any]:
         flags["use_system_prompt"] = False
     flags["lora"] = _parse_lora(flags["lora"], flags.pop("lora_scale"))
     flags["speedup"] = _parse_speedup(flags["speedup"]) if flags["speedup"] else None
-    controls = flags.pop("control")
+    controls, views = flags.pop("control"), flags.pop("view")
     fields = {name: value for name, value in flags.items() if value is not None}
     for name, value in fields.items():
         if FORMS[name] in _WRITTEN_AS_JSON and name not in _FROM_FILE and isinstance(value, str):
@@ -175,6 +186,10 @@ def _fields_from(flags: dict[str, Any]) -> dict[str, Any]:
         if "controls" in fields:
             raise InvalidRequest("Give --control or --controls, not both")
         fields["controls"] = _parse_controls(controls)
+    if views:
+        if "views" in fields:
+            raise InvalidRequest("Give --view or --views, not both")
+        fields["views"] = [_parse_view(view) for view in views]
     return fields
 
 
@@ -215,6 +230,17 @@ def _parse_controls(flags: list[str]) -> dict[str, dict[str, Any]]:
             )
         controls[hint] = {"input": file, **options} if file else options
     return controls
+
+
+def _parse_view(flag: str) -> dict[str, str]:
+    view = _VIEW.fullmatch(flag)
+    # A caption runs to the flag's end, so an input behind it would become a part of it.
+    if view is None or ",input=" in (view["prompt"] or ""):
+        raise InvalidRequest(
+            f"--view: {brief(flag)} is not like CAMERA=CONTROL_FILE,input=FILE,prompt=TEXT; the "
+            "last two may be left out, and come in that order"
+        )
+    return {key: value for key, value in view.groupdict().items() if value is not None}
 
 
 def _parse_range(text: str) -> list[str]:

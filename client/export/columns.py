@@ -132,8 +132,9 @@ class _LongInteger:
 
 
 def _values_of(sample: Sample) -> dict[str, object]:
-    """Return the sample's optional fields and its user's columns, without those that are None."""
+    """Return the optional fields, cameras' paths and user's columns that the sample has."""
     values: dict[str, object] = {name: sample.columns.get(name) for name in OPTIONAL_FIELDS}
+    values |= sample.camera_paths
     for name, value in sample.user_metadata.items():
         if not _RESERVED.fullmatch(name):
             values[name] = value

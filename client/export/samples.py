@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypedDict
 
 from pydantic import ValidationError
 
 from ...spec.batch import DEFAULT_SCORE, BatchRow
-from ...spec.job import ACTIONS, VIDEO, Job
+from ...spec.job import ACTIONS, VIDEO, CameraClip, Job, camera_artifact
+from ...spec.views import prompt_of
 from ..episodes.description import NOTE, EpisodeNote
 
 Cell = str | int | float | bool | None
@@ -26,7 +27,7 @@ VALIDATION_SPLITS = ("val", "valid", "validation", "dev")
 TEST_SPLITS = ("test", "testing", "eval", "evaluation")
 SPLITS = (TRAIN, "training", *VALIDATION_SPLITS, *TEST_SPLITS)
 """The names that `datasets` knows. It would silently drop a split with any other."""
-_FIELDS_OF_RELEASE_3 = ("scores", "fidelity", "attachments", "camera_group")
+_FIELDS_OF_RELEASE_3 = ("scores", "fidelity", "attachments", "camera_group", "camera_clips")
 OPTIONAL_FIELDS = ("upsampled_prompt", "actions", "score", "verdict", *_FIELDS_OF_RELEASE_3)
 """reelq's own columns that a dataset has only if one of its samples has a value for them."""
 UNDECODED = ".bytes"
@@ -38,6 +39,8 @@ _MAX_ID_CHARACTERS = 60
 _ATTACHED = "attachments/"
 """An attachment's name among a sample's files is this and then its column."""
 _MAX_LABEL_CHARACTERS = 40
+_CAMERA = camera_artifact("")
+"""A camera's name among a sample's files is this and then the camera."""
 _NUMBERED_PATH = re.compile(r"(?:.*/)?(?:file-)?([0-9]{3,12})(?:-[\w-]*)?\.(?:mp4|png)")
 
 
@@ -50,6 +53,17 @@ class File(NamedTuple):
     @property
     def suffix(self) -> str:
         return PurePosixPath(self.path.removesuffix(UNDECODED)).suffix
+
+
+class CameraRecord(TypedDict):
+    """One camera in a sample's column `camera_clips`."""
+
+    prompt: str
+    width: int
+    height: int
+    sha256: str
+    flag: str
+    fidelity: dict[str, float | None] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +134,20 @@ class Sample:
         """The `file_name`, `sha256`, `id` and original `name` of each attachment, by its column."""
         return self._object_in("attachments")
 
+    @property
+    def camera_clips(self) -> dict[str, CameraRecord]:
+        """What is known of each camera's clip, by its name, if the job has `views`."""
+        return self._object_in("camera_clips")
+
+    @property
+    def camera_paths(self) -> dict[str, str]:
+        """The columns that hold the paths of its cameras' clips, which `datasets` then decodes."""
+        return {
+            f"{name.removeprefix(_CAMERA)}_file_name": file.path
+            for name, file in self.files.items()
+            if is_camera(name)
+        }
+
     def score(self, name: str) -> float | None:
         if name == DEFAULT_SCORE:
             score = self.columns.get("score")
@@ -179,6 +207,7 @@ class Sample:
             if attachment_key(column) in files
         }
         sample = replace(self, file_name=files[VIDEO].path, artifacts=to_json(artifacts))
+        sample = sample.with_columns(**sample.camera_paths)
         return sample._with_object("attachments", attachments)
 
     def route_of(self, name: str) -> str:
@@ -246,7 +275,7 @@ FIELDS: dict[str, type] = {
 def sample_of(row: BatchRow, job: Job) -> Sample:
     """Return the sample of a finished job. Its paths are only suffixes until it is planned."""
     assert job.output and job.provenance
-    prompt, output = job.request["prompt"], job.output
+    output = job.output
     columns: dict[str, Cell] = {}
     if job.upsampled_prompt:
         columns["upsampled_prompt"] = to_json(job.upsampled_prompt)
@@ -254,11 +283,14 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
         columns["actions"] = _NOT_FETCHED
     if job.fidelity:
         columns["fidelity"] = job.fidelity.model_dump_json()
+    if job.views:
+        cameras = {camera: _camera_record(clip) for camera, clip in job.views.items()}
+        columns["camera_clips"] = to_json(cameras)
     sample = Sample(
         id=row.id,
         output_index=row.output_index,
         row_number=row.number,
-        prompt=prompt if isinstance(prompt, str) else to_json(prompt),
+        prompt=_as_text(prompt_of(job.request)),
         seed=job.request["seed"],
         width=output.width,
         height=output.height,
@@ -285,6 +317,21 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
     return sample.with_files(files).with_values_of(row)
 
 
+def _camera_record(clip: CameraClip) -> CameraRecord:
+    return CameraRecord(
+        prompt=_as_text(clip.prompt),
+        width=clip.width,
+        height=clip.height,
+        sha256=clip.sha256,
+        flag=clip.flag or "",
+        fidelity=clip.fidelity.model_dump() if clip.fidelity else None,
+    )
+
+
+def _as_text(prompt: object) -> str:
+    return prompt if isinstance(prompt, str) else to_json(prompt)
+
+
 def variant_of(group: str, output_index: int) -> str:
     return f"{output_index} {group}"
 
@@ -304,8 +351,14 @@ def is_attachment(name: str) -> bool:
     return name.startswith(_ATTACHED)
 
 
+def is_camera(name: str) -> bool:
+    return name.startswith(_CAMERA)
+
+
 def label_of(name: str) -> str:
     """Return the word that stands for an artifact or an attachment in the name of its file."""
+    if is_camera(name):
+        return _unlike_a_split(name.removeprefix(_CAMERA))
     if not is_attachment(name):
         return name
     column = name.removeprefix(_ATTACHED)

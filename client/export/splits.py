@@ -86,6 +86,10 @@ def scene_of(sample: Sample) -> str:
         return sample.group.partition("/")[0]
     # An upload's id is a hash of its bytes, so a file's name plays no part.
     request = json.loads(sample.request) or sample.recipe  # Release 1 exported only the recipe.
+    if views := request.get("views"):
+        # The order of the cameras plays no part, and most rigs have the wide front one.
+        leading = min(views, key=lambda view: ("front_wide" not in view["camera"], view["camera"]))
+        return str(leading["control"])
     uploads = list(inputs_of(request).values())
     return uploads[0] if uploads else sample.prompt
 

@@ -17,10 +17,11 @@ from ...spec.jsontext import brief
 from ...spec.request import nearest_field
 from .action_files import looks_like_actions
 from .files import Files
-from .names import CONTROLS, FIELDS, FOR_ACTIONS, KINDS, letters, spelling
+from .names import CONTROLS, FIELDS, FOR_ACTIONS, FOR_VIEWS, KINDS, letters, spelling
 from .records import Record
 from .tables import no_header
 from .values import action_mode_of
+from .views import looks_like_views
 
 # A row with one of these keys and no `prompt` is itself one of Cosmos's structured prompts.
 _STRUCTURED_PROMPT_KEYS = {
@@ -36,7 +37,7 @@ _ALSO_IN_STRUCTURED_PROMPTS = {"resolution", "aspect_ratio", "fps"}
 _PROMPTS = ("prompt", "prompt_path")
 _NVIDIA_ONLY = re.compile(
     r"autoregressive|normalize_cfg|sigma_max|negative_prompt_keep_metadata"
-    r"|max_frames|show_(input|control_condition)|share_vision_temporal_positions"
+    r"|max_frames|output_fps|show_(input|control_condition)|share_vision_temporal_positions"
     r"|(inverse_)?(duration|resolution)_template|(image|video)_save_quality"
 )
 _NAMES_SHOWN = 12
@@ -86,6 +87,7 @@ class _Evidence:
     """A value that names a file of labels, or a folder of them."""
     has_objects: bool = False
     has_actions: bool = False
+    has_views: bool = False
 
 
 @dataclass
@@ -117,9 +119,11 @@ class Survey:
                     self._has_action_mode = True
             elif name in ("action", "action_path", "state"):
                 evidence.has_actions = evidence.has_actions or looks_like_actions(value)
+            elif name in ("views", "multiview"):
+                evidence.has_views = evidence.has_views or looks_like_views(value)
             elif name not in FIELDS:
                 self._examine(column, value, evidence)
-                if self._records <= _RECORDS_SEARCHED_FOR_LABELS and not name:
+                if self._records <= _RECORDS_SEARCHED_FOR_LABELS and name in ("", "lidar"):
                     self._look_for_labels(value, record, evidence)
 
     def decide(self, defaults: Mapping[str, Any]) -> ColumnMap:
@@ -131,10 +135,15 @@ class Survey:
             for column in found:
                 if spelling(column) == "video_path" and not self._is_forced_metadata(column):
                     found[column] = "input"
-        fields = {column: name for column, name in found.items() if name}
+        has_views = "views" in defaults or not {"views", "multiview"}.isdisjoint(found.values())
+        fields = {
+            column: name
+            for column, name in found.items()
+            if name and (has_views or name != "lidar")
+        }
         attached = self._attached()
         metadata = [column for column in found if column not in fields and column not in attached]
-        follows_files = {"input", "controls", *CONTROLS} & {*defaults, *fields.values()}
+        follows_files = {"input", "controls", *CONTROLS, *FOR_VIEWS} & {*defaults, *fields.values()}
         doubts = {}
         for column in metadata:
             if self._is_forced_metadata(column):
@@ -147,7 +156,7 @@ class Survey:
                 + metadata_flags(doubts)
             )
         has_prompt = "prompt" in defaults or any(name in _PROMPTS for name in fields.values())
-        if self._is_table and not has_prompt:
+        if self._is_table and not (has_prompt or has_views):
             raise no_header(self.reading)
         return ColumnMap(fields, tuple(metadata), tuple(attached))
 
@@ -197,6 +206,9 @@ class Survey:
             return input_name(KINDS[name]) if evidence.file or evidence.has_objects else None
         if name in ("action", "action_path"):  # This too may be a label, such as "pick up".
             return "action" if evidence.has_actions else None
+        if name in FOR_VIEWS:
+            is_field = evidence.has_objects if name == "lidar" else evidence.has_views
+            return name if is_field else None
         if name in FOR_ACTIONS:
             is_field = has_actions and (name != "state" or evidence.has_actions)
             return FOR_ACTIONS[name] if is_field else None

@@ -19,6 +19,7 @@ from ...spec.upload import (
     inputs_of,
     with_inputs,
 )
+from ...spec.views import VIEW_FILES
 from ..folders import as_one_file, files_in, frames_in
 from .records import MAX_RECORD_CHARACTERS
 from .text import read_text, require_content
@@ -63,7 +64,7 @@ def with_stand_ins(request: Mapping[str, Any]) -> dict[str, Any]:
     """Return the request with a made-up upload id in place of each file and URL."""
     ids = {}
     for name, given in inputs_of(request).items():
-        if name in ("input", "keep_mask") or is_upload(given):
+        if name in ("input", "keep_mask") or name.endswith(".input") or is_upload(given):
             ids[name] = _stand_in(given)
         else:  # Only a video can be a control, whatever its name.
             ids[name] = f"video_{NOT_UPLOADED}"
@@ -178,7 +179,7 @@ class Files:
     def _find(self, column: str, written: object) -> Path:
         if not isinstance(written, str) or "://" in written:
             remedy = "name a file on disk"
-            if column in INPUT_NAMES:
+            if column in INPUT_NAMES or column.endswith(VIEW_FILES):
                 remedy += " or an http(s) URL"
             raise InvalidRequest(f"{column}: {brief(written)} is not a path; {remedy}")
         path = locate(self.folder, written)

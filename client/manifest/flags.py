@@ -16,6 +16,7 @@ from .action_files import with_action_files
 from .files import Files, with_stand_ins
 from .sweep import Sweep
 from .values import convert
+from .views import read_views
 
 DATASET_STATS = "dataset"
 """The `action_stats` that stands for those of the LeRobot dataset which is submitted."""
@@ -80,6 +81,8 @@ def check(keywords: Mapping[str, Any]) -> Flags:
         verbatim = name == "prompt" or reading.get("verbatim", False)
         fields[name] = convert(name, value, verbatim)
     here = Files(Path())  # A flag's path is relative to the working folder.
+    if "views" in fields:
+        fields["views"] = read_views(fields["views"], here, verbatim=True)
     found = here.with_found_inputs(with_action_files(fields))
     if "input" in fields:
         source = here.source_of(fields["input"]) or source

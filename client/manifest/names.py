@@ -17,8 +17,9 @@ _NVIDIA_NAMES = {
     "resolution": "size",
     "enable_sound": "generate_sound",
     "vision_path": "input",
+    "per_view_negative_prompt": "negative_prompt",
 }
-_NOT_IN_EVERY_TABLE = (*ACTION_FIELDS, *fields_with(Trait.SINGLE_JOB_ONLY))
+_NOT_IN_EVERY_TABLE = (*ACTION_FIELDS, "views", *fields_with(Trait.SINGLE_JOB_ONLY))
 FIELDS = {
     name: name
     for name in (*JobRequest.model_fields, *_ROW_COLUMNS)
@@ -31,6 +32,8 @@ FOR_ACTIONS = {name: name for name in ACTION_FIELDS} | {
     "image_size": "size",
 }
 """The columns that are a field in a table with an action mode."""
+FOR_VIEWS = {name: name for name in ("views", "multiview", "lidar")}
+"""The columns that are a field if the table describes cameras. `lidar` is one to be refused."""
 KINDS: dict[str, str] = {hint: hint for hint in HINTS} | {"vis": "blur"}
 """The columns that are a control if they hold files or objects. `vis` is NVIDIA's older name."""
 CONTROLS = {input_name(name): hint for name, hint in KINDS.items()}
@@ -43,7 +46,7 @@ def letters(column: str) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", column).lower())
 
 
-_SPELLINGS = {letters(name): name for name in FIELDS | FOR_ACTIONS | KINDS | CONTROLS}
+_SPELLINGS = {letters(name): name for name in FIELDS | FOR_ACTIONS | FOR_VIEWS | KINDS | CONTROLS}
 _SPELLINGS[letters("video_path")] = "video_path"
 
 

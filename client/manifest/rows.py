@@ -10,6 +10,7 @@ from typing import Any
 from ...spec.batch import Flags, check_fits_batch, row_id, shape_of, with_labels_kept
 from ...spec.errors import InvalidRequest
 from ...spec.jsontext import brief
+from ...spec.multiview import fields_of_multiview, has_view_inputs, without_idle_fields
 from ...spec.request import JobRequest, parse_fields, without_unused_actions
 from ...spec.resolve import check_without_card
 from ...spec.upload import inputs_of, with_inputs
@@ -19,8 +20,9 @@ from .files import Files, with_stand_ins
 from .flags import as_sent, checked_outputs
 from .names import CONTROLS
 from .records import Record, Warn
-from .sweep import Sweep, fill, id_for
+from .sweep import Sweep, id_for
 from .values import action_mode_of, control_in, convert
+from .views import filled_prompts, prompts_of, read_views
 
 _MAX_CACHED_SHAPES = 1024
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
@@ -93,17 +95,18 @@ class RowMaker:
         outputs = checked_outputs(own.pop("num_outputs", self._flags.num_outputs))
         if isinstance(own.get("metadata"), dict):
             metadata = own.pop("metadata") | metadata
+        own = self._with_views(own)
         written = inputs_of(own)
         own = self._with_mode(self._with_files(own))
         sources = self._sources(record, written)
         attachments = self._attachments(record)
 
-        prompt = own.get("prompt", self._defaults.get("prompt"))
-        for values in self.sweep.combinations(prompt):
+        unfilled = self._defaults | own
+        for values in self.sweep.combinations(prompts_of(unfilled)):
             if clashing := values.keys() & metadata:
                 raise InvalidRequest(f"{min(clashing)}: --vary gives this column too; rename one")
             texts = record.placeholders | values
-            filled = own | {"prompt": fill(prompt, texts)} if texts else own
+            filled = own | filled_prompts(unfilled, texts) if texts else own
             columns = metadata | values
             kept = {
                 key: value for key, value in columns.items() if key not in self._columns.attached
@@ -184,6 +187,22 @@ class RowMaker:
         except InvalidRequest:
             self._warn(f"{brief(prompt)} is taken for a prompt, because of --verbatim")
 
+    def _with_views(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Put NVIDIA's `multiview` into our fields, and read the views' captions."""
+        fields, first_chunk_only = dict(fields), False
+        if "multiview" in fields:
+            multiview = fields.pop("multiview")
+            for key, value in fields_of_multiview(multiview).items():
+                name = "size" if key == "resolution" else key
+                converted = convert(name, value)
+                if fields.setdefault(name, converted) != converted:
+                    raise InvalidRequest(f"{name}: multiview gives it another value; keep one")
+            first_chunk_only = bool(multiview.get("use_first_chunk_only"))
+        if "views" in fields:
+            views = read_views(fields["views"], self._files, self._verbatim, first_chunk_only)
+            fields = without_idle_fields(fields | {"views": views})
+        return fields
+
     def _with_files(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Read the files that hold prompts and actions, and find those that are inputs."""
         fields = dict(fields)
@@ -194,10 +213,12 @@ class RowMaker:
                 text = self._files.read_prompt(column, fields.pop(column))
                 fields[name] = convert(name, text, self._verbatim)
         if "prompt" not in fields and "prompt" not in self._defaults:
-            raise InvalidRequest(
-                'prompt: is missing; give it as "prompt", name its column with --prompt-column, '
-                "or give all such rows one with --prompt"
-            )
+            if "views" not in fields and "views" not in self._defaults:
+                raise InvalidRequest(
+                    'prompt: is missing; give it as "prompt", name its column with '
+                    "--prompt-column, or give all such rows one with --prompt"
+                )
+            fields["prompt"] = ""
         return self._files.with_found_inputs(with_action_files(fields, self._files.folder))
 
     def _with_mode(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -205,13 +226,17 @@ class RowMaker:
         fields = dict(fields)
         mode = fields.pop("model_mode", None)
         given = fields.keys() | self._defaults.keys()
+        if has_view_inputs(self._defaults | fields):
+            given.add("input")
         if action_mode := action_mode_of(mode):
             if fields.setdefault("action_mode", action_mode) != action_mode:
                 raise InvalidRequest("action_mode: model_mode gives it another value; keep one")
         elif mode == "text2image":
             fields.setdefault("num_frames", 1)
         elif mode in ("image2video", "video2video"):
-            if "input" not in given and (mode == "image2video" or "controls" not in given):
+            if "input" not in given and (
+                mode == "image2video" or not given & {"controls", "views"}
+            ):
                 raise InvalidRequest(f"model_mode: {mode} needs a file in `input` or `vision_path`")
         elif mode not in (None, "text2video"):
             raise InvalidRequest(
@@ -266,7 +291,7 @@ class RowMaker:
         about = re.match(r"controls\.(\w+)|\w+", message)
         if about is None:
             return ""
-        names = {about[0], f"control_{about[1]}"} - {"prompt", "id"}
+        names = {about[0], f"control_{about[1]}"} - {"prompt", "id", "views", "multiview"}
         columns = [column for column in record.cells if self._columns.fields.get(column) in names]
         if not columns:
             return ""
@@ -296,6 +321,8 @@ def _with_suggested(fields: dict[str, Any], suggested: dict[str, Any]) -> dict[s
 def _mode_of(request: JobRequest) -> str:
     if request.action_mode:
         return request.action_mode.replace("_", " ")
+    if request.views:
+        return "multi-camera"
     if request.controls:
         return "transfer"
     if request.input:

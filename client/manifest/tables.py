@@ -16,7 +16,7 @@ from .records import MAX_RECORD_CHARACTERS, Record, Unreadable, Warn
 from .text import lines
 
 HEADER_WITHIN = 50
-_IDS_AND_INPUTS = {"id", "input", "vision_path", "video_path", *KINDS, *CONTROLS}
+_IDS_AND_INPUTS = {"id", "input", "vision_path", "video_path", "multiview", *KINDS, *CONTROLS}
 # This separator never occurs. It suits a table of one column, whose commas may be unquoted.
 _NO_SEPARATOR = "\x1f"
 

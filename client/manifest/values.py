@@ -192,6 +192,7 @@ _BY_NAME: dict[str, _Converter] = {
     "action_mode": _action_mode,
     "action": _text,
     "lora": _lora,
+    "multiview": _object,
     "metadata": _metadata,
     "id": _text_unless_verbatim,
     "name": _text_unless_verbatim,

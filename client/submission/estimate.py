@@ -10,6 +10,7 @@ from typing import Any
 from ...spec.batch import Estimate, InputShape, JobWarning, WarningCounter
 from ...spec.prompts import plain_text, unknown_words
 from ...spec.upload import inputs_of, with_inputs
+from ...spec.views import captions_of
 from ..calls import JSON, body_of, in_calls
 from ..manifest.files import is_upload, is_url, with_stand_ins
 from ..manifest.manifest import Table
@@ -95,7 +96,8 @@ class Pricing:
                 kind = "video" if found.num_frames > 1 else "image"
                 described[name] = f"{kind}_{hashlib.sha256(file.encode()).hexdigest()[:32]}"
                 inputs[described[name]] = found
-        follows_video = "controls" in request or request.get("action_mode") == "inverse_dynamics"
+        has_controls = "controls" in request or "views" in request
+        follows_video = has_controls or request.get("action_mode") == "inverse_dynamics"
         if follows_video and len(described) < len(files):
             self._unknown_lengths += shape.clips
         return with_inputs(request, described)
@@ -111,12 +113,13 @@ def _prompt_warnings(
     clip: dict[str, Any], model: str, vocabulary: Collection[str]
 ) -> Iterator[str]:
     """Yield the warnings that a prompt is sure to get. Each word is at least one token."""
-    text, limit = plain_text(clip["prompt"]), clip.get("max_sequence_length")
-    words = len(text.split())
+    texts = [plain_text(prompt) for prompt in captions_of(clip).values() or [clip["prompt"]]]
+    limit = clip.get("max_sequence_length")
+    words = max(len(text.split()) for text in texts)
     if limit and words > limit:
         yield (
             f"prompt has {words} words, and will be cut to {limit} tokens; raise "
             "max_sequence_length to keep it whole"
         )
     if "action_mode" not in clip:  # Such a prompt is wrapped in further words.
-        yield from unknown_words(text, model, vocabulary)
+        yield from unknown_words(" ".join(texts), model, vocabulary)

@@ -1,5 +1,6 @@
 """Gives jobs to a batch's new, changed, retried and reseeded rows, a bounded number at a time."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from ...spec.errors import InvalidRequest
 from ...spec.job import Tenant
 from ...spec.jsontext import brief
 from ...spec.review import Clips, Reviewed
-from ...spec.upload import INPUT_NAMES, NOT_UPLOADED, inputs_of, with_inputs
+from ...spec.upload import NOT_UPLOADED, inputs_of, with_inputs
 from ..db.bulk import among
 from ..db.database import Database
 from ..db.tables import WITH_JOBS, BatchRecord, RowRecord, Variant, batch_rows, jobs, uploads
@@ -293,14 +294,14 @@ def _uploads_by_digest(
 
 def _inputs_by_sources(
     db: Database, connection: sa.Connection, batch_id: int, sources: Collection[str]
-) -> dict[str, dict[str, str | None]]:
+) -> dict[str, dict[str, str]]:
     """Return the uploads, by input name, of the batch's rows that have these `sources`."""
     if not sources:
         return {}
-    query = sa.select(batch_rows.c.sources, *jobs.c[INPUT_NAMES]).select_from(WITH_JOBS)
+    query = sa.select(batch_rows.c.sources, jobs.c.request).select_from(WITH_JOBS)
     query = query.where(batch_rows.c.batch_id == batch_id, among(db, batch_rows.c.sources, sources))
-    rows = connection.execute(query).mappings()
-    return {row["sources"]: {name: row[name] for name in INPUT_NAMES} for row in rows}
+    rows = connection.execute(query.where(jobs.c.id.is_not(None)))
+    return {row.sources: inputs_of(json.loads(row.request)) for row in rows}
 
 
 def _queue_full(tenant: Tenant, remedy: str) -> QueueFull:

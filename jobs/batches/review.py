@@ -1,6 +1,9 @@
 """Rejects, accepts and scores clips. A review belongs to the clip, and outlives its jobs."""
 
-from collections.abc import Collection, Iterable
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -9,7 +12,16 @@ from ...spec.batch import Verdict, check_score_name
 from ...spec.errors import InvalidRequest
 from ...spec.fidelity import FIDELITY
 from ...spec.jsontext import brief
-from ...spec.review import Clips, Rejection, RejectionPage, Reviewed, Scores
+from ...spec.review import (
+    Clips,
+    Rejection,
+    RejectionPage,
+    Reviewed,
+    ScoredClip,
+    Scores,
+    camera_score,
+)
+from ...spec.views import captions_of
 from ..db.bulk import among
 from ..db.database import Database, Row
 from ..db.tables import BatchRecord, batch_rows, clips, jobs, scores
@@ -55,27 +67,33 @@ def score(db: Database, batch: BatchRecord, call: Scores) -> Reviewed:
     """Store each clip's score, in place of any of that name."""
     check_score_name(call.name)
     with control.changing(db, batch.id) as (connection, batch):
-        given = _scored_clips(db, connection, batch, call)
+        scored = _scored_clips(db, connection, batch, call)
+        cameras = _cameras_of(db, connection, [clip for clip, named in scored if named.camera])
+        given = _verdicts(call, scored, cameras)
         if call.dry_run:
             return Reviewed()
         entries = _entries(db, connection, given)
         stored = scores_of(db, connection, [entry.id for entry in entries.values()])
-        updates, unchanged = {}, 0
-        for clip, verdict in given.items():
+        updates, changed, unchanged = [], [], 0
+        for clip, verdicts in given.items():
             entry = entries.get(clip.job_id)
-            if entry and stored[entry.id].get(call.name) == verdict:
+            earlier = stored[entry.id] if entry else {}
+            verdicts = _with_lowest(call.name, cameras.get(clip.job_id, []), earlier, verdicts)
+            if all(earlier.get(name) == verdict for name, verdict in verdicts.items()):
                 unchanged += 1
             elif _is_reviewable(clip, entry):
-                key = {"clip_id": entry.id if entry else clip.job_id, "name": call.name}
-                updates[clip] = key | {"batch_id": batch.id} | verdict.model_dump(include=_VERDICT)
+                changed.append((clip.row, clip.job_id))
+                key = {"clip_id": entry.id if entry else clip.job_id, "batch_id": batch.id}
+                for name, verdict in verdicts.items():
+                    updates.append(key | {"name": name} | verdict.model_dump(include=_VERDICT))
         if updates:
-            add_entries(db, connection, [(clip.row, clip.job_id) for clip in updates])
+            add_entries(db, connection, changed)
             insert = db.insert(scores)
             values = {column: insert.excluded[column] for column in _VERDICT}
             upsert = insert.on_conflict_do_update(index_elements=["clip_id", "name"], set_=values)
-            connection.execute(upsert, list(updates.values()))
-    skipped = len(given) - len(updates) - unchanged
-    return Reviewed(changed=len(updates), unchanged=unchanged, skipped=skipped)
+            connection.execute(upsert, updates)
+    skipped = len(given) - len(changed) - unchanged
+    return Reviewed(changed=len(changed), unchanged=unchanged, skipped=skipped)
 
 
 def scores_of(
@@ -118,9 +136,9 @@ def rejections(db: Database, batch: BatchRecord, limit: int, cursor: str | None)
 
 def _scored_clips(
     db: Database, connection: sa.Connection, batch: BatchRecord, call: Scores
-) -> dict[Selected, Verdict]:
+) -> list[tuple[Selected, ScoredClip]]:
     """Return the one clip that each score is for."""
-    given = {}
+    scored = []
     found = select_clips(db, connection, batch, call.clips)
     for name, matches in zip(call.clips, found, strict=True):
         unpruned = [clip for clip in matches if clip.row.outcome != "pruned"]
@@ -130,10 +148,53 @@ def _scored_clips(
                 f"id: {brief(name.id)} has {len(outputs)} outputs; say which one the score is "
                 "for with output_index or job_id"
             )
-        given[outputs[0]] = Verdict(
-            score=name.score, answer=name.answer, model=call.model, question=call.question
+        scored.append((outputs[0], name))
+    return scored
+
+
+def _cameras_of(
+    db: Database, connection: sa.Connection, found: Collection[Selected]
+) -> dict[str, list[str]]:
+    """Return the cameras of each of these clips, by the id of its job, even a deleted one."""
+    job_ids, cameras = {clip.job_id for clip in found}, {}
+    if not job_ids:
+        return {}
+    for job_id, request in clips.c["job_id", "request"], jobs.c["id", "request"]:
+        query = sa.select(job_id, request).where(among(db, job_id, job_ids), request.is_not(None))
+        for known_id, document in connection.execute(query):
+            cameras[known_id] = list(captions_of(json.loads(document)))
+    return cameras
+
+
+def _verdicts(
+    call: Scores, scored: Iterable[tuple[Selected, ScoredClip]], cameras: Mapping[str, list[str]]
+) -> dict[Selected, dict[str, Verdict]]:
+    """Return what the call gives each clip, by the name of each score."""
+    given: dict[Selected, dict[str, Verdict]] = defaultdict(dict)
+    for clip, named in scored:
+        name, known = call.name, cameras.get(clip.job_id)
+        if named.camera and known:
+            if named.camera not in known:
+                raise InvalidRequest(
+                    f"camera: row {brief(clip.row.row_id)} has no camera {brief(named.camera)}, "
+                    f"only {', '.join(known)}"
+                )
+            name = camera_score(name, named.camera)
+            check_score_name(name)
+        given[clip][name] = Verdict(
+            score=named.score, answer=named.answer, model=call.model, question=call.question
         )
     return given
+
+
+def _with_lowest(
+    name: str, cameras: list[str], earlier: dict[str, Verdict], given: dict[str, Verdict]
+) -> dict[str, Verdict]:
+    """Add the clip's own score, which is that of its worst camera, if all cameras now have one."""
+    known, names = earlier | given, [camera_score(name, camera) for camera in cameras]
+    if not (names and known.keys() >= set(names)):
+        return given
+    return {name: min((known[one] for one in names), key=attrgetter("score"))} | given
 
 
 def _entries(db: Database, connection: sa.Connection, found: Iterable[Selected]) -> dict[str, Row]:

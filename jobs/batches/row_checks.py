@@ -238,4 +238,6 @@ def _digest(fields: dict[str, Any], stored_negative: str | None, default_negativ
         "prompt": json.dumps(fields["prompt"]),
         "negative_prompt": stored_negative or json.dumps(negative),
     }
+    if fields.get("views"):
+        prompts["views"] = json.dumps(fields["views"])
     return hashlib.sha256(_with_sorted_keys(fields | prompts).encode()).hexdigest()[:32]

@@ -1,6 +1,6 @@
 // A job's picture: a poster in lists, and a player on its own page.
 import { path, query, usePolled } from "./api.js";
-import { text } from "./format.js";
+import { promptOf } from "./cameras.js";
 import { html, useRef, useState } from "./html.js";
 import { Media, STILL } from "./media.js";
 import { link } from "./navigation.js";
@@ -57,10 +57,10 @@ export const Gallery = ({ jobs }) => html`
   <div class="gallery strip">
     ${jobs.map(
       (job) => html`
-        <a key=${job.id} href=${jobLink(job.id)} title=${text(job.request.prompt)}>
+        <a key=${job.id} href=${jobLink(job.id)} title=${promptOf(job.request)}>
           <${Poster} job=${job} />
           ${verdict(job) !== "succeeded" && html`<${Badge} status=${verdict(job)} />`}
-          <span class="lines">${text(job.request.prompt)}</span>
+          <span class="lines">${promptOf(job.request)}</span>
         </a>
       `,
     )}

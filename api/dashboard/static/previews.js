@@ -1,5 +1,6 @@
 // A job's inputs and controls as the model got them, played in step with its clip.
 import { get, isOutage, path } from "./api.js";
+import { Tiles } from "./cameras.js";
 import { words } from "./format.js";
 import { html, useEffect, useRef, useState } from "./html.js";
 import { Media, STILL } from "./media.js";
@@ -10,7 +11,9 @@ const SEEK_BEYOND_SECONDS = 0.2;
 /** The names of the job's inputs. It has none until it has started, and a derived control comes with its clip. */
 export function inputsOf(job) {
   if (!job?.provenance) return [];
-  const { input, controls, keep_mask } = job.request;
+  const { input, controls, keep_mask, views } = job.request;
+  // The files of all cameras count as one input, which is laid out like the clip.
+  if (views) return ["controls", ...(views.some((view) => view.input) ? ["inputs"] : [])];
   const own = input && !input.startsWith("observation_") && "input";
   const hints = Object.keys(controls ?? {}).filter((hint) => controls[hint].input || job.output);
   return [own, ...hints.map((hint) => `control_${hint}`), keep_mask && "keep_mask"].filter(Boolean);
@@ -63,8 +66,12 @@ export function Preview({ job, name, ...attributes }) {
   `;
 }
 
-export const InputPreview = ({ job, name }) =>
-  html`<${Preview} key=${`${job.id} ${name}`} job=${job} name=${name} ...${STILL} loop=${false} />`;
+export function InputPreview({ job, name }) {
+  const preview = (name) => html`<${Preview} key=${`${job.id} ${name}`} job=${job} name=${name} ...${STILL} loop=${false} />`;
+  if (!job.request.views) return preview(name);
+  const file = name === "controls" ? "control" : "input";
+  return html`<${Tiles} job=${job} tile=${(view, index) => view[file] && preview(`views.${index}.${file}`)} />`;
+}
 
 /** The style that gives a picture its clip's shape. */
 export const clipShape = (job) => job?.output && { "--shape": job.output.width / job.output.height };

@@ -1,10 +1,11 @@
 """The JSON Lines that NVIDIA's cosmos-framework fine-tunes on, with a file for each split."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NotRequired, TypedDict
 
-from ....spec.job import Failure
+from ....spec.job import Failure, camera_artifact
 from ..samples import TRAIN, File, Sample, to_line
 from .writer import FormatWriter
 
@@ -24,7 +25,7 @@ class _Window(TypedDict):
 
 
 class _SftLine(TypedDict):
-    """What the loader reads of a clip. The last three keys are only for people."""
+    """What the loader reads of a clip. The keys from `id` on are only for people."""
 
     uuid: str
     duration: float
@@ -37,6 +38,7 @@ class _SftLine(TypedDict):
     id: str
     output_index: int
     split: str
+    camera: NotRequired[str]
 
 
 class CosmosSft(FormatWriter):
@@ -54,7 +56,7 @@ class CosmosSft(FormatWriter):
 
     def write(self, group: int, samples: list[Sample]) -> list[File]:
         for sample in samples:
-            self._lists[f"{sample.split}.jsonl"].write(to_line(_line_for(sample)))
+            self._lists[f"{sample.split}.jsonl"].writelines(map(to_line, _lines_for(sample)))
         return super().write(group, samples)
 
     def finish(self) -> list[File]:
@@ -66,12 +68,25 @@ def _seconds(sample: Sample) -> float:
     return sample.num_frames / sample.fps
 
 
-def _line_for(sample: Sample) -> _SftLine:
+def _lines_for(sample: Sample) -> Iterator[_SftLine]:
+    """Yield the clip's line, or else a line for each of its cameras."""
+    if not sample.camera_clips:
+        # The prompt that the model read states the clip's true size and length, so it is preferred.
+        yield _line_for(sample, sample.prompt, sample.recipe["prompt"])
+    for camera, clip in sample.camera_clips.items():
+        if file := sample.files.get(camera_artifact(camera)):
+            line = _line_for(sample, clip["prompt"])
+            line["uuid"], line["camera"] = f"{sample.job_id}_{camera}", camera
+            line["width"], line["height"] = clip["width"], clip["height"]
+            line["vision_path"] = file.path
+            yield line
+
+
+def _line_for(sample: Sample, caption: str, better_caption: str = "") -> _SftLine:
     window = _Window(
-        start_frame=0, end_frame=sample.num_frames - 1, temporal_interval=1, caption=sample.prompt
+        start_frame=0, end_frame=sample.num_frames - 1, temporal_interval=1, caption=caption
     )
-    # The prompt that the model read states the clip's true size and length, so it is preferred.
-    for text in sample.prompt, sample.recipe["prompt"]:
+    for text in caption, better_caption:
         with suppress(ValueError, RecursionError):
             structure = json.loads(text)
             if isinstance(structure, dict):

@@ -14,7 +14,7 @@ from ....spec.job import VIDEO
 from ....spec.jsontext import brief
 from ...installation import require
 from ..columns import Columns
-from ..samples import FIELDS, SPLITS, Cell, File, Sample, is_attachment
+from ..samples import FIELDS, SPLITS, Cell, File, Sample, is_attachment, is_camera
 from .writer import FormatWriter, Workspace
 
 _ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool"}
@@ -46,7 +46,7 @@ class VideoFolder(FormatWriter):
 
     def path_of(self, sample: Sample, artifact: str, suffix: str, name: str | None) -> str:
         path = super().path_of(sample, artifact, suffix, name)
-        is_among_clips = artifact == VIDEO or is_attachment(artifact)
+        is_among_clips = artifact == VIDEO or is_attachment(artifact) or is_camera(artifact)
         return f"{sample.split}/{path}" if is_among_clips and self._by_split else path
 
     def derived_files(self, sample: Sample) -> list[str]:
@@ -57,8 +57,10 @@ class VideoFolder(FormatWriter):
         if self._by_split:
             by_split: dict[str, list[dict[str, Cell]]] = defaultdict(list)
             for sample in samples:
-                split, _, path = sample.file_name.partition("/")
-                by_split[split].append(sample.record() | {"file_name": path})
+                split = sample.file_name.partition("/")[0]
+                paths = {"file_name": sample.file_name} | sample.camera_paths
+                in_split = {name: path.removeprefix(f"{split}/") for name, path in paths.items()}
+                by_split[split].append(sample.record() | in_split)
             for split, records in by_split.items():
                 self._tables.append(f"{split}/metadata.parquet", records, self._arrow_types())
         return super().write(group, samples)

@@ -7,7 +7,7 @@ from ....spec.job import VIDEO, Failure
 from ..columns import Columns
 from ..destination import Destination, Lists
 from ..holdings import Holdings
-from ..samples import File, Sample, is_attachment, label_of, parse_sample, to_line
+from ..samples import File, Sample, is_attachment, is_camera, label_of, parse_sample, to_line
 from ..scratch import Scratch
 
 
@@ -65,7 +65,7 @@ class FormatWriter:
         stem = name or f"clips/{numbered}"
         if artifact == VIDEO:
             return stem + suffix
-        if is_attachment(artifact):
+        if is_attachment(artifact) or is_camera(artifact):
             return f"{stem}.{label_of(artifact)}{suffix}"
         return f"artifacts/{numbered}.{artifact}{suffix}"
 

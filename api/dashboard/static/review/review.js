@@ -1,5 +1,6 @@
 // The review of a batch: its filters, its order, and a page of its clips.
 import { caller, path, query, session, usePolled } from "../api.js";
+import { withoutCameras } from "../cameras.js";
 import { named, plural } from "../format.js";
 import { html, useState } from "../html.js";
 import { Filter, Pager, Tabs } from "../navigation.js";
@@ -24,7 +25,7 @@ const ORDERS = { "": "As submitted", score: "Lowest first", "-score": "Highest f
 
 export function Review({ batch, params }) {
   const { status, where, id, sort, cursor } = params;
-  const { scores } = batch;
+  const scores = withoutCameras(batch.scores);
   const score = params.score ?? (scores.includes("default") ? "default" : scores[0]);
   const [score_at_least, score_below] = [params.score_at_least, params.score_below].map((typed) => typed?.replace(",", "."));
   const rowsUrl = (values) => path`batches/${batch.name}/rows` + query({ tenant: batch.tenant, limit: CLIPS_A_PAGE, ...values });

@@ -1,6 +1,7 @@
 // The clips of a page, in takes. A take is a row's outputs after its inputs, with a line for each camera.
 import { caller, useEvent } from "../api.js";
 import { ignoreSecondClick } from "../buttons.js";
+import { CameraNames, cameraLabel, captionsOf, withoutCameras } from "../cameras.js";
 import { Output, jobLink } from "../clips.js";
 import { amount, text } from "../format.js";
 import { html, useEffect, useRef, useState } from "../html.js";
@@ -76,7 +77,7 @@ export function Takes({ batch, page: { data, next_cursor }, askedAt, rank, wipe,
   `;
   const figures = Math.max(...lines.flat().map((line) => line.length + (wipe ? 0 : inputsOf(line[0].job).length)));
   return html`
-    <div class="takes ${wipe ? "wiped" : ""}" style=${{ "--figures": String(figures), ...clipShape(rows[0].job) }}>
+    <div class="takes ${wipe ? "wiped" : ""} ${rows[0].job?.request.views ? "mosaics" : ""}" style=${{ "--figures": String(figures), ...clipShape(rows[0].job) }}>
       ${lines.map((cameras) => html`<${Take} key=${cameras[0][0].group ?? cameras[0][0].id} ...${{ cameras, chosen, wipe, clip }} />`)}
     </div>
   `;
@@ -110,9 +111,15 @@ function Heading({ rows }) {
   return html`
     <div>
       <header><code>${group ?? id}</code>${Object.entries(job?.metadata ?? {}).filter(isShared).map(column)}</header>
-      ${job && html`<pre class=${typeof job.request.prompt}>${text(job.request.prompt, 2)}</pre>`}
+      ${job && html`<${Prompt} request=${job.request} />`}
     </div>
   `;
+}
+
+function Prompt({ request }) {
+  if (!request.views) return html`<pre class=${typeof request.prompt}>${text(request.prompt, 2)}</pre>`;
+  const line = ([camera, caption]) => html`<div><b>${cameraLabel(camera)}</b> ${text(caption)}</div>`;
+  return html`<pre class="string">${captionsOf(request).map(line)}</pre>`;
 }
 
 /** The chosen output's inputs. Outputs that differ only in their seed show the first one's previews. */
@@ -160,6 +167,7 @@ function Clip({ row, decision, pending, role, held, wipe, choose, hold, decide }
       <div ref=${poster} class="poster ${row.status}" style=${clipShape(job)} onPointerMove=${moveWipe}>
         ${job?.output && html`<${Output} job=${job} ...${STILL} autoplay=${leads && !held} />`}
         ${role && job?.output && inputsOf(job).includes(wipe) && html`<${Wipe} job=${job} name=${wipe} />`}
+        ${job?.output && html`<${CameraNames} job=${job} scores=${row.scores} />`}
       </div>
       <div class="marks">${marks.map((mark) => html`<${Badge} status=${mark} />`)}</div>
       <figcaption>
@@ -167,7 +175,7 @@ function Clip({ row, decision, pending, role, held, wipe, choose, hold, decide }
           ${job ? html`<a href=${jobLink(job.id)}>${name}</a>` : name}
           ${worst !== null && toWorst}
         </span>
-        ${Object.entries(row.scores).map(([name, verdict]) => html`<${Score} name=${name} verdict=${verdict} />`)}
+        ${withoutCameras(Object.keys(row.scores)).map((name) => html`<${Score} name=${name} verdict=${row.scores[name]} />`)}
         ${reason && decision !== "accepted" && html`<small>${reason.message}</small>`}
         ${job?.warnings.map((warning) => html`<small class="warning lines" title=${warning}>${warning}</small>`)}
         ${job?.output && !caller.read_only && html`<div class="tools">${button("reject", "Reject")}${button("accept", "Accept")}</div>`}

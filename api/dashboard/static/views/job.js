@@ -2,12 +2,13 @@
 import { Actions } from "../actions.js";
 import { caller, path, usePolled } from "../api.js";
 import { Action, ignoreSecondClick } from "../buttons.js";
+import { CameraNames, cameraLabel, captionsOf } from "../cameras.js";
 import { Player, jobLink, useStandings, verdict } from "../clips.js";
 import { Deliveries } from "../deliveries.js";
 import { amount, bytes, count, duration, masked, moment, plural, text, words } from "../format.js";
 import { html } from "../html.js";
 import { Badge, Bar, Card, Facts, Loaded, MEANINGS, Missing, Notice, OVERLAP, Page, Steps, Table, withCode } from "../parts.js";
-import { Input, inputsOf, useInStep } from "../previews.js";
+import { Input, clipShape, inputsOf, useInStep } from "../previews.js";
 import { batchLink } from "./batches.js";
 import { shape } from "./jobs.js";
 
@@ -33,7 +34,7 @@ export function Job({ id }) {
             </div>
             <div class="stack">
               <${Actions} job=${job} />
-              <${Texts} job=${job} /><${Details} job=${job} links=${links} />
+              <${Cameras} job=${job} links=${links} /><${Texts} job=${job} /><${Details} job=${job} links=${links} />
             </div>
           </div>
           <${Attempts} id=${id} />
@@ -74,11 +75,14 @@ export function Screen({ job }) {
         : html`<span>${job.paused ? "Its batch is paused" : "Its prompt is being upsampled"}</span>`,
   }[job.status];
   const shown = inside?.() ?? html`<small>No clip</small>`;
+  const isMosaic = job.output && job.request.views;
   const inputs = inputsOf(job).map((name) => html`<${Input} key=${name} job=${job} name=${name} />`);
   return html`
     <div class="stack" ref=${root}>
-      <div class="screen ${job.output ? "lit" : ""}">${shown}</div>
-      ${inputs.length > 0 && html`<div class="outputs">${inputs}</div>`}
+      <div class="screen ${job.output ? "lit" : ""} ${isMosaic ? "mosaic" : ""}" style=${clipShape(job)}>
+        ${shown}${isMosaic && html`<${CameraNames} job=${job} />`}
+      </div>
+      ${inputs.length > 0 && html`<div class="outputs" style=${job.request.views && { "--figures": "1" }}>${inputs}</div>`}
     </div>
   `;
 }
@@ -110,9 +114,27 @@ function Timings({ timings: { total, ...stages } }) {
   );
 }
 
+function Cameras({ job, links }) {
+  function camera([name, caption]) {
+    const [clip, file] = [job.views[name], links?.downloads[`video_${name}`]];
+    return html`
+      <div key=${name}>
+        <div class="tools">
+          <strong title=${name}>${cameraLabel(name)}</strong>
+          ${clip?.flag && html`<${Badge} status=${clip.flag} />`}
+          ${clip?.fidelity?.score != null && html`<small>fidelity ${amount(clip.fidelity.score)}</small>`}
+          ${file && html`<${Download} file=${file}>Download<//>`}
+        </div>
+        <pre class=${typeof caption}>${text(caption, 2)}</pre>
+      </div>
+    `;
+  }
+  return job.request.views && html`<${Card} title="Cameras"><div class="stack captions">${captionsOf(job.request).map(camera)}</div><//>`;
+}
+
 function Texts({ job: { request, upsampled_prompt, metadata } }) {
   const texts = {
-    Prompt: request.prompt,
+    Prompt: !request.views && request.prompt,
     "Upsampled prompt": upsampled_prompt,
     "Negative prompt": request.negative_prompt,
     Metadata: metadata,
@@ -157,7 +179,8 @@ function Details({ job, links }) {
 
 function related({ batch, row_id, output_index, retry_of, retries, downloads }, tenant) {
   const toJob = (id) => html`<div><a href=${jobLink(id)}><code>${id}</code></a></div>`;
-  const files = Object.entries(downloads).map(([name, file]) => html`<${Download} file=${file}>${words(name)}<//>`);
+  const others = Object.entries(downloads).filter(([name]) => !name.startsWith("video_")); // Each camera has its own link.
+  const files = others.map(([name, file]) => html`<${Download} file=${file}>${words(name)}<//>`);
   return {
     Batch: batch && html`<a href=${batchLink(batch, tenant)}>${batch}</a>`,
     Row: row_id && html`<a href=${batchLink(batch, tenant, { id: row_id })}>${row_id}</a>, output ${output_index}`,

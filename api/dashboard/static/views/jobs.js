@@ -1,7 +1,8 @@
 // The jobs that the key may see, newest first.
 import { caller, query, usePolled } from "../api.js";
+import { promptOf } from "../cameras.js";
 import { Poster, jobLink, useStandings, verdict } from "../clips.js";
-import { ago, count, duration, moment, named, text, words } from "../format.js";
+import { ago, count, duration, moment, named, words } from "../format.js";
 import { html } from "../html.js";
 import { Filter, Pager, Tabs, link } from "../navigation.js";
 import { Badge, Card, Empty, Loaded, Page, Steps } from "../parts.js";
@@ -53,7 +54,7 @@ const Row = ({ job }) => html`
   <a class="row" href=${jobLink(job.id)}>
     <${Poster} job=${job} />
     <div class="grows">
-      <span class="lines" title=${text(job.request.prompt)}>${text(job.request.prompt)}</span>
+      <span class="lines" title=${promptOf(job.request)}>${promptOf(job.request)}</span>
       <small class="line">${[job.tenant, job.pool, job.priority, shape(job)].filter(Boolean).join(" · ")}</small>
     </div>
     <div class="state"><${Badge} status=${verdict(job)} /><${Standing} job=${job} /></div>

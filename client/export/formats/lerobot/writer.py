@@ -43,6 +43,8 @@ class LeRobot(FormatWriter):
         kind = _kind_of(sample)
         if kind is None:
             message = "A LeRobot episode needs an action_mode, or a LeRobot dataset to restyle"
+            if sample.camera_clips:
+                message = "A LeRobot episode needs actions, and views have none; use another format"
             return Failure(code="no_actions", message=message)
         if sample.episode and not sample.recipe.get("match_input"):
             message = "Its frames are not on those of its episode; submit it with --match-input"
