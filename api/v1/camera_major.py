@@ -20,18 +20,18 @@ def open_camera_major(service: JobService, job: Job) -> BinaryIO:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "cameras.mp4")
         with av.open(path, "w", container_options=options) as joined:
-            track, start = None, 0
+            track, end = None, 0
             for camera in job.views:
                 artifact = camera_artifact(camera)
                 with open_clip(service, job, artifact) as file, av.open(file, "r") as clip:
-                    source = clip.streams.video[0]
+                    source, start = clip.streams.video[0], end
                     track = track or joined.add_stream_from_template(source)
                     for packet in clip.demux(source):
                         if packet.pts is None or packet.dts is None:  # It only marks the end.
                             continue
                         packet.pts += start
                         packet.dts += start
+                        end += packet.duration or 0
                         packet.stream = track
                         joined.mux(packet)
-                    start += source.duration or 0
         return path.open("rb")  # An open file outlives its folder.

@@ -17,7 +17,7 @@ from ...spec.batch import DEFAULT_SCORE, BatchRow, RowKind
 from ...spec.errors import InvalidRequest, ReelqError
 from ...spec.jsontext import brief
 from ...spec.prompts import plain_text
-from ...spec.review import Reviewed
+from ...spec.review import Reviewed, camera_score
 from ...spec.views import prompt_of
 from ..output import (
     ApiKey,
@@ -350,10 +350,15 @@ def _cells(row: BatchRow, score: str | None) -> tuple[object, ...]:
 
 
 def _scores(row: BatchRow, only: str | None) -> str | None:
-    """Return the score that was asked for, or else all of them, each but the default by name."""
+    """Return the score that was asked for, or else all of them, each but the default by name.
+
+    A camera's own score is left out, if the clip has the lowest of them.
+    """
+    cameras = row.job.views if row.job else ()
+    hidden = {camera_score(name, camera) for name in row.scores for camera in cameras}
     shown = [
         f"{verdict.score:g}" if name in (only, DEFAULT_SCORE) else f"{name}={verdict.score:g}"
         for name, verdict in row.scores.items()
-        if only in (None, name)
+        if name == only or (only is None and name not in hidden)
     ]
     return ",".join(shown) or None

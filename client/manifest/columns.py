@@ -119,11 +119,11 @@ class Survey:
                     self._has_action_mode = True
             elif name in ("action", "action_path", "state"):
                 evidence.has_actions = evidence.has_actions or looks_like_actions(value)
-            elif name in ("views", "multiview"):
-                evidence.has_views = evidence.has_views or looks_like_views(value)
+            elif name in ("views", "multiview") and (evidence.has_views or looks_like_views(value)):
+                evidence.has_views = True
             elif name not in FIELDS:
                 self._examine(column, value, evidence)
-                if self._records <= _RECORDS_SEARCHED_FOR_LABELS and name in ("", "lidar"):
+                if self._records <= _RECORDS_SEARCHED_FOR_LABELS and name in ("", *FOR_VIEWS):
                     self._look_for_labels(value, record, evidence)
 
     def decide(self, defaults: Mapping[str, Any]) -> ColumnMap:

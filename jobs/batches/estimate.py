@@ -1,5 +1,6 @@
 """Estimates the GPU time and storage of requests, and finds those that a pool cannot run."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -40,6 +41,8 @@ class _Rates:
     def cost_of(self, recipe: Recipe, model: ModelCard) -> Cost:
         seconds = flops(recipe, model) / (self.flops_per_second or _NOMINAL_FLOPS)
         pixels = recipe.width * recipe.height * recipe.num_frames
+        if recipe.views:  # Each camera is stored on its own, and again beside the others.
+            pixels = recipe.cameras * pixels + math.prod(recipe.video_size) * recipe.num_frames
         if recipe.lossless or recipe.num_frames == 1:
             size = pixels * self.lossless_bytes_per_pixel
         else:

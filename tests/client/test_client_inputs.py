@@ -10,9 +10,10 @@ from typing import Literal, get_args, get_origin
 import pytest
 
 from reelq.client import ApiError, Client, ReelqError
-from reelq.client.inputs import ControlFields, LoraFields
+from reelq.client.inputs import ControlFields, LoraFields, ViewFields
 from reelq.spec.controls import Control
 from reelq.spec.request import JobRequest, Lora
+from reelq.spec.views import CameraView
 from support.receiver import reply
 from support.samples import counting, image, video
 from support.service import QUICK
@@ -42,6 +43,7 @@ def test_the_typed_keywords_are_the_requests_fields():
         assert {kind for kind in ours if isinstance(kind, str)} == choices, name
         assert theirs & {bool, int, float, str} <= ours, name
     assert ControlFields.__annotations__.keys() == Control.model_fields.keys()
+    assert ViewFields.__annotations__.keys() == CameraView.model_fields.keys()
     assert LoraFields.__annotations__.keys() == Lora.model_fields.keys()
 
 

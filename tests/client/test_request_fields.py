@@ -58,6 +58,14 @@ def test_each_field_is_printed_as_flags_that_give_it_back():
     assert fields_from(as_flags(fields)) == fields
 
 
+def test_a_views_caption_may_have_commas():
+    flags = "--view front=a=1.mp4 --view 'rear=b.mp4,input=b.png,prompt=A bus, then=a car'"
+    assert fields_from(flags)["views"] == [
+        {"camera": "front", "control": "a=1.mp4"},
+        {"camera": "rear", "control": "b.mp4", "input": "b.png", "prompt": "A bus, then=a car"},
+    ]
+
+
 def test_a_switch_that_a_mode_turns_on_can_be_turned_off():
     fields = dict.fromkeys(fields_with(Trait.ON_IN_SOME_MODES), False)
     assert fields and fields_from(as_flags(fields)) == fields
@@ -91,5 +99,5 @@ def test_remaking_asks_for_each_resolved_value():
     assert in_both >= set(fields_with(Trait.SAMPLING))
     recipe = dict.fromkeys(Recipe.model_fields, "video_1") | {"release": 1}
     original = Original({}, Provenance.model_construct(request=recipe), sha256="", sources={})
-    # The submitted request names the adapter, and the guardrails are the pool's policy.
-    assert in_both - original.request().keys() == {"lora", "guardrails"}
+    # The submitted request has the adapter and the views, and guardrails are the pool's policy.
+    assert in_both - original.request().keys() == {"lora", "views", "guardrails"}

@@ -20,11 +20,11 @@ export function Tiles({ job, tile, kind = "" }) {
   const { views } = job.request;
   const rows = Math.ceil(views.length / MOST_COLUMNS);
   const grid = { "--rows": String(rows), "--columns": String(Math.ceil(views.length / rows)) };
-  return html`<div class="tiles ${kind}" style=${grid}>${views.map((view, index) => html`<div key=${view.camera}>${tile(view, index)}</div>`)}</div>`;
+  return html`<div class="rig ${kind}" style=${grid}>${views.map((view, index) => html`<div key=${view.camera}>${tile(view, index)}</div>`)}</div>`;
 }
 
-/** Leaves out the scores of single cameras, `NAME.CAMERA`, where `NAME` has their lowest. */
-export const withoutCameras = (names) => names.filter((name) => !names.some((whole) => name.startsWith(`${whole}.camera_`)));
+/** Leaves out the scores of single cameras, `NAME.CAMERA`, which are shown on the clip. */
+export const withoutCameras = (names) => names.filter((name) => !name.includes(".camera_"));
 
 /** Names the cameras of a clip, each with its flag and with its own among a row's `scores`. */
 export function CameraNames({ job, scores = {} }) {

@@ -12,6 +12,7 @@ import { Snippets } from "../try/snippets.js";
 import { JobActions, Remarks, Screen, useJob } from "./job.js";
 
 const EXAMPLES = { demo: "a red ball moves left on sand" };
+const NEEDS_VIEWS = "This model needs a control for each camera, which this form lacks. Use `reelq generate --view`.";
 
 export function Try({ params }) {
   const jobId = params.job ?? session.get("tried");
@@ -48,6 +49,7 @@ export function Try({ params }) {
         <form class="card stack" onSubmit=${submit}>
           <${Fields} ...${{ draft, change, models, model, example }} onUpload=${(more) => setUploading((count) => count + more)} />
           ${pools.data && !model?.replicas && html`<${Notice} kind="flagged">${waits}<//>`}
+          ${model?.modes.includes("views") && html`<${Notice} kind="flagged">${withCode(NEEDS_VIEWS)}<//>`}
           <footer class="stack">
             ${error && html`<${Notice} kind="failed">${withCode(error.message)}<//>`}
             <button class="primary" ...${button} disabled=${uploading > 0 || !pools.data}>Generate</button>
