@@ -82,4 +82,7 @@ def _caption_in(content: object, column: str, first_chunk_only: bool) -> object:
 
 
 def _is_span(span: object) -> bool:
-    return isinstance(span, dict) and "caption" in span and type(span.get("start_frame")) is int
+    match span:
+        case {"caption": _, "start_frame": int() | float()}:
+            return True
+    return False

@@ -35,7 +35,9 @@ def control(number):
 def store(queue, content):
     """Make an upload of a video like a `control`, which spares the API a decoder's start."""
     file = uploads.Content.of("default", io.BytesIO(content))
-    return uploads.add(queue.db, queue.store, file, "video", Source(64, 48, FRAMES, 30, "rgb")).id
+    return uploads.add(
+        queue.db, queue.store, file, "video", Source(64, 48, FRAMES, 30, "grey_in_color")
+    ).id
 
 
 def camera_bench(queue):
