@@ -16,14 +16,13 @@ from reelq.engine.warm_up import warm_up
 from reelq.spec.errors import CannotServe
 from reelq.spec.layout import Layout
 from reelq.spec.plan import GroupPlan
-from support.engines import load_engine, render
+from support.engines import begin, load_engine, render
 from support.hopper import DEVICES, dtype_on
 from support.ranks import on_ranks, over_gloo_and_nccl
 
 ATEN = torch.ops.aten
 CUDNN, FLASH_2 = "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_flash_attention"
 ON_A_CPU = ATEN._scaled_dot_product_flash_attention_for_cpu
-LARGE = dict(size="1024x1024", num_frames=5, num_inference_steps=2)
 
 
 def off_hopper(patch, device):
@@ -119,8 +118,9 @@ def test_a_new_prompt_length_needs_no_new_plan(engine, monkeypatch):
         return kernel(*tensors, **options)
 
     monkeypatch.setattr(ATEN, CUDNN, planning)
+    monkeypatch.setattr(attention, "LEAST_PLANNED_KEYS", 128)
     for words in 1, 50:
-        render(engine, **LARGE, prompt="word " * words)
+        engine.step(begin(engine, size="256x256", prompt="word " * words))
     assert len(plans) == 1
 
 
