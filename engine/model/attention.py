@@ -228,9 +228,9 @@ def _attend_into(out: Tensor, q: Tensor, kv: Tensor, causal: bool, steady: int |
         name = "flash-attention-2"  # Training needs a backward pass.
     k, v = kv.chunk(2, dim=2)
     steady = min(q.shape[1] if steady is None else steady, kv.shape[1])
-    log_sums: Tensor
     if name == "flash-attention-3":
-        _, log_sums, *_ = torch.ops.fa3_fwd.fwd(q, k, v, out=out, is_causal=causal, num_splits=1)
+        results = torch.ops.fa3_fwd.fwd(q, k, v, out=out, is_causal=causal, num_splits=1)
+        log_sums: Tensor = results[1]
         return log_sums
     if name == "cudnn" and not causal and steady >= LEAST_PLANNED_KEYS:
         samples = zip(out, q, k, v, strict=True)
