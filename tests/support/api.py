@@ -1,5 +1,6 @@
 """The API inside the test's own process, for tests that need no worker."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -33,16 +34,35 @@ def http_to(service, key=None, **options):
     return TestClient(app, base_url="http://127.0.0.1:8000", headers=bearer(key) if key else {})
 
 
+class _HurriedAsyncio:
+    """asyncio with short sleeps. uvicorn's own would add 0.2 s to the end of every test."""
+
+    def __getattr__(self, name):
+        return getattr(asyncio, name)
+
+    def sleep(self, seconds):
+        return asyncio.sleep(seconds / 5)
+
+
 @contextlib.contextmanager
-def serving(service, **options):
-    """Yield a client of a new app on a real socket, served by a thread of this process."""
+def listening(service, **options):
+    """Yield the URL of a new app on a real socket, served by a thread of this process."""
     app = create_app(service, **options)
     with (
+        mock.patch("uvicorn.server.asyncio", _HurriedAsyncio()),
         listen("127.0.0.1", 0) as listener,
         contextlib.closing(HttpServer(app, listener)) as server,
     ):
         server.start()
-        with httpx.Client(base_url=url_of(listener), trust_env=False, timeout=PATIENCE) as http:
+        yield url_of(listener)
+
+
+@contextlib.contextmanager
+def serving(service, **options):
+    """Yield a client of a new app that is `listening`."""
+    with listening(service, **options) as url:
+        # The URL is plain HTTP, and loading the certificates would take 50 ms.
+        with httpx.Client(base_url=url, trust_env=False, verify=False, timeout=PATIENCE) as http:
             yield http
         service.waiters.dismiss()
 

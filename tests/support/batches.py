@@ -1,13 +1,10 @@
 """A batch on a real database, with the test in the place of the workers."""
 
-import contextlib
 import dataclasses
 import hashlib
 import io
 import json
 
-from reelq.api.app import create_app
-from reelq.api.server import HttpServer, listen, url_of
 from reelq.jobs.batches.service import BatchService
 from reelq.jobs.queue import transitions
 from reelq.jobs.queue.recipes import recipe_of
@@ -16,6 +13,7 @@ from reelq.spec.batch import NewBatch, NewRows, RowFilter
 from reelq.spec.job import Failure, Tenant
 from reelq.spec.review import Clips, Scores
 
+from .api import listening
 from .queues import OUTPUT, result_at
 
 DAY = 86400
@@ -131,11 +129,6 @@ def clip_of(request):
     return f"clip of {request['prompt']} with seed {request['seed']}".encode()
 
 
-@contextlib.contextmanager
 def serving(queue):
-    """Serve the queue's API on loopback in this process, and yield its URL."""
-    with listen("127.0.0.1", 0) as listener:
-        url = url_of(listener)
-        with contextlib.closing(HttpServer(create_app(queue.service), listener)) as server:
-            server.start()
-            yield url
+    """Serve the queue's API on loopback in this process, as a context that gives its URL."""
+    return listening(queue.service)
