@@ -376,6 +376,8 @@ class JobRequest(BaseModel):
     def _views_are_cameras(cls, value: object) -> object:
         if value is not None and not (isinstance(value, list | tuple) and value):
             raise ValueError('is not a list like [{"camera": "...", "control": "video_..."}]')
+        if value and len(value) > MAX_VIEWS:
+            raise _PlainError(f"views: there are {len(value):,}; the limit is {MAX_VIEWS}")
         for index, view in views_in({"views": value}).items():
             if is_lidar(view.get("camera")):
                 raise _PlainError(f"views.{index}.camera: {brief(view['camera'])}: {NO_LIDAR}")
@@ -491,14 +493,12 @@ class JobRequest(BaseModel):
             if getattr(self, name):
                 raise ValueError(f"{name}: this cannot go with views; {remedy}")
         cameras = [view.camera for view in self.views]
-        for index, view in enumerate(self.views[: MAX_VIEWS + 1]):
+        for index, view in enumerate(self.views):
             if view.camera in cameras[:index]:
                 raise ValueError(
                     f"views.{index}.camera: {view.camera} is repeated; name each camera once"
                 )
             _check_view(index, view)
-        if len(cameras) > MAX_VIEWS:
-            raise ValueError(f"views: there are {len(cameras):,}; the limit is {MAX_VIEWS}")
         return self
 
     @model_validator(mode="after")

@@ -41,11 +41,14 @@ def view_input_name(index: int, file: ViewFile) -> str:
 
 
 def views_in(request: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
-    """Return those of a request's views that are objects, by index. It need not be valid."""
+    """Return those of a request's views that are objects, by index.
+
+    The request need not be valid. Views past the limit are left out, since it will be refused.
+    """
     views = request.get("views")
     if not isinstance(views, list | tuple):
         return {}
-    return {index: view for index, view in enumerate(views) if isinstance(view, dict)}
+    return {index: view for index, view in enumerate(views[:MAX_VIEWS]) if isinstance(view, dict)}
 
 
 def is_blank(prompt: str | dict[str, Any] | None) -> bool:

@@ -68,6 +68,7 @@ def test_bad_views_are_refused_by_name(http):
         ({"views": [VIEW | {"prompt": 4}]}, "views.0.prompt: this is neither"),
         ({"views": [VIEW | {"prompt": "a" * 100_001}]}, "views.0.prompt: this has 100,001"),
         ({"views": [VIEW | {"camera": f"c{n}"} for n in range(12)]}, "the limit is 11"),
+        ({"views": [{"control": "data:,"}] * 100_000}, "there are 100,000; the limit is 11"),
         ({"views": {FRONT: VIEW}}, "is not a list"),
         ({"views": [VIEW], "input": UPLOAD}, "give each view its own input"),
         ({"views": [VIEW], "upsample_prompt": True}, "upsample_prompt: this cannot go with views"),
