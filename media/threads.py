@@ -4,7 +4,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from . import cgroup
@@ -46,5 +46,5 @@ def map_frames(
         while pending:
             yield pending.popleft().result()
     finally:
-        for unwanted in pending:
-            unwanted.cancel()
+        # Work that has begun must end, since the caller may next read the same file itself.
+        wait([unwanted for unwanted in pending if not unwanted.cancel()])
