@@ -10,8 +10,8 @@ LOCK = $(BIN)/uv pip compile pyproject.toml --quiet --no-annotate \
 	--python-version 3.11 --python-platform x86_64-manylinux_2_28 \
 	--no-emit-package cuda-bindings --no-emit-package cuda-toolkit \
 	--custom-compile-command "make lock" $(LOCK_ARGS)
-NOT_FOR_THE_API := accelerate diffusers fa3-fwd huggingface-hub matplotlib pyarrow \
-	python-calamine safetensors torch transformers
+NOT_FOR_THE_API := accelerate diffusers fa3-fwd huggingface-hub matplotlib \
+	opencv-python-headless pyarrow python-calamine safetensors torch transformers
 MYPY_TARGET ?= -p reelq
 
 .PHONY: setup demo test test-slow programs lint types chaos docs lock

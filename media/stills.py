@@ -98,18 +98,25 @@ def in_levels(image: Image.Image) -> Image.Image:
 def _stored_values(image: Image.Image, file: BinaryIO, start: bytes) -> Image.Image:
     bits_at = 24
     if image.format == "PNG" and start[bits_at] == 16 and image.mode != "I;16":
-        import cv2  # Pillow keeps only 8 bits of such a PNG. OpenCV is slow to load.
-
-        file.seek(0)
-        values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
-        assert values is not None
-        return picture_of_array(values[..., 2::-1])
+        return picture_of_array(_sixteen_bit_png(file))
     image.info[BLENDED] = image.format in ("JPEG", "AVIF", "HEIF")
     if image.mode == "P":
         return Image.fromarray(np.asarray(image))
     if image.mode.startswith(("I", "F")):
         return image
     return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+
+
+def _sixteen_bit_png(file: BinaryIO) -> NDArray[np.uint16]:
+    """Return `[height, width, channels]` of a PNG of which Pillow keeps only 8 bits."""
+    import av  # It is slow to load.
+
+    file.seek(0)
+    (frame,) = av.CodecContext.create("png", "r").decode(av.Packet(file.read()))
+    # The plane is read as it lies, since converting grey with alpha would round its values.
+    rows = np.frombuffer(memoryview(frame.planes[0]), ">u2").reshape(frame.height, -1)
+    used = np.asarray(rows[:, : frame.width * len(frame.format.components)], np.uint16)
+    return used.reshape(frame.height, frame.width, -1)
 
 
 def require_within_limit(width: int, height: int) -> None:

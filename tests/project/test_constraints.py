@@ -66,10 +66,10 @@ def test_each_lock_file_pins_all_that_is_declared(name):
         assert locked[canonicalize_name(needed.name)] in needed.specifier, "run `make lock`"
 
 
-def test_the_apis_image_has_the_tested_versions_and_no_torch():
+def test_the_apis_image_has_the_tested_versions_and_neither_torch_nor_opencv():
     api = pins("requirements-api.txt")
     assert api.items() < pins("constraints.txt").items(), "run `make lock`"
-    assert "fastapi" in api and "torch" not in api
+    assert "fastapi" in api and not api.keys() & {"torch", "opencv-python-headless"}
 
 
 def test_only_torch_and_what_it_pins_differ_on_a_gpu():
