@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import av
 import numpy as np
@@ -31,10 +32,16 @@ from reelq.worker.placement import Placement, place
 from reelq.worker.ranks.group import RankGroup
 
 RANKS, PROMPT = 4, "A robot arm stacks boxes in a warehouse."
-TIMED = {"size": "480p", "num_frames": 189, "num_inference_steps": 8, "seed": 1}
-WIDE = {"size": "480p", "num_frames": 49, "num_inference_steps": 4, "seed": 1, "lossless": True}
+TIMED: dict[str, Any] = {"size": "480p", "num_frames": 189, "num_inference_steps": 8, "seed": 1}
+WIDE: dict[str, Any] = {
+    "size": "480p",
+    "num_frames": 49,
+    "num_inference_steps": 4,
+    "seed": 1,
+    "lossless": True,
+}
 # The first replays its steps as CUDA graphs, and the second does not.
-BULK = [
+BULK: list[dict[str, Any]] = [
     {"size": "256p", "num_frames": 189, "num_inference_steps": 100, "seed": 1},
     {"size": "480p", "num_frames": 49, "num_inference_steps": 50, "seed": 1},
 ]
@@ -87,6 +94,7 @@ def pause_a_backlog(client: Client) -> None:
     for _ in range(3):
         time.sleep(1)
         wide = result_of(client, client.submit(PROMPT, priority="interactive", **WIDE))
+        assert wide.provenance
         first = min(start for key, start, _ in steps if key.startswith(wide.id))
         paused = max(end for _, start, end in steps if start < first)
         error = np.abs(frames_of(client, wide).astype(int) - frames_of(client, lone))
@@ -96,18 +104,22 @@ def pause_a_backlog(client: Client) -> None:
         )
     for job, expected in zip(bulk, unbroken * 2, strict=True):
         job = result_of(client, job)
+        assert job.output and expected.output
         same = job.output.sha256 == expected.output.sha256
         print(f"Paused for {job.timings.paused or 0:.1f} s; has its unbroken bytes: {same}")
 
 
 def main(model: str = "random:edge") -> None:
-    RankGroup.step = timed_step
+    mock.patch.object(RankGroup, "step", timed_step).start()
     dispatch.TEAM_SECONDS = -1e6
-    mixed_pools.teams_of = lambda ranks, architecture: teams_of(ranks, architecture)[-1:]
+    mock.patch.object(mixed_pools, "teams_of", lambda *node: teams_of(*node)[-1:]).start()
     alone: GroupPlan = place(EngineOptions(model)).replicas[0]
     shared = replace(alone, gpus=alone.gpus * RANKS, elastic_ranks=RANKS, threads=2)
     plain = RankGroup(alone)
-    with tempfile.TemporaryDirectory() as data, Deployment(Settings(data_dir=data)) as deployment:
+    with (
+        tempfile.TemporaryDirectory() as data,
+        Deployment(Settings(data_dir=Path(data))) as deployment,
+    ):
         deployment.add_api("127.0.0.1", 0, no_auth=False, alone=False)
         deployment.add_worker(Placement(alone.card, [shared] * RANKS), ["default"], rebind=False)
         plain.start()

@@ -165,9 +165,10 @@ def test_a_layouts_ranks_agree_and_take_over_from_one_rank(layout, tmp_path, pla
         np.testing.assert_equal((own, resumed), (unbroken, unbroken))
     narrowed = denoise(single, recipe(IN_LAYOUTS), tmp_path, 7)
     # Another layout rounds otherwise in FP8, and may then choose another page at a near tie.
-    # In BF16, it also rounds the exact job otherwise.
     exact = denoise(single, EXACT)
-    near = distance(alone, exact) / 4 + distance(exact_in_layout, exact)
+    near = distance(alone, exact) / 4
+    if plan.dtype == "bfloat16":  # Then a layout rounds even the exact job otherwise.
+        near += distance(exact_in_layout, exact)
     report = unbroken[1]["guidance_cache"]
     if layout.cfg > 1:
         assert report["saved_passes"] == 0 and "CFG parallelism" in report["unused"]

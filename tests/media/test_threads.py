@@ -1,5 +1,6 @@
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -81,3 +82,21 @@ def test_a_control_has_the_pixels_that_opencv_gives_on_its_own_threads(four_thre
         np.testing.assert_array_equal(ours, [derive(hint, preset, frame) for frame in frames])
     finally:
         cv2.setNumThreads(1)
+
+
+def test_work_that_has_begun_ends_before_the_frames_are_abandoned(monkeypatch):
+    monkeypatch.setattr(threads, "THREADS", 2)
+    monkeypatch.setattr(threads, "_POOL", ThreadPoolExecutor(2))
+    begun, ended = threading.Event(), []
+
+    def work(number):
+        if number == 0:
+            return begun.wait(10)
+        begun.set()
+        time.sleep(0.2)
+        ended.append(number)
+
+    results = map_frames(work, range(2), lambda _: 1)
+    assert next(results)
+    results.close()
+    assert ended == [1]
