@@ -209,6 +209,11 @@ def _given_frames(
                 f"views: {', '.join(lacking)} lack(s) an input; give every camera a first frame, "
                 "or none"
             )
+        if request.condition_frame_indexes_vision:
+            raise InvalidRequest(
+                f"condition_frame_indexes_vision: {', '.join(lacking)} lack(s) an input; give "
+                "every camera one, or leave this out to keep the others' videos whole"
+            )
         return tuple(range(latent_frames)), num_frames
     if model.causal or kinds == {"image"}:
         return (0,), 1

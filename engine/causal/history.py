@@ -120,6 +120,10 @@ class History:
             for frame in frames
         }
 
+    def read(self, layer: int, places: Tensor) -> Tensor:
+        """Copy each camera's tokens at these places, eight bytes at a time for speed."""
+        return self.kv[layer].view(torch.int64).index_select(1, places).view(self.kv.dtype)
+
     def keep(self, tokens: int) -> None:
         """Keep what the last pass wrote."""
         self.end += tokens

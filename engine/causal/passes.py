@@ -145,9 +145,7 @@ class Passes:
                 return history.attend(place, layer, q, kv, fp8)
             out, log_sums = history.attend_by_camera(place, layer, q, kv)
             if recent is not None:
-                add_other_cameras(
-                    out, log_sums, q, history.kv[layer].index_select(1, recent), spans
-                )
+                add_other_cameras(out, log_sums, q, history.read(layer, recent), spans)
             return out
 
         streams: list[tuple[Modality, int]] = [("video", frames.tokens - actions)]

@@ -104,7 +104,8 @@ def _attend_to_others(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
     cameras, tokens = kv.shape[:2]
     # In the cameras' order written twice, those that follow a camera are all the others. So the
     # samples can be overlapping views of one copy.
-    twice = torch.cat([kv[1:], kv[:-1]]).flatten(0, 1)
+    words = kv.flatten(1).view(torch.int64)  # Eight bytes at a time are copied much faster.
+    twice = torch.cat([words[1:], words[:-1]]).view(kv.dtype).view(-1, *kv.shape[2:])
     others = twice.unfold(0, (cameras - 1) * tokens, tokens).movedim(-1, 1)
     if backend(q.device, q.dtype) == "flash-attention-3":
         return _attend_in_packed_rows(q, others)

@@ -78,6 +78,7 @@ def test_the_controls_set_the_clip_and_each_camera_gets_its_own_prompt():
         (dict(first={"input": IMAGE}), f"{RIGHT} lack"),
         (dict(first={"input": VIDEO}, card=SIM), f"{RIGHT} lack"),
         (dict(first={"input": IMAGE}, second={"input": VIDEO}), "all of one kind"),
+        (dict(first={"input": VIDEO}, condition_frame_indexes_vision=[0]), "leave this out"),
         (dict(generate_sound=True), "generate_sound"),
         (dict(num_video_frames_per_chunk=93), "num_video_frames_per_chunk"),
         (dict(kv_cache_inference_size=5), "this is for a causal model"),

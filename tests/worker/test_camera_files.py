@@ -37,10 +37,10 @@ def bench(queue, ranks, tmp_path, monkeypatch):
     until(lambda: not any(tmp_path.iterdir()))
 
 
-def submit(queue, frames):
+def submit(queue, frames, **fields):
     content = uploads.Content.of("default", io.BytesIO(lossless(pixels(frames, 48, 32))))
     control = uploads.add(queue.db, queue.store, content, "video", Source(48, 32, frames, 30)).id
-    request = request_for()
+    request = request_for(**fields)
     return queue.submit(**request | {"views": [v | {"control": control} for v in request["views"]]})
 
 
@@ -52,6 +52,12 @@ def test_one_blank_camera_flags_the_job(queue, bench, monkeypatch):
     job = bench.attempt(submit(queue, 6))
     assert [clip.flag for clip in job.views.values()] == [None, "blank", None]
     assert job.output.flag == "blank"
+
+
+def test_cameras_that_are_cropped_alike_share_one_warning(queue, bench):
+    warnings = bench.attempt(submit(queue, 2, size="16x32")).warnings
+    (cropped,) = [warning for warning in warnings if "cropping" in warning]
+    assert cropped.startswith("Each of views.0.control, views.1.control, views.2.control is 48x32")
 
 
 def test_a_fault_in_one_cameras_encoder_ends_the_attempt_and_leaves_nothing(queue, bench):

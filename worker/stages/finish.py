@@ -146,7 +146,7 @@ class Finisher:
         from .restyling import Restyling  # OpenCV is large, and only these jobs need it.
 
         # The reader has met the same files, and has given their warnings.
-        uploads = UploadReader(self._settings, self._db, self._store, job, lambda _: None)
+        uploads = UploadReader(self._settings, self._db, self._store, job, lambda *_: None)
         cameras = zip(clip_streams(recipe), references, strict=True)
         return {name: Restyling(recipe, thumbnails, uploads) for name, thumbnails in cameras}
 

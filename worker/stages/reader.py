@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator
 from contextlib import ExitStack, closing, nullcontext, suppress
 from itertools import islice
@@ -52,8 +52,11 @@ class Reader:
         self.recipe, self.has_failed = recipe, False
         self._settings, self._store, self._scratch = settings, store, scratch
         self._work = Revocable(job_id)
-        self._warnings: list[str] = []
-        self._uploads = UploadReader(settings, db, store, self._work, self._warnings.append)
+        self._warnings: list[tuple[str, str]] = []
+        self._parts_taken = 0
+        self._uploads = UploadReader(
+            settings, db, store, self._work, lambda *warning: self._warnings.append(warning)
+        )
         self.references = [deque[NDArray[Any]]() for _ in range(recipe.cameras)]
         """Thumbnails of each of `recipe.references`, until that camera's frames catch up."""
         self._files: dict[str, PreparedClip] = {}
@@ -76,7 +79,9 @@ class Reader:
                     found = self.chunks.get(timeout=_POLL_SECONDS)
         if isinstance(found, Exception):
             raise found
-        job.warn(*self._warnings)
+        self._parts_taken += 1
+        if self._parts_taken % self.recipe.input_parts == 0:
+            job.warn(*self._worded_warnings())
         job.prepared_files |= self._files
         self._taken.release()
         return found
@@ -85,6 +90,18 @@ class Reader:
         self._work.revoked.set()
         self._taken.release()
         self._thread.join(CLOSE_SECONDS)
+
+    def _worded_warnings(self) -> list[str]:
+        """Return the inputs' warnings so far. Cameras that have the same one share a sentence."""
+        if not self.recipe.views:
+            return [f"{name} {text}" for name, text in self._warnings]
+        names = defaultdict(list)
+        for name, text in self._warnings:
+            names[text].append(name)
+        return [
+            f"Each of {', '.join(own)} {text}" if len(own) > 1 else f"{own[0]} {text}"
+            for text, own in names.items()
+        ]
 
     def _run(self) -> None:
         try:

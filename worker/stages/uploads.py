@@ -28,15 +28,12 @@ class UploadReader:
     db: Database
     store: Store
     work: Revocable
-    warn: Callable[[str], None]
+    warn: Callable[[str, str], None]
+    """Gets an input's name, and the rest of a sentence that starts with it."""
 
     def frames(self, name: str, source: Input, total: int) -> Frames:
         """Yield exactly `total` frames of an input, repeating the last one if it is too short."""
-
-        def warn(warning: str) -> None:
-            self.warn(f"{name} {warning}")
-
-        count = 0
+        warn, count = partial(self.warn, name), 0
         with tempfile.TemporaryFile() as file:
             self.work.retrying(partial(self._fetch, source, file), limits.STORE_OUTAGE_SECONDS)
             stream = stream_frames(
