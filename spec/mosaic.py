@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple, Self
 
 _MOST_COLUMNS = 4
-# Many players and browsers cannot show a larger H.264 frame.
-_MOST_PIXELS, _LONGEST_SIDE = 3840 * 2160, 3840
+# The video is only for looking at, and a job waits while it is encoded.
+_MOST_PIXELS, _LONGEST_SIDE = 2560 * 1440, 2560
 
 
 class Mosaic(NamedTuple):

@@ -129,6 +129,6 @@ def test_the_models_list_their_cameras():
         assert (model.modes, model.cameras) == (["views"], list(CAMERAS))
 
 
-def test_the_cameras_side_by_side_stay_a_size_that_players_show():
+def test_the_cameras_side_by_side_stay_within_a_screen():
     sizes = [Mosaic.of(count, (1280, 720)).size for count in (1, 3, 7, 11)]
-    assert sizes == [(1280, 720), (3840, 720), (2560, 720), (2560, 1080)]
+    assert sizes == [(1280, 720), (1920, 360), (2560, 720), (2560, 1080)]
