@@ -51,9 +51,8 @@ def misread(monkeypatch):
     class InProcess(RankGroup):
         def start(self):
             folder = folders.get(self.plan.layout.label) or fetch(self.plan.card)
-            self.handler = Handler(
-                Load(replace(self.plan, layout=Layout()), folder, 0, 0, None), {}
-            )
+            self.plan = replace(self.plan, layout=Layout())
+            self.handler = Handler(Load(self.plan, folder, 0, 0, None), {})
 
         def _ask(self, command, allowance):
             return [self.handler.run(command)]
