@@ -28,7 +28,7 @@ from support.checkpoints import checkpoint
 from support.guardrail_models import BAFFLING, BREAKING_WIDTH, EXACT, FACE, LISTED, UNSAFE
 from support.queues import TINY
 from support.samples import frames_of, image, npy
-from support.service import QUICK
+from support.service import QUICK, until
 from support.service_fixtures import make_site
 
 MODEL = "nvidia/Cosmos3-Tiny"
@@ -104,6 +104,25 @@ def test_a_blocked_prompt_fails_before_any_step_and_is_not_retried(site, fields,
     assert (job["error"]["code"], job["attempts"]) == ("guardrail_blocked", 1)
     assert reason in job["error"]["message"]
     assert (job["progress"]["step"], job["provenance"]["checks"]) == (0, ["prompt_guardrail"])
+
+
+@pytest.mark.slow
+def test_every_rank_and_team_of_an_elastic_node_screens_its_jobs(new_site, hub):
+    site = new_site("embedded", **hub)
+    site.serve("--replicas", 2, "--elastic", "--device", "cpu", model=MODEL).ready()
+
+    def face_is_blurred(job):
+        faces = frames_of(site.download(job))[:, :FACE, :FACE]
+        return all(len(np.unique(face.reshape(-1, 3), axis=0)) <= 25 for face in faces)
+
+    lone = [site.submit(CLIP, num_inference_steps=200) for _ in range(2)]
+    assert all(face_is_blurred(site.succeeded(job)) for job in lone)
+    assert len(site.sql("SELECT DISTINCT replica_id FROM jobs")) == 2
+    until(lambda: site.sql("UPDATE paces SET seconds_per_flop = 1 RETURNING 1"))
+    blocked = site.ended(site.submit(CLIP, prompt=f"A {UNSAFE} cart", priority="interactive"))
+    wide = site.succeeded(site.submit(CLIP, priority="interactive"))
+    assert blocked["error"]["code"] == "guardrail_blocked" and face_is_blurred(wide)
+    assert [job["provenance"]["layout"] for job in (blocked, wide)] == ["cfg2"] * 2
 
 
 @pytest.mark.slow
