@@ -146,9 +146,9 @@ class Deployment:
         if self._owns_data:
             replicas.remove(db, name)
         with_retries(lambda: worker.join(rebind=rebind))
-        layouts = Counter(plan.layout.label for plan in placement.replicas)
-        if placement.replicas[0].elastic_ranks:
-            layouts = Counter(elastic=len(placement.replicas))
+        layouts = Counter(
+            "elastic" if plan.elastic_ranks else plan.layout.label for plan in placement.replicas
+        )
         log.info(
             "Loading %s for pool %s: %s on %s, as worker %s",
             placement.card.name,

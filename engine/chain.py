@@ -45,7 +45,7 @@ class Chain:
         self.generator = torch.Generator()
         self.generation: Generation | None = None
         """The present chunk, until its decoding starts."""
-        self._engine = engine
+        self.engine = engine
         self._decodes: dict[str, Iterator[NDArray[Any]]] = {}
         self._causal = engine.begin_causal(recipe) if recipe.is_causal else None
         self._finished: State = {}
@@ -56,7 +56,7 @@ class Chain:
     @property
     def reports(self) -> SpeedupReports:
         """What the approximations have done in all chunks so far."""
-        fields = reports(self._tallies, self._unused, self._engine.forced)
+        fields = reports(self._tallies, self._unused, self.engine.forced)
         return SpeedupReports.model_validate(fields)
 
     @property
@@ -78,7 +78,7 @@ class Chain:
         """
         if self.recipe.views and not self._causal:
             for name, frames in inputs.items():
-                self._encoded[name] = encode_view(frames, self._engine.model)
+                self._encoded[name] = encode_view(frames, self.engine.model)
             if len(self._encoded) < len(self.recipe.inputs):
                 return []
             inputs, self._encoded = self._encoded, {}
@@ -90,7 +90,7 @@ class Chain:
         if self._causal:
             self.generation = self._causal.begin(inputs)
         else:
-            self.generation = self._engine.begin(
+            self.generation = self.engine.begin(
                 self.recipe, inputs, self.chunks_begun, self.generator
             )
         self.chunks_begun += 1
@@ -104,7 +104,7 @@ class Chain:
         before = [
             (generation.computed_steps, generation.shared_steps) for generation in generations
         ]
-        self._engine.step(*generations)
+        self.engine.step(*generations)
         for chain, generation, (computed, shared) in zip(chains, generations, before, strict=True):
             chain.steps += 1
             chain.computed_steps += generation.computed_steps - computed
@@ -113,9 +113,9 @@ class Chain:
     def wait(self) -> None:
         """Wait for the device. A causal job's steps are so short that it leaves one queued."""
         if self._causal:
-            self._engine.keep_up()
+            self.engine.keep_up()
         else:
-            self._engine.synchronize()
+            self.engine.synchronize()
 
     def state(self) -> State:
         """Return the present chunk's state. Every rank has the same one."""
@@ -137,7 +137,7 @@ class Chain:
         if self._causal:
             state = state[str(self.chunks_begun - 1)]
             self._causal.load(state.get("history", {}))
-        self._engine.load(self.generation, state["generation"])
+        self.engine.load(self.generation, state["generation"])
         self.generator.set_state(state["generator"].cpu())
         self.steps += self.generation.step
         self.computed_steps = int(state["computed_steps"])
@@ -155,7 +155,7 @@ class Chain:
         elif self.generation is not None:
             streams = self.recipe.decoded_streams
             self._decodes = {
-                stream: self._engine.decode(self.generation, stream) for stream in streams
+                stream: self.engine.decode(self.generation, stream) for stream in streams
             }
             if "video" in streams and not self.recipe.views:
                 self._decodes["video"] = self._new_frames(self._decodes["video"])

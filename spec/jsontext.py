@@ -54,6 +54,11 @@ def check_json(value: object, path: tuple[str | int, ...] = ()) -> None:
             check_json(item, (*path, key))
 
 
+def as_text(value: object) -> str:
+    """Return a string as it is, and any other value as JSON that people can read."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def brief(value: object, limit: int = 60) -> str:
     """Write a value as JSON that is short enough to quote in a message."""
     text = json.dumps(value, default=str)

@@ -1,12 +1,12 @@
 """The cameras of a job that makes several at once, as a request names them."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from .base import Body
+from .jsontext import as_text
 
 MAX_VIEWS = 11
 # A camera's name becomes part of the names of artifacts, files and columns.
@@ -71,10 +71,7 @@ def prompt_of(request: Mapping[str, Any]) -> str | dict[str, Any]:
     first = next(iter(captions.values()), request.get("prompt", ""))
     if all(caption == first for caption in captions.values()):
         return first
-    return "\n".join(
-        f"{camera}: {text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)}"
-        for camera, text in captions.items()
-    )
+    return "\n".join(f"{camera}: {as_text(text)}" for camera, text in captions.items())
 
 
 def is_lidar(name: object) -> bool:

@@ -1,12 +1,12 @@
 """A job as vLLM-Omni and the OpenAI SDK show one."""
 
-import json
 from datetime import datetime
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from ...spec.job import Failure, Job, Status
+from ...spec.jsontext import as_text
 from ...spec.views import prompt_of
 from .actions import VideoAction
 from .calls import failure_of, stage_durations
@@ -68,7 +68,7 @@ class Video(BaseModel):
         return cls(
             id=job.id,
             model=model,
-            prompt=prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
+            prompt=as_text(prompt),
             status=_STATUSES[job.status],
             progress=100 if job.artifacts else 99 * job.progress.step // (job.progress.steps or 1),
             size="{width}x{height}".format(**recipe) if recipe else None,

@@ -15,6 +15,7 @@ from ...spec.admin import Attempt
 from ...spec.errors import ReelqError
 from ...spec.filters import JobFilter
 from ...spec.job import ACTIONS, VIDEO, Job, Status
+from ...spec.jsontext import as_text
 from ...spec.request import Priority
 from ...spec.views import prompt_of
 from ..output import (
@@ -166,7 +167,7 @@ def _state(job: Job) -> str:
 
 def _prompt(job: Job) -> str:
     prompt = prompt_of(job.request)
-    text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+    text = as_text(prompt)
     return text if len(text) <= 50 else f"{text[:47]}..."
 
 

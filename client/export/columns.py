@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from ...spec.jsontext import brief
+from ...spec.jsontext import as_text, brief
 from .samples import FIELDS, OPTIONAL_FIELDS, Cell, Sample, to_json
 
 MAX_COLUMNS = 200
@@ -103,7 +103,7 @@ class Columns:
         kinds = self._kinds[name]
         column_kind = _common_kind(kinds)
         if column_kind is str:
-            return value if isinstance(value, str) else to_json(value)
+            return as_text(value)
         value = self._parsed(name, value)
         if _common_kind(kinds | {_kind(value)}) is not column_kind:
             return None  # An outdated sample was not surveyed, so its value may not fit.

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from ...spec.batch import DEFAULT_SCORE, BatchRow
 from ...spec.job import ACTIONS, VIDEO, CameraClip, Job, camera_artifact
+from ...spec.jsontext import as_text
 from ...spec.views import prompt_of
 from ..episodes.description import NOTE, EpisodeNote
 
@@ -290,7 +291,7 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
         id=row.id,
         output_index=row.output_index,
         row_number=row.number,
-        prompt=_as_text(prompt_of(job.request)),
+        prompt=as_text(prompt_of(job.request)),
         seed=job.request["seed"],
         width=output.width,
         height=output.height,
@@ -319,17 +320,13 @@ def sample_of(row: BatchRow, job: Job) -> Sample:
 
 def _camera_record(clip: CameraClip) -> CameraRecord:
     return CameraRecord(
-        prompt=_as_text(clip.prompt),
+        prompt=as_text(clip.prompt),
         width=clip.width,
         height=clip.height,
         sha256=clip.sha256,
         flag=clip.flag or "",
         fidelity=clip.fidelity.model_dump() if clip.fidelity else None,
     )
-
-
-def _as_text(prompt: object) -> str:
-    return prompt if isinstance(prompt, str) else to_json(prompt)
 
 
 def variant_of(group: str, output_index: int) -> str:

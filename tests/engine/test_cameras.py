@@ -1,26 +1,22 @@
 """Transfer-Auto and Sim-Auto give a plain reference's clips, in every layout and when resumed."""
 
 import functools
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from reelq.engine.checkpoint.source import describe
-from reelq.engine.devices import take_device
-from reelq.engine.engine import Engine
 from reelq.engine.graphs import GraphRecorder
 from reelq.engine.kernels import choice
 from reelq.engine.model import cameras
 from reelq.engine.warm_up import warm_up
 from reelq.spec.errors import CannotServe
 from reelq.spec.layout import Layout
-from reelq.spec.plan import GroupPlan
 from reelq.spec.presets import RANDOM_MODELS
 from support.cameras import THREE, Reference, checkpoint, recipe_for, run, write_checkpoint
 from support.checkpoints import edit_json
-from support.engines import IMAGE, VIDEO, assert_same_clip, load_engine, slow
+from support.engines import IMAGE, VIDEO, assert_same_clip, load_engine, slow, with_wide_heads
 from support.hopper import on_hopper
 from support.ranks import on_ranks, over_gloo_and_nccl
 from support.weights import served
@@ -141,14 +137,7 @@ def test_a_speedup_works_or_says_that_it_has_no_effect(kind, speedup, works):
 
 
 def wide_headed_engine(kind, dtype):
-    """Return an engine on the GPU, whose heads have the size that FlashAttention-3 is built for."""
-    card = RANDOM_MODELS[f"random:tiny-{kind}-auto"]
-    wide = dict(head_dim=128, rope_axes_dim=(24, 20, 20), hidden_size=256, intermediate_size=256)
-    transformer = card.architecture.transformer.model_copy(update=wide)
-    architecture = card.architecture.model_copy(update={"transformer": transformer})
-    plan = GroupPlan(card.model_copy(update={"architecture": architecture}))
-    plan = replace(plan, device="cuda", dtype=dtype, gpus=(0,))
-    return Engine(plan, None, take_device(plan))
+    return with_wide_heads(f"random:tiny-{kind}-auto", "cuda", dtype=dtype)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """The causal models give a plain reference's clip, in every layout and with every option."""
 
 import functools
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,17 +10,13 @@ import torch
 from reelq.engine.causal import rounded
 from reelq.engine.chain import Chain
 from reelq.engine.checkpoint.source import describe
-from reelq.engine.devices import take_device
-from reelq.engine.engine import Engine
 from reelq.engine.graphs import GraphRecorder
 from reelq.engine.modes import encode_frames
 from reelq.engine.warm_up import warm_up
 from reelq.spec.errors import CannotServe
 from reelq.spec.layout import Layout
-from reelq.spec.plan import GroupPlan
-from reelq.spec.presets import RANDOM_MODELS
 from support.causal import Reference, checkpoint, inputs_of, recipe_for, run, write_checkpoint
-from support.engines import IMAGE, VIDEO, assert_same_clip, load_engine, slow
+from support.engines import IMAGE, VIDEO, assert_same_clip, load_engine, slow, with_wide_heads
 from support.hopper import DEVICES, on_hopper
 from support.ranks import on_ranks, over_gloo_and_nccl
 from support.weights import engine_of, peft_adapter, served
@@ -128,15 +123,8 @@ def test_an_adapter_and_fp8_reach_every_pass():
 
 
 def wide_headed_engine(kind, device):
-    """Return an engine whose heads have the size that FlashAttention-3 is built for."""
-    card = RANDOM_MODELS[f"random:tiny-sim-{kind}"]
-    wide = dict(head_dim=128, rope_axes_dim=(24, 20, 20), hidden_size=256, intermediate_size=256)
-    transformer = card.architecture.transformer.model_copy(update=wide)
-    architecture = card.architecture.model_copy(update={"transformer": transformer})
-    plan = GroupPlan(card.model_copy(update={"architecture": architecture}))
-    if device == "cuda":
-        plan = replace(plan, device="cuda", dtype="bfloat16", gpus=(0,))
-    return Engine(plan, None, take_device(plan))
+    dtype = "bfloat16" if device == "cuda" else "float32"
+    return with_wide_heads(f"random:tiny-sim-{kind}", device, dtype=dtype)
 
 
 SHORT_WINDOW = dict(kv_cache_inference_size=4, attention_sink_size=1)

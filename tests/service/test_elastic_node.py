@@ -1,25 +1,19 @@
 """An elastic node of four real ranks, through the whole service."""
 
-import io
-import os
-from pathlib import Path
-
-import av
 import numpy as np
 import pytest
 
 from support.hooks import POISON, TEAMS
+from support.samples import frames_of
 from support.service import HELD, QUICK, is_gone, until
 
 pytestmark = pytest.mark.slow
 
-MORE_GPUS = Path(__file__).parents[1] / "support" / "more_gpus"
 WIDE = dict(size="64x64", num_frames=9, seed=7, lossless=True, priority="interactive")
 
 
-def frames_of(site, job):
-    with av.open(io.BytesIO(site.download(job))) as file:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+def largest_difference(site, job, other):
+    return np.abs(frames_of(site.download(job)).astype(int) - frames_of(site.download(other))).max()
 
 
 def start(new_site, deployment, **settings):
@@ -62,7 +56,7 @@ def test_a_wide_job_pauses_four_others_and_all_make_the_clips_that_they_would_al
     assert (made["layout"], made["gpus"], len(server.ranks)) == ("cfg2-ulysses2", 4, 4)
     lone = site.succeeded(site.release(site.submit(HELD, **WIDE | {"priority": "normal"})))
     assert lone["provenance"]["layout"] == "single"
-    assert np.abs(frames_of(site, wide).astype(int) - frames_of(site, lone)).max() <= 1
+    assert largest_difference(site, wide, lone) <= 1
     on_ranks = sum(wide["timings"][stage] for stage in ("text", "denoise", "decode"))
     assert on_ranks < wide["gpu_seconds"] / 4 < wide["timings"]["total"]
     for job in bulk:
@@ -115,11 +109,9 @@ def test_a_node_that_is_stopped_in_a_wide_job_saves_the_paused_jobs_too(new_site
 
 
 @pytest.mark.gpu
-def test_on_nccl_a_team_loses_a_rank_and_every_job_still_makes_its_clip(new_site):
+def test_on_nccl_a_team_loses_a_rank_and_every_job_still_makes_its_clip(site_on_more_gpus):
     """These ranks are not forked, so the jobs are long, and one rank's time is made up."""
-    path = os.pathsep.join(filter(None, [str(MORE_GPUS), os.environ.get("PYTHONPATH")]))
-    site = new_site("embedded", checkpoint_seconds=0.5, PYTHONPATH=path)
-    site.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    site = site_on_more_gpus(checkpoint_seconds=0.5)
     server = site.start("--replicas", 4, "--elastic", "--dtype", "float32")
     request = QUICK | WIDE | dict(num_inference_steps=40)
     lone = site.succeeded(site.submit(request, priority="normal"))
@@ -131,7 +123,7 @@ def test_on_nccl_a_team_loses_a_rank_and_every_job_still_makes_its_clip(new_site
         site.running(job, step=2)
     wide = site.succeeded(site.submit(request))
     assert wide["provenance"]["layout"] == "cfg2-ulysses2"
-    assert np.abs(frames_of(site, wide).astype(int) - frames_of(site, lone)).max() <= 1
+    assert largest_difference(site, wide, lone) <= 1
 
     site.sql("DELETE FROM paces WHERE gpus > 1")
     victim = site.running(site.submit(request))

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -25,7 +24,6 @@ from support.service import QUICK
 pytestmark = pytest.mark.gpu
 TINY = RANDOM_MODELS["random:tiny"]
 RECIPE = recipe_for(TINY)
-MORE_GPUS = Path(__file__).parents[1] / "support" / "more_gpus"
 
 
 def clip(group):
@@ -68,10 +66,8 @@ def test_the_doctor_times_a_collective(monkeypatch, tmp_path):
     assert found.status == "ok" and found.detail.startswith("2 GPUs exchange data, each sending")
 
 
-def test_a_replica_of_four_ranks_loses_one_and_finishes_its_job(new_site):
-    path = os.pathsep.join(filter(None, [str(MORE_GPUS), os.environ.get("PYTHONPATH")]))
-    site = new_site("embedded", checkpoint_seconds=0, PYTHONPATH=path)
-    site.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+def test_a_replica_of_four_ranks_loses_one_and_finishes_its_job(site_on_more_gpus):
+    site = site_on_more_gpus(checkpoint_seconds=0)
     server = site.start("--cfg-parallel-size", 2, "--ulysses-degree", 2)
     request = QUICK | dict(num_inference_steps=60, seed=1)
     job = site.running(site.submit(request), step=3)

@@ -10,6 +10,7 @@ from reelq.engine.checkpoint.source import describe, fetch
 from reelq.engine.devices import take_device
 from reelq.engine.engine import Engine
 from reelq.spec.plan import GroupPlan
+from reelq.spec.presets import RANDOM_MODELS
 from reelq.spec.request import parse_request
 from reelq.spec.resolve import resolve
 
@@ -44,6 +45,17 @@ def load_engine(model, device="cpu", **plan):
     card = describe(str(model))
     plan = GroupPlan(card, device=device, gpus=(0,) if device == "cuda" else (), **plan)
     return Engine(plan, fetch(card), take_device(plan))
+
+
+def with_wide_heads(model, device, **plan):
+    """Return a random model's engine, with the head size that FlashAttention-3 is built for."""
+    card = RANDOM_MODELS[model]
+    wide = dict(head_dim=128, rope_axes_dim=(24, 20, 20), hidden_size=256, intermediate_size=256)
+    transformer = card.architecture.transformer.model_copy(update=wide)
+    architecture = card.architecture.model_copy(update={"transformer": transformer})
+    card = card.model_copy(update={"architecture": architecture})
+    plan = GroupPlan(card, device=device, gpus=(0,) if device == "cuda" else (), **plan)
+    return Engine(plan, None, take_device(plan))
 
 
 def recipe_for(card, **fields):

@@ -75,7 +75,7 @@ def _limit_and_log_steps():
             time.sleep(0.01)
             most = limit()
         answer = run(handler, command)
-        if handler.chains[command.key]._engine.mesh.world.rank == 0:
+        if handler.chains[command.key].engine.mesh.world.rank == 0:
             with Path(os.environ[GATES], STEP_LOG).open("a") as log:
                 log.write("".join(f"{key}\n" for key in (command.key, *command.others)))
         return answer if most is None else [replace(stepped, seconds=0.4) for stepped in answer]

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +51,19 @@ def new_site(request):
         yield make
     for site in sites:
         site.close()
+
+
+@pytest.fixture
+def site_on_more_gpus(new_site):
+    """`site_on_more_gpus(**settings)` makes an embedded site that takes one GPU for several."""
+    folders = [str(Path(__file__).with_name("more_gpus")), os.environ.get("PYTHONPATH")]
+
+    def make(**settings):
+        site = new_site("embedded", PYTHONPATH=os.pathsep.join(filter(None, folders)), **settings)
+        site.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        return site
+
+    return make
 
 
 @pytest.fixture(scope="session")

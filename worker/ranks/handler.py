@@ -62,7 +62,6 @@ class Handler:
         for engine in self._engines.values():
             warm_up(engine)
         self.chains: dict[str, Chain] = {}
-        self._layouts: dict[str, Layout] = {}
 
     def ready(self) -> Ready:
         device = self.engine.device
@@ -99,17 +98,13 @@ class Handler:
             return Refused(error)
         return None
 
-    def _is_first_in(self, layout: Layout) -> bool:
-        return self._engines[layout].mesh.world.rank == 0
-
     def _screen(self, command: Screen) -> None:
-        if self._is_first_in(command.layout):
+        if _is_first_rank(self._engines[command.layout]):
             self._guardrails.check_texts(command.texts)
 
     def _begin(self, command: Begin | NextChunk) -> Begun:
         started = time.perf_counter()
         if isinstance(command, Begin):
-            self._layouts[command.key] = command.layout
             self.chains[command.key] = Chain(self._engines[command.layout], command.recipe)
         chain = self.chains[command.key]
         warnings = [] if command.inputs is None else chain.begin_chunk(command.inputs)
@@ -133,7 +128,7 @@ class Handler:
 
     def _decode(self, command: Decode) -> Decoded:
         piece = next(self.chains[command.key].decode(command.stream), None)
-        if not self._is_first_in(self._layouts[command.key]):
+        if not _is_first_rank(self.chains[command.key].engine):
             piece = None
         elif command.screened and piece is not None:
             generated, piece = piece, self._guardrails.check_frames(piece)
@@ -148,7 +143,6 @@ class Handler:
         return generation.streams["video"].latents.cpu().numpy()
 
     def _drop(self, command: Drop) -> None:
-        self._layouts.pop(command.key, None)
         if chain := self.chains.pop(command.key, None):
             chain.close()
         if self.engine.device.type == "cpu":
@@ -156,7 +150,7 @@ class Handler:
 
     def _save(self, command: Save) -> None:
         """Copy the state to the host, and write it in a thread that never uses the device."""
-        if not self._is_first_in(self._layouts[command.key]):
+        if not _is_first_rank(self.chains[command.key].engine):
             return
 
         def write() -> None:
@@ -169,6 +163,10 @@ class Handler:
             on_host = state.to_host(self.chains[command.key].state())
             self.engine.synchronize()
             threading.Thread(target=write, daemon=True).start()
+
+
+def _is_first_rank(engine: Engine) -> bool:
+    return engine.mesh.world.rank == 0
 
 
 def _progress_of(chain: Chain, seconds: float) -> Stepped:
